@@ -1,0 +1,1 @@
+"""Recognise an OOM, release memory, read the device and the host, and find leaks."""

@@ -1,0 +1,1 @@
+"""What happened and why: the journal, the diagnosis, the report and the plot."""

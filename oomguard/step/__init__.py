@@ -1,0 +1,1 @@
+"""Attempt a batch, undo a failed attempt, weight the parts, and step the optimizer."""
