@@ -1,0 +1,42 @@
+import gc
+import os
+
+import pytest
+import torch
+
+from tests import tinydevice
+
+torch.set_num_threads(1)  # The models are tiny, and the tests run side by side.
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m cuda` must work in a bare checkout, which lacks the libraries that other tests import."""
+    if config.option.markexpr == "cuda" and collection_path.name.startswith("test_"):
+        return collection_path.parent.name != "cuda"
+    return None
+
+
+def pytest_collection_finish():
+    # With the frameworks imported a full collection takes 300 ms, and the tests make hundreds.
+    gc.freeze()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture
+def device():
+    """The CPU as a small GPU, with every limit lifted afterwards."""
+    if tinydevice.COMPILER is None:
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up("needs g++ or clang++, to build an allocator that really runs out of memory")
+    tinydevice.install()
+    yield tinydevice
+    tinydevice.reset()
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
