@@ -1,0 +1,52 @@
+"""The error that ends a guarded run, and the diagnosis it carries."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+Cause = Literal["leak", "sample_too_large", "model_too_large", "other_process", "fragmentation", "unknown"]
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """Why memory ran out: `cause` for programs, `text` for people."""
+
+    cause: Cause = "unknown"
+    text: str = ""
+
+
+class OutOfRemedies(torch.OutOfMemoryError):
+    """The guard cannot go on, or cannot without changing the result.
+
+    Attributes:
+        diagnosis: What held the memory, and what to change.
+        checkpoint: The path of the last consistent state, if one was written.
+    """
+
+    def __init__(
+        self, message: str, diagnosis: Diagnosis | None = None, checkpoint: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.diagnosis = diagnosis or Diagnosis()
+        self.checkpoint = checkpoint
+
+
+class CannotRecover(Exception):
+    """A part of the guard found that it cannot go on. `Guard` turns this into `OutOfRemedies`.
+
+    The message gives the reason and the way out. `torn` says that the weights or the optimizer hold
+    half an update, so that no checkpoint may be written.
+    """
+
+    def __init__(self, reason: str, *, torn: bool = False) -> None:
+        super().__init__(reason)
+        self.torn = torn
+
+
+def append_line(error: BaseException, line: str) -> None:
+    """Add a line to the error's message, where `str(error)` shows it."""
+    first, *rest = error.args or ("",)
+    error.args = (f"{first}\n{line}", *rest)

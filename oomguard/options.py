@@ -1,0 +1,134 @@
+"""The options that every guard takes, checked when it is built."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, NoReturn, Protocol, runtime_checkable
+
+from oomguard.units import parse_bytes
+
+REMEDIES = ("split", "checkpointing", "bf16")
+WEIGHTINGS = ("auto", "samples", "sum")
+ON_FAILURE = ("raise", "skip")
+
+
+@runtime_checkable
+class Splitter(Protocol):
+    """A user's own way to measure and cut a batch."""
+
+    def size(self, batch: Any) -> int: ...
+
+    def cut(self, batch: Any, start: int, stop: int) -> Any: ...
+
+
+@dataclass
+class Options:
+    """Checked options, as plain Python values. `docs/options.md` says what each one means."""
+
+    remedies: Sequence[str] = ("split", "checkpointing")
+    micro_batch_size: int | None = None
+    min_micro_batch_size: int = 1
+    grow: bool = True
+    weighting: str | Callable[[Any], Any] = "auto"
+    split: Splitter | None = None
+    blocks: Sequence[str] | None = None
+    # One dimension, or a list or mapping that mirrors the batch. `None` marks a field all samples share.
+    batch_dim: Any = 0
+    strict: bool = False
+    wait: float = 120
+    host_limit: int | str | None = None
+    on_failure: str = "raise"
+    checkpoint_dir: str | None = None
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Options:
+        known = [field.name for field in fields(cls)]
+        for name in given.keys() - set(known):
+            hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, known, 1))
+            raise TypeError(f"oomguard has no option {name!r}.{hint} The options are: {', '.join(known)}.")
+        return cls(**given)
+
+    def __post_init__(self) -> None:
+        self.remedies = _names("remedies", self.remedies)
+        if not set(self.remedies) <= set(REMEDIES) or len(set(self.remedies)) < len(self.remedies):
+            _refuse("remedies", self.remedies, f"a list of {_listed(REMEDIES)}, each at most once")
+        if self.blocks is not None:
+            self.blocks = _names("blocks", self.blocks)
+            if not self.blocks:
+                _refuse("blocks", self.blocks, "class names or module paths, or None to have them found")
+        self._check_sizes()
+        for name in ("grow", "strict"):
+            if not isinstance(getattr(self, name), bool):
+                _refuse(name, getattr(self, name), "True or False")
+        if not callable(self.weighting) and self.weighting not in WEIGHTINGS:
+            allowed = f"{_listed(WEIGHTINGS)}, or a function from a batch to its loss's denominator"
+            _refuse("weighting", self.weighting, allowed)
+        if self.split is not None and (isinstance(self.split, type) or not isinstance(self.split, Splitter)):
+            _refuse("split", self.split, "an object with size(batch) and cut(batch, start, stop), or None")
+        self.batch_dim = _dimensions(self.batch_dim)
+        if not (_is_integer(self.wait) or isinstance(self.wait, float)) or not 0 <= self.wait < math.inf:
+            _refuse("wait", self.wait, "a number of seconds, 0 or more")
+        if self.host_limit is not None and self.host_limit != "auto":
+            self.host_limit = parse_bytes(self.host_limit, "host_limit")
+            if self.host_limit == 0:
+                _refuse("host_limit", 0, '"auto", a size above 0 such as "12GiB", or None')
+        if self.on_failure not in ON_FAILURE:
+            _refuse("on_failure", self.on_failure, _listed(ON_FAILURE))
+        self.checkpoint_dir = directory("checkpoint_dir", self.checkpoint_dir)
+
+    def _check_sizes(self) -> None:
+        smallest, largest = self.min_micro_batch_size, self.micro_batch_size
+        if not _is_integer(smallest) or smallest < 1:
+            _refuse("min_micro_batch_size", smallest, "a whole number, 1 or more")
+        if largest is None:
+            return
+        if not _is_integer(largest) or largest < smallest:
+            _refuse("micro_batch_size", largest, f"None, or a whole number, {smallest} or more")
+        if "split" not in self.remedies:
+            _refuse("micro_batch_size", largest, 'None, unless `remedies` includes "split"')
+
+
+def directory(name: str, value: object) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        _refuse(name, value, "the path of a directory, or None")
+    return os.path.expanduser(value)
+
+
+def _names(name: str, value: object) -> tuple[str, ...]:
+    """A list of names, where a command line may give one string: `remedies=split,bf16`."""
+    if isinstance(value, str):
+        value = value.split(",")
+    if isinstance(value, Iterable) and not isinstance(value, Mapping):
+        items = list(value)
+        if all(isinstance(item, str) and item.strip() for item in items):
+            return tuple(item.strip() for item in items)
+    _refuse(name, value, f"a list of {_listed(REMEDIES)}" if name == "remedies" else "a list of names")
+
+
+def _dimensions(value: Any, nested: bool = False) -> Any:
+    if _is_integer(value) or (nested and value is None):
+        return value
+    if isinstance(value, Mapping):
+        return {key: _dimensions(item, nested=True) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return [_dimensions(item, nested=True) for item in value]
+    _refuse("batch_dim", value, "a whole number, or a list or mapping with one (or None) for each field")
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool)
+
+
+def _listed(allowed: Iterable[str]) -> str:
+    *first, last = (f'"{name}"' for name in allowed)
+    return f"{', '.join(first)} or {last}"
+
+
+def _refuse(name: str, value: object, allowed: str) -> NoReturn:
+    raise ValueError(f"{name}={value!r} is not allowed. Give {allowed}.")
