@@ -1,0 +1,89 @@
+"""Notice that a step wrote into its batch, which makes a retry see other data than the first attempt."""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any
+
+import torch
+
+from oomguard.batches import libraries
+from oomguard.batches.containers import leaves
+from oomguard.batches.copies import arrays_in
+from oomguard.batches.leaves import Path, element_count, field_name, is_array, is_atom, is_dense
+
+KEPT_WHOLE = 1024  # An array of up to this many elements is its own checksum.
+SAMPLED = 256  # About this many elements of a larger one are kept beside its sum.
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Watch:
+    """The arrays in a snapshot, each with a mark of its contents. Marking never waits for the device."""
+
+    def __init__(self, tree: Any) -> None:
+        self.arrays: list[tuple[Path, Any]] = []
+        # Objects of unknown layout are not copied, so setting their attributes changes the batch too.
+        self._objects: list[tuple[Path, Any, list[tuple[Path, Any]]]] = []
+        for path, leaf in leaves(tree):
+            if is_array(leaf):
+                self.arrays.append((path, leaf))
+            elif not is_atom(leaf):
+                found = list(arrays_in(leaf))
+                self.arrays += [((*path, *inner), array) for inner, array in found]
+                if libraries.of(leaf) is None:
+                    self._objects.append((path, leaf, found))
+        self._marks = [_mark(array) for _, array in self.arrays]
+
+    def changed_field(self) -> str | None:
+        for (path, array), mark in zip(self.arrays, self._marks, strict=True):
+            if not _same(mark, _mark(array)):
+                return field_name(path)
+        for path, holder, found in self._objects:
+            now = dict(arrays_in(holder))
+            for inner, array in found:
+                if now.get(inner) is not array:
+                    return field_name((*path, *inner))
+        return None
+
+
+def _mark(array: Any) -> tuple[Any, ...]:
+    if not isinstance(array, torch.Tensor):
+        return _numpy_checksum(array)
+    if not array.is_inference():
+        return (array._version,)
+    if array.is_nested:
+        array = array.values()
+    elif not is_dense(array):
+        array = array._values() if array.is_sparse else array.values()
+    return () if array.is_meta or array.is_quantized else _tensor_checksum(array)
+
+
+def _tensor_checksum(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Bits and not values are summed: that is exact in any order, and NaN equals itself."""
+    tensor = tensor.as_subclass(torch.Tensor).resolve_conj().resolve_neg()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor)
+    bits = tensor.view(_INTEGERS[tensor.element_size()])
+    if bits.numel() <= KEPT_WHOLE:
+        return (bits.clone(),)
+    # A wider sum would copy the tensor. The sample shows what a sum cannot: flips, shuffles, negation.
+    return bits.sum(dtype=bits.dtype), bits[_grid(bits.shape)].clone()
+
+
+def _numpy_checksum(array: Any) -> tuple[Any, ...]:
+    if element_count(array) <= KEPT_WHOLE or array.dtype.kind not in "biuf" or array.itemsize > 8:
+        return array.shape, zlib.crc32(array.tobytes())
+    bits = array.view(f"u{array.itemsize}")
+    return array.shape, int(bits.sum(dtype=bits.dtype)), bits[_grid(bits.shape)].tobytes()
+
+
+def _grid(shape: tuple[int, ...]) -> tuple[slice, ...]:
+    per_dimension = round(SAMPLED ** (1 / len(shape)))
+    return tuple(slice(None, None, max(1, length // per_dimension)) for length in shape)
+
+
+def _same(before: tuple[Any, ...], after: tuple[Any, ...]) -> bool:
+    return len(before) == len(after) and all(
+        torch.equal(old, new) if isinstance(old, torch.Tensor) else old == new
+        for old, new in zip(before, after, strict=True)
+    )

@@ -1,0 +1,131 @@
+"""Put the outputs of a batch's parts together as the whole batch's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from oomguard.batches import libraries, lists
+from oomguard.batches.arrays import join_arrays
+from oomguard.batches.containers import Branch, build, is_cache, leaves, snapshot
+from oomguard.batches.leaves import is_array, is_atom, is_dense, is_number
+from oomguard.batches.outputs import Output
+from oomguard.batches.scalars import join_numbers
+
+
+def join(
+    outputs: Sequence[Any],
+    sizes: Sequence[int],
+    batch_dim: Any = 0,
+    doubt: Callable[[str], None] = lambda message: None,
+) -> Any:
+    """The outputs of parts with `sizes` samples, as one.
+
+    `doubt` gets a message wherever another reading was possible. Raises `CannotSplit` where none is sound.
+    """
+    assert len(outputs) == len(sizes) > 0
+    if len(outputs) == 1:
+        return outputs[0]
+    dims = list(dict.fromkeys(_dimensions(batch_dim)))
+    return _join(Output([snapshot(output) for output in outputs], sizes, dims, doubt))
+
+
+def _dimensions(batch_dim: Any) -> list[int]:
+    """An output does not mirror the batch, so any dimension that the batch uses may hold its samples."""
+    if batch_dim is None or isinstance(batch_dim, int):
+        return [] if batch_dim is None else [batch_dim]
+    entries = batch_dim.values() if isinstance(batch_dim, Mapping) else batch_dim
+    return [dim for entry in entries for dim in _dimensions(entry)]
+
+
+def _join(output: Output) -> Any:
+    values, first = output.values, output.values[0]
+    if all(isinstance(value, Branch) for value in values):
+        return _join_branches(output)
+    if all(map(is_number, values)):
+        return join_numbers(output)
+    if all(map(is_array, values)) and len({isinstance(value, torch.Tensor) for value in values}) == 1:
+        return join_arrays(output)
+    if len(kinds := list(dict.fromkeys(map(_kind, values)))) > 1:
+        output.refuse(f"is {kinds[0]} in one part and {kinds[1]} in another")
+    if library := libraries.of(first):
+        try:
+            return library.join(values, output.dims[0] if output.dims else 0)
+        except libraries.Unsplittable as reason:
+            output.refuse(str(reason))
+    if not all(value is first for value in values) and not (is_atom(first) and output.is_constant):
+        output.refuse(f"is {kinds[0]} that differs between the parts")
+    return first
+
+
+def _kind(value: Any) -> str:
+    kind = value.type if isinstance(value, Branch) else type(value)
+    return "None" if value is None else f"a {kind.__name__}"
+
+
+def _join_branches(output: Output) -> Any:
+    branches, first = output.values, output.values[0]
+    if is_cache(first.type):
+        output = replace(output, in_cache=True, dims=[0])
+    if all(branch.is_sequence for branch in branches):
+        if not output.in_cache and _holds_samples(output):
+            return first.rebuild([build(child) for branch in branches for child in branch.children])
+        if first.plain and all(branch.plain and branch.children == first.children for branch in branches):
+            return build(first)
+    members = [dict(zip(branch.keys, branch.children, strict=True)) for branch in branches]
+    for member in members:
+        for key in member.keys() ^ members[0].keys():
+            output.member(key, ()).refuse("is in some parts' outputs and not in others", "Always return it")
+    return first.rebuild([_join(output.member(key, [one[key] for one in members])) for key in first.keys])
+
+
+def _holds_samples(output: Output) -> bool:
+    """Whether the parts' lists follow one another, or hold the same fields and are joined item by item."""
+    branches, first = output.values, output.values[0]
+    if len({len(branch.children) for branch in branches}) > 1:
+        return True
+    items = lists.present(first)
+    if not all(map(lists.are_alike, branches)):
+        return False
+    if all(len(first.children) == size for size in output.sizes):
+        return _holds_one_each(output, items)
+    if not items or issubclass(first.type, tuple) or not all(branch.plain for branch in branches):
+        return False
+    if all(branch.children == first.children for branch in branches):
+        return False
+    output.doubt(f"was a list of {len(first.children)} in every part, and the lists were chained")
+    return True
+
+
+def _holds_one_each(output: Output, items: list[Any]) -> bool:
+    """Lists as long as their parts: one item for each sample, or by chance one for each layer or head."""
+    is_list = issubclass(output.values[0].type, list)
+    if items and isinstance(items[0], Branch) and not items[0].is_sequence:
+        if is_list or not _has_rows_inside(output):
+            return True
+    elif not items or is_number(items[0]):
+        return is_list
+    elif not _has_rows_inside(output):
+        return is_list or not is_array(items[0]) or _is_ragged(output)
+    if is_list:
+        output.doubt("was a list as long as each part, and was joined item by item, as one for each layer")
+    return False
+
+
+def _has_rows_inside(output: Output) -> bool:
+    """Whether every tensor in the lists has a row for each sample."""
+    arrays = [leaf for branch in output.values for _, leaf in leaves(branch) if is_array(leaf)]
+    shapes = [array.shape for array in arrays if is_dense(array) and array.ndim]
+    return bool(shapes) and all(
+        any(-len(shape) <= dim < len(shape) and shape[dim] == output.sizes[0] for dim in (0, *output.dims))
+        for shape in shapes
+    )
+
+
+def _is_ragged(output: Output) -> bool:
+    """Tuples of tensors are nearly always fields, which keep their trailing shape from part to part."""
+    columns = zip(*(branch.children for branch in output.values), strict=True)
+    return any(len({item.shape[1:] for item in column if is_array(item)}) > 1 for column in columns)

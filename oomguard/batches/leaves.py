@@ -1,0 +1,68 @@
+"""The values at the ends of a batch or an output, and how messages name them."""
+
+from __future__ import annotations
+
+import datetime
+import enum
+import numbers
+import os
+import sys
+import uuid
+from typing import Any
+
+import torch
+
+from oomguard.errors import CannotRecover
+
+# The keys that lead from a batch or an output to one of its fields.
+Path = tuple[Any, ...]
+
+PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
+_ATOMS = (
+    *(str, bytes, numbers.Number, enum.Enum, os.PathLike, datetime.date, datetime.timedelta, uuid.UUID),
+    *(slice, set, frozenset, torch.Size, torch.dtype, torch.device, torch.Generator),
+)
+
+
+class CannotSplit(CannotRecover):
+    """A batch cannot be cut, or its parts' outputs joined. The message names the field and the way out."""
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance` without an import: no value comes from a library that is not loaded."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, torch.Tensor) or is_instance(value, "numpy", "ndarray")
+
+
+def is_dense(array: Any) -> bool:
+    return not isinstance(array, torch.Tensor) or (array.layout == torch.strided and not array.is_nested)
+
+
+def is_number(value: Any) -> bool:
+    if is_array(value):
+        return bool(value.ndim == 0)
+    return isinstance(value, numbers.Number) or is_instance(value, "numpy", "bool_")
+
+
+def is_atom(value: object) -> bool:
+    """Whether this is a single value, with no samples inside it."""
+    if type(value) in PLAIN_TYPES or isinstance(value, _ATOMS):
+        return True
+    return is_instance(value, "numpy", "generic") or (callable(value) and not hasattr(value, "__getitem__"))
+
+
+def element_count(array: Any) -> int:
+    return int(array.numel() if isinstance(array, torch.Tensor) else array.size)
+
+
+def field_name(path: Path, root: str = "batch") -> str:
+    """`labels`, `targets[0].boxes` or `batch[1]`."""
+    name = "".join(f".{key}" if isinstance(key, str) else f"[{key!r}]" for key in path)
+    return name[1:] if name.startswith(".") else root + name
+
+
+def last_name(path: Path) -> str:
+    return path[-1].lower() if path and isinstance(path[-1], str) else ""

@@ -1,0 +1,123 @@
+"""Tell a list of fields, `[x, y]`, from a list of samples, `[image, image]`, by what it holds."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+import torch
+
+from oomguard.batches import libraries
+from oomguard.batches.containers import MAX_DEPTH, Branch
+from oomguard.batches.leaves import is_array, is_dense, is_number
+
+# A list of up to this many like items may well be fields: views, a triplet, several loaders' batches.
+FEW = 4
+
+
+class Holds(enum.Enum):
+    FIELDS = enum.auto()
+    SAMPLES = enum.auto()
+    EITHER = enum.auto()  # Only the rest of the batch can tell.
+
+
+def holds(branch: Branch, outermost: bool) -> Holds:
+    if not branch.is_sequence or not branch.children:
+        return Holds.FIELDS
+    items = branch.children if branch.plain else present(branch)
+    if not items or not are_alike(branch):
+        return Holds.FIELDS
+    first = items[0]
+    if branch.plain and all(item is None for item in items):
+        return Holds.EITHER
+    if not isinstance(first, Branch) and not libraries.of(first) and not _has_dimensions(first):
+        return Holds.SAMPLES
+    if outermost and len(branch.children) <= FEW and _is_usual_batch(branch, first):
+        return Holds.FIELDS
+    if _is_one_sample(first, outermost) or (len(items) > FEW and are_images(branch)):
+        return Holds.SAMPLES
+    return Holds.FIELDS if outermost and issubclass(branch.type, tuple) else Holds.EITHER
+
+
+def present(branch: Branch) -> list[Any]:
+    return [child for child in branch.children if child is not None]
+
+
+def are_alike(branch: Branch) -> bool:
+    """Whether the items could be samples of one dataset. Any may be None."""
+    if branch.plain:
+        types = set(map(type, branch.children)) - {type(None)}
+        return len(types) <= 1 or types <= {bool, int, float}
+    first, *others = present(branch)
+    return all(_alike(first, other) for other in others)
+
+
+def are_images(branch: Branch) -> bool:
+    return all(_has_dimensions(item) and _is_image(item) for item in present(branch))
+
+
+def are_image_batches(branch: Branch) -> bool:
+    items = present(branch)
+    return bool(items) and all(
+        _has_dimensions(item) and item.ndim == 4 and item.shape[1] in (1, 3) for item in items
+    )
+
+
+def _alike(one: Any, other: Any) -> bool:
+    for _ in range(MAX_DEPTH):
+        if not (isinstance(one, Branch) and isinstance(other, Branch)):
+            break
+        if not one.is_sequence or not other.is_sequence:
+            return one.is_sequence == other.is_sequence and not set(one.keys).isdisjoint(other.keys)
+        if not one.children or not other.children:
+            return True
+        one, other = one.children[0], other.children[0]
+    if _has_dimensions(one) and _has_dimensions(other):
+        # An empty sample, such as an image's boxes, is often made with no regard to type or shape.
+        return (one.ndim, one.dtype) == (other.ndim, other.dtype) or 0 in (len(one), len(other))
+    if is_number(one) or is_number(other):
+        return is_number(one) and is_number(other)
+    return type(one) is type(other) or one is None or other is None
+
+
+def _has_dimensions(value: Any) -> bool:
+    return is_array(value) and is_dense(value) and value.ndim > 0
+
+
+def _is_image(array: Any) -> bool:
+    is_pixels = "float" in str(array.dtype) or "uint8" in str(array.dtype)
+    return is_pixels and array.ndim == 3 and (array.shape[0] == 3 or _is_channels_last(array))
+
+
+def _is_channels_last(array: Any) -> bool:
+    return "uint8" in str(array.dtype) and array.shape[2] == 3
+
+
+def _is_usual_batch(branch: Branch, first: Any) -> bool:
+    """`(x, y)`, or `[x, y]` as the default collate function makes it."""
+    if issubclass(branch.type, tuple):
+        return True
+    if libraries.of(first):
+        return not _is_one_graph(first)
+    return is_array(first) and not are_images(branch) and not _are_rows_of_one_array(present(branch))
+
+
+def _are_rows_of_one_array(arrays: list[Any]) -> bool:
+    bases = [array._base if isinstance(array, torch.Tensor) else array.base for array in arrays]
+    return all(base is bases[0] for base in bases) and getattr(bases[0], "ndim", 0) == arrays[0].ndim + 1
+
+
+def _is_one_graph(value: Any) -> bool:
+    return hasattr(type(value), "stores") and not hasattr(type(value), "num_graphs")
+
+
+def _is_one_sample(item: Any, outermost: bool) -> bool:
+    """Whether the item shows that it was not collated: that would have made its numbers tensors."""
+    if not isinstance(item, Branch):
+        return _is_one_graph(item) or (libraries.of(item) is not None and getattr(item, "ndim", 1) == 0)
+    if item.is_sequence and are_alike(item):
+        # `[[1, 2], [3, 4]]` as a whole batch may be `[xs, ys]`.
+        return not outermost and bool(item.children) and is_number(item.children[0])
+    boxes = item.children[item.keys.index("boxes")] if "boxes" in item.keys else None
+    is_target = _has_dimensions(boxes) and boxes is not None and boxes.ndim <= 2
+    return is_target or item.plain or any(map(is_number, item.children))

@@ -1,0 +1,59 @@
+"""One field of the parts' outputs, as the joining rules see it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import torch
+
+from oomguard.batches.leaves import CannotSplit, Path, field_name, is_array, is_dense
+
+
+@dataclass(frozen=True)
+class Output:
+    values: Sequence[Any]  # One from each part.
+    sizes: Sequence[int]
+    dims: Sequence[int]  # The dimensions that hold the samples in the batch's fields.
+    on_doubt: Callable[[str], None]
+    path: Path = ()
+    in_cache: bool = False  # Inside a key-value cache, where nothing is a count or a mean.
+
+    @property
+    def name(self) -> str:
+        return field_name(self.path, root="output")
+
+    @property
+    def is_even(self) -> bool:
+        """Parts of one size hide which lengths follow the number of samples."""
+        return len(set(self.sizes)) == 1
+
+    @property
+    def is_constant(self) -> bool:
+        return all(_equal(self.values[0], value) for value in self.values[1:])
+
+    def member(self, key: Any, values: Sequence[Any]) -> Output:
+        return replace(self, values=values, path=(*self.path, key))
+
+    def doubt(self, choice: str) -> None:
+        self.on_doubt(
+            f"In the outputs of a split batch, {self.name} {choice}. If that is wrong, return a tensor "
+            "with one row for each sample, and reduce or reshape it afterwards."
+        )
+
+    def refuse(self, reason: str, way_out: str = "Return a tensor with one row for each sample") -> NoReturn:
+        raise CannotSplit(
+            f"The outputs of a split batch cannot be joined: {self.name} {reason}. "
+            f"{way_out}, or leave the field out."
+        ) from None
+
+
+def _equal(one: Any, other: Any) -> bool:
+    if one is other:
+        return True
+    if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor):
+        return is_dense(one) and is_dense(other) and one.device == other.device and torch.equal(one, other)
+    if is_array(one) or is_array(other):
+        return type(one) is type(other) and one.shape == other.shape and bool((one == other).all())
+    return bool(one == other)

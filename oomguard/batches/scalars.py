@@ -1,0 +1,87 @@
+"""Combine the single numbers that the parts of a batch gave."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from oomguard.batches.leaves import is_array, last_name
+from oomguard.batches.outputs import Output
+
+
+def _words(pattern: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<![a-z])({pattern})(?![a-z])")
+
+
+# A number does not show how it was reduced, so its name is the only evidence.
+_COUNT = _words("correct|counts?|total|n?tokens|samples|examples|hits|errors|[tf][pn]|batch_size|^n$")
+_SETTING = _words("idx|index|id|step|epoch|seed|rank|classes")
+_NOT_A_MEAN = _words("sum|correct|count|max|min|std|var")
+_NOT_A_SUM = _words("max|min|idx|index|id|step|seed|preds?|predictions?|labels?")
+_MEAN = _words("loss|acc|accuracy|mean|avg")
+
+
+def weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
+    """The mean of tensors or numbers, in their own type and dtype. Integers give a float."""
+    total = sum(weights)
+    pairs = [(value, weight / total) for value, weight in zip(values, weights, strict=True) if weight]
+    like = next((value for value, _ in pairs if isinstance(value, torch.Tensor)), None)
+    if like is None:
+        return sum(value * share for value, share in pairs)
+    dtype = like.dtype if like.is_floating_point() or like.is_complex() else torch.get_default_dtype()
+    wide = torch.promote_types(dtype, torch.float32)  # Half precision would round at every term.
+    terms = [torch.as_tensor(value, dtype=wide, device=like.device) * share for value, share in pairs]
+    return sum(terms[1:], terms[0]).to(dtype)
+
+
+def join_numbers(output: Output) -> Any:
+    kinds = {_kind(value) for value in output.values}
+    if output.in_cache or kinds <= {"bool", "other"}:
+        if not output.is_constant:
+            output.refuse("differs between the parts, and is neither a count nor a mean")
+        return output.values[0]
+    return _join_floats(output) if "float" in kinds else _join_integers(output)
+
+
+def _kind(value: Any) -> str:
+    name = str(value.dtype) if hasattr(value, "dtype") else type(value).__name__
+    if "float" in name or "complex" in name:
+        return "float"
+    return "bool" if "bool" in name else "int" if "int" in name else "other"
+
+
+def _join_floats(output: Output) -> Any:
+    name = last_name(output.path)
+    if _NOT_A_MEAN.search(name):
+        output.doubt("was averaged over the parts, though its name suggests that it is no mean")
+    elif set(output.sizes) == {1} and is_array(output.values[0]) and not _MEAN.search(name):
+        output.doubt("was averaged over parts of one sample, though it may be a squeezed value for each")
+    if output.is_constant:
+        return output.values[0]
+    weights = [size * bool(value == value) for value, size in zip(output.values, output.sizes, strict=True)]
+    if not any(weights):
+        return output.values[0]
+    if not all(weights):
+        output.doubt("was NaN in some parts, as a mean over no targets is, and was averaged over the others")
+    return weighted_mean(output.values, weights)
+
+
+def _join_integers(output: Output) -> Any:
+    name, first = last_name(output.path), output.values[0]
+    total = sum(output.values[1:], first)
+    if not output.is_constant:
+        if _NOT_A_SUM.search(name):
+            output.doubt("was summed over the parts, though its name suggests that it is no count")
+        return total
+    if first == 0 or _SETTING.search(name):
+        return first
+    if _COUNT.search(name):
+        return total
+    if is_array(first) or all(size == first for size in output.sizes):
+        output.doubt("was the same whole number in every part, and was summed as a count")
+        return total
+    output.doubt("was the same whole number in every part, and was kept once, not summed as a count")
+    return first
