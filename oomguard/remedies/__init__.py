@@ -1,0 +1,6 @@
+"""What to try next: smaller micro-batches, activation checkpointing, bf16."""
+
+from oomguard.remedies.plans import Load, Plan
+from oomguard.remedies.policy import Remedies
+
+__all__ = ["Load", "Plan", "Remedies"]

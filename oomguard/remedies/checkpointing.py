@@ -1,0 +1,100 @@
+"""Switch activation checkpointing on for the length of one attempt."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import CheckpointError
+
+from oomguard.errors import CannotRecover
+from oomguard.patching import patched
+from oomguard.remedies.blocks import Block, Span, find_blocks, layers_of, named_blocks
+from oomguard.remedies.recompute import WAY_OUT, Call
+
+Forward = Callable[..., Any]
+
+
+class Checkpointer:
+    """Checkpoints the first so many of a model's blocks. Between attempts the model is untouched."""
+
+    def __init__(self, model: nn.Module, names: Sequence[str] | None) -> None:
+        self._model = model
+        self._named = None if names is None else named_blocks(model, names)
+
+    @functools.cached_property
+    def blocks(self) -> list[Block]:
+        return find_blocks(self._model) if self._named is None else self._named
+
+    def obstacle(self) -> str | None:
+        return None if self.blocks else "the model has no blocks of several layers; name some with `blocks=`"
+
+    @contextmanager
+    def applied(self, count: int) -> Iterator[None]:
+        calls: weakref.WeakSet[Call] = weakref.WeakSet()
+        try:
+            with ExitStack() as stack:
+                # Compiled code would miss the patches, or be compiled again for each choice of blocks.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+                _patch(self.blocks[:count], calls, stack)
+                yield
+        except CheckpointError as error:
+            raise CannotRecover(f"A checkpointed block ran differently the second time. {WAY_OUT}") from error
+        finally:
+            for call in list(calls):
+                call.release()
+
+
+def _patch(blocks: list[Block], calls: weakref.WeakSet[Call], stack: ExitStack) -> None:
+    """Chains go first, so that a block that is a whole chain encloses its spans."""
+    chains: dict[nn.Module, dict[Span, Block]] = {}
+    for block in blocks:
+        if block.span:
+            chains.setdefault(block.module, {})[block.span] = block
+    for chain, spans in chains.items():
+        layers = layers_of(chain)
+        stack.enter_context(patched(chain, "forward", _chained(layers, (0, len(layers)), spans, calls)))
+    for block in blocks:
+        if not block.span:
+            forward = block.module.forward
+            replacement = functools.wraps(forward)(_checkpointed(block, forward, calls))
+            stack.enter_context(patched(block.module, "forward", replacement))
+
+
+def _checkpointed(block: Block, forward: Forward, calls: weakref.WeakSet[Call]) -> Forward:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        call = Call(block, forward)
+        calls.add(call)
+        return call.run(args, kwargs)
+
+    return run
+
+
+def _chained(
+    layers: list[nn.Module], span: Span, spans: dict[Span, Block], calls: weakref.WeakSet[Call]
+) -> Forward:
+    """Run a `span` of a `Sequential`'s layers, with the `spans` inside it checkpointed. They may nest."""
+    steps: list[Forward] = []
+    position, stop = span
+    while position < stop:
+        inner = max((other for other in spans if other[0] == position and other[1] <= stop), default=None)
+        if inner is None:
+            steps.append(layers[position])
+        else:
+            others = {other: block for other, block in spans.items() if other != inner}
+            steps.append(_checkpointed(spans[inner], _chained(layers, inner, others, calls), calls))
+        position = inner[1] if inner else position + 1
+
+    def run(input: Any) -> Any:
+        for step in steps:
+            input = step(input)
+        return input
+
+    return run

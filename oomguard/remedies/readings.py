@@ -1,0 +1,62 @@
+"""What CUDA's allocator can add to sizing. No call here waits for the device or resets a statistic."""
+
+from __future__ import annotations
+
+import torch
+
+WINDOW = 16  # Batches between two looks at the allocator's statistics, which are slow to gather.
+THRASHING_WINDOWS = 2
+MOST_SHRINKS = 2  # If these did not end the retries, the size of the parts is not their cause.
+MOST_SKIPPED_PROBES = 8  # Room is not all: fragmentation changes too.
+MORE_ROOM = 1.02
+
+
+class Readings:
+    """Tells when a probe is pointless, and when the allocator keeps emptying its cache to get by."""
+
+    def __init__(self) -> None:
+        self._batches = 0
+        self._retries: int | None = None
+        self._bad_windows = 0
+        self._shrinks = 0
+        self._room: int | None = None
+        self._skipped = 0
+
+    def note_failure(self, *, trial: bool) -> None:
+        self._retries = None  # A failed allocation counts as a retry too.
+        if not trial:
+            self._room = None
+
+    def probe_is_pointless(self, device: torch.device) -> bool:
+        """Whether there is no more room than at the last probe."""
+        room = _room(device)
+        if self._room is not None and room <= self._room * MORE_ROOM and self._skipped < MOST_SKIPPED_PROBES:
+            self._skipped += 1
+            return True
+        self._room, self._skipped = room, 0
+        return False
+
+    def thrashes(self, device: torch.device) -> bool:
+        """Call after each batch that fitted. True when smaller parts are called for."""
+        self._batches += 1
+        if self._batches % WINDOW:
+            return False
+        before, self._retries = self._retries, torch.cuda.memory_stats(device).get("num_alloc_retries", 0)
+        if before is None:
+            return False
+        if self._retries - before < WINDOW // 2:
+            self._bad_windows = self._shrinks = 0
+            return False
+        self._bad_windows += 1
+        if self._bad_windows < THRASHING_WINDOWS or self._shrinks == MOST_SHRINKS:
+            return False
+        self._bad_windows, self._shrinks, self._room = 0, self._shrinks + 1, _room(device)
+        return True
+
+
+def _room(device: torch.device) -> int:
+    """The bytes that this process could still allocate."""
+    index = torch.cuda.current_device() if device.index is None else device.index
+    free, total = torch.cuda.mem_get_info(index)
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(index))
+    return min(free + torch.cuda.memory_reserved(index), allowed) - torch.cuda.memory_allocated(index)

@@ -1,0 +1,146 @@
+"""The Python state that a block's forward pass began with, so that it can be run again from there.
+
+A block may append to a list, fill a key-value cache, count its calls or draw from `random`. Its second
+run must see what the first saw, and leave no trace.
+"""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+DEEPEST = 8  # An encoder-decoder's key-value cache is 6 deep.
+LONGEST = 4096  # Anything longer is a table, and is taken to be constant.
+_PLAIN = frozenset({type(None), bool, int, float, str})
+# Hooks and the like. They are most of a module's attributes, and no forward pass changes them.
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"_parameters", "_buffers"}
+
+_Container = dict[Any, Any] | list[Any] | deque[Any]
+
+
+class _Slot(int):
+    """Stands for a tensor, so that a snapshot keeps no activation alive."""
+
+
+class Snapshot:
+    """The contents of every container that the arguments and the modules reach, and of random generators."""
+
+    def __init__(self, arguments: tuple[Any, ...], modules: Iterable[nn.Module]) -> None:
+        self._tensors: list[torch.Tensor] = []
+        self._seen: dict[int, Any] = {}
+        self._containers: list[tuple[_Container, list[Any]]] = []
+        self._generators = [(get, put, get()) for get, put in _global_generators()]
+        self._arguments = self._record(arguments, 0, into_objects=True)
+        self.first_owned = len(self._tensors)  # From here on, the tensors are the modules' own.
+        for module in modules:
+            self._record_module(module)
+
+    def take_tensors(self) -> list[torch.Tensor]:
+        """Hand over the tensors that were found, other than parameters. `restored` wants them back."""
+        tensors, self._tensors, self._seen = self._tensors, [], {}
+        return tensors
+
+    @contextmanager
+    def restored(self, tensors: list[torch.Tensor]) -> Iterator[Any]:
+        """Go back to the recorded state, yield the arguments, and return to the present."""
+        contents_now = [(container, _contents(container)) for container, _ in self._containers]
+        states_now = [(put, get()) for get, put, _ in self._generators]
+        try:
+            for container, contents in self._containers:
+                _fill(container, [_with_tensors(item, tensors) for item in contents])
+            for _, put, state in self._generators:
+                put(state)
+            yield _with_tensors(self._arguments, tensors)
+        finally:
+            for container, contents in contents_now:
+                _fill(container, contents)
+            for put, state in states_now:
+                put(state)
+
+    def _record_module(self, root: nn.Module) -> None:
+        for module in root.modules():
+            attributes = vars(module)
+            contents = [
+                (name, value if name in _BOOKKEEPING else self._record(value, 1, into_objects=False))
+                for name, value in attributes.items()
+            ]
+            self._containers.append((attributes, contents))
+
+    def _record(self, value: Any, depth: int, into_objects: bool) -> Any:
+        """Returns `value` with slots for its tensors. A module's other objects may be the whole trainer."""
+        if type(value) in _PLAIN or depth > DEEPEST or isinstance(value, nn.Parameter):
+            return value
+        if isinstance(value, tuple):
+            return _like(value, (self._record(item, depth + 1, into_objects) for item in value))
+        if id(value) not in self._seen:
+            is_tensor = isinstance(value, torch.Tensor)
+            self._seen[id(value)] = _Slot(len(self._tensors)) if is_tensor else value
+            self._record_new(value, depth, into_objects)
+        return self._seen[id(value)]
+
+    def _record_new(self, value: Any, depth: int, into_objects: bool) -> None:
+        if isinstance(value, torch.Tensor):
+            self._tensors.append(value)
+        elif isinstance(value, torch.Generator):
+            self._generators.append((value.get_state, value.set_state, value.get_state()))
+        elif isinstance(value, dict | list | deque):
+            self._record_container(value, depth, into_objects)
+        elif into_objects and hasattr(value, "__dict__") and not _is_code(value):
+            self._record(vars(value), depth, into_objects)
+
+    def _record_container(self, container: _Container, depth: int, into_objects: bool) -> None:
+        if len(container) > LONGEST:
+            return
+        contents: list[Any]
+        if isinstance(container, dict):
+            contents = [(key, self._record(item, depth + 1, into_objects)) for key, item in container.items()]
+        else:
+            contents = [self._record(item, depth + 1, into_objects) for item in container]
+        self._containers.append((container, contents))
+
+
+def _global_generators() -> Iterator[tuple[Callable[[], Any], Callable[[Any], object]]]:
+    """`checkpoint` itself takes care of torch's."""
+    yield random.getstate, random.setstate
+    if numpy_random := sys.modules.get("numpy.random"):
+        yield numpy_random.get_state, numpy_random.set_state
+
+
+def _is_code(value: object) -> bool:
+    return callable(value) or isinstance(value, ModuleType)
+
+
+def _like(original: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
+    """A tuple of the same type. Other subclasses than named tuples cannot be rebuilt, so they stay."""
+    if hasattr(original, "_fields"):
+        return tuple.__new__(type(original), items)
+    return tuple(items) if type(original) is tuple else original
+
+
+def _with_tensors(value: Any, tensors: list[torch.Tensor]) -> Any:
+    if isinstance(value, _Slot):
+        return tensors[value]
+    if isinstance(value, tuple):
+        return _like(value, (_with_tensors(item, tensors) for item in value))
+    return value
+
+
+def _contents(container: _Container) -> list[Any]:
+    return list(container.items() if isinstance(container, dict) else container)
+
+
+def _fill(container: _Container, contents: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in contents:  # Transformers' outputs refuse `update`.
+            container[key] = value
+    else:
+        container.extend(contents)
