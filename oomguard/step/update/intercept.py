@@ -1,0 +1,49 @@
+"""Two torch modes that hand each call to a function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from oomguard.step.update.operators import Call, tensors_in
+
+Kwargs = dict[str, Any] | None
+
+
+class Operators(TorchDispatchMode):
+    """Sees each ATen operator, on plain tensors."""
+
+    def __init__(self, handle: Callable[[Call], Any]) -> None:
+        super().__init__()
+        self._handle = handle
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Sequence[type], args: tuple[Any, ...] = (), kwargs: Kwargs = None
+    ) -> Any:
+        if any(kind is not Tensor for kind in types):
+            # A DTensor comes back as local operators and collectives, each of which can be retried alone.
+            return NotImplemented
+        return self._handle(Call(func, args, kwargs or {}))
+
+
+class Functions(TorchFunctionMode):
+    """Sees each torch function and tensor method, with the tensors that are its direct arguments."""
+
+    def __init__(self, handle: Callable[[str, list[Tensor], Callable[[], Any]], Any]) -> None:
+        super().__init__()
+        self._handle = handle
+
+    def __torch_function__(
+        self, func: Any, types: Sequence[type], args: tuple[Any, ...] = (), kwargs: Kwargs = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        if name == "__get__":  # Such as `.grad` and `.shape`, which read no data.
+            return func(*args)
+        operands = tensors_in(argument for argument in args if isinstance(argument, Tensor))
+        return self._handle(name, operands, partial(func, *args, **(kwargs or {})))

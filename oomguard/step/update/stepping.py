@@ -1,0 +1,63 @@
+"""Choose how each step of an optimizer is protected."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from oomguard.step.update import stock
+from oomguard.step.update.runner import Runner
+from oomguard.step.update.undo import FirstStepUndo, NoUndo
+
+# After an OOM, a stock optimizer takes this many steps one parameter at a time before it tries all again.
+LEAN_STEPS = 100
+
+
+class Stepping:
+    """Steps one optimizer, and remembers how short memory was. Holds no reference to the optimizer."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._steps = 0
+        self._lean_until = 0
+        self._short_even_when_lean = False
+
+    def step(self, optimizer: Optimizer, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._steps += 1
+        if stock.is_stock(optimizer, step):
+            return self._step_stock(optimizer, step, *args, **kwargs)
+        if args and callable(args[0]):
+            args = (partial(self._runner.hand_over, args[0]), *args[1:])
+        if kwargs.get("closure") is not None:
+            kwargs["closure"] = partial(self._runner.hand_over, kwargs["closure"])
+        is_first = self._steps == 1 and not any(optimizer.state.values())
+        undo = FirstStepUndo(optimizer) if is_first else NoUndo()
+        return self._runner.rescued(partial(step, *args, **kwargs), [optimizer], undo)
+
+    def _step_stock(
+        self, optimizer: Optimizer, step: Callable[[], None], closure: Callable[[], Any] | None = None
+    ) -> Any:
+        # These optimizers begin with the closure. Called here, it is no part of what may be replayed.
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        lean, ooms = self._steps <= self._lean_until, self._runner.ooms
+        with stock.one_parameter_at_a_time(optimizer) if lean else nullcontext():
+            self._update(optimizer, step)
+        short = self._runner.ooms > ooms
+        self._short_even_when_lean = short and lean
+        if short:
+            self._lean_until = self._steps + LEAN_STEPS
+        return loss
+
+    def _update(self, optimizer: Optimizer, step: Callable[[], None]) -> None:
+        if stock.creates_state(optimizer):
+            self._runner.rescued(step, [optimizer], FirstStepUndo(optimizer))
+        elif self._short_even_when_lean or (written := stock.written_by_step(optimizer)) is None:
+            self._runner.rescued(step, [optimizer], NoUndo())
+        else:
+            self._runner.bare_first(step, written, [optimizer], NoUndo())

@@ -1,0 +1,119 @@
+"""Put the protection around an optimizer, a GradScaler, clipping and any other in-place action."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial, update_wrapper
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.nn.utils import clip_grad_norm_, clip_grads_with_norm_, get_total_norm
+from torch.optim import Optimizer
+
+from oomguard.patching import patched
+from oomguard.step.update import stock
+from oomguard.step.update.runner import Runner
+from oomguard.step.update.stepping import Stepping
+from oomguard.step.update.undo import Undo
+
+T = TypeVar("T")
+
+
+class Updates:
+    """Runs in-place actions exactly once, or raises `CannotRecover`.
+
+    Where a method takes `optimizers`, their state, gradients and weights may wait on the host meanwhile.
+
+    Args:
+        on_oom: Told of the first OOM in each action.
+        wait: Asked before giving up. True means that memory came back.
+    """
+
+    def __init__(
+        self, on_oom: Callable[[BaseException], None], wait: Callable[[], bool] = lambda: False
+    ) -> None:
+        self._runner = Runner(on_oom, wait)
+        self._steppings: WeakKeyDictionary[Optimizer, Stepping] = WeakKeyDictionary()
+
+    def run(self, action: Callable[[], T], optimizers: Sequence[Optimizer] = ()) -> T:
+        """Run any action. Each torch call in it costs some tens of microseconds more."""
+        return self._runner.rescued(action, optimizers, Undo())
+
+    def run_replayable(
+        self, action: Callable[[], T], writes: Sequence[Tensor], optimizers: Sequence[Optimizer] = ()
+    ) -> T:
+        """Next to free, for an action that only writes to `writes` and meets the terms in `replay.py`."""
+        if not stock.are_plain(writes):
+            return self.run(action, optimizers)
+        return self._runner.bare_first(action, writes, optimizers, Undo())
+
+    def clip_grad_norm_(
+        self,
+        parameters: Iterable[Tensor],
+        max_norm: float,
+        norm_type: float = 2.0,
+        optimizers: Sequence[Optimizer] = (),
+    ) -> Tensor:
+        """Like torch's, and next to free. In two halves, or a replay would measure clipped gradients."""
+        weights = list(parameters)
+        gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
+        if not stock.are_plain(gradients):
+            return self.run(partial(clip_grad_norm_, weights, max_norm, norm_type), optimizers)
+        norm = self._runner.bare_first(partial(get_total_norm, gradients, norm_type), (), optimizers, Undo())
+        scale = partial(clip_grads_with_norm_, weights, max_norm, norm)
+        self._runner.bare_first(scale, gradients, optimizers, Undo())
+        return norm
+
+    @contextmanager
+    def protecting(self, optimizer: Optimizer, scaler: GradScaler | None = None) -> Iterator[None]:
+        """Protect `optimizer.step`, and the scaler's `unscale_`, `step` and `update`, whoever calls them."""
+        with _routed(optimizer, "step", self._step):
+            if scaler is None or not scaler.is_enabled():
+                yield
+                return
+            with (
+                _routed(scaler, "unscale_", self._scaler_unscale),
+                _routed(scaler, "step", self._scaler_step),
+                _routed(scaler, "update", self._scaler_update, optimizer),
+            ):
+                yield
+
+    def _step(self, optimizer: Optimizer, step: Callable[..., T], /, *args: Any, **kwargs: Any) -> Any:
+        if optimizer not in self._steppings:
+            self._steppings[optimizer] = Stepping(self._runner)
+        return self._runner.hand_over(self._steppings[optimizer].step, optimizer, step, *args, **kwargs)
+
+    def _scaler_unscale(self, scaler: GradScaler, unscale: Callable[..., T], optimizer: Optimizer) -> T:
+        return self._scale(partial(unscale, optimizer), optimizer, stock.unscales_at_once(scaler, optimizer))
+
+    def _scaler_step(
+        self, scaler: GradScaler, step: Callable[..., T], /, optimizer: Optimizer, *args: Any, **kwargs: Any
+    ) -> T:
+        # Accelerate assigns its own `optimizer.step` just before it calls the scaler.
+        with _routed(optimizer, "step", self._step):
+            action = partial(step, optimizer, *args, **kwargs)
+            return self._scale(action, optimizer, stock.unscales_at_once(scaler, optimizer))
+
+    def _scaler_update(
+        self, scaler: GradScaler, update: Callable[..., T], optimizer: Optimizer, /, *args: Any, **kwargs: Any
+    ) -> T:
+        return self._scale(partial(update, *args, **kwargs), optimizer, stock.is_stock_scaler(scaler))
+
+    def _scale(self, action: Callable[[], T], optimizer: Optimizer, allocates_before_writing: bool) -> T:
+        if allocates_before_writing:
+            return self._runner.bare_first(action, (), [optimizer], Undo())
+        return self.run(action, [optimizer])
+
+
+def _routed(
+    owner: object, name: str, through: Callable[..., Any], *extra: object
+) -> AbstractContextManager[None]:
+    """Turn `owner.name(...)` into `through(owner, the method, *extra, ...)`, unless it is so already."""
+    method = getattr(owner, name)
+    if isinstance(method, partial) and method.func == through:
+        return nullcontext()
+    # LR schedulers look for their mark on `step`, and the scaler reads its signature.
+    return patched(owner, name, update_wrapper(partial(through, owner, method, *extra), method))
