@@ -1,0 +1,112 @@
+"""Find a CUDA device's card by UUID, and read it. Every call to NVML is here, and any may be refused."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import pynvml
+import torch
+
+_CUDA_START_SECONDS = 120
+_PRINT_UUIDS = (
+    "import torch\n"
+    "for index in range(torch.cuda.device_count()): print(torch.cuda.get_device_properties(index).uuid)"
+)
+
+
+@dataclass(frozen=True)
+class Card:
+    """A GPU or a MIG instance, in bytes. A process's figure is `None` where the driver keeps none."""
+
+    total: int
+    free: int
+    processes: dict[int, int | None]
+
+
+def read_card(uuid: str) -> Card | None:
+    # CUDA gives a UUID without the prefix that tells NVML what it belongs to.
+    names = [uuid] if uuid.startswith(("GPU-", "MIG-")) else [f"GPU-{uuid}", f"MIG-{uuid}"]
+    for name in names:
+        with suppress(pynvml.NVMLError), _nvml():
+            handle = pynvml.nvmlDeviceGetHandleByUUID(name)
+            memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+            return Card(memory.total, memory.free, _processes(handle))
+    return None
+
+
+def visible_uuids() -> list[str]:
+    """The UUID of each CUDA index, or nothing without NVML. Does not start CUDA in this process."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    entries = None if listed is None else [entry.strip() for entry in listed.split(",")]
+    if torch.cuda.is_initialized() and "MIG-" not in (listed or ""):
+        count = torch.cuda.device_count()
+        return [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
+    uuids, models = _installed()
+    by_bus = uuids if entries is None else _select(entries, uuids)
+    named = entries is not None and entries[0].startswith(("GPU-", "MIG-"))
+    if named or len(models) < 2 or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
+        return by_bus
+    # Unlike NVML, CUDA counts the fastest model first, and only CUDA knows which that is.
+    return _ask_cuda_in_a_child() or by_bus
+
+
+@contextmanager
+def _nvml() -> Iterator[None]:
+    pynvml.nvmlInit()  # Counted by the driver, so the shutdown leaves other users of NVML alone.
+    try:
+        yield
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def _processes(handle: object) -> dict[int, int | None]:
+    try:
+        running = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+    except pynvml.NVMLError:
+        return {}
+    return {process.pid: process.usedGpuMemory for process in running}
+
+
+def _installed() -> tuple[list[str], set[str]]:
+    """The UUIDs of the cards that this process may use, in the order of their buses, and their models."""
+    uuids, models = [], set()
+    with suppress(pynvml.NVMLError), _nvml():
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with suppress(pynvml.NVMLError):  # NVML counts the cards that a cgroup hides; CUDA does not.
+                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                uuids.append(pynvml.nvmlDeviceGetUUID(handle))
+                models.add(pynvml.nvmlDeviceGetName(handle))
+    return uuids, models
+
+
+def _select(entries: list[str], uuids: list[str]) -> list[str]:
+    """Apply `CUDA_VISIBLE_DEVICES` as CUDA does: a bad entry ends the list, and a repeat empties it."""
+    chosen: list[str] = []
+    for entry in entries:
+        if entry.startswith("MIG-"):
+            matches = [entry]
+        elif number := re.match(r"\d+", entry):
+            matches = uuids[int(number[0]) :][:1]
+        else:
+            matches = [uuid for uuid in uuids if entry.startswith("GPU-") and uuid.startswith(entry)]
+        if len(matches) != 1:
+            break
+        if matches[0] in chosen:
+            return []
+        chosen += matches
+    return chosen
+
+
+def _ask_cuda_in_a_child() -> list[str]:
+    """Reading properties makes no context on any card, but a process that has done it cannot fork."""
+    command = [sys.executable, "-c", _PRINT_UUIDS]
+    try:
+        return subprocess.check_output(command, text=True, timeout=_CUDA_START_SECONDS).split()
+    except subprocess.SubprocessError:
+        return []

@@ -1,0 +1,110 @@
+"""Free, check and read the device that a model runs on, without ever starting one."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import os
+import sys
+from typing import Any
+
+import psutil
+import torch
+
+from oomguard.memory.recognise import Kind, classify
+
+
+def release(device: torch.device, collect: bool = False) -> None:
+    """Give cached memory back to the driver. `collect` first frees reference cycles, which is slow."""
+    if collect:
+        gc.collect()
+    backend = _started_backend(device)
+    if backend is None:
+        return
+    try:
+        backend.empty_cache()
+    except RuntimeError as error:
+        if classify(error) is None:  # On a full device the clean-up can run out of memory too.
+            raise
+
+
+def still_works(device: torch.device) -> bool:
+    """Whether the device runs a kernel. After a failed assertion in one, it never does again."""
+    if _started_backend(device) is None:
+        return True
+    try:
+        return torch.ones(1, device=device).item() == 1
+    except RuntimeError as error:
+        return classify(error) is Kind.OOM  # Full is not broken.
+
+
+def in_use(device: torch.device) -> int:
+    """Bytes held by tensors on an accelerator, or resident bytes on a CPU. Never waits for the device."""
+    if device.type == "cpu":
+        return _process(os.getpid()).memory_info().rss
+    backend = _started_backend(device)
+    if backend is None:
+        return 0
+    return int(
+        backend.current_allocated_memory() if device.type == "mps" else backend.memory_allocated(device)
+    )
+
+
+def known_room(device: torch.device) -> int | None:
+    """Bytes that tensors could still take, by the limits that can be read. Allocates nothing."""
+    if device.type == "cpu":
+        return _room_on_host()
+    backend = _started_backend(device)
+    if backend is None:
+        return None
+    if device.type == "mps":
+        return max(0, backend.recommended_max_memory() - in_use(device))
+    free, total = backend.mem_get_info(device)
+    allowed = total * backend.get_per_process_memory_fraction(device) if device.type == "cuda" else total
+    return max(0, int(min(free + backend.memory_reserved(device), allowed)) - in_use(device))
+
+
+def room(device: torch.device, at_most: int) -> int:
+    """Bytes that tensors could still take, counted no further than `at_most`."""
+    known = known_room(device)
+    high = at_most if known is None else min(at_most, known)
+    # A CPU allocator can have limits that cannot be read. Asking it is cheap, as no page is touched.
+    if device.type != "cpu" or _can_allocate(high):
+        return high
+    low = 0
+    while high - low > max(high // 16, 1024):
+        middle = (low + high) // 2
+        low, high = (middle, high) if _can_allocate(middle) else (low, middle)
+    return low
+
+
+def _room_on_host() -> int:
+    available: int = psutil.virtual_memory().available
+    if sys.platform == "linux":
+        process = _process(os.getpid())
+        limit, _ = process.rlimit(psutil.RLIMIT_DATA)
+        if limit != psutil.RLIM_INFINITY:
+            return max(0, min(available, limit - process.memory_info().data))
+    return available
+
+
+def _can_allocate(size: int) -> bool:
+    try:
+        torch.UntypedStorage(size, device="cpu")
+    except (RuntimeError, MemoryError):
+        return False
+    return True
+
+
+def _started_backend(device: torch.device) -> Any:
+    """`torch.cuda`, `torch.mps` or `torch.xpu`, if the device is one of theirs and may hold memory."""
+    if device.type == "mps":
+        return torch.mps if torch.mps.is_available() else None
+    if device.type in ("cuda", "xpu") and getattr(torch, device.type).is_initialized():
+        return getattr(torch, device.type)
+    return None
+
+
+@functools.lru_cache(maxsize=1)
+def _process(pid: int) -> psutil.Process:
+    return psutil.Process(pid)

@@ -1,0 +1,98 @@
+"""Tell steady growth from noise and from filling and clearing, with a few numbers for each holder."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from oomguard.memory.weighing import Weight
+
+_RISES_WITH_NEW_ITEMS = 3
+_RISES_OF_SIZE_ALONE = 6  # One tensor also grows when a longer batch comes by.
+_BEYOND_HIGH_WATER = 1.5
+
+
+@dataclass
+class Trend:
+    """One holder since it was last cleared. Times are in steps."""
+
+    base: Weight
+    since: int
+    high_water: int = 0  # The most bytes it held before being cleared.
+
+    def __post_init__(self) -> None:
+        self.top = self.first_rise = self.base
+        self.first_rise_at = self.last_rise_at = self.since
+        self.rises = self.largest_rise = 0
+        self.epochs_grown = 0
+        self._rises_at_epoch: int | None = None
+
+    @property
+    def grown(self) -> int:
+        return self.top.bytes - self.base.bytes
+
+    @property
+    def rate(self) -> float:
+        """Bytes a step. The first rise is left out if it can be: when it began is not known."""
+        if self.last_rise_at > self.first_rise_at and self.top.bytes > self.first_rise.bytes:
+            return (self.top.bytes - self.first_rise.bytes) / (self.last_rise_at - self.first_rise_at)
+        return self.grown / max(self.last_rise_at - self.since, 1)
+
+    @property
+    def unexplained(self) -> bool:
+        """Whether it has grown past anything that it was seen to give back."""
+        return self.grown > 0 and self.top.bytes > _BEYOND_HIGH_WATER * self.high_water
+
+    def steady(self, now: int) -> bool:
+        age, new_items = self.last_rise_at - self.since, self.top.items - self.base.items
+        stalled = now - self.last_rise_at > 4 * age and not self.epochs_grown
+        if stalled or not self.unexplained:
+            return False
+        if new_items >= _RISES_WITH_NEW_ITEMS:
+            # Between sparse samples, an item for each step is evidence too.
+            return self.rises >= _RISES_WITH_NEW_ITEMS or _RISES_WITH_NEW_ITEMS <= age <= 2 * new_items
+        return self.rises >= _RISES_OF_SIZE_ALONE and self.largest_rise <= self.grown / 2
+
+    def after(self, weight: Weight, now: int) -> Trend:
+        """This trend with one more sample, or a new one if the holder was cleared."""
+        if self._gave_back(weight):
+            return Trend(weight, now, max(self.high_water, self.top.bytes))
+        if weight.bytes > self.top.bytes or (weight.items > self.top.items and weight.bytes):
+            self._rise(weight, now)
+        elif not self.rises:
+            self.since = self.last_rise_at = now
+        return self
+
+    def epoch_began(self) -> None:
+        if self._rises_at_epoch is not None:
+            self.epochs_grown = self.epochs_grown + 1 if self.rises > self._rises_at_epoch else 0
+        self._rises_at_epoch = self.rises
+
+    def _gave_back(self, weight: Weight) -> bool:
+        if weight.items == self.top.items:
+            return weight.bytes < self.base.bytes + self.grown / 2
+        return weight.items < self.top.items
+
+    def _rise(self, weight: Weight, now: int) -> None:
+        if not self.rises:
+            self.first_rise, self.first_rise_at = weight, now
+        self.largest_rise = max(self.largest_rise, weight.bytes - self.top.bytes)
+        self.top, self.last_rise_at = weight, now
+        self.rises += 1
+
+
+class Trends:
+    """The trend of every holder that the latest sample saw."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, Trend] = {}
+
+    def add(self, weights: Mapping[str, Weight], now: int) -> None:
+        known = self.by_name
+        self.by_name = {
+            name: known[name].after(weight, now) if name in known else Trend(weight, now)
+            for name, weight in weights.items()
+        }
+
+    def steady(self, now: int) -> dict[str, Trend]:
+        return {name: trend for name, trend in self.by_name.items() if trend.steady(now)}

@@ -1,0 +1,175 @@
+"""How much memory an object keeps alive. Bounded in time, allocates no tensor and runs no hook."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oomguard.memory.holders import is_record
+
+_MAX_DEPTH = 6
+_MAX_ITEMS = 256  # Of one container. The rest are taken to be like these.
+_MAX_VISITS = 4096  # For one holder.
+_MAX_CHAIN = 16384  # Autograd nodes in a row, as `total += loss` strings them.
+_TENSOR_HOST_BYTES = 500  # Rough sizes of the C++ objects, which Python cannot see.
+_NODE_HOST_BYTES = 500
+
+
+@dataclass(frozen=True)
+class Weight:
+    bytes: int = 0
+    items: int = 0  # Exact where `bytes` is an estimate, so it tells growth from noise.
+    graphs: bool = False  # Whether autograd graphs hold some of the bytes.
+
+
+def storages(tensor: Tensor, device: torch.device) -> Iterator[tuple[int, int]]:
+    """The address and size of each storage that a tensor has on `device`."""
+    if hasattr(tensor, "__tensor_flatten__"):  # DTensor, quantised and jagged tensors wrap plain ones.
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        for part in inner:
+            if isinstance(part, Tensor):
+                yield from storages(part, device)
+    elif tensor.device.type != device.type or device.index not in (None, tensor.device.index or 0):
+        return
+    elif tensor.is_sparse:
+        yield from itertools.chain(storages(tensor._values(), device), storages(tensor._indices(), device))
+    elif not torch.nn.parameter.is_lazy(tensor) and not isinstance(tensor, torch._subclasses.FakeTensor):
+        try:
+            storage = tensor.untyped_storage()
+            yield storage.data_ptr(), storage.nbytes()
+        except RuntimeError:  # Compressed, oneDNN and vmapped tensors show no storage.
+            return
+
+
+class Scale:
+    """Weighs objects one after another, and counts what they share only once.
+
+    With `python_objects` it adds the host memory of the objects themselves, not only of their arrays.
+    """
+
+    def __init__(self, device: torch.device, python_objects: bool = False) -> None:
+        self.visits = 0
+        self._device = device
+        self._python_objects = python_objects
+        self._addresses: set[int] = set()
+        self._seen: dict[int, object] = {}  # Holds each object, so that its id is not reused.
+        self._last_visit = self._items = 0
+        self._graphs = False
+
+    def weigh(self, value: object) -> Weight:
+        self._last_visit, self._items, self._graphs = self.visits + _MAX_VISITS, 0, False
+        return Weight(self._bytes(value, _MAX_DEPTH), self._items, self._graphs)
+
+    def _bytes(self, value: Any, depth: int) -> int:
+        self.visits += 1
+        kind = type(value)  # Not isinstance, which wakes lazy proxies by asking for their `__class__`.
+        if kind in (float, int, str, bytes, bytearray):
+            return sys.getsizeof(value) * self._python_objects
+        if depth == 0 or not self._is_new(value):
+            return 0
+        if issubclass(kind, Tensor):
+            return self._tensor(value)
+        if "numpy" in sys.modules and kind is sys.modules["numpy"].ndarray:
+            return int(value.nbytes) if self._device.type == "cpu" else 0
+        count, newest = _contents(value)
+        self._items += count if depth >= _MAX_DEPTH - 1 else 0
+        own = sys.getsizeof(value) * self._python_objects if count else 0
+        return own + self._estimate(count, newest, lambda item: self._bytes(item, depth - 1))
+
+    def _estimate(self, count: int, newest: Sequence[Any], weigh: Callable[[Any], int]) -> int:
+        sizes: list[int] = []
+        for item in newest:
+            if self.visits > self._last_visit:
+                break
+            sizes.append(weigh(item))
+        # The first ones were charged for all that the items share.
+        typical = sizes[len(sizes) // 2 :]
+        return sum(sizes) + (count - len(sizes)) * sum(typical) // max(len(typical), 1)
+
+    def _tensor(self, tensor: Tensor) -> int:
+        if isinstance(tensor, torch.nn.Parameter):
+            return 0
+        graph = 0 if tensor.grad_fn is None else self._graph(tensor.grad_fn)
+        self._graphs |= graph > 0
+        return self._storage(tensor) + graph + _TENSOR_HOST_BYTES * self._python_objects
+
+    def _storage(self, tensor: Tensor) -> int:
+        new = {at: size for at, size in storages(tensor, self._device) if at not in self._addresses}
+        self._addresses.update(new)
+        return sum(new.values())
+
+    def _graph(self, root: Any) -> int:
+        """A running total is a chain with a step's graph on each link, so it is weighed like a list."""
+        chain: list[Any] = []
+        node = root
+        while node is not None and len(chain) < _MAX_CHAIN and self._is_new(node):
+            chain.append(node)
+            node = min(_inputs(node), key=lambda earlier: earlier._sequence_nr(), default=None)
+        size = self._estimate(len(chain), chain, self._branches)
+        self.visits += len(chain)
+        return size
+
+    def _branches(self, link: Any) -> int:
+        size, waiting = 0, [link]
+        while waiting and self.visits <= self._last_visit + _MAX_VISITS:
+            node = waiting.pop()
+            self.visits += 1
+            size += sum(map(self._storage, _saved(node))) + _NODE_HOST_BYTES * self._python_objects
+            waiting += filter(self._is_new, _inputs(node))
+        return size
+
+    def _is_new(self, value: object) -> bool:
+        new = id(value) not in self._seen
+        self._seen[id(value)] = value
+        return new
+
+
+def _contents(value: Any) -> tuple[int, list[Any]]:
+    """How many things a container holds, and the newest of them. Runs none of a subclass's code."""
+    if is_record(value):
+        value = vars(value)
+    kind = type(value)
+    newest: Iterator[Any]
+    if issubclass(kind, dict):
+        count, newest = dict.__len__(value), reversed(dict.values(value))
+    elif issubclass(kind, list):
+        count, newest = list.__len__(value), list.__reversed__(value)
+    elif issubclass(kind, tuple):
+        count, newest = tuple.__len__(value), tuple.__iter__(value)
+    elif kind is set or (kind is deque and value.maxlen is None):  # A deque with a `maxlen` cannot leak.
+        count, newest = len(value), iter(value)
+    else:
+        return 0, []
+    return count, list(itertools.islice(newest, _MAX_ITEMS))
+
+
+def _inputs(node: Any) -> list[Any]:
+    return [earlier for earlier, _ in node.next_functions if earlier is not None]
+
+
+def _saved(node: Any) -> Iterator[Tensor]:
+    """What a node keeps for backward. Read raw, since unpacking would rerun a checkpointed block."""
+    for name in _saved_names(type(node)):
+        try:
+            saved = getattr(node, name)
+            held = [item.data for item in (saved if isinstance(saved, tuple) else (saved,))]
+        except RuntimeError:  # Backward has freed them.
+            continue
+        yield from (item for item in held if isinstance(item, Tensor) and not _is_weight(item))
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)
+
+
+@functools.lru_cache(maxsize=1024)
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]

@@ -1,0 +1,213 @@
+"""Say what holds the memory, why it ran out, and what to change."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from oomguard.errors import Cause, Diagnosis
+from oomguard.memory.device import known_room
+from oomguard.memory.figures import Figures
+from oomguard.memory.leaks import Leak, LeakWatch
+from oomguard.memory.nvml import Neighbours, neighbours
+from oomguard.memory.recognise import Kind, classify, figures
+from oomguard.reporting.inventory import Inventory, steps_taken
+from oomguard.units import format_bytes
+
+_FRAGMENTED_SHARE = 0.1  # Of reserved memory. Some is lost between blocks in every run.
+_CROWDING_SHARE = 0.2  # What a leak or a neighbour must hold to be blamed for a size that never fitted.
+_WORKING_SHARE = 0.1  # A model that leaves less than this much of its own size cannot run any sample.
+
+
+@dataclass
+class Situation:
+    """Where the guard gave up."""
+
+    model: nn.Module
+    optimizers: Sequence[Optimizer]
+    device: torch.device
+    phase: str
+    training: bool
+    sample: str  # One sample's shapes.
+    rows_tried: int  # The smallest micro-batch tried.
+    fitted_before: bool  # A micro-batch at least this large ran earlier in this run.
+    untried: list[str] = field(default_factory=list)  # Sentences on the remedies not yet allowed.
+    error: BaseException | None = None
+
+
+@dataclass(frozen=True)
+class _Evidence:
+    situation: Situation
+    held: Inventory
+    oom: Figures
+    others: Neighbours | None
+    leak: Leak | None
+    room: int | None  # What was left for the attempt.
+    batches_run: int
+
+
+def diagnose(situation: Situation, leaks: LeakWatch) -> Diagnosis:
+    """Call once the failed attempt is released. Never raises, and allocates no tensor."""
+    try:
+        evidence = _gather(situation, leaks)
+        cause, explanation = _explain(evidence)
+        return Diagnosis(cause, "\n".join([_facts(evidence), *explanation]))
+    except Exception as error:  # A dead device or a full host must not replace the error being explained.
+        reason = f"{type(error).__name__}: {error}".splitlines()[0]
+        return Diagnosis("unknown", f"Cause: unknown. Memory could not be inspected ({reason}).")
+
+
+def _gather(situation: Situation, leaks: LeakWatch) -> _Evidence:
+    device = situation.device
+    held = Inventory.take(situation.model, situation.optimizers, device, situation.training)
+    oom = Figures() if situation.error is None else figures(situation.error)
+    room = known_room(device)
+    if device.type == "cpu" and oom.allowed is not None and oom.allocated is not None:
+        room = oom.allowed - min(held.live, oom.allocated)
+    return _Evidence(situation, held, oom, neighbours(device, oom), leaks.find(), room, leaks.batches)
+
+
+def _explain(evidence: _Evidence) -> tuple[Cause, list[str]]:
+    situation, held, oom = evidence.situation, evidence.held, evidence.oom
+    if held.model > (oom.allowed or oom.capacity or held.model):
+        return _model_too_large(evidence)  # It would not fit on the empty device.
+    thieves = [found for check in (_leak, _other_process, _fragmentation) if (found := check(evidence))]
+    if thieves:
+        _, cause, lines = max(thieves, key=lambda thief: thief[0])
+        return cause, lines
+    if situation.error is None or classify(situation.error) is Kind.AMBIGUOUS:
+        return "unknown", ["Cause: unknown. No error shows for certain that memory ran out."]
+    if _model_fills_the_device(evidence):
+        return _model_too_large(evidence)
+    if situation.fitted_before:
+        return "unknown", [
+            "Cause: unknown. A micro-batch this large fitted earlier in the run, and no leak, "
+            "other process or fragmentation was seen to take its room."
+        ]
+    return _sample_too_large(evidence)
+
+
+def _facts(evidence: _Evidence) -> str:
+    held = evidence.held
+    state = f"{held.optimizer_names} state" if held.optimizer_names else "optimizer state"
+    sizes = {"weights": held.weights, "gradients": held.gradients, state: held.state}
+    facts = ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes.items())
+    if held.still_needed:
+        facts += f" ({format_bytes(held.still_needed)} of these not allocated now)"
+    facts += f", other live tensors {format_bytes(held.others)}"
+    if evidence.oom.cached is not None:
+        facts += f", cache {format_bytes(evidence.oom.cached)}"
+    if evidence.others is not None and evidence.others.held:
+        facts += f", other processes {format_bytes(evidence.others.held)}"
+    if evidence.room is not None:
+        facts += f"; {format_bytes(max(evidence.room, 0))} left"
+    return f"Memory on {evidence.situation.device}: {facts}."
+
+
+def _leak(evidence: _Evidence) -> tuple[int, Cause, list[str]] | None:
+    leak, asked, live = evidence.leak, evidence.oom.asked or 0, evidence.held.live
+    # A little growth can tip over what only just fitted. What never fitted needs more to excuse it.
+    fitted = evidence.situation.fitted_before
+    enough = max(asked / 20, live / 100) if fitted else max(asked, _CROWDING_SHARE * live)
+    if leak is None or leak.grown < enough:
+        return None
+    return leak.grown, "leak", [f"Cause: a leak. {leak}.", leak.advice]
+
+
+def _other_process(evidence: _Evidence) -> tuple[int, Cause, list[str]] | None:
+    others = evidence.others
+    if others is None or not others.matter(evidence.oom):
+        return None
+    if not evidence.situation.fitted_before and others.held < _CROWDING_SHARE * others.card.total:
+        return None
+    advice = "Stop them, give a longer `wait`, or choose a device with oomguard.freest_devices(n)."
+    return others.held, "other_process", [f"Cause: other processes hold {others}.", advice]
+
+
+def _fragmentation(evidence: _Evidence) -> tuple[int, Cause, list[str]] | None:
+    oom = evidence.oom
+    cached = oom.cached or 0
+    if not _much_is_cached(oom) or cached + (oom.room or 0) < (oom.asked or 0):
+        return None
+    allocated = oom.allocated or 0
+    cause = (
+        f"Cause: fragmentation. {format_bytes(allocated + cached)} is reserved and only "
+        f"{format_bytes(allocated)} allocated, but no free block is large enough."
+    )
+    return cached, "fragmentation", [cause, _allocator_advice()]
+
+
+def _much_is_cached(oom: Figures) -> bool:
+    if not oom.cached or oom.allocated is None:
+        return False
+    return oom.cached >= _FRAGMENTED_SHARE * (oom.allocated + oom.cached)
+
+
+def _allocator_advice() -> str:
+    settings = (os.environ.get(name, "") for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))
+    if any("expandable_segments:True" in setting for setting in settings):
+        return (
+            "expandable_segments is already on: pad batches to a few fixed shapes, so that blocks are reused."
+        )
+    return "Start the run with PYTORCH_ALLOC_CONF=expandable_segments:True in its environment."
+
+
+def _model_fills_the_device(evidence: _Evidence) -> bool:
+    situation, held = evidence.situation, evidence.held
+    if situation.phase.startswith("optimizer"):
+        return True  # No sample is on the device then.
+    if situation.fitted_before:  # Perhaps only until the first update made the optimizer's state.
+        steps = steps_taken(situation.optimizers)
+        return (
+            situation.training and held.state > 0 and (evidence.batches_run if steps is None else steps) <= 1
+        )
+    if evidence.room is None:
+        return False
+    spare, working = evidence.room - held.still_needed, _WORKING_SHARE * held.model
+    # A request larger than the whole model is the sample's doing, whatever else is wrong.
+    return spare < working and (evidence.oom.asked or 0) <= held.model
+
+
+def _model_too_large(evidence: _Evidence) -> tuple[Cause, list[str]]:
+    held = evidence.held
+    parts, ways = "weights", ["a smaller model", "weights in lower precision"]
+    if held.gradients:
+        parts = "weights and gradients"
+        ways += ["fewer trainable weights (freeze layers, or LoRA)", "sharding over devices with FSDP2"]
+    if held.state:
+        parts = f"weights, gradients and {held.optimizer_names} state"
+        ways.insert(0, "an optimizer with less state (SGD, Adafactor, an 8-bit one)")
+    cause = (
+        f"Cause: the model is too large. Its {parts} need {format_bytes(held.model)} "
+        "at any batch size, and leave no room to run."
+    )
+    return "model_too_large", [cause, f"Use {', '.join(ways)}, or a larger device.", *_asides(evidence)]
+
+
+def _sample_too_large(evidence: _Evidence) -> tuple[Cause, list[str]]:
+    situation = evidence.situation
+    what = f"one sample ({situation.sample}) is too large"
+    if situation.rows_tried > 1:
+        what = f"the smallest micro-batch tried ({situation.rows_tried} of {situation.sample}) is too large"
+    advice = "Make the samples smaller (crop, resize or truncate them), or use a larger device."
+    lines = [f"Cause: {what} for the room that the model leaves.", *situation.untried, advice]
+    return "sample_too_large", [*lines, *_asides(evidence)]
+
+
+def _asides(evidence: _Evidence) -> list[str]:
+    """Memory that could be had back, though it was not shown to be the cause."""
+    held, lines = evidence.held, []
+    if evidence.situation.device.type != "cpu" and held.others > _CROWDING_SHARE * held.live:
+        lines.append(
+            f"Other live tensors hold {format_bytes(held.others)}: keep data and copies on the host."
+        )
+    if evidence.others is not None and evidence.others.matter(evidence.oom):
+        lines.append(f"Other processes also hold {evidence.others}.")
+    if _much_is_cached(evidence.oom):
+        lines.append(f"Much memory is also reserved and unallocated. {_allocator_advice()}")
+    return lines

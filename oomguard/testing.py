@@ -1,0 +1,136 @@
+"""Rehearse an out-of-memory error with the real allocator."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import mmap
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import psutil
+import torch
+
+from oomguard.memory.device import release
+from oomguard.units import parse_bytes
+
+__all__ = ["memory_limit"]
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
+_SMALLEST_MAPPED = 2**16
+_SETTLED_MMAP_THRESHOLD = 2**25  # Where glibc's moving threshold ends up in a process with large tensors.
+
+# Neither setting can be read back, so the earlier ones are kept here.
+_mmap_thresholds = [_SETTLED_MMAP_THRESHOLD]
+_mps_fractions = [float(os.environ.get("PYTORCH_MPS_HIGH_WATERMARK_RATIO", 1.7))]
+
+
+@contextmanager
+def memory_limit(free: int | str, device: torch.device | str | int | None = None) -> Iterator[None]:
+    """Leave `free` more bytes (or a size such as "2GiB") to allocate on CUDA, MPS or a Linux CPU.
+
+    `device` defaults to the accelerator, if there is one. An inner limit cannot loosen an outer one.
+    On a CPU the limit covers the whole process, and each child that it starts: build the model and the
+    data first, and work in tens of MiB, since a new thread alone takes 8.
+    """
+    size = parse_bytes(free, "free")
+    if device is None:
+        device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    device = torch.device(device)
+    limits = {"cuda": _limit_cuda, "mps": _limit_mps, "cpu": _limit_cpu}
+    if device.type not in limits:
+        raise ValueError(f'memory_limit cannot limit device={str(device)!r}. Give "cuda", "mps" or "cpu".')
+    if not getattr(torch, device.type).is_available():
+        raise RuntimeError(f'memory_limit found no {device.type} device on this machine. Give device="cpu".')
+    release(device, collect=True)  # Whatever is freed later would add to the room.
+    with ExitStack() as undo:
+        limits[device.type](size, device, undo)
+        yield
+
+
+def _limit_cuda(free: int, device: torch.device, undo: ExitStack) -> None:
+    index = torch.cuda.current_device() if device.index is None else device.index
+    earlier = torch.cuda.get_per_process_memory_fraction(index)
+    _, total = torch.cuda.mem_get_info(index)
+    undo.callback(torch.cuda.set_per_process_memory_fraction, earlier, index)
+    fraction = (torch.cuda.memory_reserved(index) + free) / total
+    torch.cuda.set_per_process_memory_fraction(min(fraction, earlier), index)
+
+
+def _limit_mps(free: int, device: torch.device, undo: ExitStack) -> None:
+    earlier = _mps_fractions[-1]
+    # To MPS a fraction of 0 means no limit.
+    fraction = max(torch.mps.driver_allocated_memory() + free, 1) / torch.mps.recommended_max_memory()
+    _mps_fractions.append(min(fraction, earlier or 2.0))
+    undo.callback(_mps_fractions.pop)
+    undo.callback(torch.mps.set_per_process_memory_fraction, earlier)
+    torch.mps.set_per_process_memory_fraction(_mps_fractions[-1])
+
+
+def _limit_cpu(free: int, device: torch.device, undo: ExitStack) -> None:
+    if sys.platform != "linux":
+        raise RuntimeError(f"memory_limit can limit a CPU only on Linux, and this is {sys.platform}.")
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "mallopt"):  # musl has none, and maps large blocks anyway.
+        _map_large_blocks(libc, undo)
+    _start_lazy_parts()
+    _fill_holes(libc, undo)
+    process = psutil.Process()
+    earlier, hard = process.rlimit(psutil.RLIMIT_DATA)
+    limit = min(_data_size() + free, sys.maxsize if earlier == psutil.RLIM_INFINITY else earlier)
+    undo.callback(process.rlimit, psutil.RLIMIT_DATA, (earlier, hard))
+    process.rlimit(psutil.RLIMIT_DATA, (limit, hard))
+    _check_enforced(limit)
+
+
+def _map_large_blocks(libc: ctypes.CDLL, undo: ExitStack) -> None:
+    """Left alone, malloc moves blocks of up to 32 MiB to its heap, where freeing gives no room back."""
+
+    def apply() -> None:
+        libc.mallopt(_M_MMAP_THRESHOLD, _mmap_thresholds[-1])
+        libc.mallopt(_M_TRIM_THRESHOLD, 2 * _mmap_thresholds[-1])
+
+    _mmap_thresholds.append(_SMALLEST_MAPPED)
+    undo.callback(apply)
+    undo.callback(_mmap_thresholds.pop)
+    apply()
+
+
+def _start_lazy_parts() -> None:
+    """OpenMP ends the process if it cannot start a thread, and a failed import leaves half a module."""
+    importlib.import_module("torch._dynamo")  # The first optimizer or checkpoint would.
+    if len(_mmap_thresholds) <= 2:  # Under an outer limit this is done, and might not fit.
+        with torch.inference_mode(False), torch.enable_grad():
+            square = torch.ones(512, 512, device="cpu", requires_grad=True)
+            (square @ square).sum().backward()
+
+
+def _fill_holes(libc: ctypes.CDLL, undo: ExitStack) -> None:
+    """Take the blocks that malloc has kept for reuse: the kernel counts them as used, so they are extra."""
+    libc.malloc.restype, libc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
+    libc.free.restype, libc.free.argtypes = None, [ctypes.c_void_p]
+    size = 2**28
+    while size >= _SMALLEST_MAPPED:
+        before = _data_size()
+        block = libc.malloc(size)
+        if block and _data_size() == before:
+            undo.callback(libc.free, block)
+        else:
+            libc.free(block)
+            size //= 2
+
+
+def _check_enforced(limit: int) -> None:
+    try:
+        mmap.mmap(-1, max(limit - _data_size(), 0) + 2**24, flags=mmap.MAP_PRIVATE).close()
+    except OSError:
+        return
+    raise RuntimeError("memory_limit cannot limit this CPU: the kernel or sandbox ignores RLIMIT_DATA.")
+
+
+def _data_size() -> int:
+    """What the kernel holds against `RLIMIT_DATA`. psutil's figure has the stack in it too."""
+    with open("/proc/self/status", "rb") as status:
+        return next(int(line.split()[1]) * 1024 for line in status if line.startswith(b"VmData:"))
