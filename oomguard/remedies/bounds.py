@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import bisect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from oomguard.remedies.plans import Ladder
 
 REMEMBERED = 64  # Of each kind. A run with lengths of all sorts keeps about one for each size of part.
+# Memory is taken to grow at least in step with the width, until a run shows a fixed cost for each sample.
+POWERS = (1, 0.5, 0)
 
 
 class Demand(NamedTuple):
@@ -18,10 +20,11 @@ class Demand(NamedTuple):
     width: int
     blocks: int
 
-    def covers(self, other: Demand) -> bool:
-        """Whether this needs at least as much, be memory linear in the width, quadratic, or between."""
-        mine, theirs = self.rows * self.width, other.rows * other.width
-        return mine >= theirs and mine * self.width >= theirs * other.width and self.blocks <= other.blocks
+    def covers(self, other: Demand, power: float) -> bool:
+        """Whether this needs at least as much, if memory grows as width**`power`, its square, or between."""
+        stretch = self.width / other.width
+        per_row = stretch**power if stretch > 1 else stretch * stretch
+        return self.rows * per_row >= other.rows and self.blocks <= other.blocks
 
 
 @dataclass(frozen=True)
@@ -30,24 +33,35 @@ class Bounds:
 
     fits: tuple[Demand, ...] = ()
     fails: tuple[Demand, ...] = ()
+    power: float = POWERS[0]
 
     def will_fit(self, demand: Demand) -> bool:
-        return any(fit.covers(demand) for fit in self.fits)
+        return any(fit.covers(demand, self.power) for fit in self.fits)
 
     def will_fail(self, demand: Demand) -> bool:
-        return any(demand.covers(fail) for fail in self.fails)
+        return any(demand.covers(fail, self.power) for fail in self.fails)
+
+    def allowing(self, demand: Demand, fitted: bool) -> Bounds | None:
+        """These bounds, with the highest power that explains the outcome. `None` if memory has changed."""
+        for power in POWERS[POWERS.index(self.power) :]:
+            bounds = self if power == self.power else replace(self, power=power)
+            if not (bounds.will_fail(demand) if fitted else bounds.will_fit(demand)):
+                return bounds
+        return None
 
     def with_fit(self, demand: Demand) -> Bounds:
         if self.will_fit(demand):
             return self
-        fits = (*(fit for fit in self.fits if not demand.covers(fit)), demand)
-        return Bounds(fits[-REMEMBERED:], tuple(fail for fail in self.fails if not demand.covers(fail)))
+        fits = (*(fit for fit in self.fits if not demand.covers(fit, self.power)), demand)
+        fails = tuple(fail for fail in self.fails if not demand.covers(fail, self.power))
+        return Bounds(fits[-REMEMBERED:], fails, self.power)
 
     def with_failure(self, demand: Demand) -> Bounds:
         if self.will_fail(demand):
             return self
-        fails = (*(fail for fail in self.fails if not fail.covers(demand)), demand)
-        return Bounds(tuple(fit for fit in self.fits if not fit.covers(demand)), fails[-REMEMBERED:])
+        fits = tuple(fit for fit in self.fits if not fit.covers(demand, self.power))
+        fails = (*(fail for fail in self.fails if not fail.covers(demand, self.power)), demand)
+        return Bounds(fits, fails[-REMEMBERED:], self.power)
 
     def first_open(self, ladder: Ladder, width: int) -> int:
         """The first rung that is not known to fail, or the ladder's length."""

@@ -131,9 +131,11 @@ class Remedies:
         return {"bf16": self._bf16, "fits": [*map(list, bounds.fits)], "fails": [*map(list, bounds.fails)]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        fits, fails = (tuple(Demand(*entry) for entry in state[kind]) for kind in ("fits", "fails"))
+        bounds = Bounds(tuple(Demand(*entry) for entry in state["fits"]))
+        for failure in (Demand(*entry) for entry in state["fails"]):
+            bounds = (bounds.allowing(failure, fitted=False) or bounds).with_failure(failure)
         # This may be a larger device, so the first probe comes early.
-        self._sizer = Sizer(self._options.grow, Bounds(fits, fails), waited=FIRST_GAP // 2)
+        self._sizer = Sizer(self._options.grow, bounds, waited=FIRST_GAP // 2)
         self._bf16 = bool(state["bf16"]) and "bf16" in self._options.remedies
         self._struggles.clear()
 

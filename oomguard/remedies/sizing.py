@@ -9,7 +9,8 @@ from oomguard.remedies.plans import Ladder, end_of_remedy, stride_from
 
 # The gap between probes, counted in the forward passes that a shortage adds. It widens with each
 # failed probe: a shortage that has lasted long is likely to last.
-FIRST_GAP = 8
+FIRST_GAP = 10
+GAP_GROWTH = 0.5
 WIDEST_GAP = 128
 # Memory that is gone again within this many batches had not really come back.
 SHORT_LIVED = 8
@@ -25,7 +26,7 @@ class Sizer:
     grow: bool
     bounds: Bounds = Bounds()  # noqa: RUF009
     last_shortage: Bounds = Bounds()  # noqa: RUF009
-    gap: int = FIRST_GAP
+    gap: float = FIRST_GAP
     waited: int = 0
     since_growth: int = SHORT_LIVED
     growing: bool = False
@@ -60,18 +61,21 @@ class Sizer:
     def fitted(self, demand: Demand, extra_passes: int) -> None:
         self.waited += extra_passes
         self.since_growth += 1
-        if self.grow and self.bounds.fails and self.bounds.will_fail(demand):
-            self.start_over(remember=self.bounds)
+        if self.grow and self.bounds.fails:
+            if explained := self.bounds.allowing(demand, fitted=True):
+                self.bounds = explained
+            else:
+                self.start_over(remember=self.bounds)
         self.bounds = self.bounds.with_fit(demand)
         self.growing = self.growing and extra_passes > 0
 
     def failed(self, demand: Demand) -> None:
-        if self.bounds.will_fail(demand):
-            self.gap = min(self.gap + 1, WIDEST_GAP)
-        elif self.bounds.will_fit(demand):
+        if self.bounds.will_fail(demand):  # A probe.
+            self.gap, self.waited = min(self.gap + GAP_GROWTH, WIDEST_GAP), 0
+        elif explained := self.bounds.allowing(demand, fitted=False):
+            self.bounds = explained
+        else:
             self._memory_shrank(demand)
-        if not self.bounds.fails or self.probe_is_due:
-            self.waited = 0
         self.bounds = self.bounds.with_failure(demand)
         self.growing = False
 

@@ -1,0 +1,314 @@
+"""A checkpointed run is the unguarded run, whatever the blocks do."""
+
+import copy
+import gc
+import pickle
+import random
+
+import numpy
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from oomguard.errors import CannotRecover
+from oomguard.options import Options
+from oomguard.remedies import Plan, Remedies
+from oomguard.remedies.blocks import find_blocks
+from tests.remedies.models import UNet, flat_net, residual_net
+
+EVERY_BLOCK = Plan((1,), blocks=1000)
+
+
+def train(model, loss_of, plan):
+    """Everything that two steps leave behind. The second runs on what the first showed of each block."""
+    for seed in (torch.manual_seed, random.seed, numpy.random.seed):
+        seed(1)
+    remedies = Remedies(model, Options(), training=True)
+    for _ in range(2):
+        with remedies.applied(plan):
+            loss_of(model).backward()
+    gradients = {name: weight.grad for name, weight in model.named_parameters()}
+    return gradients, model.state_dict(), torch.rand(1), random.random(), numpy.random.rand()
+
+
+def assert_unchanged(model, loss_of, plan=EVERY_BLOCK):
+    assert find_blocks(model)
+    expected = train(copy.deepcopy(model), loss_of, Plan((1,)))
+    assert any(gradient is not None for gradient in expected[0].values())
+    torch.testing.assert_close(train(model, loss_of, plan), expected, rtol=0, atol=1e-12)
+
+
+def on_random(*shape):
+    return lambda model: model(torch.randn(*shape, dtype=torch.float64)).square().mean()
+
+
+@pytest.mark.parametrize("build", [lambda: flat_net(7, 2), lambda: residual_net(5, 2), lambda: UNet(2, 2)])
+def test_image_models_with_every_number_of_blocks(build):
+    for count in range(1, len(find_blocks(build())) + 1):
+        assert_unchanged(build().double(), on_random(2, 3, 8, 8), Plan((1,), count))
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.second(self.first(self.before(x)).tanh())
+
+
+class Dropping(Layer):
+    def before(self, x):
+        return nn.functional.dropout(x, 0.3) * random.random() * numpy.random.rand()
+
+
+class OwnGenerator(Layer):
+    def __init__(self):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(3)
+
+    def before(self, x):
+        return x + torch.rand(4, generator=self.generator)
+
+
+class StartsInPlace(Layer):
+    def before(self, x):
+        return x.sub_(0.1).relu_()
+
+
+class Counting(Layer):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+        self.register_buffer("mean", torch.zeros(1, 4))
+        self.register_buffer("replaced", torch.ones(4))
+
+    def before(self, x):
+        self.calls += 1
+        self.mean.lerp_(x.detach().mean(0, keepdim=True), 0.5)
+        self.replaced = self.replaced * 0.9
+        return (x - self.mean) * self.replaced / self.calls
+
+
+class Spectral(Layer):
+    def __init__(self):
+        super().__init__()
+        self.old = nn.utils.spectral_norm(nn.Linear(4, 4))
+        self.new = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
+
+    def before(self, x):
+        return self.new(self.old(x))
+
+
+class AlreadyCheckpoints(Layer):
+    reentrant = False
+
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.2))
+
+    def before(self, x):
+        return checkpoint(self.inner, x, use_reentrant=self.reentrant)
+
+
+class AlreadyCheckpointsReentrant(AlreadyCheckpoints):
+    reentrant = True
+
+
+def stack_of(kind):
+    return nn.Sequential(nn.Linear(4, 4), *(kind() for _ in range(5))).double()
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [Dropping, OwnGenerator, StartsInPlace, Counting, Spectral, AlreadyCheckpoints, AlreadyCheckpointsReentrant],
+)
+def test_blocks_with_side_effects(kind):
+    assert_unchanged(stack_of(kind), on_random(6, 4))
+
+
+def test_one_block_run_several_times():
+    block = Counting()
+    assert_unchanged(nn.Sequential(nn.Linear(4, 4), block, block, block).double(), on_random(6, 4))
+
+
+def test_a_gradient_penalty():
+    def penalty(model):
+        x = torch.randn(6, 4, dtype=torch.float64, requires_grad=True)
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        return slope.square().sum()
+
+    assert_unchanged(stack_of(Counting), penalty)
+
+
+def test_modes_switched_between_forward_and_backward():
+    def loss_of(model):
+        loss = on_random(2, 3, 8, 8)(model.train())
+        model.eval()
+        return loss
+
+    assert_unchanged(residual_net(3, 2).double(), loss_of)
+
+
+class Dense(Layer):
+    def forward(self, features, *, notes):
+        notes["depth"] += 1
+        features.append(self.second(self.first(sum(features)).tanh()) / notes["depth"])
+        notes["unused"] = features[-1].exp()
+
+
+class DenseNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(Dense() for _ in range(3))
+
+    def forward(self, x):
+        features, notes = [x], {"depth": 0}
+        for block in self.blocks:
+            block(features, notes=notes)
+        return features[-1]
+
+
+def test_blocks_that_change_their_arguments():
+    assert_unchanged(DenseNet().double(), on_random(6, 4))
+
+
+def test_outputs_kept_in_arguments_do_not_leak(device):
+    model, x = DenseNet(), torch.randn(64, 4)
+    remedies = Remedies(model, Options(), training=True)
+
+    def attempt():
+        with remedies.applied(EVERY_BLOCK):
+            model(x).sum().backward()
+            model(x)
+
+    attempt()
+    gc.collect()
+    before = device.live()
+    attempt()
+    assert device.live() == before
+
+
+def language_model(name, **changes):
+    import transformers
+
+    sizes = {"vocab_size": 30, "hidden_size": 8, "num_hidden_layers": 3, "num_attention_heads": 2}
+    extra = {
+        "gpt2": {"bos_token_id": 0, "eos_token_id": 0},
+        "llama": {"intermediate_size": 16, "attention_dropout": 0.1},
+        "t5": {"d_ff": 16, "d_kv": 4, "num_decoder_layers": 2, "decoder_start_token_id": 0},
+    }
+    config = transformers.AutoConfig.for_model(name, **sizes, **extra[name], **changes)
+    auto = transformers.AutoModelForSeq2SeqLM if name == "t5" else transformers.AutoModelForCausalLM
+    return auto.from_config(config).double().train()
+
+
+def on_tokens(model):
+    tokens = torch.randint(1, 30, (2, 6))
+    mask = torch.tensor([[1] * 6, [1] * 4 + [0] * 2])
+    return model(input_ids=tokens, attention_mask=mask, labels=tokens, use_cache=True).loss
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "t5"])
+def test_transformers_with_their_cache_on(name):
+    model = language_model(name)
+    kinds = {type(block.module).__name__ for block in find_blocks(model)}
+    assert kinds == {{"gpt2": "GPT2Block", "llama": "LlamaDecoderLayer", "t5": "T5Block"}[name]}
+    assert_unchanged(model, on_tokens)
+
+
+def test_transformers_that_checkpoint_already():
+    model = language_model("gpt2")
+    model.gradient_checkpointing_enable()
+    assert_unchanged(model, on_tokens)
+
+
+@pytest.mark.parametrize("method", ["lora", "prefix"])
+def test_adapters_on_a_frozen_model(method):
+    import peft
+
+    lora = peft.LoraConfig(r=2, lora_dropout=0.2, init_lora_weights=False, task_type="CAUSAL_LM")
+    prefix = peft.PrefixTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM")
+    model = peft.get_peft_model(language_model("llama"), lora if method == "lora" else prefix).double()
+    assert_unchanged(model, on_tokens)
+    assert all(weight.grad.abs().sum() > 0 for weight in model.parameters() if weight.requires_grad)
+
+
+def test_torchs_own_transformer():
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    assert_unchanged(nn.TransformerEncoder(layer, 3).double(), on_random(2, 5, 4))
+
+
+def run_checkpointed(model):
+    with Remedies(model, Options(), training=True).applied(EVERY_BLOCK):
+        on_random(6, 4)(model).backward()
+
+
+def test_hidden_state_is_refused_by_name():
+    outside = torch.Generator()
+
+    class Hidden(Layer):
+        def before(self, x):
+            return x + torch.randn(4, generator=outside)
+
+    with pytest.raises(CannotRecover, match=r"block \S+ cannot be checkpointed.*another output.*blocks="):
+        run_checkpointed(stack_of(Hidden))
+
+
+def test_an_input_overwritten_later_is_refused():
+    class Doubling(Layer):
+        def before(self, x):
+            return 2 * x
+
+    class Overwrites(DenseNet):
+        def forward(self, x):
+            for block in self.blocks:
+                x += block(x)
+            return x
+
+    model = Overwrites()
+    model.blocks = nn.ModuleList([Doubling(), Doubling()])
+    with pytest.raises(CannotRecover, match="changed in place after it ran"):
+        run_checkpointed(model.double())
+
+
+def test_the_model_is_untouched_after_a_failure_at_any_allocation(device):
+    model, x = residual_net(3, 2), torch.randn(2, 3, 4, 4)
+    remedies = Remedies(model, Options(), training=True)
+    attributes = [set(vars(module)) for module in model.modules()]
+    buffers = [id(buffer) for buffer in model.buffers()]
+
+    def attempt():
+        with remedies.applied(EVERY_BLOCK):
+            model(x).sum().backward()
+
+    attempt()
+    start = device.allocations()
+    attempt()
+    count = device.allocations() - start
+    gc.collect()
+    held = device.live()
+    for allocation in range(0, count, 5):
+        device.fail_in(allocation)
+        with pytest.raises(torch.OutOfMemoryError):
+            attempt()
+        assert device.live() == held
+    assert [set(vars(module)) for module in model.modules()] == attributes
+    assert [id(buffer) for buffer in model.buffers()] == buffers
+    pickle.dumps(model)
+
+
+def test_a_compiled_model_is_checkpointed_and_never_compiled_again(device):
+    graphs = []
+    model, x = residual_net(4, 4), torch.randn(1, 3, 32, 32)
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    remedies = Remedies(compiled, Options(), training=True)
+
+    def needed(plan):
+        with remedies.applied(plan):
+            return device.needed_by(lambda: compiled(x).sum().backward())
+
+    whole, checkpointed, *_ = [needed(Plan((1,), blocks)) for blocks in (0, 100, 2, 0, 100)]
+    assert len(graphs) == 1
+    assert checkpointed < 0.7 * whole
