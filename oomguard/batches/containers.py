@@ -83,9 +83,9 @@ def opened(value: Any) -> Branch | None:
     if is_array(value) or is_atom(value):
         return None
     if isinstance(value, tuple | list):
-        keys = getattr(kind, "_fields", None) or getattr(kind, "__match_args__", ())
+        names = getattr(kind, "_fields", None) or getattr(kind, "__match_args__", ())
         rebuild = partial(_new_sequence, kind, attributes(value))
-        return _branch(kind, keys if len(keys) == len(value) else range(len(value)), list(value), rebuild)
+        return _branch(kind, names if len(names) == len(value) else range(len(value)), list(value), rebuild)
     if isinstance(value, Mapping):
         return _opened_mapping(value)
     if dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace) or is_cache(kind):
@@ -125,7 +125,8 @@ def _opened_mapping(value: Mapping[Any, Any]) -> Branch | None:
         items = dict(state.pop(store))
     if isinstance(value, defaultdict):
         state["default_factory"] = value.default_factory
-    extra = {name: held for name, held in state.items() if name not in items and not is_atom(held)}
+    skipped = {*items, "skip_tensor_conversion"}  # The latter is a `BatchFeature`'s list of keys.
+    extra = {name: held for name, held in state.items() if name not in skipped and not is_atom(held)}
     own_dict = getattr(value, "__dict__", None) is value
     shell = _MappingShell(kind, list(items), list(extra), state, store, own_dict)
     return _branch(kind, [*items, *extra], [*items.values(), *extra.values()], shell.fill)

@@ -13,7 +13,7 @@ from oomguard.batches.arrays import join_arrays
 from oomguard.batches.containers import Branch, build, is_cache, leaves, snapshot
 from oomguard.batches.leaves import is_array, is_atom, is_dense, is_number
 from oomguard.batches.outputs import Output
-from oomguard.batches.scalars import join_numbers
+from oomguard.batches.scalars import is_squeezed, join_numbers
 
 
 def join(
@@ -46,7 +46,10 @@ def _join(output: Output) -> Any:
     if all(isinstance(value, Branch) for value in values):
         return _join_branches(output)
     if all(map(is_number, values)):
-        return join_numbers(output)
+        if not is_squeezed(output):
+            return join_numbers(output)
+        output.doubt("was a single number in parts of one sample, and was stacked because of its name")
+        return join_arrays(replace(output, values=[value[None] for value in values]))
     if all(map(is_array, values)) and len({isinstance(value, torch.Tensor) for value in values}) == 1:
         return join_arrays(output)
     if len(kinds := list(dict.fromkeys(map(_kind, values)))) > 1:

@@ -21,7 +21,8 @@ _INDEXES = {
     1: re.compile(r"cu_seq.*|(.*_)?(offsets|indptr|ptr)|batch_idx"),
     2: re.compile(r".*edge_index|.*grid_thw"),
 }
-_BROADCAST_NAME = re.compile(r"pos|mask")
+_OFTEN_BROADCAST = re.compile(r"position|pos_|mask")
+_NEVER_BROADCAST = re.compile(r"(.*_)?(labels?|targets?|y)")
 _WAY_OUT = (
     "Give `batch_dim=` the dimension of the samples in each field (None for a field that they all share), "
     "or give `split=` an object with size(batch) and cut(batch, start, stop)."
@@ -138,11 +139,21 @@ def _plan(field: _Field, count: _Count) -> Cut:
     if holds is Holds.SAMPLES:
         _check_rows(field, len(node.children), count)
         return _plan_samples(node)
+    if node.is_sequence and len(node.children) == count.rows > 1 and _is_only_values(field):
+        _refuse(f"{field.name} may hold {count.rows} values that all samples share, or one for each")
     children = field.children()
     for child in children:
         if _is_broadcast(child, children, count.rows):
             child.dim = None
     return _plan_fields(node, children, count)
+
+
+def _is_only_values(field: _Field) -> bool:
+    """Whether nothing inside the container has rows, and `batch_dim` is silent on its items."""
+    if not isinstance(field.dim, int):
+        return False
+    open_lists: list[_Field] = []
+    return not any(any(_counts(child, open_lists)) for child in field.children()) and not open_lists
 
 
 def _plan_fields(node: Branch, children: list[_Field], count: _Count) -> Cut:
@@ -158,9 +169,11 @@ def _plan_either(field: _Field, count: _Count) -> Cut:
     node = field.node
     if len(node.children) != count.rows:
         return _plan_fields(node, field.children(), count)
-    if count.rows == 1 or node.plain or (count.field is not field and lists.are_images(node)):
+    if count.rows == 1 or (count.field is not field and lists.are_images(node)):
         return _plan_samples(node)
     try:
+        if _is_only_values(field):
+            return _plan_samples(node)
         _plan_fields(node, field.children(), count)
     except CannotSplit:
         return _plan_samples(node)
@@ -211,10 +224,10 @@ def _leaf_rows(field: _Field) -> int | None:
 
 def _is_broadcast(field: _Field, siblings: list[_Field], rows: int) -> bool:
     """Whether a field of one row is for all samples, like (1, T) positions, and not a batch of one."""
-    if rows == 1 or _array_rows(field) != 1:
+    if rows == 1 or _array_rows(field) != 1 or _NEVER_BROADCAST.fullmatch(last_name(field.path)):
         return False
     peers = [sibling.node.shape for sibling in siblings if _array_rows(sibling) == rows]
-    if len(peers) < 2 and not _BROADCAST_NAME.search(last_name(field.path)):
+    if len(peers) < 2 and not _OFTEN_BROADCAST.search(last_name(field.path)):
         return False
     lengths = set(field.node.shape) - {1}
     if not lengths:

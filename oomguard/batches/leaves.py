@@ -20,7 +20,7 @@ Path = tuple[Any, ...]
 PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
 _ATOMS = (
     *(str, bytes, numbers.Number, enum.Enum, os.PathLike, datetime.date, datetime.timedelta, uuid.UUID),
-    *(slice, set, frozenset, torch.Size, torch.dtype, torch.device, torch.Generator),
+    *(type, slice, set, frozenset, torch.Size, torch.dtype, torch.device, torch.Generator),
 )
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from oomguard.batches import libraries
-from oomguard.batches.containers import MAX_DEPTH, Branch
-from oomguard.batches.leaves import is_array, is_dense, is_number
+from oomguard.batches.containers import MAX_DEPTH, Branch, is_cache, leaves
+from oomguard.batches.leaves import is_array, is_atom, is_dense, is_number
 
 # A list of up to this many like items may well be fields: views, a triplet, several loaders' batches.
 FEW = 4
@@ -28,13 +28,16 @@ def holds(branch: Branch, outermost: bool) -> Holds:
     if not items or not are_alike(branch):
         return Holds.FIELDS
     first = items[0]
+    if isinstance(first, Branch) and is_cache(first.type):
+        return Holds.FIELDS
     if branch.plain and all(item is None for item in items):
         return Holds.EITHER
     if not isinstance(first, Branch) and not libraries.of(first) and not _has_dimensions(first):
         return Holds.SAMPLES
-    if outermost and len(branch.children) <= FEW and _is_usual_batch(branch, first):
+    few = len(branch.children) <= FEW
+    if outermost and few and _is_usual_batch(branch, first):
         return Holds.FIELDS
-    if _is_one_sample(first, outermost) or (len(items) > FEW and are_images(branch)):
+    if _is_one_sample(first, outermost, few) or (not few and are_images(branch)):
         return Holds.SAMPLES
     return Holds.FIELDS if outermost and issubclass(branch.type, tuple) else Holds.EITHER
 
@@ -68,7 +71,8 @@ def _alike(one: Any, other: Any) -> bool:
         if not (isinstance(one, Branch) and isinstance(other, Branch)):
             break
         if not one.is_sequence or not other.is_sequence:
-            return one.is_sequence == other.is_sequence and not set(one.keys).isdisjoint(other.keys)
+            overlap = not one.keys or not other.keys or not set(one.keys).isdisjoint(other.keys)
+            return one.is_sequence == other.is_sequence and overlap
         if not one.children or not other.children:
             return True
         one, other = one.children[0], other.children[0]
@@ -98,7 +102,9 @@ def _is_usual_batch(branch: Branch, first: Any) -> bool:
     if issubclass(branch.type, tuple):
         return True
     if libraries.of(first):
-        return not _is_one_graph(first)
+        return not _is_one_sample(first, outermost=True, few=True)
+    if isinstance(first, Branch):  # One of several loaders, where the others have run out.
+        return len(present(branch)) == 1 < len(branch.children) and _could_be_collated(first)
     return is_array(first) and not are_images(branch) and not _are_rows_of_one_array(present(branch))
 
 
@@ -107,17 +113,25 @@ def _are_rows_of_one_array(arrays: list[Any]) -> bool:
     return all(base is bases[0] for base in bases) and getattr(bases[0], "ndim", 0) == arrays[0].ndim + 1
 
 
-def _is_one_graph(value: Any) -> bool:
-    return hasattr(type(value), "stores") and not hasattr(type(value), "num_graphs")
-
-
-def _is_one_sample(item: Any, outermost: bool) -> bool:
-    """Whether the item shows that it was not collated: that would have made its numbers tensors."""
+def _is_one_sample(item: Any, outermost: bool, few: bool) -> bool:
+    """Whether the item shows that it was not collated: that leaves no single number or string."""
     if not isinstance(item, Branch):
-        return _is_one_graph(item) or (libraries.of(item) is not None and getattr(item, "ndim", 1) == 0)
+        is_graph = hasattr(type(item), "stores") and not hasattr(type(item), "num_graphs")
+        return libraries.of(item) is not None and (is_graph or getattr(item, "batch_dims", 1) == 0)
     if item.is_sequence and are_alike(item):
-        # `[[1, 2], [3, 4]]` as a whole batch may be `[xs, ys]`.
-        return not outermost and bool(item.children) and is_number(item.children[0])
+        # Token numbers, or a chat's messages. But `[[1, 2], [3, 4]]` as a whole batch may be `[xs, ys]`.
+        inner = item.children[0] if item.children else None
+        is_message = isinstance(inner, Branch) and inner.plain and not inner.is_sequence
+        return not outermost and (is_number(inner) or is_message)
     boxes = item.children[item.keys.index("boxes")] if "boxes" in item.keys else None
-    is_target = _has_dimensions(boxes) and boxes is not None and boxes.ndim <= 2
-    return is_target or item.plain or any(map(is_number, item.children))
+    if is_array(boxes) and getattr(boxes, "ndim", 0) <= 2:
+        return True
+    if any(map(is_number, item.children)):
+        return not (few and _could_be_collated(item))
+    return any(map(is_atom, present(item))) and not any(is_array(leaf) for _, leaf in leaves(item))
+
+
+def _could_be_collated(record: Branch) -> bool:
+    """Whether it has inputs and labels with as many rows, as one loader's batch among several has."""
+    arrays = [child for child in record.children if _has_dimensions(child)]
+    return len(arrays) > 1 and len(set(map(len, arrays))) == 1 and len({a.ndim for a in arrays}) > 1

@@ -19,8 +19,10 @@ def _words(pattern: str) -> re.Pattern[str]:
 # A number does not show how it was reduced, so its name is the only evidence.
 _COUNT = _words("correct|counts?|total|n?tokens|samples|examples|hits|errors|[tf][pn]|batch_size|^n$")
 _SETTING = _words("idx|index|id|step|epoch|seed|rank|classes")
-_NOT_A_MEAN = _words("sum|correct|count|max|min|std|var")
-_NOT_A_SUM = _words("max|min|idx|index|id|step|seed|preds?|predictions?|labels?")
+_SUM = _words("sum|correct|count")
+_NOT_A_MEAN = _words("max|min|std|var")
+_NOT_A_SUM = _words("max|min|idx|index|id|step|seed")
+_PER_SAMPLE = _words("preds?|predictions?|logits?|probs?|scores|labels?|targets?|y")
 _MEAN = _words("loss|acc|accuracy|mean|avg")
 
 
@@ -35,6 +37,13 @@ def weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
     wide = torch.promote_types(dtype, torch.float32)  # Half precision would round at every term.
     terms = [torch.as_tensor(value, dtype=wide, device=like.device) * share for value, share in pairs]
     return sum(terms[1:], terms[0]).to(dtype)
+
+
+def is_squeezed(output: Output) -> bool:
+    """Whether parts of one sample each gave a value for that sample, with no dimension left to show it."""
+    name = last_name(output.path)
+    from_one_sample = set(output.sizes) == {1} and all(map(is_array, output.values))
+    return from_one_sample and bool(_PER_SAMPLE.search(name)) and not _MEAN.search(name)
 
 
 def join_numbers(output: Output) -> Any:
@@ -55,12 +64,17 @@ def _kind(value: Any) -> str:
 
 def _join_floats(output: Output) -> Any:
     name = last_name(output.path)
+    if _SUM.search(name) and not _MEAN.search(name.replace("loss", "")):
+        output.doubt("was summed over the parts and not averaged, because of its name")
+        return sum(output.values[1:], output.values[0])
     if _NOT_A_MEAN.search(name):
         output.doubt("was averaged over the parts, though its name suggests that it is no mean")
     elif set(output.sizes) == {1} and is_array(output.values[0]) and not _MEAN.search(name):
         output.doubt("was averaged over parts of one sample, though it may be a squeezed value for each")
-    if output.is_constant:
-        return output.values[0]
+    return output.values[0] if output.is_constant else _mean_of_numbers(output)
+
+
+def _mean_of_numbers(output: Output) -> Any:
     weights = [size * bool(value == value) for value, size in zip(output.values, output.sizes, strict=True)]
     if not any(weights):
         return output.values[0]

@@ -1,0 +1,28 @@
+import dataclasses
+from collections.abc import Mapping
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+
+def assert_same(actual, expected):
+    """Equal values in equal containers of the same types."""
+    assert type(actual) is type(expected)
+    if isinstance(expected, torch.Tensor):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=1e-9)
+    elif isinstance(expected, np.ndarray):
+        np.testing.assert_array_equal(actual, expected, strict=True)
+    elif isinstance(expected, Mapping):
+        assert list(actual) == list(expected)
+        assert_same(list(actual.values()), list(expected.values()))
+    elif isinstance(expected, tuple | list):
+        for one, other in zip(actual, expected, strict=True):
+            assert_same(one, other)
+    elif dataclasses.is_dataclass(expected) or isinstance(expected, SimpleNamespace):
+        assert_same(
+            dataclasses.asdict(actual) if not hasattr(actual, "__dict__") else vars(actual),
+            dataclasses.asdict(expected) if not hasattr(expected, "__dict__") else vars(expected),
+        )
+    else:
+        assert actual == expected
