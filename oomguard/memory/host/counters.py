@@ -1,0 +1,24 @@
+"""The kernel's files of named counters: /proc/meminfo, a process's status, a cgroup's memory.stat."""
+
+from __future__ import annotations
+
+import os
+
+
+def read_counters(path: str | os.PathLike[str], *names: str) -> dict[str, int]:
+    """Those of `names` that the file has, in bytes. A name includes the colon or space after it.
+
+    This may run at every step, so it looks the names up instead of parsing every line.
+    """
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        text = b"\n" + os.read(descriptor, 16384)
+    finally:
+        os.close(descriptor)
+    counters = {}
+    for name in names:
+        start = text.find(b"\n" + name.encode())
+        if start >= 0:
+            _, value, *unit = text[start + 1 : text.find(b"\n", start + 1)].split()
+            counters[name] = int(value) * (1024 if unit else 1)
+    return counters

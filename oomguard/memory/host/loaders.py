@@ -1,0 +1,120 @@
+"""Loader workers: what they keep in flight, and why one died."""
+
+from __future__ import annotations
+
+import gc
+import re
+import shutil
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from oomguard.log import logger
+from oomguard.memory.host.processes import SHARED_MEMORY
+from oomguard.units import format_bytes
+
+FEWER_IN_FLIGHT = "Lower num_workers, prefetch_factor or the batch size."
+COPIED_BY_WORKERS = (
+    "A forked worker copies every page of Python objects that it reads, so keep a dataset's lists and "
+    "dicts in NumPy or Arrow arrays. Each worker also has its own shuffle buffers and caches."
+)
+_LARGER_SHARED_MEMORY = (
+    "Or enlarge it: --shm-size for Docker, or an emptyDir with medium: Memory at /dev/shm for Kubernetes."
+)
+
+# What torch's errors say, what that means, and the way out. The first match counts.
+_FAILURES = (
+    (
+        r"killed by signal: Bus error",
+        "died of a bus error, which nearly always means that shared memory is full",
+        _LARGER_SHARED_MEMORY,
+    ),
+    (
+        r"unable to (allocate shared memory|(write to|resize) file </torch_)"
+        r"|Couldn't open shared file mapping",
+        "ran out of shared memory",
+        _LARGER_SHARED_MEMORY,
+    ),
+    (
+        r"killed by signal: Killed",
+        "was killed (SIGKILL), which is what the kernel does when host memory runs out",
+        COPIED_BY_WORKERS,
+    ),
+    (
+        r"Caught (_Array|Arrow)?MemoryError|can't allocate memory|Cannot allocate memory|bad_alloc"
+        r"|DefaultCPUAllocator: not enough memory",
+        "ran out of host memory",
+        COPIED_BY_WORKERS,
+    ),
+    (
+        # Off the main thread and on Windows, torch does not learn how a worker ended.
+        r"(?s)\A(?!.*(killed by signal|with exit code)).*\) exited unexpectedly",
+        "ended without a reason, as it does when it is killed for lack of host memory or shared memory",
+        COPIED_BY_WORKERS,
+    ),
+)
+_LONGEST_CHAIN = 16
+
+# Built-in errors take no weak reference, and a strong one would keep their frames alive.
+_explained: deque[tuple[int, int]] = deque(maxlen=64)
+
+
+def explain_loader_failure(error: BaseException, loaders: Sequence[Any] = ()) -> bool:
+    """If `error` is a loader worker's death for lack of memory, log why, once, and return True."""
+    messages = [(link, str(link)) for link in _chain(error)]
+    about_workers = [(link, message) for link, message in messages if "DataLoader worker" in message]
+    text = "\n".join(message for _, message in about_workers)
+    for pattern, what, advice in _FAILURES:
+        if re.search(pattern, text):
+            origin, message = about_workers[-1]  # The same, however often the error is wrapped.
+            if (key := (id(origin), hash(message))) not in _explained:
+                _explained.append(key)
+                facts = " ".join([*describe_prefetch(loaders), *describe_shared_memory()])
+                lines = (f"oomguard: a loader worker {what}.", facts, f"{FEWER_IN_FLIGHT} {advice}")
+                logger.error("\n".join(filter(None, lines)))
+            return True
+    return False
+
+
+def describe_prefetch(loaders: Sequence[Any], batch_bytes: int = 0) -> list[str]:
+    """A sentence for each set-up of workers among `loaders`, or among the live ones if those have none."""
+    sentences = []
+    for workers, prefetch in _worker_settings(loaders) or _worker_settings(_live_loaders()):
+        count = workers * prefetch
+        size = f" x {format_bytes(batch_bytes)} = {format_bytes(count * batch_bytes)}" if batch_bytes else ""
+        sentences.append(
+            f"A loader with num_workers={workers} and prefetch_factor={prefetch} keeps up to "
+            f"{count} batches{size} in shared memory."
+        )
+    return sentences
+
+
+def describe_shared_memory() -> list[str]:
+    if not SHARED_MEMORY.is_dir():
+        return []
+    usage = shutil.disk_usage(SHARED_MEMORY)
+    return [f"{SHARED_MEMORY} has {format_bytes(usage.free)} free of {format_bytes(usage.total)}."]
+
+
+def _worker_settings(loaders: Sequence[Any]) -> list[tuple[int, int]]:
+    # Frameworks take any iterable as a loader.
+    found = {(getattr(one, "num_workers", 0), getattr(one, "prefetch_factor", 0)) for one in loaders}
+    return sorted((workers, prefetch) for workers, prefetch in found if workers and prefetch)
+
+
+def _live_loaders() -> list[Any]:
+    classes: list[type] = [DataLoader]
+    for known in classes:
+        classes.extend(known.__subclasses__())
+    # Unlike `get_objects`, this changes no reference counts, so it copies no page shared with a worker.
+    return [found for found in gc.get_referrers(*classes) if issubclass(type(found), DataLoader)]
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(_LONGEST_CHAIN):
+        if error is None:
+            return
+        yield error
+        error = error.__cause__ or error.__context__

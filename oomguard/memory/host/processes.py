@@ -1,0 +1,84 @@
+"""What this process and its children hold. Shared pages count once, and mapped files do not count."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from oomguard.memory.host.counters import read_counters
+
+SHARED_MEMORY = Path("/dev/shm")
+
+
+@dataclass(frozen=True)
+class Holders:
+    main: int
+    children: int
+    shared: int
+    child_count: int
+
+    @property
+    def total(self) -> int:
+        return self.main + self.children + self.shared
+
+
+def measure_holders() -> Holders:
+    """Slow: the kernel walks every page of every process."""
+    this = psutil.Process()
+    main, mapped = _share_of(this)
+    children = []
+    for child in this.children(recursive=True):
+        with suppress(OSError, psutil.Error):  # It has just ended, or is not ours to read.
+            private, shared = _share_of(child)
+            children.append((child.pid, private))
+            mapped += shared
+    tensors = _shared_tensor_bytes([this.pid, *(pid for pid, _ in children)])
+    # The two overlap: a shared tensor that is in use is both open and mapped.
+    return Holders(main, sum(size for _, size in children), max(mapped, tensors), len(children))
+
+
+def resident_bytes() -> int:
+    """Quick, but only this process, with the pages that it shares counted in full."""
+    if psutil.LINUX and (counters := read_counters("/proc/self/status", "RssAnon:", "RssShmem:")):
+        return sum(counters.values())
+    return psutil.Process().memory_info().rss
+
+
+def _share_of(process: psutil.Process) -> tuple[int, int]:
+    """Its proportional share of anonymous memory, and of mapped shared memory."""
+    if not psutil.LINUX:  # Workers are spawned there, not forked, so they share little.
+        return process.memory_info().rss, 0
+    with suppress(FileNotFoundError, KeyError):
+        counters = read_counters(f"/proc/{process.pid}/smaps_rollup", "Pss_Anon:", "Pss_Shmem:")
+        return counters["Pss_Anon:"], counters["Pss_Shmem:"]
+    # Older kernels give one figure for all kinds of page. Take the part of it that is not mapped files.
+    info = process.memory_full_info()
+    return info.pss * (info.rss - info.shared) // max(info.rss, 1), 0
+
+
+def _shared_tensor_bytes(pids: list[int]) -> int:
+    """A prefetched batch waits in a shared memory file that no process has mapped, so no PSS shows it."""
+    if not psutil.LINUX:
+        return 0
+    sizes = {}
+    for pid in pids:
+        for path in _tensor_files(pid):
+            with suppress(OSError):
+                status = os.stat(path)
+                sizes[status.st_ino] = status.st_blocks * 512
+    return sum(sizes.values())
+
+
+def _tensor_files(pid: int) -> Iterator[str | Path]:
+    """Torch's two sharing strategies: a named file, or the descriptor of a deleted one."""
+    yield from SHARED_MEMORY.glob(f"torch_{pid}_*")
+    with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
+        for descriptor in descriptors:
+            with suppress(OSError):
+                if os.readlink(descriptor).startswith(f"{SHARED_MEMORY}/torch_"):
+                    yield descriptor.path

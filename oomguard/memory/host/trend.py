@@ -1,0 +1,96 @@
+"""Whether the use of one limit keeps growing, and how soon that calls for a warning or a stop.
+
+Only new peaks count. A steady run, however large or noisy, soon stops setting them, and so does one
+that fills and empties a buffer every epoch. A leak never does.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections import deque
+from typing import NamedTuple
+
+_NEAR = 0.2  # Of the limit.
+_MARGIN = 0.03  # Of the limit, kept free besides the room for a checkpoint.
+_LARGEST_MARGIN = 4 * 2**30
+_LARGEST_RESERVE = 0.25  # Of the limit.
+_RISES_KEPT = 1024
+_RECENT = 8
+_WARM_UP_RISES = 2  # Any run grows once or twice: the optimizer's state, the loader's first batches.
+_JUMP = 4  # Times the largest recent rise.
+
+
+class Verdict(enum.IntEnum):
+    FINE = 0
+    WARN = 1
+    STOP = 2
+
+
+class _Rise(NamedTuple):
+    size: int
+    steps: int
+
+
+class Trend:
+    def __init__(self, limit: int, checkpoint_bytes: int) -> None:
+        self._limit = limit
+        margin = min(limit * _MARGIN, _LARGEST_MARGIN)
+        self._reserve = min(margin + checkpoint_bytes, limit * _LARGEST_RESERVE)
+        self._smallest_rise = margin / 8
+        self._rises: deque[_Rise] = deque(maxlen=_RISES_KEPT)
+        self._peak: int | None = None
+        self._peak_step = 0
+
+    def add(self, step: int, used: int) -> bool:
+        """Take a reading, and say whether it is news: the first one, a new peak, or past the limit."""
+        if self._peak is not None:
+            if used < self._peak + self._smallest_rise:
+                return used >= self._limit
+            self._rises.append(_Rise(used - self._peak, step - self._peak_step))
+        self._peak, self._peak_step = used, step
+        return True
+
+    def restart_from(self, used: int) -> None:
+        """Memory was given back, so growth from here is news again."""
+        self._peak = used
+
+    def verdict(self, used: int) -> Verdict:
+        if used >= self._limit:
+            return Verdict.STOP
+        stride, spare = self._stride(), self.spare(used)
+        # Growth matters when it is large beside the room left: a slight creep at 98% is no emergency.
+        grown = stride * (len(self._rises) - _WARM_UP_RISES)
+        if grown < (self._limit - used) / 4:
+            return Verdict.FINE
+        if spare <= 2 * stride:
+            return Verdict.STOP
+        if spare <= grown and spare <= max(self._limit * _NEAR, 4 * stride):
+            return Verdict.WARN
+        return Verdict.FINE
+
+    def spare(self, used: int) -> float:
+        """The bytes that may still be taken before the room for a checkpoint is."""
+        return self._limit - self._reserve - used
+
+    @property
+    def rate(self) -> float:
+        """Bytes a step over the recent peaks, or 0 without lasting growth."""
+        if len(self._rises) <= _WARM_UP_RISES:
+            return 0
+        # The first rise is left out: it holds the warm-up, or the steady time before the growth.
+        recent = list(self._rises)[1:][-_RECENT:]
+        return sum(rise.size for rise in recent) / sum(rise.steps for rise in recent)
+
+    def steps_left(self, used: int) -> int:
+        return math.floor(max(self._limit - used, 0) / self.rate)
+
+    def _stride(self) -> float:
+        """The size to expect of the next rise."""
+        if len(self._rises) <= _WARM_UP_RISES:
+            return 0
+        *earlier, latest = (rise.size for rise in list(self._rises)[-_RECENT:])
+        if latest > _JUMP * max(earlier):  # Such as the first validation. It counts if it happens again.
+            return 0
+        slowing = min(latest / earlier[-1], 1)
+        return min(latest, max(earlier)) * slowing

@@ -1,0 +1,142 @@
+"""Watching host memory from a training loop, to stop at a batch boundary before the kill would come."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+
+from oomguard.errors import Diagnosis
+from oomguard.log import logger
+from oomguard.memory.host.blame import Snapshot, blame
+from oomguard.memory.host.limits import Limit, find_limits
+from oomguard.memory.host.loaders import describe_prefetch
+from oomguard.memory.host.processes import measure_holders
+from oomguard.memory.host.reclaim import give_back
+from oomguard.memory.host.trend import Trend, Verdict
+from oomguard.memory.leaks import Growth
+from oomguard.units import format_bytes
+
+_FIRST_READINGS = 4  # Taken at every step, since no rate is known yet.
+# However near the limit, a use that is not rising is read no more often than one of these allows.
+_QUIET_CHECKS, _QUIET_SECONDS = 4, 0.1
+_SNAPSHOTS = 4
+
+
+class HostWatch:
+    """Warns once as a limit on host memory nears, and says when the run must stop.
+
+    `limit` is in bytes, for this process and its children. `None` watches the system's limits.
+    """
+
+    def __init__(self, limit: int | None, model: nn.Module) -> None:
+        self._limit = limit
+        self._model = model
+        self._gauges: list[_Gauge] = []
+        self._growth = Growth(model)
+        self._checks = 0  # Rates go by these: the caller's step may stand still, as it does in validation.
+        self._warned = False
+
+    def check(
+        self, step: int, batch_bytes: Callable[[], int], loaders: Callable[[], Sequence[Any]] = tuple
+    ) -> Diagnosis | None:
+        """Call at every batch boundary. A diagnosis means: write a checkpoint and stop, now."""
+        if not self._gauges:  # Not in `__init__`, which may run in another process.
+            self._gauges = [_Gauge(one, _checkpoint_bytes(self._model)) for one in find_limits(self._limit)]
+        self._checks += 1
+        for gauge in self._gauges:
+            if not gauge.has_news(self._checks):
+                continue
+            verdict = self._judge(gauge, step)
+            if verdict is Verdict.FINE:
+                continue
+            diagnosis = gauge.diagnose(
+                step, self._attribute(gauge), describe_prefetch(loaders(), batch_bytes())
+            )
+            if not self._warned:  # Also just before a stop: writing the checkpoint may be the end.
+                self._warned = True
+                logger.warning(f"oomguard: {diagnosis.text}")
+            if verdict is Verdict.STOP:
+                return diagnosis
+        return None
+
+    def _judge(self, gauge: _Gauge, step: int) -> Verdict:
+        """What the news calls for, once all that can be has been given back."""
+        if gauge.take_snapshot_if_due(step):
+            self._growth.sample(self._checks)
+        if self._called_for(gauge) is Verdict.FINE:
+            return Verdict.FINE
+        give_back(room=gauge.limit.size - gauge.used)
+        gauge.measure()
+        return self._called_for(gauge)
+
+    def _called_for(self, gauge: _Gauge) -> Verdict:
+        verdict = min(gauge.trend.verdict(gauge.used), Verdict.STOP if gauge.limit.kills else Verdict.WARN)
+        return Verdict.FINE if verdict is Verdict.WARN and self._warned else verdict
+
+    def _attribute(self, gauge: _Gauge) -> tuple[str, float] | None:
+        """What grows fastest, unless it is too slow to be the cause, as a list of losses is."""
+        self._growth.sample(self._checks)
+        fastest = self._growth.fastest()
+        return fastest if fastest and fastest[1] >= gauge.trend.rate / 10 else None
+
+
+class _Gauge:
+    """The readings of one limit, taken more often the nearer it is and the faster it is approached."""
+
+    def __init__(self, limit: Limit, checkpoint_bytes: int) -> None:
+        self.limit = limit
+        self.trend = Trend(limit.size, checkpoint_bytes)
+        self.used = 0
+        self._read_at = 0
+        self._read_time = self._due_check = self._due_time = 0.0
+        self._snapshot_used: int | None = None
+        self._snapshots: deque[Snapshot] = deque(maxlen=_SNAPSHOTS)
+
+    def has_news(self, check: int) -> bool:
+        now = time.monotonic()
+        rested = check - self._read_at >= _QUIET_CHECKS or now - self._read_time >= _QUIET_SECONDS
+        if check < self._due_check and not (rested and now >= self._due_time):
+            return False
+        used = self.limit.estimate()
+        rate = max((used - self.used) / (check - self._read_at), 1)
+        self._due_check = check + (self.trend.spare(used) / 8 / rate if check >= _FIRST_READINGS else 0)
+        self._due_time = now + self.limit.safe_pause(used)
+        self.used, self._read_at, self._read_time = used, check, now
+        return self.trend.add(check, used)
+
+    def measure(self) -> None:
+        self.used = self.limit.measure()
+        self.trend.restart_from(self.used)
+
+    def take_snapshot_if_due(self, step: int) -> bool:
+        """Snapshots are slow, so each waits until a sixth of the room has gone since the last."""
+        room = max(self.limit.size - self.used, self.limit.size / 20)
+        if self._snapshot_used is None and room > self.used:  # Far from the limit, even the first waits.
+            self._snapshot_used = self.used
+        if self._snapshot_used is not None and self.used - self._snapshot_used < room / 6:
+            return False
+        self._snapshot_used = self.used
+        self._snapshots.append(Snapshot(step, self.used, measure_holders()))
+        return True
+
+    def diagnose(self, step: int, attribute: tuple[str, float] | None, prefetch: Sequence[str]) -> Diagnosis:
+        headline = f"host memory is at {self.limit.describe(self.used)} at step {step}"
+        before = None
+        if rate := self.trend.rate:
+            before = next(iter(self._snapshots), None)
+            left = self.trend.steps_left(self.used)
+            headline += f" and grows by {format_bytes(rate)} a step: about {left} steps left"
+        found = blame(before, Snapshot(step, self.used, measure_holders()), attribute, prefetch)
+        return Diagnosis(found.cause, f"{headline}.\n{found.text}")
+
+
+def _checkpoint_bytes(model: nn.Module) -> int:
+    """The weights and Adam's two moments. Lightning builds the whole file in memory before it writes."""
+    weights = [weight for weight in model.parameters() if not nn.parameter.is_lazy(weight)]
+    return sum(
+        weight.numel() * weight.element_size() * (3 if weight.requires_grad else 1) for weight in weights
+    )

@@ -1,0 +1,40 @@
+import logging
+
+import psutil
+import pytest
+
+from oomguard.memory.host import limits
+from oomguard.memory.host.processes import measure_holders
+from oomguard.memory.host.reclaim import give_back
+from tests.host.parts import MIB, CgroupTree
+
+
+def pytest_runtest_setup():
+    if not psutil.LINUX:
+        pytest.skip("reads /proc")
+
+
+@pytest.fixture
+def limit_with_room():
+    """A limit that leaves this process some MiB more than it holds now."""
+
+    def limit(room):
+        give_back(room=2**40)
+        return measure_holders().total + room * MIB
+
+    return limit
+
+
+@pytest.fixture
+def lines(caplog):
+    caplog.set_level(logging.INFO, "oomguard")
+    return lambda: [record.getMessage() for record in caplog.records if record.name == "oomguard"]
+
+
+@pytest.fixture
+def cgroups(tmp_path, monkeypatch):
+    """Cgroups made of plain files, in place of the machine's, and no Ray."""
+    tree = CgroupTree(tmp_path)
+    monkeypatch.setattr(limits, "PROCESS", tree.process)
+    monkeypatch.delenv("RAY_RAYLET_PID", raising=False)
+    return tree
