@@ -6,7 +6,7 @@ import fnmatch
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import torch
@@ -14,6 +14,7 @@ from torch import nn
 
 Span = tuple[int, int]
 _HOLDERS = (nn.ModuleList, nn.ModuleDict)  # These have no forward of their own.
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _NAMES_SHOWN = 12
 
 
@@ -96,6 +97,7 @@ def _inside(path: str, parent: nn.Module, model_layers: int) -> Iterator[Block]:
             continue
         if not _should_open(child, type(child) in repeated, model_layers):
             yield Block(child_path, child)
+            yield from _convolutions(child_path, child)
             continue
         yield from _inside(child_path, child, model_layers)
         if type(child) in repeated and not isinstance(child, _HOLDERS) and not _holds_shards(child):
@@ -123,6 +125,13 @@ def _spans(path: str, chain: nn.Module) -> Iterator[Block]:
             yield Block(path, chain, (start, stop), tier=int(_is_composite(layers[start])))
     for tier, span in _first_halves(edges, tier=2):
         yield Block(path, chain, span, tier)
+
+
+def _convolutions(path: str, block: nn.Module) -> Iterator[Block]:
+    """A U-Net's peak is inside one block at full resolution, so that block is worth cutting further."""
+    for inner_path, inner in block.named_modules(prefix=path):
+        if _is_chain(inner) and sum(isinstance(layer, _CONVOLUTIONS) for layer in inner.children()) > 1:
+            yield from (replace(span, tier=span.tier + 1) for span in _spans(inner_path, inner))
 
 
 def _first_halves(edges: list[int], tier: int) -> Iterator[tuple[int, Span]]:

@@ -87,5 +87,5 @@ def end_of_remedy(ladder: Ladder, index: int) -> int:
 def stride_from(ladder: Ladder, failed: int) -> int:
     """The rung to try when nothing is known to fit: half the size, or every block."""
     end = end_of_remedy(ladder, failed + 1)
-    half = -(-ladder[failed].size // 2)
+    half = min(-(-ladder[failed].size // 2), ladder[failed].size - 1)
     return next((index for index in range(failed + 1, end) if ladder[index].size <= half), end)

@@ -43,12 +43,16 @@ class Sizer:
         if low > last:
             return last, False
         end = end_of_remedy(ladder, low)  # The next remedy is never taken up on a guess.
+        likely = min(self.bounds.first_likely(ladder, width), end)
         if not self.grow:
-            return max(low, min(self.bounds.first_likely(ladder, width), end)), False
+            return max(low, likely), False
         safe = self.bounds.first_safe(ladder, width)
         if safe == low:
             return (low - 1, True) if self.probe_is_due else (low, False)
-        return (low + min(safe - 1, end)) // 2, safe <= last
+        if safe > last:
+            return low, False
+        middle = (low + min(safe - 1, end)) // 2
+        return max(middle, likely) if likely < min(safe, end) else middle, True
 
     def next_choice(self, ladder: Ladder, width: int, failures: int) -> int:
         """The rung after a failure. It takes a short step only once, so the search ends soon."""

@@ -138,9 +138,12 @@ def _contents(container: _Container) -> list[Any]:
 
 
 def _fill(container: _Container, contents: list[Any]) -> None:
-    container.clear()
-    if isinstance(container, dict):
-        for key, value in contents:  # Transformers' outputs refuse `update`.
-            container[key] = value
-    else:
+    if not isinstance(container, dict):
+        container.clear()
         container.extend(contents)
+        return
+    # Never emptied on the way: it may be the attributes of a module that another thread reads.
+    for key in container.keys() - {key for key, _ in contents}:
+        del container[key]
+    for key, value in contents:  # Transformers' outputs refuse `update`.
+        container[key] = value

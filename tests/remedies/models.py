@@ -6,7 +6,11 @@ from torch.nn import functional
 
 
 def convolution(inputs, outputs):
-    return [nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+    return [
+        nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
+        nn.BatchNorm2d(outputs),
+        nn.ReLU(inplace=True),
+    ]
 
 
 def flat_net(depth, width):
@@ -59,3 +63,21 @@ class UNet(nn.Module):
         for widen, up in zip(self.widen, self.up, strict=True):
             x = up(torch.cat([skips.pop(), widen(x)], dim=1))
         return self.head(x)
+
+
+class Separable(nn.Module):
+    """A depthwise convolution, then a pointwise one, as in MobileNet and ConvNeXt."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.depthwise = nn.Conv2d(width, width, 3, padding=1, groups=width)
+        self.norm = nn.BatchNorm2d(width)
+        self.pointwise = nn.Conv2d(width, width, 1)
+
+    def forward(self, x):
+        return x + self.pointwise(functional.gelu(self.norm(self.depthwise(x))))
+
+
+def separable_net(depth, width):
+    blocks = (Separable(width) for _ in range(depth))
+    return nn.Sequential(nn.Conv2d(3, width, 1), *blocks, nn.Conv2d(width, 1, 1))

@@ -71,7 +71,11 @@ def steady(seed):
 
 def rare_long(seed):
     lengths = [512 if step % 50 == (seed * 7 + 3) % 50 else 64 for step in range(STEPS)]
-    for shape, room in [*itertools.product(["linear"], (32, 48, 100, 200)), ("both", 100), ("quadratic", 400)]:
+    for shape, room in [
+        *itertools.product(["linear"], (32, 48, 100, 200)),
+        ("both", 100),
+        ("quadratic", 400),
+    ]:
         yield [(length, room) for length in lengths], shape
 
 
@@ -79,7 +83,10 @@ def neighbour(seed, stays, period):
     start = random.Random(seed).randrange(5, period - stays)
     length = stays + seed % 5
     for room in (4, 8, 11, 16):
-        yield [(64, room if start <= step % period < start + length else 40) for step in range(STEPS)], "linear"
+        yield (
+            [(64, room if start <= step % period < start + length else 40) for step in range(STEPS)],
+            "linear",
+        )
 
 
 def mixed(seed, shape):
@@ -90,7 +97,13 @@ def mixed(seed, shape):
 
 def mixed_with_neighbour(seed):
     for workload, shape in mixed(seed, "both"):
-        yield [(length, room * (1 if 100 <= step < 200 else 3)) for step, (length, room) in enumerate(workload)], shape
+        yield (
+            [
+                (length, room * (1 if 100 <= step < 200 else 3))
+                for step, (length, room) in enumerate(workload)
+            ],
+            shape,
+        )
 
 
 WORKLOADS = {

@@ -6,9 +6,12 @@ import pickle
 import random
 
 import numpy
+import peft
 import pytest
 import torch
+import transformers
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from oomguard.errors import CannotRecover
@@ -91,6 +94,16 @@ class Counting(Layer):
         return (x - self.mean) * self.replaced / self.calls
 
 
+class Codebook(Layer):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("codes", torch.ones(20_000, 4))
+
+    def before(self, x):
+        self.codes.data.lerp_(x.detach().mean(0), 0.5)
+        return x * self.codes.mean(0)
+
+
 class Spectral(Layer):
     def __init__(self):
         super().__init__()
@@ -122,7 +135,16 @@ def stack_of(kind):
 
 @pytest.mark.parametrize(
     "kind",
-    [Dropping, OwnGenerator, StartsInPlace, Counting, Spectral, AlreadyCheckpoints, AlreadyCheckpointsReentrant],
+    [
+        Dropping,
+        OwnGenerator,
+        StartsInPlace,
+        Counting,
+        Codebook,
+        Spectral,
+        AlreadyCheckpoints,
+        AlreadyCheckpointsReentrant,
+    ],
 )
 def test_blocks_with_side_effects(kind):
     assert_unchanged(stack_of(kind), on_random(6, 4))
@@ -191,8 +213,6 @@ def test_outputs_kept_in_arguments_do_not_leak(device):
 
 
 def language_model(name, **changes):
-    import transformers
-
     sizes = {"vocab_size": 30, "hidden_size": 8, "num_hidden_layers": 3, "num_attention_heads": 2}
     extra = {
         "gpt2": {"bos_token_id": 0, "eos_token_id": 0},
@@ -226,8 +246,6 @@ def test_transformers_that_checkpoint_already():
 
 @pytest.mark.parametrize("method", ["lora", "prefix"])
 def test_adapters_on_a_frozen_model(method):
-    import peft
-
     lora = peft.LoraConfig(r=2, lora_dropout=0.2, init_lora_weights=False, task_type="CAUSAL_LM")
     prefix = peft.PrefixTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM")
     model = peft.get_peft_model(language_model("llama"), lora if method == "lora" else prefix).double()
@@ -254,6 +272,25 @@ def test_hidden_state_is_refused_by_name():
 
     with pytest.raises(CannotRecover, match=r"block \S+ cannot be checkpointed.*another output.*blocks="):
         run_checkpointed(stack_of(Hidden))
+
+
+def test_weights_that_forward_updates_are_refused():
+    class Decaying(Layer):
+        def before(self, x):
+            self.first.bias.data.mul_(0.999)
+            return x
+
+    with pytest.raises(CannotRecover, match="updates its weights") as caught:
+        run_checkpointed(stack_of(Decaying))
+    assert caught.value.torn
+
+
+def test_a_backward_pass_after_the_attempt_is_refused():
+    model = stack_of(Dropping)
+    with Remedies(model, Options(), training=True).applied(EVERY_BLOCK):
+        loss = on_random(6, 4)(model)
+    with pytest.raises(CannotRecover, match="after the guarded step"):
+        loss.backward()
 
 
 def test_an_input_overwritten_later_is_refused():
@@ -301,7 +338,7 @@ def test_the_model_is_untouched_after_a_failure_at_any_allocation(device):
 
 def test_a_compiled_model_is_checkpointed_and_never_compiled_again(device):
     graphs = []
-    model, x = residual_net(4, 4), torch.randn(1, 3, 32, 32)
+    model, x = residual_net(6, 8), torch.randn(1, 3, 32, 32)
     compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
     remedies = Remedies(compiled, Options(), training=True)
 
@@ -312,3 +349,26 @@ def test_a_compiled_model_is_checkpointed_and_never_compiled_again(device):
     whole, checkpointed, *_ = [needed(Plan((1,), blocks)) for blocks in (0, 100, 2, 0, 100)]
     assert len(graphs) == 1
     assert checkpointed < 0.7 * whole
+
+
+@pytest.fixture
+def one_rank(tmp_path):
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    yield torch.distributed.init_device_mesh("cpu", (1,))
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("wrapper", ["DDP", "FSDP2"])
+def test_distributed_wrappers(one_rank, wrapper):
+    model = wrapped = stack_of(Counting)
+    expected, *_ = train(copy.deepcopy(model), on_random(6, 4), Plan((1,)))
+    if wrapper == "DDP":
+        wrapped = nn.parallel.DistributedDataParallel(model)
+    else:
+        for module in (*model[1:], model):
+            fully_shard(module, mesh=one_rank)
+        assert [block.module for block in find_blocks(model)] == list(model)[1:]
+    found, *_ = train(wrapped, on_random(6, 4), EVERY_BLOCK)
+    found = [gradient.full_tensor() if wrapper == "FSDP2" else gradient for gradient in found.values()]
+    torch.testing.assert_close(found, list(expected.values()), rtol=0, atol=1e-12)

@@ -1,0 +1,133 @@
+"""One image that does not fit, on an allocator that really refuses.
+
+`python -m tests.remedies.test_large_images` prints the table in docs/remedies.md.
+"""
+
+import copy
+import time
+
+import pytest
+import torch
+from torch import nn
+
+from oomguard.options import Options
+from oomguard.remedies import Load, Plan, Remedies
+from oomguard.remedies.blocks import find_blocks
+from tests import tinydevice
+from tests.remedies.models import UNet, flat_net, residual_net, separable_net
+
+ALL = ("split", "checkpointing", "bf16")
+
+
+def attempt(model, image, remedies=None, plan=Plan((1,))):  # noqa: B008
+    remedies = remedies or Remedies(model, Options(), training=True)
+    model.zero_grad()
+    with remedies.applied(plan):
+        with remedies.autocast(plan):
+            loss = model(image).float().square().mean()
+        loss.backward()
+
+
+def step(model, image, remedies):
+    """The guard's loop. Returns the plan that fitted."""
+    load = Load(1, image.numel())
+    while True:
+        plan = remedies.plan(load)
+        try:
+            attempt(model, image, remedies, plan)
+        except torch.OutOfMemoryError:
+            if not remedies.failed(load, plan):
+                raise
+        else:
+            remedies.succeeded(load, plan)
+            return plan
+
+
+def gradients(model):
+    return [weight.grad for weight in model.parameters()]
+
+
+@pytest.mark.parametrize("build", [flat_net, residual_net, separable_net])
+def test_three_times_the_pixels_with_the_same_gradients(device, build):
+    model, small, large = build(12, 8), torch.randn(1, 3, 48, 64), torch.randn(1, 3, 144, 64)
+    reference = copy.deepcopy(model)
+    room = device.needed_by(lambda: attempt(reference, small))
+    attempt(reference, large)
+    failures = device.failures()
+    with device.free(room):
+        plan = step(model, large, Remedies(model, Options(), training=True))
+    assert device.failures() > failures
+    assert plan.remedies == ("checkpointing",)
+    torch.testing.assert_close(gradients(model), gradients(reference), rtol=0, atol=0)
+
+
+def test_eight_times_the_pixels_with_bf16(device):
+    model, small, large = separable_net(12, 16), torch.randn(1, 3, 32, 32), torch.randn(1, 3, 64, 128)
+    reference = copy.deepcopy(model)
+    room = device.needed_by(lambda: attempt(reference, small))
+    attempt(reference, large, plan=Plan((1,), bf16=True))
+    with device.free(room):
+        plan = step(model, large, Remedies(model, Options(remedies=ALL), training=True))
+    assert plan.remedies == ("checkpointing", "bf16")
+    assert {weight.dtype for weight in model.parameters()} == {torch.float32}
+    torch.testing.assert_close(gradients(model), gradients(reference), rtol=0, atol=0)
+
+
+def test_settles_on_the_fewest_blocks_that_fit(device):
+    model, image = residual_net(8, 4), torch.randn(1, 3, 32, 32)
+    remedies = Remedies(model, Options(), training=True)
+    room = device.needed_by(lambda: attempt(model, image, plan=Plan((1,), blocks=4)))
+    model.zero_grad()
+    with device.free(room + 1000):
+        plans = [step(model, image, remedies) for _ in range(6)]
+    assert plans[0].blocks > plans[-1].blocks == 4
+
+
+def test_an_error_under_bf16_says_that_the_guard_turned_it_on():
+    model, plan = nn.Linear(2, 2), Plan((1,), bf16=True)
+    remedies = Remedies(model, Options(remedies=ALL), training=True)
+    refused = pytest.raises(TypeError, match=r"BFloat16\n.*the guard turned bf16 autocast on")
+    with refused, remedies.applied(plan), remedies.autocast(plan):
+        model(torch.ones(2)).detach().numpy()
+
+
+def test_bf16_is_offered_when_it_is_not_listed():
+    (sentence,) = Remedies(flat_net(2, 2), Options(), training=True).untried()
+    assert 'Add "bf16"' in sentence
+
+
+@pytest.mark.parametrize("reason", ["already on", "torch.float64", "does not support"])
+def test_bf16_is_not_used_where_it_cannot_help(reason):
+    model = nn.Linear(2, 2, dtype=torch.float64 if reason == "torch.float64" else None)
+    remedies, load = Remedies(model, Options(remedies=ALL), training=False), Load(None, 2)
+    remedies.mixed_precision = reason == "already on"
+    remedies.device = torch.device("meta" if reason == "does not support" else "cpu")
+    assert not remedies.failed(load, remedies.plan(load))
+    (sentence,) = remedies.untried()
+    assert reason in sentence
+
+
+def measure(model):
+    """Memory is in step with the pixels, so the ratio of peaks is the ratio of images that fit."""
+    image, blocks, cells = torch.randn(1, 3, 256, 256), len(find_blocks(model)), []
+    for plan in (Plan((1,)), Plan((1,), blocks), Plan((1,), blocks, bf16=True)):
+        remedies = Remedies(model, Options(), training=True)
+        run = lambda: attempt(model, image, remedies, plan)  # noqa: B023, E731
+        model.zero_grad()
+        peak, start = tinydevice.needed_by(run), time.process_time()
+        run()
+        cells.append((peak, time.process_time() - start))
+    (peak, seconds), *others = cells
+    return " | ".join(f"{peak / size:.1f} | {took / seconds:.1f}" for size, took in others)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    tinydevice.install()
+    for name, model in {
+        "12 depthwise-separable blocks": separable_net(12, 16),
+        "12 residual blocks": residual_net(12, 16),
+        "16 convolutions in a flat `Sequential`": flat_net(16, 16),
+        "U-Net, 4 levels": UNet(16, 4),
+    }.items():
+        print(f"| {name} | {measure(model)} |")

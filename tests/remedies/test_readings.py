@@ -1,0 +1,69 @@
+"""Sizing with CUDA's allocator statistics, against a fake of the calls that read them."""
+
+import pytest
+import torch
+
+from tests.remedies.simulation import Run, up_to
+
+
+class Allocator:
+    def __init__(self):
+        self.free, self.fraction, self.retries, self.looks = 100, 1.0, 0, 0
+
+    def memory_stats(self, device):
+        self.looks += 1
+        return {"num_alloc_retries": self.retries}
+
+    def thrashing_above(self, size):
+        def fits(plan):
+            self.retries += plan.sizes[0] > size
+            return True
+
+        return fits
+
+
+@pytest.fixture
+def allocator(monkeypatch):
+    fake = Allocator()
+    monkeypatch.setattr(torch.cuda, "memory_stats", fake.memory_stats)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda index: (fake.free, 1000))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda index: 300)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda index: 100)
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda index: fake.fraction)
+    return fake
+
+
+def on_cuda():
+    run = Run()
+    run.remedies.device = torch.device("cuda", 0)
+    return run
+
+
+@pytest.mark.parametrize("limit", ["free", "fraction"])
+def test_probes_wait_for_more_room(allocator, limit):
+    plenty = {"free": 600, "fraction": 1.0}[limit]
+    allocator.fraction = 0.3 if limit == "fraction" else 1.0
+    run, blind = on_cuda(), Run()
+    for each in (run, blind):
+        each.batches(300, up_to(11))
+    assert len(run.failures) < len(blind.failures) / 3
+    setattr(allocator, limit, plenty)
+    assert run.batches(10, up_to(32))[-1].sizes == (32,)
+
+
+def test_thrashing_shrinks_the_parts(allocator):
+    sizes = [plan.sizes[0] for plan in on_cuda().batches(600, allocator.thrashing_above(16))]
+    assert set(sizes[:16]) == {32}
+    assert set(sizes[64:]) == {16}
+    assert allocator.looks < 600 / 10
+
+
+def test_retries_with_another_cause_stop_the_shrinking(allocator):
+    assert min(plan.sizes[0] for plan in on_cuda().batches(600, allocator.thrashing_above(0))) == 11
+
+
+@pytest.mark.parametrize("attribute", ["split_is_exact", "use_readings"])
+def test_no_shrinking_where_it_would_change_the_result_or_part_the_ranks(allocator, attribute):
+    run = on_cuda()
+    setattr(run.remedies, attribute, False)
+    assert {plan.sizes for plan in run.batches(200, allocator.thrashing_above(16))} == {(32,)}
