@@ -7,6 +7,7 @@ import enum
 import numbers
 import os
 import sys
+import types
 import uuid
 from typing import Any
 
@@ -20,7 +21,7 @@ Path = tuple[Any, ...]
 PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
 _ATOMS = (
     *(str, bytes, numbers.Number, enum.Enum, os.PathLike, datetime.date, datetime.timedelta, uuid.UUID),
-    *(type, slice, set, frozenset, torch.Size, torch.dtype, torch.device, torch.Generator),
+    *(type, types.ModuleType, slice, set, frozenset, torch.Size, torch.dtype, torch.device, torch.Generator),
 )
 
 

@@ -74,9 +74,13 @@ class _TensorDict:
         return torch.cat(list(parts), dim % parts[0].batch_dims)
 
     def arrays(self, value: Any) -> Iterator[tuple[Path, Any]]:
-        for key, item in value.items(include_nested=True, leaves_only=True):
+        # Reading a lazy stack's fields would stack them: a copy, or an error if they are ragged.
+        is_lazy = is_instance(value, "tensordict", "LazyStackedTensorDict")
+        for key, item in enumerate(value.tensordicts) if is_lazy else value.items():
             if is_array(item):
-                yield key if isinstance(key, tuple) else (key,), item
+                yield (key,), item
+            elif of(item) is self:
+                yield from (((key, *inner), array) for inner, array in self.arrays(item))
 
     def apply(self, value: Any, convert: Callable[[Any], Any]) -> Any:
         return value.apply(convert, filter_empty=False)

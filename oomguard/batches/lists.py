@@ -33,11 +33,14 @@ def holds(branch: Branch, outermost: bool) -> Holds:
     if branch.plain and all(item is None for item in items):
         return Holds.EITHER
     if not isinstance(first, Branch) and not libraries.of(first) and not _has_dimensions(first):
-        return Holds.SAMPLES
+        is_record = outermost and issubclass(branch.type, tuple) and not (is_atom(first) or is_number(first))
+        return Holds.FIELDS if is_record else Holds.SAMPLES
     few = len(branch.children) <= FEW
     if outermost and few and _is_usual_batch(branch, first):
         return Holds.FIELDS
-    if _is_one_sample(first, outermost, few) or (not few and are_images(branch)):
+    if _is_one_sample(first, outermost or issubclass(branch.type, tuple), few) or (
+        not few and are_images(branch)
+    ):
         return Holds.SAMPLES
     return Holds.FIELDS if outermost and issubclass(branch.type, tuple) else Holds.EITHER
 
@@ -56,7 +59,8 @@ def are_alike(branch: Branch) -> bool:
 
 
 def are_images(branch: Branch) -> bool:
-    return all(_has_dimensions(item) and _is_image(item) for item in present(branch))
+    items = present(branch)
+    return bool(items) and all(_has_dimensions(item) and _is_image(item) for item in items)
 
 
 def are_image_batches(branch: Branch) -> bool:
@@ -78,7 +82,7 @@ def _alike(one: Any, other: Any) -> bool:
         one, other = one.children[0], other.children[0]
     if _has_dimensions(one) and _has_dimensions(other):
         # An empty sample, such as an image's boxes, is often made with no regard to type or shape.
-        return (one.ndim, one.dtype) == (other.ndim, other.dtype) or 0 in (len(one), len(other))
+        return (one.ndim, one.dtype) == (other.ndim, other.dtype) or 0 in (one.shape[0], other.shape[0])
     if is_number(one) or is_number(other):
         return is_number(one) and is_number(other)
     return type(one) is type(other) or one is None or other is None
@@ -102,7 +106,7 @@ def _is_usual_batch(branch: Branch, first: Any) -> bool:
     if issubclass(branch.type, tuple):
         return True
     if libraries.of(first):
-        return not _is_one_sample(first, outermost=True, few=True)
+        return not _is_one_sample(first, like_a_record=True, few=True)
     if isinstance(first, Branch):  # One of several loaders, where the others have run out.
         return len(present(branch)) == 1 < len(branch.children) and _could_be_collated(first)
     return is_array(first) and not are_images(branch) and not _are_rows_of_one_array(present(branch))
@@ -113,16 +117,16 @@ def _are_rows_of_one_array(arrays: list[Any]) -> bool:
     return all(base is bases[0] for base in bases) and getattr(bases[0], "ndim", 0) == arrays[0].ndim + 1
 
 
-def _is_one_sample(item: Any, outermost: bool, few: bool) -> bool:
+def _is_one_sample(item: Any, like_a_record: bool, few: bool) -> bool:
     """Whether the item shows that it was not collated: that leaves no single number or string."""
     if not isinstance(item, Branch):
         is_graph = hasattr(type(item), "stores") and not hasattr(type(item), "num_graphs")
         return libraries.of(item) is not None and (is_graph or getattr(item, "batch_dims", 1) == 0)
     if item.is_sequence and are_alike(item):
-        # Token numbers, or a chat's messages. But `[[1, 2], [3, 4]]` as a whole batch may be `[xs, ys]`.
+        # Token numbers, or a chat's messages. But `[[1, 2], [3, 4]]` as a batch or a tuple may be `[xs, ys]`.
         inner = item.children[0] if item.children else None
         is_message = isinstance(inner, Branch) and inner.plain and not inner.is_sequence
-        return not outermost and (is_number(inner) or is_message)
+        return not like_a_record and ((item.plain and is_number(inner)) or is_message)
     boxes = item.children[item.keys.index("boxes")] if "boxes" in item.keys else None
     if is_array(boxes) and getattr(boxes, "ndim", 0) <= 2:
         return True

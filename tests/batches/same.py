@@ -20,9 +20,7 @@ def assert_same(actual, expected):
         for one, other in zip(actual, expected, strict=True):
             assert_same(one, other)
     elif dataclasses.is_dataclass(expected) or isinstance(expected, SimpleNamespace):
-        assert_same(
-            dataclasses.asdict(actual) if not hasattr(actual, "__dict__") else vars(actual),
-            dataclasses.asdict(expected) if not hasattr(expected, "__dict__") else vars(expected),
-        )
+        fields = vars if hasattr(expected, "__dict__") else dataclasses.asdict
+        assert_same(fields(actual), fields(expected))
     else:
         assert actual == expected

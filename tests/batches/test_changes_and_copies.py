@@ -77,3 +77,9 @@ def test_an_objects_own_to_method_moves_a_copy():
 
     data = Movable(torch.ones(3))
     assert to_device(data, "meta").moved and not data.x.is_meta
+
+
+def test_a_checksum_does_not_copy_the_batch(device):
+    with torch.inference_mode():
+        x = torch.randn(8, 3, 64, 64)
+        assert 0 < device.needed_by(lambda: Batch(x).changed_field()) < x.nbytes / 20

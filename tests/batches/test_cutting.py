@@ -99,6 +99,7 @@ COLLATORS = {
     "objects": lambda s: (stack(s, "x"), [Path(one.name) if one.y else None for one in s]),
     "ragged": lambda s: (each(s, "ragged"), stack(s, "y")),
     "detection": lambda s: (each(s, "image"), each(s, "target")),
+    "other targets": lambda s: (each(s, "image"), [{"polygons": one.ragged} for one in s]),
     "zipped detection": lambda s: (tuple(each(s, "image")), tuple(each(s, "target"))),
     "shared": lambda s: {"x": stack(s, "x"), "t": torch.tensor(0.5), "task": "a", "k": 3, "mask": None},
     "positions": lambda s: {"input_ids": stack(s, "x"), "position_ids": torch.arange(7)[None]},
@@ -144,10 +145,13 @@ AMBIGUOUS = {
     "batch may hold 4": list(z(4, 5)),
     "batch may hold 8": [z(5, 6) for _ in range(8)],
     "views": {"views": [z(2, 5), z(2, 5)], "y": z(2)},
+    "state": {"state": ((z(2, 3), z(2, 3)), (z(2, 3), z(2, 3))), "y": z(2)},
+    "hidden": {"hidden": (None, None), "y": z(2)},
     "paths": {"crops": z(8, 5), "paths": ["a", "b"]},
     "class_weights": {"x": z(8, 5), "class_weights": z(3)},
     "adjacency": {"x": z(4, 5), "adjacency": z(4, 4).to_sparse()},
     "Custom": (z(4, 5), Custom(z(4))),
+    "batch[0] is a Custom": (Custom(z(4)), Custom(z(4))),
     "empty": z(0, 5),
     "no tensor": None,
 }
@@ -188,6 +192,14 @@ def test_batch_dim_settles_a_list_of_fields():
 )
 def test_a_batch_dim_that_does_not_fit_is_refused(data, batch_dim):
     assert Batch(data, batch_dim).rows is None
+
+
+def test_measuring_and_cutting_need_no_memory(device):
+    data = {"x": torch.randn(8, 500), "images": [torch.rand(3, 9, 9) for _ in range(8)]}
+    before = device.allocations()
+    batch = Batch(data)
+    assert len(batch.cut(2, 5)["images"]) == 3 and batch.changed_field() is None
+    assert device.allocations() == before
 
 
 def test_parts_are_views():

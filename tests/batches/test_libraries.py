@@ -2,7 +2,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from tensordict import TensorDict, tensorclass
+from tensordict import TensorDict, lazy_stack, tensorclass
 from torch.nn.utils import rnn
 from torch_geometric import data as geometric
 
@@ -35,6 +35,7 @@ KINDS = {
     "packed": (rows, lambda s: rnn.pack_sequence(s, enforce_sorted=False)),
     "sorted packed": (lambda n: rows(9 - n // 5), rnn.pack_sequence),
     "tensordict": (lambda n: TensorDict(a=rows(2), b={"c": rows(n)[0]}), lambda s: torch.stack(s)),
+    "lazy stack": (lambda n: TensorDict(ragged=rows(n)), lazy_stack),
     "tensorclass": (lambda n: Transition(state=rows(2), batch_size=[]), lambda s: torch.stack(s)),
     "graphs": (graph, lambda s: geometric.Batch.from_data_list(s, follow_batch=["x"])),
     "hetero": (hetero, geometric.Batch.from_data_list),
