@@ -8,10 +8,11 @@ from typing import Any
 
 from torch import Tensor
 from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from oomguard.step.update.operators import Call, tensors_in
+from oomguard.step.update.operators import Call, traits_of
 
 Kwargs = dict[str, Any] | None
 
@@ -20,16 +21,18 @@ class Operators(TorchDispatchMode):
     """Sees each ATen operator, on plain tensors."""
 
     def __init__(self, handle: Callable[[Call], Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._handle = handle
 
     def __torch_dispatch__(
         self, func: OpOverload, types: Sequence[type], args: tuple[Any, ...] = (), kwargs: Kwargs = None
     ) -> Any:
+        if FakeTensor in types:  # DTensor, working out the shape of a result.
+            return func(*args, **(kwargs or {}))
         if any(kind is not Tensor for kind in types):
             # A DTensor comes back as local operators and collectives, each of which can be retried alone.
             return NotImplemented
-        return self._handle(Call(func, args, kwargs or {}))
+        return self._handle(Call(func, traits_of(func), args, kwargs or {}))
 
 
 class Functions(TorchFunctionMode):
@@ -45,5 +48,5 @@ class Functions(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name == "__get__":  # Such as `.grad` and `.shape`, which read no data.
             return func(*args)
-        operands = tensors_in(argument for argument in args if isinstance(argument, Tensor))
+        operands = [argument for argument in args if isinstance(argument, Tensor)]
         return self._handle(name, operands, partial(func, *args, **(kwargs or {})))

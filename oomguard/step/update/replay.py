@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from oomguard.errors import CannotRecover
-from oomguard.step.update.operators import Call, storages_of
+from oomguard.step.update.operators import Call, storages_in
 
 
 def versions_of(tensors: Sequence[Tensor]) -> list[int]:
@@ -26,7 +26,7 @@ class Progress:
 
     def __init__(self, tensors: Sequence[Tensor], versions: list[int]) -> None:
         self.writes_left = _count_writes(tensors, versions)
-        self._storages = set(storages_of(tensors))
+        self._storages = set(storages_in(tensors))
         self._tensor_ids = set(map(id, tensors))
         self._skipped_last = False
 
@@ -35,7 +35,7 @@ class Progress:
         if call.operator.name().startswith("aten::_fused_"):
             return self._skips_fused(call)
         target = call.targets()[0]
-        if id(target) not in self._tensor_ids and self._storages.isdisjoint(storages_of([target])):
+        if id(target) not in self._tensor_ids and self._storages.isdisjoint(storages_in([target])):
             return False  # A temporary, which has to be computed again.
         self._skipped_last = self.writes_left > 0
         self.writes_left -= self._skipped_last

@@ -13,14 +13,14 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 from torch.optim import Optimizer
 
 from oomguard.errors import CannotRecover
 from oomguard.memory.device import release
 from oomguard.memory.recognise import is_oom
 from oomguard.step.update.intercept import Functions, Operators
-from oomguard.step.update.operators import Call, storages_of, tensors_in
+from oomguard.step.update.operators import Call, storages_in, tensors_in
 from oomguard.step.update.replay import Progress
 from oomguard.step.update.shelf import Shelf
 from oomguard.step.update.undo import Undo
@@ -46,6 +46,7 @@ class Rescue:
         self._modes = ExitStack()
         self._met_oom = False
         self._effects = 0  # Operators so far that must not run twice.
+        self._may_move = True
         self._move_count = 1
         self._waits_left = MAX_WAITS
         self._fatal: BaseException | None = None  # The OOM at which the rescue gave up.
@@ -91,63 +92,56 @@ class Rescue:
 
     def _on_function(self, name: str, operands: list[Tensor], call: Callable[[], T]) -> T:
         """Covers what bypasses the dispatcher: `torch.tensor`, boxed Python numbers, raw pointers."""
-        needed = storages_of(operands)
         if name == "data_ptr":
-            self._shelf.pinned.update(needed)
+            self._shelf.pin(operands)
             self._undo.possible = False
-        return self._persist(call, needed, repeatable=name != "backward")
+        return self._persist(call, operands, repeatable=name != "backward")
 
     def _on_operator(self, call: Call) -> Any:
-        if not call.is_over_lists:
+        if not call.traits.over_lists:
             return self._run_operator(call)
         if not (self._met_oom or self._progress or call.may_fail_midway()):
             try:
-                return self._run_operator(call, whole_list=True)
+                return self._run_operator(call, retry=False)
             except Exception as error:
-                if not is_oom(error) or call.targets():
+                if not is_oom(error) or call.traits.written:
                     raise
                 self._note_oom(error)
         results = [self._run_operator(part) for part in call.unrolled()]
-        return tensors_in(results) if call.returns_something else None
+        return tensors_in(results) if call.traits.returns else None
 
-    def _run_operator(self, call: Call, whole_list: bool = False) -> Any:
-        operands, targets = call.operands(), call.targets()
-        needed = storages_of(operands)
-        if targets and self._progress and self._progress.skips(call):
-            self._effects += 1
-            return targets[0] if call.returns_something else None
-        if targets:
-            self._persist(partial(self._before_write, targets), needed)
-        self._effects += bool(targets and whole_list)
-        result = call.run() if whole_list else self._persist(call.run, needed)
-        results = tensors_in([result])
-        self._shelf.note(results, needed)
-        if call.is_collective or any(tensor.layout is not torch.strided for tensor in operands + results):
-            self._shelf.pinned.update(needed + storages_of(results))
-        self._effects += bool(targets or call.is_collective or call.is_random)
+    def _run_operator(self, call: Call, retry: bool = True) -> Any:
+        self._effects += not call.traits.repeatable
+        if call.traits.written:
+            if self._progress and self._progress.skips(call):
+                return call.targets()[0] if call.traits.returns else None
+            if self._undo.possible:
+                self._persist(partial(self._before_write, call), call.operands())
+        result = self._persist(call.run, call.operands()) if retry else call.run()
+        self._shelf.note(call, result)
         return result
 
-    def _before_write(self, targets: list[Tensor]) -> None:
-        for target in targets:
+    def _before_write(self, call: Call) -> None:
+        for target in call.targets():
             if target.layout is not torch.strided:
                 self._undo.possible = False
             elif target.untyped_storage() not in self._shelf.made:
                 self._undo.before_write(target.untyped_storage(), self._met_oom)
 
-    def _persist(self, call: Callable[[], T], needed: list[UntypedStorage], repeatable: bool = True) -> T:
-        """Call with `needed` in place, again and again for as long as more room can be made."""
+    def _persist(self, call: Callable[[], T], operands: Sequence[Any], repeatable: bool = True) -> T:
+        """Call with the tensors in `operands` in place, again and again while more room can be made."""
         effects, failed_before = self._effects, False
         while True:
             try:
-                if self._shelf.aside:
-                    self._shelf.bring_back(needed)
+                if self._met_oom:
+                    self._shelf.bring_back(storages_in(operands))
                 return call()
             except Exception as error:
                 if not is_oom(error) or self._fatal is not None:
                     raise
                 self._note_oom(error)
                 untouched = repeatable and self._effects == effects
-                if not untouched or (failed_before and not self._make_room(needed)):
+                if not untouched or (failed_before and not self._make_room(operands)):
                     self._fatal = error
                     raise
             failed_before = True
@@ -159,16 +153,17 @@ class Rescue:
             for device in self._shelf.devices():
                 release(device)
 
-    def _make_room(self, needed: list[UntypedStorage]) -> bool:
-        if self._shelf.move_aside(self._move_count, keep=needed):
+    def _make_room(self, operands: Sequence[Any]) -> bool:
+        if self._may_move and self._shelf.move_aside(self._move_count, keep=storages_in(operands)):
             self._move_count *= 2  # A failed allocation is slow on a GPU, so few should be enough.
             return True
         self._waits_left -= 1
         return self._waits_left >= 0 and self._wait()
 
     def _bring_all_back(self) -> None:
-        if self._shelf.aside:
-            self._persist(lambda: None, needed=self._shelf.everything())
+        self._may_move = False
+        self._persist(self._shelf.bring_all_back, ())
+        self._may_move = True
 
     def _give_up(self, oom: BaseException) -> CannotRecover:
         self._note_oom(oom)

@@ -16,7 +16,7 @@ from torch.utils._mode_utils import no_dispatch
 
 from oomguard.memory.parking import host_copy
 from oomguard.memory.recognise import is_oom
-from oomguard.step.update.operators import storages_of, tensors_in
+from oomguard.step.update.operators import Call, storages_in, tensors_in
 
 
 def read_bytes(storage: UntypedStorage) -> Tensor:
@@ -36,29 +36,34 @@ class Shelf:
     Attributes:
         made: The storages that the action has allocated: temporaries, and new optimizer state.
         aside: The content of each storage that is now on the host.
-        pinned: Storages that something may use without telling the dispatcher. They never move.
     """
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self.made: WeakSet[UntypedStorage] = WeakSet()
         self.aside: WeakKeyDictionary[UntypedStorage, Tensor] = WeakKeyDictionary()
-        self.pinned: WeakSet[UntypedStorage] = WeakSet()
+        self._pinned: WeakSet[UntypedStorage] = WeakSet()
         self._optimizers = optimizers
         self._results: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
-    def note(self, results: list[Tensor], operands: list[UntypedStorage]) -> None:
-        """Record what an operator returned."""
-        for result in results:
+    def note(self, call: Call, returned: object) -> None:
+        """Record what an operator has made."""
+        if call.traits.collective:
+            self.pin([call.operands(), returned])  # It may go on in the background.
+        if call.traits.written:
+            return
+        for result in tensors_in([returned]):
             self._results[id(result)] = result
-        self.made.update(storage for storage in storages_of(results) if storage not in operands)
+            if result.layout is not torch.strided:  # It may use its operands' storages.
+                self.pin([result._indices(), result._values()] if result.is_sparse else call.operands())
+            elif call.traits.allocates:
+                self.made.add(result.untyped_storage())
+
+    def pin(self, values: Iterable[object]) -> None:
+        """Never move these tensors: something may use them without telling the dispatcher."""
+        self._pinned.update(storages_in(values))
 
     def devices(self) -> set[torch.device]:
         return {tensor.device for tensor in self._known_tensors()}
-
-    def everything(self) -> list[UntypedStorage]:
-        """All that is aside or could be. The largest first, to return while free memory is in one piece."""
-        aside = sorted(self.aside, key=lambda storage: -self.aside[storage].nbytes)
-        return [*aside, *self.made, *storages_of(self._known_tensors())]
 
     def move_aside(self, count: int, keep: Sequence[UntypedStorage]) -> bool:
         """Move up to `count` storages, the largest first. False if there is none left to move."""
@@ -76,6 +81,10 @@ class Shelf:
                 storage.resize_(self.aside[storage].nbytes)
                 write_bytes(storage, self.aside[storage])
                 del self.aside[storage]
+
+    def bring_all_back(self) -> None:
+        """The largest first, while the free memory is least in pieces."""
+        self.bring_back(sorted(self.aside, key=lambda storage: -self.aside[storage].nbytes))
 
     def settle(self) -> None:
         """After a failure, return what fits: before all else, what was there when the action began."""
@@ -102,7 +111,7 @@ class Shelf:
     def _movable(
         self, storages: list[UntypedStorage], keep: Sequence[UntypedStorage]
     ) -> list[UntypedStorage]:
-        staying = {*keep, *self.pinned, *self.aside}
+        staying = {*keep, *self._pinned, *self.aside}
         return [
             storage for storage in dict.fromkeys(storages) if storage not in staying and _can_move(storage)
         ]

@@ -43,8 +43,10 @@ class Stepping:
         self, optimizer: Optimizer, step: Callable[[], None], closure: Callable[[], Any] | None = None
     ) -> Any:
         # These optimizers begin with the closure. Called here, it is no part of what may be replayed.
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
         lean, ooms = self._steps <= self._lean_until, self._runner.ooms
         with stock.one_parameter_at_a_time(optimizer) if lean else nullcontext():
             self._update(optimizer, step)

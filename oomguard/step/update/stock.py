@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from oomguard.patching import patched
+from oomguard.step.update.operators import PLAIN_TYPES
 
 # These meet the terms in `replay.py`, and treat each parameter by itself. Adadelta and Rprop overwrite
 # state that a later write depends on; Adafactor, Muon, SparseAdam and LBFGS fail the terms too.
@@ -23,7 +24,6 @@ _REPLAYABLE = frozenset(
 )
 # The homes of the wrappers around `step` that only set a flag, and so may run twice.
 _HARMLESS_WRAPPERS = ("torch.optim.optimizer", "torch.optim.lr_scheduler", "accelerate.optimizer")
-_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 
 def is_stock(optimizer: Optimizer, step: Callable[..., Any]) -> bool:
@@ -43,7 +43,7 @@ def weights_of(optimizer: Optimizer) -> list[Tensor]:
 
 def are_plain(tensors: Iterable[Tensor]) -> bool:
     """False for DTensors, whose versions miss some writes and whose operators may communicate."""
-    return _PLAIN_TYPES.issuperset(map(type, tensors))
+    return PLAIN_TYPES.issuperset(map(type, tensors))
 
 
 def creates_state(optimizer: Optimizer) -> bool:
@@ -82,7 +82,7 @@ def one_parameter_at_a_time(optimizer: Optimizer) -> AbstractContextManager[None
 
 
 def is_stock_scaler(scaler: GradScaler) -> bool:
-    return type(scaler) in (GradScaler, torch.cuda.amp.GradScaler, torch.cpu.amp.GradScaler)
+    return type(scaler) in (GradScaler, torch.cuda.amp.GradScaler)
 
 
 def unscales_at_once(scaler: GradScaler, optimizer: Optimizer) -> bool:

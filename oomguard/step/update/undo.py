@@ -32,8 +32,8 @@ class Undo:
 class NoUndo(Undo):
     """For a later optimizer step, which may have counted itself in Python before its first write."""
 
-    def apply(self, shelf: Shelf) -> bool:
-        return False
+    def __init__(self) -> None:
+        self.possible = False
 
 
 class FirstStepUndo(Undo):
@@ -41,8 +41,9 @@ class FirstStepUndo(Undo):
 
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__()
-        changing = [vars(optimizer), *optimizer.param_groups, optimizer.state, *optimizer.state.values()]
-        self._dicts: list[tuple[dict[Any, Any], dict[Any, Any]]] = [(d, dict(d)) for d in changing]
+        changing: list[dict[Any, Any]] = [vars(optimizer), *optimizer.param_groups]
+        changing += [optimizer.state, *optimizer.state.values()]
+        self._dicts = [(current, dict(current)) for current in changing]
         self._originals: WeakKeyDictionary[UntypedStorage, Tensor] = WeakKeyDictionary()
         self._copied_bytes = 0
 
