@@ -65,6 +65,15 @@ def test_a_leak_in_bursts_is_stopped_before_the_burst_that_would_kill():
     assert alarms(20 + 12 * (step // 100) for step in range(1000))[Verdict.STOP] in (80, 92)
 
 
+def test_growth_that_was_given_back_is_forgotten():
+    trend = Trend(LIMIT, 0)
+    for step, used in enumerate(range(80_000, 97_000, 1000)):
+        trend.add(step, used)
+    assert trend.verdict(96_000) is Verdict.STOP
+    trend.restart_from(82_000)
+    assert trend.verdict(82_000) is Verdict.FINE
+
+
 def test_the_rate_leaves_out_the_warm_up():
     trend = Trend(LIMIT, 0)
     for step, used in enumerate([10_000, 60_000, 61_000, 62_000, 63_000]):

@@ -2,6 +2,7 @@ import gc
 import mmap
 import pickle
 import re
+import time
 
 import psutil
 import pytest
@@ -102,6 +103,32 @@ def test_growth_from_reading_strings_is_laid_to_the_workers(limit_with_room, lin
     for text in (warning, diagnosis.text):
         assert "The growth is in loader workers" in text
         assert "num_workers=2 and prefetch_factor=2 keeps up to 4 batches x 1.0 KiB = 4.0 KiB" in text
+
+
+class Caching:
+    def __init__(self):
+        self.cache = []
+
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, index):
+        self.cache.append(fresh_pages(2 * MIB))
+        return index
+
+
+def test_workers_that_start_late_are_watched_and_their_loader_is_found(limit_with_room):
+    def steps():
+        yield from range(50)
+        for index in DataLoader(Caching(), num_workers=1, prefetch_factor=1):
+            time.sleep(0.005)
+            yield index
+
+    limit, running = limit_with_room(300), steps()
+    diagnosis = first_stop(HostWatch(limit, Hoarder()), running)
+    assert measure_holders().total < limit
+    assert "The growth is in loader workers" in diagnosis.text
+    assert "num_workers=1 and prefetch_factor=1" in diagnosis.text
 
 
 def test_shared_tensors_count_once_whether_or_not_they_are_mapped():

@@ -20,7 +20,7 @@ _ADVICE = {
         "Look for a list, cache or metric that keeps something from every step, and for a dataset or "
         "shuffle buffer that is read into memory."
     ),
-    _CHILDREN: f"{COPIED_BY_WORKERS} Fewer workers hold fewer copies.",
+    _CHILDREN: f"{COPIED_BY_WORKERS} {FEWER_IN_FLIGHT}",
     _SHARED: f"{FEWER_IN_FLIGHT} A batch that is kept stays in shared memory: keep a clone of what you need.",
     _OTHERS: "They are outside this process tree: other jobs or ranks, or Ray's workers and object store.",
 }
@@ -50,7 +50,7 @@ def blame(
     )
     lines = [" ".join([f"Held by: {held}.", *prefetch])]
     cause: Cause = "unknown"
-    if before is None:
+    if before is None or now.used <= before.used:
         holder = max(shares, key=shares.__getitem__)
     else:
         growth = {name: size - before.shares()[name] for name, size in shares.items()}

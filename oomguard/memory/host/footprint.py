@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 
 import psutil
@@ -24,7 +25,6 @@ class Footprint:
         self._limit = limit
         self._measured = self._resident = 0
         self._measured_at = self._due = 0.0
-        self._has_had_children = False
         self._elsewhere = 0  # The machine's lowest use outside this process since the last measurement.
         self._false_alarms = 0
 
@@ -36,7 +36,7 @@ class Footprint:
         estimate = self._measured + resident - self._resident
         # Each rise that proves to be a neighbour's doubles the next one that is worth a measurement.
         alarming = self._tolerance(estimate) * 2**self._false_alarms
-        if not self._has_had_children or self._rise_elsewhere(resident) < alarming:
+        if not _may_have_children() or self._rise_elsewhere(resident) < alarming:
             return estimate
         ours = self.measure() - estimate >= self._tolerance(estimate) / 2
         self._false_alarms = 0 if ours else self._false_alarms + 1
@@ -49,12 +49,11 @@ class Footprint:
         now = time.monotonic()
         pause = max((time.thread_time() - started) / _TIME_SHARE, _SHORTEST_ROUTINE_PAUSE)
         unseen = (holders.total - resident) - (self._measured - self._resident)
-        if self._has_had_children and unseen > self._tolerance(holders.total) / 2:
+        if self._measured and holders.child_count and unseen > self._tolerance(holders.total) / 2:
             # The children are growing. A neighbour that shrinks could hide that, so look again in time.
             pause = min(pause, (now - self._measured_at) * self._tolerance(holders.total) / unseen)
         self._measured, self._resident = holders.total, resident
         self._measured_at, self._due = now, now + pause
-        self._has_had_children |= holders.child_count > 0
         return self._measured
 
     def _rise_elsewhere(self, resident: int) -> int:
@@ -65,6 +64,16 @@ class Footprint:
     def _tolerance(self, used: int) -> float:
         """How far the estimate may fall behind: an eighth of the room."""
         return max(self._limit - used, self._limit / 50) / 8
+
+
+def _may_have_children() -> bool:
+    """One system call, where psutil would read all of /proc. It neither waits for a child nor reaps one."""
+    if psutil.LINUX:
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return False
+    return True
 
 
 def _machine_bytes() -> int:

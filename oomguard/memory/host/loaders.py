@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from oomguard.log import logger
 from oomguard.memory.host.processes import SHARED_MEMORY
@@ -99,17 +99,22 @@ def describe_shared_memory() -> list[str]:
 
 
 def _worker_settings(loaders: Sequence[Any]) -> list[tuple[int, int]]:
-    # Frameworks take any iterable as a loader.
-    found = {(getattr(one, "num_workers", 0), getattr(one, "prefetch_factor", 0)) for one in loaders}
+    found = {(_setting(one, "num_workers"), _setting(one, "prefetch_factor")) for one in loaders}
     return sorted((workers, prefetch) for workers, prefetch in found if workers and prefetch)
 
 
+def _setting(loader: object, name: str) -> Any:
+    """Frameworks take any iterable as a loader, and an iterator keeps its settings under private names."""
+    return getattr(loader, f"_{name}" if isinstance(loader, _BaseDataLoaderIter) else name, None)
+
+
 def _live_loaders() -> list[Any]:
-    classes: list[type] = [DataLoader]
+    """With their iterators, which are all that `for batch in DataLoader(...)` keeps alive."""
+    classes: list[type] = [DataLoader, _BaseDataLoaderIter]
     for known in classes:
         classes.extend(known.__subclasses__())
     # Unlike `get_objects`, this changes no reference counts, so it copies no page shared with a worker.
-    return [found for found in gc.get_referrers(*classes) if issubclass(type(found), DataLoader)]
+    return [found for found in gc.get_referrers(*classes) if type(found) in classes]
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

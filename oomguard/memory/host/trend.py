@@ -52,7 +52,10 @@ class Trend:
         return True
 
     def restart_from(self, used: int) -> None:
-        """Memory was given back, so growth from here is news again."""
+        """Memory was given back: forget the rises that this undid, and count new ones from here."""
+        freed = (self._peak or 0) - used
+        while self._rises and self._rises[-1].size <= freed:
+            freed -= self._rises.pop().size
         self._peak = used
 
     def verdict(self, used: int) -> Verdict:
