@@ -72,17 +72,18 @@ def _limit_mps(free: int, device: torch.device, undo: ExitStack) -> None:
 def _limit_cpu(free: int, device: torch.device, undo: ExitStack) -> None:
     if sys.platform != "linux":
         raise RuntimeError(f"memory_limit can limit a CPU only on Linux, and this is {sys.platform}.")
-    libc = ctypes.CDLL(None)
+    libc, process = ctypes.PyDLL(None), psutil.Process()  # A PyDLL keeps other Python threads waiting.
+    earlier, hard = process.rlimit(psutil.RLIMIT_DATA)
+    ceiling = sys.maxsize if earlier == psutil.RLIM_INFINITY else earlier
     if hasattr(libc, "mallopt"):  # musl has none, and maps large blocks anyway.
         _map_large_blocks(libc, undo)
     _start_lazy_parts()
-    _fill_holes(libc, undo)
-    process = psutil.Process()
-    earlier, hard = process.rlimit(psutil.RLIMIT_DATA)
-    limit = min(_data_size() + free, sys.maxsize if earlier == psutil.RLIM_INFINITY else earlier)
+    used = _data_size()
     undo.callback(process.rlimit, psutil.RLIMIT_DATA, (earlier, hard))
-    process.rlimit(psutil.RLIMIT_DATA, (limit, hard))
-    _check_enforced(limit)
+    process.rlimit(psutil.RLIMIT_DATA, (min(used, ceiling), hard))
+    _check_enforced()
+    _fill_holes(libc, undo)
+    process.rlimit(psutil.RLIMIT_DATA, (min(used + free, ceiling), hard))
 
 
 def _map_large_blocks(libc: ctypes.CDLL, undo: ExitStack) -> None:
@@ -92,6 +93,7 @@ def _map_large_blocks(libc: ctypes.CDLL, undo: ExitStack) -> None:
         libc.mallopt(_M_MMAP_THRESHOLD, _mmap_thresholds[-1])
         libc.mallopt(_M_TRIM_THRESHOLD, 2 * _mmap_thresholds[-1])
 
+    libc.malloc_trim(0)
     _mmap_thresholds.append(_SMALLEST_MAPPED)
     undo.callback(apply)
     undo.callback(_mmap_thresholds.pop)
@@ -107,27 +109,24 @@ def _start_lazy_parts() -> None:
             (square @ square).sum().backward()
 
 
-def _fill_holes(libc: ctypes.CDLL, undo: ExitStack) -> None:
-    """Take the blocks that malloc has kept for reuse: the kernel counts them as used, so they are extra."""
-    libc.malloc.restype, libc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
-    libc.free.restype, libc.free.argtypes = None, [ctypes.c_void_p]
-    size = 2**28
-    while size >= _SMALLEST_MAPPED:
-        before = _data_size()
-        block = libc.malloc(size)
-        if block and _data_size() == before:
-            undo.callback(libc.free, block)
-        else:
-            libc.free(block)
-            size //= 2
-
-
-def _check_enforced(limit: int) -> None:
+def _check_enforced() -> None:
     try:
-        mmap.mmap(-1, max(limit - _data_size(), 0) + 2**24, flags=mmap.MAP_PRIVATE).close()
+        mmap.mmap(-1, _SETTLED_MMAP_THRESHOLD, flags=mmap.MAP_PRIVATE).close()
     except OSError:
         return
     raise RuntimeError("memory_limit cannot limit this CPU: the kernel or sandbox ignores RLIMIT_DATA.")
+
+
+def _fill_holes(libc: ctypes.CDLL, undo: ExitStack) -> None:
+    """With no room left, all that malloc gives is freed memory that it kept, which would be extra room."""
+    libc.malloc.restype, libc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
+    libc.free.restype, libc.free.argtypes = None, [ctypes.c_void_p]
+    size = 2**28
+    while size >= 4 * _SMALLEST_MAPPED:  # The smallest holes are left for Python's own needs.
+        if block := libc.malloc(size):
+            undo.callback(libc.free, block)
+        else:
+            size //= 2
 
 
 def _data_size() -> int:

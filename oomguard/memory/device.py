@@ -90,7 +90,7 @@ def _room_on_host() -> int:
 
 def _can_allocate(size: int) -> bool:
     try:
-        torch.UntypedStorage(size, device="cpu")
+        torch.empty(0, device="cpu").untyped_storage().resize_(size)  # Deterministic mode fills an `empty`.
     except (RuntimeError, MemoryError):
         return False
     return True

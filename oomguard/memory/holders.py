@@ -8,9 +8,9 @@ import os
 import sys
 import sysconfig
 from collections import UserDict, UserList, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import FrameType, SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -18,6 +18,7 @@ Named = Iterator[tuple[str, Any]]
 
 _MAX_NESTING = 3  # Objects inside objects; a model's own modules may nest to any depth.
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_SETTINGS = frozenset((int, float, bool, str, tuple, type(None)))
 _CONTAINERS = (Tensor, list, dict, tuple, set, deque, UserDict, UserList)
 _LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
@@ -25,27 +26,45 @@ _LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.path.dir
 def holders(model: nn.Module) -> Named:
     """The attributes and metrics of the model, and then the variables of the user's code that called us."""
     seen: set[int] = set()
-    yield from _inside(type(model).__name__, model, seen, _MAX_NESTING)
-    for name, value in list(vars(type(model)).items()):  # A list on the class is shared, and lives for good.
-        if not name.startswith("_"):
-            yield from _inside(f"{type(model).__name__}.{name}", value, seen, 1)
-    scopes = {type(model).__module__: getattr(sys.modules.get(type(model).__module__), "__dict__", {})}
-    for frame in _user_frames():
-        scopes[frame.f_globals.get("__name__", "")] = frame.f_globals
-        for name, value in _locals(frame).items():
-            for path, held in _inside(name, value, seen, _MAX_NESTING):
-                yield f"{path} (in {frame.f_code.co_name}())", held
-    for module, variables in scopes.items():
-        if _is_users(variables.get("__file__") or ""):
-            for name, value in list(variables.items()):
-                for path, held in () if name.startswith("__") else _inside(name, value, seen, _MAX_NESTING):
-                    yield f"{path} (a global of {module})", held
+    for name, value, where in _roots(model):
+        for path, held in _inside(name, value, seen, _MAX_NESTING):
+            yield path + where, held
+
+
+def is_metric(name: str) -> bool:
+    return " metric)" in name
+
+
+def trainer_of(model: Any) -> Any:
+    """The Lightning Trainer that runs this model, if one does."""
+    try:
+        return getattr(model, "trainer", None)
+    except RuntimeError:  # A LightningModule outside a Trainer.
+        return None
 
 
 def is_record(value: object) -> bool:
     """Whether this is plain data with attributes. A library's other objects lead into its machinery."""
     kind: type = type(value)
     return _is_record_class(kind)
+
+
+def _roots(model: nn.Module) -> Iterator[tuple[str, object, str]]:
+    kind = type(model)
+    yield kind.__name__, model, ""
+    yield from ((f"{kind.__name__}.{name}", value, "") for name, value in _public(vars(kind)))
+    yield from ((type(each).__name__, each, "") for each in getattr(trainer_of(model), "callbacks", ()))
+    scopes = {kind.__module__: getattr(sys.modules.get(kind.__module__), "__dict__", {})}
+    for frame in _user_frames():
+        scopes[frame.f_globals.get("__name__", "")] = frame.f_globals
+        yield from ((*local, f" (in {frame.f_code.co_name}())") for local in _locals(frame).items())
+    for module, variables in scopes.items():
+        if _is_users(variables.get("__file__") or ""):
+            yield from ((*variable, f" (a global of {module})") for variable in _public(variables))
+
+
+def _public(variables: Mapping[str, object]) -> list[tuple[str, object]]:
+    return [(name, value) for name, value in list(variables.items()) if not name.startswith("__")]
 
 
 def _inside(path: str, value: Any, seen: set[int], nesting: int) -> Named:
@@ -66,20 +85,15 @@ def _inside(path: str, value: Any, seen: set[int], nesting: int) -> Named:
 
 
 def _of_module(path: str, module: nn.Module, seen: set[int], nesting: int) -> Named:
-    attributes = vars(module)
-    if "_defaults" in attributes and "_update_count" in attributes:  # A torchmetrics metric, as a whole.
-        yield (
-            f"{path} (a {type(module).__name__} metric)",
-            [attributes.get(s) for s in attributes["_defaults"]],
-        )
+    if isinstance(module, getattr(sys.modules.get("torchmetrics"), "Metric", ())):
+        yield f"{path} (a {type(module).__name__} metric)", cast(Any, module).metric_state
         return
+    attributes = vars(module)
     for name in sorted(attributes.keys() - _MODULE_INTERNALS):
-        if type(attributes[name]) not in (int, float, bool, str, tuple):
+        if type(attributes[name]) not in _SETTINGS:
             yield from _inside(f"{path}.{name}", attributes[name], seen, nesting - 1)
     for name, buffer in module._buffers.items():
         yield f"{path}.{name}", buffer
-    for callback in getattr(attributes.get("_trainer"), "callbacks", ()):  # Lightning's.
-        yield from _inside(type(callback).__name__, callback, seen, nesting)
 
 
 def _user_frames() -> Iterator[FrameType]:

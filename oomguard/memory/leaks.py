@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -9,17 +11,20 @@ from torch import nn
 
 from oomguard.log import logger
 from oomguard.memory.device import in_use, room
-from oomguard.memory.holders import holders
+from oomguard.memory.holders import holders, is_metric, trainer_of
 from oomguard.memory.trend import Trend, Trends
 from oomguard.memory.weighing import Scale, Weight
 from oomguard.units import format_bytes
 
 _UNNAMED = "something outside the model and the loop's variables"
 _SMALLEST_LEAK = 32 * 2**10
+_WORTH_FOLLOWING = 4 * 2**10
 _LONGEST_GAP = 256  # Batches between samples. Longer where a sample has more objects than this to visit.
 # A holder may yet be cleared, so it is reported once the room left is under so many times its growth.
 _ROOM_FACTOR = 2
 _ROOM_FACTOR_AFTER_OOM = 5
+_BATCHES_AFTER_OOM = 8
+_EPOCH_MARGIN = 1.5  # But not while the room is enough, by this margin, to reach the end of its epoch.
 # One that grew through whole epochs will not be cleared: it is reported if it would ever matter.
 _EPOCHS_UNCLEARED = 2
 _LONGEST_RUN = 10_000_000
@@ -43,7 +48,7 @@ class Leak:
             return (
                 "Look for tensors kept by hooks, closures or caches (torch.cuda.memory._snapshot shows them)."
             )
-        if self.name.endswith("metric)") or "metric) (" in self.name:
+        if is_metric(self.name):
             return "Call its reset() after every epoch, or use a form with a fixed size (thresholds=...)."
         if self.graphs:
             return "It keeps autograd graphs alive: store .detach() or .item(), and clear it every epoch."
@@ -62,6 +67,8 @@ class LeakWatch:
         self._counts = {True: 0, False: 0}
         self._due = {True: 0, False: 0}
         self._new_epoch = self._new_oom = False
+        self._wary_until = 0
+        self._began: dict[str, tuple[bool, int]] = {}  # The phase in which each began to grow, and its count.
         self._warned: set[str] = set()
 
     def observe(self, device: torch.device, training: bool, step: int) -> None:
@@ -75,6 +82,7 @@ class LeakWatch:
         if self._new_epoch:  # Only now have the user's own end-of-epoch hooks had their turn to clear.
             for trend in self._trends.by_name.values():
                 trend.epoch_began()
+        self._note_phases(training)
         self._warn(device, step)
         self._new_epoch = self._new_oom = False
         self._due[training] = self._counts[training] + self._gap(self._counts[training], visits)
@@ -85,48 +93,56 @@ class LeakWatch:
     def after_oom(self) -> None:
         """Look again after this batch, and with less patience."""
         self._new_oom = True
+        self._wary_until = self.batches + _BATCHES_AFTER_OOM
 
     def find(self) -> Leak | None:
         """What has grown the most without being cleared, however little. Allocates nothing."""
         if self._device is None:
             return None
-        self._sample(self._device, failed_step=True)
-        return next((_leak(name, trend) for name, trend in self._suspects()), None)
+        # Taken first, since a failed step may have dropped some of what they held.
+        suspects = {name: _leak(name, trend) for name, trend in self._suspects()}
+        self._sample(self._device)
+        for name, trend in self._trends.by_name.items():
+            fresh = trend.sudden and trend.last_rise_at == self.batches
+            if (fresh or trend.steady(self.batches)) and trend.grown >= _SMALLEST_LEAK:
+                suspects[name] = _leak(name, trend)
+        return max(suspects.values(), key=lambda leak: leak.grown, default=None)
 
-    def _sample(self, device: torch.device, failed_step: bool = False) -> int:
+    def _sample(self, device: torch.device) -> int:
         scale = Scale(device)
         weights = _weigh(self._model, scale)
         if device.type != "cpu":  # Resident memory is too noisy to accuse anyone.
             weights[_UNNAMED] = Weight(in_use(device) - sum(weight.bytes for weight in weights.values()))
-        if failed_step:  # It has dropped some things and added half of others, so what was steady stands.
-            known = self._trends.by_name
-            weights |= {name: trend.top for name, trend in known.items() if trend.steady(self.batches)}
         self._trends.add(weights, self.batches)
         return scale.visits + len(weights)
 
     def _gap(self, count: int, visits: int) -> int:
         """Double the gap while all is quiet; follow what rises at a quarter of its age."""
-        rising = (
-            t for t in self._trends.by_name.values() if t.unexplained and t.last_rise_at == self.batches
-        )
-        ages = [min(self.batches - t.since, count) // 4 for t in rising if t.grown >= _SMALLEST_LEAK / 8]
-        return max(1, min(count - 1, max(_LONGEST_GAP, visits), *ages))
+        ages = [
+            min(self.batches - trend.first_rise_at, count)
+            for trend in self._trends.by_name.values()
+            if trend.unexplained and trend.last_rise_at == self.batches and trend.grown >= _WORTH_FOLLOWING
+        ]
+        return max(1, min(count - 1, max(_LONGEST_GAP, visits), *(age // 4 for age in ages)))
 
     def _suspects(self) -> list[tuple[str, Trend]]:
-        """Largest first."""
         steady = self._trends.steady(self.batches).items()
-        large = [(name, trend) for name, trend in steady if trend.grown >= _SMALLEST_LEAK]
-        return sorted(large, key=lambda suspect: -suspect[1].grown)
+        return [(name, trend) for name, trend in steady if trend.grown >= _SMALLEST_LEAK]
+
+    def _note_phases(self, training: bool) -> None:
+        began = {}
+        for name, trend in self._trends.by_name.items():
+            if trend.rises:
+                fresh = (training, self._counts[training])
+                began[name] = fresh if trend.first_rise_at == self.batches else self._began.get(name, fresh)
+        self._began = began
 
     def _warn(self, device: torch.device, step: int) -> None:
         for name, trend in self._suspects():
             if name in self._warned or len(self._warned) >= _MAX_WARNINGS:
                 continue
-            safe = trend.grown * (_ROOM_FACTOR_AFTER_OOM if self._new_oom else _ROOM_FACTOR)
-            if trend.epochs_grown >= _EPOCHS_UNCLEARED:
-                safe = max(safe, int(trend.rate * _LONGEST_RUN))
-            left = room(device, at_most=safe)
-            if left < safe:
+            safe = self._safe_room(name, trend)
+            if (left := room(device, at_most=safe)) < safe:
                 self._warned.add(name)
                 leak = _leak(name, trend)
                 logger.warning(
@@ -134,6 +150,16 @@ class LeakWatch:
                     f"{format_bytes(left)} left will be gone in about {int(left / leak.rate):,} steps. "
                     f"{leak.advice}"
                 )
+
+    def _safe_room(self, name: str, trend: Trend) -> int:
+        """With less room than this, the holder is worth a warning."""
+        safe = trend.grown * (_ROOM_FACTOR_AFTER_OOM if self.batches <= self._wary_until else _ROOM_FACTOR)
+        if trend.epochs_grown >= _EPOCHS_UNCLEARED:
+            # A metric that is never reset gives wrong values too, however small it is.
+            return sys.maxsize if is_metric(name) else max(safe, int(trend.rate * _LONGEST_RUN))
+        training, first = self._began[name]
+        to_come = _loop_length(self._model, training) - (self._counts[training] - first + 1)
+        return int(min(safe, _EPOCH_MARGIN * trend.rate * to_come)) if to_come >= 0 else safe
 
 
 class Growth:
@@ -154,8 +180,22 @@ class Growth:
         return max(rates, key=lambda named: named[1], default=None)
 
 
+def _loop_length(model: nn.Module, training: bool) -> float:
+    """Batches in an epoch of training or of evaluation under Lightning, or 0 where nobody says."""
+    trainer = trainer_of(model)
+    loops = ("training",) if training else ("val", "test", "predict")
+    lengths = (getattr(trainer, f"num_{loop}_batches", 0) for loop in loops)
+    return max(sum(length) if isinstance(length, list) else length for length in lengths)
+
+
 def _weigh(model: nn.Module, scale: Scale) -> dict[str, Weight]:
-    return {name: scale.weigh(value) for name, value in holders(model)}
+    """These are other people's objects, and one that refuses to be read must not end a healthy run."""
+    weights = {}
+    with suppress(Exception):
+        for name, value in holders(model):
+            with suppress(Exception):
+                weights[name] = scale.weigh(value)
+    return weights
 
 
 def _leak(name: str, trend: Trend) -> Leak:

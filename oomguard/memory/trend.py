@@ -9,6 +9,7 @@ from oomguard.memory.weighing import Weight
 
 _RISES_WITH_NEW_ITEMS = 3
 _RISES_OF_SIZE_ALONE = 6  # One tensor also grows when a longer batch comes by.
+_SUDDEN_ITEMS = 8
 _BEYOND_HIGH_WATER = 1.5
 
 
@@ -52,6 +53,12 @@ class Trend:
             # Between sparse samples, an item for each step is evidence too.
             return self.rises >= _RISES_WITH_NEW_ITEMS or _RISES_WITH_NEW_ITEMS <= age <= 2 * new_items
         return self.rises >= _RISES_OF_SIZE_ALONE and self.largest_rise <= self.grown / 2
+
+    @property
+    def sudden(self) -> bool:
+        """Whether it gained many items at once: a leak that began since the last sample looks like this."""
+        new_items, age = self.top.items - self.base.items, self.last_rise_at - self.since
+        return self.unexplained and min(new_items, age) >= _SUDDEN_ITEMS
 
     def after(self, weight: Weight, now: int) -> Trend:
         """This trend with one more sample, or a new one if the holder was cleared."""

@@ -157,7 +157,8 @@ def _inputs(node: Any) -> list[Any]:
 
 def _saved(node: Any) -> Iterator[Tensor]:
     """What a node keeps for backward. Read raw, since unpacking would rerun a checkpointed block."""
-    for name in _saved_names(type(node)):
+    kind: type = type(node)
+    for name in _saved_names(kind):
         try:
             saved = getattr(node, name)
             held = [item.data for item in (saved if isinstance(saved, tuple) else (saved,))]

@@ -19,8 +19,12 @@ _STATE_COPIES = {
     **dict.fromkeys(("Adam", "AdamW", "Adamax", "NAdam", "RAdam", "SparseAdam", "Adadelta", "Rprop"), 2),
     **dict.fromkeys(("RMSprop", "Adagrad", "ASGD", "Muon"), 1),
 }
-_OPTIONS_WITH_A_COPY = {"Adam": ("amsgrad",), "AdamW": ("amsgrad",), "SGD": ("momentum",)}
-_OPTIONS_WITH_A_COPY["RMSprop"] = ("momentum", "centered")
+_OPTIONS_WITH_A_COPY = {
+    "Adam": ["amsgrad"],
+    "AdamW": ["amsgrad"],
+    "SGD": ["momentum"],
+    "RMSprop": ["momentum", "centered"],
+}
 
 
 @dataclass(frozen=True)
