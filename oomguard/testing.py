@@ -10,7 +10,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-import psutil
 import torch
 
 from oomguard.memory.device import release
@@ -72,18 +71,20 @@ def _limit_mps(free: int, device: torch.device, undo: ExitStack) -> None:
 def _limit_cpu(free: int, device: torch.device, undo: ExitStack) -> None:
     if sys.platform != "linux":
         raise RuntimeError(f"memory_limit can limit a CPU only on Linux, and this is {sys.platform}.")
-    libc, process = ctypes.PyDLL(None), psutil.Process()  # A PyDLL keeps other Python threads waiting.
-    earlier, hard = process.rlimit(psutil.RLIMIT_DATA)
-    ceiling = sys.maxsize if earlier == psutil.RLIM_INFINITY else earlier
+    import resource  # Absent on Windows. Unlike psutil, it sets a limit without needing memory.
+
+    libc = ctypes.PyDLL(None)  # A PyDLL keeps other Python threads waiting.
+    earlier, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    ceiling = sys.maxsize if earlier == resource.RLIM_INFINITY else earlier
     if hasattr(libc, "mallopt"):  # musl has none, and maps large blocks anyway.
         _map_large_blocks(libc, undo)
     _start_lazy_parts()
     used = _data_size()
-    undo.callback(process.rlimit, psutil.RLIMIT_DATA, (earlier, hard))
-    process.rlimit(psutil.RLIMIT_DATA, (min(used, ceiling), hard))
+    undo.callback(resource.setrlimit, resource.RLIMIT_DATA, (earlier, hard))
+    resource.setrlimit(resource.RLIMIT_DATA, (min(used, ceiling), hard))
     _check_enforced()
     _fill_holes(libc, undo)
-    process.rlimit(psutil.RLIMIT_DATA, (min(used + free, ceiling), hard))
+    resource.setrlimit(resource.RLIMIT_DATA, (min(used + free, ceiling), hard))
 
 
 def _map_large_blocks(libc: ctypes.CDLL, undo: ExitStack) -> None:

@@ -81,7 +81,7 @@ def _explain(evidence: _Evidence) -> tuple[Cause, list[str]]:
         _, cause, lines = max(thieves, key=lambda thief: thief[0])
         return cause, lines
     if situation.error is None or classify(situation.error) is Kind.AMBIGUOUS:
-        return "unknown", ["Cause: unknown. No error shows for certain that memory ran out."]
+        return _not_surely_memory(situation.error)
     if _model_fills_the_device(evidence):
         return _model_too_large(evidence)
     if situation.fitted_before:
@@ -90,6 +90,16 @@ def _explain(evidence: _Evidence) -> tuple[Cause, list[str]]:
             "other process or fragmentation was seen to take its room."
         ]
     return _sample_too_large(evidence)
+
+
+def _not_surely_memory(error: BaseException | None) -> tuple[Cause, list[str]]:
+    lines = ["Cause: unknown. No error shows for certain that memory ran out."]
+    if "could not create a primitive" in str(error):
+        lines.append(
+            "Once oneDNN has lacked the memory to compile a kernel, it compiles no more on that thread. "
+            "Set torch.backends.mkldnn.enabled = False to do without it."
+        )
+    return "unknown", lines
 
 
 def _facts(evidence: _Evidence) -> str:

@@ -123,6 +123,7 @@ def test_a_batch_that_fitted_before_is_not_blamed(device):
         (cuda_oom(processes={5: 79.8}), "sample_too_large", "cache 102.4 MiB"),
         (cuda_oom(allocated=70, own=71, processes={7: 8}), "sample_too_large", "pid 7: 8.0 GiB"),
         (RuntimeError("cuDNN error: CUDNN_STATUS_NOT_SUPPORTED"), "unknown", "weights 1.0 MiB"),
+        (RuntimeError("could not create a primitive"), "unknown", "mkldnn.enabled = False"),
         (None, "unknown", "weights 1.0 MiB"),
     ],
 )

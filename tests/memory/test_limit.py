@@ -66,6 +66,14 @@ def room_in_nested_limits():
     return [*rooms, mib_that_fit()]
 
 
+def room_after_using_every_byte():
+    held = []
+    with pytest.raises(MemoryError), memory_limit(0, "cpu"):
+        while len(held) < 2**16:
+            held.append(bytearray(2**14))
+    return mib_that_fit()
+
+
 def cause_of_failure(width, tokens):
     model = nn.Sequential(*(nn.Linear(width, width) for _ in range(8)))
     optimizer = torch.optim.AdamW(model.parameters())
@@ -92,6 +100,11 @@ def test_the_room_is_what_was_asked_for_whatever_malloc_has_kept(in_child):
 @linux_only
 def test_limits_nest_and_are_lifted(in_child):
     assert in_child(room_in_nested_limits) == pytest.approx([16, 64, 64, 64, 1024], abs=3)
+
+
+@linux_only
+def test_a_limit_is_lifted_with_no_memory_left(in_child):
+    assert in_child(room_after_using_every_byte) == 1024
 
 
 @linux_only
