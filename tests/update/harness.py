@@ -59,6 +59,13 @@ class Run:
             self.step()
         return self
 
+    def skip_to(self, step):
+        """Unguarded, which is quicker."""
+        self.guarded = False
+        self.train(step)
+        self.guarded = True
+        return self
+
     def contents(self):
         return [self.weights, self.optimizer.state_dict(), self.scaler and self.scaler.state_dict()]
 
@@ -78,7 +85,7 @@ def refuse_each_allocation(make_run, step, smallest=1):
     """Every run must end, one step after the given one, bit for bit as without a guard."""
     expected = make_run(guarded=False).train(step + 2).snapshot()
     for allocation in range(10_000):
-        run = make_run().train(step)
+        run = make_run().skip_to(step)
         run.prepare()
         failures = tinydevice.failures()
         tinydevice.set_smallest(smallest)
@@ -104,7 +111,7 @@ def lower_the_capacity(make_run, step, stride=160):
     expected = reference.snapshot()
     outcomes = []
     for room in [*range(needed + stride, 0, -stride), 0]:
-        run = make_run().train(step)
+        run = make_run().skip_to(step)
         run.prepare()
         outcome = step_with_room(run, room)
         after = run.snapshot()  # Even torn, everything can be read.

@@ -25,11 +25,11 @@ class Operators(TorchDispatchMode):
         self._handle = handle
 
     def __torch_dispatch__(
-        self, func: OpOverload, types: Sequence[type], args: tuple[Any, ...] = (), kwargs: Kwargs = None
+        self, func: OpOverload, types: Sequence[Any], args: tuple[Any, ...] = (), kwargs: Kwargs = None
     ) -> Any:
         if FakeTensor in types:  # DTensor, working out the shape of a result.
             return func(*args, **(kwargs or {}))
-        if any(kind is not Tensor for kind in types):
+        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             # A DTensor comes back as local operators and collectives, each of which can be retried alone.
             return NotImplemented
         return self._handle(Call(func, traits_of(func), args, kwargs or {}))
@@ -46,7 +46,7 @@ class Functions(TorchFunctionMode):
         self, func: Any, types: Sequence[type], args: tuple[Any, ...] = (), kwargs: Kwargs = None
     ) -> Any:
         name = getattr(func, "__name__", "")
-        if name == "__get__":  # Such as `.grad` and `.shape`, which read no data.
+        if name in ("__get__", "__set__"):  # Such as `.grad` and `.shape`, which touch no data.
             return func(*args)
         operands = [argument for argument in args if isinstance(argument, Tensor)]
         return self._handle(name, operands, partial(func, *args, **(kwargs or {})))

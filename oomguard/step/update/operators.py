@@ -11,6 +11,7 @@ from torch import Tensor, UntypedStorage
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+_aten = torch.ops.aten
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 
@@ -42,7 +43,9 @@ class Traits(NamedTuple):
     written: list[tuple[int, str]]  # The position and name of each argument that it writes to.
     over_lists: bool
     returns: bool
-    allocates: bool  # Its results are new storages, and not views or arguments.
+    allocates: (
+        bool  # Its results are new storages, not views or arguments. `torch.tensor` ends in lift_fresh.
+    )
     collective: bool
     repeatable: bool  # Running it twice changes nothing.
 
@@ -57,7 +60,7 @@ def traits_of(operator: OpOverload) -> Traits:
         over_lists=operator.name().startswith(("aten::_foreach_", "aten::_fused_", "aten::_amp_foreach_"))
         and any(isinstance(argument.type, torch.ListType) for argument in arguments),
         returns=bool(results),
-        allocates=not any(result.alias_info for result in results),
+        allocates=not any(result.alias_info for result in results) or operator is _aten.lift_fresh.default,
         collective=collective,
         repeatable=not (written or collective or torch.Tag.nondeterministic_seeded in operator.tags),
     )
@@ -85,9 +88,13 @@ class Call(NamedTuple):
         )
 
     def may_fail_midway(self) -> bool:
-        """Writing to a list allocates for each tensor that is sparse, or on a CPU, which casts in a copy."""
+        """Whether a write to a list allocates as it goes: for sparse tensors, or to cast on a CPU."""
         if not self.traits.written:
             return False
+        if self.operator is _aten._foreach_add_.List:  # Common, and takes no number to cast.
+            return any(
+                one.dtype != other.dtype or other.is_sparse for one, other in zip(*self.args, strict=True)
+            )
         return self.targets()[0].is_cpu or any(tensor.is_sparse for tensor in tensors_in(self.args))
 
     def unrolled(self) -> Iterator[Call]:

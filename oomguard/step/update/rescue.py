@@ -87,6 +87,7 @@ class Rescue:
         return result
 
     def _enter_modes(self) -> None:
+        self._modes.enter_context(torch.compiler.set_stance("force_eager"))  # Or operators would be hidden.
         self._modes.enter_context(Functions(self._on_function))
         self._modes.enter_context(Operators(self._on_operator))
 
@@ -123,6 +124,8 @@ class Rescue:
 
     def _before_write(self, call: Call) -> None:
         for target in call.targets():
+            if not self._undo.possible:
+                return
             if target.layout is not torch.strided:
                 self._undo.possible = False
             elif target.untyped_storage() not in self._shelf.made:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor
+from torch._compile import _disable_dynamo  # Unlike the public one, it imports Dynamo only when called.
 from torch.optim import Optimizer
 
 from oomguard.memory.recognise import is_oom
@@ -31,6 +32,7 @@ class Runner:
             return action()
         return self._run(Rescue(optimizers, undo, self._report, self._wait), action)
 
+    @_disable_dynamo  # Compiled, the writes would not be counted one by one.
     def bare_first(
         self, action: Callable[[], T], writes: Sequence[Tensor], optimizers: Sequence[Optimizer], undo: Undo
     ) -> T:
@@ -60,6 +62,7 @@ class Runner:
         finally:
             self._rescue = rescue
 
+    @_disable_dynamo
     def _run(self, rescue: Rescue, action: Callable[[], T]) -> T:
         self._rescue = rescue
         try:

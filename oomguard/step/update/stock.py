@@ -16,8 +16,8 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from oomguard.patching import patched
 from oomguard.step.update.operators import PLAIN_TYPES
 
-# These meet the terms in `replay.py`, and treat each parameter by itself. Adadelta and Rprop overwrite
-# state that a later write depends on; Adafactor, Muon, SparseAdam and LBFGS fail the terms too.
+# These meet the terms in `replay.py` wherever they allocate, and treat each parameter by itself. In the
+# others, such as Adadelta and Rprop, a later write depends on a value that an earlier one overwrote.
 _REPLAYABLE = frozenset(
     {optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam}
     | {optim.RMSprop, optim.Adagrad, optim.ASGD}

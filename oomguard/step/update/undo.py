@@ -43,12 +43,13 @@ class FirstStepUndo(Undo):
         super().__init__()
         changing: list[dict[Any, Any]] = [vars(optimizer), *optimizer.param_groups]
         changing += [optimizer.state, *optimizer.state.values()]
+        changing += [value for value in vars(optimizer).values() if isinstance(value, dict)]
         self._dicts = [(current, dict(current)) for current in changing]
         self._originals: WeakKeyDictionary[UntypedStorage, Tensor] = WeakKeyDictionary()
         self._copied_bytes = 0
 
     def before_write(self, storage: UntypedStorage, short_of_memory: bool) -> None:
-        if not self.possible or storage in self._originals:
+        if storage in self._originals:
             return
         self._copied_bytes += storage.nbytes()
         if short_of_memory or self._copied_bytes <= PRECAUTION_BYTES:

@@ -1,0 +1,234 @@
+"""Hooks, closures, errors, waiting and what a shortage costs."""
+
+import warnings
+from functools import partial
+
+import pytest
+import torch
+from torch import optim
+
+from oomguard.errors import CannotRecover, OutOfRemedies
+from oomguard.step.update import Updates, stepping, undo
+from tests.update import runs
+from tests.update.harness import Run, lower_the_capacity, refuse_each_allocation, step_with_room
+
+FOREACH_ADAMW = partial(optim.AdamW, foreach=True)
+
+
+class Hooked(Run):
+    def __init__(self, make_optimizer, guarded=True):
+        super().__init__(make_optimizer, guarded)
+        self.calls = []
+        self.average = torch.zeros_like(self.weights[0])
+        self.optimizer.register_step_pre_hook(lambda *_: self.calls.append("before"))
+        self.optimizer.register_step_post_hook(self.after)
+
+    def after(self, *_):
+        self.calls.append("after")
+        self.average.mul_(0.5).add_(self.weights[0].detach() * 0.5)
+
+    def contents(self):
+        return [*super().contents(), self.calls, self.average]
+
+
+class Wrapped(Run):
+    """Somebody's own wrapper around `step`, with work on both sides of it."""
+
+    def __init__(self, make_optimizer, guarded=True):
+        super().__init__(make_optimizer, guarded)
+        step = self.optimizer.step
+
+        def wrapper():
+            self.weights[0].data.mul_(0.9)
+            step()
+            self.weights[1].data.mul_(0.9)
+
+        self.optimizer.step = wrapper
+
+
+class TwoPasses(optim.SGD):
+    """As SAM does: the gradient at a nearby point."""
+
+    @torch.no_grad()
+    def step(self, closure):
+        closure()
+        weights = self.param_groups[0]["params"]
+        shifts = [weight.grad * 0.05 for weight in weights]
+        torch._foreach_add_(weights, shifts)
+        loss = closure()
+        torch._foreach_sub_(weights, shifts)
+        super().step()
+        return loss
+
+
+class Manyfold(Run):
+    shapes = ((16, 16),) * 12
+
+
+@pytest.mark.parametrize("step", [0, 1])
+@pytest.mark.parametrize(
+    "make_run",
+    [partial(Hooked, FOREACH_ADAMW), partial(Wrapped, FOREACH_ADAMW), partial(runs.WithClosure, TwoPasses)],
+    ids=["hooks", "wrapper", "two passes"],
+)
+def test_other_peoples_code_runs_once(device, make_run, step):
+    assert refuse_each_allocation(make_run, step) > 0
+
+
+@pytest.mark.parametrize("optimizer", [optim.AdamW, optim.LBFGS])
+@pytest.mark.parametrize(
+    "error", [OutOfRemedies("no"), torch.OutOfMemoryError("raw"), KeyError("bug")], ids=repr
+)
+def test_what_the_closure_raises_passes_through(optimizer, error):
+    run, calls = Run(optimizer), []
+
+    def closure():
+        calls.append(1)
+        raise error
+
+    with pytest.raises(type(error)) as caught, run.updates.protecting(run.optimizer):
+        run.optimizer.step(closure)
+    assert (caught.value, calls, run.ooms) == (error, [1], 0)
+    assert torch._C._len_torch_dispatch_stack() == torch._C._len_torch_function_stack() == 0
+
+
+def test_another_error_passes_through_with_everything_back(device):
+    run = Run(optim.AdamW).train(1)
+    before = run.snapshot()
+
+    def action():
+        torch.ones(100, dtype=torch.float64)
+        raise KeyError("bug")
+
+    with device.free(0), pytest.raises(KeyError):
+        run.updates.run(action, [run.optimizer])
+    assert (run.ooms, run.snapshot()) == (1, before)
+
+
+@pytest.mark.parametrize("writes_first", [False, True])
+def test_an_action_that_cannot_fit_says_whether_it_wrote(device, writes_first):
+    run = Run(optim.AdamW).train(1)
+
+    def action():
+        if writes_first:
+            run.weights[0].data.zero_()
+        torch.ones(100_000)
+
+    with device.free(0), pytest.raises(CannotRecover) as caught:
+        run.updates.run(action, [run.optimizer])
+    assert caught.value.torn == writes_first
+    assert all(weight.untyped_storage().nbytes() == weight.nbytes for weight in run.weights)
+
+
+def test_an_action_cannot_hide_that_it_did_not_fit(device):
+    def action():
+        try:
+            return torch.ones(100_000)
+        except RuntimeError:
+            return None
+
+    with device.free(0), pytest.raises(CannotRecover):
+        Updates(lambda error: None).run(action)
+
+
+def test_a_large_first_step_is_not_copied_and_says_so(device, monkeypatch):
+    monkeypatch.setattr(undo, "PRECAUTION_BYTES", 0)
+    outcomes = lower_the_capacity(partial(Run, partial(optim.SGD, momentum=0.9)), step=0)
+    assert "torn" in outcomes  # The first weight was written before memory ran out.
+    assert outcomes[-1] == "undone"
+
+
+def test_memory_that_comes_back_is_waited_for(device):
+    def wait():
+        device.set_capacity(None)
+        return True
+
+    run = Run(optim.AdamW)
+    run.updates = Updates(run.count_oom, wait)
+    run.prepare()
+    assert step_with_room(run, 0) == "recovered"
+    assert run.snapshot() == Run(optim.AdamW, guarded=False).train(1).snapshot()
+
+
+def test_waiting_in_vain_ends(device):
+    run = Run(optim.AdamW)
+    run.updates = Updates(run.count_oom, wait=lambda: True)
+    run.prepare()
+    assert step_with_room(run, 0) == "undone"
+
+
+def test_temporaries_that_never_fit_together_seldom_fail(device, monkeypatch):
+    monkeypatch.setattr(stepping, "LEAN_STEPS", 9)
+    run = Manyfold(FOREACH_ADAMW).train(1)
+    with device.free(3 * run.weights[0].nbytes):
+        run.train(20)
+    assert run.ooms == 2
+    assert run.snapshot() == Manyfold(FOREACH_ADAMW, guarded=False).train(21).snapshot()
+
+
+def test_steps_go_on_when_no_temporary_ever_fits(device):
+    run = Manyfold(FOREACH_ADAMW).train(1)
+    for _ in range(4):
+        run.prepare()
+        assert step_with_room(run, 0) == "recovered"
+    assert run.snapshot() == Manyfold(FOREACH_ADAMW, guarded=False).train(5).snapshot()
+
+
+def test_a_flat_buffer_never_moves(device):
+    run = runs.FlatBuffers(optim.AdamW).train(1)
+    addresses = [tensor.data_ptr() for weight in run.weights for tensor in (weight, weight.grad)]
+    sizes = []
+
+    def wait():
+        sizes.extend(t.untyped_storage().nbytes() for weight in run.weights for t in (weight, weight.grad))
+        return False
+
+    with device.free(0), pytest.raises(CannotRecover):
+        Updates(run.count_oom, wait).run(lambda: torch.ones(100_000), [run.optimizer])
+    assert sizes and all(sizes)
+    assert addresses == [tensor.data_ptr() for weight in run.weights for tensor in (weight, weight.grad)]
+
+
+def test_reading_past_the_dispatcher_finds_the_data(device):
+    run = Run(optim.AdamW).train(1)
+    average = run.optimizer.state[run.weights[0]]["exp_avg"]
+    expected = average.tolist()
+
+    def action():
+        torch.ones(100, dtype=torch.float64)
+        return average.tolist()
+
+    with device.free(0):
+        assert run.updates.run(action, [run.optimizer]) == expected
+    assert run.ooms == 1
+
+
+@pytest.mark.parametrize("replayable", [False, True])
+def test_gradients_are_added_once(device, replayable):
+    for allocation in range(2):
+        sums = [torch.ones(8, dtype=torch.bfloat16) for _ in range(3)]
+        add, ooms = partial(torch._foreach_add_, sums, [torch.ones(8)] * 3), []
+        updates = Updates(lambda error, ooms=ooms: ooms.append(1))
+        device.fail_in(2 + allocation)
+        updates.run_replayable(add, sums) if replayable else updates.run(add)
+        assert (ooms, [total.tolist() for total in sums]) == ([1], [[2.0] * 8] * 3)
+
+
+def test_compiled_code_in_an_action_runs(device):
+    halve = torch.compile(lambda tensor: tensor.mul_(0.5), backend="eager", fullgraph=True)
+    tensor = halve(torch.full((8,), 4.0))
+    Updates(lambda error: None).run(lambda: halve(tensor))
+    assert halve(tensor).tolist() == [0.5] * 8
+
+
+def test_a_healthy_stock_step_runs_bare_and_leaves_no_patch(monkeypatch):
+    run = runs.ScaledAndClipped(optim.AdamW)
+    scheduler = optim.lr_scheduler.StepLR(run.optimizer, 1)
+    run.train(1)
+    before = vars(run.optimizer)["step"], set(vars(run.scaler))
+    monkeypatch.setattr("oomguard.step.update.runner.Rescue", None)
+    with warnings.catch_warnings(), run.updates.protecting(run.optimizer, run.scaler):
+        warnings.simplefilter("error")
+        run.train(2)
+        scheduler.step()
+    assert (vars(run.optimizer)["step"], set(vars(run.scaler))) == before
