@@ -37,5 +37,5 @@ def _supported(device: torch.device) -> bool:
     if device.type == "xpu":
         return torch.xpu.is_bf16_supported(including_emulation=False)
     if device.type == "mps":
-        return torch.backends.mps.is_macos_or_newer(14, 0)
+        return bool(torch.backends.mps.is_macos_or_newer(14, 0))
     return device.type == "cpu"

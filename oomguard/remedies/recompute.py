@@ -30,7 +30,7 @@ class Call:
         self._sample: list[Tensor] | None = None
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._snapshot = snapshot = Snapshot((args, tuple(kwargs.items())), self._block.modules())
+        self._snapshot = snapshot = Snapshot((args, tuple(kwargs.items())), self._block)
         tensors = snapshot.take_tensors()
         self._needs_grad = [tensor.requires_grad for tensor in tensors]
         self._first_run = lambda: self._watch(tensors, snapshot.first_owned, args, kwargs)

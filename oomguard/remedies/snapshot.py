@@ -17,6 +17,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from oomguard.remedies.blocks import Block
+from oomguard.remedies.reach import shared_containers, within_reach_of
+
 DEEPEST = 8  # An encoder-decoder's key-value cache is 6 deep.
 LONGEST = 4096  # Anything longer is a table, and is taken to be constant.
 _PLAIN = frozenset({type(None), bool, int, float, str})
@@ -24,6 +27,7 @@ _PLAIN = frozenset({type(None), bool, int, float, str})
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"_parameters", "_buffers"}
 
 _Container = dict[Any, Any] | list[Any] | deque[Any]
+_Contents = dict[Any, Any] | list[Any]
 
 
 class _Slot(int):
@@ -33,15 +37,15 @@ class _Slot(int):
 class Snapshot:
     """The contents of every container that the arguments and the modules reach, and of random generators."""
 
-    def __init__(self, arguments: tuple[Any, ...], modules: Iterable[nn.Module]) -> None:
+    def __init__(self, arguments: tuple[Any, ...], block: Block) -> None:
         self._tensors: list[torch.Tensor] = []
         self._seen: dict[int, Any] = {}
-        self._containers: list[tuple[_Container, list[Any]]] = []
+        self._containers: list[tuple[_Container, _Contents]] = []
         self._generators = [(get, put, get()) for get, put in _global_generators()]
         self._arguments = self._record(arguments, 0, into_objects=True)
         self.first_owned = len(self._tensors)  # From here on, the tensors are the modules' own.
-        for module in modules:
-            self._record_module(module)
+        for module in block.modules():
+            self._record_module(module, root_hooks_run=block.span is not None)
 
     def take_tensors(self) -> list[torch.Tensor]:
         """Hand over the tensors that were found, other than parameters. `restored` wants them back."""
@@ -55,7 +59,7 @@ class Snapshot:
         states_now = [(put, get()) for get, put, _ in self._generators]
         try:
             for container, contents in self._containers:
-                _fill(container, [_with_tensors(item, tensors) for item in contents])
+                _fill(container, _mapped(contents, lambda item: _with_tensors(item, tensors)))
             for _, put, state in self._generators:
                 put(state)
             yield _with_tensors(self._arguments, tensors)
@@ -65,14 +69,30 @@ class Snapshot:
             for put, state in states_now:
                 put(state)
 
-    def _record_module(self, root: nn.Module) -> None:
+    def _record_module(self, root: nn.Module, root_hooks_run: bool) -> None:
         for module in root.modules():
-            attributes = vars(module)
-            contents = [
-                (name, value if name in _BOOKKEEPING else self._record(value, 1, into_objects=False))
-                for name, value in attributes.items()
-            ]
-            self._containers.append((attributes, contents))
+            self._record_attributes(module)
+            for container in shared_containers(type(module)):  # Such as a registry of auxiliary losses.
+                self._record(container, 1, into_objects=False)
+            if module is not root or root_hooks_run:
+                for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+                    self._record_hook(hook)
+
+    def _record_hook(self, hook: object) -> None:
+        for value in within_reach_of(hook):  # Such as a list of features to distil.
+            self._record(value, 1, into_objects=False)
+            if _is_object(value) or isinstance(value, nn.Module) or value is hook:
+                self._record_attributes(value)
+
+    def _record_attributes(self, owner: object) -> None:
+        attributes = getattr(owner, "__dict__", None)
+        if not isinstance(attributes, dict) or id(attributes) in self._seen:
+            return
+        self._seen[id(attributes)] = attributes
+        contents = attributes.copy()
+        for name in [name for name in attributes if name not in _BOOKKEEPING]:
+            contents[name] = self._record(contents[name], 1, into_objects=False)
+        self._containers.append((attributes, contents))
 
     def _record(self, value: Any, depth: int, into_objects: bool) -> Any:
         """Returns `value` with slots for its tensors. A module's other objects may be the whole trainer."""
@@ -92,19 +112,11 @@ class Snapshot:
         elif isinstance(value, torch.Generator):
             self._generators.append((value.get_state, value.set_state, value.get_state()))
         elif isinstance(value, dict | list | deque):
-            self._record_container(value, depth, into_objects)
-        elif into_objects and hasattr(value, "__dict__") and not _is_code(value):
+            if len(value) <= LONGEST:
+                contents = _mapped(value, lambda item: self._record(item, depth + 1, into_objects))
+                self._containers.append((value, contents))
+        elif into_objects and _is_object(value):
             self._record(vars(value), depth, into_objects)
-
-    def _record_container(self, container: _Container, depth: int, into_objects: bool) -> None:
-        if len(container) > LONGEST:
-            return
-        contents: list[Any]
-        if isinstance(container, dict):
-            contents = [(key, self._record(item, depth + 1, into_objects)) for key, item in container.items()]
-        else:
-            contents = [self._record(item, depth + 1, into_objects) for item in container]
-        self._containers.append((container, contents))
 
 
 def _global_generators() -> Iterator[tuple[Callable[[], Any], Callable[[Any], object]]]:
@@ -114,8 +126,13 @@ def _global_generators() -> Iterator[tuple[Callable[[], Any], Callable[[Any], ob
         yield numpy_random.get_state, numpy_random.set_state
 
 
-def _is_code(value: object) -> bool:
-    return callable(value) or isinstance(value, ModuleType)
+def _is_object(value: object) -> bool:
+    """Whether it is data with attributes, and not code."""
+    return (
+        hasattr(value, "__dict__")
+        and not callable(value)
+        and not isinstance(value, ModuleType | torch.Tensor)
+    )
 
 
 def _like(original: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
@@ -133,17 +150,23 @@ def _with_tensors(value: Any, tensors: list[torch.Tensor]) -> Any:
     return value
 
 
-def _contents(container: _Container) -> list[Any]:
-    return list(container.items() if isinstance(container, dict) else container)
+def _mapped(container: _Container, change: Callable[[Any], Any]) -> _Contents:
+    if isinstance(container, dict):
+        return {key: change(item) for key, item in container.items()}
+    return [*map(change, container)]
 
 
-def _fill(container: _Container, contents: list[Any]) -> None:
+def _contents(container: _Container) -> _Contents:
+    return dict(container) if isinstance(container, dict) else list(container)
+
+
+def _fill(container: _Container, contents: _Contents) -> None:
     if not isinstance(container, dict):
         container.clear()
         container.extend(contents)
         return
     # Never emptied on the way: it may be the attributes of a module that another thread reads.
-    for key in container.keys() - {key for key, _ in contents}:
+    for key in container.keys() - contents:
         del container[key]
-    for key, value in contents:  # Transformers' outputs refuse `update`.
-        container[key] = value
+    for key in contents:  # Transformers' outputs refuse `update`.
+        container[key] = contents[key]

@@ -1,6 +1,7 @@
 """A checkpointed run is the unguarded run, whatever the blocks do."""
 
 import copy
+import functools
 import gc
 import pickle
 import random
@@ -196,6 +197,54 @@ def test_blocks_that_change_their_arguments():
     assert_unchanged(DenseNet().double(), on_random(6, 4))
 
 
+AUXILIARY = []
+
+
+class Balancing(Layer):
+    def before(self, x):
+        AUXILIARY.append(x.square().mean())
+        return x
+
+
+def test_losses_collected_in_a_global_list():
+    def loss_of(model):
+        loss = on_random(6, 4)(model) + sum(AUXILIARY)
+        AUXILIARY.clear()
+        return loss
+
+    assert_unchanged(stack_of(Balancing), loss_of)
+
+
+class Distilling(nn.Module):
+    def __init__(self, style):
+        super().__init__()
+        self.body, self.features = stack_of(Dropping), []
+        hooks = {
+            "method": self.collect,
+            "closure": lambda module, args, output: self.features.append(output.square().mean()),
+            "partial": functools.partial(Distilling.collect, self),
+        }
+        for block in self.body[1:]:
+            block.first.register_forward_hook(hooks[style])
+
+    def collect(self, module, args, output):
+        self.features.append(output.square().mean())
+
+    def forward(self, x):
+        output = self.body(x) + sum(self.features)
+        self.features.clear()
+        return output
+
+
+@pytest.mark.parametrize("style", ["method", "closure", "partial"])
+def test_features_collected_by_hooks(style):
+    def result(plan):
+        torch.manual_seed(0)
+        return train(Distilling(style), on_random(6, 4), plan)
+
+    torch.testing.assert_close(result(EVERY_BLOCK), result(Plan((1,))), rtol=0, atol=1e-12)
+
+
 def test_outputs_kept_in_arguments_do_not_leak(device):
     model, x = DenseNet(), torch.randn(64, 4)
     remedies = Remedies(model, Options(), training=True)
@@ -230,6 +279,14 @@ def on_tokens(model):
     return model(input_ids=tokens, attention_mask=mask, labels=tokens, use_cache=True).loss
 
 
+def test_a_loss_on_transformers_attentions():
+    def loss_of(model):
+        output = model(torch.randint(1, 30, (2, 6)), output_attentions=True, output_hidden_states=True)
+        return sum(tensor.square().mean() for tensor in (*output.attentions, *output.hidden_states))
+
+    assert_unchanged(language_model("llama", attn_implementation="eager"), loss_of)
+
+
 @pytest.mark.parametrize("name", ["gpt2", "llama", "t5"])
 def test_transformers_with_their_cache_on(name):
     model = language_model(name)
@@ -238,6 +295,7 @@ def test_transformers_with_their_cache_on(name):
     assert_unchanged(model, on_tokens)
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")  # Its newer name is not in every supported version.
 def test_transformers_that_checkpoint_already():
     model = language_model("gpt2")
     model.gradient_checkpointing_enable()

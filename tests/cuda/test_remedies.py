@@ -1,0 +1,34 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from oomguard.options import Options
+from oomguard.remedies import Load, Plan, Remedies
+
+pytestmark = pytest.mark.cuda
+
+
+def test_checkpointing_keeps_dropout_masks_and_statistics():
+    blocks = (nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(0.3)) for _ in range(6))
+    model = nn.Sequential(*blocks).double().cuda()
+
+    def result(plan):
+        trained = copy.deepcopy(model)
+        torch.manual_seed(1)
+        with Remedies(trained, Options(), training=True).applied(plan):
+            trained(torch.randn(16, 8, dtype=torch.float64, device="cuda")).square().mean().backward()
+        return [weight.grad for weight in trained.parameters()], trained.state_dict()
+
+    torch.testing.assert_close(result(Plan((16,), blocks=100)), result(Plan((16,))))
+
+
+def test_sizing_reads_the_real_allocator():
+    remedies, load = Remedies(nn.Linear(1, 1).cuda(), Options(), training=True), Load(32, 320)
+    remedies.device = torch.device("cuda")
+    for _ in range(64):
+        while (plan := remedies.plan(load)).sizes[0] > 11:
+            assert remedies.failed(load, plan)
+        remedies.succeeded(load, plan)
+    assert plan.sizes == (11, 11, 10)
