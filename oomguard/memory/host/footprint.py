@@ -30,7 +30,7 @@ class Footprint:
 
     def estimate(self) -> int:
         if time.monotonic() >= self._due:
-            self._false_alarms = 0
+            self._false_alarms = max(self._false_alarms - 1, 0)
             return self.measure()
         resident = resident_bytes()
         estimate = self._measured + resident - self._resident
