@@ -33,9 +33,9 @@ def can_autocast(device: torch.device, mixed_precision: bool) -> bool:
 def _supported(device: torch.device) -> bool:
     if device.type == "cuda":
         with torch.cuda.device(device):
-            return torch.cuda.is_bf16_supported(including_emulation=False)
+            return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     if device.type == "xpu":
         return torch.xpu.is_bf16_supported(including_emulation=False)
     if device.type == "mps":
-        return bool(torch.backends.mps.is_macos_or_newer(14, 0))
+        return torch.backends.mps.is_macos_or_newer(14, 0)
     return device.type == "cpu"
