@@ -1,0 +1,48 @@
+"""An OOM, kept without the memory that it was about."""
+
+from __future__ import annotations
+
+import os
+import traceback
+from dataclasses import dataclass
+
+import torch
+
+from oomguard.memory.recognise import amounts
+
+_LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
+
+
+@dataclass(frozen=True)
+class Failure:
+    error: BaseException
+    step: int
+    phase: str
+    training: bool
+    batch: str
+    # The line of the model that asked for the memory.
+    origin: str
+
+    @classmethod
+    def of(cls, error: BaseException, step: int, phase: str, training: bool, batch: str = "") -> Failure:
+        """Takes the traceback off `error`: its frames hold every tensor of the failed attempt."""
+        lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+        outside = [f"{file}:{line}" for file, line in lines if not file.startswith(_LIBRARIES)]
+        _drop_tracebacks(error)
+        return cls(error, step, phase, training, batch, outside[-1] if outside else "")
+
+    def describe(self) -> str:
+        phase = self.phase if self.training else "evaluation"
+        details = "; ".join(filter(None, (self.batch and f"batch of {self.batch}", amounts(self.error))))
+        return f"out of memory in {phase} at step {self.step}" + (f" ({details})" if details else "")
+
+
+def _drop_tracebacks(error: BaseException) -> None:
+    pending: list[object] = [error]
+    seen = set()
+    while pending:
+        link = pending.pop()
+        if isinstance(link, BaseException) and id(link) not in seen:
+            seen.add(id(link))
+            link.__traceback__ = None
+            pending += [link.__cause__, link.__context__, getattr(link, "inner_exception", None)]

@@ -1,0 +1,199 @@
+"""The record of a run: counts, a bounded history, and the lines that the user sees."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from oomguard.log import logger
+from oomguard.reporting.failure import Failure
+
+MAX_EVENTS = 1000
+# When the history is this long, every second point is dropped and points are taken half as often.
+MAX_POINTS = 1024
+MAX_WARNINGS = 50
+
+
+@dataclass
+class Stats:
+    """Attributes:
+    ooms: Out-of-memory errors caught, those of attempts to grow back included.
+    micro_batch_size: The largest part of the last training batch. None before the first.
+    remedies: Those that the last training batch ran with, or the last batch if none was trained on.
+    skipped_batches: Batches dropped under `on_failure="skip"`.
+    exact: False once anything has changed the result.
+    """
+
+    ooms: int = 0
+    micro_batch_size: int | None = None
+    remedies: tuple[str, ...] = ()
+    skipped_batches: int = 0
+    exact: bool = True
+
+
+class Event(NamedTuple):
+    step: int
+    kind: str  # "oom", "skipped", or the name of a remedy that came into use.
+
+
+class Point(NamedTuple):
+    step: int
+    memory: int
+    micro_batch_size: int
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.stats = Stats()
+        self.prefix = "oomguard: "
+        self.events: deque[Event] = deque(maxlen=MAX_EVENTS)
+        self.points: list[Point] = []
+        self.ooms_by_phase: Counter[str] = Counter()
+        self.batches_by_remedy: Counter[str] = Counter()
+        self.batches = 0
+        self.seconds_lost = 0.0
+        self.smallest_split: int | None = None
+        self.inexact: dict[str, None] = {}  # Reasons, in order.
+        self.unchecked = False
+        self.skips_in_a_row = 0
+        # Counts the changes that are worth telling other ranks and trackers about.
+        self.revision = 0
+        self._warned: set[str] = set()
+        self._stride = 1
+
+    def batch_done(
+        self,
+        step: int,
+        training: bool,
+        sizes: Sequence[int],
+        remedies: tuple[str, ...],
+        memory: Callable[[], int],
+    ) -> None:
+        stats = self.stats
+        self.skips_in_a_row = 0
+        if not training and stats.micro_batch_size is not None:
+            return
+        for remedy in remedies:
+            self.batches_by_remedy[remedy] += 1
+            if remedy not in stats.remedies:
+                self.events.append(Event(step, remedy))
+        stats.remedies = remedies
+        if len(sizes) > 1:
+            self.smallest_split = min(sizes[0], self.smallest_split or sizes[0])
+        if training:
+            stats.micro_batch_size = sizes[0]
+        if self.batches % self._stride == 0:
+            self.points.append(Point(step, memory(), sizes[0]))
+            if len(self.points) >= MAX_POINTS:
+                self.points, self._stride = self.points[::2], 2 * self._stride
+        self.batches += 1
+
+    def oom(self, failure: Failure, seconds: float) -> None:
+        self.stats.ooms += 1
+        self.ooms_by_phase[failure.phase if failure.training else "evaluation"] += 1
+        self.seconds_lost += seconds
+        self.events.append(Event(failure.step, "oom"))
+        self.revision += 1
+        logger.debug(f"{self.prefix}an attempt failed in {failure.phase} at step {failure.step}.")
+
+    def recovered(
+        self, failure: Failure, sizes: Sequence[int], blocks: int, bf16: bool, changed: bool, unchecked: bool
+    ) -> None:
+        how = describe_attempt(sizes, blocks, bf16) if len(sizes) > 1 or blocks or bf16 else "again"
+        result = "update" if failure.training else "result"
+        verdict = (
+            "No sample was lost."
+            if changed or unchecked
+            else f"The {result} is unchanged and no sample was lost."
+        )
+        self._warn(f"{failure.describe()}. Running it {how}. {verdict}")
+
+    def update_recovered(self, failure: Failure) -> None:
+        self._warn_once(
+            "update",
+            f"{failure.describe()}. Finished it with some tensors moved aside. The update is unchanged, and "
+            "was applied once. Later OOMs of this kind are counted, and not logged.",
+        )
+
+    def skipped(self, failure: Failure) -> None:
+        self.stats.skipped_batches += 1
+        self.skips_in_a_row += 1
+        self.events.append(Event(failure.step, "skipped"))
+        if failure.training:
+            self._mark_inexact("training batches were skipped")
+        self._warn(f'{failure.describe()}. Nothing made it fit, so it is skipped (on_failure="skip").')
+
+    def split_changes_result(self, why: str) -> None:
+        self._mark_inexact(f"splitting changed the result, because {why}")
+        self._warn_once(
+            why, f"splitting the batch changes the result, because {why} With strict=True this stops the run."
+        )
+
+    def split_is_unchecked(self) -> None:
+        self.unchecked = True
+
+    def bf16_is_on(self) -> None:
+        self._mark_inexact("bf16 autocast was turned on")
+        self._warn_once("bf16", "bf16 autocast is on for the rest of the run. It changes the numbers.")
+
+    def doubt(self, message: str) -> None:
+        self._warn_once(message, message)
+
+    def failed_while_split(self, sizes: Sequence[int]) -> None:
+        self._warn(
+            f"the step raised an error while its batch ran {describe_attempt(sizes, 0, False)}. If it counts "
+            "on a fixed batch size, take the size from the batch instead."
+        )
+
+    def figures(self) -> dict[str, int]:
+        """What goes to a framework's loggers."""
+        size = (
+            {}
+            if self.stats.micro_batch_size is None
+            else {"oomguard/micro_batch_size": self.stats.micro_batch_size}
+        )
+        return {"oomguard/ooms": self.stats.ooms, **size}
+
+    def state_dict(self) -> dict[str, Any]:
+        stats = self.stats
+        return {
+            "ooms": stats.ooms,
+            "micro_batch_size": stats.micro_batch_size,
+            "remedies": list(stats.remedies),
+            "skipped_batches": stats.skipped_batches,
+            "inexact": list(self.inexact),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        stats = self.stats
+        stats.ooms, stats.skipped_batches = state["ooms"], state["skipped_batches"]
+        stats.micro_batch_size, stats.remedies = state["micro_batch_size"], tuple(state["remedies"])
+        self.inexact = dict.fromkeys(state["inexact"])
+        stats.exact = not self.inexact
+
+    def _mark_inexact(self, reason: str) -> None:
+        self.stats.exact = False
+        if reason not in self.inexact and len(self.inexact) < MAX_WARNINGS:
+            self.inexact[reason] = None
+            self.revision += 1
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned and len(self._warned) < MAX_WARNINGS:
+            self._warned.add(topic)
+            self._warn(message)
+
+    def _warn(self, message: str) -> None:
+        logger.warning(self.prefix + message)
+
+
+def describe_attempt(sizes: Sequence[int], blocks: int, bf16: bool) -> str:
+    """For example "as 2 x 11 + 10 with 3 blocks checkpointed"."""
+    groups = (f"{count} x {size}" if count > 1 else str(size) for size, count in Counter(sizes).items())
+    words = [f"as {' + '.join(groups)}" if len(sizes) > 1 else "whole"]
+    if blocks:
+        words.append(f"with activation checkpointing in {blocks} block{'s' * (blocks > 1)}")
+    if bf16:
+        words.append("in bf16")
+    return " ".join(words)

@@ -1,0 +1,64 @@
+"""A short summary of a run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from oomguard.reporting.journal import Journal
+
+_REMEDY_NAMES = {"split": "split", "checkpointing": "checkpointed", "bf16": "in bf16"}
+
+
+def report(journal: Journal, other_ranks: Mapping[int, str]) -> str:
+    lines = [journal.prefix + summary(journal)]
+    lines += [f"Rank {rank}: {text}" for rank, text in sorted(other_ranks.items())]
+    return "\n".join(lines)
+
+
+def summary(journal: Journal) -> str:
+    return "\n  ".join(
+        filter(None, (_what_happened(journal), _cost(journal), _result(journal), _advice(journal)))
+    )
+
+
+def _what_happened(journal: Journal) -> str:
+    ooms = journal.stats.ooms
+    phases = ", ".join(f"{count} in {phase}" for phase, count in journal.ooms_by_phase.most_common())
+    if earlier := ooms - journal.ooms_by_phase.total():
+        phases = ", ".join(filter(None, (phases, f"{earlier} before the checkpoint")))
+    return f"{ooms} OOM{'s' * (ooms != 1)} caught ({phases})." if ooms else "no OOM was caught."
+
+
+def _cost(journal: Journal) -> str:
+    costs = [f"{journal.seconds_lost:.2f} s in failed attempts"] if journal.ooms_by_phase else []
+    for remedy, count in journal.batches_by_remedy.items():
+        costs.append(f"{count} of {journal.batches} batches {_REMEDY_NAMES[remedy]}")
+    if journal.stats.skipped_batches:
+        costs.append(f"{journal.stats.skipped_batches} skipped")
+    return f"Cost: {'; '.join(costs)}." if costs else ""
+
+
+def _result(journal: Journal) -> str:
+    if journal.inexact:
+        return f"Result: not exact: {'; '.join(reason.rstrip('.') for reason in journal.inexact)}."
+    if journal.unchecked:
+        return (
+            "Result: exact if the loss is a sum or a mean over independent samples. For some batches the "
+            "guard could not check that."
+        )
+    return "Result: exact."
+
+
+def _advice(journal: Journal) -> str:
+    settings = []
+    if journal.smallest_split is not None:
+        settings.append(f"set micro_batch_size={journal.smallest_split}")
+    if journal.batches_by_remedy["checkpointing"]:
+        settings.append("turn on the model's own activation checkpointing")
+    if journal.batches_by_remedy["bf16"]:
+        settings.append("train in bf16 mixed precision from the start")
+    if journal.ooms_by_phase["optimizer step"]:
+        settings.append("give the optimizer fused=True or foreach=False, which need fewer temporaries")
+    if journal.ooms_by_phase["evaluation"] and not settings:
+        settings.append("use a smaller evaluation batch")
+    return f"To avoid it next time: {'; '.join(settings)}." if settings and journal.stats.ooms else ""
