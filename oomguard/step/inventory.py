@@ -1,0 +1,87 @@
+"""What a model consists of, at a price that every step can pay."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from operator import methodcaller
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.optim import Optimizer
+
+_values = methodcaller("values")
+
+
+class Inventory:
+    """Walking `model.modules()` costs a step several percent, so it is done only after a change."""
+
+    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        self.model = model
+        self.optimizers = list(optimizers)
+        self.has_tensors = True
+        self._survey()
+
+    def refresh(self) -> None:
+        if self._list_children() != self._children:
+            self._survey()
+
+    def parameters(self) -> list[Tensor]:
+        """The model's parameters, and whatever else the optimizers train. Each once."""
+        groups = (group["params"] for optimizer in self.optimizers for group in optimizer.param_groups)
+        found: list[Any] = [
+            *chain.from_iterable(map(_values, self._parameters)),
+            *chain.from_iterable(groups),
+        ]
+        unique = dict(zip(map(id, found), found, strict=True))
+        unique.pop(id(None), None)
+        return list(unique.values())
+
+    def training_batch_norms(self) -> list[nn.Module]:
+        """The layers that normalise a sample by the other samples of its batch."""
+        return [norm for norm in self._batch_norms if norm.training or norm.running_mean is None]
+
+    def describe_batch_norm(self, norm: nn.Module) -> str:
+        return (
+            f"BatchNorm (the {type(norm).__name__} layer {self._names.get(norm, '')!r}) is in training mode, "
+            "and takes its statistics from each micro-batch instead of the whole batch. Put it in eval "
+            "mode, or use GroupNorm or LayerNorm."
+        )
+
+    def device(self) -> torch.device:
+        """Where the model's first tensor is."""
+        tables = chain(self._parameters, (module._buffers for module in self.modules))
+        found = (tensor for table in tables for tensor in table.values() if tensor is not None)
+        first = next(found, None)
+        self.has_tensors = first is not None
+        return torch.device("cpu") if first is None else first.device
+
+    def name_of(self, thing: object) -> str:
+        """For messages only: this walks the model."""
+        model = self.model
+        named: Iterable[tuple[str, object]] = chain(
+            model.named_modules(), model.named_parameters(), model.named_buffers()
+        )
+        name = next((name for name, candidate in named if candidate is thing), None)
+        if name is None and isinstance(thing, Tensor):
+            return f"a tensor of shape {tuple(thing.shape)}"
+        return f"`{name or type(thing).__name__}`"
+
+    def _survey(self) -> None:
+        self._names = {module: name for name, module in self.model.named_modules()}
+        self.modules = list(self._names)
+        self._submodules = [module._modules for module in self.modules]
+        self._children = self._list_children()
+        self._parameters = [module._parameters for module in self.modules]
+        self._batch_norms = [module for module in self.modules if isinstance(module, _BatchNorm)]
+        self.metrics = [module for module in self.modules if is_metric(module)]
+
+    def _list_children(self) -> list[Any]:
+        return list(chain.from_iterable(map(_values, self._submodules)))
+
+
+def is_metric(thing: object) -> bool:
+    return isinstance(thing, getattr(sys.modules.get("torchmetrics"), "Metric", ()))

@@ -1,0 +1,20 @@
+"""A schedule for checks that are too dear for every batch."""
+
+from __future__ import annotations
+
+
+class Occasionally:
+    """Is due on the first call, then at intervals that grow fourfold up to `LONGEST_GAP` calls."""
+
+    LONGEST_GAP = 256
+
+    def __init__(self) -> None:
+        self._gap = 1
+        self._left = 0
+
+    def due(self) -> bool:
+        self._left -= 1
+        if self._left > 0:
+            return False
+        self._left, self._gap = self._gap, min(4 * self._gap, self.LONGEST_GAP)
+        return True

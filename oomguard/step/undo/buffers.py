@@ -1,0 +1,103 @@
+"""Restore the buffers that a failed attempt changed: BatchNorm's statistics, a codebook, a queue."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import UninitializedBuffer
+
+from oomguard.errors import CannotRecover
+from oomguard.memory.parking import host_copy
+from oomguard.step.inventory import Inventory
+
+# Buffers up to this size are copied before every batch. Larger ones mostly never change (masks,
+# position tables, quantised weights), and are copied only once they have been seen to.
+SMALL_BYTES = 64 * 1024
+
+Slot = tuple[Any, str]  # A module's table of buffers, and a name in it.
+
+
+class Buffers:
+    """Holds the buffers' values from before the current batch. For one thread at a time."""
+
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory = inventory
+        self._tables: list[tuple[Any, dict[str, Any]]] = []
+        self._identities: list[int] | None = None
+        self._copied: list[Tensor] = []
+        self._copies: list[Tensor] = []
+        self._constant: list[tuple[Tensor, int]] = []
+        # Large buffers on their first batch, which shows whether they change.
+        self._on_trial: list[tuple[Tensor, Tensor]] = []
+        self._changes: dict[tuple[int, str], bool] = {}
+
+    @torch.no_grad()
+    def save(self, modules: Sequence[nn.Module]) -> None:
+        self._tables = [(m._buffers, dict(m._buffers.items())) for m in modules if m._buffers]
+        identities = [id(buffer) for _, table in self._tables for buffer in table.values()]
+        if identities != self._identities or self._on_trial or self._changed_constant() is not None:
+            self._identities = None
+            self._sort()
+            self._identities = identities
+        if self._copied:
+            torch._foreach_copy_(self._copies, self._copied)
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        changed = self._changed_constant()
+        if changed is not None:
+            raise CannotRecover(
+                f"The step changed the large buffer {self._inventory.name_of(changed)} for the first time, "
+                "so there is no copy to go back to. Set `micro_batch_size` so that no attempt fails."
+            )
+        for table, saved in self._tables:
+            for name, buffer in saved.items():
+                table[name] = buffer
+        for buffer, copy in (*zip(self._copied, self._copies, strict=True), *self._on_trial):
+            buffer.data.copy_(copy)  # Not a change that autograd should count.
+
+    def current(self) -> list[Tensor]:
+        """The buffers that may have changed since `save`."""
+        constant = {id(buffer) for buffer, _ in self._constant}
+        buffers = (table[name] for table, saved in self._tables for name in saved)
+        return [buffer for buffer in buffers if _is_plain(buffer) and id(buffer) not in constant]
+
+    def _sort(self) -> None:
+        changed = {id(buffer) for buffer, version in self._constant if buffer._version != version}
+        tried = {id(buffer): _differs(buffer, copy) for buffer, copy in self._on_trial}
+        copied, constant, on_trial = [], [], []
+        for table, saved in self._tables:
+            for name, buffer in saved.items():
+                if not _is_plain(buffer):
+                    continue
+                slot = (id(table), name)
+                if id(buffer) in changed or id(buffer) in tried:
+                    self._changes[slot] = tried.get(id(buffer), True)
+                if buffer.nbytes <= SMALL_BYTES or self._changes.get(slot):
+                    copied.append(buffer)
+                elif slot in self._changes:
+                    constant.append((buffer, buffer._version))
+                else:
+                    self._changes[slot] = False
+                    on_trial.append((buffer, host_copy(buffer)))
+        self._copied, self._constant, self._on_trial = [], constant, on_trial
+        with torch.inference_mode(False):
+            self._copies = [torch.empty_like(buffer) for buffer in copied]
+        self._copied = copied
+
+    def _changed_constant(self) -> Tensor | None:
+        return next((buffer for buffer, version in self._constant if buffer._version != version), None)
+
+
+def _is_plain(buffer: Tensor | None) -> bool:
+    """Whether it can be copied and written back. One made in inference mode is a cache."""
+    if buffer is None or isinstance(buffer, UninitializedBuffer) or buffer.layout != torch.strided:
+        return False
+    return not buffer.is_inference() and 0 not in buffer.stride()
+
+
+def _differs(buffer: Tensor, copy: Tensor) -> bool:
+    return buffer.shape != copy.shape or not torch.equal(host_copy(buffer), copy)

@@ -1,0 +1,129 @@
+"""Notice a step that does what no retry can take back, before it does it twice."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import UninitializedParameter
+
+from oomguard.errors import CannotRecover
+from oomguard.step.inventory import Inventory
+
+_SAMPLED_VALUES = 32
+
+
+class SideEffects:
+    """Watches the passes of an attempt that repeats or splits a batch.
+
+    With `thorough`, also looks for what leaves no mark on version counters. That walks the graph and
+    reads weights, so it is not for every batch.
+    """
+
+    def __init__(self, inventory: Inventory, parameters: Sequence[Tensor], thorough: bool) -> None:
+        self._inventory = inventory
+        self._thorough = thorough
+        # An embedding with `max_norm` rescales its rows in place, which is the same done twice.
+        embeddings = (m for m in inventory.modules if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+        rescaled = {id(embedding.weight) for embedding in embeddings if embedding.max_norm is not None}
+        self._known = set(map(id, parameters))
+        self._parameters = [
+            p for p in parameters if id(p) not in rescaled and not isinstance(p, UninitializedParameter)
+        ]
+
+    @contextmanager
+    def forward(self) -> Iterator[None]:
+        gradients, weights = self._mark_gradients(), self._mark_weights()
+        yield
+        if (parameter := self._first_change(gradients, self._mark_gradients())) is not None:
+            raise CannotRecover(
+                f"The step itself changed the gradient of {parameter}, by calling `backward()` or "
+                "`zero_grad()`, and would do so again on each retry. Return the loss and leave both to the "
+                "loop; use `torch.autograd.grad` for a gradient that the step needs."
+            )
+        if (parameter := self._first_change(weights, self._mark_weights())) is not None:
+            raise CannotRecover(
+                f"The step changes the weights of {parameter} (a moving average, say), and has now done so "
+                "more than once for this batch. Move that update out of the step, next to the optimizer's.",
+                torn=True,
+            )
+
+    @contextmanager
+    def backward(self, loss: Tensor) -> Iterator[None]:
+        if not self._thorough:
+            yield
+            return
+        leaves = list(leaves_of([loss.grad_fn]))
+        self._refuse_strangers(leaves)
+        weights = self._mark_weights()
+        yield
+        ours = [leaf for leaf in leaves if id(leaf) in self._known]
+        stepped = self._first_change(weights, self._mark_weights()) is not None
+        if stepped or (ours and all(leaf.grad is None for leaf in ours)):
+            raise hooks_took_gradients(torn=stepped)
+
+    def _refuse_strangers(self, leaves: Sequence[Tensor]) -> None:
+        # A leaf that the step has just made has no gradient yet. One that outlives the step collects them.
+        for leaf in leaves:
+            if id(leaf) not in self._known and leaf.grad is not None:
+                raise CannotRecover(
+                    f"The loss depends on a trainable tensor of shape {tuple(leaf.shape)} that is in neither "
+                    "the model nor the optimizer, so the guard cannot take back its gradient. Make it part "
+                    "of the model (`nn.ModuleList([first, second])` joins two), or freeze it."
+                )
+
+    def _mark_gradients(self) -> list[object]:
+        return [None if (g := p.grad) is None else (id(g), g._version) for p in self._parameters]
+
+    def _mark_weights(self) -> list[object]:
+        if self._thorough:
+            return [(p._version, _sample(p)) for p in self._parameters]
+        return [p._version for p in self._parameters]
+
+    def _first_change(self, before: list[object], after: list[object]) -> str | None:
+        if before == after:
+            return None
+        changed = next(p for p, a, b in zip(self._parameters, before, after, strict=True) if a != b)
+        return self._inventory.name_of(changed)
+
+
+def hooks_took_gradients(torn: bool) -> CannotRecover:
+    return CannotRecover(
+        "A gradient hook acts on the gradients during the backward pass (an optimizer that steps there, or "
+        "a hook that moves them away), and what it did cannot be taken back. Do that work after the "
+        "backward pass, or set `micro_batch_size` so that no attempt fails.",
+        torn=torn,
+    )
+
+
+def leaves_of(nodes: Sequence[Any]) -> Iterator[Tensor]:
+    pending = [node for node in nodes if node is not None]
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        if type(node).__name__ == "AccumulateGrad":
+            yield node.variable
+        for child, _ in node.next_functions:
+            if child is not None and child not in seen:
+                seen.add(child)
+                pending.append(child)
+
+
+def sampled(tensor: Tensor, count: int) -> Tensor:
+    """About `count` values from all over this rank's share of a tensor, without a copy of it."""
+    tensor = tensor.detach()
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    if tensor.is_sparse:
+        return tensor.coalesce().values().flatten()
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True))
+    return tensor.flatten()[:: tensor.numel() // count | 1]
+
+
+def _sample(weights: Tensor) -> str:
+    """As text, in which NaN equals NaN. Writes through `.data` show only in the values."""
+    plain = type(weights) in (Tensor, nn.Parameter) and weights.layout == torch.strided
+    return str(sampled(weights, _SAMPLED_VALUES).tolist()) if plain else ""
