@@ -46,6 +46,10 @@ class CannotRecover(Exception):
         self.torn = torn
 
 
+class Restart(Exception):
+    """Start the batch again with no new remedy: the attempt has learned something that it needed."""
+
+
 def append_line(error: BaseException, line: str) -> None:
     """Add a line to the error's message, where `str(error)` shows it."""
     first, *rest = error.args or ("",)

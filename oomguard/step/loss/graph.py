@@ -1,0 +1,286 @@
+"""Read a loss's terms and their denominators off the top of its autograd graph.
+
+A loss is a linear combination of terms, each a reduction of many values to one. The graph has saved
+what each was divided by, so nothing has to be guessed from the batch.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Node = Any  # Autograd nodes have no common type with their `_saved_*` attributes.
+
+# A penalty summed over every parameter of a large model takes a few thousand.
+MAX_NODES = 20_000
+# How far under a reduction to look for a division, as in `(losses * mask / mask.sum()).sum()`.
+_ELEMENTWISE_DEPTH = 3
+_UNCHANGED = {
+    *("Alias", "Clone", "ToCopy", "Expand", "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"),
+    "_DDPSink",
+}
+_REDUCTIONS = {"Sum", "Nansum", "Mean"}
+_MEAN_REDUCTION = 1
+
+# The signatures of a step that returned None, and of one that returned a constant.
+NO_LOSS = ("no loss",)
+NO_GRAPH = ("no graph",)
+
+
+@dataclass(frozen=True)
+class Factor:
+    """A number that a term is divided by. `kind` is "mean", "divisor" or "multiplier" (inverted)."""
+
+    kind: str
+    value: float
+
+
+@dataclass(frozen=True)
+class Term:
+    factors: tuple[Factor, ...]
+    # The term is `coefficient * result`. The result is known only if the forward pass was recorded.
+    coefficient: float
+    result: float | None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The numbers of one micro-batch's loss, with no hold on its graph."""
+
+    rows: int
+    loss: float
+    terms: tuple[Term, ...]
+    # Losses that were built in the same way have the same signature, and terms that match up.
+    signature: tuple[str, ...]
+
+    @property
+    def compiled(self) -> bool:
+        return "CompiledFunction" in self.signature
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether the loss is what a micro-batch without targets gives."""
+        return self.loss == 0 or math.isnan(self.loss)
+
+    def undivided(self) -> Reading:
+        """The loss as one term, for when the terms of different micro-batches do not match up."""
+        return Reading(self.rows, self.loss, (Term((), 1.0, self.loss),), ())
+
+
+class Results(TorchDispatchMode):
+    """Records the scalars of a forward pass, which the graph does not keep."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.of: dict[object, float] = {}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Inputs, because an output has no node yet, and `loss += term` will overwrite it.
+        for argument in args:
+            for item in argument if isinstance(argument, list | tuple) else (argument,):
+                if isinstance(item, Tensor) and item.requires_grad and item.numel() == 1:
+                    self.note(item)
+        return op(*args, **(kwargs or {}))
+
+    def note(self, scalar: Tensor) -> None:
+        if not scalar.is_complex():
+            key = id(scalar) if scalar.grad_fn is None else (scalar.grad_fn, scalar.output_nr)
+            self.of[key] = scalar.item()
+
+
+@dataclass
+class _Branch:
+    """A path from the loss down to the input `index` of `parent`."""
+
+    parent: Node
+    index: int
+    coefficient: float = 1.0
+    factors: tuple[Factor, ...] = ()
+    # The nodes at the end of the path, through which this term's gradient flows.
+    nodes: list[Node] = field(default_factory=list)
+
+    @property
+    def node(self) -> Node:
+        return self.parent.next_functions[self.index][0]
+
+
+class LossGraph:
+    """The terms of one micro-batch's loss. `top` is the loss, and the place to start backward."""
+
+    def __init__(self, loss: Tensor | None, rows: int, results: Results | None = None) -> None:
+        self.top = torch.zeros(()) if loss is None else loss.clone()
+        self._names: list[str] = []
+        # A Python number that the graph has saved cannot be read through a dispatch mode.
+        with torch._C._DisableTorchDispatch():
+            self._branches = self._find_terms() if self.top.grad_fn else []
+        if results is not None and loss is not None:
+            results.note(loss)
+        terms = tuple(Term(b.factors, b.coefficient, _result(b, results)) for b in self._branches)
+        signature = NO_LOSS if loss is None else tuple(self._names) or NO_GRAPH
+        self.reading = Reading(rows, self.top.item(), terms, signature)
+
+    @contextmanager
+    def weighted(self, weights: Sequence[float]) -> Iterator[Tensor]:
+        """Yield what to call backward on. Takes one weight for each term, or one for them all."""
+        uniform = len(set(weights)) == 1
+        each = [weights[0]] * len(self._branches) if uniform else weights
+        edges = {(b.parent, b.index): (b, weight) for b, weight in zip(self._branches, each, strict=True)}
+        with ExitStack() as hooks:
+            for branch, weight in edges.values():
+                if weight == 0:
+                    # An empty mean is 0/0, and multiplying its gradient by 0 would keep the NaN.
+                    hooks.enter_context(branch.parent.register_hook(partial(_scale, branch.index, 0)))
+                    for node in branch.nodes:
+                        hooks.enter_context(node.register_hook(_silence))
+                elif not uniform:
+                    hooks.enter_context(branch.parent.register_hook(partial(_scale, branch.index, weight)))
+            yield self.top * weights[0] if uniform else self.top
+
+    def _find_terms(self) -> list[_Branch]:
+        terms, pending = [], [_Branch(self.top.grad_fn, 0)]
+        while pending:
+            branch = pending.pop()
+            below = _linear_inputs(branch) if len(self._names) < MAX_NODES else None
+            if below is None:
+                self._read_term(branch)
+                terms.append(branch)
+            else:
+                self._names.append(_kind(branch.node))
+                pending.extend(reversed(below))
+        return terms
+
+    def _read_term(self, branch: _Branch) -> None:
+        """Collect the denominators inside a term, which may be any function of scalars."""
+        pending = [branch.node]
+        seen: set[Node] = set()
+        while pending and len(seen) < MAX_NODES:
+            node = pending.pop()
+            if node in seen:
+                continue
+            seen.add(node)
+            self._names.append(_kind(node))
+            branch.nodes.append(node)
+            branch.factors += _own_factors(node)
+            if _reduces(node):
+                for division in _divisions_under(node):
+                    branch.nodes.append(division)
+                    branch.factors += _own_factors(division)
+                    self._names.append("elementwise division")
+            elif _kind(node) != "CompiledFunction":
+                pending.extend(child for _, child, shape in _inputs(node) if math.prod(shape) == 1)
+
+
+def uncompiled() -> AbstractContextManager[object]:
+    """A compiled loss is one opaque node. Run as it was written, it shows its terms."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+def _kind(node: Node) -> str:
+    return str(node.name()).rpartition("::")[2].partition("Backward")[0]
+
+
+def _inputs(node: Node) -> list[tuple[int, Node, Sequence[int]]]:
+    """The position, node and shape of each input that needs a gradient."""
+    edges = enumerate(node.next_functions)
+    return [(i, child, child._input_metadata[n].shape) for i, (child, n) in edges if child is not None]
+
+
+def _reduces(node: Node) -> bool:
+    return _kind(node) in _REDUCTIONS or hasattr(node, "_saved_reduction")
+
+
+def _linear_inputs(branch: _Branch) -> list[_Branch] | None:
+    """The branches that this one is a linear combination of, or None if it is a term."""
+    node, kind, inputs = branch.node, _kind(branch.node), _inputs(branch.node)
+
+    def via(parent: Node, index: int, scale: float = 1.0, factors: tuple[Factor, ...] = ()) -> _Branch:
+        return _Branch(parent, index, branch.coefficient * scale, branch.factors + factors)
+
+    if kind in _REDUCTIONS:
+        _, child, shape = inputs[0]
+        if len(shape) == 0:
+            return [via(node, 0)]
+        if _kind(child) == "Stack" and math.prod(shape) == len(child.next_functions):
+            scale = 1 / math.prod(shape) if kind == "Mean" else 1.0
+            return [via(child, index, scale) for index, _, _ in _inputs(child)]
+        return None
+    if kind == "_DDPSink":
+        return [via(node, branch.parent.next_functions[branch.index][1])]
+    if not inputs or any(math.prod(shape) != 1 for _, _, shape in inputs):
+        return None
+    if kind in _UNCHANGED or kind == "Neg":
+        return [via(node, 0, -1.0 if kind == "Neg" else 1.0)]
+    if kind in ("Add", "Sub", "Rsub"):
+        alpha = float(node._saved_alpha)
+        scales = {"Add": (1.0, alpha), "Sub": (1.0, -alpha), "Rsub": (-alpha, 1.0)}[kind]
+        return [via(node, index, scales[index]) for index, _, _ in inputs]
+    factors = _own_factors(node) if kind in ("Mul", "Div") else ()
+    return [via(node, inputs[0][0], _inverse(factors[0].value), factors)] if factors else None
+
+
+def _own_factors(node: Node) -> tuple[Factor, ...]:
+    kind, positions = _kind(node), [index for index, _, _ in _inputs(node)]
+    if kind == "Div" and positions == [0]:
+        return (Factor("divisor", float(node._saved_other)),)
+    if kind == "Mul" and len(positions) == 1:
+        other = node._saved_other if positions == [0] else node._saved_self
+        return (Factor("multiplier", _inverse(float(other))),)
+    if kind == "Mean" or getattr(node, "_saved_reduction", None) == _MEAN_REDUCTION:
+        count = _target_weight(node) if kind.startswith("NllLoss") else math.prod(_inputs(node)[0][2])
+        return (Factor("mean", float(count)),)
+    return ()
+
+
+def _target_weight(node: Node) -> float:
+    total = node._saved_total_weight
+    if total.element_size() >= 4:
+        return float(total)
+    # Half precision rounds the saved total (301 reads as 300), so count again.
+    ignored = (node._saved_ignore_index + 2**63) % 2**64 - 2**63  # It is saved unsigned.
+    targets = node._saved_target
+    targets = targets[targets != ignored]
+    weights = node._saved_weight
+    return float(targets.numel() if weights is None else weights.float()[targets].sum())
+
+
+def _divisions_under(reduction: Node) -> Iterator[Node]:
+    node = reduction
+    for _ in range(_ELEMENTWISE_DEPTH):
+        inputs = _inputs(node)
+        if len(inputs) != 1 or _kind(node := inputs[0][1]) not in ("Mul", "Div"):
+            return
+        if _kind(node) == "Div" and [index for index, _, _ in _inputs(node)] == [0]:
+            divisor = node._saved_other
+            if not isinstance(divisor, Tensor) or divisor.ndim == 0:
+                yield node
+
+
+def _result(branch: _Branch, results: Results | None) -> float | None:
+    if results is None:
+        return None
+    edge = branch.parent.next_functions[branch.index]
+    return results.of.get(id(edge[0].variable) if _kind(edge[0]) == "AccumulateGrad" else edge)
+
+
+def _inverse(value: float) -> float:
+    return 1 / value if value else math.inf
+
+
+def _scale(index: int, weight: float, gradients: Sequence[Any], _: object) -> tuple[Any, ...]:
+    scaled = list(gradients)
+    if scaled[index] is not None:
+        scaled[index] = scaled[index] * weight if weight else torch.zeros_like(scaled[index])
+    return tuple(scaled)
+
+
+def _silence(gradients: Sequence[Any], _: object) -> tuple[Any, ...]:
+    return tuple(None if gradient is None else torch.zeros_like(gradient) for gradient in gradients)

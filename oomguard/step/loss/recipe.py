@@ -1,0 +1,119 @@
+"""The rules for all the terms of a loss, and the weights that they give a batch's parts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from oomguard.step.loss import rules
+from oomguard.step.loss.graph import Reading
+from oomguard.step.loss.rules import COUNT_TOLERANCE, Rule
+
+
+@dataclass(frozen=True)
+class Weights:
+    """For each part, one weight for each term, or a single one where they all agree."""
+
+    of_parts: list[list[float]]
+    # The whole batch's loss, where a weighted sum of the parts' losses would not give it.
+    loss: float | None = None
+
+    @property
+    def uniform(self) -> bool:
+        return self.loss is None
+
+    @classmethod
+    def plain(cls, weights: Sequence[float]) -> Weights:
+        return cls([[weight] for weight in weights])
+
+
+@dataclass(frozen=True)
+class Recipe:
+    # Empty if the loss is taken as one term, however it was built.
+    signature: tuple[str, ...]
+    rules: tuple[Rule, ...]
+    # Whether every rule was read from the graph and confirmed, so that there is no more to learn.
+    settled: bool = True
+
+    @classmethod
+    def presumed(cls, reading: Reading) -> Recipe:
+        presumed = tuple(rules.presume(reading, index) for index in range(len(reading.terms)))
+        if reading.signature and len(presumed) == 1 and presumed[0].kind == "undecided":
+            # A loss of one term is no regulariser. Without a visible sum, a mean is by far the likelier.
+            is_sum = reading.signature[-1] == "Sum" or "Loss" in reading.signature[-1]
+            presumed = (Rule("sum" if is_sum else "samples", presumed=True),)
+        return cls(reading.signature, presumed, settled=False)
+
+    @classmethod
+    def inferred(cls, whole: Reading, pieces: Sequence[Reading], tolerance: float) -> Recipe:
+        if any(piece.signature != whole.signature and not _is_blank(piece) for piece in pieces):
+            whole, pieces = whole.undivided(), [piece.undivided() for piece in pieces]
+        if not whole.terms or any(piece.signature != whole.signature for piece in pieces):
+            return cls.presumed(whole)
+        found = [rules.infer(whole, pieces, index, tolerance) for index in range(len(whole.terms))]
+        fallback = cls.presumed(whole).rules
+        # A mean that only the values showed may really be over something that these rows had equally.
+        settled = all(rule is not None and rule.kind != "samples" for rule in found)
+        # A term that is switched off may couple the samples once it is on.
+        settled = settled and all(term.coefficient for term in whole.terms)
+        return cls(whole.signature, tuple(a or b for a, b in zip(found, fallback, strict=True)), settled)
+
+    @property
+    def is_sum(self) -> bool:
+        return all(rule.kind == "sum" for rule in self.rules)
+
+    @property
+    def may_be_uniform(self) -> bool:
+        """Whether one weight for each part could do, which needs no counting pass."""
+        return self.is_sum or all(rule.kind in ("count", "samples") for rule in self.rules)
+
+    def covers(self, reading: Reading) -> bool:
+        return not self.signature or reading.signature == self.signature or _is_blank(reading)
+
+    def count(self, reading: Reading) -> float:
+        """What the part adds to the denominator of the first term."""
+        if not self.signature:
+            return reading.rows
+        return self.rules[0].count(reading, 0) if reading.signature == self.signature else 0.0
+
+    def needs_results(self, reading: Reading) -> bool:
+        """Whether only the terms' own values can tell an empty term from one with a single target."""
+        if len(self.rules) == 1 or reading.signature != self.signature:
+            return False
+        return any(rule.may_be_clamped(reading, index) for index, rule in enumerate(self.rules))
+
+    def is_a_guess(self, parts: Sequence[Reading]) -> bool:
+        filled = [part for part in parts if part.signature == self.signature]
+        return any(rule.is_a_guess(filled, index) for index, rule in enumerate(self.rules))
+
+    def weights(self, parts: Sequence[Reading]) -> Weights:
+        if not self.signature:
+            return Weights.plain(self.rules[0].weights([part.undivided() for part in parts], 0))
+        filled = [part for part in parts if part.signature == self.signature]
+        if not filled or not self.rules:
+            return Weights.plain([0.0] * len(parts))
+        by_term = [rule.weights(filled, index) for index, rule in enumerate(self.rules)]
+        by_part = iter([list(weights) for weights in zip(*by_term, strict=True)])
+        table = [next(by_part) if part.signature == self.signature else [0.0] for part in parts]
+        if all(math.isclose(w, row[0], rel_tol=COUNT_TOLERANCE) for row in table for w in row):
+            return Weights.plain([row[0] for row in table])
+        return Weights(table, _whole_loss(filled, by_term))
+
+
+def _is_blank(reading: Reading) -> bool:
+    """Whether this may be a step's early `return 0 * outputs.sum()` for a part with no targets."""
+    return reading.loss == 0
+
+
+def _whole_loss(parts: Sequence[Reading], by_term: Sequence[Sequence[float]]) -> float:
+    terms = sum(
+        weight * rules.value(part, index)
+        for index, weights in enumerate(by_term)
+        for weight, part in zip(weights, parts, strict=True)
+        if weight
+    )
+    # What needs no gradient is not in the graph: the 1 of `1 - dice`, say.
+    rests = [(p.rows, p.loss - sum(rules.value(p, i) for i in range(len(by_term)))) for p in parts]
+    rests = [(rows, rest) for rows, rest in rests if math.isfinite(rest)]
+    return terms + sum(rows * rest for rows, rest in rests) / max(sum(rows for rows, _ in rests), 1)

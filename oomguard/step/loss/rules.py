@@ -1,0 +1,159 @@
+"""How one term of a loss adds up over micro-batches, and how to find that out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from oomguard.step.loss.graph import Reading
+
+# Denominators often carry an epsilon. One above this share of the count is not taken for one.
+_LARGEST_EPSILON = 1e-3
+# Counts may have been summed in float32.
+COUNT_TOLERANCE = 1e-6
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How to weight a term.
+
+    - "count": a mean over the product of the term's `factors`.
+    - "samples": a mean over samples, or a regulariser; any weights that add up to 1 suit that.
+    - "sum": a sum over samples.
+    - "undecided": a sum, unless it is the same in every micro-batch.
+    """
+
+    kind: Literal["count", "samples", "sum", "undecided"]
+    factors: tuple[int, ...] = ()
+    # Divisors that may be a count clamped to 1, as in `mask.sum().clamp(min=1)`.
+    clamped: tuple[int, ...] = ()
+    # Whether those were seen to be the number of rows, so that 1 is a true count for one row.
+    counts_rows: bool = False
+    epsilon: float = 0.0
+    # Taken from the look of the graph alone.
+    presumed: bool = False
+
+    def count(self, reading: Reading, index: int) -> float:
+        """What this micro-batch adds to the denominator of term `index`."""
+        if self.kind != "count":
+            return reading.rows
+        term = reading.terms[index]
+        result = reading.loss if term.result is None else term.result
+        if result == 0 and self.may_be_clamped(reading, index):
+            return 0.0
+        return math.prod(term.factors[position].value for position in self.factors)
+
+    def may_be_clamped(self, reading: Reading, index: int) -> bool:
+        if self.counts_rows and reading.rows == 1:
+            return False
+        return any(reading.terms[index].factors[position].value == 1 for position in self.clamped)
+
+    def is_a_guess(self, parts: Sequence[Reading], index: int) -> bool:
+        """Whether these parts leave it open if the term is a mean or a sum."""
+        if not self.presumed or not any(part.terms[index].result != 0 and part.loss for part in parts):
+            return False
+        if self.kind != "count":
+            return self.kind == "samples"
+        # The same divisor in every part may be a count, or a constant that scales a sum.
+        counts = {self.count(part, index) for part in parts}
+        return bool(self.clamped) and len(counts) == 1 and counts != {1} and counts != {parts[0].rows}
+
+    def weights(self, parts: Sequence[Reading], index: int) -> list[float]:
+        if self.kind == "undecided":
+            same = len({part.terms[index].result for part in parts}) == 1
+            return Rule("samples" if same else "sum").weights(parts, index)
+        if self.kind == "sum":
+            return [1.0] * len(parts)
+        return shares([self.count(part, index) for part in parts], self.epsilon)
+
+
+def shares(counts: Sequence[float], epsilon: float = 0.0) -> list[float]:
+    """Each count over the whole batch's, which has the epsilon once and not once for each part."""
+    total = sum(counts) - epsilon * (sum(count != 0 for count in counts) - 1)
+    return [count / total if count and total else 0.0 for count in counts]
+
+
+def value(reading: Reading, index: int) -> float:
+    """What term `index` adds to the loss."""
+    term = reading.terms[index]
+    return math.nan if term.result is None else term.coefficient * term.result
+
+
+def presume(reading: Reading, index: int) -> Rule:
+    """The rule that the graph suggests by itself, for when no trial could tell."""
+    factors = reading.terms[index].factors
+    dividing = tuple(i for i, factor in enumerate(factors) if factor.kind != "multiplier")
+    if not dividing:
+        return Rule("undecided")
+    clamped = tuple(i for i in dividing if factors[i].kind == "divisor")
+    has_mean = len(clamped) < len(dividing)
+    return Rule("count", dividing, () if has_mean else clamped, presumed=True)
+
+
+def infer(whole: Reading, pieces: Sequence[Reading], index: int, tolerance: float) -> Rule | None:
+    """The rule by which the pieces' terms give their union's. None if these rows cannot tell.
+
+    If no rule does, this is the closest, and the gradients will show that it is not exact.
+    """
+    if _says_nothing(whole, index):
+        return None
+    counted = list(filter(None, (_counted(whole, pieces, index, f) for f in _choices(whole, pieces, index))))
+    if not counted and any(_may_be_clamped_and_empty(piece, index) for piece in pieces):
+        return None
+    candidates = [*counted, Rule("samples"), Rule("sum")]
+    errors = [_error(rule, whole, pieces, index) for rule in candidates]
+    for rule, error in zip(candidates, errors, strict=True):
+        if error <= tolerance:
+            return rule
+    return counted[0] if counted else candidates[errors.index(min(errors))]
+
+
+def _says_nothing(reading: Reading, index: int) -> bool:
+    result = reading.terms[index].result
+    return not result or not math.isfinite(result)
+
+
+def _may_be_clamped_and_empty(reading: Reading, index: int) -> bool:
+    divisors = (factor.value for factor in reading.terms[index].factors if factor.kind == "divisor")
+    return _says_nothing(reading, index) and 1 in divisors
+
+
+def _choices(whole: Reading, pieces: Sequence[Reading], index: int) -> list[tuple[int, ...]]:
+    """Sets of factors that may be the denominator: all that the term is divided by, then each alone."""
+    varying = _varying(whole, pieces, index)
+    factors = whole.terms[index].factors
+    everything = tuple(i for i, factor in enumerate(factors) if factor.kind != "multiplier" or i in varying)
+    return [everything, *((position,) for position in varying)] if varying else []
+
+
+def _varying(whole: Reading, pieces: Sequence[Reading], index: int) -> list[int]:
+    factors = whole.terms[index].factors
+    return [i for i, f in enumerate(factors) if any(piece.terms[index].factors[i] != f for piece in pieces)]
+
+
+def _counted(whole: Reading, pieces: Sequence[Reading], index: int, factors: tuple[int, ...]) -> Rule | None:
+    """A rule that counts these factors, if the pieces' counts add up to their union's."""
+    everyone = [whole, *pieces]
+    varying = _varying(whole, pieces, index)
+    own = whole.terms[index].factors
+    clamped = tuple(i for i in factors if i in varying and own[i].kind != "mean" and own[i].value >= 1)
+    counts_rows = all(r.terms[index].factors[i].value == r.rows for r in everyone for i in clamped)
+    rule = Rule("count", factors, clamped, counts_rows)
+    total, *counts = (rule.count(reading, index) for reading in everyone)
+    excess = sum(counts) - total
+    if not abs(excess) <= _LARGEST_EPSILON * abs(total) < math.inf:
+        return None
+    return Rule("count", factors, clamped, counts_rows, epsilon=max(excess, 0.0))
+
+
+def _error(rule: Rule, whole: Reading, pieces: Sequence[Reading], index: int) -> float:
+    def measure(reading: Reading) -> float:
+        # A term that is switched off for now, as in a warm-up, still shows how it adds up.
+        term = reading.terms[index]
+        return value(reading, index) if whole.terms[index].coefficient else term.result or 0.0
+
+    weighted = [w * measure(piece) for w, piece in zip(rule.weights(pieces, index), pieces, strict=True) if w]
+    error = abs(sum(weighted) - measure(whole)) / (abs(measure(whole)) + sum(map(abs, weighted)))
+    return error if math.isfinite(error) else math.inf

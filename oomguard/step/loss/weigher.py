@@ -1,0 +1,96 @@
+"""What is known about one step's loss, and the weights for a batch that is being split."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from oomguard.step.loss.graph import Reading
+from oomguard.step.loss.recipe import Recipe, Weights
+from oomguard.step.loss.rules import COUNT_TOLERANCE
+from oomguard.step.occasionally import Occasionally
+
+# Ways of building its loss that one step may have. The oldest is forgotten, and learned again.
+MAX_RECIPES = 64
+# After its terms have needed different weights, a loss is counted first for this many batches.
+_COUNTED_BATCHES = 50
+
+
+class Weigher:
+    """Attributes:
+    coupling: Why this loss cannot be split without changing it, once that is known.
+    verified: Whether a rehearsal has compared the split loss with the whole one.
+    """
+
+    def __init__(self) -> None:
+        self.coupling: str | None = None
+        self.verified = False
+        self.rehearsed = False
+        self._recipes: dict[tuple[str, ...], Recipe] = {}
+        self._second_look = Occasionally()
+        self._batches_to_count = 0
+
+    def recipe_for(self, reading: Reading) -> Recipe | None:
+        return self._recipes.get(reading.signature) or self._recipes.get(())
+
+    def learn(self, recipe: Recipe) -> Recipe:
+        self._recipes[recipe.signature] = recipe
+        if len(self._recipes) > MAX_RECIPES:
+            del self._recipes[next(iter(self._recipes))]
+        return recipe
+
+    def wants_second_look(self, recipe: Recipe | None) -> bool:
+        """Ask once a batch. Other rows may show what the rehearsed ones could not."""
+        settled = self.verified and (recipe is None or recipe.settled)
+        return not settled and self.coupling is None and self._second_look.due()
+
+    @property
+    def counts_first(self) -> bool:
+        return self._batches_to_count > 0
+
+    def count_first(self) -> None:
+        self._batches_to_count = _COUNTED_BATCHES
+
+    def counted_needlessly(self) -> None:
+        self._batches_to_count -= 1
+
+
+class RunningWeights:
+    """Weights a part before the later ones have been counted, which saves a counting pass.
+
+    Each part gets its count over an estimate of the total, and `correction` mends the estimate at the
+    end. Weighting by the raw count instead would overflow fp16.
+    """
+
+    def __init__(self, recipe: Recipe, rows: int) -> None:
+        self.recipe = recipe
+        self._rows = rows
+        self._estimate = 0.0
+        self._used: list[float] = []
+
+    def next(self, reading: Reading) -> float:
+        if self.recipe.is_sum:
+            weight = float(self.recipe.signature in ((), reading.signature))
+        else:
+            count = self.recipe.count(reading)
+            self._estimate = self._estimate or count * self._rows / reading.rows
+            weight = count / self._estimate if count else 0.0
+        self._used.append(weight)
+        return weight
+
+    def correction(self, final: Weights) -> float | None:
+        """The factor from the weights that were used to the right ones, if there is such a factor."""
+        right = [weights[0] for weights in final.of_parts]
+        factor = sum(right) / sum(self._used) if sum(self._used) else 1.0
+        pairs = zip(self._used, right, strict=True)
+        if final.uniform and all(math.isclose(a * factor, b, rel_tol=COUNT_TOLERANCE) for a, b in pairs):
+            return 1.0 if math.isclose(factor, 1, rel_tol=1e-14) else factor
+        return None
+
+
+def whole_loss(parts: Sequence[Reading], weights: Weights) -> float:
+    if weights.loss is not None:
+        return weights.loss
+    weighted = [w[0] * part.loss for w, part in zip(weights.of_parts, parts, strict=True) if w[0]]
+    # With no targets at all, the whole batch gives what each part gave: NaN, or 0 if it is clamped.
+    return sum(weighted) if weighted else parts[0].loss

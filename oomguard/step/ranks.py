@@ -1,0 +1,69 @@
+"""What the retry loop needs from the ranks of a job. This base class is a job of one process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
+from oomguard.errors import OutOfRemedies
+from oomguard.remedies import Load
+
+_NOTHING = nullcontext()
+
+
+class Ranks:
+    rank = 0
+    count = 1
+    # Whether all ranks make the same attempts. Their gradients then mix in every backward pass.
+    in_lockstep = False
+
+    def batch(self, training: bool, after_buffer_sync: Callable[[], None]) -> AbstractContextManager[object]:
+        """Surrounds all attempts at one batch."""
+        return _NOTHING
+
+    def attempt(self, native: bool, thorough: bool) -> AbstractContextManager[object]:
+        """Surrounds one attempt. A `native` one is the first, on the whole batch, as without a guard."""
+        return _NOTHING
+
+    def forward(self) -> AbstractContextManager[object]:
+        """Surrounds one call of the user's step."""
+        return _NOTHING
+
+    @property
+    def reduces_during_backward(self) -> bool:
+        """Whether this attempt sends gradients as they come, which needs the window's sums in `.grad`."""
+        return False
+
+    def after_failure(self) -> None:
+        """Prepare for another attempt, or raise `CannotRecover`."""
+
+    def finish(self, skipped: bool) -> None:
+        """The batch is done and its gradients are in place: catch up with the other ranks."""
+
+    def agree_on(self, load: Load) -> Load:
+        return load
+
+    def any(self, flag: bool) -> bool:
+        """Whether `flag` holds on any of the ranks that are in lockstep with this one."""
+        return flag
+
+    def least(self, number: int) -> int:
+        """The smallest `number` among the ranks that are in lockstep with this one."""
+        return number
+
+    def stop(self, error: OutOfRemedies) -> None:
+        """Make the other ranks stop too."""
+
+    def reason_to_stop(self, error: BaseException) -> OutOfRemedies | None:
+        """If `error` is this rank's sign that another has stopped, the error to raise instead."""
+        return None
+
+    def publish(self, summary: str) -> None:
+        """Make this rank's part of the report available to the others."""
+
+    def summaries(self) -> dict[int, str]:
+        """What the other ranks have published."""
+        return {}
+
+    def close(self) -> None:
+        """Remove whatever was attached to the model."""
