@@ -1,0 +1,192 @@
+"""The parts put together. `Guard` and every framework adapter are a front to one `Core`."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from oomguard.distributed import ranks_for, unwrapped
+from oomguard.errors import CannotRecover
+from oomguard.memory.device import in_use
+from oomguard.memory.leaks import LeakWatch
+from oomguard.memory.nvml import wait_for_neighbours
+from oomguard.options import Options
+from oomguard.remedies import Remedies
+from oomguard.reporting.failure import Failure
+from oomguard.reporting.journal import Journal
+from oomguard.reporting.report import summary
+from oomguard.step.inventory import Inventory
+from oomguard.step.retry import Struggle
+from oomguard.step.setting import Setting
+from oomguard.step.training import Backward, Training
+from oomguard.step.turns import Turn, Turns
+from oomguard.step.undo.buffers import Buffers
+from oomguard.step.update import Updates
+from oomguard.step.work import Evaluation, Habits, Outcome, Step, Work
+from oomguard.stopping import Stopper
+
+T = TypeVar("T")
+
+# Step functions whose habits are remembered. The oldest is forgotten, and learned again.
+MAX_STEP_FUNCTIONS = 64
+
+
+class Core:
+    """Attributes:
+    step_number: The number by which messages name the current step.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        options: Options,
+        journal: Journal,
+        mixed_precision: bool = False,
+    ) -> None:
+        self.options, self.journal = options, journal
+        self.ranks = ranks_for(model)
+        if self.ranks.count > 1:
+            journal.prefix = f"oomguard (rank {self.ranks.rank}): "
+        self.inventory = Inventory(unwrapped(model), optimizers)
+        self.leaks = LeakWatch(self.inventory.model)
+        self.stopper = Stopper(self.inventory, self.ranks, self.leaks)
+        self.batches_trained = 0
+        self.step_number: Callable[[], int] = lambda: self.batches_trained
+        self._settings = {
+            "training": self._setting(True, mixed_precision),
+            "evaluation": self._setting(False, mixed_precision),
+        }
+        self._habits: dict[Hashable, Habits] = {}
+        self._buffers = Buffers(self.inventory)
+        self._updates = Updates(self._note_update_oom, self._wait_during_update)
+        self._update_failure: Failure | None = None
+        self._has_waited = False
+        self._turns = Turns()
+        self._lock = threading.RLock()
+        self._published = 0
+
+    def train(self, step: Step, batch: Any, backward: Backward) -> Outcome | None:
+        """Add one batch's gradients to the parameters'. None if the batch was skipped."""
+        if self._turns.is_inside():
+            raise RuntimeError("`backward` was called inside a guarded step. Return the loss instead.")
+        with Turn(self._turns) as turn:
+            self.inventory.refresh()
+            setting, habits = self._settings["training"], self._habits_of(step, True)
+            work = Training(setting, step, batch, habits, self._buffers, backward, self._updates)
+            outcome = self._run(work, turn)
+        self.batches_trained += 1
+        return outcome
+
+    def evaluate(self, step: Step, batch: Any) -> Outcome | None:
+        if self._turns.is_inside():
+            return Outcome(step.forward(batch), [1])  # An OOM here is the outer step's to recover from.
+        with Turn(self._turns) as turn:
+            with self._lock:
+                self.inventory.refresh()
+                habits = self._habits_of(step, False)
+            # There is one copy of the buffers. A step that several threads run cannot be changing them.
+            buffers = None if turn.had_company else self._buffers
+            return self._run(Evaluation(self._settings["evaluation"], step, batch, habits, buffers), turn)
+
+    @contextmanager
+    def stepping(self, optimizer: Optimizer, scaler: GradScaler | None) -> Iterator[None]:
+        """Whoever steps this optimizer or its scaler meanwhile does so exactly once."""
+        if optimizer not in self.inventory.optimizers:
+            self.inventory.optimizers.append(optimizer)
+        with self._updating(), self._updates.protecting(optimizer, scaler):
+            yield
+
+    def in_place(self, action: Callable[[], T]) -> T:
+        """Run anything that changes gradients or weights, exactly once."""
+        with self._updating():
+            return self._updates.run(action, self.inventory.optimizers)
+
+    def clip_grad_norm_(self, parameters: Sequence[Tensor], max_norm: float, norm_type: float) -> Tensor:
+        with self._updating():
+            return self._updates.clip_grad_norm_(parameters, max_norm, norm_type, self.inventory.optimizers)
+
+    def remedies_state(self) -> dict[str, Any]:
+        return {kind: setting.remedies.state_dict() for kind, setting in self._settings.items()}
+
+    def load_remedies_state(self, state: Mapping[str, Any]) -> None:
+        for kind, learned in state.items():
+            self._settings[kind].remedies.load_state_dict(learned)
+
+    def _setting(self, training: bool, mixed_precision: bool) -> Setting:
+        remedies = Remedies(self.inventory.model, self.options, training)
+        remedies.mixed_precision = mixed_precision
+        remedies.use_readings = not self.ranks.in_lockstep
+        return Setting(self.options, self.inventory, remedies, self.ranks, self.journal)
+
+    def _habits_of(self, step: Step, training: bool) -> Habits:
+        key = (step.key, training)
+        if key not in self._habits:
+            self._habits[key] = Habits()
+            if len(self._habits) > MAX_STEP_FUNCTIONS:
+                del self._habits[next(iter(self._habits))]
+        return self._habits[key]
+
+    def _run(self, work: Work, turn: Turn) -> Outcome | None:
+        step = self.step_number()
+        struggle = Struggle(work.setting, work, step, self._lock, turn)
+        with self.stopper.explaining(), self.ranks.batch(work.training, work.save_buffers):
+            try:
+                outcome = struggle.run()
+            except CannotRecover as stop:
+                reason, torn = str(stop), stop.torn
+            except Exception:
+                work.leave()
+                raise
+            else:
+                self._record(work, struggle, outcome, step)
+                return outcome
+            raise self.stopper.after_batch(work, struggle, step, reason, torn)
+
+    def _record(self, work: Work, struggle: Struggle, outcome: Outcome | None, step: int) -> None:
+        with self._lock:
+            if outcome is not None:
+                remedies = struggle.plan.remedies
+                self.journal.batch_done(
+                    step, work.training, outcome.sizes, remedies, lambda: in_use(work.device)
+                )
+                self.stopper.fitted(work, outcome.sizes[0])
+            if struggle.news is not None:
+                self.leaks.after_oom()
+            self.leaks.observe(work.device, work.training, step)
+            self._report_update()
+
+    @contextmanager
+    def _updating(self) -> Iterator[None]:
+        self._has_waited = False
+        with self.stopper.explaining():
+            try:
+                yield
+            except CannotRecover as stop:
+                failure, self._update_failure = self._update_failure, None
+                raise self.stopper.after_update(failure, str(stop), stop.torn) from stop.__cause__
+        self._report_update()
+
+    def _note_update_oom(self, error: BaseException) -> None:
+        self._update_failure = Failure.of(error, self.step_number(), "optimizer step", training=True)
+        self.journal.oom(self._update_failure, 0.0)
+
+    def _wait_during_update(self) -> bool:
+        if self._has_waited or self._update_failure is None:
+            return False
+        self._has_waited = True
+        return wait_for_neighbours(self.inventory.device(), self.options.wait, self._update_failure.error)
+
+    def _report_update(self) -> None:
+        if self._update_failure is not None:
+            self.journal.update_recovered(self._update_failure)
+            self._update_failure = None
+        if self.journal.revision != self._published:
+            self._published = self.journal.revision
+            self.ranks.publish(summary(self.journal))

@@ -1,0 +1,61 @@
+"""Refuse, by name and before the first step, the set-ups in which a retry could hang or corrupt a run."""
+
+from __future__ import annotations
+
+from typing import NoReturn
+
+from torch import Tensor, nn
+
+# By class name, so that none of these libraries has to be imported.
+_WRAPPERS = {
+    "DeepSpeedEngine": "DeepSpeed",
+    "FullyShardedDataParallel": "FSDP1 (FullyShardedDataParallel)",
+    "PipelineModule": "pipeline parallelism",
+    "_PipelineStageBase": "pipeline parallelism",
+    "Pipe": "pipeline parallelism",
+}
+
+
+def refuse(setup: str) -> NoReturn:
+    raise ValueError(
+        f"oomguard cannot protect a run that uses {setup}. It supports one device, DDP (without "
+        "static_graph) and FSDP2 (`fully_shard`, data parallel only). Use one of those, or remove the guard."
+    )
+
+
+def refuse_unsupported(model: nn.Module) -> None:
+    for module in model.modules() if isinstance(model, nn.Module) else [model]:
+        setup = _unsupported_module(module)
+        if setup is not None:
+            refuse(setup)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"The model must be a torch.nn.Module, and is a {type(model).__name__}.")
+    if any(parameter.device.type == "xla" for parameter in model.parameters()):
+        refuse("XLA")
+
+
+def _unsupported_module(module: object) -> str | None:
+    for base in type(module).__mro__:
+        if base.__name__ in _WRAPPERS and base.__module__.startswith(("torch.", "deepspeed.")):
+            return _WRAPPERS[base.__name__]
+    if isinstance(module, nn.parallel.DistributedDataParallel) and module.static_graph:
+        return "DDP's static_graph"
+    if not isinstance(module, nn.Module):
+        return None
+    if _uses_cuda_graphs(module):
+        return 'CUDA graphs (as torch.compile\'s "reduce-overhead" and "max-autotune" modes do)'
+    if any(_is_tensor_parallel(parameter) for parameter in module.parameters(recurse=False)):
+        return "tensor parallelism"
+    return None
+
+
+def _uses_cuda_graphs(module: nn.Module) -> bool:
+    if "make_graphed_callables" in getattr(module.forward, "__qualname__", ""):
+        return True
+    compiled = getattr(vars(module).get("dynamo_ctx"), "compiler_config", None) or {}
+    return bool(compiled.get("triton.cudagraphs"))
+
+
+def _is_tensor_parallel(parameter: Tensor) -> bool:
+    """FSDP2 shards over one dimension of its mesh, and may replicate over another."""
+    return "tp" in (getattr(getattr(parameter, "device_mesh", None), "mesh_dim_names", None) or ())

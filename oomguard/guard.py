@@ -1,0 +1,169 @@
+"""`Guard`, for a plain PyTorch loop, and what every other guard shares with it."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from oomguard import state
+from oomguard.core import Core
+from oomguard.log import logger
+from oomguard.options import Options
+from oomguard.reporting.journal import Journal, Stats
+from oomguard.reporting.plot import plot
+from oomguard.reporting.report import report
+from oomguard.step.training import Backward
+from oomguard.step.work import Step
+
+
+class BaseGuard(ABC):
+    """What a guard has seen and learned."""
+
+    _journal: Journal
+
+    @property
+    def stats(self) -> Stats:
+        return self._journal.stats
+
+    def report(self) -> str:
+        """What happened, what it cost, whether the result is exact, and how to avoid it next time."""
+        return report(self._journal, self._other_ranks())
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Draw memory and micro-batch size over the steps. The file's ending gives the format."""
+        plot(self._journal, path)
+
+    def state_dict(self) -> dict[str, Any]:
+        return state.pack(self._journal.state_dict(), self._remedies_state())
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        journal, remedies = state.unpack(state_dict)
+        self._load_remedies_state(remedies)
+        self._journal.load_state_dict(journal)
+
+    @abstractmethod
+    def _other_ranks(self) -> Mapping[int, str]: ...
+
+    @abstractmethod
+    def _remedies_state(self) -> Mapping[str, Any]: ...
+
+    @abstractmethod
+    def _load_remedies_state(self, remedies: Mapping[str, Any]) -> None: ...
+
+
+class Guard(BaseGuard):
+    """Lets a training or inference loop survive running out of memory.
+
+    Args:
+        model: Everything that the step trains. Pass the DDP wrapper where there is one.
+        optimizer: What `step` steps by default.
+        scaler: The loop's `GradScaler`, if it has one. The guard scales, unscales and updates it.
+        **options: See `docs/options.md`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | None = None,
+        scaler: GradScaler | None = None,
+        **options: Any,
+    ) -> None:
+        parsed = Options.parse(options)
+        self._optimizer = optimizer
+        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self._journal = Journal()
+        optimizers = [] if optimizer is None else [self._inner(optimizer)]
+        self._core = Core(model, optimizers, parsed, self._journal, self._mixed_precision())
+        # A loop never says that it has ended, but its guard goes away or the process exits.
+        weakref.finalize(self, _end_of_run, self._core)
+
+    def backward(self, fn: Callable[[Any], Any], batch: Any) -> Any:
+        """Run `fn(batch)` and its backward pass, in parts if it does not fit whole.
+
+        `fn` returns the loss, or a mapping with a "loss" key. This returns the same for the whole batch,
+        detached, or None if the batch was skipped.
+        """
+        backward = Backward(self._backpropagate, scaled=self._scaler is not None)
+        outcome = self._core.train(Step(fn), batch, backward)
+        return None if outcome is None else outcome.output
+
+    def run(self, fn: Callable[[Any], Any], batch: Any) -> Any:
+        """Return `fn(batch)`, computed without gradients, in parts if need be. Safe to call from threads."""
+        with torch.no_grad():
+            outcome = self._core.evaluate(Step(fn), batch)
+        return None if outcome is None else outcome.output
+
+    def clip_grad_norm_(
+        self, max_norm: float, norm_type: float = 2.0, optimizer: Optimizer | None = None
+    ) -> Tensor | None:
+        """Clip all gradients, or only `optimizer`'s, after unscaling them. Returns their norm."""
+        inventory = self._core.inventory
+        if optimizer is None:
+            parameters, optimizers = inventory.parameters(), inventory.optimizers
+        else:
+            parameters, optimizers = _parameters_of(optimizer), [self._inner(optimizer)]
+        for unscaled in filter(_has_gradients, optimizers) if self._scaler is not None else ():
+            with self._core.stepping(unscaled, self._scaler):
+                self._scaler.unscale_(unscaled)  # type: ignore[union-attr]
+        return self._core.clip_grad_norm_(parameters, max_norm, norm_type)
+
+    def step(self, optimizer: Optimizer | None = None, closure: Callable[[], Any] | None = None) -> Any:
+        """Step the optimizer exactly once. A `closure` should call `backward` on this guard."""
+        optimizer = optimizer or self._optimizer
+        if optimizer is None:
+            raise ValueError("There is no optimizer to step. Give one to the guard, or to `step`.")
+        if self._scaler is not None and closure is None and not _has_gradients(optimizer):
+            return None  # The batch was skipped, and the scaler would raise at having nothing to check.
+        with self._core.stepping(self._inner(optimizer), self._scaler):
+            return self._step(optimizer, closure)
+
+    # What a framework does its own way.
+
+    def _backpropagate(self, loss: Tensor) -> None:
+        (loss if self._scaler is None else self._scaler.scale(loss)).backward()
+
+    def _step(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> Any:
+        arguments: dict[str, Any] = {} if closure is None else {"closure": closure}
+        if self._scaler is None:
+            return optimizer.step(**arguments)
+        result = self._scaler.step(optimizer, **arguments)
+        self._scaler.update()
+        return result
+
+    def _inner(self, optimizer: Optimizer) -> Optimizer:
+        """The optimizer inside a framework's wrapper."""
+        return optimizer
+
+    def _mixed_precision(self) -> bool:
+        return self._scaler is not None
+
+    def _other_ranks(self) -> Mapping[int, str]:
+        return self._core.ranks.summaries()
+
+    def _remedies_state(self) -> Mapping[str, Any]:
+        return self._core.remedies_state()
+
+    def _load_remedies_state(self, remedies: Mapping[str, Any]) -> None:
+        self._core.load_remedies_state(remedies)
+
+
+def _end_of_run(core: Core) -> None:
+    core.ranks.close()
+    if core.journal.ooms_by_phase:
+        logger.info(report(core.journal, {}))
+
+
+def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _has_gradients(optimizer: Optimizer) -> bool:
+    return any(parameter.grad is not None for parameter in _parameters_of(optimizer))

@@ -1,0 +1,27 @@
+"""The guard's state as users store it: plain data, with a format version."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+FORMAT = 1
+
+
+def pack(journal: Mapping[str, Any], remedies: Mapping[str, Any]) -> dict[str, Any]:
+    return {"version": FORMAT, "stats": dict(journal), "remedies": dict(remedies)}
+
+
+def unpack(state: Mapping[str, Any]) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+    """The journal's state, and that of the remedies for each of "training" and "evaluation"."""
+    if not isinstance(state, Mapping) or not state.keys() >= {"version", "stats", "remedies"}:
+        raise ValueError(
+            "This is not the state of an oomguard guard, which is what `state_dict()` returned. With "
+            "Accelerate, register objects for checkpointing in the order in which they were saved."
+        )
+    if state["version"] != FORMAT:
+        raise ValueError(
+            f"The guard's state has format version {state['version']!r}, and this oomguard reads version "
+            f"{FORMAT}. Upgrade oomguard."
+        )
+    return state["stats"], state["remedies"]

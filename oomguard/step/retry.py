@@ -1,0 +1,208 @@
+"""The retry loop. Training, evaluation and every framework go through it."""
+
+from __future__ import annotations
+
+import gc
+import threading
+import time
+from collections.abc import Callable
+
+from torch import nn
+
+from oomguard.errors import CannotRecover, Restart
+from oomguard.memory.device import release, still_works
+from oomguard.memory.nvml import wait_for_neighbours
+from oomguard.memory.recognise import Kind, classify
+from oomguard.remedies import Load, Plan
+from oomguard.reporting.failure import Failure
+from oomguard.step.setting import Setting
+from oomguard.step.turns import Turn
+from oomguard.step.work import Outcome, Work
+
+# Errors that may or may not be OOMs are retried this often for one batch.
+MAX_AMBIGUOUS = 3
+# With `on_failure="skip"`, this many batches in a row may be dropped.
+MAX_SKIPS_IN_A_ROW = 10
+
+
+class Struggle:
+    """All the attempts at one batch."""
+
+    def __init__(self, setting: Setting, work: Work, step: int, lock: threading.RLock, turn: Turn) -> None:
+        self._setting, self._work, self._step, self._lock, self._turn = setting, work, step, lock, turn
+        self._remedies, self._journal = setting.remedies, setting.journal
+        self.load: Load | None = None
+        self.plan = Plan((1,))
+        self.tried: list[Plan] = []
+        # The first failure that is news to the user, and the latest of any kind.
+        self.news: Failure | None = None
+        self.last: Failure | None = None
+        self.exhausted = False
+        self._ambiguous = 0
+        self._last_resorts: list[Callable[[], bool]] = [self._make_room, self._collect_garbage, self._wait]
+        self._wait_until: float | None = None
+
+    def run(self) -> Outcome | None:
+        """Returns None if the batch was skipped."""
+        while True:
+            result = self._attempt()
+            if isinstance(result, Outcome):
+                self._succeed()
+                return result
+            # Only out here is the error gone, and with it the frames that hold the failed graph.
+            self._work.abandon()
+            if result is not None and not self._recover(result):
+                self._give_up(result)
+                return None
+
+    def _attempt(self) -> Outcome | Failure | None:
+        """None asks for another attempt with no new remedy."""
+        work, started = self._work, time.perf_counter()
+        try:
+            self._choose_plan()
+            return work.attempt(self.plan)
+        except Restart:
+            return None
+        except CannotRecover:
+            raise
+        except Exception as error:
+            kind = classify(error)
+            if kind is None and self._setting.ranks.reason_to_stop(error) is not None:
+                raise
+            own_trial = work.takes_blame(error)
+            if kind is None and own_trial:
+                return None  # The step may not take so few rows. Its real parts will show a real error.
+            self._ambiguous += kind is Kind.AMBIGUOUS
+            if kind is None or (kind is Kind.AMBIGUOUS and not self._worth_retrying()):
+                self._explain_other(error)
+                raise
+            failure = Failure.of(error, self._step, work.phase, work.training, self._describe_batch())
+        self.last = failure
+        self._journal.oom(failure, time.perf_counter() - started)
+        work.failures += 1
+        return None if own_trial else failure
+
+    def _choose_plan(self) -> None:
+        work, remedies = self._work, self._remedies
+        if self.load is None:
+            self.load = self._setting.ranks.agree_on(Load(work.batch.rows, work.batch.elements))
+        coupling = work.coupling()
+        norms = self._setting.inventory.training_batch_norms() if coupling else ()
+        with self._lock:
+            remedies.device = work.device
+            remedies.split_is_exact = coupling is None
+            remedies.smallest_part = 2 if any(isinstance(norm, nn.BatchNorm1d) for norm in norms) else 1
+            self.plan = remedies.plan(self.load)
+        options = self._setting.options
+        if options.micro_batch_size is not None and work.batch.refusal is not None:
+            raise CannotRecover(f"micro_batch_size={options.micro_batch_size} is set. {work.batch.refusal}")
+        if coupling is not None and len(self.plan.sizes) > 1 and options.strict:
+            if self._make_room():
+                raise Restart
+            raise CannotRecover(f"The batch must be split, and strict=True forbids that, because {coupling}")
+
+    def _recover(self, failure: Failure) -> bool:
+        """Free memory and pick what to change. False if nothing is left."""
+        gc.collect(1)  # Young cycles only: a full collection costs many steps.
+        release(self._work.device)
+        if self._turn.make_solitary():
+            return True  # Other threads had the memory, which says nothing about this batch.
+        if not self.plan.trial:
+            self.news = self.news or failure
+        if self.load is None:
+            return self._try_last_resort()
+        self.tried.append(self.plan)
+        with self._lock:
+            if not self._remedies.failed(self.load, self.plan):
+                following = None
+            else:
+                following = self._remedies.plan(self.load)
+        if following is None:
+            return self._try_last_resort()
+        # The guard's own second set of gradients must never be the reason for an inexact result.
+        splits_inexactly = len(following.sizes) > 1 and not self._remedies.split_is_exact
+        if splits_inexactly or following.bf16 > self.plan.bf16:
+            self._make_room()
+        return True
+
+    def _try_last_resort(self) -> bool:
+        while self._last_resorts:
+            if self._last_resorts.pop(0)():
+                return True
+        return False
+
+    def _make_room(self) -> bool:
+        made = self._work.make_room()
+        if made:
+            self._forget_failures()
+        return made
+
+    def _collect_garbage(self) -> bool:
+        release(self._work.device, collect=True)
+        return True
+
+    def _wait(self) -> bool:
+        assert self.last is not None
+        self._wait_until = self._wait_until or time.monotonic() + self._setting.options.wait
+        left = max(self._wait_until - time.monotonic(), 0)
+        if not self._setting.ranks.any(
+            left > 0 and wait_for_neighbours(self._work.device, left, self.last.error)
+        ):
+            return False
+        self._forget_failures()
+        self._last_resorts.append(self._wait)
+        return True
+
+    def _forget_failures(self) -> None:
+        if self.load is not None:
+            with self._lock:
+                self._remedies.gave_up(self.load)
+
+    def _succeed(self) -> None:
+        assert self.load is not None
+        work, plan = self._work, self.plan
+        work.finish()
+        with self._lock:
+            self._remedies.succeeded(self.load, plan)
+        coupling = work.coupling() if len(plan.sizes) > 1 else None
+        unchecked = work.training and len(plan.sizes) > 1 and not work.habits.weigher.verified
+        if self.news is not None:
+            changed = coupling is not None or plan.bf16
+            self._journal.recovered(self.news, plan.sizes, plan.blocks, plan.bf16, changed, unchecked)
+        if coupling is not None:
+            self._journal.split_changes_result(coupling)
+        elif unchecked:
+            self._journal.split_is_unchecked()
+        if plan.bf16:
+            self._journal.bf16_is_on()
+
+    def _give_up(self, failure: Failure) -> None:
+        self._forget_failures()
+        if classify(failure.error) is Kind.AMBIGUOUS:
+            raise failure.error
+        self.exhausted = True
+        refusal = self._work.batch.refusal if self.load is not None else None
+        reason = refusal or "Nothing that is allowed makes the batch fit."
+        if self._setting.options.on_failure != "skip":
+            raise CannotRecover(reason)
+        if self._journal.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
+            raise CannotRecover(f"{reason} The {MAX_SKIPS_IN_A_ROW} batches before it were skipped already.")
+        self._work.skip()
+        self._journal.skipped(self.news or failure)
+
+    def _worth_retrying(self) -> bool:
+        return self._ambiguous <= MAX_AMBIGUOUS and still_works(self._work.device)
+
+    def _describe_batch(self) -> str:
+        return "unknown shape" if self.load is None else self._work.batch.describe()
+
+    def _explain_other(self, error: Exception) -> None:
+        """An error that is no OOM passes through as it is, but the guard may have provoked it."""
+        if len(self.plan.sizes) == 1:
+            return
+        if self.plan.sizes[-1] == 1 and "Expected more than 1 value per channel" in str(error):
+            raise CannotRecover(
+                "Only single samples fit, and BatchNorm cannot train on one. Put it in eval mode, or use "
+                "GroupNorm."
+            ) from None
+        self._journal.failed_while_split(self.plan.sizes)

@@ -1,0 +1,262 @@
+"""A training batch: run it whole or in parts, and keep its gradients apart until it has succeeded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oomguard.batches import detached
+from oomguard.errors import CannotRecover
+from oomguard.remedies import Plan
+from oomguard.step.loss.graph import NO_LOSS, LossGraph, Results, uncompiled
+from oomguard.step.loss.recipe import Weights
+from oomguard.step.loss.rehearsal import Stage
+from oomguard.step.loss.weighing import Weighing
+from oomguard.step.setting import Setting
+from oomguard.step.undo.buffers import Buffers
+from oomguard.step.undo.gradients import GradientHooks, Gradients
+from oomguard.step.undo.side_effects import SideEffects, hooks_took_gradients
+from oomguard.step.update import Updates
+from oomguard.step.work import Habits, Outcome, Step, Work
+
+# Batches for which the window's earlier gradients stay on the host, once that has made one fit.
+_PARKED_BATCHES = 256
+
+
+@dataclass
+class Backward:
+    """The framework's side of a backward pass."""
+
+    run: Callable[[Tensor], None]
+    # Whether `run` scales the loss up to the edge of fp16's range.
+    scaled: bool = False
+    # These two are called once a batch, however it is cut and however often it fails.
+    after_first_forward: Callable[[], None] | None = None
+    with_whole_loss: Callable[[Tensor], None] | None = None
+
+
+class Training(Work):
+    training = True
+
+    def __init__(
+        self,
+        setting: Setting,
+        step: Step,
+        data: Any,
+        habits: Habits,
+        buffers: Buffers,
+        backward: Backward,
+        updates: Updates,
+    ) -> None:
+        super().__init__(setting, step, data, habits, buffers)
+        self._backward, self._updates = backward, updates
+        self._gradients = Gradients(setting.inventory.parameters())
+        self._hooks: GradientHooks | None = None
+        self._side_effects: SideEffects | None = None
+        self._weighing: Weighing | None = None
+        self._parks = habits.batches_to_park > 0
+        self._hooks_have_run = False
+
+    def coupling(self) -> str | None:
+        return super().coupling() or self.habits.weigher.coupling
+
+    def attempt(self, plan: Plan) -> Outcome:
+        with torch.enable_grad():
+            return super().attempt(plan)
+
+    def abandon(self) -> None:
+        self._gradients.drop()
+        if self._hooks_have_run and self._acts_during_backward():
+            raise hooks_took_gradients(torn=True)
+        self._hooks_have_run = False
+        super().abandon()
+
+    def takes_blame(self, error: Exception) -> bool:
+        return self._weighing is not None and self._weighing.scale_down_rehearsal()
+
+    def make_room(self) -> bool:
+        if self._parks or not self.setting.ranks.any(bool(self._gradients.parkable())):
+            return False
+        self._parks = True
+        self._gradients.park()
+        return True
+
+    def finish(self) -> None:
+        if self._parks:
+            self.habits.batches_to_park = (self.habits.batches_to_park or _PARKED_BATCHES) - 1
+        self._merge()
+        if self._hooks is not None and self._hooks.after:
+            self._updates.run(self._hooks.call_after_accumulation)
+        super().finish()
+
+    def skip(self) -> None:
+        self.take_back()
+        self._after_first_forward()  # Or the last window's gradients would be applied again.
+        self.setting.ranks.finish(skipped=True)
+
+    def leave(self) -> None:
+        # A loop that catches the error and goes on still has the window's earlier gradients.
+        self._gradients.drop()
+        self._merge()
+
+    def take_back(self) -> None:
+        self.leave()
+        super().take_back()
+
+    def _run_whole(self) -> Outcome:
+        with self._care():
+            output = self._forward(self._whole())
+            loss = loss_of(output)
+            self._after_first_forward()
+            if loss is not None:
+                self._with_whole_loss(loss)
+                self._hooks_have_run = not self._careful
+                self._backpropagate(loss, self._backward.run)
+        self._call_muted_hooks()
+        return Outcome(detached(output), [self.batch.rows or 1])
+
+    def _run_parts(self) -> Outcome:
+        if self._weighing is None:
+            self._weighing = Weighing(self.setting, self.habits.weigher, self.batch, self._backward.scaled)
+        weighing, spans = self._weighing, list(self._spans())
+        with self._care():
+            weighing.prepare(spans, self._stage)
+            with uncompiled() if weighing.needs_terms else nullcontext():
+                outputs = [self._train_on(*span, weighing) for span in spans]
+            self._gradients.scale(weighing.correction)
+        self._call_muted_hooks()
+        return Outcome(
+            self._join_training(outputs, weighing.loss),
+            self._sizes(),
+            [reading.loss for reading in weighing.readings],
+            [any(weights) for weights in weighing.weights.of_parts],
+        )
+
+    def _train_on(self, start: int, stop: int, weighing: Weighing) -> Any:
+        output = self._forward_rows(start, stop)
+        graph = _graph_of(output, stop - start)
+        self._after_first_forward()
+        weights = weighing.weigh(graph.reading, start)
+        if stop == self.batch.rows:
+            weighing.conclude()
+            if any(reading.signature != NO_LOSS for reading in weighing.readings):
+                self._with_whole_loss(torch.full_like(graph.top, weighing.loss))
+        # A loss without a graph is an error in `backward`, unless it only says that there are no targets.
+        if graph.top.requires_grad or graph.reading.loss != 0:
+            with graph.weighted(weights) as top:
+                self._backpropagate(top, self._backward.run)
+        return detached(output)
+
+    def _stage(self) -> Stage:
+        def read(start: int, stop: int) -> LossGraph:
+            with Results() as results:
+                output = self._forward_rows(start, stop)
+            return _graph_of(output, stop - start, results)
+
+        def given_weights(spans: Sequence[tuple[int, int]]) -> Weights | None:
+            assert self._weighing is not None
+            return self._weighing.given_weights(spans)
+
+        assert self._snapshot is not None
+        return Stage(
+            read=read,
+            backward=lambda loss: self._backpropagate(loss, Tensor.backward),
+            given_weights=given_weights,
+            on_any_rank=self.setting.ranks.any,
+            snapshot=self._snapshot,
+            gradients=self._gradients,
+            inventory=self.setting.inventory,
+            device=self.device,
+        )
+
+    def _care(self) -> AbstractContextManager[None]:
+        """On any attempt but a plain first one, watch the step and hold back its gradient hooks."""
+        if not self._careful:
+            return nullcontext()
+        parameters = self._gradients.parameters
+        if any(hasattr(parameter, "_in_backward_optimizers") for parameter in parameters):
+            raise hooks_took_gradients(torn=False)
+        self._side_effects = SideEffects(self.setting.inventory, parameters, self._thorough)
+        self._hooks = GradientHooks(parameters)
+        return self._hooks.muted()
+
+    def _forward(self, data: Any) -> Any:
+        with self._side_effects.forward() if self._side_effects else nullcontext():
+            return super()._forward(data)
+
+    def _backpropagate(self, loss: Tensor, run: Callable[[Tensor], object]) -> None:
+        self.phase = "backward"
+        if self._careful or self._can_set_aside():
+            self._gradients.set_aside()
+            if self._parks:
+                self._gradients.park()
+        with self._side_effects.backward(loss) if self._side_effects else nullcontext():
+            run(loss)
+
+    def _can_set_aside(self) -> bool:
+        """On a plain first attempt, whatever reads `.grad` during backward must find the window's sum."""
+        if self.setting.ranks.reduces_during_backward:
+            return False
+        return not (self._gradients.exist() and self._acts_during_backward())
+
+    def _acts_during_backward(self) -> bool:
+        parameters: Sequence[Any] = self._gradients.parameters
+        return any(p._post_accumulate_grad_hooks or "_in_backward_optimizers" in vars(p) for p in parameters)
+
+    def _call_muted_hooks(self) -> None:
+        if self._hooks is not None:
+            self._hooks.call_before_accumulation()
+
+    def _merge(self) -> None:
+        if self._gradients.merging_allocates:
+            self._updates.run(self._gradients.merge, self.setting.inventory.optimizers)
+        else:
+            self._gradients.merge()
+
+    def _after_first_forward(self) -> None:
+        if self._backward.after_first_forward is not None:
+            self._gradients.merge()  # A rehearsal may have set aside the gradients that this clears.
+            self._backward.after_first_forward()
+            self._backward.after_first_forward = None
+
+    def _with_whole_loss(self, loss: Tensor) -> None:
+        if self._backward.with_whole_loss is not None:
+            self._backward.with_whole_loss(loss)
+            self._backward.with_whole_loss = None
+
+    def _join_training(self, outputs: Sequence[Any], value: float) -> Any:
+        present = [output for output in outputs if output is not None]
+        if not present:
+            return None
+        loss = torch.full_like(loss_of(present[0]), value)  # type: ignore[arg-type]
+        if isinstance(present[0], Tensor):
+            return loss
+        if len(present) < len(outputs):
+            return {"loss": loss}
+        for output in outputs:
+            output["loss"] = loss.sum()  # Joining keeps its place and the mapping's type.
+        joined = self._join(outputs)
+        joined["loss"] = loss
+        return joined
+
+
+def loss_of(output: Any) -> Tensor | None:
+    loss = output.get("loss") if isinstance(output, Mapping) else output
+    if output is None or isinstance(loss, Tensor):
+        return loss
+    raise TypeError(
+        f"The step returned a {type(output).__name__} with no loss tensor. Return the loss, a mapping "
+        'with a "loss" key, or None to skip the batch.'
+    )
+
+
+def _graph_of(output: Any, rows: int, results: Results | None = None) -> LossGraph:
+    loss = loss_of(output)
+    if loss is not None and loss.numel() != 1:
+        raise CannotRecover(f"The loss has the shape {tuple(loss.shape)}. Reduce it to a single number.")
+    return LossGraph(loss, rows, results)

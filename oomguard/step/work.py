@@ -1,0 +1,219 @@
+"""One batch's work, in the form that the retry loop drives: attempt it, abandon an attempt, finish."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any
+
+from oomguard.batches import Batch, cloned, join, tensors, to_device
+from oomguard.errors import CannotRecover
+from oomguard.remedies import Plan
+from oomguard.step.loss.weigher import Weigher
+from oomguard.step.occasionally import Occasionally
+from oomguard.step.setting import Setting
+from oomguard.step.undo.buffers import Buffers
+from oomguard.step.undo.metrics import metrics_used_by
+from oomguard.step.undo.snapshot import Snapshot
+
+
+@dataclass
+class Habits:
+    """What has been learned about one step function."""
+
+    weigher: Weigher = field(default_factory=Weigher)
+    # Presumed until a part has come through unchanged.
+    changes_batch: bool = True
+    batches_to_park: int = 0
+    uses_outside_metrics: bool = False
+    metric_search: Occasionally = field(default_factory=Occasionally)
+    thorough_check: Occasionally = field(default_factory=Occasionally)
+
+
+@dataclass
+class Step:
+    """The user's code for one batch."""
+
+    forward: Callable[[Any], Any]
+    # The user's own function, where `forward` only wraps it.
+    origin: object = None
+    # Moves a part to the device, where the framework has its own way to.
+    place: Callable[[Any], Any] | None = None
+
+    @property
+    def key(self) -> Hashable:
+        """The same for every lambda that one line of a loop makes."""
+        function = self.origin or self.forward
+        function = getattr(function, "func", function)
+        return getattr(function, "__code__", None) or type(function).__qualname__
+
+
+@dataclass
+class Outcome:
+    output: Any
+    sizes: Sequence[int]
+    # For a split training batch: each part's own loss, and whether it had anything to learn from.
+    part_losses: Sequence[float] = ()
+    counted: Sequence[bool] = ()
+
+
+class Work(ABC):
+    training: bool
+
+    def __init__(
+        self, setting: Setting, step: Step, data: Any, habits: Habits, buffers: Buffers | None
+    ) -> None:
+        self.setting, self.step, self.habits = setting, step, habits
+        self.device = setting.inventory.device()
+        self.phase = "forward"
+        self.failures = 0
+        self._data, self._buffers = data, buffers
+        self._batch: Batch | None = None
+        self._snapshot: Snapshot | None = None
+        self._plan = Plan((1,))
+        self._dirty = False
+        self._careful = False
+        self._thorough = False
+
+    @property
+    def batch(self) -> Batch:
+        if self._batch is None:
+            options = self.setting.options
+            self._batch = Batch(self._data, options.batch_dim, options.split)
+        return self._batch
+
+    def coupling(self) -> str | None:
+        """Why splitting this batch would change the result, if it would."""
+        inventory = self.setting.inventory
+        if norms := inventory.training_batch_norms():
+            return inventory.describe_batch_norm(norms[0])
+        return None
+
+    def attempt(self, plan: Plan) -> Outcome:
+        self._plan = plan
+        self._careful = self._dirty or self.failures > 0 or len(plan.sizes) > 1
+        if self._careful and not self._thorough:
+            self._thorough = self.failures > 0 or self.habits.thorough_check.due()
+        with self.setting.ranks.attempt(native=not self._careful, thorough=self._thorough):
+            self.phase = "forward"
+            self._rewind()
+            with self.setting.remedies.applied(plan):
+                return self._run_whole() if len(plan.sizes) == 1 else self._run_parts()
+
+    def abandon(self) -> None:
+        """Let go of what a failed attempt holds. Allocates nothing."""
+        self.setting.ranks.after_failure()
+
+    def takes_blame(self, error: Exception) -> bool:
+        """Whether the error came from a trial of the work's own, and says nothing about the plan."""
+        return False
+
+    def make_room(self) -> bool:
+        """Give up memory that the guard itself holds, if there is any."""
+        return False
+
+    def finish(self) -> None:
+        self.setting.ranks.finish(skipped=False)
+
+    def skip(self) -> None:
+        self.take_back()
+        self.setting.ranks.finish(skipped=True)
+
+    def leave(self) -> None:  # noqa: B027
+        """An error that is not the guard's business is passing through."""
+
+    def take_back(self) -> None:
+        """Leave everything as it was before the batch."""
+        if self._snapshot is not None:
+            self._snapshot.restore()
+
+    def save_buffers(self) -> None:
+        if self._snapshot is not None:
+            self._snapshot.save_buffers()
+
+    @abstractmethod
+    def _run_whole(self) -> Outcome: ...
+
+    @abstractmethod
+    def _run_parts(self) -> Outcome: ...
+
+    def _rewind(self) -> None:
+        if self._snapshot is None:
+            self._snapshot = Snapshot(self.setting.inventory, self._buffers, self._metrics(), self.device)
+        elif (changed := self.batch.changed_field()) is not None:
+            raise CannotRecover(
+                f"The step changed {changed} of its batch in place, so a retry would see other data. "
+                "Work on a copy (`x = x / 255`, not `x /= 255`), or set `micro_batch_size`."
+            )
+        else:
+            self._snapshot.restore()
+        self._dirty = True
+
+    def _metrics(self) -> list[Any]:
+        metrics = {id(metric): metric for metric in self.setting.inventory.metrics}
+        if self.habits.uses_outside_metrics or self.habits.metric_search.due():
+            known = len(metrics)
+            metrics |= {id(m): m for m in metrics_used_by(self.step.origin or self.step.forward)}
+            self.habits.uses_outside_metrics = len(metrics) > known
+        return list(metrics.values())
+
+    def _whole(self) -> Any:
+        if self._plan.trial and self.habits.changes_batch:
+            return cloned(self.batch.whole())  # A voluntary trial must never be what ends the run.
+        return self.batch.whole() if self._careful else self.batch.data
+
+    def _sizes(self) -> list[int]:
+        rows, parts = self.batch.rows, len(self._plan.sizes)
+        # Only under a plan that was agreed with other ranks.
+        if rows is None or rows < parts:
+            raise CannotRecover(
+                f"Every rank must run {parts} micro-batches, and this one cannot. "
+                + (self.batch.refusal or f"Its batch has only {rows} samples; use `drop_last=True`.")
+            )
+        return [rows // parts + (index < rows % parts) for index in range(parts)]
+
+    def _spans(self) -> Iterator[tuple[int, int]]:
+        sizes = self._sizes()
+        return ((stop - size, stop) for size, stop in zip(sizes, accumulate(sizes), strict=True))
+
+    def _forward_rows(self, start: int, stop: int) -> Any:
+        self.phase = "forward"
+        part = self.batch.cut(start, stop)
+        if not self.habits.changes_batch:
+            return self._forward(part)
+        copy = Batch(cloned(part), self.setting.options.batch_dim)
+        output = self._forward(copy.data)
+        self.habits.changes_batch = copy.changed_field() is not None
+        return output
+
+    def _forward(self, data: Any) -> Any:
+        self.phase = "transfer"
+        data = self._place(data)
+        self.phase = "forward"
+        with self.setting.ranks.forward(), self.setting.remedies.autocast(self._plan):
+            return self.step.forward(data)
+
+    def _place(self, data: Any) -> Any:
+        if self.step.place is not None:
+            return self.step.place(data)
+        if not self.setting.inventory.has_tensors:
+            return data
+        # A batch that is partly there has been placed on purpose: sequence lengths belong on the host.
+        if any(tensor.device == self.device for tensor in tensors(data)):
+            return data
+        return to_device(data, self.device)
+
+    def _join(self, outputs: Sequence[Any]) -> Any:
+        return join(outputs, self._sizes(), self.setting.options.batch_dim, self.setting.journal.doubt)
+
+
+class Evaluation(Work):
+    training = False
+
+    def _run_whole(self) -> Outcome:
+        return Outcome(self._forward(self._whole()), [self.batch.rows or 1])
+
+    def _run_parts(self) -> Outcome:
+        return Outcome(self._join([self._forward_rows(*span) for span in self._spans()]), self._sizes())

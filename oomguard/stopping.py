@@ -1,0 +1,157 @@
+"""End a run that cannot go on: say where, what was tried and why, and tell the other ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies, append_line
+from oomguard.memory.host import explain_loader_failure
+from oomguard.memory.leaks import LeakWatch
+from oomguard.memory.recognise import is_oom
+from oomguard.remedies import Plan
+from oomguard.reporting.diagnosis import Situation, diagnose
+from oomguard.reporting.failure import Failure
+from oomguard.reporting.journal import describe_attempt
+from oomguard.step.inventory import Inventory
+from oomguard.step.ranks import Ranks
+from oomguard.step.retry import Struggle
+from oomguard.step.work import Work
+
+_TORN = "the weights or the optimizer are partly updated"
+
+
+class Stopper:
+    """Attributes:
+    on_stop: Gets each error before it is raised, with the reason why no checkpoint may be written, if
+        there is one. This is where an adapter writes the last checkpoint.
+    """
+
+    def __init__(self, inventory: Inventory, ranks: Ranks, leaks: LeakWatch) -> None:
+        self._inventory, self._ranks, self._leaks = inventory, ranks, leaks
+        self.on_stop: Callable[[OutOfRemedies, str | None], None] = lambda error, obstacle: None
+        # For training and evaluation and each micro-batch size, the largest sample that has fitted.
+        self._fitted: dict[tuple[bool, int], int] = {}
+
+    def fitted(self, work: Work, size: int) -> None:
+        key = (work.training, size)
+        self._fitted[key] = max(self._fitted.get(key, 0), _sample_elements(work))
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Errors pass through, unless they only mean that another rank has stopped."""
+        try:
+            yield
+        except OutOfRemedies:
+            raise
+        except Exception as error:
+            explain_loader_failure(error)
+            stop = self.from_other_rank(error)
+            if stop is None:
+                raise
+            raise stop from error
+
+    def from_other_rank(self, error: BaseException) -> OutOfRemedies | None:
+        stop = self._ranks.reason_to_stop(error)
+        if stop is not None:
+            self.on_stop(stop, "the ranks could not agree on the stop")
+        return stop
+
+    def after_batch(
+        self, work: Work, struggle: Struggle, step: int, reason: str, torn: bool
+    ) -> OutOfRemedies:
+        obstacle = _TORN if torn else None
+        try:
+            work.take_back()
+        except (CannotRecover, RuntimeError, MemoryError) as setback:
+            if not isinstance(setback, CannotRecover) and not is_oom(setback):
+                raise
+            obstacle = obstacle or "the failed attempt could not be taken back"
+        failure = struggle.last
+        if failure is None:
+            return self.stop([f"stopped at step {step}{self._where()}.", reason], Diagnosis(), obstacle)
+        rows = struggle.tried[-1].sizes[0] if struggle.tried else 1
+        sample = "" if struggle.load is None else work.batch.describe_sample()
+        before = struggle.load is not None and any(
+            training == work.training and size >= rows and elements >= _sample_elements(work)
+            for (training, size), elements in self._fitted.items()
+        )
+        untried = work.setting.remedies.untried()
+        diagnosis = self._diagnose(failure, sample, rows, before, untried)
+        lines = [self._headline(failure), _tried(struggle.tried), reason]
+        error = self.stop([*lines, diagnosis.text if struggle.exhausted else ""], diagnosis, obstacle)
+        error.__cause__ = failure.error
+        return error
+
+    def after_update(self, failure: Failure | None, reason: str, torn: bool) -> OutOfRemedies:
+        obstacle = _TORN if torn else None
+        if failure is None:
+            return self.stop([reason], Diagnosis(), obstacle)
+        diagnosis = self._diagnose(failure, "", 1, False, [])
+        return self.stop([self._headline(failure), reason, diagnosis.text], diagnosis, obstacle)
+
+    def stop(
+        self, lines: Sequence[str], diagnosis: Diagnosis, obstacle: str | None, agreed: bool = False
+    ) -> OutOfRemedies:
+        """`agreed` says that every rank is making this same call."""
+        error = OutOfRemedies("oomguard: " + "\n".join(filter(None, lines)), diagnosis)
+        if self._ranks.count > 1 and not agreed:
+            self._ranks.stop(error)
+            obstacle = obstacle or "the ranks could not agree on the stop"
+        self.on_stop(error, obstacle)
+        return error
+
+    def _headline(self, failure: Failure) -> str:
+        origin = f", in {failure.origin}" if failure.origin else ""
+        return f"{failure.describe()}{self._where()}{origin}."
+
+    def _where(self) -> str:
+        return f" on rank {self._ranks.rank}" if self._ranks.count > 1 else ""
+
+    def _diagnose(
+        self, failure: Failure, sample: str, rows: int, before: bool, untried: list[str]
+    ) -> Diagnosis:
+        inventory = self._inventory
+        situation = Situation(
+            model=inventory.model,
+            optimizers=inventory.optimizers,
+            device=inventory.device(),
+            phase=failure.phase,
+            training=failure.training,
+            sample=sample,
+            rows_tried=rows,
+            fitted_before=before,
+            untried=untried,
+            error=failure.error,
+        )
+        return diagnose(situation, self._leaks)
+
+
+def write_checkpoint(error: OutOfRemedies, obstacle: str | None, write: Callable[[], str]) -> None:
+    """Call `write` unless there is an obstacle, and put the outcome in the error."""
+    if obstacle is None:
+        try:
+            error.checkpoint = write()
+        except Exception as failure:  # Whatever went wrong here must not hide why the run stopped.
+            obstacle = (
+                str(failure) if isinstance(failure, CannotRecover) else f"writing it failed ({failure!r})"
+            )
+    if obstacle is None:
+        append_line(error, f"The last consistent state is saved in {error.checkpoint}")
+    else:
+        append_line(error, f"No checkpoint was written, because {obstacle}.")
+
+
+def _sample_elements(work: Work) -> int:
+    return work.batch.elements // (work.batch.rows or 1)
+
+
+def _tried(plans: Sequence[Plan]) -> str:
+    if not plans:
+        return ""
+    first, last = (describe_attempt(plan.sizes, plan.blocks, plan.bf16) for plan in (plans[0], plans[-1]))
+    return (
+        f"Tried it {first}."
+        if first == last
+        else f"Tried it {len(plans)} times, first {first} and last {last}."
+    )
