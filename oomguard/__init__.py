@@ -1,0 +1,44 @@
+"""Survive out-of-memory errors in PyTorch training, with the weights of a run without a limit."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from oomguard import testing
+from oomguard.errors import OutOfRemedies
+from oomguard.guard import Guard
+from oomguard.memory.host import watch_host_memory
+from oomguard.memory.nvml import freest_devices
+from oomguard.memory.recognise import is_oom
+
+if TYPE_CHECKING:
+    from oomguard.integrations.accelerate import AccelerateGuard
+    from oomguard.integrations.lightning.callback import OOMGuard
+
+__all__ = [
+    "AccelerateGuard",
+    "Guard",
+    "OOMGuard",
+    "OutOfRemedies",
+    "freest_devices",
+    "is_oom",
+    "testing",
+    "watch_host_memory",
+]
+
+# Imported on first use, so that `import oomguard` loads no framework.
+_ADAPTERS = {
+    "AccelerateGuard": "accelerate",
+    "OOMGuard": "lightning.callback",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ADAPTERS:
+        raise AttributeError(f"module 'oomguard' has no attribute {name!r}")
+    return getattr(import_module(f"oomguard.integrations.{_ADAPTERS[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

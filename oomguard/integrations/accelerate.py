@@ -1,0 +1,103 @@
+"""`AccelerateGuard`: the guard for a Hugging Face Accelerate loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from oomguard.distributed.unsupported import refuse
+from oomguard.guard import Guard
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+
+_UNSUPPORTED = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "XLA": "XLA"}
+# Besides each change, the trackers get the figures at this interval, so that their curves go on.
+_TRACKED_EVERY = 50
+
+
+class AccelerateGuard(Guard):
+    """Use it inside `accelerator.accumulate`, in place of the forward pass, `backward` and `step`.
+
+    Args:
+        accelerator: The loop's `Accelerator`.
+        model: The model as `accelerator.prepare` returned it.
+        optimizer: The optimizer as `accelerator.prepare` returned it.
+        **options: See `docs/options.md`.
+    """
+
+    def __init__(
+        self, accelerator: Accelerator, model: nn.Module, optimizer: Optimizer | None = None, **options: Any
+    ) -> None:
+        refuse_unsupported_accelerator(accelerator)
+        if optimizer is not None and inner_optimizer(optimizer) is optimizer:
+            raise ValueError(
+                "This optimizer is not prepared, so it would step in the middle of a window. Build the "
+                "guard from what `accelerator.prepare(model, optimizer)` returns."
+            )
+        self._accelerator = accelerator
+        self._steps = 0
+        self._tracked: dict[str, int] = {}
+        super().__init__(model, optimizer, accelerator.scaler, **options)
+
+    def clip_grad_norm_(
+        self, max_norm: float, norm_type: float = 2.0, optimizer: Optimizer | None = None
+    ) -> Tensor | None:
+        """Clip when the window ends, and return the norm. Before that, do nothing and return None."""
+        if not self._accelerator.sync_gradients:
+            return None
+        return super().clip_grad_norm_(max_norm, norm_type, optimizer)
+
+    def step(self, optimizer: Optimizer | None = None, closure: Callable[[], Any] | None = None) -> Any:
+        """Step when the window ends, as the prepared optimizer does."""
+        result = super().step(optimizer, closure)
+        if self._accelerator.sync_gradients:
+            self._track()
+            self._steps += 1
+        return result
+
+    def _backpropagate(self, loss: Tensor) -> None:
+        self._accelerator.backward(loss)
+
+    def _step(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> Any:
+        return optimizer.step(closure)
+
+    def _inner(self, optimizer: Optimizer) -> Optimizer:
+        return inner_optimizer(optimizer)
+
+    def _mixed_precision(self) -> bool:
+        return bool(self._accelerator.mixed_precision != "no")
+
+    def _track(self) -> None:
+        figures = self._journal.figures()
+        if figures == self._tracked and self._steps % _TRACKED_EVERY:
+            return
+        self._tracked = figures
+        for tracker in self._accelerator.trackers if self._accelerator.is_main_process else ():
+            if tracker.name == "wandb":
+                # It drops whatever is logged for an earlier step, so ride along with the user's next call.
+                tracker.log(figures, commit=False)
+            else:
+                tracker.log(figures, step=self._steps)
+
+
+def inner_optimizer(optimizer: Optimizer) -> Optimizer:
+    from accelerate.optimizer import AcceleratedOptimizer
+
+    while isinstance(optimizer, AcceleratedOptimizer):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def refuse_unsupported_accelerator(accelerator: Accelerator) -> None:
+    kind = accelerator.distributed_type.value
+    if kind in _UNSUPPORTED:
+        refuse(_UNSUPPORTED[kind])
+    if kind == "FSDP" and not accelerator.is_fsdp2:
+        refuse("FSDP1")
+    parallelism = accelerator.parallelism_config
+    if parallelism is not None and parallelism.non_data_parallel_size > 1:
+        refuse("tensor, context or sequence parallelism")

@@ -1,0 +1,1 @@
+"""Callbacks for a Trainer of either `lightning.pytorch` or `pytorch_lightning`."""

@@ -1,0 +1,197 @@
+"""`OOMGuard`, the Lightning callback."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from oomguard.errors import OutOfRemedies
+from oomguard.guard import BaseGuard
+from oomguard.integrations.lightning.base import Callback
+from oomguard.integrations.lightning.run import Run
+from oomguard.log import logger
+from oomguard.memory.host import explain_loader_failure
+from oomguard.options import Options, Splitter
+from oomguard.reporting.journal import Journal
+from oomguard.step.work import Step
+
+_UNGUARDED_TRAINING = (
+    "oomguard: this module optimizes manually and does not use the guard, so only its evaluation is guarded. "
+    "To guard training, take `guard = OOMGuard.of(self)` in `training_step`, and call "
+    "`guard.backward(loss_fn, batch)` and `guard.step(optimizer)`."
+)
+
+
+class OOMGuard(BaseGuard, Callback):
+    """Lets `fit`, `validate`, `test` and `predict` survive running out of memory.
+
+    Args:
+        remedies: What the guard may do, of "split", "checkpointing" and "bf16" (which changes the numbers).
+        micro_batch_size: Never run more samples at once than this.
+        min_micro_batch_size: Never split below this.
+        grow: Return to larger micro-batches when they fit again.
+        weighting: How the parts' losses combine: "auto", "samples", "sum", or a function from a batch to
+            its loss's denominator.
+        split: An object with `size(batch)` and `cut(batch, start, stop)`, for batches of any layout.
+        blocks: Class names or module paths of the blocks to checkpoint. Found automatically if None.
+        batch_dim: The dimension of the samples: one for all fields, or one for each.
+        strict: Stop, instead of warning, when splitting would change the maths.
+        wait: Seconds to wait for memory that another process is seen to hold.
+        host_limit: "auto" or a size, to watch the host's memory as `HostMemoryGuard` does.
+        on_failure: "raise", or "skip" to drop a batch that cannot fit.
+        checkpoint_dir: Where the last checkpoint goes when the run must stop. By default, the Trainer's
+            checkpoint directory.
+    """
+
+    def __init__(
+        self,
+        *,
+        remedies: Sequence[str] | str = ("split", "checkpointing"),
+        micro_batch_size: int | None = None,
+        min_micro_batch_size: int = 1,
+        grow: bool = True,
+        weighting: Literal["auto", "samples", "sum"] | Callable[[Any], Any] = "auto",
+        split: Splitter | None = None,
+        blocks: Sequence[str] | str | None = None,
+        batch_dim: int | Sequence[Any] | Mapping[str, Any] = 0,
+        strict: bool = False,
+        wait: float = 120,
+        host_limit: int | str | None = None,
+        on_failure: Literal["raise", "skip"] = "raise",
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        # Spelled out above because LightningCLI reads the options off this signature.
+        given = {name: value for name, value in locals().items() if name != "self"}
+        self._options = Options.parse(given)
+        self._journal = Journal()
+        self._learned: Mapping[str, Any] = {}
+        self._summaries: Mapping[int, str] = {}
+        self._run: Run | None = None
+        self._ooms_at_start = 0
+        self._logged: dict[str, int] = {}
+        self._manual_use_is_settled = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_run": None, "_learned": self._remedies_state()}
+
+    # For a module with manual optimization.
+
+    @classmethod
+    def of(cls, module: Any) -> OOMGuard:
+        """The guard of the Trainer that is running `module`."""
+        for callback in module.trainer.callbacks:
+            if isinstance(callback, cls):
+                return callback
+        raise ValueError("This module's Trainer has no guard. Add `OOMGuard()` to its callbacks.")
+
+    def backward(self, fn: Callable[[Any], Any], batch: Any) -> Any:
+        """In place of the forward pass and `manual_backward`. `fn(batch)` returns the loss."""
+        run = self._running()
+        if run.trainer.lightning_module.automatic_optimization:
+            raise ValueError("`backward` is for manual optimization. Return the loss from `training_step`.")
+        self._manual_use_is_settled = True
+        return run.train(Step(fn), batch)
+
+    def step(self, optimizer: Optimizer | None = None, closure: Callable[[], Any] | None = None) -> Any:
+        """In place of `optimizer.step()`, for one of `self.optimizers()`."""
+        run = self._running()
+        optimizer = self._one_optimizer(optimizer)
+        with run.core().stepping(getattr(optimizer, "optimizer", optimizer), None):
+            return optimizer.step(closure)
+
+    def clip_grad_norm_(
+        self, max_norm: float, norm_type: float = 2.0, optimizer: Optimizer | None = None
+    ) -> Tensor:
+        """In place of `self.clip_gradients`. Clips the gradients as they are, and returns their norm."""
+        run = self._running()
+        parameters = list(run.trainer.precision_plugin.main_params(self._one_optimizer(optimizer)))
+        return run.core().clip_grad_norm_(parameters, max_norm, norm_type)
+
+    def run(self, fn: Callable[[Any], Any], batch: Any) -> Any:
+        """Return `fn(batch)`, computed without gradients, in parts if need be."""
+        return self._running().infer(fn, batch)
+
+    # Lightning's hooks.
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._close()  # A run that Lightning left without `teardown` or `on_exception`.
+        self._run = Run(trainer, self._options, self._journal, self._learned)
+        self._ooms_at_start = self._journal.ooms_by_phase.total()
+        self._manual_use_is_settled = pl_module.automatic_optimization or stage != "fit"
+
+    def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+        self._tell_if_training_is_unguarded()
+        self._log_figures(trainer, self._running().internals.logs_this_step)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._running().core().leaks.epoch_ended()
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self._log_figures(trainer, due=False)
+
+    def on_test_end(self, trainer: Any, pl_module: Any) -> None:
+        self._log_figures(trainer, due=False)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._close()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        # Lightning calls this instead of `teardown`.
+        run, stop = self._run, None
+        if run is not None and trainer.training:
+            self._tell_if_training_is_unguarded()
+        if run is not None and run.started and not isinstance(exception, OutOfRemedies):
+            stop = run.core().stopper.from_other_rank(exception)
+        explain_loader_failure(exception)
+        self._close()
+        if stop is not None:
+            raise stop from exception
+
+    def _running(self) -> Run:
+        if self._run is None:
+            raise RuntimeError("The guard is not in a run. Use it from within the Trainer's steps.")
+        return self._run
+
+    def _close(self) -> None:
+        if self._run is None:
+            return
+        self._learned, self._summaries = self._run.learned, self._other_ranks()
+        run, self._run = self._run, None
+        run.close()
+        had_ooms = self._journal.ooms_by_phase.total() > self._ooms_at_start or bool(self._summaries)
+        if had_ooms and run.trainer.is_global_zero:
+            logger.info(self.report())
+
+    def _one_optimizer(self, optimizer: Optimizer | None) -> Optimizer:
+        chosen = optimizer or self._running().trainer.lightning_module.optimizers()
+        if isinstance(chosen, list):
+            raise ValueError(f"The module has {len(chosen)} optimizers. Say which one, as `optimizer=`.")
+        return chosen
+
+    def _tell_if_training_is_unguarded(self) -> None:
+        if not self._manual_use_is_settled:
+            self._manual_use_is_settled = True
+            logger.warning(_UNGUARDED_TRAINING)
+
+    def _log_figures(self, trainer: Any, due: bool) -> None:
+        figures = self._journal.figures()
+        if due or (figures != self._logged and self.stats.ooms):
+            self._logged = figures
+            for destination in trainer.loggers:
+                destination.log_metrics(dict(figures), step=self._running().internals.logger_step)
+
+    def _other_ranks(self) -> Mapping[int, str]:
+        running = self._run is not None and self._run.started
+        return self._running().core().ranks.summaries() if running else self._summaries
+
+    def _remedies_state(self) -> Mapping[str, Any]:
+        return self._learned if self._run is None else self._run.learned
+
+    def _load_remedies_state(self, remedies: Mapping[str, Any]) -> None:
+        self._learned = remedies
+        if self._run is not None:
+            self._run.learned = remedies

@@ -1,0 +1,144 @@
+"""Hold back `self.log` until a batch has succeeded, then log once with the whole batch's values."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from oomguard.batches import weighted_mean
+from oomguard.integrations.lightning.internals import step_value, with_step_value
+from oomguard.patching import patched
+from oomguard.step.training import loss_of
+from oomguard.step.work import Outcome
+
+
+class _Call(NamedTuple):
+    hook: str
+    name: str
+    # A scalar, or a torchmetrics object with the value that it had for this step.
+    value: Any
+    step_value: Any
+    options: dict[str, Any]
+
+
+class _Logged(NamedTuple):
+    part: int
+    call: _Call
+
+
+class HeldLogs:
+    def __init__(self, doubt: Callable[[str], None]) -> None:
+        self._doubt = doubt
+        # One list for each call of the step. Those of the attempt that succeeded come last.
+        self._passes: list[list[_Call]] = []
+        self._last_synced: list[_Call] | None = None
+
+    def begin_batch(self) -> None:
+        self._passes = []
+
+    @contextmanager
+    def holding(self, results: Any) -> Iterator[None]:
+        self._passes.append([])
+        with nullcontext() if results is None else patched(results, "log", self._hold):
+            yield
+
+    def release(self, results: Any, outcome: Outcome) -> None:
+        passes, self._passes = self._passes[-len(outcome.sizes) :], []
+        calls = passes[0] if len(passes) == 1 else [self._combine(c, outcome) for c in _matched(passes)]
+        self._last_synced = [call for call in calls if call.options["sync_dist"]]
+        for call in calls:
+            _log(results, call)
+
+    def stand_in(self, results: Any) -> bool:
+        """For a skipped batch, repeat the last one's synced logs, for which the other ranks are waiting."""
+        for call in self._last_synced or ():
+            _log(results, call._replace(options=call.options | {"batch_size": 0}))
+        return self._last_synced is not None
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _hold(self, hook: str, name: str, value: Any, **options: Any) -> None:
+        own = value if isinstance(value, Tensor) else step_value(value)
+        self._passes[-1].append(
+            _Call(hook, name, value, own.detach() if isinstance(own, Tensor) else own, options)
+        )
+
+    def _combine(self, logged: Sequence[_Logged], outcome: Outcome) -> _Call:
+        last = logged[-1].call
+        options = last.options | {"batch_size": _batch_size(logged, outcome.sizes)}
+        if not all(isinstance(entry.call.step_value, Tensor) for entry in logged):
+            return last._replace(options=options)
+        value = self._reduce(logged, outcome)
+        whole = value if isinstance(last.value, Tensor) else last.value
+        return _Call(last.hook, last.name, whole, value, options)
+
+    def _reduce(self, logged: Sequence[_Logged], outcome: Outcome) -> Tensor:
+        last = logged[-1].call
+        if _is_the_loss(logged, outcome):
+            return torch.full_like(last.step_value, float(loss_of(outcome.output)))  # type: ignore[arg-type]
+        logged = self._without_empty_parts(logged, outcome)
+        values = [entry.call.step_value for entry in logged]
+        how = getattr(last.options["reduce_fx"], "__name__", last.options["reduce_fx"]).lower()
+        if how in ("sum", "min", "max"):
+            reduced: Tensor = getattr(torch.stack(values), how)()
+            return reduced
+        values = [value if value.is_floating_point() else value.double() for value in values]
+        mean: Tensor = weighted_mean(values, [outcome.sizes[entry.part] for entry in logged])
+        return mean
+
+    def _without_empty_parts(self, logged: Sequence[_Logged], outcome: Outcome) -> Sequence[_Logged]:
+        """A mean over a part with no targets is NaN, where the whole batch's would not be."""
+        kept = [entry for entry in logged if not entry.call.step_value.isnan().any()]
+        if not kept or len(kept) == len(logged):
+            return logged
+        dropped = {entry.part for entry in logged} - {entry.part for entry in kept}
+        if not outcome.counted or any(outcome.counted[part] for part in dropped):
+            self._doubt(
+                f"{logged[0].call.name!r} was NaN for some micro-batches, as a mean over no targets is. The "
+                "logged value leaves them out."
+            )
+        return kept
+
+
+def _log(results: Any, call: _Call) -> None:
+    with nullcontext() if isinstance(call.value, Tensor) else with_step_value(call.value, call.step_value):
+        results.log(call.hook, call.name, call.value, **call.options)
+
+
+def _matched(passes: Sequence[Sequence[_Call]]) -> list[list[_Logged]]:
+    """The parts' calls, grouped by name, and by turn where a step logs one name twice."""
+    groups: dict[tuple[str, int], list[_Logged]] = {}
+    for part, calls in enumerate(passes):
+        turns: Counter[str] = Counter()
+        for call in calls:
+            turns[call.name] += 1
+            groups.setdefault((call.name, turns[call.name]), []).append(_Logged(part, call))
+    return list(groups.values())
+
+
+def _is_the_loss(logged: Sequence[_Logged], outcome: Outcome) -> bool:
+    if len(logged) != len(outcome.part_losses) or outcome.output is None:
+        return False
+    values = [entry.call.step_value for entry in logged]
+    if not all(value.numel() == 1 and value.is_floating_point() for value in values):
+        return False
+    # `loss.item()` is logged in float32.
+    pairs = zip(map(float, values), outcome.part_losses, strict=True)
+    return all(math.isclose(a, b, rel_tol=2e-7) or (math.isnan(a) and math.isnan(b)) for a, b in pairs)
+
+
+def _batch_size(logged: Sequence[_Logged], sizes: Sequence[int]) -> int | None:
+    """The sum, where the step took `batch_size` from its part. A fixed number stays as it is."""
+    given = [entry.call.options["batch_size"] for entry in logged]
+    if given[0] is None:
+        return None
+    if len({int(size) for size in given}) > 1:
+        return int(sum(given))
+    rows = {sizes[entry.part] for entry in logged}
+    from_part = len(rows) == 1 and given[0] % min(rows) == 0 and given[0] != sum(sizes)
+    return int(sum(given) if from_part else given[0])

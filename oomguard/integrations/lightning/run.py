@@ -1,0 +1,201 @@
+"""One call of `fit`, `validate`, `test` or `predict`: route the Trainer's steps through the core."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from oomguard.core import Core
+from oomguard.distributed.unsupported import refuse
+from oomguard.errors import Diagnosis
+from oomguard.integrations.lightning.internals import Internals, StepFunction, is_overridden
+from oomguard.integrations.lightning.logs import HeldLogs
+from oomguard.integrations.lightning.transfer import Transfer
+from oomguard.options import Options
+from oomguard.patching import patched
+from oomguard.reporting.journal import Journal
+from oomguard.step.training import Backward, loss_of
+from oomguard.step.work import Outcome, Step
+
+_EVALUATION_STEPS = ("validation_step", "test_step", "predict_step")
+_UNSUPPORTED_STRATEGIES = {
+    "DeepSpeedStrategy": "DeepSpeed",
+    "FSDPStrategy": "FSDP1 (FSDPStrategy)",
+    "XLAStrategy": "XLA",
+    "SingleDeviceXLAStrategy": "XLA",
+}
+
+
+class Run:
+    """Patches the Trainer's own objects, and never the module, so that it can be pickled and copied."""
+
+    def __init__(self, trainer: Any, options: Options, journal: Journal, learned: Mapping[str, Any]) -> None:
+        _refuse_unsupported(trainer)
+        self.trainer, self.internals = trainer, Internals(trainer)
+        self._options, self._journal, self._learned = options, journal, learned
+        self._core: Core | None = None
+        self._logs = {name: HeldLogs(journal.doubt) for name in ("training_step", *_EVALUATION_STEPS)}
+        self._transfer = Transfer(trainer, self.core)
+        self._patches = ExitStack()
+        self._patch()
+
+    def core(self) -> Core:
+        """Built on first use: at `setup` there is no DDP wrapper yet, no optimizer and no restored state."""
+        trainer = self.trainer
+        if self._core is None:
+            mixed = "mixed" in str(trainer.precision)
+            self._core = Core(trainer.strategy.model, [], self._options, self._journal, mixed)
+            self._core.step_number = lambda: int(trainer.global_step)
+            self._core.load_remedies_state(self._learned)
+        self._core.inventory.optimizers = list(trainer.optimizers)  # Callbacks may replace them.
+        return self._core
+
+    @property
+    def started(self) -> bool:
+        return self._core is not None
+
+    @property
+    def learned(self) -> Mapping[str, Any]:
+        return self._learned if self._core is None else self._core.remedies_state()
+
+    @learned.setter
+    def learned(self, remedies: Mapping[str, Any]) -> None:
+        self._learned = remedies
+        if self._core is not None:
+            self._core.load_remedies_state(remedies)
+
+    def close(self) -> None:
+        self._patches.close()
+        if self._core is not None:
+            self._core.ranks.close()
+
+    def train(
+        self,
+        step: Step,
+        batch: Any,
+        optimizer: Optimizer | None = None,
+        zero_grad: Callable[[], None] | None = None,
+        window: int = 1,
+    ) -> Any:
+        """One batch's forward and backward passes, with each of Lightning's hooks called once."""
+        module, plugin, core = self.trainer.lightning_module, self.trainer.precision_plugin, self.core()
+        backward = Backward(
+            run=lambda loss: self.internals.backward_without_hooks(loss / window, optimizer),
+            scaled=getattr(plugin, "scaler", None) is not None,
+            after_first_forward=zero_grad,
+        )
+        if self._has_hook("on_before_backward"):
+            backward.with_whole_loss = lambda loss: plugin.pre_backward(loss / window, module)
+        outcome = self._logged("training_step", step, lambda held: core.train(held, batch, backward))
+        if outcome is None:
+            # The other ranks will step, and so must this one, which a loss of None would prevent.
+            return torch.zeros((), device=module.device) if core.ranks.count > 1 else None
+        if outcome.output is not None and self._has_hook("on_after_backward"):
+            core.in_place(lambda: plugin.post_backward(loss_of(outcome.output), module))
+        return outcome.output
+
+    def evaluate(self, name: str, step: Step, batch: Any) -> Any:
+        outcome = self._logged(name, step, lambda held: self.core().evaluate(held, batch))
+        return None if outcome is None else outcome.output
+
+    @torch.no_grad()
+    def infer(self, fn: Callable[[Any], Any], batch: Any) -> Any:
+        outcome = self.core().evaluate(Step(fn), batch)
+        return None if outcome is None else outcome.output
+
+    def _patch(self) -> None:
+        strategy, plugin, enter = (
+            self.trainer.strategy,
+            self.trainer.precision_plugin,
+            self._patches.enter_context,
+        )
+        enter(self.internals.replacing_closure(self._closure))
+        enter(self.internals.wrapping_clipping(self._before_optimizer_step))
+        enter(patched(strategy, "batch_to_device", self._transfer))
+        enter(patched(plugin, "optimizer_step", partial(self._optimizer_step, plugin.optimizer_step)))
+        if plugin.clip_grad_by_norm.__qualname__.startswith("Precision."):
+            enter(patched(plugin, "clip_grad_by_norm", self._clip_by_norm))
+        for name in _EVALUATION_STEPS:
+            enter(patched(strategy, name, partial(self._evaluation_step, name, getattr(strategy, name))))
+
+    def _closure(
+        self,
+        training_step: StepFunction,
+        batch: Any,
+        optimizer: Optimizer,
+        zero_grad: Callable[[], None] | None,
+    ) -> Any:
+        trainer = self.trainer
+        step = Step(training_step, trainer.lightning_module.training_step, self._transfer.placement(batch))
+        return self.train(step, batch, optimizer, zero_grad, trainer.accumulate_grad_batches)
+
+    def _evaluation_step(self, name: str, original: Callable[..., Any], batch: Any, *others: Any) -> Any:
+        own = getattr(self.trainer.lightning_module, name)
+        step = Step(lambda part: original(part, *others), own, self._transfer.placement(batch))
+        return self.evaluate(name, step, batch)
+
+    def _logged(self, name: str, step: Step, execute: Callable[[Step], Outcome | None]) -> Outcome | None:
+        logs, results = self._logs[name], self.internals.results
+
+        def forward(part: Any) -> Any:
+            with logs.holding(results):
+                return step.forward(part)
+
+        logs.begin_batch()
+        outcome = execute(Step(forward, step.origin or step.forward, step.place))
+        if outcome is not None:
+            logs.release(results, outcome)
+        elif results is not None and self.core().ranks.count > 1 and not logs.stand_in(results):
+            reason = (
+                f"rank {self.core().ranks.rank} cannot skip its first batch in `{name}`, because it does not "
+                "know yet which `self.log` calls the other ranks are waiting for."
+            )
+            raise self.core().stopper.stop([reason], Diagnosis(), None)
+        return outcome
+
+    def _optimizer_step(
+        self, original: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any
+    ) -> Any:
+        with self.core().stepping(optimizer, getattr(self.trainer.precision_plugin, "scaler", None)):
+            return original(optimizer, *args, **kwargs)
+
+    def _before_optimizer_step(self, hooks_and_clipping: Callable[[], None]) -> None:
+        module, plugin = self.trainer.lightning_module, self.trainer.precision_plugin
+        clips_by_norm = self.trainer.gradient_clip_algorithm != "value" and "clip_grad_by_norm" in vars(
+            plugin
+        )
+        custom = self._has_hook("on_before_optimizer_step") or is_overridden(
+            module, "configure_gradient_clipping"
+        )
+        if clips_by_norm and not custom:
+            hooks_and_clipping()  # `_clip_by_norm` protects all that there is, at less cost.
+        else:
+            self.core().in_place(hooks_and_clipping)
+
+    def _clip_by_norm(self, optimizer: Optimizer, max_norm: float) -> None:
+        parameters: list[Tensor] = list(self.trainer.precision_plugin.main_params(optimizer))
+        self.core().clip_grad_norm_(parameters, max_norm, 2.0)
+
+    def _has_hook(self, hook: str) -> bool:
+        return any(
+            is_overridden(owner, hook) for owner in (self.trainer.lightning_module, *self.trainer.callbacks)
+        )
+
+
+def _refuse_unsupported(trainer: Any) -> None:
+    for base in type(trainer.strategy).__mro__:
+        if base.__name__ in _UNSUPPORTED_STRATEGIES:
+            refuse(_UNSUPPORTED_STRATEGIES[base.__name__])
+    for name in ("training_step", *_EVALUATION_STEPS):
+        if "dataloader_iter" in inspect.signature(getattr(trainer.lightning_module, name)).parameters:
+            raise ValueError(
+                f"oomguard cannot retry `{name}(dataloader_iter)`, which fetches its own batches. Let it "
+                "take a batch, or remove the guard."
+            )
