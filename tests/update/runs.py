@@ -43,6 +43,15 @@ class MixedDtypes(Run):
         return [torch.nn.Parameter(torch.randn(s, dtype=d)) for s, d in zip(self.shapes, dtypes, strict=True)]
 
 
+class ChannelsLast(Run):
+    shapes = ((), (0, 3), (2, 3, 4, 5), (7,))
+
+    def make_weights(self):
+        weights = super().make_weights()
+        weights[2].data = weights[2].data.contiguous(memory_format=torch.channels_last)
+        return weights
+
+
 class Complex(Run):
     dtype = torch.complex128
 

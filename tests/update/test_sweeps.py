@@ -91,6 +91,10 @@ def test_each_allocation_of_a_later_step(make_run):
     assert refuse_each_allocation(make_run, step=2) > 0
 
 
+def test_each_allocation_of_a_fused_kernel_that_copies():
+    assert refuse_each_allocation(partial(runs.ChannelsLast, partial(optim.AdamW, fused=True)), step=2) > 0
+
+
 @pytest.mark.parametrize("make_run", FIRST)
 def test_each_allocation_of_the_first_step(make_run):
     assert refuse_each_allocation(make_run, step=0) > 0

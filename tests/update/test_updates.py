@@ -120,6 +120,20 @@ def test_an_action_that_cannot_fit_says_whether_it_wrote(device, writes_first):
     assert all(weight.untyped_storage().nbytes() == weight.nbytes for weight in run.weights)
 
 
+def test_a_later_step_that_fails_before_its_first_write_is_not_torn(device):
+    make_run = partial(runs.FlatBuffers, partial(optim.SGD, weight_decay=0.1))  # Nothing can move.
+    assert lower_the_capacity(make_run, step=1)[-1] == "undone"
+
+
+def test_a_fused_step_that_cannot_be_followed_stops(device):
+    run = Run(partial(optim.AdamW, fused=True)).train(1)
+    run.weights[0].grad = run.weights[0].grad.t().contiguous().t()
+    device.fail_in(0)
+    with pytest.raises(CannotRecover, match="fused=False") as caught:
+        run.step()
+    assert caught.value.torn
+
+
 def test_an_action_cannot_hide_that_it_did_not_fit(device):
     def action():
         try:

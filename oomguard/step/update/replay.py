@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from oomguard.errors import CannotRecover
-from oomguard.step.update.operators import Call, storages_in
+from oomguard.step.update.operators import Call, storages_in, tensors_in
 
 
 def versions_of(tensors: Sequence[Tensor]) -> list[int]:
@@ -42,10 +42,11 @@ class Progress:
         return self._skipped_last
 
     def _skips_fused(self, call: Call) -> bool:
-        """A fused kernel changes no version. It follows its step counters, and allocates nothing."""
-        if "sgd" in call.operator.name():
+        """A fused kernel changes no version. It follows its step counters, and usually allocates nothing."""
+        copies = any(tensor.is_cpu and not tensor.is_contiguous() for tensor in tensors_in(call.args))
+        if copies or "sgd" in call.operator.name():  # SGD has no counters.
             raise CannotRecover(
-                "Fused SGD ran out of memory, and keeps no count of how far it came. Use fused=False.",
+                "A fused optimizer ran out of memory, with no sign of how far it came. Use fused=False.",
                 torn=True,
             )
         return self._skipped_last

@@ -34,7 +34,7 @@ class Runner:
 
     @_disable_dynamo  # Compiled, the writes would not be counted one by one.
     def bare_first(
-        self, action: Callable[[], T], writes: Sequence[Tensor], optimizers: Sequence[Optimizer], undo: Undo
+        self, action: Callable[[], T], writes: Sequence[Tensor], optimizers: Sequence[Optimizer]
     ) -> T:
         """Next to free, for an action that meets the terms in `replay.py`."""
         if self._rescue is not None:
@@ -47,7 +47,7 @@ class Runner:
                 raise
             self._report(error)
         progress = Progress(writes, versions)
-        undo = NoUndo() if progress.writes_left else undo
+        undo = NoUndo() if progress.writes_left else Undo()
         return self._run(Rescue(optimizers, undo, lambda _: None, self._wait, progress), action)
 
     def hand_over(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

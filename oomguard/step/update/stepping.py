@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from oomguard.step.update import stock
 from oomguard.step.update.runner import Runner
-from oomguard.step.update.undo import FirstStepUndo, NoUndo
+from oomguard.step.update.undo import FirstStepUndo, NoUndo, Undo
 
 # After an OOM, a stock optimizer takes this many steps one parameter at a time before it tries all again.
 LEAN_STEPS = 100
@@ -60,6 +60,6 @@ class Stepping:
         if stock.creates_state(optimizer):
             self._runner.rescued(step, [optimizer], FirstStepUndo(optimizer))
         elif self._short_even_when_lean or (written := stock.written_by_step(optimizer)) is None:
-            self._runner.rescued(step, [optimizer], NoUndo())
+            self._runner.rescued(step, [optimizer], Undo())
         else:
-            self._runner.bare_first(step, written, [optimizer], NoUndo())
+            self._runner.bare_first(step, written, [optimizer])

@@ -63,9 +63,10 @@ def creates_state(optimizer: Optimizer) -> bool:
 def written_by_step(optimizer: Optimizer) -> list[Tensor] | None:
     """The tensors whose versions tell how far a stock step has come, or `None` if they cannot."""
     fused = {bool(group.get("fused")) for group in optimizer.param_groups}
-    if fused == {True}:
-        return [state["step"] for state in optimizer.state.values() if "step" in state]
     written = weights_of(optimizer)
+    if fused == {True}:
+        copies = written[0].is_cpu and not all(map(Tensor.is_contiguous, written))  # The kernel allocates.
+        return None if copies else [state["step"] for state in optimizer.state.values() if "step" in state]
     if any(group.get("nesterov") for group in optimizer.param_groups):
         written += [weight.grad for weight in written if weight.grad is not None]
     written += chain.from_iterable(map(dict.values, optimizer.state.values()))

@@ -30,7 +30,7 @@ class Undo:
 
 
 class NoUndo(Undo):
-    """For a later optimizer step, which may have counted itself in Python before its first write."""
+    """For an action that has written already, or may have counted itself in Python."""
 
     def __init__(self) -> None:
         self.possible = False

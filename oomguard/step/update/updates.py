@@ -48,7 +48,7 @@ class Updates:
         """Next to free, for an action that only writes to `writes` and meets the terms in `replay.py`."""
         if not stock.are_plain(writes):
             return self.run(action, optimizers)
-        return self._runner.bare_first(action, writes, optimizers, Undo())
+        return self._runner.bare_first(action, writes, optimizers)
 
     def clip_grad_norm_(
         self,
@@ -62,9 +62,9 @@ class Updates:
         gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
         if not stock.are_plain(gradients):
             return self.run(partial(clip_grad_norm_, weights, max_norm, norm_type), optimizers)
-        norm = self._runner.bare_first(partial(get_total_norm, gradients, norm_type), (), optimizers, Undo())
+        norm = self._runner.bare_first(partial(get_total_norm, gradients, norm_type), (), optimizers)
         scale = partial(clip_grads_with_norm_, weights, max_norm, norm)
-        self._runner.bare_first(scale, gradients, optimizers, Undo())
+        self._runner.bare_first(scale, gradients, optimizers)
         return norm
 
     @contextmanager
@@ -104,7 +104,7 @@ class Updates:
 
     def _scale(self, action: Callable[[], T], optimizer: Optimizer, allocates_before_writing: bool) -> T:
         if allocates_before_writing:
-            return self._runner.bare_first(action, (), [optimizer], Undo())
+            return self._runner.bare_first(action, (), [optimizer])
         return self.run(action, [optimizer])
 
 
