@@ -41,6 +41,8 @@ class Step:
     origin: object = None
     # Moves a part to the device, where the framework has its own way to.
     place: Callable[[Any], Any] | None = None
+    # Puts the parts' outputs together, given their sizes, where the framework knows what they mean.
+    join: Callable[[Sequence[Any], Sequence[int]], Any] | None = None
 
     @property
     def key(self) -> Hashable:
@@ -206,6 +208,8 @@ class Work(ABC):
         return to_device(data, self.device)
 
     def _join(self, outputs: Sequence[Any]) -> Any:
+        if self.step.join is not None:
+            return self.step.join(outputs, self._sizes())
         return join(outputs, self._sizes(), self.setting.options.batch_dim, self.setting.journal.doubt)
 
 
