@@ -14,14 +14,18 @@ from oomguard.memory.recognise import is_oom
 
 if TYPE_CHECKING:
     from oomguard.integrations.accelerate import AccelerateGuard
+    from oomguard.integrations.fabric import FabricGuard
     from oomguard.integrations.lightning.callback import OOMGuard
+    from oomguard.integrations.transformers.guard import guard_trainer
 
 __all__ = [
     "AccelerateGuard",
+    "FabricGuard",
     "Guard",
     "OOMGuard",
     "OutOfRemedies",
     "freest_devices",
+    "guard_trainer",
     "is_oom",
     "testing",
     "watch_host_memory",
@@ -30,7 +34,9 @@ __all__ = [
 # Imported on first use, so that `import oomguard` loads no framework.
 _ADAPTERS = {
     "AccelerateGuard": "accelerate",
+    "FabricGuard": "fabric",
     "OOMGuard": "lightning.callback",
+    "guard_trainer": "transformers.guard",
 }
 
 

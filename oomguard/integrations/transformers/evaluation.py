@@ -1,0 +1,92 @@
+"""Run the Trainer's `prediction_step` in parts, and return what the whole batch would have given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from oomguard.batches import Batch, join
+from oomguard.core import Core
+from oomguard.errors import Diagnosis
+from oomguard.integrations.transformers.internals import Internals
+from oomguard.step.work import Step
+
+_IGNORED_LABEL = -100
+
+
+class _Part(NamedTuple):
+    outputs: tuple[Any, Any, Any]  # The loss, the logits or generated tokens, and the labels.
+    share: float
+
+
+class PredictionStep:
+    def __init__(self, trainer: Any, core: Callable[[], Core]) -> None:
+        self._trainer, self._core, self._internals = trainer, core, Internals(trainer)
+        self._original = trainer.prediction_step
+
+    def __call__(
+        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+    ) -> Any:
+        # Counted once, because ranks that split differently would make different numbers of collectives.
+        items = self._internals.count_items(inputs)
+
+        def forward(part: Any) -> _Part:
+            share = 1.0 if part is inputs else self._share(part, inputs)
+            # With its share of the items, a loss that divides by them adds up as a mean does.
+            with self._internals.counting_items_as(items if items is None or share == 1 else items * share):
+                return _Part(self._original(model, part, prediction_loss_only, *args, **kwargs), share)
+
+        outcome = self._core().evaluate(Step(forward, self._trainer.compute_loss, join=self._join), inputs)
+        return self._skip(prediction_loss_only) if outcome is None else outcome.output.outputs
+
+    def _share(self, part: Any, whole: Any) -> float:
+        """How much of the batch's loss is this part's."""
+        options = self._core().options
+        if options.weighting == "sum":
+            return 1.0
+        count = options.weighting if callable(options.weighting) else self._targets
+        if options.weighting != "samples" and (total := float(count(whole))):
+            return float(count(part)) / total
+        own, everyone = (Batch(data, options.batch_dim, options.split).rows or 1 for data in (part, whole))
+        return own / everyone
+
+    def _targets(self, inputs: Any) -> float:
+        """Without gradients no graph shows the denominator, so count as the Trainer does. 0 if unknown."""
+        labels = inputs.get("shift_labels", inputs.get("labels")) if isinstance(inputs, Mapping) else None
+        if not isinstance(labels, Tensor):
+            return 0
+        if self._internals.loss_shifts_labels and "shift_labels" not in inputs:
+            labels = labels[..., 1:]
+        return int(labels.ne(_IGNORED_LABEL).sum())
+
+    def _join(self, parts: Sequence[_Part], sizes: Sequence[int]) -> _Part:
+        core = self._core()
+        losses, predictions, labels = zip(*(part.outputs for part in parts), strict=True)
+        weighted = (loss * part.share for loss, part in zip(losses, parts, strict=True) if part.share)
+        loss = None if losses[0] is None else sum(weighted)
+        named = [{"logits": a, "labels": b} for a, b in zip(self._padded(predictions), labels, strict=True)]
+        joined = join(named, sizes, core.options.batch_dim, core.journal.doubt)
+        return _Part((loss, joined["logits"], joined["labels"]), 1.0)
+
+    def _padded(self, predictions: Sequence[Any]) -> Sequence[Any]:
+        """`generate` fills the rows that end early, up to the longest of those that it sees."""
+        generates = getattr(self._trainer.args, "predict_with_generate", False)
+        if not generates or not all(isinstance(tokens, Tensor) for tokens in predictions):
+            return predictions
+        config = self._trainer.model.generation_config
+        filler = config.eos_token_id if config.pad_token_id is None else config.pad_token_id
+        filler = filler[0] if isinstance(filler, list) else filler
+        width = max(tokens.shape[-1] for tokens in predictions)
+        return [F.pad(tokens, (0, width - tokens.shape[-1]), value=filler) for tokens in predictions]
+
+    def _skip(self, prediction_loss_only: bool) -> tuple[None, None, None]:
+        if prediction_loss_only and self._trainer.args.world_size == 1:
+            return None, None, None
+        reason = (
+            'on_failure="skip" cannot drop this evaluation batch: the Trainer would gather predictions that '
+            "no longer line up with the samples, or wait for this rank's."
+        )
+        raise self._core().stopper.stop([reason], Diagnosis(), None)

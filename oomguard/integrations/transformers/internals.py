@@ -1,0 +1,64 @@
+"""Every use of the Trainer's private API. `tests/integrations/test_transformers_contract.py` pins it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from oomguard.patching import patched
+
+
+class Internals:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+
+    def prepare(self, inputs: Any) -> Any:
+        """What `training_step` does to its batch first. Subclasses generate or buffer samples there."""
+        return self._trainer._prepare_inputs(inputs)
+
+    def not_preparing(self) -> AbstractContextManager[None]:
+        return patched(self._trainer, "_prepare_inputs", lambda inputs: inputs)
+
+    def count_items(self, inputs: Any) -> Any:
+        """`num_items_in_batch` for an evaluation batch, or None. With several ranks, a collective."""
+        return self._trainer._get_num_items_in_batch([inputs], self._trainer.args.device)
+
+    def counting_items_as(self, count: Any) -> AbstractContextManager[None]:
+        return patched(self._trainer, "_get_num_items_in_batch", lambda batches, device: count)
+
+    @property
+    def loss_shifts_labels(self) -> bool:
+        return bool(self._trainer._loss_shifts_labels)
+
+    @contextmanager
+    def following_checkpoints(
+        self, saved: Callable[[str], None], loaded: Callable[[str], None]
+    ) -> Iterator[None]:
+        """Tell the directory of each checkpoint that training can resume from, or does. No callback can."""
+        trainer = self._trainer
+        save, load = trainer._save_optimizer_and_scheduler, trainer._load_optimizer_and_scheduler
+
+        def saving(output_dir: str) -> None:
+            save(output_dir)
+            saved(output_dir)
+
+        def loading(checkpoint: str | None) -> None:
+            load(checkpoint)
+            if checkpoint is not None:
+                loaded(checkpoint)
+
+        with (
+            patched(trainer, "_save_optimizer_and_scheduler", saving),
+            patched(trainer, "_load_optimizer_and_scheduler", loading),
+        ):
+            yield
+
+    def save_checkpoint(self, directory: str | None) -> str:
+        """Write one of the Trainer's usual checkpoints, by default beside the others. Returns its path."""
+        trainer = self._trainer
+        directory = directory or trainer._get_output_dir(trainer._trial)
+        with patched(trainer, "_get_output_dir", lambda trial: directory):
+            trainer._save_checkpoint(trainer.model_wrapped, trainer._trial)
+        return os.path.join(directory, f"checkpoint-{trainer.state.global_step}")

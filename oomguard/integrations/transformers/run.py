@@ -1,0 +1,148 @@
+"""One call of `train`, `evaluate` or `predict`: route the Trainer's steps through the core."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from functools import partial, update_wrapper
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.utils import is_sagemaker_mp_enabled
+
+from oomguard.core import Core
+from oomguard.distributed.unsupported import refuse
+from oomguard.guard import BaseGuard
+from oomguard.integrations.accelerate import inner_optimizer, refuse_unsupported_accelerator
+from oomguard.integrations.transformers.checkpoints import Checkpoints
+from oomguard.integrations.transformers.evaluation import PredictionStep
+from oomguard.integrations.transformers.training import TrainingStep, refuse_step
+from oomguard.options import Options
+from oomguard.patching import patched
+from oomguard.reporting.journal import Journal
+
+
+class Run:
+    """Patches the Trainer's own objects, and never the model, so that it can be saved and copied."""
+
+    def __init__(
+        self,
+        trainer: Any,
+        options: Options,
+        journal: Journal,
+        learned: Mapping[str, Any],
+        guard: BaseGuard,
+        training: bool,
+    ) -> None:
+        refuse_unsupported(trainer)
+        self._trainer, self._options, self._journal, self._learned = trainer, options, journal, learned
+        self._checkpoints = Checkpoints(trainer, guard, options.checkpoint_dir) if training else None
+        self._core: Core | None = None
+        self._optimizer: Any = None
+        self._patches = ExitStack()
+        self._patches.enter_context(patched(trainer, "prediction_step", PredictionStep(trainer, self.core)))
+        if self._checkpoints is not None:
+            self._patches.enter_context(self._checkpoints.followed())
+            self._patch_training()
+
+    def core(self) -> Core:
+        """Built on first use: `train` may make a new model, and wraps it."""
+        trainer = self._trainer
+        if self._core is None:
+            model = trainer.model if self._checkpoints is None else trainer.model_wrapped
+            mixed = trainer.accelerator.mixed_precision != "no"
+            self._core = Core(model, [], self._options, self._journal, mixed)
+            self._core.step_number = lambda: int(trainer.state.global_step)
+            self._core.load_remedies_state(self._learned)
+            if self._checkpoints is not None:
+                self._core.stopper.on_stop = self._checkpoints.on_stop
+        return self._core
+
+    @property
+    def started(self) -> bool:
+        return self._core is not None
+
+    @property
+    def learned(self) -> Mapping[str, Any]:
+        return self._learned if self._core is None else self._core.remedies_state()
+
+    @learned.setter
+    def learned(self, remedies: Mapping[str, Any]) -> None:
+        self._learned = remedies
+        if self._core is not None:
+            self._core.load_remedies_state(remedies)
+
+    def close(self) -> None:
+        self._patches.close()
+        if self._core is not None:
+            self._core.ranks.close()
+
+    def _patch_training(self) -> None:
+        self._patches.enter_context(TrainingStep(self._trainer, self.core).installed())
+        self._route(self._trainer, "training_step", self._training_step)
+        self._route(self._trainer, "log", self._log)
+        self._route(self._trainer.accelerator, "clip_grad_norm_", self._clip)
+
+    def _route(self, owner: object, name: str, through: Callable[..., Any]) -> None:
+        method = getattr(owner, name)
+        # LR schedulers look for their mark on `step`.
+        self._patches.enter_context(patched(owner, name, update_wrapper(partial(through, method), method)))
+
+    def _training_step(self, outermost: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+        trainer, core = self._trainer, self.core()
+        if trainer.optimizer is not self._optimizer:
+            self._optimizer = trainer.optimizer
+            core.inventory.optimizers = [inner_optimizer(trainer.optimizer)]
+            self._route(trainer.optimizer, "step", self._optimizer_step)
+        loss = outermost(*args, **kwargs)
+        if core.batches_trained == 0 and self._has_gradients():
+            refuse_step(type(trainer), "runs its backward pass out of the guard's sight")
+        return loss
+
+    def _optimizer_step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        scaler = self._trainer.accelerator.scaler
+        if scaler is not None and not self._has_gradients():
+            return None  # The window was skipped, and the scaler would raise at having nothing to check.
+        with self.core().stepping(inner_optimizer(self._optimizer), scaler):
+            return step(*args, **kwargs)
+
+    def _clip(
+        self, clip: Callable[..., Any], parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
+    ) -> Any:
+        core, accelerator, weights = self.core(), self._trainer.accelerator, list(parameters)
+        unscales = accelerator.scaler is not None and self._has_gradients()
+        # Accelerate has its own ways to only measure the norm, and to take it over shards.
+        if max_norm == math.inf or any(type(weight) is not nn.Parameter for weight in weights):
+            if unscales or accelerator.scaler is None:
+                return core.in_place(partial(clip, weights, max_norm, norm_type))
+        elif unscales:
+            with core.stepping(inner_optimizer(self._optimizer), accelerator.scaler):
+                accelerator.unscale_gradients()
+        return core.clip_grad_norm_(weights, max_norm, norm_type)
+
+    def _log(self, log: Callable[..., None], /, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs or "train_loss" in logs:
+            logs.update(self._journal.figures())
+        log(logs, *args, **kwargs)
+
+    def _has_gradients(self) -> bool:
+        return any(parameter.grad is not None for parameter in self.core().inventory.parameters())
+
+
+def refuse_unsupported(trainer: Any) -> None:
+    args = trainer.args
+    if trainer.is_deepspeed_enabled:
+        refuse("DeepSpeed")
+    refuse_unsupported_accelerator(trainer.accelerator)
+    if args.n_gpu > 1:
+        refuse("DataParallel (the Trainer's default with several GPUs, unless `torchrun` starts it)")
+    if is_sagemaker_mp_enabled():
+        refuse("SageMaker's model parallelism")
+    if args.optim in ("lomo", "adalomo"):
+        refuse("LOMO, which steps during the backward pass")
+    if args.auto_find_batch_size:
+        raise ValueError(
+            "auto_find_batch_size=True restarts training with a smaller batch, which changes the result. "
+            "The guard does its job without that, so turn it off."
+        )

@@ -1,0 +1,123 @@
+"""Take the Trainer's `training_step` apart into a forward pass, which can be repeated, and its backward."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from transformers import Trainer
+
+from oomguard.core import Core
+from oomguard.integrations.transformers.internals import Internals
+from oomguard.patching import patched
+from oomguard.step.training import Backward
+from oomguard.step.work import Step
+
+
+class TrainingStep:
+    """Guards the `training_step` that calls `backward`. Overrides that only surround it still run once."""
+
+    def __init__(self, trainer: Any, core: Callable[[], Core]) -> None:
+        self._trainer, self._core, self._internals = trainer, core, Internals(trainer)
+        self._owner: Any = next(filter(_calls_backward, type(trainer).__mro__))
+        self._backward_options: dict[str, Any] = {}
+        # A step may return a multiple of the loss that it backpropagates.
+        self._reported_share = 1.0
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """`super().training_step` looks at classes only, so the guard's goes in just ahead of the owner."""
+        trainer, own = self._trainer, type(self._trainer)
+
+        def training_step(_: Any, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
+            return self._run(model, inputs, *args, **kwargs)
+
+        names = {"__module__": own.__module__, "__qualname__": own.__qualname__}
+        guarded = type(own.__name__, (self._owner,), names | {"training_step": training_step})
+        trainer.__class__ = guarded if own is self._owner else type(own.__name__, (own, guarded), names)
+        try:
+            yield
+        finally:
+            trainer.__class__ = own
+
+    def _run(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
+        trainer, accelerator = self._trainer, self._trainer.accelerator
+        self._enter_training_mode(model)
+        step = Step(lambda part: self._forward(model, part, *args, **kwargs), trainer.compute_loss)
+        backward = Backward(
+            lambda loss: accelerator.backward(loss, **self._backward_options),
+            scaled=accelerator.scaler is not None,
+        )
+        outcome = self._core().train(step, self._internals.prepare(inputs), backward)
+        if outcome is None or outcome.output is None:
+            # The Trainer's filter keeps NaN out of the logged mean, which a 0 would lower.
+            left_out = math.nan if outcome is None and trainer.args.logging_nan_inf_filter else 0.0
+            return torch.tensor(left_out, device=trainer.args.device)
+        loss: Tensor = outcome.output
+        return loss if self._reported_share == 1 else loss * self._reported_share
+
+    def _enter_training_mode(self, model: nn.Module) -> None:
+        """Ahead of the step: the plan depends on BatchNorm's mode, and some optimizers move the weights."""
+        if not self._trainer.model.training:
+            model.train()
+        if callable(getattr(self._trainer.optimizer, "train", None)):
+            self._trainer.optimizer.train()
+
+    def _forward(self, model: nn.Module, part: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+        """Run the step with its backward pass held back, and return the loss that it was called on."""
+        trainer, losses = self._trainer, []
+
+        def hold_back(loss: Tensor, **options: Any) -> None:
+            if losses:
+                refuse_step(self._owner, "calls `backward` more than once")
+            losses.append(loss)
+            self._backward_options = options
+            if self._owner is not Trainer:
+                scope.enter_context(_HandsOff(self._owner))
+
+        with ExitStack() as scope:
+            scope.enter_context(self._internals.not_preparing())
+            scope.enter_context(patched(trainer.accelerator, "backward", hold_back))
+            reported = self._owner.training_step(trainer, model, part, *args, **kwargs)
+        if self._owner is not Trainer:
+            self._compare(reported, losses)
+        return losses.pop() if losses else None
+
+    def _compare(self, reported: Tensor, losses: Sequence[Tensor]) -> None:
+        if not losses:
+            if reported.item() != 0:
+                refuse_step(self._owner, "returns a loss without calling `self.accelerator.backward` on it")
+        elif 0 < abs(loss := losses[0].item()) < math.inf:
+            self._reported_share = reported.item() / loss
+
+
+class _HandsOff(TorchFunctionMode):
+    """What follows `backward` in a step now runs before it, so it must leave the weights alone."""
+
+    def __init__(self, owner: type) -> None:
+        super().__init__()
+        self._owner = owner
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(isinstance(leaf, nn.Parameter) for leaf in torch.utils._pytree.tree_leaves((args, kwargs))):
+            refuse_step(self._owner, "uses the weights or their gradients after `backward`")
+        return func(*args, **(kwargs or {}))
+
+
+def _calls_backward(kind: type) -> bool:
+    code = getattr(inspect.unwrap(vars(kind).get("training_step", len)), "__code__", None)
+    return kind is Trainer or (code is not None and "backward" in code.co_names)
+
+
+def refuse_step(kind: type, fault: str) -> NoReturn:
+    raise ValueError(
+        f"oomguard cannot retry `{kind.__name__}.training_step`, which {fault}. Let it call "
+        "`super().training_step(...)` for each forward and backward pass, and put the loss in "
+        "`compute_loss`. Whatever it does around that call runs once for each batch."
+    )
