@@ -54,11 +54,11 @@ class PredictionStep:
         return own / everyone
 
     def _targets(self, inputs: Any) -> float:
-        """Without gradients no graph shows the denominator, so count as the Trainer does. 0 if unknown."""
+        """Without gradients no graph shows the denominator, so count the labels. 0 if unknown."""
         labels = inputs.get("shift_labels", inputs.get("labels")) if isinstance(inputs, Mapping) else None
         if not isinstance(labels, Tensor):
             return 0
-        if self._internals.loss_shifts_labels and "shift_labels" not in inputs:
+        if _is_causal(self._trainer.model) and "shift_labels" not in inputs:
             labels = labels[..., 1:]
         return int(labels.ne(_IGNORED_LABEL).sum())
 
@@ -90,3 +90,8 @@ class PredictionStep:
             "no longer line up with the samples, or wait for this rank's."
         )
         raise self._core().stopper.stop([reason], Diagnosis(), None)
+
+
+def _is_causal(model: Any) -> bool:
+    """Whether the model shifts its labels, so that the first of each row is no target."""
+    return hasattr(model, "can_generate") and model.can_generate() and not model.config.is_encoder_decoder

@@ -28,10 +28,6 @@ class Internals:
     def counting_items_as(self, count: Any) -> AbstractContextManager[None]:
         return patched(self._trainer, "_get_num_items_in_batch", lambda batches, device: count)
 
-    @property
-    def loss_shifts_labels(self) -> bool:
-        return bool(self._trainer._loss_shifts_labels)
-
     @contextmanager
     def following_checkpoints(
         self, saved: Callable[[str], None], loaded: Callable[[str], None]

@@ -48,7 +48,8 @@ class TrainingStep:
 
     def _run(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
         trainer, accelerator = self._trainer, self._trainer.accelerator
-        self._enter_training_mode(model)
+        if self._owner is Trainer:
+            self._enter_training_mode(model)
         step = Step(lambda part: self._forward(model, part, *args, **kwargs), trainer.compute_loss)
         backward = Backward(
             lambda loss: accelerator.backward(loss, **self._backward_options),

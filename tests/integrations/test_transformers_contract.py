@@ -1,0 +1,58 @@
+"""What the adapter takes for granted about the Trainer. A failure here means that Transformers changed."""
+
+import inspect
+
+import pytest
+from transformers import Trainer
+
+from oomguard.integrations.transformers.internals import Internals
+from tests.integrations.trainers import causal, samples, text, trainer_for
+
+CHANGED = "Transformers has changed. Update oomguard/integrations/transformers/internals.py."
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [
+        ("_prepare_inputs", ["inputs"]),
+        ("_get_num_items_in_batch", ["batch_samples", "device"]),
+        ("_save_optimizer_and_scheduler", ["output_dir"]),
+        ("_load_optimizer_and_scheduler", ["checkpoint"]),
+        ("_get_output_dir", ["trial"]),
+        ("_save_checkpoint", ["model", "trial"]),
+    ],
+)
+def test_private_methods_keep_their_parameters(name, parameters):
+    assert hasattr(Trainer, name), CHANGED
+    assert list(inspect.signature(getattr(Trainer, name)).parameters) == ["self", *parameters], CHANGED
+
+
+def test_evaluation_divides_by_the_count_that_it_is_given(tmp_path):
+    trainer = trainer_for(causal(), None, tmp_path)
+    batch, internals = text(trainer.model, 4), Internals(trainer)
+    usual = trainer.prediction_step(trainer.model, batch, True)[0]
+
+    with internals.counting_items_as(2 * internals.count_items(batch)):
+        halved = trainer.prediction_step(trainer.model, batch, True)[0]
+
+    assert 2 * halved == pytest.approx(usual), CHANGED
+
+
+def test_checkpoints_go_where_they_are_told_and_are_seen_to(tmp_path):
+    model, seen = causal(), []
+    trainer = trainer_for(model, samples(model, 2), tmp_path)
+    internals = Internals(trainer)
+    trainer.train()
+
+    with internals.following_checkpoints(seen.append, seen.append):
+        path = internals.save_checkpoint(str(tmp_path / "elsewhere"))
+        trainer.train(resume_from_checkpoint=path)
+
+    assert seen == [path, path] and path.startswith(str(tmp_path / "elsewhere")), CHANGED
+
+
+def test_the_step_leaves_the_gradients_to_the_accelerator():
+    """Whatever the stock step did after `backward` would run before it under the guard."""
+    after = inspect.getsource(Trainer.training_step).partition("self.accelerator.backward(loss, **kwargs)")[2]
+
+    assert after.split() == ["return", "loss.detach()"], CHANGED
