@@ -1,0 +1,51 @@
+"""Measure what the guard costs, and print Markdown tables."""
+
+import argparse
+import importlib
+import logging
+import os
+import platform
+import sys
+import time
+import warnings
+
+import torch
+
+from benchmarks.device import DEVICE
+
+SECTIONS = ["healthy", "ddp", "split", "recovery", "scaling", "memory", "images", "passes", "peers"]
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all by default")
+    parser.add_argument("--quick", action="store_true", help="run each briefly; the figures mean nothing")
+    arguments = parser.parse_args()
+    if unknown := sorted(set(arguments.sections) - set(SECTIONS)):
+        parser.error(f"there is no section {unknown[0]!r}. The sections are: {', '.join(SECTIONS)}.")
+    warnings.simplefilter("ignore")
+    logging.disable(logging.ERROR)
+    torch.set_num_threads(1)  # Steadier than several.
+    print(f"{hardware()}; torch {torch.__version__}, Python {platform.python_version()}.")
+    for name in arguments.sections or SECTIONS:
+        started = time.perf_counter()
+        torch.manual_seed(0)
+        section = importlib.import_module(f"benchmarks.{name}")
+        print(f"\n## {name}\n\n{section.__doc__.splitlines()[0]}\n", flush=True)
+        print(markdown(list(section.measure(arguments.quick))), flush=True)
+        print(f"({time.perf_counter() - started:.0f} s)", file=sys.stderr)
+
+
+def hardware():
+    cpu = f"{platform.machine()} CPU with {os.cpu_count()} cores, one thread"
+    return f"{torch.cuda.get_device_name()}; {cpu}" if DEVICE.type == "cuda" else cpu
+
+
+def markdown(rows):
+    """Each row maps the columns' names to its cells."""
+    head, *body = ["| " + " | ".join(map(str, cells)) + " |" for cells in (rows[0], *map(dict.values, rows))]
+    return "\n".join([head, "|---" * len(rows[0]) + "|", *body])
+
+
+if __name__ == "__main__":
+    main()

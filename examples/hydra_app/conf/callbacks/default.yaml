@@ -1,0 +1,3 @@
+checkpoint:
+  _target_: lightning.pytorch.callbacks.ModelCheckpoint
+  save_last: true

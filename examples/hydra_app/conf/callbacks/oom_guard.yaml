@@ -1,0 +1,16 @@
+# Only _target_ is needed. The defaults are listed so that the command line can override them without a "+".
+oom_guard:
+  _target_: oomguard.OOMGuard
+  remedies: [split, checkpointing]
+  micro_batch_size: null
+  min_micro_batch_size: 1
+  grow: true
+  weighting: auto
+  split: null
+  blocks: null
+  batch_dim: 0
+  strict: false
+  wait: 120
+  host_limit: null
+  on_failure: raise
+  checkpoint_dir: null

@@ -1,0 +1,3 @@
+_target_: tagger.Tagger
+width: 512
+lr: 0.001

@@ -1,0 +1,61 @@
+"""The package as users install it, away from the checkout."""
+
+import shutil
+import subprocess
+from importlib.metadata import packages_distributions
+from pathlib import Path
+
+import pytest
+
+from tests.examples.scripts import ROOT, needs_a_real_limit, python
+
+OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir", "--quiet"]
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A copy, because building writes into the tree. Its other folders must stay out of the package."""
+    copy = tmp_path / "source"
+    for folder in ("oomguard", "benchmarks", "examples"):
+        shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    for file in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / file, copy)
+    return copy
+
+
+def wheel(source):
+    python("-m", "pip", "wheel", *OFFLINE, source, cwd=source.parent)
+    (built,) = source.parent.glob("oomguard-*-py3-none-any.whl")
+    return built
+
+
+def git_url(source):
+    git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message", "Everything"]):
+        subprocess.run([*git, *command], check=True, capture_output=True)
+    return f"git+{source.as_uri()}"
+
+
+def files_in(package):
+    return {path.relative_to(package) for path in package.rglob("*") if path.suffix in (".py", ".typed")}
+
+
+@needs_a_real_limit
+@pytest.mark.parametrize("packed", [wheel, git_url])
+def test_an_installed_copy_recovers_with_no_framework(source, tmp_path, packed):
+    site = tmp_path / "site"
+    python("-m", "pip", "install", *OFFLINE, "--target", site, packed(source), cwd=tmp_path)
+    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"oomguard"}
+    assert files_in(site / "oomguard") == files_in(source / "oomguard")
+    script = shutil.copy(Path(__file__).with_name("installed_run.py"), tmp_path)
+    assert f"recovered with {site / 'oomguard'}" in python(script, cwd=tmp_path, PYTHONPATH=str(site))
+
+
+def test_importing_loads_only_the_required_dependencies_and_does_not_start_cuda(tmp_path):
+    script = (
+        "import sys, torch, psutil, pynvml; before = set(sys.modules); import oomguard; "
+        "assert not torch.cuda.is_initialized(); print(*sys.modules.keys() - before)"
+    )
+    loaded = {name.partition(".")[0] for name in python("-c", script, cwd=tmp_path).split()}
+    assert loaded & packages_distributions().keys() <= {"oomguard", "torch"}
+    assert "oomguard" in loaded
