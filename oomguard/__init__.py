@@ -16,12 +16,14 @@ if TYPE_CHECKING:
     from oomguard.integrations.accelerate import AccelerateGuard
     from oomguard.integrations.fabric import FabricGuard
     from oomguard.integrations.lightning.callback import OOMGuard
+    from oomguard.integrations.lightning.host import HostMemoryGuard
     from oomguard.integrations.transformers.guard import guard_trainer
 
 __all__ = [
     "AccelerateGuard",
     "FabricGuard",
     "Guard",
+    "HostMemoryGuard",
     "OOMGuard",
     "OutOfRemedies",
     "freest_devices",
@@ -35,6 +37,7 @@ __all__ = [
 _ADAPTERS = {
     "AccelerateGuard": "accelerate",
     "FabricGuard": "fabric",
+    "HostMemoryGuard": "lightning.host",
     "OOMGuard": "lightning.callback",
     "guard_trainer": "transformers.guard",
 }

@@ -76,6 +76,7 @@ class Core:
         """Add one batch's gradients to the parameters'. None if the batch was skipped."""
         if self._turns.is_inside():
             raise RuntimeError("`backward` was called inside a guarded step. Return the loss instead.")
+        self._updates.unstepped = None
         with Turn(self._turns) as turn:
             self.inventory.refresh()
             setting, habits = self._settings["training"], self._habits_of(step, True)
@@ -111,6 +112,11 @@ class Core:
     def clip_grad_norm_(self, parameters: Sequence[Tensor], max_norm: float, norm_type: float) -> Tensor:
         with self._updating():
             return self._updates.clip_grad_norm_(parameters, max_norm, norm_type, self.inventory.optimizers)
+
+    @property
+    def unstepped(self) -> Optimizer | None:
+        """The optimizer whose own step could not be made, since the last training batch."""
+        return self._updates.unstepped
 
     def remedies_state(self) -> dict[str, Any]:
         return {kind: setting.remedies.state_dict() for kind, setting in self._settings.items()}

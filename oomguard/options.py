@@ -72,10 +72,7 @@ class Options:
         self.batch_dim = _dimensions(self.batch_dim)
         if not (_is_integer(self.wait) or isinstance(self.wait, float)) or not 0 <= self.wait < math.inf:
             _refuse("wait", self.wait, "a number of seconds, 0 or more")
-        if self.host_limit is not None and self.host_limit != "auto":
-            self.host_limit = parse_bytes(self.host_limit, "host_limit")
-            if self.host_limit == 0:
-                _refuse("host_limit", 0, '"auto", a size above 0 such as "12GiB", or None')
+        self.host_limit = host_limit("host_limit", self.host_limit)
         if self.on_failure not in ON_FAILURE:
             _refuse("on_failure", self.on_failure, _listed(ON_FAILURE))
         self.checkpoint_dir = directory("checkpoint_dir", self.checkpoint_dir)
@@ -90,6 +87,12 @@ class Options:
             _refuse("micro_batch_size", largest, f"None, or a whole number, {smallest} or more")
         if "split" not in self.remedies:
             _refuse("micro_batch_size", largest, 'None, unless `remedies` includes "split"')
+
+
+def host_limit(name: str, value: int | str | None) -> int | str | None:
+    if value is None or value == "auto":
+        return value
+    return parse_bytes(value, name) or _refuse(name, 0, '"auto", a size above 0 such as "12GiB", or None')
 
 
 def directory(name: str, value: object) -> str | None:

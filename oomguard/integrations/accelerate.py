@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -10,6 +12,7 @@ from torch.optim import Optimizer
 
 from oomguard.distributed.unsupported import refuse
 from oomguard.guard import Guard
+from oomguard.integrations.accelerate_stops import AccelerateStops, Rest
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -28,6 +31,8 @@ class AccelerateGuard(Guard):
         optimizer: The optimizer as `accelerator.prepare` returned it.
         **options: See `docs/options.md`.
     """
+
+    _stops: AccelerateStops
 
     def __init__(
         self, accelerator: Accelerator, model: nn.Module, optimizer: Optimizer | None = None, **options: Any
@@ -54,10 +59,23 @@ class AccelerateGuard(Guard):
     def step(self, optimizer: Optimizer | None = None, closure: Callable[[], Any] | None = None) -> Any:
         """Step when the window ends, as the prepared optimizer does."""
         result = super().step(optimizer, closure)
+        self._stops.stepped()
         if self._accelerator.sync_gradients:
             self._track()
             self._steps += 1
         return result
+
+    def resume(self, path: str | os.PathLike[str], loader: Any) -> Rest:
+        """Restore the run that stopped with this `error.checkpoint`, and return the rest of its epoch.
+
+        `loader` is the prepared training loader. The result's `epoch` is that epoch's number.
+        """
+        rest = self._stops.resume(Path(path).expanduser(), loader, self.load_state_dict)
+        self._steps = self._core.batches_trained // self._accelerator.gradient_accumulation_steps
+        return rest
+
+    def _make_stops(self, model: nn.Module) -> AccelerateStops:
+        return AccelerateStops(self._core, model, self._accelerator)
 
     def _backpropagate(self, loss: Tensor) -> None:
         self._accelerator.backward(loss)

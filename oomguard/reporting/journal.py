@@ -131,6 +131,9 @@ class Journal:
             why, f"splitting the batch changes the result, because {why} With strict=True this stops the run."
         )
 
+    def resumed_inexactly(self, why: str) -> None:
+        self._mark_inexact(f"resuming was not exact: {why}")
+
     def split_is_unchecked(self) -> None:
         self.unchecked = True
 

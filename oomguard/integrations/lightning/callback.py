@@ -11,10 +11,9 @@ from torch.optim import Optimizer
 
 from oomguard.errors import OutOfRemedies
 from oomguard.guard import BaseGuard
-from oomguard.integrations.lightning.base import Callback
+from oomguard.integrations.lightning.host import StoppingCallback
 from oomguard.integrations.lightning.run import Run
 from oomguard.log import logger
-from oomguard.memory.host import explain_loader_failure
 from oomguard.options import Options, Splitter
 from oomguard.reporting.journal import Journal
 from oomguard.step.work import Step
@@ -26,7 +25,7 @@ _UNGUARDED_TRAINING = (
 )
 
 
-class OOMGuard(BaseGuard, Callback):
+class OOMGuard(BaseGuard, StoppingCallback):
     """Lets `fit`, `validate`, `test` and `predict` survive running out of memory.
 
     Args:
@@ -76,7 +75,7 @@ class OOMGuard(BaseGuard, Callback):
         self._manual_use_is_settled = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_run": None, "_learned": self._remedies_state()}
+        return super().__getstate__() | {"_run": None, "_learned": self._remedies_state()}
 
     # For a module with manual optimization.
 
@@ -120,10 +119,14 @@ class OOMGuard(BaseGuard, Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._close()  # A run that Lightning left without `teardown` or `on_exception`.
         self._run = Run(trainer, self._options, self._journal, self._learned)
+        super().setup(trainer, pl_module, stage)
+        stops = self._shared_stops(trainer)
+        stops.core, stops.journal, self._run.on_stop = self._run.core, self._journal, stops.on_stop
         self._ooms_at_start = self._journal.ooms_by_phase.total()
         self._manual_use_is_settled = pl_module.automatic_optimization or stage != "fit"
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+        super().on_train_batch_end(trainer)
         self._tell_if_training_is_unguarded()
         self._log_figures(trainer, self._running().internals.logs_this_step)
 
@@ -137,6 +140,7 @@ class OOMGuard(BaseGuard, Callback):
         self._log_figures(trainer, due=False)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        super().teardown(trainer, pl_module, stage)
         self._close()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
@@ -146,7 +150,7 @@ class OOMGuard(BaseGuard, Callback):
             self._tell_if_training_is_unguarded()
         if run is not None and run.started and not isinstance(exception, OutOfRemedies):
             stop = run.core().stopper.from_other_rank(exception)
-        explain_loader_failure(exception)
+        super().on_exception(trainer, pl_module, exception)
         self._close()
         if stop is not None:
             raise stop from exception

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from oomguard.core import Core
 from oomguard.distributed.unsupported import refuse
-from oomguard.errors import Diagnosis
+from oomguard.errors import Diagnosis, OutOfRemedies
 from oomguard.integrations.lightning.internals import Internals, StepFunction, is_overridden
 from oomguard.integrations.lightning.logs import HeldLogs
 from oomguard.integrations.lightning.transfer import Transfer
@@ -41,6 +41,7 @@ class Run:
         self.trainer, self.internals = trainer, Internals(trainer)
         self._options, self._journal, self._learned = options, journal, learned
         self._core: Core | None = None
+        self.on_stop: Callable[[OutOfRemedies, str | None], None] = lambda error, obstacle: None
         self._logs = {name: HeldLogs(journal.doubt) for name in ("training_step", *_EVALUATION_STEPS)}
         self._transfer = Transfer(trainer, self.core)
         self._patches = ExitStack()
@@ -53,6 +54,7 @@ class Run:
             mixed = "mixed" in str(trainer.precision)
             self._core = Core(trainer.strategy.model, [], self._options, self._journal, mixed)
             self._core.step_number = lambda: int(trainer.global_step)
+            self._core.stopper.on_stop = self.on_stop
             self._core.load_remedies_state(self._learned)
         self._core.inventory.optimizers = list(trainer.optimizers)  # Callbacks may replace them.
         return self._core
@@ -96,7 +98,8 @@ class Run:
         outcome = self._logged("training_step", step, lambda held: core.train(held, batch, backward))
         if outcome is None:
             # The other ranks will step, and so must this one, which a loss of None would prevent.
-            return torch.zeros((), device=module.device) if core.ranks.count > 1 else None
+            alone = core.ranks.count > 1 and not core.ranks.in_lockstep
+            return torch.zeros((), device=module.device) if alone else None
         if outcome.output is not None and self._has_hook("on_after_backward"):
             core.in_place(lambda: plugin.post_backward(loss_of(outcome.output), module))
         return outcome.output

@@ -13,6 +13,7 @@ from torch.amp import GradScaler
 from torch.nn.utils import clip_grad_norm_, clip_grads_with_norm_, get_total_norm
 from torch.optim import Optimizer
 
+from oomguard.errors import CannotRecover
 from oomguard.patching import patched
 from oomguard.step.update import stock
 from oomguard.step.update.runner import Runner
@@ -37,6 +38,7 @@ class Updates:
     ) -> None:
         self._runner = Runner(on_oom, wait)
         self._steppings: WeakKeyDictionary[Optimizer, Stepping] = WeakKeyDictionary()
+        self.unstepped: Optimizer | None = None
 
     def run(self, action: Callable[[], T], optimizers: Sequence[Optimizer] = ()) -> T:
         """Run any action. Each torch call in it costs some tens of microseconds more."""
@@ -84,7 +86,11 @@ class Updates:
     def _step(self, optimizer: Optimizer, step: Callable[..., T], /, *args: Any, **kwargs: Any) -> Any:
         if optimizer not in self._steppings:
             self._steppings[optimizer] = Stepping(self._runner)
-        return self._runner.hand_over(self._steppings[optimizer].step, optimizer, step, *args, **kwargs)
+        try:
+            return self._runner.hand_over(self._steppings[optimizer].step, optimizer, step, *args, **kwargs)
+        except CannotRecover:
+            self.unstepped = optimizer
+            raise
 
     def _scaler_unscale(self, scaler: GradScaler, unscale: Callable[..., T], optimizer: Optimizer) -> T:
         return self._scale(partial(unscale, optimizer), optimizer, stock.unscales_at_once(scaler, optimizer))

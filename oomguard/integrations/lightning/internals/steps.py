@@ -1,4 +1,4 @@
-"""Every use of Lightning's private API. A contract test fails when any of it changes."""
+"""The private API behind a step: the closure, the backward pass, clipping and logging."""
 
 from __future__ import annotations
 
@@ -20,10 +20,7 @@ StepFunction = Callable[[Any], Any]
 class Internals:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        package = next(
-            base.__module__ for base in type(trainer).__mro__ if base.__module__.endswith(_TRAINER)
-        )
-        self._call = import_module(package.removesuffix(_TRAINER) + ".trainer.call")
+        self._call = module_of(trainer, "trainer.call")
 
     def replacing_closure(
         self, run_batch: Callable[[StepFunction, Any, Optimizer, Callable[[], None] | None], Any]
@@ -104,7 +101,11 @@ class Internals:
         return output
 
 
-_TRAINER = ".trainer.trainer"
+def module_of(trainer: Any, name: str) -> Any:
+    """One of Lightning's modules, from the namespace that the Trainer comes from."""
+    suffix = ".trainer.trainer"
+    origin = next(base.__module__ for base in type(trainer).__mro__ if base.__module__.endswith(suffix))
+    return import_module(f"{origin.removesuffix(suffix)}.{name}")
 
 
 def step_value(metric: Any) -> Any:

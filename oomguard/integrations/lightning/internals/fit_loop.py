@@ -1,0 +1,190 @@
+"""The private API behind `fit`: its loader, its progress, and how it restarts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+from oomguard.integrations.lightning.internals.steps import module_of
+from oomguard.patching import patched
+
+_SUMS = ("value", "cumulated_batch_size")
+
+
+class FitLoop:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._fit = trainer, trainer.fit_loop
+        self._epoch = self._fit.epoch_loop
+
+    # Following the run.
+
+    def reading_through(self, stand_in: Callable[[Any], Any]) -> AbstractContextManager[None]:
+        """Have training read from `stand_in(combined_loader)`, below Lightning's own prefetching."""
+        module, setup_data = module_of(self._trainer, "loops.fit_loop"), self._fit.setup_data
+        select = module._select_data_fetcher
+
+        def select_fetcher(*args: Any) -> Any:
+            fetcher = select(*args)
+            fetcher.setup = lambda loader: type(fetcher).setup(fetcher, stand_in(loader))
+            return fetcher
+
+        def set_up() -> None:
+            # It builds the fetcher and starts the first epoch's iterator in one go.
+            with patched(module, "_select_data_fetcher", select_fetcher):
+                setup_data()
+
+        return patched(self._fit, "setup_data", set_up)
+
+    def before_validation(self, action: Callable[[], None]) -> AbstractContextManager[None]:
+        """Earlier than any hook: those come after the loaders have drawn their seeds."""
+        run = self._epoch.val_loop.run
+
+        def act_and_run() -> Any:
+            action()
+            return run()
+
+        return patched(self._epoch.val_loop, "run", act_and_run)
+
+    @staticmethod
+    def may_prefetch(loader: Any) -> bool:
+        return math.inf in loader.limits
+
+    @property
+    def prefetched(self) -> int:
+        return len(self._fit._data_fetcher.batches)
+
+    @property
+    def is_in_epoch(self) -> bool:
+        """False in the hooks at an epoch's start and end."""
+        epochs = self._fit.epoch_progress.total
+        return bool(epochs.started > epochs.processed)
+
+    @property
+    def batches(self) -> Any:
+        """How many of this epoch's batches are `ready`, `started`, `processed` and `completed`."""
+        return self._epoch.batch_progress.current
+
+    @property
+    def is_last_batch(self) -> bool:
+        return bool(self._epoch.batch_progress.is_last_batch)
+
+    @property
+    def loaders(self) -> list[Any]:
+        """Those of whatever is running."""
+        combined = self._trainer._active_loop._combined_loader
+        return [] if combined is None else list(combined.flattened)
+
+    # Saving.
+
+    def dump(self, redo_batch: bool) -> dict[str, Any]:
+        """Lightning's checkpoint, with the batch that is in use counted wholly or not at all."""
+        checkpoint: dict[str, Any] = self._trainer._checkpoint_connector.dump_checkpoint(False)
+        progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+        for stage in ("ready", "started", "completed"):
+            excess = progress["current"][stage] - progress["current"]["processed"]
+            progress["current"][stage] -= excess
+            progress["total"][stage] -= excess
+        progress["is_last_batch"] &= not redo_batch
+        return checkpoint
+
+    def unsaved(self, epoch_is_over: bool) -> dict[str, Any]:
+        """What a schedule may depend on, and Lightning's checkpoint leaves out."""
+        results, validation = self._epoch._results, self._epoch.val_loop._combined_loader
+        metrics = dict(self._trainer._logger_connector._callback_metrics)
+        return {
+            "loader_epoch": self._fit._last_train_dl_reload_epoch,
+            "validation_workers": [
+                getattr(loader, "_iterator", None) is not None
+                for loader in (() if validation is None else validation.flattened)
+            ],
+            "metrics": metrics | (results.metrics(on_step=False)["callback"] if epoch_is_over else {}),
+            "sums": {
+                key: {name: getattr(metric, name) for name in _SUMS if hasattr(metric, name)}
+                for key, metric in results.items()
+                if metric.is_tensor and metric.meta.on_epoch and not metric.has_reset
+            },
+        }
+
+    # Restarting.
+
+    @staticmethod
+    def drop_loader_states(checkpoint: dict[str, Any]) -> None:
+        """They are past the batch that failed, and Lightning would load them."""
+        checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)
+
+    def reload(self, checkpoint: Mapping[str, Any]) -> None:
+        """The weights, the schedulers and the callbacks. None of this allocates on the device."""
+        trainer = self._trainer
+        trainer.strategy.load_model_state_dict(checkpoint, strict=trainer.lightning_module.strict_loading)
+        for config, saved in zip(trainer.lr_scheduler_configs, checkpoint["lr_schedulers"], strict=False):
+            config.scheduler.load_state_dict(saved)
+        module_of(trainer, "trainer.call")._call_callbacks_load_state_dict(trainer, checkpoint)
+
+    @contextmanager
+    def restarting(self, go_on: Callable[[], None]) -> Iterator[None]:
+        """Enter from `on_train_start`. The epoch starts as any other, but keeps its progress.
+
+        `go_on` is called after the epoch's hooks, in place of opening the loader. Lightning's own restart
+        skips those hooks, and the validation and plateau schedulers that are due.
+        """
+        for loop in (self._fit, self._epoch, self._epoch.val_loop):
+            loop.on_iteration_done()
+        self._fit._resuming_from_checkpoint = True  # Or it would open the loader again.
+        for epochs in (self._fit.epoch_progress.total, self._fit.epoch_progress.current):
+            epochs.ready -= 1
+            epochs.started -= 1
+
+        def start(fetcher: Any) -> None:
+            once.close()
+            go_on()
+
+        with ExitStack() as once:
+            once.enter_context(patched(self._epoch, "reset", lambda: None))
+            once.enter_context(patched(self._epoch, "on_run_start", start))
+            yield
+
+    def open_loader(self, stand_in: Callable[[Any], Any], drop_first: bool) -> None:
+        fetcher, loader = self._fit._data_fetcher, self._fit._combined_loader
+        loader.reset()  # Setting the data up has started the workers.
+        type(fetcher).setup(fetcher, stand_in(loader))
+        iter(fetcher)
+        if drop_first:
+            next(fetcher)
+            fetcher.fetched -= 1
+        self._epoch.on_run_start(fetcher)
+
+    def finish_batch(self) -> None:
+        """Validate if that is due, and step the schedulers that wait for it."""
+        self._epoch.on_advance_end(self._fit._data_fetcher)
+
+    def restore(self, unsaved: Mapping[str, Any]) -> None:
+        trainer, validation = self._trainer, self._epoch.val_loop
+        self._fit._last_train_dl_reload_epoch = unsaved["loader_epoch"]
+        device = trainer.strategy.root_device
+        metrics = {name: value.to(device) for name, value in unsaved["metrics"].items()}
+        trainer._logger_connector._callback_metrics.update(metrics)
+        if any(unsaved["validation_workers"]):
+            trainer.validating = True
+            validation.setup_data()
+            trainer.training = True
+            loaders = zip(validation._combined_loader.flattened, unsaved["validation_workers"], strict=False)
+            for loader in (loader for loader, was_started in loaders if was_started):
+                iter(loader)  # Persistent workers draw a seed only when they start.
+
+    def continuing_sums(self, unsaved: Mapping[str, Any], hold_first: bool) -> AbstractContextManager[None]:
+        """Have `self.log(on_epoch=True)` go on from the saved sums, which may hold the first batch."""
+        results, sums, epoch = self._epoch._results, dict(unsaved["sums"]), self._trainer.current_epoch
+        update = results.update_metrics
+
+        def continue_sum(key: str, value: Any, batch_size: int) -> None:
+            saved = sums.pop(key, {}) if self._trainer.current_epoch == epoch else {}
+            if hold_first:
+                update(key, value, batch_size)
+            for name, total in saved.items():
+                setattr(results[key], name, total.to(value.device))
+            if not hold_first:
+                update(key, value, batch_size)
+
+        return patched(results, "update_metrics", continue_sum)

@@ -1,0 +1,138 @@
+"""Where in its epoch a `fit` is, and the way back there."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from oomguard.integrations.lightning.internals import FitLoop
+from oomguard.resuming.cursor import Cursor
+from oomguard.resuming.gradients import UnmadeStep
+from oomguard.resuming.randomness import States, plain
+from oomguard.resuming.record import Resumption
+from oomguard.resuming.seeking import is_stateful
+
+_RELOADED = ("state_dict", "lr_schedulers", "callbacks")
+
+
+class Place:
+    """Args:
+    follows: Whether a checkpoint may be asked for. If not, the loader is left alone.
+    patches: Undone when the run ends.
+    """
+
+    def __init__(self, trainer: Any, follows: bool, patches: ExitStack) -> None:
+        self._trainer, self._loop, self._patches = trainer, FitLoop(trainer), patches
+        self._cursor: Cursor | None = None
+        self._before_validation: States = {}
+        self._resumption: Resumption | None = None
+        self._checkpoint: Mapping[str, Any] = {}
+        self._unmade_step: UnmadeStep | None = None
+        patches.callback(self.batch_ended)
+        if follows:
+            patches.enter_context(self._loop.reading_through(self._follow))
+            patches.enter_context(self._loop.before_validation(self._note_randomness))
+
+    def describe(self, redo_batch: bool) -> dict[str, Any]:
+        """This rank's place, as plain data: at the batch in use, or just after it."""
+        assert self._cursor is not None
+        cursor, loop = self._cursor, self._loop
+        epoch_is_over = loop.is_last_batch and not redo_batch
+        # Nothing is to be gained from reading a whole epoch again, unless the loader keeps a state.
+        needs_loader = not epoch_is_over or any(map(is_stateful, cursor.loaders))
+        random = self._before_validation if self._trainer.validating else cursor.generators.capture()
+        return {
+            "redo_batch": redo_batch,
+            "bookmark": cursor.bookmark(cursor.fetched - 1 - loop.prefetched) if needs_loader else None,
+            "random": plain(random),
+            "loop": loop.unsaved(epoch_is_over),
+        }
+
+    def load(self, checkpoint: dict[str, Any], resumption: Resumption) -> None:
+        self._resumption = resumption
+        self._checkpoint = {key: checkpoint[key] for key in _RELOADED if key in checkpoint}
+        if resumption.own:
+            self._loop.drop_loader_states(checkpoint)
+
+    def training_starts(self) -> None:
+        resumption, checkpoint = self._resumption, self._checkpoint
+        self._resumption, self._checkpoint = None, {}
+        if resumption is None:
+            return
+        if not resumption.own:
+            resumption.restore(self._trainer.lightning_module, self._trainer.optimizers)
+            return
+        groups = [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
+        settings = [(group, {key: group[key] for key in group.keys() - {"params"}}) for group in groups]
+        pending = [(resumption, checkpoint, settings)]  # Not held beyond its one use.
+        self._patches.enter_context(self._loop.restarting(lambda: self._go_on(*pending.pop())))
+
+    def batch_ended(self) -> None:
+        if self._unmade_step is not None:
+            self._unmade_step.close()
+            self._unmade_step = None
+
+    def _go_on(self, resumption: Resumption, checkpoint: Any, settings: list[tuple[Any, Any]]) -> None:
+        # The epoch's first hooks have run again, for what they set that no checkpoint holds. Whatever they
+        # changed that the checkpoint does hold, they had changed before the stop too.
+        self._loop.reload(checkpoint)
+        for group, before in settings:
+            group.update(before)
+        checkpoint.clear()
+        own = resumption.own
+        self._unmade_step = resumption.restore(self._trainer.lightning_module, self._trainer.optimizers)
+        self._loop.restore(own["loop"])
+        self._patches.enter_context(self._loop.continuing_sums(own["loop"], self._unmade_step is not None))
+        self._open_loader(resumption)
+        if not own["redo_batch"]:
+            assert self._cursor is not None
+            self._cursor.generators.restore(own["random"])
+            self._loop.finish_batch()
+
+    def _open_loader(self, resumption: Resumption) -> None:
+        bookmark = resumption.own["bookmark"]
+
+        def follow_from_bookmark(loader: Any) -> Any:
+            followed = self._follow(loader)
+            if bookmark is not None:
+                followed.cursor.go_to(bookmark, resumption.doubt)
+            return followed
+
+        drop_first = bookmark is not None and not resumption.own["redo_batch"]
+        self._loop.open_loader(follow_from_bookmark, drop_first)
+
+    def _follow(self, loader: Any) -> Any:
+        kept = 2 if self._loop.may_prefetch(loader) else 1
+        self._cursor = Cursor(
+            loader.flattened, lambda: iter(loader), self._trainer.strategy.root_device, kept
+        )
+        waits = self._resumption is not None and bool(self._resumption.own)
+        return _Followed(loader, self._cursor, waits)
+
+    def _note_randomness(self) -> None:
+        if self._cursor is not None:
+            self._before_validation = self._cursor.generators.capture()
+
+
+class _Followed:
+    """What Lightning's fetcher takes for the combined loader.
+
+    One that `waits` yields nothing: Lightning opens the loader before the epoch that is resumed begins.
+    """
+
+    def __init__(self, loader: Any, cursor: Cursor, waits: bool) -> None:
+        self._loader, self.cursor, self._waits = loader, cursor, waits
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._waits:
+            iter(self._loader)  # It has no length before.
+            return iter(())
+        return self.cursor.open()
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def reset(self) -> None:
+        self.cursor.release()
+        self._loader.reset()

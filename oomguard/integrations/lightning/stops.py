@@ -1,0 +1,168 @@
+"""One run's stops: watch the host, and write the last checkpoint. Both callbacks share one of these."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from oomguard.core import Core
+from oomguard.distributed.alarm import Alarm
+from oomguard.errors import OutOfRemedies
+from oomguard.integrations.lightning.internals import FitLoop
+from oomguard.integrations.lightning.place import Place
+from oomguard.reporting.journal import Journal
+from oomguard.resuming.files import file_name, publish, save
+from oomguard.resuming.host import HostStop
+from oomguard.resuming.record import HALF_DONE, Resumption, admit, make_record
+from oomguard.stopping import write_checkpoint
+
+KEY = "oomguard"
+# Their files are those of `torch.save`, but are built in memory first, or after the process has ended.
+_PLAIN_PLUGINS = ("TorchCheckpointIO", "AsyncCheckpointIO")
+_SAMPLED_WEIGHTS = 8
+
+_BETWEEN_EPOCHS = "the run stopped in a hook between two epochs, where only Lightning's own state is saved."
+_SWAPPED = (
+    "the run stopped in validation, for which a hook had changed the weights (as for a moving average). "
+    "The checkpoint holds them as they were changed."
+)
+
+
+class Stops:
+    """Attributes:
+    core, journal: `OOMGuard`'s, if the Trainer has one.
+    """
+
+    def __init__(self, trainer: Any, host_limit: int | str | None, directory: str | None) -> None:
+        self._trainer, self._loop, self._directory = trainer, FitLoop(trainer), directory
+        self.core: Callable[[], Core] | None = None
+        self.journal: Journal | None = None
+        self._module = trainer.lightning_module
+        self._fits = trainer.state.fn == "fit"
+        self._host = None if host_limit is None else HostStop(host_limit, self._module, self._loaders)
+        self._patches = ExitStack()
+        follows = self._fits and (directory is not None or trainer.checkpoint_callback is not None)
+        self.place = Place(trainer, follows, self._patches)
+        self._work_before_batch = (0, 0)
+        self._weights_before_validation: list[str] = []
+        if follows:
+            self._patches.enter_context(self._loop.before_validation(self._note_weights))
+
+    @cached_property
+    def alarm(self) -> Alarm:
+        return Alarm(self._trainer.strategy.model)
+
+    def close(self) -> None:
+        self._patches.close()
+
+    def load(self, checkpoint: dict[str, Any]) -> None:
+        if self._fits and KEY in checkpoint:
+            rank, count = self._trainer.global_rank, self._trainer.world_size
+            self.place.load(checkpoint, Resumption(checkpoint[KEY], rank, count, self.journal))
+
+    def training_starts(self) -> None:
+        if self._host is not None:
+            _ = self.alarm  # Built here, where all ranks have built the same groups so far.
+        self.place.training_starts()
+
+    def before_training(self, batch: Any) -> None:
+        self._work_before_batch = self._work_done()
+        if self._host is not None:
+            self._raise(self._host.before_training(self._trainer.global_step, batch, self.alarm))
+
+    def before_evaluation(self, batch: Any) -> None:
+        if self._host is not None:
+            alarm = self.alarm if self._fits else None
+            self._raise(self._host.before_evaluation(self._trainer.global_step, batch, alarm))
+
+    def on_stop(self, error: OutOfRemedies, obstacle: str | None) -> None:
+        if not self._fits:
+            return
+        directory = self._directory or getattr(self._trainer.checkpoint_callback, "dirpath", None)
+        if self._trainer.sanity_checking:
+            obstacle = "training had not begun"
+        elif directory is None:
+            obstacle = obstacle or "the Trainer's checkpointing is off and no checkpoint_dir is set"
+        caveats: list[str | None] = []
+        write_checkpoint(error, obstacle, lambda: self._write(str(directory), caveats))
+        admit(error, *caveats)
+
+    def _raise(self, error: OutOfRemedies | None) -> None:
+        if error is not None:
+            self.on_stop(error, None)
+            raise error
+
+    def _write(self, directory: str, caveats: list[str | None]) -> str:
+        step, strategy = self._trainer.global_step, self._trainer.strategy
+        checkpoint = self._checkpoint()
+        caveats.append(checkpoint[KEY]["caveat"])
+        if "://" in directory:  # An object store has no rename, and shows no half-written object.
+            url = f"{directory.rstrip('/')}/{file_name(step, '.ckpt')}"
+            self.alarm.together(lambda: strategy.save_checkpoint(checkpoint, url))
+            return url
+        return publish(directory, step, ".ckpt", lambda path: self._save(checkpoint, path), self.alarm)
+
+    def _save(self, checkpoint: dict[str, Any], path: Path) -> None:
+        strategy = self._trainer.strategy
+        is_stock = type(strategy).save_checkpoint.__qualname__ == "Strategy.save_checkpoint"
+        if not is_stock or type(strategy.checkpoint_io).__name__ not in _PLAIN_PLUGINS:
+            strategy.save_checkpoint(checkpoint, path)
+        elif self._trainer.is_global_zero:
+            save(checkpoint, path)
+
+    def _checkpoint(self) -> dict[str, Any]:
+        trainer, batches, in_epoch = self._trainer, self._loop.batches, self._loop.is_in_epoch
+        redo = in_epoch and trainer.training and batches.processed == batches.completed
+        unstepped, caveat = self._unfinished_work() if redo else (None, self._undo_validation_hooks())
+        in_window = batches.processed % trainer.accumulate_grad_batches > 0
+        keeps_gradients = unstepped is not None or in_window or not self._module.automatic_optimization
+        checkpoint = self.alarm.together(lambda: self._loop.dump(redo))
+        checkpoint[KEY] = make_record(
+            self._module,
+            trainer.optimizers,
+            self.alarm,
+            lambda: self.place.describe(redo) if in_epoch else {},
+            with_gradients=keeps_gradients and caveat != HALF_DONE,
+            unstepped=unstepped,
+            caveat=caveat if in_epoch else _BETWEEN_EPOCHS,
+        )
+        return checkpoint
+
+    def _unfinished_work(self) -> tuple[Any, str | None]:
+        """The optimizer whose step is all that the batch lacks, or why the batch cannot be redone exactly."""
+        batches = self._loop.batches
+        if batches.ready == batches.processed or self._work_done() == self._work_before_batch:
+            return None, None
+        unstepped = self.core().unstepped if self.core else None
+        if unstepped is None or self._trainer.global_step != self._work_before_batch[0]:
+            return None, HALF_DONE
+        return unstepped, None
+
+    def _work_done(self) -> tuple[int, int]:
+        return self._trainer.global_step, self.core().batches_trained if self.core else 0
+
+    def _note_weights(self) -> None:
+        self._weights_before_validation = _sample_weights(self._module)
+
+    def _undo_validation_hooks(self) -> str | None:
+        """Returns why the weights are not those that training left, if they are not."""
+        if not self._trainer.validating:
+            return None
+        for callback in self._trainer.callbacks:
+            if any(base.__name__ == "WeightAveraging" for base in type(callback).__mro__):
+                callback.on_validation_epoch_end(self._trainer, self._module)  # Swaps them back.
+        return None if _sample_weights(self._module) == self._weights_before_validation else _SWAPPED
+
+    def _loaders(self) -> list[Any]:
+        return self._loop.loaders
+
+
+def _sample_weights(model: nn.Module) -> list[str]:
+    """One number from each of a few trained weights. As text, so that NaN equals itself."""
+    weights = [p for p in model.parameters() if type(p) is nn.Parameter and p.requires_grad and p.numel()]
+    return [repr(p.detach()[(0,) * p.ndim].item()) for p in weights[-_SAMPLED_WEIGHTS:]]

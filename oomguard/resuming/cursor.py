@@ -1,0 +1,164 @@
+"""Follow a loader through its epoch, so that another process can be put in the same place.
+
+The order of an epoch comes from the random state in which the loader was opened and first read, and a
+batch's contents from that in which it was fetched. Frameworks fetch ahead, so the last few are kept.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from oomguard.resuming.fingerprint import Fetched
+from oomguard.resuming.randomness import Generators, States, plain
+from oomguard.resuming.seeking import Seeker, is_stateful, states_of
+
+
+@dataclass
+class _Fetch:
+    """How things stood just before one batch was fetched."""
+
+    index: int
+    random: States
+    # Those of the loaders that have a `state_dict`.
+    states: list[Any]
+    batch: Fetched | None = None
+
+    def as_data(self) -> dict[str, Any]:
+        states = self.states if _is_loadable(self.states) else []
+        return {"index": self.index, "random": plain(self.random), "states": states}
+
+
+class Cursor:
+    """Stands between a framework and its loaders.
+
+    Args:
+        loaders: All that `begin` reads from.
+        begin: Starts an epoch, and returns its iterator.
+        kept: How many fetches may have begun since that of the batch in use, itself included.
+
+    Attributes:
+        fetched: The number of batches that this epoch has yielded.
+    """
+
+    def __init__(
+        self, loaders: Sequence[Any], begin: Callable[[], Iterator[Any]], device: torch.device, kept: int
+    ) -> None:
+        self.loaders, self._begin, self._device = loaders, begin, device
+        self.generators = Generators(device, loaders)
+        self.fetched = 0
+        self._stateful = list(filter(is_stateful, loaders))
+        self._found: list[Any] = []
+        self._recent: deque[_Fetch] = deque(maxlen=kept)
+        self._first: _Fetch | None = None
+        self._opening: States = {}
+        self._epochs = 0
+        self._target: tuple[Mapping[str, Any], Callable[[str], None]] | None = None
+        self._between_epochs: States | None = None
+        self._planned: dict[int, States] = {}
+        self._seeker = Seeker(loaders, begin)
+
+    def open(self) -> Iterator[Any]:
+        """In place of `iter(loader)`."""
+        self.generators = Generators(self._device, self.loaders)
+        self._recent.clear()
+        if self._target is not None:
+            return self._follow(self._seek())
+        self._seeker.forget_position()
+        if self._between_epochs is not None:
+            self._seeker.start_workers()
+            self.generators.restore(self._between_epochs)
+            self._between_epochs = None
+        self._opening, self._first, self.fetched = self.generators.capture(), None, 0
+        self._epochs += 1
+        return self._follow(self._begin())
+
+    def bookmark(self, index: int) -> dict[str, Any]:
+        """The place of this epoch's batch number `index`, which is in use, as plain data."""
+        fetches = [fetch for fetch in self._recent if fetch.index >= index]
+        batch = fetches[0].batch if fetches else None
+        return {
+            "index": index,
+            "is_first_epoch": self._epochs == 1,
+            "opening": plain(self._opening),
+            "first": self._first and self._first.as_data(),
+            "fetches": [fetch.as_data() for fetch in fetches],
+            "fingerprint": batch and batch.fingerprint(),
+        }
+
+    def go_to(self, bookmark: Mapping[str, Any], doubt: Callable[[str], None]) -> None:
+        """Have the next epoch begin at the bookmark. `doubt` is told why it may not be the same place."""
+        self._target = (bookmark, doubt)
+
+    def go_past_epoch(self, random: States) -> None:
+        """Have the next epoch begin as it would have after one that ended in this random state."""
+        self._between_epochs, self._epochs = random, 1
+
+    def release(self) -> None:
+        """Let go of the batches."""
+        self._recent.clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a loader is at no place yet."""
+        return Cursor, (self.loaders, self._begin, self._device, self._recent.maxlen)
+
+    def _seek(self) -> Iterator[Any]:
+        assert self._target is not None
+        (bookmark, doubt), self._target = self._target, None
+        self._opening, self._epochs = bookmark["opening"], 1 if bookmark["is_first_epoch"] else 2
+        self._first, self.fetched = bookmark["first"] and _Fetch(**bookmark["first"]), 0
+        if not bookmark["fetches"]:
+            return self._begin()  # Another rank fetches this one's batches.
+        iterator, batch = self._seeker.seek(bookmark, self.generators, doubt)
+        here, *later = bookmark["fetches"]
+        self._planned = {fetch["index"]: fetch["random"] for fetch in later}
+        self._recent.append(_Fetch(**here, batch=Fetched(batch)))
+        self.fetched = here["index"] + 1
+        self._found = [batch]
+        return iterator
+
+    def _follow(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        found, self._found = self._found, []
+        return _Calls(lambda: found.pop() if found else self._fetch(iterator))
+
+    def _fetch(self, iterator: Iterator[Any]) -> Any:
+        if self.fetched in self._planned:
+            self.generators.restore(self._planned.pop(self.fetched))
+        states = states_of(self._stateful)
+        fetch = _Fetch(self.fetched, self.generators.capture(), states)
+        if self.fetched == 0:
+            self._first = _Fetch(0, fetch.random, states)
+        if not self._recent or self._recent[-1].index < fetch.index:  # The end may be asked for twice.
+            self._recent.append(fetch)
+        batch = next(iterator)
+        fetch.batch = Fetched(batch)
+        self.fetched += 1
+        return batch
+
+
+class _Calls(Iterator[Any]):
+    """Unlike a generator, this goes on after a loader's error, as the loader's own iterator does."""
+
+    def __init__(self, fetch: Callable[[], Any]) -> None:
+        self._fetch = fetch
+
+    def __next__(self) -> Any:
+        return self._fetch()
+
+
+def _is_loadable(states: list[Any]) -> bool:
+    """A loader's state that is not plain data would make the whole checkpoint unsafe to load."""
+    file = io.BytesIO()
+    try:
+        torch.save(states, file)
+        file.seek(0)
+        torch.load(file, weights_only=True, map_location="meta")
+    except (pickle.PickleError, AttributeError, TypeError):
+        return False
+    return True

@@ -1,0 +1,59 @@
+"""Put a checkpoint in place whole or not at all, and never over an earlier one."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from oomguard.distributed.alarm import Alarm
+
+
+def publish(directory: str, step: int, ending: str, write: Callable[[Path], object], alarm: Alarm) -> str:
+    """Have every rank `write` its share of a file or folder under a hidden name, and then rename that."""
+    first = alarm.rank == 0
+    path = alarm.share(alarm.together(lambda: _free_path(directory, step, ending) if first else Path()))[0]
+    hidden = path.with_name(f".{path.name}.partial")
+    try:
+        alarm.together(lambda: first and _remove(hidden))  # Left by a process that was killed.
+        alarm.together(lambda: write(hidden))
+        alarm.together(lambda: first and _put_in_place(hidden, path))
+    finally:
+        if first:
+            _remove(hidden)
+    return str(path)
+
+
+def file_name(step: int, ending: str, version: int = 0) -> str:
+    return f"oomguard-step{step}{f'-v{version}' if version else ''}{ending}"
+
+
+def save(contents: Any, path: Path) -> None:
+    """Straight to the disk, with no copy in memory. Through a file object, for the system's own errors."""
+    with path.open("wb") as file:
+        torch.save(contents, file)
+
+
+def _free_path(directory: str, step: int, ending: str) -> Path:
+    folder = Path(directory).absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = (folder / file_name(step, ending, version) for version in count())
+    return next(path for path in paths if not path.exists())
+
+
+def _put_in_place(hidden: Path, path: Path) -> None:
+    for written in filter(Path.is_file, [hidden, *hidden.rglob("*")]):
+        with written.open("rb+") as file:
+            os.fsync(file.fileno())  # Some file systems report a full disk no sooner.
+    hidden.rename(path)
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()

@@ -1,0 +1,107 @@
+"""Carry gradients over a stop: those of an unfinished window, or of a step that could not be made."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from oomguard.batches.leaves import is_instance
+from oomguard.distributed.alarm import Alarm
+
+
+def trained(model: nn.Module, optimizers: Sequence[Optimizer]) -> dict[str, Tensor]:
+    """The model's parameters by name, and whatever else the optimizers train by its place in them."""
+    named: dict[int, tuple[str, Tensor]] = {id(p): (name, p) for name, p in model.named_parameters()}
+    for which, optimizer in enumerate(optimizers):
+        for index, parameter in enumerate(p for group in optimizer.param_groups for p in group["params"]):
+            named.setdefault(id(parameter), (f"optimizers.{which}.{index}", parameter))
+    return dict(named.values())
+
+
+def collect_gradients(parameters: Mapping[str, Tensor], alarm: Alarm) -> dict[str, Tensor]:
+    """The mean of the ranks' gradients, on the first rank.
+
+    The window's end takes that mean anyway, so it can stand in for each rank's own, in the room of one.
+    """
+    present = {name for name, parameter in parameters.items() if parameter.grad is not None}
+    anywhere = set().union(*alarm.share(present))
+    gradients = {}
+    for name in filter(anywhere.__contains__, parameters):
+        own = whole(parameters[name].grad)
+        if own is not None:
+            own = own.detach() if alarm.count == 1 else own.detach().to("cpu", copy=True) / alarm.count
+        if shares := [share for share in alarm.collect(own) if share is not None]:
+            gradients[name] = reduce(torch.add, shares)
+    return gradients
+
+
+def restore_gradients(parameters: Mapping[str, Tensor], gradients: Mapping[str, Tensor]) -> None:
+    for name, parameter in parameters.items():
+        parameter.grad = None
+        if name in gradients:
+            parameter.grad = _placed_like(parameter, gradients[name])
+
+
+def whole(value: Any) -> Any:
+    """`value`, with every sharded tensor in it gathered on the host. All ranks must call this."""
+    if isinstance(value, dict):
+        return type(value)((key, whole(item)) for key, item in value.items())
+    return value.full_tensor().cpu() if _is_sharded(value) else value
+
+
+class UnmadeStep:
+    """Finishes a batch whose backward pass was done when the run stopped, and whose step was not.
+
+    The batch runs again, so that hooks and logs see it. Just before the update, the gradients and the
+    buffers become those that the stop left, which the batch is in already.
+    """
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer, restore: Callable[[], None]) -> None:
+        self._model, self._restore = model, restore
+        self._buffers = {name: buffer.to("cpu", copy=True) for name, buffer in model.named_buffers()}
+        self._hook = optimizer.register_step_pre_hook(self._before_step)
+        self._pending = True
+
+    def close(self) -> None:
+        self._hook.remove()
+
+    def _before_step(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        closure = kwargs.get("closure") or next(iter(args[1:]), None)
+        if closure is None:
+            self._put_back()
+            return None
+
+        def then_put_back() -> Any:
+            loss = closure()
+            self._put_back()
+            return loss
+
+        return args[:1], kwargs | {"closure": then_put_back}
+
+    @torch.no_grad()
+    def _put_back(self) -> None:
+        if self._pending:
+            self._pending = False
+            self._restore()
+            for name, buffer in self._model.named_buffers():
+                if name in self._buffers and self._buffers[name].shape == buffer.shape:
+                    buffer.copy_(self._buffers[name])
+
+
+def _is_sharded(value: object) -> bool:
+    return is_instance(value, "torch.distributed.tensor", "DTensor")
+
+
+def _placed_like(parameter: Any, gradient: Tensor) -> Any:
+    if _is_sharded(parameter):
+        distribute = sys.modules["torch.distributed.tensor"].distribute_tensor
+        return distribute(gradient, parameter.device_mesh, parameter.placements, src_data_rank=None)
+    return gradient.to(parameter.device)

@@ -1,0 +1,120 @@
+"""Host watching and the last checkpoint for a loop that the user writes, on top of one `Core`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.amp import GradScaler
+
+from oomguard import state
+from oomguard.core import Core
+from oomguard.distributed.alarm import Alarm
+from oomguard.errors import OutOfRemedies
+from oomguard.resuming.files import publish, save
+from oomguard.resuming.gradients import whole
+from oomguard.resuming.host import HostStop
+from oomguard.resuming.randomness import Generators, plain
+from oomguard.resuming.record import admit, make_record
+from oomguard.stopping import write_checkpoint
+
+
+class LoopStops:
+    """Gives a `Core` its `host_limit` and `checkpoint_dir`. Surround each call of the core with a method.
+
+    A framework with a checkpoint format of its own overrides `write`.
+
+    Args:
+        model: With its DDP wrapper, if it has one.
+    """
+
+    ending = ".pt"
+
+    def __init__(self, core: Core, model: nn.Module, scaler: GradScaler | None = None) -> None:
+        self.core, self._model, self._scaler = core, model, scaler
+        self.directory = core.options.checkpoint_dir
+        limit = core.options.host_limit
+        self._host = None if limit is None else HostStop(limit, core.inventory.model)
+        # Set by `write`, if going on from what it wrote is not exact.
+        self.caveat: str | None = None
+        self._has_trained = False
+        self._depth = 0
+        core.stopper.on_stop = self._on_stop
+
+    @property
+    def is_busy(self) -> bool:
+        return self._depth > 0
+
+    @cached_property
+    def alarm(self) -> Alarm:
+        return Alarm(self._model)
+
+    @contextmanager
+    def training(self, batch: Any, at_boundary: bool = True) -> Iterator[None]:
+        """Surrounds a batch's forward and backward passes. Stops the run first, if the host calls for it."""
+        self._has_trained = True
+        at_boundary &= not self.is_busy
+        with self.busy():
+            if self._host is not None and at_boundary:
+                with self.core.stopper.explaining():
+                    self._raise(self._host.before_training(self.core.step_number(), batch, self.alarm))
+            yield
+
+    def before_evaluation(self, batch: Any) -> None:
+        if self._host is not None and not self.is_busy:
+            alarm = self.alarm if self._has_trained else None
+            self._raise(self._host.before_evaluation(self.core.step_number(), batch, alarm))
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """There is no batch boundary in here, as in an optimizer's step with a closure."""
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+
+    def write(self, path: Path) -> None:
+        """All ranks call this, to make a file or a folder at `path`."""
+        inventory = self.core.inventory
+        contents = make_record(
+            inventory.model,
+            inventory.optimizers,
+            self.alarm,
+            lambda: {"random": plain(Generators(inventory.device()).capture())},
+            unstepped=self.core.unstepped,
+        )
+        contents |= {
+            "model": whole(inventory.model.state_dict()),
+            "optimizers": [whole(optimizer.state_dict()) for optimizer in inventory.optimizers],
+            "scaler": None if self._scaler is None else self._scaler.state_dict(),
+            "guard": self.guard_state(),
+            "batches_trained": self.core.batches_trained,
+        }
+        if self.alarm.rank == 0:
+            save(contents, path)
+
+    def guard_state(self) -> dict[str, Any]:
+        return state.pack(self.core.journal.state_dict(), self.core.remedies_state())
+
+    def _raise(self, error: OutOfRemedies | None) -> None:
+        if error is not None:
+            # A rank that only evaluates stops on its own.
+            alone = self.core.ranks.count > 1 and not self._has_trained
+            self._on_stop(error, "the ranks could not agree on the stop" if alone else None)
+            raise error
+
+    def _on_stop(self, error: OutOfRemedies, obstacle: str | None) -> None:
+        if self.directory is None:
+            if self._has_trained:
+                write_checkpoint(error, obstacle or "the guard has no checkpoint_dir", str)
+            return
+        directory, step = self.directory, self.core.step_number()
+        write_checkpoint(
+            error, obstacle, lambda: publish(directory, step, self.ending, self.write, self.alarm)
+        )
+        admit(error, self.caveat)

@@ -1,0 +1,92 @@
+"""What a checkpoint holds beyond the framework's own state: plain data, with a format version."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from oomguard.distributed.alarm import Alarm
+from oomguard.errors import OutOfRemedies, append_line
+from oomguard.log import logger
+from oomguard.reporting.journal import Journal
+from oomguard.resuming.gradients import UnmadeStep, collect_gradients, restore_gradients, trained
+
+FORMAT = 1
+
+HALF_DONE = (
+    "the run stopped in the middle of a batch that had already run a backward pass or an optimizer step. "
+    "That batch runs again from its start, without the gradients of its window."
+)
+
+
+def make_record(
+    model: nn.Module,
+    optimizers: Sequence[Optimizer],
+    alarm: Alarm,
+    own: Callable[[], dict[str, Any]],
+    *,
+    with_gradients: bool = True,
+    unstepped: Optimizer | None = None,
+    caveat: str | None = None,
+) -> dict[str, Any]:
+    """All ranks call this, and the first gets the whole record.
+
+    Args:
+        own: Gives what differs from rank to rank.
+        unstepped: The optimizer whose step is due with the gradients as they are.
+        caveat: Why going on from here will not be exact.
+    """
+    ranks = alarm.collect(alarm.together(own))
+    return {
+        "version": FORMAT,
+        "ranks": ranks,
+        "gradients": collect_gradients(trained(model, optimizers), alarm) if with_gradients else {},
+        "unstepped": None if unstepped is None else list(optimizers).index(unstepped),
+        "caveat": caveat,
+    }
+
+
+def admit(error: OutOfRemedies, caveat: str | None = None) -> None:
+    """Say at the stop already if its checkpoint does not lead to the same weights."""
+    if error.checkpoint is not None and caveat is not None:
+        append_line(error, f"Going on from it is not exact: {caveat}")
+
+
+class Resumption:
+    """A record that has been read back. `journal` is that of the guard, if there is one."""
+
+    def __init__(self, record: Mapping[str, Any], rank: int, count: int, journal: Journal | None) -> None:
+        if record.get("version") != FORMAT:
+            raise ValueError(
+                f"The checkpoint's place in its epoch has format version {record.get('version')!r}, and "
+                f"this oomguard reads version {FORMAT}. Upgrade oomguard."
+            )
+        self._record, self._journal = record, journal
+        ranks = record["ranks"]
+        self.own: Mapping[str, Any] = ranks[rank % len(ranks)]
+        self._caveats = [record["caveat"]]
+        if len(ranks) != count:
+            self._caveats.append(f"the run stopped with {len(ranks)} ranks, and goes on with {count}.")
+
+    def doubt(self, why: str) -> None:
+        logger.warning(f"oomguard: the resumed run differs from one that never stopped: {why}")
+        if self._journal is not None:
+            self._journal.resumed_inexactly(why)
+
+    def restore(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> UnmadeStep | None:
+        """Put the gradients back. Whoever gets an `UnmadeStep` closes it once its batch is over."""
+        for caveat in filter(None, self._caveats):
+            self.doubt(caveat)
+        parameters, gradients = trained(model, optimizers), dict(self._record["gradients"])
+
+        def put_back() -> None:
+            restore_gradients(parameters, gradients)
+            gradients.clear()
+
+        if self._record["unstepped"] is not None:
+            return UnmadeStep(model, optimizers[self._record["unstepped"]], put_back)
+        put_back()
+        return None

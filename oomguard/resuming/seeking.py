@@ -1,0 +1,132 @@
+"""Bring a loader back to a bookmark, and check that it is the same place."""
+
+from __future__ import annotations
+
+import copy
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from oomguard.batches.leaves import is_instance
+from oomguard.log import logger
+from oomguard.resuming.fingerprint import Fetched
+from oomguard.resuming.randomness import Generators, parts_of
+
+PROGRESS_SECONDS = 10.0
+
+_NOT_THE_SAME = (
+    "the loader did not yield the same batch {index} as before the stop, so the rest of this epoch may "
+    "repeat or miss samples, or augment them differently. Its order comes from something that cannot be "
+    "restored: other data, another batch size or number of workers, an unseeded generator, or random draws "
+    "in persistent workers."
+)
+_UNCHECKED = (
+    "oomguard: the loader's order could not be checked, because the batch at which the run stopped had "
+    "been changed in place, or holds no tensors, numbers or strings."
+)
+_END = object()
+
+
+class Seeker:
+    def __init__(self, loaders: Sequence[Any], begin: Callable[[], Iterator[Any]]) -> None:
+        self._loaders, self._begin = loaders, begin
+        self._moved_streams: list[Any] = []
+
+    def seek(
+        self, bookmark: Mapping[str, Any], generators: Generators, doubt: Callable[[str], None]
+    ) -> tuple[Iterator[Any], Any]:
+        """The bookmarked batch, and an iterator over those after it."""
+        here, expected = bookmark["fetches"][0], bookmark["fingerprint"]
+        if expected is None:
+            logger.warning(_UNCHECKED)
+        for start in self._starts(bookmark):
+            iterator = self._open(bookmark, start, generators)
+            batch = _fast_forward(iterator, start["index"], here, generators)
+            if batch is not _END and expected in (None, Fetched(batch).fingerprint()):
+                return iterator, batch
+            if start["index"] > 0:
+                logger.info(
+                    "oomguard: the loader's own state does not lead to the same batch, as when it leaves "
+                    "out a shuffle buffer or its workers' generators. Reading the epoch from its start."
+                )
+        if batch is _END:
+            raise ValueError(
+                f"The checkpoint stopped at batch {here['index']} of its epoch, and the loader ends before "
+                "that. Resume with the same data and batch size."
+            )
+        doubt(_NOT_THE_SAME.format(index=here["index"]))
+        return iterator, batch
+
+    def start_workers(self) -> None:
+        """Persistent workers draw a seed when they start, which only the first epoch does."""
+        if self._has_persistent_workers():
+            self._begin()
+
+    def forget_position(self) -> None:
+        """A Hugging Face stream would begin every later epoch at the state that it was last given."""
+        while self._moved_streams:
+            self._moved_streams.pop().load_state_dict({})
+
+    def _starts(self, bookmark: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+        """Where to read from, quickest first."""
+        here = bookmark["fetches"][0]
+        # Neither the way in which several loaders combine, nor a stream inside a worker, can be put back.
+        reachable = len(self._loaders) == 1 and not (self._streams() and self._has_persistent_workers())
+        quick = reachable and here["states"] and here["index"] > 0
+        return [here, bookmark["first"]] if quick else [bookmark["first"]]
+
+    def _open(
+        self, bookmark: Mapping[str, Any], start: Mapping[str, Any], generators: Generators
+    ) -> Iterator[Any]:
+        if not bookmark["is_first_epoch"]:
+            self.start_workers()
+        for loader, state in zip(filter(is_stateful, self._loaders), start["states"], strict=False):
+            loader.load_state_dict(copy.deepcopy(state))
+            self._moved_streams = self._streams()
+        generators.restore(bookmark["opening"])
+        iterator = self._begin()
+        generators.restore(start["random"])
+        return iterator
+
+    def _streams(self) -> list[Any]:
+        parts = (part for _, part in parts_of(self._loaders))
+        return [part for part in parts if is_instance(part, "datasets", "IterableDataset")]
+
+    def _has_persistent_workers(self) -> bool:
+        return any(getattr(loader, "persistent_workers", False) for loader in self._loaders)
+
+
+def is_stateful(loader: object) -> bool:
+    """A Hugging Face stream that is its own loader counts, as does torchdata's `StatefulDataLoader`."""
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
+def states_of(loaders: Sequence[Any]) -> list[Any]:
+    return [_with_new_containers(loader.state_dict()) for loader in loaders]
+
+
+def _with_new_containers(state: Any) -> Any:
+    """A loader may go on changing what it returned. A deep copy would allocate tensors at every batch."""
+    if type(state) is dict:
+        return {key: _with_new_containers(value) for key, value in state.items()}
+    if type(state) is list:
+        holds_containers = state and type(state[0]) in (dict, list)
+        return list(map(_with_new_containers, state)) if holds_containers else state.copy()
+    return state
+
+
+def _fast_forward(
+    iterator: Iterator[Any], start: int, here: Mapping[str, Any], generators: Generators
+) -> Any:
+    began = reported = time.monotonic()
+    total = here["index"] - start
+    for done in range(1, total + 1):
+        if next(iterator, _END) is _END:
+            return _END
+        if (now := time.monotonic()) - reported >= PROGRESS_SECONDS:
+            reported, left = now, (now - began) / done * (total - done)
+            logger.info(
+                f"oomguard: fast-forwarding the loader: {done} of {total} batches, {left:.0f} s left."
+            )
+    generators.restore(here["random"])
+    return next(iterator, _END)
