@@ -13,8 +13,8 @@ def woven(fabric, model, batches, *, guard=None, limit=None, window=2, optimizer
     def loss_of(part):
         return runs.token_loss(model, part) / window
 
-    model = copy.deepcopy(model)
-    model, optimizer = fabric.setup(model, optimizer(model.parameters()))
+    model = fabric.setup_module(copy.deepcopy(model))
+    optimizer = fabric.setup_optimizers(optimizer(model.parameters()))
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
     guard = None if guard is None else oomguard.FabricGuard(fabric, model, optimizer, **guard)
     figures = []

@@ -10,7 +10,7 @@ from lightning.fabric.plugins import MixedPrecision
 from lightning.fabric.strategies import DataParallelStrategy, DeepSpeedStrategy, FSDPStrategy, XLAStrategy
 from torch import nn
 
-from oomguard import FabricGuard
+from oomguard import FabricGuard, OutOfRemedies
 from tests import runs
 from tests.integrations.fabrics import woven
 from tests.runs import network, padded_batches, room_for
@@ -108,6 +108,28 @@ def test_the_state_goes_through_save_and_load(device, tmp_path):
     fabric.load(tmp_path / "run.ckpt", {"model": second.model, "guard": second.guard}, weights_only=True)
 
     assert first.guard.stats.ooms and second.guard.state_dict() == first.guard.state_dict()
+
+
+def test_a_stopped_run_leaves_a_checkpoint_that_fabric_loads(device, tmp_path):
+    fabric, model, batches = on_cpu(), network(), padded_batches(2, 4)
+    options, hopeless = {"checkpoint_dir": tmp_path}, padded_batches(1, 4, positions=40_000)
+    with pytest.raises(OutOfRemedies) as stop:
+        woven(fabric, model, batches + hopeless, guard=options, limit=device.free(2**19))
+    expected, fresh = woven(fabric, model, batches), woven(fabric, model, [], guard={})
+
+    rest = fabric.load(stop.value.checkpoint, {"model": fresh.model, "guard": fresh.guard})
+    fresh.optimizer.load_state_dict(rest["optimizers"][0])
+
+    runs.assert_same_weights(fresh.model, expected.model)
+    torch.testing.assert_close(
+        fresh.optimizer.state_dict()["state"], expected.optimizer.state_dict()["state"]
+    )
+    assert fresh.guard.stats.ooms
+
+
+def test_a_host_limit_stops_the_run():
+    with pytest.raises(OutOfRemedies, match="before host memory runs out"):
+        woven(on_cpu(), network(), padded_batches(2, 4), guard={"host_limit": "64MiB"})
 
 
 def test_figures_reach_the_loggers_and_callbacks_fire_once(device, tmp_path):

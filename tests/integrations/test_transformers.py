@@ -265,6 +265,21 @@ def test_a_stopped_run_leaves_a_checkpoint_that_resumes_exactly(device, tmp_path
     resumed.assert_same_as(fit(model, data, tmp_path, **options))
 
 
+def test_a_host_limit_stops_the_run_with_a_checkpoint_and_evaluation_without(tmp_path):
+    model = causal()
+    data = samples(model, 32)
+    trainer = trainer_for(model, data, tmp_path)
+    guard_trainer(trainer, host_limit="64MiB", checkpoint_dir=tmp_path / "last")  # Less than is in use.
+
+    with pytest.raises(OutOfRemedies, match="before host memory runs out") as stop:
+        trainer.train()
+    with pytest.raises(OutOfRemedies, match="before host memory runs out") as evaluation:
+        trainer.evaluate(data)
+
+    fit(model, data, tmp_path, resume=stop.value.checkpoint).assert_same_as(fit(model, data, tmp_path))
+    assert stop.value.checkpoint and evaluation.value.checkpoint is None
+
+
 def test_a_trainer_that_saves_nothing_gets_no_checkpoint(device, tmp_path):
     model = causal()
     options = {"kind": Hopeless, "per_device_train_batch_size": 2}

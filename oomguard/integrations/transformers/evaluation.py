@@ -25,10 +25,15 @@ class _Part(NamedTuple):
 class PredictionStep:
     def __init__(self, trainer: Any, core: Callable[[], Core]) -> None:
         self._trainer, self._core, self._internals = trainer, core, Internals(trainer)
-        self._original = trainer.prediction_step
 
-    def __call__(
-        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+    def run(
+        self,
+        step: Callable[..., Any],
+        model: nn.Module,
+        inputs: Any,
+        prediction_loss_only: bool,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         # Counted once, because ranks that split differently would make different numbers of collectives.
         items = self._internals.count_items(inputs)
@@ -37,7 +42,7 @@ class PredictionStep:
             share = 1.0 if part is inputs else self._share(part, inputs)
             # With its share of the items, a loss that divides by them adds up as a mean does.
             with self._internals.counting_items_as(items if items is None or share == 1 else items * share):
-                return _Part(self._original(model, part, prediction_loss_only, *args, **kwargs), share)
+                return _Part(step(model, part, prediction_loss_only, *args, **kwargs), share)
 
         outcome = self._core().evaluate(Step(forward, self._trainer.compute_loss, join=self._join), inputs)
         return self._skip(prediction_loss_only) if outcome is None else outcome.output.outputs

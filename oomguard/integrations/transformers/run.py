@@ -15,8 +15,8 @@ from oomguard.core import Core
 from oomguard.distributed.unsupported import refuse
 from oomguard.guard import BaseGuard
 from oomguard.integrations.accelerate import inner_optimizer, refuse_unsupported_accelerator
-from oomguard.integrations.transformers.checkpoints import Checkpoints
 from oomguard.integrations.transformers.evaluation import PredictionStep
+from oomguard.integrations.transformers.stops import Stops
 from oomguard.integrations.transformers.training import TrainingStep, refuse_step
 from oomguard.options import Options
 from oomguard.patching import patched
@@ -37,26 +37,25 @@ class Run:
     ) -> None:
         refuse_unsupported(trainer)
         self._trainer, self._options, self._journal, self._learned = trainer, options, journal, learned
-        self._checkpoints = Checkpoints(trainer, guard, options.checkpoint_dir) if training else None
+        self._training, self._stops = training, Stops(trainer, guard, options, training)
+        self._prediction = PredictionStep(trainer, self.core)
         self._core: Core | None = None
         self._optimizer: Any = None
         self._patches = ExitStack()
-        self._patches.enter_context(patched(trainer, "prediction_step", PredictionStep(trainer, self.core)))
-        if self._checkpoints is not None:
-            self._patches.enter_context(self._checkpoints.followed())
+        self._route(trainer, "prediction_step", self._prediction_step)
+        if training:
             self._patch_training()
 
     def core(self) -> Core:
         """Built on first use: `train` may make a new model, and wraps it."""
         trainer = self._trainer
         if self._core is None:
-            model = trainer.model if self._checkpoints is None else trainer.model_wrapped
+            model = trainer.model_wrapped if self._training else trainer.model
             mixed = trainer.accelerator.mixed_precision != "no"
             self._core = Core(model, [], self._options, self._journal, mixed)
             self._core.step_number = lambda: int(trainer.state.global_step)
             self._core.load_remedies_state(self._learned)
-            if self._checkpoints is not None:
-                self._core.stopper.on_stop = self._checkpoints.on_stop
+            self._core.stopper.on_stop = self._stops.on_stop
         return self._core
 
     @property
@@ -79,6 +78,7 @@ class Run:
             self._core.ranks.close()
 
     def _patch_training(self) -> None:
+        self._patches.enter_context(self._stops.following_checkpoints())
         self._patches.enter_context(TrainingStep(self._trainer, self.core).installed())
         self._route(self._trainer, "training_step", self._training_step)
         self._route(self._trainer, "log", self._log)
@@ -89,13 +89,22 @@ class Run:
         # LR schedulers look for their mark on `step`.
         self._patches.enter_context(patched(owner, name, update_wrapper(partial(through, method), method)))
 
-    def _training_step(self, outermost: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    def _prediction_step(
+        self, step: Callable[..., Any], /, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._stops.before_evaluation(inputs)
+        return self._prediction.run(step, model, inputs, *args, **kwargs)
+
+    def _training_step(
+        self, outermost: Callable[..., Tensor], /, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Tensor:
         trainer, core = self._trainer, self.core()
+        self._stops.before_training(inputs)
         if trainer.optimizer is not self._optimizer:
             self._optimizer = trainer.optimizer
             core.inventory.optimizers = [inner_optimizer(trainer.optimizer)]
             self._route(trainer.optimizer, "step", self._optimizer_step)
-        loss = outermost(*args, **kwargs)
+        loss = outermost(model, inputs, *args, **kwargs)
         if core.batches_trained == 0 and self._has_gradients():
             refuse_step(type(trainer), "runs its backward pass out of the guard's sight")
         return loss

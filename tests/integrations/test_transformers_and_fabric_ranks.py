@@ -1,0 +1,115 @@
+"""The Trainer and Fabric on two gloo ranks, of which only the second is short of memory."""
+
+import os
+from contextlib import contextmanager, nullcontext
+from unittest import mock
+
+import pytest
+import torch
+from lightning.fabric import Fabric
+from lightning.fabric.strategies import ModelParallelStrategy
+from torch.distributed.fsdp import fully_shard
+from transformers import Trainer
+
+from oomguard import OutOfRemedies, guard_trainer
+from tests import runs, tinydevice
+from tests.distributed.conftest import _workers, on_ranks  # noqa: F401
+from tests.distributed.jobs import local
+from tests.distributed.workers import process_group
+from tests.integrations import trainers
+from tests.integrations.fabrics import woven
+
+
+@contextmanager
+def launched():
+    """As under `torchrun`, but with the process group there already."""
+    with process_group() as rank:
+        place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "GROUP_RANK": 0}
+        place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0, "TORCHELASTIC_RUN_ID": "test"}
+        with mock.patch.dict(os.environ, {"OMP_NUM_THREADS": "1"} | {k: str(v) for k, v in place.items()}):
+            torch.manual_seed(0)
+            yield rank
+
+
+def train_and_evaluate(directory, guarded):
+    with launched() as rank:
+        model = trainers.llama()
+        data = trainers.samples(model, 96)
+        options = {"gradient_accumulation_steps": 2, "per_device_eval_batch_size": 48}
+        options |= {"eval_strategy": "steps", "eval_steps": 1, "given": {"eval_dataset": data}}
+        trainer = trainers.trainer_for(model, data, directory, ddp_backend="gloo", **options)
+        guard = guard_trainer(trainer) if guarded else None
+        with trainers.room_for(7, model) if guarded and rank == 1 else nullcontext():
+            trainer.train()
+            trainer.evaluate()
+        assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+        weights = [local(parameter) for parameter in trainer.model.parameters()]
+        return (weights, trainers.result_of(trainer).losses), guard and (guard.stats.ooms, guard.report())
+
+
+def test_the_trainer_under_ddp(on_ranks, tmp_path):  # noqa: F811
+    (first, (ooms, report)), (second, (other_ooms, _)) = on_ranks(train_and_evaluate, tmp_path, True)
+    expected = [result for result, _ in on_ranks(train_and_evaluate, tmp_path, False)]
+
+    torch.testing.assert_close([first, second], expected, rtol=1e-6, atol=1e-6)
+    assert ooms == 0 < other_ooms
+    assert "Rank 1" in report and "in evaluation" in report and report.count("Result: exact.") == 2
+
+
+class HopelessOnOneRank(Trainer):
+    def compute_loss(self, *args, **kwargs):
+        torch.empty(2**26 * self.args.process_index * self.state.global_step)
+        return super().compute_loss(*args, **kwargs)
+
+
+def stop(directory, kind, options):
+    with launched() as rank:
+        model = trainers.llama()
+        sizes = {"per_device_train_batch_size": 2, "ddp_backend": "gloo"}
+        trainer = trainers.trainer_for(model, trainers.samples(model, 16), directory, kind=kind, **sizes)
+        guard_trainer(trainer, checkpoint_dir=directory, **options[rank])
+        with pytest.raises(OutOfRemedies) as stopped, tinydevice.free(2**24):
+            trainer.train()
+        return str(stopped.value), stopped.value.checkpoint
+
+
+def test_one_rank_s_host_limit_stops_both_with_one_checkpoint(on_ranks, tmp_path):  # noqa: F811
+    limits = [{"host_limit": "1TiB"}, {"host_limit": "64MiB"}]
+
+    for message, checkpoint in on_ranks(stop, tmp_path, Trainer, limits):
+        assert "host memory runs out on rank 1" in message
+        assert {"optimizer.pt", "oomguard.pt", "rng_state_1.pth"} <= set(os.listdir(checkpoint))
+
+
+def test_a_rank_that_cannot_go_on_stops_the_other(on_ranks, tmp_path):  # noqa: F811
+    for message, checkpoint in on_ranks(stop, tmp_path, HopelessOnOneRank, [{}, {}]):
+        assert "rank 1" in message and checkpoint is None
+
+
+def shard(model, mesh):
+    for layer in model[::2]:
+        fully_shard(layer, mesh=mesh["data_parallel"])
+    return fully_shard(model, mesh=mesh["data_parallel"])
+
+
+def weave(strategy, guarded):
+    with launched() as rank:
+        if strategy == "fsdp2":
+            strategy = ModelParallelStrategy(shard, data_parallel_size=2, tensor_parallel_size=1)
+        fabric = Fabric(accelerator="cpu", devices=2, strategy=strategy)
+        fabric.launch()
+        model = runs.network()
+        torch.manual_seed(rank)
+        batches = runs.padded_batches(4, 16)
+        limit = runs.room_for(6, model, batches[0]) if guarded and rank == 1 else None
+        trained = woven(fabric, model, batches, guard={} if guarded else None, limit=limit)
+        weights = [local(parameter) for parameter in trained.model.parameters()]
+        return (weights, trained.losses), trained.guard and trained.guard.stats
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+def test_fabric(on_ranks, strategy):  # noqa: F811
+    guarded, plain = on_ranks(weave, strategy, True), on_ranks(weave, strategy, False)
+
+    torch.testing.assert_close([run[0] for run in guarded], [run[0] for run in plain], **runs.EXACT)
+    assert guarded[1][1].ooms and all(stats.exact for _, stats in guarded)
