@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -86,8 +86,9 @@ class _Wrappers:
         self._all: list[Any] = [m for m in model.modules() if "_FabricModule" in _class_names(m)]
         if not self._all:
             _refuse_not_set_up("model")
+        first, outermost = self._all[0], cast(Any, unwrapped(model))
         # The DDP wrapper, where there is one.
-        self.inside: nn.Module = self._all[0]._forward_module if unwrapped(model) is self._all[0] else model
+        self.inside: nn.Module = first._forward_module if first is outermost else model
 
     @contextmanager
     def allowing_plain_backward(self) -> Iterator[None]:

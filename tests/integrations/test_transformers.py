@@ -1,10 +1,12 @@
 """Training with a guarded `Trainer`."""
 
 import logging
+import math
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,6 +17,7 @@ from transformers import Trainer, TrainerCallback
 from oomguard import OutOfRemedies, guard_trainer
 from tests import runs
 from tests.integrations.trainers import (
+    VOCABULARY,
     assert_recovered,
     causal,
     classifier,
@@ -142,14 +145,18 @@ def test_an_oom_in_clipping_or_the_optimizer_is_survived(device, tmp_path, optio
     assert f"({device.failures() - struck} in optimizer step)" in guarded.guard.report()
 
 
+def force_fp16(accelerator):
+    """Accelerate makes a scaler only on a GPU."""
+    accelerator.state._mixed_precision, accelerator.native_amp = "fp16", True
+    accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=1024, growth_interval=2)
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision(device, tmp_path, precision):
     def run(guard, limit):
         trainer = trainer_for(model, data, tmp_path, bf16=precision == "bf16", gradient_accumulation_steps=2)
-        if precision == "fp16":  # Accelerate makes a scaler only on a GPU.
-            accelerator = trainer.accelerator
-            accelerator.state._mixed_precision, accelerator.native_amp = "fp16", True
-            accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=1024, growth_interval=2)
+        if precision == "fp16":
+            force_fp16(trainer.accelerator)
         guard = guard_trainer(trainer) if guard else None
         with limit:
             trainer.train()
@@ -290,15 +297,46 @@ def test_a_trainer_that_saves_nothing_gets_no_checkpoint(device, tmp_path):
     assert stop.value.checkpoint is None and not list(tmp_path.iterdir())
 
 
-def test_a_skipped_batch_is_counted_and_left_out_of_the_logged_loss(device, tmp_path):
-    model = causal()
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_skipped_batch_is_counted_and_does_not_lower_the_logged_loss(device, tmp_path, scaled):
+    model = causal().float()
     options = {"kind": Hopeless, "per_device_train_batch_size": 2, "logging_steps": 100}
-    skipping = {"guard": {"on_failure": "skip"}, "limit": device.free(2**24)}
+    trainer = trainer_for(model, samples(model, 14), tmp_path, logging_nan_inf_filter=True, **options)
+    if scaled:
+        force_fp16(trainer.accelerator)
+    guard = guard_trainer(trainer, on_failure="skip")
 
-    guarded = fit(model, samples(model, 14), tmp_path, **skipping, **options)
+    with device.free(2**24):
+        result = trainer.train()
 
-    assert guarded.guard.stats.skipped_batches == 1 and not guarded.guard.stats.exact
-    assert guarded.trainer.state.global_step == 7
+    assert guard.stats.skipped_batches == 1 and not guard.stats.exact and result.global_step == 7
+    assert result.training_loss == pytest.approx(math.log(VOCABULARY), rel=0.08)
+
+
+def test_a_loss_that_couples_the_samples_is_reported(device, tmp_path):
+    class Contrastive(Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            logits = 30 * model(inputs["input_ids"]).logits
+            return F.cross_entropy(logits[:, 0] @ logits[:, 1].T, torch.arange(len(logits)))
+
+    model = llama()
+    options = {"guard": runs.ONLY_SPLIT, "limit": room_for(6, model), "kind": Contrastive}
+
+    guard = fit(model, samples(model, 32), tmp_path, **options).guard
+
+    assert not guard.stats.exact and "contrastive" in guard.report()
+
+
+def test_lora_adapters_train_exactly_under_activation_checkpointing(device, tmp_path):
+    base = llama(layers=4)
+    limit = room_for(10, base)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, task_type="CAUSAL_LM", init_lora_weights=False))
+    data = samples(model, 32)
+
+    guarded = fit(model.double(), data, tmp_path, guard={"remedies": ["checkpointing"]}, limit=limit)
+
+    assert_recovered(guarded, fit(model, data, tmp_path))
+    assert guarded.guard.stats.remedies == ("checkpointing",)
 
 
 class Twice(Trainer):

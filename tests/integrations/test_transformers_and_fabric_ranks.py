@@ -6,9 +6,11 @@ from unittest import mock
 
 import pytest
 import torch
+from accelerate import DistributedType, FullyShardedDataParallelPlugin
 from lightning.fabric import Fabric
 from lightning.fabric.strategies import ModelParallelStrategy
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer
 
 from oomguard import OutOfRemedies, guard_trainer
@@ -31,28 +33,40 @@ def launched():
             yield rank
 
 
-def train_and_evaluate(directory, guarded):
+def force_fsdp2(trainer):
+    """Asked for it on a CPU, Accelerate gives DDP."""
+    state = trainer.accelerator.state
+    state.distributed_type, trainer.is_fsdp_enabled = DistributedType.FSDP, True
+    state.fsdp_plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2, auto_wrap_policy="transformer_based_wrap", reshard_after_forward=True
+    )
+
+
+def train_and_evaluate(directory, sharded, guarded):
     with launched() as rank:
-        model = trainers.llama()
+        model = trainers.llama().float()
         data = trainers.samples(model, 96)
         options = {"gradient_accumulation_steps": 2, "per_device_eval_batch_size": 48}
         options |= {"eval_strategy": "steps", "eval_steps": 1, "given": {"eval_dataset": data}}
         trainer = trainers.trainer_for(model, data, directory, ddp_backend="gloo", **options)
+        if sharded:
+            force_fsdp2(trainer)
         guard = guard_trainer(trainer) if guarded else None
         with trainers.room_for(7, model) if guarded and rank == 1 else nullcontext():
             trainer.train()
             trainer.evaluate()
-        assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+        assert isinstance(trainer.model_wrapped, FSDPModule if sharded else DistributedDataParallel)
         weights = [local(parameter) for parameter in trainer.model.parameters()]
         return (weights, trainers.result_of(trainer).losses), guard and (guard.stats.ooms, guard.report())
 
 
-def test_the_trainer_under_ddp(on_ranks, tmp_path):  # noqa: F811
-    (first, (ooms, report)), (second, (other_ooms, _)) = on_ranks(train_and_evaluate, tmp_path, True)
-    expected = [result for result, _ in on_ranks(train_and_evaluate, tmp_path, False)]
+@pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp2"])
+def test_the_trainer(on_ranks, tmp_path, sharded):  # noqa: F811
+    (first, (ooms, report)), (second, (other_ooms, _)) = on_ranks(train_and_evaluate, tmp_path, sharded, True)
+    expected = [result for result, _ in on_ranks(train_and_evaluate, tmp_path, sharded, False)]
 
-    torch.testing.assert_close([first, second], expected, rtol=1e-6, atol=1e-6)
-    assert ooms == 0 < other_ooms
+    torch.testing.assert_close([first, second], expected, rtol=1e-5, atol=1e-5)
+    assert other_ooms > 0 and ooms == (other_ooms if sharded else 0)
     assert "Rank 1" in report and "in evaluation" in report and report.count("Result: exact.") == 2
 
 

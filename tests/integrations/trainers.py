@@ -30,8 +30,8 @@ def causal(dropout=0.0):
     return transformers.GPT2LMHeadModel(config).double()
 
 
-def llama(dropout=0.0):
-    config = transformers.LlamaConfig(**_SIZES, attention_dropout=dropout)
+def llama(dropout=0.0, layers=1):
+    config = transformers.LlamaConfig(**_SIZES | {"num_hidden_layers": layers}, attention_dropout=dropout)
     return transformers.LlamaForCausalLM(config).double()
 
 

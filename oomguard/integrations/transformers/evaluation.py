@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -37,9 +38,10 @@ class PredictionStep:
     ) -> Any:
         # Counted once, because ranks that split differently would make different numbers of collectives.
         items = self._internals.count_items(inputs)
+        whole = copy.copy(inputs)  # An attempt may pop the labels.
 
         def forward(part: Any) -> _Part:
-            share = 1.0 if part is inputs else self._share(part, inputs)
+            share = 1.0 if part is inputs else self._share(part, whole)
             # With its share of the items, a loss that divides by them adds up as a mean does.
             with self._internals.counting_items_as(items if items is None or share == 1 else items * share):
                 return _Part(step(model, part, prediction_loss_only, *args, **kwargs), share)

@@ -18,8 +18,9 @@ class Internals:
         """What `training_step` does to its batch first. Subclasses generate or buffer samples there."""
         return self._trainer._prepare_inputs(inputs)
 
-    def not_preparing(self) -> AbstractContextManager[None]:
-        return patched(self._trainer, "_prepare_inputs", lambda inputs: inputs)
+    def already_prepared(self, part: Any) -> AbstractContextManager[None]:
+        prepare = self._trainer._prepare_inputs
+        return patched(self._trainer, "_prepare_inputs", lambda data: data if data is part else prepare(data))
 
     def count_items(self, inputs: Any) -> Any:
         """`num_items_in_batch` for an evaluation batch, or None. With several ranks, a collective."""

@@ -9,7 +9,7 @@ from functools import partial, update_wrapper
 from typing import Any
 
 from torch import Tensor, nn
-from transformers.utils import is_sagemaker_mp_enabled
+from transformers.utils.import_utils import is_sagemaker_mp_enabled
 
 from oomguard.core import Core
 from oomguard.distributed.unsupported import refuse
@@ -120,12 +120,11 @@ class Run:
         self, clip: Callable[..., Any], parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
     ) -> Any:
         core, accelerator, weights = self.core(), self._trainer.accelerator, list(parameters)
-        unscales = accelerator.scaler is not None and self._has_gradients()
+        trained = [weight for weight in weights if weight.grad is not None]
         # Accelerate has its own ways to only measure the norm, and to take it over shards.
-        if max_norm == math.inf or any(type(weight) is not nn.Parameter for weight in weights):
-            if unscales or accelerator.scaler is None:
-                return core.in_place(partial(clip, weights, max_norm, norm_type))
-        elif unscales:
+        if trained and (max_norm == math.inf or any(type(weight) is not nn.Parameter for weight in trained)):
+            return core.in_place(partial(clip, weights, max_norm, norm_type))
+        if trained and accelerator.scaler is not None:
             with core.stepping(inner_optimizer(self._optimizer), accelerator.scaler):
                 accelerator.unscale_gradients()
         return core.clip_grad_norm_(weights, max_norm, norm_type)

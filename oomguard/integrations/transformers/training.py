@@ -50,12 +50,13 @@ class TrainingStep:
         trainer, accelerator = self._trainer, self._trainer.accelerator
         if self._owner is Trainer:
             self._enter_training_mode(model)
+            inputs = self._internals.prepare(inputs)
         step = Step(lambda part: self._forward(model, part, *args, **kwargs), trainer.compute_loss)
         backward = Backward(
             lambda loss: accelerator.backward(loss, **self._backward_options),
             scaled=accelerator.scaler is not None,
         )
-        outcome = self._core().train(step, self._internals.prepare(inputs), backward)
+        outcome = self._core().train(step, inputs, backward)
         if outcome is None or outcome.output is None:
             # The Trainer's filter keeps NaN out of the logged mean, which a 0 would lower.
             left_out = math.nan if outcome is None and trainer.args.logging_nan_inf_filter else 0.0
@@ -72,7 +73,8 @@ class TrainingStep:
 
     def _forward(self, model: nn.Module, part: Any, *args: Any, **kwargs: Any) -> Tensor | None:
         """Run the step with its backward pass held back, and return the loss that it was called on."""
-        trainer, losses = self._trainer, []
+        trainer = self._trainer
+        losses: list[Tensor] = []
 
         def hold_back(loss: Tensor, **options: Any) -> None:
             if losses:
@@ -83,7 +85,8 @@ class TrainingStep:
                 scope.enter_context(_HandsOff(self._owner))
 
         with ExitStack() as scope:
-            scope.enter_context(self._internals.not_preparing())
+            if self._owner is Trainer:
+                scope.enter_context(self._internals.already_prepared(part))
             scope.enter_context(patched(trainer.accelerator, "backward", hold_back))
             reported = self._owner.training_step(trainer, model, part, *args, **kwargs)
         if self._owner is not Trainer:
