@@ -65,6 +65,8 @@ class Alarm:
         """Run `action` on every rank. If it fails on any, raise on all, so that none is left waiting."""
         try:
             result, failure = action(), None
+        except CannotRecover as agreed:
+            failure = str(agreed)
         except Exception as error:
             where = f" on rank {self.rank}" if self.count > 1 else ""
             failure = f"writing it failed{where} ({_describe(error)})"

@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 
 from oomguard.distributed.unsupported import refuse
 from oomguard.guard import Guard
-from oomguard.integrations.accelerate_stops import AccelerateStops, Rest
+from oomguard.integrations.accelerate_loaders import Rest
+from oomguard.integrations.accelerate_stops import AccelerateStops
 
 if TYPE_CHECKING:
     from accelerate import Accelerator

@@ -7,6 +7,7 @@ batch's contents from that in which it was fetched. Frameworks fetch ahead, so t
 from __future__ import annotations
 
 import io
+import operator
 import pickle
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -58,6 +59,9 @@ class Cursor:
         self._recent: deque[_Fetch] = deque(maxlen=kept)
         self._first: _Fetch | None = None
         self._opening: States = {}
+        # Of several loaders, the shorter ones start over within the epoch, and shuffle anew when they do.
+        self._cycles = {operator.length_hint(loader) for loader in loaders if len(loaders) > 1} - {0}
+        self._turns: dict[int, tuple[int, States]] = {}
         self._epochs = 0
         self._target: tuple[Mapping[str, Any], Callable[[str], None]] | None = None
         self._between_epochs: States | None = None
@@ -88,6 +92,7 @@ class Cursor:
             "is_first_epoch": self._epochs == 1,
             "opening": plain(self._opening),
             "first": self._first and self._first.as_data(),
+            "turns": {length: (at, plain(random)) for length, (at, random) in self._turns.items()},
             "fetches": [fetch.as_data() for fetch in fetches],
             "fingerprint": batch and batch.fingerprint(),
         }
@@ -99,6 +104,10 @@ class Cursor:
     def go_past_epoch(self, random: States) -> None:
         """Have the next epoch begin as it would have after one that ended in this random state."""
         self._between_epochs, self._epochs = random, 1
+
+    def randomness(self) -> States:
+        """The state that the run goes on from."""
+        return self._between_epochs or self.generators.capture()
 
     def release(self) -> None:
         """Let go of the batches."""
@@ -113,6 +122,7 @@ class Cursor:
         (bookmark, doubt), self._target = self._target, None
         self._opening, self._epochs = bookmark["opening"], 1 if bookmark["is_first_epoch"] else 2
         self._first, self.fetched = bookmark["first"] and _Fetch(**bookmark["first"]), 0
+        self._turns = dict(bookmark["turns"])
         if not bookmark["fetches"]:
             return self._begin()  # Another rank fetches this one's batches.
         iterator, batch = self._seeker.seek(bookmark, self.generators, doubt)
@@ -134,6 +144,9 @@ class Cursor:
         fetch = _Fetch(self.fetched, self.generators.capture(), states)
         if self.fetched == 0:
             self._first = _Fetch(0, fetch.random, states)
+        for length in self._cycles:
+            if self.fetched % length == 0:
+                self._turns[length] = (self.fetched, fetch.random)
         if not self._recent or self._recent[-1].index < fetch.index:  # The end may be asked for twice.
             self._recent.append(fetch)
         batch = next(iterator)

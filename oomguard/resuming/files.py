@@ -21,9 +21,9 @@ def publish(directory: str, step: int, ending: str, write: Callable[[Path], obje
     path = alarm.share(alarm.together(lambda: _free_path(directory, step, ending) if first else Path()))[0]
     hidden = path.with_name(f".{path.name}.partial")
     try:
-        alarm.together(lambda: first and _remove(hidden))  # Left by a process that was killed.
+        alarm.together(lambda: _remove(hidden) if first else None)  # Left by a process that was killed.
         alarm.together(lambda: write(hidden))
-        alarm.together(lambda: first and _put_in_place(hidden, path))
+        alarm.together(lambda: _put_in_place(hidden, path) if first else None)
     finally:
         if first:
             _remove(hidden)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -33,9 +33,7 @@ def collect_gradients(parameters: Mapping[str, Tensor], alarm: Alarm) -> dict[st
     anywhere = set().union(*alarm.share(present))
     gradients = {}
     for name in filter(anywhere.__contains__, parameters):
-        own = whole(parameters[name].grad)
-        if own is not None:
-            own = own.detach() if alarm.count == 1 else own.detach().to("cpu", copy=True) / alarm.count
+        own = alarm.together(partial(_share_of, parameters[name].grad, alarm.count))
         if shares := [share for share in alarm.collect(own) if share is not None]:
             gradients[name] = reduce(torch.add, shares)
     return gradients
@@ -63,10 +61,16 @@ class UnmadeStep:
     """
 
     def __init__(self, model: nn.Module, optimizer: Optimizer, restore: Callable[[], None]) -> None:
-        self._model, self._restore = model, restore
+        self._model, self._optimizer, self._restore = model, optimizer, restore
         self._buffers = {name: buffer.to("cpu", copy=True) for name, buffer in model.named_buffers()}
         self._hook = optimizer.register_step_pre_hook(self._before_step)
         self._pending = True
+
+    def take_over(self) -> Optimizer | None:
+        """For a second stop before the step: put all back now, and return the optimizer that is due."""
+        was_pending = self._pending
+        self._put_back()
+        return self._optimizer if was_pending else None
 
     def close(self) -> None:
         self._hook.remove()
@@ -94,6 +98,13 @@ class UnmadeStep:
             for name, buffer in self._model.named_buffers():
                 if name in self._buffers and self._buffers[name].shape == buffer.shape:
                     buffer.copy_(self._buffers[name])
+
+
+def _share_of(gradient: Tensor | None, ranks: int) -> Any:
+    if gradient is None:
+        return None
+    gradient = whole(gradient.detach())
+    return gradient if ranks == 1 else gradient.cpu() / ranks
 
 
 def _is_sharded(value: object) -> bool:

@@ -64,7 +64,8 @@ class Resumption:
                 f"The checkpoint's place in its epoch has format version {record.get('version')!r}, and "
                 f"this oomguard reads version {FORMAT}. Upgrade oomguard."
             )
-        self._record, self._journal = record, journal
+        self._journal, self._unstepped = journal, record["unstepped"]
+        self._gradients = dict(record["gradients"])
         ranks = record["ranks"]
         self.own: Mapping[str, Any] = ranks[rank % len(ranks)]
         self._caveats = [record["caveat"]]
@@ -80,13 +81,13 @@ class Resumption:
         """Put the gradients back. Whoever gets an `UnmadeStep` closes it once its batch is over."""
         for caveat in filter(None, self._caveats):
             self.doubt(caveat)
-        parameters, gradients = trained(model, optimizers), dict(self._record["gradients"])
+        parameters, gradients = trained(model, optimizers), self._gradients
 
         def put_back() -> None:
             restore_gradients(parameters, gradients)
             gradients.clear()
 
-        if self._record["unstepped"] is not None:
-            return UnmadeStep(model, optimizers[self._record["unstepped"]], put_back)
+        if self._unstepped is not None:
+            return UnmadeStep(model, optimizers[self._unstepped], put_back)
         put_back()
         return None

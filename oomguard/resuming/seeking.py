@@ -41,7 +41,7 @@ class Seeker:
             logger.warning(_UNCHECKED)
         for start in self._starts(bookmark):
             iterator = self._open(bookmark, start, generators)
-            batch = _fast_forward(iterator, start["index"], here, generators)
+            batch = _fast_forward(iterator, start["index"], bookmark, generators)
             if batch is not _END and expected in (None, Fetched(batch).fingerprint()):
                 return iterator, batch
             if start["index"] > 0:
@@ -72,7 +72,8 @@ class Seeker:
         here = bookmark["fetches"][0]
         # Neither the way in which several loaders combine, nor a stream inside a worker, can be put back.
         reachable = len(self._loaders) == 1 and not (self._streams() and self._has_persistent_workers())
-        quick = reachable and here["states"] and here["index"] > 0
+        # A loader's state may leave something out, so it is not taken on trust.
+        quick = reachable and here["states"] and here["index"] > 0 and bookmark["fingerprint"]
         return [here, bookmark["first"]] if quick else [bookmark["first"]]
 
     def _open(
@@ -116,17 +117,18 @@ def _with_new_containers(state: Any) -> Any:
 
 
 def _fast_forward(
-    iterator: Iterator[Any], start: int, here: Mapping[str, Any], generators: Generators
+    iterator: Iterator[Any], start: int, bookmark: Mapping[str, Any], generators: Generators
 ) -> Any:
+    here, turns = bookmark["fetches"][0], dict(bookmark["turns"].values())
     began = reported = time.monotonic()
     total = here["index"] - start
-    for done in range(1, total + 1):
+    for done, index in enumerate(range(start, here["index"]), 1):
+        generators.restore(turns.get(index, {}))
         if next(iterator, _END) is _END:
             return _END
         if (now := time.monotonic()) - reported >= PROGRESS_SECONDS:
             reported, left = now, (now - began) / done * (total - done)
-            logger.info(
-                f"oomguard: fast-forwarding the loader: {done} of {total} batches, {left:.0f} s left."
-            )
+            progress = f"{done} of {total} batches, {left:.0f} s left"
+            logger.info(f"oomguard: fast-forwarding the loader: {progress}.")
     generators.restore(here["random"])
     return next(iterator, _END)

@@ -34,9 +34,13 @@ class StoppingCallback(Callback):
         if self._stops is not None:
             self._stops.load(checkpoint)
 
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._stops is not None:
+            self._stops.fit_starts()
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._stops is not None:
-            self._stops.training_starts()
+            self._stops.place.training_starts()
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._stops is not None:

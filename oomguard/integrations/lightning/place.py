@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from operator import itemgetter
 from typing import Any
 
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from oomguard.batches.leaves import is_dense
 from oomguard.integrations.lightning.internals import FitLoop
+from oomguard.memory.parking import host_copy
 from oomguard.resuming.cursor import Cursor
 from oomguard.resuming.gradients import UnmadeStep
 from oomguard.resuming.randomness import States, plain
 from oomguard.resuming.record import Resumption
 from oomguard.resuming.seeking import is_stateful
 
-_RELOADED = ("state_dict", "lr_schedulers", "callbacks")
+_RELOADED = ("lr_schedulers", "callbacks")
 
 
 class Place:
@@ -28,7 +34,7 @@ class Place:
         self._before_validation: States = {}
         self._resumption: Resumption | None = None
         self._checkpoint: Mapping[str, Any] = {}
-        self._unmade_step: UnmadeStep | None = None
+        self.unmade_step: UnmadeStep | None = None
         patches.callback(self.batch_ended)
         if follows:
             patches.enter_context(self._loop.reading_through(self._follow))
@@ -51,7 +57,7 @@ class Place:
 
     def load(self, checkpoint: dict[str, Any], resumption: Resumption) -> None:
         self._resumption = resumption
-        self._checkpoint = {key: checkpoint[key] for key in _RELOADED if key in checkpoint}
+        self._checkpoint = {key: checkpoint[key] for key in _RELOADED}
         if resumption.own:
             self._loop.drop_loader_states(checkpoint)
 
@@ -63,27 +69,28 @@ class Place:
         if not resumption.own:
             resumption.restore(self._trainer.lightning_module, self._trainer.optimizers)
             return
-        groups = [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
-        settings = [(group, {key: group[key] for key in group.keys() - {"params"}}) for group in groups]
-        pending = [(resumption, checkpoint, settings)]  # Not held beyond its one use.
-        self._patches.enter_context(self._loop.restarting(lambda: self._go_on(*pending.pop())))
+        # The epoch's first hooks run again, for what they set that no checkpoint holds. Whatever they change
+        # that the checkpoint does hold, they had changed before the stop too.
+        undo_hooks = ExitStack()
+        undo_hooks.callback(self._loop.reload, checkpoint)
+        undo_hooks.enter_context(_unchanged(self._trainer.lightning_module, self._trainer.optimizers))
+
+        def go_on() -> None:
+            undo_hooks.close()
+            self._go_on(resumption)
+
+        self._patches.enter_context(self._loop.restarting(go_on))
 
     def batch_ended(self) -> None:
-        if self._unmade_step is not None:
-            self._unmade_step.close()
-            self._unmade_step = None
+        if self.unmade_step is not None:
+            self.unmade_step.close()
+            self.unmade_step = None
 
-    def _go_on(self, resumption: Resumption, checkpoint: Any, settings: list[tuple[Any, Any]]) -> None:
-        # The epoch's first hooks have run again, for what they set that no checkpoint holds. Whatever they
-        # changed that the checkpoint does hold, they had changed before the stop too.
-        self._loop.reload(checkpoint)
-        for group, before in settings:
-            group.update(before)
-        checkpoint.clear()
+    def _go_on(self, resumption: Resumption) -> None:
         own = resumption.own
-        self._unmade_step = resumption.restore(self._trainer.lightning_module, self._trainer.optimizers)
+        self.unmade_step = resumption.restore(self._trainer.lightning_module, self._trainer.optimizers)
         self._loop.restore(own["loop"])
-        self._patches.enter_context(self._loop.continuing_sums(own["loop"], self._unmade_step is not None))
+        self._patches.enter_context(self._loop.continuing_sums(own["loop"], self.unmade_step is not None))
         self._open_loader(resumption)
         if not own["redo_batch"]:
             assert self._cursor is not None
@@ -104,15 +111,30 @@ class Place:
 
     def _follow(self, loader: Any) -> Any:
         kept = 2 if self._loop.may_prefetch(loader) else 1
-        self._cursor = Cursor(
-            loader.flattened, lambda: iter(loader), self._trainer.strategy.root_device, kept
-        )
+        device = self._trainer.strategy.root_device
+        # A combined loader yields each batch with its index, and with that of its loader.
+        self._cursor = Cursor(loader.flattened, lambda: map(itemgetter(0), loader), device, kept)
         waits = self._resumption is not None and bool(self._resumption.own)
         return _Followed(loader, self._cursor, waits)
 
     def _note_randomness(self) -> None:
         if self._cursor is not None:
             self._before_validation = self._cursor.generators.capture()
+
+
+@contextmanager
+def _unchanged(model: nn.Module, optimizers: Sequence[Optimizer]) -> Iterator[None]:
+    """Put the weights and the optimizers' settings back afterwards. Takes none of the device's memory."""
+    tensors = {name: value for name, value in model.state_dict().items() if type(value) is Tensor}
+    before = {name: host_copy(tensor) for name, tensor in tensors.items() if is_dense(tensor)}
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    settings = [{key: group[key] for key in group.keys() - {"params"}} for group in groups]
+    yield
+    for name, tensor in model.state_dict().items():
+        if name in before and before[name].shape == tensor.shape:
+            tensor.copy_(before[name])
+    for group, setting in zip(groups, settings, strict=True):
+        group.update(setting)
 
 
 class _Followed:
@@ -128,7 +150,7 @@ class _Followed:
         if self._waits:
             iter(self._loader)  # It has no length before.
             return iter(())
-        return self.cursor.open()
+        return map(self._with_indices, self.cursor.open())
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -136,3 +158,6 @@ class _Followed:
     def reset(self) -> None:
         self.cursor.release()
         self._loader.reset()
+
+    def _with_indices(self, batch: Any) -> tuple[Any, int, int]:
+        return batch, self.cursor.fetched - 1, 0

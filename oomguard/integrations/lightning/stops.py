@@ -27,6 +27,7 @@ _PLAIN_PLUGINS = ("TorchCheckpointIO", "AsyncCheckpointIO")
 _SAMPLED_WEIGHTS = 8
 
 _BETWEEN_EPOCHS = "the run stopped in a hook between two epochs, where only Lightning's own state is saved."
+_OWN_FETCHING = "`training_step(dataloader_iter)` fetches its own batches, so their place is not known."
 _SWAPPED = (
     "the run stopped in validation, for which a hook had changed the weights (as for a moving average). "
     "The checkpoint holds them as they were changed."
@@ -65,10 +66,9 @@ class Stops:
             rank, count = self._trainer.global_rank, self._trainer.world_size
             self.place.load(checkpoint, Resumption(checkpoint[KEY], rank, count, self.journal))
 
-    def training_starts(self) -> None:
+    def fit_starts(self) -> None:
         if self._host is not None:
             _ = self.alarm  # Built here, where all ranks have built the same groups so far.
-        self.place.training_starts()
 
     def before_training(self, batch: Any) -> None:
         self._work_before_batch = self._work_done()
@@ -117,6 +117,7 @@ class Stops:
 
     def _checkpoint(self) -> dict[str, Any]:
         trainer, batches, in_epoch = self._trainer, self._loop.batches, self._loop.is_in_epoch
+        no_place = _BETWEEN_EPOCHS if not in_epoch else _OWN_FETCHING if self._loop.step_fetches else None
         redo = in_epoch and trainer.training and batches.processed == batches.completed
         unstepped, caveat = self._unfinished_work() if redo else (None, self._undo_validation_hooks())
         in_window = batches.processed % trainer.accumulate_grad_batches > 0
@@ -126,16 +127,18 @@ class Stops:
             self._module,
             trainer.optimizers,
             self.alarm,
-            lambda: self.place.describe(redo) if in_epoch else {},
+            lambda: self.place.describe(redo) if no_place is None else {},
             with_gradients=keeps_gradients and caveat != HALF_DONE,
             unstepped=unstepped,
-            caveat=caveat if in_epoch else _BETWEEN_EPOCHS,
+            caveat=no_place or caveat,
         )
         return checkpoint
 
     def _unfinished_work(self) -> tuple[Any, str | None]:
         """The optimizer whose step is all that the batch lacks, or why the batch cannot be redone exactly."""
-        batches = self._loop.batches
+        batches, unmade = self._loop.batches, self.place.unmade_step
+        if unmade is not None and (due := unmade.take_over()) is not None:
+            return due, None
         if batches.ready == batches.processed or self._work_done() == self._work_before_batch:
             return None, None
         unstepped = self.core().unstepped if self.core else None
@@ -153,6 +156,7 @@ class Stops:
         """Returns why the weights are not those that training left, if they are not."""
         if not self._trainer.validating:
             return None
+        self._loop.leave_evaluation_mode()  # In case this very module is resumed.
         for callback in self._trainer.callbacks:
             if any(base.__name__ == "WeightAveraging" for base in type(callback).__mro__):
                 callback.on_validation_epoch_end(self._trainer, self._module)  # Swaps them back.

@@ -17,6 +17,8 @@ class FitLoop:
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._fit = trainer, trainer.fit_loop
         self._epoch = self._fit.epoch_loop
+        # By epoch, the saved sums that `self.log` has not gone on from yet.
+        self._sums: dict[int, dict[str, Any]] = {}
 
     # Following the run.
 
@@ -52,6 +54,10 @@ class FitLoop:
         return math.inf in loader.limits
 
     @property
+    def step_fetches(self) -> bool:
+        return not hasattr(self._fit._data_fetcher, "batches")
+
+    @property
     def prefetched(self) -> int:
         return len(self._fit._data_fetcher.batches)
 
@@ -78,6 +84,9 @@ class FitLoop:
 
     # Saving.
 
+    def leave_evaluation_mode(self) -> None:
+        self._epoch.val_loop._on_evaluation_model_train()
+
     def dump(self, redo_batch: bool) -> dict[str, Any]:
         """Lightning's checkpoint, with the batch that is in use counted wholly or not at all."""
         checkpoint: dict[str, Any] = self._trainer._checkpoint_connector.dump_checkpoint(False)
@@ -93,6 +102,11 @@ class FitLoop:
         """What a schedule may depend on, and Lightning's checkpoint leaves out."""
         results, validation = self._epoch._results, self._epoch.val_loop._combined_loader
         metrics = dict(self._trainer._logger_connector._callback_metrics)
+        sums = {
+            key: {name: getattr(metric, name) for name in _SUMS if hasattr(metric, name)}
+            for key, metric in results.items()
+            if metric.is_tensor and metric.meta.on_epoch and not metric.has_reset
+        }
         return {
             "loader_epoch": self._fit._last_train_dl_reload_epoch,
             "validation_workers": [
@@ -100,11 +114,7 @@ class FitLoop:
                 for loader in (() if validation is None else validation.flattened)
             ],
             "metrics": metrics | (results.metrics(on_step=False)["callback"] if epoch_is_over else {}),
-            "sums": {
-                key: {name: getattr(metric, name) for name in _SUMS if hasattr(metric, name)}
-                for key, metric in results.items()
-                if metric.is_tensor and metric.meta.on_epoch and not metric.has_reset
-            },
+            "sums": sums | self._sums.get(self._trainer.current_epoch, {}),
         }
 
     # Restarting.
@@ -115,9 +125,8 @@ class FitLoop:
         checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)
 
     def reload(self, checkpoint: Mapping[str, Any]) -> None:
-        """The weights, the schedulers and the callbacks. None of this allocates on the device."""
+        """The schedulers and the callbacks."""
         trainer = self._trainer
-        trainer.strategy.load_model_state_dict(checkpoint, strict=trainer.lightning_module.strict_loading)
         for config, saved in zip(trainer.lr_scheduler_configs, checkpoint["lr_schedulers"], strict=False):
             config.scheduler.load_state_dict(saved)
         module_of(trainer, "trainer.call")._call_callbacks_load_state_dict(trainer, checkpoint)
@@ -175,11 +184,11 @@ class FitLoop:
 
     def continuing_sums(self, unsaved: Mapping[str, Any], hold_first: bool) -> AbstractContextManager[None]:
         """Have `self.log(on_epoch=True)` go on from the saved sums, which may hold the first batch."""
-        results, sums, epoch = self._epoch._results, dict(unsaved["sums"]), self._trainer.current_epoch
-        update = results.update_metrics
+        results, update = self._epoch._results, self._epoch._results.update_metrics
+        self._sums = {self._trainer.current_epoch: dict(unsaved["sums"])}
 
         def continue_sum(key: str, value: Any, batch_size: int) -> None:
-            saved = sums.pop(key, {}) if self._trainer.current_epoch == epoch else {}
+            saved = self._sums.get(self._trainer.current_epoch, {}).pop(key, {})
             if hold_first:
                 update(key, value, batch_size)
             for name, total in saved.items():

@@ -1,0 +1,112 @@
+"""Follow the loaders that Accelerate has prepared. `tests/resuming/test_accelerate.py` pins their insides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from oomguard.resuming.cursor import Cursor
+from oomguard.resuming.randomness import Generators, States
+
+
+class Rest:
+    """The batches that are left of the epoch in which a run stopped. Iterate over it once.
+
+    Attributes:
+        epoch: That epoch's number, from 0.
+        batches_done: How many of its batches came before these.
+    """
+
+    def __init__(
+        self, loader: Any, epoch: int, batches_done: int, begin: Callable[[], Iterator[Any]]
+    ) -> None:
+        self._loader, self._begin = loader, begin
+        self.epoch, self.batches_done = epoch, batches_done
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._begin()
+
+    def __len__(self) -> int:
+        return len(self._loader) - self.batches_done
+
+
+def from_bookmark(loader: Any, cursor: Cursor, done: bool, random: States | None) -> Iterator[Any]:
+    """The loader's batches, of which the first may be `done`. `random` is the state once that has arrived."""
+    batches = iter(loader)
+    first = [next(batches)]
+    if random is not None:
+        cursor.generators.restore(random)
+    if not done:
+        yield first.pop()
+    first.clear()
+    yield from batches
+
+
+def follow_all(accelerator: Any) -> None:
+    """The loaders that are prepared already, and those to come."""
+    for loader in accelerator._dataloaders:
+        follow(loader, accelerator.device)
+    if "prepare_data_loader" not in vars(accelerator):
+        accelerator.prepare_data_loader = partial(_prepare_and_follow, accelerator)
+
+
+def follow(loader: Any, device: torch.device) -> Cursor:
+    """A prepared loader calls `base_dataloader.__iter__()` by name, and fetches one batch ahead from it."""
+    if (cursor := cursor_of(loader)) is not None:
+        return cursor
+    base = loader.base_dataloader
+    cursor = Cursor([base], partial(type(base).__iter__, base), device, kept=2 * fetches_per_batch(loader))
+    vars(base)["__iter__"] = cursor.open
+    if is_dispatched_to(loader):
+        loader.slice_fn = _Arrivals(loader.slice_fn, device)
+    return cursor
+
+
+def cursor_of(loader: Any) -> Cursor | None:
+    opener = None if loader is None else vars(loader.base_dataloader).get("__iter__")
+    return None if opener is None else opener.__self__
+
+
+def dispatches(loader: Any) -> bool:
+    """Whether the first rank fetches the batches of all."""
+    return type(loader).__name__ == "DataLoaderDispatcher" and loader.state.num_processes > 1
+
+
+def is_dispatched_to(loader: Any) -> bool:
+    return dispatches(loader) and loader.state.process_index > 0
+
+
+def fetches_per_batch(loader: Any) -> int:
+    return int(loader.state.num_processes) if dispatches(loader) and not loader.split_batches else 1
+
+
+def index_in_use(loader: Any, cursor: Cursor) -> int:
+    whole, partly = divmod(cursor.fetched, fetches_per_batch(loader))
+    batches = whole + (partly > 0 and not loader._drop_last)
+    return max(batches - (1 if loader.end_of_dataloader else 2), 0)
+
+
+def random_on_arrival(loader: Any) -> States | None:
+    """The random state in which a rank that fetches nothing got the batch in use."""
+    return loader.slice_fn.random if is_dispatched_to(loader) else None
+
+
+class _Arrivals:
+    """Stands in for `slice_fn`, the last thing that a dispatching loader calls before it yields."""
+
+    def __init__(self, cut: Callable[..., Any], device: torch.device) -> None:
+        self._cut, self._device = cut, device
+        self.random: States = {}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.random = Generators(self._device).capture()
+        return self._cut(*args, **kwargs)
+
+
+def _prepare_and_follow(accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    loader = type(accelerator).prepare_data_loader(accelerator, *args, **kwargs)
+    follow(loader, accelerator.device)
+    return loader

@@ -1,0 +1,126 @@
+"""Other processes: a resume in a new one, and two ranks of which one runs short of host memory."""
+
+import os
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import pytest
+import torch
+from lightning.pytorch.strategies import DDPStrategy
+from torch.utils.data import DataLoader
+
+from oomguard import HostMemoryGuard, OOMGuard
+from tests.distributed.conftest import _workers, on_ranks  # noqa: F401
+from tests.distributed.workers import process_group
+from tests.resuming import parts
+from tests.resuming.loops import Loop
+from tests.resuming.parts import Fit, Leak, Stream, limit_with_room, shuffled, squeezing
+
+pytestmark = [pytest.mark.skipif(not psutil.LINUX, reason="reads /proc"), pytest.mark.timeout(300)]
+
+WINDOW = 3
+
+
+@contextmanager
+def job():
+    """A process group, as a launcher would describe it."""
+    with process_group() as rank:
+        place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "MASTER_PORT": 1}
+        with mock.patch.dict(os.environ, {name: str(value) for name, value in place.items()}):
+            yield rank
+
+
+def resume_alone(directory, checkpoint):
+    fit = Fit(directory, accumulate_grad_batches=WINDOW)
+    return {
+        name: value.tolist()
+        for name, value in fit.run(fit.guard(), checkpoint=checkpoint).state_dict().items()
+    }
+
+
+def test_a_new_process_goes_on(tmp_path, on_ranks):  # noqa: F811
+    fit = Fit(tmp_path, accumulate_grad_batches=WINDOW)
+    checkpoint = fit.stop(squeezing(1, 4)).checkpoint
+
+    resumed, _ = on_ranks(resume_alone, tmp_path, checkpoint)
+
+    assert resumed == {name: value.tolist() for name, value in fit.run().state_dict().items()}
+
+
+class OwnMasks(parts.Learner):
+    def on_fit_start(self):
+        torch.rand(self.global_rank + 1)
+
+
+class SharedFit(Fit):
+    def run(self, *callbacks, **options):
+        self.options |= {"strategy": DDPStrategy(), "devices": 2}
+        return super().run(*callbacks, **options)
+
+
+def two_at_a_time():
+    return DataLoader(parts.Samples(), 2, shuffle=True)
+
+
+def stop_and_resume_fit(directory, room):
+    with job() as rank:
+        fit, leak = SharedFit(directory, two_at_a_time, OwnMasks, accumulate_grad_batches=WINDOW), Leak()
+        guard = HostMemoryGuard(limit_with_room(room), directory)
+        error = fit.stop(OOMGuard(), *[leak][:rank], guard=guard)
+        leak.kept.clear()
+        batches = len(fit.seen) // 2
+        fit.finish_and_compare(error, OOMGuard())
+        return str(error), error.checkpoint, batches
+
+
+@pytest.mark.parametrize("room", [12, 13])
+def test_lightning_ranks_stop_at_the_same_batch_and_resume(tmp_path, on_ranks, room):  # noqa: F811
+    first, second = on_ranks(stop_and_resume_fit, tmp_path / "stops", room)
+
+    message, checkpoint, batches = first
+    assert first == second and "before host memory runs out on rank 1" in message
+    assert list((tmp_path / "stops").iterdir()) == [Path(checkpoint)]
+    in_window = batches % parts.BATCHES % WINDOW > 0
+    assert bool(torch.load(checkpoint, weights_only=True)["oomguard"]["gradients"]) == in_window
+
+
+def stop_and_resume_loop(directory, loader):
+    with job() as rank:
+        loop, leak = Loop(directory, loader, gradient_accumulation_steps=WINDOW), Leak()
+        loop.guard_options = {"host_limit": limit_with_room(9)}
+        error = loop.stop(
+            {(epoch, batch, "train"): leak.keep for epoch in range(3 * rank) for batch in range(7)}
+        )
+        assert loop.accelerator.num_processes == 2
+        leak.kept.clear()
+        loop.guard_options = {}
+        loop.finish_and_compare(error)
+        return str(error)
+
+
+@pytest.mark.parametrize("loader", [two_at_a_time, partial(DataLoader, Stream(), 2)])
+def test_accelerate_ranks_stop_at_the_same_batch_and_resume(tmp_path, on_ranks, loader):  # noqa: F811
+    first, second = on_ranks(stop_and_resume_loop, tmp_path / "stops", loader)
+
+    assert first == second and "on rank 1" in first and "state is saved in" in first
+
+
+def stop_without_a_checkpoint(directory, host):
+    with job() as rank:
+        fit, leak = SharedFit(directory, shuffled), Leak()
+        trouble = leak if host else squeezing(0, 2)
+        error = fit.stop(HostMemoryGuard(limit_with_room(8) if host else None), *[trouble][:rank])
+        leak.kept.clear()
+        return str(error), error.checkpoint
+
+
+@pytest.mark.parametrize(("host", "why"), [(True, "writing it failed on rank 0"), (False, "could not agree")])
+def test_every_rank_learns_why_there_is_no_checkpoint(tmp_path, on_ranks, host, why):  # noqa: F811
+    (tmp_path / "file").touch()
+
+    results = on_ranks(stop_without_a_checkpoint, tmp_path / "file" / "stops", host)
+
+    assert all(why in message and checkpoint is None for message, checkpoint in results)
