@@ -77,14 +77,14 @@ class HopelessOnOneRank(Trainer):
 
 
 def stop(directory, kind, options):
-    with launched() as rank:
+    with pytest.raises(OutOfRemedies) as stopped, launched() as rank:
         model = trainers.llama()
         sizes = {"per_device_train_batch_size": 2, "ddp_backend": "gloo"}
         trainer = trainers.trainer_for(model, trainers.samples(model, 16), directory, kind=kind, **sizes)
         guard_trainer(trainer, checkpoint_dir=directory, **options[rank])
-        with pytest.raises(OutOfRemedies) as stopped, tinydevice.free(2**24):
+        with tinydevice.free(2**24):
             trainer.train()
-        return str(stopped.value), stopped.value.checkpoint
+    return str(stopped.value), stopped.value.checkpoint
 
 
 def test_one_rank_s_host_limit_stops_both_with_one_checkpoint(on_ranks, tmp_path):  # noqa: F811
