@@ -3,6 +3,7 @@
 import copy
 import logging
 from contextlib import nullcontext
+from operator import itemgetter
 
 import lightning.pytorch as L
 import torch
@@ -55,11 +56,7 @@ class Tagger(Steps, L.LightningModule):
 
 def loader(batches):
     """Yields the batches as they are, so that collating takes nothing from a limit."""
-    return DataLoader(batches, batch_size=None, collate_fn=_as_it_is)
-
-
-def _as_it_is(batch):
-    return batch
+    return DataLoader(batches, collate_fn=itemgetter(0))
 
 
 def trainer_with(*callbacks, namespace=L, **options):

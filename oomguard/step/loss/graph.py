@@ -50,6 +50,8 @@ class Term:
     # The term is `coefficient * result`. The result is known only if the forward pass was recorded.
     coefficient: float
     result: float | None
+    # Whether it is a function of a reduction, such as the root of a mean, and not the reduction itself.
+    nonlinear: bool = False
 
 
 @dataclass(frozen=True)
@@ -124,7 +126,9 @@ class LossGraph:
             self._branches = self._find_terms() if self.top.grad_fn else []
         if results is not None and loss is not None:
             results.note(loss)
-        terms = tuple(Term(b.factors, b.coefficient, _result(b, results)) for b in self._branches)
+        terms = tuple(
+            Term(b.factors, b.coefficient, _result(b, results), _is_nonlinear(b)) for b in self._branches
+        )
         signature = NO_LOSS if loss is None else tuple(self._names) or NO_GRAPH
         self.reading = Reading(rows, self.top.item(), terms, signature)
 
@@ -262,6 +266,10 @@ def _divisions_under(reduction: Node) -> Iterator[Node]:
             divisor = node._saved_other
             if not isinstance(divisor, Tensor) or divisor.ndim == 0:
                 yield node
+
+
+def _is_nonlinear(term: _Branch) -> bool:
+    return not _reduces(term.node) and any(map(_reduces, term.nodes))
 
 
 def _result(branch: _Branch, results: Results | None) -> float | None:

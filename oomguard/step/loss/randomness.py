@@ -11,14 +11,18 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+# Operators whose gradient jumps when rounding moves an input across a threshold.
+_KINKED = ("relu", "leaky_relu", "_prelu", "hard", "clamp", "abs", "max", "min", "adaptive_max", "l1", "topk")
+
 
 class ConstantDraws(TorchDispatchMode):
-    """Random operators return constants. Also notes the coarsest precision that the step uses."""
+    """Random operators return constants. Also notes what decides how much rounding can change a step."""
 
     def __init__(self, quantile: float) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._quantile = quantile
         self.still_random = False
+        self.kinks = 0
         self.dtypes: set[torch.dtype] = set()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -27,6 +31,8 @@ class ConstantDraws(TorchDispatchMode):
             result = self._draw(op, args, kwargs)
         else:
             result = op(*args, **kwargs)
+        if op.__name__.startswith(_KINKED) and isinstance(args[0], Tensor):
+            self.kinks += args[0].numel()
         if isinstance(result, Tensor) and result.is_floating_point():
             self.dtypes.add(result.dtype)
         return result

@@ -41,8 +41,8 @@ _COUPLED = (
 class Tolerance(NamedTuple):
     """Relative differences that rounding can explain.
 
-    A ReLU on the brink can flip and move the gradient by much more than rounding does, but it leaves
-    the loss alone. So a modest difference in the gradient counts only with one in the loss.
+    Among very many ReLUs, one on the brink may flip and move the gradient by much more than rounding
+    does, but it leaves the loss alone. There, a modest difference counts only with one in the loss.
     """
 
     loss: float
@@ -54,6 +54,8 @@ _DOUBLE = Tolerance(1e-11, 1e-9, 1e-7)
 _SINGLE = Tolerance(2e-6, 5e-5, 2e-2)
 _TF32 = Tolerance(1e-3, 5e-3, 5e-2)
 _HALF = Tolerance(1e-2, 5e-2, 0.3)
+# With fewer inputs to ReLUs and their like than this, hardly one rehearsal in a thousand sees a flip.
+_FEW_KINKS = 20_000
 
 
 @dataclass
@@ -119,16 +121,16 @@ class Rehearsal:
                 weigher.learn(recipe)
             if not stage.inventory.training_batch_norms():  # Already known to couple the samples.
                 player.judge(weigher, whole, pieces, lambda: player.whole(start, stop, redraw=True)[1])
-        self._takes += 1
-        self._start = stop % self._rows
         learned_nothing = reading.is_empty or (recipe is not None and all(r.presumed for r in recipe.rules))
-        self.wants_other_rows = self._takes < _MAX_TAKES and stage.on_any_rank(learned_nothing)
+        self.wants_other_rows = stage.on_any_rank(learned_nothing) and self._takes + 1 < _MAX_TAKES
+        self._takes, self._start = self._takes + 1, stop % self._rows
 
 
 class _Player:
     def __init__(self, stage: Stage, draws: ConstantDraws, with_backward: bool) -> None:
         self._stage, self._draws, self._with_backward = stage, draws, with_backward
         self._loss_scale: float | None = None
+        self._looks_coupled = False
 
     def whole(self, start: int, stop: int, redraw: bool = False) -> tuple[Reading, _Take]:
         random_state = RandomState(self._stage.device)
@@ -144,6 +146,10 @@ class _Player:
         for span in spans:
             random_state.restore()  # A number that Python or NumPy draws for the batch is the same in each.
             graphs.append(self._stage.read(*span))
+        self._looks_coupled = any(
+            term.nonlinear and term.result != other.result
+            for term, other in zip(whole.terms, graphs[0].reading.terms, strict=False)
+        )
         if (given := self._stage.given_weights(spans)) is not None:
             return None, self._take(graphs, given)
         readings = [graph.reading for graph in graphs]
@@ -155,7 +161,8 @@ class _Player:
         loss, gradient = _errors(whole, pieces)
         telling = math.isfinite(loss + gradient) and (whole.loss != 0 or any(map(any, whole.gradients)))
         if self._with_backward:
-            unequal = gradient > (tolerance.gradient if loss > tolerance.loss else tolerance.gradient_alone)
+            no_flip = loss > tolerance.loss or self._draws.kinks < _FEW_KINKS or self._looks_coupled
+            unequal = gradient > (tolerance.gradient if no_flip else tolerance.gradient_alone)
         else:
             unequal = loss > 10 * tolerance.loss
         buffer = _first_unequal(whole.buffers, pieces.buffers, 10 * tolerance.gradient)

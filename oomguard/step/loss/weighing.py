@@ -40,7 +40,6 @@ class Weighing:
         self._setting, self._weigher, self._batch, self._scaled = setting, weigher, batch, scaled
         self._spans: Spans = ()
         self._rehearsal: Rehearsal | None = None
-        self._rehearsing = False
         self._may_rehearse = True
         self._count_first = False
         self._known: Weights | None = None
@@ -112,25 +111,22 @@ class Weighing:
 
     def scale_down_rehearsal(self) -> bool:
         """After an error: whether a rehearsal had it. The next attempt then tries a smaller one."""
-        if not self._rehearsing or self._rehearsal is None:
+        if self._rehearsal is None or not self._rehearsal.possible:
             return False
         self._rehearsal.scale_down()
-        self._rehearsing = False
         return True
 
     def _rehearse(self, stage: Callable[[], Stage]) -> None:
         if self._rehearsal is None:
             return
         if self._rehearsal.possible:
-            self._rehearsing = True
             with uncompiled():
                 self._rehearsal.run(stage(), self._weigher)
-            self._rehearsing = False
             if self._rehearsal.wants_other_rows:
                 raise Restart
             if self._setting.ranks.any(self._weigher.coupling is not None):
                 self._weigher.coupling = self._weigher.coupling or "it does so on another rank."
-        self._rehearsal, self._rehearsing = None, False
+        self._rehearsal = None
         self._weigher.rehearsed = True
         raise Restart  # What was learned may call for another remedy.
 
@@ -141,8 +137,9 @@ class Weighing:
         ranks, remedies = self._setting.ranks, self._setting.remedies
         coupled = bool(self._setting.inventory.training_batch_norms())
         again = not unknown and not coupled and self._weigher.wants_second_look(recipe)
-        self._may_rehearse = False
-        if ranks.any(unknown or again):
+        wanted = ranks.any(unknown or again)
+        self._may_rehearse = False  # Only now: ranks in lockstep must have all come this far.
+        if wanted:
             smallest = max(remedies.smallest_part, self._setting.options.min_micro_batch_size)
             rows, part_size = ranks.least(self._spans[-1][1]), ranks.least(self._spans[0][1])
             self._rehearsal = Rehearsal(rows, start, part_size, smallest)

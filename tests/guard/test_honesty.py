@@ -1,0 +1,371 @@
+"""What splitting or a retry would change is made exact, or said, or stops the run."""
+
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import torchmetrics
+from torch import nn
+
+from oomguard import Guard, OutOfRemedies
+from tests import runs
+from tests.runs import EXACT, ONLY_SPLIT, network, padded_batches, room_for, token_loss, train, warnings_in
+
+
+def contrastive(model, batch):
+    left, right = F.normalize(model(batch[0]).mean(1)), F.normalize(model(batch[0].flip(2)).mean(1))
+    return F.cross_entropy(left @ right.T / 0.1, torch.arange(len(left)))
+
+
+def batch_dice(model, batch):
+    scores, truth = model(batch[0]).sigmoid()[..., 0], (batch[1] == 0).to(batch[0].dtype)
+    return 1 - 2 * (scores * truth).sum() / (scores.sum() + truth.sum())
+
+
+COUPLED = {
+    "contrastive": contrastive,
+    "dice over the batch": batch_dice,
+    "root of a mean": lambda m, b: m(b[0]).square().mean().sqrt(),
+    "normalised by the batch": lambda m, b: token_loss(m, ((b[0] - b[0].mean(0)), b[1])),
+    "hardest sample": lambda m, b: m(b[0]).square().mean((1, 2)).max(),
+    "a small coupled term": lambda m, b: token_loss(m, b) + 0.01 * m(b[0]).mean(1).var(0).sum().sqrt(),
+}
+
+
+def converted(batches, dtype):
+    return [(inputs.to(dtype), labels) for inputs, labels in batches]
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("name", COUPLED)
+def test_a_loss_that_couples_samples_is_named_once(device, caplog, name, dtype):
+    model, batches = network().to(dtype), converted(padded_batches(3, 32), dtype)
+    limit = room_for(10, model, batches[0], COUPLED[name])
+
+    guard = train(model, batches, COUPLED[name], guard=ONLY_SPLIT, limit=limit).guard
+
+    assert guard.stats.ooms and not guard.stats.exact and "not exact" in guard.report()
+    assert sum("contrastive" in message for message in warnings_in(caplog)) == 1
+    assert not any("unchanged" in message for message in warnings_in(caplog))
+
+
+def test_coupling_is_seen_where_only_one_sample_fits(device):
+    model, batches = nn.Sequential(*network(5), *network(5)[2:] * 12), padded_batches(1, 8, positions=300)
+
+    guard = train(
+        model, batches, contrastive, guard=ONLY_SPLIT, limit=room_for(1, model, batches[0], contrastive)
+    ).guard
+
+    assert guard.stats.micro_batch_size == 1 and not guard.stats.exact
+
+
+def deep(normalise=nn.Identity):
+    def block():
+        return nn.Sequential(
+            nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 8), normalise(runs.POSITIONS), nn.Tanh()
+        )
+
+    return nn.Sequential(
+        nn.Linear(runs.FEATURES, 8), *(block() for _ in range(8)), nn.Linear(8, runs.CLASSES)
+    ).double()
+
+
+@pytest.mark.parametrize(("normalise", "loss"), [(nn.BatchNorm1d, token_loss), (nn.Identity, contrastive)])
+def test_checkpointing_comes_first_where_splitting_would_change_the_result(device, normalise, loss):
+    model, batches = deep(normalise), padded_batches(3, 16)
+
+    guarded = train(model, batches, loss, guard={"strict": True}, limit=room_for(10, model, batches[0], loss))
+
+    guarded.assert_same_as(train(model, batches, loss))
+    assert guarded.guard.stats.remedies == ("checkpointing",) and guarded.guard.stats.exact
+
+
+@pytest.mark.parametrize(
+    ("normalise", "loss", "cause"),
+    [(nn.BatchNorm1d, token_loss, "BatchNorm"), (nn.Identity, contrastive, "contrastive")],
+)
+def test_strict_stops_instead_of_warning(device, normalise, loss, cause):
+    model, batches = deep(normalise), padded_batches(1, 16)
+
+    with pytest.raises(OutOfRemedies, match=f"strict=True.*{cause}"):
+        train(
+            model,
+            batches,
+            loss,
+            guard=ONLY_SPLIT | {"strict": True},
+            limit=room_for(9, model, batches[0], loss),
+        )
+
+
+def test_batch_norm_on_five_samples(device, caplog):
+    model, (batch,) = deep(nn.BatchNorm1d), padded_batches(1, 5)
+    by_hand = copy.deepcopy(model)
+    by_hand(batch[0][:3]), by_hand(batch[0][3:])
+
+    guarded = train(model, [batch], guard=ONLY_SPLIT, limit=room_for(3, model, batch))
+
+    torch.testing.assert_close(dict(guarded.model.named_buffers()), dict(by_hand.named_buffers()), **EXACT)
+    assert guarded.guard.stats.ooms and not guarded.guard.stats.exact
+    assert sum("BatchNorm" in message for message in warnings_in(caplog)) == 1
+
+
+def test_batch_norm_in_eval_mode_splits_exactly():
+    model, batches = deep(nn.BatchNorm1d).eval(), padded_batches(2, 9)
+
+    guarded = train(model, batches, guard={"micro_batch_size": 1, "strict": True})
+
+    guarded.assert_same_as(train(model, batches))
+
+
+def diffusion(model, batch):
+    noise, time = torch.randn_like(batch[0]), torch.randint(1, 10, (len(batch[0]), 1, 1)).to(batch[0]) / 10
+    return F.mse_loss(model(batch[0] * time + noise * (1 - time)), noise[..., :5])
+
+
+def mixup(model, batch):
+    share, order = np.random.beta(2, 2), torch.randperm(len(batch[0]))
+    inputs, labels = share * batch[0] + (1 - share) * batch[0][order], batch[1].clamp(min=0)
+    return share * token_loss(model, (inputs, labels)) + (1 - share) * token_loss(
+        model, (inputs, labels[order])
+    )
+
+
+def attention(model, batch):
+    heads = model(batch[0])[:, None]
+    return F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.2).square().mean()
+
+
+RANDOM = {
+    "dropout": lambda m, b: token_loss(m, (F.dropout(b[0], 0.3), b[1])),
+    "diffusion": diffusion,
+    "mixup": mixup,
+    "attention dropout": attention,
+    "random masking": lambda m, b: token_loss(
+        m, (b[0], b[1].masked_fill(torch.rand(b[1].shape) > 0.15, -100))
+    ),
+    "gumbel": lambda m, b: F.gumbel_softmax(m(b[0]))[..., 0].mean(),
+    "python noise": lambda m, b: token_loss(m, (b[0] * random.random(), b[1])),
+    "numpy noise": lambda m, b: token_loss(
+        m, (b[0] + torch.tensor(np.random.rand(*b[0].shape)).to(b[0]), b[1])
+    ),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", RANDOM)
+def test_randomness_raises_no_false_alarm(caplog, name, dtype):
+    model, batches = network().to(dtype), converted(padded_batches(3, 12), dtype)
+
+    guard = train(model, batches, RANDOM[name], guard={"micro_batch_size": 6, "strict": True}).guard
+
+    assert guard.stats.exact and not warnings_in(caplog)
+    assert name == "numpy noise" or "Result: exact." in guard.report()
+
+
+class Averaging(nn.Module):
+    """Keeps a moving average in a buffer, as a vector quantiser does."""
+
+    def __init__(self, size):
+        super().__init__()
+        self.network = network()
+        self.register_buffer("average", torch.zeros(size, dtype=torch.float64))
+
+    def forward(self, inputs):
+        self.average.data.mul_(0.9).add_(inputs.mean())
+        return self.network(inputs)
+
+
+def test_a_buffer_that_each_part_would_update_is_named(caplog):
+    guard = train(Averaging(4), padded_batches(1, 12), guard={"micro_batch_size": 6}).guard
+
+    assert not guard.stats.exact and "`average`" in warnings_in(caplog)[0]
+
+
+def failing_once(device, loss, call=1):
+    """The loss, with an OOM a little way into its backward pass on one call."""
+    calls = []
+
+    def failing(model, batch):
+        calls.append(None)
+        value = loss(model, batch)
+        if len(calls) == call:
+            device.fail_in(9)
+        return value
+
+    return failing
+
+
+@pytest.mark.parametrize("call", [1, 3])
+@pytest.mark.parametrize("size", [4, 100_000])
+def test_a_failed_attempt_leaves_no_trace_in_buffers(device, size, call):
+    model, batches = Averaging(size), padded_batches(3, 1)
+
+    guarded = train(model, batches, failing_once(device, token_loss, call), guard=ONLY_SPLIT)
+
+    guarded.assert_same_as(train(model, batches))
+    assert guarded.guard.stats.ooms == 1
+
+
+def test_metrics_outside_the_model_count_each_sample_once(device):
+    model, batches = network(), padded_batches(3, 16)
+    metrics = {"rows": torchmetrics.SumMetric(), "labels": torchmetrics.CatMetric()}
+
+    def loss(model, batch):
+        metrics["rows"].update(len(batch[0]))
+        metrics["labels"].update(batch[1][:, 0])
+        return token_loss(model, batch)
+
+    guard = train(model, batches, loss, guard={}, limit=room_for(7, model, batches[0])).guard
+
+    assert guard.stats.ooms and metrics["rows"].compute() == 48
+    assert metrics["labels"].compute().tolist() == torch.cat([labels[:, 0] for _, labels in batches]).tolist()
+
+
+def halving_in_place(model, batch):
+    batch[0].mul_(0.5)
+    return token_loss(model, batch)
+
+
+def test_a_step_that_changed_its_batch_in_place_stops_the_run(device):
+    with pytest.raises(OutOfRemedies, match="in place"):
+        train(network(), padded_batches(1, 8), failing_once(device, halving_in_place), guard={})
+
+
+def test_the_way_out_for_such_a_step_works():
+    model, batches = network(), padded_batches(3, 12)
+
+    guarded = train(model, copy.deepcopy(batches), halving_in_place, guard={"micro_batch_size": 6})
+
+    guarded.assert_same_as(train(model, batches, halving_in_place))
+
+
+def test_a_step_may_take_its_batch_apart(device):
+    model, batches = network(), padded_batches(2, 8)
+
+    def popping(model, batch):
+        return token_loss(model, (batch.pop("inputs"), batch.pop("labels")))
+
+    named = [{"inputs": inputs, "labels": labels} for inputs, labels in batches]
+    guarded = train(model, named, failing_once(device, popping), guard={})
+
+    guarded.assert_same_as(train(model, batches))
+    assert guarded.guard.stats.ooms == 1
+
+
+@pytest.mark.parametrize("window", [1, 2])
+def test_a_nonlinear_gradient_hook_sees_the_whole_gradient(device, window):
+    def clamping(parameters):
+        parameters = list(parameters)
+        for parameter in parameters:
+            parameter.register_hook(lambda gradient: gradient.clamp(-0.005, 0.005))
+        return torch.optim.SGD(parameters, lr=1.0)
+
+    model, batches, options = network(), padded_batches(4, 8), {"optimizer": clamping, "window": window}
+
+    guarded = train(model, batches, failing_once(device, token_loss, 2), guard={}, **options)
+
+    guarded.assert_same_as(train(model, batches, **options))
+    assert guarded.guard.stats.ooms == 1 and guarded.guard.stats.exact
+
+
+def stepping_in_backward(parameters):
+    def step(parameter):
+        parameter.data.sub_(parameter.grad)
+        parameter.grad = None
+
+    parameters = list(parameters)
+    for parameter in parameters:
+        parameter.register_post_accumulate_grad_hook(step)
+    return torch.optim.SGD(parameters)
+
+
+def test_an_optimizer_that_steps_in_backward_stops_a_retry(device):
+    loss = failing_once(device, token_loss)
+
+    with pytest.raises(OutOfRemedies, match="gradient hook"):
+        train(network(), padded_batches(1, 8), loss, guard={}, optimizer=stepping_in_backward)
+
+
+def test_an_optimizer_that_steps_in_backward_waits_for_all_parts():
+    model, batches = network(), padded_batches(2, 12)
+
+    guarded = train(model, batches, guard={"micro_batch_size": 6}, optimizer=stepping_in_backward)
+
+    guarded.assert_same_as(train(model, batches, optimizer=stepping_in_backward))
+
+
+def test_a_hook_that_moves_gradients_away_stops_a_retry(device):
+    model, moved = network(), []
+    nodes = [torch.autograd.graph.get_gradient_edge(parameter).node for parameter in model.parameters()]
+    for node in nodes:
+
+        def move(*_, parameter=node.variable):
+            moved.append(parameter.grad)
+            parameter.grad = None
+
+        node.register_hook(move)
+    loss = failing_once(device, token_loss)
+
+    with pytest.raises(OutOfRemedies, match="gradient hook"):
+        Guard(model).backward(lambda part: loss(model, part), padded_batches(1, 8)[0])
+
+
+OUTSIDE = torch.ones((), dtype=torch.float64, requires_grad=True)
+
+
+def backward_inside(model, batch):
+    token_loss(model, batch).backward()
+    return token_loss(model, batch)
+
+
+def moving_average(model, batch):
+    model[0].weight.data.mul_(0.99)
+    return token_loss(model, batch)
+
+
+@pytest.mark.parametrize(
+    ("loss", "reason"),
+    [
+        (backward_inside, r"calling `backward\(\)`"),
+        (moving_average, "changes the weights of `0.weight`"),
+        (lambda m, b: OUTSIDE * token_loss(m, b), "neither the model nor the optimizer"),
+    ],
+)
+def test_what_cannot_be_taken_back_stops_the_run(device, loss, reason):
+    with pytest.raises(OutOfRemedies, match=reason):
+        train(network(), padded_batches(1, 8), failing_once(device, loss), guard={})
+
+
+def test_a_tensor_that_only_the_optimizer_knows_is_handled(device):
+    def run(**options):
+        scale = torch.ones((), dtype=torch.float64, requires_grad=True)
+
+        def loss(model, batch):
+            return token_loss(lambda inputs: scale * model(inputs), batch)
+
+        loss = failing_once(device, loss) if options else loss
+        return train(model, batches, loss, optimizer=lambda p: runs.adamw([*p, scale]), **options), scale
+
+    model, batches = network(), padded_batches(2, 8)
+
+    (guarded, scale), (plain, expected) = run(guard={}), run()
+
+    guarded.assert_same_as(plain)
+    torch.testing.assert_close(scale, expected, **EXACT)
+    assert guarded.guard.stats.ooms == 1
+
+
+def test_a_term_that_only_some_parts_have_is_reported(caplog):
+    def loss(model, batch):
+        rare = batch[0][batch[1][:, 0] == 4]
+        return token_loss(model, batch) + (model(rare).square().mean() if len(rare) else 0)
+
+    inputs, labels = padded_batches(1, 12)[0]
+    labels[:, 0] = torch.tensor([0] * 11 + [4])
+
+    guard = train(network(), [(inputs, labels)], loss, guard={"micro_batch_size": 6}).guard
+
+    assert not guard.stats.exact and "differently" in warnings_in(caplog)[0]
