@@ -96,7 +96,7 @@ class Stopper:
         """`agreed` says that every rank is making this same call."""
         error = OutOfRemedies("oomguard: " + "\n".join(filter(None, lines)), diagnosis)
         if self._ranks.count > 1 and not agreed:
-            self._ranks.stop(error)
+            error = self._ranks.stop(error)
             obstacle = obstacle or "the ranks could not agree on the stop"
         self.on_stop(error, obstacle)
         return error

@@ -2,21 +2,38 @@
 
 from __future__ import annotations
 
+import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
-from oomguard.distributed.unsupported import refuse_unsupported
+from oomguard.distributed.unsupported import refuse, refuse_unsupported
 from oomguard.step.ranks import Ranks
 
 
 def ranks_for(model: nn.Module) -> Ranks:
     refuse_unsupported(model)
-    return Ranks()
+    if not (dist.is_available() and dist.is_initialized()):
+        return Ranks()
+    # Not at the top, because some builds of torch have no `torch.distributed`.
+    from oomguard.distributed import ddp, fsdp, internals, job
+
+    wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
+    sharded = internals.sharded_modules(model)
+    if internals.is_tensor_parallel(model):
+        refuse("tensor parallelism")
+    if len(wrappers) + bool(sharded) > 1:
+        refuse("several DDP wrappers, or DDP beside FSDP2, under one guard")
+    if wrappers:
+        return ddp.DataParallel(wrappers[0])
+    if sharded:
+        return fsdp.Sharded(sharded)
+    return job.Unwrapped(model) if dist.get_world_size() > 1 else Ranks()
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
     """The user's own module, inside the wrappers of `torch.compile` and DDP."""
     while True:
-        if isinstance(model, nn.parallel.DistributedDataParallel):
+        if isinstance(model, DistributedDataParallel):
             model = model.module
         elif "_orig_mod" in model._modules:
             model = model.get_submodule("_orig_mod")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NoReturn
 
-from torch import Tensor, nn
+from torch import nn
 
 # By class name, so that none of these libraries has to be imported.
 _WRAPPERS = {
@@ -44,8 +44,6 @@ def _unsupported_module(module: object) -> str | None:
         return None
     if _uses_cuda_graphs(module):
         return 'CUDA graphs (as torch.compile\'s "reduce-overhead" and "max-autotune" modes do)'
-    if any(_is_tensor_parallel(parameter) for parameter in module.parameters(recurse=False)):
-        return "tensor parallelism"
     return None
 
 
@@ -54,8 +52,3 @@ def _uses_cuda_graphs(module: nn.Module) -> bool:
         return True
     compiled = getattr(vars(module).get("dynamo_ctx"), "compiler_config", None) or {}
     return bool(compiled.get("triton.cudagraphs"))
-
-
-def _is_tensor_parallel(parameter: Tensor) -> bool:
-    """FSDP2 shards over one dimension of its mesh, and may replicate over another."""
-    return "tp" in (getattr(getattr(parameter, "device_mesh", None), "mesh_dim_names", None) or ())

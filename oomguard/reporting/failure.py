@@ -34,7 +34,10 @@ class Failure:
     def describe(self) -> str:
         phase = self.phase if self.training else "evaluation"
         details = "; ".join(filter(None, (self.batch and f"batch of {self.batch}", amounts(self.error))))
-        return f"out of memory in {phase} at step {self.step}" + (f" ({details})" if details else "")
+        elsewhere = f" on rank {self.error.rank}" if hasattr(self.error, "rank") else ""
+        return f"out of memory{elsewhere} in {phase} at step {self.step}" + (
+            f" ({details})" if details else ""
+        )
 
 
 def _drop_tracebacks(error: BaseException) -> None:

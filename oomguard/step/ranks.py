@@ -51,8 +51,9 @@ class Ranks:
         """The smallest `number` among the ranks that are in lockstep with this one."""
         return number
 
-    def stop(self, error: OutOfRemedies) -> None:
-        """Make the other ranks stop too."""
+    def stop(self, error: OutOfRemedies) -> OutOfRemedies:
+        """Make the other ranks stop too, and return the error to raise."""
+        return error
 
     def reason_to_stop(self, error: BaseException) -> OutOfRemedies | None:
         """If `error` is this rank's sign that another has stopped, the error to raise instead."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -55,17 +56,22 @@ class Training(Work):
     ) -> None:
         super().__init__(setting, step, data, habits, buffers)
         self._backward, self._updates = backward, updates
-        self._gradients = Gradients(setting.inventory.parameters())
         self._hooks: GradientHooks | None = None
         self._side_effects: SideEffects | None = None
         self._weighing: Weighing | None = None
         self._parks = habits.batches_to_park > 0
         self._hooks_have_run = False
 
+    @cached_property
+    def _gradients(self) -> Gradients:
+        # Not in `__init__`: FSDP2 swaps the parameters as the batch begins.
+        return Gradients(self.setting.inventory.parameters())
+
     def coupling(self) -> str | None:
         return super().coupling() or self.habits.weigher.coupling
 
     def attempt(self, plan: Plan) -> Outcome:
+        _ = self._gradients  # Before the forward pass, during which FSDP2 shows other parameters.
         with torch.enable_grad():
             return super().attempt(plan)
 
@@ -92,12 +98,14 @@ class Training(Work):
         self._merge()
         if self._hooks is not None and self._hooks.after:
             self._updates.run(self._hooks.call_after_accumulation)
-        super().finish()
+        with self._hooks.muted() if self._hooks else nullcontext():
+            super().finish()
 
     def skip(self) -> None:
         self.take_back()
         self._after_first_forward()  # Or the last window's gradients would be applied again.
-        self.setting.ranks.finish(skipped=True)
+        with GradientHooks(self._gradients.parameters).muted():
+            self.setting.ranks.finish(skipped=True)
 
     def leave(self) -> None:
         # A loop that catches the error and goes on still has the window's earlier gradients.

@@ -1,0 +1,54 @@
+"""Tell the collectives of the user's step from those of DDP, FSDP2 and the guard."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from oomguard.distributed.internals import collectives_launched
+
+_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd")
+_LOCAL_OPERATORS = ("wait_tensor", "_wrap_tensor_autograd")
+
+
+class Collectives:
+    def __init__(self) -> None:
+        self.inside_own = False
+        self._own = 0
+
+    def foreign(self) -> int:
+        """A count that rises with each collective that is launched outside `own`."""
+        return collectives_launched() - self._own
+
+    @contextmanager
+    def own(self) -> Iterator[None]:
+        if self.inside_own:
+            yield
+            return
+        before, self.inside_own = collectives_launched(), True
+        try:
+            yield
+        finally:
+            self.inside_own = False
+            self._own += collectives_launched() - before
+
+
+class BeforeCollectives(TorchDispatchMode):
+    """Calls `action` before each foreign collective is launched. It slows every operator down."""
+
+    def __init__(self, collectives: Collectives, action: Callable[[], object]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._collectives, self._action = collectives, action
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_collective = op.namespace in _NAMESPACES and not op.__name__.startswith(_LOCAL_OPERATORS)
+        if is_collective and not self._collectives.inside_own:
+            self._action()
+        return op(*args, **(kwargs or {}))

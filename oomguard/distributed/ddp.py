@@ -1,0 +1,139 @@
+"""DDP: a rank recovers alone, while the others wait for it in their all-reduce.
+
+However often a rank repeats or splits a batch, it issues the collectives of one plain pass, in their
+order. A first attempt on the whole batch is DDP untouched. Any other runs out of the reducer's sight
+and sends the finished gradients afterwards.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from oomguard.distributed import internals
+from oomguard.distributed.job import Independent
+from oomguard.distributed.reduction import Reduction, needs_memory
+from oomguard.errors import CannotRecover
+from oomguard.memory.recognise import is_oom
+from oomguard.patching import patched
+
+
+class DataParallel(Independent):
+    def __init__(self, wrapper: DistributedDataParallel) -> None:
+        super().__init__()
+        self._wrapper = wrapper
+        self._unhooked = internals.reduced_parameters(wrapper)
+        self._parameters: list[Tensor] = []
+        self._hooks: list[tuple[Any, Any]] = []
+        self._reached: set[int] = set()
+        self._reduction = Reduction(wrapper, self._collectives, self._parameters, self._reached)
+        self._syncs_gradients = False
+        # DDP broadcasts its buffers before a forward pass if the last one synced gradients.
+        self._buffers_due = False
+        self._broadcasts_made = self._broadcasts_asked = 0
+        self._broadcasts_twice = False
+
+    @contextmanager
+    def batch(self, training: bool, after_buffer_sync: Callable[[], None]) -> Iterator[None]:
+        wrapper = self._wrapper
+        self._hook_parameters()
+        self._syncs_gradients = training and wrapper.require_backward_grad_sync
+        self._buffers_due, self._broadcasts_made = wrapper.require_forward_param_sync, 0
+        self._reduction = Reduction(wrapper, self._collectives, self._parameters, self._reached)
+        broadcast = partial(self._broadcast_buffers, wrapper._sync_buffers, after_buffer_sync)
+        try:
+            with (
+                super().batch(training, after_buffer_sync),
+                patched(wrapper, "reducer", self._reduction),
+                patched(wrapper, "_sync_buffers", broadcast),
+            ):
+                yield
+        finally:
+            self._reduction.close()
+
+    @contextmanager
+    def attempt(self, native: bool, thorough: bool) -> Iterator[None]:
+        self._reduction.native = native
+        with super().attempt(native, thorough):
+            yield
+
+    @contextmanager
+    def forward(self) -> Iterator[None]:
+        vars(self._wrapper)["require_forward_param_sync"] = self._buffers_due
+        self._broadcasts_asked = 0
+        with super().forward():
+            yield
+
+    @property
+    def reduces_during_backward(self) -> bool:
+        return self._native and self._syncs_gradients
+
+    def after_failure(self) -> None:
+        if self.reduces_during_backward:
+            self._reduction.carry_on_unseen()
+        self._native = self._reduction.native = False
+
+    def finish(self, skipped: bool) -> None:
+        if skipped:
+            self._catch_up_with_forward()
+        if self._reduction.is_owed or (skipped and self._syncs_gradients):
+            self._reduction.send()
+
+    def close(self) -> None:
+        for _, handle in self._hooks:
+            handle.remove()
+        self._hooks.clear()
+        super().close()
+
+    def _hook_parameters(self) -> None:
+        """Note which gradients the reducer has taken. With bucket views, their versions do not tell."""
+        for parameter in [parameter for parameter in self._unhooked if parameter.requires_grad]:
+            with torch.inference_mode(False), torch.enable_grad():
+                node = torch.autograd.graph.get_gradient_edge(parameter).node
+            self._hooks.append((node, node.register_hook(partial(_note, self._reached, id(parameter)))))
+            self._parameters.append(parameter)
+        self._unhooked = [parameter for parameter in self._unhooked if not parameter.requires_grad]
+
+    def _broadcast_buffers(self, broadcast: Callable[[], None], after: Callable[[], None]) -> None:
+        self._broadcasts_asked += 1
+        if self._broadcasts_asked <= self._broadcasts_made:
+            return
+        before = internals.collectives_launched()
+        try:
+            with self._collectives.own():
+                broadcast()
+        except Exception as error:
+            if is_oom(error) and internals.collectives_launched() != before:
+                raise needs_memory("broadcast of buffers") from error
+            raise
+        self._broadcasts_made += 1
+        self._broadcasts_twice |= self._broadcasts_made > 1
+        if self._broadcasts_made == 1 and self._buffers_due:
+            after()  # A retry must start from rank 0's buffers, not from this rank's older ones.
+
+    def _catch_up_with_forward(self) -> None:
+        """Issue the collectives of a forward pass that this rank may never have begun."""
+        wrapper = self._wrapper
+        if internals.running_wrapper() is not None:
+            return  # The guard is used inside the wrapper's forward pass, which has issued them.
+        if self._broadcasts_twice:
+            raise CannotRecover(
+                "The batch cannot be skipped on one rank, because the step calls the DDP model several times "
+                "and each call broadcasts buffers. Build DDP with broadcast_buffers=False."
+            )
+        if self._syncs_gradients:
+            self._reduction._rebuild_buckets()
+        wrapper.require_forward_param_sync, self._broadcasts_asked = self._buffers_due, 0
+        if wrapper.will_sync_module_buffers():
+            wrapper._sync_buffers()
+        wrapper.require_forward_param_sync = self._syncs_gradients
+
+
+def _note(reached: set[int], key: int, _: Sequence[Any], __: Sequence[Any]) -> None:
+    reached.add(key)

@@ -1,0 +1,156 @@
+"""FSDP2: every layer is a collective, so all ranks fail together and make the same next attempt."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from oomguard.distributed import internals
+from oomguard.distributed.collectives import BeforeCollectives, Collectives
+from oomguard.distributed.job import Job
+from oomguard.distributed.unsupported import refuse
+from oomguard.distributed.votes import Occasion, Status, Votes
+from oomguard.errors import CannotRecover, OutOfRemedies, Restart
+from oomguard.log import logger
+from oomguard.memory.recognise import classify
+from oomguard.remedies import Load
+
+
+class Sharded(Job):
+    in_lockstep = True
+
+    def __init__(self, modules: Sequence[Any]) -> None:
+        if not hasattr(modules[0], "reset_iter_state"):
+            raise ValueError(
+                f"oomguard cannot protect FSDP2 on torch {torch.__version__}, which has no way to abandon a "
+                "pass halfway (`FSDPModule.reset_iter_state`). Use torch 2.13 or later, or DDP."
+            )
+        self._modules, self._groups = modules, internals.parameter_groups(modules)
+        if any(group.mesh_info.mesh.size() != dist.get_world_size() for group in self._groups):
+            refuse("FSDP2 on only some of the ranks, as in pipeline or expert parallelism")
+        super().__init__()
+        self._votes = Votes(self._collectives)
+        self._training = True
+        self._failed_here = True
+        # For training and evaluation: whether the step has collectives of its own, once a pass has shown.
+        self._has_collectives: dict[bool, bool] = {}
+        if self.rank == 0:
+            logger.warning(
+                "oomguard: FSDP2 support is experimental. It has been run on gloo, and not on NCCL."
+            )
+
+    @contextmanager
+    def batch(self, training: bool, after_buffer_sync: Callable[[], None]) -> Iterator[None]:
+        self._raise_if_stopped()
+        self._training, self._failed_here = training, True
+        for module in self._modules if training else ():
+            module.reshard()  # After evaluation the root shows unsharded parameters, which keep no `.grad`.
+        gather = partial(_Voted, self._votes, self._collectives, Occasion.GATHER, _gather_in_place)
+        scatter = partial(_Voted, self._votes, self._collectives, Occasion.SCATTER, _scatter_in_place)
+        with internals.intercepting(self._groups, gather, scatter):
+            yield
+
+    @contextmanager
+    def attempt(self, native: bool, thorough: bool) -> Iterator[None]:
+        votes = self._votes
+        votes.verdict = Status.FINE
+        vote = partial(votes.go_on, Occasion.OTHER_COLLECTIVE)
+        watched = self._has_collectives.get(self._training, True)
+        try:
+            with BeforeCollectives(self._collectives, vote) if watched else nullcontext():
+                yield
+            votes.go_on(Occasion.END)
+        except CannotRecover:
+            raise  # `stop` wakes the others.
+        except Exception as error:
+            self._failed_here = votes.verdict is Status.FINE
+            if self._failed_here and self.reason_to_stop(error) is None:
+                self._report(error)
+            raise
+        self._has_collectives.setdefault(self._training, False)
+
+    @contextmanager
+    def forward(self) -> Iterator[None]:
+        before = self._collectives.foreign()
+        yield
+        if self._collectives.foreign() != before:
+            self._has_collectives[self._training] = True
+
+    def after_failure(self) -> None:
+        internals.reset(self._modules)
+
+    def agree_on(self, load: Load) -> Load:
+        """The heaviest of the ranks' batches. Each cuts its own into the same number of parts."""
+        width = load.elements // (load.rows or 1)
+        rows, width, uncuttable = self._votes.go_on(
+            Occasion.DECISION, load.rows or 1, width, load.rows is None
+        )
+        return Load(None if uncuttable else rows, rows * width)
+
+    def any(self, flag: bool) -> bool:
+        return bool(self._votes.go_on(Occasion.DECISION, flag)[0])
+
+    def least(self, number: int) -> int:
+        return -self._votes.go_on(Occasion.DECISION, -number)[0]
+
+    def stop(self, error: OutOfRemedies) -> OutOfRemedies:
+        # All ranks give up together, and the one that ran out of memory knows why.
+        from_culprit = None if self._failed_here else self._board.read_stop(expected=True)
+        return from_culprit or super().stop(error)
+
+    def _report(self, error: Exception) -> None:
+        is_restart = isinstance(error, Restart)
+        status = Status.RESTART if is_restart else Status.ERROR if classify(error) is None else Status.OOM
+        try:
+            self._votes.fail(status)
+        except RuntimeError as silence:
+            if status is Status.ERROR or self.reason_to_stop(silence) is not None:
+                return
+            raise CannotRecover(
+                "The other ranks did not come to their next vote. They may be waiting in a collective that "
+                "the step had not used before. Move it out of the step."
+            ) from error
+        if self._votes.verdict is not status:
+            self._failed_here = False
+            raise self._votes.error() from None
+
+
+class _Voted:
+    """FSDP2's all-gather or reduce-scatter, launched only once every rank has said that it will join."""
+
+    def __init__(
+        self,
+        votes: Votes,
+        collectives: Collectives,
+        occasion: Occasion,
+        on_gloo: Callable[..., None],
+        own: Any,
+    ) -> None:
+        self._votes, self._collectives, self._occasion = votes, collectives, occasion
+        self._on_gloo, self._own = on_gloo, own
+        self.allocate = own.allocate
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, **options: Any) -> Any:
+        self._votes.go_on(self._occasion)
+        # gloo's own versions allocate, and a failure there would come after the vote.
+        launch = self._on_gloo if input_tensor.device.type == "cpu" else self._own
+        with self._collectives.own():
+            return launch(output_tensor, input_tensor, group, **options)
+
+
+def _gather_in_place(output: Tensor, shard: Tensor, group: Any, **_: Any) -> None:
+    slots = output.view(group.size(), -1)
+    slots[group.rank()].copy_(shard)
+    for rank, slot in enumerate(slots):
+        dist.broadcast(slot, group=group, group_src=rank)
+
+
+def _scatter_in_place(output: Tensor, gradients: Tensor, group: Any, op: Any, **_: Any) -> None:
+    dist.all_reduce(gradients, op, group)
+    output.copy_(gradients.view(group.size(), -1)[group.rank()])

@@ -1,0 +1,94 @@
+"""Let ranks that must make the same attempts agree, before each collective, that all are still going."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+from enum import IntEnum
+from functools import lru_cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from oomguard.distributed.collectives import Collectives
+from oomguard.distributed.internals import host_numbers
+from oomguard.errors import CannotRecover, Restart
+
+# A rank that has failed waits this long for the others to reach their next vote.
+_FAILED_RANK_PATIENCE = timedelta(seconds=120)
+
+
+class Status(IntEnum):
+    """The highest wins."""
+
+    FINE = 0
+    RESTART = 1
+    OOM = 2
+    ERROR = 3
+
+
+class Occasion(IntEnum):
+    GATHER = 1
+    SCATTER = 2
+    OTHER_COLLECTIVE = 3
+    DECISION = 4
+    END = 5
+
+
+class PeerOutOfMemory(torch.OutOfMemoryError):
+    def __init__(self, rank: int) -> None:
+        super().__init__(f"Rank {rank} ran out of memory.")
+        self.rank = rank
+
+
+@lru_cache(maxsize=1)
+def _side_group(world: object) -> Any:
+    """On the host and apart from the job's collectives, so that a vote never waits for the device."""
+    return dist.new_group(backend="gloo")
+
+
+class Votes:
+    """Attributes:
+    verdict: The outcome of the last vote. Once it is not FINE, the attempt is over on every rank.
+    """
+
+    def __init__(self, collectives: Collectives) -> None:
+        self._collectives = collectives
+        self._rank, self._count = dist.get_rank(), dist.get_world_size()
+        self._group = _side_group(dist.group.WORLD)
+        self._ballot = host_numbers(6)
+        self.verdict = Status.FINE
+        self._culprit = 0
+
+    def go_on(self, occasion: Occasion, first: int = 0, second: int = 0, third: int = 0) -> list[int]:
+        """Return the largest of each number over the ranks, or raise if one of them has failed."""
+        highest, lowest, *numbers = self._cast(Status.FINE, [occasion, -occasion, first, second, third], None)
+        if self.verdict is not Status.FINE:
+            raise self.error()
+        if highest != -lowest:
+            raise CannotRecover(
+                "The ranks are not running the same layers in the same order, which FSDP2 requires of them."
+            )
+        return numbers
+
+    def fail(self, status: Status) -> None:
+        self._cast(status, [0] * 5, _FAILED_RANK_PATIENCE)
+
+    def error(self) -> Exception:
+        """What the verdict means for a rank that had nothing as bad to report."""
+        if self.verdict is Status.RESTART:
+            return Restart()
+        if self.verdict is Status.OOM:
+            return PeerOutOfMemory(self._culprit)
+        return RuntimeError(f"The step raised an error on rank {self._culprit}. Its log has the details.")
+
+    def _cast(self, status: Status, numbers: list[int], timeout: timedelta | None) -> list[int]:
+        with self._collectives.own(), torch._C._DisableTorchDispatch():
+            for index, number in enumerate([status * self._count + self._rank, *numbers]):
+                self._ballot[index] = int(number)
+            work = dist.all_reduce(self._ballot, dist.ReduceOp.MAX, self._group, async_op=True)
+            work.wait() if timeout is None else work.wait(timeout)
+            first, *rest = self._ballot.tolist()
+        verdict, self._culprit = divmod(first, self._count)
+        self.verdict = Status(verdict)
+        return list(rest)

@@ -1,0 +1,66 @@
+"""The private parts of torch that `oomguard.distributed` counts on."""
+
+from functools import reduce
+
+import torch
+
+from oomguard.distributed import internals
+from tests.distributed.jobs import Job
+from tests.distributed.workers import process_group
+
+NAMES = {
+    "torch": [
+        "_C._swap_tensor_impl",
+        "_C._DisableTorchDispatch",
+        "distributed.distributed_c10d._get_default_store",
+        "distributed.distributed_c10d._world.pg_map",
+        "distributed.ProcessGroup._get_sequence_number_for_group",
+    ],
+    "DDP": [
+        "_get_active_ddp_module",
+        "_module_parameters",
+        "_sync_buffers",
+        "require_backward_grad_sync",
+        "require_forward_param_sync",
+        "will_sync_module_buffers",
+        "reducer._check_reducer_finalized",
+        "reducer._rebuild_buckets",
+        "reducer.prepare_for_backward",
+        "reducer.prepare_for_forward",
+    ],
+    "FSDP2 state": ["_is_root"],
+    "FSDP2 group": [
+        "_all_gather_comm",
+        "_reduce_scatter_comm",
+        "all_reduce_grads",
+        "mesh_info.mesh",
+        "reduce_grads",
+    ],
+    "FSDP2 parameter": [
+        "_unsharded_param",
+        "free_unsharded_param",
+        "is_dtensor",
+        "unsharded_accumulated_grad",
+    ],
+}
+
+
+def missing_names():
+    with process_group():
+        job = Job("fsdp")
+        sharded = job.build()
+        sharded(job.data()[0][0]).sum().backward()
+        group = internals.parameter_groups(internals.sharded_modules(sharded))[0]
+        owners = [torch, Job().build(), sharded._get_fsdp_state(), group, group.fsdp_params[0]]
+        return [
+            f"{kind}: {name}"
+            for owner, (kind, names) in zip(owners, NAMES.items(), strict=True)
+            for name in names
+            if reduce(lambda thing, step: getattr(thing, step, ...), name.split("."), owner) is ...
+        ]
+
+
+def test_torch_still_has_what_the_protocols_use(on_ranks):
+    missing = on_ranks(missing_names)[0]
+
+    assert not missing, f"torch {torch.__version__} no longer has {missing}. Adapt oomguard/distributed/."

@@ -1,0 +1,231 @@
+"""Real shortages, stops and collectives, in a plain loop on two ranks."""
+
+import logging
+import time
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+from itertools import pairwise
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.nn.functional as dist_nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+import oomguard
+from oomguard.distributed.internals import collectives_launched
+from tests import runs, tinydevice
+from tests.distributed.jobs import Job, Network, assert_same
+from tests.distributed.workers import process_group
+
+KINDS = ["ddp", "fsdp"]
+
+
+@contextmanager
+def logged():
+    lines = []
+    handler = logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logging.getLogger("oomguard").addHandler(handler)
+    try:
+        yield lines
+    finally:
+        logging.getLogger("oomguard").removeHandler(handler)
+
+
+def short_of_memory(free, ranks=(1,), batches=range(100)):
+    return lambda index: (
+        tinydevice.free(free) if dist.get_rank() in ranks and index in batches else nullcontext()
+    )
+
+
+def long_batches_at_different_steps(job):
+    with process_group() as rank, logged() as lines:
+        batches = job.data()
+        batches[2 + rank] = runs.padded_batches(1, 12, positions=300)[0]
+        expected, _ = job.run(guarded=False, batches=batches)
+        result, guard = job.run(guarded=True, around=short_of_memory(600_000, ranks=(0, 1)), batches=batches)
+        assert_same(result, expected)
+        dist.barrier()
+        return guard.stats, guard.report(), lines
+
+
+@pytest.mark.parametrize("window", [1, 2])
+@pytest.mark.parametrize("kind", KINDS)
+def test_ranks_meet_long_batches_at_different_steps(on_ranks, kind, window):
+    job = Job(kind, network={"buffers": kind == "ddp"}, batches=6, window=window)
+
+    for rank, (stats, report, lines) in enumerate(on_ranks(long_batches_at_different_steps, job)):
+        assert stats.ooms and stats.exact and f"Rank {1 - rank}: " in report
+        assert any(line.startswith(f"oomguard (rank {rank}): out of memory") for line in lines)
+        assert any("experimental" in line for line in lines) == (kind == "fsdp" and rank == 0)
+
+
+def count_collectives(guarded, options):
+    with process_group():
+        counts = []
+
+        def around(index):
+            counts.append(collectives_launched())
+            return nullcontext()
+
+        Job(network={"buffers": True}, options=options if dist.get_rank() else {}).run(guarded, around)
+        return [after - before for before, after in pairwise(counts)]
+
+
+@pytest.mark.parametrize("options", [{}, {"micro_batch_size": 2}])
+def test_ddp_makes_no_extra_collective(on_ranks, options):
+    assert on_ranks(count_collectives, True, options) == on_ranks(count_collectives, False, {})
+
+
+def run_until_stopped(job, free):
+    with pytest.raises(oomguard.OutOfRemedies) as stop, process_group():
+        started = time.monotonic()
+        job.run(guarded=True, around=short_of_memory(free, batches=[2]))
+    return str(stop.value), stop.value.diagnosis.cause, timedelta(seconds=time.monotonic() - started)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_rank_stops_when_one_cannot_recover(on_ranks, kind):
+    (first, first_cause, waited), (second, second_cause, _) = on_ranks(run_until_stopped, Job(kind), 6_000)
+
+    assert "rank 1 cannot go on" in first and "on rank 1" in second and first_cause == second_cause
+    assert waited < timedelta(minutes=1)  # The group's own timeout, so it was the guard that woke rank 0.
+
+
+def gathered_loss(model, batch):
+    scores = model(batch[0])
+    everyones = torch.cat(dist_nn.all_gather(scores.mean(1)))
+    return everyones.var(0).sum() + scores.square().mean()
+
+
+def summed_count(model, batch):
+    scores = model(batch[0])
+    dist.all_reduce(torch.ones(()))
+    return scores.square().mean()
+
+
+@pytest.mark.parametrize("free", [25_000, 60_000])  # Before the collective, and after it.
+def test_a_collective_in_the_step_stops_ddp_with_the_reason(on_ranks, free):
+    for message, _, _ in on_ranks(run_until_stopped, Job(loss=gathered_loss, rows=6), free):
+        assert "contains a collective" in message and "rank 1" in message
+
+
+def recover(job, free):
+    with process_group():
+        expected, _ = job.run(guarded=False)
+        result, guard = job.run(guarded=True, around=short_of_memory(free, batches=[2]))
+        assert_same(result, expected)
+        return guard.stats
+
+
+def test_a_collective_in_the_step_is_voted_on_under_fsdp(on_ranks):
+    assert all(stats.ooms for stats in on_ranks(recover, Job("fsdp", loss=summed_count, rows=16), 80_000))
+
+
+def weights_after(job, free):
+    with process_group():
+        (weights, losses), guard = job.run(guarded=True, around=short_of_memory(free, batches=[2]))
+        return weights, losses, guard.stats
+
+
+def test_a_rank_that_skips_a_batch_stays_consistent(on_ranks):
+    job = Job(network={"buffers": True}, options={"on_failure": "skip"})
+
+    (first, _, _), (second, losses, stats) = on_ranks(weights_after, job, 6_000)
+
+    assert first == second and losses[2] is None and stats.skipped_batches == 1
+
+
+def test_under_fsdp_all_ranks_skip(on_ranks):
+    for _, losses, stats in on_ranks(weights_after, Job("fsdp", options={"on_failure": "skip"}), 6_000):
+        assert losses[2] is None and losses[3] is not None and stats.skipped_batches == 1
+
+
+def switch_to_bf16():
+    with process_group() as rank:
+        torch.manual_seed(0)
+        model = DistributedDataParallel(runs.network(64).float())
+        guard = oomguard.Guard(model, runs.adamw(model.parameters()), remedies=["bf16"])
+        torch.manual_seed(rank)
+        batches = [(inputs.float(), labels) for inputs, labels in runs.padded_batches(4, 40)]
+
+        def step(batch):
+            guard.backward(lambda part: runs.token_loss(model, part), batch)
+            guard.step()
+            model.zero_grad()
+
+        step(batches[0])
+        needed = tinydevice.needed_by(lambda: step(batches[1]))
+        with short_of_memory(0.8 * needed)(0):
+            step(batches[2]), step(batches[3])
+        return [parameter.tolist() for parameter in model.parameters()], guard.stats.remedies
+
+
+def test_a_rank_that_switches_to_bf16_stays_consistent(on_ranks):
+    (first, _), (second, remedies) = on_ranks(switch_to_bf16)
+
+    assert first == second and remedies == ("bf16",)
+
+
+def evaluate(kind):
+    with process_group():
+        job = Job(kind, network={"buffers": True}, rows=64)
+        model, (batch, *_) = job.build(), job.data()
+        guard = oomguard.Guard(model)
+        guard.backward(lambda part: runs.token_loss(model, part), batch)
+        with short_of_memory(250_000)(0):
+            scores = guard.run(model, batch[0])
+        assert_same(scores, model(batch[0]))
+        return guard.stats.ooms
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_evaluation_on_one_short_rank(on_ranks, kind):
+    assert on_ranks(evaluate, kind)[1] > 0
+
+
+def guard_the_inner_module():
+    model = DistributedDataParallel(Network())
+    oomguard.Guard(model.module).backward(lambda b: runs.token_loss(model, b), runs.padded_batches(1, 2)[0])
+
+
+def guard_static_graph():
+    oomguard.Guard(DistributedDataParallel(Network(), static_graph=True))
+
+
+def guard_tensor_parallel():
+    oomguard.Guard(
+        parallelize_module(torch.nn.Linear(4, 4), init_device_mesh("cpu", (2,)), ColwiseParallel())
+    )
+
+
+def guard_fsdp_on_an_older_torch():
+    reset = FSDPModule.reset_iter_state
+    del FSDPModule.reset_iter_state
+    try:
+        oomguard.Guard(Job("fsdp").build())
+    finally:
+        FSDPModule.reset_iter_state = reset
+
+
+def refusal(attempt):
+    with process_group(), pytest.raises(ValueError) as refused:
+        attempt()
+    return str(refused.value)
+
+
+@pytest.mark.parametrize(
+    ("attempt", "name"),
+    [
+        (guard_the_inner_module, "Build the guard from the wrapper"),
+        (guard_static_graph, "static_graph"),
+        (guard_tensor_parallel, "tensor parallelism"),
+        (guard_fsdp_on_an_older_torch, "reset_iter_state"),
+    ],
+)
+def test_what_cannot_be_protected_is_refused_by_name(on_ranks, attempt, name):
+    assert all(name in message for message in on_ranks(refusal, attempt))
