@@ -19,7 +19,7 @@ RANKS = 2
 
 def measure(quick):
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_rank, (Path(folder), 1 if quick else 200), RANKS)
+        torch.multiprocessing.spawn(_rank, (Path(folder), 1 if quick else 150), RANKS)
         return torch.load(Path(folder) / "rows0.pt")
 
 

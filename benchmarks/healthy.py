@@ -34,7 +34,7 @@ def measure(quick):
         for network, build in {"transformer": transformer, "BatchNorm net": batch_norm_net}.items():
             # Both sides train the same tensors, since two copies can differ by more than the guard costs.
             with case(*build()) as steps:
-                pairs = interleaved(*steps, rounds=1 if quick else 200)
+                pairs = interleaved(*steps, rounds=1 if quick else 150)
             yield {"guard": name, "network": network, **comparison(pairs)}
 
 

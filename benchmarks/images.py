@@ -11,7 +11,7 @@ from benchmarks.models import adamw
 from benchmarks.timing import seconds
 from examples.large_images import denoiser
 
-SIDE = 1024 if DEVICE.type == "cuda" else 128
+SIDE = 1024 if DEVICE.type == "cuda" else 96
 MOST_PIXELS = 16
 
 

@@ -22,12 +22,14 @@ def _peaks(build, window, steps):
     def run(guarded):
         model, batch = build()
         optimizer = adamw(model)
-        if guarded:
-            step = guarded_step(oomguard.Guard(model, optimizer), model, optimizer, batch, window)
-        else:
-            step = plain_step(model, optimizer, batch, window)
+        guard = oomguard.Guard(model, optimizer) if guarded else None
         for _ in range(steps):
-            step()
+            # A new batch each time, as from a loader, so that one that is kept too long shows.
+            fresh = tuple(field.clone() for field in batch)
+            if guard is None:
+                plain_step(model, optimizer, fresh, window)()
+            else:
+                guarded_step(guard, model, optimizer, fresh, window)()
 
     unguarded, guarded = needed_by(lambda: run(False)), needed_by(lambda: run(True))
     gradients = sum(parameter.nbytes for parameter in build()[0].parameters())

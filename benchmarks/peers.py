@@ -56,7 +56,8 @@ def _outcome(train, shortage, expected):
     except torch.OutOfMemoryError:
         return "dies"
     lost, repeated = len(run.samples) - len(run.uses), run.uses.total() - len(run.uses)
-    return f"{(run.weights() - expected).abs().max():.0e}; {lost} / {repeated}; {run.passes}"
+    error = (run.weights() - expected).abs().max()
+    return f"{f'{error:.0e}' if error else 0}; {lost} / {repeated}; {run.passes}"
 
 
 def _without_a_limit(shortage):
@@ -115,7 +116,8 @@ def _tuner(run):
 class _Module(L.LightningModule):
     def __init__(self, run):
         super().__init__()
-        self.run, self.model, self.batch_size = run, run.model, ROWS
+        self.run, self.model = run, run.model
+        self.batch_size = 2  # Where the search begins.
 
     def training_step(self, batch):
         return self.model(**batch)

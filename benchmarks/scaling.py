@@ -13,7 +13,7 @@ ROUNDS = 150
 
 
 def measure(quick):
-    tensors, steps = (4, 2) if quick else (40, 500)
+    tensors, steps = (4, 2) if quick else (20, 200)
     for more_tensors, more_steps in ((1, 1), (10, 1), (1, 10)):
         yield _row(tensors * more_tensors, steps * more_steps, 1 if quick else ROUNDS)
 

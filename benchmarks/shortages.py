@@ -39,9 +39,22 @@ class Shortage:
         sizes = [draw.randint(3, length) if row else length for length in self.lengths for row in range(ROWS)]
         return list(enumerate(draw.choices(range(VOCABULARY), k=size) for size in sizes))
 
+    def capacity(self, step):
+        """Bytes beside the weights and AdamW's state: halfway between the rows that fit and one more."""
+        rows = self.room(step)
+        return sum(_needed(len(self.samples), (1, size), LENGTH) for size in (rows, rows + 1)) // 2
+
     def fewest_passes(self):
-        """Those of one who knows each batch's largest part that fits, and never fails."""
-        return sum(_fewest_parts(length, self.room(step)) for step, length in enumerate(self.lengths))
+        """Those of one who knows how few parts each batch needs, and never fails."""
+        return sum(
+            self._fewest_parts(length, self.capacity(step)) for step, length in enumerate(self.lengths)
+        )
+
+    def _fewest_parts(self, length, capacity):
+        cuts = (
+            tuple(len(range(start, ROWS, parts)) for start in range(parts)) for parts in range(1, ROWS + 1)
+        )
+        return next(len(sizes) for sizes in cuts if _needed(len(self.samples), sizes, length) <= capacity)
 
 
 def shortages(steps):
@@ -86,6 +99,7 @@ class Run:
     """A model and its optimizer, watched from outside, so that every tool is counted in the same way."""
 
     def __init__(self, shortage):
+        tinydevice.install()
         self.shortage, self.samples = shortage, shortage.samples
         self.model = LanguageModel(len(self.samples))
         self.optimizer = torch.optim.AdamW(self.model.parameters())
@@ -115,8 +129,9 @@ class Run:
     @contextmanager
     def limited(self):
         gc.collect()
-        # AdamW's state, the gradients, and the tracer's gradient once more while it is being added.
-        self._base = tinydevice.live() + 4 * sum(parameter.nbytes for parameter in self.model.parameters())
+        self.shortage.fewest_passes()  # Measures every capacity, which could not be done under a limit.
+        adamw_state = 2 * sum(parameter.nbytes for parameter in self.model.parameters())
+        self._base = tinydevice.live() + adamw_state
         try:
             yield
         finally:
@@ -126,7 +141,7 @@ class Run:
     def _before_forward(self, *_):
         self.passes += 1
         if self._base is not None:
-            tinydevice.set_capacity(self._base + _capacity(self.shortage.room(self.steps)))
+            tinydevice.set_capacity(self._base + self.shortage.capacity(self.steps))
 
     def _after_embedding(self, module, inputs, output):
         if self._base is not None and self.steps == self._optimizer_fails_at:
@@ -140,19 +155,12 @@ class Run:
 
 
 @functools.cache
-def _needed(rows, length):
-    model, batch = LanguageModel(1), collate([(0, [0] * length)] * rows)
-    tinydevice.reset_peak()
+def _needed(samples, sizes, length):
+    """The peak of hand-written accumulation over parts of these sizes, with the batch and the gradients."""
+    model = LanguageModel(samples)
     before = tinydevice.live()
-    model(**batch)["loss"].backward()
+    tinydevice.reset_peak()
+    batch = collate([(0, [0] * length)] * sum(sizes))
+    for part in zip(batch["numbers"].split(sizes), batch["tokens"].split(sizes), strict=True):
+        model(*part)["loss"].backward()
     return tinydevice.peak() - before
-
-
-def _capacity(rows):
-    return (_needed(rows, LENGTH) + _needed(rows + 1, LENGTH)) // 2
-
-
-def _fewest_parts(length, room):
-    return next(
-        parts for parts in range(1, ROWS + 1) if _needed(-(-ROWS // parts), length) <= _capacity(room)
-    )

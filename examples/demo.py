@@ -133,7 +133,7 @@ def main(steps, plot):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=60, help="optimizer steps in each run, 5 or more")
+    parser.add_argument("--steps", type=int, default=50, help="optimizer steps in each run, 5 or more")
     parser.add_argument("--plot", metavar="FILE", help="save the guard's plot of the third run")
     arguments = parser.parse_args()
     if arguments.steps < 5:
