@@ -9,6 +9,7 @@ from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies, append_line
 from oomguard.memory.host import explain_loader_failure
 from oomguard.memory.leaks import LeakWatch
 from oomguard.memory.recognise import is_oom
+from oomguard.memory.reserve import release_reserve
 from oomguard.remedies import Plan
 from oomguard.reporting.diagnosis import Situation, diagnose
 from oomguard.reporting.failure import Failure
@@ -61,6 +62,7 @@ class Stopper:
         self, work: Work, struggle: Struggle, step: int, reason: str, torn: bool
     ) -> OutOfRemedies:
         obstacle = _TORN if torn else None
+        release_reserve()
         try:
             work.take_back()
         except (CannotRecover, RuntimeError, MemoryError) as setback:
@@ -130,6 +132,7 @@ class Stopper:
 def write_checkpoint(error: OutOfRemedies, obstacle: str | None, write: Callable[[], str]) -> None:
     """Call `write` unless there is an obstacle, and put the outcome in the error."""
     if obstacle is None:
+        release_reserve()
         try:
             error.checkpoint = write()
         except Exception as failure:  # Whatever went wrong here must not hide why the run stopped.

@@ -15,6 +15,7 @@ from oomguard import state
 from oomguard.core import Core
 from oomguard.distributed.alarm import Alarm
 from oomguard.errors import OutOfRemedies
+from oomguard.memory.reserve import keep_reserve
 from oomguard.resuming.files import publish, save
 from oomguard.resuming.gradients import whole
 from oomguard.resuming.host import HostStop
@@ -44,6 +45,8 @@ class LoopStops:
         self._has_trained = False
         self._depth = 0
         core.stopper.on_stop = self._on_stop
+        if self.directory is not None:
+            keep_reserve()
 
     @property
     def is_busy(self) -> bool:

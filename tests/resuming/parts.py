@@ -15,13 +15,14 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from oomguard import OOMGuard, OutOfRemedies
 from oomguard.memory.host.processes import measure_holders
 from oomguard.memory.host.reclaim import give_back
+from oomguard.resuming.gradients import whole
 from tests import runs, tinydevice
 from tests.host.parts import MIB, fresh_pages
 from tests.integrations.modules import trainer_with
 
 SAMPLES, ROWS, POSITIONS = 28, 4, 60
 BATCHES = SAMPLES // ROWS
-# Enough for a generator's state, and too little for a forward pass.
+# Too little for a forward pass.
 LITTLE = 14_000
 LEAK = 24 * MIB
 # A split would draw other dropout masks than the run that it is compared with.
@@ -185,6 +186,6 @@ class Fit:
         found = (self.seen, self.validations, self.trainer.global_step)
         metrics = dict(self.trainer.callback_metrics)
         self.seen, self.validations = [], 0
-        runs.assert_same_weights(resumed, self.run())
+        torch.testing.assert_close(whole(resumed.state_dict()), whole(self.run().state_dict()), **runs.EXACT)
         assert found == (self.seen, self.validations, self.trainer.global_step)
         return metrics

@@ -32,7 +32,7 @@ def test_a_loop_that_stops_again_and_again_ends_like_one_that_never_did(tmp_path
     places = [(0, 0), (0, 4), (0, 4), (0, 5), (0, BATCHES - 1), (1, 0), (1, 2)]
 
     for epoch, batch in places[-1:] if set_up == "workers" else places:
-        error = loop.stop({(epoch, batch, "train"): squeeze}, checkpoint)
+        error = loop.stop({(epoch, batch, "train"): partial(squeeze, 0)}, checkpoint)
         checkpoint = error.checkpoint
 
     loop.finish_and_compare(error)

@@ -10,6 +10,8 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from oomguard import Guard, OOMGuard, OutOfRemedies
 from tests import runs
@@ -43,6 +45,13 @@ def test_it_goes_to_the_trainers_directory(tmp_path):
     assert Path(error.checkpoint).parent == tmp_path / "checkpoints" and error.checkpoint in str(error)
     assert torch.load(error.checkpoint, weights_only=True)["global_step"] == parts.BATCHES + 2
     fit.finish_and_compare(error)
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_it_is_written_with_no_memory_left_at_all(tmp_path, kind):
+    fit = Fit(tmp_path, partial(shuffled, kind), accumulate_grad_batches=2, max_epochs=1)
+
+    fit.finish_and_compare(fit.stop(squeezing(0, 3, room=0)))
 
 
 def test_a_full_disk_leaves_earlier_checkpoints_whole(tmp_path):

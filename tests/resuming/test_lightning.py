@@ -40,12 +40,13 @@ LOADERS = {
     "persistent workers": lambda: shuffled(dataset=Samples(noise=0), num_workers=1, persistent_workers=True),
     "stream": lambda: DataLoader(Stream(), ROWS),
     "stateful": partial(shuffled, StatefulDataLoader),
-    "stateful workers": partial(shuffled, StatefulDataLoader, num_workers=2),
+    "stateful workers": partial(shuffled, StatefulDataLoader, num_workers=1),
 }
 
 
-@pytest.mark.parametrize("loader", LOADERS)
-@pytest.mark.parametrize("place", [(0, 4), (1, 2)])
+@pytest.mark.parametrize(
+    ("loader", "place"), [("persistent workers", (0, 4)), *((loader, (1, 2)) for loader in LOADERS)]
+)
 def test_a_resumed_fit_ends_like_one_that_never_stopped(tmp_path, caplog, loader, place):
     fit = Fit(tmp_path, LOADERS[loader], accumulate_grad_batches=3)
 

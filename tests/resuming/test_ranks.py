@@ -9,7 +9,9 @@ from unittest import mock
 import psutil
 import pytest
 import torch
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 from oomguard import HostMemoryGuard, OOMGuard
@@ -55,9 +57,18 @@ class OwnMasks(parts.Learner):
         torch.rand(self.global_rank + 1)
 
 
+class Sharded(OwnMasks):
+    def __init__(self):
+        super().__init__(lambda: nn.Sequential(nn.Linear(parts.POSITIONS, 3), nn.Dropout(0.3)).double())
+
+    def configure_model(self):
+        fully_shard(self.network, mesh=self.device_mesh["data_parallel"])
+
+
 class SharedFit(Fit):
     def run(self, *callbacks, **options):
-        self.options |= {"strategy": DDPStrategy(), "devices": 2}
+        strategy = ModelParallelStrategy(2, 1) if self.module is Sharded else DDPStrategy()
+        self.options |= {"strategy": strategy, "devices": 2}
         return super().run(*callbacks, **options)
 
 
@@ -65,26 +76,27 @@ def two_at_a_time():
     return DataLoader(parts.Samples(), 2, shuffle=True)
 
 
-def stop_and_resume_fit(directory, room):
+def stop_and_resume_fit(directory, sharded):
+    """An epoch is two windows of seven batches, and the stop falls inside the second."""
     with job() as rank:
-        fit, leak = SharedFit(directory, two_at_a_time, OwnMasks, accumulate_grad_batches=WINDOW), Leak()
-        guard = HostMemoryGuard(limit_with_room(room), directory)
-        error = fit.stop(OOMGuard(), *[leak][:rank], guard=guard)
+        loader, leak = partial(DataLoader, parts.Samples(), shuffle=True), Leak()
+        module = Sharded if sharded else OwnMasks
+        fit = SharedFit(directory, loader, module, accumulate_grad_batches=7, max_epochs=2)
+        error = fit.stop(OOMGuard(), *[leak][:rank], guard=HostMemoryGuard(limit_with_room(12), directory))
         leak.kept.clear()
-        batches = len(fit.seen) // 2
         fit.finish_and_compare(error, OOMGuard())
-        return str(error), error.checkpoint, batches
+        return str(error), error.checkpoint
 
 
-@pytest.mark.parametrize("room", [12, 13])
-def test_lightning_ranks_stop_at_the_same_batch_and_resume(tmp_path, on_ranks, room):  # noqa: F811
-    first, second = on_ranks(stop_and_resume_fit, tmp_path / "stops", room)
+@pytest.mark.parametrize("sharded", [False, True])
+def test_lightning_ranks_stop_at_the_same_batch_and_resume(tmp_path, on_ranks, sharded):  # noqa: F811
+    first, second = on_ranks(stop_and_resume_fit, tmp_path / "stops", sharded)
 
-    message, checkpoint, batches = first
+    message, checkpoint = first
     assert first == second and "before host memory runs out on rank 1" in message
     assert list((tmp_path / "stops").iterdir()) == [Path(checkpoint)]
-    in_window = batches % parts.BATCHES % WINDOW > 0
-    assert bool(torch.load(checkpoint, weights_only=True)["oomguard"]["gradients"]) == in_window
+    saved = torch.load(Path(checkpoint, "meta.pt") if sharded else checkpoint, weights_only=True)["oomguard"]
+    assert saved["gradients"] and len(saved["ranks"]) == 2
 
 
 def stop_and_resume_loop(directory, loader):

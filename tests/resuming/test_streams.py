@@ -2,16 +2,14 @@
 
 import json
 import re
-import runpy
-from pathlib import Path
 
 import datasets
-import psutil
 import pytest
 import torch
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from tests.examples.scripts import ROOT, needs_a_real_limit, python
 from tests.resuming.parts import ROWS, SAMPLES, Fit, Learner, Samples, squeezing
 from tests.runs import warnings_in
 
@@ -60,10 +58,9 @@ def test_each_sample_is_trained_on_once(tmp_path, device, caplog, kind, buffer, 
     assert ("Reading the epoch from its start" in caplog.text) == reads_again and not warnings_in(caplog)
 
 
-@pytest.mark.skipif(not psutil.LINUX, reason="its limit is set from what Linux counts")
-def test_the_example(capsys):
-    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "streaming.py"))
+@needs_a_real_limit
+def test_the_example(tmp_path):
+    output = python(ROOT / "examples" / "streaming.py", cwd=tmp_path)
 
-    output = capsys.readouterr().out
     before, after = map(int, re.search(r"(\d+) samples before the stop, (\d+) after", output).groups())
     assert before and after and "Each exactly once: True" in output and "Regressor.cache" in output

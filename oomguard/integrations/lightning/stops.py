@@ -15,6 +15,7 @@ from oomguard.distributed.alarm import Alarm
 from oomguard.errors import OutOfRemedies
 from oomguard.integrations.lightning.internals import FitLoop
 from oomguard.integrations.lightning.place import Place
+from oomguard.memory.reserve import keep_reserve
 from oomguard.reporting.journal import Journal
 from oomguard.resuming.files import file_name, publish, save
 from oomguard.resuming.host import HostStop
@@ -52,6 +53,7 @@ class Stops:
         self._work_before_batch = (0, 0)
         self._weights_before_validation: list[str] = []
         if follows:
+            keep_reserve()
             self._patches.enter_context(self._loop.before_validation(self._note_weights))
 
     @cached_property
@@ -84,7 +86,8 @@ class Stops:
         if not self._fits:
             return
         directory = self._directory or getattr(self._trainer.checkpoint_callback, "dirpath", None)
-        if self._trainer.sanity_checking:
+        # Lightning cannot load a sharded checkpoint whose optimizers have no state yet.
+        if self._trainer.sanity_checking or (self._trainer.global_step == 0 and not self._saves_one_file()):
             obstacle = "training had not begun"
         elif directory is None:
             obstacle = obstacle or "the Trainer's checkpointing is off and no checkpoint_dir is set"
@@ -109,11 +112,13 @@ class Stops:
 
     def _save(self, checkpoint: dict[str, Any], path: Path) -> None:
         strategy = self._trainer.strategy
-        is_stock = type(strategy).save_checkpoint.__qualname__ == "Strategy.save_checkpoint"
-        if not is_stock or type(strategy.checkpoint_io).__name__ not in _PLAIN_PLUGINS:
+        if not self._saves_one_file() or type(strategy.checkpoint_io).__name__ not in _PLAIN_PLUGINS:
             strategy.save_checkpoint(checkpoint, path)
         elif self._trainer.is_global_zero:
             save(checkpoint, path)
+
+    def _saves_one_file(self) -> bool:
+        return bool(type(self._trainer.strategy).save_checkpoint.__qualname__ == "Strategy.save_checkpoint")
 
     def _checkpoint(self) -> dict[str, Any]:
         trainer, batches, in_epoch = self._trainer, self._loop.batches, self._loop.is_in_epoch
