@@ -17,7 +17,6 @@ from transformers import Trainer, TrainerCallback
 from oomguard import OutOfRemedies, guard_trainer
 from tests import runs
 from tests.integrations.trainers import (
-    VOCABULARY,
     assert_recovered,
     causal,
     classifier,
@@ -299,7 +298,7 @@ def test_a_trainer_that_saves_nothing_gets_no_checkpoint(device, tmp_path):
 
 @pytest.mark.parametrize("scaled", [False, True])
 def test_a_skipped_batch_is_counted_and_does_not_lower_the_logged_loss(device, tmp_path, scaled):
-    model = llama().float()
+    model = classifier().float()
     options = {"kind": Hopeless, "per_device_train_batch_size": 2, "logging_steps": 100}
     trainer = trainer_for(model, samples(model, 14), tmp_path, learning_rate=0, **options)
     if scaled:
@@ -310,7 +309,7 @@ def test_a_skipped_batch_is_counted_and_does_not_lower_the_logged_loss(device, t
         result = trainer.train()
 
     assert guard.stats.skipped_batches == 1 and not guard.stats.exact and result.global_step == 7
-    assert result.training_loss == pytest.approx(math.log(VOCABULARY), rel=0.05)
+    assert result.training_loss == pytest.approx(math.log(2), rel=0.05)
 
 
 def test_a_loss_that_couples_the_samples_is_reported(device, tmp_path):

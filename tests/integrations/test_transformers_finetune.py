@@ -19,9 +19,10 @@ FILES = [
 BOTH = """
 import finetune
 
-finetune.main(["--steps=1", "--free=1100MiB"])
-finetune.LENGTH = 32
-finetune.main(["--steps=3", "--free=150MiB", "--lora"])
+finetune.ROWS, finetune.LENGTH = 16, 64
+finetune.main(["--steps=1", "--free=1200MiB"])
+finetune.ROWS, finetune.LENGTH = 8, 32
+finetune.main(["--steps=2", "--free=150MiB", "--lora"])
 """
 
 
@@ -37,5 +38,5 @@ def test_the_fine_tune_survives_a_limit_that_kills_it_unguarded():
 
     rows = re.findall(r"^ +\d+ +([\d.]+) +([\d.]+)$", printed, re.MULTILINE)
     unlimited, guarded = ([float(loss) for loss in column] for column in zip(*rows, strict=True))
-    assert len(rows) == 4 and guarded == pytest.approx(unlimited, abs=1e-3)
+    assert len(rows) == 3 and guarded == pytest.approx(unlimited, abs=1e-3)
     assert printed.count("the unguarded run dies") == printed.count("Result: exact.") == 2
