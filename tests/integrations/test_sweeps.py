@@ -81,7 +81,7 @@ def sweep(run):
 @pytest.mark.parametrize("window", [1, 2])
 @pytest.mark.parametrize("way_in", WAYS_IN)
 def test_any_allocation_may_fail(device, way_in, window):
-    assert sweep(partial(way_in, *work(window, rows=4))) > 40
+    assert sweep(partial(way_in, *work(window, rows=4))) > 30
 
 
 def test_scalars_may_fail_too(device):

@@ -29,6 +29,7 @@ _UNCHANGED = {
     "_DDPSink",
 }
 _REDUCTIONS = {"Sum", "Nansum", "Mean"}
+_CURVES = {"Sqrt", "Rsqrt", "Pow", "Reciprocal", "Exp", "Log", "Log2", "Log10", "Log1P", "Sigmoid", "Tanh"}
 _MEAN_REDUCTION = 1
 
 # The signatures of a step that returned None, and of one that returned a constant.
@@ -50,8 +51,8 @@ class Term:
     # The term is `coefficient * result`. The result is known only if the forward pass was recorded.
     coefficient: float
     result: float | None
-    # Whether it is a function of a reduction, such as the root of a mean, and not the reduction itself.
-    nonlinear: bool = False
+    # Whether it is a root, logarithm or the like of a reduction, which no weights can make add up.
+    curved: bool = False
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,7 @@ class _Branch:
     factors: tuple[Factor, ...] = ()
     # The nodes at the end of the path, through which this term's gradient flows.
     nodes: list[Node] = field(default_factory=list)
+    curved: bool = False
 
     @property
     def node(self) -> Node:
@@ -126,9 +128,7 @@ class LossGraph:
             self._branches = self._find_terms() if self.top.grad_fn else []
         if results is not None and loss is not None:
             results.note(loss)
-        terms = tuple(
-            Term(b.factors, b.coefficient, _result(b, results), _is_nonlinear(b)) for b in self._branches
-        )
+        terms = tuple(Term(b.factors, b.coefficient, _result(b, results), b.curved) for b in self._branches)
         signature = NO_LOSS if loss is None else tuple(self._names) or NO_GRAPH
         self.reading = Reading(rows, self.top.item(), terms, signature)
 
@@ -164,10 +164,10 @@ class LossGraph:
 
     def _read_term(self, branch: _Branch) -> None:
         """Collect the denominators inside a term, which may be any function of scalars."""
-        pending = [branch.node]
+        pending = [(branch.node, False)]
         seen: set[Node] = set()
         while pending and len(seen) < MAX_NODES:
-            node = pending.pop()
+            node, under_curve = pending.pop()
             if node in seen:
                 continue
             seen.add(node)
@@ -175,12 +175,14 @@ class LossGraph:
             branch.nodes.append(node)
             branch.factors += _own_factors(node)
             if _reduces(node):
+                branch.curved |= under_curve
                 for division in _divisions_under(node):
                     branch.nodes.append(division)
                     branch.factors += _own_factors(division)
                     self._names.append("elementwise division")
             elif _kind(node) != "CompiledFunction":
-                pending.extend(child for _, child, shape in _inputs(node) if math.prod(shape) == 1)
+                scalars = (child for _, child, shape in _inputs(node) if math.prod(shape) == 1)
+                pending.extend((child, under_curve or _kind(node) in _CURVES) for child in scalars)
 
 
 def uncompiled() -> AbstractContextManager[object]:
@@ -266,10 +268,6 @@ def _divisions_under(reduction: Node) -> Iterator[Node]:
             divisor = node._saved_other
             if not isinstance(divisor, Tensor) or divisor.ndim == 0:
                 yield node
-
-
-def _is_nonlinear(term: _Branch) -> bool:
-    return not _reduces(term.node) and any(map(_reduces, term.nodes))
 
 
 def _result(branch: _Branch, results: Results | None) -> float | None:

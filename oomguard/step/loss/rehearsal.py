@@ -130,7 +130,7 @@ class _Player:
     def __init__(self, stage: Stage, draws: ConstantDraws, with_backward: bool) -> None:
         self._stage, self._draws, self._with_backward = stage, draws, with_backward
         self._loss_scale: float | None = None
-        self._looks_coupled = False
+        self._is_curved = False
 
     def whole(self, start: int, stop: int, redraw: bool = False) -> tuple[Reading, _Take]:
         random_state = RandomState(self._stage.device)
@@ -146,8 +146,8 @@ class _Player:
         for span in spans:
             random_state.restore()  # A number that Python or NumPy draws for the batch is the same in each.
             graphs.append(self._stage.read(*span))
-        self._looks_coupled = any(
-            term.nonlinear and term.result != other.result
+        self._is_curved = any(
+            term.curved and term.coefficient and term.result != other.result
             for term, other in zip(whole.terms, graphs[0].reading.terms, strict=False)
         )
         if (given := self._stage.given_weights(spans)) is not None:
@@ -161,10 +161,11 @@ class _Player:
         loss, gradient = _errors(whole, pieces)
         telling = math.isfinite(loss + gradient) and (whole.loss != 0 or any(map(any, whole.gradients)))
         if self._with_backward:
-            no_flip = loss > tolerance.loss or self._draws.kinks < _FEW_KINKS or self._looks_coupled
+            no_flip = loss > tolerance.loss or self._draws.kinks < _FEW_KINKS
             unequal = gradient > (tolerance.gradient if no_flip else tolerance.gradient_alone)
         else:
             unequal = loss > 10 * tolerance.loss
+        unequal |= self._is_curved  # Rows that are much alike would hide it under rounding.
         buffer = _first_unequal(whole.buffers, pieces.buffers, 10 * tolerance.gradient)
         if self._stage.on_any_rank(buffer is not None or (telling and unequal)):
             # A step that differs from itself as much has randomness of its own, and proves nothing.
@@ -179,7 +180,7 @@ class _Player:
                     f"the step updates the buffer {buffer}, which ends up otherwise when each micro-batch "
                     "updates it in turn. Update it outside the step."
                 )
-            elif telling and unequal and not noisy:
+            elif self._is_curved or (telling and unequal and not noisy):
                 weigher.coupling = _COUPLED
             telling = telling and not (unequal and noisy)
         weigher.verified |= telling

@@ -1,0 +1,85 @@
+import subprocess
+import sys
+
+import pytest
+
+from oomguard import Guard
+from oomguard.reporting.failure import Failure
+from oomguard.reporting.journal import MAX_EVENTS, MAX_POINTS, Journal
+from tests.runs import network, padded_batches, room_for, token_loss, train
+
+# As users have it in their checkpoints. It must load in every later release.
+FORMAT_1 = {
+    "version": 1,
+    "stats": {
+        "ooms": 2,
+        "micro_batch_size": 4,
+        "remedies": ["split"],
+        "skipped_batches": 1,
+        "inexact": ["a reason"],
+    },
+    "remedies": {
+        "training": {"bf16": False, "fits": [[4, 280, 0]], "fails": [[5, 280, 0]]},
+        "evaluation": {"bf16": False, "fits": [], "fails": []},
+    },
+}
+
+
+def test_format_1_loads_whole():
+    model = network()
+    guard = Guard(model)
+
+    guard.load_state_dict(FORMAT_1)
+
+    assert guard.state_dict() == FORMAT_1 and not guard.stats.exact
+    guard.backward(lambda part: token_loss(model, part), padded_batches(1, 16)[0])
+    assert guard.stats.micro_batch_size == 4
+
+
+@pytest.mark.parametrize(
+    ("state", "advice"), [(FORMAT_1 | {"version": 2}, "Upgrade"), ({"lr": 1}, "not the state")]
+)
+def test_a_state_that_cannot_be_read_is_refused_and_changes_nothing(state, advice):
+    guard = Guard(network())
+    before = guard.state_dict()
+
+    with pytest.raises(ValueError, match=advice):
+        guard.load_state_dict(state)
+
+    assert guard.state_dict() == before
+
+
+def test_the_report_and_the_plot(device, tmp_path):
+    model, batches = network(), padded_batches(4, 16)
+
+    guard = train(model, batches, guard={}, limit=room_for(5, model, batches[0])).guard
+    guard.plot(tmp_path / "run.svg")
+
+    assert f"{guard.stats.ooms} OOMs caught" in guard.report() and "4 of 4 batches split" in guard.report()
+    assert "Result: exact." in guard.report() and "micro_batch_size=4" in guard.report()
+    assert all(label in (tmp_path / "run.svg").read_text() for label in ("out of memory", "splitting on"))
+
+
+def test_the_history_stays_bounded_over_a_million_steps():
+    journal, error = Journal(), MemoryError()
+
+    for step in range(1_000_000):
+        journal.batch_done(step, True, (8,), (), int)
+        if step % 100 == 0:
+            journal.oom(Failure(error, step, "forward", True, "", ""), 0.0)
+
+    assert len(journal.points) < MAX_POINTS and len(journal.events) == MAX_EVENTS
+    assert journal.points[0].step == 0 and journal.points[-1].step > 990_000
+
+
+def test_a_line_is_shown_once_with_or_without_logging_set_up():
+    script = (
+        "import logging, runpy, sys; logger = runpy.run_path(sys.argv[1])['logger'];"
+        "logger.info('bare'); logging.basicConfig(format='%(message)s'); logger.warning('set up')"
+    )
+
+    run = subprocess.run(
+        [sys.executable, "-c", script, sys.modules["oomguard.log"].__file__], capture_output=True
+    )
+
+    assert run.stderr.split() == [b"bare", b"set", b"up"]
