@@ -44,6 +44,12 @@ class Struggle:
 
     def run(self) -> Outcome | None:
         """Returns None if the batch was skipped."""
+        try:
+            return self._loop()
+        finally:
+            self._forget_failures()  # Unless the batch has succeeded, they say nothing about later ones.
+
+    def _loop(self) -> Outcome | None:
         while True:
             result = self._attempt()
             if isinstance(result, Outcome):
@@ -97,7 +103,8 @@ class Struggle:
         if options.micro_batch_size is not None and work.batch.refusal is not None:
             raise CannotRecover(f"micro_batch_size={options.micro_batch_size} is set. {work.batch.refusal}")
         if coupling is not None and len(self.plan.sizes) > 1 and options.strict:
-            if self._make_room():
+            if self.tried and self._try_last_resort():
+                self._forget_failures()
                 raise Restart
             raise CannotRecover(f"The batch must be split, and strict=True forbids that, because {coupling}")
 
@@ -154,7 +161,7 @@ class Struggle:
         return True
 
     def _forget_failures(self) -> None:
-        if self.load is not None:
+        if self.load is not None and self.tried:
             with self._lock:
                 self._remedies.gave_up(self.load)
 
@@ -177,7 +184,6 @@ class Struggle:
             self._journal.bf16_is_on()
 
     def _give_up(self, failure: Failure) -> None:
-        self._forget_failures()
         if classify(failure.error) is Kind.AMBIGUOUS:
             raise failure.error
         self.exhausted = True

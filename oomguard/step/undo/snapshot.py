@@ -14,6 +14,9 @@ from oomguard.step.undo.buffers import Buffers
 from oomguard.step.undo.metrics import MetricState
 from oomguard.step.undo.random_state import RandomState
 
+# A dictionary with more entries is a vocabulary or the like, and too dear to search on every step.
+_MAX_LISTS = 100
+
 
 class Snapshot:
     def __init__(
@@ -64,5 +67,5 @@ class _KeptOutputs:
         for value in self._attributes.values():
             if isinstance(value, list):
                 yield value
-            elif isinstance(value, dict) and value:
+            elif isinstance(value, dict) and 0 < len(value) <= _MAX_LISTS:
                 yield from (inner for inner in value.values() if isinstance(inner, list))
