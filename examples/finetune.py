@@ -14,7 +14,7 @@ import transformers
 import oomguard
 
 MODEL = "distilbert/distilgpt2"
-ROWS, LENGTH = 8, 128  # Of a batch. Longer paragraphs are cut.
+LENGTH = 128  # Longer paragraphs are cut to this many tokens.
 # Each run would draw other dropout masks, which would blur the comparison.
 NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 
@@ -38,7 +38,7 @@ def finetune(lora, steps, free=None, guarded=False):
     with tempfile.TemporaryDirectory() as output:
         arguments = transformers.TrainingArguments(
             output,
-            per_device_train_batch_size=ROWS,
+            per_device_train_batch_size=8,
             max_steps=steps,
             learning_rate=2e-3 if lora else 1e-4,
             logging_steps=1,

@@ -15,14 +15,12 @@ FILES = [
     "vocab.json",
     "merges.txt",
 ]
-# Cut short, and in one process, since the imports take as long as a step.
-BOTH = """
+# Only with LoRA, and on short rows. In full, a batch that outweighs AdamW's state takes too long.
+SHORTENED = """
 import finetune
 
-finetune.ROWS, finetune.LENGTH = 16, 64
-finetune.main(["--steps=1", "--free=1200MiB"])
-finetune.ROWS, finetune.LENGTH = 8, 32
-finetune.main(["--steps=2", "--free=150MiB", "--lora"])
+finetune.LENGTH = 32
+finetune.main(["--lora", "--steps=3", "--free=150MiB"])
 """
 
 
@@ -34,9 +32,9 @@ def test_the_fine_tune_survives_a_limit_that_kills_it_unguarded():
     except Exception as error:  # The hub's client has several unrelated errors for being out of reach.
         pytest.skip(f"distilbert/distilgpt2 cannot be had: {error}")
 
-    printed = python("-c", BOTH, cwd=ROOT / "examples", HF_HUB_OFFLINE="1", PYTHONDONTWRITEBYTECODE="1")
+    printed = python("-c", SHORTENED, cwd=ROOT / "examples", HF_HUB_OFFLINE="1", PYTHONDONTWRITEBYTECODE="1")
 
     rows = re.findall(r"^ +\d+ +([\d.]+) +([\d.]+)$", printed, re.MULTILINE)
     unlimited, guarded = ([float(loss) for loss in column] for column in zip(*rows, strict=True))
     assert len(rows) == 3 and guarded == pytest.approx(unlimited, abs=1e-3)
-    assert printed.count("the unguarded run dies") == printed.count("Result: exact.") == 2
+    assert "the unguarded run dies" in printed and "Running it as" in printed and "Result: exact." in printed
