@@ -18,31 +18,29 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-Node = Any  # Autograd nodes have no common type with their `_saved_*` attributes.
+from oomguard.step.loss.nodes import (
+    REDUCTIONS,
+    Factor,
+    Node,
+    divisions_under,
+    factors_of,
+    inputs_of,
+    inverse,
+    kind_of,
+    reduces,
+)
 
 # A penalty summed over every parameter of a large model takes a few thousand.
 MAX_NODES = 20_000
-# How far under a reduction to look for a division, as in `(losses * mask / mask.sum()).sum()`.
-_ELEMENTWISE_DEPTH = 3
 _UNCHANGED = {
     *("Alias", "Clone", "ToCopy", "Expand", "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"),
     "_DDPSink",
 }
-_REDUCTIONS = {"Sum", "Nansum", "Mean"}
 _CURVES = {"Sqrt", "Rsqrt", "Pow", "Reciprocal", "Exp", "Log", "Log2", "Log10", "Log1P", "Sigmoid", "Tanh"}
-_MEAN_REDUCTION = 1
 
 # The signatures of a step that returned None, and of one that returned a constant.
 NO_LOSS = ("no loss",)
 NO_GRAPH = ("no graph",)
-
-
-@dataclass(frozen=True)
-class Factor:
-    """A number that a term is divided by. `kind` is "mean", "divisor" or "multiplier" (inverted)."""
-
-    kind: str
-    value: float
 
 
 @dataclass(frozen=True)
@@ -158,7 +156,7 @@ class LossGraph:
                 self._read_term(branch)
                 terms.append(branch)
             else:
-                self._names.append(_kind(branch.node))
+                self._names.append(kind_of(branch.node))
                 pending.extend(reversed(below))
         return terms
 
@@ -171,18 +169,18 @@ class LossGraph:
             if node in seen:
                 continue
             seen.add(node)
-            self._names.append(_kind(node))
+            self._names.append(kind_of(node))
             branch.nodes.append(node)
-            branch.factors += _own_factors(node)
-            if _reduces(node):
+            branch.factors += factors_of(node)
+            if reduces(node):
                 branch.curved |= under_curve
-                for division in _divisions_under(node):
+                for division in divisions_under(node):
                     branch.nodes.append(division)
-                    branch.factors += _own_factors(division)
+                    branch.factors += factors_of(division)
                     self._names.append("elementwise division")
-            elif _kind(node) != "CompiledFunction":
-                scalars = (child for _, child, shape in _inputs(node) if math.prod(shape) == 1)
-                pending.extend((child, under_curve or _kind(node) in _CURVES) for child in scalars)
+            elif kind_of(node) != "CompiledFunction":
+                scalars = (child for _, child, shape in inputs_of(node) if math.prod(shape) == 1)
+                pending.extend((child, under_curve or kind_of(node) in _CURVES) for child in scalars)
 
 
 def uncompiled() -> AbstractContextManager[object]:
@@ -190,34 +188,20 @@ def uncompiled() -> AbstractContextManager[object]:
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
-def _kind(node: Node) -> str:
-    return str(node.name()).rpartition("::")[2].partition("Backward")[0]
-
-
-def _inputs(node: Node) -> list[tuple[int, Node, Sequence[int]]]:
-    """The position, node and shape of each input that needs a gradient."""
-    edges = enumerate(node.next_functions)
-    return [(i, child, child._input_metadata[n].shape) for i, (child, n) in edges if child is not None]
-
-
-def _reduces(node: Node) -> bool:
-    return _kind(node) in _REDUCTIONS or hasattr(node, "_saved_reduction")
-
-
 def _linear_inputs(branch: _Branch) -> list[_Branch] | None:
     """The branches that this one is a linear combination of, or None if it is a term."""
-    node, kind, inputs = branch.node, _kind(branch.node), _inputs(branch.node)
+    node, kind, inputs = branch.node, kind_of(branch.node), inputs_of(branch.node)
 
     def via(parent: Node, index: int, scale: float = 1.0, factors: tuple[Factor, ...] = ()) -> _Branch:
         return _Branch(parent, index, branch.coefficient * scale, branch.factors + factors)
 
-    if kind in _REDUCTIONS:
+    if kind in REDUCTIONS:
         _, child, shape = inputs[0]
         if len(shape) == 0:
             return [via(node, 0)]
-        if _kind(child) == "Stack" and math.prod(shape) == len(child.next_functions):
+        if kind_of(child) == "Stack" and math.prod(shape) == len(child.next_functions):
             scale = 1 / math.prod(shape) if kind == "Mean" else 1.0
-            return [via(child, index, scale) for index, _, _ in _inputs(child)]
+            return [via(child, index, scale) for index, _, _ in inputs_of(child)]
         return None
     if kind == "_DDPSink":
         return [via(node, branch.parent.next_functions[branch.index][1])]
@@ -229,56 +213,15 @@ def _linear_inputs(branch: _Branch) -> list[_Branch] | None:
         alpha = float(node._saved_alpha)
         scales = {"Add": (1.0, alpha), "Sub": (1.0, -alpha), "Rsub": (-alpha, 1.0)}[kind]
         return [via(node, index, scales[index]) for index, _, _ in inputs]
-    factors = _own_factors(node) if kind in ("Mul", "Div") else ()
-    return [via(node, inputs[0][0], _inverse(factors[0].value), factors)] if factors else None
-
-
-def _own_factors(node: Node) -> tuple[Factor, ...]:
-    kind, positions = _kind(node), [index for index, _, _ in _inputs(node)]
-    if kind == "Div" and positions == [0]:
-        return (Factor("divisor", float(node._saved_other)),)
-    if kind == "Mul" and len(positions) == 1:
-        other = node._saved_other if positions == [0] else node._saved_self
-        return (Factor("multiplier", _inverse(float(other))),)
-    if kind == "Mean" or getattr(node, "_saved_reduction", None) == _MEAN_REDUCTION:
-        count = _target_weight(node) if kind.startswith("NllLoss") else math.prod(_inputs(node)[0][2])
-        return (Factor("mean", float(count)),)
-    return ()
-
-
-def _target_weight(node: Node) -> float:
-    total = node._saved_total_weight
-    if total.element_size() >= 4:
-        return float(total)
-    # Half precision rounds the saved total (301 reads as 300), so count again.
-    ignored = (node._saved_ignore_index + 2**63) % 2**64 - 2**63  # It is saved unsigned.
-    targets = node._saved_target
-    targets = targets[targets != ignored]
-    weights = node._saved_weight
-    return float(targets.numel() if weights is None else weights.float()[targets].sum())
-
-
-def _divisions_under(reduction: Node) -> Iterator[Node]:
-    node = reduction
-    for _ in range(_ELEMENTWISE_DEPTH):
-        inputs = _inputs(node)
-        if len(inputs) != 1 or _kind(node := inputs[0][1]) not in ("Mul", "Div"):
-            return
-        if _kind(node) == "Div" and [index for index, _, _ in _inputs(node)] == [0]:
-            divisor = node._saved_other
-            if not isinstance(divisor, Tensor) or divisor.ndim == 0:
-                yield node
+    factors = factors_of(node) if kind in ("Mul", "Div") else ()
+    return [via(node, inputs[0][0], inverse(factors[0].value), factors)] if factors else None
 
 
 def _result(branch: _Branch, results: Results | None) -> float | None:
     if results is None:
         return None
     edge = branch.parent.next_functions[branch.index]
-    return results.of.get(id(edge[0].variable) if _kind(edge[0]) == "AccumulateGrad" else edge)
-
-
-def _inverse(value: float) -> float:
-    return 1 / value if value else math.inf
+    return results.of.get(id(edge[0].variable) if kind_of(edge[0]) == "AccumulateGrad" else edge)
 
 
 def _scale(index: int, weight: float, gradients: Sequence[Any], _: object) -> tuple[Any, ...]:

@@ -6,23 +6,29 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from oomguard.step.inventory import Inventory
+from oomguard.step.loss.comparison import (
+    FEW_KINKS,
+    Take,
+    Tolerance,
+    differences,
+    first_unequal,
+    sample_of,
+    tolerance_for,
+)
 from oomguard.step.loss.graph import LossGraph, Reading
 from oomguard.step.loss.randomness import ConstantDraws
 from oomguard.step.loss.recipe import Recipe, Weights
 from oomguard.step.loss.weigher import Weigher, whole_loss
 from oomguard.step.undo.gradients import Gradients
 from oomguard.step.undo.random_state import RandomState
-from oomguard.step.undo.side_effects import sampled
 from oomguard.step.undo.snapshot import Snapshot
 
-_SAMPLED_VALUES = 256
 # Keeps small fp16 gradients from vanishing, and a few rows' from overflowing.
 _FP16_LOSS_SCALE = 64.0
 # Random numbers are constant in a rehearsal. One of these makes `rand() < 0.15` pick some targets.
@@ -36,26 +42,6 @@ _COUPLED = (
     "`weighting` has not matched its denominator. Use a loss that is a sum or a mean over samples or "
     "tokens, or give `weighting` a function that returns the denominator."
 )
-
-
-class Tolerance(NamedTuple):
-    """Relative differences that rounding can explain.
-
-    Among very many ReLUs, one on the brink may flip and move the gradient by much more than rounding
-    does, but it leaves the loss alone. There, a modest difference counts only with one in the loss.
-    """
-
-    loss: float
-    gradient: float
-    gradient_alone: float
-
-
-_DOUBLE = Tolerance(1e-11, 1e-9, 1e-7)
-_SINGLE = Tolerance(2e-6, 5e-5, 2e-2)
-_TF32 = Tolerance(1e-3, 5e-3, 5e-2)
-_HALF = Tolerance(1e-2, 5e-2, 0.3)
-# With fewer inputs to ReLUs and their like than this, hardly one rehearsal in a thousand sees a flip.
-_FEW_KINKS = 20_000
 
 
 @dataclass
@@ -78,13 +64,6 @@ class _Scene(NamedTuple):
     second: int
     # Without a backward pass no activations are kept, so more rows fit than training can take.
     with_backward: bool
-
-
-@dataclass
-class _Take:
-    loss: float
-    gradients: list[list[float]]
-    buffers: list[tuple[str, list[float]]]
 
 
 class Rehearsal:
@@ -132,7 +111,7 @@ class _Player:
         self._loss_scale: float | None = None
         self._is_curved = False
 
-    def whole(self, start: int, stop: int, redraw: bool = False) -> tuple[Reading, _Take]:
+    def whole(self, start: int, stop: int, redraw: bool = False) -> tuple[Reading, Take]:
         random_state = RandomState(self._stage.device)
         self._stage.snapshot.restore()
         if redraw:
@@ -140,7 +119,7 @@ class _Player:
         graph = self._stage.read(start, stop)
         return graph.reading, self._take([graph], Weights.plain([1.0]))
 
-    def in_pieces(self, whole: Reading, spans: Sequence[tuple[int, int]]) -> tuple[Recipe | None, _Take]:
+    def in_pieces(self, whole: Reading, spans: Sequence[tuple[int, int]]) -> tuple[Recipe | None, Take]:
         self._stage.snapshot.restore()
         random_state, graphs = RandomState(self._stage.device), []
         for span in spans:
@@ -156,25 +135,25 @@ class _Player:
         recipe = Recipe.inferred(whole, readings, 10 * self._tolerance().loss)
         return recipe, self._take(graphs, recipe.weights(readings))
 
-    def judge(self, weigher: Weigher, whole: _Take, pieces: _Take, again: Callable[[], _Take]) -> None:
+    def judge(self, weigher: Weigher, whole: Take, pieces: Take, again: Callable[[], Take]) -> None:
         tolerance = self._tolerance()
-        loss, gradient = _errors(whole, pieces)
+        loss, gradient = differences(whole, pieces)
         telling = math.isfinite(loss + gradient) and (whole.loss != 0 or any(map(any, whole.gradients)))
         if self._with_backward:
-            no_flip = loss > tolerance.loss or self._draws.kinks < _FEW_KINKS
+            no_flip = loss > tolerance.loss or self._draws.kinks < FEW_KINKS
             unequal = gradient > (tolerance.gradient if no_flip else tolerance.gradient_alone)
         else:
             unequal = loss > 10 * tolerance.loss
         unequal |= self._is_curved  # Rows that are much alike would hide it under rounding.
-        buffer = _first_unequal(whole.buffers, pieces.buffers, 10 * tolerance.gradient)
+        buffer = first_unequal(whole.buffers, pieces.buffers, 10 * tolerance.gradient)
         if self._stage.on_any_rank(buffer is not None or (telling and unequal)):
             # A step that differs from itself as much has randomness of its own, and proves nothing.
             repeat = again()
-            noise = _errors(whole, repeat)
+            noise = differences(whole, repeat)
             noisy = self._draws.still_random or noise[0] > loss / 100 or noise[1] > gradient / 100
             if (
                 buffer is not None
-                and _first_unequal(whole.buffers, repeat.buffers, tolerance.gradient) is None
+                and first_unequal(whole.buffers, repeat.buffers, tolerance.gradient) is None
             ):
                 weigher.coupling = (
                     f"the step updates the buffer {buffer}, which ends up otherwise when each micro-batch "
@@ -185,7 +164,7 @@ class _Player:
             telling = telling and not (unequal and noisy)
         weigher.verified |= telling
 
-    def _take(self, graphs: Sequence[LossGraph], weights: Weights) -> _Take:
+    def _take(self, graphs: Sequence[LossGraph], weights: Weights) -> Take:
         stage = self._stage
         if self._loss_scale is None:
             self._loss_scale = _FP16_LOSS_SCALE if torch.float16 in self._draws.dtypes else 1.0
@@ -195,39 +174,15 @@ class _Player:
                 tops = [stack.enter_context(g.weighted(w)).sum() for g, w in pairs if g.top.requires_grad]
                 if tops:
                     stage.backward(torch.stack(tops).sum() * self._loss_scale)
-        gradients = [[] if p.grad is None else _values(p.grad) for p in stage.gradients.parameters]
+        gradients = [[] if p.grad is None else sample_of(p.grad) for p in stage.gradients.parameters]
         stage.gradients.drop()
         buffers = stage.snapshot.buffers.current() if stage.snapshot.buffers else []
         names = {id(buffer): f"`{name}`" for name, buffer in stage.inventory.model.named_buffers()}
         loss = whole_loss([graph.reading for graph in graphs], weights)
-        return _Take(loss, gradients, [(names.get(id(buffer), ""), _values(buffer)) for buffer in buffers])
+        return Take(loss, gradients, [(names.get(id(buffer), ""), sample_of(buffer)) for buffer in buffers])
 
     def _tolerance(self) -> Tolerance:
-        narrowest = min((dtype.itemsize for dtype in self._draws.dtypes), default=4)
-        single = _SINGLE if self._stage.device.type == "cpu" else _TF32
-        return _DOUBLE if narrowest == 8 else single if narrowest == 4 else _HALF
-
-
-def _values(tensor: Tensor) -> list[float]:
-    return sampled(tensor, _SAMPLED_VALUES).tolist()
-
-
-def _errors(first: _Take, second: _Take) -> tuple[float, float]:
-    return _distance([[first.loss]], [[second.loss]]), _distance(first.gradients, second.gradients)
-
-
-def _distance(first: Sequence[Sequence[float]], second: Sequence[Sequence[float]]) -> float:
-    lists = zip(first, second, strict=True)
-    pairs = [pair for a, b in lists for pair in zip_longest(a, b, fillvalue=0.0)]
-    size = math.hypot(*(max(abs(a), abs(b)) for a, b in pairs))
-    return math.hypot(*(abs(a - b) for a, b in pairs)) / size if size else 0.0
-
-
-def _first_unequal(
-    first: Sequence[tuple[str, list[float]]], second: Sequence[tuple[str, list[float]]], tolerance: float
-) -> str | None:
-    pairs = zip(first, second, strict=False)
-    return next((name for (name, a), (_, b) in pairs if _distance([a], [b]) > tolerance), None)
+        return tolerance_for(self._draws.dtypes, self._stage.device)
 
 
 @contextmanager

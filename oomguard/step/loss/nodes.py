@@ -1,0 +1,80 @@
+"""What a single autograd node has saved about the operation that made it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+Node = Any  # Autograd nodes have no common type with their `_saved_*` attributes.
+
+REDUCTIONS = {"Sum", "Nansum", "Mean"}
+_MEAN_REDUCTION = 1
+# How far under a reduction to look for a division, as in `(losses * mask / mask.sum()).sum()`.
+_ELEMENTWISE_DEPTH = 3
+
+
+@dataclass(frozen=True)
+class Factor:
+    """A number that a term is divided by. `kind` is "mean", "divisor" or "multiplier" (inverted)."""
+
+    kind: str
+    value: float
+
+
+def kind_of(node: Node) -> str:
+    return str(node.name()).rpartition("::")[2].partition("Backward")[0]
+
+
+def inputs_of(node: Node) -> list[tuple[int, Node, Sequence[int]]]:
+    """The position, node and shape of each input that needs a gradient."""
+    edges = enumerate(node.next_functions)
+    return [(i, child, child._input_metadata[n].shape) for i, (child, n) in edges if child is not None]
+
+
+def reduces(node: Node) -> bool:
+    return kind_of(node) in REDUCTIONS or hasattr(node, "_saved_reduction")
+
+
+def factors_of(node: Node) -> tuple[Factor, ...]:
+    kind, positions = kind_of(node), [index for index, _, _ in inputs_of(node)]
+    if kind == "Div" and positions == [0]:
+        return (Factor("divisor", float(node._saved_other)),)
+    if kind == "Mul" and len(positions) == 1:
+        other = node._saved_other if positions == [0] else node._saved_self
+        return (Factor("multiplier", inverse(float(other))),)
+    if kind == "Mean" or getattr(node, "_saved_reduction", None) == _MEAN_REDUCTION:
+        count = _target_weight(node) if kind.startswith("NllLoss") else math.prod(inputs_of(node)[0][2])
+        return (Factor("mean", float(count)),)
+    return ()
+
+
+def _target_weight(node: Node) -> float:
+    total = node._saved_total_weight
+    if total.element_size() >= 4:
+        return float(total)
+    # Half precision rounds the saved total (301 reads as 300), so count again.
+    ignored = (node._saved_ignore_index + 2**63) % 2**64 - 2**63  # It is saved unsigned.
+    targets = node._saved_target
+    targets = targets[targets != ignored]
+    weights = node._saved_weight
+    return float(targets.numel() if weights is None else weights.float()[targets].sum())
+
+
+def divisions_under(reduction: Node) -> Iterator[Node]:
+    node = reduction
+    for _ in range(_ELEMENTWISE_DEPTH):
+        inputs = inputs_of(node)
+        if len(inputs) != 1 or kind_of(node := inputs[0][1]) not in ("Mul", "Div"):
+            return
+        if kind_of(node) == "Div" and [index for index, _, _ in inputs_of(node)] == [0]:
+            divisor = node._saved_other
+            if not isinstance(divisor, Tensor) or divisor.ndim == 0:
+                yield node
+
+
+def inverse(value: float) -> float:
+    return 1 / value if value else math.inf
