@@ -1,0 +1,80 @@
+import inspect
+from dataclasses import asdict, fields
+
+import pytest
+from omegaconf import OmegaConf
+
+from oomguard import Guard, OOMGuard
+from oomguard.options import Options
+from oomguard.units import parse_bytes
+from tests.runs import network
+
+
+@pytest.mark.parametrize(
+    ("options", "allowed"),
+    [
+        ({"remedies": ["split", "fp8"]}, '"split", "checkpointing" or "bf16"'),
+        ({"remedies": ["split", "split"]}, "each at most once"),
+        ({"remedies": None}, '"split"'),
+        ({"micro_batch_size": 0}, "1 or more"),
+        ({"micro_batch_size": 2.5}, "whole number"),
+        ({"micro_batch_size": True}, "whole number"),
+        ({"micro_batch_size": 2, "min_micro_batch_size": 4}, "4 or more"),
+        ({"micro_batch_size": 2, "remedies": ["checkpointing"]}, 'includes "split"'),
+        ({"min_micro_batch_size": "4"}, "whole number"),
+        ({"grow": "false"}, "True or False"),
+        ({"strict": 1}, "True or False"),
+        ({"weighting": "tokens"}, '"auto", "samples" or "sum"'),
+        ({"split": len}, "size(batch) and cut(batch, start, stop)"),
+        ({"blocks": []}, "class names or module paths"),
+        ({"batch_dim": [0, "1"]}, "whole number"),
+        ({"wait": -1}, "0 or more"),
+        ({"wait": float("nan")}, "0 or more"),
+        ({"host_limit": "12G"}, "12GiB"),
+        ({"host_limit": 0}, "above 0"),
+        ({"on_failure": "ignore"}, '"raise" or "skip"'),
+        ({"checkpoint_dir": 3}, "path of a directory"),
+    ],
+)
+@pytest.mark.parametrize("build", [OOMGuard, lambda **options: Guard(network(), **options)])
+def test_a_wrong_value_is_refused_with_the_allowed_ones(build, options, allowed):
+    with pytest.raises(ValueError, match=next(iter(options))) as refused:
+        build(**options)
+
+    assert allowed in str(refused.value)
+
+
+def test_a_misspelt_option_gets_a_suggestion():
+    with pytest.raises(TypeError, match="Did you mean 'micro_batch_size'"):
+        Guard(network(), microbatch_size=4)
+
+
+def test_config_containers_and_command_line_strings_become_plain_values():
+    config = OmegaConf.create({"remedies": "split, bf16", "blocks": ["A"], "batch_dim": {"x": [1, None]}})
+
+    options = Options.parse(config)
+
+    assert (options.remedies, options.blocks) == (("split", "bf16"), ("A",))
+    assert options.batch_dim == {"x": [1, None]} and type(options.batch_dim["x"]) is list
+
+
+def test_the_callback_spells_out_the_same_options_and_defaults():
+    parameters = inspect.signature(OOMGuard).parameters
+
+    assert list(parameters) == [field.name for field in fields(Options)]
+    assert {name: parameter.default for name, parameter in parameters.items()} == asdict(Options())
+
+
+@pytest.mark.parametrize(
+    ("size", "expected"),
+    [
+        (1024, 1024),
+        ("1.5 GiB", 3 * 2**29),
+        ("12gb", 12 * 10**9),
+        (" 512Mi ", 2**29),
+        (2e9, 2 * 10**9),
+        ("1e6", 10**6),
+    ],
+)
+def test_sizes(size, expected):
+    assert parse_bytes(size, "limit") == expected
