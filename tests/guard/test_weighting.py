@@ -79,6 +79,8 @@ LOSSES = {
     "masked mean, epsilon": lambda m, b: per_token(m, b).sum() / (mask(b).sum() + 1e-5),
     "masked mean, reciprocal": lambda m, b: (1 / mask(b).sum()) * per_token(m, b).sum(),
     "masked mean, inside": lambda m, b: (per_token(m, b) / mask(b).sum()).sum(),
+    "detector, clamped": lambda m, b: m(b[0]).square().sum() / mask(b).sum().clamp(min=1),
+    "detector, python max": lambda m, b: m(b[0]).square().sum() / max(1, mask(b).sum().item()),
     "masked selection": lambda m, b: per_token(m, b)[b[1] != -100].mean(),
     "mean of sequence sums": lambda m, b: per_token(m, b).sum(1).mean(),
     "mean before sum": lambda m, b: per_token(m, b).mean(0).sum(),

@@ -50,10 +50,10 @@ def sample_of(tensor: Tensor) -> list[float]:
 
 
 def differences(first: Take, second: Take) -> tuple[float, float]:
-    return _distance([[first.loss]], [[second.loss]]), _distance(first.gradients, second.gradients)
+    return distance([[first.loss]], [[second.loss]]), distance(first.gradients, second.gradients)
 
 
-def _distance(first: Sequence[Sequence[float]], second: Sequence[Sequence[float]]) -> float:
+def distance(first: Sequence[Sequence[float]], second: Sequence[Sequence[float]]) -> float:
     lists = zip(first, second, strict=True)
     pairs = [pair for a, b in lists for pair in zip_longest(a, b, fillvalue=0.0)]
     size = math.hypot(*(max(abs(a), abs(b)) for a, b in pairs))
@@ -64,7 +64,7 @@ def first_unequal(
     first: Sequence[tuple[str, list[float]]], second: Sequence[tuple[str, list[float]]], tolerance: float
 ) -> str | None:
     pairs = zip(first, second, strict=False)
-    return next((name for (name, a), (_, b) in pairs if _distance([a], [b]) > tolerance), None)
+    return next((name for (name, a), (_, b) in pairs if distance([a], [b]) > tolerance), None)
 
 
 def tolerance_for(dtypes: Iterable[torch.dtype], device: torch.device) -> Tolerance:

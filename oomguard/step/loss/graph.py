@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,7 +16,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from oomguard.step.loss.nodes import (
     REDUCTIONS,
@@ -29,6 +28,7 @@ from oomguard.step.loss.nodes import (
     kind_of,
     reduces,
 )
+from oomguard.step.loss.recording import Recording
 
 # A penalty summed over every parameter of a large model takes a few thousand.
 MAX_NODES = 20_000
@@ -49,7 +49,7 @@ class Term:
     # The term is `coefficient * result`. The result is known only if the forward pass was recorded.
     coefficient: float
     result: float | None
-    # Whether it is a root, logarithm or the like of a reduction, which no weights can make add up.
+    # Whether it is a root, reciprocal or the like of a reduction, which no weights can make add up.
     curved: bool = False
 
 
@@ -62,6 +62,9 @@ class Reading:
     terms: tuple[Term, ...]
     # Losses that were built in the same way have the same signature, and terms that match up.
     signature: tuple[str, ...]
+    # As in `Recording`, if there was one.
+    floored: Set[float] = frozenset()
+    python_divisors: Set[float] = frozenset()
 
     @property
     def compiled(self) -> bool:
@@ -75,27 +78,6 @@ class Reading:
     def undivided(self) -> Reading:
         """The loss as one term, for when the terms of different micro-batches do not match up."""
         return Reading(self.rows, self.loss, (Term((), 1.0, self.loss),), ())
-
-
-class Results(TorchDispatchMode):
-    """Records the scalars of a forward pass, which the graph does not keep."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.of: dict[object, float] = {}
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Inputs, because an output has no node yet, and `loss += term` will overwrite it.
-        for argument in args:
-            for item in argument if isinstance(argument, list | tuple) else (argument,):
-                if isinstance(item, Tensor) and item.requires_grad and item.numel() == 1:
-                    self.note(item)
-        return op(*args, **(kwargs or {}))
-
-    def note(self, scalar: Tensor) -> None:
-        if not scalar.is_complex():
-            key = id(scalar) if scalar.grad_fn is None else (scalar.grad_fn, scalar.output_nr)
-            self.of[key] = scalar.item()
 
 
 @dataclass
@@ -118,17 +100,18 @@ class _Branch:
 class LossGraph:
     """The terms of one micro-batch's loss. `top` is the loss, and the place to start backward."""
 
-    def __init__(self, loss: Tensor | None, rows: int, results: Results | None = None) -> None:
+    def __init__(self, loss: Tensor | None, rows: int, recording: Recording | None = None) -> None:
         self.top = torch.zeros(()) if loss is None else loss.clone()
         self._names: list[str] = []
         # A Python number that the graph has saved cannot be read through a dispatch mode.
         with torch._C._DisableTorchDispatch():
             self._branches = self._find_terms() if self.top.grad_fn else []
-        if results is not None and loss is not None:
-            results.note(loss)
-        terms = tuple(Term(b.factors, b.coefficient, _result(b, results), b.curved) for b in self._branches)
+        if recording is not None and loss is not None:
+            recording.note(loss)
+        terms = tuple(Term(b.factors, b.coefficient, _result(b, recording), b.curved) for b in self._branches)
         signature = NO_LOSS if loss is None else tuple(self._names) or NO_GRAPH
-        self.reading = Reading(rows, self.top.item(), terms, signature)
+        recorded = () if recording is None else (recording.floored, recording.python_divisors)
+        self.reading = Reading(rows, self.top.item(), terms, signature, *recorded)
 
     @contextmanager
     def weighted(self, weights: Sequence[float]) -> Iterator[Tensor]:
@@ -179,8 +162,11 @@ class LossGraph:
                     branch.factors += factors_of(division)
                     self._names.append("elementwise division")
             elif kind_of(node) != "CompiledFunction":
-                scalars = (child for _, child, shape in inputs_of(node) if math.prod(shape) == 1)
-                pending.extend((child, under_curve or kind_of(node) in _CURVES) for child in scalars)
+                pending.extend(
+                    (child, under_curve or kind_of(node) in _CURVES or (kind_of(node), index) == ("Div", 1))
+                    for index, child, shape in inputs_of(node)
+                    if math.prod(shape) == 1
+                )
 
 
 def uncompiled() -> AbstractContextManager[object]:
@@ -217,11 +203,11 @@ def _linear_inputs(branch: _Branch) -> list[_Branch] | None:
     return [via(node, inputs[0][0], inverse(factors[0].value), factors)] if factors else None
 
 
-def _result(branch: _Branch, results: Results | None) -> float | None:
-    if results is None:
+def _result(branch: _Branch, recording: Recording | None) -> float | None:
+    if recording is None:
         return None
     edge = branch.parent.next_functions[branch.index]
-    return results.of.get(id(edge[0].variable) if kind_of(edge[0]) == "AccumulateGrad" else edge)
+    return recording.results.get(id(edge[0].variable) if kind_of(edge[0]) == "AccumulateGrad" else edge)
 
 
 def _scale(index: int, weight: float, gradients: Sequence[Any], _: object) -> tuple[Any, ...]:

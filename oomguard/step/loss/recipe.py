@@ -75,13 +75,23 @@ class Recipe:
         """What the part adds to the denominator of the first term."""
         if not self.signature:
             return reading.rows
-        return self.rules[0].count(reading, 0) if reading.signature == self.signature else 0.0
+        return self.rules[0].denominator(reading, 0) if reading.signature == self.signature else 0.0
 
     def needs_results(self, reading: Reading) -> bool:
-        """Whether only the terms' own values can tell an empty term from one with a single target."""
-        if len(self.rules) == 1 or reading.signature != self.signature:
+        """Whether only a recorded pass can tell a term without targets from one with a single target."""
+        if reading.loss == 0 or reading.signature != self.signature:
             return False
         return any(rule.may_be_clamped(reading, index) for index, rule in enumerate(self.rules))
+
+    def misfit(self, whole: Reading, pieces: Sequence[Reading]) -> float:
+        """That of the worst term. In the whole loss a small one would hide under a large one's rounding."""
+        if any(reading.signature != self.signature for reading in (whole, *pieces)):
+            return 0.0
+        found = [
+            (i, rule) for i, rule in enumerate(self.rules) if not rule.presumed and whole.terms[i].coefficient
+        ]
+        misfits = (rules.misfit(rule, whole, pieces, index) for index, rule in found)
+        return max(filter(math.isfinite, misfits), default=0.0)
 
     def is_a_guess(self, parts: Sequence[Reading]) -> bool:
         filled = [part for part in parts if part.signature == self.signature]

@@ -35,23 +35,41 @@ class Rule:
     # Taken from the look of the graph alone.
     presumed: bool = False
 
-    def count(self, reading: Reading, index: int) -> float:
-        """What this micro-batch adds to the denominator of term `index`."""
+    def denominator(self, reading: Reading, index: int) -> float:
+        """What term `index` was divided by in this micro-batch. 0 if it has nothing to give."""
         if self.kind != "count":
             return reading.rows
-        term = reading.terms[index]
-        result = reading.loss if term.result is None else term.result
-        if result == 0 and self.may_be_clamped(reading, index):
+        if _result(reading, index) == 0 and self.was_clamped(reading, index):
             return 0.0
-        return math.prod(term.factors[position].value for position in self.factors)
+        return math.prod(reading.terms[index].factors[position].value for position in self.factors)
+
+    def count(self, reading: Reading, index: int) -> float:
+        """What this micro-batch adds to the whole batch's denominator."""
+        return 0.0 if self.was_clamped(reading, index) else self.denominator(reading, index)
 
     def may_be_clamped(self, reading: Reading, index: int) -> bool:
         if self.counts_rows and reading.rows == 1:
             return False
         return any(reading.terms[index].factors[position].value == 1 for position in self.clamped)
 
+    def was_clamped(self, reading: Reading, index: int) -> bool | None:
+        """Whether a divisor of 1 stands for a count of 0. None if there is no telling.
+
+        The term need not be 0 then: a detector's loss on the background is divided by its positives.
+        """
+        if not self.may_be_clamped(reading, index):
+            return False
+        seen = reading.floored & {0, 1}
+        if len(seen) == 1:
+            return 0 in seen
+        if _result(reading, index) == 0:
+            return True
+        return None if seen or 1 in reading.python_divisors else False
+
     def is_a_guess(self, parts: Sequence[Reading], index: int) -> bool:
-        """Whether these parts leave it open if the term is a mean or a sum."""
+        """Whether these parts leave it open what the whole batch's term is divided by."""
+        if any(self.was_clamped(part, index) is None for part in parts):
+            return True
         if not self.presumed or not any(part.terms[index].result != 0 and part.loss for part in parts):
             return False
         if self.kind != "count":
@@ -66,13 +84,16 @@ class Rule:
             return Rule("samples" if same else "sum").weights(parts, index)
         if self.kind == "sum":
             return [1.0] * len(parts)
-        return shares([self.count(part, index) for part in parts], self.epsilon)
+        denominators = [self.denominator(part, index) for part in parts]
+        counts = [count for part in parts if (count := self.count(part, index))]
+        # The whole batch has the epsilon once, and is clamped like its parts if none has a target.
+        total = sum(counts) - self.epsilon * (len(counts) - 1) if counts else max(denominators)
+        return [denominator / total if denominator else 0.0 for denominator in denominators]
 
 
-def shares(counts: Sequence[float], epsilon: float = 0.0) -> list[float]:
-    """Each count over the whole batch's, which has the epsilon once and not once for each part."""
-    total = sum(counts) - epsilon * (sum(count != 0 for count in counts) - 1)
-    return [count / total if count and total else 0.0 for count in counts]
+def shares(counts: Sequence[float]) -> list[float]:
+    total = sum(counts)
+    return [count / total if count else 0.0 for count in counts]
 
 
 def value(reading: Reading, index: int) -> float:
@@ -100,14 +121,20 @@ def infer(whole: Reading, pieces: Sequence[Reading], index: int, tolerance: floa
     if _says_nothing(whole, index):
         return None
     counted = list(filter(None, (_counted(whole, pieces, index, f) for f in _choices(whole, pieces, index))))
-    if not counted and any(_may_be_clamped_and_empty(piece, index) for piece in pieces):
+    if not counted and any(_may_hide_a_count(piece, index) for piece in pieces):
         return None
     candidates = [*counted, Rule("samples"), Rule("sum")]
-    errors = [_error(rule, whole, pieces, index) for rule in candidates]
+    errors = [misfit(rule, whole, pieces, index) for rule in candidates]
     for rule, error in zip(candidates, errors, strict=True):
         if error <= tolerance:
             return rule
     return counted[0] if counted else candidates[errors.index(min(errors))]
+
+
+def _result(reading: Reading, index: int) -> float:
+    """Where the terms were not recorded, a loss of 0 still shows that this one is."""
+    result = reading.terms[index].result
+    return reading.loss if result is None else result
 
 
 def _says_nothing(reading: Reading, index: int) -> bool:
@@ -115,9 +142,15 @@ def _says_nothing(reading: Reading, index: int) -> bool:
     return not result or not math.isfinite(result)
 
 
-def _may_be_clamped_and_empty(reading: Reading, index: int) -> bool:
+def _may_hide_a_count(reading: Reading, index: int) -> bool:
+    """Whether a divisor that is 1 in every piece may be a clamped count, and no constant."""
     divisors = (factor.value for factor in reading.terms[index].factors if factor.kind == "divisor")
-    return _says_nothing(reading, index) and 1 in divisors
+    return 1 in divisors and (_says_nothing(reading, index) or 0 in reading.floored)
+
+
+def _has_floor(reading: Reading, divisor: float) -> bool:
+    candidates = {max(count, 1) for count in reading.floored} | reading.python_divisors
+    return any(math.isclose(divisor, candidate, rel_tol=COUNT_TOLERANCE) for candidate in candidates)
 
 
 def _choices(whole: Reading, pieces: Sequence[Reading], index: int) -> list[tuple[int, ...]]:
@@ -138,7 +171,8 @@ def _counted(whole: Reading, pieces: Sequence[Reading], index: int, factors: tup
     everyone = [whole, *pieces]
     varying = _varying(whole, pieces, index)
     own = whole.terms[index].factors
-    clamped = tuple(i for i in factors if i in varying and own[i].kind != "mean" and own[i].value >= 1)
+    divisors = (i for i in factors if i in varying and own[i].kind != "mean" and own[i].value >= 1)
+    clamped = tuple(i for i in divisors if _has_floor(whole, own[i].value))
     counts_rows = all(r.terms[index].factors[i].value == r.rows for r in everyone for i in clamped)
     rule = Rule("count", factors, clamped, counts_rows)
     total, *counts = (rule.count(reading, index) for reading in everyone)
@@ -148,7 +182,9 @@ def _counted(whole: Reading, pieces: Sequence[Reading], index: int, factors: tup
     return Rule("count", factors, clamped, counts_rows, epsilon=max(excess, 0.0))
 
 
-def _error(rule: Rule, whole: Reading, pieces: Sequence[Reading], index: int) -> float:
+def misfit(rule: Rule, whole: Reading, pieces: Sequence[Reading], index: int) -> float:
+    """How far the pieces' weighted terms are from their union's, as a share of their size."""
+
     def measure(reading: Reading) -> float:
         # A term that is switched off for now, as in a warm-up, still shows how it adds up.
         term = reading.terms[index]

@@ -8,8 +8,9 @@ from typing import NoReturn
 from oomguard.batches import Batch
 from oomguard.errors import CannotRecover, Restart
 from oomguard.step.loss.graph import NO_LOSS, Reading, uncompiled
+from oomguard.step.loss.player import Stage
 from oomguard.step.loss.recipe import Recipe, Weights
-from oomguard.step.loss.rehearsal import Rehearsal, Stage
+from oomguard.step.loss.rehearsal import Rehearsal
 from oomguard.step.loss.rules import shares
 from oomguard.step.loss.weigher import RunningWeights, Weigher, whole_loss
 from oomguard.step.setting import Setting
@@ -24,8 +25,8 @@ _BUILT_DIFFERENTLY = (
     "every batch, and mask them instead."
 )
 _CANNOT_TELL = (
-    "the guard could not tell whether the loss is a mean or a sum over the samples, and takes it for a "
-    'mean. Set `weighting` to "samples", "sum", or a function that returns the denominator.'
+    "the guard could not tell what the whole batch's loss is divided by, and had to guess. Set "
+    '`weighting` to "samples", "sum", or a function that returns the denominator.'
 )
 
 
@@ -85,6 +86,8 @@ class Weighing:
         if self._running is None:
             self._running = self._start_running(reading, start)
         recipe = self._running.recipe
+        if recipe.needs_results(reading):
+            self._weigher.count_first()
         if not recipe.covers(reading) or recipe.needs_results(reading) or self._mixes_none():
             self._restart_counting()
         return [self._running.next(reading)]
@@ -122,7 +125,7 @@ class Weighing:
         if self._rehearsal.possible:
             with uncompiled():
                 self._rehearsal.run(stage(), self._weigher)
-            if self._rehearsal.wants_other_rows:
+            if self._rehearsal.goes_on:
                 raise Restart
             if self._setting.ranks.any(self._weigher.coupling is not None):
                 self._weigher.coupling = self._weigher.coupling or "it does so on another rank."
@@ -182,7 +185,7 @@ class Weighing:
                 [1.0] * len(readings) if recipe.is_sum else shares([r.rows for r in readings])
             )
         weights = recipe.weights(readings)
-        if not weights.uniform or not recipe.may_be_uniform:
+        if not weights.uniform or not recipe.may_be_uniform or any(map(recipe.needs_results, readings)):
             self._weigher.count_first()
         elif self._weigher.counts_first:
             self._weigher.counted_needlessly()
