@@ -21,6 +21,7 @@ from oomguard.remedies import Remedies
 from oomguard.reporting.failure import Failure
 from oomguard.reporting.journal import Journal
 from oomguard.reporting.report import summary
+from oomguard.step.evaluation import Evaluation
 from oomguard.step.inventory import Inventory
 from oomguard.step.retry import Struggle
 from oomguard.step.setting import Setting
@@ -28,7 +29,7 @@ from oomguard.step.training import Backward, Training
 from oomguard.step.turns import Turn, Turns
 from oomguard.step.undo.buffers import Buffers
 from oomguard.step.update import Updates
-from oomguard.step.work import Evaluation, Habits, Outcome, Step, Work
+from oomguard.step.work import Habits, Outcome, Step, Work
 from oomguard.stopping import Stopper
 
 T = TypeVar("T")

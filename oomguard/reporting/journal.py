@@ -15,6 +15,11 @@ MAX_EVENTS = 1000
 MAX_POINTS = 1024
 MAX_WARNINGS = 50
 
+UNCHECKED = (
+    "the split is exact if the loss is a sum or a mean over independent samples, which the guard could not "
+    "check for every term."
+)
+
 
 @dataclass
 class Stats:
@@ -57,6 +62,7 @@ class Journal:
         self.smallest_split: int | None = None
         self.inexact: dict[str, None] = {}  # Reasons, in order.
         self.unchecked = False
+        self.recounted: list[str] = []
         self.skips_in_a_row = 0
         # Counts the changes that are worth telling other ranks and trackers about.
         self.revision = 0
@@ -135,7 +141,18 @@ class Journal:
         self._mark_inexact(f"resuming was not exact: {why}")
 
     def split_is_unchecked(self) -> None:
+        if not self.unchecked:
+            logger.info(f"{self.prefix}{UNCHECKED}")
         self.unchecked = True
+
+    def counted_twice(self, attributes: Sequence[str]) -> None:
+        """Not a warning, since counting attempts may be just what the attribute is for."""
+        new = [name for name in attributes if name not in self.recounted][
+            : MAX_WARNINGS - len(self.recounted)
+        ]
+        if new:
+            self.recounted += new
+            logger.info(f"{self.prefix}{describe_recounted(new)}")
 
     def bf16_is_on(self) -> None:
         self._mark_inexact("bf16 autocast was turned on")
@@ -189,6 +206,14 @@ class Journal:
 
     def _warn(self, message: str) -> None:
         logger.warning(self.prefix + message)
+
+
+def describe_recounted(attributes: Sequence[str]) -> str:
+    names = ", ".join(f"`{name}`" for name in attributes)
+    return (
+        f"the step changes the model's {names}, and an attempt that was taken back has done so too. Keep "
+        "counts in a torchmetrics object or a buffer, and outputs as tensors, which the guard restores."
+    )
 
 
 def describe_attempt(sizes: Sequence[int], blocks: int, bf16: bool) -> str:

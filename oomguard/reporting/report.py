@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from oomguard.reporting.journal import Journal
+from oomguard.reporting.journal import UNCHECKED, Journal, describe_recounted
 
 _REMEDY_NAMES = {"split": "split", "checkpointing": "checkpointed", "bf16": "in bf16"}
 
@@ -16,9 +16,9 @@ def report(journal: Journal, other_ranks: Mapping[int, str]) -> str:
 
 
 def summary(journal: Journal) -> str:
-    return "\n  ".join(
-        filter(None, (_what_happened(journal), _cost(journal), _result(journal), _advice(journal)))
-    )
+    recounted = f"Note: {describe_recounted(journal.recounted)}" if journal.recounted else ""
+    lines = _what_happened(journal), _cost(journal), _result(journal), recounted, _advice(journal)
+    return "\n  ".join(filter(None, lines))
 
 
 def _what_happened(journal: Journal) -> str:
@@ -42,10 +42,7 @@ def _result(journal: Journal) -> str:
     if journal.inexact:
         return f"Result: not exact: {'; '.join(reason.rstrip('.') for reason in journal.inexact)}."
     if journal.unchecked:
-        return (
-            "Result: exact if the loss is a sum or a mean over independent samples. For some batches the "
-            "guard could not check that."
-        )
+        return f"Result: {UNCHECKED}"
     return "Result: exact."
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.optim import Optimizer
 
 _values = methodcaller("values")
@@ -77,6 +78,7 @@ class Inventory:
         self._children = self._list_children()
         self._parameters = [module._parameters for module in self.modules]
         self._batch_norms = [module for module in self.modules if isinstance(module, _BatchNorm)]
+        self.lazy = [module for module in self.modules if isinstance(module, LazyModuleMixin)]
         self.metrics = [module for module in self.modules if is_metric(module)]
 
     def _list_children(self) -> list[Any]:

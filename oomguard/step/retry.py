@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 import threading
 import time
-from collections.abc import Callable
 
 from torch import nn
 
@@ -39,7 +38,8 @@ class Struggle:
         self.last: Failure | None = None
         self.exhausted = False
         self._ambiguous = 0
-        self._last_resorts: list[Callable[[], bool]] = [self._make_room, self._collect_garbage, self._wait]
+        # Not bound methods: that cycle would keep every batch alive until a garbage collection.
+        self._last_resorts = [Struggle._make_room, Struggle._collect_garbage, Struggle._wait]
         self._wait_until: float | None = None
 
     def run(self) -> Outcome | None:
@@ -134,7 +134,7 @@ class Struggle:
 
     def _try_last_resort(self) -> bool:
         while self._last_resorts:
-            if self._last_resorts.pop(0)():
+            if self._last_resorts.pop(0)(self):
                 return True
         return False
 
@@ -157,7 +157,7 @@ class Struggle:
         ):
             return False
         self._forget_failures()
-        self._last_resorts.append(self._wait)
+        self._last_resorts.append(Struggle._wait)
         return True
 
     def _forget_failures(self) -> None:

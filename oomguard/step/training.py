@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oomguard.batches import detached
+from oomguard.batches import detached, tensors
 from oomguard.errors import CannotRecover
 from oomguard.remedies import Plan
-from oomguard.step.loss.graph import NO_LOSS, LossGraph, Results, uncompiled
+from oomguard.step.loss.graph import NO_LOSS, LossGraph, uncompiled
+from oomguard.step.loss.player import Stage
 from oomguard.step.loss.recipe import Weights
-from oomguard.step.loss.rehearsal import Stage
+from oomguard.step.loss.recording import Recording
 from oomguard.step.loss.weighing import Weighing
 from oomguard.step.setting import Setting
 from oomguard.step.undo.buffers import Buffers
@@ -61,11 +62,16 @@ class Training(Work):
         self._weighing: Weighing | None = None
         self._parks = habits.batches_to_park > 0
         self._hooks_have_run = False
+        # The batch's tensors, by whether they needed a gradient before the step saw them.
+        self._inputs: dict[bool, list[Tensor]] = {True: [], False: []}
+        for tensor in tensors(data):
+            self._inputs[tensor.requires_grad].append(tensor)
 
     @cached_property
     def _gradients(self) -> Gradients:
         # Not in `__init__`: FSDP2 swaps the parameters as the batch begins.
-        return Gradients(self.setting.inventory.parameters())
+        trained_inputs = [tensor for tensor in self._inputs[True] if tensor.is_leaf]
+        return Gradients(self.setting.inventory.parameters() + trained_inputs)
 
     def coupling(self) -> str | None:
         return super().coupling() or self.habits.weigher.coupling
@@ -80,6 +86,9 @@ class Training(Work):
         if self._hooks_have_run and self._acts_during_backward():
             raise hooks_took_gradients(torn=True)
         self._hooks_have_run = False
+        for tensor in self._inputs[False]:
+            if tensor.requires_grad and tensor.is_leaf:  # For a gradient penalty, say.
+                tensor.requires_grad_(False).grad = None
         super().abandon()
 
     def takes_blame(self, error: Exception) -> bool:
@@ -160,11 +169,14 @@ class Training(Work):
                 self._backpropagate(top, self._backward.run)
         return detached(output)
 
+    def _copies_parts(self) -> bool:
+        return super()._copies_parts() and not self._inputs[True]  # A copy would cut their gradient off.
+
     def _stage(self) -> Stage:
         def read(start: int, stop: int) -> LossGraph:
-            with Results() as results:
+            with Recording() as recording:
                 output = self._forward_rows(start, stop)
-            return _graph_of(output, stop - start, results)
+            return _graph_of(output, stop - start, recording)
 
         def given_weights(spans: Sequence[tuple[int, int]]) -> Weights | None:
             assert self._weighing is not None
@@ -263,8 +275,8 @@ def loss_of(output: Any) -> Tensor | None:
     )
 
 
-def _graph_of(output: Any, rows: int, results: Results | None = None) -> LossGraph:
+def _graph_of(output: Any, rows: int, recording: Recording | None = None) -> LossGraph:
     loss = loss_of(output)
     if loss is not None and loss.numel() != 1:
         raise CannotRecover(f"The loss has the shape {tuple(loss.shape)}. Reduce it to a single number.")
-    return LossGraph(loss, rows, results)
+    return LossGraph(loss, rows, recording)

@@ -26,6 +26,7 @@ class Habits:
     weigher: Weigher = field(default_factory=Weigher)
     # Presumed until a part has come through unchanged.
     changes_batch: bool = True
+    rows_are_samples: bool = False
     batches_to_park: int = 0
     uses_outside_metrics: bool = False
     metric_search: Occasionally = field(default_factory=Occasionally)
@@ -151,6 +152,7 @@ class Work(ABC):
             )
         else:
             self._snapshot.restore()
+            self.setting.journal.counted_twice(self._snapshot.attributes.left_changed())
         self._dirty = True
 
     def _metrics(self) -> list[Any]:
@@ -161,8 +163,11 @@ class Work(ABC):
             self.habits.uses_outside_metrics = len(metrics) > known
         return list(metrics.values())
 
+    def _copies_parts(self) -> bool:
+        return self.habits.changes_batch
+
     def _whole(self) -> Any:
-        if self._plan.trial and self.habits.changes_batch:
+        if self._plan.trial and self._copies_parts():
             return cloned(self.batch.whole())  # A voluntary trial must never be what ends the run.
         return self.batch.whole() if self._careful else self.batch.data
 
@@ -183,7 +188,7 @@ class Work(ABC):
     def _forward_rows(self, start: int, stop: int) -> Any:
         self.phase = "forward"
         part = self.batch.cut(start, stop)
-        if not self.habits.changes_batch:
+        if not self._copies_parts():
             return self._forward(part)
         copy = Batch(cloned(part), self.setting.options.batch_dim)
         output = self._forward(copy.data)
@@ -211,13 +216,3 @@ class Work(ABC):
         if self.step.join is not None:
             return self.step.join(outputs, self._sizes())
         return join(outputs, self._sizes(), self.setting.options.batch_dim, self.setting.journal.doubt)
-
-
-class Evaluation(Work):
-    training = False
-
-    def _run_whole(self) -> Outcome:
-        return Outcome(self._forward(self._whole()), [self.batch.rows or 1])
-
-    def _run_parts(self) -> Outcome:
-        return Outcome(self._join([self._forward_rows(*span) for span in self._spans()]), self._sizes())

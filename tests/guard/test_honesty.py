@@ -369,3 +369,117 @@ def test_a_term_that_only_some_parts_have_is_reported(caplog):
     guard = train(network(), [(inputs, labels)], loss, guard={"micro_batch_size": 6}).guard
 
     assert not guard.stats.exact and "differently" in warnings_in(caplog)[0]
+
+
+def pairs_of_one_class(model, batch):
+    """Zero on a few rows, which hardly ever hold such a pair."""
+    points, classes = model(batch[0]).mean(1), batch[1][:, 1]
+    together = (classes[:, None] == classes).triu(1)
+    spread = (points[:, None] - points).square().sum(-1)
+    return points.square().mean() + (spread * together).sum() / together.sum().clamp(min=1)
+
+
+def test_coupling_that_only_many_rows_show():
+    inputs, labels = padded_batches(1, 48)[0]
+    labels[:, 1] = torch.arange(48) % 7
+
+    guard = train(network(), [(inputs, labels)], pairs_of_one_class, guard={"micro_batch_size": 24}).guard
+
+    assert not guard.stats.exact
+
+
+@pytest.mark.parametrize("coupled", [batch_dice, contrastive])
+def test_a_small_coupled_term_is_seen_in_half_precision(coupled):
+    def loss(model, batch):
+        with torch.autocast("cpu", torch.bfloat16):
+            return token_loss(model, batch) + 0.01 * coupled(model, batch)
+
+    batches = converted(padded_batches(1, 12), torch.float32)
+
+    assert not train(network().float(), batches, loss, guard={"micro_batch_size": 6}).guard.stats.exact
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda m, b: (m(b[0]).mean((1, 2)) * b[0][:, 0, 0] / b[0][:, 0, 0].std()).mean(),
+        lambda m, b: F.mse_loss(*m(b[0]).unflatten(0, (2, -1))),
+    ],
+)
+def test_coupling_in_a_step_that_cannot_take_just_any_number_of_rows(loss):
+    assert not train(network(), padded_batches(1, 8), loss, guard={"micro_batch_size": 4}).guard.stats.exact
+
+
+def test_a_counter_that_the_loss_depends_on_is_named(caplog):
+    model = network()
+    model.calls = 0
+
+    def annealed(model, batch):
+        model.calls += 1
+        return token_loss(model, batch) + 0.01 * model.calls * model(batch[0]).square().mean()
+
+    guard = train(model, padded_batches(1, 12), annealed, guard={"micro_batch_size": 6}).guard
+
+    assert not guard.stats.exact and "`calls`" in warnings_in(caplog)[0]
+
+
+def test_plain_numbers_that_a_failed_attempt_changed_are_named(device):
+    model = network()
+    model.rows, model.labels = 0, []
+
+    def counting(model, batch):
+        model.rows += len(batch[0])
+        model.labels.extend(batch[1][:, 0].tolist())
+        return token_loss(model, batch)
+
+    guard = train(model, padded_batches(1, 1), failing_once(device, counting), guard={}).guard
+
+    assert "`labels`, `rows`" in guard.report()
+
+
+def test_inputs_that_need_a_gradient(device):
+    def slope(model, batch):
+        inputs = batch[0].requires_grad_()
+        return torch.autograd.grad(model(inputs).sum(), inputs, create_graph=True)[0].square().mean()
+
+    model, (batch,) = network(), padded_batches(1, 8)
+    first, second = ((batch[0].clone().requires_grad_(), batch[1]) for _ in range(2))
+
+    penalised = train(model, [copy.deepcopy(batch)], failing_once(device, slope), guard={})
+    attacked = train(model, [first], failing_once(device, token_loss), guard={})
+
+    penalised.assert_same_as(train(model, [batch], slope))
+    attacked.assert_same_as(train(model, [second]))
+    torch.testing.assert_close(first[0].grad, second[0].grad, **EXACT)
+    assert penalised.guard.stats.ooms == attacked.guard.stats.ooms == 1
+
+
+def test_lazy_layers_get_the_weights_that_they_would_have(device):
+    def run(guarded):
+        torch.manual_seed(1)
+        model = nn.Sequential(nn.LazyLinear(64), nn.Tanh(), nn.LazyLinear(runs.CLASSES)).double()
+        guard = Guard(model)
+        with device.free(200_000 if guarded else 10**9):
+            guard.backward(lambda part: token_loss(model, part), batch)
+        return model.state_dict(), runs.gradients(model), guard.stats.ooms
+
+    (batch,) = padded_batches(1, 16)
+    (*guarded, ooms), (*plain, _) = run(True), run(False)
+
+    torch.testing.assert_close(guarded, plain, **EXACT)
+    assert ooms
+
+
+def test_time_major_inference_is_refused_without_batch_dim():
+    model, inputs = nn.GRU(3, 4).double(), torch.randn(9, 6, 3, dtype=torch.float64)
+
+    def along(dim):
+        return lambda part: model(part.transpose(0, dim))[0].transpose(0, dim)
+
+    with pytest.raises(OutOfRemedies, match="batch_dim=1"):
+        Guard(model, micro_batch_size=4).run(along(0), inputs)
+
+    torch.testing.assert_close(
+        Guard(model, micro_batch_size=4, batch_dim=1).run(along(0), inputs), along(0)(inputs)
+    )
+    torch.testing.assert_close(Guard(model, micro_batch_size=4).run(along(1), inputs), along(1)(inputs))

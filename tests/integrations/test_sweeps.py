@@ -1,6 +1,9 @@
 """Refuse every allocation in turn, and lower the capacity step by step, through each way in."""
 
+import gc
 import itertools
+import weakref
+from collections.abc import Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
@@ -117,3 +120,26 @@ def test_any_capacity_is_exact_or_stops(device, way_in, window):
             outcomes.append("recovered" if guard.stats.ooms else "fitted")
 
     assert outcomes == sorted(outcomes) and outcomes.count("recovered") > 5 and "stopped" in outcomes
+
+
+@pytest.mark.parametrize("free", [10**9, 120_000])
+@pytest.mark.parametrize("way_in", WAYS_IN)
+def test_a_batch_is_not_left_to_the_garbage_collector(device, way_in, free):
+    class Fresh(Sequence):
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            alive.append(sum(batch() is not None for batch in made))
+            inputs = (batches[:1] * len(self))[index][0].clone()
+            made.append(weakref.ref(inputs))
+            return inputs, batches[0][1]
+
+    (model, batches, window), made, alive = work(1, rows=12), [], []
+    gc.disable()
+    try:
+        way_in(model, Fresh(), window, guarded=True, limit=device.free(free))
+    finally:
+        gc.enable()
+
+    assert len(made) == 8 and max(alive) <= 2  # The frameworks fetch one ahead.

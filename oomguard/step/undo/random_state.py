@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import random
 import sys
 
@@ -18,6 +19,14 @@ class RandomState:
         self._python = random.getstate()
         numpy = sys.modules.get("numpy.random")
         self._numpy = numpy.get_state(legacy=False) if numpy else None
+
+    def host_has_drawn(self) -> bool:
+        """Whether Python's or NumPy's generator has been used since."""
+        numpy = sys.modules.get("numpy.random")
+        numpy_drew = numpy is not None and pickle.dumps(numpy.get_state(legacy=False)) != pickle.dumps(
+            self._numpy
+        )
+        return numpy_drew or random.getstate() != self._python
 
     def restore(self) -> None:
         torch.set_rng_state(self._torch.get_state())

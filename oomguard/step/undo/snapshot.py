@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
-from oomguard.batches import tensors
 from oomguard.step.inventory import Inventory
+from oomguard.step.undo.attributes import Attributes
 from oomguard.step.undo.buffers import Buffers
 from oomguard.step.undo.metrics import MetricState
 from oomguard.step.undo.random_state import RandomState
-
-# A dictionary with more entries is a vocabulary or the like, and too dear to search on every step.
-_MAX_LISTS = 100
 
 
 class Snapshot:
@@ -24,9 +21,10 @@ class Snapshot:
     ) -> None:
         self._modules = inventory.modules
         self._modes = [module.training for module in self._modules]
-        self._random = RandomState(device)
+        self._device, self._random = device, RandomState(device)
+        self._lazy = [module for module in inventory.lazy if _is_waiting(module)]
         self._metrics = [MetricState(metric) for metric in metrics]
-        self._kept = _KeptOutputs(inventory.model)
+        self.attributes = Attributes(inventory.model)
         self.buffers = buffers
         self.save_buffers()
 
@@ -35,7 +33,7 @@ class Snapshot:
             self.buffers.save(self._modules)
 
     def restore(self) -> None:
-        self._kept.restore()
+        self.attributes.restore()
         for module, training in zip(self._modules, self._modes, strict=True):
             if module.training != training:
                 module.training = training
@@ -43,29 +41,13 @@ class Snapshot:
             metric.restore()
         if self.buffers is not None:
             self.buffers.restore()
+        if not all(map(_is_waiting, self._lazy)):
+            # The weights that a lazy layer has drawn stay, so the next layer's draws must follow them.
+            self._lazy = list(filter(_is_waiting, self._lazy))
+            self._random = RandomState(self._device)
         self._random.restore()
 
 
-class _KeptOutputs:
-    """Tensors that a step keeps on the model itself, as in `self.outputs.append(predictions)`."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._attributes = vars(model)
-        self._replaceable = {n: v for n, v in self._attributes.items() if v is None or isinstance(v, Tensor)}
-        self._lengths = {id(items): len(items) for items in self._lists()}
-
-    def restore(self) -> None:
-        for name, before in self._replaceable.items():
-            if isinstance(self._attributes.get(name), Tensor):
-                self._attributes[name] = before
-        for items in self._lists():
-            length = self._lengths.get(id(items), 0)
-            if any(next(tensors(item), None) is not None for item in items[length:]):
-                del items[length:]
-
-    def _lists(self) -> Iterator[list[Any]]:
-        for value in self._attributes.values():
-            if isinstance(value, list):
-                yield value
-            elif isinstance(value, dict) and 0 < len(value) <= _MAX_LISTS:
-                yield from (inner for inner in value.values() if isinstance(inner, list))
+def _is_waiting(module: Any) -> bool:
+    """A lazy layer changes its class once it has its weights."""
+    return isinstance(module, LazyModuleMixin) and bool(module.has_uninitialized_params())  # type: ignore[misc]

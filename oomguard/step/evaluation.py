@@ -1,0 +1,55 @@
+"""A batch that is run for its outputs."""
+
+from __future__ import annotations
+
+import torch
+
+from oomguard.batches import CannotSplit, join, tensors
+from oomguard.step.loss.comparison import distance, sample_of, tolerance_for
+from oomguard.step.loss.graph import uncompiled
+from oomguard.step.loss.randomness import ConstantDraws
+from oomguard.step.work import Outcome, Work
+
+
+class Evaluation(Work):
+    training = False
+
+    def _run_whole(self) -> Outcome:
+        return Outcome(self._forward(self._whole()), [self.batch.rows or 1])
+
+    def _run_parts(self) -> Outcome:
+        if self._may_be_time_major():
+            self._check_rows_are_samples()
+        return Outcome(self._join([self._forward_rows(*span) for span in self._spans()]), self._sizes())
+
+    def _may_be_time_major(self) -> bool:
+        if self.habits.rows_are_samples or self.setting.options.batch_dim != 0 or self.setting.options.split:
+            return False
+        if any(vars(module).get("batch_first") is False for module in self.setting.inventory.modules):
+            return not self.setting.inventory.training_batch_norms()
+        self.habits.rows_are_samples = True
+        return False
+
+    def _check_rows_are_samples(self) -> None:
+        """Many such models transpose their input themselves, so only a trial can tell."""
+        size = self.setting.ranks.least(self._sizes()[0])
+        stop = min(max(size, 2), 4)
+        with uncompiled(), ConstantDraws(0.5) as draws:
+            whole = self._forward_rows(0, stop)
+            pieces = [self._forward_rows(0, stop // 2), self._forward_rows(stop // 2, stop)]
+        self.take_back()
+        joined = join(pieces, [stop // 2, stop - stop // 2], 0, lambda doubt: None)
+        tolerance = tolerance_for(draws.dtypes, self.device).gradient
+        for first, second in zip(tensors(whole), tensors(joined), strict=False):
+            if _distance(first, second) > tolerance:
+                raise CannotSplit(
+                    "The rows of this batch affect each other's outputs, and the model has a layer with "
+                    "batch_first=False, so the first dimension may be time. Set `batch_dim=1`, or `split=`."
+                )
+        self.habits.rows_are_samples = True
+
+
+def _distance(first: torch.Tensor, second: torch.Tensor) -> float:
+    if first.ndim == 0 or first.shape != second.shape or not first.is_floating_point():
+        return 0.0  # Scalars are means over a part, and need not add up.
+    return distance([sample_of(first.contiguous())], [sample_of(second.contiguous())])
