@@ -342,3 +342,27 @@ def test_a_step_that_fetches_its_own_batches_is_refused():
 
     with pytest.raises(ValueError, match="dataloader_iter"):
         fit(Fetching(), padded_batches(1, 2), OOMGuard())
+
+
+def test_weight_averaging_ends_with_an_epoch_that_trains_nothing():
+    module, batches = Tagger(), padded_batches(3, 8)
+    module.network.insert(1, torch.nn.BatchNorm1d(runs.POSITIONS).double())
+
+    def averaged(*callbacks):
+        averaging = L.callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=2, device=None)
+        return fit(module, batches, averaging, *callbacks, max_epochs=3)
+
+    assert_same_fit(averaged(OOMGuard()), averaged())
+
+
+def test_a_progress_bars_thread_finds_its_callback_during_backward():
+    class Looking(Tagger):
+        def backward(self, loss):
+            found.append(self.trainer.progress_bar_callback)
+            loss.backward()
+
+    found, bar = [], L.callbacks.TQDMProgressBar(refresh_rate=0)
+
+    fit(Looking(), padded_batches(1, 2), OOMGuard(), bar, enable_progress_bar=True)
+
+    assert found == [bar]

@@ -31,6 +31,7 @@ CONTRACT = {
     "epoch._results.metrics": "on_step",
     "epoch._results.update_metrics": "key value batch_size",
     "epoch.automatic_optimization._make_closure": "kwargs optimizer batch_idx",
+    "epoch.automatic_optimization._skip_backward": None,
     "epoch.automatic_optimization.output_result_cls.from_training_step_output": None,
     "epoch.batch_progress.current.completed": None,
     "epoch.batch_progress.current.processed": None,

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from oomguard.batches import detached
 from oomguard.core import Core
 from oomguard.distributed.unsupported import refuse
 from oomguard.errors import Diagnosis, OutOfRemedies
@@ -137,6 +138,9 @@ class Run:
     ) -> Any:
         trainer = self.trainer
         step = Step(training_step, trainer.lightning_module.training_step, self._transfer.placement(batch))
+        if self.internals.skips_backward:
+            step.forward = lambda part: detached(training_step(part))
+            return self.evaluate("training_step", step, batch)
         return self.train(step, batch, optimizer, zero_grad, trainer.accumulate_grad_batches)
 
     def _evaluation_step(self, name: str, original: Callable[..., Any], batch: Any, *others: Any) -> Any:

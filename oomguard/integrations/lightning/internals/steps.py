@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib import import_module
+from itertools import product
 from typing import Any
 
 from torch import Tensor
@@ -60,12 +61,12 @@ class Internals:
     def backward_without_hooks(self, loss: Tensor, optimizer: Optimizer | None) -> None:
         """The precision plugin's backward pass, without `on_before_backward` and `on_after_backward`."""
         trainer, module = self._trainer, self._trainer.lightning_module
-        with (
-            self.keeping_hook_name(),
-            patched(trainer, "callbacks", []),
-            patched(module, "on_before_backward", None),  # Lightning skips a hook that is not callable.
-            patched(module, "on_after_backward", None),
-        ):
+        with self.keeping_hook_name(), ExitStack() as muted:
+            for owner, hook in product(
+                (module, *trainer.callbacks), ("on_before_backward", "on_after_backward")
+            ):
+                if is_overridden(owner, hook):
+                    muted.enter_context(patched(owner, hook, None))  # Lightning skips what is not callable.
             self._call._call_strategy_hook(trainer, "backward", loss, optimizer)
 
     @contextmanager
@@ -82,6 +83,11 @@ class Internals:
     def results(self) -> Any:
         """What `self.log` calls `log` on, after checking its arguments. None while predicting."""
         return self._trainer._results
+
+    @property
+    def skips_backward(self) -> bool:
+        """Weight averaging ends with an epoch that only updates BatchNorm's statistics."""
+        return bool(self._trainer.fit_loop.epoch_loop.automatic_optimization._skip_backward)
 
     @property
     def logger_step(self) -> int:
