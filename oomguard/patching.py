@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 _ABSENT = object()
 
 
-@contextmanager
-def patched(owner: object, name: str, replacement: object) -> Iterator[None]:
-    """Shadow `owner.name` on this instance alone, and leave its `__dict__` as it was found."""
-    attributes = vars(owner)
-    before = attributes.get(name, _ABSENT)
-    attributes[name] = replacement
-    try:
-        yield
-    finally:
-        if before is _ABSENT:
-            attributes.pop(name, None)
+class patched:
+    """Shadow `owner.name` on this instance alone, and leave its `__dict__` as it was found.
+
+    A class and not a generator, because every step enters several.
+    """
+
+    __slots__ = ("_attributes", "_before", "_name", "_replacement")
+
+    def __init__(self, owner: object, name: str, replacement: object) -> None:
+        self._attributes, self._name, self._replacement = vars(owner), name, replacement
+
+    def __enter__(self) -> None:
+        self._before = self._attributes.get(self._name, _ABSENT)
+        self._attributes[self._name] = self._replacement
+
+    def __exit__(self, *_: object) -> None:
+        if self._before is _ABSENT:
+            self._attributes.pop(self._name, None)
         else:
-            attributes[name] = before
+            self._attributes[self._name] = self._before

@@ -5,6 +5,8 @@ from __future__ import annotations
 import operator
 from typing import Any
 
+from torch import Tensor
+
 from oomguard.batches.changes import Watch
 from oomguard.batches.containers import Branch, build, snapshot
 from oomguard.batches.layout import Cut, lay_out
@@ -13,6 +15,9 @@ from oomguard.options import Splitter
 
 DESCRIBED_FIELDS = 4
 DESCRIBED_NAME = 40
+REMEMBERED_LAYOUTS = 1024
+
+_ROWS: dict[tuple[Any, ...], int] = {}
 
 
 class Batch:
@@ -31,13 +36,20 @@ class Batch:
         self._watch = Watch(self._tree)
         self.rows: int | None = None
         self.refusal: str | None = None
+        self._cut: Cut | None = None
+        if split is None and batch_dim == 0 and (rows := _rows_if_obvious(self._tree)):
+            self.rows = rows
+        else:
+            self._lay_out(batch_dim, split)
+        # A batch of strings has no elements, and must still count as larger than its parts.
+        self.elements = sum(element_count(array) for _, array in self._watch.arrays) or self.rows or 1
+
+    def _lay_out(self, batch_dim: Any, split: Splitter | None) -> None:
         try:
             layout = lay_out(self._tree, batch_dim) if split is None else _ask(split, self._tree)
             self.rows, self._cut = layout
         except CannotSplit as refusal:
             self.refusal = str(refusal)
-        # A batch of strings has no elements, and must still count as larger than its parts.
-        self.elements = sum(element_count(array) for _, array in self._watch.arrays) or self.rows or 1
 
     def whole(self) -> Any:
         """The same leaves in new containers."""
@@ -48,7 +60,11 @@ class Batch:
         if self.rows is None:
             raise CannotSplit(str(self.refusal))
         assert 0 <= start < stop <= self.rows, f"no samples {start}:{stop} in a batch of {self.rows}"
+        self._cut = self._cut or lay_out(self._tree, 0)[1]
         return self._cut(start, stop)
+
+    def tensors(self) -> list[Tensor]:
+        return [array for _, array in self._watch.arrays if isinstance(array, Tensor)]
 
     def changed_field(self) -> str | None:
         """The name of a field that was written in place, in the batch or through a view of it."""
@@ -74,6 +90,27 @@ class Batch:
         except (CannotSplit, RuntimeError, MemoryError):  # This is asked when memory has run out.
             return self.describe()
         return sample.describe()
+
+
+def _rows_if_obvious(tree: Any) -> int | None:
+    """For a flat batch of tensors like one that has been laid out before. That saves a healthy step time."""
+    if not isinstance(tree, Branch) or not all(
+        type(child) is Tensor and not child.is_nested for child in tree.children
+    ):
+        return None
+    key = (
+        tree.type,
+        tuple(tree.keys),
+        *[(child.shape, child.dtype, child.layout) for child in tree.children],
+    )
+    if key not in _ROWS:
+        if len(_ROWS) >= REMEMBERED_LAYOUTS:
+            _ROWS.clear()
+        try:
+            _ROWS[key] = lay_out(tree, 0)[0]
+        except CannotSplit:
+            return None
+    return _ROWS.get(key)
 
 
 def _ask(split: Splitter, tree: Any) -> tuple[int, Cut]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ MAX_EVENTS = 1000
 # When the history is this long, every second point is dropped and points are taken half as often.
 MAX_POINTS = 1024
 MAX_WARNINGS = 50
+# Reading the memory in use would cost quick steps about 1%, so it is done at most this often.
+_READING_SECONDS = 0.25
 
 UNCHECKED = (
     "the split is exact if the loss is a sum or a mean over independent samples, which the guard could not "
@@ -68,6 +71,7 @@ class Journal:
         self.revision = 0
         self._warned: set[str] = set()
         self._stride = 1
+        self._memory, self._next_reading = 0, 0.0
 
     def batch_done(
         self,
@@ -91,7 +95,9 @@ class Journal:
         if training:
             stats.micro_batch_size = sizes[0]
         if self.batches % self._stride == 0:
-            self.points.append(Point(step, memory(), sizes[0]))
+            if time.monotonic() >= self._next_reading:
+                self._memory, self._next_reading = memory(), time.monotonic() + _READING_SECONDS
+            self.points.append(Point(step, self._memory, sizes[0]))
             if len(self.points) >= MAX_POINTS:
                 self.points, self._stride = self.points[::2], 2 * self._stride
         self.batches += 1

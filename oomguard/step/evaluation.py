@@ -26,7 +26,7 @@ class Evaluation(Work):
         if self.habits.rows_are_samples or self.setting.options.batch_dim != 0 or self.setting.options.split:
             return False
         if any(vars(module).get("batch_first") is False for module in self.setting.inventory.modules):
-            return not self.setting.inventory.training_batch_norms()
+            return self.setting.inventory.training_batch_norm() is None
         self.habits.rows_are_samples = True
         return False
 

@@ -24,6 +24,7 @@ class Inventory:
         self.model = model
         self.optimizers = list(optimizers)
         self.has_tensors = True
+        self._trained: tuple[list[int], list[Tensor]] | None = None
         self._survey()
 
     def refresh(self) -> None:
@@ -41,9 +42,20 @@ class Inventory:
         unique.pop(id(None), None)
         return list(unique.values())
 
-    def training_batch_norms(self) -> list[nn.Module]:
-        """The layers that normalise a sample by the other samples of its batch."""
-        return [norm for norm in self._batch_norms if norm.training or norm.running_mean is None]
+    def trained_parameters(self) -> list[Tensor]:
+        """Like `parameters`, but found again only when the modules or what the optimizers train change."""
+        groups = [group["params"] for optimizer in self.optimizers for group in optimizer.param_groups]
+        identities = list(map(id, chain.from_iterable(groups)))
+        if self._trained is None or not identities or identities != self._trained[0]:
+            self._trained = identities, self.parameters()
+        return self._trained[1]
+
+    def training_batch_norm(self) -> nn.Module | None:
+        """A layer that normalises a sample by the other samples of its batch, if there is one."""
+        return next(filter(_uses_the_batch, self._batch_norms), None)
+
+    def needs_two_samples(self) -> bool:
+        return any(map(_uses_the_batch, self._flat_batch_norms))
 
     def describe_batch_norm(self, norm: nn.Module) -> str:
         return (
@@ -54,7 +66,7 @@ class Inventory:
 
     def device(self) -> torch.device:
         """Where the model's first tensor is."""
-        tables = chain(self._parameters, (module._buffers for module in self.modules))
+        tables = chain(self._parameters, self.buffers)
         found = (tensor for table in tables for tensor in table.values() if tensor is not None)
         first = next(found, None)
         self.has_tensors = first is not None
@@ -76,13 +88,22 @@ class Inventory:
         self.modules = list(self._names)
         self._submodules = [module._modules for module in self.modules]
         self._children = self._list_children()
+        self._trained = None
         self._parameters = [module._parameters for module in self.modules]
+        self.buffers = [module._buffers for module in self.modules]
         self._batch_norms = [module for module in self.modules if isinstance(module, _BatchNorm)]
+        self._flat_batch_norms = [norm for norm in self._batch_norms if isinstance(norm, nn.BatchNorm1d)]
+        embeddings = (m for m in self.modules if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+        self.rescaling_embeddings = [embedding for embedding in embeddings if embedding.max_norm is not None]
         self.lazy = [module for module in self.modules if isinstance(module, LazyModuleMixin)]
         self.metrics = [module for module in self.modules if is_metric(module)]
 
     def _list_children(self) -> list[Any]:
-        return list(chain.from_iterable(map(_values, self._submodules)))
+        return list(chain.from_iterable(map(_values, filter(None, self._submodules))))
+
+
+def _uses_the_batch(norm: nn.Module) -> bool:
+    return norm.training or norm._buffers["running_mean"] is None
 
 
 def is_metric(thing: object) -> bool:

@@ -6,8 +6,6 @@ import gc
 import threading
 import time
 
-from torch import nn
-
 from oomguard.errors import CannotRecover, Restart
 from oomguard.memory.device import release, still_works
 from oomguard.memory.nvml import wait_for_neighbours
@@ -93,11 +91,10 @@ class Struggle:
         if self.load is None:
             self.load = self._setting.ranks.agree_on(Load(work.batch.rows, work.batch.elements))
         coupling = work.coupling()
-        norms = self._setting.inventory.training_batch_norms() if coupling else ()
         with self._lock:
             remedies.device = work.device
             remedies.split_is_exact = coupling is None
-            remedies.smallest_part = 2 if any(isinstance(norm, nn.BatchNorm1d) for norm in norms) else 1
+            remedies.smallest_part = 2 if coupling and self._setting.inventory.needs_two_samples() else 1
             self.plan = remedies.plan(self.load)
         options = self._setting.options
         if options.micro_batch_size is not None and work.batch.refusal is not None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oomguard.batches import detached, tensors
+from oomguard.batches import detached
 from oomguard.errors import CannotRecover
 from oomguard.remedies import Plan
 from oomguard.step.loss.graph import NO_LOSS, LossGraph, uncompiled
@@ -64,14 +64,14 @@ class Training(Work):
         self._hooks_have_run = False
         # The batch's tensors, by whether they needed a gradient before the step saw them.
         self._inputs: dict[bool, list[Tensor]] = {True: [], False: []}
-        for tensor in tensors(data):
-            self._inputs[tensor.requires_grad].append(tensor)
 
     @cached_property
     def _gradients(self) -> Gradients:
         # Not in `__init__`: FSDP2 swaps the parameters as the batch begins.
+        for tensor in self.batch.tensors():
+            self._inputs[tensor.requires_grad].append(tensor)
         trained_inputs = [tensor for tensor in self._inputs[True] if tensor.is_leaf]
-        return Gradients(self.setting.inventory.parameters() + trained_inputs)
+        return Gradients(self.setting.inventory.trained_parameters() + trained_inputs)
 
     def coupling(self) -> str | None:
         return super().coupling() or self.habits.weigher.coupling
@@ -198,11 +198,15 @@ class Training(Work):
         """On any attempt but a plain first one, watch the step and hold back its gradient hooks."""
         if not self._careful:
             return nullcontext()
-        parameters = self._gradients.parameters
-        if any(hasattr(parameter, "_in_backward_optimizers") for parameter in parameters):
-            raise hooks_took_gradients(torn=False)
-        self._side_effects = SideEffects(self.setting.inventory, parameters, self._thorough)
-        self._hooks = GradientHooks(parameters)
+        if self._hooks is None or self._side_effects is None:
+            parameters = self._gradients.parameters
+            if self._thorough and any(
+                "_in_backward_optimizers" in vars(parameter) for parameter in parameters
+            ):
+                raise hooks_took_gradients(torn=False)
+            self._side_effects = SideEffects(self.setting.inventory, parameters)
+            self._hooks = GradientHooks(parameters)
+        self._side_effects.thorough = self._thorough
         return self._hooks.muted()
 
     def _forward(self, data: Any) -> Any:
@@ -211,18 +215,15 @@ class Training(Work):
 
     def _backpropagate(self, loss: Tensor, run: Callable[[Tensor], object]) -> None:
         self.phase = "backward"
-        if self._careful or self._can_set_aside():
+        if self._careful or not self.setting.ranks.reduces_during_backward:
             self._gradients.set_aside()
+            # On a plain first attempt, a hook that reads `.grad` must find the window's sum there.
+            if not self._careful and self._gradients.has_earlier and self._acts_during_backward():
+                self._gradients.merge()
             if self._parks:
                 self._gradients.park()
         with self._side_effects.backward(loss) if self._side_effects else nullcontext():
             run(loss)
-
-    def _can_set_aside(self) -> bool:
-        """On a plain first attempt, whatever reads `.grad` during backward must find the window's sum."""
-        if self.setting.ranks.reduces_during_backward:
-            return False
-        return not (self._gradients.exist() and self._acts_during_backward())
 
     def _acts_during_backward(self) -> bool:
         parameters: Sequence[Any] = self._gradients.parameters

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
-from oomguard.batches import Batch, cloned, join, tensors, to_device
+from oomguard.batches import Batch, cloned, join, to_device
 from oomguard.errors import CannotRecover
 from oomguard.remedies import Plan
 from oomguard.step.loss.weigher import Weigher
@@ -16,6 +16,7 @@ from oomguard.step.occasionally import Occasionally
 from oomguard.step.setting import Setting
 from oomguard.step.undo.buffers import Buffers
 from oomguard.step.undo.metrics import metrics_used_by
+from oomguard.step.undo.random_state import RandomState
 from oomguard.step.undo.snapshot import Snapshot
 
 
@@ -29,7 +30,8 @@ class Habits:
     rows_are_samples: bool = False
     batches_to_park: int = 0
     uses_outside_metrics: bool = False
-    metric_search: Occasionally = field(default_factory=Occasionally)
+    draws_on_host: bool = False
+    close_look: Occasionally = field(default_factory=Occasionally)
     thorough_check: Occasionally = field(default_factory=Occasionally)
 
 
@@ -90,9 +92,8 @@ class Work(ABC):
     def coupling(self) -> str | None:
         """Why splitting this batch would change the result, if it would."""
         inventory = self.setting.inventory
-        if norms := inventory.training_batch_norms():
-            return inventory.describe_batch_norm(norms[0])
-        return None
+        norm = inventory.training_batch_norm()
+        return None if norm is None else inventory.describe_batch_norm(norm)
 
     def attempt(self, plan: Plan) -> Outcome:
         self._plan = plan
@@ -118,6 +119,8 @@ class Work(ABC):
         return False
 
     def finish(self) -> None:
+        if self._snapshot is not None and not self.habits.draws_on_host:
+            self.habits.draws_on_host = self._snapshot.random.host_has_drawn()
         self.setting.ranks.finish(skipped=False)
 
     def skip(self) -> None:
@@ -144,7 +147,7 @@ class Work(ABC):
 
     def _rewind(self) -> None:
         if self._snapshot is None:
-            self._snapshot = Snapshot(self.setting.inventory, self._buffers, self._metrics(), self.device)
+            self._snapshot = self._take_snapshot()
         elif (changed := self.batch.changed_field()) is not None:
             raise CannotRecover(
                 f"The step changed {changed} of its batch in place, so a retry would see other data. "
@@ -155,13 +158,16 @@ class Work(ABC):
             self.setting.journal.counted_twice(self._snapshot.attributes.left_changed())
         self._dirty = True
 
-    def _metrics(self) -> list[Any]:
-        metrics = {id(metric): metric for metric in self.setting.inventory.metrics}
-        if self.habits.uses_outside_metrics or self.habits.metric_search.due():
-            known = len(metrics)
-            metrics |= {id(m): m for m in metrics_used_by(self.step.origin or self.step.forward)}
-            self.habits.uses_outside_metrics = len(metrics) > known
-        return list(metrics.values())
+    def _take_snapshot(self) -> Snapshot:
+        """What is dear to save and seldom used is saved only now and then, until it is seen to be used."""
+        habits, inventory = self.habits, self.setting.inventory
+        looks_closely, metrics = habits.close_look.due(), inventory.metrics
+        if looks_closely or habits.uses_outside_metrics:
+            found = metrics_used_by(self.step.origin or self.step.forward)
+            metrics = list({id(metric): metric for metric in (*metrics, *found)}.values())
+            habits.uses_outside_metrics = len(metrics) > len(inventory.metrics)
+        on_host = looks_closely or habits.draws_on_host
+        return Snapshot(inventory, self._buffers, metrics, RandomState(self.device, on_host))
 
     def _copies_parts(self) -> bool:
         return self.habits.changes_batch
@@ -208,7 +214,7 @@ class Work(ABC):
         if not self.setting.inventory.has_tensors:
             return data
         # A batch that is partly there has been placed on purpose: sequence lengths belong on the host.
-        if any(tensor.device == self.device for tensor in tensors(data)):
+        if any(tensor.device == self.device for tensor in self.batch.tensors()):
             return data
         return to_device(data, self.device)
 

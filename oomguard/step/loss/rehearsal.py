@@ -63,7 +63,7 @@ class Rehearsal:
             recipe, pieces = player.in_pieces(reading, [(start, middle), (middle, stop)])
             if recipe is not None:
                 weigher.learn(recipe)
-            if not stage.inventory.training_batch_norms():  # Already known to couple the samples.
+            if stage.inventory.training_batch_norm() is None:  # Already known to couple the samples.
                 player.judge(weigher, whole, pieces, lambda: player.whole(start, stop, redraw=True)[1])
         presumed = [] if recipe is None else [rule.presumed for rule in recipe.rules]
         weigher.verified &= not any(presumed)

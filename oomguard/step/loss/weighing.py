@@ -138,7 +138,7 @@ class Weighing:
         if not self._may_rehearse:
             return
         ranks, remedies = self._setting.ranks, self._setting.remedies
-        coupled = bool(self._setting.inventory.training_batch_norms())
+        coupled = self._setting.inventory.training_batch_norm() is not None
         again = not unknown and not coupled and self._weigher.wants_second_look(recipe)
         wanted = ranks.any(unknown or again)
         self._may_rehearse = False  # Only now: ranks in lockstep must have all come this far.

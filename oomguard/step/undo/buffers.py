@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parameter import UninitializedBuffer
 
 from oomguard.errors import CannotRecover
@@ -16,8 +15,6 @@ from oomguard.step.inventory import Inventory
 # Buffers up to this size are copied before every batch. Larger ones mostly never change (masks,
 # position tables, quantised weights), and are copied only once they have been seen to.
 SMALL_BYTES = 64 * 1024
-
-Slot = tuple[Any, str]  # A module's table of buffers, and a name in it.
 
 
 class Buffers:
@@ -34,9 +31,13 @@ class Buffers:
         self._on_trial: list[tuple[Tensor, Tensor]] = []
         self._changes: dict[tuple[int, str], bool] = {}
 
+    def save(self) -> None:
+        self._tables = [(table, dict(table.items())) for table in filter(None, self._inventory.buffers)]
+        if self._tables or self._identities:
+            self._copy()
+
     @torch.no_grad()
-    def save(self, modules: Sequence[nn.Module]) -> None:
-        self._tables = [(m._buffers, dict(m._buffers.items())) for m in modules if m._buffers]
+    def _copy(self) -> None:
         identities = [id(buffer) for _, table in self._tables for buffer in table.values()]
         if identities != self._identities or self._on_trial or self._changed_constant() is not None:
             self._identities = None

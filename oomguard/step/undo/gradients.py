@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -25,17 +26,18 @@ class Gradients:
         self._earlier: dict[int, Tensor] = {}
         self._parked: set[int] = set()
 
-    def exist(self) -> bool:
-        return bool(self._earlier) or any(parameter.grad is not None for parameter in self.parameters)
+    @property
+    def has_earlier(self) -> bool:
+        return bool(self._earlier)
 
     def set_aside(self) -> None:
         if self.are_aside:
             return
         self.are_aside = True
-        for index, parameter in enumerate(self.parameters):
-            if parameter.grad is not None:
-                self._earlier[index] = parameter.grad
-                parameter.grad = None
+        gradients = map(attrgetter("grad"), self.parameters)
+        self._earlier = {index: gradient for index, gradient in enumerate(gradients) if gradient is not None}
+        for index in self._earlier:
+            self.parameters[index].grad = None
 
     def parkable(self) -> list[int]:
         """The earlier gradients whose memory parking would free: not views of a larger buffer."""
@@ -69,9 +71,14 @@ class Gradients:
     def merging_allocates(self) -> bool:
         return bool(self._parked) or any(gradient.is_sparse for gradient in self._earlier.values())
 
-    @torch.no_grad()
     def merge(self) -> None:
         """Put the earlier gradients back, with the new ones added. They stay the same tensors."""
+        if self._earlier:
+            self._add_earlier()
+        self.are_aside, self._earlier, self._parked = False, {}, set()
+
+    @torch.no_grad()
+    def _add_earlier(self) -> None:
         sums, additions = [], []
         for index, earlier in self._earlier.items():
             parameter = self.parameters[index]
@@ -90,7 +97,6 @@ class Gradients:
                 additions.append(new)
         if sums:
             torch._foreach_add_(sums, additions)
-        self.are_aside, self._earlier, self._parked = False, {}, set()
 
 
 class GradientHooks:

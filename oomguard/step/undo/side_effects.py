@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,30 +15,35 @@ from torch.nn.parameter import UninitializedParameter
 from oomguard.errors import CannotRecover
 from oomguard.step.inventory import Inventory
 
-_SAMPLED_VALUES = 32
+_SAMPLED_VALUES = 16
 
 
 class SideEffects:
-    """Watches the passes of an attempt that repeats or splits a batch.
+    """Watches the passes of the attempts that repeat or split one batch.
 
-    With `thorough`, also looks for what leaves no mark on version counters. That walks the graph and
-    reads weights, so it is not for every batch.
+    In a steady run of split batches, one forward pass of each is enough. With `thorough` it watches every
+    pass, and the first also for what leaves no mark on version counters.
     """
 
-    def __init__(self, inventory: Inventory, parameters: Sequence[Tensor], thorough: bool) -> None:
-        self._inventory = inventory
-        self._thorough = thorough
+    def __init__(self, inventory: Inventory, parameters: Sequence[Tensor]) -> None:
+        self.thorough = False
+        self._inventory, self._known = inventory, parameters
+        self._forwards = 0
+        self._values_to_check = {"forward", "backward"}
+
+    @cached_property
+    def _parameters(self) -> list[Tensor]:
         # An embedding with `max_norm` rescales its rows in place, which is the same done twice.
-        embeddings = (m for m in inventory.modules if isinstance(m, nn.Embedding | nn.EmbeddingBag))
-        rescaled = {id(embedding.weight) for embedding in embeddings if embedding.max_norm is not None}
-        self._known = set(map(id, parameters))
-        self._parameters = [
-            p for p in parameters if id(p) not in rescaled and not isinstance(p, UninitializedParameter)
-        ]
+        rescaled = {id(embedding.weight) for embedding in self._inventory.rescaling_embeddings}
+        return [p for p in self._known if id(p) not in rescaled and type(p) is not UninitializedParameter]
 
     @contextmanager
     def forward(self) -> Iterator[None]:
-        gradients, weights = self._mark_gradients(), self._mark_weights()
+        self._forwards += 1
+        if not self.thorough and self._forwards != 2:  # The second finds the first one's gradients.
+            yield
+            return
+        gradients, weights = self._mark_gradients(), self._mark_weights("forward")
         yield
         if (parameter := self._first_change(gradients, self._mark_gradients())) is not None:
             raise CannotRecover(
@@ -44,43 +51,38 @@ class SideEffects:
                 "`zero_grad()`, and would do so again on each retry. Return the loss and leave both to the "
                 "loop; use `torch.autograd.grad` for a gradient that the step needs."
             )
-        if (parameter := self._first_change(weights, self._mark_weights())) is not None:
+        if (parameter := self._first_change(weights, self._mark_weights("forward"))) is not None:
             raise CannotRecover(
                 f"The step changes the weights of {parameter} (a moving average, say), and has now done so "
                 "more than once for this batch. Move that update out of the step, next to the optimizer's.",
                 torn=True,
             )
+        if self.thorough:
+            self._values_to_check.discard("forward")
 
     @contextmanager
     def backward(self, loss: Tensor) -> Iterator[None]:
-        if not self._thorough:
+        if not self.thorough:
             yield
             return
+        known = set(map(id, self._known))
         leaves = list(leaves_of([loss.grad_fn]))
-        self._refuse_strangers(leaves)
-        weights = self._mark_weights()
+        _refuse_strangers([leaf for leaf in leaves if id(leaf) not in known])
+        weights = self._mark_weights("backward")
         yield
-        ours = [leaf for leaf in leaves if id(leaf) in self._known]
-        stepped = self._first_change(weights, self._mark_weights()) is not None
+        ours = [leaf for leaf in leaves if id(leaf) in known]
+        stepped = self._first_change(weights, self._mark_weights("backward")) is not None
+        self._values_to_check.discard("backward")
         if stepped or (ours and all(leaf.grad is None for leaf in ours)):
             raise hooks_took_gradients(torn=stepped)
-
-    def _refuse_strangers(self, leaves: Sequence[Tensor]) -> None:
-        # A leaf that the step has just made has no gradient yet. One that outlives the step collects them.
-        for leaf in leaves:
-            if id(leaf) not in self._known and leaf.grad is not None:
-                raise CannotRecover(
-                    f"The loss depends on a trainable tensor of shape {tuple(leaf.shape)} that is in neither "
-                    "the model nor the optimizer, so the guard cannot take back its gradient. Make it part "
-                    "of the model (`nn.ModuleList([first, second])` joins two), or freeze it."
-                )
 
     def _mark_gradients(self) -> list[object]:
         return [None if (g := p.grad) is None else (id(g), g._version) for p in self._parameters]
 
-    def _mark_weights(self) -> list[object]:
-        if self._thorough:
-            return [(p._version, _sample(p)) for p in self._parameters]
+    def _mark_weights(self, phase: str) -> list[object]:
+        if self.thorough and phase in self._values_to_check:
+            with torch._C._DisableTorchDispatch():  # A rehearsal's modes would make this many times dearer.
+                return [(p._version, _sample(p)) for p in self._parameters]
         return [p._version for p in self._parameters]
 
     def _first_change(self, before: list[object], after: list[object]) -> str | None:
@@ -88,6 +90,17 @@ class SideEffects:
             return None
         changed = next(p for p, a, b in zip(self._parameters, before, after, strict=True) if a != b)
         return self._inventory.name_of(changed)
+
+
+def _refuse_strangers(leaves: Sequence[Tensor]) -> None:
+    # A leaf that the step has just made has no gradient yet. One that outlives the step collects them.
+    for leaf in leaves:
+        if leaf.grad is not None:
+            raise CannotRecover(
+                f"The loss depends on a trainable tensor of shape {tuple(leaf.shape)} that is in neither "
+                "the model nor the optimizer, so the guard cannot take back its gradient. Make it part "
+                "of the model (`nn.ModuleList([first, second])` joins two), or freeze it."
+            )
 
 
 def hooks_took_gradients(torn: bool) -> CannotRecover:
@@ -123,7 +136,7 @@ def sampled(tensor: Tensor, count: int) -> Tensor:
     return tensor.flatten()[:: tensor.numel() // count | 1]
 
 
-def _sample(weights: Tensor) -> str:
-    """As text, in which NaN equals NaN. Writes through `.data` show only in the values."""
+def _sample(weights: Tensor) -> bytes:
+    """As bytes, in which NaN equals NaN. Writes through `.data` show only in the values."""
     plain = type(weights) in (Tensor, nn.Parameter) and weights.layout == torch.strided
-    return str(sampled(weights, _SAMPLED_VALUES).tolist()) if plain else ""
+    return pickle.dumps(sampled(weights, _SAMPLED_VALUES).tolist()) if plain else b""

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
-import torch
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from oomguard.step.inventory import Inventory
@@ -17,11 +17,11 @@ from oomguard.step.undo.random_state import RandomState
 
 class Snapshot:
     def __init__(
-        self, inventory: Inventory, buffers: Buffers | None, metrics: Sequence[Any], device: torch.device
+        self, inventory: Inventory, buffers: Buffers | None, metrics: Sequence[Any], random: RandomState
     ) -> None:
         self._modules = inventory.modules
-        self._modes = [module.training for module in self._modules]
-        self._device, self._random = device, RandomState(device)
+        self._modes = list(map(attrgetter("training"), self._modules))
+        self.random = random
         self._lazy = [module for module in inventory.lazy if _is_waiting(module)]
         self._metrics = [MetricState(metric) for metric in metrics]
         self.attributes = Attributes(inventory.model)
@@ -30,7 +30,7 @@ class Snapshot:
 
     def save_buffers(self) -> None:
         if self.buffers is not None:
-            self.buffers.save(self._modules)
+            self.buffers.save()
 
     def restore(self) -> None:
         self.attributes.restore()
@@ -44,8 +44,8 @@ class Snapshot:
         if not all(map(_is_waiting, self._lazy)):
             # The weights that a lazy layer has drawn stay, so the next layer's draws must follow them.
             self._lazy = list(filter(_is_waiting, self._lazy))
-            self._random = RandomState(self._device)
-        self._random.restore()
+            self.random = RandomState(self.random.device)
+        self.random.restore()
 
 
 def _is_waiting(module: Any) -> bool:
