@@ -24,10 +24,10 @@ def targets_in(batch):
 class Rows:
     field: int = 0
 
-    def size(self, batch) -> int:
+    def size(self, batch):
         return len(batch[self.field])
 
-    def cut(self, batch, start: int, stop: int):
+    def cut(self, batch, start, stop):
         return [field[start:stop] for field in batch]
 
 
