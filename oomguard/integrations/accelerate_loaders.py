@@ -45,6 +45,10 @@ def from_bookmark(loader: Any, cursor: Cursor, done: bool, random: States | None
     yield from batches
 
 
+def is_prepared(accelerator: Any, loader: Any) -> bool:
+    return any(loader is prepared for prepared in accelerator._dataloaders)
+
+
 def follow_all(accelerator: Any) -> None:
     """The loaders that are prepared already, and those to come."""
     for loader in accelerator._dataloaders:

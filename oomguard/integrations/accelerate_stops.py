@@ -15,7 +15,7 @@ from torch import nn
 
 from oomguard.core import Core
 from oomguard.integrations import accelerate_loaders as loaders
-from oomguard.integrations.accelerate_loaders import Rest
+from oomguard.integrations.accelerate_loaders import Rest, is_prepared
 from oomguard.patching import patched
 from oomguard.resuming.files import save
 from oomguard.resuming.gradients import UnmadeStep
@@ -84,7 +84,7 @@ class AccelerateStops(LoopStops):
     def resume(self, path: Path, loader: Any, load_guard: Callable[[Any], None]) -> Rest:
         accelerator, core = self._accelerator, self.core
         record = _read_record(path)
-        if not any(loader is prepared for prepared in accelerator._dataloaders):
+        if not is_prepared(accelerator, loader):
             raise ValueError("This loader is not prepared. Pass what `accelerator.prepare(loader)` returned.")
         resumption = Resumption(record, accelerator.process_index, accelerator.num_processes, core.journal)
         with self._only_this_folder():

@@ -1,10 +1,12 @@
 import pytest
 import torch
+from accelerate import DataLoaderConfiguration
 from accelerate.tracking import GeneralTracker
 
 from oomguard import AccelerateGuard
 from tests import runs
 from tests.integrations.loops import accelerated, fresh_accelerator
+from tests.integrations.modules import loader
 from tests.runs import network, padded_batches, room_for
 
 
@@ -77,3 +79,12 @@ def test_an_unprepared_optimizer_is_refused():
 
     with pytest.raises(ValueError, match="not prepared"):
         AccelerateGuard(fresh_accelerator(), model, runs.adamw(model.parameters()))
+
+
+def test_accelerate_still_has_the_private_names_that_resuming_uses():
+    accelerator = fresh_accelerator(dataloader_config=DataLoaderConfiguration(dispatch_batches=True))
+    prepared = accelerator.prepare(loader([0]))
+
+    changed = "Accelerate has changed. Adapt oomguard/integrations/accelerate_loaders.py."
+    assert getattr(accelerator, "_dataloaders", None) == [prepared], changed
+    assert all(hasattr(prepared, name) for name in ("_drop_last", "base_dataloader", "slice_fn")), changed

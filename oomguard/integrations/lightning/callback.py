@@ -9,13 +9,11 @@ from typing import Any, Literal
 from torch import Tensor
 from torch.optim import Optimizer
 
-from oomguard.errors import OutOfRemedies
-from oomguard.guard import BaseGuard
 from oomguard.integrations.lightning.host import StoppingCallback
 from oomguard.integrations.lightning.run import Run
+from oomguard.integrations.runs import GuardOfRuns
 from oomguard.log import logger
 from oomguard.options import Options, Splitter
-from oomguard.reporting.journal import Journal
 from oomguard.step.work import Step
 
 _UNGUARDED_TRAINING = (
@@ -25,7 +23,7 @@ _UNGUARDED_TRAINING = (
 )
 
 
-class OOMGuard(BaseGuard, StoppingCallback):
+class OOMGuard(GuardOfRuns[Run], StoppingCallback):
     """Lets `fit`, `validate`, `test` and `predict` survive running out of memory.
 
     Args:
@@ -65,12 +63,7 @@ class OOMGuard(BaseGuard, StoppingCallback):
     ) -> None:
         # Spelled out above because LightningCLI reads the options off this signature.
         given = {name: value for name, value in locals().items() if name != "self"}
-        self._options = Options.parse(given)
-        self._journal = Journal()
-        self._learned: Mapping[str, Any] = {}
-        self._summaries: Mapping[int, str] = {}
-        self._run: Run | None = None
-        self._ooms_at_start = 0
+        self._prepare(Options.parse(given))
         self._logged: dict[str, int] = {}
         self._manual_use_is_settled = False
 
@@ -117,12 +110,11 @@ class OOMGuard(BaseGuard, StoppingCallback):
     # Lightning's hooks.
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._close()  # A run that Lightning left without `teardown` or `on_exception`.
+        self._end_run(reports=False)  # One that Lightning left without `teardown` or `on_exception`.
         self._run = Run(trainer, self._options, self._journal, self._learned)
         super().setup(trainer, pl_module, stage)
         stops = self._shared_stops(trainer)
         stops.core, stops.journal, self._run.on_stop = self._run.core, self._journal, stops.on_stop
-        self._ooms_at_start = self._journal.ooms_by_phase.total()
         self._manual_use_is_settled = pl_module.automatic_optimization or stage != "fit"
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
@@ -141,17 +133,15 @@ class OOMGuard(BaseGuard, StoppingCallback):
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().teardown(trainer, pl_module, stage)
-        self._close()
+        self._end_run(reports=trainer.is_global_zero)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         # Lightning calls this instead of `teardown`.
-        run, stop = self._run, None
-        if run is not None and trainer.training:
+        if self._run is not None and trainer.training:
             self._tell_if_training_is_unguarded()
-        if run is not None and run.started and not isinstance(exception, OutOfRemedies):
-            stop = run.core().stopper.from_other_rank(exception)
+        stop = None if self._run is None else self._run.stop_behind(exception)
         super().on_exception(trainer, pl_module, exception)
-        self._close()
+        self._end_run(reports=trainer.is_global_zero)
         if stop is not None:
             raise stop from exception
 
@@ -159,16 +149,6 @@ class OOMGuard(BaseGuard, StoppingCallback):
         if self._run is None:
             raise RuntimeError("The guard is not in a run. Use it from within the Trainer's steps.")
         return self._run
-
-    def _close(self) -> None:
-        if self._run is None:
-            return
-        self._learned, self._summaries = self._run.learned, self._other_ranks()
-        run, self._run = self._run, None
-        run.close()
-        had_ooms = self._journal.ooms_by_phase.total() > self._ooms_at_start or bool(self._summaries)
-        if had_ooms and run.trainer.is_global_zero:
-            logger.info(self.report())
 
     def _one_optimizer(self, optimizer: Optimizer | None) -> Optimizer:
         chosen = optimizer or self._running().trainer.lightning_module.optimizers()
@@ -187,15 +167,3 @@ class OOMGuard(BaseGuard, StoppingCallback):
             self._logged = figures
             for destination in trainer.loggers:
                 destination.log_metrics(dict(figures), step=self._running().internals.logger_step)
-
-    def _other_ranks(self) -> Mapping[int, str]:
-        running = self._run is not None and self._run.started
-        return self._running().core().ranks.summaries() if running else self._summaries
-
-    def _remedies_state(self) -> Mapping[str, Any]:
-        return self._learned if self._run is None else self._run.learned
-
-    def _load_remedies_state(self, remedies: Mapping[str, Any]) -> None:
-        self._learned = remedies
-        if self._run is not None:
-            self._run.learned = remedies

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -19,6 +18,7 @@ from oomguard.errors import Diagnosis, OutOfRemedies
 from oomguard.integrations.lightning.internals import Internals, StepFunction, is_overridden
 from oomguard.integrations.lightning.logs import HeldLogs
 from oomguard.integrations.lightning.transfer import Transfer
+from oomguard.integrations.runs import BaseRun
 from oomguard.options import Options
 from oomguard.patching import patched
 from oomguard.reporting.journal import Journal
@@ -34,50 +34,22 @@ _UNSUPPORTED_STRATEGIES = {
 }
 
 
-class Run:
+class Run(BaseRun):
     """Patches the Trainer's own objects, and never the module, so that it can be pickled and copied."""
 
     def __init__(self, trainer: Any, options: Options, journal: Journal, learned: Mapping[str, Any]) -> None:
         _refuse_unsupported(trainer)
         self.trainer, self.internals = trainer, Internals(trainer)
-        self._options, self._journal, self._learned = options, journal, learned
-        self._core: Core | None = None
+        super().__init__(options, journal, learned)
         self.on_stop: Callable[[OutOfRemedies, str | None], None] = lambda error, obstacle: None
         self._logs = {name: HeldLogs(journal.doubt) for name in ("training_step", *_EVALUATION_STEPS)}
         self._transfer = Transfer(trainer, self.core)
-        self._patches = ExitStack()
         self._patch()
 
     def core(self) -> Core:
-        """Built on first use: at `setup` there is no DDP wrapper yet, no optimizer and no restored state."""
-        trainer = self.trainer
-        if self._core is None:
-            mixed = "mixed" in str(trainer.precision)
-            self._core = Core(trainer.strategy.model, [], self._options, self._journal, mixed)
-            self._core.step_number = lambda: int(trainer.global_step)
-            self._core.stopper.on_stop = self.on_stop
-            self._core.load_remedies_state(self._learned)
-        self._core.inventory.optimizers = list(trainer.optimizers)  # Callbacks may replace them.
-        return self._core
-
-    @property
-    def started(self) -> bool:
-        return self._core is not None
-
-    @property
-    def learned(self) -> Mapping[str, Any]:
-        return self._learned if self._core is None else self._core.remedies_state()
-
-    @learned.setter
-    def learned(self, remedies: Mapping[str, Any]) -> None:
-        self._learned = remedies
-        if self._core is not None:
-            self._core.load_remedies_state(remedies)
-
-    def close(self) -> None:
-        self._patches.close()
-        if self._core is not None:
-            self._core.ranks.close()
+        core = super().core()
+        core.inventory.optimizers = list(self.trainer.optimizers)  # Callbacks may replace them.
+        return core
 
     def train(
         self,
@@ -113,6 +85,15 @@ class Run:
     def infer(self, fn: Callable[[Any], Any], batch: Any) -> Any:
         outcome = self.core().evaluate(Step(fn), batch)
         return None if outcome is None else outcome.output
+
+    def _build_core(self) -> Core:
+        trainer = self.trainer
+        core = Core(
+            trainer.strategy.model, [], self._options, self._journal, "mixed" in str(trainer.precision)
+        )
+        core.step_number = lambda: int(trainer.global_step)
+        core.stopper.on_stop = self.on_stop
+        return core
 
     def _patch(self) -> None:
         strategy, plugin, enter = (

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -15,6 +14,7 @@ from oomguard.core import Core
 from oomguard.distributed.unsupported import refuse
 from oomguard.guard import BaseGuard
 from oomguard.integrations.accelerate import inner_optimizer, refuse_unsupported_accelerator
+from oomguard.integrations.runs import BaseRun
 from oomguard.integrations.transformers.evaluation import PredictionStep
 from oomguard.integrations.transformers.stops import Stops
 from oomguard.integrations.transformers.training import TrainingStep, refuse_step
@@ -23,7 +23,7 @@ from oomguard.patching import patched
 from oomguard.reporting.journal import Journal
 
 
-class Run:
+class Run(BaseRun):
     """Patches the Trainer's own objects, and never the model, so that it can be saved and copied."""
 
     def __init__(
@@ -36,46 +36,22 @@ class Run:
         training: bool,
     ) -> None:
         refuse_unsupported(trainer)
-        self._trainer, self._options, self._journal, self._learned = trainer, options, journal, learned
+        super().__init__(options, journal, learned)
+        self._trainer = trainer
         self._training, self._stops = training, Stops(trainer, guard, options, training)
         self._prediction = PredictionStep(trainer, self.core)
-        self._core: Core | None = None
         self._optimizer: Any = None
-        self._patches = ExitStack()
         self._route(trainer, "prediction_step", self._prediction_step)
         if training:
             self._patch_training()
 
-    def core(self) -> Core:
-        """Built on first use: `train` may make a new model, and wraps it."""
+    def _build_core(self) -> Core:
         trainer = self._trainer
-        if self._core is None:
-            model = trainer.model_wrapped if self._training else trainer.model
-            mixed = trainer.accelerator.mixed_precision != "no"
-            self._core = Core(model, [], self._options, self._journal, mixed)
-            self._core.step_number = lambda: int(trainer.state.global_step)
-            self._core.load_remedies_state(self._learned)
-            self._core.stopper.on_stop = self._stops.on_stop
-        return self._core
-
-    @property
-    def started(self) -> bool:
-        return self._core is not None
-
-    @property
-    def learned(self) -> Mapping[str, Any]:
-        return self._learned if self._core is None else self._core.remedies_state()
-
-    @learned.setter
-    def learned(self, remedies: Mapping[str, Any]) -> None:
-        self._learned = remedies
-        if self._core is not None:
-            self._core.load_remedies_state(remedies)
-
-    def close(self) -> None:
-        self._patches.close()
-        if self._core is not None:
-            self._core.ranks.close()
+        model = trainer.model_wrapped if self._training else trainer.model
+        core = Core(model, [], self._options, self._journal, trainer.accelerator.mixed_precision != "no")
+        core.step_number = lambda: int(trainer.state.global_step)
+        core.stopper.on_stop = self._stops.on_stop
+        return core
 
     def _patch_training(self) -> None:
         self._patches.enter_context(self._stops.following_checkpoints())
