@@ -147,7 +147,7 @@ class Core:
             try:
                 outcome = struggle.run()
             except CannotRecover as stop:
-                reason, torn = str(stop), stop.torn
+                reason, torn = str(stop), stop.torn or self._updates.weights_in_transit
             except Exception:
                 work.leave()
                 raise

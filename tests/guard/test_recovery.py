@@ -271,3 +271,18 @@ def test_bf16_is_a_last_resort_that_is_announced(device, caplog):
     assert guarded.guard.stats.remedies == ("bf16",) and not guarded.guard.stats.exact
     assert "changes the numbers" in warnings_in(caplog)[-1]
     assert all(parameter.dtype == torch.float32 for parameter in guarded.model.parameters())
+
+
+def test_no_checkpoint_is_written_halfway_through_a_line_search(device, tmp_path):
+    model, (batch,), calls = network(), padded_batches(1, 1, positions=2000), []
+    guard = Guard(model, torch.optim.LBFGS(model.parameters(), max_iter=3), checkpoint_dir=tmp_path)
+
+    def closure():
+        calls.append(model.zero_grad())
+        with device.free(10**9 if len(calls) == 1 else 50_000):
+            return guard.backward(lambda part: token_loss(model, part), batch)
+
+    with pytest.raises(OutOfRemedies, match="partly updated") as stop:
+        guard.step(closure=closure)
+
+    assert stop.value.checkpoint is None and not list(tmp_path.iterdir())

@@ -22,6 +22,7 @@ class Runner:
 
     def __init__(self, on_oom: Callable[[BaseException], None], wait: Callable[[], bool]) -> None:
         self.ooms = 0
+        self.weights_in_transit = False
         self._on_oom, self._wait = on_oom, wait
         self._rescue: Rescue | None = None
         self._handovers = 0

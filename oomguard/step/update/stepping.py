@@ -8,9 +8,11 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from oomguard.step.update import stock
+from oomguard.step.update.replay import versions_of
 from oomguard.step.update.runner import Runner
 from oomguard.step.update.undo import FirstStepUndo, NoUndo, Undo
 
@@ -31,13 +33,22 @@ class Stepping:
         self._steps += 1
         if stock.is_stock(optimizer, step):
             return self._step_stock(optimizer, step, *args, **kwargs)
+        weights = stock.weights_of(optimizer)
+        hand_over = partial(self._call_closure, weights, versions_of(weights))
         if args and callable(args[0]):
-            args = (partial(self._runner.hand_over, args[0]), *args[1:])
+            args = (partial(hand_over, args[0]), *args[1:])
         if kwargs.get("closure") is not None:
-            kwargs["closure"] = partial(self._runner.hand_over, kwargs["closure"])
+            kwargs["closure"] = partial(hand_over, kwargs["closure"])
         is_first = self._steps == 1 and not any(optimizer.state.values())
         undo = FirstStepUndo(optimizer) if is_first else NoUndo()
         return self._runner.rescued(partial(step, *args, **kwargs), [optimizer], undo)
+
+    def _call_closure(self, weights: list[Tensor], versions: list[int], closure: Callable[[], Any]) -> Any:
+        self._runner.weights_in_transit = versions_of(weights) != versions
+        try:
+            return self._runner.hand_over(closure)
+        finally:
+            self._runner.weights_in_transit = False
 
     def _step_stock(
         self, optimizer: Optimizer, step: Callable[[], None], closure: Callable[[], Any] | None = None

@@ -40,6 +40,11 @@ class Updates:
         self._steppings: WeakKeyDictionary[Optimizer, Stepping] = WeakKeyDictionary()
         self.unstepped: Optimizer | None = None
 
+    @property
+    def weights_in_transit(self) -> bool:
+        """Whether a closure is running on weights that its optimizer has moved to try them, as LBFGS does."""
+        return self._runner.weights_in_transit
+
     def run(self, action: Callable[[], T], optimizers: Sequence[Optimizer] = ()) -> T:
         """Run any action. Each torch call in it costs some tens of microseconds more."""
         return self._runner.rescued(action, optimizers, Undo())
