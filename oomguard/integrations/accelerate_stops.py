@@ -17,6 +17,7 @@ from oomguard.core import Core
 from oomguard.integrations import accelerate_loaders as loaders
 from oomguard.integrations.accelerate_loaders import Rest, is_prepared
 from oomguard.patching import patched
+from oomguard.resuming.cursor import Cursor
 from oomguard.resuming.files import save
 from oomguard.resuming.gradients import UnmadeStep
 from oomguard.resuming.loop import LoopStops
@@ -40,6 +41,14 @@ class _Progress:
     steps: int = 0
 
 
+@dataclasses.dataclass
+class _Epoch:
+    """The loop's own epoch. A loader's `iteration` misses those cut short, and counts scoring passes."""
+
+    number: int
+    opening: int  # Which of the loader's openings it is.
+
+
 class AccelerateStops(LoopStops):
     ending = ""
 
@@ -51,6 +60,7 @@ class AccelerateStops(LoopStops):
         self._epoch: int | None = None
         self._window: int | None = None
         self._progress = _Progress()
+        self._loop_epochs: dict[Cursor, _Epoch] = {}
         self._unmade_step: UnmadeStep | None = None
         if self.directory is not None:
             loaders.follow_all(accelerator)
@@ -59,6 +69,7 @@ class AccelerateStops(LoopStops):
     def training(self, batch: Any, at_boundary: bool = True) -> Iterator[None]:
         loader = self._loader = self._accelerator.gradient_state.active_dataloader
         self._epoch = None if loader is None else loader.iteration
+        self._count_epoch(loader)
         progress = self._catch_up()
         # A rank that fetches nothing cannot tell one batch from the next, and all must check alike.
         at_boundary = not progress.backwards or progress.place is None or loaders.dispatches(loader)
@@ -93,10 +104,11 @@ class AccelerateStops(LoopStops):
         core.batches_trained, accelerator.step = record["batches_trained"], record["window"]
         self._loader, self._progress, self._window = loader, _Progress(), record["window"]
         self._unmade_step = resumption.restore(core.inventory.model, core.inventory.optimizers)
-        return self._rest(record["place"], record["done"], resumption)
+        return self._rest(record["place"], record["epoch"], record["done"], resumption)
 
     def _record(self, progress: _Progress) -> dict[str, Any]:
-        inventory, followed = self.core.inventory, loaders.cursor_of(self._loader) is not None
+        inventory, cursor = self.core.inventory, loaders.cursor_of(self._loader)
+        followed = cursor is not None
         done = not self.is_busy and (progress.place is None or progress.steps > 0)
         unstepped = None if done or progress.steps else self.core.unstepped
         if self._unmade_step is not None:
@@ -117,11 +129,12 @@ class AccelerateStops(LoopStops):
             "batches_trained": self.core.batches_trained,
             # An index of None is past the epoch's last batch.
             "place": (progress.place or (self._loader.iteration - 1, None)) if followed else None,
+            "epoch": self._loop_epochs[cursor].number if cursor in self._loop_epochs else 0,
             "done": done,
             "window": self._accelerator.step if done else progress.window,
         }
 
-    def _rest(self, place: Any, done: bool, resumption: Resumption) -> Rest:
+    def _rest(self, place: Any, number: int, done: bool, resumption: Resumption) -> Rest:
         loader, own = self._loader, resumption.own
         cursor = loaders.follow(loader, self._accelerator.device)
         if place is None:
@@ -129,12 +142,26 @@ class AccelerateStops(LoopStops):
         epoch, index = place
         self._epoch = None if index is None else epoch
         loader.set_epoch(epoch + (index is None))
+        self._loop_epochs[cursor] = _Epoch(number, cursor.openings + (index is not None))
         if index is None:
             cursor.go_past_epoch(own["random"])
-            return Rest((), epoch, 0, ().__iter__)
+            return Rest((), number, 0, ().__iter__)
         cursor.go_to(own["bookmark"], resumption.doubt)
         random = own["random"] if done else own["on_arrival"]
-        return Rest(loader, epoch, index + done, partial(loaders.from_bookmark, loader, cursor, done, random))
+        return Rest(
+            loader, number, index + done, partial(loaders.from_bookmark, loader, cursor, done, random)
+        )
+
+    def _count_epoch(self, loader: Any) -> None:
+        if (cursor := loaders.cursor_of(loader)) is None:
+            return
+        if cursor not in self._loop_epochs:  # A loop that starts later says so with `set_epoch`.
+            self._loop_epochs[cursor] = _Epoch(
+                max(loader.iteration - cursor.openings + 1, 0), cursor.openings
+            )
+        epoch = self._loop_epochs[cursor]
+        if epoch.opening != cursor.openings:
+            epoch.number, epoch.opening = epoch.number + 1, cursor.openings
 
     def _catch_up(self) -> _Progress:
         loader, cursor, place = self._loader, loaders.cursor_of(self._loader), None

@@ -46,6 +46,7 @@ class Cursor:
 
     Attributes:
         fetched: The number of batches that this epoch has yielded.
+        openings: How often the loader has been opened in this process.
     """
 
     def __init__(
@@ -53,7 +54,7 @@ class Cursor:
     ) -> None:
         self.loaders, self._begin, self._device = loaders, begin, device
         self.generators = Generators(device, loaders)
-        self.fetched = 0
+        self.fetched = self.openings = 0
         self._stateful = list(filter(is_stateful, loaders))
         self._found: list[Any] = []
         self._recent: deque[_Fetch] = deque(maxlen=kept)
@@ -72,6 +73,7 @@ class Cursor:
         """In place of `iter(loader)`."""
         self.generators = Generators(self._device, self.loaders)
         self._recent.clear()
+        self.openings += 1
         if self._target is not None:
             return self._follow(self._seek())
         self._seeker.forget_position()

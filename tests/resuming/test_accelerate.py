@@ -1,4 +1,6 @@
+import copy
 import pickle
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -8,6 +10,7 @@ from torch.utils.data import DataLoader
 from oomguard import AccelerateGuard, OutOfRemedies
 from tests import runs
 from tests.integrations.loops import fresh_accelerator
+from tests.integrations.modules import loader
 from tests.resuming import parts
 from tests.resuming.loops import Loop
 from tests.resuming.parts import BATCHES, ROWS, Samples, Stream, shuffled, squeeze
@@ -105,3 +108,34 @@ def test_a_followed_loader_can_be_pickled(tmp_path):
     list(loader)
 
     assert len(list(pickle.loads(pickle.dumps(loader)))) == BATCHES
+
+
+@pytest.mark.parametrize("habit", ["breaks", "scores"])
+def test_the_epoch_is_the_loops_own(tmp_path, device, habit):
+    network, batches = runs.network(), runs.padded_batches(5, 2)
+
+    def train(stop=None, path=None):
+        accelerator, model = fresh_accelerator(), copy.deepcopy(network)
+        model, optimizer, data = accelerator.prepare(model, runs.adamw(model.parameters()), loader(batches))
+        guard = AccelerateGuard(accelerator, model, optimizer, checkpoint_dir=tmp_path)
+        rest = path and guard.resume(path, data)
+        for epoch in range(rest.epoch if rest else 0, 4):
+            for index, batch in enumerate(rest or data, rest.batches_done if rest else 0):
+                if habit == "breaks" and index == 3:
+                    break
+                with (
+                    accelerator.accumulate(model),
+                    device.free(6000) if (epoch, index) == stop else nullcontext(),
+                ):
+                    guard.backward(lambda part: runs.token_loss(model, part), batch)
+                    guard.step()
+                    optimizer.zero_grad()
+            rest = None
+            for batch in data if habit == "scores" else ():
+                guard.run(model, batch[0])
+        return model
+
+    with pytest.raises(OutOfRemedies) as stop:
+        train(stop=(2, 1))
+
+    runs.assert_same_weights(train(path=stop.value.checkpoint), train())
