@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from oomguard.distributed import internals
 from oomguard.distributed.collectives import BeforeCollectives, Collectives
@@ -36,6 +38,8 @@ class Sharded(Job):
             refuse("FSDP2 on only some of the ranks, as in pipeline or expert parallelism")
         super().__init__()
         self._votes = Votes(self._collectives)
+        # Then nothing is scattered, and the all-reduce that follows would get no vote.
+        self._only_replicates = any(getattr(g.mesh_info, "shard_mesh_size", 1) == 1 for g in self._groups)
         self._training = True
         self._failed_here = True
         # For training and evaluation: whether the step has collectives of its own, once a pass has shown.
@@ -53,7 +57,11 @@ class Sharded(Job):
             module.reshard()  # After evaluation the root shows unsharded parameters, which keep no `.grad`.
         gather = partial(_Voted, self._votes, self._collectives, Occasion.GATHER, _gather_in_place)
         scatter = partial(_Voted, self._votes, self._collectives, Occasion.SCATTER, _scatter_in_place)
-        with internals.intercepting(self._groups, gather, scatter):
+        is_first = training not in self._has_collectives
+        with (
+            internals.intercepting(self._groups, gather, scatter),
+            register_module_forward_pre_hook(self._refuse_stranger) if is_first else nullcontext(),
+        ):
             yield
 
     @contextmanager
@@ -61,7 +69,7 @@ class Sharded(Job):
         votes = self._votes
         votes.verdict = Status.FINE
         vote = partial(votes.go_on, Occasion.OTHER_COLLECTIVE)
-        watched = self._has_collectives.get(self._training, True)
+        watched = self._only_replicates or self._has_collectives.get(self._training, True)
         try:
             with BeforeCollectives(self._collectives, vote) if watched else nullcontext():
                 yield
@@ -103,6 +111,13 @@ class Sharded(Job):
         # All ranks give up together, and the one that ran out of memory knows why.
         from_culprit = None if self._failed_here else self._board.read_stop(expected=True)
         return from_culprit or super().stop(error)
+
+    def _refuse_stranger(self, module: nn.Module, _: object) -> None:
+        if isinstance(module, FSDPModule) and module not in self._modules:
+            raise ValueError(
+                f"The step runs a sharded {type(module).__name__} that the guard was not given, and could "
+                "not reset after an OOM. Give it every sharded model, frozen or not, in one `nn.ModuleList`."
+            )
 
     def _report(self, error: Exception) -> None:
         is_restart = isinstance(error, Restart)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import os
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch.distributed as dist
 
@@ -23,7 +25,9 @@ class Noticeboard:
 
     def __init__(self) -> None:
         self._rank, self._count = dist.get_rank(), dist.get_world_size()
-        self._store = internals.store_section("oomguard")
+        # torchrun's store outlives its workers, and a restart must not find the last attempt's stop.
+        self._store = internals.store_section(f"oomguard/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}")
+        self._store_is_gone = False
         self._store.set(f"summary/{self._rank}", "")
         self._notice: dict[str, str] | None = None
         self._reading = threading.Lock()
@@ -36,7 +40,7 @@ class Noticeboard:
         """Give the reason, then wake the ranks that are waiting for this one in a collective."""
         text = str(error).removeprefix("oomguard: ")
         notice = {"text": f"rank {self._rank} cannot go on, so every rank stops: {text}"}
-        with self._reading, suppress(RuntimeError):  # The store has gone if its rank has.
+        with self._reading, self._while_the_store_lasts():
             self._notice = notice | {"cause": error.diagnosis.cause, "diagnosis": error.diagnosis.text}
             self._store.compare_set("stop", "", json.dumps(self._notice))
             self._store.add("readers", 1)
@@ -58,11 +62,13 @@ class Noticeboard:
         return self.known_stop()
 
     def publish(self, summary: str) -> None:
-        self._store.set(f"summary/{self._rank}", summary)
+        if not self._store_is_gone:
+            with self._while_the_store_lasts():
+                self._store.set(f"summary/{self._rank}", summary)
 
     def summaries(self) -> dict[int, str]:
         found = {}
-        with suppress(RuntimeError):
+        with self._while_the_store_lasts():
             for rank in range(self._count):
                 if rank != self._rank and self._store.check([f"summary/{rank}"]):
                     found[rank] = self._store.get(f"summary/{rank}").decode()
@@ -73,8 +79,16 @@ class Noticeboard:
         if self._watcher is not threading.current_thread():
             self._watcher.join(_PATIENCE_SECONDS)
 
+    @contextmanager
+    def _while_the_store_lasts(self) -> Iterator[None]:
+        """It goes with rank 0, which may well finish first."""
+        try:
+            yield
+        except RuntimeError:
+            self._store_is_gone = True
+
     def _read(self) -> bool:
-        with self._reading, suppress(RuntimeError):
+        with self._reading, self._while_the_store_lasts():
             if self._notice is None and self._store.check(["stop"]):
                 self._notice = notice = json.loads(self._store.get("stop"))
                 logger.error(f"oomguard (rank {self._rank}): {notice['text']}")
@@ -85,7 +99,7 @@ class Noticeboard:
         self._break_connections()
         # Rank 0 hosts the store, and may exit as soon as it has raised.
         deadline = time.monotonic() + _PATIENCE_SECONDS * (self._rank == 0)
-        with suppress(RuntimeError):
+        with self._while_the_store_lasts():
             while time.monotonic() < deadline and self._store.add("readers", 0) < self._count:
                 time.sleep(0.02)
 
@@ -95,7 +109,7 @@ class Noticeboard:
             internals.break_connections()
 
     def _watch(self) -> None:
-        while not self._closed.wait(_POLL_SECONDS):
+        while not self._closed.wait(_POLL_SECONDS) and not self._store_is_gone:
             if self._read():
                 self._break_connections()
                 return

@@ -123,14 +123,23 @@ def test_a_skipping_rank_still_joins_the_synced_logs(on_ranks):
     assert first == second and skipped == 6
 
 
-def stop_in_lightning():
+class SyncedNowAndThen(Tagger):
+    def training_step(self, batch, batch_idx):
+        loss = runs.token_loss(self.network, batch)
+        if batch_idx % 2 == 0:
+            self.log("loss", loss, sync_dist=True)
+        return loss
+
+
+def stop_in_lightning(kind, on_failure):
     with pytest.raises(OutOfRemedies) as stop, launched():
-        fit_on_rank(Synced, OOMGuard(), 12_000)
+        fit_on_rank(kind, OOMGuard(on_failure=on_failure), 12_000)
     return str(stop.value)
 
 
-def test_every_lightning_rank_stops(on_ranks):
-    assert all("rank 1" in message for message in on_ranks(stop_in_lightning))
+@pytest.mark.parametrize(("kind", "on_failure"), [(Synced, "raise"), (SyncedNowAndThen, "skip")])
+def test_every_lightning_rank_stops(on_ranks, kind, on_failure):
+    assert all("rank 1" in message for message in on_ranks(stop_in_lightning, kind, on_failure))
 
 
 class SpawnedSqueeze(Squeeze):

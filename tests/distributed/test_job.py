@@ -1,10 +1,12 @@
 """Real shortages, stops and collectives, in a plain loop on two ranks."""
 
 import logging
+import os
 import time
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from itertools import pairwise
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import oomguard
 from oomguard.distributed.internals import collectives_launched
+from oomguard.distributed.noticeboard import Noticeboard
 from tests import runs, tinydevice
 from tests.distributed.jobs import Job, Network, assert_same
 from tests.distributed.workers import process_group
@@ -126,6 +129,42 @@ def test_a_collective_in_the_step_is_voted_on_under_fsdp(on_ranks):
     assert all(stats.ooms for stats in on_ranks(recover, Job("fsdp", loss=summed_count, rows=16), 80_000))
 
 
+def recover_as_replicas():
+    with process_group():
+        mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
+        return recover(Job("fsdp", wrapping={"mesh": mesh}, rows=16), 80_000)
+
+
+def test_fsdp_that_only_replicates(on_ranks):
+    assert all(stats.ooms for stats in on_ranks(recover_as_replicas))
+
+
+def outlive_the_store(restart):
+    """As when rank 0 has exited, or `torchrun` has started the workers again on the same store."""
+    with pytest.raises(ZeroDivisionError), process_group():
+        board = Noticeboard()
+        if restart:
+            board._store.set("stop", '{"text": "old", "cause": "unknown", "diagnosis": ""}')
+            board.close()
+            with mock.patch.dict(os.environ, TORCHELASTIC_RESTART_COUNT="1"):
+                board = Noticeboard()
+        else:
+            board._store = mock.Mock(
+                **{f"{name}.side_effect": dist.DistNetworkError for name in ("set", "check")}
+            )
+        board.publish("1 OOM")
+        found = board.read_stop()
+        board.close()
+        dist.barrier()
+        raise ZeroDivisionError  # Ends the group, with the notice in its store.
+    return found
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_lost_store_or_an_old_notice_stops_nothing(on_ranks, restart):
+    assert on_ranks(outlive_the_store, restart) == [None, None]
+
+
 def weights_after(job, free):
     with process_group():
         (weights, losses), guard = job.run(guarded=True, around=short_of_memory(free, batches=[2]))
@@ -212,6 +251,13 @@ def guard_fsdp_on_an_older_torch():
         FSDPModule.reset_iter_state = reset
 
 
+def guard_a_student_without_its_teacher():
+    student, teacher = Job("fsdp").build(), Job("fsdp").build().requires_grad_(False)
+    oomguard.Guard(student).backward(
+        lambda x: (student(x) - teacher(x)).sum(), runs.padded_batches(1, 2)[0][0]
+    )
+
+
 def refusal(attempt):
     with process_group(), pytest.raises(ValueError) as refused:
         attempt()
@@ -222,6 +268,7 @@ def refusal(attempt):
     ("attempt", "name"),
     [
         (guard_the_inner_module, "Build the guard from the wrapper"),
+        (guard_a_student_without_its_teacher, "every sharded model"),
         (guard_static_graph, "static_graph"),
         (guard_tensor_parallel, "tensor parallelism"),
         (guard_fsdp_on_an_older_torch, "reset_iter_state"),

@@ -38,6 +38,7 @@ class HeldLogs:
         # One list for each call of the step. Those of the attempt that succeeded come last.
         self._passes: list[list[_Call]] = []
         self._last_synced: list[_Call] | None = None
+        self._synced_vary = False
 
     def begin_batch(self) -> None:
         self._passes = []
@@ -51,15 +52,20 @@ class HeldLogs:
     def release(self, results: Any, outcome: Outcome) -> None:
         passes, self._passes = self._passes[-len(outcome.sizes) :], []
         calls = passes[0] if len(passes) == 1 else [self._combine(c, outcome) for c in _matched(passes)]
-        self._last_synced = [call for call in calls if call.options["sync_dist"]]
+        synced = [call for call in calls if call.options["sync_dist"]]
+        if self._last_synced is not None:
+            self._synced_vary |= [call.name for call in synced] != [call.name for call in self._last_synced]
+        self._last_synced = synced
         for call in calls:
             _log(results, call)
 
     def stand_in(self, results: Any) -> bool:
         """For a skipped batch, repeat the last one's synced logs, for which the other ranks are waiting."""
-        for call in self._last_synced or ():
+        if self._last_synced is None or self._synced_vary:
+            return False
+        for call in self._last_synced:
             _log(results, call._replace(options=call.options | {"batch_size": 0}))
-        return self._last_synced is not None
+        return True
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _hold(self, hook: str, name: str, value: Any, **options: Any) -> None:

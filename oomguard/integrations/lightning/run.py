@@ -142,8 +142,9 @@ class Run(BaseRun):
             logs.release(results, outcome)
         elif results is not None and self.core().ranks.count > 1 and not logs.stand_in(results):
             reason = (
-                f"rank {self.core().ranks.rank} cannot skip its first batch in `{name}`, because it does not "
-                "know yet which `self.log` calls the other ranks are waiting for."
+                f"rank {self.core().ranks.rank} cannot skip this batch in `{name}`, because it cannot tell "
+                "which `self.log(sync_dist=True)` calls the other ranks are waiting for: it is the first "
+                "batch, or those calls differ from batch to batch."
             )
             raise self.core().stopper.stop([reason], Diagnosis(), None)
         return outcome

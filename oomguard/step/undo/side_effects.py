@@ -99,7 +99,8 @@ def _refuse_strangers(leaves: Sequence[Tensor]) -> None:
             raise CannotRecover(
                 f"The loss depends on a trainable tensor of shape {tuple(leaf.shape)} that is in neither "
                 "the model nor the optimizer, so the guard cannot take back its gradient. Make it part "
-                "of the model (`nn.ModuleList([first, second])` joins two), or freeze it."
+                "of the model (`nn.ModuleList([first, second])` joins two; under DDP, wrap them "
+                "together), or freeze it."
             )
 
 
