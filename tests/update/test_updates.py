@@ -217,14 +217,13 @@ def test_reading_past_the_dispatcher_finds_the_data(device):
     assert run.ooms == 1
 
 
-@pytest.mark.parametrize("replayable", [False, True])
-def test_gradients_are_added_once(device, replayable):
+def test_gradients_are_added_once(device):
     for allocation in range(2):
         sums = [torch.ones(8, dtype=torch.bfloat16) for _ in range(3)]
         add, ooms = partial(torch._foreach_add_, sums, [torch.ones(8)] * 3), []
         updates = Updates(lambda error, ooms=ooms: ooms.append(1))
         device.fail_in(2 + allocation)
-        updates.run_replayable(add, sums) if replayable else updates.run(add)
+        updates.run(add)
         assert (ooms, [total.tolist() for total in sums]) == ([1], [[2.0] * 8] * 3)
 
 

@@ -49,14 +49,6 @@ class Updates:
         """Run any action. Each torch call in it costs some tens of microseconds more."""
         return self._runner.rescued(action, optimizers, Undo())
 
-    def run_replayable(
-        self, action: Callable[[], T], writes: Sequence[Tensor], optimizers: Sequence[Optimizer] = ()
-    ) -> T:
-        """Next to free, for an action that only writes to `writes` and meets the terms in `replay.py`."""
-        if not stock.are_plain(writes):
-            return self.run(action, optimizers)
-        return self._runner.bare_first(action, writes, optimizers)
-
     def clip_grad_norm_(
         self,
         parameters: Iterable[Tensor],
