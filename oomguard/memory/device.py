@@ -28,6 +28,13 @@ def release(device: torch.device, collect: bool = False) -> None:
             raise
 
 
+def drop_failed_backward() -> None:
+    """Autograd keeps a failed pass's queued tasks, and the graph behind them, until its next pass."""
+    with torch.enable_grad():
+        nothing = torch.empty(0, device="cpu", requires_grad=True)
+        nothing.clone().backward(nothing.detach())
+
+
 def still_works(device: torch.device) -> bool:
     """Whether the device runs a kernel. After a failed assertion in one, it never does again."""
     if _started_backend(device) is None:

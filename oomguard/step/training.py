@@ -13,6 +13,7 @@ from torch import Tensor
 
 from oomguard.batches import detached
 from oomguard.errors import CannotRecover
+from oomguard.memory.device import drop_failed_backward
 from oomguard.remedies import Plan
 from oomguard.step.loss.graph import NO_LOSS, LossGraph, uncompiled
 from oomguard.step.loss.player import Stage
@@ -83,6 +84,8 @@ class Training(Work):
 
     def abandon(self) -> None:
         self._gradients.drop()
+        if self.phase == "backward":
+            drop_failed_backward()
         if self._hooks_have_run and self._acts_during_backward():
             raise hooks_took_gradients(torn=True)
         self._hooks_have_run = False

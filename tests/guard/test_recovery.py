@@ -286,3 +286,18 @@ def test_no_checkpoint_is_written_halfway_through_a_line_search(device, tmp_path
         guard.step(closure=closure)
 
     assert stop.value.checkpoint is None and not list(tmp_path.iterdir())
+
+
+def test_a_branch_that_was_waiting_in_a_failed_backward_pass_is_let_go(device):
+    model, (batch,), held = network(), padded_batches(1, 1, positions=2000), []
+
+    def two_branches(part):
+        held.append(device.live())
+        first, second = model(part[0]).sum(), model(part[0])
+        if len(held) == 1:
+            second.register_hook(lambda _: device.fail_in(0))
+        return first + second.sum()
+
+    Guard(model, **ONLY_SPLIT).backward(two_branches, batch)
+
+    assert len(held) == 2 and held[1] == held[0]

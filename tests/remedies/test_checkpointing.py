@@ -16,6 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from oomguard.errors import CannotRecover
+from oomguard.memory.device import drop_failed_backward
 from oomguard.options import Options
 from oomguard.remedies import Plan, Remedies
 from oomguard.remedies.blocks import find_blocks
@@ -388,6 +389,7 @@ def test_the_model_is_untouched_after_a_failure_at_any_allocation(device):
         device.fail_in(allocation)
         with pytest.raises(torch.OutOfMemoryError):
             attempt()
+        drop_failed_backward()
         assert device.live() == held
     assert [set(vars(module)) for module in model.modules()] == attributes
     assert [id(buffer) for buffer in model.buffers()] == buffers
