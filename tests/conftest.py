@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests import tinydevice
+from tests.distributed.workers import Workers
 
 torch.set_num_threads(1)  # The models are tiny, and the tests run side by side.
 
@@ -35,6 +36,19 @@ def device():
     tinydevice.install()
     yield tinydevice
     tinydevice.reset()
+
+
+@pytest.fixture(scope="session")
+def _workers():
+    workers = Workers(2)
+    yield workers
+    workers.close()
+
+
+@pytest.fixture
+def on_ranks(_workers, device, tmp_path):
+    """`on_ranks(function, *args)` calls it on two gloo ranks, and returns the result of each."""
+    return lambda function, *args, **kwargs: _workers.call(tmp_path, function, args, kwargs)
 
 
 @pytest.fixture(autouse=True)

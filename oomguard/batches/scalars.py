@@ -32,7 +32,9 @@ def weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
     pairs = [(value, weight / total) for value, weight in zip(values, weights, strict=True) if weight]
     like = next((value for value, _ in pairs if isinstance(value, torch.Tensor)), None)
     if like is None:
-        return sum(value * share for value, share in pairs)
+        mean = sum(value * share for value, share in pairs)
+        dtype = getattr(values[0], "dtype", None)  # NumPy 1 widens its scalars.
+        return dtype.type(mean) if dtype is not None and dtype.kind == "f" else mean
     dtype = like.dtype if like.is_floating_point() or like.is_complex() else torch.get_default_dtype()
     wide = torch.promote_types(dtype, torch.float32)  # Half precision would round at every term.
     terms = [torch.as_tensor(value, dtype=wide, device=like.device) * share for value, share in pairs]

@@ -1,7 +1,6 @@
 """DDP and FSDP2 through Lightning and Accelerate, with rank 1 short of memory."""
 
 import os
-from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -15,25 +14,10 @@ from torch.distributed.fsdp import fully_shard
 from oomguard import OOMGuard, OutOfRemedies
 from tests import runs, tinydevice
 from tests.distributed.jobs import assert_same, local
-from tests.distributed.workers import process_group
+from tests.distributed.workers import launched
 from tests.integrations.loops import accelerated, fresh_accelerator
 from tests.integrations.modules import Tagger, fit, loader, trainer_with
 from tests.integrations.test_lightning_manual import Adversaries
-
-
-@contextmanager
-def launched():
-    """The process group, and the environment that `torchrun` would have set."""
-    with process_group() as rank:
-        place = {
-            "RANK": rank,
-            "LOCAL_RANK": rank,
-            "WORLD_SIZE": 2,
-            "LOCAL_WORLD_SIZE": 2,
-            "OMP_NUM_THREADS": 1,
-        }
-        with mock.patch.dict(os.environ, {name: str(value) for name, value in place.items()}):
-            yield rank
 
 
 class Squeeze(Callback):

@@ -243,12 +243,9 @@ def guard_tensor_parallel():
 
 
 def guard_fsdp_on_an_older_torch():
-    reset = FSDPModule.reset_iter_state
-    del FSDPModule.reset_iter_state
-    try:
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(FSDPModule, "reset_iter_state", raising=False)
         oomguard.Guard(Job("fsdp").build())
-    finally:
-        FSDPModule.reset_iter_state = reset
 
 
 def guard_a_student_without_its_teacher():
@@ -261,6 +258,8 @@ def guard_a_student_without_its_teacher():
 def refusal(attempt):
     with process_group(), pytest.raises(ValueError) as refused:
         attempt()
+    if attempt is guard_a_student_without_its_teacher and "on torch" in str(refused.value):
+        raise refused.value  # For `on_ranks`, which then skips the test.
     return str(refused.value)
 
 

@@ -8,7 +8,9 @@ import sys
 import traceback
 from contextlib import contextmanager
 from datetime import timedelta
+from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -32,6 +34,8 @@ class Workers:
             pipe.send((prefix, function, args, kwargs))
         answers = [pipe.recv() if pipe.poll(TIMEOUT) else (False, "hung") for pipe in self._pipes]
         failures = [f"rank {rank}: {value}" for rank, (passed, value) in enumerate(answers) if not passed]
+        if failures and all("cannot protect FSDP2 on torch" in failure for failure in failures):
+            pytest.skip("FSDP2 needs a later torch")
         if failures:
             self.close()
             raise AssertionError("\n".join(failures))
@@ -85,3 +89,14 @@ def process_group():
     finally:
         tinydevice.reset()
         gc.collect()  # Ends the run's guard, and its thread.
+
+
+@contextmanager
+def launched():
+    """As under `torchrun`, but with the process group there already."""
+    with process_group() as rank:
+        place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "GROUP_RANK": 0}
+        place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0, "TORCHELASTIC_RUN_ID": "test"}
+        with mock.patch.dict(os.environ, {"OMP_NUM_THREADS": "1"} | {k: str(v) for k, v in place.items()}):
+            torch.manual_seed(0)
+            yield rank

@@ -105,7 +105,7 @@ def test_the_state_goes_through_save_and_load(device, tmp_path):
     fabric.save(tmp_path / "run.ckpt", {"model": first.model, "guard": first.guard})
     second = woven(fabric, model, [], guard={})
 
-    fabric.load(tmp_path / "run.ckpt", {"model": second.model, "guard": second.guard}, weights_only=True)
+    fabric.load(tmp_path / "run.ckpt", {"model": second.model, "guard": second.guard})
 
     assert first.guard.stats.ooms and second.guard.state_dict() == first.guard.state_dict()
 

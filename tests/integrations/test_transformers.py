@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from accelerate import DistributedType
 from accelerate.state import AcceleratorState
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from oomguard import OutOfRemedies, guard_trainer
 from tests import runs
@@ -100,7 +100,11 @@ def test_training_ends_with_the_weights_of_a_run_without_a_limit(device, tmp_pat
         {"label_smoothing_factor": 0.1},
         {"max_grad_norm": 0, "optim": "adamw_torch"},
         {"optim": "adafactor"},
-        {"activation_checkpointing": True},
+        {
+            "activation_checkpointing"
+            if hasattr(TrainingArguments, "activation_checkpointing")
+            else "gradient_checkpointing": True
+        },
     ],
     ids=lambda options: getattr(options.get("kind"), "__name__", next(iter(options))),
 )

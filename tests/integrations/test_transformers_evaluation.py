@@ -72,7 +72,8 @@ def test_generated_text_is_the_same_though_the_parts_end_at_other_lengths(device
         """Untrained, the model would never stop."""
         lengths = kwargs["attention_mask"].sum(1)
         if kwargs.get("labels") is None:
-            done = (kwargs.get("cache") or kwargs["past_key_values"]).get_seq_length() > lengths
+            cache = kwargs.get("cache") or kwargs.get("past_key_values")
+            done = (cache.get_seq_length() if cache else kwargs["decoder_input_ids"].shape[1]) > lengths
             output.logits[:, -1, END] = torch.where(done, 100, -100)
 
     def predict(guard, limit):

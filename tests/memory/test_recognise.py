@@ -122,6 +122,7 @@ def test_classes_that_pass_through(error):
 
 
 def test_an_oom_in_another_process_passes_through():
+    pytest.importorskip("ray")
     from ray.exceptions import OutOfMemoryError, RayTaskError
 
     from_worker = raised(lambda: next(iter(DataLoader(Unloadable(), num_workers=1))))

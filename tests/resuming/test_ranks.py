@@ -15,7 +15,6 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 from oomguard import HostMemoryGuard, OOMGuard
-from tests.distributed.conftest import _workers, on_ranks  # noqa: F401
 from tests.distributed.workers import process_group
 from tests.resuming import parts
 from tests.resuming.loops import Loop
@@ -43,7 +42,7 @@ def resume_alone(directory, checkpoint):
     }
 
 
-def test_a_new_process_goes_on(tmp_path, on_ranks):  # noqa: F811
+def test_a_new_process_goes_on(tmp_path, on_ranks):
     fit = Fit(tmp_path, accumulate_grad_batches=WINDOW)
     checkpoint = fit.stop(squeezing(1, 4)).checkpoint
 
@@ -89,7 +88,7 @@ def stop_and_resume_fit(directory, sharded):
 
 
 @pytest.mark.parametrize("sharded", [False, True])
-def test_lightning_ranks_stop_at_the_same_batch_and_resume(tmp_path, on_ranks, sharded):  # noqa: F811
+def test_lightning_ranks_stop_at_the_same_batch_and_resume(tmp_path, on_ranks, sharded):
     first, second = on_ranks(stop_and_resume_fit, tmp_path / "stops", sharded)
 
     message, checkpoint = first
@@ -114,7 +113,7 @@ def stop_and_resume_loop(directory, loader):
 
 
 @pytest.mark.parametrize("loader", [two_at_a_time, partial(DataLoader, Stream(), 2)])
-def test_accelerate_ranks_stop_at_the_same_batch_and_resume(tmp_path, on_ranks, loader):  # noqa: F811
+def test_accelerate_ranks_stop_at_the_same_batch_and_resume(tmp_path, on_ranks, loader):
     first, second = on_ranks(stop_and_resume_loop, tmp_path / "stops", loader)
 
     assert first == second and "on rank 1" in first and "state is saved in" in first
@@ -130,7 +129,7 @@ def stop_without_a_checkpoint(directory, host):
 
 
 @pytest.mark.parametrize(("host", "why"), [(True, "writing it failed on rank 0"), (False, "could not agree")])
-def test_every_rank_learns_why_there_is_no_checkpoint(tmp_path, on_ranks, host, why):  # noqa: F811
+def test_every_rank_learns_why_there_is_no_checkpoint(tmp_path, on_ranks, host, why):
     (tmp_path / "file").touch()
 
     results = on_ranks(stop_without_a_checkpoint, tmp_path / "file" / "stops", host)

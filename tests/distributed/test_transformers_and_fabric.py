@@ -1,8 +1,7 @@
 """The Trainer and Fabric on two gloo ranks, of which only the second is short of memory."""
 
 import os
-from contextlib import contextmanager, nullcontext
-from unittest import mock
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -15,22 +14,10 @@ from transformers import Trainer
 
 from oomguard import OutOfRemedies, guard_trainer
 from tests import runs, tinydevice
-from tests.distributed.conftest import _workers, on_ranks  # noqa: F401
 from tests.distributed.jobs import local
-from tests.distributed.workers import process_group
+from tests.distributed.workers import launched
 from tests.integrations import trainers
 from tests.integrations.fabrics import woven
-
-
-@contextmanager
-def launched():
-    """As under `torchrun`, but with the process group there already."""
-    with process_group() as rank:
-        place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "GROUP_RANK": 0}
-        place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0, "TORCHELASTIC_RUN_ID": "test"}
-        with mock.patch.dict(os.environ, {"OMP_NUM_THREADS": "1"} | {k: str(v) for k, v in place.items()}):
-            torch.manual_seed(0)
-            yield rank
 
 
 def force_fsdp2(trainer):
@@ -61,7 +48,7 @@ def train_and_evaluate(directory, sharded, guarded):
 
 
 @pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp2"])
-def test_the_trainer(on_ranks, tmp_path, sharded):  # noqa: F811
+def test_the_trainer(on_ranks, tmp_path, sharded):
     (first, (ooms, report)), (second, (other_ooms, _)) = on_ranks(train_and_evaluate, tmp_path, sharded, True)
     expected = [result for result, _ in on_ranks(train_and_evaluate, tmp_path, sharded, False)]
 
@@ -87,7 +74,7 @@ def stop(directory, kind, options):
     return str(stopped.value), stopped.value.checkpoint
 
 
-def test_one_rank_s_host_limit_stops_both_with_one_checkpoint(on_ranks, tmp_path):  # noqa: F811
+def test_one_rank_s_host_limit_stops_both_with_one_checkpoint(on_ranks, tmp_path):
     limits = [{"host_limit": "1TiB"}, {"host_limit": "64MiB"}]
 
     for message, checkpoint in on_ranks(stop, tmp_path, Trainer, limits):
@@ -95,7 +82,7 @@ def test_one_rank_s_host_limit_stops_both_with_one_checkpoint(on_ranks, tmp_path
         assert {"optimizer.pt", "oomguard.pt", "rng_state_1.pth"} <= set(os.listdir(checkpoint))
 
 
-def test_a_rank_that_cannot_go_on_stops_the_other(on_ranks, tmp_path):  # noqa: F811
+def test_a_rank_that_cannot_go_on_stops_the_other(on_ranks, tmp_path):
     for message, checkpoint in on_ranks(stop, tmp_path, HopelessOnOneRank, [{}, {}]):
         assert "rank 1" in message and checkpoint is None
 
@@ -122,7 +109,7 @@ def weave(strategy, guarded):
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
-def test_fabric(on_ranks, strategy):  # noqa: F811
+def test_fabric(on_ranks, strategy):
     guarded, plain = on_ranks(weave, strategy, True), on_ranks(weave, strategy, False)
 
     torch.testing.assert_close([run[0] for run in guarded], [run[0] for run in plain], **runs.EXACT)
