@@ -28,6 +28,7 @@ class Call:
         self._overwritten: dict[int, Tensor] = {}
         self._versions: list[tuple[Tensor, int]] = []
         self._sample: list[Tensor] | None = None
+        self._errors: list[Exception] = []
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._snapshot = snapshot = Snapshot((args, tuple(kwargs.items())), self._block)
@@ -37,9 +38,13 @@ class Call:
         # `.data` has its own version counter, so torch leaves in-place changes to this class.
         inputs = [tensor.data if changes.is_plain(tensor) else tensor for tensor in tensors]
         try:
-            return checkpoint(self._either_run, *inputs, use_reentrant=False, early_stop=self._block.verified)
+            stops_early = self._block.verified
+            output = checkpoint(self._either_run, *inputs, use_reentrant=False, early_stop=stops_early)
         finally:
             self._first_run = None
+        if self._errors:
+            raise self._errors.pop()
+        return output
 
     def release(self) -> None:
         """An output stored in an argument makes a cycle through the graph, which no collector can see."""
@@ -47,7 +52,14 @@ class Call:
 
     def _either_run(self, *inputs: Tensor) -> Any:
         first_run, self._first_run = self._first_run, None
-        return first_run() if first_run else self._run_again(inputs)
+        if first_run is None:
+            return self._run_again(inputs)
+        try:
+            return first_run()
+        except Exception as error:
+            # Raised once `checkpoint` has returned. On an error, that of torch 2.11 leaves its hooks on.
+            self._errors.append(error)
+            return None
 
     def _watch(self, tensors: list[Tensor], first_owned: int, args: Any, kwargs: Any) -> Any:
         """Run the block, and keep the earlier value of each tensor that it overwrites."""
