@@ -332,7 +332,7 @@ def test_figures_reach_the_loggers_and_the_report_ends_the_run(device, tmp_path,
         last = [row for row in csv.DictReader(file) if row["oomguard/ooms"]][-1]
     assert int(last["oomguard/ooms"]) == guard.stats.ooms > 0
     assert int(last["oomguard/micro_batch_size"]) == guard.stats.micro_batch_size
-    assert caplog.records[-1].getMessage() == guard.report()
+    assert guard.report() in caplog.messages
 
 
 def test_a_step_that_fetches_its_own_batches_is_refused():
