@@ -9,7 +9,7 @@ from oomguard import testing
 from oomguard.errors import OutOfRemedies
 from oomguard.guard import Guard
 from oomguard.memory.host import watch_host_memory
-from oomguard.memory.nvml import freest_devices
+from oomguard.memory.neighbours import freest_devices
 from oomguard.memory.recognise import is_oom
 
 if TYPE_CHECKING:

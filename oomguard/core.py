@@ -15,7 +15,7 @@ from oomguard.distributed import ranks_for, unwrapped
 from oomguard.errors import CannotRecover
 from oomguard.memory.device import in_use
 from oomguard.memory.leaks import LeakWatch
-from oomguard.memory.nvml import wait_for_neighbours
+from oomguard.memory.neighbours import wait_for_neighbours
 from oomguard.options import Options
 from oomguard.remedies import Remedies
 from oomguard.reporting.failure import Failure

@@ -12,8 +12,8 @@ from torch import nn
 from oomguard.log import logger
 from oomguard.memory.device import in_use, room
 from oomguard.memory.holders import holders, is_metric, trainer_of
+from oomguard.memory.scale import Scale, Weight
 from oomguard.memory.trend import Trend, Trends
-from oomguard.memory.weighing import Scale, Weight
 from oomguard.units import format_bytes
 
 _UNNAMED = "something outside the model and the loop's variables"

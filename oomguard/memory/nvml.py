@@ -1,127 +1,112 @@
-"""Other processes on a GPU: see what they hold, wait for them, and keep out of their way."""
+"""Find a CUDA device's card by UUID, and read it. Every call to NVML is here, and any may be refused."""
 
 from __future__ import annotations
 
 import os
-import time
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+import pynvml
 import torch
 
-from oomguard.log import logger
-from oomguard.memory.cards import Card, read_card, visible_uuids
-from oomguard.memory.figures import Figures
-from oomguard.memory.recognise import figures
-from oomguard.units import format_bytes
-
-_POLL_SECONDS = 0.5
-# Memory in use that is no neighbour's: this process's CUDA context, and the driver's and a desktop's share.
-_CONTEXT_BYTES = 2**30
-_DRIVER_BYTES = 2**30
-_SHARE_THAT_MATTERS = 0.05
-_MAX_NAMED = 5
+_CUDA_START_SECONDS = 120
+_PRINT_UUIDS = (
+    "import torch\n"
+    "for index in range(torch.cuda.device_count()): print(torch.cuda.get_device_properties(index).uuid)"
+)
 
 
 @dataclass(frozen=True)
-class Neighbours:
-    """The other processes on a card. In a container they may hold memory and yet not be listed."""
+class Card:
+    """A GPU or a MIG instance, in bytes. A process's figure is `None` where the driver keeps none."""
 
-    held: int
+    total: int
+    free: int
     processes: dict[int, int | None]
-    card: Card
-
-    @classmethod
-    def on(cls, card: Card, reserved: int) -> Neighbours:
-        """`reserved` is what torch holds on this card, in this process."""
-        others = dict(card.processes)
-        own = others.pop(_own_pid(card, reserved), None) or reserved + _CONTEXT_BYTES
-        listed = sum(size or 0 for size in others.values())
-        return cls(max(listed, card.total - card.free - own - _DRIVER_BYTES), others, card)
-
-    def matter(self, oom: Figures) -> bool:
-        """Whether they hold a real share of the card, and the failed request would fit without them."""
-        asked = oom.asked or 0
-        if oom.allowed is not None and (oom.allocated or 0) + (oom.cached or 0) + asked > oom.allowed:
-            return False  # This process's own memory fraction refused it.
-        return self.held >= _SHARE_THAT_MATTERS * self.card.total and self.held + self.card.free >= asked
-
-    def __str__(self) -> str:
-        largest = sorted(self.processes.items(), key=lambda process: -(process[1] or 0))[:_MAX_NAMED]
-        named = [f"pid {pid}: {format_bytes(size) if size else 'size unknown'}" for pid, size in largest]
-        who = ", ".join(named) or "their ids are hidden from this process"
-        return f"{format_bytes(self.held)} of {format_bytes(self.card.total)} ({who})"
 
 
-def freest_devices(n: int) -> list[int]:
-    """The `n` CUDA indices with the most free memory, freest first, for `Trainer(devices=...)`.
-
-    Starts CUDA on none of them. With fewer than `n` GPUs it warns and returns those there are.
-    """
-    if isinstance(n, bool) or not isinstance(n, int) or n < 1:
-        raise ValueError(f"n={n!r} is not allowed. Give a whole number of devices, 1 or more.")
-    cards = [read_card(uuid) for uuid in visible_uuids()] or [None] * torch.cuda.device_count()
-    free = [-1 if card is None else card.free for card in cards]
-    if unread := [index for index, card in enumerate(cards) if card is None]:
-        logger.warning(f"oomguard: NVML cannot read the memory of CUDA devices {unread}; they come last.")
-    if len(cards) < n:
-        logger.warning(f"oomguard: freest_devices({n}) found only {len(cards)} visible CUDA devices.")
-    return sorted(range(len(cards)), key=lambda index: -free[index])[:n]
+def read_card(uuid: str) -> Card | None:
+    # CUDA gives a UUID without the prefix that tells NVML what it belongs to.
+    names = [uuid] if uuid.startswith(("GPU-", "MIG-")) else [f"GPU-{uuid}", f"MIG-{uuid}"]
+    for name in names:
+        with suppress(pynvml.NVMLError), _nvml():
+            handle = pynvml.nvmlDeviceGetHandleByUUID(name)
+            memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+            return Card(memory.total, memory.free, _processes(handle))
+    return None
 
 
-def neighbours(device: torch.device, oom: Figures) -> Neighbours | None:
-    """The other processes as NVML sees them now, or as the OOM's text saw them if they held more then."""
-    seen = [found for found in (_now(device), _at_the_time_of(oom)) if found is not None]
-    return max(seen, key=lambda found: found.held, default=None)
+def visible_uuids() -> list[str]:
+    """The UUID of each CUDA index, or nothing without NVML. Does not start CUDA in this process."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    entries = None if listed is None else [entry.strip() for entry in listed.split(",")]
+    if torch.cuda.is_initialized() and "MIG-" not in (listed or ""):
+        count = torch.cuda.device_count()
+        return [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
+    uuids, models = _installed()
+    by_bus = uuids if entries is None else _select(entries, uuids)
+    named = entries is not None and entries[0].startswith(("GPU-", "MIG-"))
+    if named or len(models) < 2 or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
+        return by_bus
+    # Unlike NVML, CUDA counts the fastest model first, and only CUDA knows which that is.
+    return _ask_cuda_in_a_child() or by_bus
 
 
-def wait_for_neighbours(device: torch.device, seconds: float, error: BaseException | None) -> bool:
-    """Wait up to `seconds` for memory that other processes are seen to hold. True if some came back."""
-    if seconds <= 0 or _now(device) is None:
-        return False
-    oom = Figures() if error is None else figures(error)
-    before = neighbours(device, oom)
-    if before is None or not before.matter(oom):
-        return False
-    logger.warning(
-        f"oomguard: out of memory on {device}, where other processes hold {before}. "
-        f"Waiting up to {seconds:.0f} s for them to free it."
-    )
-    enough = min(before.held / 2, max(oom.asked or 0, _SHARE_THAT_MATTERS * before.card.total))
-    deadline = time.monotonic() + seconds
-    while (left := deadline - time.monotonic()) > 0:
-        time.sleep(min(_POLL_SECONDS, left))
-        now = _now(device)
-        if now is not None and before.held - now.held >= enough:
-            return True
-    return False
+@contextmanager
+def _nvml() -> Iterator[None]:
+    pynvml.nvmlInit()  # Counted by the driver, so the shutdown leaves other users of NVML alone.
+    try:
+        yield
+    finally:
+        pynvml.nvmlShutdown()
 
 
-def _now(device: torch.device) -> Neighbours | None:
-    if device.type != "cuda" or not torch.cuda.is_initialized():
-        return None
-    index = torch.cuda.current_device() if device.index is None else device.index
-    uuids = visible_uuids()
-    card = read_card(uuids[index]) if index < len(uuids) else None
-    return None if card is None else Neighbours.on(card, torch.cuda.memory_reserved(index))
+def _processes(handle: object) -> dict[int, int | None]:
+    try:
+        running = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+    except pynvml.NVMLError:
+        return {}
+    return {process.pid: process.usedGpuMemory for process in running}
 
 
-def _at_the_time_of(oom: Figures) -> Neighbours | None:
-    if oom.capacity is None or oom.free is None or oom.allocated is None:
-        return None
-    own = {} if oom.own is None else {os.getpid(): oom.own}
-    card = Card(oom.capacity, oom.free, {**oom.processes, **own})
-    return Neighbours.on(card, oom.allocated + (oom.cached or 0))
+def _installed() -> tuple[list[str], set[str]]:
+    """The UUIDs of the cards that this process may use, in the order of their buses, and their models."""
+    uuids, models = [], set()
+    with suppress(pynvml.NVMLError), _nvml():
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with suppress(pynvml.NVMLError):  # NVML counts the cards that a cgroup hides; CUDA does not.
+                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                uuids.append(pynvml.nvmlDeviceGetUUID(handle))
+                models.add(pynvml.nvmlDeviceGetName(handle))
+    return uuids, models
 
 
-def _own_pid(card: Card, reserved: int) -> int:
-    """NVML gives the host's ids, so in a container this process is the smallest that covers `reserved`."""
-    if os.getpid() in card.processes:
-        return os.getpid()
-    if len(card.processes) == 1 and None in card.processes.values():
-        return next(iter(card.processes))
-    large_enough = {pid: size for pid, size in card.processes.items() if size and size >= reserved}
-    smallest = min(large_enough, key=large_enough.__getitem__, default=None)
-    # Libraries such as NCCL add to the context, but not without bound.
-    if smallest is None or large_enough[smallest] > reserved + 4 * _CONTEXT_BYTES:
-        return os.getpid()
-    return smallest
+def _select(entries: list[str], uuids: list[str]) -> list[str]:
+    """Apply `CUDA_VISIBLE_DEVICES` as CUDA does: a bad entry ends the list, and a repeat empties it."""
+    chosen: list[str] = []
+    for entry in entries:
+        if entry.startswith("MIG-"):
+            matches = [entry]
+        elif number := re.match(r"\d+", entry):
+            matches = uuids[int(number[0]) :][:1]
+        else:
+            matches = [uuid for uuid in uuids if entry.startswith("GPU-") and uuid.startswith(entry)]
+        if len(matches) != 1:
+            break
+        if matches[0] in chosen:
+            return []
+        chosen += matches
+    return chosen
+
+
+def _ask_cuda_in_a_child() -> list[str]:
+    """Reading properties makes no context on any card, but a process that has done it cannot fork."""
+    command = [sys.executable, "-c", _PRINT_UUIDS]
+    try:
+        return subprocess.check_output(command, text=True, timeout=_CUDA_START_SECONDS).split()
+    except subprocess.SubprocessError:
+        return []

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import CheckpointError
 from oomguard.errors import CannotRecover
 from oomguard.patching import patched
 from oomguard.remedies.blocks import Block, Span, find_blocks, layers_of, named_blocks
-from oomguard.remedies.recompute import WAY_OUT, Call
+from oomguard.remedies.recompute import WAY_OUT, BlockCall
 
 Forward = Callable[..., Any]
 
@@ -36,7 +36,7 @@ class Checkpointer:
 
     @contextmanager
     def applied(self, count: int) -> Iterator[None]:
-        calls: weakref.WeakSet[Call] = weakref.WeakSet()
+        calls: weakref.WeakSet[BlockCall] = weakref.WeakSet()
         try:
             with ExitStack() as stack:
                 # Compiled code would miss the patches, or be compiled again for each choice of blocks.
@@ -50,7 +50,7 @@ class Checkpointer:
                 call.release()
 
 
-def _patch(blocks: list[Block], calls: weakref.WeakSet[Call], stack: ExitStack) -> None:
+def _patch(blocks: list[Block], calls: weakref.WeakSet[BlockCall], stack: ExitStack) -> None:
     """Chains go first, so that a block that is a whole chain encloses its spans."""
     chains: dict[nn.Module, dict[Span, Block]] = {}
     for block in blocks:
@@ -66,11 +66,11 @@ def _patch(blocks: list[Block], calls: weakref.WeakSet[Call], stack: ExitStack) 
             stack.enter_context(patched(block.module, "forward", replacement))
 
 
-def _checkpointed(block: Block, forward: Forward, calls: weakref.WeakSet[Call]) -> Forward:
+def _checkpointed(block: Block, forward: Forward, calls: weakref.WeakSet[BlockCall]) -> Forward:
     def run(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        call = Call(block, forward)
+        call = BlockCall(block, forward)
         calls.add(call)
         return call.run(args, kwargs)
 
@@ -78,7 +78,7 @@ def _checkpointed(block: Block, forward: Forward, calls: weakref.WeakSet[Call]) 
 
 
 def _chained(
-    layers: list[nn.Module], span: Span, spans: dict[Span, Block], calls: weakref.WeakSet[Call]
+    layers: list[nn.Module], span: Span, spans: dict[Span, Block], calls: weakref.WeakSet[BlockCall]
 ) -> Forward:
     """Run a `span` of a `Sequential`'s layers, with the `spans` inside it checkpointed. They may nest."""
     steps: list[Forward] = []

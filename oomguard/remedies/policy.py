@@ -29,7 +29,7 @@ _OFFERS = {
 
 
 @dataclass
-class _Struggle:
+class _Setback:
     """A batch that has failed and is not yet done."""
 
     sizer_before: Sizer
@@ -57,25 +57,25 @@ class Remedies:
         self._checkpointer = Checkpointer(model, options.blocks)
         self._sizer = Sizer(options.grow)
         self._readings = Readings()
-        self._struggles: dict[Load, _Struggle] = {}
+        self._setbacks: dict[Load, _Setback] = {}
         self._bf16 = False
 
     def plan(self, load: Load) -> Plan:
         rows = load.rows or 1
-        struggle = self._struggles.get(load) if self._struggles else None
-        if struggle is None and not self._sizer.bounds.fails:
+        setback = self._setbacks.get(load) if self._setbacks else None
+        if setback is None and not self._sizer.bounds.fails:
             return plan_for(rows, self._fewest_parts(rows), 0, self._bf16_is_on(), self._sizer.growing)
         ladder = self._ladder(rows, self._order())
-        if struggle is None:
+        if setback is None:
             index, trial = self._sizer.first_choice(ladder, _width(load))
         else:
-            index, trial = self._sizer.next_choice(ladder, _width(load), struggle.failures), False
-        with_bf16 = self._bf16_is_on() or (struggle is not None and struggle.bf16)
+            index, trial = self._sizer.next_choice(ladder, _width(load), setback.failures), False
+        with_bf16 = self._bf16_is_on() or (setback is not None and setback.bf16)
         return plan_for(rows, ladder[index].parts, ladder[index].blocks, with_bf16, trial)
 
     def succeeded(self, load: Load, plan: Plan) -> None:
-        if self._struggles:
-            self._struggles.pop(load, None)
+        if self._setbacks:
+            self._setbacks.pop(load, None)
         extra_passes = len(plan.sizes) - self._fewest_parts(load.rows or 1) + (plan.blocks > 0)
         self._sizer.fitted(_demand(load, plan), extra_passes)
         if plan.bf16 and not self._bf16:
@@ -87,11 +87,11 @@ class Remedies:
 
     def failed(self, load: Load, plan: Plan) -> bool:
         """Learn from a failed attempt, and say whether there is something else to try."""
-        struggle = self._struggles.setdefault(load, _Struggle(copy(self._sizer)))
-        struggle.failures += 1
+        setback = self._setbacks.setdefault(load, _Setback(copy(self._sizer)))
+        setback.failures += 1
         self._readings.note_failure(trial=plan.trial)
         if self._bf16_is_next(load, plan):
-            struggle.bf16 = True  # The rung is not marked as failed: it gets another attempt.
+            setback.bf16 = True  # The rung is not marked as failed: it gets another attempt.
             return True
         self._sizer.failed(_demand(load, plan))
         following = self.plan(load)
@@ -99,8 +99,8 @@ class Remedies:
 
     def gave_up(self, load: Load) -> None:
         """Forget what this batch's failures taught."""
-        if struggle := self._struggles.pop(load, None):
-            self._sizer = struggle.sizer_before
+        if setback := self._setbacks.pop(load, None):
+            self._sizer = setback.sizer_before
 
     def applied(self, plan: Plan) -> AbstractContextManager[object]:
         """Surrounds a whole attempt: the forward and backward passes of all its parts."""
@@ -137,7 +137,7 @@ class Remedies:
         # This may be a larger device, so the first probe comes early.
         self._sizer = Sizer(self._options.grow, bounds, waited=FIRST_GAP // 2)
         self._bf16 = bool(state["bf16"]) and "bf16" in self._options.remedies
-        self._struggles.clear()
+        self._setbacks.clear()
 
     @contextmanager
     def _applied(self, plan: Plan) -> Iterator[None]:

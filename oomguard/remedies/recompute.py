@@ -11,18 +11,18 @@ from torch.utils.checkpoint import checkpoint
 
 from oomguard.errors import CannotRecover
 from oomguard.remedies import changes
+from oomguard.remedies.block_state import BlockState
 from oomguard.remedies.blocks import Block
-from oomguard.remedies.snapshot import Snapshot
 
 WAY_OUT = 'Name other blocks with `blocks=`, or take "checkpointing" out of `remedies`.'
 
 
-class Call:
+class BlockCall:
     """Adds to torch's non-reentrant `checkpoint` what it leaves to its user: side effects, and a check."""
 
     def __init__(self, block: Block, forward: Callable[..., Any]) -> None:
         self._block, self._forward = block, forward
-        self._snapshot: Snapshot | None = None
+        self._state: BlockState | None = None
         self._first_run: Callable[[], Any] | None = None
         self._needs_grad: list[bool] = []
         self._overwritten: dict[int, Tensor] = {}
@@ -31,10 +31,10 @@ class Call:
         self._errors: list[Exception] = []
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._snapshot = snapshot = Snapshot((args, tuple(kwargs.items())), self._block)
-        tensors = snapshot.take_tensors()
+        self._state = state = BlockState((args, tuple(kwargs.items())), self._block)
+        tensors = state.take_tensors()
         self._needs_grad = [tensor.requires_grad for tensor in tensors]
-        self._first_run = lambda: self._watch(tensors, snapshot.first_owned, args, kwargs)
+        self._first_run = lambda: self._watch(tensors, state.first_owned, args, kwargs)
         # `.data` has its own version counter, so torch leaves in-place changes to this class.
         inputs = [tensor.data if changes.is_plain(tensor) else tensor for tensor in tensors]
         try:
@@ -48,7 +48,7 @@ class Call:
 
     def release(self) -> None:
         """An output stored in an argument makes a cycle through the graph, which no collector can see."""
-        self._snapshot, self._overwritten, self._versions = None, {}, []
+        self._state, self._overwritten, self._versions = None, {}, []
 
     def _either_run(self, *inputs: Tensor) -> Any:
         first_run, self._first_run = self._first_run, None
@@ -89,18 +89,18 @@ class Call:
         return output
 
     def _run_again(self, inputs: tuple[Tensor, ...]) -> None:
-        if self._snapshot is None:
+        if self._state is None:
             self._refuse("its backward pass came after the guarded step that ran its forward pass")
         if any(changes.version(counter) != version for counter, version in self._versions):
             self._refuse("one of its inputs was changed in place after it ran")
-        with self._snapshot.restored([*map(self._as_it_was, range(len(inputs)), inputs)]) as (args, kwargs):
+        with self._state.restored([*map(self._as_it_was, range(len(inputs)), inputs)]) as (args, kwargs):
             if self._sample is None:
                 self._forward(*args, **dict(kwargs))
             else:
                 self._verify(self._sample, args, dict(kwargs))
 
     def _verify(self, expected: list[Tensor], args: Any, kwargs: Any) -> None:
-        """A block's first recomputation runs to its end, and is checked for what a snapshot cannot see."""
+        """A block's first recomputation runs to its end, and is checked for what `BlockState` cannot see."""
         sums = changes.weight_sums(self._block.modules())
         output = self._forward(*args, **kwargs)
         if not all(map(torch.equal, sums, changes.weight_sums(self._block.modules()))):

@@ -14,9 +14,9 @@ from oomguard.errors import Cause, Diagnosis
 from oomguard.memory.device import known_room
 from oomguard.memory.figures import Figures
 from oomguard.memory.leaks import Leak, LeakWatch
-from oomguard.memory.nvml import Neighbours, neighbours
+from oomguard.memory.neighbours import Neighbours, neighbours
 from oomguard.memory.recognise import Kind, classify, figures
-from oomguard.reporting.inventory import Inventory, steps_taken
+from oomguard.reporting.holdings import Holdings, steps_taken
 from oomguard.units import format_bytes
 
 _FRAGMENTED_SHARE = 0.1  # Of reserved memory. Some is lost between blocks in every run.
@@ -43,7 +43,7 @@ class Situation:
 @dataclass(frozen=True)
 class _Evidence:
     situation: Situation
-    held: Inventory
+    held: Holdings
     oom: Figures
     others: Neighbours | None
     leak: Leak | None
@@ -64,7 +64,7 @@ def diagnose(situation: Situation, leaks: LeakWatch) -> Diagnosis:
 
 def _gather(situation: Situation, leaks: LeakWatch) -> _Evidence:
     device = situation.device
-    held = Inventory.take(situation.model, situation.optimizers, device, situation.training)
+    held = Holdings.take(situation.model, situation.optimizers, device, situation.training)
     oom = Figures() if situation.error is None else figures(situation.error)
     room = known_room(device)
     if device.type == "cpu" and oom.allowed is not None and oom.allocated is not None:

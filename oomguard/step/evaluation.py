@@ -6,8 +6,8 @@ import torch
 
 from oomguard.batches import CannotSplit, join, tensors
 from oomguard.step.loss.comparison import distance, sample_of, tolerance_for
+from oomguard.step.loss.draws import ConstantDraws
 from oomguard.step.loss.graph import uncompiled
-from oomguard.step.loss.randomness import ConstantDraws
 from oomguard.step.work import Outcome, Work
 
 

@@ -8,7 +8,7 @@ import time
 
 from oomguard.errors import CannotRecover, Restart
 from oomguard.memory.device import release, still_works
-from oomguard.memory.nvml import wait_for_neighbours
+from oomguard.memory.neighbours import wait_for_neighbours
 from oomguard.memory.recognise import Kind, classify
 from oomguard.remedies import Load, Plan
 from oomguard.reporting.failure import Failure

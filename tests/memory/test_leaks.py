@@ -11,7 +11,7 @@ from torchmetrics.classification import BinaryAUROC
 
 from oomguard.memory import leaks
 from oomguard.memory.leaks import Growth, LeakWatch
-from oomguard.memory.weighing import Scale
+from oomguard.memory.scale import Scale
 
 CPU = torch.device("cpu")
 KIB, MIB = 2**10, 2**20

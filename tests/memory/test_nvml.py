@@ -8,9 +8,9 @@ import pynvml
 import pytest
 import torch
 
-from oomguard.memory import cards, nvml
+from oomguard.memory import nvml
 from oomguard.memory.figures import Figures
-from oomguard.memory.nvml import freest_devices, neighbours, wait_for_neighbours
+from oomguard.memory.neighbours import freest_devices, neighbours, wait_for_neighbours
 from tests.memory.texts import GIB, cuda_oom
 
 CUDA = torch.device("cuda", 0)
@@ -102,7 +102,9 @@ def clock(monkeypatch):
         fake.now += seconds
         fake.on_tick()
 
-    monkeypatch.setattr(nvml, "time", SimpleNamespace(monotonic=lambda: fake.now, sleep=sleep))
+    monkeypatch.setattr(
+        "oomguard.memory.neighbours.time", SimpleNamespace(monotonic=lambda: fake.now, sleep=sleep)
+    )
     return fake
 
 
@@ -140,7 +142,7 @@ def test_a_hidden_card_has_no_index_and_an_unreadable_one_comes_last(driver, cap
 
 
 def test_cuda_is_asked_for_its_order_only_among_different_models(driver, monkeypatch):
-    monkeypatch.setattr(cards, "_PRINT_UUIDS", "print('ab\\naa\\ncc\\ndd')")
+    monkeypatch.setattr(nvml, "_PRINT_UUIDS", "print('ab\\naa\\ncc\\ndd')")
     assert freest_devices(1) == [1]
     driver.gpus[1].name = "B200"
     assert freest_devices(1) == [0]

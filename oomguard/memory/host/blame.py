@@ -29,7 +29,7 @@ _OWN_PART = 0.1
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class Census:
     step: int
     used: int  # As the limit counts it, which may include other processes.
     holders: Holders
@@ -41,7 +41,7 @@ class Snapshot:
 
 
 def blame(
-    before: Snapshot | None, now: Snapshot, attribute: tuple[str, float] | None, prefetch: Sequence[str]
+    before: Census | None, now: Census, attribute: tuple[str, float] | None, prefetch: Sequence[str]
 ) -> Diagnosis:
     """Lay the growth since `before` to one holder. With no growth to explain, name the largest."""
     shares = now.shares()

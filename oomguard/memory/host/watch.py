@@ -11,19 +11,19 @@ from torch import nn
 
 from oomguard.errors import Diagnosis
 from oomguard.log import logger
-from oomguard.memory.host.blame import Snapshot, blame
+from oomguard.memory.host.blame import Census, blame
 from oomguard.memory.host.limits import Limit, find_limits
 from oomguard.memory.host.loaders import describe_prefetch
+from oomguard.memory.host.peaks import Peaks, Verdict
 from oomguard.memory.host.processes import measure_holders
 from oomguard.memory.host.reclaim import give_back
-from oomguard.memory.host.trend import Trend, Verdict
 from oomguard.memory.leaks import Growth
 from oomguard.units import format_bytes
 
 _FIRST_READINGS = 4  # Taken at every step, since no rate is known yet.
 # However near the limit, a use that is not rising is read no more often than one of these allows.
 _QUIET_CHECKS, _QUIET_SECONDS = 4, 0.1
-_SNAPSHOTS = 4
+_CENSUSES = 4
 
 
 class HostWatch:
@@ -65,7 +65,7 @@ class HostWatch:
 
     def _judge(self, gauge: _Gauge, step: int) -> Verdict:
         """What the news calls for, once all that can be has been given back."""
-        if gauge.take_snapshot_if_due(step):
+        if gauge.take_census_if_due(step):
             self._growth.sample(self._checks)
         if self._called_for(gauge) is Verdict.FINE:
             return Verdict.FINE
@@ -74,14 +74,14 @@ class HostWatch:
         return self._called_for(gauge)
 
     def _called_for(self, gauge: _Gauge) -> Verdict:
-        verdict = min(gauge.trend.verdict(gauge.used), Verdict.STOP if gauge.limit.kills else Verdict.WARN)
+        verdict = min(gauge.peaks.verdict(gauge.used), Verdict.STOP if gauge.limit.kills else Verdict.WARN)
         return Verdict.FINE if verdict is Verdict.WARN and self._warned else verdict
 
     def _attribute(self, gauge: _Gauge) -> tuple[str, float] | None:
         """What grows fastest, unless it is too slow to be the cause, as a list of losses is."""
         self._growth.sample(self._checks)
         fastest = self._growth.fastest()
-        return fastest if fastest and fastest[1] >= gauge.trend.rate / 10 else None
+        return fastest if fastest and fastest[1] >= gauge.peaks.rate / 10 else None
 
 
 class _Gauge:
@@ -89,12 +89,12 @@ class _Gauge:
 
     def __init__(self, limit: Limit, checkpoint_bytes: int) -> None:
         self.limit = limit
-        self.trend = Trend(limit.size, checkpoint_bytes)
+        self.peaks = Peaks(limit.size, checkpoint_bytes)
         self.used = 0
         self._read_at = 0
         self._read_time = self._due_check = self._due_time = 0.0
-        self._snapshot_used: int | None = None
-        self._snapshots: deque[Snapshot] = deque(maxlen=_SNAPSHOTS)
+        self._census_used: int | None = None
+        self._censuses: deque[Census] = deque(maxlen=_CENSUSES)
 
     def has_news(self, check: int) -> bool:
         now = time.monotonic()
@@ -103,34 +103,34 @@ class _Gauge:
             return False
         used = self.limit.estimate()
         rate = max((used - self.used) / (check - self._read_at), 1)
-        self._due_check = check + (self.trend.spare(used) / 8 / rate if check >= _FIRST_READINGS else 0)
+        self._due_check = check + (self.peaks.spare(used) / 8 / rate if check >= _FIRST_READINGS else 0)
         self._due_time = now + self.limit.safe_pause(used)
         self.used, self._read_at, self._read_time = used, check, now
-        return self.trend.add(check, used)
+        return self.peaks.add(check, used)
 
     def measure(self) -> None:
         self.used = self.limit.measure()
-        self.trend.restart_from(self.used)
+        self.peaks.restart_from(self.used)
 
-    def take_snapshot_if_due(self, step: int) -> bool:
-        """Snapshots are slow, so each waits until a sixth of the room has gone since the last."""
+    def take_census_if_due(self, step: int) -> bool:
+        """A census is slow, so each waits until a sixth of the room has gone since the last."""
         room = max(self.limit.size - self.used, self.limit.size / 20)
-        if self._snapshot_used is None and room > self.used:  # Far from the limit, even the first waits.
-            self._snapshot_used = self.used
-        if self._snapshot_used is not None and self.used - self._snapshot_used < room / 6:
+        if self._census_used is None and room > self.used:  # Far from the limit, even the first waits.
+            self._census_used = self.used
+        if self._census_used is not None and self.used - self._census_used < room / 6:
             return False
-        self._snapshot_used = self.used
-        self._snapshots.append(Snapshot(step, self.used, measure_holders()))
+        self._census_used = self.used
+        self._censuses.append(Census(step, self.used, measure_holders()))
         return True
 
     def diagnose(self, step: int, attribute: tuple[str, float] | None, prefetch: Sequence[str]) -> Diagnosis:
         headline = f"host memory is at {self.limit.describe(self.used)} at step {step}"
         before = None
-        if rate := self.trend.rate:
-            before = next(iter(self._snapshots), None)
-            left = self.trend.steps_left(self.used)
+        if rate := self.peaks.rate:
+            before = next(iter(self._censuses), None)
+            left = self.peaks.steps_left(self.used)
             headline += f" and grows by {format_bytes(rate)} a step: about {left} steps left"
-        found = blame(before, Snapshot(step, self.used, measure_holders()), attribute, prefetch)
+        found = blame(before, Census(step, self.used, measure_holders()), attribute, prefetch)
         return Diagnosis(found.cause, f"{headline}.\n{found.text}")
 
 

@@ -20,8 +20,8 @@ from oomguard.step.loss.comparison import (
     sample_of,
     tolerance_for,
 )
+from oomguard.step.loss.draws import ConstantDraws
 from oomguard.step.loss.graph import LossGraph, Reading
-from oomguard.step.loss.randomness import ConstantDraws
 from oomguard.step.loss.recipe import Recipe, Weights
 from oomguard.step.loss.weigher import Weigher, whole_loss
 from oomguard.step.undo.gradients import Gradients

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from oomguard.step.loss.draws import ConstantDraws
 from oomguard.step.loss.player import Player, Stage
-from oomguard.step.loss.randomness import ConstantDraws
 from oomguard.step.loss.weigher import Weigher
 
 # Random numbers are constant in a rehearsal. One of these makes `rand() < 0.15` pick some targets.

@@ -12,14 +12,14 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 _aten = torch.ops.aten
-PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
+PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     """The tensors in nested lists, tuples and dicts. A DTensor stands for its local shard."""
     found: list[Tensor] = []
     for value in values:
-        if type(value) in PLAIN_TYPES:
+        if type(value) in PLAIN_TENSORS:
             found.append(value)
         elif isinstance(value, (list, tuple)):
             found += tensors_in(value)

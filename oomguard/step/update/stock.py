@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from oomguard.patching import patched
-from oomguard.step.update.operators import PLAIN_TYPES
+from oomguard.step.update.operators import PLAIN_TENSORS
 
 # These meet the terms in `replay.py` wherever they allocate, and treat each parameter by itself. In the
 # others, such as Adadelta and Rprop, a later write depends on a value that an earlier one overwrote.
@@ -43,7 +43,7 @@ def weights_of(optimizer: Optimizer) -> list[Tensor]:
 
 def are_plain(tensors: Iterable[Tensor]) -> bool:
     """False for DTensors, whose versions miss some writes and whose operators may communicate."""
-    return PLAIN_TYPES.issuperset(map(type, tensors))
+    return PLAIN_TENSORS.issuperset(map(type, tensors))
 
 
 def creates_state(optimizer: Optimizer) -> bool:

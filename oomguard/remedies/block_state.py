@@ -31,10 +31,10 @@ _Contents = dict[Any, Any] | list[Any]
 
 
 class _Slot(int):
-    """Stands for a tensor, so that a snapshot keeps no activation alive."""
+    """Stands for a tensor, so that the recorded state keeps no activation alive."""
 
 
-class Snapshot:
+class BlockState:
     """The contents of every container that the arguments and the modules reach, and of random generators."""
 
     def __init__(self, arguments: tuple[Any, ...], block: Block) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from oomguard.memory.device import in_use
-from oomguard.memory.weighing import storages
+from oomguard.memory.scale import storages
 
 # Copies of each parameter that torch's optimizers keep, before their options add more.
 _STATE_COPIES = {
@@ -28,7 +28,7 @@ _OPTIONS_WITH_A_COPY = {
 
 
 @dataclass(frozen=True)
-class Inventory:
+class Holdings:
     """Bytes on one device. Gradients and state count at their full size, allocated yet or not."""
 
     weights: int
@@ -41,7 +41,7 @@ class Inventory:
     @classmethod
     def take(
         cls, model: nn.Module, optimizers: Sequence[Optimizer], device: torch.device, training: bool
-    ) -> Inventory:
+    ) -> Holdings:
         optimizers = [_unwrapped(optimizer) for optimizer in optimizers]
         grouped = [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
         parameters = list({id(p): p for p in (*model.parameters(), *grouped)}.values())

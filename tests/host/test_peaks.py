@@ -4,14 +4,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oomguard.memory.host.trend import Trend, Verdict
+from oomguard.memory.host.peaks import Peaks, Verdict
 
 LIMIT = 100_000
 
 
 def alarms(percents, checkpoint=0):
     """The use, in percent of the limit, at each verdict's first showing, up to the stop."""
-    trend, first = Trend(LIMIT, checkpoint * LIMIT // 100), {}
+    trend, first = Peaks(LIMIT, checkpoint * LIMIT // 100), {}
     for step, percent in enumerate(percents):
         used = round(percent * LIMIT / 100)
         if trend.add(step, used) and (verdict := trend.verdict(used)):
@@ -66,7 +66,7 @@ def test_a_leak_in_bursts_is_stopped_before_the_burst_that_would_kill():
 
 
 def test_growth_that_was_given_back_is_forgotten():
-    trend = Trend(LIMIT, 0)
+    trend = Peaks(LIMIT, 0)
     for step, used in enumerate(range(80_000, 97_000, 1000)):
         trend.add(step, used)
     assert trend.verdict(96_000) is Verdict.STOP
@@ -75,7 +75,7 @@ def test_growth_that_was_given_back_is_forgotten():
 
 
 def test_the_rate_leaves_out_the_warm_up():
-    trend = Trend(LIMIT, 0)
+    trend = Peaks(LIMIT, 0)
     for step, used in enumerate([10_000, 60_000, 61_000, 62_000, 63_000]):
         trend.add(step, used)
     assert (trend.rate, trend.steps_left(63_000)) == (1000, 37)

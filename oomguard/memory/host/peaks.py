@@ -32,7 +32,7 @@ class _Rise(NamedTuple):
     steps: int
 
 
-class Trend:
+class Peaks:
     def __init__(self, limit: int, checkpoint_bytes: int) -> None:
         self._limit = limit
         margin = min(limit * _MARGIN, _LARGEST_MARGIN)

@@ -1,0 +1,127 @@
+"""Other processes on a GPU: see what they hold, wait for them, and keep out of their way."""
+
+from __future__ import annotations
+
+import os
+import time
+from dataclasses import dataclass
+
+import torch
+
+from oomguard.log import logger
+from oomguard.memory.figures import Figures
+from oomguard.memory.nvml import Card, read_card, visible_uuids
+from oomguard.memory.recognise import figures
+from oomguard.units import format_bytes
+
+_POLL_SECONDS = 0.5
+# Memory in use that is no neighbour's: this process's CUDA context, and the driver's and a desktop's share.
+_CONTEXT_BYTES = 2**30
+_DRIVER_BYTES = 2**30
+_SHARE_THAT_MATTERS = 0.05
+_MAX_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """The other processes on a card. In a container they may hold memory and yet not be listed."""
+
+    held: int
+    processes: dict[int, int | None]
+    card: Card
+
+    @classmethod
+    def on(cls, card: Card, reserved: int) -> Neighbours:
+        """`reserved` is what torch holds on this card, in this process."""
+        others = dict(card.processes)
+        own = others.pop(_own_pid(card, reserved), None) or reserved + _CONTEXT_BYTES
+        listed = sum(size or 0 for size in others.values())
+        return cls(max(listed, card.total - card.free - own - _DRIVER_BYTES), others, card)
+
+    def matter(self, oom: Figures) -> bool:
+        """Whether they hold a real share of the card, and the failed request would fit without them."""
+        asked = oom.asked or 0
+        if oom.allowed is not None and (oom.allocated or 0) + (oom.cached or 0) + asked > oom.allowed:
+            return False  # This process's own memory fraction refused it.
+        return self.held >= _SHARE_THAT_MATTERS * self.card.total and self.held + self.card.free >= asked
+
+    def __str__(self) -> str:
+        largest = sorted(self.processes.items(), key=lambda process: -(process[1] or 0))[:_MAX_NAMED]
+        named = [f"pid {pid}: {format_bytes(size) if size else 'size unknown'}" for pid, size in largest]
+        who = ", ".join(named) or "their ids are hidden from this process"
+        return f"{format_bytes(self.held)} of {format_bytes(self.card.total)} ({who})"
+
+
+def freest_devices(n: int) -> list[int]:
+    """The `n` CUDA indices with the most free memory, freest first, for `Trainer(devices=...)`.
+
+    Starts CUDA on none of them. With fewer than `n` GPUs it warns and returns those there are.
+    """
+    if isinstance(n, bool) or not isinstance(n, int) or n < 1:
+        raise ValueError(f"n={n!r} is not allowed. Give a whole number of devices, 1 or more.")
+    cards = [read_card(uuid) for uuid in visible_uuids()] or [None] * torch.cuda.device_count()
+    free = [-1 if card is None else card.free for card in cards]
+    if unread := [index for index, card in enumerate(cards) if card is None]:
+        logger.warning(f"oomguard: NVML cannot read the memory of CUDA devices {unread}; they come last.")
+    if len(cards) < n:
+        logger.warning(f"oomguard: freest_devices({n}) found only {len(cards)} visible CUDA devices.")
+    return sorted(range(len(cards)), key=lambda index: -free[index])[:n]
+
+
+def neighbours(device: torch.device, oom: Figures) -> Neighbours | None:
+    """The other processes as NVML sees them now, or as the OOM's text saw them if they held more then."""
+    seen = [found for found in (_now(device), _at_the_time_of(oom)) if found is not None]
+    return max(seen, key=lambda found: found.held, default=None)
+
+
+def wait_for_neighbours(device: torch.device, seconds: float, error: BaseException | None) -> bool:
+    """Wait up to `seconds` for memory that other processes are seen to hold. True if some came back."""
+    if seconds <= 0 or _now(device) is None:
+        return False
+    oom = Figures() if error is None else figures(error)
+    before = neighbours(device, oom)
+    if before is None or not before.matter(oom):
+        return False
+    logger.warning(
+        f"oomguard: out of memory on {device}, where other processes hold {before}. "
+        f"Waiting up to {seconds:.0f} s for them to free it."
+    )
+    enough = min(before.held / 2, max(oom.asked or 0, _SHARE_THAT_MATTERS * before.card.total))
+    deadline = time.monotonic() + seconds
+    while (left := deadline - time.monotonic()) > 0:
+        time.sleep(min(_POLL_SECONDS, left))
+        now = _now(device)
+        if now is not None and before.held - now.held >= enough:
+            return True
+    return False
+
+
+def _now(device: torch.device) -> Neighbours | None:
+    if device.type != "cuda" or not torch.cuda.is_initialized():
+        return None
+    index = torch.cuda.current_device() if device.index is None else device.index
+    uuids = visible_uuids()
+    card = read_card(uuids[index]) if index < len(uuids) else None
+    return None if card is None else Neighbours.on(card, torch.cuda.memory_reserved(index))
+
+
+def _at_the_time_of(oom: Figures) -> Neighbours | None:
+    if oom.capacity is None or oom.free is None or oom.allocated is None:
+        return None
+    own = {} if oom.own is None else {os.getpid(): oom.own}
+    card = Card(oom.capacity, oom.free, {**oom.processes, **own})
+    return Neighbours.on(card, oom.allocated + (oom.cached or 0))
+
+
+def _own_pid(card: Card, reserved: int) -> int:
+    """NVML gives the host's ids, so in a container this process is the smallest that covers `reserved`."""
+    if os.getpid() in card.processes:
+        return os.getpid()
+    if len(card.processes) == 1 and None in card.processes.values():
+        return next(iter(card.processes))
+    large_enough = {pid: size for pid, size in card.processes.items() if size and size >= reserved}
+    smallest = min(large_enough, key=large_enough.__getitem__, default=None)
+    # Libraries such as NCCL add to the context, but not without bound.
+    if smallest is None or large_enough[smallest] > reserved + 4 * _CONTEXT_BYTES:
+        return os.getpid()
+    return smallest
