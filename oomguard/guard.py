@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from oomguard import state
 from oomguard.core import Core
+from oomguard.introspection.weights import weights_of
 from oomguard.log import logger
 from oomguard.options import Options
 from oomguard.reporting.journal import Journal, Stats
@@ -113,7 +114,7 @@ class Guard(BaseGuard):
         if optimizer is None:
             parameters, optimizers = inventory.parameters(), inventory.optimizers
         else:
-            parameters, optimizers = _parameters_of(optimizer), [self._inner(optimizer)]
+            parameters, optimizers = weights_of(optimizer), [self._inner(optimizer)]
         for unscaled in filter(_has_gradients, optimizers) if self._scaler is not None else ():
             with self._core.stepping(unscaled, self._scaler):
                 self._scaler.unscale_(unscaled)  # type: ignore[union-attr]
@@ -168,9 +169,5 @@ def _end_of_run(core: Core) -> None:
         logger.info(report(core.journal, {}))
 
 
-def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def _has_gradients(optimizer: Optimizer) -> bool:
-    return any(parameter.grad is not None for parameter in _parameters_of(optimizer))
+    return any(parameter.grad is not None for parameter in weights_of(optimizer))

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from oomguard.batches.leaves import element_count, is_dense
+from oomguard.batches.leaves import element_count
 from oomguard.batches.outputs import Output
 from oomguard.batches.scalars import join_numbers
+from oomguard.introspection.tensors import is_dense
 
 
 def join_arrays(output: Output) -> Any:

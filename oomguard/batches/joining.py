@@ -11,9 +11,10 @@ import torch
 from oomguard.batches import libraries, lists
 from oomguard.batches.arrays import join_arrays
 from oomguard.batches.containers import Branch, build, is_cache, leaves, snapshot
-from oomguard.batches.leaves import is_array, is_atom, is_dense, is_number
+from oomguard.batches.leaves import is_array, is_atom, is_number
 from oomguard.batches.outputs import Output
 from oomguard.batches.scalars import is_squeezed, join_numbers
+from oomguard.introspection.tensors import is_dense
 
 
 def join(

@@ -6,7 +6,6 @@ import datetime
 import enum
 import numbers
 import os
-import sys
 import types
 import uuid
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 
 from oomguard.errors import CannotRecover
+from oomguard.introspection.optional import is_instance
 
 # The keys that lead from a batch or an output to one of its fields.
 Path = tuple[Any, ...]
@@ -29,17 +29,8 @@ class CannotSplit(CannotRecover):
     """A batch cannot be cut, or its parts' outputs joined. The message names the field and the way out."""
 
 
-def is_instance(value: object, module: str, name: str) -> bool:
-    """`isinstance` without an import: no value comes from a library that is not loaded."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
 def is_array(value: object) -> bool:
     return isinstance(value, torch.Tensor) or is_instance(value, "numpy", "ndarray")
-
-
-def is_dense(array: Any) -> bool:
-    return not isinstance(array, torch.Tensor) or (array.layout == torch.strided and not array.is_nested)
 
 
 def is_number(value: Any) -> bool:

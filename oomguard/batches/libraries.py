@@ -10,7 +10,8 @@ from typing import Any, Protocol
 import torch
 from torch.nn.utils import rnn
 
-from oomguard.batches.leaves import Path, is_array, is_instance
+from oomguard.batches.leaves import Path, is_array
+from oomguard.introspection.optional import is_instance
 
 
 class Library(Protocol):

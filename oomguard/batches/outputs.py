@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from oomguard.batches.leaves import CannotSplit, Path, field_name, is_array, is_dense
+from oomguard.batches.leaves import CannotSplit, Path, field_name, is_array
+from oomguard.introspection.tensors import is_dense
 
 
 @dataclass(frozen=True)

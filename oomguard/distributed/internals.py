@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 
+from oomguard.introspection.optional import is_instance
 from oomguard.patching import patched
 
 _UNUSED_TAG = 0x00DEAD
@@ -77,8 +77,7 @@ def exchange(parameter: Tensor, stand_in: Tensor) -> None:
 
 
 def sharded_modules(model: nn.Module) -> list[Any]:
-    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
-    return [module for module in model.modules() if isinstance(module, kind)]
+    return [m for m in model.modules() if is_instance(m, "torch.distributed.fsdp", "FSDPModule")]
 
 
 def parameter_groups(modules: Sequence[Any]) -> list[Any]:

@@ -12,8 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 from oomguard.distributed import internals
 from oomguard.distributed.collectives import Collectives
 from oomguard.errors import CannotRecover
+from oomguard.introspection.weights import leaves_of
 from oomguard.memory.recognise import is_oom
-from oomguard.step.undo.side_effects import leaves_of
 
 
 class Reduction:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-import os
 import sys
-import sysconfig
 from collections import UserDict, UserList, deque
 from collections.abc import Iterator, Mapping
 from types import FrameType, SimpleNamespace
@@ -14,13 +12,15 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
+from oomguard.introspection.optional import is_metric
+from oomguard.introspection.sources import OWN_FOLDER, is_users
+
 Named = Iterator[tuple[str, Any]]
 
 _MAX_NESTING = 3  # Objects inside objects; a model's own modules may nest to any depth.
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _SETTINGS = frozenset((int, float, bool, str, tuple, type(None)))
 _CONTAINERS = (Tensor, list, dict, tuple, set, deque, UserDict, UserList)
-_LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 
 def holders(model: nn.Module) -> Named:
@@ -31,7 +31,7 @@ def holders(model: nn.Module) -> Named:
             yield path + where, held
 
 
-def is_metric(name: str) -> bool:
+def names_a_metric(name: str) -> bool:
     return " metric)" in name
 
 
@@ -59,7 +59,7 @@ def _roots(model: nn.Module) -> Iterator[tuple[str, object, str]]:
         scopes[frame.f_globals.get("__name__", "")] = frame.f_globals
         yield from ((*local, f" (in {frame.f_code.co_name}())") for local in _locals(frame).items())
     for module, variables in scopes.items():
-        if _is_users(variables.get("__file__") or ""):
+        if is_users(variables.get("__file__") or ""):
             yield from ((*variable, f" (a global of {module})") for variable in _public(variables))
 
 
@@ -85,7 +85,7 @@ def _inside(path: str, value: Any, seen: set[int], nesting: int) -> Named:
 
 
 def _of_module(path: str, module: nn.Module, seen: set[int], nesting: int) -> Named:
-    if isinstance(module, getattr(sys.modules.get("torchmetrics"), "Metric", ())):
+    if is_metric(module):
         yield f"{path} (a {type(module).__name__} metric)", cast(Any, module).metric_state
         return
     attributes = vars(module)
@@ -99,7 +99,7 @@ def _of_module(path: str, module: nn.Module, seen: set[int], nesting: int) -> Na
 def _user_frames() -> Iterator[FrameType]:
     frame = inspect.currentframe()
     while frame is not None:
-        if _is_users(frame.f_code.co_filename):
+        if is_users(frame.f_code.co_filename):
             yield frame
         frame = frame.f_back
 
@@ -125,11 +125,4 @@ def _is_record_class(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     if file is None:
         return kind.__module__ == "__main__"  # A notebook.
-    return _is_users(file) or (hasattr(kind, "__dataclass_fields__") and not file.startswith(_LIBRARIES[1]))
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_users(file: str) -> bool:
-    return not (
-        file.startswith((*_LIBRARIES, "<frozen")) or "site-packages" in file or "dist-packages" in file
-    )
+    return is_users(file) or (hasattr(kind, "__dataclass_fields__") and not file.startswith(OWN_FOLDER))

@@ -11,7 +11,7 @@ from torch import nn
 
 from oomguard.log import logger
 from oomguard.memory.device import in_use, room
-from oomguard.memory.holders import holders, is_metric, trainer_of
+from oomguard.memory.holders import holders, names_a_metric, trainer_of
 from oomguard.memory.scale import Scale, Weight
 from oomguard.memory.trend import Trend, Trends
 from oomguard.units import format_bytes
@@ -48,7 +48,7 @@ class Leak:
             return (
                 "Look for tensors kept by hooks, closures or caches (torch.cuda.memory._snapshot shows them)."
             )
-        if is_metric(self.name):
+        if names_a_metric(self.name):
             return "Call its reset() after every epoch, or use a form with a fixed size (thresholds=...)."
         if self.graphs:
             return "It keeps autograd graphs alive: store .detach() or .item(), and clear it every epoch."
@@ -156,7 +156,7 @@ class LeakWatch:
         safe = trend.grown * (_ROOM_FACTOR_AFTER_OOM if self.batches <= self._wary_until else _ROOM_FACTOR)
         if trend.epochs_grown >= _EPOCHS_UNCLEARED:
             # A metric that is never reset gives wrong values too, however small it is.
-            return sys.maxsize if is_metric(name) else max(safe, int(trend.rate * _LONGEST_RUN))
+            return sys.maxsize if names_a_metric(name) else max(safe, int(trend.rate * _LONGEST_RUN))
         training, first = self._began[name]
         to_come = _loop_length(self._model, training) - (self._counts[training] - first + 1)
         return int(min(safe, _EPOCH_MARGIN * trend.rate * to_come)) if to_come >= 0 else safe

@@ -6,8 +6,7 @@ run must see what the first saw, and leave no trace.
 
 from __future__ import annotations
 
-import random
-import sys
+import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -17,8 +16,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from oomguard.introspection.generators import handle_of, python_generators
+from oomguard.introspection.sources import global_names, within_reach_of
 from oomguard.remedies.blocks import Block
-from oomguard.remedies.reach import shared_containers, within_reach_of
 
 DEEPEST = 8  # An encoder-decoder's key-value cache is 6 deep.
 LONGEST = 4096  # Anything longer is a table, and is taken to be constant.
@@ -41,7 +41,8 @@ class BlockState:
         self._tensors: list[torch.Tensor] = []
         self._seen: dict[int, Any] = {}
         self._containers: list[tuple[_Container, _Contents]] = []
-        self._generators = [(get, put, get()) for get, put in _global_generators()]
+        # `checkpoint` itself takes care of torch's global ones.
+        self._generators = [(handle, handle.get()) for handle in python_generators().values()]
         self._arguments = self._record(arguments, 0, into_objects=True)
         self.first_owned = len(self._tensors)  # From here on, the tensors are the modules' own.
         for module in block.modules():
@@ -56,24 +57,24 @@ class BlockState:
     def restored(self, tensors: list[torch.Tensor]) -> Iterator[Any]:
         """Go back to the recorded state, yield the arguments, and return to the present."""
         contents_now = [(container, _contents(container)) for container, _ in self._containers]
-        states_now = [(put, get()) for get, put, _ in self._generators]
+        states_now = [(handle, handle.get()) for handle, _ in self._generators]
         try:
             for container, contents in self._containers:
                 _fill(container, _mapped(contents, lambda item: _with_tensors(item, tensors)))
-            for _, put, state in self._generators:
-                put(state)
+            for handle, state in self._generators:
+                handle.set(state)
             yield _with_tensors(self._arguments, tensors)
         finally:
             for container, contents in contents_now:
                 _fill(container, contents)
-            for put, state in states_now:
-                put(state)
+            for handle, state in states_now:
+                handle.set(state)
 
     def _record_module(self, root: nn.Module, root_hooks_run: bool) -> None:
         for module in root.modules():
             self._record_attributes(module)
-            for container in shared_containers(type(module)):  # Such as a registry of auxiliary losses.
-                self._record(container, 1, into_objects=False)
+            for namespace, name in _shared_containers(type(module)):
+                self._record(namespace.get(name), 1, into_objects=False)
             if module is not root or root_hooks_run:
                 for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
                     self._record_hook(hook)
@@ -109,8 +110,8 @@ class BlockState:
     def _record_new(self, value: Any, depth: int, into_objects: bool) -> None:
         if isinstance(value, torch.Tensor):
             self._tensors.append(value)
-        elif isinstance(value, torch.Generator):
-            self._generators.append((value.get_state, value.set_state, value.get_state()))
+        elif handle := handle_of(value):
+            self._generators.append((handle, handle.get()))
         elif isinstance(value, dict | list | deque):
             if len(value) <= LONGEST:
                 contents = _mapped(value, lambda item: self._record(item, depth + 1, into_objects))
@@ -119,11 +120,19 @@ class BlockState:
             self._record(vars(value), depth, into_objects)
 
 
-def _global_generators() -> Iterator[tuple[Callable[[], Any], Callable[[Any], object]]]:
-    """`checkpoint` itself takes care of torch's."""
-    yield random.getstate, random.setstate
-    if numpy_random := sys.modules.get("numpy.random"):
-        yield numpy_random.get_state, numpy_random.set_state
+@functools.lru_cache(maxsize=1024)
+def _shared_containers(kind: type) -> list[tuple[Any, str]]:
+    """Those that a module class holds or its methods name, such as a registry of auxiliary losses.
+
+    By namespace and name, since a user may start a new list for each step.
+    """
+    names: list[tuple[Any, str]] = []
+    for base in kind.__mro__:
+        if not base.__module__.startswith(("torch.", "builtins")):
+            for name, member in vars(base).items():
+                if not name.startswith("__"):
+                    names += [(vars(base), name), *global_names(member)]
+    return [(space, name) for space, name in names if isinstance(space[name], dict | list | deque)]
 
 
 def _is_object(value: object) -> bool:

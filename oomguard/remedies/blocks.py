@@ -168,8 +168,8 @@ def _is_layer(module: nn.Module) -> bool:
 
 def _is_composite(module: nn.Module) -> bool:
     """Several layers with some weights. That leaves out losses; metrics and TorchScript cannot be patched."""
-    is_metric = any(base.__module__.startswith("torchmetrics.") for base in type(module).__mro__)
-    if _is_layer(module) or is_metric or isinstance(module, torch.jit.ScriptModule):
+    is_for_metrics = any(base.__module__.startswith("torchmetrics.") for base in type(module).__mro__)
+    if _is_layer(module) or is_for_metrics or isinstance(module, torch.jit.ScriptModule):
         return False
     return next(module.parameters(), None) is not None
 

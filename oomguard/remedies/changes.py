@@ -9,14 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from oomguard.introspection.tensors import is_expanded, is_plain, version
+
 SMALL = 2**16
 SAMPLES_PER_DIMENSION = 8
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
-
-def is_plain(tensor: Tensor) -> bool:
-    is_dense = tensor.layout == torch.strided and not tensor.is_nested
-    return type(tensor) in (Tensor, nn.Parameter) and is_dense and not tensor.is_inference()
 
 
 def is_statistic(buffer: Tensor) -> bool:
@@ -25,14 +22,7 @@ def is_statistic(buffer: Tensor) -> bool:
 
 
 def is_writable(tensor: Tensor) -> bool:
-    """An expanded tensor, such as a mask, cannot be written to, and its copy would be far larger."""
-    if not is_plain(tensor):
-        return True
-    return all(stride or size <= 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
-
-
-def version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    return not (is_plain(tensor) and is_expanded(tensor))
 
 
 def version_counter(tensor: Tensor) -> Tensor:

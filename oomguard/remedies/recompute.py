@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from oomguard.errors import CannotRecover
+from oomguard.introspection.tensors import is_plain, version
 from oomguard.remedies import changes
 from oomguard.remedies.block_state import BlockState
 from oomguard.remedies.blocks import Block
@@ -36,7 +37,7 @@ class BlockCall:
         self._needs_grad = [tensor.requires_grad for tensor in tensors]
         self._first_run = lambda: self._watch(tensors, state.first_owned, args, kwargs)
         # `.data` has its own version counter, so torch leaves in-place changes to this class.
-        inputs = [tensor.data if changes.is_plain(tensor) else tensor for tensor in tensors]
+        inputs = [tensor.data if is_plain(tensor) else tensor for tensor in tensors]
         try:
             stops_early = self._block.verified
             output = checkpoint(self._either_run, *inputs, use_reentrant=False, early_stop=stops_early)
@@ -71,13 +72,9 @@ class BlockCall:
         copies = {
             index: tensors[index].detach().clone() for index in at_risk if changes.is_writable(tensors[index])
         }
-        versions = {
-            index: changes.version(tensor) for index, tensor in enumerate(tensors) if index not in statistics
-        }
+        versions = {index: version(tensor) for index, tensor in enumerate(tensors) if index not in statistics}
         output = self._forward(*args, **kwargs)
-        written = {
-            i for i, version in versions.items() if changes.changed(tensors[i], version, copies.get(i))
-        }
+        written = {i for i, before in versions.items() if changes.changed(tensors[i], before, copies.get(i))}
         if written - copies.keys():
             self._refuse("it changes its inputs in place in some calls and not in others")
         block.writes = bool(block.writes or written)
@@ -91,7 +88,7 @@ class BlockCall:
     def _run_again(self, inputs: tuple[Tensor, ...]) -> None:
         if self._state is None:
             self._refuse("its backward pass came after the guarded step that ran its forward pass")
-        if any(changes.version(counter) != version for counter, version in self._versions):
+        if any(version(counter) != before for counter, before in self._versions):
             self._refuse("one of its inputs was changed in place after it ran")
         with self._state.restored([*map(self._as_it_was, range(len(inputs)), inputs)]) as (args, kwargs):
             if self._sample is None:

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 import torch
 
+from oomguard.introspection.sources import OWN_FOLDER
 from oomguard.memory.recognise import amounts
 
-_LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
+_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, OWN_FOLDER)
 
 
 @dataclass(frozen=True)

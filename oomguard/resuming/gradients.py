@@ -11,15 +11,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from oomguard.batches.leaves import is_instance
 from oomguard.distributed.alarm import Alarm
+from oomguard.introspection.optional import is_instance
+from oomguard.introspection.weights import weights_of
 
 
 def trained(model: nn.Module, optimizers: Sequence[Optimizer]) -> dict[str, Tensor]:
     """The model's parameters by name, and whatever else the optimizers train by its place in them."""
     named: dict[int, tuple[str, Tensor]] = {id(p): (name, p) for name, p in model.named_parameters()}
     for which, optimizer in enumerate(optimizers):
-        for index, parameter in enumerate(p for group in optimizer.param_groups for p in group["params"]):
+        for index, parameter in enumerate(weights_of(optimizer)):
             named.setdefault(id(parameter), (f"optimizers.{which}.{index}", parameter))
     return dict(named.values())
 

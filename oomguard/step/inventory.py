@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable, Sequence
 from itertools import chain
 from operator import methodcaller
@@ -13,6 +12,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.optim import Optimizer
+
+from oomguard.introspection.optional import is_metric
+from oomguard.introspection.weights import weights_of
 
 _values = methodcaller("values")
 
@@ -33,10 +35,9 @@ class Inventory:
 
     def parameters(self) -> list[Tensor]:
         """The model's parameters, and whatever else the optimizers train. Each once."""
-        groups = (group["params"] for optimizer in self.optimizers for group in optimizer.param_groups)
         found: list[Any] = [
             *chain.from_iterable(map(_values, self._parameters)),
-            *chain.from_iterable(groups),
+            *weights_of(*self.optimizers),
         ]
         unique = dict(zip(map(id, found), found, strict=True))
         unique.pop(id(None), None)
@@ -44,8 +45,7 @@ class Inventory:
 
     def trained_parameters(self) -> list[Tensor]:
         """Like `parameters`, but found again only when the modules or what the optimizers train change."""
-        groups = [group["params"] for optimizer in self.optimizers for group in optimizer.param_groups]
-        identities = list(map(id, chain.from_iterable(groups)))
+        identities = list(map(id, weights_of(*self.optimizers)))
         if self._trained is None or not identities or identities != self._trained[0]:
             self._trained = identities, self.parameters()
         return self._trained[1]
@@ -104,7 +104,3 @@ class Inventory:
 
 def _uses_the_batch(norm: nn.Module) -> bool:
     return norm.training or norm._buffers["running_mean"] is None
-
-
-def is_metric(thing: object) -> bool:
-    return isinstance(thing, getattr(sys.modules.get("torchmetrics"), "Metric", ()))

@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from oomguard.batches.leaves import is_dense
 from oomguard.integrations.lightning.internals import FitLoop
+from oomguard.introspection.tensors import is_dense
 from oomguard.memory.parking import host_copy
 from oomguard.resuming.cursor import Cursor
 from oomguard.resuming.gradients import UnmadeStep

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import logging
-import os
 import sys
-import sysconfig
 import threading
 import time
 import traceback
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
+from oomguard.introspection.sources import is_users
 from oomguard.log import logger
 from oomguard.memory.host.limits import Limit, find_limits
 from oomguard.memory.host.loaders import explain_loader_failure
@@ -98,12 +96,6 @@ def _running_line(thread: int) -> str:
     """The thread's innermost line of the user's own code, and the library call that it is in."""
     stack = traceback.extract_stack(sys._current_frames()[thread])
     innermost = stack[-1]
-    own = next((frame for frame in reversed(stack) if not _is_library(frame.filename)), innermost)
+    own = next((frame for frame in reversed(stack) if is_users(frame.filename)), innermost)
     line = f"{own.filename}:{own.lineno} in {own.name}" + (f": {own.line}" if own.line else "")
     return line if own is innermost else f"{line}\n(inside {innermost.name}, {innermost.filename})"
-
-
-def _is_library(filename: str) -> bool:
-    folders = (sysconfig.get_path("stdlib"), Path(__file__).parents[2])
-    installed = not {"site-packages", "dist-packages"}.isdisjoint(Path(filename).parts)
-    return installed or filename.startswith(("<frozen ", *(f"{folder}{os.sep}" for folder in folders)))

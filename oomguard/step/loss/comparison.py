@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from oomguard.step.undo.side_effects import sampled
+from oomguard.introspection.tensors import sampled
 
 _SAMPLED_VALUES = 256
 

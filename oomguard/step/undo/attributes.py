@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from oomguard.batches import tensors
+from oomguard.introspection.tensors import version
 
 # A dictionary with more entries is a vocabulary or the like, and too dear to search on every step.
 _MAX_LISTS = 100
@@ -20,7 +21,7 @@ class Attributes:
         self._now = vars(model)
         self._before = dict(self._now)
         self._lengths = {id(items): len(items) for _, items in self._lists()}
-        self._versions = {name: _version(v) for name, v in self._before.items() if isinstance(v, Tensor)}
+        self._versions = {name: version(v) for name, v in self._before.items() if isinstance(v, Tensor)}
 
     def restore(self) -> None:
         for name, before in self._before.items():
@@ -39,9 +40,7 @@ class Attributes:
             for name, before in self._before.items()
             if type(before) in (int, float) and self._now.get(name) is not before
         )
-        written = (
-            name for name, version in self._versions.items() if _version(self._before[name]) != version
-        )
+        written = (name for name, before in self._versions.items() if version(self._before[name]) != before)
         longer = (name for name, items in self._lists() if len(items) > self._lengths.get(id(items), 0))
         return sorted({*numbers, *written, *longer})
 
@@ -55,7 +54,3 @@ class Attributes:
 
 def _holds_tensors(thing: object) -> bool:
     return next(tensors(thing), None) is not None
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version

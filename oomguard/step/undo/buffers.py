@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.parameter import UninitializedBuffer
 
 from oomguard.errors import CannotRecover
+from oomguard.introspection.tensors import is_dense, is_expanded
 from oomguard.memory.parking import host_copy
 from oomguard.step.inventory import Inventory
 
@@ -64,7 +65,7 @@ class Buffers:
         """The buffers that may have changed since `save`."""
         constant = {id(buffer) for buffer, _ in self._constant}
         buffers = (table[name] for table, saved in self._tables for name in saved)
-        return [buffer for buffer in buffers if _is_plain(buffer) and id(buffer) not in constant]
+        return [buffer for buffer in buffers if _is_restorable(buffer) and id(buffer) not in constant]
 
     def _sort(self) -> None:
         changed = {id(buffer) for buffer, version in self._constant if buffer._version != version}
@@ -72,7 +73,7 @@ class Buffers:
         copied, constant, on_trial = [], [], []
         for table, saved in self._tables:
             for name, buffer in saved.items():
-                if not _is_plain(buffer):
+                if not _is_restorable(buffer):
                     continue
                 slot = (id(table), name)
                 if id(buffer) in changed or id(buffer) in tried:
@@ -93,11 +94,11 @@ class Buffers:
         return next((buffer for buffer, version in self._constant if buffer._version != version), None)
 
 
-def _is_plain(buffer: Tensor | None) -> bool:
-    """Whether it can be copied and written back. One made in inference mode is a cache."""
-    if buffer is None or isinstance(buffer, UninitializedBuffer) or buffer.layout != torch.strided:
+def _is_restorable(buffer: Tensor | None) -> bool:
+    """One made in inference mode is a cache."""
+    if buffer is None or isinstance(buffer, UninitializedBuffer) or not is_dense(buffer):
         return False
-    return not buffer.is_inference() and 0 not in buffer.stride()
+    return not buffer.is_inference() and not is_expanded(buffer)
 
 
 def _differs(buffer: Tensor, copy: Tensor) -> bool:

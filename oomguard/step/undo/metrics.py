@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable
 from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from oomguard.step.inventory import is_metric
+from oomguard.introspection.optional import is_metric
+from oomguard.introspection.sources import within_reach_of
 
 # Bounds on the search for metrics outside the model. Larger containers hold data.
 _MAX_DEPTH = 5
@@ -64,12 +64,8 @@ def metrics_used_by(function: object) -> list[Any]:
 
 
 def _referents(thing: object) -> Iterable[object]:
-    if isinstance(thing, FunctionType):
-        return _named_by(thing)
-    if isinstance(thing, MethodType):
-        return thing.__func__, thing.__self__
-    if isinstance(thing, functools.partial):
-        return thing.func, *thing.args, *thing.keywords.values()
+    if isinstance(thing, FunctionType | MethodType | functools.partial):
+        return within_reach_of(thing)
     if isinstance(thing, list | tuple | dict):
         items = thing.values() if isinstance(thing, dict) else thing
         return list(items) if len(items) <= _MAX_ITEMS else ()
@@ -80,12 +76,3 @@ def _referents(thing: object) -> Iterable[object]:
     if package in ("builtins", "torch", "oomguard") or isinstance(thing, type):
         return ()
     return list(getattr(thing, "__dict__", {}).values())[:_MAX_ITEMS]
-
-
-def _named_by(function: FunctionType) -> Iterator[object]:
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # The variable has no value yet.
-            yield cell.cell_contents
-    yield from function.__defaults__ or ()
-    names = function.__code__.co_names
-    yield from (function.__globals__[name] for name in names if name in function.__globals__)

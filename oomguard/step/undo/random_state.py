@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import pickle
-import random
-import sys
-from typing import Any
 
 import torch
+
+from oomguard.introspection.generators import python_generators, torch_generators
 
 
 class RandomState:
@@ -15,30 +14,14 @@ class RandomState:
 
     def __init__(self, device: torch.device, on_host: bool = True) -> None:
         self.device = device
-        self._torch = torch.default_generator.clone_state()  # Unlike `get_state`, makes no tensor.
-        self._on_device = None
-        if device.type not in ("cpu", "meta"):
-            self._on_device = torch.get_device_module(device).get_rng_state(device)
-        self._on_host = _host_state() if on_host else None
+        self._torch = [(handle, handle.get()) for handle in torch_generators(device).values()]
+        self._host = [(handle, handle.get()) for handle in python_generators().values()] if on_host else []
 
     def host_has_drawn(self) -> bool:
         """Whether Python's or NumPy's generator is known to have been used since."""
-        if self._on_host is None:
-            return False
-        (python, numpy), (python_now, numpy_now) = self._on_host, _host_state()
-        return python != python_now or pickle.dumps(numpy) != pickle.dumps(numpy_now)
+        # Pickled, because NumPy's state holds an array.
+        return any(pickle.dumps(state) != pickle.dumps(handle.get()) for handle, state in self._host)
 
     def restore(self) -> None:
-        torch.set_rng_state(self._torch.get_state())
-        if self._on_device is not None:
-            torch.get_device_module(self.device).set_rng_state(self._on_device, self.device)
-        if self._on_host is not None:
-            python, numpy = self._on_host
-            random.setstate(python)
-            if numpy is not None:
-                sys.modules["numpy.random"].set_state(numpy)
-
-
-def _host_state() -> tuple[Any, Any]:
-    numpy = sys.modules.get("numpy.random")
-    return random.getstate(), numpy and numpy.get_state(legacy=False)
+        for handle, state in (*self._torch, *self._host):
+            handle.set(state)

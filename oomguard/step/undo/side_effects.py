@@ -6,13 +6,14 @@ import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parameter import UninitializedParameter
 
 from oomguard.errors import CannotRecover
+from oomguard.introspection.tensors import is_plain, sampled
+from oomguard.introspection.weights import leaves_of
 from oomguard.step.inventory import Inventory
 
 _SAMPLED_VALUES = 16
@@ -113,31 +114,6 @@ def hooks_took_gradients(torn: bool) -> CannotRecover:
     )
 
 
-def leaves_of(nodes: Sequence[Any]) -> Iterator[Tensor]:
-    pending = [node for node in nodes if node is not None]
-    seen = set(pending)
-    while pending:
-        node = pending.pop()
-        if type(node).__name__ == "AccumulateGrad":
-            yield node.variable
-        for child, _ in node.next_functions:
-            if child is not None and child not in seen:
-                seen.add(child)
-                pending.append(child)
-
-
-def sampled(tensor: Tensor, count: int) -> Tensor:
-    """About `count` values from all over this rank's share of a tensor, without a copy of it."""
-    tensor = tensor.detach()
-    tensor = getattr(tensor, "_local_tensor", tensor)
-    if tensor.is_sparse:
-        return tensor.coalesce().values().flatten()
-    if not tensor.is_contiguous():
-        tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True))
-    return tensor.flatten()[:: tensor.numel() // count | 1]
-
-
 def _sample(weights: Tensor) -> bytes:
     """As bytes, in which NaN equals NaN. Writes through `.data` show only in the values."""
-    plain = type(weights) in (Tensor, nn.Parameter) and weights.layout == torch.strided
-    return pickle.dumps(sampled(weights, _SAMPLED_VALUES).tolist()) if plain else b""
+    return pickle.dumps(sampled(weights, _SAMPLED_VALUES).tolist()) if is_plain(weights) else b""

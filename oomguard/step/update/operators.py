@@ -11,8 +11,9 @@ from torch import Tensor, UntypedStorage
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from oomguard.introspection.tensors import PLAIN_TENSORS
+
 _aten = torch.ops.aten
-PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
@@ -43,9 +44,7 @@ class Traits(NamedTuple):
     written: list[tuple[int, str]]  # The position and name of each argument that it writes to.
     over_lists: bool
     returns: bool
-    allocates: (
-        bool  # Its results are new storages, not views or arguments. `torch.tensor` ends in lift_fresh.
-    )
+    allocates: bool  # Its results are new storages, not views or arguments.
     collective: bool
     repeatable: bool  # Running it twice changes nothing.
 
@@ -60,6 +59,7 @@ def traits_of(operator: OpOverload) -> Traits:
         over_lists=operator.name().startswith(("aten::_foreach_", "aten::_fused_", "aten::_amp_foreach_"))
         and any(isinstance(argument.type, torch.ListType) for argument in arguments),
         returns=bool(results),
+        # `torch.tensor` ends in lift_fresh.
         allocates=not any(result.alias_info for result in results) or operator is _aten.lift_fresh.default,
         collective=collective,
         repeatable=not (written or collective or torch.Tag.nondeterministic_seeded in operator.tags),

@@ -8,17 +8,13 @@ writes needs a value that an earlier one overwrote.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from operator import attrgetter
 
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from oomguard.errors import CannotRecover
+from oomguard.introspection.tensors import versions_of
 from oomguard.step.update.operators import Call, storages_in, tensors_in
-
-
-def versions_of(tensors: Sequence[Tensor]) -> list[int]:
-    return list(map(attrgetter("_version"), tensors))
 
 
 class Progress:

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch._compile import _disable_dynamo  # Unlike the public one, it imports Dynamo only when called.
 from torch.optim import Optimizer
 
+from oomguard.introspection.tensors import versions_of
 from oomguard.memory.recognise import is_oom
-from oomguard.step.update.replay import Progress, versions_of
+from oomguard.step.update.replay import Progress
 from oomguard.step.update.rescue import Rescue
 from oomguard.step.update.undo import NoUndo, Undo
 

@@ -14,6 +14,7 @@ from torch import Tensor, UntypedStorage
 from torch.optim import Optimizer
 from torch.utils._mode_utils import no_dispatch
 
+from oomguard.introspection.weights import weights_of
 from oomguard.memory.parking import host_copy
 from oomguard.memory.recognise import is_oom
 from oomguard.step.update.operators import Call, storages_in, tensors_in
@@ -129,8 +130,7 @@ class Shelf:
         return tensors_in(optimizer.state for optimizer in self._optimizers)
 
     def _gradients_and_weights(self) -> list[Tensor]:
-        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
-        return tensors_in((weight.grad, weight) for group in groups for weight in group["params"])
+        return tensors_in((weight.grad, weight) for weight in weights_of(*self._optimizers))
 
 
 def _owned(tensors: list[Tensor]) -> list[UntypedStorage]:

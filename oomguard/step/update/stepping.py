@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from oomguard.introspection.tensors import versions_of
+from oomguard.introspection.weights import weights_of
 from oomguard.step.update import stock
-from oomguard.step.update.replay import versions_of
 from oomguard.step.update.runner import Runner
 from oomguard.step.update.undo import FirstStepUndo, NoUndo, Undo
 
@@ -33,7 +34,7 @@ class Stepping:
         self._steps += 1
         if stock.is_stock(optimizer, step):
             return self._step_stock(optimizer, step, *args, **kwargs)
-        weights = stock.weights_of(optimizer)
+        weights = weights_of(optimizer)
         hand_over = partial(self._call_closure, weights, versions_of(weights))
         if args and callable(args[0]):
             args = (partial(hand_over, args[0]), *args[1:])

@@ -13,8 +13,9 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from oomguard.introspection.tensors import PLAIN_TENSORS
+from oomguard.introspection.weights import weights_of
 from oomguard.patching import patched
-from oomguard.step.update.operators import PLAIN_TENSORS
 
 # These meet the terms in `replay.py` wherever they allocate, and treat each parameter by itself. In the
 # others, such as Adadelta and Rprop, a later write depends on a value that an earlier one overwrote.
@@ -35,10 +36,6 @@ def is_stock(optimizer: Optimizer, step: Callable[..., Any]) -> bool:
         and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
         and not (_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
     )
-
-
-def weights_of(optimizer: Optimizer) -> list[Tensor]:
-    return list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
 
 
 def are_plain(tensors: Iterable[Tensor]) -> bool:

@@ -1,0 +1,1 @@
+"""Questions about Python's and torch's own objects. Nothing here knows of the guard."""

@@ -1,0 +1,66 @@
+"""Read and set the state of a random generator, whichever library it is from."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from oomguard.introspection.optional import is_instance
+
+
+class Handle(NamedTuple):
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+    @classmethod
+    def on(cls, owner: object, attribute: str) -> Handle:
+        return cls(partial(getattr, owner, attribute), partial(setattr, owner, attribute))
+
+
+def handle_of(value: Any) -> Handle | None:
+    """None for anything but a generator with a state."""
+    if isinstance(value, torch.Generator):
+        return Handle(value.clone_state, partial(_set_torch, value))  # Unlike `get_state`, makes no tensor.
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return Handle(value.getstate, value.setstate)
+    if is_instance(value, "numpy.random", "RandomState"):
+        return _legacy_numpy(value)
+    if is_instance(value, "numpy.random", "Generator"):
+        return Handle.on(value.bit_generator, "state")
+    return None
+
+
+def torch_generators(device: torch.device) -> dict[str, Handle]:
+    """The global ones: the host's, and the device's under the name of its type."""
+    if device.type in ("cpu", "meta"):
+        return {"torch": _TORCH}
+    backend = torch.get_device_module(device)
+    get, put = (
+        partial(backend.get_rng_state, device),
+        lambda state: backend.set_rng_state(state.cpu(), device),
+    )
+    return {"torch": _TORCH, device.type: Handle(get, put)}
+
+
+def python_generators() -> dict[str, Handle]:
+    """The global ones of Python and NumPy, whose states take far longer to read than torch's."""
+    handles = {"python": Handle(random.getstate, random.setstate)}
+    if numpy_random := sys.modules.get("numpy.random"):
+        handles["numpy"] = _legacy_numpy(numpy_random)
+    return handles
+
+
+def _legacy_numpy(generator: Any) -> Handle:
+    return Handle(partial(generator.get_state, legacy=False), generator.set_state)
+
+
+def _set_torch(generator: torch.Generator, state: torch.Generator | torch.Tensor) -> None:
+    generator.set_state(state.get_state() if isinstance(state, torch.Generator) else state.cpu())
+
+
+_TORCH = Handle(torch.default_generator.clone_state, partial(_set_torch, torch.default_generator))
