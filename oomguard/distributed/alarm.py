@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from oomguard.errors import CannotRecover
+from oomguard.memory.parking import host_zeros
 
 T = TypeVar("T")
 
@@ -25,9 +26,7 @@ class Alarm:
     def __init__(self, model: nn.Module) -> None:
         self.rank, self.count = 0, 1
         self._sent: Any = None
-        # In memory that torch's allocator has no say over.
-        with torch.inference_mode(False):
-            self._flag = torch.frombuffer(bytearray(1), dtype=torch.uint8)
+        self._flag = host_zeros([1], torch.uint8)
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             self._group = _side_group(model)
             self.rank, self.count = self._group.rank(), self._group.size()

@@ -14,6 +14,7 @@ from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 
 from oomguard.introspection.optional import is_instance
+from oomguard.memory.parking import host_zeros
 from oomguard.patching import patched
 
 _UNUSED_TAG = 0x00DEAD
@@ -41,18 +42,13 @@ def break_connections() -> None:
         if "gloo" in dist.get_backend(group) and group.size() > 1:
             # gloo's `abort` wakes nobody, but a receive that times out closes all its connections.
             with suppress(RuntimeError):
-                group.recv([host_numbers(1)], (group.rank() + 1) % group.size(), _UNUSED_TAG).wait(
-                    timedelta(milliseconds=1)
+                work = group.recv(
+                    [host_zeros([1], torch.int64)], (group.rank() + 1) % group.size(), _UNUSED_TAG
                 )
+                work.wait(timedelta(milliseconds=1))
     for group in groups:
         if "nccl" in dist.get_backend(group):
             group.abort()
-
-
-def host_numbers(count: int) -> Tensor:
-    """Integers for a gloo collective, in memory that torch's allocator has no say over."""
-    with torch.inference_mode(False):
-        return torch.frombuffer(bytearray(8 * count), dtype=torch.int64)
 
 
 # DDP.

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from oomguard.distributed.collectives import Collectives
-from oomguard.distributed.internals import host_numbers
 from oomguard.errors import CannotRecover, Restart
+from oomguard.memory.parking import host_zeros
 
 # A rank that has failed waits this long for the others to reach their next vote.
 _FAILED_RANK_PATIENCE = timedelta(seconds=120)
@@ -43,7 +43,10 @@ class PeerOutOfMemory(torch.OutOfMemoryError):
 
 @lru_cache(maxsize=1)
 def _side_group(world: object) -> Any:
-    """On the host and apart from the job's collectives, so that a vote never waits for the device."""
+    """On the host and apart from the job's collectives, so that a vote never waits for the device.
+
+    There is one for each `world`, since a process may end its group and start another.
+    """
     return dist.new_group(backend="gloo")
 
 
@@ -56,7 +59,7 @@ class Votes:
         self._collectives = collectives
         self._rank, self._count = dist.get_rank(), dist.get_world_size()
         self._group = _side_group(dist.group.WORLD)
-        self._ballot = host_numbers(6)
+        self._ballot = host_zeros([6], torch.int64)
         self.verdict = Status.FINE
         self._culprit = 0
 

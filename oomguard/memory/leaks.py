@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -11,8 +10,8 @@ from torch import nn
 
 from oomguard.log import logger
 from oomguard.memory.device import in_use, room
-from oomguard.memory.holders import holders, names_a_metric, trainer_of
-from oomguard.memory.scale import Scale, Weight
+from oomguard.memory.holders import names_a_metric, trainer_of
+from oomguard.memory.scale import Scale, Weight, weigh_holders
 from oomguard.memory.trend import Trend, Trends
 from oomguard.units import format_bytes
 
@@ -110,7 +109,7 @@ class LeakWatch:
 
     def _sample(self, device: torch.device) -> int:
         scale = Scale(device)
-        weights = _weigh(self._model, scale)
+        weights = weigh_holders(self._model, scale)
         if device.type != "cpu":  # Resident memory is too noisy to accuse anyone.
             weights[_UNNAMED] = Weight(in_use(device) - sum(weight.bytes for weight in weights.values()))
         self._trends.add(weights, self.batches)
@@ -162,40 +161,12 @@ class LeakWatch:
         return int(min(safe, _EPOCH_MARGIN * trend.rate * to_come)) if to_come >= 0 else safe
 
 
-class Growth:
-    """Names what grows in host memory, Python's own objects included. The caller chooses when to sample."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._trends = Trends()
-        self._step = 0
-
-    def sample(self, step: int) -> None:
-        self._step = step
-        self._trends.add(_weigh(self._model, Scale(torch.device("cpu"), python_objects=True)), step)
-
-    def fastest(self) -> tuple[str, float] | None:
-        """The name of what grows fastest, and its bytes a step."""
-        rates = [(name, trend.rate) for name, trend in self._trends.steady(self._step).items()]
-        return max(rates, key=lambda named: named[1], default=None)
-
-
 def _loop_length(model: nn.Module, training: bool) -> float:
     """Batches in an epoch of training or of evaluation under Lightning, or 0 where nobody says."""
     trainer = trainer_of(model)
     loops = ("training",) if training else ("val", "test", "predict")
     lengths = (getattr(trainer, f"num_{loop}_batches", 0) for loop in loops)
     return max(sum(length) if isinstance(length, list) else length for length in lengths)
-
-
-def _weigh(model: nn.Module, scale: Scale) -> dict[str, Weight]:
-    """These are other people's objects, and one that refuses to be read must not end a healthy run."""
-    weights = {}
-    with suppress(Exception):
-        for name, value in holders(model):
-            with suppress(Exception):
-                weights[name] = scale.weigh(value)
-    return weights
 
 
 def _leak(name: str, trend: Trend) -> Leak:

@@ -7,13 +7,14 @@ import itertools
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from oomguard.memory.holders import is_record
+from oomguard.memory.holders import holders, is_record
 
 _MAX_DEPTH = 6
 _MAX_ITEMS = 256  # Of one container. The rest are taken to be like these.
@@ -130,6 +131,16 @@ class Scale:
         new = id(value) not in self._seen
         self._seen[id(value)] = value
         return new
+
+
+def weigh_holders(model: nn.Module, scale: Scale) -> dict[str, Weight]:
+    """These are other people's objects, and one that refuses to be read must not end a healthy run."""
+    weights = {}
+    with suppress(Exception):
+        for name, value in holders(model):
+            with suppress(Exception):
+                weights[name] = scale.weigh(value)
+    return weights
 
 
 def _contents(value: Any) -> tuple[int, list[Any]]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import torch
 
+from oomguard.memory.device import known_room
+
 WINDOW = 16  # Batches between two looks at the allocator's statistics, which are slow to gather.
 THRASHING_WINDOWS = 2
 MOST_SHRINKS = 2  # If these did not end the retries, the size of the parts is not their cause.
@@ -29,7 +31,7 @@ class Readings:
 
     def probe_is_pointless(self, device: torch.device) -> bool:
         """Whether there is no more room than at the last probe."""
-        room = _room(device)
+        room = known_room(device) or 0
         if self._room is not None and room <= self._room * MORE_ROOM and self._skipped < MOST_SKIPPED_PROBES:
             self._skipped += 1
             return True
@@ -50,13 +52,5 @@ class Readings:
         self._bad_windows += 1
         if self._bad_windows < THRASHING_WINDOWS or self._shrinks == MOST_SHRINKS:
             return False
-        self._bad_windows, self._shrinks, self._room = 0, self._shrinks + 1, _room(device)
+        self._bad_windows, self._shrinks, self._room = 0, self._shrinks + 1, known_room(device)
         return True
-
-
-def _room(device: torch.device) -> int:
-    """The bytes that this process could still allocate."""
-    index = torch.cuda.current_device() if device.index is None else device.index
-    free, total = torch.cuda.mem_get_info(index)
-    allowed = int(total * torch.cuda.get_per_process_memory_fraction(index))
-    return min(free + torch.cuda.memory_reserved(index), allowed) - torch.cuda.memory_allocated(index)

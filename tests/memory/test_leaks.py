@@ -10,7 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from torchmetrics.classification import BinaryAUROC
 
 from oomguard.memory import leaks
-from oomguard.memory.leaks import Growth, LeakWatch
+from oomguard.memory.host.growth import Growth
+from oomguard.memory.leaks import LeakWatch
 from oomguard.memory.scale import Scale
 
 CPU = torch.device("cpu")

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import os
+from pathlib import Path
 
 
-def read_counters(path: str | os.PathLike[str], *names: str) -> dict[str, int]:
+def read_counters(path: str | Path, *names: str) -> dict[str, int]:
     """Those of `names` that the file has, in bytes. A name includes the colon or space after it.
 
     This may run at every step, so it looks the names up instead of parsing every line.
     """
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        text = b"\n" + os.read(descriptor, 16384)
-    finally:
-        os.close(descriptor)
+    text = b"\n" + Path(path).read_bytes()
     counters = {}
     for name in names:
         start = text.find(b"\n" + name.encode())
