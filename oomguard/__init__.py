@@ -13,8 +13,8 @@ from oomguard.memory.neighbours import freest_devices
 from oomguard.memory.recognise import is_oom
 
 if TYPE_CHECKING:
-    from oomguard.integrations.accelerate import AccelerateGuard
-    from oomguard.integrations.fabric import FabricGuard
+    from oomguard.integrations.accelerate.guard import AccelerateGuard
+    from oomguard.integrations.fabric.guard import FabricGuard
     from oomguard.integrations.lightning.callback import OOMGuard
     from oomguard.integrations.lightning.host import HostMemoryGuard
     from oomguard.integrations.transformers.guard import guard_trainer
@@ -35,8 +35,8 @@ __all__ = [
 
 # Imported on first use, so that `import oomguard` loads no framework.
 _ADAPTERS = {
-    "AccelerateGuard": "accelerate",
-    "FabricGuard": "fabric",
+    "AccelerateGuard": "accelerate.guard",
+    "FabricGuard": "fabric.guard",
     "HostMemoryGuard": "lightning.host",
     "OOMGuard": "lightning.callback",
     "guard_trainer": "transformers.guard",

@@ -73,7 +73,8 @@ class BlockState:
     def _record_module(self, root: nn.Module, root_hooks_run: bool) -> None:
         for module in root.modules():
             self._record_attributes(module)
-            for namespace, name in _shared_containers(type(module)):
+            kind: type = type(module)
+            for namespace, name in _shared_containers(kind):
                 self._record(namespace.get(name), 1, into_objects=False)
             if module is not root or root_hooks_run:
                 for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):

@@ -173,15 +173,6 @@ class Journal:
             "on a fixed batch size, take the size from the batch instead."
         )
 
-    def figures(self) -> dict[str, int]:
-        """What goes to a framework's loggers."""
-        size = (
-            {}
-            if self.stats.micro_batch_size is None
-            else {"oomguard/micro_batch_size": self.stats.micro_batch_size}
-        )
-        return {"oomguard/ooms": self.stats.ooms, **size}
-
     def state_dict(self) -> dict[str, Any]:
         stats = self.stats
         return {

@@ -85,6 +85,6 @@ def test_accelerate_still_has_the_private_names_that_resuming_uses():
     accelerator = fresh_accelerator(dataloader_config=DataLoaderConfiguration(dispatch_batches=True))
     prepared = accelerator.prepare(loader([0]))
 
-    changed = "Accelerate has changed. Adapt oomguard/integrations/accelerate_loaders.py."
+    changed = "Accelerate has changed. Adapt oomguard/integrations/accelerate/internals.py."
     assert getattr(accelerator, "_dataloaders", None) == [prepared], changed
     assert all(hasattr(prepared, name) for name in ("_drop_last", "base_dataloader", "slice_fn")), changed

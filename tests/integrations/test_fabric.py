@@ -16,7 +16,7 @@ from tests.integrations.fabrics import woven
 from tests.runs import network, padded_batches, room_for
 
 both_packages = pytest.mark.parametrize("package", [lightning.fabric, lightning_fabric])
-CHANGED = "Fabric has changed. Update `_Wrappers` in oomguard/integrations/fabric.py."
+CHANGED = "Fabric has changed. Update oomguard/integrations/fabric/internals.py."
 
 
 def on_cpu(**options):

@@ -25,6 +25,7 @@ class Allocator:
 @pytest.fixture
 def allocator(monkeypatch):
     fake = Allocator()
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "memory_stats", fake.memory_stats)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda index: (fake.free, 1000))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda index: 300)

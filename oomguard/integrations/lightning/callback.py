@@ -14,6 +14,7 @@ from oomguard.integrations.lightning.run import Run
 from oomguard.integrations.runs import GuardOfRuns
 from oomguard.log import logger
 from oomguard.options import Options, Splitter
+from oomguard.reporting.feed import Feed
 from oomguard.step.work import Step
 
 _UNGUARDED_TRAINING = (
@@ -64,7 +65,7 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
         # Spelled out above because LightningCLI reads the options off this signature.
         given = {name: value for name, value in locals().items() if name != "self"}
         self._prepare(Options.parse(given))
-        self._logged: dict[str, int] = {}
+        self._feed = Feed(self.stats)
         self._manual_use_is_settled = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -162,8 +163,6 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
             logger.warning(_UNGUARDED_TRAINING)
 
     def _log_figures(self, trainer: Any, due: bool) -> None:
-        figures = self._journal.figures()
-        if due or (figures != self._logged and self.stats.ooms):
-            self._logged = figures
+        if (due or self.stats.ooms) and (figures := self._feed.news(repeat=due)):
             for destination in trainer.loggers:
                 destination.log_metrics(dict(figures), step=self._running().internals.logger_step)

@@ -13,12 +13,12 @@ from torch.optim import Optimizer
 
 from oomguard.batches import detached
 from oomguard.core import Core
-from oomguard.distributed.unsupported import refuse
 from oomguard.errors import Diagnosis, OutOfRemedies
 from oomguard.integrations.lightning.internals import Internals, StepFunction, is_overridden
 from oomguard.integrations.lightning.logs import HeldLogs
 from oomguard.integrations.lightning.transfer import Transfer
 from oomguard.integrations.runs import BaseRun
+from oomguard.integrations.unsupported import refuse_unsupported_strategy
 from oomguard.options import Options
 from oomguard.patching import patched
 from oomguard.reporting.journal import Journal
@@ -26,12 +26,6 @@ from oomguard.step.training import Backward, loss_of
 from oomguard.step.work import Outcome, Step
 
 _EVALUATION_STEPS = ("validation_step", "test_step", "predict_step")
-_UNSUPPORTED_STRATEGIES = {
-    "DeepSpeedStrategy": "DeepSpeed",
-    "FSDPStrategy": "FSDP1 (FSDPStrategy)",
-    "XLAStrategy": "XLA",
-    "SingleDeviceXLAStrategy": "XLA",
-}
 
 
 class Run(BaseRun):
@@ -96,11 +90,8 @@ class Run(BaseRun):
         return core
 
     def _patch(self) -> None:
-        strategy, plugin, enter = (
-            self.trainer.strategy,
-            self.trainer.precision_plugin,
-            self._patches.enter_context,
-        )
+        strategy, plugin = self.trainer.strategy, self.trainer.precision_plugin
+        enter = self._patches.enter_context
         enter(self.internals.replacing_closure(self._closure))
         enter(self.internals.wrapping_clipping(self._before_optimizer_step))
         enter(patched(strategy, "batch_to_device", self._transfer))
@@ -156,14 +147,11 @@ class Run(BaseRun):
             return original(optimizer, *args, **kwargs)
 
     def _before_optimizer_step(self, hooks_and_clipping: Callable[[], None]) -> None:
-        module, plugin = self.trainer.lightning_module, self.trainer.precision_plugin
-        clips_by_norm = self.trainer.gradient_clip_algorithm != "value" and "clip_grad_by_norm" in vars(
-            plugin
-        )
-        custom = self._has_hook("on_before_optimizer_step") or is_overridden(
-            module, "configure_gradient_clipping"
-        )
-        if clips_by_norm and not custom:
+        trainer = self.trainer
+        by_norm = trainer.gradient_clip_algorithm != "value"
+        stock = "clip_grad_by_norm" in vars(trainer.precision_plugin)  # As `_patch` has found.
+        custom = is_overridden(trainer.lightning_module, "configure_gradient_clipping")
+        if by_norm and stock and not custom and not self._has_hook("on_before_optimizer_step"):
             hooks_and_clipping()  # `_clip_by_norm` protects all that there is, at less cost.
         else:
             self.core().in_place(hooks_and_clipping)
@@ -179,9 +167,7 @@ class Run(BaseRun):
 
 
 def _refuse_unsupported(trainer: Any) -> None:
-    for base in type(trainer.strategy).__mro__:
-        if base.__name__ in _UNSUPPORTED_STRATEGIES:
-            refuse(_UNSUPPORTED_STRATEGIES[base.__name__])
+    refuse_unsupported_strategy(trainer.strategy)
     for name in ("training_step", *_EVALUATION_STEPS):
         if "dataloader_iter" in inspect.signature(getattr(trainer.lightning_module, name)).parameters:
             raise ValueError(

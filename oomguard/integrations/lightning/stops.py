@@ -15,6 +15,7 @@ from oomguard.distributed.alarm import Alarm
 from oomguard.errors import OutOfRemedies
 from oomguard.integrations.lightning.internals import FitLoop
 from oomguard.integrations.lightning.place import Place
+from oomguard.introspection.optional import class_names
 from oomguard.memory.reserve import keep_reserve
 from oomguard.reporting.journal import Journal
 from oomguard.resuming.files import file_name, publish, save
@@ -163,7 +164,7 @@ class Stops:
             return None
         self._loop.leave_evaluation_mode()  # In case this very module is resumed.
         for callback in self._trainer.callbacks:
-            if any(base.__name__ == "WeightAveraging" for base in type(callback).__mro__):
+            if "WeightAveraging" in class_names(callback):
                 callback.on_validation_epoch_end(self._trainer, self._module)  # Swaps them back.
         return None if _sample_weights(self._module) == self._weights_before_validation else _SWAPPED
 

@@ -13,13 +13,15 @@ from transformers.utils.import_utils import is_sagemaker_mp_enabled
 from oomguard.core import Core
 from oomguard.distributed.unsupported import refuse
 from oomguard.guard import BaseGuard
-from oomguard.integrations.accelerate import inner_optimizer, refuse_unsupported_accelerator
+from oomguard.integrations.accelerate.guard import inner_optimizer
 from oomguard.integrations.runs import BaseRun
 from oomguard.integrations.transformers.evaluation import PredictionStep
 from oomguard.integrations.transformers.stops import Stops
 from oomguard.integrations.transformers.training import TrainingStep, refuse_step
+from oomguard.integrations.unsupported import refuse_unsupported_accelerator
 from oomguard.options import Options
 from oomguard.patching import patched
+from oomguard.reporting.feed import figures
 from oomguard.reporting.journal import Journal
 
 
@@ -107,7 +109,7 @@ class Run(BaseRun):
 
     def _log(self, log: Callable[..., None], /, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs or "train_loss" in logs:
-            logs.update(self._journal.figures())
+            logs.update(figures(self._journal.stats))
         log(logs, *args, **kwargs)
 
     def _has_gradients(self) -> bool:

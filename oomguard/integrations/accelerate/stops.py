@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 from oomguard.core import Core
-from oomguard.integrations import accelerate_loaders as loaders
-from oomguard.integrations.accelerate_loaders import Rest, is_prepared
+from oomguard.integrations.accelerate import internals, loaders
+from oomguard.integrations.accelerate.loaders import Rest
 from oomguard.patching import patched
 from oomguard.resuming.cursor import Cursor
 from oomguard.resuming.files import save
@@ -95,7 +95,7 @@ class AccelerateStops(LoopStops):
     def resume(self, path: Path, loader: Any, load_guard: Callable[[Any], None]) -> Rest:
         accelerator, core = self._accelerator, self.core
         record = _read_record(path)
-        if not is_prepared(accelerator, loader):
+        if not loaders.is_prepared(accelerator, loader):
             raise ValueError("This loader is not prepared. Pass what `accelerator.prepare(loader)` returned.")
         resumption = Resumption(record, accelerator.process_index, accelerator.num_processes, core.journal)
         with self._only_this_folder():
@@ -191,7 +191,7 @@ class AccelerateStops(LoopStops):
         """Automatic naming would delete earlier checkpoints, and the loaders' states are a batch ahead."""
         accelerator = self._accelerator
         unnamed = dataclasses.replace(accelerator.project_configuration, automatic_checkpoint_naming=False)
-        with patched(accelerator, "project_configuration", unnamed), patched(accelerator, "_dataloaders", []):
+        with patched(accelerator, "project_configuration", unnamed), internals.without_loaders(accelerator):
             yield
 
 

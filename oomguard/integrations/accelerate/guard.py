@@ -10,17 +10,14 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from oomguard.distributed.unsupported import refuse
 from oomguard.guard import Guard
-from oomguard.integrations.accelerate_loaders import Rest
-from oomguard.integrations.accelerate_stops import AccelerateStops
+from oomguard.integrations.accelerate.loaders import Rest
+from oomguard.integrations.accelerate.stops import AccelerateStops
+from oomguard.integrations.unsupported import refuse_unsupported_accelerator
+from oomguard.reporting.feed import REPEATED_EVERY, Feed
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
-
-_UNSUPPORTED = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "XLA": "XLA"}
-# Besides each change, the trackers get the figures at this interval, so that their curves go on.
-_TRACKED_EVERY = 50
 
 
 class AccelerateGuard(Guard):
@@ -46,8 +43,8 @@ class AccelerateGuard(Guard):
             )
         self._accelerator = accelerator
         self._steps = 0
-        self._tracked: dict[str, int] = {}
         super().__init__(model, optimizer, accelerator.scaler, **options)
+        self._feed = Feed(self.stats)
 
     def clip_grad_norm_(
         self, max_norm: float, norm_type: float = 2.0, optimizer: Optimizer | None = None
@@ -91,11 +88,10 @@ class AccelerateGuard(Guard):
         return bool(self._accelerator.mixed_precision != "no")
 
     def _track(self) -> None:
-        figures = self._journal.figures()
-        if figures == self._tracked and self._steps % _TRACKED_EVERY:
+        figures = self._feed.news(repeat=self._steps % REPEATED_EVERY == 0)
+        if figures is None or not self._accelerator.is_main_process:
             return
-        self._tracked = figures
-        for tracker in self._accelerator.trackers if self._accelerator.is_main_process else ():
+        for tracker in self._accelerator.trackers:
             if tracker.name == "wandb":
                 # It drops whatever is logged for an earlier step, so ride along with the user's next call.
                 tracker.log(figures, commit=False)
@@ -109,14 +105,3 @@ def inner_optimizer(optimizer: Optimizer) -> Optimizer:
     while isinstance(optimizer, AcceleratedOptimizer):
         optimizer = optimizer.optimizer
     return optimizer
-
-
-def refuse_unsupported_accelerator(accelerator: Accelerator) -> None:
-    kind = accelerator.distributed_type.value
-    if kind in _UNSUPPORTED:
-        refuse(_UNSUPPORTED[kind])
-    if kind == "FSDP" and not accelerator.is_fsdp2:
-        refuse("FSDP1")
-    parallelism = accelerator.parallelism_config
-    if parallelism is not None and parallelism.non_data_parallel_size > 1:
-        refuse("tensor, context or sequence parallelism")

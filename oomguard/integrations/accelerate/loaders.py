@@ -1,4 +1,4 @@
-"""Follow the loaders that Accelerate has prepared. `tests/resuming/test_accelerate.py` pins their insides."""
+"""Follow the loaders that Accelerate has prepared."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from oomguard.integrations.accelerate import internals
 from oomguard.resuming.cursor import Cursor
 from oomguard.resuming.randomness import Generators, States
 
@@ -46,12 +47,12 @@ def from_bookmark(loader: Any, cursor: Cursor, done: bool, random: States | None
 
 
 def is_prepared(accelerator: Any, loader: Any) -> bool:
-    return any(loader is prepared for prepared in accelerator._dataloaders)
+    return any(loader is prepared for prepared in internals.prepared_loaders(accelerator))
 
 
 def follow_all(accelerator: Any) -> None:
     """The loaders that are prepared already, and those to come."""
-    for loader in accelerator._dataloaders:
+    for loader in internals.prepared_loaders(accelerator):
         follow(loader, accelerator.device)
     if "prepare_data_loader" not in vars(accelerator):
         accelerator.prepare_data_loader = partial(_prepare_and_follow, accelerator)
@@ -89,7 +90,7 @@ def fetches_per_batch(loader: Any) -> int:
 
 def index_in_use(loader: Any, cursor: Cursor) -> int:
     whole, partly = divmod(cursor.fetched, fetches_per_batch(loader))
-    batches = whole + (partly > 0 and not loader._drop_last)
+    batches = whole + (partly > 0 and not internals.drops_last(loader))
     return max(batches - (1 if loader.end_of_dataloader else 2), 0)
 
 

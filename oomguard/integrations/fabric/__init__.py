@@ -1,0 +1,1 @@
+"""A Lightning Fabric loop."""

@@ -1,0 +1,37 @@
+"""Every use of Fabric's private API. `tests/integrations/test_fabric.py` pins it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from oomguard.introspection.optional import class_names
+from oomguard.patching import patched
+
+
+def module_wrappers(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if "_FabricModule" in class_names(module)]
+
+
+def wrapped_module(wrapper: Any) -> nn.Module:
+    """With its DDP wrapper, where there is one."""
+    inner: nn.Module = wrapper._forward_module
+    return inner
+
+
+def wrapped_optimizer(wrapper: Any) -> Optimizer | None:
+    """None for an optimizer that Fabric has not set up."""
+    return wrapper.optimizer if "_FabricOptimizer" in class_names(wrapper) else None
+
+
+@contextmanager
+def allowing_plain_backward(wrappers: Sequence[nn.Module]) -> Iterator[None]:
+    """Fabric raises at any backward pass but its own, and the guard's check of a loss runs unscaled."""
+    with ExitStack() as patches:
+        for wrapper in wrappers:
+            patches.enter_context(patched(wrapper, "_register_backward_hook", lambda tensor: tensor))
+        yield
