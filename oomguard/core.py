@@ -30,7 +30,7 @@ from oomguard.step.turns import Turn, Turns
 from oomguard.step.undo.buffers import Buffers
 from oomguard.step.update import Updates
 from oomguard.step.work import Habits, Outcome, Step, Work
-from oomguard.stopping import Stopper
+from oomguard.stopping import Stopper, explaining
 
 T = TypeVar("T")
 
@@ -143,7 +143,7 @@ class Core:
     def _run(self, work: Work, turn: Turn) -> Outcome | None:
         step = self.step_number()
         struggle = Struggle(work.setting, work, step, self._lock, turn)
-        with self.stopper.explaining(), self.ranks.batch(work.training, work.save_buffers):
+        with explaining(self.stopper.from_other_rank), self.ranks.batch(work.training, work.save_buffers):
             try:
                 outcome = struggle.run()
             except CannotRecover as stop:
@@ -172,7 +172,7 @@ class Core:
     @contextmanager
     def _updating(self) -> Iterator[None]:
         self._has_waited = False
-        with self.stopper.explaining():
+        with explaining(self.stopper.from_other_rank):
             try:
                 yield
             except CannotRecover as stop:

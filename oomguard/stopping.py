@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
-from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies, append_line
+from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies
 from oomguard.memory.host import explain_loader_failure
 from oomguard.memory.leaks import LeakWatch
 from oomguard.memory.recognise import is_oom
@@ -20,6 +19,7 @@ from oomguard.step.retry import Struggle
 from oomguard.step.work import Work
 
 _TORN = "the weights or the optimizer are partly updated"
+NO_AGREEMENT = "the ranks could not agree on the stop"
 
 
 class Stopper:
@@ -38,24 +38,11 @@ class Stopper:
         key = (work.training, size)
         self._fitted[key] = max(self._fitted.get(key, 0), _sample_elements(work))
 
-    @contextmanager
-    def explaining(self) -> Iterator[None]:
-        """Errors pass through, unless they only mean that another rank has stopped."""
-        try:
-            yield
-        except OutOfRemedies:
-            raise
-        except Exception as error:
-            explain_loader_failure(error)
-            stop = self.from_other_rank(error)
-            if stop is None:
-                raise
-            raise stop from error
-
     def from_other_rank(self, error: BaseException) -> OutOfRemedies | None:
-        stop = self._ranks.reason_to_stop(error)
+        """Another rank's stop, if that is all that `error` means."""
+        stop = None if isinstance(error, OutOfRemedies) else self._ranks.reason_to_stop(error)
         if stop is not None:
-            self.on_stop(stop, "the ranks could not agree on the stop")
+            self.on_stop(stop, NO_AGREEMENT)
         return stop
 
     def after_batch(
@@ -92,14 +79,10 @@ class Stopper:
         diagnosis = self._diagnose(failure, "", 1, False, [])
         return self.stop([self._headline(failure), reason, diagnosis.text], diagnosis, obstacle)
 
-    def stop(
-        self, lines: Sequence[str], diagnosis: Diagnosis, obstacle: str | None, agreed: bool = False
-    ) -> OutOfRemedies:
-        """`agreed` says that every rank is making this same call."""
+    def stop(self, lines: Sequence[str], diagnosis: Diagnosis, obstacle: str | None) -> OutOfRemedies:
         error = OutOfRemedies("oomguard: " + "\n".join(filter(None, lines)), diagnosis)
-        if self._ranks.count > 1 and not agreed:
-            error = self._ranks.stop(error)
-            obstacle = obstacle or "the ranks could not agree on the stop"
+        if self._ranks.count > 1:
+            error, obstacle = self._ranks.stop(error), obstacle or NO_AGREEMENT
         self.on_stop(error, obstacle)
         return error
 
@@ -129,20 +112,23 @@ class Stopper:
         return diagnose(situation, self._leaks)
 
 
-def write_checkpoint(error: OutOfRemedies, obstacle: str | None, write: Callable[[], str]) -> None:
-    """Call `write` unless there is an obstacle, and put the outcome in the error."""
-    if obstacle is None:
-        release_reserve()
-        try:
-            error.checkpoint = write()
-        except Exception as failure:  # Whatever went wrong here must not hide why the run stopped.
-            obstacle = (
-                str(failure) if isinstance(failure, CannotRecover) else f"writing it failed ({failure!r})"
-            )
-    if obstacle is None:
-        append_line(error, f"The last consistent state is saved in {error.checkpoint}")
-    else:
-        append_line(error, f"No checkpoint was written, because {obstacle}.")
+class explaining:
+    """Errors pass through, unless `stop_behind` finds that they only mean that another rank has stopped.
+
+    A class and not a generator, because every step enters it.
+    """
+
+    def __init__(self, stop_behind: Callable[[BaseException], OutOfRemedies | None]) -> None:
+        self._stop_behind = stop_behind
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, OutOfRemedies):
+            explain_loader_failure(error)
+            if (stop := self._stop_behind(error)) is not None:
+                raise stop from error
 
 
 def _sample_elements(work: Work) -> int:

@@ -50,9 +50,7 @@ class BaseRun(ABC):
 
     def stop_behind(self, error: BaseException) -> OutOfRemedies | None:
         """Another rank's stop, if that is what broke one of the Trainer's own collectives."""
-        if self._core is None or isinstance(error, OutOfRemedies):
-            return None
-        return self._core.stopper.from_other_rank(error)
+        return None if self._core is None else self._core.stopper.from_other_rank(error)
 
     def close(self) -> None:
         self._patches.close()

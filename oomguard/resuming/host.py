@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import nn
 
@@ -15,32 +15,35 @@ from oomguard.memory.host import HostWatch
 
 
 class HostStop:
-    """`limit` is a checked `host_limit`. The caller writes the checkpoint, and raises what it is given."""
+    """Raises `OutOfRemedies`, once `on_stop` has had it to write the last checkpoint.
+
+    `limit` is a checked `host_limit`.
+    """
 
     def __init__(
-        self, limit: int | str, model: nn.Module, loaders: Callable[[], Sequence[Any]] = tuple
+        self,
+        limit: int | str,
+        model: nn.Module,
+        on_stop: Callable[[OutOfRemedies], None],
+        loaders: Callable[[], Sequence[Any]] = tuple,
     ) -> None:
         self._watch = HostWatch(limit if isinstance(limit, int) else None, model)
-        self._loaders = loaders
+        self._on_stop, self._loaders = on_stop, loaders
         self._found: Diagnosis | None = None
         self._checking = threading.Lock()
 
-    def before_training(self, step: int, batch: Any, alarm: Alarm) -> OutOfRemedies | None:
-        """The error to stop with, on every rank of `alarm` at once."""
+    def before_training(self, step: int, batch: Any, alarm: Alarm) -> None:
+        """Stops every rank of `alarm` at once."""
         self._check(step, batch)
-        if not alarm.rings(self._found is not None):
-            return None
-        found, self._found = alarm.share(self._found), None
-        rank, diagnosis = next((rank, one) for rank, one in enumerate(found) if one is not None)
-        return _error(step, diagnosis, rank if alarm.count > 1 else None)
+        if alarm.rings(self._found is not None):
+            rank, diagnosis = next((rank, one) for rank, one in enumerate(alarm.share(self._found)) if one)
+            self._stop(step, diagnosis, rank if alarm.count > 1 else None)
 
-    def before_evaluation(self, step: int, batch: Any, alarm: Alarm | None) -> OutOfRemedies | None:
+    def before_evaluation(self, step: int, batch: Any, alarm: Alarm | None) -> None:
         """Ranks may evaluate different numbers of batches. Those that train agree at their next batch."""
         self._check(step, batch)
-        if self._found is None or (alarm is not None and alarm.count > 1):
-            return None
-        diagnosis, self._found = self._found, None
-        return _error(step, diagnosis, None)
+        if self._found is not None and (alarm is None or alarm.count == 1):
+            self._stop(step, self._found, None)
 
     def _check(self, step: int, batch: Any) -> None:
         # Of several threads that evaluate, one is enough.
@@ -50,13 +53,13 @@ class HostStop:
             finally:
                 self._checking.release()
 
-
-def _error(step: int, diagnosis: Diagnosis, rank: int | None) -> OutOfRemedies:
-    who = "stopped" if rank is None else "every rank stopped"
-    whose = "" if rank is None else f" on rank {rank}"
-    return OutOfRemedies(
-        f"oomguard: {who} at step {step}, before host memory runs out{whose}: {diagnosis.text}", diagnosis
-    )
+    def _stop(self, step: int, diagnosis: Diagnosis, rank: int | None) -> NoReturn:
+        self._found = None
+        who, whose = ("stopped", "") if rank is None else ("every rank stopped", f" on rank {rank}")
+        message = f"oomguard: {who} at step {step}, before host memory runs out{whose}: {diagnosis.text}"
+        error = OutOfRemedies(message, diagnosis)
+        self._on_stop(error)
+        raise error
 
 
 def _bytes_of(batch: Any) -> int:

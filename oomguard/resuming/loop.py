@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,10 @@ from oomguard.memory.reserve import keep_reserve
 from oomguard.resuming.files import publish, save
 from oomguard.resuming.gradients import whole
 from oomguard.resuming.host import HostStop
+from oomguard.resuming.last_checkpoint import Written, forgo_checkpoint, write_checkpoint
 from oomguard.resuming.randomness import Generators, plain
-from oomguard.resuming.record import admit, make_record
-from oomguard.stopping import write_checkpoint
+from oomguard.resuming.record import make_record
+from oomguard.stopping import NO_AGREEMENT, explaining
 
 
 class LoopStops:
@@ -39,7 +40,7 @@ class LoopStops:
         self.core, self._model, self._scaler = core, model, scaler
         self.directory = core.options.checkpoint_dir
         limit = core.options.host_limit
-        self._host = None if limit is None else HostStop(limit, core.inventory.model)
+        self._host = None if limit is None else HostStop(limit, core.inventory.model, self._on_host_stop)
         # Set by `write`, if going on from what it wrote is not exact.
         self.caveat: str | None = None
         self._has_trained = False
@@ -63,14 +64,14 @@ class LoopStops:
         at_boundary &= not self.is_busy
         with self.busy():
             if self._host is not None and at_boundary:
-                with self.core.stopper.explaining():
-                    self._raise(self._host.before_training(self.core.step_number(), batch, self.alarm))
+                with explaining(self.core.stopper.from_other_rank):
+                    self._host.before_training(self.core.step_number(), batch, self.alarm)
             yield
 
     def before_evaluation(self, batch: Any) -> None:
         if self._host is not None and not self.is_busy:
             alarm = self.alarm if self._has_trained else None
-            self._raise(self._host.before_evaluation(self.core.step_number(), batch, alarm))
+            self._host.before_evaluation(self.core.step_number(), batch, alarm)
 
     @contextmanager
     def busy(self) -> Iterator[None]:
@@ -104,20 +105,16 @@ class LoopStops:
     def guard_state(self) -> dict[str, Any]:
         return state.pack(self.core.journal.state_dict(), self.core.remedies_state())
 
-    def _raise(self, error: OutOfRemedies | None) -> None:
-        if error is not None:
-            # A rank that only evaluates stops on its own.
-            alone = self.core.ranks.count > 1 and not self._has_trained
-            self._on_stop(error, "the ranks could not agree on the stop" if alone else None)
-            raise error
+    def _on_host_stop(self, error: OutOfRemedies) -> None:
+        alone = self.core.ranks.count > 1 and not self._has_trained  # As a rank that only evaluates is.
+        self._on_stop(error, NO_AGREEMENT if alone else None)
 
     def _on_stop(self, error: OutOfRemedies, obstacle: str | None) -> None:
-        if self.directory is None:
-            if self._has_trained:
-                write_checkpoint(error, obstacle or "the guard has no checkpoint_dir", str)
-            return
-        directory, step = self.directory, self.core.step_number()
-        write_checkpoint(
-            error, obstacle, lambda: publish(directory, step, self.ending, self.write, self.alarm)
-        )
-        admit(error, self.caveat)
+        if self.directory is not None and obstacle is None:
+            write_checkpoint(error, partial(self._publish, self.directory))
+        elif self.directory is not None or self._has_trained:
+            forgo_checkpoint(error, obstacle or "the guard has no checkpoint_dir")
+
+    def _publish(self, directory: str) -> Written:
+        path = publish(directory, self.core.step_number(), self.ending, self.write, self.alarm)
+        return Written(path, self.caveat)

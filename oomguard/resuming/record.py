@@ -9,7 +9,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from oomguard.distributed.alarm import Alarm
-from oomguard.errors import OutOfRemedies, append_line
 from oomguard.log import logger
 from oomguard.reporting.journal import Journal
 from oomguard.resuming.gradients import UnmadeStep, collect_gradients, restore_gradients, trained
@@ -47,12 +46,6 @@ def make_record(
         "unstepped": None if unstepped is None else list(optimizers).index(unstepped),
         "caveat": caveat,
     }
-
-
-def admit(error: OutOfRemedies, caveat: str | None = None) -> None:
-    """Say at the stop already if its checkpoint does not lead to the same weights."""
-    if error.checkpoint is not None and caveat is not None:
-        append_line(error, f"Going on from it is not exact: {caveat}")
 
 
 class Resumption:

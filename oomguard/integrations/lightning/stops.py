@@ -20,8 +20,8 @@ from oomguard.memory.reserve import keep_reserve
 from oomguard.reporting.journal import Journal
 from oomguard.resuming.files import file_name, publish, save
 from oomguard.resuming.host import HostStop
-from oomguard.resuming.record import HALF_DONE, Resumption, admit, make_record
-from oomguard.stopping import write_checkpoint
+from oomguard.resuming.last_checkpoint import Written, forgo_checkpoint, write_checkpoint
+from oomguard.resuming.record import HALF_DONE, Resumption, make_record
 
 KEY = "oomguard"
 # Their files are those of `torch.save`, but are built in memory first, or after the process has ended.
@@ -47,7 +47,9 @@ class Stops:
         self.journal: Journal | None = None
         self._module = trainer.lightning_module
         self._fits = trainer.state.fn == "fit"
-        self._host = None if host_limit is None else HostStop(host_limit, self._module, self._loaders)
+        self._host = (
+            None if host_limit is None else HostStop(host_limit, self._module, self.on_stop, self._loaders)
+        )
         self._patches = ExitStack()
         follows = self._fits and (directory is not None or trainer.checkpoint_callback is not None)
         self.place = Place(trainer, follows, self._patches)
@@ -76,14 +78,14 @@ class Stops:
     def before_training(self, batch: Any) -> None:
         self._work_before_batch = self._work_done()
         if self._host is not None:
-            self._raise(self._host.before_training(self._trainer.global_step, batch, self.alarm))
+            self._host.before_training(self._trainer.global_step, batch, self.alarm)
 
     def before_evaluation(self, batch: Any) -> None:
         if self._host is not None:
             alarm = self.alarm if self._fits else None
-            self._raise(self._host.before_evaluation(self._trainer.global_step, batch, alarm))
+            self._host.before_evaluation(self._trainer.global_step, batch, alarm)
 
-    def on_stop(self, error: OutOfRemedies, obstacle: str | None) -> None:
+    def on_stop(self, error: OutOfRemedies, obstacle: str | None = None) -> None:
         if not self._fits:
             return
         directory = self._directory or getattr(self._trainer.checkpoint_callback, "dirpath", None)
@@ -92,24 +94,20 @@ class Stops:
             obstacle = "training had not begun"
         elif directory is None:
             obstacle = obstacle or "the Trainer's checkpointing is off and no checkpoint_dir is set"
-        caveats: list[str | None] = []
-        write_checkpoint(error, obstacle, lambda: self._write(str(directory), caveats))
-        admit(error, *caveats)
+        if obstacle is None:
+            write_checkpoint(error, lambda: self._write(str(directory)))
+        else:
+            forgo_checkpoint(error, obstacle)
 
-    def _raise(self, error: OutOfRemedies | None) -> None:
-        if error is not None:
-            self.on_stop(error, None)
-            raise error
-
-    def _write(self, directory: str, caveats: list[str | None]) -> str:
+    def _write(self, directory: str) -> Written:
         step, strategy = self._trainer.global_step, self._trainer.strategy
         checkpoint = self._checkpoint()
-        caveats.append(checkpoint[KEY]["caveat"])
         if "://" in directory:  # An object store has no rename, and shows no half-written object.
-            url = f"{directory.rstrip('/')}/{file_name(step, '.ckpt')}"
-            self.alarm.together(lambda: strategy.save_checkpoint(checkpoint, url))
-            return url
-        return publish(directory, step, ".ckpt", lambda path: self._save(checkpoint, path), self.alarm)
+            path = f"{directory.rstrip('/')}/{file_name(step, '.ckpt')}"
+            self.alarm.together(lambda: strategy.save_checkpoint(checkpoint, path))
+        else:
+            path = publish(directory, step, ".ckpt", lambda file: self._save(checkpoint, file), self.alarm)
+        return Written(path, checkpoint[KEY]["caveat"])
 
     def _save(self, checkpoint: dict[str, Any], path: Path) -> None:
         strategy = self._trainer.strategy

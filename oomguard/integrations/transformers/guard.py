@@ -10,8 +10,8 @@ from transformers import Trainer
 
 from oomguard.integrations.runs import GuardOfRuns
 from oomguard.integrations.transformers.run import Run, refuse_unsupported
-from oomguard.memory.host import explain_loader_failure
 from oomguard.options import Options
+from oomguard.stopping import explaining
 
 
 def guard_trainer(trainer: Trainer, **options: Any) -> TrainerGuard:
@@ -47,12 +47,7 @@ class TrainerGuard(GuardOfRuns[Run]):
             return method(*args, **kwargs)
         run = self._run = Run(self._trainer, self._options, self._journal, self._learned, self, training)
         try:
-            return method(*args, **kwargs)
-        except Exception as error:
-            explain_loader_failure(error)
-            stop = run.stop_behind(error)
-            if stop is None:
-                raise
-            raise stop from error
+            with explaining(run.stop_behind):
+                return method(*args, **kwargs)
         finally:
             self._end_run(reports=self._trainer.is_world_process_zero())

@@ -15,7 +15,7 @@ from oomguard.guard import BaseGuard
 from oomguard.integrations.transformers.internals import Internals
 from oomguard.options import Options
 from oomguard.resuming.host import HostStop
-from oomguard.stopping import write_checkpoint
+from oomguard.resuming.last_checkpoint import Written, forgo_checkpoint, write_checkpoint
 
 # A file of its own, which a Trainer without a guard never opens.
 STATE_FILE = "oomguard.pt"
@@ -32,23 +32,28 @@ class Stops:
 
     def before_training(self, batch: Any) -> None:
         if self._host is not None:
-            self._raise(self._host.before_training(self._trainer.state.global_step, batch, self._alarm))
+            self._host.before_training(self._trainer.state.global_step, batch, self._alarm)
 
     def before_evaluation(self, batch: Any) -> None:
         if self._host is not None:
             alarm = self._alarm if self._training else None
-            self._raise(self._host.before_evaluation(self._trainer.state.global_step, batch, alarm))
+            self._host.before_evaluation(self._trainer.state.global_step, batch, alarm)
 
-    def on_stop(self, error: OutOfRemedies, obstacle: str | None) -> None:
+    def on_stop(self, error: OutOfRemedies, obstacle: str | None = None) -> None:
         """The weights are those of the last optimizer step, and a resumed run redoes the open window."""
-        if self._training and (self._options.checkpoint_dir or self._trainer.args.save_strategy != "no"):
+        saves = self._options.checkpoint_dir or self._trainer.args.save_strategy != "no"
+        if not (self._training and saves):
+            return
+        if obstacle is None:
             # Together, or the launcher would end the rank that writes as soon as another has raised.
-            write_checkpoint(error, obstacle, lambda: self._alarm.together(self._write))
+            write_checkpoint(error, lambda: Written(self._alarm.together(self._write)))
+        else:
+            forgo_checkpoint(error, obstacle)
 
     @cached_property
     def _host(self) -> HostStop | None:
         limit = self._options.host_limit
-        return None if limit is None else HostStop(limit, self._trainer.model, self._loaders)
+        return None if limit is None else HostStop(limit, self._trainer.model, self.on_stop, self._loaders)
 
     @cached_property
     def _alarm(self) -> Alarm:
@@ -57,11 +62,6 @@ class Stops:
     def _loaders(self) -> list[Any]:
         handler = self._trainer.callback_handler
         return [one for one in (handler.train_dataloader, handler.eval_dataloader) if one is not None]
-
-    def _raise(self, error: OutOfRemedies | None) -> None:
-        if error is not None:
-            self.on_stop(error, None)
-            raise error
 
     def _write(self) -> str:
         directory, existing = self._options.checkpoint_dir, self._latest.get(self._trainer.state.global_step)
