@@ -13,10 +13,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.optim import Optimizer
 
+from oomguard.introspection.generators import handle_of
 from oomguard.introspection.optional import is_metric
 from oomguard.introspection.weights import weights_of
 
 _values = methodcaller("values")
+_BOOKKEEPING = frozenset(vars(nn.Module()))
 
 
 class Inventory:
@@ -27,6 +29,7 @@ class Inventory:
         self.optimizers = list(optimizers)
         self.has_tensors = True
         self._trained: tuple[list[int], list[Tensor]] | None = None
+        self._stateful: tuple[int, list[tuple[nn.Module, str]]] | None = None
         self._survey()
 
     def refresh(self) -> None:
@@ -50,6 +53,14 @@ class Inventory:
             self._trained = identities, self.parameters()
         return self._trained[1]
 
+    def stateful_attributes(self) -> list[tuple[nn.Module, str]]:
+        """Those of `custom_modules` that hold, or may come to hold, something that changes in place."""
+        count = sum(map(len, map(vars, self.custom_modules)))
+        if self._stateful is None or count != self._stateful[0]:
+            named = ((m, name) for m in self.custom_modules for name in vars(m).keys() - _BOOKKEEPING)
+            self._stateful = count, [(m, name) for m, name in named if _may_change(vars(m).get(name))]
+        return self._stateful[1]
+
     def training_batch_norm(self) -> nn.Module | None:
         """A layer that normalises a sample by the other samples of its batch, if there is one."""
         return next(filter(_uses_the_batch, self._batch_norms), None)
@@ -71,6 +82,9 @@ class Inventory:
         first = next(found, None)
         self.has_tensors = first is not None
         return torch.device("cpu") if first is None else first.device
+
+    def path_of(self, module: nn.Module, attribute: str) -> str:
+        return f"{self._names.get(module, '')}.{attribute}".removeprefix(".")
 
     def name_of(self, thing: object) -> str:
         """For messages only: this walks the model."""
@@ -97,6 +111,9 @@ class Inventory:
         self.rescaling_embeddings = [embedding for embedding in embeddings if embedding.max_norm is not None]
         self.lazy = [module for module in self.modules if isinstance(module, LazyModuleMixin)]
         self.metrics = [module for module in self.modules if is_metric(module)]
+        # The model, and those of its layers whose code is not torch's.
+        self.custom_modules = [self.model, *filter(_is_custom, self.modules[1:])]
+        self._stateful = None
 
     def _list_children(self) -> list[Any]:
         return list(chain.from_iterable(map(_values, filter(None, self._submodules))))
@@ -104,3 +121,12 @@ class Inventory:
 
 def _uses_the_batch(norm: nn.Module) -> bool:
     return norm.training or norm._buffers["running_mean"] is None
+
+
+def _is_custom(module: nn.Module) -> bool:
+    kinds = (kind for kind in type(module).__mro__ if issubclass(kind, nn.Module))
+    return not is_metric(module) and not all(kind.__module__.startswith("torch.") for kind in kinds)
+
+
+def _may_change(value: object) -> bool:
+    return value is None or isinstance(value, Tensor | list | dict) or handle_of(value) is not None

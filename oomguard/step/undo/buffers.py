@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import UninitializedBuffer
 
 from oomguard.errors import CannotRecover
@@ -58,14 +58,28 @@ class Buffers:
         for table, saved in self._tables:
             for name, buffer in saved.items():
                 table[name] = buffer
-        for buffer, copy in (*zip(self._copied, self._copies, strict=True), *self._on_trial):
+        for buffer, copy in self._pairs():
             buffer.data.copy_(copy)  # Not a change that autograd should count.
+
+    def changed_in(self, module: nn.Module) -> list[tuple[Tensor | None, Tensor | None]]:
+        """Each of the module's buffers that was replaced or written to since `save`, as it was and is."""
+        now = module._buffers
+        saved: dict[str, Any] = next((saved for table, saved in self._tables if table is now), {})
+        copies = {id(buffer): copy for buffer, copy in self._pairs()}
+        return [
+            (old, now.get(name))
+            for name, old in saved.items()
+            if now.get(name) is not old or (id(old) in copies and _differs(saved[name], copies[id(old)]))
+        ]
 
     def current(self) -> list[Tensor]:
         """The buffers that may have changed since `save`."""
         constant = {id(buffer) for buffer, _ in self._constant}
         buffers = (table[name] for table, saved in self._tables for name in saved)
         return [buffer for buffer in buffers if _is_restorable(buffer) and id(buffer) not in constant]
+
+    def _pairs(self) -> list[tuple[Tensor, Tensor]]:
+        return [*zip(self._copied, self._copies, strict=True), *self._on_trial]
 
     def _sort(self) -> None:
         changed = {id(buffer) for buffer, version in self._constant if buffer._version != version}
@@ -102,4 +116,4 @@ def _is_restorable(buffer: Tensor | None) -> bool:
 
 
 def _differs(buffer: Tensor, copy: Tensor) -> bool:
-    return buffer.shape != copy.shape or not torch.equal(host_copy(buffer), copy)
+    return buffer.shape != copy.shape or not torch.equal(host_copy(buffer), host_copy(copy))

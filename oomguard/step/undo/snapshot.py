@@ -24,7 +24,7 @@ class Snapshot:
         self.random = random
         self._lazy = [module for module in inventory.lazy if _is_waiting(module)]
         self._metrics = [MetricState(metric) for metric in metrics]
-        self.attributes = Attributes(inventory.model)
+        self.attributes = Attributes(inventory, buffers)
         self.buffers = buffers
         self.save_buffers()
 

@@ -1,0 +1,208 @@
+"""State that modules keep in plain attributes is taken back with the attempt that changed it."""
+
+import logging
+
+import pytest
+import torch
+from torch import nn
+
+from tests.runs import FEATURES, network, padded_batches, token_loss, train
+
+
+def positions(length):
+    return torch.arange(length, dtype=torch.float64)[:, None].div(length).cos()
+
+
+class TableInABuffer(nn.Module):
+    """Like a rotary embedding, which rebuilds its table for the longest sequence so far."""
+
+    def __init__(self):
+        super().__init__()
+        self.longest = 8
+        self.register_buffer("table", positions(8), persistent=False)
+
+    def forward(self, x):
+        if x.shape[1] > self.longest:
+            self.longest = x.shape[1]
+            self.register_buffer("table", positions(self.longest), persistent=False)
+        return x * self.table[: x.shape[1]]
+
+
+class RescaledFrequencies(nn.Module):
+    """Like dynamic RoPE, whose buffer keeps its shape."""
+
+    def __init__(self):
+        super().__init__()
+        self.longest = 8
+        self.register_buffer("frequencies", torch.ones(FEATURES))
+
+    def forward(self, x):
+        if x.shape[1] > self.longest:
+            self.longest, self.frequencies = x.shape[1], torch.full_like(self.frequencies, 8 / x.shape[1])
+        return x * self.frequencies
+
+
+class TableInAnAttribute(nn.Module):
+    longest = 0
+
+    def forward(self, x):
+        if x.shape[1] > self.longest:
+            self.longest, self.table = x.shape[1], positions(x.shape[1])
+        return x * self.table[: x.shape[1]]
+
+
+class InitialisedFromData(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.ready = False
+        self.register_buffer("scale", torch.ones(()))
+
+    def forward(self, x):
+        if not self.ready and x.shape[1] > 8:
+            self.ready = True
+            self.scale.copy_(x.std())
+        return x / self.scale
+
+
+class RunningMean(nn.Module):
+    mean = 0
+
+    def forward(self, x):
+        self.mean = 0.5 * self.mean + x.detach().mean((0, 1))
+        return x - self.mean
+
+
+class Memories(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.memories = []
+
+    def forward(self, x):
+        self.memories = [*self.memories[-1:], x.detach().mean()]
+        return x + sum(self.memories)
+
+
+class OwnNoise(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(1)
+
+    def forward(self, x):
+        return x + torch.randn(x.shape, generator=self.generator)
+
+
+def failing_in_backward(device, call):
+    """A loss whose backward pass runs out of memory the `call`-th time."""
+    calls = []
+
+    def loss(model, batch):
+        value = token_loss(model, batch)
+        calls.append(None)
+        if len(calls) == call:
+            device.fail_in(0)
+        return value
+
+    return loss
+
+
+def growing_batches():
+    return [padded_batches(1, 4, length)[0] for length in (8, 8, 8, 30, 20, 31)]
+
+
+def assert_a_retry_changes_nothing(device, model):
+    batches = growing_batches()
+
+    guarded = train(model, batches, failing_in_backward(device, 4), guard={"remedies": []})
+
+    guarded.assert_same_as(train(model, batches))
+    assert guarded.guard.stats.ooms == 1
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        TableInABuffer,
+        RescaledFrequencies,
+        TableInAnAttribute,
+        InitialisedFromData,
+        RunningMean,
+        Memories,
+        OwnNoise,
+    ],
+)
+def test_a_layer_goes_back_whole(device, layer):
+    assert_a_retry_changes_nothing(device, nn.Sequential(layer(), network()).double())
+
+
+@pytest.mark.parametrize("layer", [TableInABuffer, TableInAnAttribute, RunningMean, Memories, OwnNoise])
+def test_the_model_itself_goes_back(device, layer):
+    class Model(layer):
+        def forward(self, x):
+            return self.network(super().forward(x))
+
+    model = Model()
+    model.network = network()
+
+    assert_a_retry_changes_nothing(device, model)
+
+
+@pytest.mark.parametrize("layer", [TableInABuffer, RescaledFrequencies, TableInAnAttribute])
+def test_a_cache_that_grows_in_a_split_batch(layer):
+    model, batches = nn.Sequential(layer(), network()).double(), growing_batches()[3:]
+
+    guarded = train(model, batches, guard={"micro_batch_size": 2})
+
+    guarded.assert_same_as(train(model, batches))
+    assert guarded.guard.stats.exact and guarded.guard.stats.micro_batch_size == 2
+
+
+def test_terms_that_a_failed_forward_pass_left_in_a_layer_are_dropped(device):
+    class Penalised(nn.Linear):
+        def forward(self, x):
+            x = super().forward(x)
+            self.penalties.append(x.square().mean())
+            return x
+
+    def loss(model, batch, fail=()):
+        value = token_loss(model, batch)
+        if fail and fail.pop():
+            device.fail_in(0)
+            torch.ones(100)
+        penalty = sum(model[0].penalties)
+        model[0].penalties.clear()
+        return value + penalty
+
+    model, batches, fail = (
+        nn.Sequential(Penalised(FEATURES, FEATURES), network()),
+        growing_batches(),
+        [1, 0, 0],
+    )
+    model.double()[0].penalties = []
+
+    guarded = train(model, batches, lambda m, b: loss(m, b, fail), guard={"remedies": []})
+
+    guarded.assert_same_as(train(model, batches, loss))
+    assert guarded.guard.stats.ooms == 1
+
+
+def test_a_running_mean_in_a_layer_makes_a_split_inexact():
+    model = nn.Sequential(RunningMean(), network())
+
+    assert not train(model, padded_batches(2, 12), guard={"micro_batch_size": 6}).guard.stats.exact
+
+
+def test_a_counter_in_a_layer_is_left_and_named(device, caplog):
+    class Counting(nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return x
+
+    model = nn.Sequential(Counting(), network())
+    with caplog.at_level(logging.INFO, "oomguard"):
+        guarded = train(model, growing_batches(), failing_in_backward(device, 4), guard={"remedies": []})
+
+    assert (
+        guarded.model[0].calls == 7 and "`0.calls`" in caplog.text and "`0.calls`" in guarded.guard.report()
+    )
