@@ -148,7 +148,7 @@ class Core:
                 outcome = struggle.run()
             except CannotRecover as stop:
                 reason, torn = str(stop), stop.torn or self._updates.weights_in_transit
-            except Exception:
+            except BaseException:  # After Ctrl-C in a notebook, the loop may be run on too.
                 work.leave()
                 raise
             else:

@@ -95,5 +95,30 @@ def room_for(rows, model, batch, loss=token_loss):
     return tinydevice.free(needed + copy_of_part + 4 * weights)
 
 
+def failing_once(device, loss, call=1):
+    """The loss, with an OOM a little way into its backward pass on one call."""
+    calls = []
+
+    def failing(model, batch):
+        calls.append(None)
+        value = loss(model, batch)
+        if len(calls) == call:
+            device.fail_in(9)
+        return value
+
+    return failing
+
+
+def stepping_in_backward(parameters):
+    def step(parameter):
+        parameter.data.sub_(parameter.grad)
+        parameter.grad = None
+
+    parameters = list(parameters)
+    for parameter in parameters:
+        parameter.register_post_accumulate_grad_hook(step)
+    return torch.optim.SGD(parameters)
+
+
 def warnings_in(caplog):
     return [r.getMessage() for r in caplog.records if r.name == "oomguard" and r.levelname == "WARNING"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from oomguard.batches import detached
-from oomguard.errors import CannotRecover
 from oomguard.memory.device import drop_failed_backward
 from oomguard.remedies import Plan
 from oomguard.step.loss.graph import NO_LOSS, LossGraph, uncompiled
@@ -20,9 +19,11 @@ from oomguard.step.loss.player import Stage
 from oomguard.step.loss.recipe import Weights
 from oomguard.step.loss.recording import Recording
 from oomguard.step.loss.weighing import Weighing
+from oomguard.step.outputs import graph_of, joined_with_loss, loss_of
 from oomguard.step.setting import Setting
 from oomguard.step.undo.buffers import Buffers
-from oomguard.step.undo.gradients import GradientHooks, Gradients
+from oomguard.step.undo.gradients import GradientHooks, Gradients, has_own_optimizer
+from oomguard.step.undo.inputs import Inputs
 from oomguard.step.undo.side_effects import SideEffects, hooks_took_gradients
 from oomguard.step.update import Updates
 from oomguard.step.work import Habits, Outcome, Step, Work
@@ -63,16 +64,15 @@ class Training(Work):
         self._weighing: Weighing | None = None
         self._parks = habits.batches_to_park > 0
         self._hooks_have_run = False
-        # The batch's tensors, by whether they needed a gradient before the step saw them.
-        self._inputs: dict[bool, list[Tensor]] = {True: [], False: []}
+
+    @cached_property
+    def _inputs(self) -> Inputs:
+        return Inputs(self.batch.tensors())
 
     @cached_property
     def _gradients(self) -> Gradients:
         # Not in `__init__`: FSDP2 swaps the parameters as the batch begins.
-        for tensor in self.batch.tensors():
-            self._inputs[tensor.requires_grad].append(tensor)
-        trained_inputs = [tensor for tensor in self._inputs[True] if tensor.is_leaf]
-        return Gradients(self.setting.inventory.trained_parameters() + trained_inputs)
+        return Gradients(self.setting.inventory.trained_parameters() + self._inputs.trained)
 
     def coupling(self) -> str | None:
         return super().coupling() or self.habits.weigher.coupling
@@ -86,12 +86,10 @@ class Training(Work):
         self._gradients.drop()
         if self.phase == "backward":
             drop_failed_backward()
-        if self._hooks_have_run and self._acts_during_backward():
+        if self._hooks_have_run and self._gradients.are_used_in_backward():
             raise hooks_took_gradients(torn=True)
         self._hooks_have_run = False
-        for tensor in self._inputs[False]:
-            if tensor.requires_grad and tensor.is_leaf:  # For a gradient penalty, say.
-                tensor.requires_grad_(False).grad = None
+        self._inputs.restore()
         super().abandon()
 
     def takes_blame(self, error: Exception) -> bool:
@@ -151,7 +149,7 @@ class Training(Work):
             self._gradients.scale(weighing.correction)
         self._call_muted_hooks()
         return Outcome(
-            self._join_training(outputs, weighing.loss),
+            joined_with_loss(outputs, weighing.loss, self._join),
             self._sizes(),
             [reading.loss for reading in weighing.readings],
             [any(weights) for weights in weighing.weights.of_parts],
@@ -159,7 +157,7 @@ class Training(Work):
 
     def _train_on(self, start: int, stop: int, weighing: Weighing) -> Any:
         output = self._forward_rows(start, stop)
-        graph = _graph_of(output, stop - start)
+        graph = graph_of(output, stop - start)
         self._after_first_forward()
         weights = weighing.weigh(graph.reading, start)
         if stop == self.batch.rows:
@@ -172,14 +170,18 @@ class Training(Work):
                 self._backpropagate(top, self._backward.run)
         return detached(output)
 
+    def _needs_care(self) -> bool:
+        # A voluntary trial must never be what ends the run, as it would once such hooks had acted.
+        return super()._needs_care() or (self._plan.trial and self._gradients.are_used_in_backward())
+
     def _copies_parts(self) -> bool:
-        return super()._copies_parts() and not self._inputs[True]  # A copy would cut their gradient off.
+        return super()._copies_parts() and not self._inputs.need_gradients  # A copy would cut them off.
 
     def _stage(self) -> Stage:
         def read(start: int, stop: int) -> LossGraph:
             with Recording() as recording:
                 output = self._forward_rows(start, stop)
-            return _graph_of(output, stop - start, recording)
+            return graph_of(output, stop - start, recording)
 
         def given_weights(spans: Sequence[tuple[int, int]]) -> Weights | None:
             assert self._weighing is not None
@@ -203,9 +205,7 @@ class Training(Work):
             return nullcontext()
         if self._hooks is None or self._side_effects is None:
             parameters = self._gradients.parameters
-            if self._thorough and any(
-                "_in_backward_optimizers" in vars(parameter) for parameter in parameters
-            ):
+            if self._thorough and any(map(has_own_optimizer, parameters)):
                 raise hooks_took_gradients(torn=False)
             self._side_effects = SideEffects(self.setting.inventory, parameters)
             self._hooks = GradientHooks(parameters)
@@ -221,16 +221,12 @@ class Training(Work):
         if self._careful or not self.setting.ranks.reduces_during_backward:
             self._gradients.set_aside()
             # On a plain first attempt, a hook that reads `.grad` must find the window's sum there.
-            if not self._careful and self._gradients.has_earlier and self._acts_during_backward():
+            if not self._careful and self._gradients.has_earlier and self._gradients.are_used_in_backward():
                 self._gradients.merge()
             if self._parks:
                 self._gradients.park()
         with self._side_effects.backward(loss) if self._side_effects else nullcontext():
             run(loss)
-
-    def _acts_during_backward(self) -> bool:
-        parameters: Sequence[Any] = self._gradients.parameters
-        return any(p._post_accumulate_grad_hooks or "_in_backward_optimizers" in vars(p) for p in parameters)
 
     def _call_muted_hooks(self) -> None:
         if self._hooks is not None:
@@ -252,35 +248,3 @@ class Training(Work):
         if self._backward.with_whole_loss is not None:
             self._backward.with_whole_loss(loss)
             self._backward.with_whole_loss = None
-
-    def _join_training(self, outputs: Sequence[Any], value: float) -> Any:
-        present = [output for output in outputs if output is not None]
-        if not present:
-            return None
-        loss = torch.full_like(loss_of(present[0]), value)  # type: ignore[arg-type]
-        if isinstance(present[0], Tensor):
-            return loss
-        if len(present) < len(outputs):
-            return {"loss": loss}
-        for output in outputs:
-            output["loss"] = loss.sum()  # Joining keeps its place and the mapping's type.
-        joined = self._join(outputs)
-        joined["loss"] = loss
-        return joined
-
-
-def loss_of(output: Any) -> Tensor | None:
-    loss = output.get("loss") if isinstance(output, Mapping) else output
-    if output is None or isinstance(loss, Tensor):
-        return loss
-    raise TypeError(
-        f"The step returned a {type(output).__name__} with no loss tensor. Return the loss, a mapping "
-        'with a "loss" key, or None to skip the batch.'
-    )
-
-
-def _graph_of(output: Any, rows: int, recording: Recording | None = None) -> LossGraph:
-    loss = loss_of(output)
-    if loss is not None and loss.numel() != 1:
-        raise CannotRecover(f"The loss has the shape {tuple(loss.shape)}. Reduce it to a single number.")
-    return LossGraph(loss, rows, recording)

@@ -97,7 +97,7 @@ class Work(ABC):
 
     def attempt(self, plan: Plan) -> Outcome:
         self._plan = plan
-        self._careful = self._dirty or self.failures > 0 or len(plan.sizes) > 1
+        self._careful = self._needs_care()
         if self._careful and not self._thorough:
             self._thorough = self.failures > 0 or self.habits.thorough_check.due()
         with self.setting.ranks.attempt(native=not self._careful, thorough=self._thorough):
@@ -168,6 +168,10 @@ class Work(ABC):
             habits.uses_outside_metrics = len(metrics) > len(inventory.metrics)
         on_host = looks_closely or habits.draws_on_host
         return Snapshot(inventory, self._buffers, metrics, RandomState(self.device, on_host))
+
+    def _needs_care(self) -> bool:
+        """False for a plain first attempt, which runs as it would without a guard."""
+        return self._dirty or self.failures > 0 or len(self._plan.sizes) > 1
 
     def _copies_parts(self) -> bool:
         return self.habits.changes_batch

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.runs import FEATURES, network, padded_batches, token_loss, train
+from tests.runs import FEATURES, failing_once, network, padded_batches, token_loss, train
 
 
 def positions(length):
@@ -91,20 +91,6 @@ class OwnNoise(nn.Module):
         return x + torch.randn(x.shape, generator=self.generator)
 
 
-def failing_in_backward(device, call):
-    """A loss whose backward pass runs out of memory the `call`-th time."""
-    calls = []
-
-    def loss(model, batch):
-        value = token_loss(model, batch)
-        calls.append(None)
-        if len(calls) == call:
-            device.fail_in(0)
-        return value
-
-    return loss
-
-
 def growing_batches():
     return [padded_batches(1, 4, length)[0] for length in (8, 8, 8, 30, 20, 31)]
 
@@ -112,7 +98,7 @@ def growing_batches():
 def assert_a_retry_changes_nothing(device, model):
     batches = growing_batches()
 
-    guarded = train(model, batches, failing_in_backward(device, 4), guard={"remedies": []})
+    guarded = train(model, batches, failing_once(device, token_loss, 4), guard={"remedies": []})
 
     guarded.assert_same_as(train(model, batches))
     assert guarded.guard.stats.ooms == 1
@@ -201,7 +187,7 @@ def test_a_counter_in_a_layer_is_left_and_named(device, caplog):
 
     model = nn.Sequential(Counting(), network())
     with caplog.at_level(logging.INFO, "oomguard"):
-        guarded = train(model, growing_batches(), failing_in_backward(device, 4), guard={"remedies": []})
+        guarded = train(model, growing_batches(), failing_once(device, token_loss, 4), guard={"remedies": []})
 
     assert (
         guarded.model[0].calls == 7 and "`0.calls`" in caplog.text and "`0.calls`" in guarded.guard.report()

@@ -12,7 +12,18 @@ from torch import nn
 
 from oomguard import Guard, OutOfRemedies
 from tests import runs
-from tests.runs import EXACT, ONLY_SPLIT, network, padded_batches, room_for, token_loss, train, warnings_in
+from tests.runs import (
+    EXACT,
+    ONLY_SPLIT,
+    failing_once,
+    network,
+    padded_batches,
+    room_for,
+    stepping_in_backward,
+    token_loss,
+    train,
+    warnings_in,
+)
 
 
 def contrastive(model, batch):
@@ -184,20 +195,6 @@ def test_a_buffer_that_each_part_would_update_is_named(caplog):
     assert not guard.stats.exact and "`average`" in warnings_in(caplog)[0]
 
 
-def failing_once(device, loss, call=1):
-    """The loss, with an OOM a little way into its backward pass on one call."""
-    calls = []
-
-    def failing(model, batch):
-        calls.append(None)
-        value = loss(model, batch)
-        if len(calls) == call:
-            device.fail_in(9)
-        return value
-
-    return failing
-
-
 @pytest.mark.parametrize("call", [1, 3])
 @pytest.mark.parametrize("size", [4, 100_000])
 def test_a_failed_attempt_leaves_no_trace_in_buffers(device, size, call):
@@ -269,17 +266,6 @@ def test_a_nonlinear_gradient_hook_sees_the_whole_gradient(device, window):
 
     guarded.assert_same_as(train(model, batches, **options))
     assert guarded.guard.stats.ooms == 1 and guarded.guard.stats.exact
-
-
-def stepping_in_backward(parameters):
-    def step(parameter):
-        parameter.data.sub_(parameter.grad)
-        parameter.grad = None
-
-    parameters = list(parameters)
-    for parameter in parameters:
-        parameter.register_post_accumulate_grad_hook(step)
-    return torch.optim.SGD(parameters)
 
 
 def test_an_optimizer_that_steps_in_backward_stops_a_retry(device):

@@ -14,7 +14,7 @@ from torch import Tensor
 from oomguard.batches import weighted_mean
 from oomguard.integrations.lightning.internals import step_value, with_step_value
 from oomguard.patching import patched
-from oomguard.step.training import loss_of
+from oomguard.step.outputs import loss_of
 from oomguard.step.work import Outcome
 
 

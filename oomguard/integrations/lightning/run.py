@@ -22,7 +22,8 @@ from oomguard.integrations.unsupported import refuse_unsupported_strategy
 from oomguard.options import Options
 from oomguard.patching import patched
 from oomguard.reporting.journal import Journal
-from oomguard.step.training import Backward, loss_of
+from oomguard.step.outputs import loss_of
+from oomguard.step.training import Backward
 from oomguard.step.work import Outcome, Step
 
 _EVALUATION_STEPS = ("validation_step", "test_step", "predict_step")

@@ -30,6 +30,11 @@ class Gradients:
     def has_earlier(self) -> bool:
         return bool(self._earlier)
 
+    def are_used_in_backward(self) -> bool:
+        """Whether a hook or an optimizer gets each gradient as soon as it is there."""
+        parameters: Sequence[Any] = self.parameters
+        return any(p._post_accumulate_grad_hooks or has_own_optimizer(p) for p in parameters)
+
     def set_aside(self) -> None:
         if self.are_aside:
             return
@@ -135,3 +140,8 @@ class GradientHooks:
         for parameter in reversed(self._reached):
             for hook in list(parameter._post_accumulate_grad_hooks.values()):
                 hook(parameter)
+
+
+def has_own_optimizer(parameter: Tensor) -> bool:
+    """As `_apply_optimizer_in_backward` gives it, with a hook that cannot be held back."""
+    return "_in_backward_optimizers" in vars(parameter)

@@ -1,0 +1,224 @@
+"""Turns of the retry loop and the undo that few runs take."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from oomguard import Guard, OutOfRemedies
+from oomguard.step.undo.buffers import SMALL_BYTES
+from tests import runs
+from tests.runs import (
+    EXACT,
+    ONLY_SPLIT,
+    failing_once,
+    network,
+    padded_batches,
+    room_for,
+    stepping_in_backward,
+    token_loss,
+    train,
+    warnings_in,
+)
+
+
+def test_a_failed_try_at_growing_back_does_not_stop_a_run_with_gradient_hooks(device):
+    model, batches, calls = network(), padded_batches(40, 8), []
+
+    def loss(model, batch):
+        calls.append(None)
+        if len(calls) == 1:
+            device.fail_in(0)
+        value = token_loss(model, batch)
+        if len(batch[0]) == 8:
+            device.fail_in(9)  # Once the last layer has its gradients.
+        return value
+
+    guarded = train(model, batches, loss, guard=ONLY_SPLIT, optimizer=stepping_in_backward)
+
+    guarded.assert_same_as(train(model, batches, optimizer=stepping_in_backward))
+    assert "in backward" in guarded.guard.report() and guarded.guard.stats.exact
+
+
+def test_an_interrupted_batch_leaves_the_earlier_gradients_of_its_window():
+    def interrupt(gradient):
+        raise KeyboardInterrupt
+
+    def interrupted(batch):
+        hidden = model[0](batch[0])
+        hidden.register_hook(interrupt)
+        return token_loss(model[1:], (hidden, batch[1]))
+
+    model, (first, second) = network(), padded_batches(2, 4)
+    guard = Guard(model)
+    guard.backward(lambda batch: token_loss(model, batch), first)
+    before = {name: gradient.clone() for name, gradient in runs.gradients(model).items()}
+
+    with pytest.raises(KeyboardInterrupt):
+        guard.backward(interrupted, second)
+
+    torch.testing.assert_close(runs.gradients(model), before, **EXACT)
+
+
+def test_a_guarded_call_inside_a_step_belongs_to_the_outer_one(device):
+    model, teacher, batch = network(), network(), padded_batches(1, 16)[0]
+    guard, expected = Guard(model, **ONLY_SPLIT), network()
+    expected.load_state_dict(model.state_dict())
+    F.mse_loss(expected(batch[0]), teacher(batch[0]).detach()).backward()
+
+    with room_for(6, model, batch):
+        guard.backward(lambda part: F.mse_loss(model(part[0]), guard.run(teacher, part[0])), batch)
+
+    torch.testing.assert_close(runs.gradients(model), runs.gradients(expected), **EXACT)
+    assert guard.stats.ooms
+    with pytest.raises(RuntimeError, match="inside a guarded step"):
+        guard.backward(lambda part: guard.backward(lambda inner: token_loss(model, inner), part), batch)
+
+
+def with_large_buffer():
+    model = network()
+    model.register_buffer("queue", torch.zeros(SMALL_BYTES))
+    return model
+
+
+def enqueueing_from(first_call):
+    calls = []
+
+    def loss(model, batch):
+        calls.append(None)
+        if len(calls) >= first_call:
+            model.queue.add_(1)
+        return token_loss(model, batch)
+
+    return loss
+
+
+@pytest.mark.parametrize(("changes_from", "fails_at"), [(1, 1), (1, 4), (3, 5)])
+def test_a_large_buffer_that_is_known_to_change_is_restored(device, changes_from, fails_at):
+    model, batches = with_large_buffer(), padded_batches(6, 1)
+
+    guarded = train(
+        model, batches, failing_once(device, enqueueing_from(changes_from), fails_at), guard={"remedies": []}
+    )
+
+    guarded.assert_same_as(train(model, batches, enqueueing_from(changes_from)))
+    assert guarded.guard.stats.ooms == 1
+
+
+def test_a_large_buffer_that_first_changes_in_a_failed_attempt_stops_the_run(device):
+    loss = failing_once(device, enqueueing_from(4), 4)
+
+    with pytest.raises(OutOfRemedies, match="large buffer `queue`"):
+        train(with_large_buffer(), padded_batches(6, 1), loss, guard={})
+
+
+def test_train_and_eval_modes_go_back(device):
+    def loss(model, batch):
+        assert model.training
+        model.eval()
+        return failing(model, batch)
+
+    failing = failing_once(device, token_loss)
+
+    assert train(network(), padded_batches(1, 1), loss, guard={}).guard.stats.ooms == 1
+
+
+def test_a_layer_that_is_added_later_is_guarded_too(device):
+    model, (first, second) = network(), padded_batches(2, 4)
+    guard = Guard(model, remedies=[])
+    guard.backward(lambda batch: token_loss(model, batch), first)
+    model.insert(0, nn.BatchNorm1d(runs.POSITIONS).double())
+    loss = failing_once(device, token_loss)
+
+    guard.backward(lambda batch: loss(model, batch), second)
+
+    assert guard.stats.ooms == 1 and model[0].num_batches_tracked == 1
+
+
+def test_sparse_gradients_in_a_window(device):
+    def loss(model, batch):
+        return token_loss(model, (batch[1].clamp(min=0), batch[1]))
+
+    model = nn.Sequential(nn.Embedding(runs.CLASSES, runs.FEATURES, sparse=True), network()).double()
+    batches, options = padded_batches(4, 16), {"window": 2, "optimizer": torch.optim.SGD}
+
+    guarded = train(model, batches, loss, guard={}, limit=room_for(6, model, batches[0], loss), **options)
+
+    guarded.assert_same_as(train(model, batches, loss, **options))
+    assert guarded.guard.stats.ooms and guarded.guard.stats.exact
+
+
+def test_a_batch_that_cannot_be_cut_to_the_size_that_is_set_stops_the_run():
+    model = network()
+
+    with pytest.raises(OutOfRemedies, match=r"micro_batch_size=2 is set.*cannot be cut"):
+        Guard(model, micro_batch_size=2).run(
+            lambda batch: model(batch[0]), (*padded_batches(1, 4)[0], torch.ones(3))
+        )
+
+
+def test_batch_norm_that_the_guard_was_not_given_cannot_take_single_samples():
+    model, norm = network(), nn.BatchNorm1d(runs.CLASSES).double()
+
+    with pytest.raises(OutOfRemedies, match="Only single samples fit"):
+        Guard(model, micro_batch_size=1).run(lambda x: norm(model(x).mean(1)), padded_batches(1, 4)[0][0])
+
+
+def test_an_evaluation_batch_that_cannot_fit_is_skipped(device, caplog):
+    model, inputs = network(), padded_batches(1, 4, 400)[0][0]
+    guard = Guard(model, on_failure="skip")
+
+    with device.free(6000):
+        assert guard.run(model, inputs) is None
+
+    assert guard.stats.skipped_batches == 1 and guard.stats.exact and "skipped" in warnings_in(caplog)[0]
+
+
+@pytest.mark.parametrize(
+    ("loss", "options", "error", "message"),
+    [
+        (lambda m, b: [token_loss(m, b)], {}, TypeError, "returned a list with no loss"),
+        (lambda m, b: m(b[0]).mean((1, 2)), {}, OutOfRemedies, "Reduce it to a single number"),
+        (token_loss, {"weighting": lambda batch: -1}, OutOfRemedies, "a count of 0 or more"),
+    ],
+)
+def test_a_step_that_returns_the_wrong_thing_is_told_so(loss, options, error, message):
+    with pytest.raises(error, match=message):
+        train(network(), padded_batches(1, 4), loss, guard={"micro_batch_size": 2, **options})
+
+
+def test_a_step_needs_an_optimizer():
+    with pytest.raises(ValueError, match="no optimizer to step"):
+        Guard(network()).step()
+
+
+def test_a_scaler_does_not_step_for_a_skipped_batch(device):
+    model, batch = network(), padded_batches(1, 4, 400)[0]
+    guard = Guard(model, runs.adamw(model.parameters()), torch.amp.GradScaler("cpu"), on_failure="skip")
+    before = {name: weight.clone() for name, weight in model.state_dict().items()}
+    with device.free(6000):
+        guard.backward(lambda part: token_loss(model, part), batch)
+
+    guard.step()
+
+    torch.testing.assert_close(model.state_dict(), before, **EXACT)
+    assert guard.stats.skipped_batches == 1
+
+
+NOISES = {
+    "randint": lambda x: x * torch.randint(1, 3, x.shape),
+    "randperm": lambda x: x[:, :, torch.randperm(x.shape[-1])],
+    "multinomial": lambda x: x + torch.multinomial(x[:, 0].softmax(-1), 1)[:, None],
+    "native dropout": lambda x: torch.native_dropout(x, 0.5, True)[0],
+    "gumbel": lambda x: F.gumbel_softmax(x),
+}
+
+
+@pytest.mark.parametrize("name", NOISES)
+def test_noise_for_each_sample_is_checked_and_not_taken_for_coupling(name):
+    def loss(model, batch):
+        return token_loss(model, (NOISES[name](batch[0]), batch[1]))
+
+    guard = train(network(), padded_batches(1, 12), loss, guard={"micro_batch_size": 6}).guard
+
+    assert "Result: exact." in guard.report()
