@@ -17,6 +17,7 @@ from oomguard import state
 from oomguard.core import Core
 from oomguard.introspection.weights import weights_of
 from oomguard.log import logger
+from oomguard.loss_scale import LossScale
 from oomguard.options import Options
 from oomguard.reporting.journal import Journal, Stats
 from oomguard.reporting.plot import plot
@@ -85,6 +86,7 @@ class Guard(BaseGuard):
         optimizers = [] if optimizer is None else [self._inner(optimizer)]
         self._core = Core(model, optimizers, parsed, self._journal, self._mixed_precision())
         self._stops = self._make_stops(model)
+        self._scale = None if self._scaler is None else LossScale(self._core, self._scaler)
         # A loop never says that it has ended, but its guard goes away or the process exits.
         weakref.finalize(self, _end_of_run, self._core)
 
@@ -95,6 +97,8 @@ class Guard(BaseGuard):
         detached, or None if the batch was skipped.
         """
         backward = Backward(self._backpropagate, scaled=self._scaler is not None)
+        if self._scale is not None:
+            self._scale.before_backward()
         with self._stops.training(batch):
             outcome = self._core.train(Step(fn), batch, backward)
         return None if outcome is None else outcome.output
@@ -115,9 +119,8 @@ class Guard(BaseGuard):
             parameters, optimizers = inventory.parameters(), inventory.optimizers
         else:
             parameters, optimizers = weights_of(optimizer), [self._inner(optimizer)]
-        for unscaled in filter(_has_gradients, optimizers) if self._scaler is not None else ():
-            with self._core.stepping(unscaled, self._scaler):
-                self._scaler.unscale_(unscaled)  # type: ignore[union-attr]
+        if self._scale is not None:
+            return self._scale.clip_grad_norm_(parameters, optimizers, max_norm, norm_type)
         return self._core.clip_grad_norm_(parameters, max_norm, norm_type)
 
     def step(self, optimizer: Optimizer | None = None, closure: Callable[[], Any] | None = None) -> Any:
@@ -140,11 +143,9 @@ class Guard(BaseGuard):
 
     def _step(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> Any:
         arguments: dict[str, Any] = {} if closure is None else {"closure": closure}
-        if self._scaler is None:
-            return optimizer.step(**arguments)
-        result = self._scaler.step(optimizer, **arguments)
-        self._scaler.update()
-        return result
+        return (
+            optimizer.step(**arguments) if self._scale is None else self._scale.step(optimizer, **arguments)
+        )
 
     def _inner(self, optimizer: Optimizer) -> Optimizer:
         """The optimizer inside a framework's wrapper."""

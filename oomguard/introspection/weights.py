@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -13,6 +13,10 @@ from torch.optim import Optimizer
 def weights_of(*optimizers: Optimizer) -> list[Tensor]:
     groups = [group["params"] for optimizer in optimizers for group in optimizer.param_groups]
     return list(chain.from_iterable(groups))
+
+
+def gradients_of(weights: Iterable[Tensor]) -> list[Tensor]:
+    return [gradient for weight in weights if (gradient := weight.grad) is not None]
 
 
 def leaves_of(nodes: Sequence[Any]) -> Iterator[Tensor]:

@@ -11,6 +11,7 @@ from lightning.fabric.strategies import DataParallelStrategy, DeepSpeedStrategy,
 from torch import nn
 
 from oomguard import FabricGuard, OutOfRemedies
+from oomguard.integrations.fabric import internals
 from tests import runs
 from tests.integrations.fabrics import woven
 from tests.runs import network, padded_batches, room_for
@@ -187,6 +188,6 @@ def test_the_private_parts_of_fabric_are_as_the_guard_expects(package):
     assert type(optimizer).__mro__[1].__name__ == "_FabricOptimizer", CHANGED
     with pytest.raises(RuntimeError, match=r"fabric\.backward"):
         model(torch.ones(2)).sum().backward()
-    with FabricGuard(fabric, model)._wrappers.allowing_plain_backward():
+    with internals.allowing_plain_backward(internals.module_wrappers(model)):
         model(torch.ones(2)).sum().backward()
     assert inner.weight.grad is not None, CHANGED

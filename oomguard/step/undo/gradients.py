@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oomguard.introspection.weights import gradients_of
 from oomguard.memory.parking import host_copy
 
 
@@ -67,7 +68,7 @@ class Gradients:
                 parameter.grad = None
 
     def scale(self, factor: float) -> None:
-        gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+        gradients = gradients_of(self.parameters)
         if gradients and factor != 1:
             with torch.no_grad():
                 torch._foreach_mul_(gradients, factor)

@@ -14,6 +14,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grads_with_norm_, get_total_nor
 from torch.optim import Optimizer
 
 from oomguard.errors import CannotRecover
+from oomguard.introspection.weights import gradients_of
 from oomguard.patching import patched
 from oomguard.step.update import stock
 from oomguard.step.update.runner import Runner
@@ -58,7 +59,7 @@ class Updates:
     ) -> Tensor:
         """Like torch's, and next to free. In two halves, or a replay would measure clipped gradients."""
         weights = list(parameters)
-        gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
+        gradients = gradients_of(weights)
         if not stock.are_plain(gradients):
             return self.run(partial(clip_grad_norm_, weights, max_norm, norm_type), optimizers)
         norm = self._runner.bare_first(partial(get_total_norm, gradients, norm_type), (), optimizers)
