@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from oomguard.batches.leaves import element_count
+from oomguard.batches.leaves import element_count, last_name
+from oomguard.batches.lists import FEW
 from oomguard.batches.outputs import Output
 from oomguard.batches.scalars import join_numbers
 from oomguard.introspection.tensors import is_dense
+
+_POSITIONS = re.compile("idx|index|indices|rows|positions")
 
 
 def join_arrays(output: Output) -> Any:
@@ -36,13 +40,25 @@ def _join_varying(output: Output, dim: int) -> Any:
     """The parts differ in one dimension: it holds the samples, a selection of them, or padding."""
     lengths = [value.shape[dim] for value in output.values]
     if all(n * output.sizes[0] == lengths[0] * size for n, size in zip(lengths, output.sizes, strict=True)):
+        each = lengths[0] // output.sizes[0]
+        if each > 1 and (each <= FEW or any(output.dims)):  # Views one after another, or time before samples.
+            output.doubt(f"had {each} rows for each sample, and was joined as if those lay together")
         return _concatenate(output, dim)
     matching = _sample_dims(output)
     if dim != 0 or any(other in output.dims for other in matching):
         _refuse_shapes(output)
     if matching and output.sizes[0] > 1:
         output.doubt(f"was joined along dimension 0, though dimension {matching[0]} may hold the samples")
+    elif _may_be_positions(output):
+        output.doubt("may hold positions in the batch, which were joined as each part counted them")
     return _concatenate(output, 0)
+
+
+def _may_be_positions(output: Output) -> bool:
+    first = output.values[0]
+    return "int64" in str(first.dtype) and (
+        first.ndim == 2 or bool(_POSITIONS.search(last_name(output.path)))
+    )
 
 
 def _join_usual(output: Output, dim: int, rivals: list[int], usual: list[int]) -> Any:

@@ -78,6 +78,8 @@ def _join_branches(output: Output) -> Any:
         if not output.in_cache and _holds_samples(output):
             return first.rebuild([build(child) for branch in branches for child in branch.children])
         if first.plain and all(branch.plain and branch.children == first.children for branch in branches):
+            if output.is_even and first.children and len(first.children) % output.sizes[0] == 0:
+                _doubt_if_numbers(output, "was the same in every part, and was kept once")
             return build(first)
     members = [dict(zip(branch.keys, branch.children, strict=True)) for branch in branches]
     for member in members:
@@ -108,15 +110,32 @@ def _holds_one_each(output: Output, items: list[Any]) -> bool:
     """Lists as long as their parts: one item for each sample, or by chance one for each layer or head."""
     is_list = issubclass(output.values[0].type, list)
     if items and isinstance(items[0], Branch) and not items[0].is_sequence:
+        if is_list and output.sizes[0] > 1 and _has_rows_inside(output):
+            output.doubt("was a list as long as each part, and was chained, as one item for each sample")
         if is_list or not _has_rows_inside(output):
             return True
     elif not items or is_number(items[0]):
-        return is_list
+        return _holds_one_number_each(output, is_list)
     elif not _has_rows_inside(output):
         return is_list or not is_array(items[0]) or _is_ragged(output)
     if is_list:
         output.doubt("was a list as long as each part, and was joined item by item, as one for each layer")
     return False
+
+
+def _holds_one_number_each(output: Output, is_list: bool) -> bool:
+    """A few may well be figures, as in `(loss, accuracy)`. A list of Python numbers comes from `tolist`."""
+    first = output.values[0]
+    few = len(first.children) <= lists.FEW
+    if len(first.children) > 1 and is_list != (first.plain or not few):
+        how = "chained, as one for each sample" if is_list or not few else "combined one by one"
+        output.doubt(f"had as many numbers as each part had samples, and they were {how}")
+    return is_list or not few
+
+
+def _doubt_if_numbers(output: Output, choice: str) -> None:
+    if not output.in_cache and all(map(is_number, output.values[0].children)):
+        output.doubt(choice)
 
 
 def _has_rows_inside(output: Output) -> bool:

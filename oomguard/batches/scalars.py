@@ -20,6 +20,7 @@ def _words(pattern: str) -> re.Pattern[str]:
 _COUNT = _words("correct|counts?|total|n?tokens|samples|examples|hits|errors|[tf][pn]|batch_size|^n$")
 _SETTING = _words("idx|index|id|step|epoch|seed|rank|classes")
 _SUM = _words("sum|correct|count")
+_ADDS_UP = _words("n|num|sum")
 _NOT_A_MEAN = _words("max|min|std|var")
 _NOT_A_SUM = _words("max|min|idx|index|id|step|seed")
 _PER_SAMPLE = _words("preds?|predictions?|logits?|probs?|scores|labels?|targets?|y")
@@ -66,10 +67,12 @@ def _kind(value: Any) -> str:
 
 def _join_floats(output: Output) -> Any:
     name = last_name(output.path)
-    if _SUM.search(name) and not _MEAN.search(name.replace("loss", "")):
+    is_count = bool(_COUNT.search(name)) and not _MEAN.search(name)
+    is_sum = bool(_SUM.search(name)) and not _MEAN.search(name.replace("loss", ""))
+    if is_sum or (is_count and all(value % 1 == 0 for value in output.values)):
         output.doubt("was summed over the parts and not averaged, because of its name")
         return sum(output.values[1:], output.values[0])
-    if _NOT_A_MEAN.search(name):
+    if is_count or _NOT_A_MEAN.search(name):
         output.doubt("was averaged over the parts, though its name suggests that it is no mean")
     elif set(output.sizes) == {1} and is_array(output.values[0]) and not _MEAN.search(name):
         output.doubt("was averaged over parts of one sample, though it may be a squeezed value for each")
@@ -89,8 +92,8 @@ def _join_integers(output: Output) -> Any:
     name, first = last_name(output.path), output.values[0]
     total = sum(output.values[1:], first)
     if not output.is_constant:
-        if _NOT_A_SUM.search(name):
-            output.doubt("was summed over the parts, though its name suggests that it is no count")
+        if name and (_NOT_A_SUM.search(name) or not (_COUNT.search(name) or _ADDS_UP.search(name))):
+            output.doubt("was summed over the parts, though its name does not show that it is a count")
         return total
     if first == 0 or _SETTING.search(name):
         return first

@@ -30,7 +30,7 @@ PLAIN = {
 }
 # Only parts of different sizes show that these follow the samples.
 UNCLEAR_IN_EVEN_PARTS = {
-    "flattened": lambda x: x.reshape(-1, 2),
+    "flattened": lambda x: x.reshape(-1, 1),
     "time-major": lambda x: x.T[:5, :, None],
     "list of layers": lambda x: [x, x + 1],
     "shared": lambda x: torch.arange(8.0),
@@ -69,6 +69,28 @@ def test_predictions_that_every_part_squeezed_are_not_averaged():
     assert "preds" in doubts[0]
 
 
+@pytest.mark.parametrize(
+    ("step", "sizes"),
+    [
+        (lambda x: torch.cat([x, -x]), [3, 2]),
+        (lambda x: (x > 0).nonzero(), [6, 5]),
+        (lambda x: [x.mean(), x.sum()], [2, 2]),
+        (lambda x: tuple(x[:, 0].tolist()), [3, 3]),
+        (lambda x: tuple(x[:, 0].tolist()), [8, 8]),
+        (lambda x: [1] * x.numel(), [2, 2]),
+        (lambda x: [{"logits": x * layer} for layer in range(5)], [5, 5]),
+    ],
+)
+def test_a_join_that_may_be_wrong_is_doubted(step, sizes):
+    assert "field" in in_parts(lambda x: {"field": step(x)}, sizes)[2][0]
+
+
+def test_flattened_time_major_outputs_are_doubted():
+    doubts = []
+    join([torch.ones(35 * 3, 8), torch.ones(35 * 2, 8)], [3, 2], 1, doubts.append)
+    assert "35 rows for each sample" in doubts[0]
+
+
 def test_a_part_with_no_detections():
     boxes = torch.rand(3, 4)
     assert_same(join([torch.empty(0), boxes, boxes[:0]], [2, 2, 1]), boxes)
@@ -97,6 +119,9 @@ def test_a_part_with_no_targets_is_left_out_of_a_mean():
         ("max_length", [3, 4], 7),
         ("loss_sum", [1.0, 3.0], 4.0),
         ("std", [1.0, 3.0], 2.0),
+        ("num_tokens", [5.0, 3.0], 8.0),
+        ("tokens_per_second", [1.5, 2.5], 2.0),
+        ("seq_len", [3, 4], 7),
     ],
 )
 def test_a_number_that_could_mean_something_else_is_doubted(name, values, expected):
