@@ -245,3 +245,28 @@ def test_a_healthy_stock_step_runs_bare_and_leaves_no_patch(monkeypatch):
         run.train(2)
         scheduler.step()
     assert (vars(run.optimizer)["step"], set(vars(run.scaler))) == before
+
+
+def test_numbers_that_are_gathered_from_a_list_are_brought_back_first(device):
+    def action():
+        return torch.tensor([weight.grad.square().sum() for weight in run.weights]).tolist()
+
+    run = Run(optim.AdamW).train(1)
+    expected = action()
+
+    with device.free(0):
+        assert run.updates.run(action, [run.optimizer]) == expected
+    assert run.ooms == 1
+
+
+def test_tensors_that_cannot_come_back_after_a_failure_can_still_be_read(device):
+    def action():
+        kept.append(torch.ones(60, dtype=torch.float64))  # Takes the room of what was moved aside for it.
+        kept[0].data_ptr()
+
+    run, kept = Run(optim.AdamW).train(1), []
+    before = run.snapshot()
+
+    with device.free(0), pytest.raises(CannotRecover, match="does not fit"):
+        run.updates.run(action, [run.optimizer])
+    assert run.ooms == 1 and run.snapshot() == before

@@ -12,9 +12,11 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from oomguard.step.update.operators import Call, traits_of
+from oomguard.step.update.operators import Call, tensors_in, traits_of
 
 Kwargs = dict[str, Any] | None
+# These read the tensors in a list without telling the dispatcher.
+_READ_LISTS = ("tensor", "as_tensor", "asarray", "new_tensor")
 
 
 class Operators(TorchDispatchMode):
@@ -36,7 +38,7 @@ class Operators(TorchDispatchMode):
 
 
 class Functions(TorchFunctionMode):
-    """Sees each torch function and tensor method, with the tensors that are its direct arguments."""
+    """Sees each torch function and tensor method, with the tensors that it may read directly."""
 
     def __init__(self, handle: Callable[[str, list[Tensor], Callable[[], Any]], Any]) -> None:
         super().__init__()
@@ -49,4 +51,6 @@ class Functions(TorchFunctionMode):
         if name in ("__get__", "__set__"):  # Such as `.grad` and `.shape`, which touch no data.
             return func(*args)
         operands = [argument for argument in args if isinstance(argument, Tensor)]
+        if name in _READ_LISTS:
+            operands = tensors_in((args, kwargs))
         return self._handle(name, operands, partial(func, *args, **(kwargs or {})))
