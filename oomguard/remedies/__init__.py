@@ -2,5 +2,6 @@
 
 from oomguard.remedies.plans import Load, Plan
 from oomguard.remedies.policy import Remedies
+from oomguard.remedies.recompute import CannotCheckpoint
 
-__all__ = ["Load", "Plan", "Remedies"]
+__all__ = ["CannotCheckpoint", "Load", "Plan", "Remedies"]

@@ -7,8 +7,9 @@ run must see what the first saw, and leave no trace.
 from __future__ import annotations
 
 import functools
+import inspect
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
@@ -16,7 +17,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from oomguard.introspection.generators import handle_of, python_generators
+from oomguard.introspection.generators import Handle, handle_of, python_generators
+from oomguard.introspection.slots import Slots, slot_names
 from oomguard.introspection.sources import global_names, within_reach_of
 from oomguard.remedies.blocks import Block
 
@@ -26,7 +28,7 @@ _PLAIN = frozenset({type(None), bool, int, float, str})
 # Hooks and the like. They are most of a module's attributes, and no forward pass changes them.
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"_parameters", "_buffers"}
 
-_Container = dict[Any, Any] | list[Any] | deque[Any]
+_Container = MutableMapping[Any, Any] | list[Any] | deque[Any]
 _Contents = dict[Any, Any] | list[Any]
 
 
@@ -41,8 +43,8 @@ class BlockState:
         self._tensors: list[torch.Tensor] = []
         self._seen: dict[int, Any] = {}
         self._containers: list[tuple[_Container, _Contents]] = []
-        # `checkpoint` itself takes care of torch's global ones.
-        self._generators = [(handle, handle.get()) for handle in python_generators().values()]
+        # Random generators, of which `checkpoint` takes care of torch's global ones, and frozen weights.
+        self._settings = [(handle, handle.get()) for handle in python_generators().values()]
         self._arguments = self._record(arguments, 0, into_objects=True)
         self.first_owned = len(self._tensors)  # From here on, the tensors are the modules' own.
         for module in block.modules():
@@ -57,11 +59,11 @@ class BlockState:
     def restored(self, tensors: list[torch.Tensor]) -> Iterator[Any]:
         """Go back to the recorded state, yield the arguments, and return to the present."""
         contents_now = [(container, _contents(container)) for container, _ in self._containers]
-        states_now = [(handle, handle.get()) for handle, _ in self._generators]
+        states_now = [(handle, handle.get()) for handle, _ in self._settings]
         try:
             for container, contents in self._containers:
                 _fill(container, _mapped(contents, lambda item: _with_tensors(item, tensors)))
-            for handle, state in self._generators:
+            for handle, state in self._settings:
                 handle.set(state)
             yield _with_tensors(self._arguments, tensors)
         finally:
@@ -73,6 +75,8 @@ class BlockState:
     def _record_module(self, root: nn.Module, root_hooks_run: bool) -> None:
         for module in root.modules():
             self._record_attributes(module)
+            for weight in module.parameters(recurse=False):  # A GAN's step may freeze them for one pass.
+                self._settings.append((Handle.on(weight, "requires_grad"), weight.requires_grad))
             kind: type = type(module)
             for namespace, name in _shared_containers(kind):
                 self._record(namespace.get(name), 1, into_objects=False)
@@ -112,13 +116,15 @@ class BlockState:
         if isinstance(value, torch.Tensor):
             self._tensors.append(value)
         elif handle := handle_of(value):
-            self._generators.append((handle, handle.get()))
-        elif isinstance(value, dict | list | deque):
+            self._settings.append((handle, handle.get()))
+        elif isinstance(value, dict | list | deque | Slots):
             if len(value) <= LONGEST:
                 contents = _mapped(value, lambda item: self._record(item, depth + 1, into_objects))
                 self._containers.append((value, contents))
         elif into_objects and _is_object(value):
-            self._record(vars(value), depth, into_objects)
+            self._record(getattr(value, "__dict__", None), depth, into_objects)
+            if slot_names(type(value)):
+                self._record(Slots(value), depth, into_objects)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -137,12 +143,8 @@ def _shared_containers(kind: type) -> list[tuple[Any, str]]:
 
 
 def _is_object(value: object) -> bool:
-    """Whether it is data with attributes, and not code."""
-    return (
-        hasattr(value, "__dict__")
-        and not callable(value)
-        and not isinstance(value, ModuleType | torch.Tensor)
-    )
+    """Whether it is data, and not code. Being callable does not tell: a graph `Data` is."""
+    return not (inspect.isroutine(value) or isinstance(value, type | ModuleType | nn.Module | torch.Tensor))
 
 
 def _like(original: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
@@ -161,17 +163,17 @@ def _with_tensors(value: Any, tensors: list[torch.Tensor]) -> Any:
 
 
 def _mapped(container: _Container, change: Callable[[Any], Any]) -> _Contents:
-    if isinstance(container, dict):
+    if isinstance(container, MutableMapping):
         return {key: change(item) for key, item in container.items()}
     return [*map(change, container)]
 
 
 def _contents(container: _Container) -> _Contents:
-    return dict(container) if isinstance(container, dict) else list(container)
+    return dict(container) if isinstance(container, MutableMapping) else list(container)
 
 
 def _fill(container: _Container, contents: _Contents) -> None:
-    if not isinstance(container, dict):
+    if not isinstance(container, MutableMapping):
         container.clear()
         container.extend(contents)
         return

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from oomguard.batches import tensors
 from oomguard.introspection.tensors import is_expanded, is_plain, version
 
 SMALL = 2**16
@@ -47,13 +47,11 @@ def weight_sums(modules: Iterable[nn.Module]) -> list[Tensor]:
 
 def sample(output: Any) -> list[Tensor]:
     """A few values from all over each tensor of a block's output."""
-    return [
-        leaf.detach()[
-            tuple(slice(None, None, size // SAMPLES_PER_DIMENSION + 1) for size in leaf.shape)
-        ].clone()
-        for leaf in tree_leaves(output)
-        if isinstance(leaf, Tensor) and _is_float(leaf)
-    ]
+    return [tensor.detach()[_grid(tensor)].clone() for tensor in tensors(output) if _is_float(tensor)]
+
+
+def _grid(tensor: Tensor) -> tuple[slice, ...]:
+    return tuple(slice(None, None, size // SAMPLES_PER_DIMENSION + 1) for size in tensor.shape)
 
 
 def agree(first: list[Tensor], second: list[Tensor]) -> bool:

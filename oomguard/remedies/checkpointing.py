@@ -12,10 +12,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointError
 
-from oomguard.errors import CannotRecover
 from oomguard.patching import patched
 from oomguard.remedies.blocks import Block, Span, find_blocks, layers_of, named_blocks
-from oomguard.remedies.recompute import WAY_OUT, BlockCall
+from oomguard.remedies.recompute import BlockCall, CannotCheckpoint
 
 Forward = Callable[..., Any]
 
@@ -26,12 +25,18 @@ class Checkpointer:
     def __init__(self, model: nn.Module, names: Sequence[str] | None) -> None:
         self._model = model
         self._named = None if names is None else named_blocks(model, names)
+        self._dropped_because: str | None = None
 
     @functools.cached_property
     def blocks(self) -> list[Block]:
         return find_blocks(self._model) if self._named is None else self._named
 
+    def drop(self, reason: str) -> None:
+        self.blocks, self._dropped_because = [], reason
+
     def obstacle(self) -> str | None:
+        if self._dropped_because is not None:
+            return self._dropped_because
         return None if self.blocks else "the model has no blocks of several layers; name some with `blocks=`"
 
     @contextmanager
@@ -44,7 +49,11 @@ class Checkpointer:
                 _patch(self.blocks[:count], calls, stack)
                 yield
         except CheckpointError as error:
-            raise CannotRecover(f"A checkpointed block ran differently the second time. {WAY_OUT}") from error
+            raise CannotCheckpoint("a checkpointed block ran differently the second time") from error
+        except RuntimeError as error:
+            if "saved tensor hooks" in str(error):
+                raise CannotCheckpoint("the step uses torch.func, which cannot be checkpointed") from error
+            raise
         finally:
             for call in list(calls):
                 call.release()

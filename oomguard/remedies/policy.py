@@ -102,6 +102,9 @@ class Remedies:
         if setback := self._setbacks.pop(load, None):
             self._sizer = setback.sizer_before
 
+    def drop_checkpointing(self, reason: str) -> None:
+        self._checkpointer.drop(reason)
+
     def applied(self, plan: Plan) -> AbstractContextManager[object]:
         """Surrounds a whole attempt: the forward and backward passes of all its parts."""
         return self._applied(plan) if plan.blocks or plan.bf16 else _NOTHING

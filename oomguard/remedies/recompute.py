@@ -15,7 +15,14 @@ from oomguard.remedies import changes
 from oomguard.remedies.block_state import BlockState
 from oomguard.remedies.blocks import Block
 
-WAY_OUT = 'Name other blocks with `blocks=`, or take "checkpointing" out of `remedies`.'
+
+class CannotCheckpoint(CannotRecover):
+    """Unless it is `torn`, the batch can run again without checkpointing."""
+
+    def __init__(self, reason: str, *, torn: bool = False) -> None:
+        way_out = 'Name other blocks with `blocks=`, or take "checkpointing" out of `remedies`.'
+        super().__init__(f"{reason[0].upper()}{reason[1:]}. {way_out}", torn=torn)
+        self.reason = reason
 
 
 class BlockCall:
@@ -111,5 +118,4 @@ class BlockCall:
         return tensor.clone() if index in self._overwritten else tensor
 
     def _refuse(self, reason: str, torn: bool = False) -> NoReturn:
-        message = f"The block {self._block.name} cannot be checkpointed: {reason}. {WAY_OUT}"
-        raise CannotRecover(message, torn=torn)
+        raise CannotCheckpoint(f"the block {self._block.name} cannot be checkpointed: {reason}", torn=torn)

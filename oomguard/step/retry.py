@@ -10,7 +10,7 @@ from oomguard.errors import CannotRecover, Restart
 from oomguard.memory.device import release, still_works
 from oomguard.memory.neighbours import wait_for_neighbours
 from oomguard.memory.recognise import Kind, classify
-from oomguard.remedies import Load, Plan
+from oomguard.remedies import CannotCheckpoint, Load, Plan
 from oomguard.reporting.failure import Failure
 from oomguard.step.setting import Setting
 from oomguard.step.turns import Turn
@@ -66,6 +66,13 @@ class Struggle:
             self._choose_plan()
             return work.attempt(self.plan)
         except Restart:
+            return None
+        except CannotCheckpoint as refusal:
+            # Ranks in lockstep would all have to drop it, and the others may not have seen the fault.
+            if refusal.torn or not self.plan.blocks or self._setting.ranks.in_lockstep:
+                raise
+            self._remedies.drop_checkpointing(refusal.reason)
+            self._journal.doubt(f"{refusal.reason}. The run goes on without activation checkpointing.")
             return None
         except CannotRecover:
             raise

@@ -1,6 +1,7 @@
 """A checkpointed run is the unguarded run, whatever the blocks do."""
 
 import copy
+import dataclasses
 import functools
 import gc
 import pickle
@@ -14,6 +15,7 @@ import transformers
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
+from torch_geometric.data import Data
 
 from oomguard.errors import CannotRecover
 from oomguard.memory.device import drop_failed_backward
@@ -75,6 +77,15 @@ class OwnGenerator(Layer):
 
     def before(self, x):
         return x + torch.rand(4, generator=self.generator)
+
+
+class OwnHostGenerators(Layer):
+    def __init__(self):
+        super().__init__()
+        self.python, self.numpy = random.Random(3), numpy.random.default_rng(3)
+
+    def before(self, x):
+        return x * self.python.random() + self.numpy.random()
 
 
 class StartsInPlace(Layer):
@@ -140,6 +151,7 @@ def stack_of(kind):
     [
         Dropping,
         OwnGenerator,
+        OwnHostGenerators,
         StartsInPlace,
         Counting,
         Codebook,
@@ -150,6 +162,35 @@ def stack_of(kind):
 )
 def test_blocks_with_side_effects(kind):
     assert_unchanged(stack_of(kind), on_random(6, 4))
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    x: torch.Tensor
+
+
+@pytest.mark.parametrize("carrier", [Slotted, Data])
+def test_blocks_that_pass_one_object_along(carrier):
+    class Updating(Layer):
+        def forward(self, state):
+            state.x = state.x + self.second(self.first(state.x).tanh())
+            return state
+
+    def loss_of(model):
+        return model[1](carrier(x=model[0](torch.randn(6, 4, dtype=torch.float64)))).x.square().mean()
+
+    layers = nn.Sequential(*(Updating() for _ in range(4)))
+    assert_unchanged(nn.ModuleList([nn.Linear(4, 4), layers]).double(), loss_of)
+
+
+def test_weights_that_are_frozen_for_one_pass():
+    def loss_of(model):
+        model[1:].requires_grad_(False)
+        frozen = on_random(4, 4)(model)
+        model.requires_grad_(True)
+        return frozen + on_random(4, 4)(model)
+
+    assert_unchanged(stack_of(Dropping), loss_of)
 
 
 def test_one_block_run_several_times():
