@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from oomguard.batches.changes import Watch
-from oomguard.batches.containers import Branch, build, snapshot
+from oomguard.batches.containers import Branch, build, refill, snapshot
+from oomguard.batches.copies import tensors
 from oomguard.batches.layout import Cut, lay_out
 from oomguard.batches.leaves import CannotSplit, element_count, field_name
 from oomguard.options import Splitter
@@ -62,6 +63,12 @@ class Batch:
         assert 0 <= start < stop <= self.rows, f"no samples {start}:{stop} in a batch of {self.rows}"
         self._cut = self._cut or lay_out(self._tree, 0)[1]
         return self._cut(start, stop)
+
+    def drop_additions(self) -> None:
+        """Take the tensors that a step has put in the user's own containers out again."""
+        own = set(map(id, self.tensors()))
+        if not own.issuperset(map(id, tensors(self.data))):
+            refill(self.data, self._tree)
 
     def tensors(self) -> list[Tensor]:
         return [array for _, array in self._watch.arrays if isinstance(array, Tensor)]

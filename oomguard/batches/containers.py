@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import MappingProxyType, SimpleNamespace
@@ -14,6 +14,7 @@ import torch
 
 from oomguard.batches import libraries
 from oomguard.batches.leaves import PLAIN_TYPES, Path, is_array, is_atom
+from oomguard.introspection.slots import Slots
 
 MAX_DEPTH = 32  # What lies deeper, or contains itself, counts as an object of unknown layout.
 
@@ -63,6 +64,30 @@ def build(node: Any, convert: Callable[[Any], Any] = _fresh) -> Any:
     return node.rebuild([build(child, convert) for child in node.children])
 
 
+def refill(container: Any, node: Any) -> None:
+    """Put the contents of a snapshot back into the very container that it was taken of."""
+    if library := libraries.of(container):
+        library.refill(container, build(node))
+    elif isinstance(node, Branch) and isinstance(container, tuple):
+        for item, child in zip(container, node.children, strict=True):
+            refill(item, child)
+    elif isinstance(node, Branch):
+        fresh = build(node)
+        if isinstance(container, list):
+            container[:] = fresh
+        elif isinstance(container, dict):
+            _replace_items(container, fresh)
+        if hasattr(container, "__dict__") and vars(container) is not container:
+            _replace_items(vars(container), vars(fresh))
+        _replace_items(Slots(container), Slots(fresh))
+
+
+def _replace_items(mapping: MutableMapping[Any, Any], items: Mapping[Any, Any]) -> None:
+    mapping.clear()
+    for key, item in items.items():  # Transformers' outputs refuse `update`.
+        mapping[key] = item
+
+
 def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """The leaves of a snapshot, but for those of plain containers."""
     if not isinstance(node, Branch):
@@ -95,13 +120,7 @@ def opened(value: Any) -> Branch | None:
 
 
 def attributes(value: Any) -> dict[str, Any]:
-    state = dict(getattr(value, "__dict__", ()))
-    for base in type(value).__mro__:
-        slots = vars(base).get("__slots__", ())
-        for name in [slots] if isinstance(slots, str) else slots:
-            if not name.startswith("__") and hasattr(value, name):
-                state[name] = getattr(value, name)
-    return state
+    return {**getattr(value, "__dict__", {}), **Slots(value)}
 
 
 def is_cache(kind: type) -> bool:

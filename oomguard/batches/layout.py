@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
 from oomguard.batches import libraries, lists
 from oomguard.batches.containers import Branch, build
 from oomguard.batches.fields import (
@@ -172,6 +174,8 @@ def _plan_leaf(field: Field, count: _Count) -> Cut:
     if (index := _INDEXES.get(leaf.ndim)) and index.fullmatch(last_name(field.path)):
         refuse(f"{field.name} indexes into other fields, so a slice of it would point to the wrong rows")
     before = (slice(None),) * (field.dim % leaf.ndim)
+    if before and isinstance(leaf, Tensor) and leaf.is_contiguous():  # The step may call `view` on it.
+        return lambda start, stop: leaf[(*before, slice(start, stop))].contiguous()
     return lambda start, stop: leaf[(*before, slice(start, stop))]
 
 

@@ -29,6 +29,8 @@ class Library(Protocol):
 
     def shallow_copy(self, value: Any) -> Any: ...
 
+    def refill(self, value: Any, contents: Any) -> None: ...
+
 
 class Unsplittable(Exception):
     """The rest of a sentence that starts with a field's name."""
@@ -56,6 +58,9 @@ class _Packed:
 
     def shallow_copy(self, value: Any) -> Any:
         return value
+
+    def refill(self, value: Any, contents: Any) -> None:
+        """It is a tuple, and cannot have changed."""
 
 
 class _TensorDict:
@@ -89,6 +94,11 @@ class _TensorDict:
     def shallow_copy(self, value: Any) -> Any:
         return value.clone(recurse=False)
 
+    def refill(self, value: Any, contents: Any) -> None:
+        if not value.is_locked:
+            value.clear()
+            value.update(contents)
+
 
 class _Graphs:
     def rows(self, value: Any, dim: int) -> int:
@@ -119,6 +129,9 @@ class _Graphs:
 
     def shallow_copy(self, value: Any) -> Any:
         return copy.copy(value)
+
+    def refill(self, value: Any, contents: Any) -> None:
+        value.__setstate__(vars(contents))
 
     def _collate(self, graphs: list[Any], like: Any) -> Any:
         keys = set(like.keys())

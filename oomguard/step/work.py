@@ -108,6 +108,8 @@ class Work(ABC):
 
     def abandon(self) -> None:
         """Let go of what a failed attempt holds. Allocates nothing."""
+        if self._batch is not None:
+            self._batch.drop_additions()
         self.setting.ranks.after_failure()
 
     def takes_blame(self, error: Exception) -> bool:

@@ -1,9 +1,15 @@
 """Turns of the retry loop and the undo that few runs take."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
+from tensordict import TensorDict
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch_geometric.data import Batch, Data
+from transformers import BatchEncoding
 
 from oomguard import Guard, OutOfRemedies
 from oomguard.step.undo.buffers import SMALL_BYTES
@@ -222,3 +228,79 @@ def test_noise_for_each_sample_is_checked_and_not_taken_for_coupling(name):
     guard = train(network(), padded_batches(1, 12), loss, guard={"micro_batch_size": 6}).guard
 
     assert "Result: exact." in guard.report()
+
+
+def with_a_jacobian(model, batch):
+    outputs, pull_back = torch.func.vjp(model[-1], batch[0])
+    return token_loss(model[-1], batch) + pull_back(torch.ones_like(outputs))[0].square().mean()
+
+
+def with_a_setting_that_backward_lacks(model, batch):
+    with sdpa_kernel(SDPBackend.MATH):
+        return token_loss(model, batch)
+
+
+@pytest.mark.parametrize("loss", [with_a_jacobian, with_a_setting_that_backward_lacks])
+def test_a_step_that_cannot_be_checkpointed_is_split_instead(device, caplog, loss):
+    layers = (nn.TransformerEncoderLayer(runs.FEATURES, 2, 8, 0.0, batch_first=True) for _ in range(2))
+    model, batches = nn.Sequential(*layers, network()).double(), padded_batches(3, 16)
+    options = {"remedies": ["checkpointing", "split"]}
+
+    guarded = train(model, batches, failing_once(device, loss), guard=options)
+
+    guarded.assert_same_as(train(model, batches, loss))
+    assert guarded.guard.stats.ooms == 1 and "without activation checkpointing" in warnings_in(caplog)[0]
+
+
+@pytest.mark.parametrize("kind", ["dict", "nested", "namespace", "encoding", "tensordict", "graphs"])
+def test_activations_that_a_failed_step_left_in_its_batch_are_freed(device, kind):
+    def loss(model, batch):
+        fields = batch[0]["inner"] if kind == "nested" else vars(batch) if kind == "namespace" else batch
+        fields["hidden"] = fields["x"]
+        for layer in model:
+            fields["hidden"] = layer(fields["hidden"])
+        return fields["hidden"].square().mean()
+
+    model, inputs = nn.Sequential(network(), *(nn.Tanh() for _ in range(20))), padded_batches(1, 16)[0][0]
+    build = {
+        "dict": dict,
+        "nested": lambda x: ({"inner": {"x": x}}, x),
+        "namespace": SimpleNamespace,
+        "encoding": lambda x: BatchEncoding({"x": x}),
+        "tensordict": lambda x: TensorDict(x=x, batch_size=[16]),
+        "graphs": lambda x: Batch.from_data_list([Data(x=nodes) for nodes in x]),
+    }[kind]
+    batch = build(x=inputs)
+    needed = device.needed_by(lambda: train(model, [build(x=inputs)], loss))
+
+    guarded = train(model, [batch], loss, guard=ONLY_SPLIT, limit=device.free(0.75 * needed))
+
+    guarded.assert_same_as(train(model, [build(x=inputs)], loss))
+    assert guarded.guard.stats.ooms and guarded.guard.stats.micro_batch_size == 8
+
+
+def test_parts_of_a_time_major_batch_can_be_viewed():
+    def loss(model, batch):
+        return F.cross_entropy(model(batch[0]).view(-1, runs.CLASSES), batch[1].view(-1))
+
+    model = network()
+    batches = [tuple(field.transpose(0, 1).contiguous() for field in padded_batches(1, 12)[0])] * 3
+
+    guarded = train(model, batches, loss, guard={"micro_batch_size": 6, "batch_dim": 1})
+
+    guarded.assert_same_as(train(model, batches, loss))
+
+
+@pytest.mark.parametrize("call", [1, 2])
+def test_a_buffer_that_is_resized_in_place(device, call):
+    def loss(model, batch):
+        model.seen.resize_(len(model.seen) + 1)[-1] = batch[0].mean()
+        return token_loss(model, batch) * model.seen.sum()
+
+    model, batches = network(), padded_batches(3, 1)
+    model.register_buffer("seen", torch.empty(0, dtype=torch.float64))
+
+    guarded = train(model, batches, failing_once(device, loss, call), guard={})
+
+    guarded.assert_same_as(train(model, batches, loss))
+    assert guarded.guard.stats.ooms == 1

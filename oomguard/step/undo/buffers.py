@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from oomguard.step.inventory import Inventory
 # Buffers up to this size are copied before every batch. Larger ones mostly never change (masks,
 # position tables, quantised weights), and are copied only once they have been seen to.
 SMALL_BYTES = 64 * 1024
+_shape = attrgetter("shape")
 
 
 class Buffers:
@@ -27,6 +29,7 @@ class Buffers:
         self._identities: list[int] | None = None
         self._copied: list[Tensor] = []
         self._copies: list[Tensor] = []
+        self._shapes: list[torch.Size] = []
         self._constant: list[tuple[Tensor, int]] = []
         # Large buffers on their first batch, which shows whether they change.
         self._on_trial: list[tuple[Tensor, Tensor]] = []
@@ -40,7 +43,13 @@ class Buffers:
     @torch.no_grad()
     def _copy(self) -> None:
         identities = [id(buffer) for _, table in self._tables for buffer in table.values()]
-        if identities != self._identities or self._on_trial or self._changed_constant() is not None:
+        resized = list(map(_shape, self._copied)) != self._shapes
+        if (
+            identities != self._identities
+            or resized
+            or self._on_trial
+            or self._changed_constant() is not None
+        ):
             self._identities = None
             self._sort()
             self._identities = identities
@@ -59,6 +68,8 @@ class Buffers:
             for name, buffer in saved.items():
                 table[name] = buffer
         for buffer, copy in self._pairs():
+            if buffer.shape != copy.shape:  # As an observer for quantisation does on its first batch.
+                buffer.resize_(copy.shape)
             buffer.data.copy_(copy)  # Not a change that autograd should count.
 
     def changed_in(self, module: nn.Module) -> list[tuple[Tensor | None, Tensor | None]]:
@@ -102,7 +113,7 @@ class Buffers:
         self._copied, self._constant, self._on_trial = [], constant, on_trial
         with torch.inference_mode(False):
             self._copies = [torch.empty_like(buffer) for buffer in copied]
-        self._copied = copied
+        self._copied, self._shapes = copied, list(map(_shape, copied))
 
     def _changed_constant(self) -> Tensor | None:
         return next((buffer for buffer, version in self._constant if buffer._version != version), None)
