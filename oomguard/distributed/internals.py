@@ -1,4 +1,7 @@
-"""Every use of the private API of `torch.distributed`. A contract test fails when any of it changes."""
+"""The private API of `torch.distributed`, but for the methods that `ddp.py` and `reduction.py` stand in for.
+
+`tests/distributed/test_contract.py` fails when any of it changes.
+"""
 
 from __future__ import annotations
 

@@ -1,0 +1,81 @@
+"""The private names that the source takes from its dependencies.
+
+Those of a framework belong in its `internals`. torch's are read where a step cannot afford another call,
+and are pinned here, or in `tests/distributed/test_contract.py`.
+"""
+
+import ast
+import sys
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+import torchmetrics
+from torch_geometric.data import Batch, Data
+
+import oomguard
+from tests.distributed.test_contract import NAMES as DISTRIBUTED
+
+PACKAGE = Path(oomguard.__file__).parent
+
+
+def owners():
+    """A real object for each group of names."""
+    x = torch.ones(2, 2, requires_grad=True)
+    graphs = Batch.from_data_list([Data(x=x)])
+    return [
+        (sys, "_current_frames"),
+        (torch, "_C _subclasses"),
+        (torch._C, "_DisableTorchDispatch"),
+        (torch.utils, "_pytree"),
+        (torch.ops.aten, "_foreach_add_"),
+        (torch, "_foreach_add_ _foreach_copy_ _foreach_mul_"),
+        (torch.ops.aten.add.Tensor, "_schema"),
+        (x, "_backward_hooks _base _indices _post_accumulate_grad_hooks _values _version"),
+        ((x + x).grad_fn, "_input_metadata _saved_alpha _sequence_nr"),
+        ((x * x).grad_fn, "_saved_other _saved_self"),
+        (
+            F.nll_loss(x, torch.arange(2)).grad_fn,
+            "_saved_ignore_index _saved_reduction _saved_target _saved_total_weight _saved_weight",
+        ),
+        (torch.nn.Linear(1, 1), "_buffers _forward_hooks _forward_pre_hooks _modules _parameters"),
+        (torch.optim.SGD([x]), "_optimizer_step_post_hooks _optimizer_step_pre_hooks"),
+        (torch.amp.GradScaler("cpu"), "_per_optimizer_states"),
+        (torchmetrics.SumMetric(), "_defaults"),
+        (graphs, "_slice_dict"),
+        (graphs.stores[0], "_key"),
+    ]
+
+
+def private_attributes(tree):
+    """Those that a module reads from other objects, and does not define itself."""
+    nodes = list(ast.walk(tree))
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    own = {node.attr for node in attributes if getattr(node.value, "id", None) == "self"}
+    own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    return (
+        {node.attr for node in attributes if node.attr[0] == "_" and node.attr[1] != "_"} - own - {"_replace"}
+    )
+
+
+def test_the_dependencies_still_have_them():
+    missing = [name for owner, names in owners() for name in names.split() if not hasattr(owner, name)]
+
+    assert not missing, f"With torch {torch.__version__}, {missing} are gone. Adapt the code that uses them."
+
+
+def test_each_is_pinned_or_in_an_internals_module():
+    pinned = {name for _, names in owners() for name in names.split()} | {
+        "_host_emptyCache"
+    }  # Only with CUDA.
+    pinned |= {step for names in DISTRIBUTED.values() for name in names for step in name.split(".")}
+    files = [path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py")]
+
+    loose = {
+        str(file): names
+        for file in files
+        if "internals" not in file.with_suffix("").parts
+        and (names := private_attributes(ast.parse((PACKAGE / file).read_text())) - pinned)
+    }
+
+    assert not loose
