@@ -42,7 +42,7 @@ class BaseGuard(ABC):
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw memory and micro-batch size over the steps. The file's ending gives the format."""
-        plot(self._journal, path)
+        plot(self._journal.history, path)
 
     def state_dict(self) -> dict[str, Any]:
         return state.pack(self._journal.state_dict(), self._remedies_state())

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial, update_wrapper
+from typing import Any
+
 _ABSENT = object()
 
 
@@ -25,3 +29,10 @@ class patched:
             self._attributes.pop(self._name, None)
         else:
             self._attributes[self._name] = self._before
+
+
+def routed(owner: object, name: str, through: Callable[..., Any], *first: object) -> patched:
+    """Turn `owner.name(...)` into `through(*first, the method, ...)`."""
+    method = getattr(owner, name)
+    # LR schedulers look for their mark on `step`, and a GradScaler reads its signature.
+    return patched(owner, name, update_wrapper(partial(through, *first, method), method))

@@ -36,9 +36,8 @@ class Failure:
         phase = self.phase if self.training else "evaluation"
         details = "; ".join(filter(None, (self.batch and f"batch of {self.batch}", amounts(self.error))))
         elsewhere = f" on rank {self.error.rank}" if hasattr(self.error, "rank") else ""
-        return f"out of memory{elsewhere} in {phase} at step {self.step}" + (
-            f" ({details})" if details else ""
-        )
+        headline = f"out of memory{elsewhere} in {phase} at step {self.step}"
+        return f"{headline} ({details})" if details else headline
 
 
 def _drop_tracebacks(error: BaseException) -> None:

@@ -1,22 +1,17 @@
-"""The record of a run: counts, a bounded history, and the lines that the user sees."""
+"""Count what happens in a run, and tell the user as it does."""
 
 from __future__ import annotations
 
-import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from oomguard.log import logger
 from oomguard.reporting.failure import Failure
+from oomguard.reporting.history import History
 
-MAX_EVENTS = 1000
-# When the history is this long, every second point is dropped and points are taken half as often.
-MAX_POINTS = 1024
 MAX_WARNINGS = 50
-# Reading the memory in use would cost quick steps about 1%, so it is done at most this often.
-_READING_SECONDS = 0.25
 
 UNCHECKED = (
     "the split is exact if the loss is a sum or a mean over independent samples, which the guard could not "
@@ -41,26 +36,13 @@ class Stats:
     exact: bool = True
 
 
-class Event(NamedTuple):
-    step: int
-    kind: str  # "oom", "skipped", or the name of a remedy that came into use.
-
-
-class Point(NamedTuple):
-    step: int
-    memory: int
-    micro_batch_size: int
-
-
 class Journal:
     def __init__(self) -> None:
         self.stats = Stats()
         self.prefix = "oomguard: "
-        self.events: deque[Event] = deque(maxlen=MAX_EVENTS)
-        self.points: list[Point] = []
+        self.history = History()
         self.ooms_by_phase: Counter[str] = Counter()
         self.batches_by_remedy: Counter[str] = Counter()
-        self.batches = 0
         self.seconds_lost = 0.0
         self.smallest_split: int | None = None
         self.inexact: dict[str, None] = {}  # Reasons, in order.
@@ -70,8 +52,6 @@ class Journal:
         # Counts the changes that are worth telling other ranks and trackers about.
         self.revision = 0
         self._warned: set[str] = set()
-        self._stride = 1
-        self._memory, self._next_reading = 0, 0.0
 
     def batch_done(
         self,
@@ -88,25 +68,19 @@ class Journal:
         for remedy in remedies:
             self.batches_by_remedy[remedy] += 1
             if remedy not in stats.remedies:
-                self.events.append(Event(step, remedy))
+                self.history.mark(step, remedy)
         stats.remedies = remedies
         if len(sizes) > 1:
             self.smallest_split = min(sizes[0], self.smallest_split or sizes[0])
         if training:
             stats.micro_batch_size = sizes[0]
-        if self.batches % self._stride == 0:
-            if time.monotonic() >= self._next_reading:
-                self._memory, self._next_reading = memory(), time.monotonic() + _READING_SECONDS
-            self.points.append(Point(step, self._memory, sizes[0]))
-            if len(self.points) >= MAX_POINTS:
-                self.points, self._stride = self.points[::2], 2 * self._stride
-        self.batches += 1
+        self.history.add_batch(step, sizes[0], memory)
 
     def oom(self, failure: Failure, seconds: float) -> None:
         self.stats.ooms += 1
         self.ooms_by_phase[failure.phase if failure.training else "evaluation"] += 1
         self.seconds_lost += seconds
-        self.events.append(Event(failure.step, "oom"))
+        self.history.mark(failure.step, "oom")
         self.revision += 1
         logger.debug(f"{self.prefix}an attempt failed in {failure.phase} at step {failure.step}.")
 
@@ -132,7 +106,7 @@ class Journal:
     def skipped(self, failure: Failure) -> None:
         self.stats.skipped_batches += 1
         self.skips_in_a_row += 1
-        self.events.append(Event(failure.step, "skipped"))
+        self.history.mark(failure.step, "skipped")
         if failure.training:
             self._mark_inexact("training batches were skipped")
         self._warn(f'{failure.describe()}. Nothing made it fit, so it is skipped (on_failure="skip").')
@@ -153,10 +127,8 @@ class Journal:
 
     def counted_twice(self, attributes: Sequence[str]) -> None:
         """Not a warning, since counting attempts may be just what the attribute is for."""
-        new = [name for name in attributes if name not in self.recounted][
-            : MAX_WARNINGS - len(self.recounted)
-        ]
-        if new:
+        room = MAX_WARNINGS - len(self.recounted)
+        if new := [name for name in attributes if name not in self.recounted][:room]:
             self.recounted += new
             logger.info(f"{self.prefix}{describe_recounted(new)}")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from oomguard.reporting.journal import Journal
+from oomguard.reporting.history import History
 
 _MARKS = {
     "oom": ("out of memory", "tab:red", "x"),
@@ -15,7 +15,7 @@ _MARKS = {
 }
 
 
-def plot(journal: Journal, path: str | os.PathLike[str]) -> None:
+def plot(history: History, path: str | os.PathLike[str]) -> None:
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
@@ -23,18 +23,18 @@ def plot(journal: Journal, path: str | os.PathLike[str]) -> None:
 
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     memory, size = figure.subplots(2, sharex=True)
-    steps = [point.step for point in journal.points]
-    memory.plot(steps, [point.memory / 2**20 for point in journal.points])
+    steps = [point.step for point in history.points]
+    memory.plot(steps, [point.memory / 2**20 for point in history.points])
     memory.set(ylabel="MiB between batches")
-    size.step(steps, [point.micro_batch_size for point in journal.points], where="post")
+    size.step(steps, [point.micro_batch_size for point in history.points], where="post")
     size.set(xlabel="step", ylabel="micro-batch size")
     for axes in (memory, size):
         axes.set_ylim(0, 1.15 * max(axes.dataLim.ymax, 1))
     for row, (kind, (label, colour, marker)) in enumerate(_MARKS.items()):
-        if marked := sorted({event.step for event in journal.events if event.kind == kind}):
+        if marked := sorted({event.step for event in history.events if event.kind == kind}):
             heights = [0.06 + 0.08 * row] * len(marked)
             along_the_bottom = size.get_xaxis_transform()
             size.scatter(marked, heights, c=colour, marker=marker, label=label, transform=along_the_bottom)
-    if journal.events:
+    if history.events:
         figure.legend(loc="outside upper center", ncols=len(_MARKS), frameon=False)
     figure.savefig(path)

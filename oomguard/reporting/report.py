@@ -32,7 +32,7 @@ def _what_happened(journal: Journal) -> str:
 def _cost(journal: Journal) -> str:
     costs = [f"{journal.seconds_lost:.2f} s in failed attempts"] if journal.ooms_by_phase else []
     for remedy, count in journal.batches_by_remedy.items():
-        costs.append(f"{count} of {journal.batches} batches {_REMEDY_NAMES[remedy]}")
+        costs.append(f"{count} of {journal.history.batches} batches {_REMEDY_NAMES[remedy]}")
     if journal.stats.skipped_batches:
         costs.append(f"{journal.stats.skipped_batches} skipped")
     return f"Cost: {'; '.join(costs)}." if costs else ""

@@ -38,7 +38,7 @@ class Evaluation(Work):
             whole = self._forward_rows(0, stop)
             pieces = [self._forward_rows(0, stop // 2), self._forward_rows(stop // 2, stop)]
         self.take_back()
-        joined = join(pieces, [stop // 2, stop - stop // 2], 0, lambda doubt: None)
+        joined = join(pieces, [stop // 2, stop - stop // 2])
         tolerance = tolerance_for(draws.dtypes, self.device).gradient
         for first, second in zip(tensors(whole), tensors(joined), strict=False):
             if _distance(first, second) > tolerance:

@@ -5,7 +5,8 @@ import pytest
 
 from oomguard import Guard
 from oomguard.reporting.failure import Failure
-from oomguard.reporting.journal import MAX_EVENTS, MAX_POINTS, Journal
+from oomguard.reporting.history import MAX_EVENTS, MAX_POINTS
+from oomguard.reporting.journal import Journal
 from tests.runs import network, padded_batches, room_for, token_loss, train
 
 # As users have it in their checkpoints. It must load in every later release.
@@ -68,8 +69,8 @@ def test_the_history_stays_bounded_over_a_million_steps():
         if step % 100 == 0:
             journal.oom(Failure(error, step, "forward", True, "", ""), 0.0)
 
-    assert len(journal.points) < MAX_POINTS and len(journal.events) == MAX_EVENTS
-    assert journal.points[0].step == 0 and journal.points[-1].step > 990_000
+    assert len(journal.history.points) < MAX_POINTS and len(journal.history.events) == MAX_EVENTS
+    assert journal.history.points[0].step == 0 and journal.history.points[-1].step > 990_000
 
 
 def test_a_line_is_shown_once_with_or_without_logging_set_up():

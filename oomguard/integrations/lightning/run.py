@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from oomguard.integrations.lightning.transfer import Transfer
 from oomguard.integrations.runs import BaseRun
 from oomguard.integrations.unsupported import refuse_unsupported_strategy
 from oomguard.options import Options
-from oomguard.patching import patched
+from oomguard.patching import patched, routed
 from oomguard.reporting.journal import Journal
 from oomguard.step.outputs import loss_of
 from oomguard.step.training import Backward
@@ -96,11 +95,11 @@ class Run(BaseRun):
         enter(self.internals.replacing_closure(self._closure))
         enter(self.internals.wrapping_clipping(self._before_optimizer_step))
         enter(patched(strategy, "batch_to_device", self._transfer))
-        enter(patched(plugin, "optimizer_step", partial(self._optimizer_step, plugin.optimizer_step)))
+        enter(routed(plugin, "optimizer_step", self._optimizer_step))
         if plugin.clip_grad_by_norm.__qualname__.startswith("Precision."):
             enter(patched(plugin, "clip_grad_by_norm", self._clip_by_norm))
         for name in _EVALUATION_STEPS:
-            enter(patched(strategy, name, partial(self._evaluation_step, name, getattr(strategy, name))))
+            enter(routed(strategy, name, self._evaluation_step, name))
 
     def _closure(
         self,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial, update_wrapper
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ from oomguard.integrations.transformers.stops import Stops
 from oomguard.integrations.transformers.training import TrainingStep, refuse_step
 from oomguard.integrations.unsupported import refuse_unsupported_accelerator
 from oomguard.options import Options
-from oomguard.patching import patched
+from oomguard.patching import routed
 from oomguard.reporting.feed import figures
 from oomguard.reporting.journal import Journal
 
@@ -63,9 +63,7 @@ class Run(BaseRun):
         self._route(self._trainer.accelerator, "clip_grad_norm_", self._clip)
 
     def _route(self, owner: object, name: str, through: Callable[..., Any]) -> None:
-        method = getattr(owner, name)
-        # LR schedulers look for their mark on `step`.
-        self._patches.enter_context(patched(owner, name, update_wrapper(partial(through, method), method)))
+        self._patches.enter_context(routed(owner, name, through))
 
     def _prediction_step(
         self, step: Callable[..., Any], /, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial, update_wrapper
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from oomguard.errors import CannotRecover
 from oomguard.introspection.weights import gradients_of
-from oomguard.patching import patched
+from oomguard.patching import routed
 from oomguard.step.update import stock
 from oomguard.step.update.runner import Runner
 from oomguard.step.update.stepping import Stepping
@@ -70,14 +70,14 @@ class Updates:
     @contextmanager
     def protecting(self, optimizer: Optimizer, scaler: GradScaler | None = None) -> Iterator[None]:
         """Protect `optimizer.step`, and the scaler's `unscale_`, `step` and `update`, whoever calls them."""
-        with _routed(optimizer, "step", self._step):
+        with _routed_once(optimizer, "step", self._step):
             if scaler is None or not scaler.is_enabled():
                 yield
                 return
             with (
-                _routed(scaler, "unscale_", self._scaler_unscale),
-                _routed(scaler, "step", self._scaler_step),
-                _routed(scaler, "update", self._scaler_update, optimizer),
+                _routed_once(scaler, "unscale_", self._scaler_unscale),
+                _routed_once(scaler, "step", self._scaler_step),
+                _routed_once(scaler, "update", self._scaler_update, optimizer),
             ):
                 yield
 
@@ -97,12 +97,12 @@ class Updates:
         self, scaler: GradScaler, step: Callable[..., T], /, optimizer: Optimizer, *args: Any, **kwargs: Any
     ) -> T:
         # Accelerate assigns its own `optimizer.step` just before it calls the scaler.
-        with _routed(optimizer, "step", self._step):
+        with _routed_once(optimizer, "step", self._step):
             action = partial(step, optimizer, *args, **kwargs)
             return self._scale(action, optimizer, stock.unscales_at_once(scaler, optimizer))
 
     def _scaler_update(
-        self, scaler: GradScaler, update: Callable[..., T], optimizer: Optimizer, /, *args: Any, **kwargs: Any
+        self, scaler: GradScaler, optimizer: Optimizer, update: Callable[..., T], /, *args: Any, **kwargs: Any
     ) -> T:
         return self._scale(partial(update, *args, **kwargs), optimizer, stock.is_stock_scaler(scaler))
 
@@ -112,12 +112,9 @@ class Updates:
         return self.run(action, [optimizer])
 
 
-def _routed(
+def _routed_once(
     owner: object, name: str, through: Callable[..., Any], *extra: object
 ) -> AbstractContextManager[None]:
-    """Turn `owner.name(...)` into `through(owner, the method, *extra, ...)`, unless it is so already."""
     method = getattr(owner, name)
-    if isinstance(method, partial) and method.func == through:
-        return nullcontext()
-    # LR schedulers look for their mark on `step`, and the scaler reads its signature.
-    return patched(owner, name, update_wrapper(partial(through, owner, method, *extra), method))
+    is_routed = isinstance(method, partial) and method.func == through
+    return nullcontext() if is_routed else routed(owner, name, through, owner, *extra)
