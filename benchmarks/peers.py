@@ -12,6 +12,7 @@ import torch
 from accelerate import find_executable_batch_size
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import memory as lightning_memory
+from torch.utils.data import SequentialSampler
 from transformers import Trainer, TrainingArguments
 
 import oomguard
@@ -82,6 +83,11 @@ def _accelerate(run):
     train()
 
 
+class _InOrder(Trainer):
+    def _get_train_sampler(self, *_):
+        return SequentialSampler(self.train_dataset)
+
+
 def _transformers(run):
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
@@ -89,7 +95,6 @@ def _transformers(run):
             auto_find_batch_size=True,
             per_device_train_batch_size=ROWS,
             num_train_epochs=1,
-            train_sampling_strategy="sequential",
             lr_scheduler_type="constant",
             max_grad_norm=0,
             use_cpu=True,
@@ -97,7 +102,7 @@ def _transformers(run):
             save_strategy="no",
             disable_tqdm=True,
         )
-        Trainer(run.model, arguments, collate, run.samples, optimizers=(run.optimizer, None)).train()
+        _InOrder(run.model, arguments, collate, run.samples, optimizers=(run.optimizer, None)).train()
 
 
 def _tuner(run):

@@ -256,6 +256,31 @@ def test_a_batch_too_large_to_transfer_moves_in_parts(device):
     assert "in transfer" in guard.report()
 
 
+def test_a_transfer_hook_that_wrote_into_its_batch_is_not_run_again(device):
+    class Scaling(Tagger):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch[0].div_(2).repeat(1, 1, 30)[..., :6], batch[1]
+
+    module, batches = Scaling(), padded_batches(1, 32)
+
+    with pytest.raises(OutOfRemedies, match=r"transfer hook changed batch\[0\] in place"):
+        fit(module, batches, OOMGuard(), limit=room_for(24, module.network, batches[0]))
+
+
+def test_a_logged_mean_leaves_out_a_part_without_targets(caplog):
+    class Scoring(Tagger):
+        def validation_step(self, batch, batch_idx):
+            self.log("val_loss", runs.token_loss(self.network, batch))
+
+    module, batches = Scoring(), padded_batches(1, 8)
+    batches[0][1][:4] = -100
+
+    (logged,) = trainer_with(OOMGuard(micro_batch_size=4)).validate(module, loader(batches), verbose=False)
+
+    assert logged["val_loss"] == pytest.approx(runs.token_loss(module.network, batches[0]).item())
+    assert "'val_loss' was NaN" in warnings_in(caplog)[0]
+
+
 def test_lbfgs_has_its_closure_guarded(device):
     class Searching(Tagger):
         def configure_optimizers(self):
