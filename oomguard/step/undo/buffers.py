@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from operator import attrgetter
+from collections import defaultdict
+from itertools import chain
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
@@ -17,7 +19,7 @@ from oomguard.step.inventory import Inventory
 # Buffers up to this size are copied before every batch. Larger ones mostly never change (masks,
 # position tables, quantised weights), and are copied only once they have been seen to.
 SMALL_BYTES = 64 * 1024
-_shape = attrgetter("shape")
+_shape, _values = attrgetter("shape"), methodcaller("values")
 
 
 class Buffers:
@@ -28,7 +30,8 @@ class Buffers:
         self._tables: list[tuple[Any, dict[str, Any]]] = []
         self._identities: list[int] | None = None
         self._copied: list[Tensor] = []
-        self._copies: list[Tensor] = []
+        # The copies and their buffers, by device and dtype: a GPU copies such a group with one kernel.
+        self._groups: list[tuple[list[Tensor], list[Tensor]]] = []
         self._shapes: list[torch.Size] = []
         self._constant: list[tuple[Tensor, int]] = []
         # Large buffers on their first batch, which shows whether they change.
@@ -36,25 +39,16 @@ class Buffers:
         self._changes: dict[tuple[int, str], bool] = {}
 
     def save(self) -> None:
-        self._tables = [(table, dict(table.items())) for table in filter(None, self._inventory.buffers)]
-        if self._tables or self._identities:
-            self._copy()
-
-    @torch.no_grad()
-    def _copy(self) -> None:
-        identities = [id(buffer) for _, table in self._tables for buffer in table.values()]
-        resized = list(map(_shape, self._copied)) != self._shapes
-        if (
-            identities != self._identities
-            or resized
-            or self._on_trial
-            or self._changed_constant() is not None
-        ):
-            self._identities = None
+        tables = list(filter(None, self._inventory.buffers))
+        identities = list(map(id, chain.from_iterable(map(_values, tables))))
+        is_the_same = identities == self._identities and list(map(_shape, self._copied)) == self._shapes
+        if not is_the_same or self._on_trial or self._changed_constant() is not None:
+            self._identities, self._tables = None, [(table, dict(table.items())) for table in tables]
             self._sort()
             self._identities = identities
-        if self._copied:
-            torch._foreach_copy_(self._copies, self._copied)
+        for copies, buffers in self._groups:
+            with torch.no_grad():
+                torch._foreach_copy_(copies, buffers)
 
     @torch.no_grad()
     def restore(self) -> None:
@@ -90,8 +84,9 @@ class Buffers:
         return [buffer for buffer in buffers if _is_restorable(buffer) and id(buffer) not in constant]
 
     def _pairs(self) -> list[tuple[Tensor, Tensor]]:
-        return [*zip(self._copied, self._copies, strict=True), *self._on_trial]
+        return [*chain.from_iterable(zip(b, c, strict=True) for c, b in self._groups), *self._on_trial]
 
+    @torch.no_grad()
     def _sort(self) -> None:
         changed = {id(buffer) for buffer, version in self._constant if buffer._version != version}
         tried = {id(buffer): _differs(buffer, copy) for buffer, copy in self._on_trial}
@@ -110,10 +105,17 @@ class Buffers:
                 else:
                     self._changes[slot] = False
                     on_trial.append((buffer, host_copy(buffer)))
-        self._copied, self._constant, self._on_trial = [], constant, on_trial
+        self._constant, self._on_trial = constant, on_trial
+        self._allocate_copies(copied)
+
+    def _allocate_copies(self, buffers: list[Tensor]) -> None:
+        self._groups = []  # The old ones make room.
+        kinds: defaultdict[object, list[Tensor]] = defaultdict(list)
+        for buffer in buffers:
+            kinds[buffer.device, buffer.dtype].append(buffer)
         with torch.inference_mode(False):
-            self._copies = [torch.empty_like(buffer) for buffer in copied]
-        self._copied, self._shapes = copied, list(map(_shape, copied))
+            self._groups = [(list(map(torch.empty_like, group)), group) for group in kinds.values()]
+        self._copied, self._shapes = buffers, list(map(_shape, buffers))
 
     def _changed_constant(self) -> Tensor | None:
         return next((buffer for buffer, version in self._constant if buffer._version != version), None)
