@@ -22,9 +22,11 @@ class _EarlyUpdate(NamedTuple):
     state_before: dict[str, Any]
     gradients: list[weakref.ref[Tensor]]
 
+    def still_there(self) -> list[Tensor]:
+        return [gradient for reference in self.gradients if (gradient := reference()) is not None]
+
     def left_those_of(self, optimizer: Optimizer) -> bool:
-        left = {id(gradient()) for gradient in self.gradients}
-        return left.issuperset(map(id, gradients_of(weights_of(optimizer))))
+        return set(map(id, self.still_there())).issuperset(map(id, gradients_of(weights_of(optimizer))))
 
 
 class LossScale:
@@ -37,7 +39,10 @@ class LossScale:
         self._after_overflow: dict[str, Any] | None = None
 
     def before_backward(self) -> None:
-        self._early = None
+        early, self._early = self._early, None
+        if early is not None and (left := early.still_there()):
+            # They are about to be added to, at the new scale.
+            self._multiply(left, self.scaler.get_scale() / early.state_before["scale"])
         if (optimizer := self._owed_by) is not None:
             with self._core.stepping(optimizer, self.scaler):
                 self._update()
@@ -53,9 +58,10 @@ class LossScale:
         # Those of an optimizer that has yet to be met, unless the loop has unscaled that itself.
         by_the_loop = self._unscaled() - set(map(id, self._core.inventory.optimizers))
         others = [] if by_the_loop else _gradients_outside(optimizers, parameters)
-        self._multiply(others, -1)
+        scale = self.scaler.get_scale() if others else 1.0
+        self._multiply(others, 1 / scale)
         norm = self._core.clip_grad_norm_(parameters, max_norm, norm_type)
-        self._multiply(others, 1)
+        self._multiply(others, scale)
         return norm
 
     def step(self, optimizer: Optimizer, **arguments: Any) -> Any:
@@ -91,9 +97,8 @@ class LossScale:
         states = self.scaler._per_optimizer_states
         return {key for key, state in states.items() if state["stage"] is OptState.UNSCALED}
 
-    def _multiply(self, gradients: list[Tensor], power: int) -> None:
-        if gradients:
-            factor = self.scaler.get_scale() ** power
+    def _multiply(self, gradients: list[Tensor], factor: float) -> None:
+        if factor != 1:
             self._core.in_place(lambda: torch._foreach_mul_(gradients, factor))
 
 

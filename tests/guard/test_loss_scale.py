@@ -81,3 +81,18 @@ def test_an_optimizer_that_was_unscaled_and_never_stepped_does_not_hold_the_upda
         model.zero_grad()
 
     assert scaler.get_scale() == 2**18
+
+
+def test_gradients_that_wait_for_a_second_backward_pass_follow_the_scale():
+    def run(guarded):
+        model, scaler = copy.deepcopy(start), torch.amp.GradScaler("cpu", growth_interval=1)
+        trunk, head = (torch.optim.SGD(part.parameters(), lr=0.1) for part in (model[:4], model[4]))
+        loop = Guarded(model, trunk, scaler) if guarded else Plain(model, scaler)
+        for batch, optimizer in zip(batches, (head, trunk), strict=True):
+            loop.backward(lambda part: token_loss(model, part), batch)
+            (loop if guarded else scaler).step(optimizer)
+        return model
+
+    start, batches = network(), padded_batches(2, 4)
+
+    runs.assert_same_weights(run(guarded=True), run(guarded=False))
