@@ -25,8 +25,10 @@ from oomguard.remedies.blocks import Block
 DEEPEST = 8  # An encoder-decoder's key-value cache is 6 deep.
 LONGEST = 4096  # Anything longer is a table, and is taken to be constant.
 _PLAIN = frozenset({type(None), bool, int, float, str})
-# Hooks and the like. They are most of a module's attributes, and no forward pass changes them.
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"_parameters", "_buffers"}
+# Most of a module's attributes, which no step changes. It may add forward hooks for one pass.
+_BOOKKEEPING = frozenset(
+    name for name in vars(nn.Module()) if not name.startswith(("_parameters", "_buffers", "_forward_"))
+)
 
 _Container = MutableMapping[Any, Any] | list[Any] | deque[Any]
 _Contents = dict[Any, Any] | list[Any]

@@ -193,6 +193,14 @@ def test_weights_that_are_frozen_for_one_pass():
     assert_unchanged(stack_of(Dropping), loss_of)
 
 
+def test_a_hook_that_is_gone_by_the_backward_pass():
+    def loss_of(model):
+        with model[2].first.register_forward_hook(lambda _, inputs, output: output * 1.01):
+            return on_random(6, 4)(model)
+
+    assert_unchanged(stack_of(Dropping), loss_of)
+
+
 def test_one_block_run_several_times():
     block = Counting()
     assert_unchanged(nn.Sequential(nn.Linear(4, 4), block, block, block).double(), on_random(6, 4))
