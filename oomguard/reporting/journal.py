@@ -132,6 +132,14 @@ class Journal:
             self.recounted += new
             logger.info(f"{self.prefix}{describe_recounted(new)}")
 
+    def flags_stayed_set(self, flags: Sequence[str]) -> None:
+        for flag in flags:
+            self.doubt(
+                f"an attempt that was taken back changed the model's `{flag}`, which stays so, and a buffer, "
+                "which is restored. If the flag says that the buffer is initialised, that is now lost: keep "
+                "the flag in a buffer too."
+            )
+
     def bf16_is_on(self) -> None:
         self._mark_inexact("bf16 autocast was turned on")
         self._warn_once("bf16", "bf16 autocast is on for the rest of the run. It changes the numbers.")
@@ -142,7 +150,8 @@ class Journal:
     def failed_while_split(self, sizes: Sequence[int]) -> None:
         self._warn(
             f"the step raised an error while its batch ran {describe_attempt(sizes, 0, False)}. If it counts "
-            "on a fixed batch size, take the size from the batch instead."
+            "on a fixed batch size, take the size from the batch instead. If it keeps a state for each row, "
+            'take "split" out of `remedies`.'
         )
 
     def state_dict(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterable, Sequence
 from itertools import chain
 from operator import methodcaller
@@ -129,4 +130,4 @@ def _is_custom(module: nn.Module) -> bool:
 
 
 def _may_change(value: object) -> bool:
-    return value is None or isinstance(value, Tensor | list | dict) or handle_of(value) is not None
+    return value is None or isinstance(value, Tensor | list | deque | dict) or handle_of(value) is not None

@@ -74,9 +74,6 @@ class Training(Work):
         # Not in `__init__`: FSDP2 swaps the parameters as the batch begins.
         return Gradients(self.setting.inventory.trained_parameters() + self._inputs.trained)
 
-    def coupling(self) -> str | None:
-        return super().coupling() or self.habits.weigher.coupling
-
     def attempt(self, plan: Plan) -> Outcome:
         _ = self._gradients  # Before the forward pass, during which FSDP2 shows other parameters.
         with torch.enable_grad():

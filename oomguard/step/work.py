@@ -93,7 +93,7 @@ class Work(ABC):
         """Why splitting this batch would change the result, if it would."""
         inventory = self.setting.inventory
         norm = inventory.training_batch_norm()
-        return None if norm is None else inventory.describe_batch_norm(norm)
+        return self.habits.weigher.coupling if norm is None else inventory.describe_batch_norm(norm)
 
     def attempt(self, plan: Plan) -> Outcome:
         self._plan = plan
@@ -158,6 +158,7 @@ class Work(ABC):
         else:
             self._snapshot.restore()
             self.setting.journal.counted_twice(self._snapshot.attributes.left_changed())
+            self.setting.journal.flags_stayed_set(self._snapshot.attributes.stale_flags)
         self._dirty = True
 
     def _take_snapshot(self) -> Snapshot:
@@ -211,8 +212,12 @@ class Work(ABC):
         self.phase = "transfer"
         data = self._place(data)
         self.phase = "forward"
+        assert self._snapshot is not None
+        self._snapshot.step_is_running = True
         with self.setting.ranks.forward(), self.setting.remedies.autocast(self._plan):
-            return self.step.forward(data)
+            output = self.step.forward(data)
+        self._snapshot.step_is_running = False
+        return output
 
     def _place(self, data: Any) -> Any:
         if self.step.place is not None:

@@ -1,12 +1,14 @@
 """State that modules keep in plain attributes is taken back with the attempt that changed it."""
 
 import logging
+from collections import deque
 
 import pytest
 import torch
 from torch import nn
 
-from tests.runs import FEATURES, failing_once, network, padded_batches, token_loss, train
+from oomguard import Guard
+from tests.runs import FEATURES, failing_once, network, padded_batches, token_loss, train, warnings_in
 
 
 def positions(length):
@@ -91,6 +93,64 @@ class OwnNoise(nn.Module):
         return x + torch.randn(x.shape, generator=self.generator)
 
 
+class KeyedByShape(nn.Module):
+    shape = None
+
+    def forward(self, x):
+        if self.shape != x.shape[1:]:
+            self.shape, self.table = x.shape[1:], torch.full((), x.shape[1] / 8)
+        return x * self.table
+
+
+class TableInADictionary(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cache = {"length": 0}
+
+    def forward(self, x):
+        if x.shape[1] > self.cache["length"]:
+            self.cache.update(length=x.shape[1], table=positions(x.shape[1]))
+        return x * self.cache["table"][: x.shape[1]]
+
+
+class Queue(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.queue = deque(maxlen=2)
+
+    def forward(self, x):
+        self.queue.append(x.detach().mean())
+        return x + sum(self.queue)
+
+
+class MeanInPlace(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mean = torch.zeros((), dtype=torch.float64)
+
+    def forward(self, x):
+        return x - self.mean.lerp_(x.detach().mean(), 0.5)
+
+
+class HooksItself(nn.Module):
+    hooked = False
+
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Identity()
+
+    def forward(self, x):
+        if not self.hooked and x.shape[1] > 8:
+            self.hooked = True
+            self.inner.register_forward_hook(lambda _, inputs, output: output / 2)
+        self.last = x.detach()
+        return self.inner(x)
+
+
+ANYWHERE = [TableInABuffer, TableInAnAttribute, TableInADictionary, KeyedByShape]
+ANYWHERE += [RunningMean, MeanInPlace, Memories, Queue, OwnNoise]
+
+
 def growing_batches():
     return [padded_batches(1, 4, length)[0] for length in (8, 8, 8, 30, 20, 31)]
 
@@ -104,23 +164,12 @@ def assert_a_retry_changes_nothing(device, model):
     assert guarded.guard.stats.ooms == 1
 
 
-@pytest.mark.parametrize(
-    "layer",
-    [
-        TableInABuffer,
-        RescaledFrequencies,
-        TableInAnAttribute,
-        InitialisedFromData,
-        RunningMean,
-        Memories,
-        OwnNoise,
-    ],
-)
+@pytest.mark.parametrize("layer", [*ANYWHERE, RescaledFrequencies, InitialisedFromData, HooksItself])
 def test_a_layer_goes_back_whole(device, layer):
     assert_a_retry_changes_nothing(device, nn.Sequential(layer(), network()).double())
 
 
-@pytest.mark.parametrize("layer", [TableInABuffer, TableInAnAttribute, RunningMean, Memories, OwnNoise])
+@pytest.mark.parametrize("layer", ANYWHERE)
 def test_the_model_itself_goes_back(device, layer):
     class Model(layer):
         def forward(self, x):
@@ -132,7 +181,7 @@ def test_the_model_itself_goes_back(device, layer):
     assert_a_retry_changes_nothing(device, model)
 
 
-@pytest.mark.parametrize("layer", [TableInABuffer, RescaledFrequencies, TableInAnAttribute])
+@pytest.mark.parametrize("layer", [*ANYWHERE[:4], RescaledFrequencies, HooksItself])
 def test_a_cache_that_grows_in_a_split_batch(layer):
     model, batches = nn.Sequential(layer(), network()).double(), growing_batches()[3:]
 
@@ -192,3 +241,68 @@ def test_a_counter_in_a_layer_is_left_and_named(device, caplog):
     assert (
         guarded.model[0].calls == 7 and "`0.calls`" in caplog.text and "`0.calls`" in guarded.guard.report()
     )
+
+
+def test_a_flag_on_the_model_that_outlives_its_buffer_is_warned_about(device, caplog):
+    class Model(InitialisedFromData):
+        def forward(self, x):
+            return self.network(super().forward(x))
+
+    model = Model()
+    model.network = network()
+
+    train(model, growing_batches(), failing_once(device, token_loss, 4), guard={"remedies": []})
+
+    assert "`ready`" in warnings_in(caplog)[0]
+
+
+def test_a_hook_that_an_interrupted_step_could_not_remove(device):
+    def loss(model, batch, fail=()):
+        handle = model[0].register_forward_hook(lambda _, inputs, output: output + 1)
+        if fail and fail.pop():
+            device.fail_in(1)
+        value = token_loss(model, batch)
+        handle.remove()
+        return value
+
+    model, batches, fail = network(), growing_batches(), [1, 0]
+
+    guarded = train(model, batches, lambda m, b: loss(m, b, fail), guard={})
+
+    guarded.assert_same_as(train(model, batches, loss))
+    assert guarded.guard.stats.ooms == 1
+
+
+class Recurrent(nn.Module):
+    """Truncated backpropagation through time, which starts afresh for a batch of another size."""
+
+    hidden = None
+
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.GRU(FEATURES, FEATURES, batch_first=True)
+
+    def forward(self, x):
+        fits = self.hidden is not None and self.hidden.shape[1] == len(x)
+        x, hidden = self.cell(x, self.hidden if fits else None)
+        self.hidden = hidden.detach()
+        return x
+
+
+def test_a_hidden_state_that_parts_would_swap_calls_for_checkpointing_first(device):
+    model, batches = nn.Sequential(Recurrent(), network()).double(), padded_batches(4, 12, 5)
+
+    guarded = train(model, batches, failing_once(device, token_loss, 2), guard={})
+
+    guarded.assert_same_as(train(model, batches))
+    assert guarded.guard.stats.ooms == 1 and guarded.guard.stats.remedies == ("checkpointing",)
+
+
+@pytest.mark.parametrize(("layer", "exact"), [(Recurrent, False), (HooksItself, True)])
+def test_a_hidden_state_is_named_in_evaluation_and_a_kept_output_is_not(caplog, layer, exact):
+    model = nn.Sequential(layer(), network()).double()
+    guard = Guard(model, micro_batch_size=6)
+
+    guard.run(model, padded_batches(1, 12)[0][0])
+
+    assert guard.stats.exact is exact and ("`0.hidden`" in caplog.text) is not exact

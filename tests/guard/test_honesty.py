@@ -469,3 +469,20 @@ def test_time_major_inference_is_refused_without_batch_dim():
         Guard(model, micro_batch_size=4, batch_dim=1).run(along(0), inputs), along(0)(inputs)
     )
     torch.testing.assert_close(Guard(model, micro_batch_size=4).run(along(1), inputs), along(1)(inputs))
+
+
+def test_mixup_in_parts_of_one_sample_is_named(caplog):
+    guard = train(network(), padded_batches(1, 8), mixup, guard={"micro_batch_size": 1}).guard
+
+    assert not guard.stats.exact and "mixup" in warnings_in(caplog)[0]
+
+
+def test_a_ratio_of_two_terms_is_not_taken_for_a_count_with_an_epsilon():
+    def balanced(model, batch):
+        first, second = 500 * model(batch[0]).abs().mean(), model(batch[0]).square().mean()
+        return second + first * (second / first).detach()
+
+    for _ in range(6):
+        assert not train(
+            network(), padded_batches(1, 16), balanced, guard={"micro_batch_size": 8}
+        ).guard.stats.exact

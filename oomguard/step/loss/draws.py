@@ -23,6 +23,7 @@ class ConstantDraws(TorchDispatchMode):
         self._quantile = quantile
         self.still_random = False
         self.kinks = 0
+        self.permuted: set[int] = set()  # The lengths of the permutations drawn.
         self.dtypes: set[torch.dtype] = set()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -69,6 +70,7 @@ class ConstantDraws(TorchDispatchMode):
             chance: Tensor | float = given.get("p", 0.5 if result is given["self"] else given["self"])
             return chance > 0
         if name == "randperm":
+            self.permuted.add(len(result))
             return torch.arange(len(result), device=result.device)
         if name == "multinomial":
             likeliest: Tensor = given["self"].argmax(-1, keepdim=True)

@@ -16,6 +16,7 @@ from oomguard.step.loss.comparison import (
     Take,
     Tolerance,
     differences,
+    distance,
     first_unequal,
     sample_of,
     tolerance_for,
@@ -97,6 +98,18 @@ class Player:
         self._misfit = recipe.misfit(whole, readings)
         return recipe, self._take(graphs, recipe.weights(readings))
 
+    def carried_state(self, whole: Reading, start: int, stop: int) -> str | None:
+        """Call right after `whole`. The attribute through which one call changes the next, if any does."""
+        stage = self._stage
+        kept = stage.snapshot.attributes.with_new_tensors()
+        if not stage.on_any_rank(bool(kept)):
+            return None
+        stage.snapshot.random.restore()
+        difference = distance([[whole.loss]], [[stage.read(start, stop).reading.loss]])
+        return (
+            kept[0] if kept and difference > self._tolerance().loss and not self._draws.still_random else None
+        )
+
     def judge(self, weigher: Weigher, whole: Take, pieces: Take, again: Callable[[], Take]) -> None:
         tolerance = self._tolerance()
         loss, gradient = differences(whole, pieces)
@@ -113,7 +126,7 @@ class Player:
             if buffer and first_unequal(whole.buffers, repeat.buffers, tolerance.gradient) is None:
                 weigher.coupling = _UPDATES_BUFFER.format(buffer)
             elif self._is_coupled or (unequal and not noisy):
-                weigher.coupling = _COUPLED
+                weigher.coupling = weigher.coupling or _COUPLED
             elif unequal and kept and not random:
                 weigher.coupling = _KEEPS_COUNT.format(kept[0])
             telling = telling and not (unequal and noisy)

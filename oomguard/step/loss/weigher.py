@@ -15,17 +15,24 @@ MAX_RECIPES = 64
 # After its terms have needed different weights, a loss is counted first for this many batches.
 _COUNTED_BATCHES = 50
 
+CARRIES_STATE = (
+    "each call of the step reads what the last one left in `{}`, such as a hidden state, and a micro-batch "
+    "would get another's. Keep that in the batch, with a row for each sample."
+)
+
 
 class Weigher:
     """Attributes:
     coupling: Why this loss cannot be split without changing it, once that is known.
     verified: Whether a rehearsal has compared the split loss with the whole one.
+    pairs_rows: Whether the step shuffles its rows, as mixup does to find each a partner.
     """
 
     def __init__(self) -> None:
         self.coupling: str | None = None
         self.verified = False
         self.rehearsed = False
+        self.pairs_rows = False
         self._recipes: dict[tuple[str, ...], Recipe] = {}
         self._second_look = Occasionally()
         self._batches_to_count = 0

@@ -24,6 +24,10 @@ _BUILT_DIFFERENTLY = (
     "or None for some of them), so their denominators cannot be matched up. Compute the same terms for "
     "every batch, and mask them instead."
 )
+_NO_PARTNER = (
+    "the step pairs each sample with a random other, as mixup does, and a micro-batch of one has no other. "
+    "Set `min_micro_batch_size`, or mix the samples in the loader."
+)
 _CANNOT_TELL = (
     "the guard could not tell what the whole batch's loss is divided by, and had to guess. Set "
     '`weighting` to "samples", "sum", or a function that returns the denominator.'
@@ -57,6 +61,9 @@ class Weighing:
     def prepare(self, spans: Spans, stage: Callable[[], Stage]) -> None:
         self._spans, self.readings, self._running = spans, [], None
         self._rehearse(stage)
+        has_a_single_row = spans[-1][1] - spans[-1][0] == 1
+        if self._setting.ranks.any(self._weigher.pairs_rows and has_a_single_row):
+            self._give_up_on_exactness(_NO_PARTNER)
         self._known = self.given_weights(spans)
         # The correction at the end would be wrong once the ranks have mixed their gradients.
         count_first = self._count_first or self._weigher.counts_first or self._setting.ranks.in_lockstep

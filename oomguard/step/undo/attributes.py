@@ -1,118 +1,157 @@
 """What a step keeps in the attributes of the user's own modules: outputs, caches, running statistics.
 
-Tensors go back. A plain number may count attempts on purpose, so it goes back only with tensors that it
-may describe, as the length of a cached table does.
+A layer whose tensors have changed goes back whole, since its other attributes may describe them, as the
+length of a cached table does. Elsewhere a number or a flag may count attempts on purpose, and stays.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from oomguard.batches import tensors
 from oomguard.introspection.generators import Handle, handle_of
-from oomguard.introspection.tensors import version
+from oomguard.introspection.tensors import is_dense
 from oomguard.step.inventory import Inventory
 from oomguard.step.undo.buffers import Buffers
+from oomguard.step.undo.contents import ABSENT, Change, Contents, Entries, contents_of
+from oomguard.step.undo.hooks import NewHooks
 
-# A dictionary with more entries is a vocabulary or the like, and too dear to search on every step.
-_MAX_ENTRIES = 100
 _NUMBERS = (bool, int, float)
-_ABSENT = object()
 
-_Table = dict[Any, Any]
+
+class _Changed(NamedTuple):
+    """All that has changed in one module."""
+
+    module: nn.Module
+    attributes: Entries
+    replaced: dict[str, Change]
+    in_place: list[tuple[str, Contents]]
+    buffers: list[Change]
 
 
 class Attributes:
-    """Without `buffers`, other threads are running the model too, and its layers are left alone."""
+    """Without `buffers`, other threads are running the model too, and its layers are left alone.
+
+    Attributes:
+        stale_flags: Flags of the model that stayed set while a buffer that they may describe went back.
+    """
 
     def __init__(self, inventory: Inventory, buffers: Buffers | None) -> None:
         self._inventory, self._buffers = inventory, buffers
         self._modules = [inventory.model] if buffers is None else inventory.custom_modules
         self._before = list(map(dict.copy, map(vars, self._modules)))
-        # What may change in place, each with its module, its name and its state now.
-        self._lists: list[tuple[nn.Module, str, list[Any], int]] = []
-        self._tensors: list[tuple[nn.Module, str, Tensor, int]] = []
-        self._tables: list[tuple[_Table, _Table]] = []
+        self._contents: dict[nn.Module, list[tuple[str, Contents]]] = {}
         self._generators: list[tuple[Handle, Any]] = []
+        self._hooks = NewHooks(() if buffers is None else inventory.modules)
+        self.stale_flags: list[str] = []
         for module, name in inventory.stateful_attributes():
             value = vars(module).get(name)
             if value is not None and (buffers is not None or module is inventory.model):
                 self._note(module, name, value)
 
-    def restore(self) -> None:
-        for module, before, changed in self._changes():
-            now = vars(module)
-            names = _holding_tensors(now, before, changed)
-            if self._numbers_describe_tensors(module, before, names):
-                names += [name for name in changed if type(now.get(name)) in _NUMBERS]
-            _put_back(now, before, names)
-        for now, before in self._tables:
-            _put_back(now, before, _holding_tensors(now, before, _replaced(now, before)))
-        for _, _, items, length in self._lists:
-            if _holds_tensors(items[length:]):
-                del items[length:]
+    def restore(self, cut_short: bool) -> None:
+        """`cut_short` says that the step did not return, so it had no chance to remove its own hooks."""
+        changes = list(self._changes())
+        flags_went_back = [self._restore(changed) for changed in changes]
+        if (cut_short or any(flags_went_back)) and self._hooks.remove():
+            for changed in changes:  # Any of them may say that those hooks are installed.
+                changed.attributes.restore(_names(changed.replaced, but=(int, float)))
         for handle, state in self._generators:
             handle.set(state)
 
     def left_changed(self) -> list[str]:
-        """The names of those that `restore` has not put back."""
-        found = [(module, name) for module, name, items, length in self._lists if len(items) > length]
-        found += [(module, name) for module, name, tensor, count in self._tensors if version(tensor) != count]
-        for module, before, changed in self._changes():
-            now = vars(module)
-            found += [
-                (module, n) for n in changed if type(now.get(n)) in _NUMBERS and now[n] != before.get(n)
-            ]
-        return sorted({self._inventory.path_of(module, name) for module, name in found})
+        """The names of the numbers and containers that differ from before the batch."""
+        return sorted(
+            {
+                self._inventory.path_of(changed.module, name)
+                for changed in self._changes()
+                for name in (*_names_of_numbers(changed.replaced), *dict(changed.in_place))
+            }
+        )
+
+    def with_new_tensors(self) -> list[str]:
+        """The names of those whose tensors differ from before the batch."""
+        return sorted(
+            self._inventory.path_of(changed.module, name)
+            for changed in self._changes()
+            for name in _names_with_tensors(changed)
+        )
+
+    def replaced_with_rows(self, rows: int) -> list[str]:
+        """The names of those that were set to something with this many rows, in any dimension."""
+        return sorted(
+            self._inventory.path_of(changed.module, name)
+            for changed in self._changes()
+            for name, (_, new) in changed.replaced.items()
+            if any(rows in tensor.shape for tensor in tensors(new) if is_dense(tensor))
+        )
 
     def _note(self, module: nn.Module, name: str, value: object) -> None:
-        if isinstance(value, Tensor):
-            self._tensors.append((module, name, value, version(value)))
-        elif isinstance(value, list):
-            self._lists.append((module, name, value, len(value)))
-        elif isinstance(value, dict):
-            if len(value) <= _MAX_ENTRIES:
-                self._tables.append((value, dict(value)))
-                self._lists += [(module, name, v, len(v)) for v in value.values() if isinstance(v, list)]
+        if found := contents_of(value):
+            self._contents.setdefault(module, []).extend((name, contents) for contents in found)
         elif handle := handle_of(value):
             self._generators.append((handle, handle.get()))
 
-    def _changes(self) -> Iterator[tuple[nn.Module, _Table, list[str]]]:
+    def _changes(self) -> Iterator[_Changed]:
         for module, before in zip(self._modules, self._before, strict=True):
-            if changed := _replaced(vars(module), before):
-                yield module, before, changed
+            attributes = Entries(vars(module), before)
+            # `Snapshot` has the modes, and a method that is shadowed may be the guard's own doing.
+            replaced = {n: pair for n, pair in attributes.by_key().items() if not _is_machinery(n, pair)}
+            in_place = [(name, one) for name, one in self._contents.get(module, ()) if one.changes()]
+            if replaced or in_place:
+                buffers = [] if self._buffers is None else self._buffers.changed_in(module)
+                yield _Changed(module, attributes, replaced, in_place, buffers)
 
-    def _numbers_describe_tensors(self, module: nn.Module, before: _Table, replaced: list[str]) -> bool:
-        buffers = [] if self._buffers is None else self._buffers.changed_in(module)
-        if module is not self._inventory.model:
-            return bool(replaced or buffers)
-        # The model itself is where users count things, beside any tensors. Only a cache that has grown tells.
-        pairs = [*buffers, *((before.get(name), vars(module).get(name)) for name in replaced)]
-        return any(
-            isinstance(new, Tensor) and new.grad_fn is None and new.shape != getattr(old, "shape", None)
-            for old, new in pairs
-        )
-
-
-def _replaced(now: _Table, before: _Table) -> list[Any]:
-    keys = (now.keys() | before.keys()) - {"training"}  # `Snapshot` has the modes.
-    return [key for key in keys if now.get(key, _ABSENT) is not before.get(key, _ABSENT)]
-
-
-def _holding_tensors(now: _Table, before: _Table, keys: Iterable[Any]) -> list[Any]:
-    return [key for key in keys if _holds_tensors([now.get(key), before.get(key)])]
-
-
-def _put_back(now: _Table, before: _Table, names: Iterable[str]) -> None:
-    for name in names:
-        if name in before:
-            now[name] = before[name]
-        else:
-            now.pop(name, None)
+    def _restore(self, changed: _Changed) -> bool:
+        """Returns whether a flag has gone back."""
+        with_tensors = _names_with_tensors(changed)
+        if not with_tensors and not changed.buffers:
+            return False
+        # The model itself is where users count things, beside any tensors.
+        whole = changed.module is not self._inventory.model or _cache_has_grown(changed)
+        flags = [name for name, (_, new) in changed.replaced.items() if type(new) is bool]
+        changed.attributes.restore(_names(changed.replaced, but=() if whole else _NUMBERS))
+        for name, contents in changed.in_place:
+            if whole or name in with_tensors:
+                contents.restore()
+        if changed.buffers and not whole:
+            self.stale_flags = flags
+        return whole and bool(flags)
 
 
-def _holds_tensors(thing: object) -> bool:
-    return next(tensors(thing), None) is not None
+def _is_machinery(name: str, change: Change) -> bool:
+    return name == "training" or (callable(change[1]) and not _holds_tensors([change]))
+
+
+def _names(replaced: dict[str, Change], but: Sequence[type]) -> list[str]:
+    return [name for name, (_, new) in replaced.items() if type(new) not in but]
+
+
+def _names_of_numbers(replaced: dict[str, Change]) -> list[str]:
+    return [name for name, (old, new) in replaced.items() if type(new) in _NUMBERS and not _same(old, new)]
+
+
+def _same(old: object, number: float) -> bool:
+    return type(old) in _NUMBERS and old == number
+
+
+def _names_with_tensors(changed: _Changed) -> set[str]:
+    replaced = {name for name, change in changed.replaced.items() if _holds_tensors([change])}
+    return replaced | {name for name, contents in changed.in_place if _holds_tensors(contents.changes())}
+
+
+def _cache_has_grown(changed: _Changed) -> bool:
+    entries = (one.changes() for _, one in changed.in_place if isinstance(one, Entries))
+    return any(
+        isinstance(new, Tensor) and new.grad_fn is None and new.shape != getattr(old, "shape", None)
+        for changes in (changed.buffers, changed.replaced.values(), *entries)
+        for old, new in changes
+    )
+
+
+def _holds_tensors(changes: Iterable[Change]) -> bool:
+    values = [value for change in changes for value in change if value is not ABSENT]
+    return next(tensors(values), None) is not None

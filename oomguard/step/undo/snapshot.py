@@ -16,6 +16,10 @@ from oomguard.step.undo.random_state import RandomState
 
 
 class Snapshot:
+    """Attributes:
+    step_is_running: Set around each call of the step, and left set by one that raises.
+    """
+
     def __init__(
         self, inventory: Inventory, buffers: Buffers | None, metrics: Sequence[Any], random: RandomState
     ) -> None:
@@ -26,6 +30,7 @@ class Snapshot:
         self._metrics = [MetricState(metric) for metric in metrics]
         self.attributes = Attributes(inventory, buffers)
         self.buffers = buffers
+        self.step_is_running = False
         self.save_buffers()
 
     def save_buffers(self) -> None:
@@ -33,7 +38,8 @@ class Snapshot:
             self.buffers.save()
 
     def restore(self) -> None:
-        self.attributes.restore()
+        self.attributes.restore(cut_short=self.step_is_running)
+        self.step_is_running = False
         for module, training in zip(self._modules, self._modes, strict=True):
             if module.training != training:
                 module.training = training

@@ -1,0 +1,97 @@
+"""The contents of one attribute that can change in place: a tensor, a list or a dictionary."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable
+from itertools import zip_longest
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from oomguard.introspection.tensors import is_expanded, is_plain, version
+from oomguard.step.undo.buffers import SMALL_BYTES
+
+# A longer list is taken only to grow, and a longer dictionary is a vocabulary or the like.
+LONGEST_COPIED = 256
+ABSENT = object()
+
+# What was in one place, and what is there now.
+Change = tuple[Any, Any]
+
+
+class Contents(Protocol):
+    def changes(self) -> list[Change]: ...
+
+    def restore(self) -> None: ...
+
+
+def contents_of(value: object) -> list[Contents]:
+    """Those of the value as it is now, and of the lists directly inside a dictionary."""
+    if isinstance(value, Tensor):
+        return [_Values(value)]
+    if isinstance(value, list | deque):
+        return [_Items(value)]
+    if isinstance(value, dict) and len(value) <= LONGEST_COPIED:
+        return [Entries(value, dict(value)), *(_Items(v) for v in value.values() if isinstance(v, list))]
+    return []
+
+
+class _Values:
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._version = tensor, version(tensor)
+        is_small = is_plain(tensor) and tensor.nbytes <= SMALL_BYTES and not is_expanded(tensor)
+        self._copy = tensor.clone() if is_small and not tensor.requires_grad else None
+
+    def changes(self) -> list[Change]:
+        return [] if version(self._tensor) == self._version else [(self._tensor, self._tensor)]
+
+    def restore(self) -> None:
+        if self._copy is not None and self._copy.shape == self._tensor.shape:
+            with torch.no_grad():
+                self._tensor.copy_(self._copy)
+            if self._tensor.requires_grad and self._tensor._base is None:  # As after `total += loss`.
+                self._tensor.detach_()
+            self._version = version(self._tensor)
+
+
+class _Items:
+    def __init__(self, items: list[Any] | deque[Any]) -> None:
+        self._items = items
+        self._kept_from = 0 if len(items) <= LONGEST_COPIED or isinstance(items, deque) else len(items)
+        self._before = self._now()
+
+    def changes(self) -> list[Change]:
+        pairs = zip_longest(self._before, self._now(), fillvalue=ABSENT)
+        return [(old, new) for old, new in pairs if old is not new]
+
+    def restore(self) -> None:
+        while len(self._items) > self._kept_from:
+            self._items.pop()
+        self._items.extend(self._before)
+
+    def _now(self) -> list[Any]:
+        return self._items[self._kept_from :] if isinstance(self._items, list) else list(self._items)
+
+
+class Entries:
+    """A dictionary, which may be that of an object's attributes."""
+
+    def __init__(self, now: dict[Any, Any], before: dict[Any, Any]) -> None:
+        self._now, self._before = now, before
+
+    def by_key(self) -> dict[Any, Change]:
+        now, before = self._now, self._before
+        pairs = ((key, before.get(key, ABSENT), now.get(key, ABSENT)) for key in now.keys() | before.keys())
+        return {key: (old, new) for key, old, new in pairs if old is not new}
+
+    def changes(self) -> list[Change]:
+        return list(self.by_key().values())
+
+    def restore(self, keys: Iterable[Any] | None = None) -> None:
+        for key in self.by_key() if keys is None else keys:
+            if key in self._before:
+                self._now[key] = self._before[key]
+            else:
+                self._now.pop(key, None)
