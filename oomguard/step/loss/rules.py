@@ -180,10 +180,8 @@ def _counted(whole: Reading, pieces: Sequence[Reading], index: int, factors: tup
     if not abs(excess) <= _LARGEST_EPSILON * abs(total) < math.inf:
         return None
     # Any small misfit could pass for an epsilon. A real one is tiny, or what it is added to is whole.
-    is_tiny = abs(excess) <= _LARGEST_EPSILON + COUNT_TOLERANCE * abs(total)
-    if not is_tiny and abs(math.remainder(total - excess, 1)) > _LARGEST_EPSILON:
-        return None
-    return Rule("count", factors, clamped, counts_rows, epsilon=max(excess, 0.0))
+    is_real = excess <= _LARGEST_EPSILON or abs(math.remainder(total - excess, 1)) <= _LARGEST_EPSILON
+    return Rule("count", factors, clamped, counts_rows, epsilon=max(excess, 0.0) if is_real else 0.0)
 
 
 def misfit(rule: Rule, whole: Reading, pieces: Sequence[Reading], index: int) -> float:
