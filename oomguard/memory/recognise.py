@@ -51,6 +51,7 @@ _TEXTS: tuple[tuple[Kind | None, str], ...] = (
     (Kind.AMBIGUOUS, r"run_func_\([\s\S]*model_container_runner"),
     # Allocators.
     (Kind.OOM, r"\b([A-Z]{2,3}U|CUDA|HIP|MUSA|MTIA|MPS backend) out of memory|would exceed allowed memory"),
+    (Kind.OOM, r"out of memory\. Tried to allocate"),  # Any of torch's, once TorchScript has lost its class.
     (Kind.OOM, r"(?i:\b(cuda|hip|musa|triton) (\w+ )?error[^:\n]{0,12}: out of memory)"),
     (Kind.OOM, r"(cuda|hip)Error(MemoryAllocation|OutOfMemory)|ERROR_OUT_OF_(DEVICE_|HOST_)?MEMORY"),
     (Kind.OOM, r"_ALLOC(ATION)?_FAILED|miopenStatusAllocFailed|PT_DEVMEM Allocation failed"),

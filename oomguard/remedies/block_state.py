@@ -30,7 +30,7 @@ _BOOKKEEPING = frozenset(
     name for name in vars(nn.Module()) if not name.startswith(("_parameters", "_buffers", "_forward_"))
 )
 
-_Container = MutableMapping[Any, Any] | list[Any] | deque[Any]
+_Container = MutableMapping[Any, Any] | list[Any] | deque[Any] | set[Any]
 _Contents = dict[Any, Any] | list[Any]
 
 
@@ -119,7 +119,7 @@ class BlockState:
             self._tensors.append(value)
         elif handle := handle_of(value):
             self._settings.append((handle, handle.get()))
-        elif isinstance(value, dict | list | deque | Slots):
+        elif isinstance(value, dict | list | deque | set | Slots):
             if len(value) <= LONGEST:
                 contents = _mapped(value, lambda item: self._record(item, depth + 1, into_objects))
                 self._containers.append((value, contents))
@@ -177,7 +177,7 @@ def _contents(container: _Container) -> _Contents:
 def _fill(container: _Container, contents: _Contents) -> None:
     if not isinstance(container, MutableMapping):
         container.clear()
-        container.extend(contents)
+        (container.update if isinstance(container, set) else container.extend)(contents)
         return
     # Never emptied on the way: it may be the attributes of a module that another thread reads.
     for key in container.keys() - contents:

@@ -158,8 +158,8 @@ def _repeated(module: nn.Module) -> set[type]:
 
 
 def _is_chain(module: nn.Module) -> bool:
-    is_stock = type(module).forward is nn.Sequential.forward and "forward" not in vars(module)
-    return is_stock and not _holds_shards(module)
+    is_stock = isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward
+    return is_stock and "forward" not in vars(module) and not _holds_shards(module)
 
 
 def _is_layer(module: nn.Module) -> bool:

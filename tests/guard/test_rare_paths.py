@@ -1,5 +1,6 @@
 """Turns of the retry loop and the undo that few runs take."""
 
+import copy
 from types import SimpleNamespace
 
 import pytest
@@ -304,3 +305,17 @@ def test_a_buffer_that_is_resized_in_place(device, call):
 
     guarded.assert_same_as(train(model, batches, loss))
     assert guarded.guard.stats.ooms == 1
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_model(device):
+    model, batch = network(), padded_batches(1, 16)[0]
+    scripted = torch.jit.script(copy.deepcopy(model))
+    guard = Guard(scripted)
+    token_loss(model, batch).backward()
+
+    with room_for(6, network(), batch):
+        guard.backward(lambda part: token_loss(scripted, part), batch)
+
+    torch.testing.assert_close(runs.gradients(scripted), runs.gradients(model), **EXACT)
+    assert guard.stats.ooms

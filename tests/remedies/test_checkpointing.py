@@ -88,6 +88,18 @@ class OwnHostGenerators(Layer):
         return x * self.python.random() + self.numpy.random()
 
 
+class Caching(Layer):
+    def __init__(self):
+        super().__init__()
+        self.seen, self.tables = set(), {}
+
+    def before(self, x):
+        if len(x) not in self.seen:
+            self.seen.add(len(x))
+            self.tables[len(x)] = torch.arange(len(x))[:, None]
+        return x + self.tables[len(x)]
+
+
 class StartsInPlace(Layer):
     def before(self, x):
         return x.sub_(0.1).relu_()
@@ -152,6 +164,7 @@ def stack_of(kind):
         Dropping,
         OwnGenerator,
         OwnHostGenerators,
+        Caching,
         StartsInPlace,
         Counting,
         Codebook,
