@@ -40,7 +40,7 @@ class LossScale:
 
     def before_backward(self) -> None:
         early, self._early = self._early, None
-        if early is not None and (left := early.still_there()):
+        if early is not None and early.state_before["scale"] and (left := early.still_there()):
             # They are about to be added to, at the new scale.
             self._multiply(left, self.scaler.get_scale() / early.state_before["scale"])
         if (optimizer := self._owed_by) is not None:
@@ -58,7 +58,7 @@ class LossScale:
         # Those of an optimizer that has yet to be met, unless the loop has unscaled that itself.
         by_the_loop = self._unscaled() - set(map(id, self._core.inventory.optimizers))
         others = [] if by_the_loop else _gradients_outside(optimizers, parameters)
-        scale = self.scaler.get_scale() if others else 1.0
+        scale = (others and self.scaler.get_scale()) or 1.0
         self._multiply(others, 1 / scale)
         norm = self._core.clip_grad_norm_(parameters, max_norm, norm_type)
         self._multiply(others, scale)
@@ -81,6 +81,11 @@ class LossScale:
         """Go back to the scale that this optimizer's gradients carry."""
         early, self._early = self._early, None
         if early is not None and early.left_those_of(optimizer):
+            if id(optimizer) in self._unscaled():
+                raise ValueError(
+                    "This optimizer was unscaled after another's step, which may have changed the scale. "
+                    "Unscale it before that step, or clip with `guard.clip_grad_norm_(optimizer=...)`."
+                )
             updated = self.scaler.state_dict()
             if updated["scale"] < early.state_before["scale"]:
                 self._after_overflow = updated

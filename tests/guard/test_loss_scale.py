@@ -96,3 +96,15 @@ def test_gradients_that_wait_for_a_second_backward_pass_follow_the_scale():
     start, batches = network(), padded_batches(2, 4)
 
     runs.assert_same_weights(run(guarded=True), run(guarded=False))
+
+
+def test_unscaling_by_hand_after_another_step_is_refused():
+    model, scaler = network(), torch.amp.GradScaler("cpu")
+    first, second = (torch.optim.SGD(model[index].parameters()) for index in (0, 2))
+    guard = Guard(model, first, scaler)
+    guard.backward(lambda part: token_loss(model, part), padded_batches(1, 4)[0])
+    guard.step()
+    scaler.unscale_(second)
+
+    with pytest.raises(ValueError, match="Unscale it before that step"):
+        guard.step(second)
