@@ -128,7 +128,8 @@ class Journal:
     def counted_twice(self, attributes: Sequence[str]) -> None:
         """Not a warning, since counting attempts may be just what the attribute is for."""
         room = MAX_WARNINGS - len(self.recounted)
-        if new := [name for name in attributes if name not in self.recounted][:room]:
+        public = [name for name in attributes if "._" not in f".{name}"]  # The others are a library's.
+        if new := [name for name in public if name not in self.recounted][:room]:
             self.recounted += new
             logger.info(f"{self.prefix}{describe_recounted(new)}")
 

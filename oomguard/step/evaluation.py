@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 from oomguard.batches import CannotSplit, join, tensors
 from oomguard.errors import Restart
+from oomguard.step.loss.carried import CarriedState
 from oomguard.step.loss.comparison import distance, sample_of, tolerance_for
 from oomguard.step.loss.draws import ConstantDraws
 from oomguard.step.loss.graph import uncompiled
-from oomguard.step.loss.weigher import CARRIES_STATE
 from oomguard.step.work import Outcome, Work
 
 
@@ -24,35 +25,29 @@ class Evaluation(Work):
     def _run_parts(self) -> Outcome:
         if self._may_be_time_major():
             self._check_rows_are_samples()
-        outputs = []
-        for span in self._spans():
-            outputs.append(self._forward_rows(*span))
-            if not self.habits.weigher.rehearsed:
-                self._check_calls_are_independent(*span)
+        first, second, *others = self._spans()
+        outputs = [self._forward_rows(*first), self._run_second(second, first[1])]
+        outputs += [self._forward_rows(*span) for span in others]
         return Outcome(self._join(outputs), self._sizes())
 
-    def _check_calls_are_independent(self, start: int, stop: int) -> None:
-        """After the first part ever. Most of what a step leaves in the model is never read again."""
+    def _run_second(self, span: tuple[int, int], rows_before: int) -> Any:
+        """The first time, watch whether it goes on from the state of the part before."""
+        if self.habits.state_is_checked:
+            return self._forward_rows(*span)
         assert self._snapshot is not None
-        kept = self._snapshot.attributes.replaced_with_rows(stop - start)
-        if not self.setting.ranks.any(bool(kept)):
-            self.habits.weigher.rehearsed = True
-            return
-        self.take_back()
-        with uncompiled(), ConstantDraws(0.5) as draws:
-            first = self._forward_rows(start, stop)
-            self._snapshot.random.restore()
-            second = self._forward_rows(start, stop)
-        if self.setting.ranks.any(not draws.still_random and self._differ(first, second, draws)):
-            self.habits.weigher.coupling = CARRIES_STATE.format(kept[0] if kept else "the model")
-        self.habits.weigher.rehearsed = True
-        raise Restart
-
-    def _differ(self, first: Any, second: Any, draws: ConstantDraws) -> bool:
-        tolerance = tolerance_for(draws.dtypes, self.device).gradient
-        return any(
-            _distance(*pair) > tolerance for pair in zip(tensors(first), tensors(second), strict=False)
-        )
+        watch = CarriedState(self._snapshot.attributes, rows_before)
+        with ExitStack() as stack:
+            if watch.suspects:
+                stack.enter_context(uncompiled())
+                stack.enter_context(watch)
+            output = self._forward_rows(*span)
+        coupling = watch.coupling(span[1] - span[0])
+        is_coupled = self.setting.ranks.any(coupling is not None)
+        self.habits.state_is_checked = True
+        if is_coupled:
+            self.habits.weigher.coupling = coupling or "it does so on another rank."
+            raise Restart  # That may call for another remedy.
+        return output
 
     def _may_be_time_major(self) -> bool:
         if self.habits.rows_are_samples or self.setting.options.batch_dim != 0 or self.setting.options.split:
@@ -71,7 +66,8 @@ class Evaluation(Work):
             pieces = [self._forward_rows(0, stop // 2), self._forward_rows(stop // 2, stop)]
         self.take_back()
         joined = join(pieces, [stop // 2, stop - stop // 2])
-        if self._differ(whole, joined, draws):
+        tolerance = tolerance_for(draws.dtypes, self.device).gradient
+        if any(_distance(*pair) > tolerance for pair in zip(tensors(whole), tensors(joined), strict=False)):
             raise CannotSplit(
                 "The rows of this batch affect each other's outputs, and the model has a layer with "
                 "batch_first=False, so the first dimension may be time. Set `batch_dim=1`, or `split=`."

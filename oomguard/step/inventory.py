@@ -19,7 +19,7 @@ from oomguard.introspection.optional import is_metric
 from oomguard.introspection.weights import weights_of
 
 _values = methodcaller("values")
-_BOOKKEEPING = frozenset(vars(nn.Module()))
+_TORCHS_OWN = frozenset(vars(nn.Module()))
 
 
 class Inventory:
@@ -58,9 +58,12 @@ class Inventory:
         """Those of `custom_modules` that hold, or may come to hold, something that changes in place."""
         count = sum(map(len, map(vars, self.custom_modules)))
         if self._stateful is None or count != self._stateful[0]:
-            named = ((m, name) for m in self.custom_modules for name in vars(m).keys() - _BOOKKEEPING)
+            named = ((m, name) for m in self.custom_modules for name in vars(m).keys() - _TORCHS_OWN)
             self._stateful = count, [(m, name) for m, name in named if _may_change(vars(m).get(name))]
         return self._stateful[1]
+
+    def hook_tables(self) -> list[dict[int, Any]]:
+        return [table for m in self.modules for table in (m._forward_pre_hooks, m._forward_hooks) if table]
 
     def training_batch_norm(self) -> nn.Module | None:
         """A layer that normalises a sample by the other samples of its batch, if there is one."""
@@ -115,6 +118,8 @@ class Inventory:
         # The model, and those of its layers whose code is not torch's.
         self.custom_modules = [self.model, *filter(_is_custom, self.modules[1:])]
         self._stateful = None
+        # In a model that was unpickled, these have the numbers of another process.
+        self.earlier_hooks = set(chain.from_iterable(self.hook_tables()))
 
     def _list_children(self) -> list[Any]:
         return list(chain.from_iterable(map(_values, filter(None, self._submodules))))
@@ -130,4 +135,10 @@ def _is_custom(module: nn.Module) -> bool:
 
 
 def _may_change(value: object) -> bool:
-    return value is None or isinstance(value, Tensor | list | deque | dict) or handle_of(value) is not None
+    if isinstance(value, tuple):
+        return any(isinstance(item, Tensor) for item in value)
+    if type(value) in (int, float):
+        return value == 0  # A total, until the first tensor is added to it.
+    return (
+        value is None or isinstance(value, Tensor | list | deque | dict | set) or handle_of(value) is not None
+    )

@@ -28,6 +28,7 @@ class Habits:
     # Presumed until a part has come through unchanged.
     changes_batch: bool = True
     rows_are_samples: bool = False
+    state_is_checked: bool = False
     batches_to_park: int = 0
     uses_outside_metrics: bool = False
     draws_on_host: bool = False
@@ -158,7 +159,7 @@ class Work(ABC):
         else:
             self._snapshot.restore()
             self.setting.journal.counted_twice(self._snapshot.attributes.left_changed())
-            self.setting.journal.flags_stayed_set(self._snapshot.attributes.stale_flags)
+            self.setting.journal.flags_stayed_set(self._snapshot.stale_flags)
         self._dirty = True
 
     def _take_snapshot(self) -> Snapshot:

@@ -2,10 +2,12 @@
 
 import logging
 from collections import deque
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from oomguard import Guard
 from tests.runs import FEATURES, failing_once, network, padded_batches, token_loss, train, warnings_in
@@ -147,8 +149,32 @@ class HooksItself(nn.Module):
         return self.inner(x)
 
 
+class SetUpByItsParent(nn.Module):
+    ready = False
+
+    def __init__(self):
+        super().__init__()
+        self.inner = TableInAnAttribute()
+        self.inner.longest, self.inner.table = 100, torch.ones(100, 1)
+
+    def forward(self, x):
+        if not self.ready and x.shape[1] > 8:
+            self.ready, self.inner.table = True, positions(100)
+        return self.inner(x)
+
+
+class GainsABuffer(nn.Module):
+    factor = 1
+
+    def forward(self, x):
+        if not hasattr(self, "table") and x.shape[1] > 8:
+            self.register_buffer("table", positions(100))
+            self.factor = torch.tensor(2.0)
+        return x * self.factor
+
+
 ANYWHERE = [TableInABuffer, TableInAnAttribute, TableInADictionary, KeyedByShape]
-ANYWHERE += [RunningMean, MeanInPlace, Memories, Queue, OwnNoise]
+ANYWHERE += [RunningMean, MeanInPlace, Memories, Queue, OwnNoise, SetUpByItsParent, GainsABuffer]
 
 
 def growing_batches():
@@ -306,3 +332,48 @@ def test_a_hidden_state_is_named_in_evaluation_and_a_kept_output_is_not(caplog, 
     guard.run(model, padded_batches(1, 12)[0][0])
 
     assert guard.stats.exact is exact and ("`0.hidden`" in caplog.text) is not exact
+
+
+def test_the_check_for_a_hidden_state_runs_no_part_twice():
+    model, sizes = nn.Sequential(HooksItself(), network()), []
+
+    Guard(model, micro_batch_size=4).run(
+        lambda x: sizes.append(len(x)) or model(x), padded_batches(1, 12)[0][0]
+    )
+
+    assert sizes == [4, 4, 4]
+
+
+def halve(module, inputs, output):
+    return output / 2
+
+
+def test_the_hooks_of_a_model_from_another_process_stay(device):
+    model, batches, fail = network(), growing_batches(), [1]
+    model[0]._forward_hooks[RemovableHandle.next_id + 1] = halve
+
+    def loss(model, batch):
+        for _ in range(100):
+            torch.ones(1, requires_grad=True).register_hook(print)
+        if fail and fail.pop():
+            device.fail_in(1)
+        return token_loss(model, batch)
+
+    guarded = train(model, batches, loss, guard={})
+
+    guarded.assert_same_as(train(model, batches))
+    assert guarded.guard.stats.ooms == 1
+
+
+def test_outputs_that_layers_keep_cost_a_healthy_step_no_memory(device):
+    class Keeping(nn.Module):
+        def forward(self, x):
+            self.scores = (x @ x.mT).softmax(-1)
+            return self.scores @ x
+
+    model = nn.Sequential(nn.Linear(FEATURES, FEATURES), *(Keeping() for _ in range(6)), network()).double()
+    batches = padded_batches(3, 16)
+
+    guarded, plain = (device.needed_by(partial(train, model, batches, guard=guard)) for guard in ({}, None))
+
+    assert guarded <= plain + 1024

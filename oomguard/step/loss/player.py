@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from oomguard.step.inventory import Inventory
+from oomguard.step.loss.carried import CarriedState
 from oomguard.step.loss.comparison import (
     FEW_KINKS,
     Take,
     Tolerance,
     differences,
-    distance,
     first_unequal,
     sample_of,
     tolerance_for,
@@ -98,17 +98,13 @@ class Player:
         self._misfit = recipe.misfit(whole, readings)
         return recipe, self._take(graphs, recipe.weights(readings))
 
-    def carried_state(self, whole: Reading, start: int, stop: int) -> str | None:
-        """Call right after `whole`. The attribute through which one call changes the next, if any does."""
-        stage = self._stage
-        kept = stage.snapshot.attributes.with_new_tensors()
-        if not stage.on_any_rank(bool(kept)):
-            return None
-        stage.snapshot.random.restore()
-        difference = distance([[whole.loss]], [[stage.read(start, stop).reading.loss]])
-        return (
-            kept[0] if kept and difference > self._tolerance().loss and not self._draws.still_random else None
-        )
+    def carried_state(self, start: int, stop: int) -> str | None:
+        """Call right after `whole`. The same rows again, since a model may start afresh for other sizes."""
+        watch = CarriedState(self._stage.snapshot.attributes, stop - start)
+        if self._stage.on_any_rank(bool(watch.suspects)):
+            with watch:
+                self._stage.read(start, stop)
+        return watch.coupling(stop - start)
 
     def judge(self, weigher: Weigher, whole: Take, pieces: Take, again: Callable[[], Take]) -> None:
         tolerance = self._tolerance()

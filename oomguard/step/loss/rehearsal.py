@@ -12,7 +12,7 @@ from torch import Tensor
 
 from oomguard.step.loss.draws import ConstantDraws
 from oomguard.step.loss.player import Player, Stage
-from oomguard.step.loss.weigher import CARRIES_STATE, Weigher
+from oomguard.step.loss.weigher import Weigher
 
 # Random numbers are constant in a rehearsal. One of these makes `rand() < 0.15` pick some targets.
 _QUANTILES = (0.5, 0.01)
@@ -60,8 +60,7 @@ class Rehearsal:
         with draws, nullcontext() if scene.with_backward else _activations_dropped():
             player = Player(stage, draws, scene.with_backward)
             reading, whole = player.whole(start, stop)
-            if (attribute := player.carried_state(reading, start, stop)) is not None:
-                weigher.coupling = CARRIES_STATE.format(attribute)
+            weigher.coupling = player.carried_state(start, stop) or weigher.coupling
             recipe, pieces = player.in_pieces(reading, [(start, middle), (middle, stop)])
             weigher.pairs_rows = draws.permuted >= {scene.first, scene.second, stop - start}
             if recipe is not None:

@@ -15,11 +15,6 @@ MAX_RECIPES = 64
 # After its terms have needed different weights, a loss is counted first for this many batches.
 _COUNTED_BATCHES = 50
 
-CARRIES_STATE = (
-    "each call of the step reads what the last one left in `{}`, such as a hidden state, and a micro-batch "
-    "would get another's. Keep that in the batch, with a row for each sample."
-)
-
 
 class Weigher:
     """Attributes:

@@ -1,13 +1,13 @@
 """What a step keeps in the attributes of the user's own modules: outputs, caches, running statistics.
 
 A layer whose tensors have changed goes back whole, since its other attributes may describe them, as the
-length of a cached table does. Elsewhere a number or a flag may count attempts on purpose, and stays.
+length of a cached table does. Elsewhere a number may count attempts on purpose, and stays.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections import defaultdict
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -16,142 +16,114 @@ from oomguard.introspection.generators import Handle, handle_of
 from oomguard.introspection.tensors import is_dense
 from oomguard.step.inventory import Inventory
 from oomguard.step.undo.buffers import Buffers
-from oomguard.step.undo.contents import ABSENT, Change, Contents, Entries, contents_of
+from oomguard.step.undo.changed import Changed, Witness, large_tensors_in
+from oomguard.step.undo.contents import Contents, Entries, contents_of
 from oomguard.step.undo.hooks import NewHooks
 
-_NUMBERS = (bool, int, float)
-
-
-class _Changed(NamedTuple):
-    """All that has changed in one module."""
-
-    module: nn.Module
-    attributes: Entries
-    replaced: dict[str, Change]
-    in_place: list[tuple[str, Contents]]
-    buffers: list[Change]
+# Of the layers' larger tensors, so much may be kept alive after the step has replaced it: a hidden state.
+KEPT_BYTES = 2**20
 
 
 class Attributes:
-    """Without `buffers`, other threads are running the model too, and its layers are left alone.
-
-    Attributes:
-        stale_flags: Flags of the model that stayed set while a buffer that they may describe went back.
+    """Args:
+    modules: The model, and those of its layers that are to go back.
+    buffers: None while other threads are running the model too.
     """
 
-    def __init__(self, inventory: Inventory, buffers: Buffers | None) -> None:
+    def __init__(self, inventory: Inventory, modules: list[nn.Module], buffers: Buffers | None) -> None:
         self._inventory, self._buffers = inventory, buffers
-        self._modules = [inventory.model] if buffers is None else inventory.custom_modules
-        self._before = list(map(dict.copy, map(vars, self._modules)))
-        self._contents: dict[nn.Module, list[tuple[str, Contents]]] = {}
+        self._before = dict(zip(modules, map(dict.copy, map(vars, modules)), strict=True))
+        self._members = list(map(_count_members, modules))
+        self._contents: defaultdict[nn.Module, list[tuple[str, Contents]]] = defaultdict(list)
         self._generators: list[tuple[Handle, Any]] = []
-        self._hooks = NewHooks(() if buffers is None else inventory.modules)
-        self.stale_flags: list[str] = []
+        self._hooks = NewHooks(inventory) if buffers is not None else None
+        self._room = KEPT_BYTES
         for module, name in inventory.stateful_attributes():
-            value = vars(module).get(name)
-            if value is not None and (buffers is not None or module is inventory.model):
+            if module in self._before and (value := self._before[module].get(name)) is not None:
                 self._note(module, name, value)
 
-    def restore(self, cut_short: bool) -> None:
-        """`cut_short` says that the step did not return, so it had no chance to remove its own hooks."""
-        changes = list(self._changes())
-        flags_went_back = [self._restore(changed) for changed in changes]
-        if (cut_short or any(flags_went_back)) and self._hooks.remove():
-            for changed in changes:  # Any of them may say that those hooks are installed.
-                changed.attributes.restore(_names(changed.replaced, but=(int, float)))
+    def restore(self, cut_short: bool) -> list[str]:
+        """Returns the flags that stay set while a buffer beside them goes back.
+
+        `cut_short` says that the step did not return, so it had no chance to remove its own hooks.
+        """
+        changes = {module: changed for module, changed in self._changes().items() if not changed.lost}
+        # Any flag may say that something was set up, anywhere in the model.
+        undoes_set_up = any(self._undoes_set_up(module, changed) for module, changed in changes.items())
+        had_flags = undoes_set_up and any(changed.flags for changed in changes.values())
+        unhooked = (cut_short or had_flags) and self._hooks is not None and self._hooks.remove()
+        for module, changed in changes.items():
+            names = changed.names() - set(changed.numbers) if unhooked else set()
+            names.update(changed.flags if undoes_set_up or unhooked else ())
+            changed.restore(names | self._due(module, changed))
         for handle, state in self._generators:
             handle.set(state)
+        model = self._inventory.model
+        stays = model in changes and not (undoes_set_up or unhooked) and self._changed_buffers(model)
+        return changes[model].flags if stays else []
 
     def left_changed(self) -> list[str]:
         """The names of the numbers and containers that differ from before the batch."""
         return sorted(
-            {
-                self._inventory.path_of(changed.module, name)
-                for changed in self._changes()
-                for name in (*_names_of_numbers(changed.replaced), *dict(changed.in_place))
-            }
+            self._inventory.path_of(module, name)
+            for module, changed in self._changes().items()
+            for name in {*changed.numbers, *changed.lost, *dict(changed.in_place)}
         )
 
-    def with_new_tensors(self) -> list[str]:
-        """The names of those whose tensors differ from before the batch."""
-        return sorted(
-            self._inventory.path_of(changed.module, name)
-            for changed in self._changes()
-            for name in _names_with_tensors(changed)
-        )
-
-    def replaced_with_rows(self, rows: int) -> list[str]:
-        """The names of those that were set to something with this many rows, in any dimension."""
-        return sorted(
-            self._inventory.path_of(changed.module, name)
-            for changed in self._changes()
+    def replaced_with_rows(self, rows: int) -> dict[str, list[Tensor]]:
+        """By name, the tensors that the step has stored and that have this many rows, in any dimension."""
+        return {
+            self._inventory.path_of(module, name): found
+            for module, changed in self._changes().items()
             for name, (_, new) in changed.replaced.items()
-            if any(rows in tensor.shape for tensor in tensors(new) if is_dense(tensor))
-        )
+            if (found := [tensor for tensor in tensors(new) if is_dense(tensor) and rows in tensor.shape])
+        }
 
     def _note(self, module: nn.Module, name: str, value: object) -> None:
-        if found := contents_of(value):
-            self._contents.setdefault(module, []).extend((name, contents) for contents in found)
+        large = [] if module is self._inventory.model else large_tensors_in(value)
+        size = sum(tensor.nbytes for tensor in large)
+        if size > self._room or any(tensor.requires_grad for tensor in large):
+            self._before[module][name] = Witness(large[0])
+        elif found := contents_of(value):
+            self._contents[module] += [(name, contents) for contents in found]
         elif handle := handle_of(value):
             self._generators.append((handle, handle.get()))
+        self._room -= size * (size <= self._room)
 
-    def _changes(self) -> Iterator[_Changed]:
-        for module, before in zip(self._modules, self._before, strict=True):
-            attributes = Entries(vars(module), before)
-            # `Snapshot` has the modes, and a method that is shadowed may be the guard's own doing.
-            replaced = {n: pair for n, pair in attributes.by_key().items() if not _is_machinery(n, pair)}
-            in_place = [(name, one) for name, one in self._contents.get(module, ()) if one.changes()]
-            if replaced or in_place:
-                buffers = [] if self._buffers is None else self._buffers.changed_in(module)
-                yield _Changed(module, attributes, replaced, in_place, buffers)
+    def _changes(self) -> dict[nn.Module, Changed]:
+        """But for modules that have gained a weight, a buffer or a layer: those stay, so all must."""
+        settled = (m for m, n in zip(self._before, self._members, strict=True) if _count_members(m) == n)
+        changes = {m: Changed.since(vars(m), self._before[m], self._contents.get(m, ())) for m in settled}
+        return {module: changed for module, changed in changes.items() if changed.names()}
 
-    def _restore(self, changed: _Changed) -> bool:
-        """Returns whether a flag has gone back."""
-        with_tensors = _names_with_tensors(changed)
-        if not with_tensors and not changed.buffers:
-            return False
-        # The model itself is where users count things, beside any tensors.
-        whole = changed.module is not self._inventory.model or _cache_has_grown(changed)
-        flags = [name for name, (_, new) in changed.replaced.items() if type(new) is bool]
-        changed.attributes.restore(_names(changed.replaced, but=() if whole else _NUMBERS))
-        for name, contents in changed.in_place:
-            if whole or name in with_tensors:
-                contents.restore()
-        if changed.buffers and not whole:
-            self.stale_flags = flags
-        return whole and bool(flags)
+    def _due(self, module: nn.Module, changed: Changed) -> set[str]:
+        """What goes back on the module's own account."""
+        with_tensors = changed.with_tensors()
+        if not with_tensors and not self._changed_buffers(module):
+            return set()
+        if self._goes_back_whole(module, changed):
+            return changed.names()
+        return with_tensors | (changed.replaced.keys() - set(changed.numbers))
 
+    def _goes_back_whole(self, module: nn.Module, changed: Changed) -> bool:
+        """The model itself is where users count things, beside any tensors. Only a grown cache tells."""
+        entries = (one.changes() for _, one in changed.in_place if isinstance(one, Entries))
+        return module is not self._inventory.model or any(
+            isinstance(new, Tensor) and new.grad_fn is None and new.shape != getattr(old, "shape", None)
+            for changes in (self._changed_buffers(module), changed.replaced.values(), *entries)
+            for old, new in changes
+        )
 
-def _is_machinery(name: str, change: Change) -> bool:
-    return name == "training" or (callable(change[1]) and not _holds_tensors([change]))
+    def _undoes_set_up(self, module: nn.Module, changed: Changed) -> bool:
+        """Whether more goes back than outputs in a list, or the model's own buffers."""
+        lists = {name for name, _ in changed.in_place if isinstance(vars(module).get(name), list)}
+        if changed.with_tensors() - lists:
+            return True
+        return bool(self._changed_buffers(module)) and self._goes_back_whole(module, changed)
 
-
-def _names(replaced: dict[str, Change], but: Sequence[type]) -> list[str]:
-    return [name for name, (_, new) in replaced.items() if type(new) not in but]
-
-
-def _names_of_numbers(replaced: dict[str, Change]) -> list[str]:
-    return [name for name, (old, new) in replaced.items() if type(new) in _NUMBERS and not _same(old, new)]
+    def _changed_buffers(self, module: nn.Module) -> list[tuple[Any, Any]]:
+        return [] if self._buffers is None else self._buffers.changed_in(module)
 
 
-def _same(old: object, number: float) -> bool:
-    return type(old) in _NUMBERS and old == number
-
-
-def _names_with_tensors(changed: _Changed) -> set[str]:
-    replaced = {name for name, change in changed.replaced.items() if _holds_tensors([change])}
-    return replaced | {name for name, contents in changed.in_place if _holds_tensors(contents.changes())}
-
-
-def _cache_has_grown(changed: _Changed) -> bool:
-    entries = (one.changes() for _, one in changed.in_place if isinstance(one, Entries))
-    return any(
-        isinstance(new, Tensor) and new.grad_fn is None and new.shape != getattr(old, "shape", None)
-        for changes in (changed.buffers, changed.replaced.values(), *entries)
-        for old, new in changes
-    )
-
-
-def _holds_tensors(changes: Iterable[Change]) -> bool:
-    values = [value for change in changes for value in change if value is not ABSENT]
-    return next(tensors(values), None) is not None
+def _count_members(module: nn.Module) -> int:
+    return len(module._parameters) + len(module._buffers) + len(module._modules)

@@ -30,7 +30,7 @@ class Buffers:
         self._tables: list[tuple[Any, dict[str, Any]]] = []
         self._identities: list[int] | None = None
         self._copied: list[Tensor] = []
-        # The copies and their buffers, by device and dtype: a GPU copies such a group with one kernel.
+        # Those buffers and their copies, by device and dtype: a GPU copies such a group with one kernel.
         self._groups: list[tuple[list[Tensor], list[Tensor]]] = []
         self._shapes: list[torch.Size] = []
         self._constant: list[tuple[Tensor, int]] = []
@@ -46,7 +46,7 @@ class Buffers:
             self._identities, self._tables = None, [(table, dict(table.items())) for table in tables]
             self._sort()
             self._identities = identities
-        for copies, buffers in self._groups:
+        for buffers, copies in self._groups:
             with torch.no_grad():
                 torch._foreach_copy_(copies, buffers)
 
@@ -84,7 +84,7 @@ class Buffers:
         return [buffer for buffer in buffers if _is_restorable(buffer) and id(buffer) not in constant]
 
     def _pairs(self) -> list[tuple[Tensor, Tensor]]:
-        return [*chain.from_iterable(zip(b, c, strict=True) for c, b in self._groups), *self._on_trial]
+        return [*chain.from_iterable(zip(b, c, strict=True) for b, c in self._groups), *self._on_trial]
 
     @torch.no_grad()
     def _sort(self) -> None:
@@ -114,7 +114,7 @@ class Buffers:
         for buffer in buffers:
             kinds[buffer.device, buffer.dtype].append(buffer)
         with torch.inference_mode(False):
-            self._groups = [(list(map(torch.empty_like, group)), group) for group in kinds.values()]
+            self._groups = [(group, list(map(torch.empty_like, group))) for group in kinds.values()]
         self._copied, self._shapes = buffers, list(map(_shape, buffers))
 
     def _changed_constant(self) -> Tensor | None:

@@ -1,10 +1,10 @@
-"""The contents of one attribute that can change in place: a tensor, a list or a dictionary."""
+"""The contents of one attribute that can change in place: a tensor or a container."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from typing import Any, Protocol
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from oomguard.introspection.tensors import is_expanded, is_plain, version
 from oomguard.step.undo.buffers import SMALL_BYTES
 
-# A longer list is taken only to grow, and a longer dictionary is a vocabulary or the like.
+# A longer list is taken only to grow, and a longer dictionary or set is a vocabulary or the like.
 LONGEST_COPIED = 256
 ABSENT = object()
 
@@ -30,15 +30,18 @@ class Contents(Protocol):
 def contents_of(value: object) -> list[Contents]:
     """Those of the value as it is now, and of the lists directly inside a dictionary."""
     if isinstance(value, Tensor):
-        return [_Values(value)]
+        return [_Numbers(value)]
     if isinstance(value, list | deque):
         return [_Items(value)]
+    if isinstance(value, set) and len(value) <= LONGEST_COPIED:
+        return [_Members(value)]
     if isinstance(value, dict) and len(value) <= LONGEST_COPIED:
-        return [Entries(value, dict(value)), *(_Items(v) for v in value.values() if isinstance(v, list))]
+        before = dict(value)
+        return [Entries(value, before), *(_Items(v) for v in before.values() if isinstance(v, list))]
     return []
 
 
-class _Values:
+class _Numbers:
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self._version = tensor, version(tensor)
         is_small = is_plain(tensor) and tensor.nbytes <= SMALL_BYTES and not is_expanded(tensor)
@@ -59,7 +62,7 @@ class _Values:
 class _Items:
     def __init__(self, items: list[Any] | deque[Any]) -> None:
         self._items = items
-        self._kept_from = 0 if len(items) <= LONGEST_COPIED or isinstance(items, deque) else len(items)
+        self._kept_from = 0 if len(items) <= LONGEST_COPIED else len(items)
         self._before = self._now()
 
     def changes(self) -> list[Change]:
@@ -72,7 +75,19 @@ class _Items:
         self._items.extend(self._before)
 
     def _now(self) -> list[Any]:
-        return self._items[self._kept_from :] if isinstance(self._items, list) else list(self._items)
+        return list(islice(reversed(self._items), max(len(self._items) - self._kept_from, 0)))[::-1]
+
+
+class _Members:
+    def __init__(self, members: set[Any]) -> None:
+        self._members, self._before = members, set(members)
+
+    def changes(self) -> list[Change]:
+        return [(member, member) for member in self._members ^ self._before]
+
+    def restore(self) -> None:
+        self._members.clear()
+        self._members.update(self._before)
 
 
 class Entries:

@@ -18,6 +18,7 @@ from oomguard.step.undo.random_state import RandomState
 class Snapshot:
     """Attributes:
     step_is_running: Set around each call of the step, and left set by one that raises.
+    stale_flags: The flags that the last `restore` left set beside a buffer that it restored.
     """
 
     def __init__(
@@ -28,9 +29,13 @@ class Snapshot:
         self.random = random
         self._lazy = [module for module in inventory.lazy if _is_waiting(module)]
         self._metrics = [MetricState(metric) for metric in metrics]
-        self.attributes = Attributes(inventory, buffers)
+        # Layers are left alone while other threads run them, and a lazy one keeps all that it sets up.
+        modules = inventory.custom_modules if buffers is not None else [inventory.model]
+        modules = [module for module in modules if module not in self._lazy] if self._lazy else modules
+        self.attributes = Attributes(inventory, modules, buffers)
         self.buffers = buffers
         self.step_is_running = False
+        self.stale_flags: list[str] = []
         self.save_buffers()
 
     def save_buffers(self) -> None:
@@ -38,7 +43,7 @@ class Snapshot:
             self.buffers.save()
 
     def restore(self) -> None:
-        self.attributes.restore(cut_short=self.step_is_running)
+        self.stale_flags = self.attributes.restore(cut_short=self.step_is_running)
         self.step_is_running = False
         for module, training in zip(self._modules, self._modes, strict=True):
             if module.training != training:

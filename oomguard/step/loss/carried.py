@@ -1,0 +1,43 @@
+"""Notice a state with a row for each sample that one call of a step leaves for the next."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
+
+from oomguard.step.undo.attributes import Attributes
+
+
+class CarriedState(TorchDispatchMode):
+    """Build it after a call on `rows` rows, and enter it for the next if it has `suspects`.
+
+    A stored output is replaced and never read, and a cache is read and not replaced. A state is both.
+    """
+
+    def __init__(self, attributes: Attributes, rows: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._attributes = attributes
+        stored = attributes.replaced_with_rows(rows)
+        # Weakly, since they may be every layer's attention map.
+        self.suspects = WeakIdKeyDictionary({tensor: name for name in stored for tensor in stored[name]})
+        self._read: set[str] = set()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operands = (leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor))
+        self._read.update(filter(None, map(self.suspects.get, operands)))
+        return op(*args, **(kwargs or {}))
+
+    def coupling(self, rows: int) -> str | None:
+        """Call after that second call, with its rows."""
+        for name, stored in self._attributes.replaced_with_rows(rows).items():
+            if name in self._read and stored[0] not in self.suspects:
+                return (
+                    f"each call of the step reads what the last one left in `{name}`, such as a hidden "
+                    "state, and a micro-batch would get another's. Keep that in the batch, with a row for "
+                    "each sample."
+                )
+        return None
