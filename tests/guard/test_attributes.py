@@ -181,6 +181,16 @@ def growing_batches():
     return [padded_batches(1, 4, length)[0] for length in (8, 8, 8, 30, 20, 31)]
 
 
+def as_the_model(layer):
+    class Model(layer):
+        def forward(self, x):
+            return self.network(super().forward(x))
+
+    model = Model()
+    model.network = network()
+    return model
+
+
 def assert_a_retry_changes_nothing(device, model):
     batches = growing_batches()
 
@@ -197,14 +207,7 @@ def test_a_layer_goes_back_whole(device, layer):
 
 @pytest.mark.parametrize("layer", ANYWHERE)
 def test_the_model_itself_goes_back(device, layer):
-    class Model(layer):
-        def forward(self, x):
-            return self.network(super().forward(x))
-
-    model = Model()
-    model.network = network()
-
-    assert_a_retry_changes_nothing(device, model)
+    assert_a_retry_changes_nothing(device, as_the_model(layer))
 
 
 @pytest.mark.parametrize("layer", [*ANYWHERE[:4], RescaledFrequencies, HooksItself])
@@ -270,12 +273,7 @@ def test_a_counter_in_a_layer_is_left_and_named(device, caplog):
 
 
 def test_a_flag_on_the_model_that_outlives_its_buffer_is_warned_about(device, caplog):
-    class Model(InitialisedFromData):
-        def forward(self, x):
-            return self.network(super().forward(x))
-
-    model = Model()
-    model.network = network()
+    model = as_the_model(InitialisedFromData)
 
     train(model, growing_batches(), failing_once(device, token_loss, 4), guard={"remedies": []})
 

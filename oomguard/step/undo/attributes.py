@@ -7,6 +7,8 @@ length of a cached table does. Elsewhere a number may count attempts on purpose,
 from __future__ import annotations
 
 from collections import defaultdict
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,6 +24,7 @@ from oomguard.step.undo.hooks import NewHooks
 
 # Of the layers' larger tensors, so much may be kept alive after the step has replaced it: a hidden state.
 KEPT_BYTES = 2**20
+_member_tables = attrgetter("_parameters", "_buffers", "_modules")
 
 
 class Attributes:
@@ -33,7 +36,7 @@ class Attributes:
     def __init__(self, inventory: Inventory, modules: list[nn.Module], buffers: Buffers | None) -> None:
         self._inventory, self._buffers = inventory, buffers
         self._before = dict(zip(modules, map(dict.copy, map(vars, modules)), strict=True))
-        self._members = list(map(_count_members, modules))
+        self._members = list(map(len, chain.from_iterable(map(_member_tables, modules))))
         self._contents: defaultdict[nn.Module, list[tuple[str, Contents]]] = defaultdict(list)
         self._generators: list[tuple[Handle, Any]] = []
         self._hooks = NewHooks(inventory) if buffers is not None else None
@@ -92,7 +95,9 @@ class Attributes:
 
     def _changes(self) -> dict[nn.Module, Changed]:
         """But for modules that have gained a weight, a buffer or a layer: those stay, so all must."""
-        settled = (m for m, n in zip(self._before, self._members, strict=True) if _count_members(m) == n)
+        tables = ((module, table) for module in self._before for table in _member_tables(module))
+        grown = {m for (m, table), count in zip(tables, self._members, strict=True) if len(table) != count}
+        settled = (module for module in self._before if module not in grown)
         changes = {m: Changed.since(vars(m), self._before[m], self._contents.get(m, ())) for m in settled}
         return {module: changed for module, changed in changes.items() if changed.names()}
 
@@ -123,7 +128,3 @@ class Attributes:
 
     def _changed_buffers(self, module: nn.Module) -> list[tuple[Any, Any]]:
         return [] if self._buffers is None else self._buffers.changed_in(module)
-
-
-def _count_members(module: nn.Module) -> int:
-    return len(module._parameters) + len(module._buffers) + len(module._modules)
