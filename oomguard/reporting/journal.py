@@ -133,6 +133,11 @@ class Journal:
             self.recounted += new
             logger.info(f"{self.prefix}{describe_recounted(new)}")
 
+    def state_was_lost(self, attribute: str) -> None:
+        reason = f"an attempt that was taken back overwrote the state in `{attribute}`"
+        self._mark_inexact(reason)
+        self._warn_once(reason, f"{reason}, so this batch went on from another. From now on it is kept.")
+
     def flags_stayed_set(self, flags: Sequence[str]) -> None:
         for flag in flags:
             self.doubt(

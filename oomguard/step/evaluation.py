@@ -41,11 +41,12 @@ class Evaluation(Work):
                 stack.enter_context(uncompiled())
                 stack.enter_context(watch)
             output = self._forward_rows(*span)
-        coupling = watch.coupling(span[1] - span[0])
-        is_coupled = self.setting.ranks.any(coupling is not None)
+        weigher = self.habits.weigher
+        weigher.carries(watch.found(span[1] - span[0]))
+        is_coupled = self.setting.ranks.any(bool(weigher.carried))
         self.habits.state_is_checked = True
         if is_coupled:
-            self.habits.weigher.coupling = coupling or "it does so on another rank."
+            weigher.coupling = weigher.coupling or "it does so on another rank."
             raise Restart  # That may call for another remedy.
         return output
 

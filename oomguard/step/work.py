@@ -122,8 +122,10 @@ class Work(ABC):
         return False
 
     def finish(self) -> None:
-        if self._snapshot is not None and not self.habits.draws_on_host:
-            self.habits.draws_on_host = self._snapshot.random.host_has_drawn()
+        assert self._snapshot is not None
+        self.habits.draws_on_host = self.habits.draws_on_host or self._snapshot.random.host_has_drawn()
+        if lost := self._snapshot.attributes.lost & self.habits.weigher.carried:
+            self.setting.journal.state_was_lost(min(lost))
         self.setting.ranks.finish(skipped=False)
 
     def skip(self) -> None:
@@ -171,7 +173,9 @@ class Work(ABC):
             metrics = list({id(metric): metric for metric in (*metrics, *found)}.values())
             habits.uses_outside_metrics = len(metrics) > len(inventory.metrics)
         on_host = looks_closely or habits.draws_on_host
-        return Snapshot(inventory, self._buffers, metrics, RandomState(self.device, on_host))
+        return Snapshot(
+            inventory, self._buffers, metrics, RandomState(self.device, on_host), habits.weigher.carried
+        )
 
     def _needs_care(self) -> bool:
         """False for a plain first attempt, which runs as it would without a guard."""

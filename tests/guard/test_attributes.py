@@ -1,5 +1,6 @@
 """State that modules keep in plain attributes is taken back with the attempt that changed it."""
 
+import copy
 import logging
 from collections import deque
 from functools import partial
@@ -10,7 +11,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from oomguard import Guard
-from tests.runs import FEATURES, failing_once, network, padded_batches, token_loss, train, warnings_in
+from tests.runs import EXACT, FEATURES, failing_once, network, padded_batches, token_loss, train, warnings_in
 
 
 def positions(length):
@@ -320,6 +321,21 @@ def test_a_hidden_state_that_parts_would_swap_calls_for_checkpointing_first(devi
 
     guarded.assert_same_as(train(model, batches))
     assert guarded.guard.stats.ooms == 1 and guarded.guard.stats.remedies == ("checkpointing",)
+
+
+def test_a_hidden_state_that_was_too_large_to_keep_is_admitted_once(device, caplog, monkeypatch):
+    monkeypatch.setattr("oomguard.step.undo.changed.SMALL_BYTES", 0)
+    monkeypatch.setattr("oomguard.step.undo.attributes.KEPT_BYTES", 0)
+    model, batches = nn.Sequential(Recurrent(), network()).double(), padded_batches(4, 12, 5)
+    guard, loss = Guard(model), partial(failing_once(device, token_loss, 2), model)
+    for batch in batches[:2]:
+        guard.backward(loss, batch)
+    assert not guard.stats.exact and "overwrote the state in `0.hidden`" in caplog.text
+
+    unguarded, loss = copy.deepcopy(model), partial(failing_once(device, token_loss), model)
+    ooms = guard.stats.ooms
+    torch.testing.assert_close(guard.backward(loss, batches[2]), token_loss(unguarded, batches[2]), **EXACT)
+    assert guard.stats.ooms == ooms + 1
 
 
 @pytest.mark.parametrize(("layer", "exact"), [(Recurrent, False), (HooksItself, True)])

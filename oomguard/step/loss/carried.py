@@ -31,13 +31,7 @@ class CarriedState(TorchDispatchMode):
         self._read.update(filter(None, map(self.suspects.get, operands)))
         return op(*args, **(kwargs or {}))
 
-    def coupling(self, rows: int) -> str | None:
-        """Call after that second call, with its rows."""
-        for name, stored in self._attributes.replaced_with_rows(rows).items():
-            if name in self._read and stored[0] not in self.suspects:
-                return (
-                    f"each call of the step reads what the last one left in `{name}`, such as a hidden "
-                    "state, and a micro-batch would get another's. Keep that in the batch, with a row for "
-                    "each sample."
-                )
-        return None
+    def found(self, rows: int) -> set[str]:
+        """The attributes that hold a state. Call after that second call, with its rows."""
+        stored = self._attributes.replaced_with_rows(rows)
+        return {name for name in self._read & stored.keys() if stored[name][0] not in self.suspects}

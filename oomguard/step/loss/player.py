@@ -98,13 +98,13 @@ class Player:
         self._misfit = recipe.misfit(whole, readings)
         return recipe, self._take(graphs, recipe.weights(readings))
 
-    def carried_state(self, start: int, stop: int) -> str | None:
+    def carried_state(self, start: int, stop: int) -> set[str]:
         """Call right after `whole`. The same rows again, since a model may start afresh for other sizes."""
         watch = CarriedState(self._stage.snapshot.attributes, stop - start)
         if self._stage.on_any_rank(bool(watch.suspects)):
             with watch:
                 self._stage.read(start, stop)
-        return watch.coupling(stop - start)
+        return watch.found(stop - start)
 
     def judge(self, weigher: Weigher, whole: Take, pieces: Take, again: Callable[[], Take]) -> None:
         tolerance = self._tolerance()

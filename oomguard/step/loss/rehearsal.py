@@ -60,7 +60,7 @@ class Rehearsal:
         with draws, nullcontext() if scene.with_backward else _activations_dropped():
             player = Player(stage, draws, scene.with_backward)
             reading, whole = player.whole(start, stop)
-            weigher.coupling = player.carried_state(start, stop) or weigher.coupling
+            weigher.carries(player.carried_state(start, stop))
             recipe, pieces = player.in_pieces(reading, [(start, middle), (middle, stop)])
             weigher.pairs_rows = draws.permuted >= {scene.first, scene.second, stop - start}
             if recipe is not None:

@@ -20,6 +20,7 @@ class Weigher:
     """Attributes:
     coupling: Why this loss cannot be split without changing it, once that is known.
     verified: Whether a rehearsal has compared the split loss with the whole one.
+    carried: The attributes in which one call leaves a state for the next.
     pairs_rows: Whether the step shuffles its rows, as mixup does to find each a partner.
     """
 
@@ -27,6 +28,7 @@ class Weigher:
         self.coupling: str | None = None
         self.verified = False
         self.rehearsed = False
+        self.carried: set[str] = set()
         self.pairs_rows = False
         self._recipes: dict[tuple[str, ...], Recipe] = {}
         self._second_look = Occasionally()
@@ -40,6 +42,15 @@ class Weigher:
         if len(self._recipes) > MAX_RECIPES:
             del self._recipes[next(iter(self._recipes))]
         return recipe
+
+    def carries(self, attributes: set[str]) -> None:
+        if attributes:
+            self.carried |= attributes
+            self.coupling = (
+                f"each call of the step reads what the last one left in `{min(attributes)}`, such as a "
+                "hidden state, and a micro-batch would get another's. Keep that in the batch, with a row for "
+                "each sample."
+            )
 
     def wants_second_look(self, recipe: Recipe | None) -> bool:
         """Ask once a batch. Other rows may show what the rehearsed ones could not."""

@@ -7,6 +7,7 @@ length of a cached table does. Elsewhere a number may count attempts on purpose,
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Set
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -31,16 +32,23 @@ class Attributes:
     """Args:
     modules: The model, and those of its layers that are to go back.
     buffers: None while other threads are running the model too.
+    needed: The names of attributes to keep at any size.
+
+    Attributes:
+        lost: The names of those that were too large to keep, and that `restore` has found replaced.
     """
 
-    def __init__(self, inventory: Inventory, modules: list[nn.Module], buffers: Buffers | None) -> None:
+    def __init__(
+        self, inventory: Inventory, modules: list[nn.Module], buffers: Buffers | None, needed: Set[str]
+    ) -> None:
         self._inventory, self._buffers = inventory, buffers
         self._before = dict(zip(modules, map(dict.copy, map(vars, modules)), strict=True))
         self._members = list(map(len, chain.from_iterable(map(_member_tables, modules))))
         self._contents: defaultdict[nn.Module, list[tuple[str, Contents]]] = defaultdict(list)
         self._generators: list[tuple[Handle, Any]] = []
         self._hooks = NewHooks(inventory) if buffers is not None else None
-        self._room = KEPT_BYTES
+        self._room, self._needed = KEPT_BYTES, needed
+        self.lost: set[str] = set()
         for module, name in inventory.stateful_attributes():
             if module in self._before and (value := self._before[module].get(name)) is not None:
                 self._note(module, name, value)
@@ -50,7 +58,9 @@ class Attributes:
 
         `cut_short` says that the step did not return, so it had no chance to remove its own hooks.
         """
-        changes = {module: changed for module, changed in self._changes().items() if not changed.lost}
+        found = self._changes()
+        self.lost.update(self._inventory.path_of(m, name) for m in found for name in found[m].lost)
+        changes = {module: changed for module, changed in found.items() if not changed.lost}
         # Any flag may say that something was set up, anywhere in the model.
         undoes_set_up = any(self._undoes_set_up(module, changed) for module, changed in changes.items())
         had_flags = undoes_set_up and any(changed.flags for changed in changes.values())
@@ -84,6 +94,8 @@ class Attributes:
 
     def _note(self, module: nn.Module, name: str, value: object) -> None:
         large = [] if module is self._inventory.model else large_tensors_in(value)
+        if large and self._inventory.path_of(module, name) in self._needed:
+            large = []
         size = sum(tensor.nbytes for tensor in large)
         if size > self._room or any(tensor.requires_grad for tensor in large):
             self._before[module][name] = Witness(large[0])

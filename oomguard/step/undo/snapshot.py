@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from operator import attrgetter
 from typing import Any
 
@@ -22,7 +22,12 @@ class Snapshot:
     """
 
     def __init__(
-        self, inventory: Inventory, buffers: Buffers | None, metrics: Sequence[Any], random: RandomState
+        self,
+        inventory: Inventory,
+        buffers: Buffers | None,
+        metrics: Sequence[Any],
+        random: RandomState,
+        carried: Set[str],
     ) -> None:
         self._modules = inventory.modules
         self._modes = list(map(attrgetter("training"), self._modules))
@@ -32,7 +37,7 @@ class Snapshot:
         # Layers are left alone while other threads run them, and a lazy one keeps all that it sets up.
         modules = inventory.custom_modules if buffers is not None else [inventory.model]
         modules = [module for module in modules if module not in self._lazy] if self._lazy else modules
-        self.attributes = Attributes(inventory, modules, buffers)
+        self.attributes = Attributes(inventory, modules, buffers, carried)
         self.buffers = buffers
         self.step_is_running = False
         self.stale_flags: list[str] = []
