@@ -138,6 +138,13 @@ class Journal:
         self._mark_inexact(reason)
         self._warn_once(reason, f"{reason}, so this batch went on from another. From now on it is kept.")
 
+    def tensors_stayed_written(self, attributes: Sequence[str]) -> None:
+        for name in attributes:
+            self.doubt(
+                f"an attempt that was taken back wrote into `{name}`, which could not be restored. If the "
+                "step adds to it, the batch now counts twice there: register it as a buffer."
+            )
+
     def flags_stayed_set(self, flags: Sequence[str]) -> None:
         for flag in flags:
             self.doubt(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -36,14 +35,11 @@ class Evaluation(Work):
             return self._forward_rows(*span)
         assert self._snapshot is not None
         watch = CarriedState(self._snapshot.attributes, rows_before)
-        with ExitStack() as stack:
-            if watch.suspects:
-                stack.enter_context(uncompiled())
-                stack.enter_context(watch)
+        with watch.watching():
             output = self._forward_rows(*span)
-        weigher = self.habits.weigher
-        weigher.carries(watch.found(span[1] - span[0]))
-        is_coupled = self.setting.ranks.any(bool(weigher.carried))
+        weigher, found = self.habits.weigher, watch.found(span[1] - span[0])
+        weigher.carries(found)
+        is_coupled = self.setting.ranks.any(bool(found))
         self.habits.state_is_checked = True
         if is_coupled:
             weigher.coupling = weigher.coupling or "it does so on another rank."

@@ -11,6 +11,7 @@ from typing import Any
 from oomguard.batches import Batch, cloned, join, to_device
 from oomguard.errors import CannotRecover
 from oomguard.remedies import Plan
+from oomguard.step.loss.carried import CarriedState
 from oomguard.step.loss.weigher import Weigher
 from oomguard.step.occasionally import Occasionally
 from oomguard.step.setting import Setting
@@ -29,6 +30,7 @@ class Habits:
     changes_batch: bool = True
     rows_are_samples: bool = False
     state_is_checked: bool = False
+    watched_attributes: set[str] = field(default_factory=set)
     batches_to_park: int = 0
     uses_outside_metrics: bool = False
     draws_on_host: bool = False
@@ -105,7 +107,7 @@ class Work(ABC):
             self.phase = "forward"
             self._rewind()
             with self.setting.remedies.applied(plan):
-                return self._run_whole() if len(plan.sizes) == 1 else self._run_parts()
+                return self._run_whole_watched() if len(plan.sizes) == 1 else self._run_parts()
 
     def abandon(self) -> None:
         """Let go of what a failed attempt holds. Allocates nothing."""
@@ -150,6 +152,19 @@ class Work(ABC):
     @abstractmethod
     def _run_parts(self) -> Outcome: ...
 
+    def _run_whole_watched(self) -> Outcome:
+        """Where an attribute could not go back, see once whether the step reads it."""
+        assert self._snapshot is not None
+        attributes, habits = self._snapshot.attributes, self.habits
+        if attributes.lost <= habits.watched_attributes:
+            return self._run_whole()
+        watch = CarriedState(attributes, None)
+        with watch.watching():
+            outcome = self._run_whole()
+        habits.weigher.carried |= watch.found(None) & attributes.lost
+        habits.watched_attributes |= attributes.lost
+        return outcome
+
     def _rewind(self) -> None:
         if self._snapshot is None:
             self._snapshot = self._take_snapshot()
@@ -161,6 +176,7 @@ class Work(ABC):
         else:
             self._snapshot.restore()
             self.setting.journal.counted_twice(self._snapshot.attributes.left_changed())
+            self.setting.journal.tensors_stayed_written(self._snapshot.attributes.left_written())
             self.setting.journal.flags_stayed_set(self._snapshot.stale_flags)
         self._dirty = True
 

@@ -11,6 +11,8 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from oomguard import Guard
+from oomguard.step.undo.attributes import KEPT_BYTES
+from oomguard.step.undo.buffers import SMALL_BYTES
 from tests.runs import EXACT, FEATURES, failing_once, network, padded_batches, token_loss, train, warnings_in
 
 
@@ -336,6 +338,64 @@ def test_a_hidden_state_that_was_too_large_to_keep_is_admitted_once(device, capl
     ooms = guard.stats.ooms
     torch.testing.assert_close(guard.backward(loss, batches[2]), token_loss(unguarded, batches[2]), **EXACT)
     assert guard.stats.ooms == ooms + 1
+
+
+class LargeState(nn.Module):
+    _state = None
+
+    def forward(self, x):
+        x = x if self._state is None else x + self._state[0]
+        self._state = x.detach().mean().repeat(KEPT_BYTES // 4)
+        return x
+
+
+class LargeOutput(nn.Module):
+    def forward(self, x):
+        self.kept = x.detach().mean().repeat(KEPT_BYTES // 4)
+        return x
+
+
+@pytest.mark.parametrize("remedies", [[], ["checkpointing"]])
+@pytest.mark.parametrize(("layer", "exact"), [(LargeState, False), (LargeOutput, True)])
+def test_a_whole_retry_admits_a_lost_state_and_not_a_lost_output(device, caplog, layer, exact, remedies):
+    model, batches = nn.Sequential(layer(), network()), padded_batches(3, 4)
+
+    guarded = train(model, batches, failing_once(device, token_loss, 2), guard={"remedies": remedies})
+
+    assert guarded.guard.stats.ooms == 1 and guarded.guard.stats.exact is exact
+    assert (guarded.losses == train(model, batches).losses) is exact
+    assert ("overwrote the state in `0._state`" in caplog.text) is not exact
+
+
+@pytest.mark.parametrize("size", [SMALL_BYTES, KEPT_BYTES])
+def test_a_large_tensor_that_stays_written_is_warned_about(device, caplog, size):
+    class Adding(nn.Module):
+        def forward(self, x):
+            self.total += x.detach().mean()
+            return x
+
+    model = nn.Sequential(Adding(), network())
+    model[0].total = torch.zeros(size)
+
+    guarded = train(model, padded_batches(2, 4), failing_once(device, token_loss, 2), guard={"remedies": []})
+
+    assert guarded.guard.stats.ooms == 1 and "wrote into `0.total`" in warnings_in(caplog)[0]
+
+
+def test_a_hidden_state_in_a_list_makes_a_split_inexact(caplog):
+    class Layered(nn.Module):
+        def forward(self, x):
+            if self.states[0] is not None and len(self.states[0]) == len(x):
+                x = x + self.states[0]
+            self.states[0] = x.detach()
+            return x
+
+    model = nn.Sequential(Layered(), network())
+    model[0].states = [None]
+
+    guard = train(model, padded_batches(2, 12), guard={"micro_batch_size": 6}).guard
+
+    assert not guard.stats.exact and "`0.states`" in warnings_in(caplog)[0]
 
 
 @pytest.mark.parametrize(("layer", "exact"), [(Recurrent, False), (HooksItself, True)])

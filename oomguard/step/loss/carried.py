@@ -1,7 +1,9 @@
-"""Notice a state with a row for each sample that one call of a step leaves for the next."""
+"""Notice a state that one call of a step leaves for the next."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -9,19 +11,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from oomguard.step.loss.graph import uncompiled
 from oomguard.step.undo.attributes import Attributes
 
 
 class CarriedState(TorchDispatchMode):
-    """Build it after a call on `rows` rows, and enter it for the next if it has `suspects`.
+    """Build it after a call on `rows` rows, and make the next while `watching`.
 
     A stored output is replaced and never read, and a cache is read and not replaced. A state is both.
     """
 
-    def __init__(self, attributes: Attributes, rows: int) -> None:
+    def __init__(self, attributes: Attributes, rows: int | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._attributes = attributes
-        stored = attributes.replaced_with_rows(rows)
+        stored = attributes.stored(rows)
         # Weakly, since they may be every layer's attention map.
         self.suspects = WeakIdKeyDictionary({tensor: name for name in stored for tensor in stored[name]})
         self._read: set[str] = set()
@@ -31,7 +34,15 @@ class CarriedState(TorchDispatchMode):
         self._read.update(filter(None, map(self.suspects.get, operands)))
         return op(*args, **(kwargs or {}))
 
-    def found(self, rows: int) -> set[str]:
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        if not self.suspects:
+            yield
+            return
+        with uncompiled(), self:
+            yield
+
+    def found(self, rows: int | None) -> set[str]:
         """The attributes that hold a state. Call after that second call, with its rows."""
-        stored = self._attributes.replaced_with_rows(rows)
+        stored = self._attributes.stored(rows)
         return {name for name in self._read & stored.keys() if stored[name][0] not in self.suspects}

@@ -102,7 +102,7 @@ class Player:
         """Call right after `whole`. The same rows again, since a model may start afresh for other sizes."""
         watch = CarriedState(self._stage.snapshot.attributes, stop - start)
         if self._stage.on_any_rank(bool(watch.suspects)):
-            with watch:
+            with watch.watching():
                 self._stage.read(start, stop)
         return watch.found(stop - start)
 

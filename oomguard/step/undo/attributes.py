@@ -20,7 +20,7 @@ from oomguard.introspection.tensors import is_dense
 from oomguard.step.inventory import Inventory
 from oomguard.step.undo.buffers import Buffers
 from oomguard.step.undo.changed import Changed, Witness, large_tensors_in
-from oomguard.step.undo.contents import Contents, Entries, contents_of
+from oomguard.step.undo.contents import Contents, Entries, Version, contents_of
 from oomguard.step.undo.hooks import NewHooks
 
 # Of the layers' larger tensors, so much may be kept alive after the step has replaced it: a hidden state.
@@ -83,14 +83,19 @@ class Attributes:
             for name in {*changed.numbers, *changed.lost, *dict(changed.in_place)}
         )
 
-    def replaced_with_rows(self, rows: int) -> dict[str, list[Tensor]]:
-        """By name, the tensors that the step has stored and that have this many rows, in any dimension."""
+    def stored(self, rows: int | None) -> dict[str, list[Tensor]]:
+        """By name, the tensors that the step has stored. With `rows`, those with so many in any dimension."""
         return {
             self._inventory.path_of(module, name): found
             for module, changed in self._changes().items()
-            for name, (_, new) in changed.replaced.items()
-            if (found := [tensor for tensor in tensors(new) if is_dense(tensor) and rows in tensor.shape])
+            for name, new in changed.new_values().items()
+            if (found := [t for t in tensors(new) if is_dense(t) and (rows is None or rows in t.shape)])
         }
+
+    def left_written(self) -> list[str]:
+        """After `restore`, the names of the tensors that were too large to copy, and were written to."""
+        changes = self._changes()
+        return [self._inventory.path_of(m, name) for m in changes for name in changes[m].written()]
 
     def _note(self, module: nn.Module, name: str, value: object) -> None:
         large = [] if module is self._inventory.model else large_tensors_in(value)
@@ -99,6 +104,8 @@ class Attributes:
         size = sum(tensor.nbytes for tensor in large)
         if size > self._room or any(tensor.requires_grad for tensor in large):
             self._before[module][name] = Witness(large[0])
+            if isinstance(value, Tensor):
+                self._contents[module].append((name, Version(value)))
         elif found := contents_of(value):
             self._contents[module] += [(name, contents) for contents in found]
         elif handle := handle_of(value):

@@ -63,6 +63,18 @@ class Changed(NamedTuple):
         replaced = {name for name, change in self.replaced.items() if _holds_tensors([change])}
         return replaced | {name for name, contents in self.in_place if _holds_tensors(contents.changes())}
 
+    def new_values(self) -> dict[str, list[Any]]:
+        """By name, what was assigned to an attribute or put into its container."""
+        values = {name: [new] for name, (_, new) in self.replaced.items()}
+        for name, contents in self.in_place:
+            values.setdefault(name, []).extend(new for old, new in contents.changes() if new is not old)
+        return values
+
+    def written(self) -> list[str]:
+        """The names of the tensors that were written to in place."""
+        in_place = dict(self.in_place)
+        return [name for name in in_place if isinstance(self.attributes.now.get(name), Tensor)]
+
     def restore(self, names: Iterable[str]) -> None:
         names = set(names)
         self.attributes.restore(names & self.replaced.keys())

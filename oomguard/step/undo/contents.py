@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from collections.abc import Iterable
 from itertools import islice, zip_longest
@@ -41,22 +42,34 @@ def contents_of(value: object) -> list[Contents]:
     return []
 
 
-class _Numbers:
+class Version:
+    """Notices a write to a tensor that it cannot take back, and does not keep the tensor alive."""
+
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._version = tensor, version(tensor)
+        self._tensor, self._version = weakref.ref(tensor), version(tensor)
+
+    def changes(self) -> list[Change]:
+        tensor = self._tensor()
+        return [] if tensor is None or version(tensor) == self._version else [(tensor, tensor)]
+
+    def restore(self) -> None:
+        pass
+
+
+class _Numbers(Version):
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__(tensor)
         is_small = is_plain(tensor) and tensor.nbytes <= SMALL_BYTES and not is_expanded(tensor)
         self._copy = tensor.clone() if is_small and not tensor.requires_grad else None
 
-    def changes(self) -> list[Change]:
-        return [] if version(self._tensor) == self._version else [(self._tensor, self._tensor)]
-
     def restore(self) -> None:
-        if self._copy is not None and self._copy.shape == self._tensor.shape:
+        tensor = self._tensor()
+        if tensor is not None and self._copy is not None and self._copy.shape == tensor.shape:
             with torch.no_grad():
-                self._tensor.copy_(self._copy)
-            if self._tensor.requires_grad and self._tensor._base is None:  # As after `total += loss`.
-                self._tensor.detach_()
-            self._version = version(self._tensor)
+                tensor.copy_(self._copy)
+            if tensor.requires_grad and tensor._base is None:  # As after `total += loss`.
+                tensor.detach_()
+            self._version = version(tensor)
 
 
 class _Items:
@@ -94,10 +107,10 @@ class Entries:
     """A dictionary, which may be that of an object's attributes."""
 
     def __init__(self, now: dict[Any, Any], before: dict[Any, Any]) -> None:
-        self._now, self._before = now, before
+        self.now, self._before = now, before
 
     def by_key(self) -> dict[Any, Change]:
-        now, before = self._now, self._before
+        now, before = self.now, self._before
         pairs = ((key, before.get(key, ABSENT), now.get(key, ABSENT)) for key in now.keys() | before.keys())
         return {key: (old, new) for key, old, new in pairs if old is not new}
 
@@ -107,6 +120,6 @@ class Entries:
     def restore(self, keys: Iterable[Any] | None = None) -> None:
         for key in self.by_key() if keys is None else keys:
             if key in self._before:
-                self._now[key] = self._before[key]
+                self.now[key] = self._before[key]
             else:
-                self._now.pop(key, None)
+                self.now.pop(key, None)
