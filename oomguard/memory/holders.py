@@ -12,13 +12,13 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
+from oomguard.introspection.modules import TORCHS_ATTRIBUTES
 from oomguard.introspection.optional import is_metric
 from oomguard.introspection.sources import OWN_FOLDER, is_users
 
 Named = Iterator[tuple[str, Any]]
 
 _MAX_NESTING = 3  # Objects inside objects; a model's own modules may nest to any depth.
-_MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _SETTINGS = frozenset((int, float, bool, str, tuple, type(None)))
 _CONTAINERS = (Tensor, list, dict, tuple, set, deque, UserDict, UserList)
 
@@ -89,7 +89,7 @@ def _of_module(path: str, module: nn.Module, seen: set[int], nesting: int) -> Na
         yield f"{path} (a {type(module).__name__} metric)", cast(Any, module).metric_state
         return
     attributes = vars(module)
-    for name in sorted(attributes.keys() - _MODULE_INTERNALS):
+    for name in sorted(attributes.keys() - TORCHS_ATTRIBUTES):
         if type(attributes[name]) not in _SETTINGS:
             yield from _inside(f"{path}.{name}", attributes[name], seen, nesting - 1)
     for name, buffer in module._buffers.items():

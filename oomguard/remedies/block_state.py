@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 from oomguard.introspection.generators import Handle, handle_of, python_generators
+from oomguard.introspection.modules import TORCHS_ATTRIBUTES
 from oomguard.introspection.slots import Slots, slot_names
 from oomguard.introspection.sources import global_names, within_reach_of
 from oomguard.remedies.blocks import Block
@@ -27,7 +28,7 @@ LONGEST = 4096  # Anything longer is a table, and is taken to be constant.
 _PLAIN = frozenset({type(None), bool, int, float, str})
 # Most of a module's attributes, which no step changes. It may add forward hooks for one pass.
 _BOOKKEEPING = frozenset(
-    name for name in vars(nn.Module()) if not name.startswith(("_parameters", "_buffers", "_forward_"))
+    name for name in TORCHS_ATTRIBUTES if not name.startswith(("_parameters", "_buffers", "_forward_"))
 )
 
 _Container = MutableMapping[Any, Any] | list[Any] | deque[Any] | set[Any]

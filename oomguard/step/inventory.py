@@ -15,11 +15,11 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.optim import Optimizer
 
 from oomguard.introspection.generators import handle_of
+from oomguard.introspection.modules import TORCHS_ATTRIBUTES
 from oomguard.introspection.optional import is_metric
 from oomguard.introspection.weights import weights_of
 
 _values = methodcaller("values")
-_TORCHS_OWN = frozenset(vars(nn.Module()))
 
 
 class Inventory:
@@ -58,7 +58,7 @@ class Inventory:
         """Those of `custom_modules` that hold, or may come to hold, something that changes in place."""
         count = sum(map(len, map(vars, self.custom_modules)))
         if self._stateful is None or count != self._stateful[0]:
-            named = ((m, name) for m in self.custom_modules for name in vars(m).keys() - _TORCHS_OWN)
+            named = ((m, name) for m in self.custom_modules for name in vars(m).keys() - TORCHS_ATTRIBUTES)
             self._stateful = count, [(m, name) for m, name in named if _may_change(vars(m).get(name))]
         return self._stateful[1]
 
