@@ -278,9 +278,9 @@ def test_a_counter_in_a_layer_is_left_and_named(device, caplog):
 def test_a_flag_on_the_model_that_outlives_its_buffer_is_warned_about(device, caplog):
     model = as_the_model(InitialisedFromData)
 
-    train(model, growing_batches(), failing_once(device, token_loss, 4), guard={"remedies": []})
+    guarded = train(model, growing_batches(), failing_once(device, token_loss, 4), guard={"remedies": []})
 
-    assert "`ready`" in warnings_in(caplog)[0]
+    assert guarded.guard.stats.ooms == 1 and "`ready`" in warnings_in(caplog)[0]
 
 
 def test_a_hook_that_an_interrupted_step_could_not_remove(device):

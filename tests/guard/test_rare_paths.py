@@ -15,18 +15,7 @@ from transformers import BatchEncoding
 from oomguard import Guard, OutOfRemedies
 from oomguard.step.undo.buffers import SMALL_BYTES
 from tests import runs
-from tests.runs import (
-    EXACT,
-    ONLY_SPLIT,
-    failing_once,
-    network,
-    padded_batches,
-    room_for,
-    stepping_in_backward,
-    token_loss,
-    train,
-    warnings_in,
-)
+from tests.runs import EXACT, failing_once, network, padded_batches, room_for, token_loss, train, warnings_in
 
 
 def test_a_failed_try_at_growing_back_does_not_stop_a_run_with_gradient_hooks(device):
@@ -41,9 +30,9 @@ def test_a_failed_try_at_growing_back_does_not_stop_a_run_with_gradient_hooks(de
             device.fail_in(9)  # Once the last layer has its gradients.
         return value
 
-    guarded = train(model, batches, loss, guard=ONLY_SPLIT, optimizer=stepping_in_backward)
+    guarded = train(model, batches, loss, guard=runs.ONLY_SPLIT, optimizer=runs.stepping_in_backward)
 
-    guarded.assert_same_as(train(model, batches, optimizer=stepping_in_backward))
+    guarded.assert_same_as(train(model, batches, optimizer=runs.stepping_in_backward))
     assert "in backward" in guarded.guard.report() and guarded.guard.stats.exact
 
 
@@ -69,7 +58,7 @@ def test_an_interrupted_batch_leaves_the_earlier_gradients_of_its_window():
 
 def test_a_guarded_call_inside_a_step_belongs_to_the_outer_one(device):
     model, teacher, batch = network(), network(), padded_batches(1, 16)[0]
-    guard, expected = Guard(model, **ONLY_SPLIT), network()
+    guard, expected = Guard(model, **runs.ONLY_SPLIT), network()
     expected.load_state_dict(model.state_dict())
     F.mse_loss(expected(batch[0]), teacher(batch[0]).detach()).backward()
 
@@ -115,8 +104,10 @@ def test_a_large_buffer_that_is_known_to_change_is_restored(device, changes_from
 def test_a_large_buffer_that_first_changes_in_a_failed_attempt_stops_the_run(device):
     loss = failing_once(device, enqueueing_from(4), 4)
 
-    with pytest.raises(OutOfRemedies, match="large buffer `queue`"):
+    with pytest.raises(OutOfRemedies, match="large buffer `queue`") as stop:
         train(with_large_buffer(), padded_batches(6, 1), loss, guard={})
+
+    assert isinstance(stop.value.__cause__, torch.OutOfMemoryError)
 
 
 def test_train_and_eval_modes_go_back(device):
@@ -125,9 +116,12 @@ def test_train_and_eval_modes_go_back(device):
         model.eval()
         return failing(model, batch)
 
-    failing = failing_once(device, token_loss)
+    model, batches, failing = network(), padded_batches(1, 1), failing_once(device, token_loss)
 
-    assert train(network(), padded_batches(1, 1), loss, guard={}).guard.stats.ooms == 1
+    guarded = train(model, batches, loss, guard={})
+
+    guarded.assert_same_as(train(model, batches))
+    assert guarded.guard.stats.ooms == 1
 
 
 def test_a_layer_that_is_added_later_is_guarded_too(device):
@@ -135,10 +129,12 @@ def test_a_layer_that_is_added_later_is_guarded_too(device):
     guard = Guard(model, remedies=[])
     guard.backward(lambda batch: token_loss(model, batch), first)
     model.insert(0, nn.BatchNorm1d(runs.POSITIONS).double())
-    loss = failing_once(device, token_loss)
+    loss, unguarded = failing_once(device, token_loss), copy.deepcopy(model)
+    token_loss(unguarded, second).backward()
 
     guard.backward(lambda batch: loss(model, batch), second)
 
+    runs.assert_same_weights(model, unguarded)
     assert guard.stats.ooms == 1 and model[0].num_batches_tracked == 1
 
 
@@ -274,7 +270,7 @@ def test_activations_that_a_failed_step_left_in_its_batch_are_freed(device, kind
     batch = build(x=inputs)
     needed = device.needed_by(lambda: train(model, [build(x=inputs)], loss))
 
-    guarded = train(model, [batch], loss, guard=ONLY_SPLIT, limit=device.free(0.75 * needed))
+    guarded = train(model, [batch], loss, guard=runs.ONLY_SPLIT, limit=device.free(0.75 * needed))
 
     guarded.assert_same_as(train(model, [build(x=inputs)], loss))
     assert guarded.guard.stats.ooms and guarded.guard.stats.micro_batch_size == 8
