@@ -11,7 +11,7 @@ pytestmark = pytest.mark.cuda
 
 def make(optimizer):
     torch.manual_seed(0)
-    weights = [torch.nn.Parameter(torch.randn(2048, 4096, device="cuda")) for _ in range(8)]
+    weights = [torch.nn.Parameter(torch.randn(1024, 3072, device="cuda")) for _ in range(8)]
     for weight in weights:
         weight.grad = torch.randn_like(weight)
     return weights, optimizer(weights)
@@ -26,8 +26,9 @@ def test_a_step_whose_temporaries_do_not_fit_happens_once(optimizer):
     guarded.step()
     torch.cuda.empty_cache()
     ooms = []
-    with memory_limit("128MiB", "cuda"), Updates(lambda error: ooms.append(1)).protecting(guarded):
+    with memory_limit("48MiB", "cuda"), Updates(lambda error: ooms.append(1)).protecting(guarded):
         guarded.step()
         guarded.step()
     assert ooms
-    torch.testing.assert_close(weights, expected)
+    torch.testing.assert_close(weights, expected, rtol=0, atol=0)
+    torch.testing.assert_close(guarded.state_dict()["state"], unguarded.state_dict()["state"], rtol=0, atol=0)

@@ -9,12 +9,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from oomguard.errors import CannotRecover
 from oomguard.introspection.tensors import versions_of
+from oomguard.introspection.writes import is_counted
 from oomguard.step.update.operators import Call, storages_in, tensors_in
+
+# The devices for which a contract test proves that each write is counted once.
+PROVED_DEVICES = ("cpu", "cuda")
 
 
 class Progress:
@@ -33,6 +38,13 @@ class Progress:
         target = call.targets()[0]
         if id(target) not in self._tensor_ids and self._storages.isdisjoint(storages_in([target])):
             return False  # A temporary, which has to be computed again.
+        if not is_counted(call.operator):
+            raise CannotRecover(
+                f"The update ran out of memory, and there is no telling whether its `{call.operator}` had "
+                f"run by then. The guard does not know this optimizer as torch {torch.__version__} has it: "
+                "upgrade oomguard.",
+                torn=True,
+            )
         self._skipped_last = self.writes_left > 0
         self.writes_left -= self._skipped_last
         return self._skipped_last

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch._compile import _disable_dynamo  # Unlike the public one, it imports Dynamo only when called.
 from torch.optim import Optimizer
 
-from oomguard.introspection.tensors import versions_of
+from oomguard.introspection.tensors import accelerator_of, versions_of
+from oomguard.introspection.writes import counting_writes
 from oomguard.memory.recognise import is_oom
-from oomguard.step.update.replay import Progress
+from oomguard.step.update.replay import PROVED_DEVICES, Progress
 from oomguard.step.update.rescue import Rescue
 from oomguard.step.update.undo import NoUndo, Undo
 
@@ -41,9 +42,13 @@ class Runner:
         """Next to free, for an action that meets the terms in `replay.py`."""
         if self._rescue is not None:
             return action()
+        device = accelerator_of(writes)
+        if device.type not in PROVED_DEVICES:
+            return self.rescued(action, optimizers, Undo())
         versions, handovers = versions_of(writes), self._handovers
         try:
-            return action()
+            with counting_writes(device):
+                return action()
         except Exception as error:
             if not is_oom(error) or self._handovers != handovers:
                 raise
