@@ -11,7 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-COMPILER = ["g++", "-std=c++20", "-O2", "-shared", "-fPIC"]
+# Nearly all the time is spent in torch, so -O2 would only make the compilation slower.
+COMPILER = ["g++", "-std=c++20", "-O1", "-shared", "-fPIC"]
 
 
 def runtime():
