@@ -53,6 +53,7 @@ _TEXTS: tuple[tuple[Kind | None, str], ...] = (
     (Kind.OOM, r"\b([A-Z]{2,3}U|CUDA|HIP|MUSA|MTIA|MPS backend) out of memory|would exceed allowed memory"),
     (Kind.OOM, r"out of memory\. Tried to allocate"),  # Any of torch's, once TorchScript has lost its class.
     (Kind.OOM, r"(?i:\b(cuda|hip|musa|triton) (\w+ )?error[^:\n]{0,12}: out of memory)"),
+    (Kind.OOM, r"(?i:\b(cuda|hip) failed with error (2 )?out of memory)"),
     (Kind.OOM, r"(cuda|hip)Error(MemoryAllocation|OutOfMemory)|ERROR_OUT_OF_(DEVICE_|HOST_)?MEMORY"),
     (Kind.OOM, r"_ALLOC(ATION)?_FAILED|miopenStatusAllocFailed|PT_DEVMEM Allocation failed"),
     (Kind.OOM, r"NVML_SUCCESS == r INTERNAL ASSERT FAILED.*CachingAllocator"),  # MIG and Jetson
@@ -61,6 +62,7 @@ _TEXTS: tuple[tuple[Kind | None, str], ...] = (
     # Tensors too large for a kernel, whatever memory is free.
     (Kind.OOM, r"canUse32BitIndexMath|32-bit index math|too large to be indexed with int32"),
     (Kind.OOM, r"(less|more) than INT_MAX elements|(CUDA|HIP) error: invalid configuration argument"),
+    (Kind.OOM, r"numel\(\) <=? (std::numeric_limits<u?int(32_t)?>::max\(\)|U?INT(32)?_MAX)"),
     (Kind.OOM, r"Invalid buffer size: \d|larger than currently supported by the MPS backend"),
 )
 

@@ -35,6 +35,9 @@ OOMS = [
     "CUDA error: invalid configuration argument",
     "upsample_bilinear2d_nhwc only supports output tensors with less than INT_MAX elements",
     "Invalid buffer size: 19.45 GB",
+    "cuda failed with error 2 out of memory",
+    "Expected output.numel() <= std::numeric_limits<int32_t>::max() to be true, but got false.",
+    "input_.numel() < std::numeric_limits<int32_t>::max() INTERNAL ASSERT FAILED at Pooling.cu",
 ]
 AMBIGUOUS = [
     "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
