@@ -154,7 +154,7 @@ class _Voted:
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, **options: Any) -> Any:
         self._votes.go_on(self._occasion)
         # gloo's own versions allocate, and a failure there would come after the vote.
-        launch = self._on_gloo if input_tensor.device.type == "cpu" else self._own
+        launch = self._on_gloo if internals.runs_on_gloo(group, input_tensor.device) else self._own
         with self._collectives.own():
             return launch(output_tensor, input_tensor, group, **options)
 

@@ -38,6 +38,11 @@ def collectives_launched() -> int:
     return sum(group._get_sequence_number_for_group() for group in groups)
 
 
+def runs_on_gloo(group: Any, device: torch.device) -> bool:
+    """Whether gloo carries this group's collectives on tensors of this device."""
+    return f"{device.type}:gloo" in dist.get_backend_config(group)
+
+
 def break_connections() -> None:
     """Make every collective in which this rank has a part fail, here and on its peers."""
     groups = list(distributed_c10d._world.pg_map)
