@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 PLAIN_TENSORS = frozenset({Tensor, nn.Parameter})
 _version = attrgetter("_version")
-_CPU = torch.device("cpu")
 
 
 def is_dense(array: Any) -> bool:
@@ -37,13 +36,6 @@ def version(tensor: Tensor) -> int:
 def versions_of(tensors: Iterable[Tensor]) -> list[int]:
     """Quick, for tensors that were not made in inference mode."""
     return list(map(_version, tensors))
-
-
-def accelerator_of(tensors: Iterable[Tensor]) -> torch.device:
-    """The device of the first tensor that is not on the host. The CPU if there is none."""
-    if torch.accelerator.current_accelerator() is None:  # Spares a CPU's step the search.
-        return _CPU
-    return next((tensor.device for tensor in tensors if not tensor.is_cpu), _CPU)
 
 
 def sampled(tensor: Tensor, count: int) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from oomguard.introspection.tensors import PLAIN_TENSORS
 
 _aten = torch.ops.aten
+_SETS_UP = re.compile(r"aten::(.*_like|new_.*|clone|_to_copy|copy_|zero_|fill_|_foreach_(copy|zero)_)(\..*)?")
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
@@ -47,6 +49,7 @@ class Traits(NamedTuple):
     allocates: bool  # Its results are new storages, not views or arguments.
     collective: bool
     repeatable: bool  # Running it twice changes nothing.
+    atomic: bool  # It has written nothing when it runs out of memory. An extension's may have.
 
 
 @functools.cache
@@ -63,6 +66,7 @@ def traits_of(operator: OpOverload) -> Traits:
         allocates=not any(result.alias_info for result in results) or operator is _aten.lift_fresh.default,
         collective=collective,
         repeatable=not (written or collective or torch.Tag.nondeterministic_seeded in operator.tags),
+        atomic=not written or collective or operator.namespace == "aten",
     )
 
 
@@ -86,6 +90,13 @@ class Call(NamedTuple):
             self.args[position] if position < len(self.args) else self.kwargs.get(name)
             for position, name in self.traits.written
         )
+
+    def computes(self) -> bool:
+        """Whether it does arithmetic on more than a counter, and does not just create, copy or view."""
+        is_view = not (self.traits.allocates or self.traits.written)
+        if is_view or _SETS_UP.fullmatch(self.operator.name()):
+            return False
+        return any(tensor.numel() > 1 for tensor in tensors_in(self.args))
 
     def may_fail_midway(self) -> bool:
         """Whether a write to a list allocates as it goes: for sparse tensors, or to cast on a CPU."""

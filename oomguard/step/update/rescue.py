@@ -1,15 +1,17 @@
 """Run an action so that an OOM never reaches it.
 
-The OOM is caught at the operator that raised it, which has written nothing yet. Storages that this
-operator does not need go to the host, the operator runs again, and the action carries on unaware.
+The OOM is caught at the operator that raised it, which has written nothing yet if it is one of torch's.
+Storages that it does not need go to the host, it runs again, and the action carries on unaware.
 """
 
 from __future__ import annotations
 
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import chain, repeat
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +22,7 @@ from oomguard.errors import CannotRecover
 from oomguard.memory.device import release
 from oomguard.memory.recognise import is_oom
 from oomguard.step.update.intercept import Functions, Operators
+from oomguard.step.update.mobility import Mobility
 from oomguard.step.update.operators import Call, storages_in, tensors_in
 from oomguard.step.update.replay import Progress
 from oomguard.step.update.shelf import Shelf
@@ -40,17 +43,19 @@ class Rescue:
         on_oom: Callable[[BaseException], None],
         wait: Callable[[], bool],
         progress: Progress | None = None,
+        mobility: Mobility | None = None,
     ) -> None:
+        self._mobility = mobility or Mobility()
         self._shelf = Shelf(optimizers)
         self._undo, self._on_oom, self._wait, self._progress = undo, on_oom, wait, progress
         self._modes = ExitStack()
         self._met_oom = False
         self._effects = 0  # Operators so far that must not run twice.
-        self._may_move = True
         self._move_count = 1
         self._waits_left = MAX_WAITS
         self._fatal: BaseException | None = None  # The OOM at which the rescue gave up.
         self._failed_while_paused = False
+        self._cut_short: str | None = None  # An extension's operator that may have written half.
 
     def run(self, action: Callable[[], T]) -> T:
         try:
@@ -99,6 +104,7 @@ class Rescue:
         return self._persist(call, operands, repeatable=name != "backward")
 
     def _on_operator(self, call: Call) -> Any:
+        self._mobility.observe(call)
         if not call.traits.over_lists:
             return self._run_operator(call)
         if not (self._met_oom or self._progress or call.may_fail_midway()):
@@ -118,9 +124,18 @@ class Rescue:
                 return call.targets()[0] if call.traits.returns else None
             if self._undo.possible:
                 self._persist(partial(self._before_write, call), call.operands())
-        result = self._persist(call.run, call.operands()) if retry else call.run()
+        run = call.run if call.traits.atomic else partial(self._run_once, call)
+        result = self._persist(run, call.operands()) if retry else run()
         self._shelf.note(call, result)
         return result
+
+    def _run_once(self, call: Call) -> Any:
+        try:
+            return call.run()
+        except Exception as error:
+            if is_oom(error):
+                self._fatal, self._cut_short = error, call.operator.name()
+            raise
 
     def _before_write(self, call: Call) -> None:
         for target in call.targets():
@@ -131,20 +146,23 @@ class Rescue:
             elif target.untyped_storage() not in self._shelf.made:
                 self._undo.before_write(target.untyped_storage(), self._met_oom)
 
-    def _persist(self, call: Callable[[], T], operands: Sequence[Any], repeatable: bool = True) -> T:
-        """Call with the tensors in `operands` in place, again and again while more room can be made."""
-        effects, failed_before = self._effects, False
+    def _persist(self, call: Callable[[], T], operands: Sequence[Any] | None, repeatable: bool = True) -> T:
+        """Call with the tensors in `operands` in place, again and again while more room can be made.
+
+        With `None` for `operands`, the call needs every tensor in place, so none is moved for it.
+        """
+        effects, failed_before, ways = self._effects, False, self._ways_to_make_room(operands)
         while True:
             try:
                 if self._met_oom:
-                    self._shelf.bring_back(storages_in(operands))
+                    self._shelf.bring_back(storages_in(operands or ()))
                 return call()
             except Exception as error:
                 if not is_oom(error) or self._fatal is not None:
                     raise
                 self._note_oom(error)
                 untouched = repeatable and self._effects == effects
-                if not untouched or (failed_before and not self._make_room(operands)):
+                if not untouched or (failed_before and not next(ways, False)):
                     self._fatal = error
                     raise
             failed_before = True
@@ -153,20 +171,29 @@ class Rescue:
         if not self._met_oom:
             self._met_oom = True
             self._on_oom(error)
-            for device in self._shelf.devices():
-                release(device)
+            self._empty_cache()
 
-    def _make_room(self, operands: Sequence[Any]) -> bool:
-        if self._may_move and self._shelf.move_aside(self._move_count, keep=storages_in(operands)):
-            self._move_count *= 2  # A failed allocation is slow on a GPU, so few should be enough.
-            return True
-        self._waits_left -= 1
-        return self._waits_left >= 0 and self._wait()
+    def _empty_cache(self) -> None:
+        for device in self._shelf.devices():
+            release(device)
+
+    def _ways_to_make_room(self, operands: Sequence[Any] | None) -> Iterator[bool]:
+        """Makes some room for each value that it gives, until there is no way left."""
+        if operands is not None and self._mobility.allowed:
+            while self._shelf.move_aside(self._move_count, keep=storages_in(operands)):
+                self._move_count *= 2  # A failed allocation is slow on a GPU, so few should be enough.
+                yield True
+            # The operands themselves may lie so that they leave no block large enough.
+            if self._shelf.move_aside(sys.maxsize, keep=()):
+                self._empty_cache()
+                yield True
+        while self._waits_left > 0:
+            self._waits_left -= 1
+            yield self._wait()
 
     def _bring_all_back(self) -> None:
-        self._may_move = False
-        self._persist(self._shelf.bring_all_back, ())
-        self._may_move = True
+        attempts = chain([self._shelf.bring_all_back], repeat(self._shelf.repack))
+        self._persist(lambda: next(attempts)(), None)
 
     def _give_up(self, oom: BaseException) -> CannotRecover:
         self._note_oom(oom)
@@ -175,8 +202,14 @@ class Rescue:
         self._shelf.settle()
         outcome = "are as they were before it" if undone else "may be partly updated"
         return CannotRecover(
-            "The update does not fit, even with all that it can spare moved to the host. "
-            f"The weights and the optimizer's state {outcome}. A smaller batch cannot help: "
+            f"{self._reason()} The weights and the optimizer's state {outcome}. A smaller batch cannot help: "
             "use an optimizer with less state, shard it with FSDP2, or free memory on the device.",
             torn=not undone,
         )
+
+    def _reason(self) -> str:
+        if self._cut_short is not None:
+            return f"Memory ran out inside `{self._cut_short}`, which is not torch's and cannot be run twice."
+        if not self._mobility.allowed:
+            return "The update does not fit, and this optimizer's tensors cannot wait on the host."
+        return "The update does not fit, even with all that it can spare moved to the host."

@@ -9,9 +9,11 @@ from torch import Tensor
 from torch._compile import _disable_dynamo  # Unlike the public one, it imports Dynamo only when called.
 from torch.optim import Optimizer
 
-from oomguard.introspection.tensors import accelerator_of, versions_of
+from oomguard.introspection.devices import accelerator_of
+from oomguard.introspection.tensors import versions_of
 from oomguard.introspection.writes import counting_writes
 from oomguard.memory.recognise import is_oom
+from oomguard.step.update.mobility import Mobility
 from oomguard.step.update.replay import PROVED_DEVICES, Progress
 from oomguard.step.update.rescue import Rescue
 from oomguard.step.update.undo import NoUndo, Undo
@@ -29,11 +31,17 @@ class Runner:
         self._rescue: Rescue | None = None
         self._handovers = 0
 
-    def rescued(self, action: Callable[[], T], optimizers: Sequence[Optimizer], undo: Undo) -> T:
+    def rescued(
+        self,
+        action: Callable[[], T],
+        optimizers: Sequence[Optimizer],
+        undo: Undo,
+        mobility: Mobility | None = None,
+    ) -> T:
         """Right for any action, at some tens of microseconds for each torch call in it."""
         if self._rescue is not None:
             return action()
-        return self._run(Rescue(optimizers, undo, self._report, self._wait), action)
+        return self._run(Rescue(optimizers, undo, self._report, self._wait, mobility=mobility), action)
 
     @_disable_dynamo  # Compiled, the writes would not be counted one by one.
     def bare_first(

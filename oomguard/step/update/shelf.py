@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from torch.utils._mode_utils import no_dispatch
 
 from oomguard.introspection.weights import weights_of
+from oomguard.memory.packing import Place, in_packing_order
 from oomguard.memory.parking import host_copy
 from oomguard.memory.recognise import is_oom
 from oomguard.step.update.operators import Call, storages_in, tensors_in
@@ -43,6 +44,7 @@ class Shelf:
         self.made: WeakSet[UntypedStorage] = WeakSet()
         self.aside: WeakKeyDictionary[UntypedStorage, Tensor] = WeakKeyDictionary()
         self._pinned: WeakSet[UntypedStorage] = WeakSet()
+        self._first_places: WeakKeyDictionary[UntypedStorage, Place] = WeakKeyDictionary()
         self._optimizers = optimizers
         self._results: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
@@ -87,6 +89,14 @@ class Shelf:
         """The largest first, while the free memory is least in pieces."""
         self.bring_back(sorted(self.aside, key=lambda storage: -self.aside[storage].nbytes))
 
+    def repack(self) -> None:
+        """Bring all back where the allocator has scattered them: into the room that they had at first."""
+        for storage in self._movable([*self._first_places, *self.made], keep=()):
+            self._move(storage)
+        for device in {storage.device for storage in self.aside}:
+            places = {one: self._first_places[one] for one in self.aside if one.device == device}
+            self.bring_back(in_packing_order(device, places))
+
     def settle(self) -> None:
         """After a failure, return what fits: before all else, what was there when the action began."""
         if not self.aside:
@@ -120,6 +130,7 @@ class Shelf:
     def _move(self, storage: UntypedStorage) -> None:
         if storage.device.type != "cpu":
             torch.accelerator.synchronize(storage.device)  # Another stream may still be writing to it.
+        self._first_places.setdefault(storage, Place(storage.data_ptr(), storage.nbytes()))
         self.aside[storage] = read_bytes(storage)
         storage.resize_(0)
 
@@ -145,4 +156,5 @@ def _owned(tensors: list[Tensor]) -> list[UntypedStorage]:
 
 
 def _can_move(storage: UntypedStorage) -> bool:
-    return storage.nbytes() > 0 and storage.resizable() and storage.device.type != "meta"
+    """MPS calls its storages resizable, and raises an error when one is resized."""
+    return storage.nbytes() > 0 and storage.resizable() and storage.device.type not in ("meta", "mps")

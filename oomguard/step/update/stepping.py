@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from oomguard.introspection.tensors import versions_of
 from oomguard.introspection.weights import weights_of
 from oomguard.step.update import stock
+from oomguard.step.update.mobility import Mobility
 from oomguard.step.update.runner import Runner
 from oomguard.step.update.undo import FirstStepUndo, NoUndo, Undo
 
@@ -24,8 +25,8 @@ LEAN_STEPS = 100
 class Stepping:
     """Steps one optimizer, and remembers how short memory was. Holds no reference to the optimizer."""
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+    def __init__(self, runner: Runner, optimizer: Optimizer) -> None:
+        self._runner, self._mobility = runner, Mobility(optimizer)
         self._steps = 0
         self._lean_until = 0
         self._short_even_when_lean = False
@@ -42,7 +43,9 @@ class Stepping:
             kwargs["closure"] = partial(hand_over, kwargs["closure"])
         is_first = self._steps == 1 and not any(optimizer.state.values())
         undo = FirstStepUndo(optimizer) if is_first else NoUndo()
-        return self._runner.rescued(partial(step, *args, **kwargs), [optimizer], undo)
+        result = self._runner.rescued(partial(step, *args, **kwargs), [optimizer], undo, self._mobility)
+        self._mobility.step_ended()
+        return result
 
     def _call_closure(self, weights: list[Tensor], versions: list[int], closure: Callable[[], Any]) -> Any:
         self._runner.weights_in_transit = versions_of(weights) != versions

@@ -83,7 +83,7 @@ class Updates:
 
     def _step(self, optimizer: Optimizer, step: Callable[..., T], /, *args: Any, **kwargs: Any) -> Any:
         if optimizer not in self._steppings:
-            self._steppings[optimizer] = Stepping(self._runner)
+            self._steppings[optimizer] = Stepping(self._runner, optimizer)
         try:
             return self._runner.hand_over(self._steppings[optimizer].step, optimizer, step, *args, **kwargs)
         except CannotRecover:

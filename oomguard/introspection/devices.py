@@ -1,0 +1,51 @@
+"""Find the devices on which a model computes. They need not be those on which its weights rest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+CPU = torch.device("cpu")
+
+
+def accelerator_of(tensors: Iterable[Tensor]) -> torch.device:
+    """The device of the first tensor that is not on the host. The CPU if there is none."""
+    if torch.accelerator.current_accelerator() is None:  # Spares a CPU's step the search.
+        return CPU
+    return next((tensor.device for tensor in tensors if not tensor.is_cpu), CPU)
+
+
+def accelerators_of(tensors: Callable[[], Iterable[Tensor]]) -> list[torch.device]:
+    """Each accelerator that holds one of these tensors. A build of torch without any does not list them."""
+    kind = torch.accelerator.current_accelerator()
+    if kind is None:
+        return []
+    indices = set(map(Tensor.get_device, tensors())) - {-1}
+    return [torch.device(kind.type, index) for index in sorted(indices)]
+
+
+def execution_device(modules: Iterable[nn.Module]) -> torch.device | None:
+    """Where Accelerate's offloading or FSDP2 brings these modules' weights for a forward pass."""
+    declared = (device for module in modules for device in _declared_devices(module) if device is not None)
+    found = next(declared, None)
+    return None if found is None else indexed(torch.device(found))
+
+
+def moves_its_weights(module: nn.Module) -> bool:
+    return bool(_declared_devices(module))
+
+
+def indexed(device: torch.device) -> torch.device:
+    """`cuda` as `cuda:0`, or whichever is current: the form that a tensor reports."""
+    if device.index is None and device.type == "cuda":
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
+def _declared_devices(module: Any) -> list[Any]:
+    if (hook := vars(module).get("_hf_hook")) is not None:
+        return [getattr(one, "execution_device", None) for one in getattr(hook, "hooks", [hook])]
+    return [module._get_fsdp_state()._device] if hasattr(type(module), "_get_fsdp_state") else []
