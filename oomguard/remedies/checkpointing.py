@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.checkpoint import CheckpointError
 
-from oomguard.patching import patched
+from oomguard.patching import patched, routed
 from oomguard.remedies.blocks import Block, Span, find_blocks, layers_of, named_blocks
 from oomguard.remedies.recompute import BlockCall, CannotCheckpoint
 
@@ -45,7 +46,10 @@ class Checkpointer:
         try:
             with ExitStack() as stack:
                 # Compiled code would miss the patches, or be compiled again for each choice of blocks.
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
+                eager: Any = torch.compiler.set_stance("force_eager")
+                stack.enter_context(eager)
+                for module in _innermost(self.blocks):
+                    stack.enter_context(routed(module, "forward", _as_compiled, eager.prev.stance))
                 _patch(self.blocks[:count], calls, stack)
                 yield
         except CheckpointError as error:
@@ -57,6 +61,22 @@ class Checkpointer:
         finally:
             for call in list(calls):
                 call.release()
+
+
+def _innermost(blocks: list[Block]) -> list[nn.Module]:
+    """The blocks that hold no other, so that no patch lies inside them."""
+    patchable = {block.module for block in blocks}
+    holds_none = (block for block in blocks if len(patchable.intersection(block.module.modules())) == 1)
+    chains = {block.module for block in blocks if block.span}
+    return [block.module for block in holds_none if block.module not in chains]
+
+
+def _as_compiled(stance: str, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """What a block compiles by itself stays compiled. FlexAttention would otherwise hold all its scores."""
+    if is_in_torch_dispatch_mode():  # The guard is watching the operators, which compiling would hide.
+        return forward(*args, **kwargs)
+    with torch.compiler.set_stance(stance):
+        return forward(*args, **kwargs)
 
 
 def _patch(blocks: list[Block], calls: weakref.WeakSet[BlockCall], stack: ExitStack) -> None:
