@@ -8,7 +8,8 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from oomguard.memory.device import release
+from oomguard.introspection.devices import indexed
+from oomguard.memory.device import memory_fraction, release
 from oomguard.memory.host.ceiling import limit_process
 from oomguard.units import parse_bytes
 
@@ -42,8 +43,7 @@ def memory_limit(free: int | str, device: torch.device | str | int | None = None
 
 
 def _limit_cuda(free: int, device: torch.device, undo: ExitStack) -> None:
-    index = torch.cuda.current_device() if device.index is None else device.index
-    earlier = torch.cuda.get_per_process_memory_fraction(index)
+    index, earlier = indexed(device).index, memory_fraction(device)
     _, total = torch.cuda.mem_get_info(index)
     undo.callback(torch.cuda.set_per_process_memory_fraction, earlier, index)
     fraction = (torch.cuda.memory_reserved(index) + free) / total

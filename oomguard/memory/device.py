@@ -6,11 +6,13 @@ import functools
 import gc
 import os
 import sys
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import psutil
 import torch
 
+from oomguard.introspection.devices import CPU, indexed
 from oomguard.memory.recognise import Kind, classify
 
 
@@ -28,11 +30,17 @@ def release(device: torch.device, collect: bool = False) -> None:
             raise
 
 
-def drop_failed_backward() -> None:
-    """Autograd keeps a failed pass's queued tasks, and the graph behind them, until its next pass."""
+def drop_failed_backward(devices: Iterable[torch.device]) -> None:
+    """Autograd keeps a failed pass's queued tasks, and the graph behind them, until it gets to them.
+
+    It has a queue for the host and one for each accelerator. An empty pass that is last in each clears it.
+    """
     with torch.enable_grad():
-        nothing = torch.empty(0, device="cpu", requires_grad=True)
-        nothing.clone().backward(nothing.detach())
+        for device in {CPU, *devices}:
+            nothing = torch.empty(0, device=device, requires_grad=True)
+            last: Any = nothing.clone()
+            last.grad_fn._set_sequence_nr(0)  # Autograd takes the newest task first.
+            last.backward(nothing.detach())
 
 
 def still_works(device: torch.device) -> bool:
@@ -52,9 +60,19 @@ def in_use(device: torch.device) -> int:
     backend = _started_backend(device)
     if backend is None:
         return 0
-    return int(
-        backend.current_allocated_memory() if device.type == "mps" else backend.memory_allocated(device)
-    )
+    if device.type == "mps":
+        return int(backend.current_allocated_memory())
+    return int(_statistic(backend.memory_allocated, device, 0))
+
+
+def reserved(device: torch.device) -> int:
+    """Bytes that a GPU's allocator has taken from the driver, in use or cached."""
+    return int(_statistic(getattr(torch, device.type).memory_reserved, device, 0))
+
+
+def allocation_retries(device: torch.device) -> int:
+    """How often CUDA's allocator has had to empty its cache."""
+    return int(_statistic(torch.cuda.memory_stats, device, {}).get("num_alloc_retries", 0))
 
 
 def known_room(device: torch.device) -> int | None:
@@ -67,8 +85,22 @@ def known_room(device: torch.device) -> int | None:
     if device.type == "mps":
         return max(0, backend.recommended_max_memory() - in_use(device))
     free, total = backend.mem_get_info(device)
-    allowed = total * backend.get_per_process_memory_fraction(device) if device.type == "cuda" else total
-    return max(0, int(min(free + backend.memory_reserved(device), allowed)) - in_use(device))
+    allowed = total * memory_fraction(device) if device.type == "cuda" else total
+    return max(0, int(min(free + reserved(device), allowed)) - in_use(device))
+
+
+def memory_fraction(device: torch.device) -> float:
+    """The share of a CUDA device that this process may use. With no limit, cudaMallocAsync says far more."""
+    return min(float(_statistic(torch.cuda.get_per_process_memory_fraction, indexed(device), 1.0)), 1.0)
+
+
+def _statistic(read: Callable[[Any], Any], device: torch.device, unknown: Any) -> Any:
+    try:
+        return read(device)
+    except RuntimeError as error:
+        if "PluggableAllocator" not in str(error):  # Such an allocator, RMM's for one, keeps no statistics.
+            raise
+        return unknown
 
 
 def room(device: torch.device, at_most: int) -> int:

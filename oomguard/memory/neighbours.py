@@ -8,7 +8,9 @@ from dataclasses import dataclass
 
 import torch
 
+from oomguard.introspection.devices import indexed
 from oomguard.log import logger
+from oomguard.memory import device as device_memory
 from oomguard.memory.figures import Figures
 from oomguard.memory.nvml import Card, read_card, visible_uuids
 from oomguard.memory.recognise import figures
@@ -99,10 +101,9 @@ def wait_for_neighbours(device: torch.device, seconds: float, error: BaseExcepti
 def _now(device: torch.device) -> Neighbours | None:
     if device.type != "cuda" or not torch.cuda.is_initialized():
         return None
-    index = torch.cuda.current_device() if device.index is None else device.index
-    uuids = visible_uuids()
+    index, uuids = indexed(device).index, visible_uuids()
     card = read_card(uuids[index]) if index < len(uuids) else None
-    return None if card is None else Neighbours.on(card, torch.cuda.memory_reserved(index))
+    return None if card is None else Neighbours.on(card, device_memory.reserved(device))
 
 
 def _at_the_time_of(oom: Figures) -> Neighbours | None:

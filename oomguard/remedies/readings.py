@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from oomguard.memory.device import known_room
+from oomguard.memory.device import allocation_retries, known_room
 
 WINDOW = 16  # Batches between two looks at the allocator's statistics, which are slow to gather.
 THRASHING_WINDOWS = 2
@@ -43,7 +43,7 @@ class Readings:
         self._batches += 1
         if self._batches % WINDOW:
             return False
-        before, self._retries = self._retries, torch.cuda.memory_stats(device).get("num_alloc_retries", 0)
+        before, self._retries = self._retries, allocation_retries(device)
         if before is None:
             return False
         if self._retries - before < WINDOW // 2:

@@ -110,6 +110,8 @@ def _facts(evidence: _Evidence) -> str:
     if held.still_needed:
         facts += f" ({format_bytes(held.still_needed)} of these not allocated now)"
     facts += f", other live tensors {format_bytes(held.others)}"
+    if held.internal:
+        facts += f", torch's own workspaces and graphs {format_bytes(held.internal)}"
     if evidence.oom.cached is not None:
         facts += f", cache {format_bytes(evidence.oom.cached)}"
     if evidence.others is not None and evidence.others.held:
@@ -169,7 +171,7 @@ def _allocator_advice() -> str:
 
 def _model_fills_the_device(evidence: _Evidence) -> bool:
     situation, held = evidence.situation, evidence.held
-    if situation.phase.startswith("optimizer"):
+    if situation.phase.startswith(("optimizer", "bookkeeping")):
         return True  # No sample is on the device then.
     if situation.fitted_before:  # Perhaps only until the first update made the optimizer's state.
         steps = steps_taken(situation.optimizers)

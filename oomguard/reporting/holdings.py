@@ -36,7 +36,8 @@ class Holdings:
     gradients: int
     state: int
     still_needed: int  # The part of `gradients` and `state` that does not exist now.
-    others: int
+    others: int  # The other tensors that Python holds.
+    internal: int  # What torch holds by itself: cuBLAS's workspaces, autograd's graphs, DDP's buckets.
     optimizer_names: str
 
     @classmethod
@@ -52,12 +53,14 @@ class Holdings:
         if training:
             all_gradients = max(gradients, _size((p for p in parameters if p.requires_grad), device))
             all_state = max(state, sum(_expected_state(optimizer, device) for optimizer in optimizers))
+        visible = max(_size(gc.get_objects(), device), weights + gradients + state)
         return cls(
             weights=weights,
             gradients=all_gradients,
             state=all_state,
             still_needed=all_gradients + all_state - gradients - state,
-            others=max(0, _live(device) - weights - gradients - state),
+            others=visible - weights - gradients - state,
+            internal=0 if device.type == "cpu" else max(0, in_use(device) - visible),  # A CPU keeps no count.
             optimizer_names=" and ".join(dict.fromkeys(type(optimizer).__name__ for optimizer in optimizers)),
         )
 
@@ -67,7 +70,7 @@ class Holdings:
 
     @property
     def live(self) -> int:
-        return self.model - self.still_needed + self.others
+        return self.model - self.still_needed + self.others + self.internal
 
 
 def steps_taken(optimizers: Sequence[Optimizer]) -> int | None:
@@ -99,12 +102,6 @@ def _expected_state(optimizer: Optimizer, device: torch.device) -> int:
         )
         size += copies * _size((p for p in group["params"] if p.requires_grad), device)
     return size
-
-
-def _live(device: torch.device) -> int:
-    if device.type != "cpu":
-        return in_use(device)
-    return _size(gc.get_objects(), device)  # The CPU allocator keeps no count.
 
 
 def _size(values: Iterable[Any], device: torch.device) -> int:

@@ -82,7 +82,7 @@ class Training(Work):
     def abandon(self) -> None:
         self._gradients.drop()
         if self.phase == "backward":
-            drop_failed_backward()
+            drop_failed_backward([self.device])
         if self._hooks_have_run and self._gradients.are_used_in_backward():
             raise hooks_took_gradients(torn=True)
         self._hooks_have_run = False

@@ -451,7 +451,7 @@ def test_the_model_is_untouched_after_a_failure_at_any_allocation(device):
         device.fail_in(allocation)
         with pytest.raises(torch.OutOfMemoryError):
             attempt()
-        drop_failed_backward()
+        drop_failed_backward([])
         assert device.live() == held
     assert [set(vars(module)) for module in model.modules()] == attributes
     assert [id(buffer) for buffer in model.buffers()] == buffers
