@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from oomguard.distributed import ranks_for, unwrapped
 from oomguard.errors import CannotRecover
-from oomguard.memory.device import in_use
+from oomguard.introspection.compiled import uses_cuda_graphs
+from oomguard.memory.device import in_use, release
 from oomguard.memory.leaks import LeakWatch
 from oomguard.memory.neighbours import wait_for_neighbours
 from oomguard.options import Options
@@ -21,6 +23,8 @@ from oomguard.remedies import Remedies
 from oomguard.reporting.failure import Failure
 from oomguard.reporting.journal import Journal
 from oomguard.reporting.report import summary
+from oomguard.step import hazards
+from oomguard.step.bookkeeping import RetryEachCall
 from oomguard.step.evaluation import Evaluation
 from oomguard.step.inventory import Inventory
 from oomguard.step.retry import Struggle
@@ -72,6 +76,10 @@ class Core:
         self._turns = Turns()
         self._lock = threading.RLock()
         self._published = 0
+        self._has_cuda_graphs = hazards.has_cuda_graphs(model)
+        if self._has_cuda_graphs:
+            journal.doubt(hazards.USES_CUDA_GRAPHS)
+        self._limit_data_parallel(model)
 
     def train(self, step: Step, batch: Any, backward: Backward) -> Outcome | None:
         """Add one batch's gradients to the parameters'. None if the batch was skipped."""
@@ -114,6 +122,15 @@ class Core:
         with self._updating():
             return self._updates.clip_grad_norm_(parameters, max_norm, norm_type, self.inventory.optimizers)
 
+    def bookkeeping(self) -> AbstractContextManager[object]:
+        """Surrounds small operations outside any attempt. On an accelerator even a scalar can fail."""
+        on_host = torch.accelerator.current_accelerator() is None
+        return nullcontext() if on_host else RetryEachCall(self._make_room_for_bookkeeping)
+
+    def left_on_host(self, error: BaseException) -> None:
+        """A framework could not move a batch to the device, and the guard will move it part by part."""
+        self.journal.left_on_host(Failure.of(error, self.step_number(), "transfer", training=True))
+
     @property
     def unstepped(self) -> Optimizer | None:
         """The optimizer whose own step could not be made, since the last training batch."""
@@ -132,10 +149,19 @@ class Core:
         remedies.use_readings = not self.ranks.in_lockstep
         return Setting(self.options, self.inventory, remedies, self.ranks, self.journal)
 
+    def _limit_data_parallel(self, model: nn.Module) -> None:
+        for wrapper in hazards.data_parallel_wrappers(model):
+            self.journal.doubt(hazards.USES_DATA_PARALLEL)
+            if len(wrapper.device_ids) > 1:
+                self._settings["training"].remedies.drop_checkpointing(hazards.REPLICAS_SHARE_FORWARD)
+
     def _habits_of(self, step: Step, training: bool) -> Habits:
         key = (step.key, training)
         if key not in self._habits:
-            self._habits[key] = Habits()
+            graphed = uses_cuda_graphs(step.origin or step.forward)
+            if graphed:
+                self.journal.doubt(hazards.USES_CUDA_GRAPHS)
+            self._habits[key] = Habits(uses_cuda_graphs=graphed or self._has_cuda_graphs)
             if len(self._habits) > MAX_STEP_FUNCTIONS:
                 del self._habits[next(iter(self._habits))]
         return self._habits[key]
@@ -154,6 +180,8 @@ class Core:
             else:
                 self._record(work, struggle, outcome, step)
                 return outcome
+            finally:
+                work.close()
             raise self.stopper.after_batch(work, struggle, step, reason, torn)
 
     def _record(self, work: Work, struggle: Struggle, outcome: Outcome | None, step: int) -> None:
@@ -180,6 +208,15 @@ class Core:
                 raise self.stopper.after_update(failure, str(stop), stop.torn) from stop.__cause__
         self._report_update()
 
+    def _make_room_for_bookkeeping(self, error: Exception, failures: int) -> None:
+        failure = Failure.of(error, self.step_number(), "bookkeeping", training=True)
+        device = failure.device(self.inventory.device())
+        self.journal.oom(failure, 0.0)
+        if failures < 2:
+            release(device, collect=failures > 0)
+        elif failures > 2 or not wait_for_neighbours(device, self.options.wait, error):
+            raise self.stopper.after_bookkeeping(failure) from error
+
     def _note_update_oom(self, error: BaseException) -> None:
         self._update_failure = Failure.of(error, self.step_number(), "optimizer step", training=True)
         self.journal.oom(self._update_failure, 0.0)
@@ -188,7 +225,8 @@ class Core:
         if self._has_waited or self._update_failure is None:
             return False
         self._has_waited = True
-        return wait_for_neighbours(self.inventory.device(), self.options.wait, self._update_failure.error)
+        failure = self._update_failure
+        return wait_for_neighbours(failure.device(self.inventory.device()), self.options.wait, failure.error)
 
     def _report_update(self) -> None:
         if self._update_failure is not None:

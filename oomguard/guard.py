@@ -96,7 +96,7 @@ class Guard(BaseGuard):
         `fn` returns the loss, or a mapping with a "loss" key. This returns the same for the whole batch,
         detached, or None if the batch was skipped.
         """
-        backward = Backward(self._backpropagate, scaled=self._scaler is not None)
+        backward = Backward(self._backpropagate, self._scaler)
         if self._scale is not None:
             self._scale.before_backward()
         with self._stops.training(batch):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,10 +16,17 @@ from oomguard.core import Core
 from oomguard.introspection.weights import gradients_of, weights_of
 
 
+class _State(NamedTuple):
+    """A scaler's state. It stays on the device, since `state_dict` would make the host wait for it."""
+
+    scale: Tensor
+    growth_tracker: Tensor
+
+
 class _EarlyUpdate(NamedTuple):
     """An update of the scale that left gradients behind, which another optimizer may yet step with."""
 
-    state_before: dict[str, Any]
+    state_before: _State
     gradients: list[weakref.ref[Tensor]]
 
     def still_there(self) -> list[Tensor]:
@@ -36,13 +43,14 @@ class LossScale:
         self.scaler, self._core = scaler, core
         self._owed_by: Optimizer | None = None
         self._early: _EarlyUpdate | None = None
-        self._after_overflow: dict[str, Any] | None = None
+        # Of an update that was taken back: whether it had found an overflow, and the state that it left.
+        self._taken_back: tuple[Tensor, _State] | None = None
 
     def before_backward(self) -> None:
         early, self._early = self._early, None
-        if early is not None and early.state_before["scale"] and (left := early.still_there()):
+        if early is not None and (left := early.still_there()):
             # They are about to be added to, at the new scale.
-            self._multiply(left, self.scaler.get_scale() / early.state_before["scale"])
+            self._multiply(left, lambda: self._state().scale / early.state_before.scale)
         if (optimizer := self._owed_by) is not None:
             with self._core.stepping(optimizer, self.scaler):
                 self._update()
@@ -58,10 +66,9 @@ class LossScale:
         # Those of an optimizer that has yet to be met, unless the loop has unscaled that itself.
         by_the_loop = self._unscaled() - set(map(id, self._core.inventory.optimizers))
         others = [] if by_the_loop else _gradients_outside(optimizers, parameters)
-        scale = (others and self.scaler.get_scale()) or 1.0
-        self._multiply(others, 1 / scale)
+        self._multiply(others, lambda: 1 / self._state().scale)
         norm = self._core.clip_grad_norm_(parameters, max_norm, norm_type)
-        self._multiply(others, scale)
+        self._multiply(others, lambda: self._state().scale)
         return norm
 
     def step(self, optimizer: Optimizer, **arguments: Any) -> Any:
@@ -73,7 +80,7 @@ class LossScale:
             self._owed_by = optimizer  # An update now would have that optimizer unscaled again.
             return result
         if left := _gradients_outside([optimizer], self._core.inventory.trained_parameters()):
-            self._early = _EarlyUpdate(scaler.state_dict(), list(map(weakref.ref, left)))
+            self._early = _EarlyUpdate(self._copy_of_state(), list(map(weakref.ref, left)))
         self._update()
         return result
 
@@ -86,25 +93,42 @@ class LossScale:
                     "This optimizer was unscaled after another's step, which may have changed the scale. "
                     "Unscale it before that step, or clip with `guard.clip_grad_norm_(optimizer=...)`."
                 )
-            updated = self.scaler.state_dict()
-            if updated["scale"] < early.state_before["scale"]:
-                self._after_overflow = updated
-            self.scaler.load_state_dict(early.state_before)
+            updated = self._copy_of_state()
+            with self._core.bookkeeping():
+                self._taken_back = updated.scale < early.state_before.scale, updated
+                for current, earlier in zip(self._state(), early.state_before, strict=True):
+                    current.copy_(earlier)
 
     def _update(self) -> None:
         self.scaler.update()
-        if self._after_overflow is not None:
-            self.scaler.load_state_dict(self._after_overflow)
-        self._owed_by = self._after_overflow = None
+        if self._taken_back is not None:
+            overflowed, state = self._taken_back
+            with self._core.bookkeeping():
+                for current, after_overflow in zip(self._state(), state, strict=True):
+                    current.copy_(torch.where(overflowed, after_overflow, current))
+        self._owed_by = self._taken_back = None
+
+    def _state(self) -> _State:
+        scaler: Any = self.scaler
+        return _State(scaler._scale, scaler._growth_tracker)
+
+    def _copy_of_state(self) -> _State:
+        with self._core.bookkeeping():
+            return _State(*map(Tensor.clone, self._state()))
 
     def _unscaled(self) -> set[int]:
         """The `id` of each optimizer that has been unscaled, and has yet to step."""
         states = self.scaler._per_optimizer_states
         return {key for key, state in states.items() if state["stage"] is OptState.UNSCALED}
 
-    def _multiply(self, gradients: list[Tensor], factor: float) -> None:
-        if factor != 1:
-            self._core.in_place(lambda: torch._foreach_mul_(gradients, factor))
+    def _multiply(self, gradients: list[Tensor], factor: Callable[[], Tensor]) -> None:
+        def multiply() -> None:
+            finite = factor().nan_to_num(1.0, 1.0)  # A scale can fall to 0.
+            for device in {gradient.device for gradient in gradients}:
+                torch._foreach_mul_([one for one in gradients if one.device == device], finite.to(device))
+
+        if gradients and self._state().scale is not None:  # It is made by the first backward pass.
+            self._core.in_place(multiply)
 
 
 def _gradients_outside(optimizers: Sequence[Optimizer], parameters: Sequence[Tensor]) -> list[Tensor]:

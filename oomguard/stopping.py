@@ -19,6 +19,7 @@ from oomguard.step.retry import Struggle
 from oomguard.step.work import Work
 
 _TORN = "the weights or the optimizer are partly updated"
+_HALF_BOOKED = "the batch was only partly accounted for"
 NO_AGREEMENT = "the ranks could not agree on the stop"
 
 
@@ -79,6 +80,11 @@ class Stopper:
         diagnosis = self._diagnose(failure, "", 1, False, [])
         return self.stop([self._headline(failure), reason, diagnosis.text], diagnosis, obstacle)
 
+    def after_bookkeeping(self, failure: Failure) -> OutOfRemedies:
+        diagnosis = self._diagnose(failure, "", 1, False, [])
+        reason = "There is no room even for the few numbers that are kept between steps."
+        return self.stop([self._headline(failure), reason, diagnosis.text], diagnosis, _HALF_BOOKED)
+
     def stop(self, lines: Sequence[str], diagnosis: Diagnosis, obstacle: str | None) -> OutOfRemedies:
         error = OutOfRemedies("oomguard: " + "\n".join(filter(None, lines)), diagnosis)
         if self._ranks.count > 1:
@@ -100,7 +106,7 @@ class Stopper:
         situation = Situation(
             model=inventory.model,
             optimizers=inventory.optimizers,
-            device=inventory.device(),
+            device=failure.device(inventory.device()),
             phase=failure.phase,
             training=failure.training,
             sample=sample,

@@ -39,7 +39,7 @@ def tensors(data: Any) -> Iterator[torch.Tensor]:
             yield from (array for _, array in arrays_in(leaf) if isinstance(array, torch.Tensor))
 
 
-def to_device(data: Any, device: torch.device | str) -> Any:
+def to_device(data: Any, device: torch.device | str, non_blocking: bool = False) -> Any:
     """`data` with its tensors on the device: the same object, if they all are there already."""
     target = torch.device(device)
 
@@ -49,13 +49,13 @@ def to_device(data: Any, device: torch.device | str) -> Any:
 
     def moved(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
-            return leaf.to(target)
+            return leaf.to(target, non_blocking=non_blocking)
         if not is_elsewhere(leaf):
             return leaf
         if not hasattr(leaf, "to"):
             return _converted(leaf, moved)
         own = copy.copy(leaf)  # Many `to` methods work in place, and some return nothing.
-        result = own.to(target)
+        result = own.to(target, non_blocking=non_blocking) if libraries.of(leaf) else own.to(target)
         return own if result is None else result
 
     return build(snapshot(data), moved) if is_elsewhere(data) else data

@@ -15,6 +15,7 @@ from oomguard.batches.leaves import is_array, is_atom, is_number
 from oomguard.batches.outputs import Output
 from oomguard.batches.scalars import is_squeezed, join_numbers
 from oomguard.introspection.tensors import is_dense
+from oomguard.memory.readback import Scalars
 
 
 def join(
@@ -22,16 +23,21 @@ def join(
     sizes: Sequence[int],
     batch_dim: Any = 0,
     doubt: Callable[[str], None] = lambda message: None,
+    scalars: Scalars | None = None,
+    varying: set[str] | None = None,
 ) -> Any:
     """The outputs of parts with `sizes` samples, as one.
 
     `doubt` gets a message wherever another reading was possible. Raises `CannotSplit` where none is sound.
+    `scalars` and `varying` spare the host waits for the device; see `Output`.
     """
     assert len(outputs) == len(sizes) > 0
     if len(outputs) == 1:
         return outputs[0]
     dims = list(dict.fromkeys(_dimensions(batch_dim)))
-    return _join(Output([snapshot(output) for output in outputs], sizes, dims, doubt))
+    trees, scalars = [snapshot(output) for output in outputs], scalars or Scalars()
+    scalars.announce(leaf for tree in trees for _, leaf in leaves(tree))
+    return _join(Output(trees, sizes, dims, doubt, scalars, set() if varying is None else varying))
 
 
 def _dimensions(batch_dim: Any) -> list[int]:

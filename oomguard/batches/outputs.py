@@ -10,6 +10,9 @@ import torch
 
 from oomguard.batches.leaves import CannotSplit, Path, field_name, is_array
 from oomguard.introspection.tensors import is_dense
+from oomguard.memory.readback import Scalars
+
+MAX_VARYING = 4096
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,8 @@ class Output:
     sizes: Sequence[int]
     dims: Sequence[int]  # The dimensions that hold the samples in the batch's fields.
     on_doubt: Callable[[str], None]
+    scalars: Scalars
+    varying: set[str]  # The fields that have differed between the parts, in this batch or an earlier one.
     path: Path = ()
     in_cache: bool = False  # Inside a key-value cache, where nothing is a count or a mean.
 
@@ -32,7 +37,23 @@ class Output:
 
     @property
     def is_constant(self) -> bool:
-        return all(_equal(self.values[0], value) for value in self.values[1:])
+        shapes = {tuple(getattr(value, "shape", ())) for value in self.values}
+        first, *others = self.numbers() if len(shapes) == 1 else self.values
+        return all(_equal(first, other) for other in others)
+
+    @property
+    def was_always_constant(self) -> bool:
+        """Once a field has varied it is not compared again, since that makes the host wait for the device."""
+        if self.name in self.varying:
+            return False
+        is_constant = self.is_constant
+        if not is_constant and len(self.varying) < MAX_VARYING:
+            self.varying.add(self.name)
+        return is_constant
+
+    def numbers(self) -> list[Any]:
+        """The values, with those that are tensors of one element read from the device."""
+        return self.scalars.read_all(self.values)
 
     def member(self, key: Any, values: Sequence[Any]) -> Output:
         return replace(self, values=values, path=(*self.path, key))

@@ -69,7 +69,7 @@ def _join_floats(output: Output) -> Any:
     name = last_name(output.path)
     is_count = bool(_COUNT.search(name)) and not _MEAN.search(name)
     is_sum = bool(_SUM.search(name)) and not _MEAN.search(name.replace("loss", ""))
-    if is_sum or (is_count and all(value % 1 == 0 for value in output.values)):
+    if is_sum or (is_count and all(value % 1 == 0 for value in output.numbers())):
         output.doubt("was summed over the parts and not averaged, because of its name")
         return sum(output.values[1:], output.values[0])
     if is_count or _NOT_A_MEAN.search(name):
@@ -80,7 +80,9 @@ def _join_floats(output: Output) -> Any:
 
 
 def _mean_of_numbers(output: Output) -> Any:
-    weights = [size * bool(value == value) for value, size in zip(output.values, output.sizes, strict=True)]
+    weights = [
+        size * bool(value == value) for value, size in zip(output.numbers(), output.sizes, strict=True)
+    ]
     if not any(weights):
         return output.values[0]
     if not all(weights):
@@ -95,7 +97,7 @@ def _join_integers(output: Output) -> Any:
         if name and (_NOT_A_SUM.search(name) or not (_COUNT.search(name) or _ADDS_UP.search(name))):
             output.doubt("was summed over the parts, though its name does not show that it is a count")
         return total
-    if first == 0 or _SETTING.search(name):
+    if output.numbers()[0] == 0 or _SETTING.search(name):
         return first
     if _COUNT.search(name):
         return total

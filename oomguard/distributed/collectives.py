@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch.utils._python_dispatch import TorchDispatchMode
-
 from oomguard.distributed.internals import collectives_launched
+from oomguard.introspection.operators import OperatorMode
 
 _NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd")
 _LOCAL_OPERATORS = ("wait_tensor", "_wrap_tensor_autograd")
@@ -36,19 +35,19 @@ class Collectives:
             self._own += collectives_launched() - before
 
 
-class BeforeCollectives(TorchDispatchMode):
+class BeforeCollectives(OperatorMode):
     """Calls `action` before each foreign collective is launched. It slows every operator down."""
 
     def __init__(self, collectives: Collectives, action: Callable[[], object]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._collectives, self._action = collectives, action
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         is_collective = op.namespace in _NAMESPACES and not op.__name__.startswith(_LOCAL_OPERATORS)
         if is_collective and not self._collectives.inside_own:
             self._action()
-        return op(*args, **(kwargs or {}))
+        return op(*args, **kwargs)

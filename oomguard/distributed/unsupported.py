@@ -6,6 +6,8 @@ from typing import NoReturn
 
 from torch import nn
 
+from oomguard.introspection.compiled import wraps_cuda_graphs
+
 # By class name, so that none of these libraries has to be imported.
 _WRAPPERS = {
     "DeepSpeedEngine": "DeepSpeed",
@@ -42,13 +44,6 @@ def _unsupported_module(module: object) -> str | None:
         return "DDP's static_graph"
     if not isinstance(module, nn.Module):
         return None
-    if _uses_cuda_graphs(module):
+    if wraps_cuda_graphs(module):
         return 'CUDA graphs (as torch.compile\'s "reduce-overhead" and "max-autotune" modes do)'
     return None
-
-
-def _uses_cuda_graphs(module: nn.Module) -> bool:
-    if "make_graphed_callables" in getattr(module.forward, "__qualname__", ""):
-        return True
-    compiled = getattr(vars(module).get("dynamo_ctx"), "compiler_config", None) or {}
-    return bool(compiled.get("triton.cudagraphs"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Generic, TypeVar
 
 from oomguard.core import Core
@@ -56,6 +56,9 @@ class BaseRun(ABC):
         self._patches.close()
         if self._core is not None:
             self._core.ranks.close()
+
+    def _bookkeeping(self) -> AbstractContextManager[object]:
+        return self.core().bookkeeping()
 
     @abstractmethod
     def _build_core(self) -> Core: ...

@@ -35,16 +35,20 @@ def handle_of(value: Any) -> Handle | None:
     return None
 
 
-def torch_generators(device: torch.device) -> dict[str, Handle]:
-    """The global ones: the host's, and the device's under the name of its type."""
-    if device.type in ("cpu", "meta"):
-        return {"torch": _TORCH}
+def torch_generators(*devices: torch.device) -> dict[str, Handle]:
+    """The global ones: the host's, the first accelerator's under the name of its type, and the others'."""
+    handles = {"torch": _TORCH}
+    for device in devices:
+        if device.type not in ("cpu", "meta"):
+            handles[str(device) if device.type in handles else device.type] = device_generator(device)
+    return handles
+
+
+def device_generator(device: torch.device) -> Handle:
     backend = torch.get_device_module(device)
-    get, put = (
-        partial(backend.get_rng_state, device),
-        lambda state: backend.set_rng_state(state.cpu(), device),
+    return Handle(
+        partial(backend.get_rng_state, device), lambda state: backend.set_rng_state(state.cpu(), device)
     )
-    return {"torch": _TORCH, device.type: Handle(get, put)}
 
 
 def python_generators() -> dict[str, Handle]:

@@ -10,7 +10,7 @@ _AMOUNT = r"(\d+(?:\.\d+)?) ?(bytes|[KMGTPE]i?B|[KMGT]\b|B\b)"
 
 @dataclass(frozen=True)
 class Figures:
-    """Bytes, or `None` where the text does not say."""
+    """Bytes, but for `gpu`. Each is `None` where the text does not say."""
 
     asked: int | None = None
     free: int | None = None
@@ -20,6 +20,7 @@ class Figures:
     cached: int | None = None  # Reserved by torch, and holding no tensor.
     own: int | None = None  # All that this process holds, the driver's context included.
     processes: dict[int, int] = field(default_factory=dict)  # In a container, this process is among them.
+    gpu: int | None = None  # The index of the one that ran out.
 
     @classmethod
     def read(cls, text: str) -> Figures:
@@ -34,6 +35,7 @@ class Figures:
         # An allocator with a plain capacity: "100 bytes in use of 128".
         if bounded := re.search(r"(\d+) bytes in use of (\d+)", text):
             allocated = int(bounded[1])
+        gpu = re.search(r"GPU (\d+)(?: has a total|;)", text)
         return cls(
             asked=_find(text, "to (?:allocate|reserve) #", "Requested *: #", "Invalid buffer size: #"),
             free=_find(text, "# (?:is )?free", r"Free \(according to CUDA\): #"),
@@ -43,6 +45,7 @@ class Figures:
             cached=cached,
             own=_find(text, "this process has #"),
             processes={int(pid): _bytes(number, unit) for pid, number, unit in processes},
+            gpu=int(gpu[1]) if gpu else None,
         )
 
     @property

@@ -17,7 +17,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from oomguard.introspection.generators import Handle, handle_of, python_generators
+from oomguard.introspection.devices import accelerators_of
+from oomguard.introspection.generators import Handle, device_generator, handle_of, python_generators
 from oomguard.introspection.modules import TORCHS_ATTRIBUTES
 from oomguard.introspection.slots import Slots, slot_names
 from oomguard.introspection.sources import global_names, within_reach_of
@@ -46,8 +47,14 @@ class BlockState:
         self._tensors: list[torch.Tensor] = []
         self._seen: dict[int, Any] = {}
         self._containers: list[tuple[_Container, _Contents]] = []
-        # Random generators, of which `checkpoint` takes care of torch's global ones, and frozen weights.
+        # Random generators, and frozen weights. `checkpoint` keeps torch's generators only for the host
+        # and for the devices of the inputs, which Accelerate moves to the block's device inside `forward`.
         self._settings = [(handle, handle.get()) for handle in python_generators().values()]
+        for handle in map(device_generator, accelerators_of(block.parameters)):
+            self._settings.append((handle, handle.get()))
+            # cuDNN's recurrent layers keep a dropout state, which they seed anew whenever the generator is
+            # set. Set here too, it gives both runs the same masks.
+            handle.set(handle.get())
         self._arguments = self._record(arguments, 0, into_objects=True)
         self.first_owned = len(self._tensors)  # From here on, the tensors are the modules' own.
         for module in block.modules():

@@ -42,6 +42,9 @@ class Block:
     def modules(self) -> list[nn.Module]:
         return layers_of(self.module)[slice(*self.span)] if self.span else [self.module]
 
+    def parameters(self) -> Iterator[nn.Parameter]:
+        return itertools.chain.from_iterable(module.parameters() for module in self.modules())
+
 
 def find_blocks(model: nn.Module) -> list[Block]:
     """In the order to take them up: by tier, then first to last, as the first are kept the longest."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from oomguard.batches import tensors
 from oomguard.introspection.tensors import is_expanded, is_plain, version
@@ -40,8 +40,7 @@ def changed(tensor: Tensor, version_before: int, copy: Tensor | None) -> bool:
     return copy is not None and is_plain(tensor) and not torch.equal(tensor, copy)
 
 
-def weight_sums(modules: Iterable[nn.Module]) -> list[Tensor]:
-    weights = (weight for module in modules for weight in module.parameters())
+def weight_sums(weights: Iterable[Tensor]) -> list[Tensor]:
     return [weight.detach().sum().nan_to_num() for weight in weights if _is_float(weight)]
 
 

@@ -105,9 +105,9 @@ class BlockCall:
 
     def _verify(self, expected: list[Tensor], args: Any, kwargs: Any) -> None:
         """A block's first recomputation runs to its end, and is checked for what `BlockState` cannot see."""
-        sums = changes.weight_sums(self._block.modules())
+        sums = changes.weight_sums(self._block.parameters())
         output = self._forward(*args, **kwargs)
-        if not all(map(torch.equal, sums, changes.weight_sums(self._block.modules()))):
+        if not all(map(torch.equal, sums, changes.weight_sums(self._block.parameters()))):
             self._refuse("its forward pass updates its weights, and has now done so twice", torn=True)
         if not changes.agree(expected, changes.sample(output)):
             self._refuse("it gave another output when run again, so it depends on state outside the model")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from oomguard.introspection.sources import OWN_FOLDER
-from oomguard.memory.recognise import amounts
+from oomguard.memory.recognise import amounts, figures
 
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, OWN_FOLDER)
 
@@ -31,6 +31,11 @@ class Failure:
         outside = [f"{file}:{line}" for file, line in lines if not file.startswith(_LIBRARIES)]
         _drop_tracebacks(error)
         return cls(error, step, phase, training, batch, outside[-1] if outside else "")
+
+    def device(self, otherwise: torch.device) -> torch.device:
+        """The GPU that the error names. With a model on several, that need not be the first."""
+        index = figures(self.error).gpu
+        return otherwise if index is None or not torch.cuda.is_initialized() else torch.device("cuda", index)
 
     def describe(self) -> str:
         phase = self.phase if self.training else "evaluation"

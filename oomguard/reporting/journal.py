@@ -12,6 +12,7 @@ from oomguard.reporting.failure import Failure
 from oomguard.reporting.history import History
 
 MAX_WARNINGS = 50
+MAX_NAMED = 4
 
 UNCHECKED = (
     "the split is exact if the loss is a sum or a mean over independent samples, which the guard could not "
@@ -103,6 +104,21 @@ class Journal:
             "was applied once. Later OOMs of this kind are counted, and not logged.",
         )
 
+    def left_on_host(self, failure: Failure) -> None:
+        self.oom(failure, 0.0)
+        self._warn_once(
+            "transfer",
+            f"{failure.describe()}. The batch stays on the host, and the guard moves it part by part. Code "
+            "that uses such a batch outside the guard must move what it needs.",
+        )
+
+    def outputs_left_on_host(self, names: Sequence[str]) -> None:
+        self._warn_once(
+            "outputs",
+            f"the parts of a batch fit on the device, but their joined {', '.join(names[:MAX_NAMED])} did "
+            "not, and is returned on the host.",
+        )
+
     def skipped(self, failure: Failure) -> None:
         self.stats.skipped_batches += 1
         self.skips_in_a_row += 1
@@ -124,6 +140,14 @@ class Journal:
         if not self.unchecked:
             logger.info(f"{self.prefix}{UNCHECKED}")
         self.unchecked = True
+
+    def check_failed(self, error: str) -> None:
+        self._warn_once(
+            "check",
+            "the guard could not check that splitting keeps the result, because the step raised an error on "
+            f"a few rows ({error}). A loss that compares samples, or a state that is kept between batches, "
+            "would go unnoticed.",
+        )
 
     def counted_twice(self, attributes: Sequence[str]) -> None:
         """Not a warning, since counting attempts may be just what the attribute is for."""

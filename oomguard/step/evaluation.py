@@ -2,21 +2,53 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 
 from oomguard.batches import CannotSplit, join, tensors
 from oomguard.errors import Restart
+from oomguard.memory.recognise import figures, is_oom
+from oomguard.remedies import Plan
 from oomguard.step.loss.carried import CarriedState
-from oomguard.step.loss.comparison import distance, sample_of, tolerance_for
+from oomguard.step.loss.comparison import distance, samples_of, tolerance_for
 from oomguard.step.loss.draws import ConstantDraws
 from oomguard.step.loss.graph import uncompiled
+from oomguard.step.offloaded_outputs import OffloadedOutputs, bytes_of
 from oomguard.step.work import Outcome, Work
 
 
 class Evaluation(Work):
     training = False
+
+    # Of the current attempt: the bytes of output that it holds on a device, and whether it is joining them.
+    _output_bytes = 0
+    _is_joining = False
+    _offloaded: OffloadedOutputs | None = None
+
+    def attempt(self, plan: Plan) -> Outcome:
+        self._output_bytes, self._is_joining = 0, False
+        return super().attempt(plan)
+
+    def takes_blame(self, error: Exception) -> bool:
+        if super().takes_blame(error):
+            return True
+        if not is_oom(error) or self.setting.ranks.in_lockstep:
+            return False
+        outputs_took_the_room = self._is_joining or self._output_bytes >= (figures(error).asked or math.inf)
+        return outputs_took_the_room and self.make_room()
+
+    def make_room(self) -> bool:
+        if self._offloaded is not None or not self.setting.ranks.any(self._output_bytes > 0):
+            return False
+        self._offloaded = OffloadedOutputs()
+        return True
+
+    def finish(self) -> None:
+        if self._offloaded is not None and self._offloaded.left_on_host:
+            self.setting.journal.outputs_left_on_host(self._offloaded.left_on_host)
+        super().finish()
 
     def _run_whole(self) -> Outcome:
         return Outcome(self._forward(self._whole()), [self.batch.rows or 1])
@@ -25,9 +57,20 @@ class Evaluation(Work):
         if self._may_be_time_major():
             self._check_rows_are_samples()
         first, second, *others = self._spans()
-        outputs = [self._forward_rows(*first), self._run_second(second, first[1])]
-        outputs += [self._forward_rows(*span) for span in others]
-        return Outcome(self._join(outputs), self._sizes())
+        outputs = [self._keep(self._forward_rows(*first)), self._keep(self._run_second(second, first[1]))]
+        outputs += [self._keep(self._forward_rows(*span)) for span in others]
+        self._is_joining = True
+        joined = self._join(outputs)
+        return Outcome(
+            joined if self._offloaded is None else self._offloaded.bring_back(joined), self._sizes()
+        )
+
+    def _keep(self, output: Any) -> Any:
+        if self._offloaded is not None:
+            return self._offloaded.offload(output)
+        if self.device.type != "cpu":
+            self._output_bytes += bytes_of([tensor for tensor in tensors(output) if not tensor.is_cpu])
+        return output
 
     def _run_second(self, span: tuple[int, int], rows_before: int) -> Any:
         """The first time, watch whether it goes on from the state of the part before."""
@@ -63,7 +106,7 @@ class Evaluation(Work):
             pieces = [self._forward_rows(0, stop // 2), self._forward_rows(stop // 2, stop)]
         self.take_back()
         joined = join(pieces, [stop // 2, stop - stop // 2])
-        tolerance = tolerance_for(draws.dtypes, self.device).gradient
+        tolerance = tolerance_for(draws, self.device).gradient
         if any(_distance(*pair) > tolerance for pair in zip(tensors(whole), tensors(joined), strict=False)):
             raise CannotSplit(
                 "The rows of this batch affect each other's outputs, and the model has a layer with "
@@ -75,4 +118,4 @@ class Evaluation(Work):
 def _distance(first: torch.Tensor, second: torch.Tensor) -> float:
     if first.ndim == 0 or first.shape != second.shape or not first.is_floating_point():
         return 0.0  # Scalars are means over a part, and need not add up.
-    return distance([sample_of(first.contiguous())], [sample_of(second.contiguous())])
+    return distance(samples_of([first.contiguous()]), samples_of([second.contiguous()]))

@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.optim import Optimizer
 
+from oomguard.introspection.devices import CPU, accelerators_of, execution_device, moves_its_weights
 from oomguard.introspection.generators import handle_of
 from oomguard.introspection.modules import TORCHS_ATTRIBUTES
 from oomguard.introspection.optional import is_metric
@@ -28,7 +29,6 @@ class Inventory:
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         self.model = model
         self.optimizers = list(optimizers)
-        self.has_tensors = True
         self._trained: tuple[list[int], list[Tensor]] | None = None
         self._stateful: tuple[int, list[tuple[nn.Module, str]]] | None = None
         self._survey()
@@ -79,13 +79,22 @@ class Inventory:
             "mode, or use GroupNorm or LayerNorm."
         )
 
-    def device(self) -> torch.device:
-        """Where the model's first tensor is."""
+    def devices(self) -> list[torch.device]:
+        """Those on which the model computes, beginning with its first layer's. Empty if nothing tells."""
         tables = chain(self._parameters, self.buffers)
         found = (tensor for table in tables for tensor in table.values() if tensor is not None)
-        first = next(found, None)
-        self.has_tensors = first is not None
-        return torch.device("cpu") if first is None else first.device
+        if (tensor := next(found, None)) is None:
+            return []
+        first = tensor.device
+        if first.type in ("cpu", "meta"):  # Offloaded weights rest there.
+            first = execution_device(self.modules if tensor.is_meta else self._weight_movers) or first
+        if first.type == "meta":
+            return []
+        return [first, *(other for other in accelerators_of(self.trained_parameters) if other != first)]
+
+    def device(self) -> torch.device:
+        """Where the model's first layer computes."""
+        return next(iter(self.devices()), CPU)
 
     def path_of(self, module: nn.Module, attribute: str) -> str:
         return f"{self._names.get(module, '')}.{attribute}".removeprefix(".")
@@ -113,6 +122,7 @@ class Inventory:
         self._flat_batch_norms = [norm for norm in self._batch_norms if isinstance(norm, nn.BatchNorm1d)]
         embeddings = (m for m in self.modules if isinstance(m, nn.Embedding | nn.EmbeddingBag))
         self.rescaling_embeddings = [embedding for embedding in embeddings if embedding.max_norm is not None]
+        self._weight_movers = list(filter(moves_its_weights, self.modules))
         self.lazy = [module for module in self.modules if isinstance(module, LazyModuleMixin)]
         self.metrics = [module for module in self.modules if is_metric(module)]
         # The model, and those of its layers whose code is not torch's.

@@ -41,7 +41,7 @@ def joined_with_loss(outputs: Sequence[Any], value: float, join: Callable[[Seque
     if any(output is None for output in outputs):
         return {"loss": loss}  # The other values would lack those parts' rows.
     for output in outputs:
-        output["loss"] = loss.sum()  # Joining keeps its place and the mapping's type.
+        output["loss"] = value  # Joining keeps its place and the mapping's type.
     joined = join(outputs)
     joined["loss"] = loss
     return joined

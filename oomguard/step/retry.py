@@ -6,6 +6,8 @@ import gc
 import threading
 import time
 
+import torch
+
 from oomguard.errors import CannotRecover, Restart
 from oomguard.memory.device import release, still_works
 from oomguard.memory.neighbours import wait_for_neighbours
@@ -37,7 +39,12 @@ class Struggle:
         self.exhausted = False
         self._ambiguous = 0
         # Not bound methods: that cycle would keep every batch alive until a garbage collection.
-        self._last_resorts = [Struggle._make_room, Struggle._collect_garbage, Struggle._wait]
+        self._last_resorts = [
+            Struggle._make_room,
+            Struggle._collect_garbage,
+            Struggle._wait_for_threads,
+            Struggle._wait,
+        ]
         self._wait_until: float | None = None
 
     def run(self) -> Outcome | None:
@@ -115,7 +122,7 @@ class Struggle:
     def _recover(self, failure: Failure) -> bool:
         """Free memory and pick what to change. False if nothing is left."""
         gc.collect(1)  # Young cycles only: a full collection costs many steps.
-        release(self._work.device)
+        release(failure.device(self._work.device))
         if self._turn.make_solitary():
             return True  # Other threads had the memory, which says nothing about this batch.
         if not self.plan.trial:
@@ -149,7 +156,14 @@ class Struggle:
         return made
 
     def _collect_garbage(self) -> bool:
-        release(self._work.device, collect=True)
+        release(self._failed_device(), collect=True)
+        return True
+
+    def _wait_for_threads(self) -> bool:
+        if not self._turn.wait_for_stalled(self._setting.options.wait):
+            return False
+        self._forget_failures()
+        self._last_resorts.insert(0, Struggle._wait_for_threads)
         return True
 
     def _wait(self) -> bool:
@@ -157,12 +171,16 @@ class Struggle:
         self._wait_until = self._wait_until or time.monotonic() + self._setting.options.wait
         left = max(self._wait_until - time.monotonic(), 0)
         if not self._setting.ranks.any(
-            left > 0 and wait_for_neighbours(self._work.device, left, self.last.error)
+            left > 0 and wait_for_neighbours(self._failed_device(), left, self.last.error)
         ):
             return False
         self._forget_failures()
         self._last_resorts.append(Struggle._wait)
         return True
+
+    def _failed_device(self) -> torch.device:
+        assert self.last is not None
+        return self.last.device(self._work.device)
 
     def _forget_failures(self) -> None:
         if self.load is not None and self.tried:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.amp import GradScaler
 
-from oomguard.batches import detached
+from oomguard.batches import detached, tensors
 from oomguard.memory.device import drop_failed_backward
 from oomguard.remedies import Plan
 from oomguard.step.loss.graph import NO_LOSS, LossGraph, uncompiled
@@ -37,8 +38,8 @@ class Backward:
     """The framework's side of a backward pass."""
 
     run: Callable[[Tensor], None]
-    # Whether `run` scales the loss up to the edge of fp16's range.
-    scaled: bool = False
+    # The scaler with which `run` takes the loss up to the edge of fp16's range.
+    scaler: GradScaler | None = None
     # These two are called once a batch, however it is cut and however often it fails.
     after_first_forward: Callable[[], None] | None = None
     with_whole_loss: Callable[[Tensor], None] | None = None
@@ -82,7 +83,9 @@ class Training(Work):
     def abandon(self) -> None:
         self._gradients.drop()
         if self.phase == "backward":
-            drop_failed_backward([self.device])
+            drop_failed_backward(self.devices)
+        if (scaler := self._backward.scaler) is not None and getattr(scaler, "_growth_tracker", True) is None:
+            scaler._scale = None  # It makes these two on first use, and only asks whether it has this one.
         if self._hooks_have_run and self._gradients.are_used_in_backward():
             raise hooks_took_gradients(torn=True)
         self._hooks_have_run = False
@@ -90,7 +93,9 @@ class Training(Work):
         super().abandon()
 
     def takes_blame(self, error: Exception) -> bool:
-        return self._weighing is not None and self._weighing.scale_down_rehearsal()
+        if super().takes_blame(error):
+            return True
+        return self._weighing is not None and self._weighing.scale_down_rehearsal(error)
 
     def make_room(self) -> bool:
         if self._parks or not self.setting.ranks.any(bool(self._gradients.parkable())):
@@ -122,6 +127,8 @@ class Training(Work):
     def take_back(self) -> None:
         self.leave()
         super().take_back()
+        if self._side_effects is not None:
+            self._side_effects.compare_samples()
 
     def _run_whole(self) -> Outcome:
         with self._care():
@@ -132,28 +139,33 @@ class Training(Work):
                 self._with_whole_loss(loss)
                 self._hooks_have_run = not self._careful
                 self._backpropagate(loss, self._backward.run)
-        self._call_muted_hooks()
+        self._end_passes()
         return Outcome(detached(output), [self.batch.rows or 1])
 
     def _run_parts(self) -> Outcome:
         if self._weighing is None:
-            self._weighing = Weighing(self.setting, self.habits.weigher, self.batch, self._backward.scaled)
+            scaled = self._backward.scaler is not None
+            self._weighing = Weighing(self.setting, self.habits.weigher, self.batch, scaled)
         weighing, spans = self._weighing, list(self._spans())
         with self._care():
             weighing.prepare(spans, self._stage)
             with uncompiled() if weighing.needs_terms else nullcontext():
                 outputs = [self._train_on(*span, weighing) for span in spans]
             self._gradients.scale(weighing.correction)
-        self._call_muted_hooks()
+        self._end_passes()
         return Outcome(
             joined_with_loss(outputs, weighing.loss, self._join),
             self._sizes(),
             [reading.loss for reading in weighing.readings],
             [any(weights) for weights in weighing.weights.of_parts],
+            weighing.loss,
         )
 
     def _train_on(self, start: int, stop: int, weighing: Weighing) -> Any:
         output = self._forward_rows(start, stop)
+        kept = detached(output)
+        if isinstance(kept, Mapping):
+            self._scalars.announce(tensors(kept))  # Joining reads them. They arrive with the loss.
         graph = graph_of(output, stop - start)
         self._after_first_forward()
         weights = weighing.weigh(graph.reading, start)
@@ -165,7 +177,7 @@ class Training(Work):
         if graph.top.requires_grad or graph.reading.loss != 0:
             with graph.weighted(weights) as top:
                 self._backpropagate(top, self._backward.run)
-        return detached(output)
+        return kept
 
     def _needs_care(self) -> bool:
         # A voluntary trial must never be what ends the run, as it would once such hooks had acted.
@@ -193,7 +205,7 @@ class Training(Work):
             snapshot=self._snapshot,
             gradients=self._gradients,
             inventory=self.setting.inventory,
-            device=self.device,
+            devices=self.devices,
         )
 
     def _care(self) -> AbstractContextManager[None]:
@@ -225,7 +237,9 @@ class Training(Work):
         with self._side_effects.backward(loss) if self._side_effects else nullcontext():
             run(loss)
 
-    def _call_muted_hooks(self) -> None:
+    def _end_passes(self) -> None:
+        if self._side_effects is not None:
+            self._side_effects.compare_samples()
         if self._hooks is not None:
             self._hooks.call_before_accumulation()
 

@@ -3,9 +3,19 @@
 from __future__ import annotations
 
 import threading
+import time
+from collections.abc import Callable
+
+import psutil
+import torch
 
 # After this many calls in a row have fitted, one more thread is let in at a time.
 _CALLS_BEFORE_GROWING = 50
+# A running call may itself be waiting for the one that wants its turn, as a step that uses a thread pool
+# does. So calls count as stalled once their threads have done no work for the first of these times, or
+# none of them has ended in the second.
+_IDLE_SECONDS = 1.5
+_LONGEST_CALL_SECONDS = 600.0
 
 
 class Turns:
@@ -14,43 +24,76 @@ class Turns:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._running: dict[int, Turn] = {}
+        self._waiting_to_be_alone = 0
         self._limit: int | None = None
         self._calls_fitted = 0
-        self._solitary = 0  # Calls that run alone, or wait to.
+        self._last_end = 0.0
 
     def is_inside(self) -> bool:
-        return threading.get_ident() in self._running
+        """Whether the caller is part of a running call. On a GPU, a backward pass has a thread of its own."""
+        if not self._running:
+            return False
+        return threading.get_ident() in self._running or torch._C._current_graph_task_id() != -1
 
     def enter(self, turn: Turn) -> None:
         with self._changed:
-            self._changed.wait_for(self._has_room)
-            turn.had_company = bool(self._running)
-            for other in self._running.values():
-                other.had_company = True
-            self._running[threading.get_ident()] = turn
+            self._wait_unless_stalled(self._has_room)
+            self._admit(turn)
+            turn.had_company = len(self._running) > 1
 
-    def leave(self, turn: Turn) -> None:
+    def leave(self) -> None:
         with self._changed:
             self._running.pop(threading.get_ident(), None)
-            self._solitary -= turn.solitary
-            self._calls_fitted += 1
+            self._calls_fitted, self._last_end = self._calls_fitted + 1, time.monotonic()
             if self._limit is not None and self._calls_fitted >= _CALLS_BEFORE_GROWING:
                 self._limit, self._calls_fitted = self._limit + 1, 0
             self._changed.notify_all()
 
-    def make_solitary(self, turn: Turn) -> None:
+    def make_solitary(self, turn: Turn, patience: float = 0.0) -> bool:
+        """Wait for the active calls to end, and `patience` seconds for stalled ones. True if all have."""
         with self._changed:
             del self._running[threading.get_ident()]
             self._limit = max(1, min(len(self._running), self._limit or len(self._running)))
             self._calls_fitted = 0
-            self._solitary += 1
-            turn.solitary, turn.had_company = True, False
+            self._waiting_to_be_alone += 1
             self._changed.notify_all()
-            self._changed.wait_for(lambda: not self._running)
-            self._running[threading.get_ident()] = turn
+            try:
+                while patience and self._running and self._changed.wait(patience):
+                    pass  # Each call that ends renews the patience.
+                self._wait_unless_stalled(lambda: not self._active())
+            finally:
+                self._waiting_to_be_alone -= 1
+                turn.is_solitary, turn.had_company = True, False
+                self._admit(turn)
+            return len(self._running) == 1
+
+    def _admit(self, turn: Turn) -> None:
+        for other in self._running.values():
+            other.had_company = True
+        turn.is_stalled = False
+        self._running[threading.get_ident()] = turn
+
+    def _active(self) -> list[Turn]:
+        return [turn for turn in self._running.values() if not turn.is_stalled]
 
     def _has_room(self) -> bool:
-        return not self._solitary and (self._limit is None or len(self._running) < self._limit)
+        active = self._active()
+        if self._waiting_to_be_alone or any(turn.is_solitary for turn in active):
+            return False
+        return self._limit is None or len(active) < self._limit
+
+    def _wait_unless_stalled(self, may_go_on: Callable[[], bool]) -> None:
+        began = time.monotonic()
+        while not may_go_on():
+            work = _work_done(self._active())
+            if self._changed.wait_for(may_go_on, _IDLE_SECONDS):
+                return
+            is_overdue = time.monotonic() - max(began, self._last_end) > _LONGEST_CALL_SECONDS
+            if is_overdue or work == _work_done(self._active()):
+                for turn in self._active():
+                    turn.is_stalled = True
+                self._limit = None  # Or each later call that waits for another would stall too.
+                self._changed.notify_all()
 
 
 class Turn:
@@ -58,19 +101,35 @@ class Turn:
 
     def __init__(self, turns: Turns) -> None:
         self._turns = turns
+        self.thread = threading.get_native_id()
         self.had_company = False
-        self.solitary = False
+        self.is_solitary = False
+        self.is_stalled = False
+        self._is_alone = True
 
     def __enter__(self) -> Turn:
         self._turns.enter(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._turns.leave(self)
+        self._turns.leave()
 
     def make_solitary(self) -> bool:
-        """After an OOM: if other calls were running, wait to have the device alone, and say so."""
+        """After an OOM: if other calls were running, wait until none is at work, and say so."""
         if not self.had_company:
             return False
-        self._turns.make_solitary(self)
+        self._is_alone = self._turns.make_solitary(self)
         return True
+
+    def wait_for_stalled(self, seconds: float) -> bool:
+        """A last resort, since a call that looked stalled may only be slow. True if all have ended."""
+        if self._is_alone:
+            return False
+        self._is_alone = self._turns.make_solitary(self, seconds)
+        return self._is_alone
+
+
+def _work_done(turns: list[Turn]) -> dict[Turn, float | None]:
+    """The processor time of each call's thread."""
+    seconds = {thread.id: thread.user_time + thread.system_time for thread in psutil.Process().threads()}
+    return {turn: seconds.get(turn.thread) for turn in turns}

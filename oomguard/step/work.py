@@ -4,16 +4,22 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
-from oomguard.batches import Batch, cloned, join, to_device
+from oomguard.batches import Batch, cloned, join
 from oomguard.errors import CannotRecover
+from oomguard.introspection.devices import CPU
+from oomguard.introspection.writes import counting_writes
+from oomguard.memory.readback import Scalars
 from oomguard.remedies import Plan
+from oomguard.step.hazards import cannot_repeat_cuda_graphs
 from oomguard.step.loss.carried import CarriedState
 from oomguard.step.loss.weigher import Weigher
 from oomguard.step.occasionally import Occasionally
+from oomguard.step.placement import LengthsOnHost, Placement
 from oomguard.step.setting import Setting
 from oomguard.step.undo.buffers import Buffers
 from oomguard.step.undo.metrics import metrics_used_by
@@ -31,9 +37,12 @@ class Habits:
     rows_are_samples: bool = False
     state_is_checked: bool = False
     watched_attributes: set[str] = field(default_factory=set)
+    varying_outputs: set[str] = field(default_factory=set)
     batches_to_park: int = 0
     uses_outside_metrics: bool = False
     draws_on_host: bool = False
+    needs_lengths_on_host: bool = False
+    uses_cuda_graphs: bool = False
     close_look: Occasionally = field(default_factory=Occasionally)
     thorough_check: Occasionally = field(default_factory=Occasionally)
 
@@ -65,6 +74,7 @@ class Outcome:
     # For a split training batch: each part's own loss, and whether it had anything to learn from.
     part_losses: Sequence[float] = ()
     counted: Sequence[bool] = ()
+    loss: float = 0.0  # And the whole batch's.
 
 
 class Work(ABC):
@@ -74,13 +84,17 @@ class Work(ABC):
         self, setting: Setting, step: Step, data: Any, habits: Habits, buffers: Buffers | None
     ) -> None:
         self.setting, self.step, self.habits = setting, step, habits
-        self.device = setting.inventory.device()
+        self._model_devices = setting.inventory.devices()
+        self.devices = self._model_devices or [CPU]
+        self.device = self.devices[0]
         self.phase = "forward"
         self.failures = 0
         self._data, self._buffers = data, buffers
         self._batch: Batch | None = None
+        self._placement: Placement | None = None
         self._snapshot: Snapshot | None = None
         self._plan = Plan((1,))
+        self._scalars = Scalars()
         self._dirty = False
         self._careful = False
         self._thorough = False
@@ -106,17 +120,24 @@ class Work(ABC):
         with self.setting.ranks.attempt(native=not self._careful, thorough=self._thorough):
             self.phase = "forward"
             self._rewind()
-            with self.setting.remedies.applied(plan):
+            with self.setting.remedies.applied(plan), counting_writes(self.device, at_once=self._careful):
                 return self._run_whole_watched() if len(plan.sizes) == 1 else self._run_parts()
 
     def abandon(self) -> None:
         """Let go of what a failed attempt holds. Allocates nothing."""
+        self._scalars = Scalars()
         if self._batch is not None:
             self._batch.drop_additions()
         self.setting.ranks.after_failure()
+        if self.failures and self.habits.uses_cuda_graphs and self.device.type == "cuda":
+            raise cannot_repeat_cuda_graphs()
 
     def takes_blame(self, error: Exception) -> bool:
-        """Whether the error came from a trial of the work's own, and says nothing about the plan."""
+        """Whether the error is of the guard's own making, and says nothing about the plan."""
+        moved = self._placement is not None and self._placement.moves
+        if moved and not self.habits.needs_lengths_on_host and LengthsOnHost.would_prevent(error):
+            self.habits.needs_lengths_on_host = True
+            return True
         return False
 
     def make_room(self) -> bool:
@@ -136,6 +157,11 @@ class Work(ABC):
 
     def leave(self) -> None:  # noqa: B027
         """An error that is not the guard's business is passing through."""
+
+    def close(self) -> None:
+        """The batch goes back to the user, however it has ended."""
+        if self._placement is not None:
+            self._placement.finish()
 
     def take_back(self) -> None:
         """Leave everything as it was before the batch."""
@@ -190,7 +216,7 @@ class Work(ABC):
             habits.uses_outside_metrics = len(metrics) > len(inventory.metrics)
         on_host = looks_closely or habits.draws_on_host
         return Snapshot(
-            inventory, self._buffers, metrics, RandomState(self.device, on_host), habits.weigher.carried
+            inventory, self._buffers, metrics, RandomState(self.devices, on_host), habits.weigher.carried
         )
 
     def _needs_care(self) -> bool:
@@ -235,7 +261,8 @@ class Work(ABC):
         self.phase = "forward"
         assert self._snapshot is not None
         self._snapshot.step_is_running = True
-        with self.setting.ranks.forward(), self.setting.remedies.autocast(self._plan):
+        lengths = LengthsOnHost() if self.habits.needs_lengths_on_host else nullcontext()
+        with self.setting.ranks.forward(), self.setting.remedies.autocast(self._plan), lengths:
             output = self.step.forward(data)
         self._snapshot.step_is_running = False
         return output
@@ -243,14 +270,18 @@ class Work(ABC):
     def _place(self, data: Any) -> Any:
         if self.step.place is not None:
             return self.step.place(data)
-        if not self.setting.inventory.has_tensors:
-            return data
-        # A batch that is partly there has been placed on purpose: sequence lengths belong on the host.
-        if any(tensor.device == self.device for tensor in self.batch.tensors()):
-            return data
-        return to_device(data, self.device)
+        if self._placement is None:
+            self._placement = Placement(self.batch.tensors(), self._model_devices)
+        return self._placement.place(data)
 
     def _join(self, outputs: Sequence[Any]) -> Any:
         if self.step.join is not None:
             return self.step.join(outputs, self._sizes())
-        return join(outputs, self._sizes(), self.setting.options.batch_dim, self.setting.journal.doubt)
+        return join(
+            outputs,
+            self._sizes(),
+            self.setting.options.batch_dim,
+            self.setting.journal.doubt,
+            self._scalars,
+            self.habits.varying_outputs,
+        )

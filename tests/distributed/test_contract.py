@@ -12,6 +12,7 @@ NAMES = {
     "torch": [
         "_C._swap_tensor_impl",
         "_C._DisableTorchDispatch",
+        "distributed.fsdp.FSDPModule._get_fsdp_state",
         "distributed.distributed_c10d._get_default_store",
         "distributed.distributed_c10d._world.pg_map",
         "distributed.ProcessGroup._get_sequence_number_for_group",
@@ -28,7 +29,7 @@ NAMES = {
         "reducer.prepare_for_backward",
         "reducer.prepare_for_forward",
     ],
-    "FSDP2 state": ["_is_root"],
+    "FSDP2 state": ["_device", "_is_root"],
     "FSDP2 group": [
         "_all_gather_comm",
         "_reduce_scatter_comm",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from torch.optim import Optimizer
 from oomguard.guard import Guard
 from oomguard.integrations.accelerate.loaders import Rest
 from oomguard.integrations.accelerate.stops import AccelerateStops
+from oomguard.integrations.accelerate.transfer import protect_transfers
 from oomguard.integrations.unsupported import refuse_unsupported_accelerator
 from oomguard.reporting.feed import REPEATED_EVERY, Feed
 
@@ -45,6 +47,7 @@ class AccelerateGuard(Guard):
         self._steps = 0
         super().__init__(model, optimizer, accelerator.scaler, **options)
         self._feed = Feed(self.stats)
+        protect_transfers(self, attrgetter("_core"))
 
     def clip_grad_norm_(
         self, max_norm: float, norm_type: float = 2.0, optimizer: Optimizer | None = None

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from oomguard.batches import weighted_mean
 from oomguard.integrations.lightning.internals import step_value, with_step_value
+from oomguard.memory.readback import Scalars
 from oomguard.patching import patched
-from oomguard.step.outputs import loss_of
 from oomguard.step.work import Outcome
 
 
@@ -39,15 +39,18 @@ class HeldLogs:
         self._passes: list[list[_Call]] = []
         self._last_synced: list[_Call] | None = None
         self._synced_vary = False
+        self._scalars = Scalars()
 
     def begin_batch(self) -> None:
-        self._passes = []
+        self._passes, self._scalars = [], Scalars()
 
     @contextmanager
     def holding(self, results: Any) -> Iterator[None]:
         self._passes.append([])
         with nullcontext() if results is None else patched(results, "log", self._hold):
             yield
+        if len(self._passes) > 1:  # The batch may be split. Its values then arrive with this part's loss.
+            self._scalars.announce(call.step_value for calls in self._passes[-2:] for call in calls)
 
     def release(self, results: Any, outcome: Outcome) -> None:
         passes, self._passes = self._passes[-len(outcome.sizes) :], []
@@ -85,21 +88,25 @@ class HeldLogs:
 
     def _reduce(self, logged: Sequence[_Logged], outcome: Outcome) -> Tensor:
         last = logged[-1].call
-        if _is_the_loss(logged, outcome):
-            return torch.full_like(last.step_value, float(loss_of(outcome.output)))  # type: ignore[arg-type]
-        logged = self._without_empty_parts(logged, outcome)
+        numbers = self._scalars.read_all([entry.call.step_value for entry in logged])
+        if _is_the_loss(numbers, outcome):
+            return torch.full_like(last.step_value, outcome.loss)
+        logged = self._without_empty_parts(logged, numbers, outcome)
         values = [entry.call.step_value for entry in logged]
         how = getattr(last.options["reduce_fx"], "__name__", last.options["reduce_fx"]).lower()
         if how in ("sum", "min", "max"):
             reduced: Tensor = getattr(torch.stack(values), how)()
             return reduced
-        values = [value if value.is_floating_point() else value.double() for value in values]
+        wide = torch.float32 if values[0].is_mps else torch.float64  # MPS has no float64.
+        values = [value if value.is_floating_point() else value.to(wide) for value in values]
         mean: Tensor = weighted_mean(values, [outcome.sizes[entry.part] for entry in logged])
         return mean
 
-    def _without_empty_parts(self, logged: Sequence[_Logged], outcome: Outcome) -> Sequence[_Logged]:
+    def _without_empty_parts(
+        self, logged: Sequence[_Logged], numbers: Sequence[Any], outcome: Outcome
+    ) -> Sequence[_Logged]:
         """A mean over a part with no targets is NaN, where the whole batch's would not be."""
-        kept = [entry for entry in logged if not entry.call.step_value.isnan().any()]
+        kept = [entry for entry, number in zip(logged, numbers, strict=True) if not _has_nan(number)]
         if not kept or len(kept) == len(logged):
             return logged
         dropped = {entry.part for entry in logged} - {entry.part for entry in kept}
@@ -127,14 +134,17 @@ def _matched(passes: Sequence[Sequence[_Call]]) -> list[list[_Logged]]:
     return list(groups.values())
 
 
-def _is_the_loss(logged: Sequence[_Logged], outcome: Outcome) -> bool:
-    if len(logged) != len(outcome.part_losses) or outcome.output is None:
+def _has_nan(number: Any) -> bool:
+    return bool(number.isnan().any()) if isinstance(number, Tensor) else math.isnan(number)
+
+
+def _is_the_loss(numbers: Sequence[Any], outcome: Outcome) -> bool:
+    if len(numbers) != len(outcome.part_losses) or outcome.output is None:
         return False
-    values = [entry.call.step_value for entry in logged]
-    if not all(value.numel() == 1 and value.is_floating_point() for value in values):
+    if not all(isinstance(number, float) for number in numbers):
         return False
     # `loss.item()` is logged in float32.
-    pairs = zip(map(float, values), outcome.part_losses, strict=True)
+    pairs = zip(numbers, outcome.part_losses, strict=True)
     return all(math.isclose(a, b, rel_tol=2e-7) or (math.isnan(a) and math.isnan(b)) for a, b in pairs)
 
 

@@ -57,7 +57,7 @@ class Run(BaseRun):
         module, plugin, core = self.trainer.lightning_module, self.trainer.precision_plugin, self.core()
         backward = Backward(
             run=lambda loss: self.internals.backward_without_hooks(loss / window, optimizer),
-            scaled=getattr(plugin, "scaler", None) is not None,
+            scaler=getattr(plugin, "scaler", None),
             after_first_forward=zero_grad,
         )
         if self._has_hook("on_before_backward"):
@@ -66,7 +66,8 @@ class Run(BaseRun):
         if outcome is None:
             # The other ranks will step, and so must this one, which a loss of None would prevent.
             alone = core.ranks.count > 1 and not core.ranks.in_lockstep
-            return torch.zeros((), device=module.device) if alone else None
+            with core.bookkeeping():
+                return torch.zeros((), device=module.device) if alone else None
         if outcome.output is not None and self._has_hook("on_after_backward"):
             core.in_place(lambda: plugin.post_backward(loss_of(outcome.output), module))
         return outcome.output
@@ -92,7 +93,7 @@ class Run(BaseRun):
     def _patch(self) -> None:
         strategy, plugin = self.trainer.strategy, self.trainer.precision_plugin
         enter = self._patches.enter_context
-        enter(self.internals.replacing_closure(self._closure))
+        enter(self.internals.replacing_closure(self._closure, self._bookkeeping))
         enter(self.internals.wrapping_clipping(self._before_optimizer_step))
         enter(patched(strategy, "batch_to_device", self._transfer))
         enter(routed(plugin, "optimizer_step", self._optimizer_step))
@@ -129,16 +130,19 @@ class Run(BaseRun):
 
         logs.begin_batch()
         outcome = execute(Step(forward, step.origin or step.forward, step.place))
-        if outcome is not None:
-            logs.release(results, outcome)
-        elif results is not None and self.core().ranks.count > 1 and not logs.stand_in(results):
+        with self._bookkeeping():
+            if outcome is not None:
+                logs.release(results, outcome)
+                return outcome
+            others_wait = results is not None and self.core().ranks.count > 1 and not logs.stand_in(results)
+        if others_wait:
             reason = (
                 f"rank {self.core().ranks.rank} cannot skip this batch in `{name}`, because it cannot tell "
                 "which `self.log(sync_dist=True)` calls the other ranks are waiting for: it is the first "
                 "batch, or those calls differ from batch to batch."
             )
             raise self.core().stopper.stop([reason], Diagnosis(), None)
-        return outcome
+        return None
 
     def _optimizer_step(
         self, original: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any

@@ -32,7 +32,7 @@ class Transfer:
         self._left_on_host = None
         if trainer.training and not trainer.lightning_module.automatic_optimization:
             return self._move(batch, *args, **kwargs)  # Its step runs unguarded, and needs the batch there.
-        before = (Batch(batch), RandomState(trainer.strategy.root_device)) if self._runs_user_code else None
+        before = (Batch(batch), RandomState([trainer.strategy.root_device])) if self._runs_user_code else None
         try:
             return self._move(batch, *args, **kwargs)
         except Exception as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -39,9 +40,10 @@ class PredictionStep:
         # Counted once, because ranks that split differently would make different numbers of collectives.
         items = self._internals.count_items(inputs)
         whole = copy.copy(inputs)  # An attempt may pop the labels.
+        total = functools.cache(lambda: self._count(whole))
 
         def forward(part: Any) -> _Part:
-            share = 1.0 if part is inputs else self._share(part, whole)
+            share = 1.0 if part is inputs else self._share(part, whole, total)
             # With its share of the items, a loss that divides by them adds up as a mean does.
             with self._internals.counting_items_as(items if items is None or share == 1 else items * share):
                 return _Part(step(model, part, prediction_loss_only, *args, **kwargs), share)
@@ -49,16 +51,19 @@ class PredictionStep:
         outcome = self._core().evaluate(Step(forward, self._trainer.compute_loss, join=self._join), inputs)
         return self._skip(prediction_loss_only) if outcome is None else outcome.output.outputs
 
-    def _share(self, part: Any, whole: Any) -> float:
+    def _share(self, part: Any, whole: Any, total: Callable[[], float]) -> float:
         """How much of the batch's loss is this part's."""
         options = self._core().options
         if options.weighting == "sum":
             return 1.0
-        count = options.weighting if callable(options.weighting) else self._targets
-        if options.weighting != "samples" and (total := float(count(whole))):
-            return float(count(part)) / total
+        if options.weighting != "samples" and total():
+            return self._count(part) / total()
         own, everyone = (Batch(data, options.batch_dim, options.split).rows or 1 for data in (part, whole))
         return own / everyone
+
+    def _count(self, inputs: Any) -> float:
+        weighting = self._core().options.weighting
+        return float(weighting(inputs) if callable(weighting) else self._targets(inputs))
 
     def _targets(self, inputs: Any) -> float:
         """Without gradients no graph shows the denominator, so count the labels. 0 if unknown."""

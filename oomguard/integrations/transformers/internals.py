@@ -7,16 +7,26 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from oomguard.patching import patched
+from oomguard.patching import patched, routed
 
 
 class Internals:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
 
-    def prepare(self, inputs: Any) -> Any:
-        """What `training_step` does to its batch first. Subclasses generate or buffer samples there."""
-        return self._trainer._prepare_inputs(inputs)
+    def prepare(self, inputs: Any, move: Callable[[Callable[[Any], Any], Any], Any]) -> Any:
+        """What `training_step` does to its batch first. Subclasses generate or buffer samples there.
+
+        `move(the Trainer's own way, data)` takes data to the device.
+        """
+        trainer, own = self._trainer, self._trainer._prepare_input
+
+        def move_whole(data: Any) -> Any:
+            with patched(trainer, "_prepare_input", own):  # It calls itself for each field.
+                return move(own, data)
+
+        with patched(trainer, "_prepare_input", move_whole):
+            return trainer._prepare_inputs(inputs)
 
     def already_prepared(self, part: Any) -> AbstractContextManager[None]:
         prepare = self._trainer._prepare_inputs
@@ -25,6 +35,15 @@ class Internals:
     def count_items(self, inputs: Any) -> Any:
         """`num_items_in_batch` for an evaluation batch, or None. With several ranks, a collective."""
         return self._trainer._get_num_items_in_batch([inputs], self._trainer.args.device)
+
+    def counting_items_within(
+        self, context: Callable[[], AbstractContextManager[object]]
+    ) -> AbstractContextManager[None]:
+        def count(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with context():
+                return own(*args, **kwargs)
+
+        return routed(self._trainer, "_get_num_items_in_batch", count)
 
     def counting_items_as(self, count: Any) -> AbstractContextManager[None]:
         return patched(self._trainer, "_get_num_items_in_batch", lambda batches, device: count)

@@ -14,8 +14,10 @@ from oomguard.core import Core
 from oomguard.distributed.unsupported import refuse
 from oomguard.guard import BaseGuard
 from oomguard.integrations.accelerate.guard import inner_optimizer
+from oomguard.integrations.accelerate.transfer import end_protection, protect_transfers
 from oomguard.integrations.runs import BaseRun
 from oomguard.integrations.transformers.evaluation import PredictionStep
+from oomguard.integrations.transformers.internals import Internals
 from oomguard.integrations.transformers.stops import Stops
 from oomguard.integrations.transformers.training import TrainingStep, refuse_step
 from oomguard.integrations.unsupported import refuse_unsupported_accelerator
@@ -44,6 +46,9 @@ class Run(BaseRun):
         self._prediction = PredictionStep(trainer, self.core)
         self._optimizer: Any = None
         self._route(trainer, "prediction_step", self._prediction_step)
+        protect_transfers(self, Run.core)
+        self._patches.callback(end_protection, self)
+        self._patches.enter_context(Internals(trainer).counting_items_within(self._bookkeeping))
         if training:
             self._patch_training()
 

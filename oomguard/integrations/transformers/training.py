@@ -6,6 +6,8 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import chain
 from typing import Any, NoReturn
 
 import torch
@@ -14,7 +16,9 @@ from torch.overrides import TorchFunctionMode
 from transformers import Trainer
 
 from oomguard.core import Core
+from oomguard.integrations.accelerate.transfer import moved_or_left
 from oomguard.integrations.transformers.internals import Internals
+from oomguard.memory.readback import Scalars
 from oomguard.patching import patched
 from oomguard.step.training import Backward
 from oomguard.step.work import Step
@@ -27,8 +31,9 @@ class TrainingStep:
         self._trainer, self._core, self._internals = trainer, core, Internals(trainer)
         self._owner: Any = next(filter(_calls_backward, type(trainer).__mro__))
         self._backward_options: dict[str, Any] = {}
-        # A step may return a multiple of the loss that it backpropagates.
-        self._reported_share = 1.0
+        # A step may return a multiple of the loss that it backpropagates. Both, for each call on this batch.
+        self._reports: list[tuple[Tensor, Tensor]] = []
+        self._scalars = Scalars()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -50,19 +55,29 @@ class TrainingStep:
         trainer, accelerator = self._trainer, self._trainer.accelerator
         if self._owner is Trainer:
             self._enter_training_mode(model)
-            inputs = self._internals.prepare(inputs)
+            inputs = self._internals.prepare(inputs, partial(moved_or_left, core=self._core))
         step = Step(lambda part: self._forward(model, part, *args, **kwargs), trainer.compute_loss)
         backward = Backward(
             lambda loss: accelerator.backward(loss, **self._backward_options),
-            scaled=accelerator.scaler is not None,
+            scaler=accelerator.scaler,
         )
+        self._reports, self._scalars = [], Scalars()
         outcome = self._core().train(step, inputs, backward)
-        if outcome is None or outcome.output is None:
+        with self._core().bookkeeping():
+            if outcome is not None and outcome.output is not None:
+                return self._as_reported(outcome.output, len(outcome.sizes))
             # The Trainer's filter keeps NaN out of the logged mean, which a 0 would lower.
             left_out = math.nan if outcome is None and trainer.args.logging_nan_inf_filter else 0.0
-            return torch.tensor(left_out, device=trainer.args.device)
-        loss: Tensor = outcome.output
-        return loss if self._reported_share == 1 else loss * self._reported_share
+            return torch.full((), left_out, device=trainer.args.device)
+
+    def _as_reported(self, loss: Tensor, parts: int) -> Tensor:
+        """What the step would have returned for the whole batch."""
+        if self._reports and parts == 1:
+            return self._reports[-1][0]
+        for reported, own in map(self._scalars.read_all, self._reports[-parts:]):
+            if 0 < abs(own) < math.inf:
+                return loss * float(reported / own)
+        return loss
 
     def _enter_training_mode(self, model: nn.Module) -> None:
         """Ahead of the step: the plan depends on BatchNorm's mode, and some optimizers move the weights."""
@@ -90,15 +105,17 @@ class TrainingStep:
             scope.enter_context(patched(trainer.accelerator, "backward", hold_back))
             reported = self._owner.training_step(trainer, model, part, *args, **kwargs)
         if self._owner is not Trainer:
-            self._compare(reported, losses)
+            self._note_report(reported, losses)
         return losses.pop() if losses else None
 
-    def _compare(self, reported: Tensor, losses: Sequence[Tensor]) -> None:
+    def _note_report(self, reported: Tensor, losses: Sequence[Tensor]) -> None:
         if not losses:
             if reported.item() != 0:
                 refuse_step(self._owner, "returns a loss without calling `self.accelerator.backward` on it")
-        elif 0 < abs(loss := losses[0].item()) < math.inf:
-            self._reported_share = reported.item() / loss
+            return
+        self._reports.append((reported.detach(), losses[0].detach()))
+        if len(self._reports) > 1:  # The batch may be split. These then arrive with this part's loss.
+            self._scalars.announce(chain.from_iterable(self._reports[-2:]))
 
 
 class _HandsOff(TorchFunctionMode):

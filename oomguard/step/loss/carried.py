@@ -7,32 +7,34 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from oomguard.introspection.operators import OperatorMode
 from oomguard.step.loss.graph import uncompiled
 from oomguard.step.undo.attributes import Attributes
 
 
-class CarriedState(TorchDispatchMode):
+class CarriedState(OperatorMode):
     """Build it after a call on `rows` rows, and make the next while `watching`.
 
     A stored output is replaced and never read, and a cache is read and not replaced. A state is both.
     """
 
     def __init__(self, attributes: Attributes, rows: int | None) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._attributes = attributes
         stored = attributes.stored(rows)
         # Weakly, since they may be every layer's attention map.
         self.suspects = WeakIdKeyDictionary({tensor: name for name in stored for tensor in stored[name]})
         self._read: set[str] = set()
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         operands = (leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor))
         self._read.update(filter(None, map(self.suspects.get, operands)))
-        return op(*args, **(kwargs or {}))
+        return op(*args, **kwargs)
+
+    run_higher_order = run
 
     @contextmanager
     def watching(self) -> Iterator[None]:

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from oomguard.introspection.tensors import sampled
+from oomguard.memory.readback import HostCopy
+from oomguard.step.loss.draws import ConstantDraws
 
 _SAMPLED_VALUES = 256
 
@@ -31,7 +33,7 @@ class Tolerance(NamedTuple):
 _DOUBLE = Tolerance(1e-11, 1e-9, 1e-7)
 _SINGLE = Tolerance(2e-6, 5e-5, 2e-2)
 _TF32 = Tolerance(1e-3, 5e-3, 5e-2)
-_HALF = Tolerance(1e-2, 5e-2, 0.3)
+HALF = Tolerance(1e-2, 5e-2, 0.3)
 # With fewer inputs to ReLUs and their like than this, hardly one rehearsal in a thousand sees a flip.
 FEW_KINKS = 20_000
 
@@ -45,8 +47,9 @@ class Take:
     buffers: list[tuple[str, list[float]]]
 
 
-def sample_of(tensor: Tensor) -> list[float]:
-    return sampled(tensor, _SAMPLED_VALUES).tolist()
+def samples_of(tensors: Iterable[Tensor | None]) -> list[list[float]]:
+    copies = [None if tensor is None else HostCopy(sampled(tensor, _SAMPLED_VALUES)) for tensor in tensors]
+    return [[] if copy is None else copy.values() for copy in copies]
 
 
 def differences(first: Take, second: Take) -> tuple[float, float]:
@@ -67,7 +70,16 @@ def first_unequal(
     return next((name for (name, a), (_, b) in pairs if distance([a], [b]) > tolerance), None)
 
 
-def tolerance_for(dtypes: Iterable[torch.dtype], device: torch.device) -> Tolerance:
-    narrowest = min((dtype.itemsize for dtype in dtypes), default=4)
-    single = _SINGLE if device.type == "cpu" else _TF32
-    return _DOUBLE if narrowest == 8 else single if narrowest == 4 else _HALF
+def tolerance_for(seen: ConstantDraws, device: torch.device) -> Tolerance:
+    """For the step that ran under `seen`."""
+    narrowest = min((dtype.itemsize for dtype in seen.dtypes), default=4)
+    single = _SINGLE if _has_full_float32(device, seen.may_use_cudnn) else _TF32
+    return _DOUBLE if narrowest == 8 else single if narrowest == 4 else HALF
+
+
+def _has_full_float32(device: torch.device, may_use_cudnn: bool) -> bool:
+    """cuDNN uses TF32 by default, and even without it picks algorithms that round more for some shapes."""
+    if device.type != "cuda":
+        return device.type == "cpu"
+    uses_cudnn = may_use_cudnn and torch.backends.cudnn.enabled
+    return not uses_cudnn and torch.backends.cuda.matmul.fp32_precision in ("none", "ieee")

@@ -5,35 +5,38 @@ A fixed seed would not do: it gives a sample other noise once the sample has ano
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from oomguard.introspection.operators import OperatorMode
 
 # Operators whose gradient jumps when rounding moves an input across a threshold.
 _KINKED = ("relu", "leaky_relu", "_prelu", "hard", "clamp", "abs", "max", "min", "adaptive_max", "l1", "topk")
 
 
-class ConstantDraws(TorchDispatchMode):
+class ConstantDraws(OperatorMode):
     """Random operators return constants. Also notes what decides how much rounding can change a step."""
 
     def __init__(self, quantile: float) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._quantile = quantile
         self.still_random = False
         self.kinks = 0
         self.permuted: set[int] = set()  # The lengths of the permutations drawn.
         self.dtypes: set[torch.dtype] = set()
+        self.may_use_cudnn = False
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded in op.tags or "attention" in op.__name__:
+    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if torch.Tag.nondeterministic_seeded in op.tags or _dropout_arguments(op):
             result = self._draw(op, args, kwargs)
         else:
             result = op(*args, **kwargs)
         if op.__name__.startswith(_KINKED) and isinstance(args[0], Tensor):
             self.kinks += args[0].numel()
+        self.may_use_cudnn |= op.__name__.startswith(("convolution", "_cudnn_rnn"))
         if isinstance(result, Tensor) and result.is_floating_point():
             self.dtypes.add(result.dtype)
         return result
@@ -42,9 +45,9 @@ class ConstantDraws(TorchDispatchMode):
         names = [argument.name for argument in op._schema.arguments]
         given = dict(zip(names, args, strict=False)) | kwargs
         name = op.overloadpacket.__name__.strip("_").removesuffix("_like")
-        # Fused kernels take their dropout as an argument, in the backward pass too.
-        fused = {"dropout_p", "dropout"}.intersection(names)
-        if fused:
+        if name == "cudnn_init_dropout_state":  # It rejects a dropout of 0, and the layer will not use it.
+            return op(*args, **kwargs)
+        if fused := _dropout_arguments(op):
             positional = [0.0 if key in fused else value for key, value in zip(names, args, strict=False)]
             return op(*positional, **(kwargs | dict.fromkeys(fused.intersection(kwargs), 0.0)))
         if name == "native_dropout" and given["train"] is not False and given["p"] < 1:
@@ -76,3 +79,9 @@ class ConstantDraws(TorchDispatchMode):
             likeliest: Tensor = given["self"].argmax(-1, keepdim=True)
             return likeliest
         return 0.5 if name in ("exponential", "standard_gamma", "sample_dirichlet") else None
+
+
+@functools.cache
+def _dropout_arguments(op: Any) -> set[str]:
+    """Fused attention and recurrent kernels take their dropout as an argument, in the backward pass too."""
+    return {"dropout_p", "dropout"}.intersection(argument.name for argument in op._schema.arguments)

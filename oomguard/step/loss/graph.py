@@ -17,10 +17,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oomguard.memory.readback import HostCopy
 from oomguard.step.loss.nodes import (
     REDUCTIONS,
     Factor,
     Node,
+    SavedFactor,
     divisions_under,
     factors_of,
     inputs_of,
@@ -86,8 +88,10 @@ class _Branch:
 
     parent: Node
     index: int
-    coefficient: float = 1.0
-    factors: tuple[Factor, ...] = ()
+    # On the way down, the term is multiplied by `scale` and divided by each of `outer`.
+    scale: float = 1.0
+    outer: tuple[SavedFactor, ...] = ()
+    inner: tuple[SavedFactor, ...] = ()
     # The nodes at the end of the path, through which this term's gradient flows.
     nodes: list[Node] = field(default_factory=list)
     curved: bool = False
@@ -95,6 +99,11 @@ class _Branch:
     @property
     def node(self) -> Node:
         return self.parent.next_functions[self.index][0]
+
+    def term(self, result: float | None) -> Term:
+        outer, inner = ([factor.read() for factor in factors] for factors in (self.outer, self.inner))
+        coefficient = math.prod((inverse(factor.value) for factor in outer), start=self.scale)
+        return Term((*outer, *inner), coefficient, result, self.curved)
 
 
 class LossGraph:
@@ -108,10 +117,11 @@ class LossGraph:
             self._branches = self._find_terms() if self.top.grad_fn else []
         if recording is not None and loss is not None:
             recording.note(loss)
-        terms = tuple(Term(b.factors, b.coefficient, _result(b, recording), b.curved) for b in self._branches)
+        value = HostCopy(self.top).item()  # The one wait, with which all the other numbers arrive too.
+        terms = tuple(branch.term(_result(branch, recording)) for branch in self._branches)
         signature = NO_LOSS if loss is None else tuple(self._names) or NO_GRAPH
-        recorded = () if recording is None else (recording.floored, recording.python_divisors)
-        self.reading = Reading(rows, self.top.item(), terms, signature, *recorded)
+        recorded = () if recording is None else (recording.floored(), recording.python_divisors)
+        self.reading = Reading(rows, value, terms, signature, *recorded)
 
     @contextmanager
     def weighted(self, weights: Sequence[float]) -> Iterator[Tensor]:
@@ -154,12 +164,12 @@ class LossGraph:
             seen.add(node)
             self._names.append(kind_of(node))
             branch.nodes.append(node)
-            branch.factors += factors_of(node)
+            branch.inner += factors_of(node)
             if reduces(node):
                 branch.curved |= under_curve
                 for division in divisions_under(node):
                     branch.nodes.append(division)
-                    branch.factors += factors_of(division)
+                    branch.inner += factors_of(division)
                     self._names.append("elementwise division")
             elif kind_of(node) != "CompiledFunction":
                 pending.extend(
@@ -178,8 +188,8 @@ def _linear_inputs(branch: _Branch) -> list[_Branch] | None:
     """The branches that this one is a linear combination of, or None if it is a term."""
     node, kind, inputs = branch.node, kind_of(branch.node), inputs_of(branch.node)
 
-    def via(parent: Node, index: int, scale: float = 1.0, factors: tuple[Factor, ...] = ()) -> _Branch:
-        return _Branch(parent, index, branch.coefficient * scale, branch.factors + factors)
+    def via(parent: Node, index: int, scale: float = 1.0, factors: tuple[SavedFactor, ...] = ()) -> _Branch:
+        return _Branch(parent, index, branch.scale * scale, branch.outer + factors)
 
     if kind in REDUCTIONS:
         _, child, shape = inputs[0]
@@ -200,14 +210,14 @@ def _linear_inputs(branch: _Branch) -> list[_Branch] | None:
         scales = {"Add": (1.0, alpha), "Sub": (1.0, -alpha), "Rsub": (-alpha, 1.0)}[kind]
         return [via(node, index, scales[index]) for index, _, _ in inputs]
     factors = factors_of(node) if kind in ("Mul", "Div") else ()
-    return [via(node, inputs[0][0], inverse(factors[0].value), factors)] if factors else None
+    return [via(node, inputs[0][0], factors=factors)] if factors else None
 
 
 def _result(branch: _Branch, recording: Recording | None) -> float | None:
     if recording is None:
         return None
     edge = branch.parent.next_functions[branch.index]
-    return recording.results.get(id(edge[0].variable) if kind_of(edge[0]) == "AccumulateGrad" else edge)
+    return recording.result(id(edge[0].variable) if kind_of(edge[0]) == "AccumulateGrad" else edge)
 
 
 def _scale(index: int, weight: float, gradients: Sequence[Any], _: object) -> tuple[Any, ...]:

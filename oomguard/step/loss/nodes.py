@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
+from oomguard.memory.readback import HostCopy
+
 Node = Any  # Autograd nodes have no common type with their `_saved_*` attributes.
 
 REDUCTIONS = {"Sum", "Nansum", "Mean"}
@@ -25,6 +27,17 @@ class Factor:
     value: float
 
 
+class SavedFactor:
+    """A `Factor` whose number may still be on its way from the device."""
+
+    def __init__(self, kind: str, saved: Tensor | float) -> None:
+        self._kind, self._saved = kind, HostCopy(saved) if isinstance(saved, Tensor) else saved
+
+    def read(self) -> Factor:
+        number = float(self._saved.item() if isinstance(self._saved, HostCopy) else self._saved)
+        return Factor(self._kind, inverse(number) if self._kind == "multiplier" else number)
+
+
 def kind_of(node: Node) -> str:
     return str(node.name()).rpartition("::")[2].partition("Backward")[0]
 
@@ -39,29 +52,28 @@ def reduces(node: Node) -> bool:
     return kind_of(node) in REDUCTIONS or hasattr(node, "_saved_reduction")
 
 
-def factors_of(node: Node) -> tuple[Factor, ...]:
+def factors_of(node: Node) -> tuple[SavedFactor, ...]:
     kind, positions = kind_of(node), [index for index, _, _ in inputs_of(node)]
     if kind == "Div" and positions == [0]:
-        return (Factor("divisor", float(node._saved_other)),)
+        return (SavedFactor("divisor", node._saved_other),)
     if kind == "Mul" and len(positions) == 1:
-        other = node._saved_other if positions == [0] else node._saved_self
-        return (Factor("multiplier", inverse(float(other))),)
+        return (SavedFactor("multiplier", node._saved_other if positions == [0] else node._saved_self),)
     if kind == "Mean" or getattr(node, "_saved_reduction", None) == _MEAN_REDUCTION:
         count = _target_weight(node) if kind.startswith("NllLoss") else math.prod(inputs_of(node)[0][2])
-        return (Factor("mean", float(count)),)
+        return (SavedFactor("mean", count),)
     return ()
 
 
-def _target_weight(node: Node) -> float:
-    total = node._saved_total_weight
+def _target_weight(node: Node) -> Tensor:
+    total: Tensor = node._saved_total_weight
     if total.element_size() >= 4:
-        return float(total)
+        return total
     # Half precision rounds the saved total (301 reads as 300), so count again.
     ignored = (node._saved_ignore_index + 2**63) % 2**64 - 2**63  # It is saved unsigned.
-    targets = node._saved_target
-    targets = targets[targets != ignored]
-    weights = node._saved_weight
-    return float(targets.numel() if weights is None else weights.float()[targets].sum())
+    targets, weights = node._saved_target, node._saved_weight
+    counted = targets != ignored  # Selecting by it would make the host wait for the device.
+    shares: Tensor = counted if weights is None else weights.float()[targets * counted] * counted
+    return shares.sum()
 
 
 def divisions_under(reduction: Node) -> Iterator[Node]:

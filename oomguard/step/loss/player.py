@@ -14,11 +14,12 @@ from oomguard.step.inventory import Inventory
 from oomguard.step.loss.carried import CarriedState
 from oomguard.step.loss.comparison import (
     FEW_KINKS,
+    HALF,
     Take,
     Tolerance,
     differences,
     first_unequal,
-    sample_of,
+    samples_of,
     tolerance_for,
 )
 from oomguard.step.loss.draws import ConstantDraws
@@ -62,7 +63,7 @@ class Stage:
     snapshot: Snapshot
     gradients: Gradients
     inventory: Inventory
-    device: torch.device
+    devices: Sequence[torch.device]
 
 
 class Player:
@@ -73,7 +74,7 @@ class Player:
         self._misfit = 0.0
 
     def whole(self, start: int, stop: int, redraw: bool = False) -> tuple[Reading, Take]:
-        random_state = RandomState(self._stage.device)
+        random_state = RandomState(self._stage.devices)
         self._stage.snapshot.restore()
         if redraw:
             random_state.restore()
@@ -82,7 +83,7 @@ class Player:
 
     def in_pieces(self, whole: Reading, spans: Sequence[tuple[int, int]]) -> tuple[Recipe | None, Take]:
         self._stage.snapshot.restore()
-        random_state, graphs = RandomState(self._stage.device), []
+        random_state, graphs = RandomState(self._stage.devices), []
         for span in spans:
             random_state.restore()  # A number that Python or NumPy draws for the batch is the same in each.
             graphs.append(self._stage.read(*span))
@@ -106,6 +107,15 @@ class Player:
                 self._stage.read(start, stop)
         return watch.found(stop - start)
 
+    def may_be_rounding(self, whole: Take, pieces: Take) -> bool:
+        """Whether only the gradients differ, in half precision.
+
+        A GPU picks its order of summation by the shapes, and on a few rows that can move them this much.
+        """
+        loss, gradient = differences(whole, pieces)
+        is_plain_to_see = self._is_coupled or self._misfit > _GROSS_MISFIT or loss > HALF.loss
+        return self._tolerance() is HALF and not is_plain_to_see and self._differs(loss, gradient)
+
     def judge(self, weigher: Weigher, whole: Take, pieces: Take, again: Callable[[], Take]) -> None:
         tolerance = self._tolerance()
         loss, gradient = differences(whole, pieces)
@@ -114,7 +124,7 @@ class Player:
         buffer = first_unequal(whole.buffers, pieces.buffers, 10 * tolerance.gradient)
         if self._stage.on_any_rank(unequal or buffer is not None):
             # A step that differs from itself as much has randomness of its own, and proves nothing.
-            before, repeat = RandomState(self._stage.device), again()
+            before, repeat = RandomState(self._stage.devices), again()
             random = self._draws.still_random or before.host_has_drawn()
             noise = differences(whole, repeat)
             noisy = self._draws.still_random or noise[0] > loss / 100 or noise[1] > gradient / 100
@@ -147,12 +157,13 @@ class Player:
                 tops = [stack.enter_context(g.weighted(w)).sum() for g, w in pairs if g.top.requires_grad]
                 if tops:
                     stage.backward(torch.stack(tops).sum() * self._loss_scale)
-        gradients = [[] if p.grad is None else sample_of(p.grad) for p in stage.gradients.parameters]
+        gradients = samples_of(parameter.grad for parameter in stage.gradients.parameters)
         stage.gradients.drop()
         buffers = stage.snapshot.buffers.current() if stage.snapshot.buffers else []
         names = {id(buffer): f"`{name}`" for name, buffer in stage.inventory.model.named_buffers()}
         loss = whole_loss([graph.reading for graph in graphs], weights)
-        return Take(loss, gradients, [(names.get(id(buffer), ""), sample_of(buffer)) for buffer in buffers])
+        named = zip((names.get(id(buffer), "") for buffer in buffers), samples_of(buffers), strict=True)
+        return Take(loss, gradients, list(named))
 
     def _tolerance(self) -> Tolerance:
-        return tolerance_for(self._draws.dtypes, self._stage.device)
+        return tolerance_for(self._draws, self._stage.devices[0])

@@ -6,26 +6,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from oomguard.introspection.operators import OperatorMode
+from oomguard.memory.readback import HostCopy
 
 # How a count gets a floor: `n.clamp(min=1)`, `torch.maximum`, and Python's `max(1, n)` or `max(1, int(n))`.
 _FLOORS = {"clamp", "clamp_min", "maximum", "gt", "ge", "lt", "le", "local_scalar_dense"}
 
 
-class Recording(TorchDispatchMode):
+class Recording(OperatorMode):
     """Attributes:
-    results: The value of each scalar that needs a gradient, by its place in the graph.
-    floored: The scalars that may have been raised to a floor, as they were before that.
     python_divisors: The plain numbers that something was divided by, of which nothing else is known.
     """
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.results: dict[object, float] = {}
-        self.floored: set[float] = set()
+        super().__init__()
+        self._results: dict[object, HostCopy] = {}
+        self._compared: list[list[HostCopy]] = []
         self.python_divisors: set[float] = set()
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         # Inputs, because an output has no node yet, and `loss += term` will overwrite it.
         for argument in args:
             for item in argument if isinstance(argument, list | tuple) else (argument,):
@@ -33,14 +33,22 @@ class Recording(TorchDispatchMode):
                     self.note(item)
         name = op.overloadpacket.__name__.strip("_")
         if name in _FLOORS and _is_scalar(args[0]) and not args[0].requires_grad:
-            self.floored.add(min(float(argument) for argument in args if _is_scalar(argument)))
+            self._compared.append([HostCopy(argument) for argument in args if _is_scalar(argument)])
         elif name == "div" and isinstance(args[1], int | float):
             self.python_divisors.add(args[1])
-        return op(*args, **(kwargs or {}))
+        return op(*args, **kwargs)
 
     def note(self, scalar: Tensor) -> None:
         key = id(scalar) if scalar.grad_fn is None else (scalar.grad_fn, scalar.output_nr)
-        self.results[key] = scalar.item()
+        self._results[key] = HostCopy(scalar)
+
+    def result(self, place: object) -> float | None:
+        """The value of the scalar at this place in the graph."""
+        return self._results[place].item() if place in self._results else None
+
+    def floored(self) -> set[float]:
+        """The scalars that may have been raised to a floor, as they were before that."""
+        return {min(float(copy.item()) for copy in copies) for copies in self._compared}
 
 
 def _is_scalar(thing: object) -> bool:

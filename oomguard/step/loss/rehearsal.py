@@ -43,6 +43,7 @@ class Rehearsal:
         self._large = [_Scene(many // 3, many - many // 3, True)] if many // 3 > least else []
         self._rows, self._start = rows, start
         self._takes = 0
+        self._asked_again = False
         self.goes_on = False
 
     @property
@@ -65,7 +66,11 @@ class Rehearsal:
             weigher.pairs_rows = draws.permuted >= {scene.first, scene.second, stop - start}
             if recipe is not None:
                 weigher.learn(recipe)
-            if stage.inventory.training_batch_norm() is None:  # Already known to couple the samples.
+            may_ask_again = not self._asked_again and self._takes + 1 < _MAX_TAKES
+            asks_again = may_ask_again and stage.on_any_rank(player.may_be_rounding(whole, pieces))
+            self._asked_again |= asks_again  # Other rows will tell.
+            # BatchNorm is already known to couple the samples.
+            if not asks_again and stage.inventory.training_batch_norm() is None:
                 player.judge(weigher, whole, pieces, lambda: player.whole(start, stop, redraw=True)[1])
         presumed = [] if recipe is None else [rule.presumed for rule in recipe.rules]
         weigher.verified &= not any(presumed)
@@ -76,7 +81,7 @@ class Rehearsal:
             self.scale_down()
             self.goes_on = self.possible
             return
-        retry = learned_nothing or (any(presumed) and not self._takes)
+        retry = asks_again or learned_nothing or (any(presumed) and not self._takes)
         self.goes_on = stage.on_any_rank(retry) and self._takes + 1 < _MAX_TAKES
         self._takes, self._start = self._takes + 1, stop % self._rows
         self._scenes, self._large = self._large + self._scenes, []

@@ -7,6 +7,8 @@ from typing import NoReturn
 
 from oomguard.batches import Batch
 from oomguard.errors import CannotRecover, Restart
+from oomguard.memory.readback import Scalars
+from oomguard.memory.recognise import is_oom
 from oomguard.step.loss.graph import NO_LOSS, Reading, uncompiled
 from oomguard.step.loss.player import Stage
 from oomguard.step.loss.recipe import Recipe, Weights
@@ -46,6 +48,7 @@ class Weighing:
         self._spans: Spans = ()
         self._rehearsal: Rehearsal | None = None
         self._may_rehearse = True
+        self._check_error: str | None = None  # The last that a rehearsal raised, other than an OOM.
         self._count_first = False
         self._known: Weights | None = None
         self._running: RunningWeights | None = None
@@ -73,7 +76,7 @@ class Weighing:
     def given_weights(self, spans: Spans) -> Weights | None:
         weighting = self._setting.options.weighting
         if callable(weighting):
-            counts = [float(weighting(self._batch.cut(*span))) for span in spans]
+            counts = list(map(float, Scalars().read_all([weighting(self._batch.cut(*s)) for s in spans])))
             if not all(count >= 0 for count in counts):
                 raise CannotRecover(f"`weighting` must return a count of 0 or more, and returned {counts}.")
             return Weights.plain(shares(counts))
@@ -119,11 +122,13 @@ class Weighing:
             self._give_up_on_exactness(_BUILT_DIFFERENTLY)
         self.loss = whole_loss(self.readings, self.weights)
 
-    def scale_down_rehearsal(self) -> bool:
+    def scale_down_rehearsal(self, error: Exception) -> bool:
         """After an error: whether a rehearsal had it. The next attempt then tries a smaller one."""
         if self._rehearsal is None or not self._rehearsal.possible:
             return False
         self._rehearsal.scale_down()
+        if not is_oom(error):
+            self._check_error = f"{type(error).__name__}: {error}".splitlines()[0]
         return True
 
     def _rehearse(self, stage: Callable[[], Stage]) -> None:
@@ -136,6 +141,8 @@ class Weighing:
                 raise Restart
             if self._setting.ranks.any(self._weigher.coupling is not None):
                 self._weigher.coupling = self._weigher.coupling or "it does so on another rank."
+        elif self._check_error is not None and not self._weigher.verified:
+            self._setting.journal.check_failed(self._check_error)
         self._rehearsal = None
         self._weigher.rehearsed = True
         raise Restart  # What was learned may call for another remedy.

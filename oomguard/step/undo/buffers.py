@@ -122,8 +122,8 @@ class Buffers:
 
 
 def _is_restorable(buffer: Tensor | None) -> bool:
-    """One made in inference mode is a cache."""
-    if buffer is None or isinstance(buffer, UninitializedBuffer) or not is_dense(buffer):
+    """One made in inference mode is a cache, and one on the meta device is offloaded."""
+    if buffer is None or isinstance(buffer, UninitializedBuffer) or not is_dense(buffer) or buffer.is_meta:
         return False
     return not buffer.is_inference() and not is_expanded(buffer)
 

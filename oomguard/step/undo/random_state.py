@@ -1,8 +1,9 @@
-"""The state of the global random generators: torch's, the device's, Python's and NumPy's."""
+"""The state of the global random generators: torch's, each device's, Python's and NumPy's."""
 
 from __future__ import annotations
 
 import pickle
+from collections.abc import Sequence
 
 import torch
 
@@ -12,9 +13,9 @@ from oomguard.introspection.generators import python_generators, torch_generator
 class RandomState:
     """`on_host` includes Python's and NumPy's generators, whose state takes far longer to read."""
 
-    def __init__(self, device: torch.device, on_host: bool = True) -> None:
-        self.device = device
-        self._torch = [(handle, handle.get()) for handle in torch_generators(device).values()]
+    def __init__(self, devices: Sequence[torch.device], on_host: bool = True) -> None:
+        self.devices = devices
+        self._torch = [(handle, handle.get()) for handle in torch_generators(*devices).values()]
         self._host = [(handle, handle.get()) for handle in python_generators().values()] if on_host else []
 
     def host_has_drawn(self) -> bool:

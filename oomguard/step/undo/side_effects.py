@@ -12,11 +12,13 @@ from torch import Tensor
 from torch.nn.parameter import UninitializedParameter
 
 from oomguard.errors import CannotRecover
-from oomguard.introspection.tensors import is_plain, sampled
+from oomguard.introspection.tensors import is_plain, sampled, versions_of
 from oomguard.introspection.weights import leaves_of
+from oomguard.memory.readback import HostCopy
 from oomguard.step.inventory import Inventory
 
 _SAMPLED_VALUES = 16
+_Sample = list[HostCopy | None]  # A few values of each parameter.
 
 
 class SideEffects:
@@ -31,6 +33,7 @@ class SideEffects:
         self._inventory, self._known = inventory, parameters
         self._forwards = 0
         self._values_to_check = {"forward", "backward"}
+        self._samples: list[tuple[str, _Sample, _Sample]] = []  # From before and after a pass.
 
     @cached_property
     def _parameters(self) -> list[Tensor]:
@@ -44,7 +47,7 @@ class SideEffects:
         if not self.thorough and self._forwards != 2:  # The second finds the first one's gradients.
             yield
             return
-        gradients, weights = self._mark_gradients(), self._mark_weights("forward")
+        gradients, versions, values = self._mark_gradients(), self._mark_weights(), self._sample("forward")
         yield
         if (parameter := self._first_change(gradients, self._mark_gradients())) is not None:
             raise CannotRecover(
@@ -52,41 +55,67 @@ class SideEffects:
                 "`zero_grad()`, and would do so again on each retry. Return the loss and leave both to the "
                 "loop; use `torch.autograd.grad` for a gradient that the step needs."
             )
-        if (parameter := self._first_change(weights, self._mark_weights("forward"))) is not None:
-            raise CannotRecover(
-                f"The step changes the weights of {parameter} (a moving average, say), and has now done so "
-                "more than once for this batch. Move that update out of the step, next to the optimizer's.",
-                torn=True,
-            )
-        if self.thorough:
-            self._values_to_check.discard("forward")
+        self._check_weights("forward", versions, values)
 
     @contextmanager
     def backward(self, loss: Tensor) -> Iterator[None]:
+        self.compare_samples()
         if not self.thorough:
             yield
             return
         known = set(map(id, self._known))
         leaves = list(leaves_of([loss.grad_fn]))
         _refuse_strangers([leaf for leaf in leaves if id(leaf) not in known])
-        weights = self._mark_weights("backward")
+        versions, values = self._mark_weights(), self._sample("backward")
         yield
+        self._check_weights("backward", versions, values)
         ours = [leaf for leaf in leaves if id(leaf) in known]
-        stepped = self._first_change(weights, self._mark_weights("backward")) is not None
-        self._values_to_check.discard("backward")
-        if stepped or (ours and all(leaf.grad is None for leaf in ours)):
-            raise hooks_took_gradients(torn=stepped)
+        if ours and all(leaf.grad is None for leaf in ours):
+            self.compare_samples()  # Whether the hook has stepped too decides if a checkpoint is written.
+            raise hooks_took_gradients(torn=False)
+
+    def compare_samples(self) -> None:
+        """Call before an attempt ends. Until then it is put off to where the host has waited anyway."""
+        while self._samples:
+            phase, *samples = self._samples.pop(0)
+            # As bytes, in which NaN equals NaN.
+            before, after = ([one and pickle.dumps(one.values()) for one in sample] for sample in samples)
+            self._refuse_changed_weights(phase, before, after)
+
+    def _check_weights(self, phase: str, versions: list[int], values: _Sample) -> None:
+        self._refuse_changed_weights(phase, versions, self._mark_weights())
+        if values:
+            self._samples.append((phase, values, self._sample(phase)))
+            self._values_to_check.discard(phase)
+
+    def _refuse_changed_weights(self, phase: str, before: Sequence[object], after: Sequence[object]) -> None:
+        if (parameter := self._first_change(before, after)) is None:
+            return
+        if phase == "backward":
+            raise hooks_took_gradients(torn=True)
+        raise CannotRecover(
+            f"The step changes the weights of {parameter} (a moving average, say), and has now done so "
+            "more than once for this batch. Move that update out of the step, next to the optimizer's.",
+            torn=True,
+        )
 
     def _mark_gradients(self) -> list[object]:
         return [None if (g := p.grad) is None else (id(g), g._version) for p in self._parameters]
 
-    def _mark_weights(self, phase: str) -> list[object]:
-        if self.thorough and phase in self._values_to_check:
-            with torch._C._DisableTorchDispatch():  # A rehearsal's modes would make this many times dearer.
-                return [(p._version, _sample(p)) for p in self._parameters]
-        return [p._version for p in self._parameters]
+    def _mark_weights(self) -> list[int]:
+        return versions_of(self._parameters)
 
-    def _first_change(self, before: list[object], after: list[object]) -> str | None:
+    def _sample(self, phase: str) -> _Sample:
+        """Writes through `.data` show only in the values. Empty where those are not to be checked."""
+        if not (self.thorough and phase in self._values_to_check):
+            return []
+        with torch._C._DisableTorchDispatch():  # A rehearsal's modes would make this many times dearer.
+            return [
+                HostCopy(sampled(p, _SAMPLED_VALUES)) if is_plain(p) and not p.is_meta else None
+                for p in self._parameters
+            ]
+
+    def _first_change(self, before: Sequence[object], after: Sequence[object]) -> str | None:
         if before == after:
             return None
         changed = next(p for p, a, b in zip(self._parameters, before, after, strict=True) if a != b)
@@ -112,8 +141,3 @@ def hooks_took_gradients(torn: bool) -> CannotRecover:
         "backward pass, or set `micro_batch_size` so that no attempt fails.",
         torn=torn,
     )
-
-
-def _sample(weights: Tensor) -> bytes:
-    """As bytes, in which NaN equals NaN. Writes through `.data` show only in the values."""
-    return pickle.dumps(sampled(weights, _SAMPLED_VALUES).tolist()) if is_plain(weights) else b""

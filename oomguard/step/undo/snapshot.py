@@ -60,7 +60,7 @@ class Snapshot:
         if not all(map(_is_waiting, self._lazy)):
             # The weights that a lazy layer has drawn stay, so the next layer's draws must follow them.
             self._lazy = list(filter(_is_waiting, self._lazy))
-            self.random = RandomState(self.random.device)
+            self.random = RandomState(self.random.devices)
         self.random.restore()
 
 

@@ -24,12 +24,15 @@ class Internals:
         self._call = module_of(trainer, "trainer.call")
 
     def replacing_closure(
-        self, run_batch: Callable[[StepFunction, Any, Optimizer, Callable[[], None] | None], Any]
+        self,
+        run_batch: Callable[[StepFunction, Any, Optimizer, Callable[[], None] | None], Any],
+        bookkeeping: Callable[[], AbstractContextManager[object]],
     ) -> AbstractContextManager[None]:
         """Have `run_batch(training_step, batch, optimizer, zero_grad)` do the work of Lightning's closure.
 
         That closure is `training_step`, `zero_grad` and `backward`, and runs inside `optimizer.step`. No
-        hook surrounds it. `run_batch` returns what `training_step` would have for the whole batch.
+        hook surrounds it. `run_batch` returns what `training_step` would have for the whole batch, and
+        `bookkeeping()` surrounds what Lightning then computes from that.
         """
         loop = self._trainer.fit_loop.epoch_loop.automatic_optimization
         make_closure = loop._make_closure
@@ -43,9 +46,10 @@ class Internals:
                 output = run_batch(
                     lambda part: self._training_step(part, others), batch, optimizer, zero_grad
                 )
-                return loop.output_result_cls.from_training_step_output(
-                    output, self._trainer.accumulate_grad_batches
-                )
+                with bookkeeping():
+                    return loop.output_result_cls.from_training_step_output(
+                        output, self._trainer.accumulate_grad_batches
+                    )
 
             closure._step_fn, closure._zero_grad_fn, closure._backward_fn = run, None, None
             return closure

@@ -1,0 +1,44 @@
+"""Tell whether a module or a function replays CUDA graphs, however it was compiled."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+
+def wraps_cuda_graphs(module: nn.Module) -> bool:
+    """Whether it came from `make_graphed_callables`, or from `torch.compile` in a mode that uses them."""
+    return _is_graphed(module.forward) or _is_configured_for_graphs(vars(module).get("dynamo_ctx"))
+
+
+def uses_cuda_graphs(thing: Any) -> bool:
+    """Also true where only a method was compiled, as by `module.compile` or Lightning, and for a function."""
+    if isinstance(thing, nn.Module):
+        methods = [value for value in vars(thing).values() if inspect.isroutine(value)]
+        return wraps_cuda_graphs(thing) or any(map(uses_cuda_graphs, [thing.forward, *methods]))
+    return _is_graphed(thing) or any(map(_records_graphs, _compile_contexts(thing)))
+
+
+def _is_graphed(function: Any) -> bool:
+    return "make_graphed_callables" in getattr(function, "__qualname__", "")
+
+
+def _is_configured_for_graphs(context: Any) -> bool:
+    return bool((getattr(context, "compiler_config", None) or {}).get("triton.cudagraphs"))
+
+
+def _compile_contexts(function: Any) -> Iterator[Any]:
+    """The object that holds the settings of a function from `torch.compile`, which closes over it."""
+    read_config = getattr(function, "get_compiler_config", None)
+    if inspect.isfunction(read_config):
+        yield from inspect.getclosurevars(read_config).nonlocals.values()
+
+
+def _records_graphs(context: Any) -> bool:
+    backend = getattr(context, "callback", None)
+    while (inner := getattr(backend, "_torchdynamo_orig_backend", None)) is not None:
+        backend = inner
+    return _is_configured_for_graphs(context) or getattr(backend, "compiler_name", None) == "cudagraphs"
