@@ -26,7 +26,10 @@ def owners():
     return [
         (sys, "_current_frames"),
         (torch, "_C _subclasses"),
-        (torch._C, "_DisableTorchDispatch _after_ADInplaceOrView_keyset _current_graph_task_id"),
+        (
+            torch._C,
+            "_DisableFuncTorch _DisableTorchDispatch _after_ADInplaceOrView_keyset _current_graph_task_id",
+        ),
         (torch.utils, "_pytree"),
         (torch.ops.aten, "_foreach_add_"),
         (torch, "_foreach_add_ _foreach_copy_ _foreach_mul_"),

@@ -46,9 +46,16 @@ def torch_generators(*devices: torch.device) -> dict[str, Handle]:
 
 def device_generator(device: torch.device) -> Handle:
     backend = torch.get_device_module(device)
-    return Handle(
-        partial(backend.get_rng_state, device), lambda state: backend.set_rng_state(state.cpu(), device)
-    )
+
+    def get() -> Any:
+        with torch._C._DisableFuncTorch():  # Inside `torch.func`, the state would be a tensor with no data.
+            return backend.get_rng_state(device)
+
+    def put(state: torch.Tensor) -> None:
+        with torch._C._DisableFuncTorch():
+            backend.set_rng_state(state.cpu(), device)
+
+    return Handle(get, put)
 
 
 def python_generators() -> dict[str, Handle]:
