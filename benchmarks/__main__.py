@@ -12,8 +12,10 @@ import warnings
 import torch
 
 from benchmarks.device import DEVICE
+from tests import emucuda
 
 SECTIONS = ["healthy", "ddp", "split", "recovery", "scaling", "memory", "images", "passes", "peers"]
+EMULATED_SECTIONS = ["waits"]  # Only the emulator counts these, and its times mean nothing.
 
 
 def main():
@@ -21,13 +23,17 @@ def main():
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all by default")
     parser.add_argument("--quick", action="store_true", help="run each briefly; the figures mean nothing")
     arguments = parser.parse_args()
-    if unknown := sorted(set(arguments.sections) - set(SECTIONS)):
-        parser.error(f"there is no section {unknown[0]!r}. The sections are: {', '.join(SECTIONS)}.")
+    sections = EMULATED_SECTIONS if emucuda.active() else SECTIONS
+    if unknown := sorted(set(arguments.sections) - set(sections)):
+        parser.error(
+            f"there is no section {unknown[0]!r} here. The sections are: {', '.join(SECTIONS)}; and under "
+            f"`python -m tests.emucuda`, only {', '.join(EMULATED_SECTIONS)}."
+        )
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
     torch.set_num_threads(1)  # Steadier than several.
     print(f"{hardware()}; torch {torch.__version__}, Python {platform.python_version()}.")
-    for name in arguments.sections or SECTIONS:
+    for name in arguments.sections or sections:
         started = time.perf_counter()
         torch.manual_seed(0)
         section = importlib.import_module(f"benchmarks.{name}")

@@ -5,10 +5,11 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks.device import DEVICE
+from tests import emucuda
 
 CLASSES = 10
 # A GPU needs this much more data to be busy with arithmetic, and to have memory worth limiting.
-SCALE = 256 if DEVICE.type == "cuda" else 1
+SCALE = 256 if DEVICE.type == "cuda" and not emucuda.active() else 1
 
 
 def transformer(rows=8, layers=9):
