@@ -2,13 +2,32 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint bench
+# CUDA has an environment of its own, so that the other targets stay light.
+CUDA_PYTHON := .venv-cuda/bin/python
+CUDA_READY := .venv-cuda/.ready
+CUDA_PACKAGES := torch==2.14.1 nvidia-cuda-crt==13.0.88
+EMULATED := TORCH_CPP_LOG_LEVEL=ERROR $(CUDA_PYTHON) -m tests.emucuda
+HAS_GPU := $(CUDA_PYTHON) -c "import sys, torch; sys.exit(not torch.cuda.is_available())"
+EMULATED_TESTS := $(EMULATED) --devices 2 -m pytest --numprocesses 2 --dist worksteal --timeout 300 --no-skips
+
+.PHONY: demo demo-cuda test test-cuda lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
+demo-cuda: $(CUDA_READY)
+	if $(HAS_GPU); then $(CUDA_PYTHON) examples/demo.py; else $(EMULATED) examples/demo.py; fi
+
 test: $(READY)
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --timeout 300
+
+# Only the emulator can refuse one chosen allocation, so the sweeps run there even beside a real GPU.
+test-cuda: $(CUDA_READY)
+	if $(HAS_GPU); then \
+		$(CUDA_PYTHON) -m pytest -m cuda && $(EMULATED_TESTS) -m "cuda and emulated"; \
+	else \
+		$(EMULATED_TESTS) -m cuda; \
+	fi
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -16,12 +35,22 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(READY)
+bench: $(READY) $(CUDA_READY)
 	$(BIN)/python -m benchmarks
+	$(EMULATED) -m benchmarks waits
 
 # torch goes first, so that no other package chooses its build.
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt torch
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+# Every other version is that of constraints.txt. The last command compiles the emulator.
+$(CUDA_READY): pyproject.toml constraints.txt Makefile
+	$(PYTHON) -m venv .venv-cuda
+	grep -v '^torch==' constraints.txt > .venv-cuda/constraints.txt
+	$(CUDA_PYTHON) -m pip install --quiet --constraint .venv-cuda/constraints.txt $(CUDA_PACKAGES)
+	$(CUDA_PYTHON) -m pip install --quiet --constraint .venv-cuda/constraints.txt --editable ".[dev]"
+	$(EMULATED) -c ""
 	touch $@

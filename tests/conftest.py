@@ -7,14 +7,9 @@ import torch
 from tests import tinydevice
 from tests.distributed.workers import Workers
 
+pytest_plugins = ["tests.cuda.selection"]
+
 torch.set_num_threads(1)  # The models are tiny, and the tests run side by side.
-
-
-def pytest_ignore_collect(collection_path, config):
-    """`-m cuda` must work in a bare checkout, which lacks the libraries that other tests import."""
-    if config.option.markexpr == "cuda" and collection_path.name.startswith("test_"):
-        return collection_path.parent.name != "cuda"
-    return None
 
 
 def pytest_collection_finish():
@@ -22,14 +17,9 @@ def pytest_collection_finish():
     gc.freeze()
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs an NVIDIA GPU")
-
-
 @pytest.fixture
 def device():
-    """The CPU as a small GPU, with every limit lifted afterwards."""
+    """The CPU as a small GPU, or else the emulated GPU, with every limit lifted afterwards."""
     if tinydevice.COMPILER is None:
         give_up = pytest.fail if os.environ.get("CI") else pytest.skip
         give_up("needs g++ or clang++, to build an allocator that really runs out of memory")

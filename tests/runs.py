@@ -31,6 +31,10 @@ def padded_batches(count, rows, positions=POSITIONS):
     return batches
 
 
+def on_device(batches):
+    return [tuple(field.to(tinydevice.DEVICE) for field in batch) for batch in batches]
+
+
 def token_loss(model, batch, **options):
     inputs, labels = batch
     return F.cross_entropy(model(inputs).flatten(0, 1), labels.flatten(), **options)

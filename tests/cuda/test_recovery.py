@@ -14,8 +14,8 @@ from oomguard.testing import memory_limit
 pytestmark = pytest.mark.cuda
 
 DEVICE = "cuda"
-ROWS, POSITIONS, WIDTH = 30, 1024, 512  # In float64 one activation has 120 MiB, and 4 MiB for each row.
-ROOM = "192MiB"
+ROWS, POSITIONS, WIDTH = 14, 512, 512  # In float64 one activation has 28 MiB, and 2 MiB for each row.
+ROOM = "64MiB"
 EXACT = {"rtol": 0, "atol": 1e-9}
 
 
@@ -54,8 +54,8 @@ def train(start, batches, room=None, window=1, loss=token_loss, **adamw):
 
 
 @pytest.mark.parametrize(("window", "fused"), [(1, False), (2, False), (1, True)])
-def test_a_split_run_ends_with_the_same_weights(window, fused):
-    model, batches = network(), padded_batches(4)
+def test_a_split_run_ends_with_the_same_weights(segments, window, fused):
+    model, batches = network(), padded_batches(2)
     expected, _ = train(model, batches, window=window, fused=fused or None)
     result, stats = train(model, batches, ROOM, window, fused=fused or None)
     assert stats.ooms > 0
@@ -64,16 +64,30 @@ def test_a_split_run_ends_with_the_same_weights(window, fused):
     torch.testing.assert_close(result, expected, **EXACT)
 
 
-def test_one_large_sample_is_checkpointed():
-    blocks = [nn.Sequential(nn.Linear(32, WIDTH), nn.Tanh(), nn.Linear(WIDTH, 32)) for _ in range(12)]
+def test_any_capacity_is_exact_or_stops(segments):
+    model, batches, outcomes = network(), padded_batches(2), []
+    expected, _ = train(model, batches)
+    for room in ("512MiB", "48MiB", "24MiB", "6MiB", "2MiB"):
+        try:
+            result, stats = train(model, batches, room)
+        except oomguard.OutOfRemedies:
+            outcomes.append("stopped")
+        else:
+            torch.testing.assert_close(result, expected, **EXACT)
+            outcomes.append("recovered" if stats.ooms else "fitted")
+    assert outcomes[:2] == ["fitted", "recovered"] and outcomes[-1] == "stopped"
+
+
+def test_one_large_sample_is_checkpointed(segments):
+    blocks = [nn.Sequential(nn.Linear(4, WIDTH), nn.Tanh(), nn.Linear(WIDTH, 4)) for _ in range(10)]
     model = nn.Sequential(*blocks).to(DEVICE, torch.float64)
-    batches = [torch.randn(1, 8192, 32, dtype=torch.float64, device=DEVICE)] * 2
+    batches = [torch.randn(1, 3072, 4, dtype=torch.float64, device=DEVICE)]
 
     def loss(model, batch):
         return model(batch).square().mean()
 
     expected, _ = train(model, batches, loss=loss)
-    result, stats = train(model, batches, "256MiB", loss=loss)
+    result, stats = train(model, batches, "100MiB", loss=loss)
     assert stats.remedies == ("checkpointing",)
     torch.testing.assert_close(result, expected, **EXACT)
 
@@ -83,14 +97,14 @@ def test_a_sample_that_cannot_fit_stops_the_run():
     train(model, batches)  # cuBLAS takes its workspace now.
     one_long_sample = tuple(field.flatten(0, 1)[None] for field in batches[0])
     with pytest.raises(oomguard.OutOfRemedies) as stop:
-        train(model, [one_long_sample], "64MiB")
+        train(model, [one_long_sample], "8MiB")
     assert stop.value.diagnosis.cause == "sample_too_large"
 
 
 def test_inference_joins_the_parts_of_a_batch_from_the_host():
     model, inputs = network(), padded_batches(1)[0][0]
     expected, on_host, guard = model(inputs).detach(), inputs.cpu(), oomguard.Guard(model)
-    with memory_limit(ROOM, DEVICE):
+    with memory_limit("40MiB", DEVICE):
         logits = guard.run(model, on_host)
     assert guard.stats.ooms > 0
     torch.testing.assert_close(logits, expected, check_device=False, **EXACT)
@@ -107,7 +121,7 @@ def test_fp16_with_a_scaler():
     scaler.scale(loss(reference, batch)).backward()
     expected = [parameter - parameter.grad / 1024 for parameter in reference.parameters()]
     guard = oomguard.Guard(model, torch.optim.SGD(model.parameters(), lr=1), scaler)
-    with memory_limit("56MiB", DEVICE):
+    with memory_limit("18MiB", DEVICE):
         guard.backward(lambda part: loss(model, part), batch)
         guard.step()
     assert guard.stats.ooms > 0
@@ -124,7 +138,7 @@ def test_lightning():
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters())
 
-    module, guard, batches = Module(), oomguard.OOMGuard(), padded_batches(3)
+    module, guard, batches = Module(), oomguard.OOMGuard(), padded_batches(2)
     module.model = network()
     (expected, _), _ = train(module.model, batches)
     options = {"max_epochs": 1, "gradient_clip_val": 0.05, "barebones": True}
@@ -138,7 +152,7 @@ def test_lightning():
 def test_accelerate():
     accelerate = pytest.importorskip("accelerate")
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)  # Other tests chose the CPU.
-    accelerator, model, batches = accelerate.Accelerator(), network(), padded_batches(3)
+    accelerator, model, batches = accelerate.Accelerator(), network(), padded_batches(2)
     (expected, _), _ = train(model, batches)
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
     guard = oomguard.AccelerateGuard(accelerator, model, optimizer)

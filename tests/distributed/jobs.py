@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -53,11 +54,12 @@ class Job:
     options: dict = field(default_factory=dict)
 
     def build(self):
-        model = Network(**self.network)
+        model = Network(**self.network).to(tinydevice.DEVICE)
         if self.kind == "fsdp":
+            mesh = DeviceMesh.from_group(dist.group.WORLD, tinydevice.DEVICE)  # Or CUDA would get NCCL.
             for layer in model.layers[::2]:
-                fully_shard(layer, **self.wrapping)
-            return fully_shard(model, **self.wrapping)
+                fully_shard(layer, mesh=mesh, **self.wrapping)
+            return fully_shard(model, mesh=mesh, **self.wrapping)
         # One bucket for each parameter, so that some are on their way when the failure comes.
         model = DistributedDataParallel(model, bucket_cap_mb=1e-5, **self.wrapping)
         if self.comm_hook:
@@ -66,7 +68,7 @@ class Job:
 
     def data(self):
         torch.manual_seed(dist.get_rank())
-        return runs.padded_batches(self.batches, self.rows)
+        return runs.on_device(runs.padded_batches(self.batches, self.rows))
 
     def run(self, guarded, around=lambda index: nullcontext(), batches=None):
         """Returns the weights and losses, and the guard. `around(index)` surrounds each batch."""
@@ -116,6 +118,8 @@ class Refusal:
 
     @contextmanager
     def __call__(self, index):
+        if tinydevice.DEVICE == "cuda":
+            tinydevice.set_smallest(1)  # There, a loss or a count takes the device's memory too.
         tinydevice.fail_in(self._n if index == self._batch and dist.get_rank() == self._rank else None)
         yield
         tinydevice.fail_in(None)

@@ -2,7 +2,10 @@
 
 import pytest
 
+from tests.cuda.selection import SLOW_ON_CUDA
 from tests.distributed.jobs import Job, sweep, twice_loss, with_penalty
+
+pytestmark = pytest.mark.any_device
 
 BUCKET_VIEWS = {"gradient_as_bucket_view": True}
 UNUSED = {"network": {"spare": True}, "wrapping": {"find_unused_parameters": True}}
@@ -17,9 +20,12 @@ DDP = {
     "two passes, buffers": (Job(network={"buffers": True}, loss=twice_loss), 2),
     "checkpointing": (Job(options={"remedies": ["checkpointing"]}), 2),
 }
+ON_CUDA_TOO = ("plain", "bucket views, end of a window", "start of a window, buffers")
 
 
-@pytest.mark.parametrize("name", DDP)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n in ON_CUDA_TOO else SLOW_ON_CUDA) for n in DDP]
+)
 def test_ddp_is_exact(on_ranks, name):
     for outcomes in on_ranks(sweep, *DDP[name]):
         assert outcomes.keys() == {"exact"} and outcomes["exact"] > 15
@@ -37,11 +43,12 @@ def test_ddp_is_exact_or_stops_while_it_sets_itself_up(on_ranks, batch):
     ("job", "batch", "stride"),
     [
         (Job("fsdp", batches=2), 1, 1),
-        (Job("fsdp", batches=1), 0, 3),
-        (
+        pytest.param(Job("fsdp", batches=1), 0, 3, marks=SLOW_ON_CUDA),
+        pytest.param(
             Job("fsdp", batches=2, window=2, loss=with_penalty, wrapping={"reshard_after_forward": False}),
             1,
             3,
+            marks=SLOW_ON_CUDA,
         ),
     ],
 )

@@ -31,3 +31,10 @@ def test_the_peers_are_told_apart_from_an_exact_run(device):
     assert float(error) < 1e-9
     assert samples == "0 / 0"
     assert float(cells["Accelerate `find_executable_batch_size`"].split("; ")[0]) > 1e-4
+
+
+@pytest.mark.cuda
+@pytest.mark.emulated
+def test_the_guard_adds_no_more_waits_than_it_may():
+    for row in measured("waits"):
+        assert row["waits added"] <= row["allowed"], row

@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from tests.examples.scripts import ROOT, needs_a_real_limit, python
 
 pytestmark = needs_a_real_limit
@@ -12,6 +14,7 @@ def recovered(script, folder, *arguments):
     return printed
 
 
+@pytest.mark.any_device
 def test_the_demo_dies_unguarded_and_ends_with_the_same_weights_guarded(tmp_path):
     printed = recovered("demo.py", tmp_path, "--steps", 5, "--plot", "run.png")
     assert re.search(r"Died: .*memory", printed)

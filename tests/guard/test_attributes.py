@@ -15,6 +15,8 @@ from oomguard.step.undo.attributes import KEPT_BYTES
 from oomguard.step.undo.buffers import SMALL_BYTES
 from tests.runs import EXACT, FEATURES, failing_once, network, padded_batches, token_loss, train, warnings_in
 
+pytestmark = pytest.mark.any_device
+
 
 def positions(length):
     return torch.arange(length, dtype=torch.float64)[:, None].div(length).cos()
@@ -92,7 +94,7 @@ class Memories(nn.Module):
 class OwnNoise(nn.Module):
     def __init__(self):
         super().__init__()
-        self.generator = torch.Generator().manual_seed(1)
+        self.generator = torch.Generator(torch.get_default_device()).manual_seed(1)
 
     def forward(self, x):
         return x + torch.randn(x.shape, generator=self.generator)

@@ -24,6 +24,9 @@ from tests.runs import (
     train,
     warnings_in,
 )
+from tests.tinydevice import DEVICE
+
+pytestmark = pytest.mark.any_device
 
 
 def contrastive(model, batch):
@@ -377,7 +380,7 @@ def test_coupling_that_only_many_rows_show():
 @pytest.mark.parametrize("coupled", [batch_dice, contrastive])
 def test_a_small_coupled_term_is_seen_in_half_precision(coupled):
     def loss(model, batch):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(DEVICE, torch.bfloat16):
             return token_loss(model, batch) + 0.01 * coupled(model, batch)
 
     batches = converted(padded_batches(1, 12), torch.float32)

@@ -9,6 +9,9 @@ from torch import nn
 from oomguard import Guard
 from tests import runs
 from tests.runs import network, padded_batches, token_loss
+from tests.tinydevice import DEVICE
+
+pytestmark = pytest.mark.any_device
 
 
 class Plain:
@@ -43,7 +46,7 @@ class Guarded(Guard):
 
 
 def train(model, batches, guarded, clip, overflowing):
-    model, scaler, scales = copy.deepcopy(model), torch.amp.GradScaler("cpu", growth_interval=2), []
+    model, scaler, scales = copy.deepcopy(model), torch.amp.GradScaler(DEVICE, growth_interval=2), []
     optimizers = [torch.optim.SGD(model[index].parameters(), lr=0.1) for index in (0, 2, 4)]
     loop = Guarded(model, optimizers[0], scaler) if guarded else Plain(model, scaler)
     for step, batch in enumerate(batches):
@@ -70,7 +73,7 @@ def test_three_optimizers_step_as_with_one_update_after_them(clip, overflowing):
 
 
 def test_an_optimizer_that_was_unscaled_and_never_stepped_does_not_hold_the_update_up():
-    model, scaler = network(), torch.amp.GradScaler("cpu", growth_interval=1)
+    model, scaler = network(), torch.amp.GradScaler(DEVICE, growth_interval=1)
     first, second = (torch.optim.SGD(model[index].parameters()) for index in (0, 2))
     guard = Guard(model, first, scaler)
 
@@ -85,7 +88,7 @@ def test_an_optimizer_that_was_unscaled_and_never_stepped_does_not_hold_the_upda
 
 def test_gradients_that_wait_for_a_second_backward_pass_follow_the_scale():
     def run(guarded):
-        model, scaler = copy.deepcopy(start), torch.amp.GradScaler("cpu", growth_interval=1)
+        model, scaler = copy.deepcopy(start), torch.amp.GradScaler(DEVICE, growth_interval=1)
         trunk, head = (torch.optim.SGD(part.parameters(), lr=0.1) for part in (model[:4], model[4]))
         loop = Guarded(model, trunk, scaler) if guarded else Plain(model, scaler)
         for batch, optimizer in zip(batches, (head, trunk), strict=True):
@@ -99,7 +102,7 @@ def test_gradients_that_wait_for_a_second_backward_pass_follow_the_scale():
 
 
 def test_unscaling_by_hand_after_another_step_is_refused():
-    model, scaler = network(), torch.amp.GradScaler("cpu")
+    model, scaler = network(), torch.amp.GradScaler(DEVICE)
     first, second = (torch.optim.SGD(model[index].parameters()) for index in (0, 2))
     guard = Guard(model, first, scaler)
     guard.backward(lambda part: token_loss(model, part), padded_batches(1, 4)[0])

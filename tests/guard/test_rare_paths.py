@@ -17,6 +17,9 @@ from oomguard.step.undo.buffers import SMALL_BYTES
 from tests import runs
 from tests.runs import EXACT, failing_once, network, padded_batches, room_for, token_loss, train, warnings_in
 
+pytestmark = pytest.mark.any_device
+ONE_KERNEL_ON_CUDA = pytest.mark.cpu_only("CUDA has only one attention kernel for float64.")
+
 
 def test_a_failed_try_at_growing_back_does_not_stop_a_run_with_gradient_hooks(device):
     model, batches, calls = network(), padded_batches(40, 8), []
@@ -237,7 +240,9 @@ def with_a_setting_that_backward_lacks(model, batch):
         return token_loss(model, batch)
 
 
-@pytest.mark.parametrize("loss", [with_a_jacobian, with_a_setting_that_backward_lacks])
+@pytest.mark.parametrize(
+    "loss", [with_a_jacobian, pytest.param(with_a_setting_that_backward_lacks, marks=ONE_KERNEL_ON_CUDA)]
+)
 def test_a_step_that_cannot_be_checkpointed_is_split_instead(device, caplog, loss):
     layers = (nn.TransformerEncoderLayer(runs.FEATURES, 2, 8, 0.0, batch_first=True) for _ in range(2))
     model, batches = nn.Sequential(*layers, network()).double(), padded_batches(3, 16)
@@ -304,6 +309,7 @@ def test_a_buffer_that_is_resized_in_place(device, call):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.cpu_only("The emulator cannot run TorchScript's fused kernels.")
 def test_a_scripted_model(device):
     model, batch = network(), padded_batches(1, 16)[0]
     scripted = torch.jit.script(copy.deepcopy(model))

@@ -18,6 +18,8 @@ from oomguard.step.retry import MAX_AMBIGUOUS, MAX_SKIPS_IN_A_ROW
 from tests import runs
 from tests.runs import EXACT, ONLY_SPLIT, network, padded_batches, room_for, token_loss, train, warnings_in
 
+pytestmark = pytest.mark.any_device
+
 
 @pytest.mark.parametrize("rows", [30, 16, 7, 1])
 def test_the_same_weights_whatever_fits(device, rows):
@@ -73,6 +75,7 @@ def test_repeated_failures_leave_no_memory_behind(device, caplog):
     assert guard.stats.ooms >= 3 and len(warnings_in(caplog)) == 1
 
 
+@pytest.mark.cpu_only("A byte-exact limit leaves a card free, which reads as fragmentation.")
 def test_a_sample_that_does_not_fit_stops_the_run_with_the_way_out(device):
     model, (batch,), sizes = network(), padded_batches(1, 32, positions=400), []
     guard = Guard(model)
@@ -164,6 +167,7 @@ def test_run_joins_its_outputs_and_keeps_a_size_of_its_own(device):
     assert guard.stats.ooms and guard.stats.micro_batch_size == 8
 
 
+@pytest.mark.cpu_only("On CUDA each thread takes a cuBLAS workspace.")
 def test_sixteen_threads_share_room_for_two(device):
     model, inputs = network(), [batch[0][:1] for batch in padded_batches(16, 1, positions=2000)]
     guard, results, crowded = Guard(model), {}, threading.Event()
@@ -256,6 +260,7 @@ def test_a_compiled_model_recovers_and_is_not_compiled_again_and_again(device):
     assert guarded.guard.stats.ooms and guarded.guard.stats.exact and 0 < len(graphs) <= 3
 
 
+@pytest.mark.cpu_only("A byte-exact limit leaves a card free, which reads as fragmentation.")
 def test_bf16_is_a_last_resort_that_is_announced(device, caplog):
     model = network(64).float()
     inputs, labels = padded_batches(1, 1, positions=1500)[0]

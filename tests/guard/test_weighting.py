@@ -9,7 +9,11 @@ from torch import nn
 
 import oomguard
 from tests import runs
+from tests.cuda.selection import SLOW_ON_CUDA
 from tests.runs import CLASSES, EXACT, ONLY_SPLIT, token_loss
+from tests.tinydevice import DEVICE
+
+pytestmark = pytest.mark.any_device
 
 CLASS_WEIGHTS = torch.tensor([0.1, 1.0, 2.0, 5.0, 0.5], dtype=torch.float64)
 
@@ -63,9 +67,11 @@ LOSSES = {
     "token mean": token_loss,
     "token sum": lambda m, b: token_loss(m, b, reduction="sum"),
     "other ignore_index": lambda m, b: token_loss(m, (b[0], b[1].clamp(min=0)), ignore_index=0),
-    "class weights": lambda m, b: token_loss(m, b, weight=CLASS_WEIGHTS),
+    "class weights": lambda m, b: token_loss(m, b, weight=CLASS_WEIGHTS.to(b[0])),
     "label smoothing": lambda m, b: token_loss(m, b, label_smoothing=0.1),
-    "smoothing and weights": lambda m, b: token_loss(m, b, label_smoothing=0.1, weight=CLASS_WEIGHTS),
+    "smoothing and weights": lambda m, b: token_loss(
+        m, b, label_smoothing=0.1, weight=CLASS_WEIGHTS.to(b[0])
+    ),
     "segmentation": lambda m, b: F.cross_entropy(m(b[0]).mT.unflatten(2, (5, 8)), b[1].view(-1, 5, 8)),
     "soft labels": lambda m, b: F.cross_entropy(m(b[0])[:, 0], b[0][:, 0, :CLASSES].softmax(-1)),
     "mse": lambda m, b: F.mse_loss(m(b[0]), b[0][..., :CLASSES]),
@@ -122,7 +128,7 @@ def test_a_split_loss_trains_like_the_whole(device, name, caplog):
     assert all("Running it" in message for message in runs.warnings_in(caplog))
 
 
-@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("size", [2, *(pytest.param(size, marks=SLOW_ON_CUDA) for size in (1, 3))])
 @pytest.mark.parametrize("tokens", [(1, 2, 30, 0), (0, 0, 0, 0, 0, 0, 1, 7)])
 @pytest.mark.parametrize("name", LOSSES)
 def test_parts_with_few_or_no_targets(name, tokens, size):
@@ -201,10 +207,10 @@ def test_fp16_with_a_scaler_does_not_overflow(tokens):
     split = copy.deepcopy(whole)
 
     def loss(model, batch):
-        with torch.autocast("cpu", torch.float16):
+        with torch.autocast(DEVICE, torch.float16):
             return token_loss(model, batch)
 
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**17)
+    scaler = torch.amp.GradScaler(DEVICE, init_scale=2.0**17)
     scaler.scale(loss(whole, (inputs.float(), labels))).backward()
     guard = oomguard.Guard(split, scaler=scaler, micro_batch_size=16)
     guard.backward(lambda part: loss(split, part), (inputs.float(), labels))

@@ -8,14 +8,14 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
 
 import oomguard
-from tests import runs
+from tests import runs, tinydevice
 from tests.integrations.modules import loader
 
 
 def fresh_accelerator(**options):
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
-    return Accelerator(cpu=True, **options)
+    return Accelerator(cpu=tinydevice.DEVICE == "cpu", **options)
 
 
 def accelerated(model, batches, *, guard=None, limit=None, accelerator=None, optimizer=runs.adamw, **options):

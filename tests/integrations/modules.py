@@ -9,13 +9,14 @@ import lightning.pytorch as L
 import torch
 from torch.utils.data import DataLoader
 
-from tests import runs
+from tests import runs, tinydevice
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
 
 QUIET = {
-    "accelerator": "cpu",
+    "accelerator": tinydevice.DEVICE,
+    "devices": 1,
     "logger": False,
     "enable_checkpointing": False,
     "enable_progress_bar": False,

@@ -105,10 +105,11 @@ def trainer_for(model, data, directory, *, kind=transformers.Trainer, given=None
         "max_grad_norm": 0.1,
         "logging_steps": 1,
         "save_strategy": "no",
-        "use_cpu": True,
+        "use_cpu": tinydevice.DEVICE == "cpu",
         "disable_tqdm": True,
     }
     arguments = transformers.Seq2SeqTrainingArguments(str(directory), **defaults | arguments)
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # With several, the Trainer would take DataParallel.
     return kind(model=copy.deepcopy(model), args=arguments, train_dataset=data, **(given or {}))
 
 

@@ -24,6 +24,8 @@ from oomguard.remedies import Plan, Remedies
 from oomguard.remedies.blocks import find_blocks
 from tests.remedies.models import UNet, flat_net, residual_net
 
+pytestmark = pytest.mark.any_device
+
 EVERY_BLOCK = Plan((1,), blocks=1000)
 
 
@@ -73,7 +75,7 @@ class Dropping(Layer):
 class OwnGenerator(Layer):
     def __init__(self):
         super().__init__()
-        self.generator = torch.Generator().manual_seed(3)
+        self.generator = torch.Generator(torch.get_default_device()).manual_seed(3)
 
     def before(self, x):
         return x + torch.rand(4, generator=self.generator)
@@ -385,7 +387,7 @@ def run_checkpointed(model):
 
 
 def test_hidden_state_is_refused_by_name():
-    outside = torch.Generator()
+    outside = torch.Generator(torch.get_default_device())
 
     class Hidden(Layer):
         def before(self, x):
@@ -451,7 +453,7 @@ def test_the_model_is_untouched_after_a_failure_at_any_allocation(device):
         device.fail_in(allocation)
         with pytest.raises(torch.OutOfMemoryError):
             attempt()
-        drop_failed_backward([])
+        drop_failed_backward([x.device])
         assert device.live() == held
     assert [set(vars(module)) for module in model.modules()] == attributes
     assert [id(buffer) for buffer in model.buffers()] == buffers
@@ -482,6 +484,7 @@ def one_rank(tmp_path):
 
 
 @pytest.mark.parametrize("wrapper", ["DDP", "FSDP2"])
+@pytest.mark.cpu_only("Its mesh is the CPU's.")
 def test_distributed_wrappers(one_rank, wrapper):
     model = wrapped = stack_of(Counting)
     expected, *_ = train(copy.deepcopy(model), on_random(6, 4), Plan((1,)))

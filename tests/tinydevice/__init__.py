@@ -7,6 +7,8 @@ Tests get this module from the `device` fixture. Where it differs from a GPU:
 - There is no cache and no fragmentation.
 - Optimizers default to `foreach=False` here and to `foreach=True` on a GPU.
 - Each process has its own capacity.
+
+Under `tests.emucuda`, the same functions act on the emulated GPU, and `DEVICE` is "cuda".
 """
 
 import ctypes
@@ -22,6 +24,10 @@ from pathlib import Path
 
 import torch
 
+from tests import emucuda
+from tests.tinydevice.emulated import EmulatedAllocator
+
+DEVICE = "cuda" if emucuda.active() else "cpu"
 HOST_SIZED_BYTES = 16
 COMPILER = shutil.which("g++") or shutil.which("clang++")
 
@@ -42,14 +48,19 @@ def _build():
     return built
 
 
-@functools.cache
-def install():
-    """Replace the CPU allocator for the rest of this process. Older tensors are not counted."""
+def _load():
     library = ctypes.CDLL(str(_build()))
     for name in ("td_live", "td_peak", "td_count", "td_failures"):
         getattr(library, name).restype = ctypes.c_int64
     for name in ("td_set_capacity", "td_fail_in", "td_set_smallest"):
         getattr(library, name).argtypes = [ctypes.c_int64]
+    return library
+
+
+@functools.cache
+def install():
+    """Replace the CPU allocator for the rest of this process. Older tensors are not counted."""
+    library = EmulatedAllocator() if emucuda.active() else _load()
     library.td_install()
     library.td_set_smallest(HOST_SIZED_BYTES)
     return library

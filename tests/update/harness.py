@@ -74,6 +74,12 @@ class Run:
         return str(structure), [as_python(leaf) for leaf in leaves]
 
 
+def active_modes():
+    """How many there are, but for the one that sets the default device."""
+    default_device = torch.get_default_device().type != "cpu"
+    return torch._C._len_torch_dispatch_stack() + torch._C._len_torch_function_stack() - default_device
+
+
 def as_python(leaf):
     if not isinstance(leaf, torch.Tensor):
         return copy.deepcopy(leaf)

@@ -4,7 +4,7 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from tests.update.harness import Run
+from tests.update.harness import Run, active_modes
 
 
 class LateGradient(Run):
@@ -100,7 +100,7 @@ class Scaled(Run):
 
     def __init__(self, make_optimizer, guarded=True):
         super().__init__(make_optimizer, guarded)
-        self.scaler = torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=1)
+        self.scaler = torch.amp.GradScaler(self.weights[0].device.type, init_scale=4.0, growth_interval=1)
         self.scaler.scale(torch.ones(()))
 
     def make_gradients(self):
@@ -131,7 +131,7 @@ class WithClosure(Run):
         self.loss = torch.zeros((), dtype=self.dtype)
 
     def closure(self):
-        assert torch._C._len_torch_dispatch_stack() == torch._C._len_torch_function_stack() == 0
+        assert not active_modes()
         self.calls += 1
         for weight, gradient in zip(self.weights, self.gradients, strict=True):
             assert weight.untyped_storage().nbytes() == weight.nbytes

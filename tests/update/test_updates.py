@@ -10,7 +10,9 @@ from torch import optim
 from oomguard.errors import CannotRecover, OutOfRemedies
 from oomguard.step.update import Updates, stepping, undo
 from tests.update import runs
-from tests.update.harness import Run, lower_the_capacity, refuse_each_allocation, step_with_room
+from tests.update.harness import Run, active_modes, lower_the_capacity, refuse_each_allocation, step_with_room
+
+pytestmark = pytest.mark.any_device
 
 FOREACH_ADAMW = partial(optim.AdamW, foreach=True)
 
@@ -89,7 +91,7 @@ def test_what_the_closure_raises_passes_through(optimizer, error):
     with pytest.raises(type(error)) as caught, run.updates.protecting(run.optimizer):
         run.optimizer.step(closure)
     assert (caught.value, calls, run.ooms) == (error, [1], 0)
-    assert torch._C._len_torch_dispatch_stack() == torch._C._len_torch_function_stack() == 0
+    assert not active_modes()
 
 
 def test_another_error_passes_through_with_everything_back(device):
@@ -125,6 +127,7 @@ def test_a_later_step_that_fails_before_its_first_write_is_not_torn(device):
     assert lower_the_capacity(make_run, step=1)[-1] == "undone"
 
 
+@pytest.mark.cpu_only("Only the CPU's fused kernel copies.")
 def test_a_fused_step_that_cannot_be_followed_stops(device):
     run = Run(partial(optim.AdamW, fused=True)).train(1)
     run.weights[0].grad = run.weights[0].grad.t().contiguous().t()
@@ -147,7 +150,7 @@ def test_an_action_cannot_hide_that_it_did_not_fit(device):
 
 def test_a_large_first_step_is_not_copied_and_says_so(device, monkeypatch):
     monkeypatch.setattr(undo, "PRECAUTION_BYTES", 0)
-    outcomes = lower_the_capacity(partial(Run, partial(optim.SGD, momentum=0.9)), step=0)
+    outcomes = lower_the_capacity(partial(Run, partial(optim.SGD, momentum=0.9, foreach=False)), step=0)
     assert "torn" in outcomes  # The first weight was written before memory ran out.
     assert outcomes[-1] == "undone"
 
@@ -217,6 +220,7 @@ def test_reading_past_the_dispatcher_finds_the_data(device):
     assert run.ooms == 1
 
 
+@pytest.mark.cpu_only("Only a CPU allocates to cast.")
 def test_gradients_are_added_once(device):
     for allocation in range(2):
         sums = [torch.ones(8, dtype=torch.bfloat16) for _ in range(3)]

@@ -1,0 +1,58 @@
+"""Batches that come from the host, and outputs that must go there."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
+
+from oomguard import Guard
+from oomguard.testing import memory_limit
+from tests import runs
+
+pytestmark = pytest.mark.cuda
+
+
+@pytest.mark.parametrize("size", [None, 2])
+def test_lengths_reach_pack_padded_sequence_on_the_host(size):
+    def loss(model, batch):
+        packed = pack_padded_sequence(*batch, batch_first=True, enforce_sorted=False)
+        return model(packed)[1].square().mean()
+
+    model = nn.GRU(3, 4, batch_first=True).double().cuda()
+    inputs, lengths, reference = (
+        torch.randn(6, 5, 3).double(),
+        torch.randint(1, 6, (6,)),
+        copy.deepcopy(model),
+    )
+    loss(reference, (inputs.cuda(), lengths)).backward()
+
+    Guard(model, micro_batch_size=size).backward(lambda part: loss(model, part), (inputs, lengths))
+
+    torch.testing.assert_close(runs.gradients(model), runs.gradients(reference), **runs.EXACT)
+
+
+def test_a_batch_on_the_gpu_stays_there_for_a_model_that_begins_on_the_host():
+    model = nn.ModuleList([nn.Embedding(4, 2), nn.Linear(2, 2).cuda()])
+
+    assert Guard(model).run(lambda batch: model[1](batch), torch.ones(3, 2, device="cuda")).is_cuda
+
+
+@pytest.mark.parametrize(("room", "place"), [("110MiB", "cuda"), ("50MiB", "cpu")])
+def test_outputs_that_cannot_be_joined_on_the_device_are_joined_on_the_host(room, place, caplog):
+    def step(part):
+        features = model(part).tanh_()  # 64 MiB for the whole batch.
+        return {"features": features, "first": features[:, 0, 0].clone(), "ids": part[:, 0, 0].cpu()}
+
+    model, inputs = nn.Linear(4, 256).double().cuda(), torch.randn(32, 1024, 4, dtype=torch.float64)
+    with torch.no_grad():
+        expected = {name: value.cpu() for name, value in step(inputs.cuda()).items()}
+    guard = Guard(model, wait=0, micro_batch_size=8)
+
+    with memory_limit(room):
+        output = guard.run(step, inputs)
+
+    torch.testing.assert_close(output, expected, check_device=False, **runs.EXACT)
+    assert [value.device.type for value in output.values()] == [place, "cuda", "cpu"] and guard.stats.ooms
+    assert sum("returned on the host" in line for line in runs.warnings_in(caplog)) == (place == "cpu")

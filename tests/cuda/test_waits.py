@@ -1,0 +1,88 @@
+"""How often the guard makes the host wait for the device, as the emulator counts it."""
+
+import pytest
+import torch
+from torch import nn
+
+from oomguard import Guard
+from tests import emucuda, runs
+from tests.cuda.loops import host_batches, tagger
+from tests.guard.test_weighting import LOSSES
+
+pytestmark = [pytest.mark.cuda, pytest.mark.emulated]
+
+PARTS = 4
+
+
+def waits(model, step, steps=8):
+    """Those of each step after the second. The sixth split one also samples the weights."""
+    counts = []
+    for _ in range(steps):
+        with emucuda.counting() as added:
+            step()
+            model.zero_grad()
+        counts.append(added["syncs"])
+    return set(counts[2:])
+
+
+def guarded_waits(model, batch, loss=runs.token_loss, optimizer=torch.optim.AdamW, **options):
+    guard = Guard(model.cuda(), optimizer(model.parameters()), **options)
+
+    def step():
+        guard.backward(lambda part: loss(model, part), batch)
+        guard.clip_grad_norm_(1.0)
+        guard.step()
+
+    return waits(model, step)
+
+
+def batch_on(place, dtype=torch.float64):
+    move = {"device": torch.Tensor.cuda, "host": torch.Tensor.cpu, "pinned": torch.Tensor.pin_memory}[place]
+    return tuple(map(move, host_batches(1, dtype)[0]))
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.Adadelta])
+@pytest.mark.parametrize(("place", "expected"), [("device", 0), ("host", 0), ("pinned", 1)])
+def test_a_healthy_step(place, expected, optimizer):
+    model = nn.Sequential(*tagger(), nn.BatchNorm1d(6).double())
+    model.register_buffer("table", torch.zeros(2**16))
+
+    assert guarded_waits(model, batch_on(place), optimizer=optimizer) == {expected}
+
+
+@pytest.mark.parametrize("place", ["device", "host", "pinned"])
+def test_a_split_step_waits_once_for_each_part(place):
+    assert guarded_waits(tagger(), batch_on(place), micro_batch_size=2) == {PARTS}
+
+
+@pytest.mark.parametrize("name", ["label smoothing", "masked mean", "masked mean, epsilon", "mse"])
+def test_whatever_the_loss_divides_by(name):
+    assert guarded_waits(tagger(), batch_on("device"), LOSSES[name], micro_batch_size=2) == {PARTS}
+
+
+def test_also_where_the_targets_are_counted_again_in_bf16():
+    model, batch = tagger(torch.bfloat16), batch_on("device", torch.bfloat16)
+
+    assert guarded_waits(model, batch, micro_batch_size=2) == {PARTS}
+
+
+@pytest.mark.parametrize("name", ["two denominators", "stack of terms"])
+def test_and_twice_where_the_parts_are_counted_first(name):
+    assert guarded_waits(tagger(), batch_on("device"), LOSSES[name], micro_batch_size=2) == {2 * PARTS}
+
+
+def test_several_optimizers_that_share_a_scaler():
+    model, batch, scaler = (
+        tagger(torch.float32).cuda(),
+        batch_on("device", torch.float32),
+        torch.amp.GradScaler(),
+    )
+    first, second = (torch.optim.AdamW(model[index].parameters(), fused=True) for index in (0, 2))
+    guard = Guard(model, first, scaler)
+
+    def step():
+        guard.backward(lambda part: runs.token_loss(model, part), batch)
+        guard.step(first)
+        guard.step(second)
+
+    assert waits(model, step) == {0}
