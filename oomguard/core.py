@@ -19,6 +19,7 @@ from oomguard.memory.device import in_use, release
 from oomguard.memory.leaks import LeakWatch
 from oomguard.memory.neighbours import wait_for_neighbours
 from oomguard.options import Options
+from oomguard.patching import weakly
 from oomguard.remedies import Remedies
 from oomguard.reporting.failure import Failure
 from oomguard.reporting.journal import Journal
@@ -63,14 +64,15 @@ class Core:
         self.leaks = LeakWatch(self.inventory.model)
         self.stopper = Stopper(self.inventory, self.ranks, self.leaks)
         self.batches_trained = 0
-        self.step_number: Callable[[], int] = lambda: self.batches_trained
+        self.step_number: Callable[[], int] = weakly(self._count_of_batches)
         self._settings = {
             "training": self._setting(True, mixed_precision),
             "evaluation": self._setting(False, mixed_precision),
         }
         self._habits: dict[Hashable, Habits] = {}
-        self._buffers = Buffers(self.inventory)
-        self._updates = Updates(self._note_update_oom, self._wait_during_update)
+        # Evaluation has its own, since a buffer that it leaves alone may well change in training.
+        self._buffers = {kind: Buffers(self.inventory) for kind in self._settings}
+        self._updates = Updates(weakly(self._note_update_oom), weakly(self._wait_during_update))
         self._update_failure: Failure | None = None
         self._has_waited = False
         self._turns = Turns()
@@ -78,7 +80,7 @@ class Core:
         self._published = 0
         self._has_cuda_graphs = hazards.has_cuda_graphs(model)
         if self._has_cuda_graphs:
-            journal.doubt(hazards.USES_CUDA_GRAPHS)
+            journal.warn_once(hazards.USES_CUDA_GRAPHS)
         self._limit_data_parallel(model)
 
     def train(self, step: Step, batch: Any, backward: Backward) -> Outcome | None:
@@ -87,9 +89,11 @@ class Core:
             raise RuntimeError("`backward` was called inside a guarded step. Return the loss instead.")
         self._updates.unstepped = None
         with Turn(self._turns) as turn:
-            self.inventory.refresh()
+            self._follow_the_model()
             setting, habits = self._settings["training"], self._habits_of(step, True)
-            work = Training(setting, step, batch, habits, self._buffers, backward, self._updates)
+            work = Training(
+                setting, step, batch, habits, self._buffers["training"], turn, backward, self._updates
+            )
             outcome = self._run(work, turn)
         self.batches_trained += 1
         return outcome
@@ -99,17 +103,18 @@ class Core:
             return Outcome(step.forward(batch), [1])  # An OOM here is the outer step's to recover from.
         with Turn(self._turns) as turn:
             with self._lock:
-                self.inventory.refresh()
+                self._follow_the_model()
                 habits = self._habits_of(step, False)
             # There is one copy of the buffers. A step that several threads run cannot be changing them.
-            buffers = None if turn.had_company else self._buffers
-            return self._run(Evaluation(self._settings["evaluation"], step, batch, habits, buffers), turn)
+            buffers = None if turn.had_company else self._buffers["evaluation"]
+            work = Evaluation(self._settings["evaluation"], step, batch, habits, buffers, turn)
+            return self._run(work, turn)
 
     @contextmanager
     def stepping(self, optimizer: Optimizer, scaler: GradScaler | None) -> Iterator[None]:
         """Whoever steps this optimizer or its scaler meanwhile does so exactly once."""
         if optimizer not in self.inventory.optimizers:
-            self.inventory.optimizers.append(optimizer)
+            self.inventory.optimizers = [*self.inventory.optimizers, optimizer]
         with self._updating(), self._updates.protecting(optimizer, scaler):
             yield
 
@@ -149,9 +154,16 @@ class Core:
         remedies.use_readings = not self.ranks.in_lockstep
         return Setting(self.options, self.inventory, remedies, self.ranks, self.journal)
 
+    def _follow_the_model(self) -> None:
+        if self.inventory.refresh():
+            self._settings["training"].remedies.model_has_changed()
+
+    def _count_of_batches(self) -> int:
+        return self.batches_trained
+
     def _limit_data_parallel(self, model: nn.Module) -> None:
         for wrapper in hazards.data_parallel_wrappers(model):
-            self.journal.doubt(hazards.USES_DATA_PARALLEL)
+            self.journal.warn_once(hazards.USES_DATA_PARALLEL)
             if len(wrapper.device_ids) > 1:
                 self._settings["training"].remedies.drop_checkpointing(hazards.REPLICAS_SHARE_FORWARD)
 
@@ -160,7 +172,7 @@ class Core:
         if key not in self._habits:
             graphed = uses_cuda_graphs(step.origin or step.forward)
             if graphed:
-                self.journal.doubt(hazards.USES_CUDA_GRAPHS)
+                self.journal.warn_once(hazards.USES_CUDA_GRAPHS)
             self._habits[key] = Habits(uses_cuda_graphs=graphed or self._has_cuda_graphs)
             if len(self._habits) > MAX_STEP_FUNCTIONS:
                 del self._habits[next(iter(self._habits))]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -88,7 +89,8 @@ class Guard(BaseGuard):
         self._stops = self._make_stops(model)
         self._scale = None if self._scaler is None else LossScale(self._core, self._scaler)
         # A loop never says that it has ended, but its guard goes away or the process exits.
-        weakref.finalize(self, _end_of_run, self._core)
+        # The core is held weakly, or a model that holds its guard could never be freed.
+        weakref.finalize(self, _end_of_run, weakref.ref(self._core), self._journal, id(_uncaught_error()))
 
     def backward(self, fn: Callable[[Any], Any], batch: Any) -> Any:
         """Run `fn(batch)` and its backward pass, in parts if it does not fit whole.
@@ -164,10 +166,18 @@ class Guard(BaseGuard):
         self._core.load_remedies_state(remedies)
 
 
-def _end_of_run(core: Core) -> None:
-    core.ranks.close()
-    if core.journal.ooms_by_phase:
-        logger.info(report(core.journal, {}))
+def _end_of_run(core: weakref.ref[Core], journal: Journal, error_at_start: int) -> None:
+    if (living := core()) is not None:
+        living.ranks.close()
+    if (error := _uncaught_error()) is not None and id(error) != error_at_start:
+        journal.died(error)
+    if journal.ooms_by_phase:
+        logger.info(report(journal, {}))
+
+
+def _uncaught_error() -> BaseException | None:
+    """The one with which the process is ending, or the last that a notebook has shown."""
+    return getattr(sys, "last_value", None)
 
 
 def _has_gradients(optimizer: Optimizer) -> bool:

@@ -43,10 +43,14 @@ class LossScale:
         self.scaler, self._core = scaler, core
         self._owed_by: Optimizer | None = None
         self._early: _EarlyUpdate | None = None
+        # The `id` of each gradient that clipping has unscaled, and of the optimizer that stepped last.
+        self._clipped: set[int] = set()
+        self._last_stepped = 0
         # Of an update that was taken back: whether it had found an overflow, and the state that it left.
         self._taken_back: tuple[Tensor, _State] | None = None
 
     def before_backward(self) -> None:
+        self._clipped = set()
         early, self._early = self._early, None
         if early is not None and (left := early.still_there()):
             # They are about to be added to, at the new scale.
@@ -58,11 +62,13 @@ class LossScale:
     def clip_grad_norm_(
         self, parameters: Sequence[Tensor], optimizers: Sequence[Optimizer], max_norm: float, norm_type: float
     ) -> Tensor:
-        for optimizer in optimizers:
-            if gradients_of(weights_of(optimizer)):
-                self._take_back_update(optimizer)
+        # An optimizer that has been replaced may still be here, with the same weights as its successor.
+        for optimizer in sorted(optimizers, key=lambda one: id(one) != self._last_stepped):
+            if gradients := set(map(id, gradients_of(weights_of(optimizer)))) - self._clipped:
+                self._prepare_to_unscale(optimizer)
                 with self._core.stepping(optimizer, self.scaler):
                     self.scaler.unscale_(optimizer)
+                self._clipped |= gradients
         # Those of an optimizer that has yet to be met, unless the loop has unscaled that itself.
         by_the_loop = self._unscaled() - set(map(id, self._core.inventory.optimizers))
         others = [] if by_the_loop else _gradients_outside(optimizers, parameters)
@@ -73,8 +79,8 @@ class LossScale:
 
     def step(self, optimizer: Optimizer, **arguments: Any) -> Any:
         """Call inside `Core.stepping`."""
-        scaler = self.scaler
-        self._take_back_update(optimizer)
+        scaler, self._last_stepped = self.scaler, id(optimizer)
+        self._prepare_to_unscale(optimizer)
         result = scaler.step(optimizer, **arguments)
         if self._unscaled():
             self._owed_by = optimizer  # An update now would have that optimizer unscaled again.
@@ -83,6 +89,13 @@ class LossScale:
             self._early = _EarlyUpdate(self._copy_of_state(), list(map(weakref.ref, left)))
         self._update()
         return result
+
+    def _prepare_to_unscale(self, optimizer: Optimizer) -> None:
+        """The scaler unscales all of an optimizer's gradients, also those that another's turn has."""
+        self._take_back_update(optimizer)
+        if self._clipped and id(optimizer) not in self._unscaled():
+            shared = [one for one in gradients_of(weights_of(optimizer)) if id(one) in self._clipped]
+            self._multiply(shared, lambda: self._state().scale)
 
     def _take_back_update(self, optimizer: Optimizer) -> None:
         """Go back to the scale that this optimizer's gradients carry."""

@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, NoReturn, Protocol, runtime_checkable
+from typing import Any, Literal, NoReturn, Protocol, runtime_checkable
 
 from oomguard.units import parse_bytes
 
@@ -39,7 +39,7 @@ class Options:
     blocks: Sequence[str] | None = None
     # One dimension, or a list or mapping that mirrors the batch. `None` marks a field all samples share.
     batch_dim: Any = 0
-    strict: bool = False
+    strict: bool | Literal["verified"] = False
     wait: float = 120
     host_limit: int | str | None = None
     on_failure: str = "raise"
@@ -62,9 +62,10 @@ class Options:
             if not self.blocks:
                 _refuse("blocks", self.blocks, "class names or module paths, or None to have them found")
         self._check_sizes()
-        for name in ("grow", "strict"):
-            if not isinstance(getattr(self, name), bool):
-                _refuse(name, getattr(self, name), "True or False")
+        if not isinstance(self.grow, bool):
+            _refuse("grow", self.grow, "True or False")
+        if not isinstance(self.strict, bool) and self.strict != "verified":
+            _refuse("strict", self.strict, 'True or False, or "verified"')
         if not callable(self.weighting) and self.weighting not in WEIGHTINGS:
             allowed = f"{_listed(WEIGHTINGS)}, or a function from a batch to its loss's denominator"
             _refuse("weighting", self.weighting, allowed)

@@ -1,7 +1,8 @@
-"""Replace an attribute of one object for a while."""
+"""Attach the guard to other objects: for a while, or without keeping them alive."""
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from functools import partial, update_wrapper
 from typing import Any
@@ -36,3 +37,12 @@ def routed(owner: object, name: str, through: Callable[..., Any], *first: object
     method = getattr(owner, name)
     # LR schedulers look for their mark on `step`, and a GradScaler reads its signature.
     return patched(owner, name, update_wrapper(partial(through, *first, method), method))
+
+
+def weakly(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A method for its object to hand to something that it owns.
+
+    The method itself would make a cycle, which keeps the model alive until a garbage collection.
+    """
+    reference: Any = weakref.WeakMethod(method)
+    return lambda *args: reference()(*args)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-FORMAT = 1
+FORMAT = 2
 
 
 def pack(journal: Mapping[str, Any], remedies: Mapping[str, Any]) -> dict[str, Any]:
@@ -19,9 +19,16 @@ def unpack(state: Mapping[str, Any]) -> tuple[Mapping[str, Any], Mapping[str, An
             "This is not the state of an oomguard guard, which is what `state_dict()` returned. With "
             "Accelerate, register objects for checkpointing in the order in which they were saved."
         )
+    if state["version"] == 1:
+        return _with_caveats(state["stats"]), state["remedies"]
     if state["version"] != FORMAT:
         raise ValueError(
-            f"The guard's state has format version {state['version']!r}, and this oomguard reads version "
-            f"{FORMAT}. Upgrade oomguard."
+            f"The guard's state has format version {state['version']!r}, and this oomguard reads versions "
+            f"1 to {FORMAT}. Upgrade oomguard."
         )
     return state["stats"], state["remedies"]
+
+
+def _with_caveats(stats: Mapping[str, Any]) -> dict[str, Any]:
+    """Format 1 kept only the reasons why a run was inexact."""
+    return {**stats, "caveats": [{"level": "inexact", "text": reason} for reason in stats["inexact"]]}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import NoReturn
@@ -20,6 +21,7 @@ class Job(Ranks):
     def __init__(self) -> None:
         self.rank, self.count = dist.get_rank(), dist.get_world_size()
         self._board = Noticeboard()
+        weakref.finalize(self, self._board.close)  # Its thread must not outlive a job that is collected.
         self._collectives = Collectives()
 
     def stop(self, error: OutOfRemedies) -> OutOfRemedies:

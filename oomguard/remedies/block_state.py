@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
@@ -159,9 +160,12 @@ def _is_object(value: object) -> bool:
 
 def _like(original: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
     """A tuple of the same type. Other subclasses than named tuples cannot be rebuilt, so they stay."""
+    items = tuple(items)
+    if all(map(operator.is_, items, original)):
+        return original
     if hasattr(original, "_fields"):
         return tuple.__new__(type(original), items)
-    return tuple(items) if type(original) is tuple else original
+    return items if type(original) is tuple else original
 
 
 def _with_tensors(value: Any, tensors: list[torch.Tensor]) -> Any:
@@ -179,16 +183,20 @@ def _mapped(container: _Container, change: Callable[[Any], Any]) -> _Contents:
 
 
 def _contents(container: _Container) -> _Contents:
-    return dict(container) if isinstance(container, MutableMapping) else list(container)
+    """Never by indexing, which a subclass may have given another meaning."""
+    return dict(container.items()) if isinstance(container, MutableMapping) else list(container)
 
 
 def _fill(container: _Container, contents: _Contents) -> None:
-    if not isinstance(container, MutableMapping):
-        container.clear()
-        (container.update if isinstance(container, set) else container.extend)(contents)
-        return
-    # Never emptied on the way: it may be the attributes of a module that another thread reads.
-    for key in container.keys() - contents:
-        del container[key]
-    for key in contents:  # Transformers' outputs refuse `update`.
-        container[key] = contents[key]
+    """Writes only what differs: the container may be a library's, or one that another thread reads."""
+    now = _contents(container)
+    if isinstance(container, MutableMapping) and isinstance(now, dict):
+        for key in now.keys() - contents:
+            del container[key]
+        for key in contents:  # Transformers' outputs refuse `update`.
+            if key not in now or now[key] is not contents[key]:
+                container[key] = contents[key]
+    elif len(now) != len(contents) or not all(map(operator.is_, now, contents)):
+        sequence: Any = container
+        sequence.clear()
+        (sequence.update if isinstance(container, set) else sequence.extend)(contents)

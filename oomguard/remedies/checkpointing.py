@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -24,13 +24,21 @@ class Checkpointer:
     """Checkpoints the first so many of a model's blocks. Between attempts the model is untouched."""
 
     def __init__(self, model: nn.Module, names: Sequence[str] | None) -> None:
-        self._model = model
+        self._model, self._names = model, names
         self._named = None if names is None else named_blocks(model, names)
         self._dropped_because: str | None = None
 
     @functools.cached_property
     def blocks(self) -> list[Block]:
         return find_blocks(self._model) if self._named is None else self._named
+
+    def forget_blocks(self) -> None:
+        """Layers have come or gone, so the blocks are found again when they are next needed."""
+        if self._dropped_because is None:
+            vars(self).pop("blocks", None)
+        if self._names is not None:
+            with suppress(ValueError):  # A name that matches no longer must not end a healthy run.
+                self._named = named_blocks(self._model, self._names)
 
     def drop(self, reason: str) -> None:
         self.blocks, self._dropped_because = [], reason

@@ -41,7 +41,8 @@ class Remedies:
     """Plans each attempt, and learns from how it went. Training and evaluation have one each.
 
     Attributes:
-        split_is_exact: False once splitting is known to change the result; it then comes after checkpointing.
+        split_is_exact: False once splitting has a caveat; it then comes after checkpointing.
+        split_is_forbidden: `strict` stops for that caveat, so splitting comes after every other remedy.
         smallest_part: The fewest samples that the model can take at once.
         mixed_precision: The framework autocasts already.
         use_readings: False makes every decision follow from the calls alone, so that ranks agree.
@@ -49,6 +50,7 @@ class Remedies:
 
     def __init__(self, model: nn.Module, options: Options, training: bool) -> None:
         self.split_is_exact = True
+        self.split_is_forbidden = False
         self.smallest_part = 1
         self.mixed_precision = False
         self.use_readings = True
@@ -102,6 +104,9 @@ class Remedies:
         if setback := self._setbacks.pop(load, None):
             self._sizer = setback.sizer_before
 
+    def model_has_changed(self) -> None:
+        self._checkpointer.forget_blocks()
+
     def drop_checkpointing(self, reason: str) -> None:
         self._checkpointer.drop(reason)
 
@@ -154,7 +159,7 @@ class Remedies:
 
     def _order(self) -> tuple[str, ...]:
         """The allowed remedies: those that keep the result exact as listed, then the others."""
-        split_rank = 0 if self.split_is_exact else 2 if self._options.strict else 1
+        split_rank = 0 if self.split_is_exact else 2 if self.split_is_forbidden else 1
         ranks = {"checkpointing": 0, "split": split_rank, "bf16": 1}
         return tuple(sorted(self._options.remedies, key=ranks.__getitem__))
 

@@ -8,26 +8,34 @@ from dataclasses import dataclass
 from typing import Any
 
 from oomguard.log import logger
+from oomguard.reporting.caveats import (
+    SKIPPED_EVALUATION,
+    SKIPPED_TRAINING,
+    Caveat,
+    Level,
+    Verdict,
+    verdict_of,
+)
 from oomguard.reporting.failure import Failure
 from oomguard.reporting.history import History
 
-MAX_WARNINGS = 50
+MAX_WARNINGS = 50  # Of notes, and of warnings that are no caveats. Every other caveat is logged.
+MAX_CAVEATS = 1000  # Of each level.
 MAX_NAMED = 4
-
-UNCHECKED = (
-    "the split is exact if the loss is a sum or a mean over independent samples, which the guard could not "
-    "check for every term."
-)
 
 
 @dataclass
 class Stats:
-    """Attributes:
-    ooms: Out-of-memory errors caught, those of attempts to grow back included.
-    micro_batch_size: The largest part of the last training batch. None before the first.
-    remedies: Those that the last training batch ran with, or the last batch if none was trained on.
-    skipped_batches: Batches dropped under `on_failure="skip"`.
-    exact: False once anything has changed the result.
+    """What a guard has seen so far.
+
+    Attributes:
+        ooms: Out-of-memory errors caught, those of attempts to grow back included.
+        micro_batch_size: The largest part of the last training batch. None before the first.
+        remedies: Those that the last training batch ran with, or the last batch if none was trained on.
+        skipped_batches: Batches dropped under `on_failure="skip"`.
+        exact: Whether the verdict is "exact".
+        verdict: "exact", "unchecked" or "inexact": the worst of any training batch.
+        caveats: The reasons, as short sentences, with those about evaluation and logged values.
     """
 
     ooms: int = 0
@@ -35,6 +43,8 @@ class Stats:
     remedies: tuple[str, ...] = ()
     skipped_batches: int = 0
     exact: bool = True
+    verdict: Verdict = "exact"
+    caveats: tuple[str, ...] = ()
 
 
 class Journal:
@@ -46,8 +56,8 @@ class Journal:
         self.batches_by_remedy: Counter[str] = Counter()
         self.seconds_lost = 0.0
         self.smallest_split: int | None = None
-        self.inexact: dict[str, None] = {}  # Reasons, in order.
-        self.unchecked = False
+        self.caveats: dict[str, Level] = {}  # By their text, in order.
+        self.ended_by: str | None = None  # The name of the error that the last batch or run ended with.
         self.recounted: list[str] = []
         self.skips_in_a_row = 0
         # Counts the changes that are worth telling other ranks and trackers about.
@@ -63,7 +73,7 @@ class Journal:
         memory: Callable[[], int],
     ) -> None:
         stats = self.stats
-        self.skips_in_a_row = 0
+        self.skips_in_a_row, self.ended_by = 0, None
         if not training and stats.micro_batch_size is not None:
             return
         for remedy in remedies:
@@ -86,68 +96,66 @@ class Journal:
         logger.debug(f"{self.prefix}an attempt failed in {failure.phase} at step {failure.step}.")
 
     def recovered(
-        self, failure: Failure, sizes: Sequence[int], blocks: int, bf16: bool, changed: bool, unchecked: bool
+        self, failure: Failure, sizes: Sequence[int], blocks: int, bf16: bool, caveats: Sequence[Caveat]
     ) -> None:
+        """`caveats` are this batch's, which `add` is about to get."""
         how = describe_attempt(sizes, blocks, bf16) if len(sizes) > 1 or blocks or bf16 else "again"
         result = "update" if failure.training else "result"
-        verdict = (
-            "No sample was lost."
-            if changed or unchecked
-            else f"The {result} is unchanged and no sample was lost."
-        )
-        self._warn(f"{failure.describe()}. Running it {how}. {verdict}")
+        unchanged = f"The {result} is unchanged and no sample was lost."
+        outcome = "No sample was lost." if caveats or self.caveats else unchanged
+        self._warn(f"{failure.describe()}. Running it {how}. {outcome}")
 
     def update_recovered(self, failure: Failure) -> None:
-        self._warn_once(
-            "update",
-            f"{failure.describe()}. Finished it with some tensors moved aside. The update is unchanged, and "
-            "was applied once. Later OOMs of this kind are counted, and not logged.",
+        outcome = "was applied once" if self.caveats else "is unchanged, and was applied once"
+        self.warn_once(
+            f"{failure.describe()}. Finished it with some tensors moved aside. The update {outcome}. Later "
+            "OOMs of this kind are counted, and not logged.",
+            topic="update",
         )
+
+    def add(self, *caveats: Caveat) -> None:
+        """Count these towards the verdict, and warn of each that is new."""
+        for caveat in caveats:
+            if not self._record(caveat):
+                continue
+            notes = list(self.caveats.values()).count("note")
+            if caveat.level != "note" or notes <= MAX_WARNINGS:
+                self._warn(str(caveat))
+            elif notes == MAX_WARNINGS + 1:
+                self._warn("further notes on outputs and logged values are only listed in `stats.caveats`.")
+
+    def note(self, sentences: str) -> None:
+        """An output or a logged value may differ from the whole batch's."""
+        self.add(Caveat.of("note", sentences))
 
     def left_on_host(self, failure: Failure) -> None:
         self.oom(failure, 0.0)
-        self._warn_once(
-            "transfer",
+        self.warn_once(
             f"{failure.describe()}. The batch stays on the host, and the guard moves it part by part. Code "
             "that uses such a batch outside the guard must move what it needs.",
+            topic="transfer",
         )
 
     def outputs_left_on_host(self, names: Sequence[str]) -> None:
-        self._warn_once(
-            "outputs",
+        self.warn_once(
             f"the parts of a batch fit on the device, but their joined {', '.join(names[:MAX_NAMED])} did "
             "not, and is returned on the host.",
+            topic="outputs",
         )
 
     def skipped(self, failure: Failure) -> None:
         self.stats.skipped_batches += 1
         self.skips_in_a_row += 1
         self.history.mark(failure.step, "skipped")
-        if failure.training:
-            self._mark_inexact("training batches were skipped")
+        self._record(SKIPPED_TRAINING if failure.training else SKIPPED_EVALUATION)
         self._warn(f'{failure.describe()}. Nothing made it fit, so it is skipped (on_failure="skip").')
 
-    def split_changes_result(self, why: str) -> None:
-        self._mark_inexact(f"splitting changed the result, because {why}")
-        self._warn_once(
-            why, f"splitting the batch changes the result, because {why} With strict=True this stops the run."
-        )
-
     def resumed_inexactly(self, why: str) -> None:
-        self._mark_inexact(f"resuming was not exact: {why}")
+        self._record(Caveat.of("inexact", f"Resuming was not exact: {why}"))
 
-    def split_is_unchecked(self) -> None:
-        if not self.unchecked:
-            logger.info(f"{self.prefix}{UNCHECKED}")
-        self.unchecked = True
-
-    def check_failed(self, error: str) -> None:
-        self._warn_once(
-            "check",
-            "the guard could not check that splitting keeps the result, because the step raised an error on "
-            f"a few rows ({error}). A loss that compares samples, or a state that is kept between batches, "
-            "would go unnoticed.",
-        )
+    def died(self, error: BaseException) -> None:
+        """Until a later batch succeeds, the report says that the run did not finish."""
+        self.ended_by = type(error).__name__
 
     def counted_twice(self, attributes: Sequence[str]) -> None:
         """Not a warning, since counting attempts may be just what the attribute is for."""
@@ -157,32 +165,11 @@ class Journal:
             self.recounted += new
             logger.info(f"{self.prefix}{describe_recounted(new)}")
 
-    def state_was_lost(self, attribute: str) -> None:
-        reason = f"an attempt that was taken back overwrote the state in `{attribute}`"
-        self._mark_inexact(reason)
-        self._warn_once(reason, f"{reason}, so this batch went on from another. From now on it is kept.")
-
-    def tensors_stayed_written(self, attributes: Sequence[str]) -> None:
-        for name in attributes:
-            self.doubt(
-                f"an attempt that was taken back wrote into `{name}`, which could not be restored. If the "
-                "step adds to it, the batch now counts twice there: register it as a buffer."
-            )
-
-    def flags_stayed_set(self, flags: Sequence[str]) -> None:
-        for flag in flags:
-            self.doubt(
-                f"an attempt that was taken back changed the model's `{flag}`, which stays so, and a buffer, "
-                "which is restored. If the flag says that the buffer is initialised, that is now lost: keep "
-                "the flag in a buffer too."
-            )
-
-    def bf16_is_on(self) -> None:
-        self._mark_inexact("bf16 autocast was turned on")
-        self._warn_once("bf16", "bf16 autocast is on for the rest of the run. It changes the numbers.")
-
-    def doubt(self, message: str) -> None:
-        self._warn_once(message, message)
+    def warn_once(self, message: str, topic: str | None = None) -> None:
+        """For what leaves the result alone."""
+        if (topic or message) not in self._warned and len(self._warned) < MAX_WARNINGS:
+            self._warned.add(topic or message)
+            self._warn(message)
 
     def failed_while_split(self, sizes: Sequence[int]) -> None:
         self._warn(
@@ -198,26 +185,29 @@ class Journal:
             "micro_batch_size": stats.micro_batch_size,
             "remedies": list(stats.remedies),
             "skipped_batches": stats.skipped_batches,
-            "inexact": list(self.inexact),
+            "caveats": [{"level": level, "text": text} for text, level in self.caveats.items()],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         stats = self.stats
         stats.ooms, stats.skipped_batches = state["ooms"], state["skipped_batches"]
         stats.micro_batch_size, stats.remedies = state["micro_batch_size"], tuple(state["remedies"])
-        self.inexact = dict.fromkeys(state["inexact"])
-        stats.exact = not self.inexact
+        self.caveats = {caveat["text"]: caveat["level"] for caveat in state["caveats"]}
+        self._judge()
 
-    def _mark_inexact(self, reason: str) -> None:
-        self.stats.exact = False
-        if reason not in self.inexact and len(self.inexact) < MAX_WARNINGS:
-            self.inexact[reason] = None
-            self.revision += 1
+    def _record(self, caveat: Caveat) -> bool:
+        """Returns whether it is new."""
+        if caveat.text in self.caveats or list(self.caveats.values()).count(caveat.level) >= MAX_CAVEATS:
+            return False
+        self.caveats[caveat.text] = caveat.level
+        self.revision += 1
+        self._judge()
+        return True
 
-    def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned and len(self._warned) < MAX_WARNINGS:
-            self._warned.add(topic)
-            self._warn(message)
+    def _judge(self) -> None:
+        stats = self.stats
+        stats.verdict, stats.caveats = verdict_of(self.caveats.values()), tuple(self.caveats)
+        stats.exact = stats.verdict == "exact"
 
     def _warn(self, message: str) -> None:
         logger.warning(self.prefix + message)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from oomguard.reporting.journal import UNCHECKED, Journal, describe_recounted
+from oomguard.reporting.journal import Journal, describe_recounted
 
 _REMEDY_NAMES = {"split": "split", "checkpointing": "checkpointed", "bf16": "in bf16"}
+_VERDICTS = {"exact": "exact", "unchecked": "unchecked", "inexact": "not exact"}
+_MAX_REPORTED = 10
 
 
 def report(journal: Journal, other_ranks: Mapping[int, str]) -> str:
@@ -17,7 +19,14 @@ def report(journal: Journal, other_ranks: Mapping[int, str]) -> str:
 
 def summary(journal: Journal) -> str:
     recounted = f"Note: {describe_recounted(journal.recounted)}" if journal.recounted else ""
-    lines = _what_happened(journal), _cost(journal), _result(journal), recounted, _advice(journal)
+    lines = (
+        _what_happened(journal),
+        _cost(journal),
+        _result(journal),
+        _notes(journal),
+        recounted,
+        _advice(journal),
+    )
     return "\n  ".join(filter(None, lines))
 
 
@@ -39,11 +48,21 @@ def _cost(journal: Journal) -> str:
 
 
 def _result(journal: Journal) -> str:
-    if journal.inexact:
-        return f"Result: not exact: {'; '.join(reason.rstrip('.') for reason in journal.inexact)}."
-    if journal.unchecked:
-        return f"Result: {UNCHECKED}"
-    return "Result: exact."
+    reasons = [text for text, level in journal.caveats.items() if level != "note"]
+    verdict = " ".join([f"{_VERDICTS[journal.stats.verdict]}.", *_at_most(reasons)])
+    if journal.ended_by is None:
+        return f"Result: {verdict}"
+    return f"Result: the run did not finish ({journal.ended_by}). Its steps until then: {verdict}"
+
+
+def _notes(journal: Journal) -> str:
+    notes = [text for text, level in journal.caveats.items() if level == "note"]
+    return " ".join(["Outputs and logged values:", *_at_most(notes)]) if notes else ""
+
+
+def _at_most(sentences: list[str]) -> list[str]:
+    more = len(sentences) - _MAX_REPORTED
+    return sentences[:_MAX_REPORTED] + [f"`stats.caveats` has {more} more."] * (more > 0)
 
 
 def _advice(journal: Journal) -> str:

@@ -16,6 +16,7 @@ from oomguard.core import Core
 from oomguard.distributed.alarm import Alarm
 from oomguard.errors import OutOfRemedies
 from oomguard.memory.reserve import keep_reserve
+from oomguard.patching import weakly
 from oomguard.resuming.files import publish, save
 from oomguard.resuming.gradients import whole
 from oomguard.resuming.host import HostStop
@@ -40,12 +41,14 @@ class LoopStops:
         self.core, self._model, self._scaler = core, model, scaler
         self.directory = core.options.checkpoint_dir
         limit = core.options.host_limit
-        self._host = None if limit is None else HostStop(limit, core.inventory.model, self._on_host_stop)
+        self._host = (
+            None if limit is None else HostStop(limit, core.inventory.model, weakly(self._on_host_stop))
+        )
         # Set by `write`, if going on from what it wrote is not exact.
         self.caveat: str | None = None
         self._has_trained = False
         self._depth = 0
-        core.stopper.on_stop = self._on_stop
+        core.stopper.on_stop = weakly(self._on_stop)
         if self.directory is not None:
             keep_reserve()
 
@@ -79,6 +82,9 @@ class LoopStops:
         self._depth += 1
         try:
             yield
+        except BaseException as error:
+            self.core.journal.died(error)
+            raise
         finally:
             self._depth -= 1
 
@@ -110,6 +116,7 @@ class LoopStops:
         self._on_stop(error, NO_AGREEMENT if alone else None)
 
     def _on_stop(self, error: OutOfRemedies, obstacle: str | None) -> None:
+        self.core.journal.died(error)
         if self.directory is not None and obstacle is None:
             write_checkpoint(error, partial(self._publish, self.directory))
         elif self.directory is not None or self._has_trained:

@@ -18,21 +18,31 @@ from oomguard.step.loss.graph import uncompiled
 from oomguard.step.offloaded_outputs import OffloadedOutputs, bytes_of
 from oomguard.step.work import Outcome, Work
 
+_ROWS_UNCHECKED = (
+    "The guard could not check that the first dimension of an evaluation batch holds the samples, since two "
+    "of its smallest parts did not fit together. If that dimension is time, set `batch_dim=1`."
+)
+
 
 class Evaluation(Work):
     training = False
 
-    # Of the current attempt: the bytes of output that it holds on a device, and whether it is joining them.
+    # Of the current attempt: the bytes of output that it holds on a device, and what it is doing.
     _output_bytes = 0
     _is_joining = False
+    _is_checking = False
     _offloaded: OffloadedOutputs | None = None
 
     def attempt(self, plan: Plan) -> Outcome:
-        self._output_bytes, self._is_joining = 0, False
+        self._output_bytes, self._is_joining, self._is_checking = 0, False, False
         return super().attempt(plan)
 
     def takes_blame(self, error: Exception) -> bool:
         if super().takes_blame(error):
+            return True
+        if self._is_checking and is_oom(error) and self.setting.options.min_micro_batch_size > 1:
+            self.habits.rows_are_samples = True
+            self.setting.journal.note(_ROWS_UNCHECKED)
             return True
         if not is_oom(error) or self.setting.ranks.in_lockstep:
             return False
@@ -100,10 +110,13 @@ class Evaluation(Work):
     def _check_rows_are_samples(self) -> None:
         """Many such models transpose their input themselves, so only a trial can tell."""
         size = self.setting.ranks.least(self._sizes()[0])
-        stop = min(max(size, 2), 4)
+        least = self.setting.options.min_micro_batch_size
+        stop = max(min(size, 4), 2 * least)
+        self._is_checking = True
         with uncompiled(), ConstantDraws(0.5) as draws:
             whole = self._forward_rows(0, stop)
             pieces = [self._forward_rows(0, stop // 2), self._forward_rows(stop // 2, stop)]
+        self._is_checking = False
         self.take_back()
         joined = join(pieces, [stop // 2, stop - stop // 2])
         tolerance = tolerance_for(draws, self.device).gradient

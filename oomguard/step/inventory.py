@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from collections.abc import Iterable, Sequence
 from itertools import chain
@@ -33,9 +34,21 @@ class Inventory:
         self._stateful: tuple[int, list[tuple[nn.Module, str]]] | None = None
         self._survey()
 
-    def refresh(self) -> None:
-        if self._list_children() != self._children:
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        """In the order in which they were met. They are held weakly, since a loop may replace its own."""
+        return [optimizer for reference in self._optimizers if (optimizer := reference()) is not None]
+
+    @optimizers.setter
+    def optimizers(self, optimizers: Sequence[Optimizer]) -> None:
+        self._optimizers = list(map(weakref.ref, optimizers))
+
+    def refresh(self) -> bool:
+        """Returns whether layers have come or gone."""
+        has_changed = self._list_children() != self._children
+        if has_changed:
             self._survey()
+        return has_changed
 
     def parameters(self) -> list[Tensor]:
         """The model's parameters, and whatever else the optimizers train. Each once."""
@@ -148,7 +161,7 @@ def _may_change(value: object) -> bool:
     if isinstance(value, tuple):
         return any(isinstance(item, Tensor) for item in value)
     if type(value) in (int, float):
-        return value == 0  # A total, until the first tensor is added to it.
+        return True  # It becomes a tensor as soon as one is added to it.
     return (
         value is None or isinstance(value, Tensor | list | deque | dict | set) or handle_of(value) is not None
     )

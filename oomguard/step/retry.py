@@ -51,6 +51,9 @@ class Struggle:
         """Returns None if the batch was skipped."""
         try:
             return self._loop()
+        except BaseException:
+            self._journal.add(*self._work.lasting_caveats())
+            raise
         finally:
             self._forget_failures()  # Unless the batch has succeeded, they say nothing about later ones.
 
@@ -79,7 +82,7 @@ class Struggle:
             if refusal.torn or not self.plan.blocks or self._setting.ranks.in_lockstep:
                 raise
             self._remedies.drop_checkpointing(refusal.reason)
-            self._journal.doubt(f"{refusal.reason}. The run goes on without activation checkpointing.")
+            self._journal.warn_once(f"{refusal.reason}. The run goes on without activation checkpointing.")
             return None
         except CannotRecover:
             raise
@@ -104,20 +107,22 @@ class Struggle:
         work, remedies = self._work, self._remedies
         if self.load is None:
             self.load = self._setting.ranks.agree_on(Load(work.batch.rows, work.batch.elements))
-        coupling = work.coupling()
+        options, caveat = self._setting.options, work.split_caveat()
+        is_forbidden = caveat is not None and caveat.is_forbidden_by(options.strict)
         with self._lock:
             remedies.device = work.device
-            remedies.split_is_exact = coupling is None
-            remedies.smallest_part = 2 if coupling and self._setting.inventory.needs_two_samples() else 1
+            remedies.split_is_exact, remedies.split_is_forbidden = caveat is None, is_forbidden
+            remedies.smallest_part = 2 if caveat and self._setting.inventory.needs_two_samples() else 1
             self.plan = remedies.plan(self.load)
-        options = self._setting.options
         if options.micro_batch_size is not None and work.batch.refusal is not None:
             raise CannotRecover(f"micro_batch_size={options.micro_batch_size} is set. {work.batch.refusal}")
-        if coupling is not None and len(self.plan.sizes) > 1 and options.strict:
+        if is_forbidden and len(self.plan.sizes) > 1:
             if self.tried and self._try_last_resort():
                 self._forget_failures()
                 raise Restart
-            raise CannotRecover(f"The batch must be split, and strict=True forbids that, because {coupling}")
+            raise CannotRecover(
+                f"The batch must be split, and strict={options.strict!r} forbids that. {caveat}"
+            )
 
     def _recover(self, failure: Failure) -> bool:
         """Free memory and pick what to change. False if nothing is left."""
@@ -190,20 +195,16 @@ class Struggle:
     def _succeed(self) -> None:
         assert self.load is not None
         work, plan = self._work, self.plan
+        strict, caveats = self._setting.options.strict, work.caveats()
+        for caveat in caveats:
+            if caveat.is_forbidden_by(strict):
+                raise CannotRecover(f"strict={strict!r} does not let the run go on. {caveat}")
         work.finish()
         with self._lock:
             self._remedies.succeeded(self.load, plan)
-        coupling = work.coupling() if len(plan.sizes) > 1 else None
-        unchecked = work.training and len(plan.sizes) > 1 and not work.habits.weigher.verified
         if self.news is not None:
-            changed = coupling is not None or plan.bf16
-            self._journal.recovered(self.news, plan.sizes, plan.blocks, plan.bf16, changed, unchecked)
-        if coupling is not None:
-            self._journal.split_changes_result(coupling)
-        elif unchecked:
-            self._journal.split_is_unchecked()
-        if plan.bf16:
-            self._journal.bf16_is_on()
+            self._journal.recovered(self.news, plan.sizes, plan.blocks, plan.bf16, caveats)
+        self._journal.add(*caveats)
 
     def _give_up(self, failure: Failure) -> None:
         if classify(failure.error) is Kind.AMBIGUOUS:
@@ -217,6 +218,7 @@ class Struggle:
             raise CannotRecover(f"{reason} The {MAX_SKIPS_IN_A_ROW} batches before it were skipped already.")
         self._work.skip()
         self._journal.skipped(self.news or failure)
+        self._journal.add(*self._work.lasting_caveats())
 
     def _worth_retrying(self) -> bool:
         return self._ambiguous <= MAX_AMBIGUOUS and still_works(self._work.device)

@@ -22,6 +22,7 @@ from oomguard.step.loss.recording import Recording
 from oomguard.step.loss.weighing import Weighing
 from oomguard.step.outputs import graph_of, joined_with_loss, loss_of
 from oomguard.step.setting import Setting
+from oomguard.step.turns import Turn
 from oomguard.step.undo.buffers import Buffers
 from oomguard.step.undo.gradients import GradientHooks, Gradients, has_own_optimizer
 from oomguard.step.undo.inputs import Inputs
@@ -55,10 +56,11 @@ class Training(Work):
         data: Any,
         habits: Habits,
         buffers: Buffers,
+        turn: Turn,
         backward: Backward,
         updates: Updates,
     ) -> None:
-        super().__init__(setting, step, data, habits, buffers)
+        super().__init__(setting, step, data, habits, buffers, turn)
         self._backward, self._updates = backward, updates
         self._hooks: GradientHooks | None = None
         self._side_effects: SideEffects | None = None
@@ -240,7 +242,7 @@ class Training(Work):
     def _end_passes(self) -> None:
         if self._side_effects is not None:
             self._side_effects.compare_samples()
-        if self._hooks is not None:
+        if self._hooks is not None and self._gradients.are_aside:  # Or `.grad` is the earlier batches'.
             self._hooks.call_before_accumulation()
 
     def _merge(self) -> None:

@@ -39,7 +39,7 @@ class Turns:
         with self._changed:
             self._wait_unless_stalled(self._has_room)
             self._admit(turn)
-            turn.had_company = len(self._running) > 1
+            turn.had_company = turn.was_shared = len(self._running) > 1
 
     def leave(self) -> None:
         with self._changed:
@@ -69,7 +69,7 @@ class Turns:
 
     def _admit(self, turn: Turn) -> None:
         for other in self._running.values():
-            other.had_company = True
+            other.had_company = other.was_shared = True
         turn.is_stalled = False
         self._running[threading.get_ident()] = turn
 
@@ -102,7 +102,8 @@ class Turn:
     def __init__(self, turns: Turns) -> None:
         self._turns = turns
         self.thread = threading.get_native_id()
-        self.had_company = False
+        self.had_company = False  # Since it last waited to be alone.
+        self.was_shared = False  # At any time.
         self.is_solitary = False
         self.is_stalled = False
         self._is_alone = True

@@ -15,16 +15,18 @@ from oomguard.introspection.devices import CPU
 from oomguard.introspection.writes import counting_writes
 from oomguard.memory.readback import Scalars
 from oomguard.remedies import Plan
+from oomguard.reporting.caveats import BF16, Caveat
 from oomguard.step.hazards import cannot_repeat_cuda_graphs
 from oomguard.step.loss.carried import CarriedState
-from oomguard.step.loss.weigher import Weigher
+from oomguard.step.loss.weigher import Weigher, split_changes_result
 from oomguard.step.occasionally import Occasionally
 from oomguard.step.placement import LengthsOnHost, Placement
 from oomguard.step.setting import Setting
+from oomguard.step.turns import Turn
 from oomguard.step.undo.buffers import Buffers
 from oomguard.step.undo.metrics import metrics_used_by
 from oomguard.step.undo.random_state import RandomState
-from oomguard.step.undo.snapshot import Snapshot
+from oomguard.step.undo.snapshot import Snapshot, state_was_lost
 
 
 @dataclass
@@ -40,7 +42,6 @@ class Habits:
     varying_outputs: set[str] = field(default_factory=set)
     batches_to_park: int = 0
     uses_outside_metrics: bool = False
-    draws_on_host: bool = False
     needs_lengths_on_host: bool = False
     uses_cuda_graphs: bool = False
     close_look: Occasionally = field(default_factory=Occasionally)
@@ -81,8 +82,9 @@ class Work(ABC):
     training: bool
 
     def __init__(
-        self, setting: Setting, step: Step, data: Any, habits: Habits, buffers: Buffers | None
+        self, setting: Setting, step: Step, data: Any, habits: Habits, buffers: Buffers | None, turn: Turn
     ) -> None:
+        self._turn = turn
         self.setting, self.step, self.habits = setting, step, habits
         self._model_devices = setting.inventory.devices()
         self.devices = self._model_devices or [CPU]
@@ -95,6 +97,7 @@ class Work(ABC):
         self._snapshot: Snapshot | None = None
         self._plan = Plan((1,))
         self._scalars = Scalars()
+        self._rollback_caveats: list[Caveat] = []
         self._dirty = False
         self._careful = False
         self._thorough = False
@@ -106,11 +109,29 @@ class Work(ABC):
             self._batch = Batch(self._data, options.batch_dim, options.split)
         return self._batch
 
-    def coupling(self) -> str | None:
-        """Why splitting this batch would change the result, if it would."""
+    def split_caveat(self) -> Caveat | None:
+        """Why splitting this batch would or might change the result."""
         inventory = self.setting.inventory
-        norm = inventory.training_batch_norm()
-        return self.habits.weigher.coupling if norm is None else inventory.describe_batch_norm(norm)
+        if (norm := inventory.training_batch_norm()) is not None:
+            return split_changes_result(inventory.describe_batch_norm(norm))
+        return self.habits.weigher.caveat()
+
+    def caveats(self) -> list[Caveat]:
+        """Those of the attempt that has just succeeded."""
+        found = [
+            self.split_caveat() if len(self._plan.sizes) > 1 else None,
+            BF16 if self._plan.bf16 else None,
+        ]
+        return [*self.lasting_caveats(), *filter(None, found)]
+
+    def lasting_caveats(self) -> list[Caveat]:
+        """Those that hold even if this batch is taken back."""
+        weigher, found = self.habits.weigher, list(self._rollback_caveats)
+        if self._snapshot is not None:
+            found += map(state_was_lost, sorted(self._snapshot.attributes.lost & weigher.carried))
+        if weigher.has_split and weigher.coupling is not None:  # Found only after those batches.
+            found.append(split_changes_result(weigher.coupling))
+        return found
 
     def attempt(self, plan: Plan) -> Outcome:
         self._plan = plan
@@ -145,10 +166,7 @@ class Work(ABC):
         return False
 
     def finish(self) -> None:
-        assert self._snapshot is not None
-        self.habits.draws_on_host = self.habits.draws_on_host or self._snapshot.random.host_has_drawn()
-        if lost := self._snapshot.attributes.lost & self.habits.weigher.carried:
-            self.setting.journal.state_was_lost(min(lost))
+        self.habits.weigher.has_split |= len(self._plan.sizes) > 1
         self.setting.ranks.finish(skipped=False)
 
     def skip(self) -> None:
@@ -166,7 +184,7 @@ class Work(ABC):
     def take_back(self) -> None:
         """Leave everything as it was before the batch."""
         if self._snapshot is not None:
-            self._snapshot.restore()
+            self._restore(self._snapshot)
 
     def save_buffers(self) -> None:
         if self._snapshot is not None:
@@ -200,11 +218,15 @@ class Work(ABC):
                 "Work on a copy (`x = x / 255`, not `x /= 255`), or set `micro_batch_size`."
             )
         else:
-            self._snapshot.restore()
+            self._restore(self._snapshot)
             self.setting.journal.counted_twice(self._snapshot.attributes.left_changed())
-            self.setting.journal.tensors_stayed_written(self._snapshot.attributes.left_written())
-            self.setting.journal.flags_stayed_set(self._snapshot.stale_flags)
+            self._rollback_caveats += self._snapshot.left_behind()
         self._dirty = True
+
+    def _restore(self, snapshot: Snapshot) -> None:
+        if self._turn.was_shared:  # Or another thread's draws would be made again.
+            snapshot.random.forget(torchs_too=not self.training)
+        snapshot.restore()
 
     def _take_snapshot(self) -> Snapshot:
         """What is dear to save and seldom used is saved only now and then, until it is seen to be used."""
@@ -214,10 +236,7 @@ class Work(ABC):
             found = metrics_used_by(self.step.origin or self.step.forward)
             metrics = list({id(metric): metric for metric in (*metrics, *found)}.values())
             habits.uses_outside_metrics = len(metrics) > len(inventory.metrics)
-        on_host = looks_closely or habits.draws_on_host
-        return Snapshot(
-            inventory, self._buffers, metrics, RandomState(self.devices, on_host), habits.weigher.carried
-        )
+        return Snapshot(inventory, self._buffers, metrics, RandomState(self.devices), habits.weigher.carried)
 
     def _needs_care(self) -> bool:
         """False for a plain first attempt, which runs as it would without a guard."""
@@ -281,7 +300,7 @@ class Work(ABC):
             outputs,
             self._sizes(),
             self.setting.options.batch_dim,
-            self.setting.journal.doubt,
+            self.setting.journal.note,
             self._scalars,
             self.habits.varying_outputs,
         )

@@ -139,6 +139,25 @@ class MeanInPlace(nn.Module):
         return x - self.mean.lerp_(x.detach().mean(), 0.5)
 
 
+class MeansInContainers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.statistics = {"means": [(torch.zeros((), dtype=torch.float64),)]}
+
+    def forward(self, x):
+        return x - self.statistics["means"][0][0].lerp_(x.detach().mean(), 0.5)
+
+
+class NumberThatBecomesATensor(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = 1.0
+
+    def forward(self, x):
+        self.scale += x.detach().abs().mean()
+        return x / self.scale.clone()
+
+
 class HooksItself(nn.Module):
     hooked = False
 
@@ -180,6 +199,7 @@ class GainsABuffer(nn.Module):
 
 ANYWHERE = [TableInABuffer, TableInAnAttribute, TableInADictionary, KeyedByShape]
 ANYWHERE += [RunningMean, MeanInPlace, Memories, Queue, OwnNoise, SetUpByItsParent, GainsABuffer]
+ANYWHERE += [MeansInContainers, NumberThatBecomesATensor]
 
 
 def growing_batches():
@@ -275,6 +295,7 @@ def test_a_counter_in_a_layer_is_left_and_named(device, caplog):
     assert (
         guarded.model[0].calls == 7 and "`0.calls`" in caplog.text and "`0.calls`" in guarded.guard.report()
     )
+    assert guarded.guard.stats.verdict == "unchecked"
 
 
 def test_a_flag_on_the_model_that_outlives_its_buffer_is_warned_about(device, caplog):
@@ -282,7 +303,7 @@ def test_a_flag_on_the_model_that_outlives_its_buffer_is_warned_about(device, ca
 
     guarded = train(model, growing_batches(), failing_once(device, token_loss, 4), guard={"remedies": []})
 
-    assert guarded.guard.stats.ooms == 1 and "`ready`" in warnings_in(caplog)[0]
+    assert guarded.guard.stats.verdict == "unchecked" and "`ready`" in warnings_in(caplog)[1]
 
 
 def test_a_hook_that_an_interrupted_step_could_not_remove(device):
@@ -381,7 +402,7 @@ def test_a_large_tensor_that_stays_written_is_warned_about(device, caplog, size)
 
     guarded = train(model, padded_batches(2, 4), failing_once(device, token_loss, 2), guard={"remedies": []})
 
-    assert guarded.guard.stats.ooms == 1 and "wrote into `0.total`" in warnings_in(caplog)[0]
+    assert guarded.guard.stats.verdict == "unchecked" and "wrote into `0.total`" in warnings_in(caplog)[1]
 
 
 def test_a_hidden_state_in_a_list_makes_a_split_inexact(caplog):

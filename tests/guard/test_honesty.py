@@ -175,8 +175,9 @@ def test_randomness_raises_no_false_alarm(caplog, name, dtype):
 
     guard = train(model, batches, RANDOM[name], guard={"micro_batch_size": 6, "strict": True}).guard
 
-    assert guard.stats.exact and not warnings_in(caplog)
-    assert name == "numpy noise" or "Result: exact." in guard.report()
+    # A step whose noise is not torch's cannot be compared with itself.
+    assert guard.stats.verdict == ("unchecked" if name == "numpy noise" else "exact")
+    assert len(warnings_in(caplog)) == (name == "numpy noise")
 
 
 class Averaging(nn.Module):

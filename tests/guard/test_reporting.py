@@ -32,13 +32,16 @@ def test_format_1_loads_whole():
 
     guard.load_state_dict(FORMAT_1)
 
-    assert guard.state_dict() == FORMAT_1 and not guard.stats.exact
+    counts = {name: value for name, value in FORMAT_1["stats"].items() if name != "inexact"}
+    stats = counts | {"caveats": [{"level": "inexact", "text": "a reason"}]}
+    assert guard.state_dict() == FORMAT_1 | {"version": 2, "stats": stats}
+    assert (guard.stats.verdict, guard.stats.caveats) == ("inexact", ("a reason",))
     guard.backward(lambda part: token_loss(model, part), padded_batches(1, 16)[0])
     assert guard.stats.micro_batch_size == 4
 
 
 @pytest.mark.parametrize(
-    ("state", "advice"), [(FORMAT_1 | {"version": 2}, "Upgrade"), ({"lr": 1}, "not the state")]
+    ("state", "advice"), [(FORMAT_1 | {"version": 3}, "Upgrade"), ({"lr": 1}, "not the state")]
 )
 def test_a_state_that_cannot_be_read_is_refused_and_changes_nothing(state, advice):
     guard = Guard(network())

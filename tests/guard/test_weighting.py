@@ -137,7 +137,11 @@ def test_parts_with_few_or_no_targets(name, tokens, size):
     guarded = runs.train(model, batches, loss, guard={"micro_batch_size": size})
 
     guarded.assert_same_as(runs.train(model, batches, loss))
-    assert guarded.guard.stats.exact and guarded.guard.stats.micro_batch_size <= size
+    stats = guarded.guard.stats
+    assert stats.micro_batch_size <= size
+    # These hide a term on rows without targets, or cannot run with their activations dropped.
+    may_be_unchecked = name in ("sum and penalty", "early return", "gradient penalty")
+    assert stats.exact or (may_be_unchecked and stats.verdict == "unchecked")
 
 
 def test_padding_that_appears_after_the_loss_was_learned():

@@ -141,7 +141,7 @@ def test_a_hopeless_batch_ends_soon_and_leaves_no_mark():
 )
 def test_the_order_of_remedies(options, exact, expected):
     run = Run(blocks=4, **options)
-    run.remedies.split_is_exact = exact
+    run.remedies.split_is_exact, run.remedies.split_is_forbidden = exact, options.get("strict", False)
     run.batch(nothing, rows=2)
     assert steps(run.failures) == expected
 

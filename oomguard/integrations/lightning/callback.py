@@ -37,7 +37,8 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
         split: An object with `size(batch)` and `cut(batch, start, stop)`, for batches of any layout.
         blocks: Class names or module paths of the blocks to checkpoint. Found automatically if None.
         batch_dim: The dimension of the samples: one for all fields, or one for each.
-        strict: Stop, instead of warning, when splitting would change the maths.
+        strict: Stop, instead of warning, when the result would be inexact. "verified" also stops when it
+            would be unchecked.
         wait: Seconds to wait for memory that another process is seen to hold.
         host_limit: "auto" or a size, to watch the host's memory as `HostMemoryGuard` does.
         on_failure: "raise", or "skip" to drop a batch that cannot fit.
@@ -56,7 +57,7 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
         split: Splitter | None = None,
         blocks: Sequence[str] | str | None = None,
         batch_dim: int | Sequence[Any] | Mapping[str, Any] = 0,
-        strict: bool = False,
+        strict: bool | Literal["verified"] = False,
         wait: float = 120,
         host_limit: int | str | None = None,
         on_failure: Literal["raise", "skip"] = "raise",
@@ -140,6 +141,7 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
         # Lightning calls this instead of `teardown`.
         if self._run is not None and trainer.training:
             self._tell_if_training_is_unguarded()
+        self._journal.died(exception)
         stop = None if self._run is None else self._run.stop_behind(exception)
         super().on_exception(trainer, pl_module, exception)
         self._end_run(reports=trainer.is_global_zero)

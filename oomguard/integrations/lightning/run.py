@@ -36,7 +36,7 @@ class Run(BaseRun):
         self.trainer, self.internals = trainer, Internals(trainer)
         super().__init__(options, journal, learned)
         self.on_stop: Callable[[OutOfRemedies, str | None], None] = lambda error, obstacle: None
-        self._logs = {name: HeldLogs(journal.doubt) for name in ("training_step", *_EVALUATION_STEPS)}
+        self._logs = {name: HeldLogs(journal.note) for name in ("training_step", *_EVALUATION_STEPS)}
         self._transfer = Transfer(trainer, self.core)
         self._patch()
 

@@ -80,7 +80,7 @@ class PredictionStep:
         weighted = (loss * part.share for loss, part in zip(losses, parts, strict=True) if part.share)
         loss = None if losses[0] is None else sum(weighted)
         named = [{"logits": a, "labels": b} for a, b in zip(self._padded(predictions), labels, strict=True)]
-        joined = join(named, sizes, core.options.batch_dim, core.journal.doubt)
+        joined = join(named, sizes, core.options.batch_dim, core.journal.note)
         return _Part((loss, joined["logits"], joined["labels"]), 1.0)
 
     def _padded(self, predictions: Sequence[Any]) -> Sequence[Any]:

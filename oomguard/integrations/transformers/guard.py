@@ -49,5 +49,8 @@ class TrainerGuard(GuardOfRuns[Run]):
         try:
             with explaining(run.stop_behind):
                 return method(*args, **kwargs)
+        except BaseException as error:
+            self._journal.died(error)
+            raise
         finally:
             self._end_run(reports=self._trainer.is_world_process_zero())

@@ -50,6 +50,7 @@ class TrainingStep:
             yield
         finally:
             trainer.__class__ = own
+            delattr(guarded, "training_step")  # Caches keep the class, which must not keep the Trainer.
 
     def _run(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
         trainer, accelerator = self._trainer, self._trainer.accelerator

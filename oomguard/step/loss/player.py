@@ -36,9 +36,9 @@ _FP16_LOSS_SCALE = 64.0
 _GROSS_MISFIT = 0.1
 
 _COUPLED = (
-    "the loss of a few samples is not made up of the losses of its pieces. Either it couples the samples "
-    "of a batch, as a contrastive loss, a batch-wide Dice score or a statistic over the batch does, or "
-    "`weighting` has not matched its denominator. Use a loss that is a sum or a mean over samples or "
+    "the loss of a few samples is not made up of the losses of its pieces ({}). Either it couples the "
+    "samples of a batch, as a contrastive loss, a batch-wide Dice score or a statistic over the batch does, "
+    "or `weighting` has not matched its denominator. Use a loss that is a sum or a mean over samples or "
     "tokens, or give `weighting` a function that returns the denominator."
 )
 _UPDATES_BUFFER = (
@@ -132,11 +132,15 @@ class Player:
             if buffer and first_unequal(whole.buffers, repeat.buffers, tolerance.gradient) is None:
                 weigher.coupling = _UPDATES_BUFFER.format(buffer)
             elif self._is_coupled or (unequal and not noisy):
-                weigher.coupling = weigher.coupling or _COUPLED
+                weigher.coupling = weigher.coupling or _COUPLED.format(self._size_of(loss, gradient))
             elif unequal and kept and not random:
                 weigher.coupling = _KEEPS_COUNT.format(kept[0])
             telling = telling and not (unequal and noisy)
         weigher.verified |= telling
+
+    def _size_of(self, loss: float, gradient: float) -> str:
+        gradients = f", and the gradients by {_percent(gradient)}" if self._with_backward else ""
+        return f"the loss differs by {_percent(loss)}{gradients}"
 
     def _differs(self, loss: float, gradient: float) -> bool:
         tolerance = self._tolerance()
@@ -167,3 +171,7 @@ class Player:
 
     def _tolerance(self) -> Tolerance:
         return tolerance_for(self._draws, self._stage.devices[0])
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.3g}%"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from oomguard.reporting.caveats import Caveat
 from oomguard.step.loss.graph import Reading
 from oomguard.step.loss.recipe import Recipe, Weights
 from oomguard.step.loss.rules import COUNT_TOLERANCE
@@ -14,6 +15,12 @@ from oomguard.step.occasionally import Occasionally
 MAX_RECIPES = 64
 # After its terms have needed different weights, a loss is counted first for this many batches.
 _COUNTED_BATCHES = 50
+# A loss that has passed its check is checked again after this many split batches, and then ever more rarely.
+_FIRST_ROUTINE_LOOK = 16
+
+
+def split_changes_result(because: str) -> Caveat:
+    return Caveat.of("inexact", f"Splitting the batch changes the result, because {because}")
 
 
 class Weigher:
@@ -22,6 +29,8 @@ class Weigher:
     verified: Whether a rehearsal has compared the split loss with the whole one.
     carried: The attributes in which one call leaves a state for the next.
     pairs_rows: Whether the step shuffles its rows, as mixup does to find each a partner.
+    check_error: The last error, other than an OOM, that the step raised in a rehearsal.
+    has_split: Whether any batch has been run in parts.
     """
 
     def __init__(self) -> None:
@@ -30,9 +39,28 @@ class Weigher:
         self.rehearsed = False
         self.carried: set[str] = set()
         self.pairs_rows = False
+        self.check_error: str | None = None
+        self.has_split = False
         self._recipes: dict[tuple[str, ...], Recipe] = {}
         self._second_look = Occasionally()
+        self._routine_look = Occasionally(first=_FIRST_ROUTINE_LOOK, growth=2)
         self._batches_to_count = 0
+
+    def caveat(self) -> Caveat | None:
+        """What is known against splitting this step's batches."""
+        if self.coupling is not None:
+            return split_changes_result(self.coupling)
+        if self.verified or not self.rehearsed:
+            return None
+        if self.check_error is None:
+            why = "it could not compare every term of the loss"
+        else:
+            why = f"the step raised an error on a few rows ({self.check_error})"
+        return Caveat(
+            "unchecked",
+            f"The guard could not check that splitting keeps the result, because {why}.",
+            "It does if the loss is a sum or a mean over independent samples.",
+        )
 
     def recipe_for(self, reading: Reading) -> Recipe | None:
         return self._recipes.get(reading.signature) or self._recipes.get(())
@@ -53,9 +81,9 @@ class Weigher:
             )
 
     def wants_second_look(self, recipe: Recipe | None) -> bool:
-        """Ask once a batch. Other rows may show what the rehearsed ones could not."""
+        """Ask once a batch. Other rows may show what the rehearsed ones could not, and a loss may change."""
         settled = self.verified and (recipe is None or recipe.settled)
-        return not settled and self.coupling is None and self._second_look.due()
+        return self.coupling is None and (self._routine_look if settled else self._second_look).due()
 
     @property
     def counts_first(self) -> bool:

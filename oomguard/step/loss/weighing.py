@@ -48,7 +48,6 @@ class Weighing:
         self._spans: Spans = ()
         self._rehearsal: Rehearsal | None = None
         self._may_rehearse = True
-        self._check_error: str | None = None  # The last that a rehearsal raised, other than an OOM.
         self._count_first = False
         self._known: Weights | None = None
         self._running: RunningWeights | None = None
@@ -128,7 +127,7 @@ class Weighing:
             return False
         self._rehearsal.scale_down()
         if not is_oom(error):
-            self._check_error = f"{type(error).__name__}: {error}".splitlines()[0]
+            self._weigher.check_error = f"{type(error).__name__}: {error}".splitlines()[0]
         return True
 
     def _rehearse(self, stage: Callable[[], Stage]) -> None:
@@ -141,8 +140,7 @@ class Weighing:
                 raise Restart
             if self._setting.ranks.any(self._weigher.coupling is not None):
                 self._weigher.coupling = self._weigher.coupling or "it does so on another rank."
-        elif self._check_error is not None and not self._weigher.verified:
-            self._setting.journal.check_failed(self._check_error)
+        self._weigher.verified = not self._setting.ranks.any(not self._weigher.verified)  # They plan alike.
         self._rehearsal = None
         self._weigher.rehearsed = True
         raise Restart  # What was learned may call for another remedy.

@@ -15,6 +15,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from oomguard.batches import tensors
+from oomguard.batches.leaves import PLAIN_TYPES
 from oomguard.introspection.generators import Handle, handle_of
 from oomguard.introspection.tensors import is_dense
 from oomguard.step.inventory import Inventory
@@ -50,7 +51,7 @@ class Attributes:
         self._room, self._needed = KEPT_BYTES, needed
         self.lost: set[str] = set()
         for module, name in inventory.stateful_attributes():
-            if module in self._before and (value := self._before[module].get(name)) is not None:
+            if module in self._before and type(value := self._before[module].get(name)) not in PLAIN_TYPES:
                 self._note(module, name, value)
 
     def restore(self, cut_short: bool) -> list[str]:
@@ -82,6 +83,12 @@ class Attributes:
             for module, changed in self._changes().items()
             for name in {*changed.numbers, *changed.lost, *dict(changed.in_place)}
         )
+
+    def numbers_left_in_layers(self) -> list[str]:
+        """After `restore`, the names of those that differ, but for the model's own and private ones."""
+        layers = {m: changed for m, changed in self._changes().items() if m is not self._inventory.model}
+        numbers = ((m, name) for m in layers for name in layers[m].numbers if not name.startswith("_"))
+        return sorted(self._inventory.path_of(*number) for number in numbers)
 
     def stored(self, rows: int | None) -> dict[str, list[Tensor]]:
         """By name, the tensors that the step has stored. With `rows`, those with so many in any dimension."""

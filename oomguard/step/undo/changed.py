@@ -11,7 +11,7 @@ from torch import Tensor
 from oomguard.batches import tensors
 from oomguard.introspection.tensors import is_plain
 from oomguard.step.undo.buffers import SMALL_BYTES
-from oomguard.step.undo.contents import ABSENT, LONGEST_COPIED, Change, Contents, Entries
+from oomguard.step.undo.contents import ABSENT, LONGEST_COPIED, Change, Contents, Entries, Version
 
 NUMBERS = (bool, int, float)
 
@@ -71,9 +71,8 @@ class Changed(NamedTuple):
         return values
 
     def written(self) -> list[str]:
-        """The names of the tensors that were written to in place."""
-        in_place = dict(self.in_place)
-        return [name for name in in_place if isinstance(self.attributes.now.get(name), Tensor)]
+        """The names of the attributes that are or hold a tensor that was written to in place."""
+        return list(dict.fromkeys(name for name, contents in self.in_place if isinstance(contents, Version)))
 
     def restore(self, names: Iterable[str]) -> None:
         names = set(names)

@@ -9,13 +9,17 @@ from itertools import islice, zip_longest
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from oomguard.batches.leaves import PLAIN_TYPES
 from oomguard.introspection.tensors import is_expanded, is_plain, version
 from oomguard.step.undo.buffers import SMALL_BYTES
 
 # A longer list is taken only to grow, and a longer dictionary or set is a vocabulary or the like.
 LONGEST_COPIED = 256
+# The items of a longer list are taken for collected outputs, which no step writes into.
+_LONGEST_OPENED = 16
+_DEEPEST = 3  # Containers inside an attribute's own.
 ABSENT = object()
 
 # What was in one place, and what is there now.
@@ -28,18 +32,23 @@ class Contents(Protocol):
     def restore(self) -> None: ...
 
 
-def contents_of(value: object) -> list[Contents]:
-    """Those of the value as it is now, and of the lists directly inside a dictionary."""
+def contents_of(value: object, depth: int = _DEEPEST) -> list[Contents]:
+    """Those of the value as it is now, and of the tensors and containers inside it."""
     if isinstance(value, Tensor):
         return [_Numbers(value)]
-    if isinstance(value, list | deque):
-        return [_Items(value)]
     if isinstance(value, set) and len(value) <= LONGEST_COPIED:
         return [_Members(value)]
     if isinstance(value, dict) and len(value) <= LONGEST_COPIED:
-        before = dict(value)
-        return [Entries(value, before), *(_Items(v) for v in before.values() if isinstance(v, list))]
+        return [Entries(value, dict(value)), *_contents_inside(value.values(), depth)]
+    if isinstance(value, list | deque | tuple):
+        own: list[Contents] = [] if isinstance(value, tuple) else [_Items(value)]
+        return [*own, *_contents_inside(value if len(value) <= _LONGEST_OPENED else (), depth)]
     return []
+
+
+def _contents_inside(items: Iterable[object], depth: int) -> list[Contents]:
+    nested = (item for item in items if type(item) not in PLAIN_TYPES and not isinstance(item, nn.Parameter))
+    return [contents for item in nested for contents in contents_of(item, depth - 1)] if depth else []
 
 
 class Version:

@@ -11,17 +11,21 @@ from oomguard.introspection.generators import python_generators, torch_generator
 
 
 class RandomState:
-    """`on_host` includes Python's and NumPy's generators, whose state takes far longer to read."""
+    """The generators' states at one moment."""
 
-    def __init__(self, devices: Sequence[torch.device], on_host: bool = True) -> None:
+    def __init__(self, devices: Sequence[torch.device]) -> None:
         self.devices = devices
         self._torch = [(handle, handle.get()) for handle in torch_generators(*devices).values()]
-        self._host = [(handle, handle.get()) for handle in python_generators().values()] if on_host else []
+        self._host = [(handle, handle.get()) for handle in python_generators().values()]
 
     def host_has_drawn(self) -> bool:
         """Whether Python's or NumPy's generator is known to have been used since."""
         # Pickled, because NumPy's state holds an array.
         return any(pickle.dumps(state) != pickle.dumps(handle.get()) for handle, state in self._host)
+
+    def forget(self, torchs_too: bool) -> None:
+        """Have `restore` leave Python's and NumPy's generators alone."""
+        self._host, self._torch = [], [] if torchs_too else self._torch
 
     def restore(self) -> None:
         for handle, state in (*self._torch, *self._host):

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from oomguard.reporting.caveats import Caveat
 from oomguard.step.inventory import Inventory
 from oomguard.step.undo.attributes import Attributes
 from oomguard.step.undo.buffers import Buffers
@@ -18,7 +19,6 @@ from oomguard.step.undo.random_state import RandomState
 class Snapshot:
     """Attributes:
     step_is_running: Set around each call of the step, and left set by one that raises.
-    stale_flags: The flags that the last `restore` left set beside a buffer that it restored.
     """
 
     def __init__(
@@ -40,7 +40,7 @@ class Snapshot:
         self.attributes = Attributes(inventory, modules, buffers, carried)
         self.buffers = buffers
         self.step_is_running = False
-        self.stale_flags: list[str] = []
+        self._stale_flags: list[str] = []  # Those that `restore` left set beside a buffer that it restored.
         self.save_buffers()
 
     def save_buffers(self) -> None:
@@ -48,7 +48,7 @@ class Snapshot:
             self.buffers.save()
 
     def restore(self) -> None:
-        self.stale_flags = self.attributes.restore(cut_short=self.step_is_running)
+        self._stale_flags = self.attributes.restore(cut_short=self.step_is_running)
         self.step_is_running = False
         for module, training in zip(self._modules, self._modes, strict=True):
             if module.training != training:
@@ -62,6 +62,33 @@ class Snapshot:
             self._lazy = list(filter(_is_waiting, self._lazy))
             self.random = RandomState(self.random.devices)
         self.random.restore()
+
+    def left_behind(self) -> list[Caveat]:
+        """After `restore`, what it could not put back. The guard cannot tell whether the step reads it."""
+        written = (
+            f"The failed attempt wrote into `{name}`, which could not be restored. If the step adds to it, "
+            "the batch now counts twice there: register it as a buffer."
+            for name in self.attributes.left_written()
+        )
+        flags = (
+            f"The failed attempt set the model's `{flag}`, which stays set, and changed a buffer, which is "
+            "restored. If the flag says that the buffer is initialised, keep the flag in a buffer too."
+            for flag in self._stale_flags
+        )
+        counters = (
+            f"The failed attempt changed `{name}`, which stays changed. If the layer's output depends on it, "
+            "keep it in a buffer."
+            for name in self.attributes.numbers_left_in_layers()
+        )
+        return [Caveat.of("unchecked", sentences) for sentences in (*written, *flags, *counters)]
+
+
+def state_was_lost(attribute: str) -> Caveat:
+    return Caveat.of(
+        "inexact",
+        f"The failed attempt overwrote the state in `{attribute}`, which was too large to back up, so a "
+        "batch started from the wrong state. It is backed up from now on.",
+    )
 
 
 def _is_waiting(module: Any) -> bool:

@@ -1,0 +1,93 @@
+"""While nothing fails, the guard changes neither the gradients nor how long the user's objects live."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import oomguard
+from oomguard import Guard
+from tests import runs
+from tests.integrations import trainers
+from tests.runs import network, padded_batches, token_loss
+
+
+def test_an_optimizer_that_is_replaced_while_a_scaler_clips():
+    def run(guarded):
+        model, scaler = copy.deepcopy(start), torch.amp.GradScaler("cpu", growth_interval=2)
+        optimizer = first = torch.optim.Adam(model.parameters())
+        guard, norms = Guard(model, first, scaler), []
+        for index, batch in enumerate(batches):
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1) if index == 2 else optimizer
+            if guarded:
+                guard.backward(lambda part: token_loss(model, part), batch)
+                norms.append(guard.clip_grad_norm_(0.05))
+                guard.step(optimizer)
+            else:
+                scaler.scale(token_loss(model, batch)).backward()
+                scaler.unscale_(optimizer)
+                norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.05))
+                scaler.step(optimizer), scaler.update()
+            model.zero_grad()
+        return model.state_dict(), norms, scaler.get_scale()
+
+    start, batches = network(), padded_batches(6, 4)
+
+    torch.testing.assert_close(run(guarded=True), run(guarded=False), **runs.EXACT)
+
+
+def test_an_optimizer_that_the_loop_has_dropped_is_freed():
+    model, (batch,) = network(), padded_batches(1, 4)
+    guard, optimizer = Guard(model), torch.optim.Adam(model.parameters())
+    guard.backward(lambda part: token_loss(model, part), batch)
+    guard.step(optimizer)
+    reference = weakref.ref(optimizer)
+
+    del optimizer
+
+    assert reference() is None
+
+
+@pytest.mark.parametrize("options", [{}, {"host_limit": "auto"}])
+def test_a_model_is_freed_with_its_guard_and_needs_no_collection(options):
+    def train():
+        model, (batch,) = network(), padded_batches(1, 4)
+        guard = Guard(model, torch.optim.Adam(model.parameters()), **options)
+        for _ in range(2):
+            guard.backward(lambda part: token_loss(model, part), batch)
+            guard.step()
+            guard.run(model, batch[0])
+        return weakref.ref(model[0].weight)
+
+    train()  # torch's first step imports modules, and leaves their frames in cycles.
+    gc.disable()
+    try:
+        assert train()() is None
+    finally:
+        gc.enable()
+
+
+def test_a_model_that_holds_its_guard_is_collected():
+    model = network()
+    model.guard, reference = Guard(model), weakref.ref(model)
+
+    del model
+    gc.collect()
+
+    assert reference() is None
+
+
+def test_a_guarded_trainer_is_collected(tmp_path):
+    model = trainers.llama()
+    trainer = trainers.trainer_for(model, trainers.samples(model, 16), tmp_path)
+    oomguard.guard_trainer(trainer)
+    trainer.train()
+    reference = weakref.ref(trainer.model)
+
+    del trainer
+    gc.collect()
+
+    assert reference() is None

@@ -1,0 +1,264 @@
+"""One verdict: `stats`, the recovery line, the report and `strict` all follow from the same caveats."""
+
+import json
+import random
+import re
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from oomguard import Guard, OutOfRemedies
+from oomguard.reporting.journal import MAX_WARNINGS
+from tests import runs
+from tests.examples.scripts import ROOT
+from tests.guard.test_attributes import LargeState
+from tests.guard.test_honesty import Averaging, contrastive, deep
+from tests.runs import ONLY_SPLIT, failing_once, network, padded_batches, token_loss, train, warnings_in
+
+SPLIT = {"micro_batch_size": 6}
+
+
+def noisy(model, batch):
+    """Its noise is NumPy's, so no two runs of it can be compared."""
+    return token_loss(model, (batch[0] + torch.tensor(np.random.rand(*batch[0].shape)), batch[1]))
+
+
+LOSSES = {"exact": token_loss, "unchecked": noisy, "inexact": contrastive}
+
+
+@pytest.mark.parametrize("verdict", LOSSES)
+def test_all_tell_the_same_and_it_survives_a_resume(device, caplog, verdict):
+    loss = failing_once(device, LOSSES[verdict])
+    guard, resumed = train(network(), padded_batches(2, 12), loss, guard=ONLY_SPLIT).guard, Guard(network())
+
+    resumed.load_state_dict(json.loads(json.dumps(guard.state_dict())))
+
+    stats, is_exact = guard.stats, verdict == "exact"
+    assert (stats.ooms, stats.verdict, stats.exact, len(stats.caveats)) == (
+        1,
+        verdict,
+        is_exact,
+        not is_exact,
+    )
+    assert ("unchanged" in caplog.text) == ("Result: exact." in guard.report()) == is_exact
+    assert all(caveat in caplog.text and caveat in guard.report() for caveat in stats.caveats)
+    assert resumed.stats == stats
+
+
+@pytest.mark.parametrize(
+    ("strict", "stops_for"), [(False, ()), (True, ("inexact",)), ("verified", ("unchecked", "inexact"))]
+)
+@pytest.mark.parametrize("verdict", LOSSES)
+def test_what_strict_stops_for(verdict, strict, stops_for):
+    model, (batch,) = network(), padded_batches(1, 12)
+    guard = Guard(model, strict=strict, **SPLIT)
+
+    try:
+        guard.backward(lambda part: LOSSES[verdict](model, part), batch)
+    except OutOfRemedies as stop:
+        assert verdict in stops_for and f"strict={strict!r}" in str(stop)
+        assert guard.stats.exact and model[0].weight.grad is None  # Nothing was trained on.
+    else:
+        assert verdict not in stops_for
+
+
+def test_strict_also_stops_for_a_state_that_a_retry_lost(device):
+    model, loss = nn.Sequential(LargeState(), network()), failing_once(device, token_loss, 2)
+
+    with pytest.raises(OutOfRemedies, match=r"strict=True.*`0._state`"):
+        train(model, padded_batches(2, 4), loss, guard={"remedies": [], "strict": True})
+
+
+def test_an_unchecked_split_comes_after_checkpointing(device):
+    model, batches = deep(), padded_batches(2, 16)
+    limit = runs.room_for(10, model, batches[0])
+    np.random.seed(0)
+    guarded = train(model, batches, noisy, guard={"strict": "verified"}, limit=limit)
+
+    np.random.seed(0)
+    guarded.assert_same_as(train(model, batches, noisy))
+    assert guarded.guard.stats.remedies == ("checkpointing",) and guarded.guard.stats.exact
+
+
+def test_a_measured_difference_is_given():
+    (caveat,) = train(network(), padded_batches(1, 12), contrastive, guard=SPLIT).guard.stats.caveats
+
+    assert re.search(r"the loss differs by [\d.]+%, and the gradients by [\d.]+%", caveat)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_loss_that_begins_to_couple_samples_is_noticed_and_marks_the_batches_before(strict):
+    model, (batch,) = network(), padded_batches(1, 12)
+    guard = Guard(model, strict=strict, **SPLIT)
+
+    def loss(part):
+        features = model(part[0]).mean(1)
+        scores = features if index < 2 else features @ features.T
+        return nn.functional.cross_entropy(scores, torch.zeros(len(scores), dtype=torch.int64))
+
+    try:
+        for index in range(20):  # noqa: B007
+            guard.backward(loss, batch)
+    except OutOfRemedies:
+        assert strict
+
+    assert guard.stats.verdict == "inexact"
+
+
+def test_many_notes_on_outputs_drop_no_caveat_and_leave_the_verdict_alone(caplog):
+    model, (batch,) = network(), padded_batches(1, 12)
+    guard, count = Guard(model, **SPLIT), MAX_WARNINGS + 10
+
+    guard.run(lambda part: {f"class_{k}_max": model(part[0]).max() for k in range(count)}, batch)
+    assert guard.stats.exact and len(guard.stats.caveats) == count
+    guard.backward(lambda part: contrastive(model, part), batch)
+
+    assert "contrastive" in warnings_in(caplog)[-1] and len(warnings_in(caplog)) == MAX_WARNINGS + 2
+
+
+def test_a_run_that_stopped_is_not_reported_as_a_success_until_it_goes_on(device):
+    model, (batch,) = network(), padded_batches(1, 1, positions=2000)
+    guard = Guard(model)
+
+    with pytest.raises(OutOfRemedies), device.free(40_000):
+        guard.backward(lambda part: token_loss(model, part), batch)
+    assert "Result: the run did not finish (OutOfRemedies)" in guard.report()
+
+    guard.backward(lambda part: token_loss(model, part), batch)
+    assert "Result: exact." in guard.report()
+
+
+def test_nor_is_a_process_that_dies_outside_the_guard():
+    script = (
+        "import torch, oomguard; model = torch.nn.Linear(1, 1); guard = oomguard.Guard(model);"
+        "guard.run(lambda x: torch.empty(2**60 * (len(x) - 1)), torch.ones(2, 1)); raise KeyError"
+    )
+
+    log = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT).stderr
+
+    assert "1 OOM caught" in log and "did not finish (KeyError)" in log
+
+
+def test_validation_before_training_does_not_hide_a_large_buffer_that_training_updates(device):
+    class OnlyInTraining(Averaging):
+        def forward(self, inputs):
+            return super().forward(inputs) if self.training else self.network(inputs)
+
+    model, batches = OnlyInTraining(100_000), padded_batches(3, 1)
+    plain, guard = (
+        train(model, batches, optimizer=lambda p: torch.optim.SGD(p, lr=0)),
+        Guard(model, **ONLY_SPLIT),
+    )
+    for batch in batches:
+        guard.run(model.eval(), batch[0])
+    loss = failing_once(device, token_loss, 3)
+
+    for batch in batches:
+        guard.backward(lambda part: loss(model.train(), part), batch)
+
+    runs.assert_same_weights(model, plain.model)
+    assert guard.stats.ooms == 1
+
+
+def test_pythons_generator_is_restored_for_a_step_that_begins_to_use_it(device):
+    def run(loss, **options):
+        random.seed(0)
+        return train(model, [(*batch, index) for index, batch in enumerate(batches)], loss, **options)
+
+    def loss(model, batch):
+        return token_loss(model, batch[:2]) * (random.uniform(0.5, 1.5) if batch[2] >= 3 else 1)
+
+    model, batches = network(), padded_batches(5, 1)
+
+    guarded = run(failing_once(device, loss, 4), guard={"remedies": []})
+
+    guarded.assert_same_as(run(loss))
+    assert guarded.guard.stats.ooms == 1
+
+
+def test_a_retry_does_not_repeat_another_threads_random_numbers(device):
+    guard, drawn, started, has_drawn = Guard(nn.Identity()), [], threading.Event(), threading.Event()
+
+    def failing_at_first(batch):
+        if not started.is_set():
+            started.set()
+            has_drawn.wait(10)
+            device.fail_in(0)
+        drawn.append(torch.randn(8).tolist())
+
+    thread = threading.Thread(target=guard.run, args=(failing_at_first, torch.zeros(1)))
+    thread.start()
+    started.wait()
+    guard.run(lambda batch: drawn.append(torch.randn(8).tolist()) or has_drawn.set(), torch.zeros(1))
+    thread.join()
+
+    assert guard.stats.ooms == 1 and len(drawn) == 2 and drawn[0] != drawn[1]
+
+
+def test_a_split_step_that_returns_none_leaves_the_windows_gradients_alone():
+    model, (batch,) = network(), padded_batches(1, 12)
+    model[0].weight.register_hook(lambda gradient: gradient / 2)
+    guard = Guard(model, **SPLIT)
+    guard.backward(lambda part: token_loss(model, part), batch)
+    before = model[0].weight.grad.clone()
+
+    guard.backward(lambda part: None, batch)
+
+    assert torch.equal(model[0].weight.grad, before)
+
+
+def test_blocks_are_found_again_after_the_model_has_changed(device):
+    model, (batch,) = nn.Sequential(nn.Linear(runs.FEATURES, runs.FEATURES)).double(), padded_batches(1, 1)
+    guard = Guard(model)
+
+    for layers in ([], deep()):
+        model.extend(layers)
+        device.fail_in(0)
+        guard.backward(lambda part: token_loss(model, part), batch)
+
+    assert guard.stats.ooms == 2 and guard.stats.remedies == ("checkpointing",)
+
+
+def test_checkpointing_does_not_write_into_a_table_that_has_not_changed(device):
+    class Instantiating(dict):
+        """As Transformers' table of activations."""
+
+        def __getitem__(self, name):
+            return super().__getitem__(name)()
+
+        def __iter__(self):
+            return super().__iter__()
+
+    class Block(nn.Sequential):
+        activations = Instantiating(tanh=nn.Tanh)
+
+        def forward(self, x):
+            return self.activations["tanh"](super().forward(x))
+
+    model, batches = nn.Sequential(Block(*network()[:3]), network()[4]), padded_batches(2, 1)
+
+    guarded = train(model, batches, failing_once(device, token_loss), guard={"blocks": ["Block"]})
+
+    guarded.assert_same_as(train(model, batches))
+    assert guarded.guard.stats.remedies == ("checkpointing",) and [*Block.activations.values()] == [nn.Tanh]
+
+
+def test_evaluations_check_keeps_the_smallest_micro_batch(device):
+    attention, inputs, sizes = nn.MultiheadAttention(4, 1).double().eval(), torch.randn(8, 5, 4).double(), []
+
+    def predict(part):
+        sizes.append(len(part))
+        torch.empty(len(part) * 2**20, dtype=torch.uint8)
+        return attention(*[part.transpose(0, 1)] * 3)[0].mean(0)
+
+    guard = Guard(attention, min_micro_batch_size=2)
+    with device.free(2.5 * 2**20):
+        output = guard.run(predict, inputs)
+
+    assert min(sizes) == 2 and "could not check" in guard.stats.caveats[0]
+    torch.testing.assert_close(output, predict(inputs), **runs.EXACT)
