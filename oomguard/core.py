@@ -221,7 +221,7 @@ class Core:
         self._report_update()
 
     def _make_room_for_bookkeeping(self, error: Exception, failures: int) -> None:
-        failure = Failure.of(error, self.step_number(), "bookkeeping", training=True)
+        failure = Failure.of(error, self.step_number(), "logging or loss scaling", training=True)
         device = failure.device(self.inventory.device())
         self.journal.oom(failure, 0.0)
         if failures < 2:

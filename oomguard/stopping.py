@@ -19,7 +19,7 @@ from oomguard.step.retry import Struggle
 from oomguard.step.work import Work
 
 _TORN = "the weights or the optimizer are partly updated"
-_HALF_BOOKED = "the batch was only partly accounted for"
+_IN_MID_BATCH = "the run stopped in the middle of a batch"
 NO_AGREEMENT = "the ranks could not agree on the stop"
 
 
@@ -56,6 +56,8 @@ class Stopper:
         except (CannotRecover, RuntimeError, MemoryError) as setback:
             if not isinstance(setback, CannotRecover) and not is_oom(setback):
                 raise
+            if isinstance(setback, CannotRecover) and setback.torn:
+                obstacle, reason = _TORN, f"{reason} {setback}"
             obstacle = obstacle or "the failed attempt could not be taken back"
         failure = struggle.last
         if failure is None:
@@ -82,8 +84,8 @@ class Stopper:
 
     def after_bookkeeping(self, failure: Failure) -> OutOfRemedies:
         diagnosis = self._diagnose(failure, "", 1, False, [])
-        reason = "There is no room even for the few numbers that are kept between steps."
-        return self.stop([self._headline(failure), reason, diagnosis.text], diagnosis, _HALF_BOOKED)
+        reason = "There is no room even for a scalar, such as a logged value or the loss scale."
+        return self.stop([self._headline(failure), reason, diagnosis.text], diagnosis, _IN_MID_BATCH)
 
     def stop(self, lines: Sequence[str], diagnosis: Diagnosis, obstacle: str | None) -> OutOfRemedies:
         error = OutOfRemedies("oomguard: " + "\n".join(filter(None, lines)), diagnosis)

@@ -69,7 +69,8 @@ def test_the_dependencies_still_have_them():
 
 def test_each_is_pinned_or_in_an_internals_module():
     pinned = {name for _, names in owners() for name in names.split()} | {
-        "_host_emptyCache"
+        "_cuda_hasPrimaryContext",
+        "_host_emptyCache",
     }  # Only with CUDA.
     pinned |= {step for names in DISTRIBUTED.values() for name in names for step in name.split(".")}
     files = [path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py")]

@@ -68,7 +68,9 @@ def _join_usual(output: Output, dim: int, rivals: list[int], usual: list[int]) -
         usual = [*usual, 1]  # A recurrent layer's state is (layers, samples, features).
     if rival := [other for other in rivals if other in usual]:
         output.doubt(f"was joined along dimension {dim}, though dimension {rival[0]} may hold the samples")
-    elif not output.in_cache and output.was_always_constant and not _is_uniform(first, dim):
+    elif (
+        not output.in_cache and output.is_first_look() and output.is_constant and not _is_uniform(first, dim)
+    ):
         output.doubt("was the same in every part, and was joined as if it had a row for each sample")
     return _concatenate(output, dim)
 

@@ -24,20 +24,20 @@ def join(
     batch_dim: Any = 0,
     doubt: Callable[[str], None] = lambda message: None,
     scalars: Scalars | None = None,
-    varying: set[str] | None = None,
+    compared: set[str] | None = None,
 ) -> Any:
     """The outputs of parts with `sizes` samples, as one.
 
     `doubt` gets a message wherever another reading was possible. Raises `CannotSplit` where none is sound.
-    `scalars` and `varying` spare the host waits for the device; see `Output`.
+    `scalars` and `compared` spare the host waits for the device; see `Output`.
     """
     assert len(outputs) == len(sizes) > 0
     if len(outputs) == 1:
         return outputs[0]
     dims = list(dict.fromkeys(_dimensions(batch_dim)))
     trees, scalars = [snapshot(output) for output in outputs], scalars or Scalars()
-    scalars.announce(leaf for tree in trees for _, leaf in leaves(tree))
-    return _join(Output(trees, sizes, dims, doubt, scalars, set() if varying is None else varying))
+    scalars.prefetch(leaf for tree in trees for _, leaf in leaves(tree))
+    return _join(Output(trees, sizes, dims, doubt, scalars, set() if compared is None else compared))
 
 
 def _dimensions(batch_dim: Any) -> list[int]:

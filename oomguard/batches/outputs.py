@@ -12,7 +12,7 @@ from oomguard.batches.leaves import CannotSplit, Path, field_name, is_array
 from oomguard.introspection.tensors import is_dense
 from oomguard.memory.readback import Scalars
 
-MAX_VARYING = 4096
+MAX_COMPARED = 4096
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Output:
     dims: Sequence[int]  # The dimensions that hold the samples in the batch's fields.
     on_doubt: Callable[[str], None]
     scalars: Scalars
-    varying: set[str]  # The fields that have differed between the parts, in this batch or an earlier one.
+    compared: set[str]  # The fields that have had their first look, in this batch or an earlier one.
     path: Path = ()
     in_cache: bool = False  # Inside a key-value cache, where nothing is a count or a mean.
 
@@ -41,15 +41,12 @@ class Output:
         first, *others = self.numbers() if len(shapes) == 1 else self.values
         return all(_equal(first, other) for other in others)
 
-    @property
-    def was_always_constant(self) -> bool:
-        """Once a field has varied it is not compared again, since that makes the host wait for the device."""
-        if self.name in self.varying:
-            return False
-        is_constant = self.is_constant
-        if not is_constant and len(self.varying) < MAX_VARYING:
-            self.varying.add(self.name)
-        return is_constant
+    def is_first_look(self) -> bool:
+        """A check that only warns is made once for a field, since it makes the host wait for the device."""
+        is_first = self.name not in self.compared
+        if len(self.compared) < MAX_COMPARED:
+            self.compared.add(self.name)
+        return is_first
 
     def numbers(self) -> list[Any]:
         """The values, with those that are tensors of one element read from the device."""

@@ -19,7 +19,7 @@ def uses_cuda_graphs(thing: Any) -> bool:
     if isinstance(thing, nn.Module):
         methods = [value for value in vars(thing).values() if inspect.isroutine(value)]
         return wraps_cuda_graphs(thing) or any(map(uses_cuda_graphs, [thing.forward, *methods]))
-    return _is_graphed(thing) or any(map(_records_graphs, _compile_contexts(thing)))
+    return any(map(_records_graphs, _compile_contexts(thing)))
 
 
 def _is_graphed(function: Any) -> bool:

@@ -27,6 +27,15 @@ def accelerators_of(tensors: Callable[[], Iterable[Tensor]]) -> list[torch.devic
     return [torch.device(kind.type, index) for index in sorted(indices)]
 
 
+def gpus_in_use() -> list[torch.device]:
+    """The CUDA devices on which this process has done anything."""
+    if not torch.cuda.is_initialized():
+        return []
+    bindings: Any = torch._C
+    indices = filter(bindings._cuda_hasPrimaryContext, range(torch.cuda.device_count()))
+    return [torch.device("cuda", index) for index in indices]
+
+
 def execution_device(modules: Iterable[nn.Module]) -> torch.device | None:
     """Where Accelerate's offloading or FSDP2 brings these modules' weights for a forward pass."""
     declared = (device for module in modules for device in _declared_devices(module) if device is not None)

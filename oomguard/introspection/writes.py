@@ -8,7 +8,8 @@ list of tensors is left to count its own, and on CUDA some do not, such as `_for
 from __future__ import annotations
 
 import functools
-from contextvars import ContextVar
+import threading
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -16,41 +17,54 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.autograd.graph import increment_version
 
-from oomguard.introspection.tensors import PLAIN_TENSORS, version
+from oomguard.introspection.tensors import PLAIN_TENSORS, is_plain, version
 
 _COUNTING_KEY = torch.DispatchKey.ADInplaceOrView  # The stage of the dispatcher that counts writes.
 _library = torch.library.Library("aten", "IMPL")
-_innermost: ContextVar[counting_writes | None] = ContextVar("counting_writes", default=None)
+_open: list[counting_writes] = []  # The innermost last.
 
 
 class counting_writes:
-    """Inside, every foreach operator adds one to the version of each tensor that it writes to.
+    """By the end of this block, every foreach operator in it has added one to its tensors' versions.
 
-    Autograd refuses a saved tensor whose version has moved. So for code that must run as it does without
-    a guard, `at_once=False` adds the missing counts only when the block ends.
+    Autograd refuses a saved tensor whose version has moved, and a step must run as it does without a
+    guard. So the missing counts are added only at the end, or by `count_pending_writes`.
 
     A class and not a generator, because every step enters it.
     """
 
-    def __init__(self, device: torch.device, at_once: bool = True) -> None:
+    def __init__(self, device: torch.device) -> None:
         _add_missing_kernels(device)
-        self._at_once = at_once
-        self._uncounted: list[Tensor] = []
+        self.thread = threading.get_ident()
+        self.pending: list[Tensor] = []
 
     def __enter__(self) -> None:
-        self._token = _innermost.set(self)
+        _open.append(self)
 
     def __exit__(self, *_: object) -> None:
-        _innermost.reset(self._token)
-        if self._uncounted:
-            increment_version(self._uncounted)
-            self._uncounted = []
+        _open.remove(self)
+        if self.pending:
+            increment_version(self.pending)
+            self.pending = []
 
-    def add(self, written: list[Tensor]) -> None:
-        if self._at_once:
-            increment_version(written)
-        else:
-            self._uncounted += written
+
+def count_pending_writes(among: Iterable[Tensor] | None = None) -> None:
+    """Bring these tensors' versions up to date now, or every tensor's."""
+    if (block := _innermost()) is None or not block.pending:
+        return
+    tensors = block.pending if among is None else among
+    wanted = {tensor.untyped_storage() for tensor in tensors if is_plain(tensor)}
+    due = {id(tensor) for tensor in block.pending if is_plain(tensor) and tensor.untyped_storage() in wanted}
+    increment_version([tensor for tensor in block.pending if id(tensor) in due])
+    block.pending = [tensor for tensor in block.pending if id(tensor) not in due]
+
+
+def _innermost() -> counting_writes | None:
+    """This thread's. On a GPU, a backward pass runs on a thread of its own."""
+    thread, in_backward = threading.get_ident(), torch._C._current_graph_task_id() != -1
+    blocks = _open[::-1]
+    own = next((block for block in blocks if block.thread == thread), None)
+    return blocks[0] if own is None and in_backward and blocks else own
 
 
 @functools.cache
@@ -90,12 +104,12 @@ def _counts_its_writes(operator: OpOverload, device: torch.device) -> bool:
 
 def _add_kernel(operator: OpOverload) -> None:
     def kernel(keys: Any, written: list[Tensor], *args: Any, **kwargs: Any) -> None:
-        counter = _innermost.get()
+        counter = _innermost()
         watched = counter is not None and bool(written) and type(written[0]) in PLAIN_TENSORS
         before = version(written[0]) if watched else None
         operator.redispatch(keys & torch._C._after_ADInplaceOrView_keyset, written, *args, **kwargs)
         if counter is not None and watched and version(written[0]) == before:
-            counter.add(written)
+            counter.pending += written
 
     if not operator.has_kernel_for_dispatch_key(_COUNTING_KEY):
         _library.impl(operator, kernel, _COUNTING_KEY.name, with_keyset=True)

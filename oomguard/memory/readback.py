@@ -7,13 +7,14 @@ the host has queued more. A copy to pinned memory is only queued, so many can sh
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from oomguard.introspection.tensors import PLAIN_TENSORS, is_dense
+from oomguard.introspection.tensors import PLAIN_TENSORS, is_dense, version
 
 _numbers = itertools.count(1)
 # For each stream, a number above that of every position that it is known to have passed.
@@ -62,22 +63,54 @@ class HostCopy:
         return self.values()[0]
 
 
+class HostCopies:
+    """Like `HostCopy`, for many vectors. A GPU's are joined first, since each copy pins its own block."""
+
+    def __init__(self, vectors: Iterable[Tensor | None]) -> None:
+        groups: defaultdict[object, dict[int, Tensor]] = defaultdict(dict)
+        listed = list(vectors)
+        for index, vector in enumerate(listed):
+            if vector is not None:
+                groups[(vector.device, vector.dtype) if vector.is_cuda else index][index] = vector
+        self._count = len(listed)
+        self._groups = [
+            ({index: len(vector) for index, vector in group.items()}, HostCopy(_joined([*group.values()])))
+            for group in groups.values()
+        ]
+
+    def values(self) -> list[list[Any]]:
+        """Those of each vector, and none for `None`."""
+        found: list[list[Any]] = [[] for _ in range(self._count)]
+        for lengths, copy in self._groups:
+            values = iter(copy.values())
+            for index, length in lengths.items():
+                found[index] = list(itertools.islice(values, length))
+        return found
+
+
 class Scalars:
-    """Reads tensors of one element, at no wait of their own if they were `announced` before another read."""
+    """Reads tensors of one element. Those that were prefetched before another read need no wait."""
 
     def __init__(self) -> None:
-        self._copies: dict[int, tuple[Tensor, HostCopy]] = {}  # Holds each, so that its id is not reused.
+        # By the tensor's id. Holds each tensor, so that its id is not reused, and its version.
+        self._copies: dict[int, tuple[Tensor, int, HostCopy]] = {}
 
-    def announce(self, values: Iterable[object]) -> None:
+    def prefetch(self, values: Iterable[object]) -> None:
         """Whatever is not such a tensor is passed over."""
         for value in values:
-            if isinstance(value, Tensor) and id(value) not in self._copies and _is_readable(value):
-                self._copies[id(value)] = value, HostCopy(value)
+            if isinstance(value, Tensor) and _is_readable(value):
+                known = self._copies.get(id(value))
+                if known is None or known[1] != version(value):
+                    self._copies[id(value)] = value, version(value), HostCopy(value)
 
     def read_all(self, values: Sequence[Any]) -> list[Any]:
         """The values, with a Python number in the place of each such tensor."""
-        self.announce(values)
-        return [self._copies[id(one)][1].item() if id(one) in self._copies else one for one in values]
+        self.prefetch(values)
+        return [self._copies[id(one)][2].item() if id(one) in self._copies else one for one in values]
+
+
+def _joined(vectors: list[Tensor]) -> Tensor:
+    return vectors[0] if len(vectors) == 1 else torch.cat(vectors)
 
 
 def _values_of(tensor: Tensor) -> list[Any]:

@@ -171,7 +171,7 @@ def _allocator_advice() -> str:
 
 def _model_fills_the_device(evidence: _Evidence) -> bool:
     situation, held = evidence.situation, evidence.held
-    if situation.phase.startswith(("optimizer", "bookkeeping")):
+    if situation.phase.startswith(("optimizer", "logging")):
         return True  # No sample is on the device then.
     if situation.fitted_before:  # Perhaps only until the first update made the optimizer's state.
         steps = steps_taken(situation.optimizers)

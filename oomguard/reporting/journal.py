@@ -139,7 +139,7 @@ class Journal:
     def outputs_left_on_host(self, names: Sequence[str]) -> None:
         self.warn_once(
             f"the parts of a batch fit on the device, but their joined {', '.join(names[:MAX_NAMED])} did "
-            "not, and is returned on the host.",
+            "not, and is returned as a CPU tensor.",
             topic="outputs",
         )
 

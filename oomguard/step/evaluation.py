@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from oomguard.batches import CannotSplit, join, tensors
-from oomguard.errors import Restart
+from oomguard.errors import CannotRecover, Restart
 from oomguard.memory.recognise import figures, is_oom
 from oomguard.remedies import Plan
 from oomguard.step.loss.carried import CarriedState
@@ -18,6 +18,8 @@ from oomguard.step.loss.graph import uncompiled
 from oomguard.step.offloaded_outputs import OffloadedOutputs, bytes_of
 from oomguard.step.work import Outcome, Work
 
+# Batches for which outputs are collected on the host, once that has made one fit.
+_OFFLOADED_BATCHES = 32
 _ROWS_UNCHECKED = (
     "The guard could not check that the first dimension of an evaluation batch holds the samples, since two "
     "of its smallest parts did not fit together. If that dimension is time, set `batch_dim=1`."
@@ -35,10 +37,12 @@ class Evaluation(Work):
 
     def attempt(self, plan: Plan) -> Outcome:
         self._output_bytes, self._is_joining, self._is_checking = 0, False, False
+        if self._offloaded is None and self.habits.batches_to_park:
+            self._offloaded = OffloadedOutputs()
         return super().attempt(plan)
 
-    def takes_blame(self, error: Exception) -> bool:
-        if super().takes_blame(error):
+    def avoid_own_error(self, error: Exception) -> bool:
+        if super().avoid_own_error(error):
             return True
         if self._is_checking and is_oom(error) and self.setting.options.min_micro_batch_size > 1:
             self.habits.rows_are_samples = True
@@ -56,8 +60,8 @@ class Evaluation(Work):
         return True
 
     def finish(self) -> None:
-        if self._offloaded is not None and self._offloaded.left_on_host:
-            self.setting.journal.outputs_left_on_host(self._offloaded.left_on_host)
+        if self._offloaded is not None:
+            self.habits.batches_to_park = (self.habits.batches_to_park or _OFFLOADED_BATCHES) - 1
         super().finish()
 
     def _run_whole(self) -> Outcome:
@@ -72,8 +76,16 @@ class Evaluation(Work):
         self._is_joining = True
         joined = self._join(outputs)
         return Outcome(
-            joined if self._offloaded is None else self._offloaded.bring_back(joined), self._sizes()
+            joined if self._offloaded is None else self._bring_back(joined, self._offloaded), self._sizes()
         )
+
+    def _bring_back(self, joined: Any, offloaded: OffloadedOutputs) -> Any:
+        output, left = offloaded.bring_back(joined)
+        if left and self.setting.ranks.count > 1:  # NCCL would fail to gather it, on this rank alone.
+            raise CannotRecover(f"The joined {left[0]} does not fit on the device. Use a smaller batch.")
+        if left:
+            self.setting.journal.outputs_left_on_host(left)
+        return output
 
     def _keep(self, output: Any) -> Any:
         if self._offloaded is not None:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import sys
+
+import torch
 from torch import nn
 
 from oomguard.errors import CannotRecover
@@ -27,8 +30,14 @@ def data_parallel_wrappers(model: nn.Module) -> list[nn.DataParallel[nn.Module]]
     return [module for module in model.modules() if isinstance(module, nn.DataParallel)]
 
 
+def graphs_may_have_run(device: torch.device) -> bool:
+    """`torch.compile` imports this module when it first makes a graph."""
+    return device.type == "cuda" and "torch._inductor.cudagraph_trees" in sys.modules
+
+
 def cannot_repeat_cuda_graphs() -> CannotRecover:
     return CannotRecover(
-        "The step uses CUDA graphs, and a graph whose recording ran out of memory cannot safely be run "
-        'again. Compile in the default mode or with "max-autotune-no-cudagraphs", or use a smaller batch.'
+        "The step uses CUDA graphs, which cannot safely be run again or in parts: each run overwrites the "
+        'outputs of the last. Compile in the default mode or with "max-autotune-no-cudagraphs", or use a '
+        "smaller batch."
     )

@@ -13,13 +13,10 @@ from oomguard.memory.recognise import is_oom
 
 
 class OffloadedOutputs:
-    """Attributes:
-    left_on_host: The names of the fields for which `bring_back` found no room.
-    """
+    """Moves each part's output to the host, and remembers where its fields were."""
 
     def __init__(self) -> None:
         self._devices: dict[Path, torch.device] = {}
-        self.left_on_host: list[str] = []
 
     def offload(self, output: Any) -> Any:
         for path, leaf in leaves(snapshot(output)):
@@ -28,10 +25,10 @@ class OffloadedOutputs:
                 self._devices.setdefault(_without_positions(path), tensor.device)
         return to_device(output, "cpu")
 
-    def bring_back(self, joined: Any) -> Any:
-        """Put each field where the parts had it, the smallest first and as far as they fit."""
+    def bring_back(self, joined: Any) -> tuple[Any, list[str]]:
+        """Put each field where the parts had it, the smallest first. Also names those that do not fit."""
         tree = snapshot(joined)
-        placed = {}
+        placed, left_on_host = {}, []
         for path, leaf in sorted(leaves(tree), key=lambda field: bytes_of(field[1])):
             device = self._devices.get(path) or self._devices.get(_without_positions(path))
             try:
@@ -39,8 +36,8 @@ class OffloadedOutputs:
             except RuntimeError as error:
                 if not is_oom(error):
                     raise
-                self.left_on_host.append(field_name(path, root="output"))
-        return build(tree, lambda leaf: placed.get(id(leaf), leaf))
+                left_on_host.append(field_name(path, root="output"))
+        return build(tree, lambda leaf: placed.get(id(leaf), leaf)), left_on_host
 
 
 def bytes_of(output: Any) -> int:

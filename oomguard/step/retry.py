@@ -90,8 +90,8 @@ class Struggle:
             kind = classify(error)
             if kind is None and self._setting.ranks.reason_to_stop(error) is not None:
                 raise
-            own_trial = work.takes_blame(error)
-            if kind is None and own_trial:
+            is_own = work.avoid_own_error(error)
+            if kind is None and is_own:
                 return None  # The step may not take so few rows. Its real parts will show a real error.
             self._ambiguous += kind is Kind.AMBIGUOUS
             if kind is None or (kind is Kind.AMBIGUOUS and not self._worth_retrying()):
@@ -101,7 +101,7 @@ class Struggle:
         self.last = failure
         self._journal.oom(failure, time.perf_counter() - started)
         work.failures += 1
-        return None if own_trial else failure
+        return None if is_own else failure
 
     def _choose_plan(self) -> None:
         work, remedies = self._work, self._remedies

@@ -94,8 +94,8 @@ class Training(Work):
         self._inputs.restore()
         super().abandon()
 
-    def takes_blame(self, error: Exception) -> bool:
-        if super().takes_blame(error):
+    def avoid_own_error(self, error: Exception) -> bool:
+        if super().avoid_own_error(error):
             return True
         return self._weighing is not None and self._weighing.scale_down_rehearsal(error)
 
@@ -167,7 +167,7 @@ class Training(Work):
         output = self._forward_rows(start, stop)
         kept = detached(output)
         if isinstance(kept, Mapping):
-            self._scalars.announce(tensors(kept))  # Joining reads them. They arrive with the loss.
+            self._scalars.prefetch(tensors(kept))  # Joining reads them. They arrive with the loss.
         graph = graph_of(output, stop - start)
         self._after_first_forward()
         weights = weighing.weigh(graph.reading, start)

@@ -16,6 +16,7 @@ _CALLS_BEFORE_GROWING = 50
 # none of them has ended in the second.
 _IDLE_SECONDS = 1.5
 _LONGEST_CALL_SECONDS = 600.0
+_MAX_LAST_WAITS = 4  # For stalled calls, before a call gives up.
 
 
 class Turns:
@@ -107,6 +108,7 @@ class Turn:
         self.is_solitary = False
         self.is_stalled = False
         self._is_alone = True
+        self._last_waits = _MAX_LAST_WAITS
 
     def __enter__(self) -> Turn:
         self._turns.enter(self)
@@ -116,16 +118,17 @@ class Turn:
         self._turns.leave()
 
     def make_solitary(self) -> bool:
-        """After an OOM: if other calls were running, wait until none is at work, and say so."""
-        if not self.had_company:
+        """After a first OOM: if other calls were running, wait until none is at work, and say so."""
+        if not self.had_company or self.is_solitary:
             return False
         self._is_alone = self._turns.make_solitary(self)
         return True
 
     def wait_for_stalled(self, seconds: float) -> bool:
         """A last resort, since a call that looked stalled may only be slow. True if all have ended."""
-        if self._is_alone:
+        if (self._is_alone and not self.had_company) or not self._last_waits:
             return False
+        self._last_waits -= 1
         self._is_alone = self._turns.make_solitary(self, seconds)
         return self._is_alone
 

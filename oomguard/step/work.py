@@ -16,11 +16,11 @@ from oomguard.introspection.writes import counting_writes
 from oomguard.memory.readback import Scalars
 from oomguard.remedies import Plan
 from oomguard.reporting.caveats import BF16, Caveat
-from oomguard.step.hazards import cannot_repeat_cuda_graphs
+from oomguard.step.hazards import cannot_repeat_cuda_graphs, graphs_may_have_run
 from oomguard.step.loss.carried import CarriedState
 from oomguard.step.loss.weigher import Weigher, split_changes_result
 from oomguard.step.occasionally import Occasionally
-from oomguard.step.placement import LengthsOnHost, Placement
+from oomguard.step.placement import LengthsOnHost, Needs, Placement
 from oomguard.step.setting import Setting
 from oomguard.step.turns import Turn
 from oomguard.step.undo.buffers import Buffers
@@ -39,10 +39,10 @@ class Habits:
     rows_are_samples: bool = False
     state_is_checked: bool = False
     watched_attributes: set[str] = field(default_factory=set)
-    varying_outputs: set[str] = field(default_factory=set)
+    compared_outputs: set[str] = field(default_factory=set)
     batches_to_park: int = 0
     uses_outside_metrics: bool = False
-    needs_lengths_on_host: bool = False
+    needs: Needs = field(default_factory=Needs)
     uses_cuda_graphs: bool = False
     close_look: Occasionally = field(default_factory=Occasionally)
     thorough_check: Occasionally = field(default_factory=Occasionally)
@@ -141,7 +141,7 @@ class Work(ABC):
         with self.setting.ranks.attempt(native=not self._careful, thorough=self._thorough):
             self.phase = "forward"
             self._rewind()
-            with self.setting.remedies.applied(plan), counting_writes(self.device, at_once=self._careful):
+            with self.setting.remedies.applied(plan), counting_writes(self.device):
                 return self._run_whole_watched() if len(plan.sizes) == 1 else self._run_parts()
 
     def abandon(self) -> None:
@@ -150,16 +150,12 @@ class Work(ABC):
         if self._batch is not None:
             self._batch.drop_additions()
         self.setting.ranks.after_failure()
-        if self.failures and self.habits.uses_cuda_graphs and self.device.type == "cuda":
+        if self.failures and self.habits.uses_cuda_graphs and graphs_may_have_run(self.device):
             raise cannot_repeat_cuda_graphs()
 
-    def takes_blame(self, error: Exception) -> bool:
-        """Whether the error is of the guard's own making, and says nothing about the plan."""
-        moved = self._placement is not None and self._placement.moves
-        if moved and not self.habits.needs_lengths_on_host and LengthsOnHost.would_prevent(error):
-            self.habits.needs_lengths_on_host = True
-            return True
-        return False
+    def avoid_own_error(self, error: Exception) -> bool:
+        """If the error is of the guard's own making, avoid it in the next attempt and return True."""
+        return self._placement is not None and self._placement.learn_from(error)
 
     def make_room(self) -> bool:
         """Give up memory that the guard itself holds, if there is any."""
@@ -280,7 +276,7 @@ class Work(ABC):
         self.phase = "forward"
         assert self._snapshot is not None
         self._snapshot.step_is_running = True
-        lengths = LengthsOnHost() if self.habits.needs_lengths_on_host else nullcontext()
+        lengths = LengthsOnHost() if self.habits.needs.lengths_on_host else nullcontext()
         with self.setting.ranks.forward(), self.setting.remedies.autocast(self._plan), lengths:
             output = self.step.forward(data)
         self._snapshot.step_is_running = False
@@ -290,7 +286,7 @@ class Work(ABC):
         if self.step.place is not None:
             return self.step.place(data)
         if self._placement is None:
-            self._placement = Placement(self.batch.tensors(), self._model_devices)
+            self._placement = Placement(self.batch.tensors(), self._model_devices, self.habits.needs)
         return self._placement.place(data)
 
     def _join(self, outputs: Sequence[Any]) -> Any:
@@ -302,5 +298,5 @@ class Work(ABC):
             self.setting.options.batch_dim,
             self.setting.journal.note,
             self._scalars,
-            self.habits.varying_outputs,
+            self.habits.compared_outputs,
         )

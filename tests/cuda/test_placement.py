@@ -33,10 +33,23 @@ def test_lengths_reach_pack_padded_sequence_on_the_host(size):
     torch.testing.assert_close(runs.gradients(model), runs.gradients(reference), **runs.EXACT)
 
 
-def test_a_batch_on_the_gpu_stays_there_for_a_model_that_begins_on_the_host():
-    model = nn.ModuleList([nn.Embedding(4, 2), nn.Linear(2, 2).cuda()])
+@pytest.mark.parametrize("uses_the_host", [False, True])
+def test_a_batch_leaves_the_gpu_only_if_the_step_needs_it_on_the_host(uses_the_host):
+    model, batch = nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2).cuda()]), torch.ones(3, 2, device="cuda")
 
-    assert Guard(model).run(lambda batch: model[1](batch), torch.ones(3, 2, device="cuda")).is_cuda
+    def step(part):
+        return model[1](model[0](part).cuda() if uses_the_host else part)
+
+    torch.testing.assert_close(Guard(model).run(step, batch), step(batch.cpu() if uses_the_host else batch))
+
+
+def test_an_output_that_is_updated_in_place_is_joined_by_its_last_value():
+    model, seen = nn.Linear(2, 1).cuda(), torch.zeros((), dtype=torch.int64, device="cuda")
+
+    def step(part):
+        return {"loss": model(part).mean(), "step": seen.add_(1)}
+
+    assert Guard(model, micro_batch_size=2).backward(step, torch.ones(8, 2))["step"] == seen
 
 
 @pytest.mark.parametrize(("room", "place"), [("110MiB", "cuda"), ("50MiB", "cpu")])
@@ -52,7 +65,11 @@ def test_outputs_that_cannot_be_joined_on_the_device_are_joined_on_the_host(room
 
     with memory_limit(room):
         output = guard.run(step, inputs)
+        ooms = guard.stats.ooms
+        del output
+        output = guard.run(step, inputs)
 
     torch.testing.assert_close(output, expected, check_device=False, **runs.EXACT)
-    assert [value.device.type for value in output.values()] == [place, "cuda", "cpu"] and guard.stats.ooms
-    assert sum("returned on the host" in line for line in runs.warnings_in(caplog)) == (place == "cpu")
+    assert [value.device.type for value in output.values()] == [place, "cuda", "cpu"]
+    assert guard.stats.ooms == ooms > 0
+    assert sum("returned as a CPU tensor" in line for line in runs.warnings_in(caplog)) == (place == "cpu")

@@ -56,6 +56,21 @@ def test_a_retry_and_a_recomputation_draw_the_same_masks_on_the_second(remedies)
     )
 
 
+def test_a_teacher_outside_the_model_draws_the_same_masks_on_the_second():
+    model, teacher, batch, calls = nn.Linear(8, 8, device=0), Block(1), torch.randn(1, 9, 8, device=0), []
+    torch.manual_seed(1)
+    expected = teacher(batch).detach()
+
+    def failing_once(part):
+        calls.append(teacher(part).detach())
+        return run_out_of_memory(0) if len(calls) == 1 else F.mse_loss(model(part), calls[-1].to(0))
+
+    torch.manual_seed(1)
+    Guard(model, wait=0).backward(failing_once, batch)
+
+    torch.testing.assert_close(calls, [expected] * 2, rtol=0, atol=0)
+
+
 def wide_on_the_second():
     model = nn.ModuleList([nn.Linear(4, 8, device=0), nn.Linear(8, 4096, device=1)])
     batch = torch.randn(1, 2048, 4, device=0)

@@ -1,5 +1,6 @@
 """Where a step on CUDA differs from one on a CPU: uncounted writes, autograd's thread, and rounding."""
 
+import importlib
 import threading
 
 import pytest
@@ -19,16 +20,23 @@ def run_out_of_memory():
     torch.empty(2**44, dtype=torch.uint8, device="cuda")
 
 
-def test_a_large_buffer_that_foreach_lerp_begins_to_update_is_restored():
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_a_large_buffer_that_foreach_lerp_begins_to_update_is_restored(in_backward):
     model, calls = nn.Linear(4, 4).cuda(), []
     model.register_buffer("bank", torch.zeros(2**15, device="cuda"))
     guard = Guard(model, wait=0)
 
-    def loss(batch):
+    def update(*_):
         calls.append(None)
         if len(calls) > 2:
             torch._foreach_lerp_([model.bank], [torch.ones_like(model.bank)], 0.5)
-        return run_out_of_memory() if len(calls) == 4 else model(batch).square().mean()
+        if len(calls) == 4:
+            run_out_of_memory()
+
+    def loss(batch):
+        value = model(batch).square().mean()
+        value.register_hook(update) if in_backward else update()
+        return value
 
     for _ in range(4):
         guard.backward(loss, torch.randn(1, 4))
@@ -135,6 +143,7 @@ def test_the_diagnosis_does_not_take_torchs_workspaces_for_the_users_tensors():
 
 
 def test_cuda_graphs_stop_the_run_at_an_oom_and_not_before(caplog):
+    importlib.import_module("torch._inductor.cudagraph_trees")  # As making a graph does.
     model = nn.Linear(4, 4).cuda()
     model.compile(mode="reduce-overhead")
     guard, batch = Guard(model, wait=0), torch.ones(4, 4)

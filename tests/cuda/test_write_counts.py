@@ -90,7 +90,8 @@ def test_outside_the_guard_torch_counts_as_it_did():
 
 
 @pytest.mark.cuda
-def test_a_healthy_step_may_still_write_unseen_to_what_autograd_has_saved():
+@pytest.mark.parametrize("size", [None, 2])
+def test_a_step_may_still_write_unseen_to_what_autograd_has_saved(size):
     model, scale = torch.nn.Linear(2, 2).cuda(), torch.ones(2, device="cuda")
 
     def loss(batch):
@@ -98,7 +99,7 @@ def test_a_healthy_step_may_still_write_unseen_to_what_autograd_has_saved():
         torch._foreach_lerp_([scale], [torch.ones_like(scale)], 0.1)
         return value
 
-    Guard(model).backward(loss, torch.ones(3, 2, device="cuda"))
+    Guard(model, micro_batch_size=size).backward(loss, torch.ones(3, 2, device="cuda"))
 
     assert model.bias.grad.tolist() == [3, 3]
 

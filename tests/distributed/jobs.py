@@ -58,8 +58,8 @@ class Job:
         if self.kind == "fsdp":
             mesh = DeviceMesh.from_group(dist.group.WORLD, tinydevice.DEVICE)  # Or CUDA would get NCCL.
             for layer in model.layers[::2]:
-                fully_shard(layer, mesh=mesh, **self.wrapping)
-            return fully_shard(model, mesh=mesh, **self.wrapping)
+                fully_shard(layer, **{"mesh": mesh} | self.wrapping)
+            return fully_shard(model, **{"mesh": mesh} | self.wrapping)
         # One bucket for each parameter, so that some are on their way when the failure comes.
         model = DistributedDataParallel(model, bucket_cap_mb=1e-5, **self.wrapping)
         if self.comm_hook:

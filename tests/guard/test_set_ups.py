@@ -199,3 +199,18 @@ def test_a_call_that_only_looked_stalled_is_waited_for_after_all(device, monkeyp
         assert hungry(0) == slow.result() == 2**20
 
     assert guard.stats.ooms
+
+
+@pytest.mark.timeout(30)
+def test_slow_calls_that_keep_meeting_each_other_still_come_to_a_remedy(device, monkeypatch):
+    monkeypatch.setattr(turns, "_IDLE_SECONDS", 0.05)
+    guard, batch = Guard(nn.Identity()), torch.ones(2)
+
+    def fits_only_split(part):
+        time.sleep(0.15)
+        return part * len(torch.empty(len(part) * 2**20, dtype=torch.uint8))
+
+    with ThreadPoolExecutor(3) as pool, device.free(1.5 * 2**20):
+        results = list(pool.map(lambda _: guard.run(fits_only_split, batch).tolist(), range(3)))
+
+    assert results == [[2**20] * 2] * 3 and guard.stats.ooms

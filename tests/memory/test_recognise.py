@@ -175,5 +175,5 @@ def test_figures_of_an_older_release():
         "CUDA out of memory. Tried to allocate 20.00 MiB (GPU 0; 4.00 GiB total capacity; "
         "2.00 GiB already allocated; 10.00 MiB free; 3.00 GiB reserved in total by PyTorch)"
     )
-    expected = Figures(asked=20 * MIB, free=10 * MIB, capacity=4 * GIB, allocated=2 * GIB, cached=GIB)
+    expected = Figures(asked=20 * MIB, free=10 * MIB, capacity=4 * GIB, allocated=2 * GIB, cached=GIB, gpu=0)
     assert Figures.read(text) == expected

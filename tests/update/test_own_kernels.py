@@ -78,3 +78,23 @@ def test_a_storage_on_mps_is_never_resized():
     storage = SimpleNamespace(nbytes=lambda: 4, resizable=lambda: True, device=torch.device("mps"))
 
     assert not shelf._can_move(storage)
+
+
+def test_an_optimizer_that_begins_with_a_cast_is_no_such_optimizer(device):
+    class InBf16(Run):
+        dtype, shapes = torch.bfloat16, ((8, 6),) * 8
+
+    class Casting(torch.optim.Optimizer):
+        def __init__(self, weights):
+            super().__init__(weights, {})
+
+        @torch.no_grad()
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                weight.sub_(weight.grad.float())
+
+    run = InBf16(Casting)
+    run.prepare()
+
+    assert step_with_room(run, 100) == "recovered"
+    assert run.snapshot() == InBf16(Casting, guarded=False).train(1).snapshot()

@@ -50,7 +50,7 @@ class HeldLogs:
         with nullcontext() if results is None else patched(results, "log", self._hold):
             yield
         if len(self._passes) > 1:  # The batch may be split. Its values then arrive with this part's loss.
-            self._scalars.announce(call.step_value for calls in self._passes[-2:] for call in calls)
+            self._scalars.prefetch(call.step_value for calls in self._passes[-2:] for call in calls)
 
     def release(self, results: Any, outcome: Outcome) -> None:
         passes, self._passes = self._passes[-len(outcome.sizes) :], []

@@ -116,7 +116,7 @@ class TrainingStep:
             return
         self._reports.append((reported.detach(), losses[0].detach()))
         if len(self._reports) > 1:  # The batch may be split. These then arrive with this part's loss.
-            self._scalars.announce(chain.from_iterable(self._reports[-2:]))
+            self._scalars.prefetch(chain.from_iterable(self._reports[-2:]))
 
 
 class _HandsOff(TorchFunctionMode):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from oomguard.introspection.tensors import sampled
-from oomguard.memory.readback import HostCopy
+from oomguard.memory.readback import HostCopies
 from oomguard.step.loss.draws import ConstantDraws
 
 _SAMPLED_VALUES = 256
@@ -48,8 +48,7 @@ class Take:
 
 
 def samples_of(tensors: Iterable[Tensor | None]) -> list[list[float]]:
-    copies = [None if tensor is None else HostCopy(sampled(tensor, _SAMPLED_VALUES)) for tensor in tensors]
-    return [[] if copy is None else copy.values() for copy in copies]
+    return HostCopies(None if one is None else sampled(one, _SAMPLED_VALUES) for one in tensors).values()
 
 
 def differences(first: Take, second: Take) -> tuple[float, float]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
+from oomguard.introspection.devices import gpus_in_use
 from oomguard.introspection.generators import python_generators, torch_generators
 
 
@@ -15,7 +16,9 @@ class RandomState:
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self.devices = devices
-        self._torch = [(handle, handle.get()) for handle in torch_generators(*devices).values()]
+        # The step may also draw on a GPU that holds none of the model's weights, in a teacher for one.
+        everywhere = dict.fromkeys([*devices, *gpus_in_use()])
+        self._torch = [(handle, handle.get()) for handle in torch_generators(*everywhere).values()]
         self._host = [(handle, handle.get()) for handle in python_generators().values()]
 
     def host_has_drawn(self) -> bool:

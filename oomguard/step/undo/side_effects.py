@@ -14,11 +14,11 @@ from torch.nn.parameter import UninitializedParameter
 from oomguard.errors import CannotRecover
 from oomguard.introspection.tensors import is_plain, sampled, versions_of
 from oomguard.introspection.weights import leaves_of
-from oomguard.memory.readback import HostCopy
+from oomguard.introspection.writes import count_pending_writes
+from oomguard.memory.readback import HostCopies
 from oomguard.step.inventory import Inventory
 
 _SAMPLED_VALUES = 16
-_Sample = list[HostCopy | None]  # A few values of each parameter.
 
 
 class SideEffects:
@@ -33,7 +33,7 @@ class SideEffects:
         self._inventory, self._known = inventory, parameters
         self._forwards = 0
         self._values_to_check = {"forward", "backward"}
-        self._samples: list[tuple[str, _Sample, _Sample]] = []  # From before and after a pass.
+        self._samples: list[tuple[str, HostCopies, HostCopies]] = []  # From before and after a pass.
 
     @cached_property
     def _parameters(self) -> list[Tensor]:
@@ -47,7 +47,8 @@ class SideEffects:
         if not self.thorough and self._forwards != 2:  # The second finds the first one's gradients.
             yield
             return
-        gradients, versions, values = self._mark_gradients(), self._mark_weights(), self._sample("forward")
+        gradients, versions = self._mark_gradients(), self._mark_weights()
+        values = self._sample_if_due("forward")
         yield
         if (parameter := self._first_change(gradients, self._mark_gradients())) is not None:
             raise CannotRecover(
@@ -66,7 +67,7 @@ class SideEffects:
         known = set(map(id, self._known))
         leaves = list(leaves_of([loss.grad_fn]))
         _refuse_strangers([leaf for leaf in leaves if id(leaf) not in known])
-        versions, values = self._mark_weights(), self._sample("backward")
+        versions, values = self._mark_weights(), self._sample_if_due("backward")
         yield
         self._check_weights("backward", versions, values)
         ours = [leaf for leaf in leaves if id(leaf) in known]
@@ -79,13 +80,13 @@ class SideEffects:
         while self._samples:
             phase, *samples = self._samples.pop(0)
             # As bytes, in which NaN equals NaN.
-            before, after = ([one and pickle.dumps(one.values()) for one in sample] for sample in samples)
+            before, after = (list(map(pickle.dumps, sample.values())) for sample in samples)
             self._refuse_changed_weights(phase, before, after)
 
-    def _check_weights(self, phase: str, versions: list[int], values: _Sample) -> None:
+    def _check_weights(self, phase: str, versions: list[int], values: HostCopies | None) -> None:
         self._refuse_changed_weights(phase, versions, self._mark_weights())
-        if values:
-            self._samples.append((phase, values, self._sample(phase)))
+        if values is not None:
+            self._samples.append((phase, values, self._sample()))
             self._values_to_check.discard(phase)
 
     def _refuse_changed_weights(self, phase: str, before: Sequence[object], after: Sequence[object]) -> None:
@@ -100,20 +101,21 @@ class SideEffects:
         )
 
     def _mark_gradients(self) -> list[object]:
+        count_pending_writes(g for p in self._parameters if (g := p.grad) is not None)
         return [None if (g := p.grad) is None else (id(g), g._version) for p in self._parameters]
 
     def _mark_weights(self) -> list[int]:
+        count_pending_writes(self._parameters)
         return versions_of(self._parameters)
 
-    def _sample(self, phase: str) -> _Sample:
-        """Writes through `.data` show only in the values. Empty where those are not to be checked."""
-        if not (self.thorough and phase in self._values_to_check):
-            return []
+    def _sample_if_due(self, phase: str) -> HostCopies | None:
+        """Writes through `.data` show only in the values."""
+        return self._sample() if self.thorough and phase in self._values_to_check else None
+
+    def _sample(self) -> HostCopies:
         with torch._C._DisableTorchDispatch():  # A rehearsal's modes would make this many times dearer.
-            return [
-                HostCopy(sampled(p, _SAMPLED_VALUES)) if is_plain(p) and not p.is_meta else None
-                for p in self._parameters
-            ]
+            readable = (p if is_plain(p) and not p.is_meta else None for p in self._parameters)
+            return HostCopies(None if p is None else sampled(p, _SAMPLED_VALUES) for p in readable)
 
     def _first_change(self, before: Sequence[object], after: Sequence[object]) -> str | None:
         if before == after:

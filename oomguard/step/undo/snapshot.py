@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from oomguard.introspection.writes import count_pending_writes
 from oomguard.reporting.caveats import Caveat
 from oomguard.step.inventory import Inventory
 from oomguard.step.undo.attributes import Attributes
@@ -48,6 +49,7 @@ class Snapshot:
             self.buffers.save()
 
     def restore(self) -> None:
+        count_pending_writes()
         self._stale_flags = self.attributes.restore(cut_short=self.step_is_running)
         self.step_is_running = False
         for module, training in zip(self._modules, self._modes, strict=True):

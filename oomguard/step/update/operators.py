@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from oomguard.introspection.tensors import PLAIN_TENSORS
 
 _aten = torch.ops.aten
-_SETS_UP = re.compile(r"aten::(.*_like|new_.*|clone|_to_copy|copy_|zero_|fill_|_foreach_(copy|zero)_)(\..*)?")
+_CREATES = re.compile(r"aten::(.*_like|new_.*|zero_|fill_)(\..*)?")
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
@@ -92,9 +92,9 @@ class Call(NamedTuple):
         )
 
     def computes(self) -> bool:
-        """Whether it does arithmetic on more than a counter, and does not just create, copy or view."""
+        """Whether it works on the values of more than a counter, and does not only create or view."""
         is_view = not (self.traits.allocates or self.traits.written)
-        if is_view or _SETS_UP.fullmatch(self.operator.name()):
+        if is_view or _CREATES.fullmatch(self.operator.name()):
             return False
         return any(tensor.numel() > 1 for tensor in tensors_in(self.args))
 

@@ -41,8 +41,8 @@ class Progress:
         if not is_counted(call.operator):
             raise CannotRecover(
                 f"The update ran out of memory, and there is no telling whether its `{call.operator}` had "
-                f"run by then. The guard does not know this optimizer as torch {torch.__version__} has it: "
-                "upgrade oomguard.",
+                f"run by then. The guard does not support torch {torch.__version__}'s version of this "
+                "optimizer: upgrade oomguard.",
                 torn=True,
             )
         self._skipped_last = self.writes_left > 0

@@ -211,5 +211,5 @@ class Rescue:
         if self._cut_short is not None:
             return f"Memory ran out inside `{self._cut_short}`, which is not torch's and cannot be run twice."
         if not self._mobility.allowed:
-            return "The update does not fit, and this optimizer's tensors cannot wait on the host."
+            return "The update does not fit, and this optimizer's tensors cannot be moved to CPU memory."
         return "The update does not fit, even with all that it can spare moved to the host."

@@ -43,9 +43,7 @@ class Stepping:
             kwargs["closure"] = partial(hand_over, kwargs["closure"])
         is_first = self._steps == 1 and not any(optimizer.state.values())
         undo = FirstStepUndo(optimizer) if is_first else NoUndo()
-        result = self._runner.rescued(partial(step, *args, **kwargs), [optimizer], undo, self._mobility)
-        self._mobility.step_ended()
-        return result
+        return self._runner.rescued(partial(step, *args, **kwargs), [optimizer], undo, self._mobility)
 
     def _call_closure(self, weights: list[Tensor], versions: list[int], closure: Callable[[], Any]) -> Any:
         self._runner.weights_in_transit = versions_of(weights) != versions
