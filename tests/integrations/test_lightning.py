@@ -344,7 +344,7 @@ def test_the_state_goes_into_checkpoints_as_plain_data(device, tmp_path):
     stored = torch.load(tmp_path / "last.ckpt", weights_only=True)["callbacks"]["OOMGuard"]
     trainer_with(second, max_epochs=2).fit(Tagger(), loader(batches), ckpt_path=tmp_path / "last.ckpt")
 
-    assert stored == json.loads(json.dumps(stored)) and stored["version"] == 1
+    assert stored == json.loads(json.dumps(stored)) and stored["version"] == 2
     assert second.stats == first.stats and second.stats.micro_batch_size < 16
 
 
