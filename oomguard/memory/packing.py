@@ -28,12 +28,16 @@ class Place(NamedTuple):
     address: int
     size: int
 
+    @property
+    def end(self) -> int:
+        return self.address + self.size
+
 
 def in_packing_order(device: torch.device, places: Mapping[T, Place]) -> Iterator[T]:
     """Yield the things whose blocks, now freed, were at these places. Allocate each as it comes."""
     release(device)
     holes = sorted(_holes(device))
-    found = {thing: _hole_at(holes, place.address) for thing, place in places.items()}
+    found = {thing: _hole_around(holes, place) for thing, place in places.items()}
     # The smallest hole that is left is always the best fit for what came out of it.
     homes = {thing: (hole.size, places[thing].address) for thing, hole in found.items() if hole}
     yield from sorted(homes, key=homes.__getitem__)
@@ -59,6 +63,7 @@ def _holes(device: torch.device) -> Iterator[Place]:
             yield from (Place(block["address"], block["size"]) for block in free)
 
 
-def _hole_at(holes: list[Place], address: int) -> Place | None:
-    index = bisect.bisect(holes, address, key=lambda hole: hole.address) - 1
-    return holes[index] if index >= 0 and address < holes[index].address + holes[index].size else None
+def _hole_around(holes: list[Place], place: Place) -> Place | None:
+    """An expandable segment returns pages one by one, so a hole may hold only the start of a place."""
+    index = bisect.bisect(holes, place.address, key=lambda hole: hole.address) - 1
+    return holes[index] if index >= 0 and place.end <= holes[index].end else None

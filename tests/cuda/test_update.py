@@ -46,8 +46,16 @@ def uneven_weights(seed):
     return weights, optimizer
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_a_step_that_began_with_all_in_place_ends_so_on_a_full_card(segments, seed):
+@pytest.fixture
+def own_segments():
+    """The allocator keeps each stream's segments apart, so what other tests left cannot change the layout."""
+    with torch.cuda.stream(torch.cuda.Stream()):
+        yield
+    torch.cuda.synchronize()
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2, 6])
+def test_a_step_that_began_with_all_in_place_ends_so_on_a_full_card(segments, own_segments, seed):
     expected, unguarded = uneven_weights(seed)
     unguarded.step(), unguarded.step()
     weights, guarded = uneven_weights(seed)
