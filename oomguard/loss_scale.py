@@ -43,14 +43,13 @@ class LossScale:
         self.scaler, self._core = scaler, core
         self._owed_by: Optimizer | None = None
         self._early: _EarlyUpdate | None = None
-        # The `id` of each gradient that clipping has unscaled, and of the optimizer that stepped last.
-        self._clipped: set[int] = set()
-        self._last_stepped = 0
+        # The gradients that clipping has unscaled, by the `id` of the optimizer that it did so for.
+        self._clipped: dict[int, list[weakref.ref[Tensor]]] = {}
+        self._last_stepped = 0  # An optimizer's `id`.
         # Of an update that was taken back: whether it had found an overflow, and the state that it left.
         self._taken_back: tuple[Tensor, _State] | None = None
 
     def before_backward(self) -> None:
-        self._clipped = set()
         early, self._early = self._early, None
         if early is not None and (left := early.still_there()):
             # They are about to be added to, at the new scale.
@@ -64,11 +63,12 @@ class LossScale:
     ) -> Tensor:
         # An optimizer that has been replaced may still be here, with the same weights as its successor.
         for optimizer in sorted(optimizers, key=lambda one: id(one) != self._last_stepped):
-            if gradients := set(map(id, gradients_of(weights_of(optimizer)))) - self._clipped:
+            gradients = gradients_of(weights_of(optimizer))
+            if set(map(id, gradients)) - self._unscaled_by_clipping():
                 self._prepare_to_unscale(optimizer)
                 with self._core.stepping(optimizer, self.scaler):
                     self.scaler.unscale_(optimizer)
-                self._clipped |= gradients
+                self._clipped[id(optimizer)] = list(map(weakref.ref, gradients))
         # Those of an optimizer that has yet to be met, unless the loop has unscaled that itself.
         by_the_loop = self._unscaled() - set(map(id, self._core.inventory.optimizers))
         others = [] if by_the_loop else _gradients_outside(optimizers, parameters)
@@ -93,8 +93,8 @@ class LossScale:
     def _prepare_to_unscale(self, optimizer: Optimizer) -> None:
         """The scaler unscales all of an optimizer's gradients, also those that another's turn has."""
         self._take_back_update(optimizer)
-        if self._clipped and id(optimizer) not in self._unscaled():
-            shared = [one for one in gradients_of(weights_of(optimizer)) if id(one) in self._clipped]
+        if id(optimizer) not in self._unscaled() and (clipped := self._unscaled_by_clipping()):
+            shared = [one for one in gradients_of(weights_of(optimizer)) if id(one) in clipped]
             self._multiply(shared, lambda: self._state().scale)
 
     def _take_back_update(self, optimizer: Optimizer) -> None:
@@ -133,6 +133,11 @@ class LossScale:
         """The `id` of each optimizer that has been unscaled, and has yet to step."""
         states = self.scaler._per_optimizer_states
         return {key for key, state in states.items() if state["stage"] is OptState.UNSCALED}
+
+    def _unscaled_by_clipping(self) -> set[int]:
+        """The `id` of each such gradient. The scaler says which still are: the loop may drive it too."""
+        self._clipped = {key: self._clipped[key] for key in self._unscaled() & self._clipped.keys()}
+        return {id(reference()) for references in self._clipped.values() for reference in references}
 
     def _multiply(self, gradients: list[Tensor], factor: Callable[[], Tensor]) -> None:
         def multiply() -> None:

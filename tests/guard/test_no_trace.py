@@ -39,6 +39,31 @@ def test_an_optimizer_that_is_replaced_while_a_scaler_clips():
     torch.testing.assert_close(run(guarded=True), run(guarded=False), **runs.EXACT)
 
 
+@pytest.mark.parametrize("loop_steps", [False, True])
+def test_clipping_unscales_the_gradients_of_a_backward_pass_that_the_loop_ran_itself(loop_steps):
+    def run(guarded):
+        model, scaler = copy.deepcopy(start), torch.amp.GradScaler("cpu")
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        guard, norms = Guard(model, optimizer, scaler), []
+        for batch in batches:
+            scaler.scale(token_loss(model, batch)).backward()
+            if guarded:
+                norms.append(guard.clip_grad_norm_(100.0))
+            else:
+                scaler.unscale_(optimizer)
+                norms.append(nn.utils.clip_grad_norm_(model.parameters(), 100.0))
+            if guarded and not loop_steps:
+                guard.step()
+            else:
+                scaler.step(optimizer), scaler.update()
+            model.zero_grad(set_to_none=False)
+        return model.state_dict(), norms
+
+    start, batches = network(), padded_batches(3, 4)
+
+    torch.testing.assert_close(run(guarded=True), run(guarded=False), **runs.EXACT)
+
+
 def test_an_optimizer_that_the_loop_has_dropped_is_freed():
     model, (batch,) = network(), padded_batches(1, 4)
     guard, optimizer = Guard(model), torch.optim.Adam(model.parameters())
