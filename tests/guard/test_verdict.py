@@ -92,14 +92,12 @@ def test_a_measured_difference_is_given():
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_a_loss_that_begins_to_couple_samples_is_noticed_and_marks_the_batches_before(strict):
+def test_what_a_later_check_finds_marks_the_batches_before(strict):
     model, (batch,) = network(), padded_batches(1, 12)
     guard = Guard(model, strict=strict, **SPLIT)
 
     def loss(part):
-        features = model(part[0]).mean(1)
-        scores = features if index < 2 else features @ features.T
-        return nn.functional.cross_entropy(scores, torch.zeros(len(scores), dtype=torch.int64))
+        return noisy(model, part) if index < 2 else contrastive(model, part)
 
     try:
         for index in range(20):  # noqa: B007
@@ -108,6 +106,28 @@ def test_a_loss_that_begins_to_couple_samples_is_noticed_and_marks_the_batches_b
         assert strict
 
     assert guard.stats.verdict == "inexact"
+
+
+def test_a_loss_that_has_all_but_converged_stays_exact():
+    model, inputs = nn.Linear(16, 1), torch.randn(16, 16)
+    targets = inputs @ torch.randn(16, 1)
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=100, line_search_fn="strong_wolfe")
+    guard = Guard(model, strict=True, **SPLIT)
+
+    def loss(part):
+        return nn.functional.mse_loss(model(part[0]), part[1])
+
+    def closure():
+        model.zero_grad()
+        whole = loss((inputs, targets))
+        whole.backward()
+        return whole
+
+    guard.backward(loss, (inputs, targets))
+    optimizer.step(closure)
+    losses = [guard.backward(loss, (inputs, targets)) for _ in range(40)]
+
+    assert max(losses) < 1e-5 and guard.stats.verdict == "exact"
 
 
 def test_many_notes_on_outputs_drop_no_caveat_and_leave_the_verdict_alone(caplog):

@@ -15,8 +15,6 @@ from oomguard.step.occasionally import Occasionally
 MAX_RECIPES = 64
 # After its terms have needed different weights, a loss is counted first for this many batches.
 _COUNTED_BATCHES = 50
-# A loss that has passed its check is checked again after this many split batches, and then ever more rarely.
-_FIRST_ROUTINE_LOOK = 16
 
 
 def split_changes_result(because: str) -> Caveat:
@@ -43,7 +41,6 @@ class Weigher:
         self.has_split = False
         self._recipes: dict[tuple[str, ...], Recipe] = {}
         self._second_look = Occasionally()
-        self._routine_look = Occasionally(first=_FIRST_ROUTINE_LOOK, growth=2)
         self._batches_to_count = 0
 
     def caveat(self) -> Caveat | None:
@@ -81,9 +78,12 @@ class Weigher:
             )
 
     def wants_second_look(self, recipe: Recipe | None) -> bool:
-        """Ask once a batch. Other rows may show what the rehearsed ones could not, and a loss may change."""
+        """Ask once a batch. Other rows may show what the rehearsed ones could not.
+
+        A loss that has passed is left alone: once it is small, rounding would pass for coupling.
+        """
         settled = self.verified and (recipe is None or recipe.settled)
-        return self.coupling is None and (self._routine_look if settled else self._second_look).due()
+        return not settled and self.coupling is None and self._second_look.due()
 
     @property
     def counts_first(self) -> bool:
