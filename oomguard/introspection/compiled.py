@@ -1,12 +1,20 @@
-"""Tell whether a module or a function replays CUDA graphs, however it was compiled."""
+"""Run compiled code as it was written, and tell whether it replays CUDA graphs."""
 
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
 from torch import nn
+
+
+def uncompiled() -> AbstractContextManager[object]:
+    """Compiled code is one opaque operator. Run as it was written, it shows its operators and its terms."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 def wraps_cuda_graphs(module: nn.Module) -> bool:

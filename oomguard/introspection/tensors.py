@@ -23,6 +23,15 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in PLAIN_TENSORS and is_dense(tensor) and not tensor.is_inference()
 
 
+def without_subclass(tensor: Tensor) -> Tensor:
+    """The plain tensor inside a subclass that only adds attributes, as MONAI's `MetaTensor` does."""
+    kind: Any = type(tensor)
+    if kind in PLAIN_TENSORS or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return tensor
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.as_subclass(Tensor)
+
+
 def is_expanded(tensor: Tensor) -> bool:
     """Such a tensor, often a mask, cannot be written to, and its copy would be far larger."""
     return any(size > 1 and not stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
@@ -40,7 +49,7 @@ def versions_of(tensors: Iterable[Tensor]) -> list[int]:
 
 def sampled(tensor: Tensor, count: int) -> Tensor:
     """About `count` values from all over this rank's share of a tensor, without a copy of it."""
-    tensor = tensor.detach()
+    tensor = without_subclass(tensor).detach()
     tensor = getattr(tensor, "_local_tensor", tensor)
     if tensor.is_sparse:
         return tensor.coalesce().values().flatten()

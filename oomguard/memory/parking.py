@@ -21,3 +21,20 @@ def host_copy(tensor: Tensor) -> Tensor:
     """A copy of a dense tensor."""
     with torch.inference_mode(False), torch.no_grad():
         return host_zeros(tensor.shape, tensor.dtype).copy_(tensor)
+
+
+def has_same_values(tensor: Tensor, copy: Tensor) -> bool:
+    """Bit for bit, so NaN equals NaN. They are compared on the host, since the device may be full."""
+    if tensor.shape != copy.shape:
+        return False
+    with torch._C._DisableTorchDispatch():
+        return torch.equal(_bytes_on_host(tensor), _bytes_on_host(copy))
+
+
+def _bytes_on_host(tensor: Tensor) -> Tensor:
+    is_ready = tensor.is_cpu and tensor.is_contiguous()
+    return (
+        (tensor.detach() if is_ready else host_copy(tensor))
+        .as_strided([tensor.numel()], [1])
+        .view(torch.uint8)
+    )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from oomguard.batches import tensors
-from oomguard.introspection.tensors import is_expanded, is_plain, version
+from oomguard.introspection.tensors import is_expanded, is_plain, version, without_subclass
 
 SMALL = 2**16
 SAMPLES_PER_DIMENSION = 8
@@ -46,7 +46,8 @@ def weight_sums(weights: Iterable[Tensor]) -> list[Tensor]:
 
 def sample(output: Any) -> list[Tensor]:
     """A few values from all over each tensor of a block's output."""
-    return [tensor.detach()[_grid(tensor)].clone() for tensor in tensors(output) if _is_float(tensor)]
+    found = map(without_subclass, tensors(output))
+    return [tensor.detach()[_grid(tensor)].clone() for tensor in found if _is_float(tensor)]
 
 
 def _grid(tensor: Tensor) -> tuple[slice, ...]:

@@ -7,10 +7,11 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from oomguard.errors import CannotRecover
-from oomguard.introspection.tensors import is_plain, version
+from oomguard.introspection.tensors import is_plain, version, without_subclass
 from oomguard.remedies import changes
 from oomguard.remedies.block_state import BlockState
 from oomguard.remedies.blocks import Block
@@ -25,6 +26,22 @@ class CannotCheckpoint(CannotRecover):
         self.reason = reason
 
 
+class _Stale(Tensor):
+    """Replaces an input whose value is gone. The block may never use it, as with other layers' caches."""
+
+    refuse: Callable[[], NoReturn]
+
+    @classmethod
+    def of(cls, refuse: Callable[[], NoReturn]) -> Tensor:
+        stale = torch.empty(0, device="cpu").as_subclass(cls)
+        stale.refuse = refuse
+        return stale
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)).refuse()
+
+
 class BlockCall:
     """Adds to torch's non-reentrant `checkpoint` what it leaves to its user: side effects, and a check."""
 
@@ -33,14 +50,17 @@ class BlockCall:
         self._state: BlockState | None = None
         self._first_run: Callable[[], Any] | None = None
         self._needs_grad: list[bool] = []
+        self._subclasses: dict[int, tuple[type[Tensor], dict[str, Any]]] = {}  # With their attributes.
         self._overwritten: dict[int, Tensor] = {}
-        self._versions: list[tuple[Tensor, int]] = []
+        self._versions: dict[int, tuple[Tensor, int]] = {}
         self._sample: list[Tensor] | None = None
         self._errors: list[Exception] = []
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._state = state = BlockState((args, tuple(kwargs.items())), self._block)
-        tensors = state.take_tensors()
+        found = state.take_tensors()
+        tensors = list(map(without_subclass, found))
+        self._subclasses = {i: (type(one), vars(one)) for i, one in enumerate(found) if one is not tensors[i]}
         self._needs_grad = [tensor.requires_grad for tensor in tensors]
         self._first_run = lambda: self._watch(tensors, state.first_owned, args, kwargs)
         # `.data` has its own version counter, so torch leaves in-place changes to this class.
@@ -56,7 +76,7 @@ class BlockCall:
 
     def release(self) -> None:
         """An output stored in an argument makes a cycle through the graph, which no collector can see."""
-        self._state, self._overwritten, self._versions = None, {}, []
+        self._state, self._overwritten, self._versions = None, {}, {}
 
     def _either_run(self, *inputs: Tensor) -> Any:
         first_run, self._first_run = self._first_run, None
@@ -86,17 +106,15 @@ class BlockCall:
             self._refuse("it changes its inputs in place in some calls and not in others")
         block.writes = bool(block.writes or written)
         self._overwritten = {index: copies[index] for index in (written | statistics) & copies.keys()}
-        self._versions = [
-            (changes.version_counter(tensors[i]), versions[i]) for i in versions.keys() - written
-        ]
+        self._versions = {
+            i: (changes.version_counter(tensors[i]), versions[i]) for i in versions.keys() - written
+        }
         self._sample = None if block.verified else changes.sample(output)
         return output
 
     def _run_again(self, inputs: tuple[Tensor, ...]) -> None:
         if self._state is None:
             self._refuse("its backward pass came after the guarded step that ran its forward pass")
-        if any(version(counter) != before for counter, before in self._versions):
-            self._refuse("one of its inputs was changed in place after it ran")
         with self._state.restored([*map(self._as_it_was, range(len(inputs)), inputs)]) as (args, kwargs):
             if self._sample is None:
                 self._forward(*args, **dict(kwargs))
@@ -114,8 +132,15 @@ class BlockCall:
         self._block.verified = True
 
     def _as_it_was(self, index: int, tensor: Tensor) -> Tensor:
+        if index in self._versions and version(self._versions[index][0]) != self._versions[index][1]:
+            return _Stale.of(lambda: self._refuse("one of its inputs was changed in place after it ran"))
         tensor = self._overwritten.get(index, tensor).detach().requires_grad_(self._needs_grad[index])
-        return tensor.clone() if index in self._overwritten else tensor
+        tensor = tensor.clone() if index in self._overwritten else tensor
+        if index in self._subclasses:
+            kind, attributes = self._subclasses[index]
+            tensor = tensor.as_subclass(kind)
+            vars(tensor).update(attributes)
+        return tensor
 
     def _refuse(self, reason: str, torn: bool = False) -> NoReturn:
         raise CannotCheckpoint(f"the block {self._block.name} cannot be checkpointed: {reason}", torn=torn)

@@ -217,7 +217,7 @@ def describe_recounted(attributes: Sequence[str]) -> str:
     names = ", ".join(f"`{name}`" for name in attributes)
     return (
         f"the step changes the model's {names}, and an attempt that was taken back has done so too. Keep "
-        "counts in a torchmetrics object or a buffer, and outputs as tensors, which the guard restores."
+        "counts in a buffer, a metric or any other object that the model holds, which the guard restores."
     )
 
 

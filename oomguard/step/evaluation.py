@@ -9,12 +9,12 @@ import torch
 
 from oomguard.batches import CannotSplit, join, tensors
 from oomguard.errors import CannotRecover, Restart
+from oomguard.introspection.compiled import uncompiled
 from oomguard.memory.recognise import figures, is_oom
 from oomguard.remedies import Plan
 from oomguard.step.loss.carried import CarriedState
 from oomguard.step.loss.comparison import distance, samples_of, tolerance_for
 from oomguard.step.loss.draws import ConstantDraws
-from oomguard.step.loss.graph import uncompiled
 from oomguard.step.offloaded_outputs import OffloadedOutputs, bytes_of
 from oomguard.step.work import Outcome, Work
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
 import weakref
-from collections import deque
 from collections.abc import Iterable, Sequence
 from itertools import chain
 from operator import methodcaller
@@ -15,8 +15,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.optim import Optimizer
 
+from oomguard.batches.leaves import PLAIN_TYPES
 from oomguard.introspection.devices import CPU, accelerators_of, execution_device, moves_its_weights
-from oomguard.introspection.generators import handle_of
 from oomguard.introspection.modules import TORCHS_ATTRIBUTES
 from oomguard.introspection.optional import is_metric
 from oomguard.introspection.weights import weights_of
@@ -68,11 +68,12 @@ class Inventory:
         return self._trained[1]
 
     def stateful_attributes(self) -> list[tuple[nn.Module, str]]:
-        """Those of `custom_modules` that hold, or may come to hold, something that changes in place."""
-        count = sum(map(len, map(vars, self.custom_modules)))
+        """Those that hold, or may come to hold, something that changes in place."""
+        count = sum(map(len, map(vars, self.modules)))
         if self._stateful is None or count != self._stateful[0]:
-            named = ((m, name) for m in self.custom_modules for name in vars(m).keys() - TORCHS_ATTRIBUTES)
-            self._stateful = count, [(m, name) for m, name in named if _may_change(vars(m).get(name))]
+            custom = set(self.custom_modules)
+            named = ((m, name) for m in self.modules for name in [*vars(m)] if name not in TORCHS_ATTRIBUTES)
+            self._stateful = count, [(m, n) for m, n in named if _may_change(vars(m).get(n), m in custom)]
         return self._stateful[1]
 
     def hook_tables(self) -> list[dict[int, Any]]:
@@ -109,8 +110,8 @@ class Inventory:
         """Where the model's first layer computes."""
         return next(iter(self.devices()), CPU)
 
-    def path_of(self, module: nn.Module, attribute: str) -> str:
-        return f"{self._names.get(module, '')}.{attribute}".removeprefix(".")
+    def path_of(self, module: nn.Module) -> str:
+        return str(self._names.get(module, ""))
 
     def name_of(self, thing: object) -> str:
         """For messages only: this walks the model."""
@@ -126,6 +127,7 @@ class Inventory:
     def _survey(self) -> None:
         self._names = {module: name for name, module in self.model.named_modules()}
         self.modules = list(self._names)
+        self.modules_by_id = {id(module): module for module in self.modules}
         self._submodules = [module._modules for module in self.modules]
         self._children = self._list_children()
         self._trained = None
@@ -157,11 +159,9 @@ def _is_custom(module: nn.Module) -> bool:
     return not is_metric(module) and not all(kind.__module__.startswith("torch.") for kind in kinds)
 
 
-def _may_change(value: object) -> bool:
+def _may_change(value: object, is_in_custom_module: bool) -> bool:
     if isinstance(value, tuple):
-        return any(isinstance(item, Tensor) for item in value)
-    if type(value) in (int, float):
-        return True  # It becomes a tensor as soon as one is added to it.
-    return (
-        value is None or isinstance(value, Tensor | list | deque | dict | set) or handle_of(value) is not None
-    )
+        return not PLAIN_TYPES.issuperset(map(type, value))
+    if type(value) in PLAIN_TYPES:  # A number becomes a tensor as soon as one is added to it.
+        return is_in_custom_module and not isinstance(value, str | bool)
+    return not inspect.isroutine(value)

@@ -42,6 +42,8 @@ class Struggle:
         self._last_resorts = [
             Struggle._make_room,
             Struggle._collect_garbage,
+            Struggle._leave_plain_values,
+            Struggle._restore_plain_values,
             Struggle._wait_for_threads,
             Struggle._wait,
         ]
@@ -163,6 +165,17 @@ class Struggle:
     def _collect_garbage(self) -> bool:
         release(self._failed_device(), collect=True)
         return True
+
+    def _leave_plain_values(self) -> bool:
+        """The OOM may be a fault that the step injects on its nth call, by a counter that goes back."""
+        if not self._work.leave_plain_values(True):
+            return False
+        self._forget_failures()
+        return True
+
+    def _restore_plain_values(self) -> bool:
+        self._work.leave_plain_values(False)
+        return False
 
     def _wait_for_threads(self) -> bool:
         if not self._turn.wait_for_stalled(self._setting.options.wait):

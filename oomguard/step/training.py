@@ -13,9 +13,11 @@ from torch import Tensor
 from torch.amp import GradScaler
 
 from oomguard.batches import detached, tensors
+from oomguard.introspection.compiled import uncompiled
+from oomguard.introspection.tensors import without_subclass
 from oomguard.memory.device import drop_failed_backward
 from oomguard.remedies import Plan
-from oomguard.step.loss.graph import NO_LOSS, LossGraph, uncompiled
+from oomguard.step.loss.graph import NO_LOSS, LossGraph
 from oomguard.step.loss.player import Stage
 from oomguard.step.loss.recipe import Weights
 from oomguard.step.loss.recording import Recording
@@ -218,7 +220,9 @@ class Training(Work):
             parameters = self._gradients.parameters
             if self._thorough and any(map(has_own_optimizer, parameters)):
                 raise hooks_took_gradients(torn=False)
-            self._side_effects = SideEffects(self.setting.inventory, parameters)
+            self._side_effects = SideEffects(
+                self.setting.inventory, parameters, self.habits.rewritten_weights
+            )
             self._hooks = GradientHooks(parameters)
         self._side_effects.thorough = self._thorough
         return self._hooks.muted()
@@ -237,7 +241,8 @@ class Training(Work):
             if self._parks:
                 self._gradients.park()
         with self._side_effects.backward(loss) if self._side_effects else nullcontext():
-            run(loss)
+            # A subclass turns its own behaviour off during its `backward`, where blocks are recomputed.
+            run(without_subclass(loss) if self._careful else loss)
 
     def _end_passes(self) -> None:
         if self._side_effects is not None:

@@ -24,7 +24,7 @@ from oomguard.step.placement import LengthsOnHost, Needs, Placement
 from oomguard.step.setting import Setting
 from oomguard.step.turns import Turn
 from oomguard.step.undo.buffers import Buffers
-from oomguard.step.undo.metrics import metrics_used_by
+from oomguard.step.undo.outside import OutsideSearch
 from oomguard.step.undo.random_state import RandomState
 from oomguard.step.undo.snapshot import Snapshot, state_was_lost
 
@@ -41,10 +41,10 @@ class Habits:
     watched_attributes: set[str] = field(default_factory=set)
     compared_outputs: set[str] = field(default_factory=set)
     batches_to_park: int = 0
-    uses_outside_metrics: bool = False
+    rewritten_weights: set[int] = field(default_factory=set)
+    outside: OutsideSearch = field(default_factory=OutsideSearch)
     needs: Needs = field(default_factory=Needs)
     uses_cuda_graphs: bool = False
-    close_look: Occasionally = field(default_factory=Occasionally)
     thorough_check: Occasionally = field(default_factory=Occasionally)
 
 
@@ -97,7 +97,7 @@ class Work(ABC):
         self._snapshot: Snapshot | None = None
         self._plan = Plan((1,))
         self._scalars = Scalars()
-        self._rollback_caveats: list[Caveat] = []
+        self._has_run = False
         self._dirty = False
         self._careful = False
         self._thorough = False
@@ -126,8 +126,9 @@ class Work(ABC):
 
     def lasting_caveats(self) -> list[Caveat]:
         """Those that hold even if this batch is taken back."""
-        weigher, found = self.habits.weigher, list(self._rollback_caveats)
+        weigher, found = self.habits.weigher, list[Caveat]()
         if self._snapshot is not None:
+            found += self._snapshot.caveats()
             found += map(state_was_lost, sorted(self._snapshot.attributes.lost & weigher.carried))
         if weigher.has_split and weigher.coupling is not None:  # Found only after those batches.
             found.append(split_changes_result(weigher.coupling))
@@ -140,8 +141,8 @@ class Work(ABC):
             self._thorough = self.failures > 0 or self.habits.thorough_check.due()
         with self.setting.ranks.attempt(native=not self._careful, thorough=self._thorough):
             self.phase = "forward"
-            self._rewind()
-            with self.setting.remedies.applied(plan), counting_writes(self.device):
+            snapshot = self._rewind()
+            with self.setting.remedies.applied(plan), counting_writes(self.device), snapshot.watching_flags():
                 return self._run_whole_watched() if len(plan.sizes) == 1 else self._run_parts()
 
     def abandon(self) -> None:
@@ -161,7 +162,18 @@ class Work(ABC):
         """Give up memory that the guard itself holds, if there is any."""
         return False
 
+    def leave_plain_values(self, leave: bool) -> bool:
+        """Have retries leave the step's own counters alone, or not. Returns whether that changes anything."""
+        snapshot = self._snapshot
+        if snapshot is None or snapshot.restores_plain_values != leave:
+            return False
+        if leave and not self.setting.ranks.any(bool(snapshot.attributes.changed_plain_values())):
+            return False
+        snapshot.restores_plain_values = not leave
+        return True
+
     def finish(self) -> None:
+        self._has_run = True
         self.habits.weigher.has_split |= len(self._plan.sizes) > 1
         self.setting.ranks.finish(skipped=False)
 
@@ -176,6 +188,8 @@ class Work(ABC):
         """The batch goes back to the user, however it has ended."""
         if self._placement is not None:
             self._placement.finish()
+        if self._snapshot is not None:
+            self._snapshot.close(self._has_run)
 
     def take_back(self) -> None:
         """Leave everything as it was before the batch."""
@@ -205,7 +219,7 @@ class Work(ABC):
         habits.watched_attributes |= attributes.lost
         return outcome
 
-    def _rewind(self) -> None:
+    def _rewind(self) -> Snapshot:
         if self._snapshot is None:
             self._snapshot = self._take_snapshot()
         elif (changed := self.batch.changed_field()) is not None:
@@ -215,24 +229,19 @@ class Work(ABC):
             )
         else:
             self._restore(self._snapshot)
-            self.setting.journal.counted_twice(self._snapshot.attributes.left_changed())
-            self._rollback_caveats += self._snapshot.left_behind()
+            self.setting.journal.counted_twice(sorted(self._snapshot.attributes.numbers_on_the_model()))
         self._dirty = True
+        return self._snapshot
 
     def _restore(self, snapshot: Snapshot) -> None:
-        if self._turn.was_shared:  # Or another thread's draws would be made again.
-            snapshot.random.forget(torchs_too=not self.training)
+        if self._turn.was_shared:
+            snapshot.share(self.training)
         snapshot.restore()
 
     def _take_snapshot(self) -> Snapshot:
-        """What is dear to save and seldom used is saved only now and then, until it is seen to be used."""
         habits, inventory = self.habits, self.setting.inventory
-        looks_closely, metrics = habits.close_look.due(), inventory.metrics
-        if looks_closely or habits.uses_outside_metrics:
-            found = metrics_used_by(self.step.origin or self.step.forward)
-            metrics = list({id(metric): metric for metric in (*metrics, *found)}.values())
-            habits.uses_outside_metrics = len(metrics) > len(inventory.metrics)
-        return Snapshot(inventory, self._buffers, metrics, RandomState(self.devices), habits.weigher.carried)
+        outside = habits.outside.run(self.step.origin or self.step.forward, inventory.metrics)
+        return Snapshot(inventory, self._buffers, outside, RandomState(self.devices), habits.weigher.carried)
 
     def _needs_care(self) -> bool:
         """False for a plain first attempt, which runs as it would without a guard."""

@@ -1,7 +1,6 @@
 """State that modules keep in plain attributes is taken back with the attempt that changed it."""
 
 import copy
-import logging
 from collections import deque
 from functools import partial
 
@@ -11,8 +10,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from oomguard import Guard
-from oomguard.step.undo.attributes import KEPT_BYTES
-from oomguard.step.undo.buffers import SMALL_BYTES
+from oomguard.step.undo.buffers import LARGE_BYTES_IN_ALL, SMALL_BYTES
 from tests.runs import EXACT, FEATURES, failing_once, network, padded_batches, token_loss, train, warnings_in
 
 pytestmark = pytest.mark.any_device
@@ -197,9 +195,17 @@ class GainsABuffer(nn.Module):
         return x * self.factor
 
 
+class WarmingUp(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * min(1, self.calls / 10)
+
+
 ANYWHERE = [TableInABuffer, TableInAnAttribute, TableInADictionary, KeyedByShape]
 ANYWHERE += [RunningMean, MeanInPlace, Memories, Queue, OwnNoise, SetUpByItsParent, GainsABuffer]
-ANYWHERE += [MeansInContainers, NumberThatBecomesATensor]
+ANYWHERE += [MeansInContainers, NumberThatBecomesATensor, InitialisedFromData, HooksItself]
 
 
 def growing_batches():
@@ -225,7 +231,7 @@ def assert_a_retry_changes_nothing(device, model):
     assert guarded.guard.stats.ooms == 1
 
 
-@pytest.mark.parametrize("layer", [*ANYWHERE, RescaledFrequencies, InitialisedFromData, HooksItself])
+@pytest.mark.parametrize("layer", [*ANYWHERE, RescaledFrequencies, WarmingUp])
 def test_a_layer_goes_back_whole(device, layer):
     assert_a_retry_changes_nothing(device, nn.Sequential(layer(), network()).double())
 
@@ -280,32 +286,6 @@ def test_a_running_mean_in_a_layer_makes_a_split_inexact():
     assert not train(model, padded_batches(2, 12), guard={"micro_batch_size": 6}).guard.stats.exact
 
 
-def test_a_counter_in_a_layer_is_left_and_named(device, caplog):
-    class Counting(nn.Module):
-        calls = 0
-
-        def forward(self, x):
-            self.calls += 1
-            return x
-
-    model = nn.Sequential(Counting(), network())
-    with caplog.at_level(logging.INFO, "oomguard"):
-        guarded = train(model, growing_batches(), failing_once(device, token_loss, 4), guard={"remedies": []})
-
-    assert (
-        guarded.model[0].calls == 7 and "`0.calls`" in caplog.text and "`0.calls`" in guarded.guard.report()
-    )
-    assert guarded.guard.stats.verdict == "unchecked"
-
-
-def test_a_flag_on_the_model_that_outlives_its_buffer_is_warned_about(device, caplog):
-    model = as_the_model(InitialisedFromData)
-
-    guarded = train(model, growing_batches(), failing_once(device, token_loss, 4), guard={"remedies": []})
-
-    assert guarded.guard.stats.verdict == "unchecked" and "`ready`" in warnings_in(caplog)[1]
-
-
 def test_a_hook_that_an_interrupted_step_could_not_remove(device):
     def loss(model, batch, fail=()):
         handle = model[0].register_forward_hook(lambda _, inputs, output: output + 1)
@@ -349,8 +329,8 @@ def test_a_hidden_state_that_parts_would_swap_calls_for_checkpointing_first(devi
 
 
 def test_a_hidden_state_that_was_too_large_to_keep_is_admitted_once(device, caplog, monkeypatch):
-    monkeypatch.setattr("oomguard.step.undo.changed.SMALL_BYTES", 0)
-    monkeypatch.setattr("oomguard.step.undo.attributes.KEPT_BYTES", 0)
+    monkeypatch.setattr("oomguard.step.undo.attributes.SMALL_BYTES", 0)
+    monkeypatch.setattr("oomguard.step.undo.attributes.LARGE_BYTES_IN_ALL", 0)
     model, batches = nn.Sequential(Recurrent(), network()).double(), padded_batches(4, 12, 5)
     guard, loss = Guard(model), partial(failing_once(device, token_loss, 2), model)
     for batch in batches[:2]:
@@ -368,13 +348,13 @@ class LargeState(nn.Module):
 
     def forward(self, x):
         x = x if self._state is None else x + self._state[0]
-        self._state = x.detach().mean().repeat(KEPT_BYTES // 4)
+        self._state = x.detach().mean().repeat(LARGE_BYTES_IN_ALL // 4)
         return x
 
 
 class LargeOutput(nn.Module):
     def forward(self, x):
-        self.kept = x.detach().mean().repeat(KEPT_BYTES // 4)
+        self.kept = x.detach().mean().repeat(LARGE_BYTES_IN_ALL // 4)
         return x
 
 
@@ -390,19 +370,21 @@ def test_a_whole_retry_admits_a_lost_state_and_not_a_lost_output(device, caplog,
     assert ("overwrote the state in `0._state`" in caplog.text) is not exact
 
 
-@pytest.mark.parametrize("size", [SMALL_BYTES, KEPT_BYTES])
-def test_a_large_tensor_that_stays_written_is_warned_about(device, caplog, size):
+@pytest.mark.parametrize(("size", "verdict"), [(SMALL_BYTES, "exact"), (LARGE_BYTES_IN_ALL, "unchecked")])
+def test_a_large_tensor_that_was_written_is_restored_or_named(device, size, verdict):
     class Adding(nn.Module):
         def forward(self, x):
             self.total += x.detach().mean()
-            return x
+            return x + self.total[0]
 
-    model = nn.Sequential(Adding(), network())
+    model, batches = nn.Sequential(Adding(), network()), padded_batches(2, 4)
     model[0].total = torch.zeros(size)
 
-    guarded = train(model, padded_batches(2, 4), failing_once(device, token_loss, 2), guard={"remedies": []})
+    guarded = train(model, batches, failing_once(device, token_loss, 2), guard={"remedies": []})
 
-    assert guarded.guard.stats.verdict == "unchecked" and "wrote into `0.total`" in warnings_in(caplog)[1]
+    stats, is_exact = guarded.guard.stats, verdict == "exact"
+    assert (stats.ooms, stats.verdict) == (1, verdict) and ("`0.total`" in str(stats.caveats)) is not is_exact
+    assert (guarded.losses == train(model, batches).losses) is is_exact
 
 
 def test_a_hidden_state_in_a_list_makes_a_split_inexact(caplog):

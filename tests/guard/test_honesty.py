@@ -413,7 +413,7 @@ def test_a_counter_that_the_loss_depends_on_is_named(caplog):
     assert not guard.stats.exact and "`calls`" in warnings_in(caplog)[0]
 
 
-def test_plain_numbers_that_a_failed_attempt_changed_are_named(device):
+def test_a_number_on_the_model_sees_every_attempt_and_is_named(device):
     model = network()
     model.rows, model.labels = 0, []
 
@@ -422,9 +422,9 @@ def test_plain_numbers_that_a_failed_attempt_changed_are_named(device):
         model.labels.extend(batch[1][:, 0].tolist())
         return token_loss(model, batch)
 
-    guard = train(model, padded_batches(1, 1), failing_once(device, counting), guard={}).guard
+    trained = train(model, padded_batches(1, 1), failing_once(device, counting), guard={})
 
-    assert "`labels`, `rows`" in guard.report()
+    assert "`rows`" in trained.guard.report() and (trained.model.rows, len(trained.model.labels)) == (2, 1)
 
 
 def test_inputs_that_need_a_gradient(device):

@@ -13,7 +13,7 @@ from torch_geometric.data import Batch, Data
 from transformers import BatchEncoding
 
 from oomguard import Guard, OutOfRemedies
-from oomguard.step.undo.buffers import SMALL_BYTES
+from oomguard.step.undo.buffers import LARGE_BYTES_IN_ALL
 from tests import runs
 from tests.runs import EXACT, failing_once, network, padded_batches, room_for, token_loss, train, warnings_in
 
@@ -76,7 +76,7 @@ def test_a_guarded_call_inside_a_step_belongs_to_the_outer_one(device):
 
 def with_large_buffer():
     model = network()
-    model.register_buffer("queue", torch.zeros(SMALL_BYTES))
+    model.register_buffer("queue", torch.zeros(LARGE_BYTES_IN_ALL))
     return model
 
 
@@ -111,6 +111,84 @@ def test_a_large_buffer_that_first_changes_in_a_failed_attempt_stops_the_run(dev
         train(with_large_buffer(), padded_batches(6, 1), loss, guard={})
 
     assert isinstance(stop.value.__cause__, torch.OutOfMemoryError)
+
+
+@pytest.mark.parametrize(("fails_at", "verdict"), [(4, "unchecked"), (9, "exact")])
+def test_a_large_buffer_that_begins_to_change_through_data(device, fails_at, verdict):
+    def loss(model, batch):
+        if batch[2] >= 3:
+            model.queue.data[7:9] += 1
+        return token_loss(model, batch[:2]) * model.queue[8].exp()
+
+    model, batches = with_large_buffer(), [(*batch, i) for i, batch in enumerate(padded_batches(10, 1))]
+
+    guarded = train(model, batches, failing_once(device, loss, fails_at), guard={"remedies": []})
+
+    assert (guarded.guard.stats.ooms, guarded.guard.stats.verdict) == (1, verdict)
+    assert (guarded.losses == train(model, batches, loss).losses) is (verdict == "exact")
+
+
+@pytest.mark.parametrize("options", [{"remedies": []}, {"remedies": ["split"]}])
+@pytest.mark.parametrize("highest", [10.0, 1.0])
+def test_a_weight_that_the_step_clamps(device, highest, options):
+    def loss(model, batch):
+        with torch.no_grad():
+            model.scale.clamp_(0, highest)
+        return token_loss(model, batch) / model.scale
+
+    model, batches = network(), padded_batches(8, 8)
+    model.scale = nn.Parameter(torch.ones((), dtype=torch.float64))
+
+    guarded = train(model, batches, failing_once(device, loss, 2), guard=options)
+
+    guarded.assert_same_as(train(model, batches, loss))
+    assert guarded.guard.stats.ooms == 1 and guarded.guard.stats.exact
+
+
+@pytest.mark.parametrize("calls", [1, 100])
+def test_a_weight_that_the_step_sets_from_its_rows_stops_a_split(calls):
+    def loss(model, batch):
+        if next(writes, False):
+            with torch.no_grad():
+                model[0].bias.fill_(batch[0].mean())
+        return token_loss(model, batch)
+
+    writes = iter([True] * calls)
+
+    with pytest.raises(OutOfRemedies, match=r"changes the weights of `0\.bias`"):
+        train(network(), padded_batches(1, 8), loss, guard={"micro_batch_size": 4})
+
+
+class Tagged(torch.Tensor):
+    """As MONAI's `MetaTensor`: every result is of this class, and has its input's attributes."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        if isinstance(result, cls):
+            result.spacing = next((one.spacing for one in args if hasattr(one, "spacing")), 1.0)
+        return result
+
+
+class BySpacing(nn.Tanh):
+    def forward(self, x):
+        return super().forward(x * x.spacing)
+
+
+@pytest.mark.parametrize("remedy", ["split", "checkpointing"])
+def test_a_tensor_subclass(device, remedy):
+    def loss(model, batch):
+        inputs = batch[0].as_subclass(Tagged)
+        inputs.spacing = 0.5
+        return token_loss(model, (inputs, batch[1])) + model(inputs).square().mean()
+
+    model, batches = network(), padded_batches(2, 8)
+    model[1] = model[3] = BySpacing()
+
+    guarded = train(model, batches, failing_once(device, loss), guard={"remedies": [remedy]})
+
+    guarded.assert_same_as(train(model, batches, loss))
+    assert guarded.guard.stats.remedies == (remedy,) and guarded.guard.stats.exact
 
 
 def test_train_and_eval_modes_go_back(device):

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from oomguard.introspection.compiled import uncompiled
 from oomguard.introspection.operators import OperatorMode
-from oomguard.step.loss.graph import uncompiled
 from oomguard.step.undo.attributes import Attributes
 
 

@@ -7,10 +7,9 @@ what each was divided by, so nothing has to be guessed from the batch.
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Iterator, Sequence, Set
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -35,7 +34,7 @@ from oomguard.step.loss.recording import Recording
 # A penalty summed over every parameter of a large model takes a few thousand.
 MAX_NODES = 20_000
 _UNCHANGED = {
-    *("Alias", "Clone", "ToCopy", "Expand", "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"),
+    *("Clone", "ToCopy", "Expand", "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"),
     "_DDPSink",
 }
 _CURVES = {"Sqrt", "Rsqrt", "Pow", "Reciprocal", "Exp", "Log", "Log2", "Log10", "Log1P", "Sigmoid", "Tanh"}
@@ -95,6 +94,8 @@ class _Branch:
     # The nodes at the end of the path, through which this term's gradient flows.
     nodes: list[Node] = field(default_factory=list)
     curved: bool = False
+    # The branch above, if this is the same value. A tensor subclass adds such steps, which no mode sees.
+    alias: _Branch | None = None
 
     @property
     def node(self) -> Node:
@@ -179,11 +180,6 @@ class LossGraph:
                 )
 
 
-def uncompiled() -> AbstractContextManager[object]:
-    """A compiled loss is one opaque node. Run as it was written, it shows its terms."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
-
-
 def _linear_inputs(branch: _Branch) -> list[_Branch] | None:
     """The branches that this one is a linear combination of, or None if it is a term."""
     node, kind, inputs = branch.node, kind_of(branch.node), inputs_of(branch.node)
@@ -203,6 +199,8 @@ def _linear_inputs(branch: _Branch) -> list[_Branch] | None:
         return [via(node, branch.parent.next_functions[branch.index][1])]
     if not inputs or any(math.prod(shape) != 1 for _, _, shape in inputs):
         return None
+    if kind == "Alias":
+        return [replace(via(node, 0), alias=branch)]
     if kind in _UNCHANGED or kind == "Neg":
         return [via(node, 0, -1.0 if kind == "Neg" else 1.0)]
     if kind in ("Add", "Sub", "Rsub"):
@@ -217,7 +215,8 @@ def _result(branch: _Branch, recording: Recording | None) -> float | None:
     if recording is None:
         return None
     edge = branch.parent.next_functions[branch.index]
-    return recording.result(id(edge[0].variable) if kind_of(edge[0]) == "AccumulateGrad" else edge)
+    result = recording.result(id(edge[0].variable) if kind_of(edge[0]) == "AccumulateGrad" else edge)
+    return _result(branch.alias, recording) if result is None and branch.alias else result
 
 
 def _scale(index: int, weight: float, gradients: Sequence[Any], _: object) -> tuple[Any, ...]:

@@ -128,7 +128,7 @@ class Player:
             random = self._draws.still_random or before.host_has_drawn()
             noise = differences(whole, repeat)
             noisy = self._draws.still_random or noise[0] > loss / 100 or noise[1] > gradient / 100
-            kept = self._stage.snapshot.attributes.left_changed()
+            kept = sorted(self._stage.snapshot.attributes.numbers_on_the_model())
             if buffer and first_unequal(whole.buffers, repeat.buffers, tolerance.gradient) is None:
                 weigher.coupling = _UPDATES_BUFFER.format(buffer)
             elif self._is_coupled or (unequal and not noisy):

@@ -7,9 +7,10 @@ from typing import NoReturn
 
 from oomguard.batches import Batch
 from oomguard.errors import CannotRecover, Restart
+from oomguard.introspection.compiled import uncompiled
 from oomguard.memory.readback import Scalars
 from oomguard.memory.recognise import is_oom
-from oomguard.step.loss.graph import NO_LOSS, Reading, uncompiled
+from oomguard.step.loss.graph import NO_LOSS, Reading
 from oomguard.step.loss.player import Stage
 from oomguard.step.loss.recipe import Recipe, Weights
 from oomguard.step.loss.rehearsal import Rehearsal

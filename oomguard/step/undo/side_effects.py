@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import UninitializedParameter
 
-from oomguard.errors import CannotRecover
+from oomguard.errors import CannotRecover, Restart
 from oomguard.introspection.tensors import is_plain, sampled, versions_of
 from oomguard.introspection.weights import leaves_of
 from oomguard.introspection.writes import count_pending_writes
+from oomguard.memory.parking import has_same_values, host_copy
 from oomguard.memory.readback import HostCopies
 from oomguard.step.inventory import Inventory
 
@@ -26,9 +27,14 @@ class SideEffects:
 
     In a steady run of split batches, one forward pass of each is enough. With `thorough` it watches every
     pass, and the first also for what leaves no mark on version counters.
+
+    Args:
+        rewritten: The ids of the weights that the step is known to write to. This adds to them.
     """
 
-    def __init__(self, inventory: Inventory, parameters: Sequence[Tensor]) -> None:
+    def __init__(self, inventory: Inventory, parameters: Sequence[Tensor], rewritten: set[int]) -> None:
+        self._rewritten = rewritten
+        self._suspects: set[int] = set()
         self.thorough = False
         self._inventory, self._known = inventory, parameters
         self._forwards = 0
@@ -44,11 +50,13 @@ class SideEffects:
     @contextmanager
     def forward(self) -> Iterator[None]:
         self._forwards += 1
-        if not self.thorough and self._forwards != 2:  # The second finds the first one's gradients.
+        # The second pass finds the first one's gradients.
+        if not self.thorough and self._forwards != 2 and not self._suspects:
             yield
             return
         gradients, versions = self._mark_gradients(), self._mark_weights()
         values = self._sample_if_due("forward")
+        copies = {id(p): host_copy(_values_of(p)) for p in self._parameters if id(p) in self._rewritten}
         yield
         if (parameter := self._first_change(gradients, self._mark_gradients())) is not None:
             raise CannotRecover(
@@ -56,7 +64,8 @@ class SideEffects:
                 "`zero_grad()`, and would do so again on each retry. Return the loss and leave both to the "
                 "loop; use `torch.autograd.grad` for a gradient that the step needs."
             )
-        self._check_weights("forward", versions, values)
+        self._allow_only_repeatable_writes(versions, copies)
+        self._compare_later("forward", values)
 
     @contextmanager
     def backward(self, loss: Tensor) -> Iterator[None]:
@@ -69,7 +78,8 @@ class SideEffects:
         _refuse_strangers([leaf for leaf in leaves if id(leaf) not in known])
         versions, values = self._mark_weights(), self._sample_if_due("backward")
         yield
-        self._check_weights("backward", versions, values)
+        self._refuse_changed_weights("backward", versions, self._mark_weights())
+        self._compare_later("backward", values)
         ours = [leaf for leaf in leaves if id(leaf) in known]
         if ours and all(leaf.grad is None for leaf in ours):
             self.compare_samples()  # Whether the hook has stepped too decides if a checkpoint is written.
@@ -83,8 +93,24 @@ class SideEffects:
             before, after = (list(map(pickle.dumps, sample.values())) for sample in samples)
             self._refuse_changed_weights(phase, before, after)
 
-    def _check_weights(self, phase: str, versions: list[int], values: HostCopies | None) -> None:
-        self._refuse_changed_weights(phase, versions, self._mark_weights())
+    def _allow_only_repeatable_writes(self, versions: list[int], copies: dict[int, Tensor]) -> None:
+        """A write such as `logit_scale.clamp_()` is the same done twice, which another pass can show."""
+        marks = zip(self._parameters, versions, self._mark_weights(), strict=True)
+        written = {id(p): p for p, before, now in marks if before != now}
+        unchanged = {
+            key for key in written.keys() & copies if has_same_values(_values_of(written[key]), copies[key])
+        }
+        changed = written.keys() - unchanged
+        if changed and not self._suspects:
+            self._suspects = changed
+            self._rewritten |= changed
+            raise Restart
+        if changed := changed | (self._suspects - unchanged):
+            raise _changes_weights(
+                self._inventory.name_of(next(p for p in self._parameters if id(p) in changed))
+            )
+
+    def _compare_later(self, phase: str, values: HostCopies | None) -> None:
         if values is not None:
             self._samples.append((phase, values, self._sample()))
             self._values_to_check.discard(phase)
@@ -92,13 +118,7 @@ class SideEffects:
     def _refuse_changed_weights(self, phase: str, before: Sequence[object], after: Sequence[object]) -> None:
         if (parameter := self._first_change(before, after)) is None:
             return
-        if phase == "backward":
-            raise hooks_took_gradients(torn=True)
-        raise CannotRecover(
-            f"The step changes the weights of {parameter} (a moving average, say), and has now done so "
-            "more than once for this batch. Move that update out of the step, next to the optimizer's.",
-            torn=True,
-        )
+        raise hooks_took_gradients(torn=True) if phase == "backward" else _changes_weights(parameter)
 
     def _mark_gradients(self) -> list[object]:
         count_pending_writes(g for p in self._parameters if (g := p.grad) is not None)
@@ -122,6 +142,18 @@ class SideEffects:
             return None
         changed = next(p for p, a, b in zip(self._parameters, before, after, strict=True) if a != b)
         return self._inventory.name_of(changed)
+
+
+def _values_of(weight: Tensor) -> Tensor:
+    return sampled(weight, weight.numel() + 1)
+
+
+def _changes_weights(parameter: str) -> CannotRecover:
+    return CannotRecover(
+        f"The step changes the weights of {parameter} (a moving average, say), and has now done so more "
+        "than once for this batch. Move that update out of the step, next to the optimizer's.",
+        torn=True,
+    )
 
 
 def _refuse_strangers(leaves: Sequence[Tensor]) -> None:

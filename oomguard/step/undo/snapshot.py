@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence, Set
+from collections.abc import Set
+from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter
 from typing import Any
 
@@ -14,47 +15,67 @@ from oomguard.step.inventory import Inventory
 from oomguard.step.undo.attributes import Attributes
 from oomguard.step.undo.buffers import Buffers
 from oomguard.step.undo.metrics import MetricState
+from oomguard.step.undo.outside import Outside
 from oomguard.step.undo.random_state import RandomState
 
 
 class Snapshot:
-    """Attributes:
-    step_is_running: Set around each call of the step, and left set by one that raises.
+    """Args:
+        outside: What the step uses beside the model.
+        needed: The names of attributes whose tensors are to be saved at any size.
+
+    Attributes:
+        step_is_running: Set around each call of the step, and left set by one that raises.
+        restores_plain_values: False leaves numbers and flags as the failed attempts have changed them.
     """
 
     def __init__(
         self,
         inventory: Inventory,
         buffers: Buffers | None,
-        metrics: Sequence[Any],
+        outside: Outside,
         random: RandomState,
-        carried: Set[str],
+        needed: Set[str],
     ) -> None:
-        self._modules = inventory.modules
-        self._modes = list(map(attrgetter("training"), self._modules))
+        self._modules = modules = inventory.modules
+        self._modes = list(map(attrgetter("training"), modules))
         self.random = random
         self._lazy = [module for module in inventory.lazy if _is_waiting(module)]
-        self._metrics = [MetricState(metric) for metric in metrics]
-        # Layers are left alone while other threads run them, and a lazy one keeps all that it sets up.
-        modules = inventory.custom_modules if buffers is not None else [inventory.model]
-        modules = [module for module in modules if module not in self._lazy] if self._lazy else modules
-        self.attributes = Attributes(inventory, modules, buffers, carried)
+        self._metrics = [MetricState(metric) for metric in outside.metrics]
+        if self._lazy or inventory.metrics:  # A lazy layer keeps all that it sets up.
+            left_out = {*self._lazy, *inventory.metrics}
+            modules = [module for module in modules if module not in left_out]
+        self.attributes = Attributes(inventory, modules, outside.owner, needed)
+        self._generators = [(handle, handle.get()) for handle in outside.generators]
         self.buffers = buffers
         self.step_is_running = False
-        self._stale_flags: list[str] = []  # Those that `restore` left set beside a buffer that it restored.
+        self.restores_plain_values = True
+        self._is_shared = False
+        self._left_on_purpose: set[str] = set()
+        self._left_to_threads: set[str] = set()
         self.save_buffers()
 
     def save_buffers(self) -> None:
         if self.buffers is not None:
             self.buffers.save()
 
+    def share(self, training: bool) -> None:
+        """Another thread has been in `run`. What it has drawn and stored must not be taken back."""
+        self.random.forget(torchs_too=not training)
+        self._generators, self._is_shared = [], not training
+
+    def changed(self, may_wait: bool) -> set[str]:
+        """The names of the attributes and buffers that differ from before the batch."""
+        count_pending_writes()
+        return self.attributes.changed(may_wait) | (self.buffers.changed(may_wait) if self.buffers else set())
+
     def restore(self) -> None:
         count_pending_writes()
-        self._stale_flags = self.attributes.restore(cut_short=self.step_is_running)
-        self.step_is_running = False
         for module, training in zip(self._modules, self._modes, strict=True):
             if module.training != training:
                 module.training = training
+        self._restore_attributes()
+        self.step_is_running = False
         for metric in self._metrics:
             metric.restore()
         if self.buffers is not None:
@@ -64,32 +85,71 @@ class Snapshot:
             self._lazy = list(filter(_is_waiting, self._lazy))
             self.random = RandomState(self.random.devices)
         self.random.restore()
+        for handle, state in self._generators:
+            handle.set(state)
 
-    def left_behind(self) -> list[Caveat]:
-        """After `restore`, what it could not put back. The guard cannot tell whether the step reads it."""
-        written = (
-            f"The failed attempt wrote into `{name}`, which could not be restored. If the step adds to it, "
-            "the batch now counts twice there: register it as a buffer."
-            for name in self.attributes.left_written()
-        )
-        flags = (
-            f"The failed attempt set the model's `{flag}`, which stays set, and changed a buffer, which is "
-            "restored. If the flag says that the buffer is initialised, keep the flag in a buffer too."
-            for flag in self._stale_flags
-        )
-        counters = (
-            f"The failed attempt changed `{name}`, which stays changed. If the layer's output depends on it, "
-            "keep it in a buffer."
-            for name in self.attributes.numbers_left_in_layers()
-        )
-        return [Caveat.of("unchecked", sentences) for sentences in (*written, *flags, *counters)]
+    def watching_flags(self) -> AbstractContextManager[None]:
+        """Surrounds an attempt that follows a `restore`."""
+        return nullcontext() if self.attributes.flags is None else self.attributes.flags.watching()
+
+    def close(self, batch_has_run: bool) -> None:
+        if self.attributes.flags is not None:
+            self.attributes.flags.set_again(batch_has_run)
+
+    def caveats(self) -> list[Caveat]:
+        """For what `restore` has not put back."""
+        unrestored = self.attributes.unrestored | (self.buffers.unrestored if self.buffers else set())
+        if not (unrestored or self._left_on_purpose or self._left_to_threads):
+            return []
+        return [
+            *map(_was_not_restored, sorted(unrestored)),
+            *map(
+                _was_left_on_purpose, sorted(self._left_on_purpose) if not self.restores_plain_values else ()
+            ),
+            *map(_was_left_to_threads, sorted(self._left_to_threads)),
+        ]
+
+    def _restore_attributes(self) -> None:
+        attributes = self.attributes
+        if self._is_shared:
+            self._left_to_threads |= attributes.changed(may_wait=False) - attributes.numbers_on_the_model()
+            return
+        if not self.restores_plain_values:
+            self._left_on_purpose |= attributes.changed_plain_values()
+        attributes.restore(self.step_is_running, self.buffers, self.restores_plain_values)
 
 
 def state_was_lost(attribute: str) -> Caveat:
-    return Caveat.of(
+    return Caveat(
         "inexact",
         f"The failed attempt overwrote the state in `{attribute}`, which was too large to back up, so a "
-        "batch started from the wrong state. It is backed up from now on.",
+        "batch started from the wrong state.",
+        "It is backed up from now on.",
+    )
+
+
+def _was_not_restored(name: str) -> Caveat:
+    return Caveat(
+        "unchecked",
+        f"An attempt that was rolled back changed `{name}`, which could not be restored.",
+        "If the step adds to it or draws from it, the batch has done so twice. Keep such state in a small "
+        "tensor or a buffer, and take data from the batch alone.",
+    )
+
+
+def _was_left_on_purpose(name: str) -> Caveat:
+    return Caveat(
+        "unchecked",
+        f"Every retry failed while `{name}` was restored, so it was left as the failed attempts changed it.",
+        "To inject a fault, count the calls on the model itself or in a local variable.",
+    )
+
+
+def _was_left_to_threads(name: str) -> Caveat:
+    return Caveat(
+        "note",
+        f"`{name}` was not restored for a repeated call, since another thread was in `run` too.",
+        "It may count some samples twice. Return such values from the step instead.",
     )
 
 

@@ -1,0 +1,1 @@
+"""Save Python state and put it back, for retries, the split check and recomputed blocks."""

@@ -1,0 +1,288 @@
+"""Save the contents of containers, objects and random generators, and write back only what has changed."""
+
+from __future__ import annotations
+
+import operator
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping
+from itertools import islice, zip_longest
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from oomguard.batches.leaves import PLAIN_TYPES, is_array
+from oomguard.introspection.generators import Handle, handle_of
+from oomguard.introspection.slots import Slots, slot_names
+
+ABSENT: Any = object()  # There is nothing under this key.
+LOST: Any = object()  # There was something, but it was not kept alive, and is gone.
+
+Container = MutableMapping[Any, Any] | list[Any] | deque[Any] | set[Any]
+
+
+class Limits(NamedTuple):
+    """How much is saved.
+
+    Attributes:
+        depth: Containers and objects inside one another.
+        length: Items of one container. Of a longer one only the length is saved, to cut it back to.
+        opened_length: A longer list is taken for collected outputs, and its items are not looked into.
+        values: Containers, objects and tensors in all.
+    """
+
+    depth: int
+    length: int
+    opened_length: int
+    values: int
+
+
+class StandIn(ABC):
+    """Takes the place of a saved value that must not be kept alive, such as an activation."""
+
+    @abstractmethod
+    def resolve(self) -> Any:
+        """The value, or `LOST`."""
+
+
+class Change(NamedTuple):
+    """One entry of a container that differs from when it was saved."""
+
+    key: Any
+    old: Any
+    new: Any
+
+
+class Place(NamedTuple):
+    """Where a value was found."""
+
+    holder: Saved | None
+    key: Any
+
+    @property
+    def root(self) -> Saved | None:
+        """The outermost holder."""
+        return None if self.holder is None else self.holder.place.root or self.holder
+
+    @property
+    def name(self) -> str:
+        """The attributes that lead here, as in `encoder.meter.total`. Keys and indices are left out."""
+        if self.holder is None:
+            return str(self.key)
+        outer = self.holder.place.name
+        return f"{outer}.{self.key}".removeprefix(".") if self.holder.is_attributes else outer
+
+
+class Saved(StandIn):
+    """What one container, or one object's attributes, held.
+
+    Args:
+        owner: The container or the object.
+        view: Gives the object's attributes as a mapping. None for a container.
+    """
+
+    def __init__(self, owner: Any, view: Callable[[Any], Any] | None, place: Place, contents: Any) -> None:
+        self.place, self.contents, self.is_attributes = place, contents, view is not None
+        self._owner, self._id, self._view = owner, id(owner), view
+
+    def let_go(self) -> None:
+        """Stop keeping the owner alive. From now on it is known only while its holder has it."""
+        self._owner = LOST
+
+    def resolve(self) -> Any:
+        if self._owner is not LOST or self.place.holder is None:
+            return self._owner
+        siblings = _flattened(_values(self.place.holder.container()))
+        return next((value for value in siblings if id(value) == self._id), LOST)
+
+    def container(self) -> Any:
+        owner = self.resolve()
+        return () if owner is LOST else owner if self._view is None else self._view(owner)
+
+    def changes(self) -> list[Change]:
+        if self.resolve() is LOST:
+            return []  # Its holder reports that.
+        before, now = self.contents, _contents(self.container())
+        if isinstance(now, set):
+            return [Change(member, ABSENT, member) for member in now ^ before]
+        has_same_keys = len(before) == len(now) if isinstance(now, list) else before.keys() == now.keys()
+        if has_same_keys and all(map(operator.is_, _values(before), _values(now))):
+            return []
+        pairs: Iterable[tuple[Any, tuple[Any, Any]]]
+        if isinstance(now, list):
+            pairs = enumerate(zip_longest(before, now, fillvalue=ABSENT))
+        else:
+            pairs = ((key, (before.get(key, ABSENT), now.get(key, ABSENT))) for key in before | now)
+        changes = (Change(key, resolved(old), new) for key, (old, new) in pairs if old is not new)
+        return [change for change in changes if not _is_same(change.old, change.new)]
+
+    def write_back(self, changes: Collection[Change]) -> None:
+        """Undo these changes. A mapping's other entries stay, and any other container goes back whole."""
+        container = self.container()
+        if isinstance(container, MutableMapping):
+            for key, old, _ in changes:  # One by one, since Transformers' outputs refuse `update`.
+                if old is ABSENT:
+                    del container[key]
+                else:
+                    container[key] = old
+        elif changes:
+            container.clear()
+            (container.update if isinstance(container, set) else container.extend)(
+                map(resolved, self.contents)
+            )
+
+    def saved_again(self) -> Saved:
+        """The same container as it is now."""
+        return Saved(self._owner, self._view, self.place, _contents(self.container()))
+
+
+class SavedLength(Saved):
+    """A container that is too long to copy for every batch. It can only be cut back to its length."""
+
+    def __init__(self, owner: Any, place: Place) -> None:
+        super().__init__(owner, None, place, ())
+        self._length, self._last = len(owner), self._id_of_last(0)
+
+    def changes(self) -> list[Change]:
+        owner, added = self._owner, len(self._owner) - self._length
+        if added < 0 or self._id_of_last(added) != self._last or (added and isinstance(owner, set)):
+            return [Change(None, LOST, None)]
+        if isinstance(owner, dict):
+            return [Change(key, ABSENT, new) for key, new in islice(reversed(owner.items()), added)]
+        return [Change(None, ABSENT, new) for new in islice(reversed(owner), added)] if added else []
+
+    def write_back(self, changes: Collection[Change]) -> None:
+        for change in (change for change in changes if change.old is ABSENT):
+            self._owner.pop(change.key) if isinstance(self._owner, dict) else self._owner.pop()
+
+    def saved_again(self) -> Saved:
+        return SavedLength(self._owner, self.place)
+
+    def _id_of_last(self, skipped: int) -> int:
+        if isinstance(self._owner, set):
+            return 0
+        return id(next(islice(reversed(self._owner), skipped, None)))
+
+
+class _Tuple(StandIn):
+    def __init__(self, kind: type[tuple[Any, ...]], items: list[Any]) -> None:
+        self._kind, self._items = kind, items
+
+    def resolve(self) -> Any:
+        items = [*map(resolved, self._items)]
+        return LOST if any(item is LOST for item in items) else tuple.__new__(self._kind, items)
+
+
+class Saver(ABC):
+    """Walks whatever it is given. A subclass says what to do with tensors, and which objects to enter."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.containers: list[Saved] = []
+        self.generators: list[tuple[Handle, Any]] = []
+        # By id: each value that has been met, or its stand-in.
+        self.seen: dict[int, Any] = {}
+        self._limits = limits
+
+    @abstractmethod
+    def _keep_array(self, array: Any, place: Place) -> Any:
+        """Returns the tensor or NumPy array, or a stand-in for it."""
+
+    @abstractmethod
+    def _enters(self, thing: object) -> bool:
+        """Whether to save this object's attributes."""
+
+    def _keep_container(self, saved: Saved) -> Any:
+        """Called for one that holds a stand-in. Returns its owner, or a stand-in for that."""
+        return saved.resolve()
+
+    def save(self, value: Any, place: Place, depth: int = 1) -> Any:
+        """Save all that `value` holds. Returns what to keep in its place: itself, or a stand-in."""
+        if type(value) in PLAIN_TYPES:
+            return value
+        if id(value) in self.seen:
+            return self.seen[id(value)]
+        limits = self._limits
+        if depth > limits.depth or len(self.seen) > limits.values or isinstance(value, nn.Parameter):
+            return value
+        if isinstance(value, tuple):
+            return self._save_tuple(value, place, depth)
+        self.seen[id(value)] = value
+        kept = self.seen[id(value)] = self._save_new(value, place, depth)
+        return kept
+
+    def save_attributes(self, owner: object, place: Place, skipped: Collection[str] = ()) -> None:
+        """Save an object whatever its kind, without looking into the attributes that are `skipped`."""
+        if (
+            isinstance(attributes := getattr(owner, "__dict__", None), dict)
+            and id(attributes) not in self.seen
+        ):
+            self.seen[id(attributes)] = attributes
+            self._fill(Saved(owner, vars, place, attributes.copy()), 0, skipped)
+
+    def _save_new(self, value: Any, place: Place, depth: int) -> Any:
+        if is_array(value):
+            return self._keep_array(value, place)
+        if isinstance(value, dict | list | deque | set):
+            if len(value) <= self._limits.length:
+                return self._fill(Saved(value, None, place, _contents(value)), depth)
+            self.containers.append(SavedLength(value, place))
+        elif handle := handle_of(value):
+            self.generators.append((handle, handle.get()))
+        elif self._enters(value):
+            views: list[Any] = [vars] * hasattr(value, "__dict__") + [Slots] * bool(slot_names(type(value)))
+            kept = [self._fill(Saved(value, view, place, _contents(view(value))), depth) for view in views]
+            return next((one for one in kept if one is not value), value)
+        return value
+
+    def _fill(self, saved: Saved, depth: int, skipped: Collection[str] = ()) -> Any:
+        """Save the items of a container, and put their stand-ins in its saved contents."""
+        self.containers.append(saved)
+        contents, has_stand_ins = saved.contents, False
+        is_opened = isinstance(contents, dict) or (
+            isinstance(contents, list) and len(contents) <= self._limits.opened_length
+        )
+        if is_opened and not PLAIN_TYPES.issuperset(map(type, _values(contents))):
+            for key, item in contents.items() if isinstance(contents, dict) else enumerate(contents):
+                if type(item) not in PLAIN_TYPES and key not in skipped:
+                    contents[key] = self.save(item, Place(saved, key), depth + 1)
+                    has_stand_ins |= contents[key] is not item
+        return self._keep_container(saved) if has_stand_ins and depth else saved.resolve()
+
+    def _save_tuple(self, value: tuple[Any, ...], place: Place, depth: int) -> Any:
+        if len(value) > self._limits.opened_length:
+            return value
+        items = [self.save(item, place, depth + 1) for item in value]
+        can_be_rebuilt = type(value) is tuple or hasattr(value, "_fields")
+        return (
+            _Tuple(type(value), items)
+            if can_be_rebuilt and any(map(operator.is_not, items, value))
+            else value
+        )
+
+
+def resolved(kept: Any) -> Any:
+    return kept.resolve() if StandIn in type(kept).__mro__ else kept
+
+
+def _contents(container: Any) -> Any:
+    """Never by indexing, which a subclass may have given another meaning."""
+    if isinstance(container, MutableMapping):
+        return container.copy() if type(container) is dict else dict(container.items())
+    return set(container) if isinstance(container, set) else list(container)
+
+
+def _values(container: Any) -> Iterable[Any]:
+    return container.values() if isinstance(container, MutableMapping) else container
+
+
+def _flattened(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        yield from _flattened(value) if isinstance(value, tuple) else (value,)
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    if old is new or type(old) is not type(new):
+        return old is new
+    if isinstance(old, tuple):
+        return len(old) == len(new) and all(map(_is_same, old, new))
+    return type(old) in PLAIN_TYPES and bool(old == new)

@@ -1,0 +1,70 @@
+"""Save the tensors and NumPy arrays that attributes hold."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oomguard.introspection.tensors import version
+from oomguard.memory.parking import has_same_values
+from oomguard.rollback.objects import LOST, Place, StandIn
+
+
+class WeakTensor(StandIn):
+    """A tensor that is too large to keep alive through a step, such as an attention map."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = weakref.ref(tensor)
+
+    def resolve(self) -> Any:
+        tensor = self._tensor()
+        return LOST if tensor is None else tensor
+
+
+class SavedTensor:
+    """Notices a write to a tensor, and with `copies` can take it back. Does not keep the tensor alive."""
+
+    def __init__(self, tensor: Tensor, place: Place, copies: bool) -> None:
+        self.place = place
+        self._tensor, self._version = weakref.ref(tensor), version(tensor)
+        self._copy = tensor.detach().clone() if copies else None
+
+    def is_written(self, may_wait: bool) -> bool:
+        """A write through `.data` shows only in the values. To read a GPU's, the host must wait for it."""
+        if (tensor := self._tensor()) is None:
+            return False
+        if version(tensor) != self._version:
+            return True
+        return (
+            self._copy is not None and (may_wait or tensor.is_cpu) and not has_same_values(tensor, self._copy)
+        )
+
+    def restore(self) -> bool:
+        """Returns whether that was possible."""
+        tensor = self._tensor()
+        if tensor is None or self._copy is None or self._copy.shape != tensor.shape:
+            return tensor is None
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            tensor.copy_(self._copy)
+        if tensor.requires_grad and tensor._base is None:  # As after `total += loss`.
+            tensor.detach_()
+        self._version = version(tensor)
+        return True
+
+
+class SavedArray:
+    """The same for a NumPy array, whose writes show only against a copy."""
+
+    def __init__(self, array: Any, place: Place) -> None:
+        self.place, self._array, self._copy = place, array, array.copy()
+
+    def is_written(self, may_wait: bool) -> bool:
+        return bool(self._array.tobytes() != self._copy.tobytes())
+
+    def restore(self) -> bool:
+        if self._array.shape == self._copy.shape:
+            self._array[...] = self._copy
+        return not self.is_written(True)

@@ -1,0 +1,210 @@
+"""A retry restores the object that owns the step and the helper objects too, but not the machinery."""
+
+import logging
+import os
+import signal
+import threading
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from oomguard import Guard, OutOfRemedies
+from oomguard.step.undo.attributes import LIMITS
+from tests.runs import ONLY_SPLIT, failing_once, network, padded_batches, token_loss, train
+
+pytestmark = pytest.mark.any_device
+
+
+@dataclass(slots=True)
+class Meter:
+    rows: int = 0
+    labels: list = field(default_factory=list)
+    histogram: np.ndarray = field(default_factory=lambda: np.zeros(5))
+
+    def update(self, batch):
+        labels = batch[1][:, 0].tolist()
+        self.rows += len(labels)
+        self.labels += labels
+        np.add.at(self.histogram, labels, 1)
+
+
+class Learner:
+    """Owns the step, as a subclass of a framework's trainer does."""
+
+    def __init__(self, loss=token_loss, **options):
+        self.model, self.loss, self.rows, self.meters = network(), loss, 0, {"train": Meter()}
+        self.guard = Guard(self.model, wait=0, **options)
+
+    def step(self, batch):
+        self.rows += len(batch[0])
+        self.meters["train"].update(batch)
+        return self.loss(self.model, batch)
+
+    def fit(self, batches):
+        for batch in batches:
+            self.guard.backward(lambda part: self.step(part), batch)
+
+
+@pytest.mark.parametrize("remedies", [[], ["split"], ["checkpointing"]])
+def test_the_owner_and_its_helpers_count_each_sample_once(device, remedies):
+    learner, batches = Learner(failing_once(device, token_loss, 2), remedies=remedies), padded_batches(12, 8)
+    learner.meters["train"].labels += [0] * 2 * LIMITS.length
+    expected = Meter(labels=[0] * 2 * LIMITS.length)
+    for batch in batches:
+        expected.update(batch)
+
+    learner.fit(batches)
+
+    meter, stats = learner.meters["train"], learner.guard.stats
+    assert (learner.rows, meter.rows, meter.labels) == (96, 96, expected.labels)
+    assert (meter.histogram == expected.histogram).all() and stats.ooms == 1 and stats.caveats == ()
+
+
+def test_a_teacher_that_the_guard_was_not_given(device):
+    def loss(model, batch):
+        return token_loss(model, (learner.teacher(batch[0]), batch[1]))
+
+    learner, batches = Learner(failing_once(device, loss), remedies=[]), padded_batches(1, 4)
+    learner.teacher, expected = (nn.Sequential(nn.BatchNorm1d(40)).double() for _ in range(2))
+    expected(batches[0][0])
+
+    learner.fit(batches)
+
+    torch.testing.assert_close(learner.teacher.state_dict(), expected.state_dict())
+    assert learner.guard.stats.ooms == 1
+
+
+def test_a_generator_that_the_step_closes_over(device):
+    def run(wrap, **options):
+        generator = np.random.default_rng(0)
+        return train(model, batches, wrap(lambda m, b: token_loss(m, b) * generator.uniform()), **options)
+
+    model, batches = network(), padded_batches(4, 4)
+
+    guarded = run(lambda loss: failing_once(device, loss, 3), guard={"remedies": []})
+
+    guarded.assert_same_as(run(lambda loss: loss))
+    assert guarded.guard.stats.ooms == 1
+
+
+class RunLogger:
+    def __init__(self):
+        self.lines = []
+
+
+def test_loggers_and_loaders_are_left_alone_and_a_batch_drawn_twice_is_named(device):
+    def loss(model, batch):
+        learner.logger.lines.append(int(next(learner.unlabelled)))
+        learner.standard_logger.setLevel(logging.ERROR + len(learner.logger.lines))
+        return token_loss(model, batch)
+
+    learner = Learner(failing_once(device, loss), remedies=[])
+    learner.logger, learner.standard_logger = RunLogger(), logging.Logger("own")
+    learner.unlabelled = iter(DataLoader(range(9), generator=torch.Generator(torch.get_default_device())))
+
+    learner.fit(padded_batches(1, 4))
+
+    assert learner.logger.lines == [0, 1] and learner.standard_logger.level == logging.ERROR + 2
+    assert (
+        learner.guard.stats.verdict == "unchecked"
+        and "`Learner.unlabelled`" in learner.guard.stats.caveats[0]
+    )
+
+
+def from_a_thread(action):
+    thread = threading.Thread(target=action)
+    thread.start()
+    thread.join()
+
+
+def from_a_signal_handler(action):
+    earlier = signal.signal(signal.SIGUSR1, lambda *_: action())
+    os.kill(os.getpid(), signal.SIGUSR1)
+    signal.signal(signal.SIGUSR1, earlier)
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+@pytest.mark.parametrize("interrupt", [from_a_thread, from_a_signal_handler])
+def test_a_flag_that_is_set_from_outside_the_step_is_kept(device, interrupt, phase):
+    def ask_to_stop():
+        learner.must_stop = learner.model.must_stop = True
+        learner.status.signal = 15
+
+    def loss(model, batch):
+        is_first = next(first, False)
+        if is_first:
+            interrupt(ask_to_stop)
+            device.fail_in(1 if phase == "forward" else None)
+        value = token_loss(model, batch)
+        device.fail_in(5 if is_first else None)
+        return value
+
+    learner, first = Learner(loss, **ONLY_SPLIT), iter([True])
+    learner.must_stop, learner.status = False, SimpleNamespace(signal=None)
+
+    learner.fit(padded_batches(1, 8))
+
+    assert learner.must_stop and learner.model.must_stop and learner.status.signal == 15
+    assert learner.guard.stats.ooms == 1 and learner.guard.stats.exact and learner.rows == 8
+
+
+def test_a_flag_that_an_interrupted_step_had_switched_goes_back(device):
+    def loss(model, batch):
+        assert not learner.is_teaching
+        learner.is_teaching = True
+        device.fail_in(next(failures, None))
+        target = model(batch[0]).detach()
+        learner.is_teaching = False
+        return (model(batch[0]) - target / 2).square().mean()
+
+    learner, failures = Learner(loss), iter([1])
+    learner.is_teaching = False
+
+    learner.fit(padded_batches(2, 8))
+
+    assert learner.guard.stats.ooms == 1 and not learner.is_teaching
+
+
+def injecting(device, counter, failing_calls):
+    def loss(model, batch):
+        counter.calls += 1
+        device.fail_in(0 if counter.calls in failing_calls else None)
+        return token_loss(model, batch)
+
+    return loss
+
+
+def test_a_counter_that_injects_faults_is_left_alone_once_every_retry_has_failed(device):
+    learner, batches = Learner(), padded_batches(3, 8)
+    learner.injector = SimpleNamespace(calls=0)
+    learner.loss = injecting(device, learner.injector, {2})
+
+    learner.fit(batches)
+
+    stats = learner.guard.stats
+    assert stats.ooms and stats.verdict == "unchecked" and "`Learner.injector.calls`" in str(stats.caveats)
+    assert stats.micro_batch_size == 8  # Those failures said nothing about memory.
+
+
+def test_such_a_counter_on_the_model_itself_costs_one_retry(device):
+    learner = Learner(remedies=[])
+    learner.model.calls = 0
+    learner.loss = injecting(device, learner.model, {2})
+
+    learner.fit(padded_batches(3, 8))
+
+    assert (learner.guard.stats.ooms, learner.guard.stats.caveats, learner.model.calls) == (1, (), 4)
+
+
+def test_a_batch_that_never_fits_leaves_the_counters_as_they_were(device):
+    learner, batches = Learner(), padded_batches(1, 2, positions=2000)
+
+    with pytest.raises(OutOfRemedies), device.free(40_000):
+        learner.fit(batches)
+
+    assert learner.rows == 0 and learner.guard.stats.caveats == ()
