@@ -242,7 +242,7 @@ class Training(Work):
                 self._gradients.park()
         with self._side_effects.backward(loss) if self._side_effects else nullcontext():
             # A subclass turns its own behaviour off during its `backward`, where blocks are recomputed.
-            run(without_subclass(loss) if self._careful else loss)
+            run(without_subclass(loss) if self._careful or self._plan.blocks else loss)
 
     def _end_passes(self) -> None:
         if self._side_effects is not None:
