@@ -2,8 +2,19 @@
 
 from oomguard.batches.batch import Batch
 from oomguard.batches.copies import cloned, detached, tensors, to_device
-from oomguard.batches.joining import join
+from oomguard.batches.joining import join, named_values
 from oomguard.batches.leaves import CannotSplit
-from oomguard.batches.scalars import weighted_mean
+from oomguard.batches.scalars import number_like, weighted_mean
 
-__all__ = ["Batch", "CannotSplit", "cloned", "detached", "join", "tensors", "to_device", "weighted_mean"]
+__all__ = [
+    "Batch",
+    "CannotSplit",
+    "cloned",
+    "detached",
+    "join",
+    "named_values",
+    "number_like",
+    "tensors",
+    "to_device",
+    "weighted_mean",
+]

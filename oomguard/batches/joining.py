@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import torch
@@ -11,11 +12,13 @@ import torch
 from oomguard.batches import libraries, lists
 from oomguard.batches.arrays import join_arrays
 from oomguard.batches.containers import Branch, build, is_cache, leaves, snapshot
-from oomguard.batches.leaves import is_array, is_atom, is_number
+from oomguard.batches.leaves import field_name, is_array, is_atom, is_number
 from oomguard.batches.outputs import Output
-from oomguard.batches.scalars import is_squeezed, join_numbers
+from oomguard.batches.scalars import is_squeezed, join_numbers, number_like
 from oomguard.introspection.tensors import is_dense
 from oomguard.memory.readback import Scalars
+
+MAX_NAMED_VALUES = 1024
 
 
 def join(
@@ -25,6 +28,7 @@ def join(
     doubt: Callable[[str], None] = lambda message: None,
     scalars: Scalars | None = None,
     compared: set[str] | None = None,
+    whole_values: Mapping[str, float] | None = None,
 ) -> Any:
     """The outputs of parts with `sizes` samples, as one.
 
@@ -37,7 +41,14 @@ def join(
     dims = list(dict.fromkeys(_dimensions(batch_dim)))
     trees, scalars = [snapshot(output) for output in outputs], scalars or Scalars()
     scalars.prefetch(leaf for tree in trees for _, leaf in leaves(tree))
-    return _join(Output(trees, sizes, dims, doubt, scalars, set() if compared is None else compared))
+    compared = set() if compared is None else compared
+    return _join(Output(trees, sizes, dims, doubt, scalars, compared, whole_values or {}))
+
+
+def named_values(output: Any) -> dict[str, Any]:
+    """An output's first `MAX_NAMED_VALUES` numbers and arrays, by the names that `join` gives them."""
+    found = ((path, leaf) for path, leaf in leaves(snapshot(output)) if is_number(leaf) or is_array(leaf))
+    return {field_name(path, root="output"): leaf for path, leaf in islice(found, MAX_NAMED_VALUES)}
 
 
 def _dimensions(batch_dim: Any) -> list[int]:
@@ -53,6 +64,8 @@ def _join(output: Output) -> Any:
     if all(isinstance(value, Branch) for value in values):
         return _join_branches(output)
     if all(map(is_number, values)):
+        if output.whole_values and output.name in output.whole_values:
+            return number_like(values, output.whole_values[output.name])
         if not is_squeezed(output):
             return join_numbers(output)
         output.doubt("was a single number in parts of one sample, and was stacked because of its name")

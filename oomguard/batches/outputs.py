@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -23,6 +23,7 @@ class Output:
     on_doubt: Callable[[str], None]
     scalars: Scalars
     compared: set[str]  # The fields that have had their first look, in this batch or an earlier one.
+    whole_values: Mapping[str, float]  # By name, the numbers whose value for the whole batch is known.
     path: Path = ()
     in_cache: bool = False  # Inside a key-value cache, where nothing is a count or a mean.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -40,6 +41,16 @@ def weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
     wide = torch.promote_types(dtype, torch.float32)  # Half precision would round at every term.
     terms = [torch.as_tensor(value, dtype=wide, device=like.device) * share for value, share in pairs]
     return sum(terms[1:], terms[0]).to(dtype)
+
+
+def number_like(values: Sequence[Any], number: float) -> Any:
+    """`number` in the type and dtype of these numbers, and on their device."""
+    like = next((value for value in values if _kind(value) == "float"), values[0])
+    if _kind(like) != "float" and math.isfinite(number):
+        number = round(number)
+    if isinstance(like, torch.Tensor):
+        return torch.full_like(like, number)
+    return like.dtype.type(number) if hasattr(like, "dtype") else type(like)(number)
 
 
 def is_squeezed(output: Output) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -54,25 +55,41 @@ def plan_for(rows: int, parts: int, blocks: int, bf16: bool, trial: bool) -> Pla
     return Plan((size + 1,) * larger + (size,) * (parts - larger), blocks, bf16, trial)
 
 
-def fewest_parts(rows: int, smallest: int, largest: int | None) -> int:
-    """Where no even cut keeps both limits, `smallest` wins: a part below it may not run at all."""
-    return 1 if largest is None else max(1, min(-(-rows // largest), rows // smallest))
+def fewest_parts(rows: int, smallest: int, largest: int | None, refused: Set[int]) -> int:
+    """Where no even cut keeps both limits, `smallest` wins: a part below it may not run at all.
+
+    The result is one of the `refused` numbers of parts only if there is no other.
+    """
+    if largest is None:
+        return 1
+    fewest = max(1, min(-(-rows // largest), rows // smallest))
+    return next((parts for parts in range(fewest, rows // smallest + 1) if parts not in refused), fewest)
 
 
 @functools.lru_cache(maxsize=256)
-def ladder_for(rows: int, smallest: int, largest: int | None, blocks: int, order: tuple[str, ...]) -> Ladder:
+def ladder_for(
+    rows: int,
+    smallest: int,
+    largest: int | None,
+    blocks: int,
+    order: tuple[str, ...],
+    refused: frozenset[int],
+) -> Ladder:
     """Each rung needs less memory than the one before. A remedy is used up before the next begins."""
-    parts = fewest_parts(rows, smallest, largest)
+    parts = fewest_parts(rows, smallest, largest, refused)
     rungs = [Rung(parts, -(-rows // parts), 0)]
     for remedy in order:
         if remedy == "checkpointing":
             last = rungs[-1]
             rungs += [last._replace(blocks=count) for count in range(1, blocks + 1)]
-        while remedy == "split" and rungs[-1].size > 1:
-            parts = -(-rows // (rungs[-1].size - 1))
+        size = rungs[-1].size
+        while remedy == "split" and size > 1:
+            parts = -(-rows // (size - 1))
+            size = -(-rows // parts)
             if rows // parts < smallest:
                 break
-            rungs.append(Rung(parts, -(-rows // parts), rungs[-1].blocks))
+            if parts not in refused:
+                rungs.append(Rung(parts, size, rungs[-1].blocks))
     return tuple(rungs)
 
 

@@ -44,6 +44,7 @@ class Remedies:
         split_is_exact: False once splitting has a caveat; it then comes after checkpointing.
         split_is_forbidden: `strict` stops for that caveat, so splitting comes after every other remedy.
         smallest_part: The fewest samples that the model can take at once.
+        refused_parts: The numbers of parts that this batch must not be cut into.
         mixed_precision: The framework autocasts already.
         use_readings: False makes every decision follow from the calls alone, so that ranks agree.
     """
@@ -52,6 +53,7 @@ class Remedies:
         self.split_is_exact = True
         self.split_is_forbidden = False
         self.smallest_part = 1
+        self.refused_parts: frozenset[int] = frozenset()
         self.mixed_precision = False
         self.use_readings = True
         self.device = torch.device("cpu")
@@ -61,6 +63,24 @@ class Remedies:
         self._readings = Readings()
         self._setbacks: dict[Load, _Setback] = {}
         self._bf16 = False
+        self._smallest_parts_run_plain = False
+
+    @property
+    def smallest(self) -> int:
+        """The fewest samples in a part."""
+        return max(self.smallest_part, self._options.min_micro_batch_size)
+
+    @property
+    def can_checkpoint(self) -> bool:
+        return bool(self._checkpointer.blocks)
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._sizer.bounds.fails)
+
+    def checkpointing_everything(self) -> AbstractContextManager[object]:
+        """For a check, which leaves no trace and so may use this even if it is no allowed remedy."""
+        return self._checkpointer.applied(len(self._checkpointer.blocks))
 
     def plan(self, load: Load) -> Plan:
         rows = load.rows or 1
@@ -73,7 +93,8 @@ class Remedies:
         else:
             index, trial = self._sizer.next_choice(ladder, _width(load), setback.failures), False
         with_bf16 = self._bf16_is_on() or (setback is not None and setback.bf16)
-        return plan_for(rows, ladder[index].parts, ladder[index].blocks, with_bf16, trial)
+        is_plain = self._smallest_parts_run_plain and index == len(ladder) - 1 and _ends_with_split(ladder)
+        return plan_for(rows, ladder[index].parts, 0 if is_plain else ladder[index].blocks, with_bf16, trial)
 
     def succeeded(self, load: Load, plan: Plan) -> None:
         if self._setbacks:
@@ -103,6 +124,13 @@ class Remedies:
         """Forget what this batch's failures taught."""
         if setback := self._setbacks.pop(load, None):
             self._sizer = setback.sizer_before
+
+    def toggle_checkpointing_of_smallest_parts(self, load: Load) -> bool:
+        """For a tiny part, checkpointing can take more memory than it saves. False if that cannot help."""
+        ladder = self._ladder(load.rows or 1, self._order())
+        can_help = _ends_with_split(ladder) and ladder[-1].blocks > 0
+        self._smallest_parts_run_plain ^= can_help
+        return can_help
 
     def model_has_changed(self) -> None:
         self._checkpointer.forget_blocks()
@@ -165,13 +193,12 @@ class Remedies:
 
     def _ladder(self, rows: int, order: tuple[str, ...]) -> Ladder:
         blocks = len(self._checkpointer.blocks) if self._training and "checkpointing" in order else 0
-        return ladder_for(rows, self._smallest(), self._options.micro_batch_size, blocks, order)
-
-    def _smallest(self) -> int:
-        return max(self.smallest_part, self._options.min_micro_batch_size)
+        return ladder_for(
+            rows, self.smallest, self._options.micro_batch_size, blocks, order, self.refused_parts
+        )
 
     def _fewest_parts(self, rows: int) -> int:
-        return fewest_parts(rows, self._smallest(), self._options.micro_batch_size)
+        return fewest_parts(rows, self.smallest, self._options.micro_batch_size, self.refused_parts)
 
     def _bf16_obstacle(self) -> str | None:
         return bf16.obstacle(self._model, self.device, self.mixed_precision)
@@ -201,6 +228,10 @@ class Remedies:
         return (
             allowed and not plan.blocks and self._ladder(load.rows or 1, ("split",))[-1].size < plan.sizes[0]
         )
+
+
+def _ends_with_split(ladder: Ladder) -> bool:
+    return len(ladder) > 1 and ladder[-1].size < ladder[-2].size
 
 
 def _width(load: Load) -> int:

@@ -172,10 +172,11 @@ class Journal:
             self._warn(message)
 
     def failed_while_split(self, sizes: Sequence[int]) -> None:
+        how = describe_attempt(sizes, 0, False)
         self._warn(
-            f"the step raised an error while its batch ran {describe_attempt(sizes, 0, False)}. If it counts "
-            "on a fixed batch size, take the size from the batch instead. If it keeps a state for each row, "
-            'take "split" out of `remedies`.'
+            f"the step raised an error while its batch ran {how}. If it counts on a fixed batch size, take "
+            "the size from the batch instead. If its rows belong together, as in pairs, pass `split=`. If it "
+            'keeps a state for each row, take "split" out of `remedies`.'
         )
 
     def state_dict(self) -> dict[str, Any]:

@@ -3,50 +3,63 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
-import torch
-
-from oomguard.batches import CannotSplit, join, tensors
+from oomguard.batches import CannotSplit, join, named_values, tensors
 from oomguard.errors import CannotRecover, Restart
 from oomguard.introspection.compiled import uncompiled
 from oomguard.memory.recognise import figures, is_oom
 from oomguard.remedies import Plan
-from oomguard.step.loss.carried import CarriedState
-from oomguard.step.loss.comparison import distance, samples_of, tolerance_for
-from oomguard.step.loss.draws import ConstantDraws
+from oomguard.reporting.journal import MAX_CAVEATS
+from oomguard.step.check.carried import CarriedState
+from oomguard.step.check.checker import may_refuse
+from oomguard.step.check.order import ROWS_ARE_ORDERED
+from oomguard.step.check.output_check import (
+    EvaluatedStep,
+    OutputCheck,
+    OutputFindings,
+    note_on_difference,
+    note_on_obstacle,
+    without_indices,
+)
+from oomguard.step.check.trace import ScalarTrace
+from oomguard.step.check.whole_values import Part
 from oomguard.step.offloaded_outputs import OffloadedOutputs, bytes_of
 from oomguard.step.work import Outcome, Work
 
 # Batches for which outputs are collected on the host, once that has made one fit.
 _OFFLOADED_BATCHES = 32
 _ROWS_UNCHECKED = (
-    "The guard could not check that the first dimension of an evaluation batch holds the samples, since two "
-    "of its smallest parts did not fit together. If that dimension is time, set `batch_dim=1`."
+    "The guard could not check that the first dimension of an evaluation batch holds the samples, because "
+    "{}. If that dimension is time, set `batch_dim=1`."
+)
+_TIME_MAJOR = (
+    "The rows of this batch affect each other's outputs, and the model has a layer with batch_first=False, "
+    "so the first dimension may be time. Set `batch_dim=1`, or `split=`."
 )
 
 
 class Evaluation(Work):
     training = False
 
-    # Of the current attempt: the bytes of output that it holds on a device, and what it is doing.
+    # Of the current attempt: the bytes of output that it holds on a device, and whether it is joining them.
     _output_bytes = 0
     _is_joining = False
-    _is_checking = False
     _offloaded: OffloadedOutputs | None = None
+    _check: OutputCheck | None = None
+    _checked_cut: int | None = None  # The number of parts for which this batch has asked for a check.
 
     def attempt(self, plan: Plan) -> Outcome:
-        self._output_bytes, self._is_joining, self._is_checking = 0, False, False
+        self._output_bytes, self._is_joining = 0, False
         if self._offloaded is None and self.habits.batches_to_park:
             self._offloaded = OffloadedOutputs()
         return super().attempt(plan)
 
     def avoid_own_error(self, error: Exception) -> bool:
         if super().avoid_own_error(error):
-            return True
-        if self._is_checking and is_oom(error) and self.setting.options.min_micro_batch_size > 1:
-            self.habits.rows_are_samples = True
-            self.setting.journal.note(_ROWS_UNCHECKED)
             return True
         if not is_oom(error) or self.setting.ranks.in_lockstep:
             return False
@@ -68,16 +81,47 @@ class Evaluation(Work):
         return Outcome(self._forward(self._whole()), [self.batch.rows or 1])
 
     def _run_parts(self) -> Outcome:
-        if self._may_be_time_major():
-            self._check_rows_are_samples()
         first, second, *others = self._spans()
-        outputs = [self._keep(self._forward_rows(*first)), self._keep(self._run_second(second, first[1]))]
-        outputs += [self._keep(self._forward_rows(*span)) for span in others]
+        parts = [self._run_part(partial(self._forward_rows, *first), first[1])]
+        self._require_check(parts[0])
+        parts.append(self._run_part(partial(self._run_second, second, first[1]), second[1] - second[0]))
+        parts += [self._run_part(partial(self._forward_rows, a, b), b - a) for a, b in others]
         self._is_joining = True
-        joined = self._join(outputs)
-        return Outcome(
-            joined if self._offloaded is None else self._bring_back(joined, self._offloaded), self._sizes()
+        whole_values = self._whole_values(parts)
+        outputs = [part.output for part in parts]
+        joined = (
+            self._join(outputs, whole_values)
+            if self.step.join is None
+            else self.step.join(outputs, whole_values, self._join)
         )
+        output = joined if self._offloaded is None else self._bring_back(joined, self._offloaded)
+        return Outcome(output, self._sizes(), whole_values=whole_values)
+
+    def _run_part(self, forward: Callable[[], Any], rows: int) -> Part:
+        """Of its values, only the numbers are kept, since the others may be on their way to the host."""
+        part = self._traced(forward, rows)
+        numbers = part.numbers()
+        part.values = {name: numbers.get(name) for name in part.values}
+        part.output = self._keep(part.output)
+        return part
+
+    def _traced(self, forward: Callable[[], Any], rows: int) -> Part:
+        with ExitStack() as stack:
+            trace = ScalarTrace() if self.habits.outputs.has_numbers else None
+            if trace is not None:
+                stack.enter_context(uncompiled())
+                stack.enter_context(trace)
+            output = forward()
+        return Part(rows, output, {**self._named(output), **self.step.logged()}, trace)
+
+    def _named(self, output: Any) -> dict[str, Any]:
+        return named_values(output if self.step.show is None else self.step.show(output))
+
+    def _whole_values(self, parts: Sequence[Part]) -> dict[str, float]:
+        found = self.habits.outputs.whole_values.of(parts, self._scalars)
+        for name in (name for name, value in found.items() if value is None):
+            self._note_once(name, note_on_obstacle([name], "its parts computed it in different ways"))
+        return {name: value for name, value in found.items() if value is not None}
 
     def _bring_back(self, joined: Any, offloaded: OffloadedOutputs) -> Any:
         output, left = offloaded.bring_back(joined)
@@ -102,45 +146,79 @@ class Evaluation(Work):
         watch = CarriedState(self._snapshot.attributes, rows_before)
         with watch.watching():
             output = self._forward_rows(*span)
-        weigher, found = self.habits.weigher, watch.found(span[1] - span[0])
-        weigher.carries(found)
+        findings, found = self.habits.findings, watch.found(span[1] - span[0])
+        findings.carries(found)
         is_coupled = self.setting.ranks.any(bool(found))
         self.habits.state_is_checked = True
         if is_coupled:
-            weigher.coupling = weigher.coupling or "it does so on another rank."
+            findings.differs("it does so on another rank.")
             raise Restart  # That may call for another remedy.
         return output
 
+    def _require_check(self, first: Part) -> None:
+        parts, ranks = len(self._plan.sizes), self.setting.ranks
+        cut = (self.batch.rows, parts) if self.habits.findings.rows_are_ordered else None
+        if self._checked_cut == parts:
+            self.habits.outputs.note_situation(first, cut)
+            return
+        self._checked_cut = parts
+        if ranks.any(self.habits.outputs.check_is_due(first, cut)):
+            self._check = OutputCheck(self.habits.outputs, self.setting, first)
+            raise Restart
+
+    def _is_checking(self) -> bool:
+        return self._check is not None
+
+    def _check_failed(self, error: Exception) -> None:
+        assert self._check is not None
+        self._check.failed(error)
+
+    def _run_check(self) -> None:
+        def run(data: Any, rows: int) -> Part:
+            return self._traced(partial(self._forward, self._copy_of(data)), rows)
+
+        def joined(parts: Sequence[Part], whole_values: Mapping[str, float]) -> dict[str, Any]:
+            outputs, sizes = [part.output for part in parts], [part.rows for part in parts]
+            plain = partial(join, sizes=sizes, batch_dim=self.setting.options.batch_dim)
+            if self.step.join is None:
+                return self._named(plain(outputs, whole_values=whole_values))
+            return self._named(self.step.join(outputs, whole_values, plain))
+
+        check = self._check
+        assert check is not None and self._snapshot is not None
+        check.run(EvaluatedStep(self.setting, self.batch, self._snapshot, self.device, run, joined))
+        self._check = None
+        self._conclude(check)
+
+    def _conclude(self, check: OutputCheck) -> None:
+        findings, cut = self.habits.findings, (self.batch.rows or 1, len(self._plan.sizes))
+        findings.rows_are_ordered |= check.loss_follows_order
+        is_doubtful = check.differences or check.obstacle
+        if findings.rows_are_ordered and is_doubtful and may_refuse(self.setting, cut):
+            findings.refuse(cut, ROWS_ARE_ORDERED)
+            return
+        if self._may_be_time_major():
+            if check.arrays_differ:
+                self.habits.outputs = OutputFindings()  # The next batch is refused too.
+                raise CannotSplit(_TIME_MAJOR)
+            if check.obstacle and not self.habits.outputs.has_compared:
+                self.setting.journal.note(_ROWS_UNCHECKED.format(check.obstacle))
+        if check.obstacle and check.numbers and not self.habits.outputs.has_compared:
+            self.setting.journal.note(note_on_obstacle(check.numbers, check.obstacle))
+        self.habits.outputs.has_compared |= check.obstacle is None
+        for name, difference in check.differences.items():
+            self._note_once(name, note_on_difference(name, difference))
+
+    def _note_once(self, name: str, note: str) -> None:
+        """A list has a name for each item, and gets one note for them all."""
+        named, field = self.habits.outputs.named, without_indices(name)
+        if field not in named and len(named) < MAX_CAVEATS:
+            named.add(field)
+            self.setting.journal.note(note)
+
     def _may_be_time_major(self) -> bool:
-        if self.habits.rows_are_samples or self.setting.options.batch_dim != 0 or self.setting.options.split:
+        """Many such models transpose their input themselves, so only a check can tell."""
+        options, modules = self.setting.options, self.setting.inventory.modules
+        if options.batch_dim != 0 or options.split or self._batch_norms_in_use():
             return False
-        if any(vars(module).get("batch_first") is False for module in self.setting.inventory.modules):
-            return self.setting.inventory.training_batch_norm() is None
-        self.habits.rows_are_samples = True
-        return False
-
-    def _check_rows_are_samples(self) -> None:
-        """Many such models transpose their input themselves, so only a trial can tell."""
-        size = self.setting.ranks.least(self._sizes()[0])
-        least = self.setting.options.min_micro_batch_size
-        stop = max(min(size, 4), 2 * least)
-        self._is_checking = True
-        with uncompiled(), ConstantDraws(0.5) as draws:
-            whole = self._forward_rows(0, stop)
-            pieces = [self._forward_rows(0, stop // 2), self._forward_rows(stop // 2, stop)]
-        self._is_checking = False
-        self.take_back()
-        joined = join(pieces, [stop // 2, stop - stop // 2])
-        tolerance = tolerance_for(draws, self.device).gradient
-        if any(_distance(*pair) > tolerance for pair in zip(tensors(whole), tensors(joined), strict=False)):
-            raise CannotSplit(
-                "The rows of this batch affect each other's outputs, and the model has a layer with "
-                "batch_first=False, so the first dimension may be time. Set `batch_dim=1`, or `split=`."
-            )
-        self.habits.rows_are_samples = True
-
-
-def _distance(first: torch.Tensor, second: torch.Tensor) -> float:
-    if first.ndim == 0 or first.shape != second.shape or not first.is_floating_point():
-        return 0.0  # Scalars are means over a part, and need not add up.
-    return distance(samples_of([first.contiguous()]), samples_of([second.contiguous()]))
+        return any(vars(module).get("batch_first") is False for module in modules)

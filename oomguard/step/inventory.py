@@ -79,12 +79,9 @@ class Inventory:
     def hook_tables(self) -> list[dict[int, Any]]:
         return [table for m in self.modules for table in (m._forward_pre_hooks, m._forward_hooks) if table]
 
-    def training_batch_norm(self) -> nn.Module | None:
-        """A layer that normalises a sample by the other samples of its batch, if there is one."""
-        return next(filter(_uses_the_batch, self._batch_norms), None)
-
-    def needs_two_samples(self) -> bool:
-        return any(map(_uses_the_batch, self._flat_batch_norms))
+    def training_batch_norms(self) -> list[nn.Module]:
+        """The layers that would normalise a sample by the other samples of its batch."""
+        return list(filter(_uses_the_batch, self._batch_norms))
 
     def describe_batch_norm(self, norm: nn.Module) -> str:
         return (
@@ -134,7 +131,6 @@ class Inventory:
         self._parameters = [module._parameters for module in self.modules]
         self.buffers = [module._buffers for module in self.modules]
         self._batch_norms = [module for module in self.modules if isinstance(module, _BatchNorm)]
-        self._flat_batch_norms = [norm for norm in self._batch_norms if isinstance(norm, nn.BatchNorm1d)]
         embeddings = (m for m in self.modules if isinstance(m, nn.Embedding | nn.EmbeddingBag))
         self.rescaling_embeddings = [embedding for embedding in embeddings if embedding.max_norm is not None]
         self._weight_movers = list(filter(moves_its_weights, self.modules))

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 
 class Occasionally:
-    """Is due on the first call, then at intervals that grow fourfold up to `LONGEST_GAP` calls."""
+    """Is due after `skipped` calls, then at intervals that grow fourfold up to `LONGEST_GAP` calls."""
 
     LONGEST_GAP = 256
 
-    def __init__(self) -> None:
-        self._gap = 1
-        self._left = 0
+    def __init__(self, skipped: int = 0) -> None:
+        self._gap = max(4 * skipped, 1)
+        self._left = skipped + 1
 
     def due(self) -> bool:
         self._left -= 1

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from oomguard.errors import CannotRecover
 from oomguard.step.loss.graph import LossGraph
+from oomguard.step.loss.labels import label_counts
 from oomguard.step.loss.recording import Recording
 
 
@@ -23,11 +24,14 @@ def loss_of(output: Any) -> Tensor | None:
     )
 
 
-def graph_of(output: Any, rows: int, recording: Recording | None = None) -> LossGraph:
+def graph_of(
+    output: Any, rows: int, part: Callable[[], Any], recording: Recording | None = None
+) -> LossGraph:
+    """`part` returns the rows that gave this output."""
     loss = loss_of(output)
     if loss is not None and loss.numel() != 1:
         raise CannotRecover(f"The loss has the shape {tuple(loss.shape)}. Reduce it to a single number.")
-    return LossGraph(loss, rows, recording)
+    return LossGraph(loss, rows, lambda: label_counts(part()), recording)
 
 
 def joined_with_loss(outputs: Sequence[Any], value: float, join: Callable[[Sequence[Any]], Any]) -> Any:

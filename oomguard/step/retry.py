@@ -14,6 +14,7 @@ from oomguard.memory.neighbours import wait_for_neighbours
 from oomguard.memory.recognise import Kind, classify
 from oomguard.remedies import CannotCheckpoint, Load, Plan
 from oomguard.reporting.failure import Failure
+from oomguard.step.check.rejected_cut import SINGLE_SAMPLE_IN_BATCH_NORM
 from oomguard.step.setting import Setting
 from oomguard.step.turns import Turn
 from oomguard.step.work import Outcome, Work
@@ -42,6 +43,8 @@ class Struggle:
         self._last_resorts = [
             Struggle._make_room,
             Struggle._collect_garbage,
+            Struggle._toggle_checkpointing,
+            Struggle._toggle_checkpointing,
             Struggle._leave_plain_values,
             Struggle._restore_plain_values,
             Struggle._wait_for_threads,
@@ -94,7 +97,7 @@ class Struggle:
                 raise
             is_own = work.avoid_own_error(error)
             if kind is None and is_own:
-                return None  # The step may not take so few rows. Its real parts will show a real error.
+                return None
             self._ambiguous += kind is Kind.AMBIGUOUS
             if kind is None or (kind is Kind.AMBIGUOUS and not self._worth_retrying()):
                 self._explain_other(error)
@@ -111,13 +114,18 @@ class Struggle:
             self.load = self._setting.ranks.agree_on(Load(work.batch.rows, work.batch.elements))
         options, caveat = self._setting.options, work.split_caveat()
         is_forbidden = caveat is not None and caveat.is_forbidden_by(options.strict)
+        refused = work.rejected_cuts.refused_parts(work.batch.rows)
         with self._lock:
             remedies.device = work.device
             remedies.split_is_exact, remedies.split_is_forbidden = caveat is None, is_forbidden
-            remedies.smallest_part = 2 if caveat and self._setting.inventory.needs_two_samples() else 1
+            remedies.smallest_part = 2 if caveat and work.needs_two_samples() else 1
+            remedies.refused_parts = refused
             self.plan = remedies.plan(self.load)
         if options.micro_batch_size is not None and work.batch.refusal is not None:
             raise CannotRecover(f"micro_batch_size={options.micro_batch_size} is set. {work.batch.refusal}")
+        if len(self.plan.sizes) in refused:
+            work.rejected_cuts.raise_if_unconfirmed()
+            raise CannotRecover(str(work.rejected_cuts.explain(work.batch.rows)))
         if is_forbidden and len(self.plan.sizes) > 1:
             if self.tried and self._try_last_resort():
                 self._forget_failures()
@@ -165,6 +173,11 @@ class Struggle:
     def _collect_garbage(self) -> bool:
         release(self._failed_device(), collect=True)
         return True
+
+    def _toggle_checkpointing(self) -> bool:
+        """The second time puts it back."""
+        with self._lock:
+            return self.load is not None and self._remedies.toggle_checkpointing_of_smallest_parts(self.load)
 
     def _leave_plain_values(self) -> bool:
         """The OOM may be a fault that the step injects on its nth call, by a counter that goes back."""
@@ -222,10 +235,11 @@ class Struggle:
     def _give_up(self, failure: Failure) -> None:
         if classify(failure.error) is Kind.AMBIGUOUS:
             raise failure.error
-        self.exhausted = True
-        refusal = self._work.batch.refusal if self.load is not None else None
-        reason = refusal or "Nothing that is allowed makes the batch fit."
-        if self._setting.options.on_failure != "skip":
+        batch, cuts = None if self.load is None else self._work.batch, self._work.rejected_cuts
+        rejection = None if batch is None else cuts.explain(batch.rows)
+        self.exhausted = rejection is None or len(self.plan.sizes) > 1
+        reason = (batch and batch.refusal) or rejection or "Nothing that is allowed makes the batch fit."
+        if self._setting.options.on_failure != "skip" or cuts.may_hide_an_error:
             raise CannotRecover(reason)
         if self._journal.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
             raise CannotRecover(f"{reason} The {MAX_SKIPS_IN_A_ROW} batches before it were skipped already.")
@@ -243,7 +257,7 @@ class Struggle:
         """An error that is no OOM passes through as it is, but the guard may have provoked it."""
         if len(self.plan.sizes) == 1:
             return
-        if self.plan.sizes[-1] == 1 and "Expected more than 1 value per channel" in str(error):
+        if self.plan.sizes[-1] == 1 and SINGLE_SAMPLE_IN_BATCH_NORM in str(error):
             raise CannotRecover(
                 "Only single samples fit, and BatchNorm cannot train on one. Put it in eval mode, or use "
                 "GroupNorm."

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -13,13 +13,14 @@ from torch import Tensor
 from torch.amp import GradScaler
 
 from oomguard.batches import detached, tensors
+from oomguard.errors import Restart
 from oomguard.introspection.compiled import uncompiled
 from oomguard.introspection.tensors import without_subclass
 from oomguard.memory.device import drop_failed_backward
 from oomguard.remedies import Plan
-from oomguard.step.loss.graph import NO_LOSS, LossGraph
-from oomguard.step.loss.player import Stage
-from oomguard.step.loss.recipe import Weights
+from oomguard.step.check.checker import Checker
+from oomguard.step.check.passes import CheckedStep
+from oomguard.step.loss.graph import NO_LOSS, LossGraph, Reading
 from oomguard.step.loss.recording import Recording
 from oomguard.step.loss.weighing import Weighing
 from oomguard.step.outputs import graph_of, joined_with_loss, loss_of
@@ -66,9 +67,12 @@ class Training(Work):
         self._backward, self._updates = backward, updates
         self._hooks: GradientHooks | None = None
         self._side_effects: SideEffects | None = None
-        self._weighing: Weighing | None = None
         self._parks = habits.batches_to_park > 0
         self._hooks_have_run = False
+        self._checker = Checker(habits.weigher)
+        # What the parts have changed, once this attempt has had its loss checked or counted.
+        self._changed: set[str] | None = None
+        self._is_checked = False
 
     @cached_property
     def _inputs(self) -> Inputs:
@@ -78,6 +82,10 @@ class Training(Work):
     def _gradients(self) -> Gradients:
         # Not in `__init__`: FSDP2 swaps the parameters as the batch begins.
         return Gradients(self.setting.inventory.trained_parameters() + self._inputs.trained)
+
+    @cached_property
+    def _weighing(self) -> Weighing:
+        return Weighing(self.setting, self.habits.weigher, self.batch, self._backward.scaler is not None)
 
     def attempt(self, plan: Plan) -> Outcome:
         _ = self._gradients  # Before the forward pass, during which FSDP2 shows other parameters.
@@ -95,11 +103,6 @@ class Training(Work):
         self._hooks_have_run = False
         self._inputs.restore()
         super().abandon()
-
-    def avoid_own_error(self, error: Exception) -> bool:
-        if super().avoid_own_error(error):
-            return True
-        return self._weighing is not None and self._weighing.scale_down_rehearsal(error)
 
     def make_room(self) -> bool:
         if self._parks or not self.setting.ranks.any(bool(self._gradients.parkable())):
@@ -134,9 +137,34 @@ class Training(Work):
         if self._side_effects is not None:
             self._side_effects.compare_samples()
 
+    def read_parts(self) -> list[Reading]:
+        assert self._snapshot is not None
+        readings = []
+        with uncompiled():
+            for span in self._spans():
+                with Recording() as recording:
+                    output = self._forward_rows(*span)
+                part = partial(self.batch.cut, *span)
+                readings.append(graph_of(output, span[1] - span[0], part, recording).reading)
+                del output
+        self._changed = self._snapshot.changed(may_wait=False)
+        self._snapshot.restore()
+        return readings
+
+    def require_check(self, lead: Reading, parts: Sequence[Reading]) -> None:
+        if not self._is_checked:
+            self._is_checked = True
+            self._checker.require(self._checked_step(), list(self._spans()), lead, parts)
+
+    def differs(self, reason: str) -> None:
+        if self.habits.findings.coupling is None:
+            self.habits.findings.differs(reason)
+            raise Restart  # That may call for another remedy.
+
     def _run_whole(self) -> Outcome:
         with self._care():
             output = self._forward(self._whole())
+            self.rejected_cuts.whole_has_run = True
             loss = loss_of(output)
             self._after_first_forward()
             if loss is not None:
@@ -147,12 +175,10 @@ class Training(Work):
         return Outcome(detached(output), [self.batch.rows or 1])
 
     def _run_parts(self) -> Outcome:
-        if self._weighing is None:
-            scaled = self._backward.scaler is not None
-            self._weighing = Weighing(self.setting, self.habits.weigher, self.batch, scaled)
+        self._changed, self._is_checked = None, False
         weighing, spans = self._weighing, list(self._spans())
         with self._care():
-            weighing.prepare(spans, self._stage)
+            weighing.prepare(spans, self)
             with uncompiled() if weighing.needs_terms else nullcontext():
                 outputs = [self._train_on(*span, weighing) for span in spans]
             self._gradients.scale(weighing.correction)
@@ -170,11 +196,11 @@ class Training(Work):
         kept = detached(output)
         if isinstance(kept, Mapping):
             self._scalars.prefetch(tensors(kept))  # Joining reads them. They arrive with the loss.
-        graph = graph_of(output, stop - start)
+        graph = graph_of(output, stop - start, lambda: self.batch.cut(start, stop))
         self._after_first_forward()
-        weights = weighing.weigh(graph.reading, start)
+        weights = weighing.weigh(graph.reading, self)
         if stop == self.batch.rows:
-            weighing.conclude()
+            weighing.conclude(self)
             if any(reading.signature != NO_LOSS for reading in weighing.readings):
                 self._with_whole_loss(torch.full_like(graph.top, weighing.loss))
         # A loss without a graph is an error in `backward`, unless it only says that there are no targets.
@@ -187,29 +213,40 @@ class Training(Work):
         # A voluntary trial must never be what ends the run, as it would once such hooks had acted.
         return super()._needs_care() or (self._plan.trial and self._gradients.are_used_in_backward())
 
-    def _copies_parts(self) -> bool:
-        return super()._copies_parts() and not self._inputs.need_gradients  # A copy would cut them off.
+    def _may_copy(self) -> bool:
+        return not self._inputs.need_gradients  # A copy would cut them off.
 
-    def _stage(self) -> Stage:
-        def read(start: int, stop: int) -> LossGraph:
+    def _is_checking(self) -> bool:
+        return self._checker.is_running
+
+    def _run_check(self) -> None:
+        with self._care():
+            self._checker.run_phase(self._checked_step())
+
+    def _check_failed(self, error: Exception) -> None:
+        self._checker.failed(error)
+
+    def _checked_step(self) -> CheckedStep:
+        def forward(data: Any, rows: int) -> LossGraph:
+            copy = self._copy_of(data)
             with Recording() as recording:
-                output = self._forward_rows(start, stop)
-            return graph_of(output, stop - start, recording)
+                output = self._forward(copy)
+            return graph_of(output, rows, lambda: data, recording)
 
-        def given_weights(spans: Sequence[tuple[int, int]]) -> Weights | None:
-            assert self._weighing is not None
-            return self._weighing.given_weights(spans)
-
-        assert self._snapshot is not None
-        return Stage(
-            read=read,
-            backward=lambda loss: self._backpropagate(loss, Tensor.backward),
-            given_weights=given_weights,
-            on_any_rank=self.setting.ranks.any,
-            snapshot=self._snapshot,
+        snapshot, changed = self._snapshot, self._changed
+        assert snapshot is not None
+        return CheckedStep(
+            setting=self.setting,
+            batch=self.batch,
+            findings=self.habits.findings,
+            snapshot=snapshot,
             gradients=self._gradients,
-            inventory=self.setting.inventory,
-            devices=self.devices,
+            device=self.device,
+            caveat=self.split_caveat,
+            changed=lambda: snapshot.changed(may_wait=False) if changed is None else changed,
+            forward=forward,
+            backward=lambda loss: self._backpropagate(loss, Tensor.backward),
+            given_weights=self._weighing.given_weights,
         )
 
     def _care(self) -> AbstractContextManager[None]:
@@ -258,7 +295,7 @@ class Training(Work):
 
     def _after_first_forward(self) -> None:
         if self._backward.after_first_forward is not None:
-            self._gradients.merge()  # A rehearsal may have set aside the gradients that this clears.
+            self._gradients.merge()  # A check may have set aside the gradients that this clears.
             self._backward.after_first_forward()
             self._backward.after_first_forward = None
 

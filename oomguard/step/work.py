@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
+from torch import nn
+
 from oomguard.batches import Batch, cloned, join
-from oomguard.errors import CannotRecover
+from oomguard.errors import CannotRecover, Restart
 from oomguard.introspection.devices import CPU
 from oomguard.introspection.writes import counting_writes
 from oomguard.memory.readback import Scalars
+from oomguard.memory.recognise import classify
 from oomguard.remedies import Plan
 from oomguard.reporting.caveats import BF16, Caveat
+from oomguard.step.check.batch_norm import BatchNormWatch, counts_its_calls
+from oomguard.step.check.carried import CarriedState
+from oomguard.step.check.findings import Findings, split_changes_result
+from oomguard.step.check.output_check import OutputFindings
+from oomguard.step.check.rejected_cut import SINGLE_SAMPLE_IN_BATCH_NORM, RejectedCuts
 from oomguard.step.hazards import cannot_repeat_cuda_graphs, graphs_may_have_run
-from oomguard.step.loss.carried import CarriedState
-from oomguard.step.loss.weigher import Weigher, split_changes_result
+from oomguard.step.loss.weigher import Weigher
 from oomguard.step.occasionally import Occasionally
 from oomguard.step.placement import LengthsOnHost, Needs, Placement
 from oomguard.step.setting import Setting
@@ -28,15 +35,19 @@ from oomguard.step.undo.outside import OutsideSearch
 from oomguard.step.undo.random_state import RandomState
 from oomguard.step.undo.snapshot import Snapshot, state_was_lost
 
+# Attempts at a check that may fail for one batch. After that, an error is taken for the step's own.
+MAX_FAILED_CHECKS = 256
+
 
 @dataclass
 class Habits:
     """What has been learned about one step function."""
 
     weigher: Weigher = field(default_factory=Weigher)
+    findings: Findings = field(default_factory=Findings)
+    outputs: OutputFindings = field(default_factory=OutputFindings)
     # Presumed until a part has come through unchanged.
     changes_batch: bool = True
-    rows_are_samples: bool = False
     state_is_checked: bool = False
     watched_attributes: set[str] = field(default_factory=set)
     compared_outputs: set[str] = field(default_factory=set)
@@ -57,8 +68,12 @@ class Step:
     origin: object = None
     # Moves a part to the device, where the framework has its own way to.
     place: Callable[[Any], Any] | None = None
-    # Puts the parts' outputs together, given their sizes, where the framework knows what they mean.
-    join: Callable[[Sequence[Any], Sequence[int]], Any] | None = None
+    # For a framework that knows what the outputs of evaluation mean. `join` gets the parts' outputs, the
+    # whole batch's numbers by name, and the usual way to join. `show` gives an output's fields their names.
+    join: Callable[[Sequence[Any], Mapping[str, float], Callable[[Sequence[Any]], Any]], Any] | None = None
+    show: Callable[[Any], Any] | None = None
+    # By name, the numbers that the last call has logged.
+    logged: Callable[[], Mapping[str, Any]] = dict
 
     @property
     def key(self) -> Hashable:
@@ -76,6 +91,8 @@ class Outcome:
     part_losses: Sequence[float] = ()
     counted: Sequence[bool] = ()
     loss: float = 0.0  # And the whole batch's.
+    # For a split evaluation batch: the whole batch's value of each logged number, where it is known.
+    whole_values: Mapping[str, float] = field(default_factory=dict)
 
 
 class Work(ABC):
@@ -97,6 +114,8 @@ class Work(ABC):
         self._snapshot: Snapshot | None = None
         self._plan = Plan((1,))
         self._scalars = Scalars()
+        self.rejected_cuts = RejectedCuts(setting, habits.findings)
+        self._failed_checks = 0
         self._has_run = False
         self._dirty = False
         self._careful = False
@@ -111,10 +130,12 @@ class Work(ABC):
 
     def split_caveat(self) -> Caveat | None:
         """Why splitting this batch would or might change the result."""
-        inventory = self.setting.inventory
-        if (norm := inventory.training_batch_norm()) is not None:
-            return split_changes_result(inventory.describe_batch_norm(norm))
-        return self.habits.weigher.caveat()
+        if norms := self._batch_norms_in_use():
+            return split_changes_result(self.setting.inventory.describe_batch_norm(norms[0]))
+        return self.habits.findings.caveat()
+
+    def needs_two_samples(self) -> bool:
+        return any(isinstance(norm, nn.BatchNorm1d) for norm in self._batch_norms_in_use())
 
     def caveats(self) -> list[Caveat]:
         """Those of the attempt that has just succeeded."""
@@ -126,12 +147,12 @@ class Work(ABC):
 
     def lasting_caveats(self) -> list[Caveat]:
         """Those that hold even if this batch is taken back."""
-        weigher, found = self.habits.weigher, list[Caveat]()
+        findings, found = self.habits.findings, list[Caveat]()
         if self._snapshot is not None:
             found += self._snapshot.caveats()
-            found += map(state_was_lost, sorted(self._snapshot.attributes.lost & weigher.carried))
-        if weigher.has_split and weigher.coupling is not None:  # Found only after those batches.
-            found.append(split_changes_result(weigher.coupling))
+            found += map(state_was_lost, sorted(self._snapshot.attributes.lost & findings.carried))
+        if findings.affects_earlier_batches and findings.coupling is not None:
+            found.append(split_changes_result(findings.coupling))
         return found
 
     def attempt(self, plan: Plan) -> Outcome:
@@ -142,8 +163,15 @@ class Work(ABC):
         with self.setting.ranks.attempt(native=not self._careful, thorough=self._thorough):
             self.phase = "forward"
             snapshot = self._rewind()
-            with self.setting.remedies.applied(plan), counting_writes(self.device), snapshot.watching_flags():
-                return self._run_whole_watched() if len(plan.sizes) == 1 else self._run_parts()
+            with counting_writes(self.device), snapshot.watching_flags():
+                if self.rejected_cuts.has_suspect:
+                    self._examine_cut()
+                    raise Restart
+                if self._is_checking():
+                    self._run_check()
+                    raise Restart  # What it has found may call for another remedy.
+                with self.setting.remedies.applied(plan):
+                    return self._run_whole_watched() if len(plan.sizes) == 1 else self._run_parts()
 
     def abandon(self) -> None:
         """Let go of what a failed attempt holds. Allocates nothing."""
@@ -156,7 +184,16 @@ class Work(ABC):
 
     def avoid_own_error(self, error: Exception) -> bool:
         """If the error is of the guard's own making, avoid it in the next attempt and return True."""
-        return self._placement is not None and self._placement.learn_from(error)
+        if self._placement is not None and self._placement.learn_from(error):
+            return True
+        if self._is_checking() and self._failed_checks < MAX_FAILED_CHECKS:
+            self._failed_checks += 1
+            self._check_failed(error)
+            return True
+        in_a_part = (
+            len(self._plan.sizes) > 1 and self._snapshot is not None and self._snapshot.step_is_running
+        )
+        return in_a_part and classify(error) is None and self.rejected_cuts.suspect(error)
 
     def make_room(self) -> bool:
         """Give up memory that the guard itself holds, if there is any."""
@@ -174,7 +211,10 @@ class Work(ABC):
 
     def finish(self) -> None:
         self._has_run = True
-        self.habits.weigher.has_split |= len(self._plan.sizes) > 1
+        if len(self._plan.sizes) > 1:
+            self.habits.findings.note_split_batch()
+        if self._dirty:
+            self.rejected_cuts.confirm(self.batch.rows)
         self.setting.ranks.finish(skipped=False)
 
     def skip(self) -> None:
@@ -206,6 +246,31 @@ class Work(ABC):
     @abstractmethod
     def _run_parts(self) -> Outcome: ...
 
+    @abstractmethod
+    def _is_checking(self) -> bool:
+        """Whether a check has begun, which takes the next attempts until it is done."""
+
+    @abstractmethod
+    def _run_check(self) -> None: ...
+
+    @abstractmethod
+    def _check_failed(self, error: Exception) -> None: ...
+
+    def _examine_cut(self) -> None:
+        def run(span: tuple[int, int]) -> None:
+            self.take_back()
+            self._forward(self._copy_of(self.batch.cut(*span)))
+
+        self.rejected_cuts.examine(list(self._spans()), run, self.device)
+
+    def _batch_norms_in_use(self) -> list[nn.Module]:
+        """A layer is presumed to run where that cannot be seen, or the ranks might see it differently."""
+        norms = self.setting.inventory.training_batch_norms()
+        if not norms or self.setting.ranks.in_lockstep:
+            return norms
+        seen = self.habits.findings.batch_norms
+        return [norm for norm in norms if norm in seen or not counts_its_calls(norm)]
+
     def _run_whole_watched(self) -> Outcome:
         """Where an attribute could not go back, see once whether the step reads it."""
         assert self._snapshot is not None
@@ -215,7 +280,7 @@ class Work(ABC):
         watch = CarriedState(attributes, None)
         with watch.watching():
             outcome = self._run_whole()
-        habits.weigher.carried |= watch.found(None) & attributes.lost
+        habits.findings.carried |= watch.found(None) & attributes.lost
         habits.watched_attributes |= attributes.lost
         return outcome
 
@@ -241,14 +306,21 @@ class Work(ABC):
     def _take_snapshot(self) -> Snapshot:
         habits, inventory = self.habits, self.setting.inventory
         outside = habits.outside.run(self.step.origin or self.step.forward, inventory.metrics)
-        return Snapshot(inventory, self._buffers, outside, RandomState(self.devices), habits.weigher.carried)
+        return Snapshot(inventory, self._buffers, outside, RandomState(self.devices), habits.findings.carried)
 
     def _needs_care(self) -> bool:
         """False for a plain first attempt, which runs as it would without a guard."""
         return self._dirty or self.failures > 0 or len(self._plan.sizes) > 1
 
+    def _may_copy(self) -> bool:
+        return True
+
     def _copies_parts(self) -> bool:
-        return self.habits.changes_batch
+        return self.habits.changes_batch and self._may_copy()
+
+    def _copy_of(self, data: Any) -> Any:
+        """For a pass that will be rolled back, which must leave the batch as it is."""
+        return cloned(data) if self._may_copy() else data
 
     def _whole(self) -> Any:
         if self._plan.trial and self._copies_parts():
@@ -270,6 +342,20 @@ class Work(ABC):
         return ((stop - size, stop) for size, stop in zip(sizes, accumulate(sizes), strict=True))
 
     def _forward_rows(self, start: int, stop: int) -> Any:
+        """Raises `Restart` when BatchNorm is first seen to run, since that may call for another remedy."""
+        norms = [] if self._batch_norms_in_use() else self.setting.inventory.training_batch_norms()
+        watch = BatchNormWatch(norms)
+        try:
+            output = self._forward_part(start, stop)
+        except Exception as error:
+            if not watch.have_run() or SINGLE_SAMPLE_IN_BATCH_NORM not in str(error):
+                raise
+        if have_run := watch.have_run():
+            self.habits.findings.batch_norms.update(have_run)
+            raise Restart
+        return output
+
+    def _forward_part(self, start: int, stop: int) -> Any:
         self.phase = "forward"
         part = self.batch.cut(start, stop)
         if not self._copies_parts():
@@ -298,9 +384,7 @@ class Work(ABC):
             self._placement = Placement(self.batch.tensors(), self._model_devices, self.habits.needs)
         return self._placement.place(data)
 
-    def _join(self, outputs: Sequence[Any]) -> Any:
-        if self.step.join is not None:
-            return self.step.join(outputs, self._sizes())
+    def _join(self, outputs: Sequence[Any], whole_values: Mapping[str, float] | None = None) -> Any:
         return join(
             outputs,
             self._sizes(),
@@ -308,4 +392,5 @@ class Work(ABC):
             self.setting.journal.note,
             self._scalars,
             self.habits.compared_outputs,
+            whole_values,
         )

@@ -413,12 +413,10 @@ def test_a_hidden_state_is_named_in_evaluation_and_a_kept_output_is_not(caplog, 
     assert guard.stats.exact is exact and ("`0.hidden`" in caplog.text) is not exact
 
 
-def test_the_check_for_a_hidden_state_runs_no_part_twice():
+def test_an_evaluation_step_that_returns_nothing_runs_no_part_twice():
     model, sizes = nn.Sequential(HooksItself(), network()), []
 
-    Guard(model, micro_batch_size=4).run(
-        lambda x: sizes.append(len(x)) or model(x), padded_batches(1, 12)[0][0]
-    )
+    Guard(model, micro_batch_size=4).run(lambda x: sizes.append(len(model(x))), padded_batches(1, 12)[0][0])
 
     assert sizes == [4, 4, 4]
 

@@ -28,7 +28,9 @@ def test_the_same_weights_whatever_fits(device, rows):
     guarded = train(model, batches, guard={}, limit=room_for(rows, model, batches[0]), clip=0.1)
 
     guarded.assert_same_as(train(model, batches, clip=0.1))
-    assert guarded.guard.stats.exact and (guarded.guard.stats.ooms > 0) == (rows < 30)
+    assert (guarded.guard.stats.ooms > 0) == (rows < 30)
+    # Where two samples never fit together, no gradients can be compared.
+    assert guarded.guard.stats.verdict == ("exact" if rows > 1 else "unchecked")
 
 
 def test_a_failure_halfway_through_backward_keeps_the_windows_earlier_gradients(device):

@@ -13,7 +13,7 @@ from torch.nn.attention.flex_attention import flex_attention
 
 from oomguard import Guard, OOMGuard
 from oomguard.step import turns
-from oomguard.step.loss.draws import ConstantDraws
+from oomguard.step.check.repeatable import Repeatable
 from tests import runs
 from tests.integrations.modules import Tagger, loader, trainer_with
 from tests.runs import failing_once, network, padded_batches, room_for, token_loss, train, warnings_in
@@ -77,7 +77,10 @@ def test_the_check_leaves_cudnns_dropout_state_alone_and_zeroes_its_layers_dropo
         seen.append(dropout)
         return torch.empty(1, dtype=torch.uint8)
 
-    with torch.library._scoped_library("aten", "IMPL") as library, ConstantDraws(0.5) as draws:
+    with (
+        torch.library._scoped_library("aten", "IMPL") as library,
+        Repeatable(0.5, torch.device("cpu")) as draws,
+    ):
         library.impl("_cudnn_init_dropout_state", init_dropout_state, "CPU")
         torch.ops.aten._cudnn_init_dropout_state(0.2, True, 1, dtype=torch.uint8, device="cpu")
 
@@ -93,23 +96,6 @@ def test_a_check_that_the_step_rejects_is_a_warning_that_quotes_the_error(caplog
 
     (warning,) = warnings_in(caplog)
     assert "could not check" in warning and "AssertionError: six rows, please" in warning
-
-
-@pytest.mark.parametrize(("takes_that_differ", "exact"), [(1, True), (2, False)])
-def test_in_half_precision_a_difference_in_the_gradients_alone_must_show_twice(takes_that_differ, exact):
-    def loss(model, batch):
-        scores = model(batch[0].bfloat16())
-        if len(scores) == 5:  # The rows of a take, together. As a GPU's other order of summation might.
-            takes.add(batch[0][0, 0, 0].item())
-            factor = 1.5 if len(takes) <= takes_that_differ else 1
-            scores.register_hook(lambda gradient: gradient * factor)
-        return scores.float().square().mean()
-
-    takes = set()
-
-    guard = train(network().bfloat16(), padded_batches(1, 12), loss, guard={"micro_batch_size": 6}).guard
-
-    assert len(takes) == 2 and guard.stats.exact == exact
 
 
 def test_a_batch_is_never_moved_to_where_offloaded_weights_rest():

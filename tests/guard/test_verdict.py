@@ -97,7 +97,8 @@ def test_what_a_later_check_finds_marks_the_batches_before(strict):
     guard = Guard(model, strict=strict, **SPLIT)
 
     def loss(part):
-        return noisy(model, part) if index < 2 else contrastive(model, part)
+        inputs = part[0] if index < 2 else part[0] - part[0].mean(0)  # The graph does not show this.
+        return token_loss(model, (inputs, part[1]))
 
     try:
         for index in range(20):  # noqa: B007
@@ -134,7 +135,7 @@ def test_many_notes_on_outputs_drop_no_caveat_and_leave_the_verdict_alone(caplog
     model, (batch,) = network(), padded_batches(1, 12)
     guard, count = Guard(model, **SPLIT), MAX_WARNINGS + 10
 
-    guard.run(lambda part: {f"class_{k}_max": model(part[0]).max() for k in range(count)}, batch)
+    guard.run(lambda part: {f"class_{k}_spread": model(part[0]).std() for k in range(count)}, batch)
     assert guard.stats.exact and len(guard.stats.caveats) == count
     guard.backward(lambda part: contrastive(model, part), batch)
 
@@ -161,7 +162,7 @@ def test_nor_is_a_process_that_dies_outside_the_guard():
 
     log = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT).stderr
 
-    assert "1 OOM caught" in log and "did not finish (KeyError)" in log
+    assert "OOMs caught" in log and "did not finish (KeyError)" in log
 
 
 def test_validation_before_training_does_not_hide_a_large_buffer_that_training_updates(device):

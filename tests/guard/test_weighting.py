@@ -179,7 +179,8 @@ def test_the_usual_loss_takes_no_extra_forward_pass(name):
 
     runs.train(model, batches, counted, guard={"micro_batch_size": 6})
 
-    assert rows == [6, 5, 2, 3] + [6] * 12
+    measure, terms, gradients = [6] * (DEVICE == "cpu"), [12, 6, 6], [12, 6, 1, 5]
+    assert rows == [6, *measure, *terms, *gradients] + [6] * 12
 
 
 @pytest.mark.parametrize(

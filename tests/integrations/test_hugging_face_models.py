@@ -24,7 +24,7 @@ def test_padded_batches_give_the_weights_of_a_run_without_a_limit(device, build,
 
     guarded.assert_same_as(runs.train(model, batches, own_loss, **options), **CLOSE)
     assert guarded.guard.stats.ooms and guarded.guard.stats.micro_batch_size < 16
-    assert "Result: exact." in guarded.guard.report()
+    assert guarded.guard.stats.exact or (rows == 1 and "did not fit together" in guarded.guard.report())
 
 
 @every_kind

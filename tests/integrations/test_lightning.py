@@ -278,7 +278,7 @@ def test_a_logged_mean_leaves_out_a_part_without_targets(caplog):
     (logged,) = trainer_with(OOMGuard(micro_batch_size=4)).validate(module, loader(batches), verbose=False)
 
     assert logged["val_loss"] == pytest.approx(runs.token_loss(module.network, batches[0]).item())
-    assert "'val_loss' was NaN" in warnings_in(caplog)[0]
+    assert not warnings_in(caplog)
 
 
 def test_lbfgs_has_its_closure_guarded(device):

@@ -52,6 +52,14 @@ class HeldLogs:
         if len(self._passes) > 1:  # The batch may be split. Its values then arrive with this part's loss.
             self._scalars.prefetch(call.step_value for calls in self._passes[-2:] for call in calls)
 
+    def latest(self) -> dict[str, Tensor]:
+        """What the last call of the step has logged, except metrics and extremes, which need no check."""
+        counts = Counter(call.name for call in self._passes[-1])
+        calls = (
+            call for call in self._passes[-1] if counts[call.name] == 1 and _how(call) in ("mean", "sum")
+        )
+        return {_label(call): call.value for call in calls if isinstance(call.value, Tensor)}
+
     def release(self, results: Any, outcome: Outcome) -> None:
         passes, self._passes = self._passes[-len(outcome.sizes) :], []
         calls = passes[0] if len(passes) == 1 else [self._combine(c, outcome) for c in _matched(passes)]
@@ -88,13 +96,14 @@ class HeldLogs:
 
     def _reduce(self, logged: Sequence[_Logged], outcome: Outcome) -> Tensor:
         last = logged[-1].call
+        if _label(last) in outcome.whole_values:
+            return torch.full_like(last.step_value, outcome.whole_values[_label(last)])
         numbers = self._scalars.read_all([entry.call.step_value for entry in logged])
         if _is_the_loss(numbers, outcome):
             return torch.full_like(last.step_value, outcome.loss)
         logged = self._without_empty_parts(logged, numbers, outcome)
         values = [entry.call.step_value for entry in logged]
-        how = getattr(last.options["reduce_fx"], "__name__", last.options["reduce_fx"]).lower()
-        if how in ("sum", "min", "max"):
+        if (how := _how(last)) in ("sum", "min", "max"):
             reduced: Tensor = getattr(torch.stack(values), how)()
             return reduced
         wide = torch.float32 if values[0].is_mps else torch.float64  # MPS has no float64.
@@ -116,6 +125,14 @@ class HeldLogs:
                 "logged value leaves them out."
             )
         return kept
+
+
+def _label(call: _Call) -> str:
+    return f"the logged {call.name!r}"
+
+
+def _how(call: _Call) -> str:
+    return str(getattr(call.options["reduce_fx"], "__name__", call.options["reduce_fx"])).lower()
 
 
 def _log(results: Any, call: _Call) -> None:

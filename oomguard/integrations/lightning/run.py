@@ -129,7 +129,7 @@ class Run(BaseRun):
                 return step.forward(part)
 
         logs.begin_batch()
-        outcome = execute(Step(forward, step.origin or step.forward, step.place))
+        outcome = execute(Step(forward, step.origin or step.forward, step.place, logged=logs.latest))
         with self._bookkeeping():
             if outcome is not None:
                 logs.release(results, outcome)

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from oomguard.batches import Batch, join
+from oomguard.batches import Batch, number_like
 from oomguard.core import Core
 from oomguard.errors import Diagnosis
 from oomguard.integrations.transformers.internals import Internals
+from oomguard.step.loss.labels import IGNORED_LABEL
 from oomguard.step.work import Step
 
-_IGNORED_LABEL = -100
+_LOSS = "eval_loss"
 
 
 class _Part(NamedTuple):
@@ -48,7 +49,8 @@ class PredictionStep:
             with self._internals.counting_items_as(items if items is None or share == 1 else items * share):
                 return _Part(step(model, part, prediction_loss_only, *args, **kwargs), share)
 
-        outcome = self._core().evaluate(Step(forward, self._trainer.compute_loss, join=self._join), inputs)
+        guarded = Step(forward, self._trainer.compute_loss, join=self._join, show=_by_name)
+        outcome = self._core().evaluate(guarded, inputs)
         return self._skip(prediction_loss_only) if outcome is None else outcome.output.outputs
 
     def _share(self, part: Any, whole: Any, total: Callable[[], float]) -> float:
@@ -66,21 +68,25 @@ class PredictionStep:
         return float(weighting(inputs) if callable(weighting) else self._targets(inputs))
 
     def _targets(self, inputs: Any) -> float:
-        """Without gradients no graph shows the denominator, so count the labels. 0 if unknown."""
+        """The labels, which serve for a loss whose denominator the core cannot trace. 0 if unknown."""
         labels = inputs.get("shift_labels", inputs.get("labels")) if isinstance(inputs, Mapping) else None
         if not isinstance(labels, Tensor):
             return 0
         if _is_causal(self._trainer.model) and "shift_labels" not in inputs:
             labels = labels[..., 1:]
-        return int(labels.ne(_IGNORED_LABEL).sum())
+        return int(labels.ne(IGNORED_LABEL).sum())
 
-    def _join(self, parts: Sequence[_Part], sizes: Sequence[int]) -> _Part:
-        core = self._core()
+    def _join(
+        self, parts: Sequence[_Part], whole_values: Mapping[str, float], join: Callable[[Sequence[Any]], Any]
+    ) -> _Part:
         losses, predictions, labels = zip(*(part.outputs for part in parts), strict=True)
         weighted = (loss * part.share for loss, part in zip(losses, parts, strict=True) if part.share)
-        loss = None if losses[0] is None else sum(weighted)
+        if _LOSS in whole_values:
+            loss = number_like(losses, whole_values[_LOSS])
+        else:
+            loss = None if losses[0] is None else sum(weighted)
         named = [{"logits": a, "labels": b} for a, b in zip(self._padded(predictions), labels, strict=True)]
-        joined = join(named, sizes, core.options.batch_dim, core.journal.note)
+        joined = join(named)
         return _Part((loss, joined["logits"], joined["labels"]), 1.0)
 
     def _padded(self, predictions: Sequence[Any]) -> Sequence[Any]:
@@ -102,6 +108,10 @@ class PredictionStep:
             "no longer line up with the samples, or wait for this rank's."
         )
         raise self._core().stopper.stop([reason], Diagnosis(), None)
+
+
+def _by_name(part: _Part) -> dict[str, Any]:
+    return dict(zip((_LOSS, "logits", "labels"), part.outputs, strict=True))
 
 
 def _is_causal(model: Any) -> bool:

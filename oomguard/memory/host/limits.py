@@ -53,6 +53,12 @@ def find_limits(given: int | None) -> list[Limit]:
     return [Limit("the limit given", given, footprint.estimate, footprint.measure)]
 
 
+def host_room(given: int | None) -> int:
+    """The bytes that this process can still take before it meets the given limit, or one of the system's."""
+    rooms = [limit.size - limit.measure() for limit in _system_limits()]
+    return min(rooms if given is None else [*rooms, given - Footprint(given).measure()])
+
+
 def _system_limits() -> list[Limit]:
     # macOS and Windows page to disk when memory is full, so a run there gets slow but goes on.
     total = psutil.virtual_memory().total

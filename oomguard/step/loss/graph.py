@@ -7,7 +7,7 @@ what each was divided by, so nothing has to be guessed from the batch.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -37,6 +37,11 @@ _UNCHANGED = {
     *("Clone", "ToCopy", "Expand", "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"),
     "_DDPSink",
 }
+# Whether these appear depends on the shapes, and not on what the loss means.
+_MOVING = {"T", "Transpose", "Permute", "Slice", "Select", "Alias", "AsStrided", "AccumulateGrad", ""}
+# How much of the graph under the terms describes a loss.
+_TOP_LEVELS = 6
+_TOP_WIDTH = 32
 _CURVES = {"Sqrt", "Rsqrt", "Pow", "Reciprocal", "Exp", "Log", "Log2", "Log10", "Log1P", "Sigmoid", "Tanh"}
 
 # The signatures of a step that returned None, and of one that returned a constant.
@@ -52,6 +57,9 @@ class Term:
     result: float | None
     # Whether it is a root, reciprocal or the like of a reduction, which no weights can make add up.
     curved: bool = False
+    # It ends in a custom `autograd.Function`, which shows no denominator. These counts are candidates.
+    is_opaque: bool = False
+    label_counts: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -66,6 +74,8 @@ class Reading:
     # As in `Recording`, if there was one.
     floored: Set[float] = frozenset()
     python_divisors: Set[float] = frozenset()
+    # The kinds of operation just under the terms, which tell one cross-entropy from another.
+    operations: frozenset[str] = frozenset()
 
     @property
     def compiled(self) -> bool:
@@ -75,6 +85,14 @@ class Reading:
     def is_empty(self) -> bool:
         """Whether the loss is what a micro-batch without targets gives."""
         return self.loss == 0 or math.isnan(self.loss)
+
+    def terms_with_values(self) -> set[int]:
+        """Those that add something to the loss. Where they were not recorded, the loss stands in for them."""
+        results = (self.loss if term.result is None else term.result for term in self.terms)
+        pairs = enumerate(zip(self.terms, results, strict=True))
+        return {
+            index for index, (term, result) in pairs if term.coefficient and result and math.isfinite(result)
+        }
 
     def undivided(self) -> Reading:
         """The loss as one term, for when the terms of different micro-batches do not match up."""
@@ -101,16 +119,32 @@ class _Branch:
     def node(self) -> Node:
         return self.parent.next_functions[self.index][0]
 
-    def term(self, result: float | None) -> Term:
+    @property
+    def is_opaque(self) -> bool:
+        return any(
+            hasattr(node, "_forward_cls") and kind_of(node) != "CompiledFunction" for node in self.nodes
+        )
+
+    def term(self, result: float | None, label_counts: tuple[float, ...]) -> Term:
         outer, inner = ([factor.read() for factor in factors] for factors in (self.outer, self.inner))
         coefficient = math.prod((inverse(factor.value) for factor in outer), start=self.scale)
-        return Term((*outer, *inner), coefficient, result, self.curved)
+        opaque = (True, label_counts) if self.is_opaque else ()
+        return Term((*outer, *inner), coefficient, result, self.curved, *opaque)
 
 
 class LossGraph:
-    """The terms of one micro-batch's loss. `top` is the loss, and the place to start backward."""
+    """The terms of one micro-batch's loss. `top` is the loss, and the place to start backward.
 
-    def __init__(self, loss: Tensor | None, rows: int, recording: Recording | None = None) -> None:
+    `count_labels` is called only if a term hides its denominator.
+    """
+
+    def __init__(
+        self,
+        loss: Tensor | None,
+        rows: int,
+        count_labels: Callable[[], Sequence[Tensor]],
+        recording: Recording | None = None,
+    ) -> None:
         self.top = torch.zeros(()) if loss is None else loss.clone()
         self._names: list[str] = []
         # A Python number that the graph has saved cannot be read through a dispatch mode.
@@ -118,11 +152,19 @@ class LossGraph:
             self._branches = self._find_terms() if self.top.grad_fn else []
         if recording is not None and loss is not None:
             recording.note(loss)
+        counts = [*map(HostCopy, count_labels())] if any(b.is_opaque for b in self._branches) else []
         value = HostCopy(self.top).item()  # The one wait, with which all the other numbers arrive too.
-        terms = tuple(branch.term(_result(branch, recording)) for branch in self._branches)
-        signature = NO_LOSS if loss is None else tuple(self._names) or NO_GRAPH
-        recorded = () if recording is None else (recording.floored(), recording.python_divisors)
-        self.reading = Reading(rows, value, terms, signature, *recorded)
+        label_counts = tuple(count.item() for count in counts)
+        terms = tuple(branch.term(_result(branch, recording), label_counts) for branch in self._branches)
+        # Casts come and go with autocast, which a check turns off.
+        names = tuple(name for name in self._names if name != "ToCopy")
+        signature = NO_LOSS if loss is None else names or NO_GRAPH
+        operations = _operations_under([branch.node for branch in self._branches])
+        self.reading = Reading(rows, value, terms, signature, operations=operations)
+        if recording is not None:
+            self.reading = replace(
+                self.reading, floored=recording.floored(), python_divisors=recording.python_divisors
+            )
 
     @contextmanager
     def weighted(self, weights: Sequence[float]) -> Iterator[Tensor]:
@@ -209,6 +251,15 @@ def _linear_inputs(branch: _Branch) -> list[_Branch] | None:
         return [via(node, index, scales[index]) for index, _, _ in inputs]
     factors = factors_of(node) if kind in ("Mul", "Div") else ()
     return [via(node, inputs[0][0], factors=factors)] if factors else None
+
+
+def _operations_under(nodes: list[Node]) -> frozenset[str]:
+    found: set[str] = set()
+    for _ in range(_TOP_LEVELS):
+        nodes = list(dict.fromkeys(nodes))[:_TOP_WIDTH]
+        found.update(map(kind_of, nodes))
+        nodes = [child for node in nodes for child, _ in node.next_functions if child is not None]
+    return frozenset(found - _UNCHANGED - _MOVING)
 
 
 def _result(branch: _Branch, recording: Recording | None) -> float | None:

@@ -33,8 +33,8 @@ class Recipe:
     # Empty if the loss is taken as one term, however it was built.
     signature: tuple[str, ...]
     rules: tuple[Rule, ...]
-    # Whether every rule was read from the graph and confirmed, so that there is no more to learn.
-    settled: bool = True
+    # The terms that were 0, or switched off, when the gradients were compared.
+    unchecked: frozenset[int] = frozenset()
 
     @classmethod
     def presumed(cls, reading: Reading) -> Recipe:
@@ -43,21 +43,24 @@ class Recipe:
             # A loss of one term is no regulariser. Without a visible sum, a mean is by far the likelier.
             is_sum = reading.signature[-1] == "Sum" or "Loss" in reading.signature[-1]
             presumed = (Rule("sum" if is_sum else "samples", presumed=True),)
-        return cls(reading.signature, presumed, settled=False)
+        return cls(reading.signature, presumed)
 
     @classmethod
-    def inferred(cls, whole: Reading, pieces: Sequence[Reading], tolerance: float) -> Recipe:
+    def inferred(
+        cls, whole: Reading, pieces: Sequence[Reading], tolerance: float, known: Recipe | None
+    ) -> Recipe:
         if any(piece.signature != whole.signature and not _is_blank(piece) for piece in pieces):
             whole, pieces = whole.undivided(), [piece.undivided() for piece in pieces]
-        if not whole.terms or any(piece.signature != whole.signature for piece in pieces):
-            return cls.presumed(whole)
-        found = [rules.infer(whole, pieces, index, tolerance) for index in range(len(whole.terms))]
-        fallback = cls.presumed(whole).rules
-        # A mean that only the values showed may really be over something that these rows had equally.
-        settled = all(rule is not None and rule.kind != "samples" for rule in found)
-        # A term that is switched off may couple the samples once it is on.
-        settled = settled and all(term.coefficient for term in whole.terms)
-        return cls(whole.signature, tuple(a or b for a, b in zip(found, fallback, strict=True)), settled)
+        pieces = [piece for piece in pieces if piece.signature == whole.signature]
+        known = known if known is not None and known.signature == whole.signature else None
+        fallback = cls.presumed(whole)
+        if not whole.terms or len(pieces) < 2:
+            return known or fallback
+        found = [
+            rules.infer(whole, pieces, index, tolerance, known.rules[index] if known else None) or presumed
+            for index, presumed in enumerate(fallback.rules)
+        ]
+        return cls(whole.signature, tuple(found), known.unchecked if known else frozenset())
 
     @property
     def is_sum(self) -> bool:
@@ -66,7 +69,7 @@ class Recipe:
     @property
     def may_be_uniform(self) -> bool:
         """Whether one weight for each part could do, which needs no counting pass."""
-        return self.is_sum or all(rule.kind in ("count", "samples") for rule in self.rules)
+        return self.is_sum or all(rule.kind in ("count", "labels", "samples") for rule in self.rules)
 
     def covers(self, reading: Reading) -> bool:
         return not self.signature or reading.signature == self.signature or _is_blank(reading)
@@ -78,20 +81,24 @@ class Recipe:
         return self.rules[0].denominator(reading, 0) if reading.signature == self.signature else 0.0
 
     def needs_results(self, reading: Reading) -> bool:
-        """Whether only a recorded pass can tell a term without targets from one with a single target."""
+        """Whether each term's value is needed, as it is to tell no targets from a single target."""
         if reading.loss == 0 or reading.signature != self.signature:
             return False
+        if any(reading.terms[index].coefficient for index in self.unchecked):
+            return True  # Such a term needs a check as soon as it has a value.
         return any(rule.may_be_clamped(reading, index) for index, rule in enumerate(self.rules))
 
-    def misfit(self, whole: Reading, pieces: Sequence[Reading]) -> float:
-        """That of the worst term. In the whole loss a small one would hide under a large one's rounding."""
-        if any(reading.signature != self.signature for reading in (whole, *pieces)):
-            return 0.0
-        found = [
-            (i, rule) for i, rule in enumerate(self.rules) if not rule.presumed and whole.terms[i].coefficient
-        ]
-        misfits = (rules.misfit(rule, whole, pieces, index) for index, rule in found)
-        return max(filter(math.isfinite, misfits), default=0.0)
+    def unchecked_with_values(self, parts: Sequence[Reading]) -> frozenset[int]:
+        filled = [part for part in parts if part.signature == self.signature]
+        return self.unchecked & {index for part in filled for index in part.terms_with_values()}
+
+    def shares(self, part: Reading, whole: Reading) -> list[float]:
+        """The weights of one part, where the whole's denominators are known."""
+        if not self.signature or (part.signature != whole.signature and not _is_blank(part)):
+            return [1.0 if self.is_sum else part.rows / whole.rows]
+        if part.signature != self.signature or whole.signature != self.signature:
+            return [0.0]
+        return [rule.share(part, whole, index) for index, rule in enumerate(self.rules)] or [0.0]
 
     def is_a_guess(self, parts: Sequence[Reading]) -> bool:
         filled = [part for part in parts if part.signature == self.signature]

@@ -13,6 +13,7 @@ from oomguard.step.loss.graph import Reading
 _LARGEST_EPSILON = 1e-3
 # Counts may have been summed in float32.
 COUNT_TOLERANCE = 1e-6
+_NEARLY_AS_GOOD = 2
 
 
 @dataclass(frozen=True)
@@ -20,12 +21,13 @@ class Rule:
     """How to weight a term.
 
     - "count": a mean over the product of the term's `factors`.
+    - "labels": a mean over the term's `label_counts[factors[0]]`.
     - "samples": a mean over samples, or a regulariser; any weights that add up to 1 suit that.
     - "sum": a sum over samples.
     - "undecided": a sum, unless it is the same in every micro-batch.
     """
 
-    kind: Literal["count", "samples", "sum", "undecided"]
+    kind: Literal["count", "labels", "samples", "sum", "undecided"]
     factors: tuple[int, ...] = ()
     # Divisors that may be a count clamped to 1, as in `mask.sum().clamp(min=1)`.
     clamped: tuple[int, ...] = ()
@@ -37,6 +39,8 @@ class Rule:
 
     def denominator(self, reading: Reading, index: int) -> float:
         """What term `index` was divided by in this micro-batch. 0 if it has nothing to give."""
+        if self.kind == "labels":
+            return reading.terms[index].label_counts[self.factors[0]]
         if self.kind != "count":
             return reading.rows
         if _result(reading, index) == 0 and self.was_clamped(reading, index):
@@ -78,6 +82,14 @@ class Rule:
         counts = {self.count(part, index) for part in parts}
         return bool(self.clamped) and len(counts) == 1 and counts != {1} and counts != {parts[0].rows}
 
+    def share(self, part: Reading, whole: Reading, index: int) -> float:
+        """The weight of one part, where the whole's denominator is known and the other parts' are not."""
+        is_constant = part.terms[index].result == whole.terms[index].result
+        if self.kind == "sum" or (self.kind == "undecided" and not is_constant):
+            return 1.0
+        total = self.denominator(whole, index)
+        return self.denominator(part, index) / total if total else 0.0
+
     def weights(self, parts: Sequence[Reading], index: int) -> list[float]:
         if self.kind == "undecided":
             same = len({part.terms[index].result for part in parts}) == 1
@@ -113,18 +125,26 @@ def presume(reading: Reading, index: int) -> Rule:
     return Rule("count", dividing, () if has_mean else clamped, presumed=True)
 
 
-def infer(whole: Reading, pieces: Sequence[Reading], index: int, tolerance: float) -> Rule | None:
+def infer(
+    whole: Reading, pieces: Sequence[Reading], index: int, tolerance: float, known: Rule | None
+) -> Rule | None:
     """The rule by which the pieces' terms give their union's. None if these rows cannot tell.
 
-    If no rule does, this is the closest, and the gradients will show that it is not exact.
+    If no rule does, this is the closest, and the comparison will show that it is not exact. A rule that is
+    `known` from other rows stays while it fits.
     """
+    known = None if known is None or known.presumed else known
     if _says_nothing(whole, index):
-        return None
+        return known
     counted = list(filter(None, (_counted(whole, pieces, index, f) for f in _choices(whole, pieces, index))))
     if not counted and any(_may_hide_a_count(piece, index) for piece in pieces):
-        return None
-    candidates = [*counted, Rule("samples"), Rule("sum")]
+        return known
+    label_counts = range(len(whole.terms[index].label_counts))
+    candidates = [*filter(None, [known]), *counted, Rule("samples"), Rule("sum")]
+    candidates += [Rule("labels", (position,)) for position in label_counts]
     errors = [misfit(rule, whole, pieces, index) for rule in candidates]
+    if label_counts and not counted:  # Parts have similar losses, so several counts come close.
+        tolerance = min(tolerance, _NEARLY_AS_GOOD * min(errors))
     for rule, error in zip(candidates, errors, strict=True):
         if error <= tolerance:
             return rule
@@ -176,7 +196,8 @@ def _counted(whole: Reading, pieces: Sequence[Reading], index: int, factors: tup
     counts_rows = all(r.terms[index].factors[i].value == r.rows for r in everyone for i in clamped)
     rule = Rule("count", factors, clamped, counts_rows)
     total, *counts = (rule.count(reading, index) for reading in everyone)
-    excess = sum(counts) - total
+    # Each piece has the epsilon once, and so has their union.
+    excess = (sum(counts) - total) / max(sum(map(bool, counts)) - 1, 1)
     if not abs(excess) <= _LARGEST_EPSILON * abs(total) < math.inf:
         return None
     # Any small misfit could pass for an epsilon. A real one is tiny, or what it is added to is whole.

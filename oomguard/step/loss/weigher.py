@@ -5,59 +5,33 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from oomguard.reporting.caveats import Caveat
 from oomguard.step.loss.graph import Reading
 from oomguard.step.loss.recipe import Recipe, Weights
 from oomguard.step.loss.rules import COUNT_TOLERANCE
-from oomguard.step.occasionally import Occasionally
 
 # Ways of building its loss that one step may have. The oldest is forgotten, and learned again.
 MAX_RECIPES = 64
 # After its terms have needed different weights, a loss is counted first for this many batches.
 _COUNTED_BATCHES = 50
 
-
-def split_changes_result(because: str) -> Caveat:
-    return Caveat.of("inexact", f"Splitting the batch changes the result, because {because}")
+# The braces are for the size of a difference that a check has measured.
+BUILT_DIFFERENTLY = (
+    "the step builds its loss differently for different micro-batches of one batch (a term under an `if`, "
+    "or None for some of them), so their denominators cannot be matched up{}. Compute the same terms for "
+    "every batch, and mask them instead."
+)
+CANNOT_TELL = (
+    "the guard could not tell what the whole batch's loss is divided by, and had to guess{}. Set "
+    '`weighting` to "samples", "sum", or a function that returns the denominator.'
+)
 
 
 class Weigher:
-    """Attributes:
-    coupling: Why this loss cannot be split without changing it, once that is known.
-    verified: Whether a rehearsal has compared the split loss with the whole one.
-    carried: The attributes in which one call leaves a state for the next.
-    pairs_rows: Whether the step shuffles its rows, as mixup does to find each a partner.
-    check_error: The last error, other than an OOM, that the step raised in a rehearsal.
-    has_split: Whether any batch has been run in parts.
-    """
+    """The recipes of one step function's losses, and whether its parts must be counted before they train."""
 
     def __init__(self) -> None:
-        self.coupling: str | None = None
-        self.verified = False
-        self.rehearsed = False
-        self.carried: set[str] = set()
-        self.pairs_rows = False
-        self.check_error: str | None = None
-        self.has_split = False
         self._recipes: dict[tuple[str, ...], Recipe] = {}
-        self._second_look = Occasionally()
         self._batches_to_count = 0
-
-    def caveat(self) -> Caveat | None:
-        """What is known against splitting this step's batches."""
-        if self.coupling is not None:
-            return split_changes_result(self.coupling)
-        if self.verified or not self.rehearsed:
-            return None
-        if self.check_error is None:
-            why = "it could not compare every term of the loss"
-        else:
-            why = f"the step raised an error on a few rows ({self.check_error})"
-        return Caveat(
-            "unchecked",
-            f"The guard could not check that splitting keeps the result, because {why}.",
-            "It does if the loss is a sum or a mean over independent samples.",
-        )
 
     def recipe_for(self, reading: Reading) -> Recipe | None:
         return self._recipes.get(reading.signature) or self._recipes.get(())
@@ -67,23 +41,6 @@ class Weigher:
         if len(self._recipes) > MAX_RECIPES:
             del self._recipes[next(iter(self._recipes))]
         return recipe
-
-    def carries(self, attributes: set[str]) -> None:
-        if attributes:
-            self.carried |= attributes
-            self.coupling = (
-                f"each call of the step reads what the last one left in `{min(attributes)}`, such as a "
-                "hidden state, and a micro-batch would get another's. Keep that in the batch, with a row for "
-                "each sample."
-            )
-
-    def wants_second_look(self, recipe: Recipe | None) -> bool:
-        """Ask once a batch. Other rows may show what the rehearsed ones could not.
-
-        A loss that has passed is left alone: once it is small, rounding would pass for coupling.
-        """
-        settled = self.verified and (recipe is None or recipe.settled)
-        return not settled and self.coupling is None and self._second_look.due()
 
     @property
     def counts_first(self) -> bool:

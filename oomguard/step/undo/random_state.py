@@ -8,23 +8,24 @@ from collections.abc import Sequence
 import torch
 
 from oomguard.introspection.devices import gpus_in_use
-from oomguard.introspection.generators import python_generators, torch_generators
+from oomguard.introspection.generators import Handle, python_generators, torch_generators
 
 
 class RandomState:
-    """The generators' states at one moment."""
+    """The generators' states at one moment. `others` are those that a step has of its own."""
 
-    def __init__(self, devices: Sequence[torch.device]) -> None:
+    def __init__(self, devices: Sequence[torch.device], others: Sequence[Handle] = ()) -> None:
         self.devices = devices
         # The step may also draw on a GPU that holds none of the model's weights, in a teacher for one.
         everywhere = dict.fromkeys([*devices, *gpus_in_use()])
         self._torch = [(handle, handle.get()) for handle in torch_generators(*everywhere).values()]
-        self._host = [(handle, handle.get()) for handle in python_generators().values()]
+        self._host = [(handle, handle.get()) for handle in (*python_generators().values(), *others)]
 
     def host_has_drawn(self) -> bool:
-        """Whether Python's or NumPy's generator is known to have been used since."""
+        """Whether a generator of Python's or NumPy's is known to have been used since."""
         # Pickled, because NumPy's state holds an array.
-        return any(pickle.dumps(state) != pickle.dumps(handle.get()) for handle, state in self._host)
+        host = ((handle, state) for handle, state in self._host if not isinstance(state, torch.Generator))
+        return any(pickle.dumps(state) != pickle.dumps(handle.get()) for handle, state in host)
 
     def forget(self, torchs_too: bool) -> None:
         """Have `restore` leave Python's and NumPy's generators alone."""

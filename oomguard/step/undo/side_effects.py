@@ -133,7 +133,7 @@ class SideEffects:
         return self._sample() if self.thorough and phase in self._values_to_check else None
 
     def _sample(self) -> HostCopies:
-        with torch._C._DisableTorchDispatch():  # A rehearsal's modes would make this many times dearer.
+        with torch._C._DisableTorchDispatch():  # A check's modes would make this many times dearer.
             readable = (p if is_plain(p) and not p.is_meta else None for p in self._parameters)
             return HostCopies(None if p is None else sampled(p, _SAMPLED_VALUES) for p in readable)
 

@@ -64,6 +64,11 @@ class Snapshot:
         self.random.forget(torchs_too=not training)
         self._generators, self._is_shared = [], not training
 
+    def random_state(self) -> RandomState:
+        """The present state of every generator that `restore` sets."""
+        own = [handle for handle, _ in (*self._generators, *self.attributes.generators)]
+        return RandomState(self.random.devices, own)
+
     def changed(self, may_wait: bool) -> set[str]:
         """The names of the attributes and buffers that differ from before the batch."""
         count_pending_writes()

@@ -1,0 +1,1 @@
+"""The split check: run the same rows together and apart, and compare the results."""

@@ -1,0 +1,33 @@
+"""Notice the BatchNorm layers that a step really runs. One that it never calls is no reason for a caveat."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import nn
+
+
+class BatchNormWatch:
+    """Build it before a call of the step. Each layer counts its calls in a buffer, even when compiled."""
+
+    def __init__(self, norms: Sequence[nn.Module]) -> None:
+        self._before = {norm: _mark(norm) for norm in norms}
+
+    def have_run(self) -> list[nn.Module]:
+        return [norm for norm, before in self._before.items() if _mark(norm) != before]
+
+
+def counts_its_calls(norm: nn.Module) -> bool:
+    counter = norm._buffers.get("num_batches_tracked")
+    return (
+        norm.training
+        and bool(norm.track_running_stats)
+        and counter is not None
+        and not counter.is_inference()
+    )
+
+
+def _mark(norm: nn.Module) -> tuple[int, int]:
+    counter = norm._buffers["num_batches_tracked"]
+    assert counter is not None
+    return id(counter), counter._version
