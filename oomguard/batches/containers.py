@@ -88,13 +88,13 @@ def _replace_items(mapping: MutableMapping[Any, Any], items: Mapping[Any, Any]) 
         mapping[key] = item
 
 
-def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """The leaves of a snapshot, but for those of plain containers."""
+def leaves(node: Any, path: Path = (), with_plain: bool = False) -> Iterator[tuple[Path, Any]]:
+    """The leaves of a snapshot. Those of plain containers, which may be long, only on request."""
     if not isinstance(node, Branch):
         yield path, node
-    elif not node.plain:
+    elif with_plain or not node.plain:
         for key, child in zip(node.keys, node.children, strict=True):
-            yield from leaves(child, (*path, key))
+            yield from leaves(child, (*path, key), with_plain)
 
 
 def opened(value: Any) -> Branch | None:

@@ -47,7 +47,11 @@ def join(
 
 def named_values(output: Any) -> dict[str, Any]:
     """An output's first `MAX_NAMED_VALUES` numbers and arrays, by the names that `join` gives them."""
-    found = ((path, leaf) for path, leaf in leaves(snapshot(output)) if is_number(leaf) or is_array(leaf))
+    found = (
+        (path, leaf)
+        for path, leaf in leaves(snapshot(output), with_plain=True)
+        if is_number(leaf) or is_array(leaf)
+    )
     return {field_name(path, root="output"): leaf for path, leaf in islice(found, MAX_NAMED_VALUES)}
 
 

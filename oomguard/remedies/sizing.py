@@ -10,7 +10,7 @@ from oomguard.remedies.plans import Ladder, end_of_remedy, stride_from
 # The gap between probes, counted in the forward passes that a shortage adds. It widens with each
 # failed probe: a shortage that has lasted long is likely to last.
 FIRST_GAP = 10
-GAP_GROWTH = 0.5
+GAP_GROWTH = 0.75
 WIDEST_GAP = 128
 # Memory that is gone again within this many batches had not really come back.
 SHORT_LIVED = 8

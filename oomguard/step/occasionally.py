@@ -4,11 +4,10 @@ from __future__ import annotations
 
 
 class Occasionally:
-    """Is due after `skipped` calls, then at intervals that grow fourfold up to `LONGEST_GAP` calls."""
+    """Is due after `skipped` calls, then at intervals that grow fourfold up to `longest_gap` calls."""
 
-    LONGEST_GAP = 256
-
-    def __init__(self, skipped: int = 0) -> None:
+    def __init__(self, skipped: int = 0, longest_gap: int = 256) -> None:
+        self._longest_gap = longest_gap
         self._gap = max(4 * skipped, 1)
         self._left = skipped + 1
 
@@ -16,5 +15,5 @@ class Occasionally:
         self._left -= 1
         if self._left > 0:
             return False
-        self._left, self._gap = self._gap, min(4 * self._gap, self.LONGEST_GAP)
+        self._left, self._gap = self._gap, min(4 * self._gap, self._longest_gap)
         return True

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 from weakref import WeakSet
 
@@ -14,7 +14,6 @@ from oomguard.step.occasionally import Occasionally
 
 # Of situations and of refused cuts. The oldest is forgotten, and checked again.
 MAX_REMEMBERED = 64
-_FIRST_REPEAT = 16  # Split batches between a check that has passed and its first repeat.
 
 Cut = tuple[int, int]  # The rows of a batch, and the number of its parts.
 
@@ -35,13 +34,18 @@ class Finding:
             doubt on an earlier check.
         reason: The end of a sentence, after "because".
         size: The difference that was measured, which takes the place of "{}" in the reason.
-        for_any_cut: The rows were cut unevenly, which no grouping into pairs or the like survives.
+        for_any_cut: False if the step may take its rows in groups, so that another cut may fare otherwise.
     """
 
     result: Literal["agrees", "differs", "unclear", "not run"]
     reason: str = ""
     size: str = ""
-    for_any_cut: bool = False
+    for_any_cut: bool = True
+
+
+def repeats() -> Occasionally:
+    """For a check that has passed: after 4, 16 and 64 more split batches, and then after every 128."""
+    return Occasionally(skipped=4, longest_gap=128)
 
 
 def split_changes_result(because: str) -> Caveat:
@@ -84,7 +88,7 @@ class Findings:
         self._refused: dict[Cut, str] = {}
         self._current: Situation | None = None
         self._trained_in: set[Situation] = set()
-        self._repeats = {True: Occasionally(_FIRST_REPEAT), False: Occasionally(1)}  # By whether it passed.
+        self._repeats = {True: repeats(), False: Occasionally(1)}  # By whether it has passed.
 
     def caveat(self) -> Caveat | None:
         if self.coupling is not None:
@@ -109,10 +113,8 @@ class Findings:
             self.differs(finding.reason.replace("{}", f" ({finding.size})" if finding.size else "", 1))
             self.affects_earlier_batches |= situation in self._trained_in
         elif earlier is None or earlier.result != "agrees" or finding.result == "unclear":
-            # Where one cut could not be checked, another would fare no better.
-            for_any_cut = finding.for_any_cut or finding.result != "agrees"
             self._checked.pop((situation, cut), None)
-            self._checked[situation, None if for_any_cut else cut] = replace(finding, for_any_cut=for_any_cut)
+            self._checked[situation, None if finding.for_any_cut else cut] = finding
             _forget_oldest(self._checked)
             self.enter(situation, cut)
 

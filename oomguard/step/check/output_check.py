@@ -17,6 +17,7 @@ from oomguard.introspection.tensors import is_dense
 from oomguard.memory.readback import Scalars
 from oomguard.memory.recognise import is_oom
 from oomguard.step.check.comparison import HALF, distance, percent, samples_of
+from oomguard.step.check.findings import repeats
 from oomguard.step.check.order import can_shuffle, shuffles
 from oomguard.step.check.repeatable import QUANTILES, Repeatable, repeatable
 from oomguard.step.check.split_check import NO_ROOM, describe_error, rejected, trial_sizes
@@ -27,7 +28,6 @@ from oomguard.step.undo.snapshot import Snapshot
 
 # After so many, a step whose outputs keep changing is checked only at the usual gaps.
 _MAX_SITUATIONS = 16
-_FIRST_REPEAT = 16
 _MAX_NAMED = 4
 # A label that was picked by `argmax` may change with rounding, but only now and then.
 _SHARE_OF_TIPPED_LABELS = 0.1
@@ -48,7 +48,7 @@ class OutputFindings:
     has_compared: bool = False
     named: set[str] = field(default_factory=set)
     _situations: set[Hashable] = field(default_factory=set)
-    _repeats: Occasionally = field(default_factory=lambda: Occasionally(_FIRST_REPEAT))
+    _repeats: Occasionally = field(default_factory=repeats)
 
     def check_is_due(self, first: Part, cut: Hashable) -> bool:
         """Ask once for each split batch. A step that returns and logs nothing is never checked."""

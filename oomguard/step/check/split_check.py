@@ -184,7 +184,11 @@ class SplitCheck:
 
     def _run_out_of_trials(self, step: CheckedStep) -> None:
         """A step that rejects smaller pieces may well take its rows in groups, which the cut may part."""
-        self._gradients = Finding("not run", NO_ROOM if self._error is None else rejected(self._error))
+        self._gradients = (
+            Finding("not run", NO_ROOM)
+            if self._error is None
+            else Finding("not run", rejected(self._error), for_any_cut=False)
+        )
         self._span = self._spans[0]
         if self._error is not None and can_shuffle(step.setting) and self._span[1] > 1:
             remedies = step.setting.remedies

@@ -22,6 +22,7 @@ from oomguard.introspection.tensors import PLAIN_TENSORS, is_dense
 
 MAX_FORMULA = 200  # Operations and reductions. A longer formula is taken as one unknown number.
 _REMEMBERED_ITEMS = 1024
+_READS = ("item", "local_scalar_dense")
 _KEEPS_VALUE = {
     *("alias", "clone", "contiguous", "detach", "lift_fresh", "to", "to_copy"),
     *("reshape", "squeeze", "unsqueeze", "view"),
@@ -93,7 +94,7 @@ class ScalarTrace(OperatorMode):
     def formula_of(self, value: Any) -> Formula | None:
         """None for a Python number, and for a tensor that was made of one."""
         formula: Formula | None = self._formulas.get(value) if isinstance(value, Tensor) else None
-        return None if isinstance(formula, Reduction) and formula.kind == "number" else formula
+        return None if formula is None or formula.signature == "number" else formula
 
     def formula_of_item(self, number: float) -> Formula | None:
         """That of the one tensor whose `item()` was this number, which may have been rounded since."""
@@ -111,7 +112,7 @@ class ScalarTrace(OperatorMode):
         formula = self._of_scalars(name, args, kwargs)  # Before an operator in place overwrites its operand.
         result = op(*args, **kwargs)
         first = result[0] if isinstance(result, tuple) else result
-        if name in ("local_scalar_dense", "item") and formula is not None:
+        if name in _READS and formula is not None and formula.signature != "number":
             self._items.append((result, formula))
         elif isinstance(first, Tensor) and formula is not None and _is_real(first):
             self._formulas[first] = formula
@@ -123,7 +124,7 @@ class ScalarTrace(OperatorMode):
 
     def _of_scalars(self, name: str, args: Any, kwargs: dict[str, Any]) -> Formula | None:
         """The formula of an operator's result, if it computes with single numbers alone."""
-        keeps_value = name in _KEEPS_VALUE or name in ("local_scalar_dense", "item")
+        keeps_value = name in _KEEPS_VALUE or name in _READS
         if not (keeps_value or name in _ARITHMETIC or name in _FUNCTIONS):
             return None
         tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]

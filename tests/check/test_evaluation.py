@@ -1,0 +1,132 @@
+"""A value of a split evaluation batch is that of the whole batch, or a note names it."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from oomguard import Guard, OOMGuard, OutOfRemedies
+from tests.check.test_training import in_groups_of, scores
+from tests.guard.test_honesty import batch_dice, contrastive
+from tests.guard.test_weighting import LOSSES, mask
+from tests.integrations.modules import Tagger, loader, trainer_with
+from tests.runs import EXACT, network, padded_batches, token_loss, warnings_in
+
+
+def hits(model, batch):
+    return (model(batch[0]).argmax(-1) == batch[1]).sum()
+
+
+VALUES = {
+    **{
+        name: loss
+        for name, loss in LOSSES.items()
+        if name not in ("gradient penalty", "added in place", "masked mean, inside")
+    },
+    "perplexity": lambda m, b: token_loss(m, b).exp(),
+    "root of a mean": lambda m, b: m(b[0]).square().mean().sqrt(),
+    "dice over the batch": batch_dice,
+    "accuracy": lambda m, b: hits(m, b) / mask(b).sum(),
+    "hits": hits,
+    "largest": lambda m, b: m(b[0]).max(),
+    "item": lambda m, b: token_loss(m, b).item(),
+    "python sum": lambda m, b: sum(scores(m, b).tolist()),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", VALUES)
+def test_a_number_is_the_whole_batchs(name, mode):
+    model, value = network(), VALUES[name]
+    guard = Guard(model, micro_batch_size=4)
+
+    for batch in padded_batches(3, 11):
+        with mode():
+            output = guard.run(lambda part: {"value": value(model, part)}, batch)
+            torch.testing.assert_close(output["value"], value(model, batch), **EXACT)
+
+    assert guard.stats.micro_batch_size is None and not guard.stats.caveats
+
+
+@pytest.mark.any_device
+def test_a_part_without_targets_adds_nothing(device):
+    model, (batch,) = network(), padded_batches(1, 12)
+    batch[1][:4] = -100
+
+    output = Guard(model, micro_batch_size=4).run(lambda part: token_loss(model, part), batch)
+
+    torch.testing.assert_close(output, token_loss(model, batch), **EXACT)
+
+
+DEPENDENT = {
+    "contrastive": contrastive,
+    "similarities": lambda m, b: scores(m, b)[:, None] * scores(m, b),
+    "softmax": lambda m, b: scores(m, b).softmax(0),
+    "masked mean, inside": LOSSES["masked mean, inside"],
+    "median": lambda m, b: m(b[0]).median(),
+    "python accuracy": lambda m, b: int(hits(m, b)) / int(mask(b).sum()),
+}
+
+
+@pytest.mark.parametrize("name", DEPENDENT)
+def test_a_value_that_depends_on_the_whole_batch_is_named_once(caplog, name):
+    model = network()
+    guard = Guard(model, micro_batch_size=4)
+
+    for batch in padded_batches(20, 12):
+        guard.run(lambda part: {"fine": model(part[0]), "other": DEPENDENT[name](model, part)}, batch)
+
+    notes = [note for note in warnings_in(caplog) if "other is not what the whole batch gives" in note]
+    assert len(notes) == 1 and "fine" not in caplog.text and guard.stats.exact
+
+
+def test_a_number_that_could_not_be_checked_is_named(device):
+    model, (batch,) = network(), padded_batches(1, 4)
+
+    def step(part):
+        torch.empty(2**50 * (len(part[0]) - 1))
+        return {"loss": token_loss(model, part)}
+
+    guard = Guard(model)
+    guard.run(step, batch)
+
+    assert "could not check loss" in guard.stats.caveats[0]
+
+
+def test_rows_in_pairs_are_cut_between_the_pairs(device):
+    model, (batch,), loss = network(), padded_batches(1, 20), in_groups_of(2)
+
+    def step(part):
+        torch.empty(2**50 * (len(part[0]) > 6))
+        return {"loss": loss(model, part)}
+
+    torch.testing.assert_close(Guard(model).run(step, batch)["loss"], loss(model, batch), **EXACT)
+
+
+def test_chosen_and_rejected_rows_are_never_cut_apart(device):
+    model, (batch,) = network(), padded_batches(1, 16)
+
+    def step(part):
+        torch.empty(2**50 * (len(part[0]) > 8))
+        chosen, rejected = scores(model, part).view(2, -1)
+        return {"loss": F.softplus(100 * (rejected - chosen)).mean()}
+
+    with pytest.raises(OutOfRemedies, match=r"order of the rows.*`split=`"):
+        Guard(model, wait=0).run(step, batch)
+
+
+def test_logged_values_are_the_whole_batchs_or_named(caplog):
+    class Scoring(Tagger):
+        def validation_step(self, batch, batch_idx):
+            loss = token_loss(self.network, batch)
+            self.log_dict({"val_loss": loss, "perplexity": loss.exp(), "item": loss.item()})
+            self.log("hits", hits(self.network, batch).double())
+            self.log("contrastive", contrastive(self.network, batch))
+
+    module, batches = Scoring(), padded_batches(3, 12)
+
+    (split,) = trainer_with(OOMGuard(micro_batch_size=4)).validate(module, loader(batches), verbose=False)
+    (whole,) = trainer_with().validate(module, loader(batches), verbose=False)
+
+    assert split.pop("contrastive") != whole.pop("contrastive") and split == pytest.approx(whole, rel=1e-6)
+    (note,) = warnings_in(caplog)
+    assert "the logged 'contrastive' is not what the whole batch gives" in note
