@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from oomguard.remedies import Plan
 from oomguard.reporting.journal import MAX_CAVEATS
 from oomguard.step.check.carried import CarriedState
 from oomguard.step.check.checker import may_refuse
+from oomguard.step.check.findings import ON_ANOTHER_RANK
 from oomguard.step.check.order import ROWS_ARE_ORDERED
 from oomguard.step.check.output_check import (
     EvaluatedStep,
@@ -27,6 +28,7 @@ from oomguard.step.check.output_check import (
 )
 from oomguard.step.check.trace import ScalarTrace
 from oomguard.step.check.whole_values import Part
+from oomguard.step.loss.labels import UnevenPadding
 from oomguard.step.offloaded_outputs import OffloadedOutputs, bytes_of
 from oomguard.step.work import Outcome, Work
 
@@ -120,7 +122,9 @@ class Evaluation(Work):
     def _whole_values(self, parts: Sequence[Part]) -> dict[str, float]:
         found = self.habits.outputs.whole_values.of(parts, self._scalars)
         for name in (name for name, value in found.items() if value is None):
-            self._note_once(name, note_on_obstacle([name], "its parts computed it in different ways"))
+            self._note_once(
+                name, note_on_obstacle([name], "the rows that it compared did not show how that adds up")
+            )
         return {name: value for name, value in found.items() if value is not None}
 
     def _bring_back(self, joined: Any, offloaded: OffloadedOutputs) -> Any:
@@ -151,13 +155,15 @@ class Evaluation(Work):
         is_coupled = self.setting.ranks.any(bool(found))
         self.habits.state_is_checked = True
         if is_coupled:
-            findings.differs("it does so on another rank.")
+            findings.differs(ON_ANOTHER_RANK["differs"].reason)
             raise Restart  # That may call for another remedy.
         return output
 
     def _require_check(self, first: Part) -> None:
         parts, ranks = len(self._plan.sizes), self.setting.ranks
         cut = (self.batch.rows, parts) if self.habits.findings.rows_are_ordered else None
+        if (known := self.habits.outputs.uneven_padding) is not None:
+            self.habits.outputs.uneven_padding = UnevenPadding(self.batch.tensors(), known).so_far()
         if self._checked_cut == parts:
             self.habits.outputs.note_situation(first, cut)
             return
@@ -177,12 +183,12 @@ class Evaluation(Work):
         def run(data: Any, rows: int) -> Part:
             return self._traced(partial(self._forward, self._copy_of(data)), rows)
 
-        def joined(parts: Sequence[Part], whole_values: Mapping[str, float]) -> dict[str, Any]:
+        def joined(parts: Sequence[Part]) -> dict[str, Any]:
             outputs, sizes = [part.output for part in parts], [part.rows for part in parts]
             plain = partial(join, sizes=sizes, batch_dim=self.setting.options.batch_dim)
-            if self.step.join is None:
-                return self._named(plain(outputs, whole_values=whole_values))
-            return self._named(self.step.join(outputs, whole_values, plain))
+            return self._named(
+                plain(outputs) if self.step.join is None else self.step.join(outputs, {}, plain)
+            )
 
         check = self._check
         assert check is not None and self._snapshot is not None

@@ -124,7 +124,7 @@ class Struggle:
         if options.micro_batch_size is not None and work.batch.refusal is not None:
             raise CannotRecover(f"micro_batch_size={options.micro_batch_size} is set. {work.batch.refusal}")
         if len(self.plan.sizes) in refused:
-            work.rejected_cuts.raise_if_unconfirmed()
+            work.rejected_cuts.raise_own_error(whole_was_tried=False)
             raise CannotRecover(str(work.rejected_cuts.explain(work.batch.rows)))
         if is_forbidden and len(self.plan.sizes) > 1:
             if self.tried and self._try_last_resort():
@@ -236,6 +236,7 @@ class Struggle:
         if classify(failure.error) is Kind.AMBIGUOUS:
             raise failure.error
         batch, cuts = None if self.load is None else self._work.batch, self._work.rejected_cuts
+        cuts.raise_own_error(whole_was_tried=True)
         rejection = None if batch is None else cuts.explain(batch.rows)
         self.exhausted = rejection is None or len(self.plan.sizes) > 1
         reason = (batch and batch.refusal) or rejection or "Nothing that is allowed makes the batch fit."

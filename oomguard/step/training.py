@@ -20,7 +20,8 @@ from oomguard.memory.device import drop_failed_backward
 from oomguard.remedies import Plan
 from oomguard.step.check.checker import Checker
 from oomguard.step.check.passes import CheckedStep
-from oomguard.step.loss.graph import NO_LOSS, LossGraph, Reading
+from oomguard.step.loss.graph import NO_LOSS, Reading
+from oomguard.step.loss.labels import UnevenPadding
 from oomguard.step.loss.recording import Recording
 from oomguard.step.loss.weighing import Weighing
 from oomguard.step.outputs import graph_of, joined_with_loss, loss_of
@@ -73,6 +74,7 @@ class Training(Work):
         # What the parts have changed, once this attempt has had its loss checked or counted.
         self._changed: set[str] | None = None
         self._is_checked = False
+        self._padding: UnevenPadding | None = None
 
     @cached_property
     def _inputs(self) -> Inputs:
@@ -154,6 +156,8 @@ class Training(Work):
     def require_check(self, lead: Reading, parts: Sequence[Reading]) -> None:
         if not self._is_checked:
             self._is_checked = True
+            assert self._padding is not None
+            self.habits.findings.uneven_padding = self._padding.so_far()
             self._checker.require(self._checked_step(), list(self._spans()), lead, parts)
 
     def differs(self, reason: str) -> None:
@@ -176,6 +180,9 @@ class Training(Work):
 
     def _run_parts(self) -> Outcome:
         self._changed, self._is_checked = None, False
+        self._padding = self._padding or UnevenPadding(
+            self.batch.tensors(), self.habits.findings.uneven_padding
+        )
         weighing, spans = self._weighing, list(self._spans())
         with self._care():
             weighing.prepare(spans, self)
@@ -227,12 +234,6 @@ class Training(Work):
         self._checker.failed(error)
 
     def _checked_step(self) -> CheckedStep:
-        def forward(data: Any, rows: int) -> LossGraph:
-            copy = self._copy_of(data)
-            with Recording() as recording:
-                output = self._forward(copy)
-            return graph_of(output, rows, lambda: data, recording)
-
         snapshot, changed = self._snapshot, self._changed
         assert snapshot is not None
         return CheckedStep(
@@ -244,7 +245,7 @@ class Training(Work):
             device=self.device,
             caveat=self.split_caveat,
             changed=lambda: snapshot.changed(may_wait=False) if changed is None else changed,
-            forward=forward,
+            forward=lambda data: self._forward(self._copy_of(data)),
             backward=lambda loss: self._backpropagate(loss, Tensor.backward),
             given_weights=self._weighing.given_weights,
         )

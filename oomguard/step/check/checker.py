@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from oomguard.errors import Restart
-from oomguard.step.check.findings import Cut, Finding, Situation
+from oomguard.step.check.findings import ON_ANOTHER_RANK, Cut, Finding, Situation
 from oomguard.step.check.order import ROWS_ARE_ORDERED
-from oomguard.step.check.passes import CheckedStep, Span
+from oomguard.step.check.passes import CheckedStep
 from oomguard.step.check.split_check import SILENT_TERM, SplitCheck
+from oomguard.step.check.trials import Span
 from oomguard.step.loss.graph import Reading
-from oomguard.step.loss.labels import has_uneven_labels
 from oomguard.step.loss.weigher import Weigher
 from oomguard.step.setting import Setting
 
@@ -59,7 +59,8 @@ class Checker:
         situation, had_caveat = _situation(step, lead, required), step.caveat() is not None
         earlier = findings.enter(situation, cut)
         is_known = findings.coupling is not None or step.caveat() != findings.caveat()
-        if findings.rows_are_ordered and (is_known or findings.caveat()) and may_refuse(step.setting, cut):
+        has_not_passed = is_known or (earlier is not None and earlier.result != "agrees")
+        if findings.rows_are_ordered and has_not_passed and may_refuse(step.setting, cut):
             findings.refuse(cut, ROWS_ARE_ORDERED)
             raise Restart
         is_new = earlier is None or needs_recipe
@@ -67,13 +68,13 @@ class Checker:
         wanted = needs_recipe if is_known else is_new or is_due
         if ranks.any(wanted and (situation, cut) not in self._done and self._checks < MAX_CHECKS):
             is_repeat = not ranks.any(is_new or earlier is None or earlier.result != "agrees")
-            check = SplitCheck(spans, lead, recipe, required, is_repeat, only_learns=is_known)
+            check = SplitCheck(step, spans, lead, recipe, required, is_repeat, only_learns=is_known)
             self._pending, self._checks = _Pending(check, situation, cut, lead), self._checks + 1
             raise Restart
         if ranks.any(findings.pairs_rows and spans[-1][1] - spans[-1][0] == 1):
             findings.differs(_NO_PARTNER)
         if ranks.any(findings.caveat() is not None) and findings.caveat() is None:
-            findings.doubts("that was so on another rank")
+            findings.doubts(ON_ANOTHER_RANK["unclear"].reason)
         if ranks.any(step.caveat() is not None and not had_caveat):
             raise Restart  # That may call for another remedy.
 
@@ -101,7 +102,7 @@ class Checker:
             return
         lacks_recipe = check.recipe is not None and bool(lead.terms) and not check.recipe.covers(lead)
         if step.setting.ranks.any(findings.coupling is not None):  # The check has seen a carried state.
-            finding = Finding("differs", findings.coupling or "it does so on another rank.")
+            finding = Finding("differs", findings.coupling or ON_ANOTHER_RANK["differs"].reason)
         elif step.setting.ranks.any(lacks_recipe) and finding.result == "agrees":
             finding = Finding("not run", SILENT_TERM)
         findings.rows_are_ordered |= check.rows_are_ordered
@@ -116,8 +117,7 @@ class Checker:
 
 def _situation(step: CheckedStep, lead: Reading, required: frozenset[int]) -> Situation:
     switched_off = frozenset(index for index, term in enumerate(lead.terms) if not term.coefficient)
-    is_uneven = any(term.is_opaque for term in lead.terms) and has_uneven_labels(step.batch.whole())
-    loss = (frozenset(lead.signature), lead.operations, switched_off, required, is_uneven)
+    loss = (frozenset(lead.signature), lead.operations, switched_off, required, step.findings.uneven_padding)
     # Under "auto", the recipe knows which terms a batch without targets has left unchecked.
     is_empty = lead.is_empty and step.setting.options.weighting != "auto"
     return Situation((loss, is_empty), frozenset(step.changed()))

@@ -43,6 +43,13 @@ class Finding:
     for_any_cut: bool = True
 
 
+ON_ANOTHER_RANK = {
+    "differs": Finding("differs", "it does so on another rank."),
+    "unclear": Finding("unclear", "that was so on another rank"),
+    "not run": Finding("not run", "that was so on another rank"),
+}
+
+
 def repeats() -> Occasionally:
     """For a check that has passed: after 4, 16 and 64 more split batches, and then after every 128."""
     return Occasionally(skipped=4, longest_gap=128)
@@ -72,6 +79,7 @@ class Findings:
         rows_are_ordered: The position of a row matters, so only cuts that pass the check are made.
         whole_batch_runs: The last check could run the whole batch with its activations dropped.
         two_parts_fit: It could compare the gradients of two real parts.
+        uneven_padding: The fields in which any split batch has had it.
     """
 
     def __init__(self) -> None:
@@ -83,6 +91,7 @@ class Findings:
         self.rows_are_ordered = False
         self.whole_batch_runs = False
         self.two_parts_fit = False
+        self.uneven_padding: frozenset[tuple[int, int]] = frozenset()
         self._doubt: str | None = None
         self._checked: dict[tuple[Situation, Cut | None], Finding] = {}
         self._refused: dict[Cut, str] = {}

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -14,21 +15,21 @@ from torch import Tensor
 from oomguard.batches import Batch, CannotSplit
 from oomguard.batches.leaves import is_array, is_number
 from oomguard.introspection.tensors import is_dense
-from oomguard.memory.readback import Scalars
 from oomguard.memory.recognise import is_oom
 from oomguard.step.check.comparison import HALF, distance, percent, samples_of
 from oomguard.step.check.findings import repeats
 from oomguard.step.check.order import can_shuffle, shuffles
 from oomguard.step.check.repeatable import QUANTILES, Repeatable, repeatable
-from oomguard.step.check.split_check import NO_ROOM, describe_error, rejected, trial_sizes
-from oomguard.step.check.whole_values import Part, WholeValues
+from oomguard.step.check.trials import NO_ROOM, obstacle_of, trial_sizes
+from oomguard.step.check.whole_values import Comparison, Part, WholeValues
 from oomguard.step.occasionally import Occasionally
 from oomguard.step.setting import Setting
 from oomguard.step.undo.snapshot import Snapshot
 
 # After so many, a step whose outputs keep changing is checked only at the usual gaps.
 _MAX_SITUATIONS = 16
-_MAX_NAMED = 4
+_MAX_NAMED = 64
+_MAX_TAKES = 4  # Sets of rows in one check.
 # A label that was picked by `argmax` may change with rounding, but only now and then.
 _SHARE_OF_TIPPED_LABELS = 0.1
 
@@ -40,12 +41,14 @@ class OutputFindings:
     Attributes:
         has_numbers: Whether it returns or logs single numbers, whose formulas are then traced.
         has_compared: Whether any check has run to its end.
+        uneven_padding: The fields that have had it. None while no number may add up only by chance.
         named: The values that a note has named.
     """
 
     whole_values: WholeValues = field(default_factory=WholeValues)
     has_numbers: bool = False
     has_compared: bool = False
+    uneven_padding: frozenset[tuple[int, int]] | None = None
     named: set[str] = field(default_factory=set)
     _situations: set[Hashable] = field(default_factory=set)
     _repeats: Occasionally = field(default_factory=repeats)
@@ -62,7 +65,7 @@ class OutputFindings:
         """Returns whether these names and formulas are new. With a `cut`, each cut is checked."""
         names = frozenset(map(without_indices, part.values))
         formulas = (part.trace.formula_of(value) for value in part.numbers().values() if part.trace)
-        situation = (names, frozenset(one.signature for one in formulas if one), cut)
+        situation = (names, frozenset(one.signature for one in formulas if one), cut, self.uneven_padding)
         if situation in self._situations or (cut is None and len(self._situations) >= _MAX_SITUATIONS):
             return False
         self._situations.add(situation)
@@ -78,8 +81,8 @@ class EvaluatedStep:
     snapshot: Snapshot
     device: torch.device
     run: Callable[[Any, int], Part]
-    # Joins the parts' outputs, given the whole values, and returns all that it holds by name.
-    join: Callable[[Sequence[Part], Mapping[str, float]], Mapping[str, Any]]
+    # Joins the parts' outputs with no rule for their numbers, and returns all that they hold by name.
+    join: Callable[[Sequence[Part]], Mapping[str, Any]]
 
 
 class OutputCheck:
@@ -111,7 +114,7 @@ class OutputCheck:
     def failed(self, error: Exception) -> None:
         self._failures += 1
         if not is_oom(error) or self.obstacle is None:
-            self.obstacle = NO_ROOM if is_oom(error) else rejected(describe_error(error))
+            self.obstacle = obstacle_of(error)
 
     def run(self, step: EvaluatedStep) -> None:
         while self._failures:
@@ -142,36 +145,54 @@ class OutputCheck:
                 self._autocast_was_off = mode.autocast_was_off
 
     def _compare(self, step: EvaluatedStep, rows: int, mode: Repeatable) -> None:
-        start, stop = _middle_rows(step, rows)
-        middle = start + rows // 2
+        """Goes on to other rows while some number may add up only by chance."""
+        comparisons: list[Comparison] = []
+        middle, last = _middle_rows(step, rows)[0], (step.batch.rows or rows) - rows
+        for take in range(_MAX_TAKES):
+            start = (middle + take * (rows + 1)) % (last + 1)
+            comparisons.append(self._compare_rows(step, start, rows, mode))
+            first, learn = comparisons[0], self._findings.whole_values.learn
+            pieces = [piece.numbers() for piece in first.pieces]
+            # The items of a list with one for each sample have other names in the pieces.
+            names = [name for name in first.whole.numbers() if all(name in piece for piece in pieces)]
+            is_chained = len(first.whole.values) > len(first.pieces[0].values)
+            names = [name for name in names if name == without_indices(name) or not is_chained]
+            results = {name: learn(name, comparisons, _limit(mode)) for name in names}
+            if not step.setting.ranks.any(None in results.values()):
+                break
+            self._findings.uneven_padding = self._findings.uneven_padding or frozenset()
+        for name in first.whole.numbers():
+            if results.get(name, name in first.joined_rightly) is False:
+                self.differences[name] = _gap_of_mean(name, comparisons)
+
+    def _compare_rows(self, step: EvaluatedStep, start: int, rows: int, mode: Repeatable) -> Comparison:
+        """Notes the arrays that differ, and lets go of them."""
+        middle, stop = start + rows // 2, start + rows
         (whole,) = _run(step, [(step.batch.cut(start, stop), rows)])
         pieces = _run(step, [(step.batch.cut(a, b), b - a) for a, b in ((start, middle), (middle, stop))])
-        self._compare_values(step, whole, pieces, _limit(mode))
+        try:
+            joined = step.join(pieces)
+        except CannotSplit:
+            joined = None  # Joining the real parts will say why, if they are no different.
+        numbers, joined_rightly = whole.numbers(), set[str]()
+        for name, expected in whole.values.items() if joined is not None else ():
+            assert joined is not None
+            difference = (
+                _difference(expected, joined[name], _limit(mode)) if name in joined else "it had no place"
+            )
+            if difference is None:
+                joined_rightly.add(name)
+            elif name not in numbers:
+                self.differences[name] = difference
+                self.arrays_differ |= difference.endswith("%")
+        whole, *pieces = (replace(part, output=None, values=part.numbers()) for part in (whole, *pieces))
+        return Comparison(whole, pieces, joined_rightly if joined is not None else set(numbers))
 
     def _test_order(self, step: EvaluatedStep, name: str, mode: Repeatable) -> None:
         rows = self._part_size
         orders = shuffles(step.batch, step.setting, _middle_rows(step, rows))
         first, *others = (float(_run(step, [(data, rows)])[0].values[name]) for data in orders)
         self.loss_follows_order = all(distance([first], [other]) > _limit(mode) for other in others)
-
-    def _compare_values(self, step: EvaluatedStep, whole: Part, pieces: Sequence[Part], limit: float) -> None:
-        whole_values = self._findings.whole_values
-        whole_values.learn_formulas(whole, pieces, limit)
-        known = {
-            name: value for name, value in whole_values.of(pieces, Scalars()).items() if value is not None
-        }
-        try:
-            joined = {**step.join(pieces, known), **known}
-        except CannotSplit:
-            return  # Joining the real parts will say why, if they are no different.
-        for name, expected in whole.values.items():
-            difference = _difference(expected, joined[name], limit) if name in joined else "it had no place"
-            is_plain_number = name in whole.numbers()
-            if difference and not (
-                is_plain_number and whole_values.learn_from_values(name, whole, pieces, limit)
-            ):
-                self.differences[name] = _gap_of_mean(name, whole, pieces) if is_plain_number else difference
-                self.arrays_differ |= not is_plain_number and difference.endswith("%")
 
 
 def without_indices(name: str) -> str:
@@ -241,8 +262,10 @@ def _as_tensor(array: Any) -> Tensor | None:
     )
 
 
-def _gap_of_mean(name: str, whole: Part, pieces: Sequence[Part]) -> str:
-    values = [float(piece.values[name]) for piece in pieces if name in piece.numbers()]
-    if not values:
-        return "only the rows together gave it"
-    return f"it differed by {percent(distance([float(whole.values[name])], [sum(values) / len(values)]))}"
+def _gap_of_mean(name: str, comparisons: Sequence[Comparison]) -> str:
+    gaps = [
+        distance([float(one.whole.values[name])], [fmean(float(piece.values[name]) for piece in one.pieces)])
+        for one in comparisons
+        if all(name in part.values for part in (one.whole, *one.pieces))
+    ]
+    return f"it differed by {percent(max(gaps))}" if gaps else "only the rows together gave it"

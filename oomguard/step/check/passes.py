@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,15 +15,16 @@ from oomguard.step.check.carried import CarriedState
 from oomguard.step.check.comparison import Difference, Totals, distance, samples_of
 from oomguard.step.check.findings import Finding, Findings
 from oomguard.step.check.repeatable import Repeatable
+from oomguard.step.check.trials import Span
 from oomguard.step.loss import rules
-from oomguard.step.loss.graph import LossGraph, Reading
-from oomguard.step.loss.recipe import Recipe, Weights
+from oomguard.step.loss.graph import Reading
+from oomguard.step.loss.recipe import Weights
 from oomguard.step.loss.weigher import BUILT_DIFFERENTLY, CANNOT_TELL, whole_loss
+from oomguard.step.outputs import graph_of
 from oomguard.step.setting import Setting
 from oomguard.step.undo.gradients import Gradients
 from oomguard.step.undo.snapshot import Snapshot
 
-Span = tuple[int, int]
 # Gives a piece its weights, from its position among the pieces and its loss.
 Weigh = Callable[[int, Reading], Sequence[float]]
 
@@ -32,6 +32,10 @@ Weigh = Callable[[int, Reading], Sequence[float]]
 _FP16_LOSS_SCALE = 64.0
 # Where rounding alone moves the results by more than this, their agreement proves nothing.
 _BLURRED = 0.3
+# Gradients that differ by this much have little to do with each other.
+_UNRELATED = 0.2
+# A number of calls that is past any warm-up, and is no round number at which a step would log or save.
+_MANY_CALLS = 1_000_003
 
 _COUPLED = (
     "the loss of a few samples is not made up of the losses of its pieces{}. Either it couples the "
@@ -47,6 +51,10 @@ _UPDATES_BUFFER = (
 _KEEPS_COUNT = (
     "the step gives another result each time it is called, and changes `{}`, as each micro-batch will anew. "
     "Take such a count from the loop, as `self.global_step` is."
+)
+_FOLLOWS_COUNT = (
+    "the loss depends on `{}`, which counts the calls of the step, and each micro-batch is one. Take such a "
+    "count from the loop, as `self.global_step` is."
 )
 _IS_RANDOM = "the step gives another result each time, from a source other than torch's random numbers"
 _IS_BLURRED = "rounding alone changes the gradients too much for a comparison"
@@ -66,8 +74,8 @@ class CheckedStep:
     caveat: Callable[[], Caveat | None]
     # The attributes and buffers that the real parts have changed so far.
     changed: Callable[[], set[str]]
-    # Runs the step on some rows, and records the terms of its loss.
-    forward: Callable[[Any, int], LossGraph]
+    # Runs the step on a copy of some rows.
+    forward: Callable[[Any], Any]
     backward: Callable[[Tensor], None]
     # The weights that the user's own `weighting` gives these spans of rows, or None if it is "auto".
     given_weights: Callable[[Sequence[Span]], Weights | None]
@@ -81,6 +89,7 @@ class Run:
     gradients: list[list[float]]
     buffers: dict[str, tuple[torch.Size, list[float]]]
     changed: set[str]
+    counted: dict[str, int]  # How far it has moved the whole numbers in attributes.
 
     def totals(self, weights: Weights | None = None) -> Totals:
         weights = weights or Weights.plain([1.0])
@@ -92,12 +101,24 @@ class Run:
                     terms[index] += weight * rules.value(part, index)
         return Totals(whole_loss(self.readings, weights), terms, self.gradients)
 
+    def comparable(self, whole: Run) -> Reading:
+        """The loss of the same rows together, as one term if its terms are not those of these pieces."""
+        (reading,) = whole.readings
+        is_alike = all(piece.signature == reading.signature or piece.loss == 0 for piece in self.readings)
+        return reading if is_alike else reading.undivided()
+
+    def is_unrelated_to(self, other: Run) -> bool:
+        """Whether most gradients are far apart."""
+        totals = (Totals(0.0, [], run.gradients) for run in (self, other))
+        gaps = sorted(filter(None, Difference.between(next(totals), next(totals), by_term=False).gradients))
+        return bool(gaps) and gaps[len(gaps) // 2] > _UNRELATED
+
 
 class Passes:
     """Every run starts from the state before the batch."""
 
     def __init__(self, step: CheckedStep, mode: Repeatable, with_gradients: bool) -> None:
-        self._step, self._mode, self._with_gradients = step, mode, with_gradients
+        self._step, self.mode, self._with_gradients = step, mode, with_gradients
         self._loss_scale: float | None = None
 
     def together(self, span: Span, redraw: bool = False) -> Run:
@@ -111,15 +132,17 @@ class Passes:
         step, snapshot = self._step, self._step.snapshot
         drawn = snapshot.random_state()
         snapshot.restore()
+        counts = snapshot.attributes.counters()  # Those on the model itself do not go back.
         random_state, readings = drawn if redraw else snapshot.random_state(), list[Reading]()
         for index, (data, rows) in enumerate(pieces):
             random_state.restore()  # A number that Python or NumPy draws for the batch is the same in each.
-            readings.append(self._run_piece(step.forward(data, rows), index, weigh))
+            readings.append(self._run_piece(data, rows, index, weigh))
         gradients = []
         if self._with_gradients:
             gradients = samples_of(parameter.grad for parameter in step.gradients.parameters)
             step.gradients.drop()
-        return Run(readings, gradients, self._read_buffers(), snapshot.changed(may_wait=False))
+        counted = {name: by - counts.get(name, 0) for name, by in snapshot.attributes.counters().items()}
+        return Run(readings, gradients, self._read_buffers(), snapshot.changed(may_wait=False), counted)
 
     def look_for_carried_state(self, span: Span) -> None:
         """Call after `together`. The same rows again, since a model may start afresh for other sizes."""
@@ -127,31 +150,31 @@ class Passes:
         watch = CarriedState(step.snapshot.attributes, rows)
         if step.setting.ranks.any(bool(watch.suspects)):
             with watch.watching():
-                step.forward(step.batch.cut(*span), rows)
+                step.forward(step.batch.cut(*span))
         step.findings.carries(watch.found(rows))
 
     def judge(self, span: Span, whole: Run, pieces: Run, weights: Weights) -> Finding:
         """Runs the rows together again where it must tell a difference from randomness or from rounding."""
-        step, tolerance, on_any_rank = self._step, self._mode.tolerance, self._step.setting.ranks.any
+        step, tolerance, on_any_rank = self._step, self.mode.tolerance, self._step.setting.ranks.any
         (reading,), expected = whole.readings, whole.totals()
         by_term = _terms_match(reading, pieces.readings)
         gap = Difference.between(expected, pieces.totals(weights), by_term)
         is_curved = by_term and _has_curved_term(reading, pieces.readings)
         buffer = _first_unequal_buffer(whole, pieces, 10 * tolerance.gradient)
         if not on_any_rank(bool(gap.beyond(tolerance).largest or is_curved or buffer)):
-            return Finding("agrees")
+            return self._try_counters(span, whole, pieces) or Finding("agrees")
 
         before = step.snapshot.random_state()
         repeat = self.together(span, redraw=True)
-        is_random = self._mode.still_random or before.host_has_drawn()
+        is_random = self.mode.still_random or before.host_has_drawn()
         noise = Difference.between(expected, repeat.totals(), by_term)
-        is_noise = self._mode.still_random or (
+        is_noise = self.mode.still_random or (
             bool(noise.beyond(tolerance).largest) and not gap.beyond(tolerance, [noise], 100).largest
         )
         rounding = []
         if on_any_rank(bool(gap.beyond(tolerance).largest) and not is_noise and not is_curved):
             for sign in (1, -1):  # One of the two tips whatever rounding has tipped, such as a ReLU at 0.
-                with self._mode.jittered(sign):
+                with self.mode.jittered(sign):
                     rounding.append(Difference.between(expected, self.together(span).totals(), by_term))
 
         if buffer and _first_unequal_buffer(whole, repeat, tolerance.gradient) is None:
@@ -167,12 +190,36 @@ class Passes:
             )
         if buffer:
             return Finding("unclear", _IS_RANDOM)
-        return Finding("not run", _IS_BLURRED) if gap.largest > _BLURRED else Finding("agrees")
+        if max(gap.gradients or gap.losses) > _BLURRED:
+            return Finding("not run", _IS_BLURRED)
+        return self._try_counters(span, whole, pieces) or Finding("agrees")
 
-    def _run_piece(self, graph: LossGraph, index: int, weigh: Weigh | None) -> Reading:
+    def _try_counters(self, span: Span, whole: Run, pieces: Run) -> Finding | None:
+        """A counter of calls runs faster in a split batch. See whether the loss would follow it some day."""
+        step, calls = self._step, len(pieces.readings)
+        names = [name for name, by in whole.counted.items() if by and pieces.counted.get(name) == calls * by]
+        if not names or not self._with_gradients or step.setting.ranks.in_lockstep:
+            return None
+        data, rows = step.batch.cut(*span), span[1] - span[0]
+        try:
+            with step.snapshot.attributes.counters_moved(names, _MANY_CALLS, step.snapshot.restore):
+                later = self._run_piece(data, rows, 0, None)
+        except (LookupError, ValueError, OverflowError, AssertionError):
+            return None  # The step has no use for such a count.
+        finally:
+            step.gradients.drop()
+        if distance([whole.readings[0].loss], [later.loss]) > 2 * self.mode.tolerance.loss:
+            return Finding("differs", _FOLLOWS_COUNT.format(min(names)))
+        return None
+
+    def _run_piece(self, data: Any, rows: int, index: int, weigh: Weigh | None) -> Reading:
+        with self.mode.recorded() as recording:
+            output = self._step.forward(data)
+        graph = graph_of(output, rows, lambda: data, recording)
+        del output  # The backward pass frees what the graph holds, and this may hold the logits too.
         if self._with_gradients and graph.top.requires_grad:
             if self._loss_scale is None:
-                self._loss_scale = _FP16_LOSS_SCALE if torch.float16 in self._mode.dtypes else 1.0
+                self._loss_scale = _FP16_LOSS_SCALE if torch.float16 in self.mode.dtypes else 1.0
             with graph.weighted(weigh(index, graph.reading) if weigh else [1.0]) as top:
                 self._step.backward(top.sum() * self._loss_scale)
         return graph.reading
@@ -183,25 +230,6 @@ class Passes:
         names = {id(buffer): name for name, buffer in step.setting.inventory.model.named_buffers()}
         sampled = zip(current, samples_of(current), strict=True)
         return {names.get(id(buffer), ""): (buffer.shape, values) for buffer, values in sampled}
-
-
-def expected_weights(recipe: Recipe, whole: Reading, used: list[Sequence[float]]) -> Weigh:
-    """Weighs each piece before the others are known, from the whole's denominators. Notes it in `used`."""
-
-    def weigh(index: int, piece: Reading) -> Sequence[float]:
-        used[index] = recipe.shares(piece, whole)
-        return used[index]
-
-    return weigh
-
-
-def are_same_weights(used: Sequence[Sequence[float]], weights: Weights) -> bool:
-    """An empty entry in `used` is that of a piece that had no backward pass."""
-    return all(
-        math.isclose(weight, right[index % len(right)], rel_tol=1e-11)
-        for own, right in zip(used, weights.of_parts, strict=True)
-        for index, weight in enumerate(own)
-    )
 
 
 def _terms_match(whole: Reading, pieces: Sequence[Reading]) -> bool:

@@ -12,9 +12,8 @@ from oomguard.errors import CannotRecover, Restart
 from oomguard.introspection.compiled import uncompiled
 from oomguard.memory.recognise import is_oom
 from oomguard.step.check.findings import Findings
-from oomguard.step.check.passes import Span
 from oomguard.step.check.room import HostMeter, activations_dropped, host_has_room
-from oomguard.step.check.split_check import describe_error
+from oomguard.step.check.trials import Span, describe_error
 from oomguard.step.setting import Setting
 
 SINGLE_SAMPLE_IN_BATCH_NORM = "Expected more than 1 value per channel"
@@ -32,8 +31,10 @@ class RejectedCuts:
         self._setting, self._findings = setting, findings
         self._suspect: Exception | None = None
         self._is_settled = False
-        # By the number of parts, the errors that the whole batch may have too, had it fitted.
-        self._unconfirmed: dict[int, Exception] = {}
+        # By the number of parts. Later batches are spared a cut once this one has run in another way.
+        self._for_this_batch: dict[int, Exception] = {}
+        self._for_later: dict[int, str] = {}
+        self._bad_samples: Exception | None = None
 
     @property
     def has_suspect(self) -> bool:
@@ -41,7 +42,7 @@ class RejectedCuts:
 
     @property
     def may_hide_an_error(self) -> bool:
-        return bool(self._unconfirmed)
+        return bool(self._for_this_batch) and not self.whole_has_run
 
     def suspect(self, error: Exception) -> bool:
         """A part has raised this in its forward pass. Returns whether `examine` should look into it."""
@@ -66,33 +67,38 @@ class RejectedCuts:
                 if on_whole is not None and not is_oom(on_whole) and type(on_whole) is type(error):
                     raise on_whole
                 self.whole_has_run = on_whole is None
-        if self.whole_has_run:
-            self._findings.refuse((rows, len(spans)), _raised(error))
-        elif _sizes(raising) & _sizes(set(spans) - raising):
-            raise error  # It follows the samples, and not their number.
+        follows_the_samples = bool(_sizes(raising) & _sizes(set(spans) - raising))
+        if follows_the_samples and not self.whole_has_run:
+            # A bad sample, or a part without targets. Smaller parts would help with neither.
+            self._bad_samples = error
+            self._for_this_batch |= dict.fromkeys(range(len(spans), rows + 1), error)
+        elif follows_the_samples or not self.whole_has_run:
+            self._for_this_batch[len(spans)] = error
+            if not follows_the_samples:
+                self._for_later[len(spans)] = _raised(error)
         else:
-            self._unconfirmed[len(spans)] = error
+            self._findings.refuse((rows, len(spans)), _raised(error))
         self._is_settled = False
 
     def refused_parts(self, rows: int | None) -> frozenset[int]:
-        return frozenset([*self._findings.refused(rows), *self._unconfirmed])
+        return frozenset([*self._findings.refused(rows), *self._for_this_batch])
 
     def confirm(self, rows: int | None) -> None:
         """The batch has run in another way, so its errors were the cuts'."""
-        for parts, error in self._unconfirmed.items():
-            self._findings.refuse((rows or 1, parts), _raised(error))
-        self._unconfirmed.clear()
+        for parts, reason in self._for_later.items():
+            self._findings.refuse((rows or 1, parts), reason)
 
-    def raise_if_unconfirmed(self) -> None:
-        """For a batch that may not run whole, so that the step's own error may be all there is to it."""
-        for error in self._unconfirmed.values():
+    def raise_own_error(self, whole_was_tried: bool) -> None:
+        """When nothing else is left, raise the step's error if that may be all there is to it."""
+        errors = self._for_this_batch.values() if self.may_hide_an_error and not whole_was_tried else ()
+        if (error := self._bad_samples or next(iter(errors), None)) is not None:
             self._is_settled = True
             raise error
 
     def explain(self, rows: int | None) -> str | None:
         """Why this batch was not cut in some way, if it was not."""
-        unconfirmed = ((parts, _raised(error)) for parts, error in self._unconfirmed.items())
-        for parts, reason in (*self._findings.refused(rows).items(), *unconfirmed):
+        own = ((parts, _raised(error)) for parts, error in self._for_this_batch.items())
+        for parts, reason in (*self._findings.refused(rows).items(), *own):
             return (
                 f"The step cannot run on this batch of {rows} rows in {parts} parts, because {reason}. Pass "
                 "`split=` to cut the batch so that each part is a valid batch, or use a smaller batch."

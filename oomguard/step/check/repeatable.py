@@ -20,6 +20,7 @@ from oomguard.introspection.tensors import PLAIN_TENSORS, is_dense
 from oomguard.step.check.comparison import DOUBLE, HALF, ROUGH_SINGLE, SINGLE, Tolerance
 from oomguard.step.check.precision import without_autocast, without_tf32
 from oomguard.step.inventory import Inventory
+from oomguard.step.loss.recording import Recording
 
 # What uniform random numbers become. The second makes `rand() < 0.15` pick some targets.
 QUANTILES = (0.5, 0.01)
@@ -60,6 +61,7 @@ class Repeatable(OperatorMode):
         self.autocast_was_off = False
         self._may_use_cudnn = False
         self._jitter = 0.0
+        self._recording: Recording | None = None
 
     @property
     def tolerance(self) -> Tolerance:
@@ -79,6 +81,15 @@ class Repeatable(OperatorMode):
         self.autocast_was_off = True
 
     @contextmanager
+    def recorded(self) -> Iterator[Recording]:
+        """A second dispatch mode would double the cost of each operator."""
+        self._recording = Recording()
+        try:
+            yield self._recording
+        finally:
+            self._recording = None
+
+    @contextmanager
     def jittered(self, sign: int) -> Iterator[None]:
         """Disturb the inputs of each sum a little more than rounding does, to see what that can change."""
         self._jitter = sign * self.tolerance.jitter
@@ -88,6 +99,8 @@ class Repeatable(OperatorMode):
             self._jitter = 0.0
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._recording is not None:
+            self._recording.observe(op, args)
         if self._jitter and op.overloadpacket.__name__ in _SUMMING:
             args = [self._disturbed(argument) for argument in args]
         if torch.Tag.nondeterministic_seeded in op.tags or _dropout_arguments(op):
@@ -95,7 +108,7 @@ class Repeatable(OperatorMode):
         else:
             result = op(*args, **kwargs)
         self._may_use_cudnn |= op.__name__.startswith(("convolution", "_cudnn_rnn"))
-        if isinstance(result, Tensor) and result.is_floating_point():
+        if isinstance(result, Tensor) and result.is_floating_point() and not _only_picks_values(op):
             self.dtypes.add(result.dtype)
         return result
 
@@ -148,6 +161,13 @@ class Repeatable(OperatorMode):
             likeliest: Tensor = given["self"].argmax(-1, keepdim=True)
             return likeliest
         return 0.5 if name in ("exponential", "standard_gamma", "sample_dirichlet") else None
+
+
+@functools.cache
+def _only_picks_values(op: Any) -> bool:
+    """A view or a lookup rounds nothing, whatever its dtype."""
+    is_view = any(one.alias_info and not one.alias_info.is_write for one in op._schema.returns)
+    return is_view or op.overloadpacket.__name__ in ("embedding", "index", "index_select")
 
 
 @functools.cache

@@ -24,16 +24,15 @@ _SAFETY_FACTOR = 2
 def activations_dropped() -> Iterator[None]:
     """The forward pass builds its graph, which shows the terms of the loss, but keeps no large tensor."""
 
-    def pack(tensor: Tensor) -> tuple[Tensor, bool]:
+    def pack(tensor: Tensor) -> Tensor | None:
         # Counts and targets stay, since the denominators are read from them.
         is_kept = tensor.numel() <= 1 or not (tensor.is_floating_point() and tensor.ndim > 1)
-        return tensor.detach() if is_kept else tensor.new_empty(0), is_kept
+        return tensor.detach() if is_kept else None
 
-    def unpack(packed: tuple[Tensor, bool]) -> Tensor:
-        tensor, is_kept = packed
-        if not is_kept and torch._C._current_graph_task_id() != -1:
+    def unpack(kept: Tensor | None) -> Tensor:
+        if kept is None and torch._C._current_graph_task_id() != -1:
             raise RuntimeError("the step computes gradients itself, which needs its activations")
-        return tensor
+        return torch.empty(0, device="cpu") if kept is None else kept
 
     with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
         yield

@@ -13,14 +13,16 @@ from oomguard.step.check.comparison import distance
 from oomguard.step.check.trace import Formula, Reduction, ScalarTrace
 
 MAX_RULES = 4096
-# For each kind of reduction, the ways in which it may add up. Where several fit, the first is taken.
+# For each kind of reduction, the ways in which it may add up. The first is the one to expect.
 _WAYS = {
-    "mean": ("mean", "constant", "mean over rows"),
-    "sum": ("sum", "constant", "mean over rows"),
+    "mean": ("mean", "mean over rows"),
+    "sum": ("sum", "mean over rows"),
     "max": ("max",),
     "min": ("min",),
 }
-_OTHER_WAYS = ("constant", "sum", "mean over rows", "reciprocal of a sum")
+_OTHER_WAYS = ("sum", "mean over rows", "reciprocal of a sum")
+# For a number with no formula: `join` gets it right, or the check's rows were too much alike to tell.
+_AS_JOINED, _UNDECIDED = "as joined", "undecided"
 
 
 @dataclass
@@ -36,12 +38,23 @@ class Part:
         return {name: value for name, value in self.values.items() if _is_quantity(value)}
 
 
+class Comparison(NamedTuple):
+    """Some rows together and in pieces, and the numbers that `join` has got right without any rule."""
+
+    whole: Part
+    pieces: Sequence[Part]
+    joined_rightly: set[str]
+
+
 class _Measure(NamedTuple):
     """One reduction in one part."""
 
     value: float
-    over: float  # The count of a mean.
+    over: float  # How many values it was made of.
     rows: int
+
+
+Measures = Sequence[_Measure]  # Of some rows together, and then of their pieces.
 
 
 class WholeValues:
@@ -51,30 +64,30 @@ class WholeValues:
         # By name and signature, one way for each reduction. A value with no formula has the signature None.
         self._rules: dict[tuple[str, Hashable], tuple[str, ...]] = {}
 
-    def learn_formulas(self, whole: Part, pieces: Sequence[Part], tolerance: float) -> None:
-        reader = _Reader([whole, *pieces], Scalars())
-        for name in reader.names():
-            if (formulas := reader.formulas(name)) is None:
-                continue
-            columns = zip(formulas[0].reductions(), reader.measures(formulas), strict=True)
-            ways = [
-                _first_fit(_WAYS.get(one.kind, _OTHER_WAYS), own, others, tolerance)
-                for one, (own, *others) in columns
-            ]
-            self._set((name, formulas[0].signature), ways)
-
-    def learn_from_values(self, name: str, whole: Part, pieces: Sequence[Part], tolerance: float) -> bool:
-        """For a number with no formula that adds up. Returns whether it is a sum, or a mean over rows."""
-        reader = _Reader([whole, *pieces], Scalars())
-        if name not in reader.names():
+    def learn(self, name: str, comparisons: Sequence[Comparison], tolerance: float) -> bool | None:
+        """False if this number does not add up, and None if it may only seem to, so that more rows help."""
+        readers = [_Reader([one.whole, *one.pieces], Scalars()) for one in comparisons]
+        readers = [reader for reader in readers if name in reader.names()]
+        if not readers:
             return False
-        ((own, *others),) = reader.measures(reader.as_plain_numbers(name))
-        fitting = [way for way in ("sum", "mean over rows") if _first_fit([way], own, others, tolerance)]
-        self._set((name, None), fitting if len(fitting) == 1 else [None])
-        return bool(fitting)
+        values = [reader.measures(reader.as_plain_numbers(name))[0] for reader in readers]
+        is_joined_rightly = all(name in one.joined_rightly for one in comparisons)
+        plain = _plain_way(values, is_joined_rightly, tolerance)
+        self._set((name, None), [plain])
+        found = [(reader, formulas) for reader in readers if (formulas := reader.formulas(name))]
+        if found:
+            first = found[0][1][0]
+            alike = [reader.measures(own) for reader, own in found if own[0].signature == first.signature]
+            columns = [*zip(first.reductions(), zip(*alike, strict=True), strict=True)]
+            ways = [_way(reduction.kind, measures, tolerance) for reduction, measures in columns]
+            self._set((name, first.signature), ways)
+            if all(ways):
+                pairs = zip(ways, columns, strict=True)
+                return all(way == "constant" or _is_over_rows(seen[0]) for way, (_, seen) in pairs) or None
+        return None if plain else False
 
     def of(self, parts: Sequence[Part], scalars: Scalars) -> dict[str, float | None]:
-        """None for a value that had a formula in the check, and does not follow it here."""
+        """None for a value that no rule covers. One that `join` gets right is left out."""
         named = {name for name, _ in self._rules}
         if not named:
             return {}
@@ -83,10 +96,15 @@ class WholeValues:
             formulas = reader.formulas(name)
             ways = formulas and self._rules.get((name, formulas[0].signature))
             if not formulas or not ways:
-                formulas, ways = reader.as_plain_numbers(name), self._rules.get((name, None))
-            values = [_combined(*pair) for pair in zip(ways or (), reader.measures(formulas), strict=False)]
+                formulas, ways = reader.as_plain_numbers(name), self._rules.get((name, None), (_UNDECIDED,))
+            measures = reader.measures(formulas)
+            if ways == (_AS_JOINED,) or (
+                ways == (_UNDECIDED,) and _combined("constant", measures[0]) is not None
+            ):
+                continue
+            values = [_combined(*pair) for pair in zip(ways, measures, strict=True)]
             known = [value for value in values if value is not None]
-            found[name] = formulas[0].evaluate(iter(known)).item() if ways and known == values else None
+            found[name] = formulas[0].evaluate(iter(known)).item() if len(known) == len(values) else None
         return found
 
     def _set(self, key: tuple[str, Hashable], ways: Sequence[str | None]) -> None:
@@ -112,14 +130,13 @@ class _Reader:
     def formulas(self, name: str) -> list[Formula] | None:
         """One for each part, if all have computed this value in the same way."""
         found = [*filter(None, (self._formula(part, part.values[name]) for part in self._parts))]
-        return (
-            found if len(found) == len(self._parts) and len({one.signature for one in found}) == 1 else None
-        )
+        is_alike = len(found) == len(self._parts) and len({one.signature for one in found}) == 1
+        return found if is_alike else None
 
     def as_plain_numbers(self, name: str) -> list[Formula]:
         return [Reduction("number", part.values[name]) for part in self._parts]
 
-    def measures(self, formulas: Sequence[Formula]) -> list[tuple[_Measure, ...]]:
+    def measures(self, formulas: Sequence[Formula]) -> list[Measures]:
         """For each reduction, its measure in each part."""
         by_part = [
             [
@@ -139,18 +156,42 @@ class _Reader:
         return float(self._scalars.read_all([value])[0])
 
 
-def _first_fit(
-    ways: Sequence[str], whole: _Measure, pieces: Sequence[_Measure], tolerance: float
-) -> str | None:
-    results = ((way, _combined(way, pieces)) for way in ways)
+def _way(kind: str, seen: Sequence[Measures], tolerance: float) -> str | None:
+    """A reduction over the rows adds up as its kind says. Any other must show that it does."""
+    ways = _WAYS.get(kind, _OTHER_WAYS)
+    if kind in _WAYS and all(map(_is_over_rows, seen)) and _fits(ways[0], seen, tolerance):
+        return ways[0]
     return next(
-        (
-            way
-            for way, value in results
-            if value is not None and distance([whole.value], [value]) <= tolerance
-        ),
-        None,
+        (way for way in ("constant", *ways) if _fits(way, seen, tolerance) and _is_shown(way, seen)), None
     )
+
+
+def _plain_way(seen: Sequence[Measures], is_joined_rightly: bool, tolerance: float) -> str | None:
+    fitting = [way for way in ("sum", "mean over rows") if _fits(way, seen, tolerance)]
+    shown = [way for way in fitting if _is_shown(way, seen)]
+    if is_joined_rightly and (shown or not fitting):
+        return _AS_JOINED
+    return shown[0] if shown else _UNDECIDED if fitting else None
+
+
+def _is_over_rows(measures: Measures) -> bool:
+    whole, *pieces = measures
+    return math.isclose(whole.over, sum(piece.over for piece in pieces), rel_tol=1e-2)
+
+
+def _fits(way: str, seen: Sequence[Measures], tolerance: float) -> bool:
+    results = ((whole.value, _combined(way, pieces)) for whole, *pieces in seen)
+    return all(
+        value is not None and distance([expected], [value]) <= tolerance for expected, value in results
+    )
+
+
+def _is_shown(way: str, seen: Sequence[Measures]) -> bool:
+    """Whether a fit means something. Any ratio looks like a sum beside a 0, and like a mean beside itself."""
+    pieces = [[piece.value for piece in measures[1:]] for measures in seen]
+    if way in ("sum", "reciprocal of a sum"):
+        return any(map(all, pieces))
+    return way == "constant" or any(len(set(values)) > 1 for values in pieces)
 
 
 def _combined(way: str, parts: Sequence[_Measure]) -> float | None:
@@ -164,7 +205,7 @@ def _combined(way: str, parts: Sequence[_Measure]) -> float | None:
         weights = [part.over if way == "mean" else part.rows for part in parts]
         weighted = [weight * value for weight, value in zip(weights, values, strict=True) if weight]
         return sum(weighted) / sum(weights) if weighted else values[0]
-    return sum(values) if way == "sum" else max(values) if way == "max" else min(values)
+    return {"sum": sum(values), "max": max(values), "min": min(values)}.get(way)
 
 
 def _is_quantity(value: Any) -> bool:

@@ -28,6 +28,8 @@ from oomguard.step.loss.nodes import (
     inverse,
     kind_of,
     reduces,
+    slopes_of,
+    weighted_stack,
 )
 from oomguard.step.loss.recording import Recording
 
@@ -60,6 +62,8 @@ class Term:
     # It ends in a custom `autograd.Function`, which shows no denominator. These counts are candidates.
     is_opaque: bool = False
     label_counts: tuple[float, ...] = ()
+    # The derivative of each clamp or the like between the term and its reductions.
+    slopes: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -112,6 +116,7 @@ class _Branch:
     # The nodes at the end of the path, through which this term's gradient flows.
     nodes: list[Node] = field(default_factory=list)
     curved: bool = False
+    slopes: list[HostCopy] = field(default_factory=list)
     # The branch above, if this is the same value. A tensor subclass adds such steps, which no mode sees.
     alias: _Branch | None = None
 
@@ -128,8 +133,9 @@ class _Branch:
     def term(self, result: float | None, label_counts: tuple[float, ...]) -> Term:
         outer, inner = ([factor.read() for factor in factors] for factors in (self.outer, self.inner))
         coefficient = math.prod((inverse(factor.value) for factor in outer), start=self.scale)
-        opaque = (True, label_counts) if self.is_opaque else ()
-        return Term((*outer, *inner), coefficient, result, self.curved, *opaque)
+        is_opaque, slopes = self.is_opaque, tuple(slope.item() for slope in self.slopes)
+        counts = label_counts if is_opaque else ()
+        return Term((*outer, *inner), coefficient, result, self.curved, is_opaque, counts, slopes)
 
 
 class LossGraph:
@@ -208,6 +214,7 @@ class LossGraph:
             self._names.append(kind_of(node))
             branch.nodes.append(node)
             branch.inner += factors_of(node)
+            branch.slopes += map(HostCopy, slopes_of(node))
             if reduces(node):
                 branch.curved |= under_curve
                 for division in divisions_under(node):
@@ -233,10 +240,9 @@ def _linear_inputs(branch: _Branch) -> list[_Branch] | None:
         _, child, shape = inputs[0]
         if len(shape) == 0:
             return [via(node, 0)]
-        if kind_of(child) == "Stack" and math.prod(shape) == len(child.next_functions):
-            scale = 1 / math.prod(shape) if kind == "Mean" else 1.0
-            return [via(child, index, scale) for index, _, _ in inputs_of(child)]
-        return None
+        stack, factors = weighted_stack(child, math.prod(shape))
+        scale = 1 / max(math.prod(shape), 1) if kind == "Mean" else 1.0
+        return stack and [via(stack, index, scale, factors[index]) for index, _, _ in inputs_of(stack)]
     if kind == "_DDPSink":
         return [via(node, branch.parent.next_functions[branch.index][1])]
     if not inputs or any(math.prod(shape) != 1 for _, _, shape in inputs):
@@ -249,8 +255,8 @@ def _linear_inputs(branch: _Branch) -> list[_Branch] | None:
         alpha = float(node._saved_alpha)
         scales = {"Add": (1.0, alpha), "Sub": (1.0, -alpha), "Rsub": (-alpha, 1.0)}[kind]
         return [via(node, index, scales[index]) for index, _, _ in inputs]
-    factors = factors_of(node) if kind in ("Mul", "Div") else ()
-    return [via(node, inputs[0][0], factors=factors)] if factors else None
+    own = factors_of(node) if kind in ("Mul", "Div") else ()
+    return [via(node, inputs[0][0], factors=own)] if own else None
 
 
 def _operations_under(nodes: list[Node]) -> frozenset[str]:

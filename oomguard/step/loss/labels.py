@@ -1,4 +1,4 @@
-"""Count the labels of a batch, for a fused loss that divides by them where the graph cannot show it."""
+"""Count the labels and the padding of a batch, for losses whose denominator the graph does not show."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from oomguard.batches import tensors
-from oomguard.introspection.tensors import is_dense
+from oomguard.introspection.tensors import is_plain
+from oomguard.memory.readback import HostCopy
 
 IGNORED_LABEL = -100
 _MAX_FIELDS = 8
@@ -17,20 +18,30 @@ _MAX_FIELDS = 8
 
 def label_counts(batch: Any) -> list[Tensor]:
     """For each field that may hold labels, those not ignored: all, and all but each row's first."""
-    kept = [field != IGNORED_LABEL for field in _possible_labels(batch)]
+    kept = [field != IGNORED_LABEL for field in _fields(batch) if field.dtype is torch.int64]
     return [labels.sum() for field in kept for labels in (field, field[..., 1:] if field.ndim > 1 else field)]
 
 
-def has_uneven_labels(batch: Any) -> bool:
-    """Whether the rows differ in their numbers of labels. If not, a mean over rows looks just the same."""
-    counts = ((field != IGNORED_LABEL).reshape(len(field), -1).sum(1) for field in _possible_labels(batch))
-    return any(count.min() != count.max() for count in counts)
+class UnevenPadding:
+    """Finds the fields whose rows are padded differently. Until one is, any mean looks like one over rows.
+
+    Build it before a forward pass, and the result arrives with that pass's loss.
+    """
+
+    def __init__(self, batch: Any, known: frozenset[tuple[int, int]]) -> None:
+        self._known, self._answers = known, {}
+        for index, field in enumerate(_fields(batch)):
+            markers = [IGNORED_LABEL] * (field.dtype is torch.int64) + [0] * (field.ndim == 2)
+            for marker in (marker for marker in markers if (index, marker) not in known):
+                counts = (field == marker).reshape(len(field), -1).sum(1)
+                self._answers[index, marker] = HostCopy((counts != counts[0]).any())
+
+    def so_far(self) -> frozenset[tuple[int, int]]:
+        """Each field's position and its mark of padding, in this batch or among those `known`."""
+        return self._known | {key for key, answer in self._answers.items() if answer.item()}
 
 
-def _possible_labels(batch: Any) -> list[Tensor]:
-    fields = (
-        one
-        for one in tensors(batch)
-        if one.dtype is torch.int64 and is_dense(one) and one.ndim and one.numel()
+def _fields(batch: Any) -> list[Tensor]:
+    return list(
+        islice((one for one in tensors(batch) if is_plain(one) and one.ndim and one.numel()), _MAX_FIELDS)
     )
-    return list(islice(fields, _MAX_FIELDS))

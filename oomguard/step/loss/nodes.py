@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from oomguard.memory.readback import HostCopy
@@ -14,6 +15,7 @@ from oomguard.memory.readback import HostCopy
 Node = Any  # Autograd nodes have no common type with their `_saved_*` attributes.
 
 REDUCTIONS = {"Sum", "Nansum", "Mean"}
+_PIECEWISE = {"Abs", "Clamp", "ClampMax", "ClampMin", "Hardtanh", "Maximum", "Minimum", "Relu"}
 _MEAN_REDUCTION = 1
 # How far under a reduction to look for a division, as in `(losses * mask / mask.sum()).sum()`.
 _ELEMENTWISE_DEPTH = 3
@@ -62,6 +64,25 @@ def factors_of(node: Node) -> tuple[SavedFactor, ...]:
         count = _target_weight(node) if kind.startswith("NllLoss") else math.prod(inputs_of(node)[0][2])
         return (SavedFactor("mean", count),)
     return ()
+
+
+def weighted_stack(node: Node, count: int) -> tuple[Node, list[tuple[SavedFactor, ...]]]:
+    """If this is a stack of `count` numbers, perhaps times constants: the stack, and each one's factor."""
+    inputs, factors = inputs_of(node), [tuple[SavedFactor, ...]()] * count
+    if kind_of(node) == "Mul" and len(inputs) == 1 and kind_of(inputs[0][1]) == "Stack":
+        constants = node._saved_other if inputs[0][0] == 0 else node._saved_self
+        if isinstance(constants, Tensor) and constants.shape == tuple(inputs[0][2]) == (count,):
+            node, factors = inputs[0][1], [(SavedFactor("multiplier", one),) for one in constants]
+    return (node if kind_of(node) == "Stack" and len(node.next_functions) == count else None), factors
+
+
+def slopes_of(node: Node) -> list[Tensor]:
+    """The derivatives of a piecewise linear function of single numbers, and none for any other node."""
+    if kind_of(node) not in _PIECEWISE or math.prod((output := node._input_metadata[0]).shape) != 1:
+        return []
+    with torch.no_grad():
+        slopes = node(torch.ones(output.shape, dtype=output.dtype, device=output.device))
+    return [slope for slope in (slopes if isinstance(slopes, tuple) else [slopes]) if slope is not None]
 
 
 def _target_weight(node: Node) -> Tensor:

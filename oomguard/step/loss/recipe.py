@@ -23,6 +23,14 @@ class Weights:
     def uniform(self) -> bool:
         return self.loss is None
 
+    def are_close_to(self, others: Sequence[Sequence[float]]) -> bool:
+        """Either may have a single weight for all the terms of a part."""
+        return all(
+            math.isclose(own[index % len(own)], other[index % len(other)], rel_tol=1e-11)
+            for own, other in zip(self.of_parts, others, strict=True)
+            for index in range(max(len(own), len(other)))
+        )
+
     @classmethod
     def plain(cls, weights: Sequence[float]) -> Weights:
         return cls([[weight] for weight in weights])
@@ -99,6 +107,12 @@ class Recipe:
         if part.signature != self.signature or whole.signature != self.signature:
             return [0.0]
         return [rule.share(part, whole, index) for index, rule in enumerate(self.rules)] or [0.0]
+
+    def is_clamped_unevenly(self, parts: Sequence[Reading]) -> bool:
+        """Whether a clamp on a mean lets the gradient of some parts through, and not that of others."""
+        filled = [part for part in parts if self.signature and part.signature == self.signature]
+        slopes = {tuple(term.slopes for term in part.terms) for part in filled if not math.isnan(part.loss)}
+        return len(slopes) > 1
 
     def is_a_guess(self, parts: Sequence[Reading]) -> bool:
         filled = [part for part in parts if part.signature == self.signature]

@@ -15,8 +15,10 @@ _FLOORS = {"clamp", "clamp_min", "maximum", "gt", "ge", "lt", "le", "local_scala
 
 
 class Recording(OperatorMode):
-    """Attributes:
-    python_divisors: The plain numbers that something was divided by, of which nothing else is known.
+    """Use it as a dispatch mode, or have another mode call `observe` before each operator.
+
+    Attributes:
+        python_divisors: The plain numbers that something was divided by, of which nothing else is known.
     """
 
     def __init__(self) -> None:
@@ -26,6 +28,10 @@ class Recording(OperatorMode):
         self.python_divisors: set[float] = set()
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.observe(op, args)
+        return op(*args, **kwargs)
+
+    def observe(self, op: Any, args: Any) -> None:
         # Inputs, because an output has no node yet, and `loss += term` will overwrite it.
         for argument in args:
             for item in argument if isinstance(argument, list | tuple) else (argument,):
@@ -36,7 +42,6 @@ class Recording(OperatorMode):
             self._compared.append([HostCopy(argument) for argument in args if _is_scalar(argument)])
         elif name == "div" and isinstance(args[1], int | float):
             self.python_divisors.add(args[1])
-        return op(*args, **kwargs)
 
     def note(self, scalar: Tensor) -> None:
         key = id(scalar) if scalar.grad_fn is None else (scalar.grad_fn, scalar.output_nr)

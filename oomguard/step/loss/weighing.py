@@ -18,6 +18,10 @@ Spans = Sequence[tuple[int, int]]
 
 # Under a loss scale, gradients that were further than this from their final size may have overflowed.
 _SCALED_CORRECTIONS = (0.5, 16.0)
+_CLAMPED = (
+    "the loss clamps a mean over the batch, or takes its absolute value, and the micro-batches of one batch "
+    "fell on different sides. Clamp each sample's value instead."
+)
 
 
 class SplitAttempt(Protocol):
@@ -108,6 +112,8 @@ class Weighing:
             self.correction = correction
             if self._running.recipe.is_a_guess(self.readings):
                 attempt.differs(CANNOT_TELL.format(""))
+            if self._running.recipe.is_clamped_unevenly(self.readings):
+                attempt.differs(_CLAMPED)
         if self._mixes_none():
             attempt.differs(BUILT_DIFFERENTLY.format(""))
         self.loss = whole_loss(self.readings, self.weights)
@@ -141,6 +147,8 @@ class Weighing:
             attempt.differs(BUILT_DIFFERENTLY.format(""))
         if self._setting.ranks.any(recipe.is_a_guess(readings)):
             attempt.differs(CANNOT_TELL.format(""))
+        if self._setting.ranks.any(recipe.is_clamped_unevenly(readings)):
+            attempt.differs(_CLAMPED)
         if not matched:
             return Weights.plain(
                 [1.0] * len(readings) if recipe.is_sum else shares([r.rows for r in readings])

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oomguard.introspection.tensors import version
+from oomguard.introspection.tensors import is_expanded, sampled, version
 from oomguard.memory.parking import has_same_values
 from oomguard.rollback.objects import LOST, Place, StandIn
+
+_SAMPLED_VALUES = 256
 
 
 class WeakTensor(StandIn):
@@ -31,6 +33,7 @@ class SavedTensor:
         self.place = place
         self._tensor, self._version = weakref.ref(tensor), version(tensor)
         self._copy = tensor.detach().clone() if copies else None
+        self._sample = None if copies or is_expanded(tensor) else _sample_of(tensor).clone()
 
     def is_written(self, may_wait: bool) -> bool:
         """A write through `.data` shows only in the values. To read a GPU's, the host must wait for it."""
@@ -38,9 +41,11 @@ class SavedTensor:
             return False
         if version(tensor) != self._version:
             return True
-        return (
-            self._copy is not None and (may_wait or tensor.is_cpu) and not has_same_values(tensor, self._copy)
-        )
+        if not may_wait and not tensor.is_cpu:
+            return False
+        if self._copy is not None:
+            return not has_same_values(tensor, self._copy)
+        return self._sample is not None and not has_same_values(_sample_of(tensor), self._sample)
 
     def restore(self) -> bool:
         """Returns whether that was possible."""
@@ -68,3 +73,7 @@ class SavedArray:
         if self._array.shape == self._copy.shape:
             self._array[...] = self._copy
         return not self.is_written(True)
+
+
+def _sample_of(tensor: Tensor) -> Tensor:
+    return sampled(tensor, _SAMPLED_VALUES)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, MutableMapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence, Set
+from contextlib import contextmanager
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -88,6 +89,28 @@ class Attributes(Saver):
         """The names of those that have changed. They see every attempt."""
         model = self._saved(self._inventory.model) if self._inventory.model in self._before else None
         return set() if model is None else _names({model: [*filter(_is_number, model.changes())]})
+
+    def counters(self) -> dict[str, int]:
+        """By name, how far each whole number has moved since before the batch."""
+        return {Place(saved, change.key).name: change.new - change.old for saved, change in self._counters()}
+
+    @contextmanager
+    def counters_moved(self, names: Sequence[str], by: int, restore: Callable[[], None]) -> Iterator[None]:
+        """Call `restore`, and then add to these counters for a while."""
+        slots = [
+            (saved, change.key)
+            for saved, change in self._counters()
+            if Place(saved, change.key).name in names
+        ]
+        restore()
+        values = [(saved.container(), key, saved.container()[key]) for saved, key in slots]
+        for holder, key, value in values:
+            holder[key] = value + by
+        try:
+            yield
+        finally:
+            for holder, key, value in values:
+                holder[key] = value
 
     def stored(self, rows: int | None) -> dict[str, list[Tensor]]:
         """By name, the tensors that the step has stored. With `rows`, those with so many in any dimension."""
@@ -216,6 +239,11 @@ class Attributes(Saver):
             if (changes := saved.changes())
         )
         return {saved: changes for saved, changes in found if changes}
+
+    def _counters(self) -> list[tuple[Saved, Change]]:
+        changes = self._changes().items()
+        found = ((saved, one) for saved, own in changes if isinstance(saved.container(), dict) for one in own)
+        return [(saved, change) for saved, change in found if type(change.old) is type(change.new) is int]
 
     def _restorable(self, changes: Changes) -> Changes:
         """What has lost a tensor stays whole, since the rest may describe it, as a table's length does."""
