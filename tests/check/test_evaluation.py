@@ -20,7 +20,7 @@ VALUES = {
     **{
         name: loss
         for name, loss in LOSSES.items()
-        if name not in ("gradient penalty", "added in place", "masked mean, inside")
+        if name not in ("gradient penalty", "added in place", "stack with weights", "masked mean, inside")
     },
     "perplexity": lambda m, b: token_loss(m, b).exp(),
     "root of a mean": lambda m, b: m(b[0]).square().mean().sqrt(),
@@ -130,3 +130,15 @@ def test_logged_values_are_the_whole_batchs_or_named(caplog):
     assert split.pop("contrastive") != whole.pop("contrastive") and split == pytest.approx(whole, rel=1e-6)
     (note,) = warnings_in(caplog)
     assert "the logged 'contrastive' is not what the whole batch gives" in note
+
+
+def test_a_ratio_that_adds_up_by_chance_is_named():
+    def recall(part):
+        return {"recall": int((part == 1).sum()) / max(int((part >= 0).sum()), 1)}
+
+    # Any four of the middle rows give 1 together, and their halves 1 or 0.
+    batch, guard = torch.tensor([0] * 2 + [-1, -1, 1, 1] * 7 + [0] * 2), Guard(network(), micro_batch_size=4)
+
+    guard.run(recall, batch)
+
+    assert "recall" in guard.stats.caveats[0]

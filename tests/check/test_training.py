@@ -367,3 +367,87 @@ def test_a_fused_loss_with_an_unknown_denominator_asks_for_weighting():
     ).guard.stats.caveats
 
     assert "could not tell what the whole batch's loss is divided by" in caveat
+
+
+def free_nats(model, batch):
+    return token_loss(model, batch) + scores(model, batch).mean().clamp(min=batch[2])
+
+
+@pytest.mark.any_device
+def test_a_clamp_on_a_mean_is_exact_until_the_parts_fall_on_different_sides():
+    model, (batch,) = network(), padded_batches(1, 8)
+    guard = Guard(model, micro_batch_size=4)
+
+    guard.backward(lambda part: free_nats(model, part), (*batch, -10.0))
+    assert guard.stats.exact
+    guard.backward(lambda part: free_nats(model, part), (*batch, scores(model, batch).mean().item()))
+    assert "clamps a mean" in guard.stats.caveats[0]
+
+
+def hidden_denominator(model, batch):
+    counted = (batch[1] != -100).flatten().float()
+    return (token_loss(model, batch, reduction="none").float() * (counted / counted.mean())).mean()
+
+
+def test_the_first_batch_with_padding_is_checked():
+    batches = padded_batches(2, 8)
+    batches[0][1].clamp_(min=0)
+
+    guard = train(network(), batches, hidden_denominator, guard={"micro_batch_size": 4}).guard
+
+    assert guard.stats.verdict == "inexact"
+
+
+def test_half_precision_does_not_hide_a_wrong_weight():
+    (batch,) = converted(padded_batches(1, 8), torch.bfloat16)
+    batch[1][:] = batch[1][0].clamp(min=0)
+    batch[1][::4, 2:] = -100  # The real parts happen to have the same number of targets.
+
+    guard = train(network().bfloat16(), [batch], hidden_denominator, guard={"micro_batch_size": 4}).guard
+
+    assert guard.stats.verdict == "unchecked"
+
+
+def test_a_policy_loss_of_zero_is_no_alarm():
+    def loss(model, batch):
+        own = scores(model, batch)
+        return -((own - own.detach()).exp() * batch[2]).mean()
+
+    advantages = torch.randn(8)
+    model, batch = (
+        network().float(),
+        (*converted(padded_batches(1, 8), torch.float32)[0], advantages - advantages.mean()),
+    )
+
+    assert train(model, [batch], loss, guard={"micro_batch_size": 4}).guard.stats.exact
+
+
+@pytest.mark.parametrize(("calls", "exact"), [(0, False), (500, True)])
+def test_a_counter_of_calls_that_will_steer_the_loss_is_named(calls, exact):
+    class Loop:
+        def step(self, part):
+            self.calls += 1
+            return token_loss(model, part) * (1 if self.calls < 100 else 0.1)
+
+    model, loop = network(), Loop()
+    guard, loop.calls = Guard(model, micro_batch_size=4), calls
+
+    guard.backward(loop.step, padded_batches(1, 8)[0])
+
+    assert loop.calls == calls + 2 and guard.stats.exact == exact
+    assert exact or "`Loop.calls`" in guard.stats.caveats[0]
+
+
+def test_a_part_without_targets_that_the_step_rejects_is_avoided(device):
+    def loss(model, batch):
+        if (value := token_loss(model, batch)).isnan():
+            raise FloatingPointError
+        return value
+
+    model, batches = network(), padded_batches(1, 12)
+    batches[0][1][6:] = -100
+
+    guarded = train(model, batches, failing_once(device, loss), guard={})
+
+    guarded.assert_same_as(train(model, batches, loss))
+    assert guarded.guard.stats.remedies == ("checkpointing",)

@@ -96,6 +96,9 @@ LOSSES = {
     "stack of samples": lambda m, b: torch.stack([row.sum() for row in per_token(m, b)]).mean(),
     "two denominators": lambda m, b: token_loss(m, b) - 0.5 * m(b[0]).square().mean(),
     "stack of terms": lambda m, b: torch.stack([token_loss(m, b), m(b[0]).abs().mean()]).mean(),
+    "stack with weights": lambda m, b: (
+        torch.stack([token_loss(m, b), m(b[0]).abs().mean()]) * CLASS_WEIGHTS[:2].to(b[0])
+    ).sum(),
     "mean and penalty": lambda m, b: token_loss(m, b) + 1e-2 * penalty(m),
     "sum and penalty": lambda m, b: token_loss(m, b, reduction="sum") + penalty(m),
     "terms, penalty, constant": lambda m, b: token_loss(m, b) + dice_per_sample(m, b) + penalty(m).sqrt(),
