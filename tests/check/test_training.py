@@ -370,7 +370,7 @@ def test_a_fused_loss_with_an_unknown_denominator_asks_for_weighting():
 
 
 def free_nats(model, batch):
-    return token_loss(model, batch) + scores(model, batch).mean().clamp(min=batch[2])
+    return token_loss(model, batch[:2]) + scores(model, batch).mean().clamp(min=batch[2])
 
 
 @pytest.mark.any_device

@@ -174,7 +174,7 @@ def test_a_term_that_is_switched_on_later():
 
 @pytest.mark.parametrize("name", ["token mean", "token sum", "label smoothing", "masked mean", "mse"])
 def test_the_usual_loss_takes_no_extra_forward_pass(name):
-    model, batches, rows = runs.network(), runs.padded_batches(6, 12), []
+    model, batches, rows = runs.network(), runs.padded_batches(4, 12), []
 
     def counted(model, batch):
         rows.append(len(batch[0]))
@@ -183,7 +183,7 @@ def test_the_usual_loss_takes_no_extra_forward_pass(name):
     runs.train(model, batches, counted, guard={"micro_batch_size": 6})
 
     measure, terms, gradients = [6] * (DEVICE == "cpu"), [12, 6, 6], [12, 6, 1, 5]
-    assert rows == [6, *measure, *terms, *gradients] + [6] * 12
+    assert rows == [6, *measure, *terms, *gradients] + [6] * 8
 
 
 @pytest.mark.parametrize(

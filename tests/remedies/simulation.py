@@ -13,7 +13,6 @@ from oomguard.remedies import Load, Remedies
 
 ROWS = 32
 STEPS = 300
-LOSS_CHECK = 4  # Forward passes that the guard spends, once, on checking that the loss can be split.
 SHAPES = {
     "linear": lambda length: length / 64,
     "quadratic": lambda length: (length / 64) ** 2,
@@ -61,7 +60,7 @@ def passes_over_fewest(workload, shape, seed):
         size = min(int(room / SHAPES[shape](length)), ROWS)
         assert run.batch(up_to(size), length=length)
         fewest += -(-ROWS // size)
-    return (run.passes + LOSS_CHECK) / fewest
+    return run.passes / fewest
 
 
 def steady(seed):

@@ -117,10 +117,10 @@ class Checker:
 
 def _situation(step: CheckedStep, lead: Reading, required: frozenset[int]) -> Situation:
     switched_off = frozenset(index for index, term in enumerate(lead.terms) if not term.coefficient)
-    loss = (frozenset(lead.signature), lead.operations, switched_off, required, step.findings.uneven_padding)
+    loss = (frozenset(lead.signature), lead.operations, switched_off)
     # Under "auto", the recipe knows which terms a batch without targets has left unchecked.
     is_empty = lead.is_empty and step.setting.options.weighting != "auto"
-    return Situation((loss, is_empty), frozenset(step.changed()))
+    return Situation(loss, (required, is_empty, step.findings.uneven_padding, frozenset(step.changed())))
 
 
 def may_refuse(setting: Setting, cut: Cut) -> bool:

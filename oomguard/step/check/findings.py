@@ -19,10 +19,10 @@ Cut = tuple[int, int]  # The rows of a batch, and the number of its parts.
 
 
 class Situation(NamedTuple):
-    """What a check holds for: how the loss is built, and what the step changes besides."""
+    """What a check holds for: how the loss is built, and whatever else may bring out a difference."""
 
     loss: Hashable
-    changed: frozenset[str]
+    circumstances: Hashable
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Findings:
         self._checked: dict[tuple[Situation, Cut | None], Finding] = {}
         self._refused: dict[Cut, str] = {}
         self._current: Situation | None = None
-        self._trained_in: set[Situation] = set()
+        self._trained_in: set[Hashable] = set()  # The losses of the split batches so far.
         self._repeats = {True: repeats(), False: Occasionally(1)}  # By whether it has passed.
 
     def caveat(self) -> Caveat | None:
@@ -120,7 +120,7 @@ class Findings:
         earlier = self.enter(situation, cut)
         if finding.result == "differs":
             self.differs(finding.reason.replace("{}", f" ({finding.size})" if finding.size else "", 1))
-            self.affects_earlier_batches |= situation in self._trained_in
+            self.affects_earlier_batches |= self.was_trained_in(situation)
         elif earlier is None or earlier.result != "agrees" or finding.result == "unclear":
             self._checked.pop((situation, cut), None)
             self._checked[situation, None if finding.for_any_cut else cut] = finding
@@ -135,11 +135,11 @@ class Findings:
         return bool(passed) and not passed & {None, cut}
 
     def was_trained_in(self, situation: Situation) -> bool:
-        return situation in self._trained_in
+        return situation.loss in self._trained_in
 
     def note_split_batch(self) -> None:
         if self._current is not None and len(self._trained_in) < 16 * MAX_REMEMBERED:
-            self._trained_in.add(self._current)
+            self._trained_in.add(self._current.loss)
 
     def differs(self, reason: str) -> None:
         self.coupling = self.coupling or reason
