@@ -27,6 +27,8 @@ from oomguard.reporting.report import summary
 from oomguard.step import hazards
 from oomguard.step.bookkeeping import RetryEachCall
 from oomguard.step.evaluation import Evaluation
+from oomguard.step.habits import Habits
+from oomguard.step.interface import Outcome, Step
 from oomguard.step.inventory import Inventory
 from oomguard.step.retry import Struggle
 from oomguard.step.setting import Setting
@@ -34,7 +36,7 @@ from oomguard.step.training import Backward, Training
 from oomguard.step.turns import Turn, Turns
 from oomguard.step.undo.buffers import Buffers
 from oomguard.step.update import Updates
-from oomguard.step.work import Habits, Outcome, Step, Work
+from oomguard.step.work import Work
 from oomguard.stopping import Stopper, explaining
 
 T = TypeVar("T")

@@ -24,8 +24,8 @@ from oomguard.reporting.journal import Journal, Stats
 from oomguard.reporting.plot import plot
 from oomguard.reporting.report import report
 from oomguard.resuming.loop import LoopStops
+from oomguard.step.interface import Step
 from oomguard.step.training import Backward
-from oomguard.step.work import Step
 
 
 class BaseGuard(ABC):

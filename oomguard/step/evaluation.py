@@ -28,9 +28,10 @@ from oomguard.step.check.output_check import (
 )
 from oomguard.step.check.trace import ScalarTrace
 from oomguard.step.check.whole_values import Part
+from oomguard.step.interface import Outcome
 from oomguard.step.loss.labels import UnevenPadding
 from oomguard.step.offloaded_outputs import OffloadedOutputs, bytes_of
-from oomguard.step.work import Outcome, Work
+from oomguard.step.work import Work
 
 # Batches for which outputs are collected on the host, once that has made one fit.
 _OFFLOADED_BATCHES = 32

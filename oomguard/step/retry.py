@@ -15,9 +15,10 @@ from oomguard.memory.recognise import Kind, classify
 from oomguard.remedies import CannotCheckpoint, Load, Plan
 from oomguard.reporting.failure import Failure
 from oomguard.step.check.rejected_cut import SINGLE_SAMPLE_IN_BATCH_NORM
+from oomguard.step.interface import Outcome
 from oomguard.step.setting import Setting
 from oomguard.step.turns import Turn
-from oomguard.step.work import Outcome, Work
+from oomguard.step.work import Work
 
 # Errors that may or may not be OOMs are retried this often for one batch.
 MAX_AMBIGUOUS = 3

@@ -20,6 +20,8 @@ from oomguard.memory.device import drop_failed_backward
 from oomguard.remedies import Plan
 from oomguard.step.check.checker import Checker
 from oomguard.step.check.passes import CheckedStep
+from oomguard.step.habits import Habits
+from oomguard.step.interface import Outcome, Step
 from oomguard.step.loss.graph import NO_LOSS, Reading
 from oomguard.step.loss.labels import UnevenPadding
 from oomguard.step.loss.recording import Recording
@@ -32,7 +34,7 @@ from oomguard.step.undo.gradients import GradientHooks, Gradients, has_own_optim
 from oomguard.step.undo.inputs import Inputs
 from oomguard.step.undo.side_effects import SideEffects, hooks_took_gradients
 from oomguard.step.update import Updates
-from oomguard.step.work import Habits, Outcome, Step, Work
+from oomguard.step.work import Work
 
 # Batches for which the window's earlier gradients stay on the host, once that has made one fit.
 _PARKED_BATCHES = 256

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
@@ -21,78 +20,20 @@ from oomguard.remedies import Plan
 from oomguard.reporting.caveats import BF16, Caveat
 from oomguard.step.check.batch_norm import BatchNormWatch, counts_its_calls
 from oomguard.step.check.carried import CarriedState
-from oomguard.step.check.findings import Findings, split_changes_result
-from oomguard.step.check.output_check import OutputFindings
+from oomguard.step.check.findings import split_changes_result
 from oomguard.step.check.rejected_cut import SINGLE_SAMPLE_IN_BATCH_NORM, RejectedCuts
+from oomguard.step.habits import Habits
 from oomguard.step.hazards import cannot_repeat_cuda_graphs, graphs_may_have_run
-from oomguard.step.loss.weigher import Weigher
-from oomguard.step.occasionally import Occasionally
-from oomguard.step.placement import LengthsOnHost, Needs, Placement
+from oomguard.step.interface import Outcome, Step
+from oomguard.step.placement import LengthsOnHost, Placement
 from oomguard.step.setting import Setting
 from oomguard.step.turns import Turn
 from oomguard.step.undo.buffers import Buffers
-from oomguard.step.undo.outside import OutsideSearch
 from oomguard.step.undo.random_state import RandomState
 from oomguard.step.undo.snapshot import Snapshot, state_was_lost
 
 # Attempts at a check that may fail for one batch. After that, an error is taken for the step's own.
 MAX_FAILED_CHECKS = 256
-
-
-@dataclass
-class Habits:
-    """What has been learned about one step function."""
-
-    weigher: Weigher = field(default_factory=Weigher)
-    findings: Findings = field(default_factory=Findings)
-    outputs: OutputFindings = field(default_factory=OutputFindings)
-    # Presumed until a part has come through unchanged.
-    changes_batch: bool = True
-    state_is_checked: bool = False
-    watched_attributes: set[str] = field(default_factory=set)
-    compared_outputs: set[str] = field(default_factory=set)
-    batches_to_park: int = 0
-    rewritten_weights: set[int] = field(default_factory=set)
-    outside: OutsideSearch = field(default_factory=OutsideSearch)
-    needs: Needs = field(default_factory=Needs)
-    uses_cuda_graphs: bool = False
-    thorough_check: Occasionally = field(default_factory=Occasionally)
-
-
-@dataclass
-class Step:
-    """The user's code for one batch."""
-
-    forward: Callable[[Any], Any]
-    # The user's own function, where `forward` only wraps it.
-    origin: object = None
-    # Moves a part to the device, where the framework has its own way to.
-    place: Callable[[Any], Any] | None = None
-    # For a framework that knows what the outputs of evaluation mean. `join` gets the parts' outputs, the
-    # whole batch's numbers by name, and the usual way to join. `show` gives an output's fields their names.
-    join: Callable[[Sequence[Any], Mapping[str, float], Callable[[Sequence[Any]], Any]], Any] | None = None
-    show: Callable[[Any], Any] | None = None
-    # By name, the numbers that the last call has logged.
-    logged: Callable[[], Mapping[str, Any]] = dict
-
-    @property
-    def key(self) -> Hashable:
-        """The same for every lambda that one line of a loop makes."""
-        function = self.origin or self.forward
-        function = getattr(function, "func", function)
-        return getattr(function, "__code__", None) or type(function).__qualname__
-
-
-@dataclass
-class Outcome:
-    output: Any
-    sizes: Sequence[int]
-    # For a split training batch: each part's own loss, and whether it had anything to learn from.
-    part_losses: Sequence[float] = ()
-    counted: Sequence[bool] = ()
-    loss: float = 0.0  # And the whole batch's.
-    # For a split evaluation batch: the whole batch's value of each logged number, where it is known.
-    whole_values: Mapping[str, float] = field(default_factory=dict)
 
 
 class Work(ABC):

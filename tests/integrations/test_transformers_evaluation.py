@@ -28,11 +28,21 @@ class IgnoresTheCount(Trainer):
         return super().compute_loss(model, inputs, return_outputs)
 
 
+class Sums(Trainer):
+    """As a CTC loss does by default."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(**inputs)
+        loss = outputs.logits.square().sum()
+        return (loss, outputs) if return_outputs else loss
+
+
 @pytest.mark.parametrize(
     ("build", "options"),
     [
         *((build, {}) for build in (causal, llama, masked, seq2seq, classifier)),
         (causal, {"kind": IgnoresTheCount}),
+        (causal, {"kind": Sums}),
         (llama, {"label_smoothing_factor": 0.1}),
     ],
 )

@@ -15,7 +15,7 @@ from oomguard.integrations.runs import GuardOfRuns
 from oomguard.log import logger
 from oomguard.options import Options, Splitter
 from oomguard.reporting.feed import Feed
-from oomguard.step.work import Step
+from oomguard.step.interface import Step
 
 _UNGUARDED_TRAINING = (
     "oomguard: this module optimizes manually and does not use the guard, so only its evaluation is guarded. "

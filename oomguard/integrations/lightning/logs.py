@@ -15,7 +15,7 @@ from oomguard.batches import weighted_mean
 from oomguard.integrations.lightning.internals import step_value, with_step_value
 from oomguard.memory.readback import Scalars
 from oomguard.patching import patched
-from oomguard.step.work import Outcome
+from oomguard.step.interface import Outcome
 
 
 class _Call(NamedTuple):

@@ -21,9 +21,9 @@ from oomguard.integrations.unsupported import refuse_unsupported_strategy
 from oomguard.options import Options
 from oomguard.patching import patched, routed
 from oomguard.reporting.journal import Journal
+from oomguard.step.interface import Outcome, Step
 from oomguard.step.outputs import loss_of
 from oomguard.step.training import Backward
-from oomguard.step.work import Outcome, Step
 
 _EVALUATION_STEPS = ("validation_step", "test_step", "predict_step")
 

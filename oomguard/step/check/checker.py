@@ -21,6 +21,7 @@ _NO_PARTNER = (
     "the step pairs each sample with a random other, as mixup does, and a micro-batch of one has no other. "
     "Set `min_micro_batch_size`, or mix the samples in the loader."
 )
+_KEEPS_CHANGING = "the step builds another loss each time it is called"
 _OTHER_CUTS_PASS = "it gave other gradients than on the rows together, though other cuts did not"
 
 
@@ -71,6 +72,8 @@ class Checker:
             check = SplitCheck(step, spans, lead, recipe, required, is_repeat, only_learns=is_known)
             self._pending, self._checks = _Pending(check, situation, cut, lead), self._checks + 1
             raise Restart
+        if wanted and earlier is None and not is_known:
+            findings.doubts(_KEEPS_CHANGING)
         if ranks.any(findings.pairs_rows and spans[-1][1] - spans[-1][0] == 1):
             findings.differs(_NO_PARTNER)
         if ranks.any(findings.caveat() is not None) and findings.caveat() is None:

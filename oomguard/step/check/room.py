@@ -20,6 +20,10 @@ from oomguard.options import Options
 _SAFETY_FACTOR = 2
 
 
+class NeedsActivations(Exception):
+    """A class of its own, so that it is never taken for an error that the step raises by itself."""
+
+
 @contextmanager
 def activations_dropped() -> Iterator[None]:
     """The forward pass builds its graph, which shows the terms of the loss, but keeps no large tensor."""
@@ -31,7 +35,7 @@ def activations_dropped() -> Iterator[None]:
 
     def unpack(kept: Tensor | None) -> Tensor:
         if kept is None and torch._C._current_graph_task_id() != -1:
-            raise RuntimeError("the step computes gradients itself, which needs its activations")
+            raise NeedsActivations("the step computes gradients itself, which needs its activations")
         return torch.empty(0, device="cpu") if kept is None else kept
 
     with torch.autograd.graph.saved_tensors_hooks(pack, unpack):

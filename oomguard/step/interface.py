@@ -1,0 +1,45 @@
+"""What an adapter hands to the core for one batch, and what it gets back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Step:
+    """The user's code for one batch."""
+
+    forward: Callable[[Any], Any]
+    # The user's own function, where `forward` only wraps it.
+    origin: object = None
+    # Moves a part to the device, where the framework has its own way to.
+    place: Callable[[Any], Any] | None = None
+    # For a framework that knows what the outputs of evaluation mean. `join` gets the parts' outputs, the
+    # whole batch's numbers by name, and the usual way to join. `show` gives an output's fields their names.
+    join: Callable[[Sequence[Any], Mapping[str, float], Callable[[Sequence[Any]], Any]], Any] | None = None
+    show: Callable[[Any], Any] | None = None
+    # By name, the numbers that the last call has logged.
+    logged: Callable[[], Mapping[str, Any]] = dict
+
+    @property
+    def key(self) -> Hashable:
+        """The same for every lambda that one line of a loop makes."""
+        function = self.origin or self.forward
+        function = getattr(function, "func", function)
+        return getattr(function, "__code__", None) or type(function).__qualname__
+
+
+@dataclass
+class Outcome:
+    """A batch that has run: its output, and the size of each part."""
+
+    output: Any
+    sizes: Sequence[int]
+    # For a split training batch: each part's own loss, and whether it had anything to learn from.
+    part_losses: Sequence[float] = ()
+    counted: Sequence[bool] = ()
+    loss: float = 0.0  # And the whole batch's.
+    # For a split evaluation batch: the whole batch's value of each logged number, where it is known.
+    whole_values: Mapping[str, float] = field(default_factory=dict)
