@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -31,6 +31,7 @@ from oomguard.step.check.whole_values import Part
 from oomguard.step.interface import Outcome
 from oomguard.step.loss.labels import UnevenPadding
 from oomguard.step.offloaded_outputs import OffloadedOutputs, bytes_of
+from oomguard.step.undo.snapshot import Snapshot
 from oomguard.step.work import Work
 
 # Batches for which outputs are collected on the host, once that has made one fit.
@@ -52,6 +53,7 @@ class Evaluation(Work):
     _output_bytes = 0
     _is_joining = False
     _offloaded: OffloadedOutputs | None = None
+    _numbers: Mapping[str, float] | None = None
     _check: OutputCheck | None = None
     _checked_cut: int | None = None  # The number of parts for which this batch has asked for a check.
 
@@ -59,7 +61,11 @@ class Evaluation(Work):
         self._output_bytes, self._is_joining = 0, False
         if self._offloaded is None and self.habits.batches_to_park:
             self._offloaded = OffloadedOutputs()
-        return super().attempt(plan)
+        try:
+            return super().attempt(plan)
+        except Restart:
+            self._restore_numbers()
+            raise
 
     def avoid_own_error(self, error: Exception) -> bool:
         if super().avoid_own_error(error):
@@ -79,6 +85,18 @@ class Evaluation(Work):
         if self._offloaded is not None:
             self.habits.batches_to_park = (self.habits.batches_to_park or _OFFLOADED_BATCHES) - 1
         super().finish()
+
+    def _rewind(self) -> Snapshot:
+        snapshot = super()._rewind()
+        if len(self._plan.sizes) > 1:
+            attributes = vars(self.setting.inventory.model).items()
+            self._numbers = {name: value for name, value in attributes if type(value) in (int, float)}
+        return snapshot
+
+    def _restore_numbers(self) -> None:
+        """Those on the model see a failed attempt, but no pass of a check, since they often count hits."""
+        if self._numbers and not self._turn.was_shared:
+            vars(self.setting.inventory.model).update(self._numbers)
 
     def _run_whole(self) -> Outcome:
         return Outcome(self._forward(self._whole()), [self.batch.rows or 1])
@@ -182,7 +200,9 @@ class Evaluation(Work):
 
     def _run_check(self) -> None:
         def run(data: Any, rows: int) -> Part:
-            return self._traced(partial(self._forward, self._copy_of(data)), rows)
+            part = self._traced(partial(self._forward, self._copy_of(data)), rows)
+            self._restore_numbers()
+            return part
 
         def joined(parts: Sequence[Part]) -> dict[str, Any]:
             outputs, sizes = [part.output for part in parts], [part.rows for part in parts]

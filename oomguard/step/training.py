@@ -151,7 +151,7 @@ class Training(Work):
                 part = partial(self.batch.cut, *span)
                 readings.append(graph_of(output, span[1] - span[0], part, recording).reading)
                 del output
-        self._changed = self._snapshot.changed(may_wait=False)
+        self._changed = self._snapshot.changed()
         self._snapshot.restore()
         return readings
 
@@ -246,7 +246,7 @@ class Training(Work):
             gradients=self._gradients,
             device=self.device,
             caveat=self.split_caveat,
-            changed=lambda: snapshot.changed(may_wait=False) if changed is None else changed,
+            changed=lambda: snapshot.changed() if changed is None else changed,
             forward=lambda data: self._forward(self._copy_of(data)),
             backward=lambda loss: self._backpropagate(loss, Tensor.backward),
             given_weights=self._weighing.given_weights,

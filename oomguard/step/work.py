@@ -312,6 +312,8 @@ class Work(ABC):
         self.phase = "forward"
         assert self._snapshot is not None
         self._snapshot.step_is_running = True
+        if self._careful:
+            self._snapshot.learning_rates.observe()
         lengths = LengthsOnHost() if self.habits.needs.lengths_on_host else nullcontext()
         with self.setting.ranks.forward(), self.setting.remedies.autocast(self._plan), lengths:
             output = self.step.forward(data)

@@ -142,3 +142,17 @@ def test_a_ratio_that_adds_up_by_chance_is_named():
     guard.run(recall, batch)
 
     assert "recall" in guard.stats.caveats[0]
+
+
+def test_counters_on_the_model_count_each_sample_once():
+    model, (batch,) = network(), padded_batches(1, 12)
+    model.rows, model.total = 0, 0.0
+
+    def step(part):
+        model.rows += len(part[0])
+        model.total += float(scores(model, part).sum())
+        return token_loss(model, part)
+
+    Guard(model, micro_batch_size=4).run(step, batch)
+
+    assert model.rows == 12 and model.total == pytest.approx(scores(model, batch).sum().item())

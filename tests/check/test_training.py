@@ -378,9 +378,10 @@ def test_a_clamp_on_a_mean_is_exact_until_the_parts_fall_on_different_sides():
     model, (batch,) = network(), padded_batches(1, 8)
     guard = Guard(model, micro_batch_size=4)
 
-    guard.backward(lambda part: free_nats(model, part), (*batch, -10.0))
-    assert guard.stats.exact
-    guard.backward(lambda part: free_nats(model, part), (*batch, scores(model, batch).mean().item()))
+    for floor in (-10.0, scores(model, batch).mean().item()):
+        assert guard.stats.exact
+        guard.backward(lambda part: free_nats(model, part), (*batch, floor))
+
     assert "clamps a mean" in guard.stats.caveats[0]
 
 
@@ -451,3 +452,31 @@ def test_a_part_without_targets_that_the_step_rejects_is_avoided(device):
 
     guarded.assert_same_as(train(model, batches, loss))
     assert guarded.guard.stats.remedies == ("checkpointing",)
+
+
+def test_a_counter_on_the_model_that_the_check_has_moved_is_a_caveat_even_without_a_split(device):
+    def loss(model, batch):
+        model.calls += 1
+        return token_loss(model, batch) * min(1, model.calls / 3)
+
+    model = deep()
+    model.calls = 0
+
+    stats = train(model, padded_batches(1, 8), failing_once(device, loss), guard={}).guard.stats
+
+    assert stats.remedies == ("checkpointing",) and "`calls`" in stats.caveats[0]
+
+
+@pytest.mark.parametrize("is_repeatable", [True, False])
+def test_a_step_that_moves_the_learning_rate_on_each_call_is_named(device, is_repeatable):
+    def loss(model, batch):
+        group["lr"] = 0.05 if is_repeatable else group["lr"] / 2
+        return token_loss(model, batch)
+
+    model, (batch,) = network(), padded_batches(1, 8)
+    optimizer, failing = torch.optim.SGD(model.parameters(), lr=0.1), failing_once(device, loss)
+    guard, (group,) = Guard(model, optimizer, remedies=[]), optimizer.param_groups
+
+    guard.backward(lambda part: failing(model, part), batch)
+
+    assert guard.stats.ooms == 1 and guard.stats.exact == is_repeatable

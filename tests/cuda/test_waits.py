@@ -15,14 +15,17 @@ PARTS = 4
 
 
 def waits(model, step, steps=8):
-    """Those of each step after the second. The sixth split one also samples the weights."""
+    """Those of each step after the second, except the fifth, which repeats the check of a split.
+
+    The sixth split one also samples the weights.
+    """
     counts = []
     for _ in range(steps):
         with emucuda.counting() as added:
             step()
             model.zero_grad()
         counts.append(added["syncs"])
-    return set(counts[2:])
+    return set(counts[2:4] + counts[5:])
 
 
 def guarded_waits(model, batch, loss=runs.token_loss, optimizer=torch.optim.AdamW, **options):

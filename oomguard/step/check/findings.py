@@ -35,12 +35,14 @@ class Finding:
         reason: The end of a sentence, after "because".
         size: The difference that was measured, which takes the place of "{}" in the reason.
         for_any_cut: False if the step may take its rows in groups, so that another cut may fare otherwise.
+        has_done_harm: The loss follows a number on the model itself, which the check's passes have moved.
     """
 
     result: Literal["agrees", "differs", "unclear", "not run"]
     reason: str = ""
     size: str = ""
     for_any_cut: bool = True
+    has_done_harm: bool = False
 
 
 ON_ANOTHER_RANK = {
@@ -120,7 +122,7 @@ class Findings:
         earlier = self.enter(situation, cut)
         if finding.result == "differs":
             self.differs(finding.reason.replace("{}", f" ({finding.size})" if finding.size else "", 1))
-            self.affects_earlier_batches |= self.was_trained_in(situation)
+            self.affects_earlier_batches |= finding.has_done_harm or self.was_trained_in(situation)
         elif earlier is None or earlier.result != "agrees" or finding.result == "unclear":
             self._checked.pop((situation, cut), None)
             self._checked[situation, None if finding.for_any_cut else cut] = finding

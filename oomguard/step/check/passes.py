@@ -142,7 +142,7 @@ class Passes:
             gradients = samples_of(parameter.grad for parameter in step.gradients.parameters)
             step.gradients.drop()
         counted = {name: by - counts.get(name, 0) for name, by in snapshot.attributes.counters().items()}
-        return Run(readings, gradients, self._read_buffers(), snapshot.changed(may_wait=False), counted)
+        return Run(readings, gradients, self._read_buffers(), snapshot.changed(), counted)
 
     def look_for_carried_state(self, span: Span) -> None:
         """Call after `together`. The same rows again, since a model may start afresh for other sizes."""
@@ -182,7 +182,11 @@ class Passes:
         counters = step.snapshot.attributes.numbers_on_the_model()
         if is_noise and not is_curved:
             if counters and not is_random:
-                return Finding("differs", _KEEPS_COUNT.format(min(counters)))
+                return Finding(
+                    "differs",
+                    _KEEPS_COUNT.format(min(counters)),
+                    has_done_harm=not step.setting.ranks.in_lockstep,
+                )
             return Finding("unclear", _IS_RANDOM)
         if is_curved or gap.beyond(tolerance, rounding, 2).largest:
             return Finding(
@@ -200,17 +204,25 @@ class Passes:
         names = [name for name, by in whole.counted.items() if by and pieces.counted.get(name) == calls * by]
         if not names or not self._with_gradients or step.setting.ranks.in_lockstep:
             return None
-        data, rows = step.batch.cut(*span), span[1] - span[0]
-        try:
-            with step.snapshot.attributes.counters_moved(names, _MANY_CALLS, step.snapshot.restore):
-                later = self._run_piece(data, rows, 0, None)
-        except (LookupError, ValueError, OverflowError, AssertionError):
-            return None  # The step has no use for such a count.
-        finally:
-            step.gradients.drop()
-        if distance([whole.readings[0].loss], [later.loss]) > 2 * self.mode.tolerance.loss:
-            return Finding("differs", _FOLLOWS_COUNT.format(min(names)))
+        # One on the model itself has gone on through the attempts so far, and may have passed a threshold.
+        on_the_model = step.snapshot.attributes.numbers_on_the_model().intersection(names)
+        for by in (_MANY_CALLS, 0) if on_the_model else (_MANY_CALLS,):
+            if (
+                distance([whole.readings[0].loss], [self._loss_after(span, names, by, whole)])
+                > 2 * self.mode.tolerance.loss
+            ):
+                return Finding("differs", _FOLLOWS_COUNT.format(min(names)), has_done_harm=bool(on_the_model))
         return None
+
+    def _loss_after(self, span: Span, names: Sequence[str], calls: int, whole: Run) -> float:
+        snapshot = self._step.snapshot
+        try:
+            with snapshot.attributes.counters_moved(names, calls, snapshot.restore):
+                return self._run_piece(self._step.batch.cut(*span), span[1] - span[0], 0, None).loss
+        except (LookupError, ValueError, OverflowError, AssertionError):
+            return whole.readings[0].loss  # The step has no use for such a count.
+        finally:
+            self._step.gradients.drop()
 
     def _run_piece(self, data: Any, rows: int, index: int, weigh: Weigh | None) -> Reading:
         with self.mode.recorded() as recording:

@@ -185,6 +185,8 @@ class SplitCheck:
         is_finer_than_the_cut = self._trials.is_uneven or self._trials.left[0].rows is not None
         if is_finer_than_the_cut and step.setting.ranks.any(not math.isfinite(pieces.totals(weights).loss)):
             self._failures.append(_NOT_FINITE)  # As a mean over the pairs of a single row is.
+        elif finding.has_done_harm:
+            self._finish(step, finding)
         elif self._trials.is_uneven:  # That may have parted a pair, which the real cut keeps together.
             self._trials.is_uneven, self._uneven_gap = False, finding.size or "on another rank"
         elif can_shuffle(step.setting) and not step.findings.coupling and whole.is_unrelated_to(pieces):
@@ -234,7 +236,11 @@ class SplitCheck:
         assert gradients is not None
         finding, terms, ranks = gradients, self._terms, step.setting.ranks
         if terms is not None and terms.result == "differs":  # The real cut shows the cause best.
-            finding = replace(terms, size=finding.size or terms.size)
+            finding = replace(
+                terms,
+                size=finding.size or terms.size,
+                has_done_harm=finding.has_done_harm or terms.has_done_harm,
+            )
         elif terms is not None and terms.result == "unclear" and finding.result != "differs":
             finding = terms
         if self.recipe and self.recipe.signature and self._takes and finding.result == "agrees":

@@ -12,7 +12,7 @@ from oomguard.introspection.tensors import is_expanded, sampled, version
 from oomguard.memory.parking import has_same_values
 from oomguard.rollback.objects import LOST, Place, StandIn
 
-_SAMPLED_VALUES = 256
+_SAMPLED_VALUES = 32
 
 
 class WeakTensor(StandIn):
@@ -33,7 +33,8 @@ class SavedTensor:
         self.place = place
         self._tensor, self._version = weakref.ref(tensor), version(tensor)
         self._copy = tensor.detach().clone() if copies else None
-        self._sample = None if copies or is_expanded(tensor) else _sample_of(tensor).clone()
+        is_watched = not (copies or tensor.requires_grad or is_expanded(tensor))
+        self._sample = _sample_of(tensor).clone() if is_watched else None
 
     def is_written(self, may_wait: bool) -> bool:
         """A write through `.data` shows only in the values. To read a GPU's, the host must wait for it."""
@@ -61,18 +62,29 @@ class SavedTensor:
 
 
 class SavedArray:
-    """The same for a NumPy array, whose writes show only against a copy."""
+    """The same for a NumPy array, whose writes show only in its values."""
 
-    def __init__(self, array: Any, place: Place) -> None:
-        self.place, self._array, self._copy = place, array, array.copy()
+    def __init__(self, array: Any, place: Place, copies: bool) -> None:
+        self.place, self._array = place, weakref.ref(array)
+        self._copy = array.copy() if copies else None
+        self._sample = None if copies else _sampled_bytes(array)
 
     def is_written(self, may_wait: bool) -> bool:
-        return bool(self._array.tobytes() != self._copy.tobytes())
+        if (array := self._array()) is None:
+            return False
+        if self._copy is None:
+            return _sampled_bytes(array) != self._sample
+        return bool(array.tobytes() != self._copy.tobytes())
 
     def restore(self) -> bool:
-        if self._array.shape == self._copy.shape:
-            self._array[...] = self._copy
+        array = self._array()
+        if array is not None and self._copy is not None and array.shape == self._copy.shape:
+            array[...] = self._copy
         return not self.is_written(True)
+
+
+def _sampled_bytes(array: Any) -> bytes:
+    return bytes(array.flat[:: array.size // _SAMPLED_VALUES | 1].tobytes())
 
 
 def _sample_of(tensor: Tensor) -> Tensor:

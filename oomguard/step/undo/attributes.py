@@ -72,9 +72,9 @@ class Attributes(Saver):
             self.save_attributes(owner, Place(None, type(owner).__name__))
         self.seen.clear()
 
-    def changed(self, may_wait: bool) -> set[str]:
+    def changed(self) -> set[str]:
         """The names of all that differs from before the batch."""
-        written = {array.place.name for array in self._arrays if array.is_written(may_wait)}
+        written = {array.place.name for array in self._arrays if array.is_written(may_wait=False)}
         return written | _names(self._changes())
 
     def changed_plain_values(self) -> set[str]:
@@ -96,16 +96,12 @@ class Attributes(Saver):
 
     @contextmanager
     def counters_moved(self, names: Sequence[str], by: int, restore: Callable[[], None]) -> Iterator[None]:
-        """Call `restore`, and then add to these counters for a while."""
-        slots = [
-            (saved, change.key)
-            for saved, change in self._counters()
-            if Place(saved, change.key).name in names
-        ]
+        """Call `restore`, and then for a while set these counters to `by` more than before the batch."""
+        found = [(saved, one) for saved, one in self._counters() if Place(saved, one.key).name in names]
         restore()
-        values = [(saved.container(), key, saved.container()[key]) for saved, key in slots]
-        for holder, key, value in values:
-            holder[key] = value + by
+        values = [(saved.container(), one.key, saved.container()[one.key]) for saved, one in found]
+        for saved, change in found:
+            saved.container()[change.key] = change.old + by
         try:
             yield
         finally:
@@ -155,8 +151,8 @@ class Attributes(Saver):
 
     def _keep_array(self, array: Any, place: Place) -> Any:
         if not isinstance(array, Tensor):
-            if array.flags.writeable and self._has_room(array.nbytes, place):
-                self._arrays.append(SavedArray(array, place))
+            if array.flags.writeable:
+                self._arrays.append(SavedArray(array, place, self._has_room(array.nbytes, place)))
             return array
         if type(without_subclass(array)) not in PLAIN_TENSORS or not is_dense(array) or array.is_meta:
             return array

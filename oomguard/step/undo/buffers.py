@@ -88,15 +88,15 @@ class Buffers:
             buffer.data.copy_(copy)  # Not a change that autograd should count.
         self._versions = versions_of(self._copied)
 
-    def changed(self, may_wait: bool) -> set[str]:
+    def changed(self) -> set[str]:
         """The names of those that were replaced or written to since `save`.
 
-        A write through `.data` shows only in the values. To read a GPU's, the host must wait for it.
+        A write through `.data` shows only in the values. A GPU's are not read, which would mean a wait.
         """
         counted = zip(self._copied, versions_of(self._copied), self._versions, strict=True)
         written = {id(buffer) for buffer, now, before in counted if now != before}
         written |= {id(buffer) for buffer, before in self._constant if buffer._version != before}
-        readable = (pair for pair in self._pairs() if may_wait or pair[0].is_cpu)
+        readable = (pair for pair in self._pairs() if pair[0].is_cpu)
         written |= {id(buffer) for buffer, copy in readable if not has_same_values(buffer, copy)}
         found = (
             table.get(name)

@@ -14,6 +14,7 @@ from oomguard.reporting.caveats import Caveat
 from oomguard.step.inventory import Inventory
 from oomguard.step.undo.attributes import Attributes
 from oomguard.step.undo.buffers import Buffers
+from oomguard.step.undo.learning_rates import MOVED_TWICE, LearningRates
 from oomguard.step.undo.metrics import MetricState
 from oomguard.step.undo.outside import Outside
 from oomguard.step.undo.random_state import RandomState
@@ -48,6 +49,7 @@ class Snapshot:
         self.attributes = Attributes(inventory, modules, outside.owner, needed)
         self._generators = [(handle, handle.get()) for handle in outside.generators]
         self.buffers = buffers
+        self.learning_rates = LearningRates(inventory.optimizers)
         self.step_is_running = False
         self.restores_plain_values = True
         self._is_shared = False
@@ -69,10 +71,12 @@ class Snapshot:
         own = [handle for handle, _ in (*self._generators, *self.attributes.generators)]
         return RandomState(self.random.devices, own)
 
-    def changed(self, may_wait: bool) -> set[str]:
-        """The names of the attributes and buffers that differ from before the batch."""
-        count_pending_writes()
-        return self.attributes.changed(may_wait) | (self.buffers.changed(may_wait) if self.buffers else set())
+    def changed(self) -> set[str]:
+        """The names of the attributes and buffers that are seen to differ, without waiting for a GPU.
+
+        Pending writes are not counted, since a backward pass may yet need the versions that it has saved.
+        """
+        return self.attributes.changed() | (self.buffers.changed() if self.buffers else set())
 
     def restore(self) -> None:
         count_pending_writes()
@@ -104,9 +108,11 @@ class Snapshot:
     def caveats(self) -> list[Caveat]:
         """For what `restore` has not put back."""
         unrestored = self.attributes.unrestored | (self.buffers.unrestored if self.buffers else set())
+        moved = [MOVED_TWICE] if self.learning_rates.have_moved_twice() else []
         if not (unrestored or self._left_on_purpose or self._left_to_threads):
-            return []
+            return moved
         return [
+            *moved,
             *map(_was_not_restored, sorted(unrestored)),
             *map(
                 _was_left_on_purpose, sorted(self._left_on_purpose) if not self.restores_plain_values else ()
@@ -117,7 +123,7 @@ class Snapshot:
     def _restore_attributes(self) -> None:
         attributes = self.attributes
         if self._is_shared:
-            self._left_to_threads |= attributes.changed(may_wait=False) - attributes.numbers_on_the_model()
+            self._left_to_threads |= attributes.changed() - attributes.numbers_on_the_model()
             return
         if not self.restores_plain_values:
             self._left_on_purpose |= attributes.changed_plain_values()
