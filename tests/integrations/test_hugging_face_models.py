@@ -34,12 +34,12 @@ def test_a_settled_run_takes_one_forward_pass_for_each_part(device, build):
         return own_loss(model, part)
 
     def batches():
-        yield from data[:4]
+        yield from data[:5]  # The last of these repeats the check.
         seen.clear()
-        yield from data[4:]
+        yield from data[5:]
 
     model, seen = build(), []
-    data = [text(model, 16) for _ in range(8)]
+    data = [text(model, 16) for _ in range(9)]
     options = {"grow": False, **runs.ONLY_SPLIT}
 
     runs.train(model, batches(), counted, guard=options, optimizer=sgd, limit=room_for(5, model))

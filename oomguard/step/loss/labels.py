@@ -14,6 +14,7 @@ from oomguard.memory.readback import HostCopy
 
 IGNORED_LABEL = -100
 _MAX_FIELDS = 8
+_SAMPLED_POSITIONS = 64
 
 
 def label_counts(batch: Any) -> list[Tensor]:
@@ -33,12 +34,19 @@ class UnevenPadding:
         for index, field in enumerate(_fields(batch)):
             markers = [IGNORED_LABEL] * (field.dtype is torch.int64) + [0] * (field.ndim == 2)
             for marker in (marker for marker in markers if (index, marker) not in known):
-                counts = (field == marker).reshape(len(field), -1).sum(1)
-                self._answers[index, marker] = HostCopy((counts != counts[0]).any())
+                marks = _thinned(field) == marker
+                self._answers[index, marker] = HostCopy((marks != marks[0]).any())
 
     def so_far(self) -> frozenset[tuple[int, int]]:
         """Each field's position and its mark of padding, in this batch or among those `known`."""
         return self._known | {key for key, answer in self._answers.items() if answer.item()}
+
+
+def _thinned(field: Tensor) -> Tensor:
+    """A view of a few positions in each row, the last among them. This runs when memory is short."""
+    count = round(_SAMPLED_POSITIONS ** (1 / max(field.ndim - 1, 1)))
+    steps = [(size, -(-size // count)) for size in field.shape[1:]]
+    return field[(slice(None), *(slice((size - 1) % step, None, step) for size, step in steps))]
 
 
 def _fields(batch: Any) -> list[Tensor]:
