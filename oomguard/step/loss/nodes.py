@@ -68,12 +68,14 @@ def factors_of(node: Node) -> tuple[SavedFactor, ...]:
 
 def weighted_stack(node: Node, count: int) -> tuple[Node, list[tuple[SavedFactor, ...]]]:
     """If this is a stack of `count` numbers, perhaps times constants: the stack, and each one's factor."""
-    inputs, factors = inputs_of(node), [tuple[SavedFactor, ...]()] * count
-    if kind_of(node) == "Mul" and len(inputs) == 1 and kind_of(inputs[0][1]) == "Stack":
+    if kind_of(node) == "Stack" and len(node.next_functions) == count:
+        return node, [()] * count
+    inputs = inputs_of(node) if kind_of(node) == "Mul" else []
+    if len(inputs) == 1 and kind_of(stack := inputs[0][1]) == "Stack" and len(stack.next_functions) == count:
         constants = node._saved_other if inputs[0][0] == 0 else node._saved_self
         if isinstance(constants, Tensor) and constants.shape == tuple(inputs[0][2]) == (count,):
-            node, factors = inputs[0][1], [(SavedFactor("multiplier", one),) for one in constants]
-    return (node if kind_of(node) == "Stack" and len(node.next_functions) == count else None), factors
+            return stack, [(SavedFactor("multiplier", one),) for one in constants]
+    return None, []
 
 
 def slopes_of(node: Node) -> list[Tensor]:
