@@ -12,30 +12,30 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from oomguard.context import Setting
 from oomguard.distributed import ranks_for, unwrapped
 from oomguard.errors import CannotRecover
 from oomguard.introspection.compiled import uses_cuda_graphs
+from oomguard.introspection.model_index import Inventory
 from oomguard.memory.device import in_use, release
 from oomguard.memory.leaks import LeakWatch
 from oomguard.memory.neighbours import wait_for_neighbours
+from oomguard.optimizer import Updates
 from oomguard.options import Options
 from oomguard.patching import weakly
 from oomguard.remedies import Remedies
 from oomguard.reporting.failure import Failure
 from oomguard.reporting.journal import Journal
 from oomguard.reporting.report import summary
+from oomguard.rollback.buffers import Buffers
 from oomguard.step import hazards
 from oomguard.step.bookkeeping import RetryEachCall
+from oomguard.step.concurrency import Turn, Turns
 from oomguard.step.evaluation import Evaluation
-from oomguard.step.habits import Habits
-from oomguard.step.interface import Outcome, Step
-from oomguard.step.inventory import Inventory
+from oomguard.step.interface import Backward, Outcome, Step
+from oomguard.step.profile import Habits
 from oomguard.step.retry import Struggle
-from oomguard.step.setting import Setting
-from oomguard.step.training import Backward, Training
-from oomguard.step.turns import Turn, Turns
-from oomguard.step.undo.buffers import Buffers
-from oomguard.step.update import Updates
+from oomguard.step.training import Training
 from oomguard.step.work import Work
 from oomguard.stopping import Stopper, explaining
 

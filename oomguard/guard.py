@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from oomguard import state
 from oomguard.core import Core
-from oomguard.introspection.weights import weights_of
+from oomguard.introspection.parameters import weights_of
 from oomguard.log import logger
 from oomguard.loss_scale import LossScale
 from oomguard.options import Options
@@ -24,8 +24,7 @@ from oomguard.reporting.journal import Journal, Stats
 from oomguard.reporting.plot import plot
 from oomguard.reporting.report import report
 from oomguard.resuming.loop import LoopStops
-from oomguard.step.interface import Step
-from oomguard.step.training import Backward
+from oomguard.step.interface import Backward, Step
 
 
 class BaseGuard(ABC):

@@ -13,7 +13,7 @@ from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
 from oomguard.core import Core
-from oomguard.introspection.weights import gradients_of, weights_of
+from oomguard.introspection.parameters import gradients_of, weights_of
 
 
 class _State(NamedTuple):

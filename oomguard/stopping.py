@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies
+from oomguard.introspection.model_index import Inventory
 from oomguard.memory.host import explain_loader_failure
 from oomguard.memory.leaks import LeakWatch
 from oomguard.memory.recognise import is_oom
 from oomguard.memory.reserve import release_reserve
+from oomguard.ranks import Ranks
 from oomguard.remedies import Plan
 from oomguard.reporting.diagnosis import Situation, diagnose
 from oomguard.reporting.failure import Failure
 from oomguard.reporting.journal import describe_attempt
-from oomguard.step.inventory import Inventory
-from oomguard.step.ranks import Ranks
 from oomguard.step.retry import Struggle
 from oomguard.step.work import Work
 

@@ -10,7 +10,8 @@ import torch
 from oomguard.batches import libraries
 from oomguard.batches.containers import leaves
 from oomguard.batches.copies import arrays_in
-from oomguard.batches.leaves import Path, element_count, field_name, is_array, is_atom
+from oomguard.batches.leaves import Path, element_count, field_name, is_atom
+from oomguard.introspection.objects import is_array
 from oomguard.introspection.tensors import is_dense
 
 KEPT_WHOLE = 1024  # An array of up to this many elements is its own checksum.

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from oomguard.batches import libraries
-from oomguard.batches.leaves import PLAIN_TYPES, Path, is_array, is_atom
-from oomguard.introspection.slots import Slots
+from oomguard.batches.leaves import Path, is_atom
+from oomguard.introspection.objects import PLAIN_TYPES, Slots, is_array
 
 MAX_DEPTH = 32  # What lies deeper, or contains itself, counts as an object of unknown layout.
 

@@ -11,7 +11,8 @@ import torch
 
 from oomguard.batches import libraries
 from oomguard.batches.containers import attributes, build, leaves, opened, snapshot
-from oomguard.batches.leaves import Path, is_array, is_atom
+from oomguard.batches.leaves import Path, is_atom
+from oomguard.introspection.objects import is_array
 
 MAX_SEARCHED = 2000  # Values looked at inside one object of unknown layout, nearest first.
 

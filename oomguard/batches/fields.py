@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from oomguard.batches import libraries, lists
-from oomguard.batches.leaves import CannotSplit, Path, field_name, is_array, is_atom, last_name
+from oomguard.batches.leaves import CannotSplit, Path, field_name, is_atom, last_name
 from oomguard.batches.lists import Holds
+from oomguard.introspection.objects import is_array
 from oomguard.introspection.tensors import is_dense
 
 _OFTEN_BROADCAST = re.compile(r"position|pos_|mask")

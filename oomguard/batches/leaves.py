@@ -13,12 +13,11 @@ from typing import Any
 import torch
 
 from oomguard.errors import CannotRecover
-from oomguard.introspection.optional import is_instance
+from oomguard.introspection.objects import PLAIN_TYPES, is_array, is_instance
 
 # The keys that lead from a batch or an output to one of its fields.
 Path = tuple[Any, ...]
 
-PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
 _ATOMS = (
     *(str, bytes, numbers.Number, enum.Enum, os.PathLike, datetime.date, datetime.timedelta, uuid.UUID),
     *(type, types.ModuleType, slice, set, frozenset, torch.Size, torch.dtype, torch.device, torch.Generator),
@@ -27,10 +26,6 @@ _ATOMS = (
 
 class CannotSplit(CannotRecover):
     """A batch cannot be cut, or its parts' outputs joined. The message names the field and the way out."""
-
-
-def is_array(value: object) -> bool:
-    return isinstance(value, torch.Tensor) or is_instance(value, "numpy", "ndarray")
 
 
 def is_number(value: Any) -> bool:

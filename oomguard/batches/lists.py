@@ -9,7 +9,8 @@ import torch
 
 from oomguard.batches import libraries
 from oomguard.batches.containers import MAX_DEPTH, Branch, is_cache, leaves
-from oomguard.batches.leaves import is_array, is_atom, is_number
+from oomguard.batches.leaves import is_atom, is_number
+from oomguard.introspection.objects import is_array
 from oomguard.introspection.tensors import is_dense
 
 # A list of up to this many like items may well be fields: views, a triplet, several loaders' batches.

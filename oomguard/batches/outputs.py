@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from oomguard.batches.leaves import CannotSplit, Path, field_name, is_array
+from oomguard.batches.leaves import CannotSplit, Path, field_name
+from oomguard.introspection.objects import is_array
 from oomguard.introspection.tensors import is_dense
 from oomguard.memory.readback import Scalars
 

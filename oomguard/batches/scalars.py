@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from oomguard.batches.leaves import is_array, last_name
+from oomguard.batches.leaves import last_name
 from oomguard.batches.outputs import Output
+from oomguard.introspection.objects import is_array
 
 
 def _words(pattern: str) -> re.Pattern[str]:

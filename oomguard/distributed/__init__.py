@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from oomguard.distributed.unsupported import refuse, refuse_unsupported
-from oomguard.step.ranks import Ranks
+from oomguard.ranks import Ranks
 
 
 def ranks_for(model: nn.Module) -> Ranks:

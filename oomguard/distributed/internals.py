@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 
-from oomguard.introspection.optional import is_instance
-from oomguard.memory.parking import host_zeros
+from oomguard.introspection.objects import is_instance
+from oomguard.memory.host_tensors import host_zeros
 from oomguard.patching import patched
 
 _UNUSED_TAG = 0x00DEAD

@@ -12,9 +12,9 @@ from torch import nn
 
 from oomguard.distributed import internals
 from oomguard.distributed.collectives import BeforeCollectives, Collectives
-from oomguard.distributed.noticeboard import Noticeboard
+from oomguard.distributed.store_channel import Noticeboard
 from oomguard.errors import CannotRecover, OutOfRemedies
-from oomguard.step.ranks import Ranks
+from oomguard.ranks import Ranks
 
 
 class Job(Ranks):

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from oomguard.distributed.collectives import Collectives
 from oomguard.errors import CannotRecover, Restart
-from oomguard.memory.parking import host_zeros
+from oomguard.memory.host_tensors import host_zeros
 
 # A rank that has failed waits this long for the others to reach their next vote.
 _FAILED_RANK_PATIENCE = timedelta(seconds=120)

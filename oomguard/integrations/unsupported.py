@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from oomguard.distributed.unsupported import refuse
-from oomguard.introspection.optional import class_names
+from oomguard.introspection.objects import class_names
 
 _STRATEGIES = {
     "DataParallelStrategy": "DataParallel",

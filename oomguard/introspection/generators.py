@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from oomguard.introspection.optional import is_instance
+from oomguard.introspection.objects import is_instance
 
 
 class Handle(NamedTuple):

@@ -12,8 +12,7 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
-from oomguard.introspection.modules import TORCHS_ATTRIBUTES
-from oomguard.introspection.optional import is_metric
+from oomguard.introspection.objects import TORCHS_ATTRIBUTES, is_metric
 from oomguard.introspection.sources import OWN_FOLDER, is_users
 
 Named = Iterator[tuple[str, Any]]

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from oomguard.introspection.devices import accelerators_of
 from oomguard.introspection.generators import Handle, device_generator, python_generators
-from oomguard.introspection.modules import TORCHS_ATTRIBUTES
+from oomguard.introspection.objects import TORCHS_ATTRIBUTES
 from oomguard.introspection.sources import global_names, within_reach_of
 from oomguard.remedies.blocks import Block
 from oomguard.rollback.helpers import is_helper

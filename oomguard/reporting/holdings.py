@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from oomguard.introspection.weights import weights_of
+from oomguard.introspection.parameters import weights_of
 from oomguard.memory.device import in_use
 from oomguard.memory.scale import storages
 

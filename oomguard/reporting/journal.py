@@ -7,8 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from oomguard.log import logger
-from oomguard.reporting.caveats import (
+from oomguard.caveats import (
     SKIPPED_EVALUATION,
     SKIPPED_TRAINING,
     Caveat,
@@ -16,6 +15,7 @@ from oomguard.reporting.caveats import (
     Verdict,
     verdict_of,
 )
+from oomguard.log import logger
 from oomguard.reporting.failure import Failure
 from oomguard.reporting.history import History
 

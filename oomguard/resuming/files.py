@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from oomguard.distributed.alarm import Alarm
+from oomguard.distributed.control_group import Alarm
 
 
 def publish(directory: str, step: int, ending: str, write: Callable[[Path], object], alarm: Alarm) -> str:

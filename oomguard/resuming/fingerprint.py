@@ -12,7 +12,7 @@ from torch import Tensor
 from oomguard.batches.changes import Watch
 from oomguard.batches.containers import Branch, snapshot
 from oomguard.batches.copies import arrays_in
-from oomguard.batches.leaves import PLAIN_TYPES
+from oomguard.introspection.objects import PLAIN_TYPES
 from oomguard.introspection.tensors import is_dense
 
 

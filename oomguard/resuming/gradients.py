@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from oomguard.distributed.alarm import Alarm
-from oomguard.introspection.optional import is_instance
-from oomguard.introspection.weights import weights_of
+from oomguard.distributed.control_group import Alarm
+from oomguard.introspection.objects import is_instance
+from oomguard.introspection.parameters import weights_of
 
 
 def trained(model: nn.Module, optimizers: Sequence[Optimizer]) -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from torch import nn
 
 from oomguard.batches import tensors
-from oomguard.distributed.alarm import Alarm
+from oomguard.distributed.control_group import Alarm
 from oomguard.errors import Diagnosis, OutOfRemedies
 from oomguard.memory.host import HostWatch
 

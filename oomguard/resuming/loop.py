@@ -13,7 +13,7 @@ from torch.amp import GradScaler
 
 from oomguard import state
 from oomguard.core import Core
-from oomguard.distributed.alarm import Alarm
+from oomguard.distributed.control_group import Alarm
 from oomguard.errors import OutOfRemedies
 from oomguard.memory.reserve import keep_reserve
 from oomguard.patching import weakly

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.utils.data import Sampler
 
-from oomguard.batches.leaves import is_array
 from oomguard.introspection.generators import Handle, handle_of, python_generators, torch_generators
-from oomguard.memory.parking import host_copy
+from oomguard.introspection.objects import is_array
+from oomguard.memory.host_tensors import host_copy
 
 # The attributes that lead from a loader to whatever else may hold a generator.
 _PARTS = ("sampler", "batch_sampler", "dataset", "collate_fn")

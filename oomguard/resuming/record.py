@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from oomguard.distributed.alarm import Alarm
+from oomguard.distributed.control_group import Alarm
 from oomguard.log import logger
 from oomguard.reporting.journal import Journal
 from oomguard.resuming.gradients import UnmadeStep, collect_gradients, restore_gradients, trained

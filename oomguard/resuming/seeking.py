@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from oomguard.introspection.optional import is_instance
+from oomguard.introspection.objects import is_instance
 from oomguard.log import logger
 from oomguard.resuming.fingerprint import Fetched
 from oomguard.resuming.randomness import Generators, parts_of

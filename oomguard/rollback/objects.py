@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from oomguard.batches.leaves import PLAIN_TYPES, is_array
 from oomguard.introspection.generators import Handle, handle_of
-from oomguard.introspection.slots import Slots, slot_names
+from oomguard.introspection.objects import PLAIN_TYPES, Slots, is_array, slot_names
 
 ABSENT: Any = object()  # There is nothing under this key.
 LOST: Any = object()  # There was something, but it was not kept alive, and is gone.

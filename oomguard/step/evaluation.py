@@ -9,16 +9,11 @@ from functools import partial
 from typing import Any
 
 from oomguard.batches import CannotSplit, join, named_values, tensors
-from oomguard.errors import CannotRecover, Restart
-from oomguard.introspection.compiled import uncompiled
-from oomguard.memory.recognise import figures, is_oom
-from oomguard.remedies import Plan
-from oomguard.reporting.journal import MAX_CAVEATS
-from oomguard.step.check.carried import CarriedState
-from oomguard.step.check.checker import may_refuse
-from oomguard.step.check.findings import ON_ANOTHER_RANK
-from oomguard.step.check.order import ROWS_ARE_ORDERED
-from oomguard.step.check.output_check import (
+from oomguard.check.carried import CarriedState
+from oomguard.check.checker import may_refuse
+from oomguard.check.findings import ON_ANOTHER_RANK
+from oomguard.check.order import ROWS_ARE_ORDERED
+from oomguard.check.output_check import (
     EvaluatedStep,
     OutputCheck,
     OutputFindings,
@@ -26,12 +21,17 @@ from oomguard.step.check.output_check import (
     note_on_obstacle,
     without_indices,
 )
-from oomguard.step.check.trace import ScalarTrace
-from oomguard.step.check.whole_values import Part
+from oomguard.check.trace import ScalarTrace
+from oomguard.check.whole_values import Part
+from oomguard.errors import CannotRecover, Restart
+from oomguard.introspection.compiled import uncompiled
+from oomguard.loss.labels import UnevenPadding
+from oomguard.memory.recognise import figures, is_oom
+from oomguard.remedies import Plan
+from oomguard.reporting.journal import MAX_CAVEATS
+from oomguard.rollback.snapshot import Snapshot
 from oomguard.step.interface import Outcome
-from oomguard.step.loss.labels import UnevenPadding
 from oomguard.step.offloaded_outputs import OffloadedOutputs, bytes_of
-from oomguard.step.undo.snapshot import Snapshot
 from oomguard.step.work import Work
 
 # Batches for which outputs are collected on the host, once that has made one fit.

@@ -6,6 +6,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+from torch.amp import GradScaler
+
 
 @dataclass
 class Step:
@@ -29,6 +32,18 @@ class Step:
         function = self.origin or self.forward
         function = getattr(function, "func", function)
         return getattr(function, "__code__", None) or type(function).__qualname__
+
+
+@dataclass
+class Backward:
+    """The framework's side of a backward pass."""
+
+    run: Callable[[Tensor], None]
+    # The scaler with which `run` takes the loss up to the edge of fp16's range.
+    scaler: GradScaler | None = None
+    # These two are called once a batch, however it is cut and however often it fails.
+    after_first_forward: Callable[[], None] | None = None
+    with_whole_loss: Callable[[Tensor], None] | None = None
 
 
 @dataclass

@@ -8,16 +8,16 @@ import time
 
 import torch
 
+from oomguard.check.rejected_cut import SINGLE_SAMPLE_IN_BATCH_NORM
+from oomguard.context import Setting
 from oomguard.errors import CannotRecover, Restart
 from oomguard.memory.device import release, still_works
 from oomguard.memory.neighbours import wait_for_neighbours
 from oomguard.memory.recognise import Kind, classify
 from oomguard.remedies import CannotCheckpoint, Load, Plan
 from oomguard.reporting.failure import Failure
-from oomguard.step.check.rejected_cut import SINGLE_SAMPLE_IN_BATCH_NORM
+from oomguard.step.concurrency import Turn
 from oomguard.step.interface import Outcome
-from oomguard.step.setting import Setting
-from oomguard.step.turns import Turn
 from oomguard.step.work import Work
 
 # Errors that may or may not be OOMs are retried this often for one batch.

@@ -4,52 +4,38 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.amp import GradScaler
 
 from oomguard.batches import detached, tensors
+from oomguard.check.checker import Checker
+from oomguard.check.passes import CheckedStep
+from oomguard.context import Setting
 from oomguard.errors import Restart
 from oomguard.introspection.compiled import uncompiled
 from oomguard.introspection.tensors import without_subclass
+from oomguard.loss.graph import NO_LOSS, Reading
+from oomguard.loss.labels import UnevenPadding
+from oomguard.loss.outputs import graph_of, joined_with_loss, loss_of
+from oomguard.loss.recording import Recording
+from oomguard.loss.weighing import Weighing
 from oomguard.memory.device import drop_failed_backward
+from oomguard.optimizer import Updates
 from oomguard.remedies import Plan
-from oomguard.step.check.checker import Checker
-from oomguard.step.check.passes import CheckedStep
-from oomguard.step.habits import Habits
-from oomguard.step.interface import Outcome, Step
-from oomguard.step.loss.graph import NO_LOSS, Reading
-from oomguard.step.loss.labels import UnevenPadding
-from oomguard.step.loss.recording import Recording
-from oomguard.step.loss.weighing import Weighing
-from oomguard.step.outputs import graph_of, joined_with_loss, loss_of
-from oomguard.step.setting import Setting
-from oomguard.step.turns import Turn
-from oomguard.step.undo.buffers import Buffers
-from oomguard.step.undo.gradients import GradientHooks, Gradients, has_own_optimizer
-from oomguard.step.undo.inputs import Inputs
-from oomguard.step.undo.side_effects import SideEffects, hooks_took_gradients
-from oomguard.step.update import Updates
+from oomguard.rollback.buffers import Buffers
+from oomguard.rollback.gradients import GradientHooks, Gradients, has_own_optimizer
+from oomguard.rollback.inputs import Inputs
+from oomguard.rollback.side_effects import SideEffects, hooks_took_gradients
+from oomguard.step.concurrency import Turn
+from oomguard.step.interface import Backward, Outcome, Step
+from oomguard.step.profile import Habits
 from oomguard.step.work import Work
 
 # Batches for which the window's earlier gradients stay on the host, once that has made one fit.
 _PARKED_BATCHES = 256
-
-
-@dataclass
-class Backward:
-    """The framework's side of a backward pass."""
-
-    run: Callable[[Tensor], None]
-    # The scaler with which `run` takes the loss up to the edge of fp16's range.
-    scaler: GradScaler | None = None
-    # These two are called once a batch, however it is cut and however often it fails.
-    after_first_forward: Callable[[], None] | None = None
-    with_whole_loss: Callable[[Tensor], None] | None = None
 
 
 class Training(Work):

@@ -11,26 +11,26 @@ from typing import Any
 from torch import nn
 
 from oomguard.batches import Batch, cloned, join
+from oomguard.caveats import BF16, Caveat
+from oomguard.check.batch_norm import BatchNormWatch, counts_its_calls
+from oomguard.check.carried import CarriedState
+from oomguard.check.findings import split_changes_result
+from oomguard.check.rejected_cut import SINGLE_SAMPLE_IN_BATCH_NORM, RejectedCuts
+from oomguard.context import Setting
 from oomguard.errors import CannotRecover, Restart
 from oomguard.introspection.devices import CPU
 from oomguard.introspection.writes import counting_writes
 from oomguard.memory.readback import Scalars
 from oomguard.memory.recognise import classify
 from oomguard.remedies import Plan
-from oomguard.reporting.caveats import BF16, Caveat
-from oomguard.step.check.batch_norm import BatchNormWatch, counts_its_calls
-from oomguard.step.check.carried import CarriedState
-from oomguard.step.check.findings import split_changes_result
-from oomguard.step.check.rejected_cut import SINGLE_SAMPLE_IN_BATCH_NORM, RejectedCuts
-from oomguard.step.habits import Habits
+from oomguard.rollback.buffers import Buffers
+from oomguard.rollback.random_state import RandomState
+from oomguard.rollback.snapshot import Snapshot, state_was_lost
+from oomguard.step.concurrency import Turn
 from oomguard.step.hazards import cannot_repeat_cuda_graphs, graphs_may_have_run
 from oomguard.step.interface import Outcome, Step
 from oomguard.step.placement import LengthsOnHost, Placement
-from oomguard.step.setting import Setting
-from oomguard.step.turns import Turn
-from oomguard.step.undo.buffers import Buffers
-from oomguard.step.undo.random_state import RandomState
-from oomguard.step.undo.snapshot import Snapshot, state_was_lost
+from oomguard.step.profile import Habits
 
 # Attempts at a check that may fail for one batch. After that, an error is taken for the step's own.
 MAX_FAILED_CHECKS = 256

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from oomguard import Guard, OutOfRemedies
-from oomguard.step.check import room
+from oomguard.check import room
 from tests import runs
 from tests.guard.test_honesty import contrastive, converted, deep
 from tests.runs import ONLY_SPLIT, failing_once, network, padded_batches, room_for, token_loss, train

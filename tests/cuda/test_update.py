@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from oomguard.step.update import Updates
+from oomguard.optimizer import Updates
 from oomguard.testing import memory_limit
 
 pytestmark = pytest.mark.cuda

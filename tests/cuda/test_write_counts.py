@@ -6,9 +6,9 @@ import torch
 from oomguard import Guard
 from oomguard.introspection.tensors import versions_of
 from oomguard.introspection.writes import counting_writes, foreach_writers, is_counted
-from oomguard.step.update import runner, stock
-from oomguard.step.update.intercept import Operators
-from oomguard.step.update.replay import PROVED_DEVICES
+from oomguard.optimizer import runner, stock
+from oomguard.optimizer.intercept import Operators
+from oomguard.optimizer.replay import PROVED_DEVICES
 from tests.update.optimizers import FORMS, forms_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:This instance was constructed with")

@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import oomguard
 from oomguard.distributed.internals import collectives_launched
-from oomguard.distributed.noticeboard import Noticeboard
+from oomguard.distributed.store_channel import Noticeboard
 from tests import runs, tinydevice
 from tests.distributed.jobs import Job, Network, assert_same
 from tests.distributed.workers import process_group

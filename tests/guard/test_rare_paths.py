@@ -13,7 +13,7 @@ from torch_geometric.data import Batch, Data
 from transformers import BatchEncoding
 
 from oomguard import Guard, OutOfRemedies
-from oomguard.step.undo.buffers import LARGE_BYTES_IN_ALL
+from oomguard.rollback.buffers import LARGE_BYTES_IN_ALL
 from tests import runs
 from tests.runs import EXACT, failing_once, network, padded_batches, room_for, token_loss, train, warnings_in
 

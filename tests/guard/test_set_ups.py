@@ -12,8 +12,8 @@ from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 
 from oomguard import Guard, OOMGuard
-from oomguard.step import turns
-from oomguard.step.check.repeatable import Repeatable
+from oomguard.check.repeatable import Repeatable
+from oomguard.step import concurrency
 from tests import runs
 from tests.integrations.modules import Tagger, loader, trainer_with
 from tests.runs import failing_once, network, padded_batches, room_for, token_loss, train, warnings_in
@@ -154,7 +154,7 @@ def test_cuda_graphs_are_also_found_where_no_wrapper_shows_them(caplog, compiles
 
 @pytest.mark.timeout(30)
 def test_a_step_may_wait_for_a_thread_whose_own_call_runs_out_of_memory(device, monkeypatch):
-    monkeypatch.setattr(turns, "_IDLE_SECONDS", 0.1)
+    monkeypatch.setattr(concurrency, "_IDLE_SECONDS", 0.1)
     model, ((inputs, _),) = network(), padded_batches(1, 16, positions=400)
     guard, expected = Guard(model), model(inputs).detach()
 
@@ -167,7 +167,7 @@ def test_a_step_may_wait_for_a_thread_whose_own_call_runs_out_of_memory(device, 
 
 @pytest.mark.timeout(30)
 def test_a_call_that_only_looked_stalled_is_waited_for_after_all(device, monkeypatch):
-    monkeypatch.setattr(turns, "_IDLE_SECONDS", 0.05)
+    monkeypatch.setattr(concurrency, "_IDLE_SECONDS", 0.05)
     guard, batch, holds = Guard(nn.Identity()), torch.ones(1), threading.Event()
 
     def hungry(seconds):
@@ -189,7 +189,7 @@ def test_a_call_that_only_looked_stalled_is_waited_for_after_all(device, monkeyp
 
 @pytest.mark.timeout(30)
 def test_slow_calls_that_keep_meeting_each_other_still_come_to_a_remedy(device, monkeypatch):
-    monkeypatch.setattr(turns, "_IDLE_SECONDS", 0.05)
+    monkeypatch.setattr(concurrency, "_IDLE_SECONDS", 0.05)
     guard, batch = Guard(nn.Identity()), torch.ones(2)
 
     def fits_only_split(part):

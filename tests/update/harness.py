@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_flatten
 
 from oomguard.errors import CannotRecover
-from oomguard.step.update import Updates
+from oomguard.optimizer import Updates
 from tests import tinydevice
 
 SHAPES = ((8, 6), (5, 4), (6, 7))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from oomguard.errors import CannotRecover
-from oomguard.step.update import shelf
+from oomguard.optimizer import shelf
 from tests.runs import warnings_in
 from tests.update.harness import Run, step_with_room
 

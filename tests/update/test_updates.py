@@ -8,7 +8,7 @@ import torch
 from torch import optim
 
 from oomguard.errors import CannotRecover, OutOfRemedies
-from oomguard.step.update import Updates, stepping, undo
+from oomguard.optimizer import Updates, stepping, undo
 from tests.update import runs
 from tests.update.harness import Run, active_modes, lower_the_capacity, refuse_each_allocation, step_with_room
 
@@ -243,7 +243,7 @@ def test_a_healthy_stock_step_runs_bare_and_leaves_no_patch(monkeypatch):
     scheduler = optim.lr_scheduler.StepLR(run.optimizer, 1)
     run.train(1)
     before = vars(run.optimizer)["step"], set(vars(run.scaler))
-    monkeypatch.setattr("oomguard.step.update.runner.Rescue", None)
+    monkeypatch.setattr("oomguard.optimizer.runner.Rescue", None)
     with warnings.catch_warnings(), run.updates.protecting(run.optimizer, run.scaler):
         warnings.simplefilter("error")
         run.train(2)

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from oomguard.integrations.lightning.internals import FitLoop
 from oomguard.introspection.tensors import is_dense
-from oomguard.memory.parking import host_copy
+from oomguard.memory.host_tensors import host_copy
 from oomguard.resuming.cursor import Cursor
 from oomguard.resuming.gradients import UnmadeStep
 from oomguard.resuming.randomness import States, plain

@@ -18,12 +18,11 @@ from oomguard.integrations.lightning.logs import HeldLogs
 from oomguard.integrations.lightning.transfer import Transfer
 from oomguard.integrations.runs import BaseRun
 from oomguard.integrations.unsupported import refuse_unsupported_strategy
+from oomguard.loss.outputs import loss_of
 from oomguard.options import Options
 from oomguard.patching import patched, routed
 from oomguard.reporting.journal import Journal
-from oomguard.step.interface import Outcome, Step
-from oomguard.step.outputs import loss_of
-from oomguard.step.training import Backward
+from oomguard.step.interface import Backward, Outcome, Step
 
 _EVALUATION_STEPS = ("validation_step", "test_step", "predict_step")
 

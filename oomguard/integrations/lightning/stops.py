@@ -11,11 +11,11 @@ from typing import Any
 from torch import nn
 
 from oomguard.core import Core
-from oomguard.distributed.alarm import Alarm
+from oomguard.distributed.control_group import Alarm
 from oomguard.errors import OutOfRemedies
 from oomguard.integrations.lightning.internals import FitLoop
 from oomguard.integrations.lightning.place import Place
-from oomguard.introspection.optional import class_names
+from oomguard.introspection.objects import class_names
 from oomguard.memory.reserve import keep_reserve
 from oomguard.reporting.journal import Journal
 from oomguard.resuming.files import file_name, publish, save

@@ -14,8 +14,8 @@ from oomguard.batches import Batch, number_like
 from oomguard.core import Core
 from oomguard.errors import Diagnosis
 from oomguard.integrations.transformers.internals import Internals
+from oomguard.loss.labels import IGNORED_LABEL
 from oomguard.step.interface import Step
-from oomguard.step.loss.labels import IGNORED_LABEL
 
 _LOSS = "eval_loss"
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from oomguard.distributed.alarm import Alarm
+from oomguard.distributed.control_group import Alarm
 from oomguard.errors import OutOfRemedies
 from oomguard.guard import BaseGuard
 from oomguard.integrations.transformers.internals import Internals

@@ -20,8 +20,7 @@ from oomguard.integrations.accelerate.transfer import moved_or_left
 from oomguard.integrations.transformers.internals import Internals
 from oomguard.memory.readback import Scalars
 from oomguard.patching import patched
-from oomguard.step.interface import Step
-from oomguard.step.training import Backward
+from oomguard.step.interface import Backward, Step
 
 
 class TrainingStep:

@@ -1,0 +1,29 @@
+"""Tell whether the position of a row matters, as it does where all chosen answers precede all rejected."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from oomguard.batches import Batch, join
+from oomguard.context import Setting
+
+ROWS_ARE_ORDERED = (
+    "its result depends on the order of the rows, so that a cut would part rows that belong together (as "
+    "where all the chosen answers come before all the rejected ones)"
+)
+
+
+def can_shuffle(setting: Setting) -> bool:
+    """The user's own splitter has no inverse, and ranks in lockstep could not act on the result."""
+    return setting.options.split is None and not setting.ranks.in_lockstep
+
+
+def shuffles(batch: Batch, setting: Setting, span: tuple[int, int]) -> Iterator[Any]:
+    """These rows as they are, reversed, and rotated. The order matters if both change the result.
+
+    A step that only pairs each sample with some other, by `flip` or `roll`, is blind to one of the two.
+    """
+    rows = list(range(*span))
+    for order in (rows, rows[::-1], rows[1:] + rows[:1]):
+        yield join([batch.cut(row, row + 1) for row in order], [1] * len(rows), setting.options.batch_dim)

@@ -1,0 +1,176 @@
+"""Make a step repeatable whichever way its batch is cut, so that two cuts can be compared.
+
+A fixed seed would not do: it gives a sample other noise once the sample has another position.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from oomguard.check.comparison import DOUBLE, HALF, ROUGH_SINGLE, SINGLE, Tolerance
+from oomguard.check.precision import without_autocast, without_tf32
+from oomguard.introspection.compiled import uncompiled
+from oomguard.introspection.model_index import Inventory
+from oomguard.introspection.operators import OperatorMode
+from oomguard.introspection.tensors import PLAIN_TENSORS, is_dense
+from oomguard.loss.recording import Recording
+
+# What uniform random numbers become. The second makes `rand() < 0.15` pick some targets.
+QUANTILES = (0.5, 0.01)
+# Operators that add up many numbers, in an order that may depend on the number of rows.
+_SUMMING = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "linear", "convolution", "sum", "mean"}
+
+
+@contextmanager
+def repeatable(
+    inventory: Inventory, device: torch.device, quantile: float, own_precision: bool
+) -> Iterator[Repeatable]:
+    """Uncompiled, with constant random numbers, and with no autocast unless the weights may need it."""
+    mode = Repeatable(quantile, device)
+    weights = (weight for weight in inventory.parameters() if weight.is_floating_point())
+    with ExitStack() as stack:
+        stack.enter_context(uncompiled())
+        stack.enter_context(without_tf32())
+        if not own_precision and all(weight.element_size() >= 4 for weight in weights):
+            stack.enter_context(without_autocast(device.type, mode.is_active, mode.note_autocast))
+        yield stack.enter_context(mode)
+
+
+class Repeatable(OperatorMode):
+    """Random operators return constants. Also notes how much rounding can change the step.
+
+    Attributes:
+        still_random: An operator has drawn numbers that could not be made constant.
+        permuted: The lengths of the permutations that were drawn.
+        autocast_was_off: The step would have used autocast.
+    """
+
+    def __init__(self, quantile: float, device: torch.device) -> None:
+        super().__init__()
+        self._quantile, self._device = quantile, device
+        self.still_random = False
+        self.permuted: set[int] = set()
+        self.dtypes: set[torch.dtype] = set()
+        self.autocast_was_off = False
+        self._may_use_cudnn = False
+        self._jitter = 0.0
+        self._recording: Recording | None = None
+
+    @property
+    def tolerance(self) -> Tolerance:
+        """For all that has run so far."""
+        narrowest = min((dtype.itemsize for dtype in self.dtypes), default=4)
+        if narrowest != 4:
+            return DOUBLE if narrowest > 4 else HALF
+        uses_cudnn = self._may_use_cudnn and torch.backends.cudnn.enabled
+        is_plain = self._device.type == "cpu" or (self._device.type == "cuda" and not uses_cudnn)
+        return SINGLE if is_plain else ROUGH_SINGLE
+
+    def is_active(self) -> bool:
+        """True on the thread that entered it, and on autograd's threads while they work for that one."""
+        return self in _get_current_dispatch_mode_stack()
+
+    def note_autocast(self) -> None:
+        self.autocast_was_off = True
+
+    @contextmanager
+    def recorded(self) -> Iterator[Recording]:
+        """A second dispatch mode would double the cost of each operator."""
+        self._recording = Recording()
+        try:
+            yield self._recording
+        finally:
+            self._recording = None
+
+    @contextmanager
+    def jittered(self, sign: int) -> Iterator[None]:
+        """Disturb the inputs of each sum a little more than rounding does, to see what that can change."""
+        self._jitter = sign * self.tolerance.jitter
+        try:
+            yield
+        finally:
+            self._jitter = 0.0
+
+    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._recording is not None:
+            self._recording.observe(op, args)
+        if self._jitter and op.overloadpacket.__name__ in _SUMMING:
+            args = [self._disturbed(argument) for argument in args]
+        if torch.Tag.nondeterministic_seeded in op.tags or _dropout_arguments(op):
+            result = self._draw(op, args, kwargs)
+        else:
+            result = op(*args, **kwargs)
+        self._may_use_cudnn |= op.__name__.startswith(("convolution", "_cudnn_rnn"))
+        if isinstance(result, Tensor) and result.is_floating_point() and not _only_picks_values(op):
+            self.dtypes.add(result.dtype)
+        return result
+
+    def _disturbed(self, value: Any) -> Any:
+        """By a pattern that depends on the shape alone, so that a recomputed block gets the same."""
+        is_plain = type(value) in PLAIN_TENSORS and is_dense(value) and value.is_floating_point()
+        if not is_plain or not value.ndim or value.element_size() < 2:
+            return value
+        # A count, which is a sum of whole numbers, is not rounded.
+        pattern = torch.arange(value.shape[-1], device=value.device).mul(2.4).cos().to(value.dtype)
+        return torch.where(
+            value == value.round(), value, torch.addcmul(value, value, pattern, value=self._jitter)
+        )
+
+    def _draw(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        names = [argument.name for argument in op._schema.arguments]
+        given = dict(zip(names, args, strict=False)) | kwargs
+        name = op.overloadpacket.__name__.strip("_").removesuffix("_like")
+        if name == "cudnn_init_dropout_state":  # It rejects a dropout of 0, and the layer will not use it.
+            return op(*args, **kwargs)
+        if fused := _dropout_arguments(op):
+            positional = [0.0 if key in fused else value for key, value in zip(names, args, strict=False)]
+            return op(*positional, **(kwargs | dict.fromkeys(fused.intersection(kwargs), 0.0)))
+        if name == "native_dropout" and given["train"] is not False and given["p"] < 1:
+            return args[0] / (1 - given["p"]), torch.ones_like(args[0], dtype=torch.bool)
+        result = op(*args, **kwargs)
+        constant = self._constant(name, given, result)
+        if constant is None:
+            self.still_random |= torch.Tag.nondeterministic_seeded in op.tags
+            return result
+        return result.copy_(constant) if isinstance(constant, Tensor) else result.fill_(constant)
+
+    def _constant(self, name: str, given: dict[str, Any], result: Any) -> Tensor | float | None:
+        if name in ("rand", "uniform"):
+            low, high = given.get("from", 0.0), given.get("to", 1.0)
+            return float(low + (high - low) * self._quantile)
+        if name in ("randint", "random"):
+            low, high = given.get("low", given.get("from", 0)), given.get("high", given.get("to")) or 2
+            return int(low + (high - low) * self._quantile)
+        if name in ("randn", "normal"):
+            normal: Tensor | float = given.get("mean", 0.0) + 0.5 * given.get("std", 1.0)
+            return normal
+        if name == "bernoulli":
+            chance: Tensor | float = given.get("p", 0.5 if result is given["self"] else given["self"])
+            return chance > 0
+        if name == "randperm":
+            self.permuted.add(len(result))
+            return torch.arange(len(result), device=result.device)
+        if name == "multinomial":
+            likeliest: Tensor = given["self"].argmax(-1, keepdim=True)
+            return likeliest
+        return 0.5 if name in ("exponential", "standard_gamma", "sample_dirichlet") else None
+
+
+@functools.cache
+def _only_picks_values(op: Any) -> bool:
+    """A view or a lookup rounds nothing, whatever its dtype."""
+    is_view = any(one.alias_info and not one.alias_info.is_write for one in op._schema.returns)
+    return is_view or op.overloadpacket.__name__ in ("embedding", "index", "index_select")
+
+
+@functools.cache
+def _dropout_arguments(op: Any) -> set[str]:
+    """Fused attention and recurrent kernels take their dropout as an argument, in the backward pass too."""
+    return {"dropout_p", "dropout"}.intersection(argument.name for argument in op._schema.arguments)

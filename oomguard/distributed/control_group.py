@@ -1,0 +1,88 @@
+"""Let one rank stop all of them at the same batch, with their connections whole for a checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from oomguard.errors import CannotRecover
+from oomguard.memory.host_tensors import host_zeros
+
+T = TypeVar("T")
+
+
+class Alarm:
+    """One byte for each batch, read a batch later so that nobody waits for it.
+
+    Every rank builds one at the same point, and makes the same calls. The group is a gloo one of its own,
+    which neither waits for the device nor needs its memory.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.rank, self.count = 0, 1
+        self._sent: Any = None
+        self._flag = host_zeros([1], torch.uint8)
+        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            self._group = _side_group(model)
+            self.rank, self.count = self._group.rank(), self._group.size()
+
+    def rings(self, pulled: bool) -> bool:
+        """Call at every batch. True on all ranks at once, one batch after any of them has pulled it."""
+        if self.count == 1:
+            return pulled
+        sent, self._sent = self._sent, None
+        if sent is not None:
+            sent.wait()
+            if self._flag.item():
+                return True
+        self._flag.fill_(pulled)
+        self._sent = dist.all_reduce(self._flag, dist.ReduceOp.MAX, self._group, async_op=True)
+        return False
+
+    def share(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        if self.count == 1:
+            return [value]
+        values: list[Any] = [None] * self.count
+        dist.all_gather_object(values, value, self._group)
+        return values
+
+    def collect(self, value: T) -> list[T]:
+        """Every rank's value on the first rank, and nothing on the others."""
+        if self.count == 1:
+            return [value]
+        values: list[Any] | None = [None] * self.count if self.rank == 0 else None
+        dist.gather_object(value, values, group=self._group, group_dst=0)
+        return values or []
+
+    def together(self, action: Callable[[], T]) -> T:
+        """Run `action` on every rank. If it fails on any, raise on all, so that none is left waiting."""
+        try:
+            result, failure = action(), None
+        except CannotRecover as agreed:
+            failure = str(agreed)
+        except Exception as error:
+            where = f" on rank {self.rank}" if self.count > 1 else ""
+            failure = f"writing it failed{where} ({_describe(error)})"
+        if failure := next(filter(None, self.share(failure)), None):
+            raise CannotRecover(failure)
+        return result
+
+
+def _side_group(model: nn.Module) -> Any:
+    wrapper = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
+    if wrapper is None or wrapper.process_group.size() == dist.get_world_size():
+        return dist.new_group(backend="gloo")
+    ranks = dist.get_process_group_ranks(wrapper.process_group)
+    return dist.new_group(ranks, backend="gloo", use_local_synchronization=True)
+
+
+def _describe(error: BaseException) -> str:
+    """`torch.save` follows a full disk's error with one of its own, which does not name the cause."""
+    cause = error.__context__ if isinstance(error.__context__, OSError) else error
+    return f"{type(cause).__name__}: {cause}"

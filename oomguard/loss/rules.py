@@ -1,0 +1,218 @@
+"""How one term of a loss adds up over micro-batches, and how to find that out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from oomguard.loss.graph import Reading
+
+# Denominators often carry an epsilon. One above this share of the count is not taken for one.
+_LARGEST_EPSILON = 1e-3
+# Counts may have been summed in float32.
+COUNT_TOLERANCE = 1e-6
+_NEARLY_AS_GOOD = 2
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How to weight a term.
+
+    - "count": a mean over the product of the term's `factors`.
+    - "labels": a mean over the term's `label_counts[factors[0]]`.
+    - "samples": a mean over samples, or a regulariser; any weights that add up to 1 suit that.
+    - "sum": a sum over samples.
+    - "undecided": a sum, unless it is the same in every micro-batch.
+    """
+
+    kind: Literal["count", "labels", "samples", "sum", "undecided"]
+    factors: tuple[int, ...] = ()
+    # Divisors that may be a count clamped to 1, as in `mask.sum().clamp(min=1)`.
+    clamped: tuple[int, ...] = ()
+    # Whether those were seen to be the number of rows, so that 1 is a true count for one row.
+    counts_rows: bool = False
+    epsilon: float = 0.0
+    # Taken from the look of the graph alone.
+    presumed: bool = False
+
+    def denominator(self, reading: Reading, index: int) -> float:
+        """What term `index` was divided by in this micro-batch. 0 if it has nothing to give."""
+        if self.kind == "labels":
+            return reading.terms[index].label_counts[self.factors[0]]
+        if self.kind != "count":
+            return reading.rows
+        if _result(reading, index) == 0 and self.was_clamped(reading, index):
+            return 0.0
+        return math.prod(reading.terms[index].factors[position].value for position in self.factors)
+
+    def count(self, reading: Reading, index: int) -> float:
+        """What this micro-batch adds to the whole batch's denominator."""
+        return 0.0 if self.was_clamped(reading, index) else self.denominator(reading, index)
+
+    def may_be_clamped(self, reading: Reading, index: int) -> bool:
+        if self.counts_rows and reading.rows == 1:
+            return False
+        return any(reading.terms[index].factors[position].value == 1 for position in self.clamped)
+
+    def was_clamped(self, reading: Reading, index: int) -> bool | None:
+        """Whether a divisor of 1 stands for a count of 0. None if there is no telling.
+
+        The term need not be 0 then: a detector's loss on the background is divided by its positives.
+        """
+        if not self.may_be_clamped(reading, index):
+            return False
+        seen = reading.floored & {0, 1}
+        if len(seen) == 1:
+            return 0 in seen
+        if _result(reading, index) == 0:
+            return True
+        return None if seen or 1 in reading.python_divisors else False
+
+    def is_a_guess(self, parts: Sequence[Reading], index: int) -> bool:
+        """Whether these parts leave it open what the whole batch's term is divided by."""
+        if any(self.was_clamped(part, index) is None for part in parts):
+            return True
+        if not self.presumed or not any(part.terms[index].result != 0 and part.loss for part in parts):
+            return False
+        if self.kind != "count":
+            return self.kind == "samples"
+        # The same divisor in every part may be a count, or a constant that scales a sum.
+        counts = {self.count(part, index) for part in parts}
+        return bool(self.clamped) and len(counts) == 1 and counts != {1} and counts != {parts[0].rows}
+
+    def share(self, part: Reading, whole: Reading, index: int) -> float:
+        """The weight of one part, where the whole's denominator is known and the other parts' are not."""
+        is_constant = part.terms[index].result == whole.terms[index].result
+        if self.kind == "sum" or (self.kind == "undecided" and not is_constant):
+            return 1.0
+        total = self.denominator(whole, index)
+        return self.denominator(part, index) / total if total else 0.0
+
+    def weights(self, parts: Sequence[Reading], index: int) -> list[float]:
+        if self.kind == "undecided":
+            same = len({part.terms[index].result for part in parts}) == 1
+            return Rule("samples" if same else "sum").weights(parts, index)
+        if self.kind == "sum":
+            return [1.0] * len(parts)
+        denominators = [self.denominator(part, index) for part in parts]
+        counts = [count for part in parts if (count := self.count(part, index))]
+        # The whole batch has the epsilon once, and is clamped like its parts if none has a target.
+        total = sum(counts) - self.epsilon * (len(counts) - 1) if counts else max(denominators)
+        return [denominator / total if denominator else 0.0 for denominator in denominators]
+
+
+def shares(counts: Sequence[float]) -> list[float]:
+    total = sum(counts)
+    return [count / total if count else 0.0 for count in counts]
+
+
+def value(reading: Reading, index: int) -> float:
+    """What term `index` adds to the loss."""
+    term = reading.terms[index]
+    return math.nan if term.result is None else term.coefficient * term.result
+
+
+def presume(reading: Reading, index: int) -> Rule:
+    """The rule that the graph suggests by itself, for when no trial could tell."""
+    factors = reading.terms[index].factors
+    dividing = tuple(i for i, factor in enumerate(factors) if factor.kind != "multiplier")
+    if not dividing:
+        return Rule("undecided")
+    clamped = tuple(i for i in dividing if factors[i].kind == "divisor")
+    has_mean = len(clamped) < len(dividing)
+    return Rule("count", dividing, () if has_mean else clamped, presumed=True)
+
+
+def infer(
+    whole: Reading, pieces: Sequence[Reading], index: int, tolerance: float, known: Rule | None
+) -> Rule | None:
+    """The rule by which the pieces' terms give their union's. None if these rows cannot tell.
+
+    If no rule does, this is the closest, and the comparison will show that it is not exact. A rule that is
+    `known` from other rows stays while it fits.
+    """
+    known = None if known is None or known.presumed else known
+    if _says_nothing(whole, index):
+        return known
+    counted = list(filter(None, (_counted(whole, pieces, index, f) for f in _choices(whole, pieces, index))))
+    if not counted and any(_may_hide_a_count(piece, index) for piece in pieces):
+        return known
+    label_counts = range(len(whole.terms[index].label_counts))
+    candidates = [*filter(None, [known]), *counted, Rule("samples"), Rule("sum")]
+    candidates += [Rule("labels", (position,)) for position in label_counts]
+    errors = [misfit(rule, whole, pieces, index) for rule in candidates]
+    if label_counts and not counted:  # Parts have similar losses, so several counts come close.
+        tolerance = min(tolerance, _NEARLY_AS_GOOD * min(errors))
+    for rule, error in zip(candidates, errors, strict=True):
+        if error <= tolerance:
+            return rule
+    return counted[0] if counted else candidates[errors.index(min(errors))]
+
+
+def _result(reading: Reading, index: int) -> float:
+    """Where the terms were not recorded, a loss of 0 still shows that this one is."""
+    result = reading.terms[index].result
+    return reading.loss if result is None else result
+
+
+def _says_nothing(reading: Reading, index: int) -> bool:
+    result = reading.terms[index].result
+    return not result or not math.isfinite(result)
+
+
+def _may_hide_a_count(reading: Reading, index: int) -> bool:
+    """Whether a divisor that is 1 in every piece may be a clamped count, and no constant."""
+    divisors = (factor.value for factor in reading.terms[index].factors if factor.kind == "divisor")
+    return 1 in divisors and (_says_nothing(reading, index) or 0 in reading.floored)
+
+
+def _has_floor(reading: Reading, divisor: float) -> bool:
+    candidates = {max(count, 1) for count in reading.floored} | reading.python_divisors
+    return any(math.isclose(divisor, candidate, rel_tol=COUNT_TOLERANCE) for candidate in candidates)
+
+
+def _choices(whole: Reading, pieces: Sequence[Reading], index: int) -> list[tuple[int, ...]]:
+    """Sets of factors that may be the denominator: all that the term is divided by, then each alone."""
+    varying = _varying(whole, pieces, index)
+    factors = whole.terms[index].factors
+    everything = tuple(i for i, factor in enumerate(factors) if factor.kind != "multiplier" or i in varying)
+    return [everything, *((position,) for position in varying)] if varying else []
+
+
+def _varying(whole: Reading, pieces: Sequence[Reading], index: int) -> list[int]:
+    factors = whole.terms[index].factors
+    return [i for i, f in enumerate(factors) if any(piece.terms[index].factors[i] != f for piece in pieces)]
+
+
+def _counted(whole: Reading, pieces: Sequence[Reading], index: int, factors: tuple[int, ...]) -> Rule | None:
+    """A rule that counts these factors, if the pieces' counts add up to their union's."""
+    everyone = [whole, *pieces]
+    varying = _varying(whole, pieces, index)
+    own = whole.terms[index].factors
+    divisors = (i for i in factors if i in varying and own[i].kind != "mean" and own[i].value >= 1)
+    clamped = tuple(i for i in divisors if _has_floor(whole, own[i].value))
+    counts_rows = all(r.terms[index].factors[i].value == r.rows for r in everyone for i in clamped)
+    rule = Rule("count", factors, clamped, counts_rows)
+    total, *counts = (rule.count(reading, index) for reading in everyone)
+    # Each piece has the epsilon once, and so has their union.
+    excess = (sum(counts) - total) / max(sum(map(bool, counts)) - 1, 1)
+    if not abs(excess) <= _LARGEST_EPSILON * abs(total) < math.inf:
+        return None
+    # Any small misfit could pass for an epsilon. A real one is tiny, or what it is added to is whole.
+    is_real = excess <= _LARGEST_EPSILON or abs(math.remainder(total - excess, 1)) <= _LARGEST_EPSILON
+    return Rule("count", factors, clamped, counts_rows, epsilon=max(excess, 0.0) if is_real else 0.0)
+
+
+def misfit(rule: Rule, whole: Reading, pieces: Sequence[Reading], index: int) -> float:
+    """How far the pieces' weighted terms are from their union's, as a share of their size."""
+
+    def measure(reading: Reading) -> float:
+        # A term that is switched off for now, as in a warm-up, still shows how it adds up.
+        term = reading.terms[index]
+        return value(reading, index) if whole.terms[index].coefficient else term.result or 0.0
+
+    weighted = [w * measure(piece) for w, piece in zip(rule.weights(pieces, index), pieces, strict=True) if w]
+    error = abs(sum(weighted) - measure(whole)) / (abs(measure(whole)) + sum(map(abs, weighted)))
+    return error if math.isfinite(error) else math.inf

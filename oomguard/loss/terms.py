@@ -1,0 +1,150 @@
+"""The rules for all the terms of a loss, and the weights that they give a batch's parts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from oomguard.loss import rules
+from oomguard.loss.graph import Reading
+from oomguard.loss.rules import COUNT_TOLERANCE, Rule
+
+
+@dataclass(frozen=True)
+class Weights:
+    """For each part, one weight for each term, or a single one where they all agree."""
+
+    of_parts: list[list[float]]
+    # The whole batch's loss, where a weighted sum of the parts' losses would not give it.
+    loss: float | None = None
+
+    @property
+    def uniform(self) -> bool:
+        return self.loss is None
+
+    def are_close_to(self, others: Sequence[Sequence[float]]) -> bool:
+        """Either may have a single weight for all the terms of a part."""
+        return all(
+            math.isclose(own[index % len(own)], other[index % len(other)], rel_tol=1e-11)
+            for own, other in zip(self.of_parts, others, strict=True)
+            for index in range(max(len(own), len(other)))
+        )
+
+    @classmethod
+    def plain(cls, weights: Sequence[float]) -> Weights:
+        return cls([[weight] for weight in weights])
+
+
+@dataclass(frozen=True)
+class Recipe:
+    # Empty if the loss is taken as one term, however it was built.
+    signature: tuple[str, ...]
+    rules: tuple[Rule, ...]
+    # The terms that were 0, or switched off, when the gradients were compared.
+    unchecked: frozenset[int] = frozenset()
+
+    @classmethod
+    def presumed(cls, reading: Reading) -> Recipe:
+        presumed = tuple(rules.presume(reading, index) for index in range(len(reading.terms)))
+        if reading.signature and len(presumed) == 1 and presumed[0].kind == "undecided":
+            # A loss of one term is no regulariser. Without a visible sum, a mean is by far the likelier.
+            is_sum = reading.signature[-1] == "Sum" or "Loss" in reading.signature[-1]
+            presumed = (Rule("sum" if is_sum else "samples", presumed=True),)
+        return cls(reading.signature, presumed)
+
+    @classmethod
+    def inferred(
+        cls, whole: Reading, pieces: Sequence[Reading], tolerance: float, known: Recipe | None
+    ) -> Recipe:
+        if any(piece.signature != whole.signature and not _is_blank(piece) for piece in pieces):
+            whole, pieces = whole.undivided(), [piece.undivided() for piece in pieces]
+        pieces = [piece for piece in pieces if piece.signature == whole.signature]
+        known = known if known is not None and known.signature == whole.signature else None
+        fallback = cls.presumed(whole)
+        if not whole.terms or len(pieces) < 2:
+            return known or fallback
+        found = [
+            rules.infer(whole, pieces, index, tolerance, known.rules[index] if known else None) or presumed
+            for index, presumed in enumerate(fallback.rules)
+        ]
+        return cls(whole.signature, tuple(found), known.unchecked if known else frozenset())
+
+    @property
+    def is_sum(self) -> bool:
+        return all(rule.kind == "sum" for rule in self.rules)
+
+    @property
+    def may_be_uniform(self) -> bool:
+        """Whether one weight for each part could do, which needs no counting pass."""
+        return self.is_sum or all(rule.kind in ("count", "labels", "samples") for rule in self.rules)
+
+    def covers(self, reading: Reading) -> bool:
+        return not self.signature or reading.signature == self.signature or _is_blank(reading)
+
+    def count(self, reading: Reading) -> float:
+        """What the part adds to the denominator of the first term."""
+        if not self.signature:
+            return reading.rows
+        return self.rules[0].denominator(reading, 0) if reading.signature == self.signature else 0.0
+
+    def needs_results(self, reading: Reading) -> bool:
+        """Whether each term's value is needed, as it is to tell no targets from a single target."""
+        if reading.loss == 0 or reading.signature != self.signature:
+            return False
+        if any(reading.terms[index].coefficient for index in self.unchecked):
+            return True  # Such a term needs a check as soon as it has a value.
+        return any(rule.may_be_clamped(reading, index) for index, rule in enumerate(self.rules))
+
+    def unchecked_with_values(self, parts: Sequence[Reading]) -> frozenset[int]:
+        filled = [part for part in parts if part.signature == self.signature]
+        return self.unchecked & {index for part in filled for index in part.terms_with_values()}
+
+    def shares(self, part: Reading, whole: Reading) -> list[float]:
+        """The weights of one part, where the whole's denominators are known."""
+        if not self.signature or (part.signature != whole.signature and not _is_blank(part)):
+            return [1.0 if self.is_sum else part.rows / whole.rows]
+        if part.signature != self.signature or whole.signature != self.signature:
+            return [0.0]
+        return [rule.share(part, whole, index) for index, rule in enumerate(self.rules)] or [0.0]
+
+    def is_clamped_unevenly(self, parts: Sequence[Reading]) -> bool:
+        """Whether a clamp on a mean lets the gradient of some parts through, and not that of others."""
+        filled = [part for part in parts if self.signature and part.signature == self.signature]
+        slopes = {tuple(term.slopes for term in part.terms) for part in filled if not math.isnan(part.loss)}
+        return len(slopes) > 1
+
+    def is_a_guess(self, parts: Sequence[Reading]) -> bool:
+        filled = [part for part in parts if part.signature == self.signature]
+        return any(rule.is_a_guess(filled, index) for index, rule in enumerate(self.rules))
+
+    def weights(self, parts: Sequence[Reading]) -> Weights:
+        if not self.signature:
+            return Weights.plain(self.rules[0].weights([part.undivided() for part in parts], 0))
+        filled = [part for part in parts if part.signature == self.signature]
+        if not filled or not self.rules:
+            return Weights.plain([0.0] * len(parts))
+        by_term = [rule.weights(filled, index) for index, rule in enumerate(self.rules)]
+        by_part = iter([list(weights) for weights in zip(*by_term, strict=True)])
+        table = [next(by_part) if part.signature == self.signature else [0.0] for part in parts]
+        if all(math.isclose(w, row[0], rel_tol=COUNT_TOLERANCE) for row in table for w in row):
+            return Weights.plain([row[0] for row in table])
+        return Weights(table, _whole_loss(filled, by_term))
+
+
+def _is_blank(reading: Reading) -> bool:
+    """Whether this may be a step's early `return 0 * outputs.sum()` for a part with no targets."""
+    return reading.loss == 0
+
+
+def _whole_loss(parts: Sequence[Reading], by_term: Sequence[Sequence[float]]) -> float:
+    terms = sum(
+        weight * rules.value(part, index)
+        for index, weights in enumerate(by_term)
+        for weight, part in zip(weights, parts, strict=True)
+        if weight
+    )
+    # What needs no gradient is not in the graph: the 1 of `1 - dice`, say.
+    rests = [(p.rows, p.loss - sum(rules.value(p, i) for i in range(len(by_term)))) for p in parts]
+    rests = [(rows, rest) for rows, rest in rests if math.isfinite(rest)]
+    return terms + sum(rows * rest for rows, rest in rests) / max(sum(rows for rows, _ in rests), 1)

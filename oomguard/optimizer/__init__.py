@@ -1,0 +1,5 @@
+"""Make the optimizer step, clipping and loss scaling happen exactly once, whichever allocation fails."""
+
+from oomguard.optimizer.updates import Updates
+
+__all__ = ["Updates"]

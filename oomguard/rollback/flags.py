@@ -1,0 +1,62 @@
+"""Keep a rollback from losing a flag that a signal handler or another thread has set.
+
+Nothing shows who set a flag, but a step that did will do so again. So every flag is reverted, and those
+that the retry does not set are set again when the batch ends.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, MutableMapping
+from contextlib import contextmanager
+from typing import Any
+
+from oomguard.introspection.compiled import uncompiled
+from oomguard.introspection.objects import PLAIN_TYPES
+from oomguard.introspection.operators import OperatorMode
+from oomguard.rollback.objects import ABSENT, Change
+
+
+def is_flag(change: Change) -> bool:
+    """A truth value, or a first plain value, such as the number of a signal."""
+    is_first = (change.old is None or change.old is ABSENT) and type(change.new) in PLAIN_TYPES
+    return type(change.new) is bool or is_first
+
+
+class RevertedFlags(OperatorMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._flags: dict[tuple[int, Any], tuple[MutableMapping[Any, Any], Change]] = {}
+        self._times_reverted: Counter[tuple[int, Any]] = Counter()
+        self._may_be_temporary = False
+
+    def add(self, holder: MutableMapping[Any, Any], change: Change, step_was_interrupted: bool) -> None:
+        self._flags[id(holder), change.key] = holder, change
+        self._times_reverted[id(holder), change.key] += 1
+        self._may_be_temporary |= step_was_interrupted
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Surrounds a retry. A step may set a flag only around some of its operators."""
+        if not self._may_be_temporary:
+            yield
+            return
+        with uncompiled(), self:
+            yield
+
+    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._forget_those_set()
+        return op(*args, **kwargs)
+
+    run_higher_order = run
+
+    def set_again(self, batch_has_run: bool) -> None:
+        """Where no attempt has succeeded, a flag that several of them set is the step's own."""
+        self._forget_those_set()
+        for key, (holder, change) in self._flags.items():
+            if batch_has_run or self._times_reverted[key] == 1:
+                holder[change.key] = change.new
+
+    def _forget_those_set(self) -> None:
+        flags = self._flags.items()
+        self._flags = {key: (held, one) for key, (held, one) in flags if held.get(one.key, ABSENT) is one.old}

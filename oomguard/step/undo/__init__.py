@@ -1,1 +1,0 @@
-"""Take back what a failed attempt did, and notice what cannot be taken back."""
