@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 
-class Occasionally:
+class Backoff:
     """Is due after `skipped` calls, then at intervals that grow fourfold up to `longest_gap` calls."""
 
     def __init__(self, skipped: int = 0, longest_gap: int = 256) -> None:

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from oomguard import state
 from oomguard.core import Core
-from oomguard.introspection.parameters import weights_of
+from oomguard.introspection.parameters import parameters_of
 from oomguard.log import logger
 from oomguard.loss_scale import LossScale
 from oomguard.options import Options
@@ -115,11 +115,11 @@ class Guard(BaseGuard):
         self, max_norm: float, norm_type: float = 2.0, optimizer: Optimizer | None = None
     ) -> Tensor | None:
         """Clip all gradients, or only `optimizer`'s, after unscaling them. Returns their norm."""
-        inventory = self._core.inventory
+        model_index = self._core.model_index
         if optimizer is None:
-            parameters, optimizers = inventory.parameters(), inventory.optimizers
+            parameters, optimizers = model_index.parameters(), model_index.optimizers
         else:
-            parameters, optimizers = weights_of(optimizer), [self._inner(optimizer)]
+            parameters, optimizers = parameters_of(optimizer), [self._inner(optimizer)]
         if self._scale is not None:
             return self._scale.clip_grad_norm_(parameters, optimizers, max_norm, norm_type)
         return self._core.clip_grad_norm_(parameters, max_norm, norm_type)
@@ -180,4 +180,4 @@ def _uncaught_error() -> BaseException | None:
 
 
 def _has_gradients(optimizer: Optimizer) -> bool:
-    return any(parameter.grad is not None for parameter in weights_of(optimizer))
+    return any(parameter.grad is not None for parameter in parameters_of(optimizer))

@@ -13,7 +13,7 @@ from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
 from oomguard.core import Core
-from oomguard.introspection.parameters import gradients_of, weights_of
+from oomguard.introspection.parameters import gradients_of, parameters_of
 
 
 class _State(NamedTuple):
@@ -33,7 +33,7 @@ class _EarlyUpdate(NamedTuple):
         return [gradient for reference in self.gradients if (gradient := reference()) is not None]
 
     def left_those_of(self, optimizer: Optimizer) -> bool:
-        return set(map(id, self.still_there())).issuperset(map(id, gradients_of(weights_of(optimizer))))
+        return set(map(id, self.still_there())).issuperset(map(id, gradients_of(parameters_of(optimizer))))
 
 
 class LossScale:
@@ -63,14 +63,14 @@ class LossScale:
     ) -> Tensor:
         # An optimizer that has been replaced may still be here, with the same weights as its successor.
         for optimizer in sorted(optimizers, key=lambda one: id(one) != self._last_stepped):
-            gradients = gradients_of(weights_of(optimizer))
+            gradients = gradients_of(parameters_of(optimizer))
             if set(map(id, gradients)) - self._unscaled_by_clipping():
                 self._prepare_to_unscale(optimizer)
                 with self._core.stepping(optimizer, self.scaler):
                     self.scaler.unscale_(optimizer)
                 self._clipped[id(optimizer)] = list(map(weakref.ref, gradients))
         # Those of an optimizer that has yet to be met, unless the loop has unscaled that itself.
-        by_the_loop = self._unscaled() - set(map(id, self._core.inventory.optimizers))
+        by_the_loop = self._unscaled() - set(map(id, self._core.model_index.optimizers))
         others = [] if by_the_loop else _gradients_outside(optimizers, parameters)
         self._multiply(others, lambda: 1 / self._state().scale)
         norm = self._core.clip_grad_norm_(parameters, max_norm, norm_type)
@@ -85,7 +85,7 @@ class LossScale:
         if self._unscaled():
             self._owed_by = optimizer  # An update now would have that optimizer unscaled again.
             return result
-        if left := _gradients_outside([optimizer], self._core.inventory.trained_parameters()):
+        if left := _gradients_outside([optimizer], self._core.model_index.trained_parameters()):
             self._early = _EarlyUpdate(self._copy_of_state(), list(map(weakref.ref, left)))
         self._update()
         return result
@@ -94,7 +94,7 @@ class LossScale:
         """The scaler unscales all of an optimizer's gradients, also those that another's turn has."""
         self._take_back_update(optimizer)
         if id(optimizer) not in self._unscaled() and (clipped := self._unscaled_by_clipping()):
-            shared = [one for one in gradients_of(weights_of(optimizer)) if id(one) in clipped]
+            shared = [one for one in gradients_of(parameters_of(optimizer)) if id(one) in clipped]
             self._multiply(shared, lambda: self._state().scale)
 
     def _take_back_update(self, optimizer: Optimizer) -> None:
@@ -150,5 +150,5 @@ class LossScale:
 
 
 def _gradients_outside(optimizers: Sequence[Optimizer], parameters: Sequence[Tensor]) -> list[Tensor]:
-    inside = set(map(id, weights_of(*optimizers)))
+    inside = set(map(id, parameters_of(*optimizers)))
     return gradients_of([parameter for parameter in parameters if id(parameter) not in inside])

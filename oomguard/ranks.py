@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 from oomguard.errors import OutOfRemedies
-from oomguard.remedies import Load
+from oomguard.remedies import BatchSize
 
 _NOTHING = nullcontext()
 
@@ -40,7 +40,7 @@ class Ranks:
     def finish(self, skipped: bool) -> None:
         """The batch is done and its gradients are in place: catch up with the other ranks."""
 
-    def agree_on(self, load: Load) -> Load:
+    def agree_on(self, load: BatchSize) -> BatchSize:
         return load
 
     def any(self, flag: bool) -> bool:

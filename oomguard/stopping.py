@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies
-from oomguard.introspection.model_index import Inventory
+from oomguard.introspection.model_index import ModelIndex
 from oomguard.memory.host import explain_loader_failure
 from oomguard.memory.leaks import LeakWatch
 from oomguard.memory.recognise import is_oom
@@ -15,7 +15,7 @@ from oomguard.remedies import Plan
 from oomguard.reporting.diagnosis import Situation, diagnose
 from oomguard.reporting.failure import Failure
 from oomguard.reporting.journal import describe_attempt
-from oomguard.step.retry import Struggle
+from oomguard.step.retry import RetryLoop
 from oomguard.step.work import Work
 
 _TORN = "the weights or the optimizer are partly updated"
@@ -29,8 +29,8 @@ class Stopper:
         there is one. This is where an adapter writes the last checkpoint.
     """
 
-    def __init__(self, inventory: Inventory, ranks: Ranks, leaks: LeakWatch) -> None:
-        self._inventory, self._ranks, self._leaks = inventory, ranks, leaks
+    def __init__(self, model_index: ModelIndex, ranks: Ranks, leaks: LeakWatch) -> None:
+        self._model_index, self._ranks, self._leaks = model_index, ranks, leaks
         self.on_stop: Callable[[OutOfRemedies, str | None], None] = lambda error, obstacle: None
         # For training and evaluation and each micro-batch size, the largest sample that has fitted.
         self._fitted: dict[tuple[bool, int], int] = {}
@@ -46,9 +46,7 @@ class Stopper:
             self.on_stop(stop, NO_AGREEMENT)
         return stop
 
-    def after_batch(
-        self, work: Work, struggle: Struggle, step: int, reason: str, torn: bool
-    ) -> OutOfRemedies:
+    def after_batch(self, work: Work, loop: RetryLoop, step: int, reason: str, torn: bool) -> OutOfRemedies:
         obstacle = _TORN if torn else None
         release_reserve()
         try:
@@ -59,19 +57,19 @@ class Stopper:
             if isinstance(setback, CannotRecover) and setback.torn:
                 obstacle, reason = _TORN, f"{reason} {setback}"
             obstacle = obstacle or "the failed attempt could not be taken back"
-        failure = struggle.last
+        failure = loop.last
         if failure is None:
             return self.stop([f"stopped at step {step}{self._where()}.", reason], Diagnosis(), obstacle)
-        rows = struggle.tried[-1].sizes[0] if struggle.tried else 1
-        sample = "" if struggle.load is None else work.batch.describe_sample()
-        before = struggle.load is not None and any(
+        rows = loop.tried[-1].sizes[0] if loop.tried else 1
+        sample = "" if loop.load is None else work.batch.describe_sample()
+        before = loop.load is not None and any(
             training == work.training and size >= rows and elements >= _sample_elements(work)
             for (training, size), elements in self._fitted.items()
         )
-        untried = work.setting.remedies.untried()
+        untried = work.context.remedies.untried()
         diagnosis = self._diagnose(failure, sample, rows, before, untried)
-        lines = [self._headline(failure), _tried(struggle.tried), reason]
-        error = self.stop([*lines, diagnosis.text if struggle.exhausted else ""], diagnosis, obstacle)
+        lines = [self._headline(failure), _tried(loop.tried), reason]
+        error = self.stop([*lines, diagnosis.text if loop.exhausted else ""], diagnosis, obstacle)
         error.__cause__ = failure.error
         return error
 
@@ -104,11 +102,11 @@ class Stopper:
     def _diagnose(
         self, failure: Failure, sample: str, rows: int, before: bool, untried: list[str]
     ) -> Diagnosis:
-        inventory = self._inventory
+        model_index = self._model_index
         situation = Situation(
-            model=inventory.model,
-            optimizers=inventory.optimizers,
-            device=failure.device(inventory.device()),
+            model=model_index.model,
+            optimizers=model_index.optimizers,
+            device=failure.device(model_index.device()),
             phase=failure.phase,
             training=failure.training,
             sample=sample,

@@ -10,10 +10,10 @@ from oomguard.check.order import ROWS_ARE_ORDERED
 from oomguard.check.passes import CheckedStep
 from oomguard.check.split_check import SILENT_TERM, SplitCheck
 from oomguard.check.trials import Span
-from oomguard.context import Setting
+from oomguard.context import RunContext
 from oomguard.errors import Restart
-from oomguard.loss.graph import Reading
-from oomguard.loss.weigher import Weigher
+from oomguard.loss.graph import LossSummary
+from oomguard.loss.weigher import LossProfile
 
 # For one batch. Each cut that is tried may need one, and another for a term that the first left out.
 MAX_CHECKS = 64
@@ -29,13 +29,13 @@ class _Pending(NamedTuple):
     check: SplitCheck
     situation: Situation
     cut: Cut
-    lead: Reading
+    lead: LossSummary
 
 
 class Checker:
     """Lives through all attempts at one batch."""
 
-    def __init__(self, weigher: Weigher) -> None:
+    def __init__(self, weigher: LossProfile) -> None:
         self._weigher = weigher
         self._pending: _Pending | None = None
         self._done: set[tuple[Situation, Cut]] = set()
@@ -47,29 +47,29 @@ class Checker:
         return self._pending is not None
 
     def require(
-        self, step: CheckedStep, spans: Sequence[Span], lead: Reading, parts: Sequence[Reading]
+        self, step: CheckedStep, spans: Sequence[Span], lead: LossSummary, parts: Sequence[LossSummary]
     ) -> None:
         """Raises `Restart` if a check must come first, or if the split has turned out to have a caveat.
 
         Call it once a part has run, so that a batch that cannot fit costs no check.
         """
-        findings, ranks = step.findings, step.setting.ranks
-        recipe, cut = self._weigher.recipe_for(lead), (spans[-1][1], len(spans))
-        needs_recipe = step.setting.options.weighting == "auto" and recipe is None and bool(lead.terms)
-        required = recipe.unchecked_with_values(parts) if recipe else frozenset[int]()
+        findings, ranks = step.findings, step.context.ranks
+        loss_rules, cut = self._weigher.rules_for(lead), (spans[-1][1], len(spans))
+        needs_rules = step.context.options.weighting == "auto" and loss_rules is None and bool(lead.terms)
+        required = loss_rules.unchecked_with_values(parts) if loss_rules else frozenset[int]()
         situation, had_caveat = _situation(step, lead, required), step.caveat() is not None
         earlier = findings.enter(situation, cut)
         is_known = findings.coupling is not None or step.caveat() != findings.caveat()
         has_not_passed = is_known or (earlier is not None and earlier.result != "agrees")
-        if findings.rows_are_ordered and has_not_passed and may_refuse(step.setting, cut):
+        if findings.rows_are_ordered and has_not_passed and may_refuse(step.context, cut):
             findings.refuse(cut, ROWS_ARE_ORDERED)
             raise Restart
-        is_new = earlier is None or needs_recipe
+        is_new = earlier is None or needs_rules
         is_due = not is_new and not is_known and self._is_due(step, earlier)
-        wanted = needs_recipe if is_known else is_new or is_due
+        wanted = needs_rules if is_known else is_new or is_due
         if ranks.any(wanted and (situation, cut) not in self._done and self._checks < MAX_CHECKS):
             is_repeat = not ranks.any(is_new or earlier is None or earlier.result != "agrees")
-            check = SplitCheck(step, spans, lead, recipe, required, is_repeat, only_learns=is_known)
+            check = SplitCheck(step, spans, lead, loss_rules, required, is_repeat, only_learns=is_known)
             self._pending, self._checks = _Pending(check, situation, cut, lead), self._checks + 1
             raise Restart
         if wanted and earlier is None and not is_known:
@@ -99,35 +99,35 @@ class Checker:
     def _conclude(self, step: CheckedStep, pending: _Pending, finding: Finding) -> None:
         (check, situation, cut, lead), findings = pending, step.findings
         self._done.add((situation, cut))
-        if check.recipe is not None:
-            self._weigher.learn(check.recipe)
+        if check.loss_rules is not None:
+            self._weigher.learn(check.loss_rules)
         if check.only_learns:
             return
-        lacks_recipe = check.recipe is not None and bool(lead.terms) and not check.recipe.covers(lead)
-        if step.setting.ranks.any(findings.coupling is not None):  # The check has seen a carried state.
+        lacks_rules = check.loss_rules is not None and bool(lead.terms) and not check.loss_rules.covers(lead)
+        if step.context.ranks.any(findings.coupling is not None):  # The check has seen a carried state.
             finding = Finding("differs", findings.coupling or ON_ANOTHER_RANK["differs"].reason)
-        elif step.setting.ranks.any(lacks_recipe) and finding.result == "agrees":
+        elif step.context.ranks.any(lacks_rules) and finding.result == "agrees":
             finding = Finding("not run", SILENT_TERM)
         findings.rows_are_ordered |= check.rows_are_ordered
         only_this_cut = findings.has_passed_in_other_cuts(situation, cut) and findings.coupling is None
         is_bad = finding.result == "differs" or (findings.rows_are_ordered and finding.result != "agrees")
-        if is_bad and (only_this_cut or findings.rows_are_ordered) and may_refuse(step.setting, cut):
+        if is_bad and (only_this_cut or findings.rows_are_ordered) and may_refuse(step.context, cut):
             findings.refuse(cut, ROWS_ARE_ORDERED if findings.rows_are_ordered else _OTHER_CUTS_PASS)
             if only_this_cut or not findings.was_trained_in(situation):
                 return
         findings.record(finding, situation, cut)
 
 
-def _situation(step: CheckedStep, lead: Reading, required: frozenset[int]) -> Situation:
+def _situation(step: CheckedStep, lead: LossSummary, required: frozenset[int]) -> Situation:
     switched_off = frozenset(index for index, term in enumerate(lead.terms) if not term.coefficient)
     loss = (frozenset(lead.signature), lead.operations, switched_off)
     # Under "auto", the recipe knows which terms a batch without targets has left unchecked.
-    is_empty = lead.is_empty and step.setting.options.weighting != "auto"
+    is_empty = lead.is_empty and step.context.options.weighting != "auto"
     return Situation(loss, (required, is_empty, step.findings.uneven_padding, frozenset(step.changed())))
 
 
-def may_refuse(setting: Setting, cut: Cut) -> bool:
+def may_refuse(context: RunContext, cut: Cut) -> bool:
     """The cut that `micro_batch_size` asks for is made, with a caveat. Ranks in lockstep cannot differ."""
-    (rows, parts), largest = cut, setting.options.micro_batch_size
+    (rows, parts), largest = cut, context.options.micro_batch_size
     is_asked_for = largest is not None and parts <= -(-rows // largest)
-    return not is_asked_for and not setting.ranks.in_lockstep
+    return not is_asked_for and not context.ranks.in_lockstep

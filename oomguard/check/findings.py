@@ -9,7 +9,7 @@ from weakref import WeakSet
 
 from torch import nn
 
-from oomguard.backoff import Occasionally
+from oomguard.backoff import Backoff
 from oomguard.caveats import Caveat
 
 # Of situations and of refused cuts. The oldest is forgotten, and checked again.
@@ -52,9 +52,9 @@ ON_ANOTHER_RANK = {
 }
 
 
-def repeats() -> Occasionally:
+def repeats() -> Backoff:
     """For a check that has passed: after 4, 16 and 64 more split batches, and then after every 128."""
-    return Occasionally(skipped=4, longest_gap=128)
+    return Backoff(skipped=4, longest_gap=128)
 
 
 def split_changes_result(because: str) -> Caveat:
@@ -99,7 +99,7 @@ class Findings:
         self._refused: dict[Cut, str] = {}
         self._current: Situation | None = None
         self._trained_in: set[Hashable] = set()  # The losses of the split batches so far.
-        self._repeats = {True: repeats(), False: Occasionally(1)}  # By whether it has passed.
+        self._repeats = {True: repeats(), False: Backoff(1)}  # By whether it has passed.
 
     def caveat(self) -> Caveat | None:
         if self.coupling is not None:

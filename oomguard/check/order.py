@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from oomguard.batches import Batch, join
-from oomguard.context import Setting
+from oomguard.context import RunContext
 
 ROWS_ARE_ORDERED = (
     "its result depends on the order of the rows, so that a cut would part rows that belong together (as "
@@ -14,16 +14,16 @@ ROWS_ARE_ORDERED = (
 )
 
 
-def can_shuffle(setting: Setting) -> bool:
+def can_shuffle(context: RunContext) -> bool:
     """The user's own splitter has no inverse, and ranks in lockstep could not act on the result."""
-    return setting.options.split is None and not setting.ranks.in_lockstep
+    return context.options.split is None and not context.ranks.in_lockstep
 
 
-def shuffles(batch: Batch, setting: Setting, span: tuple[int, int]) -> Iterator[Any]:
+def shuffles(batch: Batch, context: RunContext, span: tuple[int, int]) -> Iterator[Any]:
     """These rows as they are, reversed, and rotated. The order matters if both change the result.
 
     A step that only pairs each sample with some other, by `flip` or `roll`, is blind to one of the two.
     """
     rows = list(range(*span))
     for order in (rows, rows[::-1], rows[1:] + rows[:1]):
-        yield join([batch.cut(row, row + 1) for row in order], [1] * len(rows), setting.options.batch_dim)
+        yield join([batch.cut(row, row + 1) for row in order], [1] * len(rows), context.options.batch_dim)

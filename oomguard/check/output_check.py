@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oomguard.backoff import Occasionally
+from oomguard.backoff import Backoff
 from oomguard.batches import Batch, CannotSplit
 from oomguard.batches.leaves import is_number
 from oomguard.check.comparison import HALF, distance, percent, samples_of
@@ -21,7 +21,7 @@ from oomguard.check.order import can_shuffle, shuffles
 from oomguard.check.repeatable import QUANTILES, Repeatable, repeatable
 from oomguard.check.trials import NO_ROOM, obstacle_of, trial_sizes
 from oomguard.check.whole_values import Comparison, Part, WholeValues
-from oomguard.context import Setting
+from oomguard.context import RunContext
 from oomguard.introspection.objects import is_array
 from oomguard.introspection.tensors import is_dense
 from oomguard.memory.recognise import is_oom
@@ -52,7 +52,7 @@ class OutputFindings:
     uneven_padding: frozenset[tuple[int, int]] | None = None
     named: set[str] = field(default_factory=set)
     _situations: set[Hashable] = field(default_factory=set)
-    _repeats: Occasionally = field(default_factory=repeats)
+    _repeats: Backoff = field(default_factory=repeats)
 
     def check_is_due(self, first: Part, cut: Hashable) -> bool:
         """Ask once for each split batch. A step that returns and logs nothing is never checked."""
@@ -77,7 +77,7 @@ class OutputFindings:
 class EvaluatedStep:
     """What a check borrows from the batch that it interrupts."""
 
-    setting: Setting
+    context: RunContext
     batch: Batch
     snapshot: Snapshot
     device: torch.device
@@ -97,7 +97,7 @@ class OutputCheck:
         loss_follows_order: A loss differs, and also changes when the rows are shuffled.
     """
 
-    def __init__(self, findings: OutputFindings, setting: Setting, first: Part) -> None:
+    def __init__(self, findings: OutputFindings, context: RunContext, first: Part) -> None:
         self.differences: dict[str, str] = {}
         self.arrays_differ = False
         self.obstacle: str | None = None
@@ -105,8 +105,8 @@ class OutputCheck:
         self.numbers = list(first.numbers())
         self._findings, self._part_size = findings, first.rows
         self._has_compared = self._has_shuffled = False
-        part_size = setting.ranks.least(first.rows)
-        smallest = setting.remedies.smallest
+        part_size = context.ranks.least(first.rows)
+        smallest = context.remedies.smallest
         self._sizes = trial_sizes(part_size - part_size % 2, smallest) or [2 * smallest]
         self._own_precision = False
         self._autocast_was_off = False
@@ -119,7 +119,7 @@ class OutputCheck:
 
     def run(self, step: EvaluatedStep) -> None:
         while self._failures:
-            if not self._own_precision and step.setting.ranks.any(self._autocast_was_off):
+            if not self._own_precision and step.context.ranks.any(self._autocast_was_off):
                 self._own_precision = True
             else:
                 del self._sizes[:1]
@@ -132,14 +132,14 @@ class OutputCheck:
         losses = [
             name for name in self.numbers if "loss" in name and (is_rejected or name in self.differences)
         ]
-        if losses and can_shuffle(step.setting) and not self._has_shuffled:
+        if losses and can_shuffle(step.context) and not self._has_shuffled:
             self._has_shuffled = True
             with self._repeatable(step) as mode:
                 self._test_order(step, losses[0], mode)
 
     @contextmanager
     def _repeatable(self, step: EvaluatedStep) -> Iterator[Repeatable]:
-        with repeatable(step.setting.inventory, step.device, QUANTILES[0], self._own_precision) as mode:
+        with repeatable(step.context.model_index, step.device, QUANTILES[0], self._own_precision) as mode:
             try:
                 yield mode
             finally:
@@ -159,7 +159,7 @@ class OutputCheck:
             is_chained = len(first.whole.values) > len(first.pieces[0].values)
             names = [name for name in names if name == without_indices(name) or not is_chained]
             results = {name: learn(name, comparisons, _limit(mode)) for name in names}
-            if not step.setting.ranks.any(None in results.values()):
+            if not step.context.ranks.any(None in results.values()):
                 break
             self._findings.uneven_padding = self._findings.uneven_padding or frozenset()
         for name in first.whole.numbers():
@@ -191,7 +191,7 @@ class OutputCheck:
 
     def _test_order(self, step: EvaluatedStep, name: str, mode: Repeatable) -> None:
         rows = self._part_size
-        orders = shuffles(step.batch, step.setting, _middle_rows(step, rows))
+        orders = shuffles(step.batch, step.context, _middle_rows(step, rows))
         first, *others = (float(_run(step, [(data, rows)])[0].values[name]) for data in orders)
         self.loss_follows_order = all(distance([first], [other]) > _limit(mode) for other in others)
 

@@ -16,9 +16,9 @@ from oomguard.check.comparison import Difference, Totals, distance, samples_of
 from oomguard.check.findings import Finding, Findings
 from oomguard.check.repeatable import Repeatable
 from oomguard.check.trials import Span
-from oomguard.context import Setting
+from oomguard.context import RunContext
 from oomguard.loss import rules
-from oomguard.loss.graph import Reading
+from oomguard.loss.graph import LossSummary
 from oomguard.loss.outputs import graph_of
 from oomguard.loss.terms import Weights
 from oomguard.loss.weigher import BUILT_DIFFERENTLY, CANNOT_TELL, whole_loss
@@ -26,7 +26,7 @@ from oomguard.rollback.gradients import Gradients
 from oomguard.rollback.snapshot import Snapshot
 
 # Gives a piece its weights, from its position among the pieces and its loss.
-Weigh = Callable[[int, Reading], Sequence[float]]
+Weigh = Callable[[int, LossSummary], Sequence[float]]
 
 # Keeps small fp16 gradients from vanishing, and a few rows' from overflowing.
 _FP16_LOSS_SCALE = 64.0
@@ -64,7 +64,7 @@ _IS_BLURRED = "rounding alone changes the gradients too much for a comparison"
 class CheckedStep:
     """What a check borrows from the batch that it interrupts."""
 
-    setting: Setting
+    context: RunContext
     batch: Batch
     findings: Findings
     snapshot: Snapshot
@@ -85,7 +85,7 @@ class CheckedStep:
 class Run:
     """What the step gave on each of some pieces in turn, and what it left behind."""
 
-    readings: list[Reading]
+    summaries: list[LossSummary]
     gradients: list[list[float]]
     buffers: dict[str, tuple[torch.Size, list[float]]]
     changed: set[str]
@@ -93,19 +93,21 @@ class Run:
 
     def totals(self, weights: Weights | None = None) -> Totals:
         weights = weights or Weights.plain([1.0])
-        counted = [(part, own) for part, own in zip(self.readings, weights.of_parts, strict=True) if any(own)]
+        counted = [
+            (part, own) for part, own in zip(self.summaries, weights.of_parts, strict=True) if any(own)
+        ]
         terms = [0.0] * max((len(part.terms) for part, _ in counted), default=0)
         for part, own in counted:
             for index, term in enumerate(part.terms):
                 if term.coefficient and (weight := own[index % len(own)]):
                     terms[index] += weight * rules.value(part, index)
-        return Totals(whole_loss(self.readings, weights), terms, self.gradients)
+        return Totals(whole_loss(self.summaries, weights), terms, self.gradients)
 
-    def comparable(self, whole: Run) -> Reading:
+    def comparable(self, whole: Run) -> LossSummary:
         """The loss of the same rows together, as one term if its terms are not those of these pieces."""
-        (reading,) = whole.readings
-        is_alike = all(piece.signature == reading.signature or piece.loss == 0 for piece in self.readings)
-        return reading if is_alike else reading.undivided()
+        (summary,) = whole.summaries
+        is_alike = all(piece.signature == summary.signature or piece.loss == 0 for piece in self.summaries)
+        return summary if is_alike else summary.undivided()
 
     def is_unrelated_to(self, other: Run) -> bool:
         """Whether most gradients are far apart."""
@@ -133,33 +135,33 @@ class Passes:
         drawn = snapshot.random_state()
         snapshot.restore()
         counts = snapshot.attributes.counters()  # Those on the model itself do not go back.
-        random_state, readings = drawn if redraw else snapshot.random_state(), list[Reading]()
+        random_state, summaries = drawn if redraw else snapshot.random_state(), list[LossSummary]()
         for index, (data, rows) in enumerate(pieces):
             random_state.restore()  # A number that Python or NumPy draws for the batch is the same in each.
-            readings.append(self._run_piece(data, rows, index, weigh))
+            summaries.append(self._run_piece(data, rows, index, weigh))
         gradients = []
         if self._with_gradients:
             gradients = samples_of(parameter.grad for parameter in step.gradients.parameters)
             step.gradients.drop()
         counted = {name: by - counts.get(name, 0) for name, by in snapshot.attributes.counters().items()}
-        return Run(readings, gradients, self._read_buffers(), snapshot.changed(), counted)
+        return Run(summaries, gradients, self._read_buffers(), snapshot.changed(), counted)
 
     def look_for_carried_state(self, span: Span) -> None:
         """Call after `together`. The same rows again, since a model may start afresh for other sizes."""
         step, rows = self._step, span[1] - span[0]
         watch = CarriedState(step.snapshot.attributes, rows)
-        if step.setting.ranks.any(bool(watch.suspects)):
+        if step.context.ranks.any(bool(watch.suspects)):
             with watch.watching():
                 step.forward(step.batch.cut(*span))
         step.findings.carries(watch.found(rows))
 
     def judge(self, span: Span, whole: Run, pieces: Run, weights: Weights) -> Finding:
         """Runs the rows together again where it must tell a difference from randomness or from rounding."""
-        step, tolerance, on_any_rank = self._step, self.mode.tolerance, self._step.setting.ranks.any
-        (reading,), expected = whole.readings, whole.totals()
-        by_term = _terms_match(reading, pieces.readings)
+        step, tolerance, on_any_rank = self._step, self.mode.tolerance, self._step.context.ranks.any
+        (summary,), expected = whole.summaries, whole.totals()
+        by_term = _terms_match(summary, pieces.summaries)
         gap = Difference.between(expected, pieces.totals(weights), by_term)
-        is_curved = by_term and _has_curved_term(reading, pieces.readings)
+        is_curved = by_term and _has_curved_term(summary, pieces.summaries)
         buffer = _first_unequal_buffer(whole, pieces, 10 * tolerance.gradient)
         if not on_any_rank(bool(gap.beyond(tolerance).largest or is_curved or buffer)):
             return self._try_counters(span, whole, pieces) or Finding("agrees")
@@ -185,12 +187,12 @@ class Passes:
                 return Finding(
                     "differs",
                     _KEEPS_COUNT.format(min(counters)),
-                    has_done_harm=not step.setting.ranks.in_lockstep,
+                    has_done_harm=not step.context.ranks.in_lockstep,
                 )
             return Finding("unclear", _IS_RANDOM)
         if is_curved or gap.beyond(tolerance, rounding, 2).largest:
             return Finding(
-                "differs", _explain(gap, reading, pieces, pieces.changed - counters), gap.describe()
+                "differs", _explain(gap, summary, pieces, pieces.changed - counters), gap.describe()
             )
         if buffer:
             return Finding("unclear", _IS_RANDOM)
@@ -200,15 +202,15 @@ class Passes:
 
     def _try_counters(self, span: Span, whole: Run, pieces: Run) -> Finding | None:
         """A counter of calls runs faster in a split batch. See whether the loss would follow it some day."""
-        step, calls = self._step, len(pieces.readings)
+        step, calls = self._step, len(pieces.summaries)
         names = [name for name, by in whole.counted.items() if by and pieces.counted.get(name) == calls * by]
-        if not names or not self._with_gradients or step.setting.ranks.in_lockstep:
+        if not names or not self._with_gradients or step.context.ranks.in_lockstep:
             return None
         # One on the model itself has gone on through the attempts so far, and may have passed a threshold.
         on_the_model = step.snapshot.attributes.numbers_on_the_model().intersection(names)
         for by in (_MANY_CALLS, 0) if on_the_model else (_MANY_CALLS,):
             if (
-                distance([whole.readings[0].loss], [self._loss_after(span, names, by, whole)])
+                distance([whole.summaries[0].loss], [self._loss_after(span, names, by, whole)])
                 > 2 * self.mode.tolerance.loss
             ):
                 return Finding("differs", _FOLLOWS_COUNT.format(min(names)), has_done_harm=bool(on_the_model))
@@ -220,11 +222,11 @@ class Passes:
             with snapshot.attributes.counters_moved(names, calls, snapshot.restore):
                 return self._run_piece(self._step.batch.cut(*span), span[1] - span[0], 0, None).loss
         except (LookupError, ValueError, OverflowError, AssertionError):
-            return whole.readings[0].loss  # The step has no use for such a count.
+            return whole.summaries[0].loss  # The step has no use for such a count.
         finally:
             self._step.gradients.drop()
 
-    def _run_piece(self, data: Any, rows: int, index: int, weigh: Weigh | None) -> Reading:
+    def _run_piece(self, data: Any, rows: int, index: int, weigh: Weigh | None) -> LossSummary:
         with self.mode.recorded() as recording:
             output = self._step.forward(data)
         graph = graph_of(output, rows, lambda: data, recording)
@@ -232,24 +234,24 @@ class Passes:
         if self._with_gradients and graph.top.requires_grad:
             if self._loss_scale is None:
                 self._loss_scale = _FP16_LOSS_SCALE if torch.float16 in self.mode.dtypes else 1.0
-            with graph.weighted(weigh(index, graph.reading) if weigh else [1.0]) as top:
+            with graph.weighted(weigh(index, graph.summary) if weigh else [1.0]) as top:
                 self._step.backward(top.sum() * self._loss_scale)
-        return graph.reading
+        return graph.summary
 
     def _read_buffers(self) -> dict[str, tuple[torch.Size, list[float]]]:
         step = self._step
         current = step.snapshot.buffers.current() if step.snapshot.buffers else []
-        names = {id(buffer): name for name, buffer in step.setting.inventory.model.named_buffers()}
+        names = {id(buffer): name for name, buffer in step.context.model_index.model.named_buffers()}
         sampled = zip(current, samples_of(current), strict=True)
         return {names.get(id(buffer), ""): (buffer.shape, values) for buffer, values in sampled}
 
 
-def _terms_match(whole: Reading, pieces: Sequence[Reading]) -> bool:
+def _terms_match(whole: LossSummary, pieces: Sequence[LossSummary]) -> bool:
     is_recorded = bool(whole.terms) and all(term.result is not None for term in whole.terms)
     return is_recorded and all(piece.signature == whole.signature or piece.loss == 0 for piece in pieces)
 
 
-def _has_curved_term(whole: Reading, pieces: Sequence[Reading]) -> bool:
+def _has_curved_term(whole: LossSummary, pieces: Sequence[LossSummary]) -> bool:
     """The root of a mean, say. The graph shows that, even where similar rows hide it under rounding."""
     pairs = zip(whole.terms, pieces[0].terms, strict=False)
     return any(term.curved and term.coefficient and term.result != other.result for term, other in pairs)
@@ -264,10 +266,10 @@ def _first_unequal_buffer(first: Run, second: Run, tolerance: float) -> str | No
     return None
 
 
-def _explain(gap: Difference, whole: Reading, pieces: Run, changed: set[str]) -> str:
-    filled = [piece for piece in pieces.readings if piece.loss != 0]
+def _explain(gap: Difference, whole: LossSummary, pieces: Run, changed: set[str]) -> str:
+    filled = [piece for piece in pieces.summaries if piece.loss != 0]
     if len({(piece.rows, piece.signature) for piece in filled}) > len({piece.rows for piece in filled}):
         return BUILT_DIFFERENTLY
-    if _terms_match(whole, pieces.readings) and whole.terms[gap.losses.index(max(gap.losses))].is_opaque:
+    if _terms_match(whole, pieces.summaries) and whole.terms[gap.losses.index(max(gap.losses))].is_opaque:
         return CANNOT_TELL
     return _COUPLED + (_MAY_BE_STATE.format(min(changed)) if changed else "")

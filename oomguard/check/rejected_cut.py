@@ -11,7 +11,7 @@ import torch
 from oomguard.check.findings import Findings
 from oomguard.check.room import HostMeter, activations_dropped, host_has_room
 from oomguard.check.trials import Span, describe_error
-from oomguard.context import Setting
+from oomguard.context import RunContext
 from oomguard.errors import CannotRecover, Restart
 from oomguard.introspection.compiled import uncompiled
 from oomguard.memory.recognise import is_oom
@@ -26,9 +26,9 @@ class RejectedCuts:
         whole_has_run: The step is known to run on this whole batch.
     """
 
-    def __init__(self, setting: Setting, findings: Findings) -> None:
+    def __init__(self, context: RunContext, findings: Findings) -> None:
         self.whole_has_run = False
-        self._setting, self._findings = setting, findings
+        self._context, self._findings = context, findings
         self._suspect: Exception | None = None
         self._is_settled = False
         # By the number of parts. Later batches are spared a cut once this one has run in another way.
@@ -46,7 +46,7 @@ class RejectedCuts:
 
     def suspect(self, error: Exception) -> bool:
         """A part has raised this in its forward pass. Returns whether `examine` should look into it."""
-        if self._is_settled or self._setting.ranks.in_lockstep or SINGLE_SAMPLE_IN_BATCH_NORM in str(error):
+        if self._is_settled or self._context.ranks.in_lockstep or SINGLE_SAMPLE_IN_BATCH_NORM in str(error):
             return False
         traceback.clear_frames(error.__traceback__)  # They hold the part's activations.
         self._suspect = error
@@ -62,7 +62,7 @@ class RejectedCuts:
                 raising = {span for span in spans if type(_error_of(run, span)) is type(error)}
             if not raising:
                 raise error
-            if not self.whole_has_run and host_has_room(meter.peak * len(spans), self._setting.options):
+            if not self.whole_has_run and host_has_room(meter.peak * len(spans), self._context.options):
                 on_whole = _error_of(run, (0, rows))
                 if on_whole is not None and not is_oom(on_whole) and type(on_whole) is type(error):
                     raise on_whole

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from oomguard.check.comparison import DOUBLE, HALF, ROUGH_SINGLE, SINGLE, Tolerance
 from oomguard.check.precision import without_autocast, without_tf32
 from oomguard.introspection.compiled import uncompiled
-from oomguard.introspection.model_index import Inventory
+from oomguard.introspection.model_index import ModelIndex
 from oomguard.introspection.operators import OperatorMode
 from oomguard.introspection.tensors import PLAIN_TENSORS, is_dense
 from oomguard.loss.recording import Recording
@@ -30,11 +30,11 @@ _SUMMING = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "linear", "co
 
 @contextmanager
 def repeatable(
-    inventory: Inventory, device: torch.device, quantile: float, own_precision: bool
+    model_index: ModelIndex, device: torch.device, quantile: float, own_precision: bool
 ) -> Iterator[Repeatable]:
     """Uncompiled, with constant random numbers, and with no autocast unless the weights may need it."""
     mode = Repeatable(quantile, device)
-    weights = (weight for weight in inventory.parameters() if weight.is_floating_point())
+    weights = (weight for weight in model_index.parameters() if weight.is_floating_point())
     with ExitStack() as stack:
         stack.enter_context(uncompiled())
         stack.enter_context(without_tf32())

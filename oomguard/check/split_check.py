@@ -15,8 +15,8 @@ from oomguard.check.passes import CheckedStep, Passes, Run
 from oomguard.check.repeatable import QUANTILES, repeatable
 from oomguard.check.room import HostMeter, activations_dropped, host_has_room
 from oomguard.check.trials import NO_ROOM, Span, Trial, Trials, obstacle_of
-from oomguard.loss.graph import Reading
-from oomguard.loss.terms import Recipe, Weights
+from oomguard.loss.graph import LossSummary
+from oomguard.loss.terms import WeightingRules, Weights
 from oomguard.remedies import CannotCheckpoint
 
 # How many sets of rows to compare, while some term of the loss is 0 on them.
@@ -53,20 +53,20 @@ class SplitCheck:
         self,
         step: CheckedStep,
         spans: Sequence[Span],
-        lead: Reading,
-        recipe: Recipe | None,
+        lead: LossSummary,
+        loss_rules: WeightingRules | None,
         required: frozenset[int],
         is_repeat: bool,
         only_learns: bool,
     ) -> None:
         self.finding: Finding | None = None
-        self.recipe, self.only_learns, self.rows_are_ordered = recipe, only_learns, False
+        self.loss_rules, self.only_learns, self.rows_are_ordered = loss_rules, only_learns, False
         self._spans, self._lead, self._required, self._is_repeat = spans, lead, required, is_repeat
         # A repeat does not try again what did not fit. Not a bound method, which would make a cycle.
         self._phase: Callable[[SplitCheck, CheckedStep], None] = SplitCheck._compare_terms
         if is_repeat and not step.findings.whole_batch_runs:
             self._phase = SplitCheck._compare_gradients
-        self._trials = Trials(step.setting, spans, is_repeat and not step.findings.two_parts_fit)
+        self._trials = Trials(step.context, spans, is_repeat and not step.findings.two_parts_fit)
         self._failures: list[str] = []  # The obstacles that are not yet acted on.
         self._obstacle = NO_ROOM
         self._autocast_was_off = self._own_precision = False
@@ -108,11 +108,11 @@ class SplitCheck:
             return
         self._phase = SplitCheck._compare_gradients
         # In half precision, a wrong weight hardly shows in the loss.
-        is_enough = self._is_repeat and not step.setting.ranks.any(passes.mode.tolerance is HALF)
+        is_enough = self._is_repeat and not step.context.ranks.any(passes.mode.tolerance is HALF)
         if self.only_learns or (is_enough and self._terms.result in ("agrees", "not run")):
             self._finish(step, Finding("agrees"))
         else:
-            pairs = [len(a.terms_with_values() | b.terms_with_values()) for a, b in pairwise(parts.readings)]
+            pairs = [len(a.terms_with_values() | b.terms_with_values()) for a, b in pairwise(parts.summaries)]
             self._trials.start = self._spans[pairs.index(max(pairs))][0]
 
     def _compare_gradients(self, step: CheckedStep) -> None:
@@ -141,7 +141,7 @@ class SplitCheck:
             self._after_difference(step, finding, whole, pieces, weights)
         elif finding.result == "unclear":
             self._finish(step, finding)
-        elif self._uneven_gap and step.setting.ranks.any(passes.mode.tolerance is HALF):
+        elif self._uneven_gap and step.context.ranks.any(passes.mode.tolerance is HALF):
             self._finish(
                 step, Finding("unclear", _ONLY_SOME_CUTS.format(self._uneven_gap), for_any_cut=False)
             )
@@ -153,7 +153,7 @@ class SplitCheck:
         rows, snapshot = self._last_rows[1] - self._last_rows[0], step.snapshot
         with self._passes(step, with_gradients=True) as passes:
             before = snapshot.random_state()
-            orders = shuffles(step.batch, step.setting, self._last_rows)
+            orders = shuffles(step.batch, step.context, self._last_rows)
             first, *others = (passes.run([(data, rows)]) for data in orders)
         # These would change the gradients too.
         varies = (
@@ -161,7 +161,7 @@ class SplitCheck:
         )
         is_ordered = not varies and all(map(first.is_unrelated_to, others))
         # A loss that follows the order, and yet adds up over the real parts, shows that the cut keeps it.
-        gap = min(distance([first.readings[0].loss], [other.readings[0].loss]) for other in others)
+        gap = min(distance([first.summaries[0].loss], [other.summaries[0].loss]) for other in others)
         if is_ordered and self._terms == Finding("agrees") and gap > 100 * passes.mode.tolerance.loss:
             is_ordered = False
             if not step.findings.two_parts_fit:
@@ -172,8 +172,8 @@ class SplitCheck:
     def _run_out_of_trials(self, step: CheckedStep) -> None:
         """A step that rejects smaller pieces may well take its rows in groups, which the cut may part."""
         self._gradients = Finding("not run", self._obstacle, for_any_cut=self._obstacle == NO_ROOM)
-        self._last_rows, remedies = self._spans[0], step.setting.remedies
-        if self._obstacle != NO_ROOM and can_shuffle(step.setting) and self._last_rows[1] > 1:
+        self._last_rows, remedies = self._spans[0], step.context.remedies
+        if self._obstacle != NO_ROOM and can_shuffle(step.context) and self._last_rows[1] > 1:
             self._trials.left = [Trial(self._last_rows[1], remedies.can_checkpoint and remedies.has_failed)]
             self._phase = SplitCheck._test_order
         else:
@@ -183,32 +183,32 @@ class SplitCheck:
         self, step: CheckedStep, finding: Finding, whole: Run, pieces: Run, weights: Weights
     ) -> None:
         is_finer_than_the_cut = self._trials.is_uneven or self._trials.left[0].rows is not None
-        if is_finer_than_the_cut and step.setting.ranks.any(not math.isfinite(pieces.totals(weights).loss)):
+        if is_finer_than_the_cut and step.context.ranks.any(not math.isfinite(pieces.totals(weights).loss)):
             self._failures.append(_NOT_FINITE)  # As a mean over the pairs of a single row is.
         elif finding.has_done_harm:
             self._finish(step, finding)
         elif self._trials.is_uneven:  # That may have parted a pair, which the real cut keeps together.
             self._trials.is_uneven, self._uneven_gap = False, finding.size or "on another rank"
-        elif can_shuffle(step.setting) and not step.findings.coupling and whole.is_unrelated_to(pieces):
+        elif can_shuffle(step.context) and not step.findings.coupling and whole.is_unrelated_to(pieces):
             self._gradients, self._phase = finding, SplitCheck._test_order
         else:
             self._finish(step, finding)
 
     def _after_agreement(self, step: CheckedStep, finding: Finding, whole: Run, pieces: Run) -> None:
         """Agreement counts only for the terms that these rows have given a value. Other rows may do more."""
-        reading, values = pieces.comparable(whole), [abs(value) for one in whole.gradients for value in one]
+        summary, values = pieces.comparable(whole), [abs(value) for one in whole.gradients for value in one]
         if finding.result == "agrees" and all(map(math.isfinite, values)):
             # A loss can be 0 and have a gradient, as a policy's does on its first pass.
             self._terms_compared |= (
-                {0} if len(reading.terms) == 1 and any(values) else reading.terms_with_values()
+                {0} if len(summary.terms) == 1 and any(values) else summary.terms_with_values()
             )
         needed = self._terms_in_batch
-        if needed is None or not reading.signature:
-            needed = {index for index, term in enumerate(reading.terms) if term.coefficient} or {0}
+        if needed is None or not summary.signature:
+            needed = {index for index, term in enumerate(summary.terms) if term.coefficient} or {0}
         needed, self._takes = needed | self._required, self._takes + 1
         # A batch may only seem to have no targets, under these random numbers.
         is_complete = needed <= self._terms_compared and (bool(self._terms_compared) or self._takes > 1)
-        if not step.setting.ranks.any(not is_complete) or self.only_learns:
+        if not step.context.ranks.any(not is_complete) or self.only_learns:
             self._finish(step, finding)
         elif self._takes < _MAX_TAKES:
             self._trials.start = self._last_rows[1] % self._spans[-1][1]
@@ -226,7 +226,7 @@ class SplitCheck:
             self._trials.is_uneven = False
         elif (is_error or (is_trial and len(self._trials.left) == 1)) and self._can_lower_precision(step):
             self._own_precision = True  # Some kernels take only half precision, which also needs less room.
-            self._trials = Trials(step.setting, self._spans, skips_two_parts=False)
+            self._trials = Trials(step.context, self._spans, skips_two_parts=False)
         elif is_trial:
             self._trials.drop()
         else:
@@ -234,7 +234,7 @@ class SplitCheck:
 
     def _finish(self, step: CheckedStep, gradients: Finding | None) -> None:
         assert gradients is not None
-        finding, terms, ranks = gradients, self._terms, step.setting.ranks
+        finding, terms, ranks = gradients, self._terms, step.context.ranks
         if terms is not None and terms.result == "differs":  # The real cut shows the cause best.
             finding = replace(
                 terms,
@@ -243,9 +243,9 @@ class SplitCheck:
             )
         elif terms is not None and terms.result == "unclear" and finding.result != "differs":
             finding = terms
-        if self.recipe and self.recipe.signature and self._takes and finding.result == "agrees":
-            silent = frozenset(range(len(self.recipe.rules))) - self._terms_compared
-            self.recipe = replace(self.recipe, unchecked=frozenset() if self.only_learns else silent)
+        if self.loss_rules and self.loss_rules.signature and self._takes and finding.result == "agrees":
+            silent = frozenset(range(len(self.loss_rules.rules))) - self._terms_compared
+            self.loss_rules = replace(self.loss_rules, unchecked=frozenset() if self.only_learns else silent)
         if ranks.any(finding.result == "not run") and finding.result == "agrees":
             finding = ON_ANOTHER_RANK["not run"]
         self.finding = replace(finding, for_any_cut=not ranks.any(not finding.for_any_cut))
@@ -255,11 +255,11 @@ class SplitCheck:
     ) -> Finding:
         """The same result on all ranks, if it is that something differs or is unclear."""
         step.findings.pairs_rows |= passes.mode.permuted >= {
-            one.rows for one in (*whole.readings, *pieces.readings)
+            one.rows for one in (*whole.summaries, *pieces.summaries)
         }
         finding = Finding("agrees") if self.only_learns else passes.judge(span, whole, pieces, weights)
         for result in ("differs", "unclear"):
-            if step.setting.ranks.any(finding.result == result):
+            if step.context.ranks.any(finding.result == result):
                 return finding if finding.result == result else ON_ANOTHER_RANK[result]
         return finding
 
@@ -269,12 +269,16 @@ class SplitCheck:
         """One after the other, as in training. They run again if their expected weights prove wrong."""
         weights = step.given_weights(spans)
         if weights is None:
-            (reading,) = whole.readings
-            known = self.recipe if self.recipe and self.recipe.covers(reading) else Recipe.presumed(reading)
-            pieces = passes.apart(spans, lambda _, piece: known.shares(piece, reading))
+            (summary,) = whole.summaries
+            known = (
+                self.loss_rules
+                if self.loss_rules and self.loss_rules.covers(summary)
+                else WeightingRules.presumed(summary)
+            )
+            pieces = passes.apart(spans, lambda _, piece: known.shares(piece, summary))
             weights = self._learn(step, passes, spans, whole, pieces)
-            expected = [known.shares(piece, reading) for piece in pieces.readings]
-            if not step.setting.ranks.any(not weights.are_close_to(expected)):
+            expected = [known.shares(piece, summary) for piece in pieces.summaries]
+            if not step.context.ranks.any(not weights.are_close_to(expected)):
                 return pieces, weights
         of_parts = weights.of_parts
         return passes.apart(spans, lambda index, _: of_parts[index]), weights
@@ -285,10 +289,12 @@ class SplitCheck:
         """Learn how the terms add up, and return the weights of these pieces."""
         if (given := step.given_weights(spans)) is not None:
             return given
-        recipe = Recipe.inferred(whole.readings[0], pieces.readings, passes.mode.tolerance.loss, self.recipe)
-        if self.recipe is None or recipe.covers(self._lead):
-            self.recipe = recipe
-        return recipe.weights(pieces.readings)
+        loss_rules = WeightingRules.inferred(
+            whole.summaries[0], pieces.summaries, passes.mode.tolerance.loss, self.loss_rules
+        )
+        if self.loss_rules is None or loss_rules.covers(self._lead):
+            self.loss_rules = loss_rules
+        return loss_rules.weights(pieces.summaries)
 
     @contextmanager
     def _passes(self, step: CheckedStep, with_gradients: bool) -> Iterator[Passes]:
@@ -296,9 +302,9 @@ class SplitCheck:
         if not with_gradients:
             saving = activations_dropped()
         elif self._trials.left[0].checkpointed:
-            saving = step.setting.remedies.checkpointing_everything()
+            saving = step.context.remedies.checkpointing_everything()
         quantile = QUANTILES[self._takes % len(QUANTILES)]
-        with repeatable(step.setting.inventory, step.device, quantile, self._own_precision) as mode:
+        with repeatable(step.context.model_index, step.device, quantile, self._own_precision) as mode:
             try:
                 with saving:
                     yield Passes(step, mode, with_gradients)
@@ -310,13 +316,15 @@ class SplitCheck:
                 self._autocast_was_off |= mode.autocast_was_off
 
     def _can_lower_precision(self, step: CheckedStep) -> bool:
-        return not self._own_precision and step.setting.ranks.any(self._autocast_was_off)
+        return not self._own_precision and step.context.ranks.any(self._autocast_was_off)
 
     def _must_try_own_precision(self, step: CheckedStep, whole: Run) -> bool:
         """Without autocast, a step may build another loss than the one that it trains on."""
-        is_covered = whole.readings[0].is_empty or self.recipe is None or self.recipe.covers(self._lead)
-        if step.setting.ranks.any(not is_covered) and self._can_lower_precision(step):
-            self._own_precision, self.recipe = True, None
+        is_covered = (
+            whole.summaries[0].is_empty or self.loss_rules is None or self.loss_rules.covers(self._lead)
+        )
+        if step.context.ranks.any(not is_covered) and self._can_lower_precision(step):
+            self._own_precision, self.loss_rules = True, None
             return True
         return False
 
@@ -324,9 +332,9 @@ class SplitCheck:
         """For a pass on more rows than a part has. `estimate` gets what one part has taken."""
         if step.device.type != "cpu":
             return True
-        if step.setting.ranks.any(self._host is None):
+        if step.context.ranks.any(self._host is None):
             self._host = HostMeter()
             with self._passes(step, with_gradients=False) as passes, self._host:
                 passes.together(self._spans[0])
         assert self._host is not None
-        return not step.setting.ranks.any(not host_has_room(estimate(self._host), step.setting.options))
+        return not step.context.ranks.any(not host_has_room(estimate(self._host), step.context.options))

@@ -62,7 +62,7 @@ class Operation:
     def __init__(
         self, name: str, operands: Sequence[Formula], settings: Sequence[Any], options: dict[str, Any]
     ) -> None:
-        self._name, self._operands, self._settings, self._options = name, operands, settings, options
+        self._name, self._operands, self._contexts, self._options = name, operands, settings, options
         self.signature: Hashable = (name, *(one.signature for one in operands), repr((settings, options)))
         self.size: int = 1 + sum(one.size if isinstance(one, Operation) else 1 for one in operands)
 
@@ -76,7 +76,7 @@ class Operation:
             function = getattr(torch, self._name)
             result: Tensor = function(operands) if self._name == "stack" else function(*operands)
         else:
-            result = getattr(torch.ops.aten, self._name)(*operands, *self._settings, **self._options)
+            result = getattr(torch.ops.aten, self._name)(*operands, *self._contexts, **self._options)
         return result
 
 

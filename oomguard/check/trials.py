@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from oomguard.context import Setting
+from oomguard.context import RunContext
 from oomguard.memory.recognise import is_oom
 
 Span = tuple[int, int]
@@ -30,10 +30,10 @@ class Trials:
         is_uneven: It cuts a small third piece, which shows that other cuts need no check of their own.
     """
 
-    def __init__(self, setting: Setting, spans: Sequence[Span], skips_two_parts: bool) -> None:
-        self._setting, self._spans = setting, spans
-        remedies = setting.remedies
-        sizes = trial_sizes(setting.ranks.least(spans[0][1]), remedies.smallest)
+    def __init__(self, context: RunContext, spans: Sequence[Span], skips_two_parts: bool) -> None:
+        self._context, self._spans = context, spans
+        remedies = context.remedies
+        sizes = trial_sizes(context.ranks.least(spans[0][1]), remedies.smallest)
         trials = [Trial(rows, checkpointed) for rows in (None, *sizes) for checkpointed in (False, True)]
         if skips_two_parts and sizes:
             del trials[:2]
@@ -48,7 +48,7 @@ class Trials:
 
     def pieces(self) -> list[Span]:
         """Those of the current trial. Turns `is_uneven` off if a third piece is needless or impossible."""
-        rows, smallest, ranks = self.left[0].rows, self._setting.remedies.smallest, self._setting.ranks
+        rows, smallest, ranks = self.left[0].rows, self._context.remedies.smallest, self._context.ranks
         if rows is None:
             first = min(sum(stop <= self.start for _, stop in self._spans), len(self._spans) - 2)
             start, sizes = self._spans[first][0], [b - a for a, b in self._spans[first : first + 2]]

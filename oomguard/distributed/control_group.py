@@ -16,7 +16,7 @@ from oomguard.memory.host_tensors import host_zeros
 T = TypeVar("T")
 
 
-class Alarm:
+class ControlGroup:
     """One byte for each batch, read a batch later so that nobody waits for it.
 
     Every rank builds one at the same point, and makes the same calls. The group is a gloo one of its own,

@@ -76,7 +76,7 @@ class DataParallel(Independent):
 
     def after_failure(self) -> None:
         if self.reduces_during_backward:
-            self._reduction.carry_on_unseen()
+            self._reduction.bypass_reducer()
         self._native = self._reduction.native = False
 
     def finish(self, skipped: bool) -> None:

@@ -21,7 +21,7 @@ from oomguard.distributed.votes import Occasion, Status, Votes
 from oomguard.errors import CannotRecover, OutOfRemedies, Restart
 from oomguard.log import logger
 from oomguard.memory.recognise import classify
-from oomguard.remedies import Load
+from oomguard.remedies import BatchSize
 
 
 class Sharded(Job):
@@ -93,13 +93,13 @@ class Sharded(Job):
     def after_failure(self) -> None:
         internals.reset(self._modules)
 
-    def agree_on(self, load: Load) -> Load:
+    def agree_on(self, load: BatchSize) -> BatchSize:
         """The heaviest of the ranks' batches. Each cuts its own into the same number of parts."""
         width = load.elements // (load.rows or 1)
         rows, width, uncuttable = self._votes.go_on(
             Occasion.DECISION, load.rows or 1, width, load.rows is None
         )
-        return Load(None if uncuttable else rows, rows * width)
+        return BatchSize(None if uncuttable else rows, rows * width)
 
     def any(self, flag: bool) -> bool:
         return bool(self._votes.go_on(Occasion.DECISION, flag)[0])
@@ -109,7 +109,7 @@ class Sharded(Job):
 
     def stop(self, error: OutOfRemedies) -> OutOfRemedies:
         # All ranks give up together, and the one that ran out of memory knows why.
-        from_culprit = None if self._failed_here else self._board.read_stop(expected=True)
+        from_culprit = None if self._failed_here else self._channel.read_stop(expected=True)
         return from_culprit or super().stop(error)
 
     def _refuse_stranger(self, module: nn.Module, _: object) -> None:

@@ -12,7 +12,7 @@ from torch import nn
 
 from oomguard.distributed import internals
 from oomguard.distributed.collectives import BeforeCollectives, Collectives
-from oomguard.distributed.store_channel import Noticeboard
+from oomguard.distributed.store_channel import StoreChannel
 from oomguard.errors import CannotRecover, OutOfRemedies
 from oomguard.ranks import Ranks
 
@@ -20,28 +20,28 @@ from oomguard.ranks import Ranks
 class Job(Ranks):
     def __init__(self) -> None:
         self.rank, self.count = dist.get_rank(), dist.get_world_size()
-        self._board = Noticeboard()
-        weakref.finalize(self, self._board.close)  # Its thread must not outlive a job that is collected.
+        self._channel = StoreChannel()
+        weakref.finalize(self, self._channel.close)  # Its thread must not outlive a job that is collected.
         self._collectives = Collectives()
 
     def stop(self, error: OutOfRemedies) -> OutOfRemedies:
-        self._board.post_stop(error)
+        self._channel.post_stop(error)
         return error
 
     def reason_to_stop(self, error: BaseException) -> OutOfRemedies | None:
-        return self._board.read_stop() if isinstance(error, RuntimeError) else None
+        return self._channel.read_stop() if isinstance(error, RuntimeError) else None
 
     def publish(self, summary: str) -> None:
-        self._board.publish(summary)
+        self._channel.publish(summary)
 
     def summaries(self) -> dict[int, str]:
-        return self._board.summaries()
+        return self._channel.summaries()
 
     def close(self) -> None:
-        self._board.close()
+        self._channel.close()
 
     def _raise_if_stopped(self) -> None:
-        if self._board.known_stop() is not None:
+        if self._channel.known_stop() is not None:
             raise RuntimeError("Another rank has stopped the job.")  # `reason_to_stop` has the reason.
 
 

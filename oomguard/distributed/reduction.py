@@ -70,7 +70,7 @@ class Reduction:
         else:
             self.is_owed = True
 
-    def carry_on_unseen(self) -> None:
+    def bypass_reducer(self) -> None:
         """The plain attempt has failed, and the reducer may be halfway.
 
         It cannot be disarmed, and the gradients that it has taken are complete and on their way. So

@@ -20,7 +20,7 @@ _POLL_SECONDS = 1.0
 _PATIENCE_SECONDS = 5.0
 
 
-class Noticeboard:
+class StoreChannel:
     """Lives in the process group's key-value store."""
 
     def __init__(self) -> None:

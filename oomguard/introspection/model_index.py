@@ -17,12 +17,12 @@ from torch.optim import Optimizer
 
 from oomguard.introspection.devices import CPU, accelerators_of, execution_device, moves_its_weights
 from oomguard.introspection.objects import PLAIN_TYPES, TORCHS_ATTRIBUTES, is_metric
-from oomguard.introspection.parameters import weights_of
+from oomguard.introspection.parameters import parameters_of
 
 _values = methodcaller("values")
 
 
-class Inventory:
+class ModelIndex:
     """Walking `model.modules()` costs a step several percent, so it is done only after a change."""
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
@@ -52,7 +52,7 @@ class Inventory:
         """The model's parameters, and whatever else the optimizers train. Each once."""
         found: list[Any] = [
             *chain.from_iterable(map(_values, self._parameters)),
-            *weights_of(*self.optimizers),
+            *parameters_of(*self.optimizers),
         ]
         unique = dict(zip(map(id, found), found, strict=True))
         unique.pop(id(None), None)
@@ -60,7 +60,7 @@ class Inventory:
 
     def trained_parameters(self) -> list[Tensor]:
         """Like `parameters`, but found again only when the modules or what the optimizers train change."""
-        identities = list(map(id, weights_of(*self.optimizers)))
+        identities = list(map(id, parameters_of(*self.optimizers)))
         if self._trained is None or not identities or identities != self._trained[0]:
             self._trained = identities, self.parameters()
         return self._trained[1]

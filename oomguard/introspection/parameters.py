@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 
-def weights_of(*optimizers: Optimizer) -> list[Tensor]:
+def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
     groups = [group["params"] for optimizer in optimizers for group in optimizer.param_groups]
     return list(chain.from_iterable(groups))
 

@@ -67,7 +67,7 @@ class Term:
 
 
 @dataclass(frozen=True)
-class Reading:
+class LossSummary:
     """The numbers of one micro-batch's loss, with no hold on its graph."""
 
     rows: int
@@ -98,9 +98,9 @@ class Reading:
             index for index, (term, result) in pairs if term.coefficient and result and math.isfinite(result)
         }
 
-    def undivided(self) -> Reading:
+    def undivided(self) -> LossSummary:
         """The loss as one term, for when the terms of different micro-batches do not match up."""
-        return Reading(self.rows, self.loss, (Term((), 1.0, self.loss),), ())
+        return LossSummary(self.rows, self.loss, (Term((), 1.0, self.loss),), ())
 
 
 @dataclass
@@ -166,10 +166,10 @@ class LossGraph:
         names = tuple(name for name in self._names if name != "ToCopy")
         signature = NO_LOSS if loss is None else names or NO_GRAPH
         operations = _operations_under([branch.node for branch in self._branches])
-        self.reading = Reading(rows, value, terms, signature, operations=operations)
+        self.summary = LossSummary(rows, value, terms, signature, operations=operations)
         if recording is not None:
-            self.reading = replace(
-                self.reading, floored=recording.floored(), python_divisors=recording.python_divisors
+            self.summary = replace(
+                self.summary, floored=recording.floored(), python_divisors=recording.python_divisors
             )
 
     @contextmanager

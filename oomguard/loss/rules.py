@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from oomguard.loss.graph import Reading
+from oomguard.loss.graph import LossSummary
 
 # Denominators often carry an epsilon. One above this share of the count is not taken for one.
 _LARGEST_EPSILON = 1e-3
@@ -37,40 +37,40 @@ class Rule:
     # Taken from the look of the graph alone.
     presumed: bool = False
 
-    def denominator(self, reading: Reading, index: int) -> float:
+    def denominator(self, summary: LossSummary, index: int) -> float:
         """What term `index` was divided by in this micro-batch. 0 if it has nothing to give."""
         if self.kind == "labels":
-            return reading.terms[index].label_counts[self.factors[0]]
+            return summary.terms[index].label_counts[self.factors[0]]
         if self.kind != "count":
-            return reading.rows
-        if _result(reading, index) == 0 and self.was_clamped(reading, index):
+            return summary.rows
+        if _result(summary, index) == 0 and self.was_clamped(summary, index):
             return 0.0
-        return math.prod(reading.terms[index].factors[position].value for position in self.factors)
+        return math.prod(summary.terms[index].factors[position].value for position in self.factors)
 
-    def count(self, reading: Reading, index: int) -> float:
+    def count(self, summary: LossSummary, index: int) -> float:
         """What this micro-batch adds to the whole batch's denominator."""
-        return 0.0 if self.was_clamped(reading, index) else self.denominator(reading, index)
+        return 0.0 if self.was_clamped(summary, index) else self.denominator(summary, index)
 
-    def may_be_clamped(self, reading: Reading, index: int) -> bool:
-        if self.counts_rows and reading.rows == 1:
+    def may_be_clamped(self, summary: LossSummary, index: int) -> bool:
+        if self.counts_rows and summary.rows == 1:
             return False
-        return any(reading.terms[index].factors[position].value == 1 for position in self.clamped)
+        return any(summary.terms[index].factors[position].value == 1 for position in self.clamped)
 
-    def was_clamped(self, reading: Reading, index: int) -> bool | None:
+    def was_clamped(self, summary: LossSummary, index: int) -> bool | None:
         """Whether a divisor of 1 stands for a count of 0. None if there is no telling.
 
         The term need not be 0 then: a detector's loss on the background is divided by its positives.
         """
-        if not self.may_be_clamped(reading, index):
+        if not self.may_be_clamped(summary, index):
             return False
-        seen = reading.floored & {0, 1}
+        seen = summary.floored & {0, 1}
         if len(seen) == 1:
             return 0 in seen
-        if _result(reading, index) == 0:
+        if _result(summary, index) == 0:
             return True
-        return None if seen or 1 in reading.python_divisors else False
+        return None if seen or 1 in summary.python_divisors else False
 
-    def is_a_guess(self, parts: Sequence[Reading], index: int) -> bool:
+    def is_a_guess(self, parts: Sequence[LossSummary], index: int) -> bool:
         """Whether these parts leave it open what the whole batch's term is divided by."""
         if any(self.was_clamped(part, index) is None for part in parts):
             return True
@@ -82,7 +82,7 @@ class Rule:
         counts = {self.count(part, index) for part in parts}
         return bool(self.clamped) and len(counts) == 1 and counts != {1} and counts != {parts[0].rows}
 
-    def share(self, part: Reading, whole: Reading, index: int) -> float:
+    def share(self, part: LossSummary, whole: LossSummary, index: int) -> float:
         """The weight of one part, where the whole's denominator is known and the other parts' are not."""
         is_constant = part.terms[index].result == whole.terms[index].result
         if self.kind == "sum" or (self.kind == "undecided" and not is_constant):
@@ -90,7 +90,7 @@ class Rule:
         total = self.denominator(whole, index)
         return self.denominator(part, index) / total if total else 0.0
 
-    def weights(self, parts: Sequence[Reading], index: int) -> list[float]:
+    def weights(self, parts: Sequence[LossSummary], index: int) -> list[float]:
         if self.kind == "undecided":
             same = len({part.terms[index].result for part in parts}) == 1
             return Rule("samples" if same else "sum").weights(parts, index)
@@ -108,15 +108,15 @@ def shares(counts: Sequence[float]) -> list[float]:
     return [count / total if count else 0.0 for count in counts]
 
 
-def value(reading: Reading, index: int) -> float:
+def value(summary: LossSummary, index: int) -> float:
     """What term `index` adds to the loss."""
-    term = reading.terms[index]
+    term = summary.terms[index]
     return math.nan if term.result is None else term.coefficient * term.result
 
 
-def presume(reading: Reading, index: int) -> Rule:
+def presume(summary: LossSummary, index: int) -> Rule:
     """The rule that the graph suggests by itself, for when no trial could tell."""
-    factors = reading.terms[index].factors
+    factors = summary.terms[index].factors
     dividing = tuple(i for i, factor in enumerate(factors) if factor.kind != "multiplier")
     if not dividing:
         return Rule("undecided")
@@ -126,7 +126,7 @@ def presume(reading: Reading, index: int) -> Rule:
 
 
 def infer(
-    whole: Reading, pieces: Sequence[Reading], index: int, tolerance: float, known: Rule | None
+    whole: LossSummary, pieces: Sequence[LossSummary], index: int, tolerance: float, known: Rule | None
 ) -> Rule | None:
     """The rule by which the pieces' terms give their union's. None if these rows cannot tell.
 
@@ -151,29 +151,29 @@ def infer(
     return counted[0] if counted else candidates[errors.index(min(errors))]
 
 
-def _result(reading: Reading, index: int) -> float:
+def _result(summary: LossSummary, index: int) -> float:
     """Where the terms were not recorded, a loss of 0 still shows that this one is."""
-    result = reading.terms[index].result
-    return reading.loss if result is None else result
+    result = summary.terms[index].result
+    return summary.loss if result is None else result
 
 
-def _says_nothing(reading: Reading, index: int) -> bool:
-    result = reading.terms[index].result
+def _says_nothing(summary: LossSummary, index: int) -> bool:
+    result = summary.terms[index].result
     return not result or not math.isfinite(result)
 
 
-def _may_hide_a_count(reading: Reading, index: int) -> bool:
+def _may_hide_a_count(summary: LossSummary, index: int) -> bool:
     """Whether a divisor that is 1 in every piece may be a clamped count, and no constant."""
-    divisors = (factor.value for factor in reading.terms[index].factors if factor.kind == "divisor")
-    return 1 in divisors and (_says_nothing(reading, index) or 0 in reading.floored)
+    divisors = (factor.value for factor in summary.terms[index].factors if factor.kind == "divisor")
+    return 1 in divisors and (_says_nothing(summary, index) or 0 in summary.floored)
 
 
-def _has_floor(reading: Reading, divisor: float) -> bool:
-    candidates = {max(count, 1) for count in reading.floored} | reading.python_divisors
+def _has_floor(summary: LossSummary, divisor: float) -> bool:
+    candidates = {max(count, 1) for count in summary.floored} | summary.python_divisors
     return any(math.isclose(divisor, candidate, rel_tol=COUNT_TOLERANCE) for candidate in candidates)
 
 
-def _choices(whole: Reading, pieces: Sequence[Reading], index: int) -> list[tuple[int, ...]]:
+def _choices(whole: LossSummary, pieces: Sequence[LossSummary], index: int) -> list[tuple[int, ...]]:
     """Sets of factors that may be the denominator: all that the term is divided by, then each alone."""
     varying = _varying(whole, pieces, index)
     factors = whole.terms[index].factors
@@ -181,12 +181,14 @@ def _choices(whole: Reading, pieces: Sequence[Reading], index: int) -> list[tupl
     return [everything, *((position,) for position in varying)] if varying else []
 
 
-def _varying(whole: Reading, pieces: Sequence[Reading], index: int) -> list[int]:
+def _varying(whole: LossSummary, pieces: Sequence[LossSummary], index: int) -> list[int]:
     factors = whole.terms[index].factors
     return [i for i, f in enumerate(factors) if any(piece.terms[index].factors[i] != f for piece in pieces)]
 
 
-def _counted(whole: Reading, pieces: Sequence[Reading], index: int, factors: tuple[int, ...]) -> Rule | None:
+def _counted(
+    whole: LossSummary, pieces: Sequence[LossSummary], index: int, factors: tuple[int, ...]
+) -> Rule | None:
     """A rule that counts these factors, if the pieces' counts add up to their union's."""
     everyone = [whole, *pieces]
     varying = _varying(whole, pieces, index)
@@ -195,7 +197,7 @@ def _counted(whole: Reading, pieces: Sequence[Reading], index: int, factors: tup
     clamped = tuple(i for i in divisors if _has_floor(whole, own[i].value))
     counts_rows = all(r.terms[index].factors[i].value == r.rows for r in everyone for i in clamped)
     rule = Rule("count", factors, clamped, counts_rows)
-    total, *counts = (rule.count(reading, index) for reading in everyone)
+    total, *counts = (rule.count(summary, index) for summary in everyone)
     # Each piece has the epsilon once, and so has their union.
     excess = (sum(counts) - total) / max(sum(map(bool, counts)) - 1, 1)
     if not abs(excess) <= _LARGEST_EPSILON * abs(total) < math.inf:
@@ -205,13 +207,13 @@ def _counted(whole: Reading, pieces: Sequence[Reading], index: int, factors: tup
     return Rule("count", factors, clamped, counts_rows, epsilon=max(excess, 0.0) if is_real else 0.0)
 
 
-def misfit(rule: Rule, whole: Reading, pieces: Sequence[Reading], index: int) -> float:
+def misfit(rule: Rule, whole: LossSummary, pieces: Sequence[LossSummary], index: int) -> float:
     """How far the pieces' weighted terms are from their union's, as a share of their size."""
 
-    def measure(reading: Reading) -> float:
+    def measure(summary: LossSummary) -> float:
         # A term that is switched off for now, as in a warm-up, still shows how it adds up.
-        term = reading.terms[index]
-        return value(reading, index) if whole.terms[index].coefficient else term.result or 0.0
+        term = summary.terms[index]
+        return value(summary, index) if whole.terms[index].coefficient else term.result or 0.0
 
     weighted = [w * measure(piece) for w, piece in zip(rule.weights(pieces, index), pieces, strict=True) if w]
     error = abs(sum(weighted) - measure(whole)) / (abs(measure(whole)) + sum(map(abs, weighted)))

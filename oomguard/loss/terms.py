@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from oomguard.loss import rules
-from oomguard.loss.graph import Reading
+from oomguard.loss.graph import LossSummary
 from oomguard.loss.rules import COUNT_TOLERANCE, Rule
 
 
@@ -37,7 +37,7 @@ class Weights:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class WeightingRules:
     # Empty if the loss is taken as one term, however it was built.
     signature: tuple[str, ...]
     rules: tuple[Rule, ...]
@@ -45,18 +45,18 @@ class Recipe:
     unchecked: frozenset[int] = frozenset()
 
     @classmethod
-    def presumed(cls, reading: Reading) -> Recipe:
-        presumed = tuple(rules.presume(reading, index) for index in range(len(reading.terms)))
-        if reading.signature and len(presumed) == 1 and presumed[0].kind == "undecided":
+    def presumed(cls, summary: LossSummary) -> WeightingRules:
+        presumed = tuple(rules.presume(summary, index) for index in range(len(summary.terms)))
+        if summary.signature and len(presumed) == 1 and presumed[0].kind == "undecided":
             # A loss of one term is no regulariser. Without a visible sum, a mean is by far the likelier.
-            is_sum = reading.signature[-1] == "Sum" or "Loss" in reading.signature[-1]
+            is_sum = summary.signature[-1] == "Sum" or "Loss" in summary.signature[-1]
             presumed = (Rule("sum" if is_sum else "samples", presumed=True),)
-        return cls(reading.signature, presumed)
+        return cls(summary.signature, presumed)
 
     @classmethod
     def inferred(
-        cls, whole: Reading, pieces: Sequence[Reading], tolerance: float, known: Recipe | None
-    ) -> Recipe:
+        cls, whole: LossSummary, pieces: Sequence[LossSummary], tolerance: float, known: WeightingRules | None
+    ) -> WeightingRules:
         if any(piece.signature != whole.signature and not _is_blank(piece) for piece in pieces):
             whole, pieces = whole.undivided(), [piece.undivided() for piece in pieces]
         pieces = [piece for piece in pieces if piece.signature == whole.signature]
@@ -79,28 +79,28 @@ class Recipe:
         """Whether one weight for each part could do, which needs no counting pass."""
         return self.is_sum or all(rule.kind in ("count", "labels", "samples") for rule in self.rules)
 
-    def covers(self, reading: Reading) -> bool:
-        return not self.signature or reading.signature == self.signature or _is_blank(reading)
+    def covers(self, summary: LossSummary) -> bool:
+        return not self.signature or summary.signature == self.signature or _is_blank(summary)
 
-    def count(self, reading: Reading) -> float:
+    def count(self, summary: LossSummary) -> float:
         """What the part adds to the denominator of the first term."""
         if not self.signature:
-            return reading.rows
-        return self.rules[0].denominator(reading, 0) if reading.signature == self.signature else 0.0
+            return summary.rows
+        return self.rules[0].denominator(summary, 0) if summary.signature == self.signature else 0.0
 
-    def needs_results(self, reading: Reading) -> bool:
+    def needs_results(self, summary: LossSummary) -> bool:
         """Whether each term's value is needed, as it is to tell no targets from a single target."""
-        if reading.loss == 0 or reading.signature != self.signature:
+        if summary.loss == 0 or summary.signature != self.signature:
             return False
-        if any(reading.terms[index].coefficient for index in self.unchecked):
+        if any(summary.terms[index].coefficient for index in self.unchecked):
             return True  # Such a term needs a check as soon as it has a value.
-        return any(rule.may_be_clamped(reading, index) for index, rule in enumerate(self.rules))
+        return any(rule.may_be_clamped(summary, index) for index, rule in enumerate(self.rules))
 
-    def unchecked_with_values(self, parts: Sequence[Reading]) -> frozenset[int]:
+    def unchecked_with_values(self, parts: Sequence[LossSummary]) -> frozenset[int]:
         filled = [part for part in parts if part.signature == self.signature]
         return self.unchecked & {index for part in filled for index in part.terms_with_values()}
 
-    def shares(self, part: Reading, whole: Reading) -> list[float]:
+    def shares(self, part: LossSummary, whole: LossSummary) -> list[float]:
         """The weights of one part, where the whole's denominators are known."""
         if not self.signature or (part.signature != whole.signature and not _is_blank(part)):
             return [1.0 if self.is_sum else part.rows / whole.rows]
@@ -108,17 +108,17 @@ class Recipe:
             return [0.0]
         return [rule.share(part, whole, index) for index, rule in enumerate(self.rules)] or [0.0]
 
-    def is_clamped_unevenly(self, parts: Sequence[Reading]) -> bool:
+    def is_clamped_unevenly(self, parts: Sequence[LossSummary]) -> bool:
         """Whether a clamp on a mean lets the gradient of some parts through, and not that of others."""
         filled = [part for part in parts if self.signature and part.signature == self.signature]
         slopes = {tuple(term.slopes for term in part.terms) for part in filled if not math.isnan(part.loss)}
         return len(slopes) > 1
 
-    def is_a_guess(self, parts: Sequence[Reading]) -> bool:
+    def is_a_guess(self, parts: Sequence[LossSummary]) -> bool:
         filled = [part for part in parts if part.signature == self.signature]
         return any(rule.is_a_guess(filled, index) for index, rule in enumerate(self.rules))
 
-    def weights(self, parts: Sequence[Reading]) -> Weights:
+    def weights(self, parts: Sequence[LossSummary]) -> Weights:
         if not self.signature:
             return Weights.plain(self.rules[0].weights([part.undivided() for part in parts], 0))
         filled = [part for part in parts if part.signature == self.signature]
@@ -132,12 +132,12 @@ class Recipe:
         return Weights(table, _whole_loss(filled, by_term))
 
 
-def _is_blank(reading: Reading) -> bool:
+def _is_blank(summary: LossSummary) -> bool:
     """Whether this may be a step's early `return 0 * outputs.sum()` for a part with no targets."""
-    return reading.loss == 0
+    return summary.loss == 0
 
 
-def _whole_loss(parts: Sequence[Reading], by_term: Sequence[Sequence[float]]) -> float:
+def _whole_loss(parts: Sequence[LossSummary], by_term: Sequence[Sequence[float]]) -> float:
     terms = sum(
         weight * rules.value(part, index)
         for index, weights in enumerate(by_term)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from oomguard.loss.graph import Reading
+from oomguard.loss.graph import LossSummary
 from oomguard.loss.rules import COUNT_TOLERANCE
-from oomguard.loss.terms import Recipe, Weights
+from oomguard.loss.terms import WeightingRules, Weights
 
 # Ways of building its loss that one step may have. The oldest is forgotten, and learned again.
 MAX_RECIPES = 64
@@ -26,21 +26,21 @@ CANNOT_TELL = (
 )
 
 
-class Weigher:
+class LossProfile:
     """The recipes of one step function's losses, and whether its parts must be counted before they train."""
 
     def __init__(self) -> None:
-        self._recipes: dict[tuple[str, ...], Recipe] = {}
+        self._known_rules: dict[tuple[str, ...], WeightingRules] = {}
         self._batches_to_count = 0
 
-    def recipe_for(self, reading: Reading) -> Recipe | None:
-        return self._recipes.get(reading.signature) or self._recipes.get(())
+    def rules_for(self, summary: LossSummary) -> WeightingRules | None:
+        return self._known_rules.get(summary.signature) or self._known_rules.get(())
 
-    def learn(self, recipe: Recipe) -> Recipe:
-        self._recipes[recipe.signature] = recipe
-        if len(self._recipes) > MAX_RECIPES:
-            del self._recipes[next(iter(self._recipes))]
-        return recipe
+    def learn(self, loss_rules: WeightingRules) -> WeightingRules:
+        self._known_rules[loss_rules.signature] = loss_rules
+        if len(self._known_rules) > MAX_RECIPES:
+            del self._known_rules[next(iter(self._known_rules))]
+        return loss_rules
 
     @property
     def counts_first(self) -> bool:
@@ -60,18 +60,18 @@ class RunningWeights:
     end. Weighting by the raw count instead would overflow fp16.
     """
 
-    def __init__(self, recipe: Recipe, rows: int) -> None:
-        self.recipe = recipe
+    def __init__(self, loss_rules: WeightingRules, rows: int) -> None:
+        self.loss_rules = loss_rules
         self._rows = rows
         self._estimate = 0.0
         self._used: list[float] = []
 
-    def next(self, reading: Reading) -> float:
-        if self.recipe.is_sum:
-            weight = float(self.recipe.signature in ((), reading.signature))
+    def next(self, summary: LossSummary) -> float:
+        if self.loss_rules.is_sum:
+            weight = float(self.loss_rules.signature in ((), summary.signature))
         else:
-            count = self.recipe.count(reading)
-            self._estimate = self._estimate or count * self._rows / reading.rows
+            count = self.loss_rules.count(summary)
+            self._estimate = self._estimate or count * self._rows / summary.rows
             weight = count / self._estimate if count else 0.0
         self._used.append(weight)
         return weight
@@ -86,7 +86,7 @@ class RunningWeights:
         return None
 
 
-def whole_loss(parts: Sequence[Reading], weights: Weights) -> float:
+def whole_loss(parts: Sequence[LossSummary], weights: Weights) -> float:
     if weights.loss is not None:
         return weights.loss
     weighted = [w[0] * part.loss for w, part in zip(weights.of_parts, parts, strict=True) if w[0]]

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import NoReturn, Protocol
 
 from oomguard.batches import Batch
-from oomguard.context import Setting
+from oomguard.context import RunContext
 from oomguard.errors import CannotRecover, Restart
-from oomguard.loss.graph import NO_LOSS, Reading
+from oomguard.loss.graph import NO_LOSS, LossSummary
 from oomguard.loss.rules import shares
-from oomguard.loss.terms import Recipe, Weights
-from oomguard.loss.weigher import BUILT_DIFFERENTLY, CANNOT_TELL, RunningWeights, Weigher, whole_loss
+from oomguard.loss.terms import WeightingRules, Weights
+from oomguard.loss.weigher import BUILT_DIFFERENTLY, CANNOT_TELL, LossProfile, RunningWeights, whole_loss
 from oomguard.memory.readback import Scalars
 
 Spans = Sequence[tuple[int, int]]
@@ -27,30 +27,30 @@ _CLAMPED = (
 class SplitAttempt(Protocol):
     """What the weights need from the attempt that they are for. Each of these may raise `Restart`."""
 
-    def read_parts(self) -> list[Reading]:
+    def read_parts(self) -> list[LossSummary]:
         """Run the forward pass of each part, and roll them back."""
 
-    def require_check(self, lead: Reading, parts: Sequence[Reading]) -> None:
+    def require_check(self, lead: LossSummary, parts: Sequence[LossSummary]) -> None:
         """Have a loss like that of the part `lead` checked, unless it has been."""
 
     def differs(self, reason: str) -> None:
         """Note that the result will not be exact."""
 
 
-class Weighing:
+class MicroBatchWeights:
     """The weights of one batch's parts, through all attempts at it.
 
     The usual loss is weighted as the parts go by. Whatever that cannot handle raises `Restart`, and
     the next attempt begins with a pass that only counts.
     """
 
-    def __init__(self, setting: Setting, weigher: Weigher, batch: Batch, scaled: bool) -> None:
-        self._setting, self._weigher, self._batch, self._scaled = setting, weigher, batch, scaled
+    def __init__(self, context: RunContext, weigher: LossProfile, batch: Batch, scaled: bool) -> None:
+        self._context, self._weigher, self._batch, self._scaled = context, weigher, batch, scaled
         self._spans: Spans = ()
         self._count_first = False
         self._known: Weights | None = None
         self._running: RunningWeights | None = None
-        self.readings: list[Reading] = []
+        self.summaries: list[LossSummary] = []
         self.weights = Weights([])
         self.correction = 1.0
         self.loss = 0.0
@@ -60,15 +60,15 @@ class Weighing:
         return self._known is not None and not self._known.uniform
 
     def prepare(self, spans: Spans, attempt: SplitAttempt) -> None:
-        self._spans, self.readings, self._running = spans, [], None
+        self._spans, self.summaries, self._running = spans, [], None
         self._known = self.given_weights(spans)
         # The correction at the end would be wrong once the ranks have mixed their gradients.
-        count_first = self._count_first or self._weigher.counts_first or self._setting.ranks.in_lockstep
+        count_first = self._count_first or self._weigher.counts_first or self._context.ranks.in_lockstep
         if self._known is None and count_first:
             self._known = self._count(attempt)
 
     def given_weights(self, spans: Spans) -> Weights | None:
-        weighting = self._setting.options.weighting
+        weighting = self._context.options.weighting
         if callable(weighting):
             counts = list(map(float, Scalars().read_all([weighting(self._batch.cut(*s)) for s in spans])))
             if not all(count >= 0 for count in counts):
@@ -78,31 +78,31 @@ class Weighing:
             return Weights.plain(shares([stop - start for start, stop in spans]))
         return Weights.plain([1.0] * len(spans)) if weighting == "sum" else None
 
-    def weigh(self, reading: Reading, attempt: SplitAttempt) -> Sequence[float]:
+    def weigh(self, summary: LossSummary, attempt: SplitAttempt) -> Sequence[float]:
         """The weights for the next part."""
-        self.readings.append(reading)
+        self.summaries.append(summary)
         if self._known is not None:
-            if self._setting.options.weighting != "auto" and reading.signature != NO_LOSS:
-                attempt.require_check(reading, [reading])
-            return self._known.of_parts[len(self.readings) - 1]
-        if self._running is None and reading.signature == NO_LOSS:
+            if self._context.options.weighting != "auto" and summary.signature != NO_LOSS:
+                attempt.require_check(summary, [summary])
+            return self._known.of_parts[len(self.summaries) - 1]
+        if self._running is None and summary.signature == NO_LOSS:
             return [0.0]
         if self._running is None:
-            self._running = self._start_running(reading, attempt)
-        recipe = self._running.recipe
-        if recipe.needs_results(reading):
+            self._running = self._start_running(summary, attempt)
+        loss_rules = self._running.loss_rules
+        if loss_rules.needs_results(summary):
             self._weigher.count_first()
-        if not recipe.covers(reading) or recipe.needs_results(reading) or self._mixes_none():
+        if not loss_rules.covers(summary) or loss_rules.needs_results(summary) or self._mixes_none():
             self._restart_counting()
-        return [self._running.next(reading)]
+        return [self._running.next(summary)]
 
     def conclude(self, attempt: SplitAttempt) -> None:
         """Once every part has been weighed, settle the weights, the correction and the loss."""
         self.correction = 1.0
         if self._running is None:
-            self.weights = self._known or Weights.plain([0.0] * len(self.readings))
+            self.weights = self._known or Weights.plain([0.0] * len(self.summaries))
         else:
-            self.weights = self._running.recipe.weights(self.readings)
+            self.weights = self._running.loss_rules.weights(self.summaries)
             correction = self._running.correction(self.weights)
             if correction is None:
                 self._weigher.count_first()
@@ -110,58 +110,64 @@ class Weighing:
             if correction is None or (self._scaled and not low <= correction <= high):
                 self._restart_counting()
             self.correction = correction
-            if self._running.recipe.is_a_guess(self.readings):
+            if self._running.loss_rules.is_a_guess(self.summaries):
                 attempt.differs(CANNOT_TELL.format(""))
-            if self._running.recipe.is_clamped_unevenly(self.readings):
+            if self._running.loss_rules.is_clamped_unevenly(self.summaries):
                 attempt.differs(_CLAMPED)
         if self._mixes_none():
             attempt.differs(BUILT_DIFFERENTLY.format(""))
-        self.loss = whole_loss(self.readings, self.weights)
+        self.loss = whole_loss(self.summaries, self.weights)
 
-    def _start_running(self, reading: Reading, attempt: SplitAttempt) -> RunningWeights:
-        if reading.compiled:
+    def _start_running(self, summary: LossSummary, attempt: SplitAttempt) -> RunningWeights:
+        if summary.compiled:
             self._weigher.count_first()
         # Nothing can be learned from an empty part. Counting finds one that is not.
-        known = self._weigher.recipe_for(reading)
-        if reading.compiled or not reading.terms or (reading.is_empty and (known is None or known.unchecked)):
+        known = self._weigher.rules_for(summary)
+        if summary.compiled or not summary.terms or (summary.is_empty and (known is None or known.unchecked)):
             self._restart_counting()
-        if known is not None and known.needs_results(reading):
+        if known is not None and known.needs_results(summary):
             self._weigher.count_first()
             self._restart_counting()
-        recipe = self._recipe(reading, [reading], attempt)
-        if not recipe.may_be_uniform:
+        loss_rules = self._loss_rules(summary, [summary], attempt)
+        if not loss_rules.may_be_uniform:
             self._weigher.count_first()
             self._restart_counting()
-        return RunningWeights(recipe, self._spans[-1][1])
+        return RunningWeights(loss_rules, self._spans[-1][1])
 
-    def _recipe(self, lead: Reading, parts: Sequence[Reading], attempt: SplitAttempt) -> Recipe:
+    def _loss_rules(
+        self, lead: LossSummary, parts: Sequence[LossSummary], attempt: SplitAttempt
+    ) -> WeightingRules:
         attempt.require_check(lead, parts)
-        return self._weigher.recipe_for(lead) or self._weigher.learn(Recipe.presumed(lead))
+        return self._weigher.rules_for(lead) or self._weigher.learn(WeightingRules.presumed(lead))
 
     def _count(self, attempt: SplitAttempt) -> Weights:
-        readings = attempt.read_parts()
-        lead = next((reading for reading in readings if not reading.is_empty), readings[0])
-        recipe = self._recipe(lead, readings, attempt)
-        matched = all(recipe.covers(reading) for reading in readings)
-        if self._setting.ranks.any(not matched):
+        summaries = attempt.read_parts()
+        lead = next((summary for summary in summaries if not summary.is_empty), summaries[0])
+        loss_rules = self._loss_rules(lead, summaries, attempt)
+        matched = all(loss_rules.covers(summary) for summary in summaries)
+        if self._context.ranks.any(not matched):
             attempt.differs(BUILT_DIFFERENTLY.format(""))
-        if self._setting.ranks.any(recipe.is_a_guess(readings)):
+        if self._context.ranks.any(loss_rules.is_a_guess(summaries)):
             attempt.differs(CANNOT_TELL.format(""))
-        if self._setting.ranks.any(recipe.is_clamped_unevenly(readings)):
+        if self._context.ranks.any(loss_rules.is_clamped_unevenly(summaries)):
             attempt.differs(_CLAMPED)
         if not matched:
             return Weights.plain(
-                [1.0] * len(readings) if recipe.is_sum else shares([r.rows for r in readings])
+                [1.0] * len(summaries) if loss_rules.is_sum else shares([r.rows for r in summaries])
             )
-        weights = recipe.weights(readings)
-        if not weights.uniform or not recipe.may_be_uniform or any(map(recipe.needs_results, readings)):
+        weights = loss_rules.weights(summaries)
+        if (
+            not weights.uniform
+            or not loss_rules.may_be_uniform
+            or any(map(loss_rules.needs_results, summaries))
+        ):
             self._weigher.count_first()
         elif self._weigher.counts_first:
             self._weigher.counted_needlessly()
         return weights
 
     def _mixes_none(self) -> bool:
-        return len({reading.signature == NO_LOSS for reading in self.readings}) > 1
+        return len({summary.signature == NO_LOSS for summary in self.summaries}) > 1
 
     def _restart_counting(self) -> NoReturn:
         self._count_first = True

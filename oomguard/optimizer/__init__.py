@@ -1,5 +1,5 @@
 """Make the optimizer step, clipping and loss scaling happen exactly once, whichever allocation fails."""
 
-from oomguard.optimizer.updates import Updates
+from oomguard.optimizer.updates import GuardedUpdates
 
-__all__ = ["Updates"]
+__all__ = ["GuardedUpdates"]

@@ -14,7 +14,7 @@ from torch import Tensor, UntypedStorage
 from torch.optim import Optimizer
 from torch.utils._mode_utils import no_dispatch
 
-from oomguard.introspection.parameters import weights_of
+from oomguard.introspection.parameters import parameters_of
 from oomguard.memory.host_tensors import host_copy
 from oomguard.memory.packing import Place, in_packing_order
 from oomguard.memory.recognise import is_oom
@@ -141,7 +141,7 @@ class Shelf:
         return tensors_in(optimizer.state for optimizer in self._optimizers)
 
     def _gradients_and_weights(self) -> list[Tensor]:
-        return tensors_in((weight.grad, weight) for weight in weights_of(*self._optimizers))
+        return tensors_in((weight.grad, weight) for weight in parameters_of(*self._optimizers))
 
 
 def _owned(tensors: list[Tensor]) -> list[UntypedStorage]:

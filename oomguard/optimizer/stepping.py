@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from oomguard.introspection.parameters import weights_of
+from oomguard.introspection.parameters import parameters_of
 from oomguard.introspection.tensors import versions_of
 from oomguard.optimizer import stock
 from oomguard.optimizer.mobility import Mobility
@@ -35,7 +35,7 @@ class Stepping:
         self._steps += 1
         if stock.is_stock(optimizer, step):
             return self._step_stock(optimizer, step, *args, **kwargs)
-        weights = weights_of(optimizer)
+        weights = parameters_of(optimizer)
         hand_over = partial(self._call_closure, weights, versions_of(weights))
         if args and callable(args[0]):
             args = (partial(hand_over, args[0]), *args[1:])

@@ -13,7 +13,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from oomguard.introspection.parameters import weights_of
+from oomguard.introspection.parameters import parameters_of
 from oomguard.introspection.tensors import PLAIN_TENSORS
 from oomguard.patching import patched
 
@@ -60,7 +60,7 @@ def creates_state(optimizer: Optimizer) -> bool:
 def written_by_step(optimizer: Optimizer) -> list[Tensor] | None:
     """The tensors whose versions tell how far a stock step has come, or `None` if they cannot."""
     fused = {bool(group.get("fused")) for group in optimizer.param_groups}
-    written = weights_of(optimizer)
+    written = parameters_of(optimizer)
     if fused == {True}:
         copies = written[0].is_cpu and not all(map(Tensor.is_contiguous, written))  # The kernel allocates.
         return None if copies else [state["step"] for state in optimizer.state.values() if "step" in state]
@@ -85,5 +85,5 @@ def is_stock_scaler(scaler: GradScaler) -> bool:
 
 def unscales_at_once(scaler: GradScaler, optimizer: Optimizer) -> bool:
     """Whether unscaling allocates only before its first write: it does so anew for each device."""
-    weights = weights_of(optimizer)
+    weights = parameters_of(optimizer)
     return is_stock_scaler(scaler) and are_plain(weights) and len(set(map(Tensor.get_device, weights))) == 1

@@ -24,7 +24,7 @@ from oomguard.patching import routed
 T = TypeVar("T")
 
 
-class Updates:
+class GuardedUpdates:
     """Runs in-place actions exactly once, or raises `CannotRecover`.
 
     Where a method takes `optimizers`, their state, gradients and weights may wait on the host meanwhile.

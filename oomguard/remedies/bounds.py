@@ -13,14 +13,14 @@ REMEMBERED = 64  # Of each kind. A run with lengths of all sorts keeps about one
 POWERS = (1, 0.5, 0)
 
 
-class Demand(NamedTuple):
+class MicroBatchSize(NamedTuple):
     """What one part asks of memory: `width` is the elements in each of its rows."""
 
     rows: int
     width: int
     blocks: int
 
-    def covers(self, other: Demand, power: float) -> bool:
+    def covers(self, other: MicroBatchSize, power: float) -> bool:
         """Whether this needs at least as much, if memory grows as width**`power`, its square, or between."""
         stretch = self.width / other.width
         per_row = stretch**power if stretch > 1 else stretch * stretch
@@ -31,17 +31,17 @@ class Demand(NamedTuple):
 class Bounds:
     """The largest demands that fitted and the smallest that failed. Newer facts displace older ones."""
 
-    fits: tuple[Demand, ...] = ()
-    fails: tuple[Demand, ...] = ()
+    fits: tuple[MicroBatchSize, ...] = ()
+    fails: tuple[MicroBatchSize, ...] = ()
     power: float = POWERS[0]
 
-    def will_fit(self, demand: Demand) -> bool:
+    def will_fit(self, demand: MicroBatchSize) -> bool:
         return any(fit.covers(demand, self.power) for fit in self.fits)
 
-    def will_fail(self, demand: Demand) -> bool:
+    def will_fail(self, demand: MicroBatchSize) -> bool:
         return any(demand.covers(fail, self.power) for fail in self.fails)
 
-    def allowing(self, demand: Demand, fitted: bool) -> Bounds | None:
+    def allowing(self, demand: MicroBatchSize, fitted: bool) -> Bounds | None:
         """These bounds, with the highest power that explains the outcome. `None` if memory has changed."""
         for power in POWERS[POWERS.index(self.power) :]:
             bounds = self if power == self.power else replace(self, power=power)
@@ -49,14 +49,14 @@ class Bounds:
                 return bounds
         return None
 
-    def with_fit(self, demand: Demand) -> Bounds:
+    def with_fit(self, demand: MicroBatchSize) -> Bounds:
         if self.will_fit(demand):
             return self
         fits = (*(fit for fit in self.fits if not demand.covers(fit, self.power)), demand)
         fails = tuple(fail for fail in self.fails if not demand.covers(fail, self.power))
         return Bounds(fits[-REMEMBERED:], fails, self.power)
 
-    def with_failure(self, demand: Demand) -> Bounds:
+    def with_failure(self, demand: MicroBatchSize) -> Bounds:
         if self.will_fail(demand):
             return self
         fits = tuple(fit for fit in self.fits if not fit.covers(demand, self.power))
@@ -65,11 +65,15 @@ class Bounds:
 
     def first_open(self, ladder: Ladder, width: int) -> int:
         """The first rung that is not known to fail, or the ladder's length."""
-        return bisect.bisect(ladder, False, key=lambda r: not self.will_fail(Demand(r.size, width, r.blocks)))
+        return bisect.bisect(
+            ladder, False, key=lambda r: not self.will_fail(MicroBatchSize(r.size, width, r.blocks))
+        )
 
     def first_safe(self, ladder: Ladder, width: int) -> int:
         """The first rung that is known to fit, or the ladder's length."""
-        return bisect.bisect(ladder, False, key=lambda r: self.will_fit(Demand(r.size, width, r.blocks)))
+        return bisect.bisect(
+            ladder, False, key=lambda r: self.will_fit(MicroBatchSize(r.size, width, r.blocks))
+        )
 
     def first_likely(self, ladder: Ladder, width: int) -> int:
         """The first rung with no more elements than one that fitted, or the ladder's length."""

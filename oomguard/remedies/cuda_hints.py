@@ -13,7 +13,7 @@ MOST_SKIPPED_PROBES = 8  # Room is not all: fragmentation changes too.
 MORE_ROOM = 1.02
 
 
-class Readings:
+class CudaHints:
     """Tells when a probe is pointless, and when the allocator keeps emptying its cache to get by."""
 
     def __init__(self) -> None:

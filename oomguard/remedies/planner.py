@@ -14,10 +14,10 @@ from torch import nn
 from oomguard.errors import CannotRecover, append_line
 from oomguard.options import Options
 from oomguard.remedies import bf16
-from oomguard.remedies.bounds import Bounds, Demand
+from oomguard.remedies.bounds import Bounds, MicroBatchSize
 from oomguard.remedies.checkpointing import Checkpointer
-from oomguard.remedies.cuda_hints import Readings
-from oomguard.remedies.plans import Ladder, Load, Plan, fewest_parts, ladder_for, plan_for
+from oomguard.remedies.cuda_hints import CudaHints
+from oomguard.remedies.plans import BatchSize, Ladder, Plan, fewest_parts, ladder_for, plan_for
 from oomguard.remedies.sizing import FIRST_GAP, WIDEST_GAP, Sizer
 
 _NOTHING = nullcontext()
@@ -37,7 +37,7 @@ class _Setback:
     bf16: bool = False
 
 
-class Remedies:
+class Planner:
     """Plans each attempt, and learns from how it went. Training and evaluation have one each.
 
     Attributes:
@@ -60,8 +60,8 @@ class Remedies:
         self._model, self._options, self._training = model, options, training
         self._checkpointer = Checkpointer(model, options.blocks)
         self._sizer = Sizer(options.grow)
-        self._readings = Readings()
-        self._setbacks: dict[Load, _Setback] = {}
+        self._readings = CudaHints()
+        self._setbacks: dict[BatchSize, _Setback] = {}
         self._bf16 = False
         self._smallest_parts_run_plain = False
 
@@ -82,7 +82,7 @@ class Remedies:
         """For a check, which leaves no trace and so may use this even if it is no allowed remedy."""
         return self._checkpointer.applied(len(self._checkpointer.blocks))
 
-    def plan(self, load: Load) -> Plan:
+    def plan(self, load: BatchSize) -> Plan:
         rows = load.rows or 1
         setback = self._setbacks.get(load) if self._setbacks else None
         if setback is None and not self._sizer.bounds.fails:
@@ -96,7 +96,7 @@ class Remedies:
         is_plain = self._smallest_parts_run_plain and index == len(ladder) - 1 and _ends_with_split(ladder)
         return plan_for(rows, ladder[index].parts, 0 if is_plain else ladder[index].blocks, with_bf16, trial)
 
-    def succeeded(self, load: Load, plan: Plan) -> None:
+    def succeeded(self, load: BatchSize, plan: Plan) -> None:
         if self._setbacks:
             self._setbacks.pop(load, None)
         extra_passes = len(plan.sizes) - self._fewest_parts(load.rows or 1) + (plan.blocks > 0)
@@ -108,7 +108,7 @@ class Remedies:
         if self.use_readings and self.device.type == "cuda":
             self._consult_readings(load, plan)
 
-    def failed(self, load: Load, plan: Plan) -> bool:
+    def failed(self, load: BatchSize, plan: Plan) -> bool:
         """Learn from a failed attempt, and say whether there is something else to try."""
         setback = self._setbacks.setdefault(load, _Setback(copy(self._sizer)))
         setback.failures += 1
@@ -120,12 +120,12 @@ class Remedies:
         following = self.plan(load)
         return (following.sizes, following.blocks) != (plan.sizes, plan.blocks)
 
-    def gave_up(self, load: Load) -> None:
+    def gave_up(self, load: BatchSize) -> None:
         """Forget what this batch's failures taught."""
         if setback := self._setbacks.pop(load, None):
             self._sizer = setback.sizer_before
 
-    def toggle_checkpointing_of_smallest_parts(self, load: Load) -> bool:
+    def toggle_checkpointing_of_smallest_parts(self, load: BatchSize) -> bool:
         """For a tiny part, checkpointing can take more memory than it saves. False if that cannot help."""
         ladder = self._ladder(load.rows or 1, self._order())
         can_help = _ends_with_split(ladder) and ladder[-1].blocks > 0
@@ -167,8 +167,8 @@ class Remedies:
         return {"bf16": self._bf16, "fits": [*map(list, bounds.fits)], "fails": [*map(list, bounds.fails)]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        bounds = Bounds(tuple(Demand(*entry) for entry in state["fits"]))
-        for failure in (Demand(*entry) for entry in state["fails"]):
+        bounds = Bounds(tuple(MicroBatchSize(*entry) for entry in state["fits"]))
+        for failure in (MicroBatchSize(*entry) for entry in state["fails"]):
             bounds = (bounds.allowing(failure, fitted=False) or bounds).with_failure(failure)
         # This may be a larger device, so the first probe comes early.
         self._sizer = Sizer(self._options.grow, bounds, waited=FIRST_GAP // 2)
@@ -207,7 +207,7 @@ class Remedies:
         """A resumed run may have moved to another device, or to mixed precision."""
         return self._bf16 and bf16.can_autocast(self.device, self.mixed_precision)
 
-    def _bf16_is_next(self, load: Load, plan: Plan) -> bool:
+    def _bf16_is_next(self, load: BatchSize, plan: Plan) -> bool:
         """Whether this failed plan has used up the remedies that come before bf16."""
         order = self._order()
         if plan.bf16 or "bf16" not in order:
@@ -215,14 +215,14 @@ class Remedies:
         last = self._ladder(load.rows or 1, order[: order.index("bf16")])[-1]
         return plan.sizes[0] <= last.size and plan.blocks >= last.blocks and self._bf16_obstacle() is None
 
-    def _consult_readings(self, load: Load, plan: Plan) -> None:
+    def _consult_readings(self, load: BatchSize, plan: Plan) -> None:
         if self._readings.thrashes(self.device) and self._can_split_further(load, plan):
             self._sizer.failed(_demand(load, plan))
             self._sizer.gap = WIDEST_GAP  # A probe would succeed, and thrash again.
         elif self._sizer.probe_is_due and self._readings.probe_is_pointless(self.device):
             self._sizer.waited = 0
 
-    def _can_split_further(self, load: Load, plan: Plan) -> bool:
+    def _can_split_further(self, load: BatchSize, plan: Plan) -> bool:
         """Speed alone is no reason to change the result."""
         allowed = self.split_is_exact and "split" in self._options.remedies
         return (
@@ -234,9 +234,9 @@ def _ends_with_split(ladder: Ladder) -> bool:
     return len(ladder) > 1 and ladder[-1].size < ladder[-2].size
 
 
-def _width(load: Load) -> int:
+def _width(load: BatchSize) -> int:
     return max(load.elements // (load.rows or 1), 1)
 
 
-def _demand(load: Load, plan: Plan) -> Demand:
-    return Demand(plan.sizes[0], _width(load), plan.blocks)
+def _demand(load: BatchSize, plan: Plan) -> MicroBatchSize:
+    return MicroBatchSize(plan.sizes[0], _width(load), plan.blocks)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 
 @dataclass(frozen=True)
-class Load:
+class BatchSize:
     """The size of a batch: its samples (`None` if it cannot be cut), and the elements of its tensors."""
 
     rows: int | None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from oomguard.remedies.bounds import Bounds, Demand
+from oomguard.remedies.bounds import Bounds, MicroBatchSize
 from oomguard.remedies.plans import Ladder, end_of_remedy, stride_from
 
 # The gap between probes, counted in the forward passes that a shortage adds. It widens with each
@@ -62,7 +62,7 @@ class Sizer:
         stride = stride_from(ladder, low - 1)
         return min(stride, self.bounds.first_safe(ladder, width)) if failures == 1 else stride
 
-    def fitted(self, demand: Demand, extra_passes: int) -> None:
+    def fitted(self, demand: MicroBatchSize, extra_passes: int) -> None:
         self.waited += extra_passes
         self.since_growth += 1
         if self.grow and self.bounds.fails:
@@ -73,7 +73,7 @@ class Sizer:
         self.bounds = self.bounds.with_fit(demand)
         self.growing = self.growing and extra_passes > 0
 
-    def failed(self, demand: Demand) -> None:
+    def failed(self, demand: MicroBatchSize) -> None:
         if self.bounds.will_fail(demand):  # A probe.
             self.gap, self.waited = min(self.gap + GAP_GROWTH, WIDEST_GAP), 0
         elif explained := self.bounds.allowing(demand, fitted=False):
@@ -89,7 +89,7 @@ class Sizer:
         self.waited = self.since_growth = 0
         self.growing = True
 
-    def _memory_shrank(self, demand: Demand) -> None:
+    def _memory_shrank(self, demand: MicroBatchSize) -> None:
         self.gap = min(2 * self.gap, WIDEST_GAP) if self.since_growth < SHORT_LIVED else FIRST_GAP
         self.waited = 0
         if self.last_shortage.will_fail(demand):  # The same neighbour, most likely.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from oomguard.introspection.parameters import weights_of
+from oomguard.introspection.parameters import parameters_of
 from oomguard.memory.device import in_use
 from oomguard.memory.scale import storages
 
@@ -45,7 +45,7 @@ class Holdings:
         cls, model: nn.Module, optimizers: Sequence[Optimizer], device: torch.device, training: bool
     ) -> Holdings:
         optimizers = [_unwrapped(optimizer) for optimizer in optimizers]
-        parameters = list({id(p): p for p in (*model.parameters(), *weights_of(*optimizers))}.values())
+        parameters = list({id(p): p for p in (*model.parameters(), *parameters_of(*optimizers))}.values())
         weights = _size([*parameters, *model.buffers()], device)
         gradients = _size((p.grad for p in parameters if p.is_leaf), device)
         state = sum(_size(_state_of(optimizer), device) for optimizer in optimizers)

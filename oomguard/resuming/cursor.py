@@ -62,7 +62,7 @@ class Cursor:
         self._opening: States = {}
         # Of several loaders, the shorter ones start over within the epoch, and shuffle anew when they do.
         self._cycles = {operator.length_hint(loader) for loader in loaders if len(loaders) > 1} - {0}
-        self._turns: dict[int, tuple[int, States]] = {}
+        self._limiter: dict[int, tuple[int, States]] = {}
         self._epochs = 0
         self._target: tuple[Mapping[str, Any], Callable[[str], None]] | None = None
         self._between_epochs: States | None = None
@@ -94,7 +94,7 @@ class Cursor:
             "is_first_epoch": self._epochs == 1,
             "opening": plain(self._opening),
             "first": self._first and self._first.as_data(),
-            "turns": {length: (at, plain(random)) for length, (at, random) in self._turns.items()},
+            "turns": {length: (at, plain(random)) for length, (at, random) in self._limiter.items()},
             "fetches": [fetch.as_data() for fetch in fetches],
             "fingerprint": batch and batch.fingerprint(),
         }
@@ -124,7 +124,7 @@ class Cursor:
         (bookmark, doubt), self._target = self._target, None
         self._opening, self._epochs = bookmark["opening"], 1 if bookmark["is_first_epoch"] else 2
         self._first, self.fetched = bookmark["first"] and _Fetch(**bookmark["first"]), 0
-        self._turns = dict(bookmark["turns"])
+        self._limiter = dict(bookmark["turns"])
         if not bookmark["fetches"]:
             return self._begin()  # Another rank fetches this one's batches.
         iterator, batch = self._seeker.seek(bookmark, self.generators, doubt)
@@ -148,7 +148,7 @@ class Cursor:
             self._first = _Fetch(0, fetch.random, states)
         for length in self._cycles:
             if self.fetched % length == 0:
-                self._turns[length] = (self.fetched, fetch.random)
+                self._limiter[length] = (self.fetched, fetch.random)
         if not self._recent or self._recent[-1].index < fetch.index:  # The end may be asked for twice.
             self._recent.append(fetch)
         batch = next(iterator)

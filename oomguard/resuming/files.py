@@ -12,18 +12,24 @@ from typing import Any
 
 import torch
 
-from oomguard.distributed.control_group import Alarm
+from oomguard.distributed.control_group import ControlGroup
 
 
-def publish(directory: str, step: int, ending: str, write: Callable[[Path], object], alarm: Alarm) -> str:
+def publish(
+    directory: str, step: int, ending: str, write: Callable[[Path], object], control_group: ControlGroup
+) -> str:
     """Have every rank `write` its share of a file or folder under a hidden name, and then rename that."""
-    first = alarm.rank == 0
-    path = alarm.share(alarm.together(lambda: _free_path(directory, step, ending) if first else Path()))[0]
+    first = control_group.rank == 0
+    path = control_group.share(
+        control_group.together(lambda: _free_path(directory, step, ending) if first else Path())
+    )[0]
     hidden = path.with_name(f".{path.name}.partial")
     try:
-        alarm.together(lambda: _remove(hidden) if first else None)  # Left by a process that was killed.
-        alarm.together(lambda: write(hidden))
-        alarm.together(lambda: _put_in_place(hidden, path) if first else None)
+        control_group.together(
+            lambda: _remove(hidden) if first else None
+        )  # Left by a process that was killed.
+        control_group.together(lambda: write(hidden))
+        control_group.together(lambda: _put_in_place(hidden, path) if first else None)
     finally:
         if first:
             _remove(hidden)

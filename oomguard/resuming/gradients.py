@@ -11,31 +11,31 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from oomguard.distributed.control_group import Alarm
+from oomguard.distributed.control_group import ControlGroup
 from oomguard.introspection.objects import is_instance
-from oomguard.introspection.parameters import weights_of
+from oomguard.introspection.parameters import parameters_of
 
 
 def trained(model: nn.Module, optimizers: Sequence[Optimizer]) -> dict[str, Tensor]:
     """The model's parameters by name, and whatever else the optimizers train by its place in them."""
     named: dict[int, tuple[str, Tensor]] = {id(p): (name, p) for name, p in model.named_parameters()}
     for which, optimizer in enumerate(optimizers):
-        for index, parameter in enumerate(weights_of(optimizer)):
+        for index, parameter in enumerate(parameters_of(optimizer)):
             named.setdefault(id(parameter), (f"optimizers.{which}.{index}", parameter))
     return dict(named.values())
 
 
-def collect_gradients(parameters: Mapping[str, Tensor], alarm: Alarm) -> dict[str, Tensor]:
+def collect_gradients(parameters: Mapping[str, Tensor], control_group: ControlGroup) -> dict[str, Tensor]:
     """The mean of the ranks' gradients, on the first rank.
 
     The window's end takes that mean anyway, so it can stand in for each rank's own, in the room of one.
     """
     present = {name for name, parameter in parameters.items() if parameter.grad is not None}
-    anywhere = set().union(*alarm.share(present))
+    anywhere = set().union(*control_group.share(present))
     gradients = {}
     for name in filter(anywhere.__contains__, parameters):
-        own = alarm.together(partial(_share_of, parameters[name].grad, alarm.count))
-        if shares := [share for share in alarm.collect(own) if share is not None]:
+        own = control_group.together(partial(_share_of, parameters[name].grad, control_group.count))
+        if shares := [share for share in control_group.collect(own) if share is not None]:
             gradients[name] = reduce(torch.add, shares)
     return gradients
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from torch import nn
 
 from oomguard.batches import tensors
-from oomguard.distributed.control_group import Alarm
+from oomguard.distributed.control_group import ControlGroup
 from oomguard.errors import Diagnosis, OutOfRemedies
 from oomguard.memory.host import HostWatch
 
@@ -32,17 +32,19 @@ class HostStop:
         self._found: Diagnosis | None = None
         self._checking = threading.Lock()
 
-    def before_training(self, step: int, batch: Any, alarm: Alarm) -> None:
-        """Stops every rank of `alarm` at once."""
+    def before_training(self, step: int, batch: Any, control_group: ControlGroup) -> None:
+        """Stops every rank of `control_group` at once."""
         self._check(step, batch)
-        if alarm.rings(self._found is not None):
-            rank, diagnosis = next((rank, one) for rank, one in enumerate(alarm.share(self._found)) if one)
-            self._stop(step, diagnosis, rank if alarm.count > 1 else None)
+        if control_group.rings(self._found is not None):
+            rank, diagnosis = next(
+                (rank, one) for rank, one in enumerate(control_group.share(self._found)) if one
+            )
+            self._stop(step, diagnosis, rank if control_group.count > 1 else None)
 
-    def before_evaluation(self, step: int, batch: Any, alarm: Alarm | None) -> None:
+    def before_evaluation(self, step: int, batch: Any, control_group: ControlGroup | None) -> None:
         """Ranks may evaluate different numbers of batches. Those that train agree at their next batch."""
         self._check(step, batch)
-        if self._found is not None and (alarm is None or alarm.count == 1):
+        if self._found is not None and (control_group is None or control_group.count == 1):
             self._stop(step, self._found, None)
 
     def _check(self, step: int, batch: Any) -> None:

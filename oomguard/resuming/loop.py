@@ -13,7 +13,7 @@ from torch.amp import GradScaler
 
 from oomguard import state
 from oomguard.core import Core
-from oomguard.distributed.control_group import Alarm
+from oomguard.distributed.control_group import ControlGroup
 from oomguard.errors import OutOfRemedies
 from oomguard.memory.reserve import keep_reserve
 from oomguard.patching import weakly
@@ -42,7 +42,7 @@ class LoopStops:
         self.directory = core.options.checkpoint_dir
         limit = core.options.host_limit
         self._host = (
-            None if limit is None else HostStop(limit, core.inventory.model, weakly(self._on_host_stop))
+            None if limit is None else HostStop(limit, core.model_index.model, weakly(self._on_host_stop))
         )
         # Set by `write`, if going on from what it wrote is not exact.
         self.caveat: str | None = None
@@ -57,8 +57,8 @@ class LoopStops:
         return self._depth > 0
 
     @cached_property
-    def alarm(self) -> Alarm:
-        return Alarm(self._model)
+    def control_group(self) -> ControlGroup:
+        return ControlGroup(self._model)
 
     @contextmanager
     def training(self, batch: Any, at_boundary: bool = True) -> Iterator[None]:
@@ -68,13 +68,13 @@ class LoopStops:
         with self.busy():
             if self._host is not None and at_boundary:
                 with explaining(self.core.stopper.from_other_rank):
-                    self._host.before_training(self.core.step_number(), batch, self.alarm)
+                    self._host.before_training(self.core.step_number(), batch, self.control_group)
             yield
 
     def before_evaluation(self, batch: Any) -> None:
         if self._host is not None and not self.is_busy:
-            alarm = self.alarm if self._has_trained else None
-            self._host.before_evaluation(self.core.step_number(), batch, alarm)
+            control_group = self.control_group if self._has_trained else None
+            self._host.before_evaluation(self.core.step_number(), batch, control_group)
 
     @contextmanager
     def busy(self) -> Iterator[None]:
@@ -90,22 +90,22 @@ class LoopStops:
 
     def write(self, path: Path) -> None:
         """All ranks call this, to make a file or a folder at `path`."""
-        inventory = self.core.inventory
+        model_index = self.core.model_index
         contents = make_record(
-            inventory.model,
-            inventory.optimizers,
-            self.alarm,
-            lambda: {"random": plain(Generators(inventory.device()).capture())},
+            model_index.model,
+            model_index.optimizers,
+            self.control_group,
+            lambda: {"random": plain(Generators(model_index.device()).capture())},
             unstepped=self.core.unstepped,
         )
         contents |= {
-            "model": whole(inventory.model.state_dict()),
-            "optimizers": [whole(optimizer.state_dict()) for optimizer in inventory.optimizers],
+            "model": whole(model_index.model.state_dict()),
+            "optimizers": [whole(optimizer.state_dict()) for optimizer in model_index.optimizers],
             "scaler": None if self._scaler is None else self._scaler.state_dict(),
             "guard": self.guard_state(),
             "batches_trained": self.core.batches_trained,
         }
-        if self.alarm.rank == 0:
+        if self.control_group.rank == 0:
             save(contents, path)
 
     def guard_state(self) -> dict[str, Any]:
@@ -123,5 +123,5 @@ class LoopStops:
             forgo_checkpoint(error, obstacle or "the guard has no checkpoint_dir")
 
     def _publish(self, directory: str) -> Written:
-        path = publish(directory, self.core.step_number(), self.ending, self.write, self.alarm)
+        path = publish(directory, self.core.step_number(), self.ending, self.write, self.control_group)
         return Written(path, self.caveat)

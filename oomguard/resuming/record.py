@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from oomguard.distributed.control_group import Alarm
+from oomguard.distributed.control_group import ControlGroup
 from oomguard.log import logger
 from oomguard.reporting.journal import Journal
 from oomguard.resuming.gradients import UnmadeStep, collect_gradients, restore_gradients, trained
@@ -24,7 +24,7 @@ HALF_DONE = (
 def make_record(
     model: nn.Module,
     optimizers: Sequence[Optimizer],
-    alarm: Alarm,
+    control_group: ControlGroup,
     own: Callable[[], dict[str, Any]],
     *,
     with_gradients: bool = True,
@@ -38,11 +38,11 @@ def make_record(
         unstepped: The optimizer whose step is due with the gradients as they are.
         caveat: Why going on from here will not be exact.
     """
-    ranks = alarm.collect(alarm.together(own))
+    ranks = control_group.collect(control_group.together(own))
     return {
         "version": FORMAT,
         "ranks": ranks,
-        "gradients": collect_gradients(trained(model, optimizers), alarm) if with_gradients else {},
+        "gradients": collect_gradients(trained(model, optimizers), control_group) if with_gradients else {},
         "unstepped": None if unstepped is None else list(optimizers).index(unstepped),
         "caveat": caveat,
     }

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from oomguard.batches import tensors
-from oomguard.introspection.model_index import Inventory
+from oomguard.introspection.model_index import ModelIndex
 from oomguard.introspection.objects import PLAIN_TYPES, TORCHS_ATTRIBUTES, is_metric
 from oomguard.introspection.tensors import PLAIN_TENSORS, is_dense, is_expanded, without_subclass
 from oomguard.rollback.arrays import SavedArray, SavedTensor, WeakTensor
@@ -44,14 +44,14 @@ class Attributes(Saver):
     """
 
     def __init__(
-        self, inventory: Inventory, modules: Sequence[nn.Module], owner: object, needed: Set[str]
+        self, model_index: ModelIndex, modules: Sequence[nn.Module], owner: object, needed: Set[str]
     ) -> None:
         super().__init__(LIMITS)
         self.lost: set[str] = set()
         self.unrestored: set[str] = set()
         self.flags: RevertedFlags | None = None
-        self._inventory, self._owner, self._needed = inventory, owner, needed
-        self._hooks = NewHooks(inventory)
+        self._model_index, self._owner, self._needed = model_index, owner, needed
+        self._hooks = NewHooks(model_index)
         self._arrays: list[SavedTensor | SavedArray] = []
         self._iterators: list[Saved] = []
         self._room = LARGE_BYTES_IN_ALL
@@ -59,8 +59,8 @@ class Attributes(Saver):
         self._before = dict(zip(modules, map(dict.copy, map(vars, modules)), strict=True))
         self._modules: dict[nn.Module, Saved] = {}
         self._members = self._count_members()
-        self.seen.update(inventory.modules_by_id)
-        for module, name in inventory.stateful_attributes():
+        self.seen.update(model_index.modules_by_id)
+        for module, name in model_index.stateful_attributes():
             before = self._before.get(module, {})
             if type(value := before.get(name)) not in PLAIN_TYPES and self.seen.get(id(value)) is not value:
                 before[name] = self.save(value, Place(self._saved(module), name))
@@ -85,7 +85,7 @@ class Attributes(Saver):
 
     def numbers_on_the_model(self) -> set[str]:
         """The names of those that have changed. They see every attempt."""
-        model = self._saved(self._inventory.model) if self._inventory.model in self._before else None
+        model = self._saved(self._model_index.model) if self._model_index.model in self._before else None
         return set() if model is None else _names({model: [*filter(_is_number, model.changes())]})
 
     def counters(self) -> dict[str, int]:
@@ -127,7 +127,7 @@ class Attributes(Saver):
         written = [array for array in self._arrays if array.is_written(may_wait=True)]
         self.unrestored |= {array.place.name for array in written if not array.restore()}
         self.unrestored |= {saved.place.name for saved in self._iterators if saved.changes()}
-        model = self._modules.get(self._inventory.model)
+        model = self._modules.get(self._model_index.model)
         numbers = [*filter(_is_number, changes.get(model, ()))] if model and plain_values else []
         if model is not None and numbers:
             changes[model] = [change for change in changes[model] if not _is_number(change)]
@@ -159,7 +159,7 @@ class Attributes(Saver):
         copies = is_kept and not array.requires_grad and not is_expanded(array)
         self._arrays.append(SavedTensor(array, place, copies))
         # What the model itself holds is few, and often a state.
-        is_the_models = place.root is self._modules.get(self._inventory.model)
+        is_the_models = place.root is self._modules.get(self._model_index.model)
         return array if is_kept or is_the_models or place.name in self._needed else WeakTensor(array)
 
     def _keep_container(self, saved: Saved) -> Any:
@@ -199,17 +199,17 @@ class Attributes(Saver):
 
     def _saved(self, module: nn.Module) -> Saved:
         if module not in self._modules:
-            place = Place(None, self._inventory.path_of(module))
+            place = Place(None, self._model_index.path_of(module))
             self._modules[module] = Saved(module, vars, place, self._before[module])
         return self._modules[module]
 
     def _count_members(self) -> list[int]:
-        return list(map(len, chain.from_iterable(map(_member_tables, self._inventory.custom_modules))))
+        return list(map(len, chain.from_iterable(map(_member_tables, self._model_index.custom_modules))))
 
     def _gains(self) -> Iterable[tuple[nn.Module, bool, int]]:
         """For each module that has gained members: whether of another kind than buffers, and its buffers."""
         gains = [now - before for now, before in zip(self._count_members(), self._members, strict=False)]
-        modules = zip(self._inventory.custom_modules, gains[::3], gains[1::3], gains[2::3], strict=False)
+        modules = zip(self._model_index.custom_modules, gains[::3], gains[1::3], gains[2::3], strict=False)
         return (
             [(m, bool(a or b), buffers) for m, a, b, buffers in modules if a or b or buffers]
             if any(gains)
@@ -263,7 +263,7 @@ class Attributes(Saver):
 
         A flag may say that something was set up, and a number may be the length of a cache that has grown.
         """
-        model = self._inventory.model
+        model = self._model_index.model
         mappings = [saved for saved in others if isinstance(saved.container(), MutableMapping)]
         own_buffers = [] if buffers is None else buffers.changed_in(model)
         own = (
@@ -277,7 +277,7 @@ class Attributes(Saver):
         flags = [change for change in numbers if type(change.new) is bool]
         undoes_set_up = undoes_set_up or any(_has_tensor(others[saved]) for saved in mappings)
         if flags and (
-            undoes_set_up or (buffers and any(map(buffers.changed_in, self._inventory.custom_modules)))
+            undoes_set_up or (buffers and any(map(buffers.changed_in, self._model_index.custom_modules)))
         ):
             return flags
         return []

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import UninitializedBuffer
 
-from oomguard.backoff import Occasionally
+from oomguard.backoff import Backoff
 from oomguard.errors import CannotRecover
-from oomguard.introspection.model_index import Inventory
+from oomguard.introspection.model_index import ModelIndex
 from oomguard.introspection.tensors import is_dense, is_expanded, sampled, versions_of
 from oomguard.memory.host_tensors import has_same_values, host_copy
 
@@ -33,9 +33,9 @@ class Buffers:
         unrestored: The names of those that `restore` has found changed in this batch, and had no copy of.
     """
 
-    def __init__(self, inventory: Inventory) -> None:
+    def __init__(self, model_index: ModelIndex) -> None:
         self.unrestored: set[str] = set()
-        self._inventory = inventory
+        self._model_index = model_index
         self._tables: list[tuple[Any, dict[str, Any]]] = []
         self._identities: list[int] | None = None
         self._copied: list[Tensor] = []
@@ -48,12 +48,12 @@ class Buffers:
         self._changes: dict[tuple[int, str], bool] = {}
         # A write through `.data` makes no new version, so the constant buffers are summed now and then.
         self._checksums: dict[int, bytes] = {}
-        self._checksum_schedule = Occasionally()
+        self._checksum_schedule = Backoff()
         self._written: set[int] = set()
         self._versions: list[int] = []
 
     def save(self) -> None:
-        tables = list(filter(None, self._inventory.buffers))
+        tables = list(filter(None, self._model_index.buffers))
         identities = list(map(id, chain.from_iterable(map(_values, tables))))
         is_the_same = identities == self._identities and list(map(_shape, self._copied)) == self._shapes
         if self._constant and self._checksum_schedule.due():
@@ -72,7 +72,7 @@ class Buffers:
         changed = self._changed_constant()
         if changed is not None:
             raise CannotRecover(
-                f"The step changed the large buffer {self._inventory.name_of(changed)} for the first time, "
+                f"The step changed the large buffer {self._model_index.name_of(changed)} for the first time, "
                 "so there is no copy to go back to. Set `micro_batch_size` so that no attempt fails."
             )
         self._compare_checksums()
@@ -168,10 +168,10 @@ class Buffers:
         self._written |= {id(one) for one, _ in self._constant if _checksum(one) != self._checksums[id(one)]}
 
     def _name_of(self, buffer: Tensor | None) -> str:
-        modules = zip(self._inventory.modules, self._inventory.buffers, strict=True)
+        modules = zip(self._model_index.modules, self._model_index.buffers, strict=True)
         found = ((module, name) for module, table in modules for name, one in table.items() if one is buffer)
-        module, name = next(found, (self._inventory.model, "a buffer"))
-        return f"{self._inventory.path_of(module)}.{name}".removeprefix(".")
+        module, name = next(found, (self._model_index.model, "a buffer"))
+        return f"{self._model_index.path_of(module)}.{name}".removeprefix(".")
 
     def _changed_constant(self) -> Tensor | None:
         return next((buffer for buffer, version in self._constant if buffer._version != version), None)

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from torch.utils.hooks import RemovableHandle
 
-from oomguard.introspection.model_index import Inventory
+from oomguard.introspection.model_index import ModelIndex
 
 
 class NewHooks:
     """torch numbers its hooks in order, so noting the next number is all that a healthy step costs."""
 
-    def __init__(self, inventory: Inventory) -> None:
-        self._inventory, self._first = inventory, RemovableHandle.next_id
+    def __init__(self, model_index: ModelIndex) -> None:
+        self._model_index, self._first = model_index, RemovableHandle.next_id
 
     def remove(self) -> bool:
         """Returns whether there were any."""
-        new = set(range(self._first, RemovableHandle.next_id)) - self._inventory.earlier_hooks
-        found = [(table, key) for table in self._inventory.hook_tables() for key in new.intersection(table)]
+        new = set(range(self._first, RemovableHandle.next_id)) - self._model_index.earlier_hooks
+        found = [(table, key) for table in self._model_index.hook_tables() for key in new.intersection(table)]
         for table, key in found:
             del table[key]
         return bool(found)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from oomguard.backoff import Occasionally
+from oomguard.backoff import Backoff
 from oomguard.introspection.generators import Handle, handle_of
 from oomguard.introspection.objects import PLAIN_TYPES, is_metric
 from oomguard.introspection.sources import within_reach_of
@@ -34,7 +34,7 @@ class OutsideSearch:
     """For one step function. The search is dear, so while it finds nothing it is made only now and then."""
 
     def __init__(self) -> None:
-        self._schedule = Occasionally()
+        self._schedule = Backoff()
         self._has_found = False
 
     def run(self, function: object, metrics_in_model: list[Any]) -> Outside:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.parameter import UninitializedParameter
 
 from oomguard.errors import CannotRecover, Restart
-from oomguard.introspection.model_index import Inventory
+from oomguard.introspection.model_index import ModelIndex
 from oomguard.introspection.parameters import leaves_of
 from oomguard.introspection.tensors import is_plain, sampled, versions_of
 from oomguard.introspection.writes import count_pending_writes
@@ -32,11 +32,11 @@ class SideEffects:
         rewritten: The ids of the weights that the step is known to write to. This adds to them.
     """
 
-    def __init__(self, inventory: Inventory, parameters: Sequence[Tensor], rewritten: set[int]) -> None:
+    def __init__(self, model_index: ModelIndex, parameters: Sequence[Tensor], rewritten: set[int]) -> None:
         self._rewritten = rewritten
         self._suspects: set[int] = set()
         self.thorough = False
-        self._inventory, self._known = inventory, parameters
+        self._model_index, self._known = model_index, parameters
         self._forwards = 0
         self._values_to_check = {"forward", "backward"}
         self._samples: list[tuple[str, HostCopies, HostCopies]] = []  # From before and after a pass.
@@ -44,7 +44,7 @@ class SideEffects:
     @cached_property
     def _parameters(self) -> list[Tensor]:
         # An embedding with `max_norm` rescales its rows in place, which is the same done twice.
-        rescaled = {id(embedding.weight) for embedding in self._inventory.rescaling_embeddings}
+        rescaled = {id(embedding.weight) for embedding in self._model_index.rescaling_embeddings}
         return [p for p in self._known if id(p) not in rescaled and type(p) is not UninitializedParameter]
 
     @contextmanager
@@ -75,7 +75,7 @@ class SideEffects:
             return
         known = set(map(id, self._known))
         leaves = list(leaves_of([loss.grad_fn]))
-        _refuse_strangers([leaf for leaf in leaves if id(leaf) not in known])
+        _reject_untracked_leaves([leaf for leaf in leaves if id(leaf) not in known])
         versions, values = self._mark_weights(), self._sample_if_due("backward")
         yield
         self._refuse_changed_weights("backward", versions, self._mark_weights())
@@ -107,7 +107,7 @@ class SideEffects:
             raise Restart
         if changed := changed | (self._suspects - unchanged):
             raise _changes_weights(
-                self._inventory.name_of(next(p for p in self._parameters if id(p) in changed))
+                self._model_index.name_of(next(p for p in self._parameters if id(p) in changed))
             )
 
     def _compare_later(self, phase: str, values: HostCopies | None) -> None:
@@ -141,7 +141,7 @@ class SideEffects:
         if before == after:
             return None
         changed = next(p for p, a, b in zip(self._parameters, before, after, strict=True) if a != b)
-        return self._inventory.name_of(changed)
+        return self._model_index.name_of(changed)
 
 
 def _values_of(weight: Tensor) -> Tensor:
@@ -156,7 +156,7 @@ def _changes_weights(parameter: str) -> CannotRecover:
     )
 
 
-def _refuse_strangers(leaves: Sequence[Tensor]) -> None:
+def _reject_untracked_leaves(leaves: Sequence[Tensor]) -> None:
     # A leaf that the step has just made has no gradient yet. One that outlives the step collects them.
     for leaf in leaves:
         if leaf.grad is not None:

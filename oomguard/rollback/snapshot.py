@@ -10,7 +10,7 @@ from typing import Any
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from oomguard.caveats import Caveat
-from oomguard.introspection.model_index import Inventory
+from oomguard.introspection.model_index import ModelIndex
 from oomguard.introspection.writes import count_pending_writes
 from oomguard.rollback.attributes import Attributes
 from oomguard.rollback.buffers import Buffers
@@ -32,24 +32,24 @@ class Snapshot:
 
     def __init__(
         self,
-        inventory: Inventory,
+        model_index: ModelIndex,
         buffers: Buffers | None,
         outside: Outside,
         random: RandomState,
         needed: Set[str],
     ) -> None:
-        self._modules = modules = inventory.modules
+        self._modules = modules = model_index.modules
         self._modes = list(map(attrgetter("training"), modules))
         self.random = random
-        self._lazy = [module for module in inventory.lazy if _is_waiting(module)]
+        self._lazy = [module for module in model_index.lazy if _is_waiting(module)]
         self._metrics = [MetricState(metric) for metric in outside.metrics]
-        if self._lazy or inventory.metrics:  # A lazy layer keeps all that it sets up.
-            left_out = {*self._lazy, *inventory.metrics}
+        if self._lazy or model_index.metrics:  # A lazy layer keeps all that it sets up.
+            left_out = {*self._lazy, *model_index.metrics}
             modules = [module for module in modules if module not in left_out]
-        self.attributes = Attributes(inventory, modules, outside.owner, needed)
+        self.attributes = Attributes(model_index, modules, outside.owner, needed)
         self._generators = [(handle, handle.get()) for handle in outside.generators]
         self.buffers = buffers
-        self.learning_rates = LearningRates(inventory.optimizers)
+        self.learning_rates = LearningRates(model_index.optimizers)
         self.step_is_running = False
         self.restores_plain_values = True
         self._is_shared = False

@@ -19,12 +19,12 @@ _LONGEST_CALL_SECONDS = 600.0
 _MAX_LAST_WAITS = 4  # For stalled calls, before a call gives up.
 
 
-class Turns:
+class ConcurrencyLimiter:
     """Lets calls run side by side until they crowd each other out, then fewer at once."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._running: dict[int, Turn] = {}
+        self._running: dict[int, CallSlot] = {}
         self._waiting_to_be_alone = 0
         self._limit: int | None = None
         self._calls_fitted = 0
@@ -36,11 +36,11 @@ class Turns:
             return False
         return threading.get_ident() in self._running or torch._C._current_graph_task_id() != -1
 
-    def enter(self, turn: Turn) -> None:
+    def enter(self, slot: CallSlot) -> None:
         with self._changed:
             self._wait_unless_stalled(self._has_room)
-            self._admit(turn)
-            turn.had_company = turn.was_shared = len(self._running) > 1
+            self._admit(slot)
+            slot.had_company = slot.was_shared = len(self._running) > 1
 
     def leave(self) -> None:
         with self._changed:
@@ -50,7 +50,7 @@ class Turns:
                 self._limit, self._calls_fitted = self._limit + 1, 0
             self._changed.notify_all()
 
-    def make_solitary(self, turn: Turn, patience: float = 0.0) -> bool:
+    def make_solitary(self, slot: CallSlot, patience: float = 0.0) -> bool:
         """Wait for the active calls to end, and `patience` seconds for stalled ones. True if all have."""
         with self._changed:
             del self._running[threading.get_ident()]
@@ -64,22 +64,22 @@ class Turns:
                 self._wait_unless_stalled(lambda: not self._active())
             finally:
                 self._waiting_to_be_alone -= 1
-                turn.is_solitary, turn.had_company = True, False
-                self._admit(turn)
+                slot.is_solitary, slot.had_company = True, False
+                self._admit(slot)
             return len(self._running) == 1
 
-    def _admit(self, turn: Turn) -> None:
+    def _admit(self, slot: CallSlot) -> None:
         for other in self._running.values():
             other.had_company = other.was_shared = True
-        turn.is_stalled = False
-        self._running[threading.get_ident()] = turn
+        slot.is_stalled = False
+        self._running[threading.get_ident()] = slot
 
-    def _active(self) -> list[Turn]:
-        return [turn for turn in self._running.values() if not turn.is_stalled]
+    def _active(self) -> list[CallSlot]:
+        return [slot for slot in self._running.values() if not slot.is_stalled]
 
     def _has_room(self) -> bool:
         active = self._active()
-        if self._waiting_to_be_alone or any(turn.is_solitary for turn in active):
+        if self._waiting_to_be_alone or any(slot.is_solitary for slot in active):
             return False
         return self._limit is None or len(active) < self._limit
 
@@ -91,17 +91,17 @@ class Turns:
                 return
             is_overdue = time.monotonic() - max(began, self._last_end) > _LONGEST_CALL_SECONDS
             if is_overdue or work == _work_done(self._active()):
-                for turn in self._active():
-                    turn.is_stalled = True
+                for slot in self._active():
+                    slot.is_stalled = True
                 self._limit = None  # Or each later call that waits for another would stall too.
                 self._changed.notify_all()
 
 
-class Turn:
+class CallSlot:
     """One call's time on the device."""
 
-    def __init__(self, turns: Turns) -> None:
-        self._turns = turns
+    def __init__(self, turns: ConcurrencyLimiter) -> None:
+        self._limiter = turns
         self.thread = threading.get_native_id()
         self.had_company = False  # Since it last waited to be alone.
         self.was_shared = False  # At any time.
@@ -110,18 +110,18 @@ class Turn:
         self._is_alone = True
         self._last_waits = _MAX_LAST_WAITS
 
-    def __enter__(self) -> Turn:
-        self._turns.enter(self)
+    def __enter__(self) -> CallSlot:
+        self._limiter.enter(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._turns.leave()
+        self._limiter.leave()
 
     def make_solitary(self) -> bool:
         """After a first OOM: if other calls were running, wait until none is at work, and say so."""
         if not self.had_company or self.is_solitary:
             return False
-        self._is_alone = self._turns.make_solitary(self)
+        self._is_alone = self._limiter.make_solitary(self)
         return True
 
     def wait_for_stalled(self, seconds: float) -> bool:
@@ -129,11 +129,11 @@ class Turn:
         if (self._is_alone and not self.had_company) or not self._last_waits:
             return False
         self._last_waits -= 1
-        self._is_alone = self._turns.make_solitary(self, seconds)
+        self._is_alone = self._limiter.make_solitary(self, seconds)
         return self._is_alone
 
 
-def _work_done(turns: list[Turn]) -> dict[Turn, float | None]:
+def _work_done(turns: list[CallSlot]) -> dict[CallSlot, float | None]:
     """The processor time of each call's thread."""
     seconds = {thread.id: thread.user_time + thread.system_time for thread in psutil.Process().threads()}
-    return {turn: seconds.get(turn.thread) for turn in turns}
+    return {slot: seconds.get(slot.thread) for slot in turns}

@@ -59,7 +59,7 @@ class Evaluation(Work):
 
     def attempt(self, plan: Plan) -> Outcome:
         self._output_bytes, self._is_joining = 0, False
-        if self._offloaded is None and self.habits.batches_to_park:
+        if self._offloaded is None and self.profile.batches_to_park:
             self._offloaded = OffloadedOutputs()
         try:
             return super().attempt(plan)
@@ -70,33 +70,33 @@ class Evaluation(Work):
     def avoid_own_error(self, error: Exception) -> bool:
         if super().avoid_own_error(error):
             return True
-        if not is_oom(error) or self.setting.ranks.in_lockstep:
+        if not is_oom(error) or self.context.ranks.in_lockstep:
             return False
         outputs_took_the_room = self._is_joining or self._output_bytes >= (figures(error).asked or math.inf)
         return outputs_took_the_room and self.make_room()
 
     def make_room(self) -> bool:
-        if self._offloaded is not None or not self.setting.ranks.any(self._output_bytes > 0):
+        if self._offloaded is not None or not self.context.ranks.any(self._output_bytes > 0):
             return False
         self._offloaded = OffloadedOutputs()
         return True
 
     def finish(self) -> None:
         if self._offloaded is not None:
-            self.habits.batches_to_park = (self.habits.batches_to_park or _OFFLOADED_BATCHES) - 1
+            self.profile.batches_to_park = (self.profile.batches_to_park or _OFFLOADED_BATCHES) - 1
         super().finish()
 
     def _rewind(self) -> Snapshot:
         snapshot = super()._rewind()
         if len(self._plan.sizes) > 1:
-            attributes = vars(self.setting.inventory.model).items()
+            attributes = vars(self.context.model_index.model).items()
             self._numbers = {name: value for name, value in attributes if type(value) in (int, float)}
         return snapshot
 
     def _restore_numbers(self) -> None:
         """Those on the model see a failed attempt, but no pass of a check, since they often count hits."""
-        if self._numbers and not self._turn.was_shared:
-            vars(self.setting.inventory.model).update(self._numbers)
+        if self._numbers and not self._slot.was_shared:
+            vars(self.context.model_index.model).update(self._numbers)
 
     def _run_whole(self) -> Outcome:
         return Outcome(self._forward(self._whole()), [self.batch.rows or 1])
@@ -128,7 +128,7 @@ class Evaluation(Work):
 
     def _traced(self, forward: Callable[[], Any], rows: int) -> Part:
         with ExitStack() as stack:
-            trace = ScalarTrace() if self.habits.outputs.has_numbers else None
+            trace = ScalarTrace() if self.profile.outputs.has_numbers else None
             if trace is not None:
                 stack.enter_context(uncompiled())
                 stack.enter_context(trace)
@@ -139,7 +139,7 @@ class Evaluation(Work):
         return named_values(output if self.step.show is None else self.step.show(output))
 
     def _whole_values(self, parts: Sequence[Part]) -> dict[str, float]:
-        found = self.habits.outputs.whole_values.of(parts, self._scalars)
+        found = self.profile.outputs.whole_values.of(parts, self._scalars)
         for name in (name for name, value in found.items() if value is None):
             self._note_once(
                 name, note_on_obstacle([name], "the rows that it compared did not show how that adds up")
@@ -148,10 +148,10 @@ class Evaluation(Work):
 
     def _bring_back(self, joined: Any, offloaded: OffloadedOutputs) -> Any:
         output, left = offloaded.bring_back(joined)
-        if left and self.setting.ranks.count > 1:  # NCCL would fail to gather it, on this rank alone.
+        if left and self.context.ranks.count > 1:  # NCCL would fail to gather it, on this rank alone.
             raise CannotRecover(f"The joined {left[0]} does not fit on the device. Use a smaller batch.")
         if left:
-            self.setting.journal.outputs_left_on_host(left)
+            self.context.journal.outputs_left_on_host(left)
         return output
 
     def _keep(self, output: Any) -> Any:
@@ -163,32 +163,32 @@ class Evaluation(Work):
 
     def _run_second(self, span: tuple[int, int], rows_before: int) -> Any:
         """The first time, watch whether it goes on from the state of the part before."""
-        if self.habits.state_is_checked:
+        if self.profile.state_is_checked:
             return self._forward_rows(*span)
         assert self._snapshot is not None
         watch = CarriedState(self._snapshot.attributes, rows_before)
         with watch.watching():
             output = self._forward_rows(*span)
-        findings, found = self.habits.findings, watch.found(span[1] - span[0])
+        findings, found = self.profile.findings, watch.found(span[1] - span[0])
         findings.carries(found)
-        is_coupled = self.setting.ranks.any(bool(found))
-        self.habits.state_is_checked = True
+        is_coupled = self.context.ranks.any(bool(found))
+        self.profile.state_is_checked = True
         if is_coupled:
             findings.differs(ON_ANOTHER_RANK["differs"].reason)
             raise Restart  # That may call for another remedy.
         return output
 
     def _require_check(self, first: Part) -> None:
-        parts, ranks = len(self._plan.sizes), self.setting.ranks
-        cut = (self.batch.rows, parts) if self.habits.findings.rows_are_ordered else None
-        if (known := self.habits.outputs.uneven_padding) is not None:
-            self.habits.outputs.uneven_padding = UnevenPadding(self.batch.tensors(), known).so_far()
+        parts, ranks = len(self._plan.sizes), self.context.ranks
+        cut = (self.batch.rows, parts) if self.profile.findings.rows_are_ordered else None
+        if (known := self.profile.outputs.uneven_padding) is not None:
+            self.profile.outputs.uneven_padding = UnevenPadding(self.batch.tensors(), known).so_far()
         if self._checked_cut == parts:
-            self.habits.outputs.note_situation(first, cut)
+            self.profile.outputs.note_situation(first, cut)
             return
         self._checked_cut = parts
-        if ranks.any(self.habits.outputs.check_is_due(first, cut)):
-            self._check = OutputCheck(self.habits.outputs, self.setting, first)
+        if ranks.any(self.profile.outputs.check_is_due(first, cut)):
+            self._check = OutputCheck(self.profile.outputs, self.context, first)
             raise Restart
 
     def _is_checking(self) -> bool:
@@ -206,46 +206,46 @@ class Evaluation(Work):
 
         def joined(parts: Sequence[Part]) -> dict[str, Any]:
             outputs, sizes = [part.output for part in parts], [part.rows for part in parts]
-            plain = partial(join, sizes=sizes, batch_dim=self.setting.options.batch_dim)
+            plain = partial(join, sizes=sizes, batch_dim=self.context.options.batch_dim)
             return self._named(
                 plain(outputs) if self.step.join is None else self.step.join(outputs, {}, plain)
             )
 
         check = self._check
         assert check is not None and self._snapshot is not None
-        check.run(EvaluatedStep(self.setting, self.batch, self._snapshot, self.device, run, joined))
+        check.run(EvaluatedStep(self.context, self.batch, self._snapshot, self.device, run, joined))
         self._check = None
         self._conclude(check)
 
     def _conclude(self, check: OutputCheck) -> None:
-        findings, cut = self.habits.findings, (self.batch.rows or 1, len(self._plan.sizes))
+        findings, cut = self.profile.findings, (self.batch.rows or 1, len(self._plan.sizes))
         findings.rows_are_ordered |= check.loss_follows_order
         is_doubtful = check.differences or check.obstacle
-        if findings.rows_are_ordered and is_doubtful and may_refuse(self.setting, cut):
+        if findings.rows_are_ordered and is_doubtful and may_refuse(self.context, cut):
             findings.refuse(cut, ROWS_ARE_ORDERED)
             return
         if self._may_be_time_major():
             if check.arrays_differ:
-                self.habits.outputs = OutputFindings()  # The next batch is refused too.
+                self.profile.outputs = OutputFindings()  # The next batch is refused too.
                 raise CannotSplit(_TIME_MAJOR)
-            if check.obstacle and not self.habits.outputs.has_compared:
-                self.setting.journal.note(_ROWS_UNCHECKED.format(check.obstacle))
-        if check.obstacle and check.numbers and not self.habits.outputs.has_compared:
-            self.setting.journal.note(note_on_obstacle(check.numbers, check.obstacle))
-        self.habits.outputs.has_compared |= check.obstacle is None
+            if check.obstacle and not self.profile.outputs.has_compared:
+                self.context.journal.note(_ROWS_UNCHECKED.format(check.obstacle))
+        if check.obstacle and check.numbers and not self.profile.outputs.has_compared:
+            self.context.journal.note(note_on_obstacle(check.numbers, check.obstacle))
+        self.profile.outputs.has_compared |= check.obstacle is None
         for name, difference in check.differences.items():
             self._note_once(name, note_on_difference(name, difference))
 
     def _note_once(self, name: str, note: str) -> None:
         """A list has a name for each item, and gets one note for them all."""
-        named, field = self.habits.outputs.named, without_indices(name)
+        named, field = self.profile.outputs.named, without_indices(name)
         if field not in named and len(named) < MAX_CAVEATS:
             named.add(field)
-            self.setting.journal.note(note)
+            self.context.journal.note(note)
 
     def _may_be_time_major(self) -> bool:
         """Many such models transpose their input themselves, so only a check can tell."""
-        options, modules = self.setting.options, self.setting.inventory.modules
+        options, modules = self.context.options, self.context.model_index.modules
         if options.batch_dim != 0 or options.split or self._batch_norms_in_use():
             return False
         return any(vars(module).get("batch_first") is False for module in modules)

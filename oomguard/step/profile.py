@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from oomguard.backoff import Occasionally
+from oomguard.backoff import Backoff
 from oomguard.check.findings import Findings
 from oomguard.check.output_check import OutputFindings
-from oomguard.loss.weigher import Weigher
+from oomguard.loss.weigher import LossProfile
 from oomguard.rollback.outside import OutsideSearch
 from oomguard.step.placement import Needs
 
 
 @dataclass
-class Habits:
+class StepProfile:
     """Training and evaluation have one each for the same function."""
 
-    weigher: Weigher = field(default_factory=Weigher)
+    weigher: LossProfile = field(default_factory=LossProfile)
     findings: Findings = field(default_factory=Findings)
     outputs: OutputFindings = field(default_factory=OutputFindings)
     # Presumed until a part has come through unchanged.
@@ -29,4 +29,4 @@ class Habits:
     outside: OutsideSearch = field(default_factory=OutsideSearch)
     needs: Needs = field(default_factory=Needs)
     uses_cuda_graphs: bool = False
-    thorough_check: Occasionally = field(default_factory=Occasionally)
+    thorough_check: Backoff = field(default_factory=Backoff)

@@ -9,14 +9,14 @@ import time
 import torch
 
 from oomguard.check.rejected_cut import SINGLE_SAMPLE_IN_BATCH_NORM
-from oomguard.context import Setting
+from oomguard.context import RunContext
 from oomguard.errors import CannotRecover, Restart
 from oomguard.memory.device import release, still_works
 from oomguard.memory.neighbours import wait_for_neighbours
 from oomguard.memory.recognise import Kind, classify
-from oomguard.remedies import CannotCheckpoint, Load, Plan
+from oomguard.remedies import BatchSize, CannotCheckpoint, Plan
 from oomguard.reporting.failure import Failure
-from oomguard.step.concurrency import Turn
+from oomguard.step.concurrency import CallSlot
 from oomguard.step.interface import Outcome
 from oomguard.step.work import Work
 
@@ -26,30 +26,32 @@ MAX_AMBIGUOUS = 3
 MAX_SKIPS_IN_A_ROW = 10
 
 
-class Struggle:
+class RetryLoop:
     """All the attempts at one batch."""
 
-    def __init__(self, setting: Setting, work: Work, step: int, lock: threading.RLock, turn: Turn) -> None:
-        self._setting, self._work, self._step, self._lock, self._turn = setting, work, step, lock, turn
-        self._remedies, self._journal = setting.remedies, setting.journal
-        self.load: Load | None = None
+    def __init__(
+        self, context: RunContext, work: Work, step: int, lock: threading.RLock, slot: CallSlot
+    ) -> None:
+        self._context, self._work, self._step, self._lock, self._slot = context, work, step, lock, slot
+        self._remedies, self._journal = context.remedies, context.journal
+        self.load: BatchSize | None = None
         self.plan = Plan((1,))
         self.tried: list[Plan] = []
         # The first failure that is news to the user, and the latest of any kind.
-        self.news: Failure | None = None
+        self.first_failure: Failure | None = None
         self.last: Failure | None = None
         self.exhausted = False
         self._ambiguous = 0
         # Not bound methods: that cycle would keep every batch alive until a garbage collection.
         self._last_resorts = [
-            Struggle._make_room,
-            Struggle._collect_garbage,
-            Struggle._toggle_checkpointing,
-            Struggle._toggle_checkpointing,
-            Struggle._leave_plain_values,
-            Struggle._restore_plain_values,
-            Struggle._wait_for_threads,
-            Struggle._wait,
+            RetryLoop._make_room,
+            RetryLoop._collect_garbage,
+            RetryLoop._toggle_checkpointing,
+            RetryLoop._toggle_checkpointing,
+            RetryLoop._leave_plain_values,
+            RetryLoop._restore_plain_values,
+            RetryLoop._wait_for_threads,
+            RetryLoop._wait,
         ]
         self._wait_until: float | None = None
 
@@ -85,7 +87,7 @@ class Struggle:
             return None
         except CannotCheckpoint as refusal:
             # Ranks in lockstep would all have to drop it, and the others may not have seen the fault.
-            if refusal.torn or not self.plan.blocks or self._setting.ranks.in_lockstep:
+            if refusal.torn or not self.plan.blocks or self._context.ranks.in_lockstep:
                 raise
             self._remedies.drop_checkpointing(refusal.reason)
             self._journal.warn_once(f"{refusal.reason}. The run goes on without activation checkpointing.")
@@ -94,7 +96,7 @@ class Struggle:
             raise
         except Exception as error:
             kind = classify(error)
-            if kind is None and self._setting.ranks.reason_to_stop(error) is not None:
+            if kind is None and self._context.ranks.reason_to_stop(error) is not None:
                 raise
             is_own = work.avoid_own_error(error)
             if kind is None and is_own:
@@ -112,8 +114,8 @@ class Struggle:
     def _choose_plan(self) -> None:
         work, remedies = self._work, self._remedies
         if self.load is None:
-            self.load = self._setting.ranks.agree_on(Load(work.batch.rows, work.batch.elements))
-        options, caveat = self._setting.options, work.split_caveat()
+            self.load = self._context.ranks.agree_on(BatchSize(work.batch.rows, work.batch.elements))
+        options, caveat = self._context.options, work.split_caveat()
         is_forbidden = caveat is not None and caveat.is_forbidden_by(options.strict)
         refused = work.rejected_cuts.refused_parts(work.batch.rows)
         with self._lock:
@@ -139,10 +141,10 @@ class Struggle:
         """Free memory and pick what to change. False if nothing is left."""
         gc.collect(1)  # Young cycles only: a full collection costs many steps.
         release(failure.device(self._work.device))
-        if self._turn.make_solitary():
+        if self._slot.make_solitary():
             return True  # Other threads had the memory, which says nothing about this batch.
         if not self.plan.trial:
-            self.news = self.news or failure
+            self.first_failure = self.first_failure or failure
         if self.load is None:
             return self._try_last_resort()
         self.tried.append(self.plan)
@@ -192,22 +194,22 @@ class Struggle:
         return False
 
     def _wait_for_threads(self) -> bool:
-        if not self._turn.wait_for_stalled(self._setting.options.wait):
+        if not self._slot.wait_for_stalled(self._context.options.wait):
             return False
         self._forget_failures()
-        self._last_resorts.insert(0, Struggle._wait_for_threads)
+        self._last_resorts.insert(0, RetryLoop._wait_for_threads)
         return True
 
     def _wait(self) -> bool:
         assert self.last is not None
-        self._wait_until = self._wait_until or time.monotonic() + self._setting.options.wait
+        self._wait_until = self._wait_until or time.monotonic() + self._context.options.wait
         left = max(self._wait_until - time.monotonic(), 0)
-        if not self._setting.ranks.any(
+        if not self._context.ranks.any(
             left > 0 and wait_for_neighbours(self._failed_device(), left, self.last.error)
         ):
             return False
         self._forget_failures()
-        self._last_resorts.append(Struggle._wait)
+        self._last_resorts.append(RetryLoop._wait)
         return True
 
     def _failed_device(self) -> torch.device:
@@ -222,15 +224,15 @@ class Struggle:
     def _succeed(self) -> None:
         assert self.load is not None
         work, plan = self._work, self.plan
-        strict, caveats = self._setting.options.strict, work.caveats()
+        strict, caveats = self._context.options.strict, work.caveats()
         for caveat in caveats:
             if caveat.is_forbidden_by(strict):
                 raise CannotRecover(f"strict={strict!r} does not let the run go on. {caveat}")
         work.finish()
         with self._lock:
             self._remedies.succeeded(self.load, plan)
-        if self.news is not None:
-            self._journal.recovered(self.news, plan.sizes, plan.blocks, plan.bf16, caveats)
+        if self.first_failure is not None:
+            self._journal.recovered(self.first_failure, plan.sizes, plan.blocks, plan.bf16, caveats)
         self._journal.add(*caveats)
 
     def _give_up(self, failure: Failure) -> None:
@@ -241,12 +243,12 @@ class Struggle:
         rejection = None if batch is None else cuts.explain(batch.rows)
         self.exhausted = rejection is None or len(self.plan.sizes) > 1
         reason = (batch and batch.refusal) or rejection or "Nothing that is allowed makes the batch fit."
-        if self._setting.options.on_failure != "skip" or cuts.may_hide_an_error:
+        if self._context.options.on_failure != "skip" or cuts.may_hide_an_error:
             raise CannotRecover(reason)
         if self._journal.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
             raise CannotRecover(f"{reason} The {MAX_SKIPS_IN_A_ROW} batches before it were skipped already.")
         self._work.skip()
-        self._journal.skipped(self.news or failure)
+        self._journal.skipped(self.first_failure or failure)
         self._journal.add(*self._work.lasting_caveats())
 
     def _worth_retrying(self) -> bool:

@@ -13,25 +13,25 @@ from torch import Tensor
 from oomguard.batches import detached, tensors
 from oomguard.check.checker import Checker
 from oomguard.check.passes import CheckedStep
-from oomguard.context import Setting
+from oomguard.context import RunContext
 from oomguard.errors import Restart
 from oomguard.introspection.compiled import uncompiled
 from oomguard.introspection.tensors import without_subclass
-from oomguard.loss.graph import NO_LOSS, Reading
+from oomguard.loss.graph import NO_LOSS, LossSummary
 from oomguard.loss.labels import UnevenPadding
 from oomguard.loss.outputs import graph_of, joined_with_loss, loss_of
 from oomguard.loss.recording import Recording
-from oomguard.loss.weighing import Weighing
+from oomguard.loss.weighing import MicroBatchWeights
 from oomguard.memory.device import drop_failed_backward
-from oomguard.optimizer import Updates
+from oomguard.optimizer import GuardedUpdates
 from oomguard.remedies import Plan
 from oomguard.rollback.buffers import Buffers
 from oomguard.rollback.gradients import GradientHooks, Gradients, has_own_optimizer
 from oomguard.rollback.inputs import Inputs
 from oomguard.rollback.side_effects import SideEffects, hooks_took_gradients
-from oomguard.step.concurrency import Turn
+from oomguard.step.concurrency import CallSlot
 from oomguard.step.interface import Backward, Outcome, Step
-from oomguard.step.profile import Habits
+from oomguard.step.profile import StepProfile
 from oomguard.step.work import Work
 
 # Batches for which the window's earlier gradients stay on the host, once that has made one fit.
@@ -43,22 +43,22 @@ class Training(Work):
 
     def __init__(
         self,
-        setting: Setting,
+        context: RunContext,
         step: Step,
         data: Any,
-        habits: Habits,
+        profile: StepProfile,
         buffers: Buffers,
-        turn: Turn,
+        slot: CallSlot,
         backward: Backward,
-        updates: Updates,
+        updates: GuardedUpdates,
     ) -> None:
-        super().__init__(setting, step, data, habits, buffers, turn)
+        super().__init__(context, step, data, profile, buffers, slot)
         self._backward, self._updates = backward, updates
         self._hooks: GradientHooks | None = None
         self._side_effects: SideEffects | None = None
-        self._parks = habits.batches_to_park > 0
+        self._parks = profile.batches_to_park > 0
         self._hooks_have_run = False
-        self._checker = Checker(habits.weigher)
+        self._checker = Checker(profile.weigher)
         # What the parts have changed, once this attempt has had its loss checked or counted.
         self._changed: set[str] | None = None
         self._is_checked = False
@@ -71,11 +71,13 @@ class Training(Work):
     @cached_property
     def _gradients(self) -> Gradients:
         # Not in `__init__`: FSDP2 swaps the parameters as the batch begins.
-        return Gradients(self.setting.inventory.trained_parameters() + self._inputs.trained)
+        return Gradients(self.context.model_index.trained_parameters() + self._inputs.trained)
 
     @cached_property
-    def _weighing(self) -> Weighing:
-        return Weighing(self.setting, self.habits.weigher, self.batch, self._backward.scaler is not None)
+    def _weighing(self) -> MicroBatchWeights:
+        return MicroBatchWeights(
+            self.context, self.profile.weigher, self.batch, self._backward.scaler is not None
+        )
 
     def attempt(self, plan: Plan) -> Outcome:
         _ = self._gradients  # Before the forward pass, during which FSDP2 shows other parameters.
@@ -95,7 +97,7 @@ class Training(Work):
         super().abandon()
 
     def make_room(self) -> bool:
-        if self._parks or not self.setting.ranks.any(bool(self._gradients.parkable())):
+        if self._parks or not self.context.ranks.any(bool(self._gradients.parkable())):
             return False
         self._parks = True
         self._gradients.park()
@@ -103,7 +105,7 @@ class Training(Work):
 
     def finish(self) -> None:
         if self._parks:
-            self.habits.batches_to_park = (self.habits.batches_to_park or _PARKED_BATCHES) - 1
+            self.profile.batches_to_park = (self.profile.batches_to_park or _PARKED_BATCHES) - 1
         self._merge()
         if self._hooks is not None and self._hooks.after:
             self._updates.run(self._hooks.call_after_accumulation)
@@ -114,7 +116,7 @@ class Training(Work):
         self.take_back()
         self._after_first_forward()  # Or the last window's gradients would be applied again.
         with GradientHooks(self._gradients.parameters).muted():
-            self.setting.ranks.finish(skipped=True)
+            self.context.ranks.finish(skipped=True)
 
     def leave(self) -> None:
         # A loop that catches the error and goes on still has the window's earlier gradients.
@@ -127,30 +129,30 @@ class Training(Work):
         if self._side_effects is not None:
             self._side_effects.compare_samples()
 
-    def read_parts(self) -> list[Reading]:
+    def read_parts(self) -> list[LossSummary]:
         assert self._snapshot is not None
-        readings = []
+        summaries = []
         with uncompiled():
             for span in self._spans():
                 with Recording() as recording:
                     output = self._forward_rows(*span)
                 part = partial(self.batch.cut, *span)
-                readings.append(graph_of(output, span[1] - span[0], part, recording).reading)
+                summaries.append(graph_of(output, span[1] - span[0], part, recording).summary)
                 del output
         self._changed = self._snapshot.changed()
         self._snapshot.restore()
-        return readings
+        return summaries
 
-    def require_check(self, lead: Reading, parts: Sequence[Reading]) -> None:
+    def require_check(self, lead: LossSummary, parts: Sequence[LossSummary]) -> None:
         if not self._is_checked:
             self._is_checked = True
             assert self._padding is not None
-            self.habits.findings.uneven_padding = self._padding.so_far()
+            self.profile.findings.uneven_padding = self._padding.so_far()
             self._checker.require(self._checked_step(), list(self._spans()), lead, parts)
 
     def differs(self, reason: str) -> None:
-        if self.habits.findings.coupling is None:
-            self.habits.findings.differs(reason)
+        if self.profile.findings.coupling is None:
+            self.profile.findings.differs(reason)
             raise Restart  # That may call for another remedy.
 
     def _run_whole(self) -> Outcome:
@@ -169,7 +171,7 @@ class Training(Work):
     def _run_parts(self) -> Outcome:
         self._changed, self._is_checked = None, False
         self._padding = self._padding or UnevenPadding(
-            self.batch.tensors(), self.habits.findings.uneven_padding
+            self.batch.tensors(), self.profile.findings.uneven_padding
         )
         weighing, spans = self._weighing, list(self._spans())
         with self._care():
@@ -181,25 +183,25 @@ class Training(Work):
         return Outcome(
             joined_with_loss(outputs, weighing.loss, self._join),
             self._sizes(),
-            [reading.loss for reading in weighing.readings],
+            [summary.loss for summary in weighing.summaries],
             [any(weights) for weights in weighing.weights.of_parts],
             weighing.loss,
         )
 
-    def _train_on(self, start: int, stop: int, weighing: Weighing) -> Any:
+    def _train_on(self, start: int, stop: int, weighing: MicroBatchWeights) -> Any:
         output = self._forward_rows(start, stop)
         kept = detached(output)
         if isinstance(kept, Mapping):
             self._scalars.prefetch(tensors(kept))  # Joining reads them. They arrive with the loss.
         graph = graph_of(output, stop - start, lambda: self.batch.cut(start, stop))
         self._after_first_forward()
-        weights = weighing.weigh(graph.reading, self)
+        weights = weighing.weigh(graph.summary, self)
         if stop == self.batch.rows:
             weighing.conclude(self)
-            if any(reading.signature != NO_LOSS for reading in weighing.readings):
+            if any(summary.signature != NO_LOSS for summary in weighing.summaries):
                 self._with_whole_loss(torch.full_like(graph.top, weighing.loss))
         # A loss without a graph is an error in `backward`, unless it only says that there are no targets.
-        if graph.top.requires_grad or graph.reading.loss != 0:
+        if graph.top.requires_grad or graph.summary.loss != 0:
             with graph.weighted(weights) as top:
                 self._backpropagate(top, self._backward.run)
         return kept
@@ -225,9 +227,9 @@ class Training(Work):
         snapshot, changed = self._snapshot, self._changed
         assert snapshot is not None
         return CheckedStep(
-            setting=self.setting,
+            context=self.context,
             batch=self.batch,
-            findings=self.habits.findings,
+            findings=self.profile.findings,
             snapshot=snapshot,
             gradients=self._gradients,
             device=self.device,
@@ -247,7 +249,7 @@ class Training(Work):
             if self._thorough and any(map(has_own_optimizer, parameters)):
                 raise hooks_took_gradients(torn=False)
             self._side_effects = SideEffects(
-                self.setting.inventory, parameters, self.habits.rewritten_weights
+                self.context.model_index, parameters, self.profile.rewritten_weights
             )
             self._hooks = GradientHooks(parameters)
         self._side_effects.thorough = self._thorough
@@ -259,7 +261,7 @@ class Training(Work):
 
     def _backpropagate(self, loss: Tensor, run: Callable[[Tensor], object]) -> None:
         self.phase = "backward"
-        if self._careful or not self.setting.ranks.reduces_during_backward:
+        if self._careful or not self.context.ranks.reduces_during_backward:
             self._gradients.set_aside()
             # On a plain first attempt, a hook that reads `.grad` must find the window's sum there.
             if not self._careful and self._gradients.has_earlier and self._gradients.are_used_in_backward():
@@ -278,7 +280,7 @@ class Training(Work):
 
     def _merge(self) -> None:
         if self._gradients.merging_allocates:
-            self._updates.run(self._gradients.merge, self.setting.inventory.optimizers)
+            self._updates.run(self._gradients.merge, self.context.model_index.optimizers)
         else:
             self._gradients.merge()
 

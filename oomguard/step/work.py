@@ -16,7 +16,7 @@ from oomguard.check.batch_norm import BatchNormWatch, counts_its_calls
 from oomguard.check.carried import CarriedState
 from oomguard.check.findings import split_changes_result
 from oomguard.check.rejected_cut import SINGLE_SAMPLE_IN_BATCH_NORM, RejectedCuts
-from oomguard.context import Setting
+from oomguard.context import RunContext
 from oomguard.errors import CannotRecover, Restart
 from oomguard.introspection.devices import CPU
 from oomguard.introspection.writes import counting_writes
@@ -26,11 +26,11 @@ from oomguard.remedies import Plan
 from oomguard.rollback.buffers import Buffers
 from oomguard.rollback.random_state import RandomState
 from oomguard.rollback.snapshot import Snapshot, state_was_lost
-from oomguard.step.concurrency import Turn
+from oomguard.step.concurrency import CallSlot
 from oomguard.step.hazards import cannot_repeat_cuda_graphs, graphs_may_have_run
 from oomguard.step.interface import Outcome, Step
 from oomguard.step.placement import LengthsOnHost, Placement
-from oomguard.step.profile import Habits
+from oomguard.step.profile import StepProfile
 
 # Attempts at a check that may fail for one batch. After that, an error is taken for the step's own.
 MAX_FAILED_CHECKS = 256
@@ -40,11 +40,17 @@ class Work(ABC):
     training: bool
 
     def __init__(
-        self, setting: Setting, step: Step, data: Any, habits: Habits, buffers: Buffers | None, turn: Turn
+        self,
+        context: RunContext,
+        step: Step,
+        data: Any,
+        profile: StepProfile,
+        buffers: Buffers | None,
+        slot: CallSlot,
     ) -> None:
-        self._turn = turn
-        self.setting, self.step, self.habits = setting, step, habits
-        self._model_devices = setting.inventory.devices()
+        self._slot = slot
+        self.context, self.step, self.profile = context, step, profile
+        self._model_devices = context.model_index.devices()
         self.devices = self._model_devices or [CPU]
         self.device = self.devices[0]
         self.phase = "forward"
@@ -55,7 +61,7 @@ class Work(ABC):
         self._snapshot: Snapshot | None = None
         self._plan = Plan((1,))
         self._scalars = Scalars()
-        self.rejected_cuts = RejectedCuts(setting, habits.findings)
+        self.rejected_cuts = RejectedCuts(context, profile.findings)
         self._failed_checks = 0
         self._has_run = False
         self._dirty = False
@@ -65,15 +71,15 @@ class Work(ABC):
     @property
     def batch(self) -> Batch:
         if self._batch is None:
-            options = self.setting.options
+            options = self.context.options
             self._batch = Batch(self._data, options.batch_dim, options.split)
         return self._batch
 
     def split_caveat(self) -> Caveat | None:
         """Why splitting this batch would or might change the result."""
         if norms := self._batch_norms_in_use():
-            return split_changes_result(self.setting.inventory.describe_batch_norm(norms[0]))
-        return self.habits.findings.caveat()
+            return split_changes_result(self.context.model_index.describe_batch_norm(norms[0]))
+        return self.profile.findings.caveat()
 
     def needs_two_samples(self) -> bool:
         return any(isinstance(norm, nn.BatchNorm1d) for norm in self._batch_norms_in_use())
@@ -88,7 +94,7 @@ class Work(ABC):
 
     def lasting_caveats(self) -> list[Caveat]:
         """Those that hold even if this batch is taken back."""
-        findings, found = self.habits.findings, list[Caveat]()
+        findings, found = self.profile.findings, list[Caveat]()
         if self._snapshot is not None:
             found += self._snapshot.caveats()
             found += map(state_was_lost, sorted(self._snapshot.attributes.lost & findings.carried))
@@ -100,8 +106,8 @@ class Work(ABC):
         self._plan = plan
         self._careful = self._needs_care()
         if self._careful and not self._thorough:
-            self._thorough = self.failures > 0 or self.habits.thorough_check.due()
-        with self.setting.ranks.attempt(native=not self._careful, thorough=self._thorough):
+            self._thorough = self.failures > 0 or self.profile.thorough_check.due()
+        with self.context.ranks.attempt(native=not self._careful, thorough=self._thorough):
             self.phase = "forward"
             snapshot = self._rewind()
             with counting_writes(self.device), snapshot.watching_flags():
@@ -111,7 +117,7 @@ class Work(ABC):
                 if self._is_checking():
                     self._run_check()
                     raise Restart  # What it has found may call for another remedy.
-                with self.setting.remedies.applied(plan):
+                with self.context.remedies.applied(plan):
                     return self._run_whole_watched() if len(plan.sizes) == 1 else self._run_parts()
 
     def abandon(self) -> None:
@@ -119,8 +125,8 @@ class Work(ABC):
         self._scalars = Scalars()
         if self._batch is not None:
             self._batch.drop_additions()
-        self.setting.ranks.after_failure()
-        if self.failures and self.habits.uses_cuda_graphs and graphs_may_have_run(self.device):
+        self.context.ranks.after_failure()
+        if self.failures and self.profile.uses_cuda_graphs and graphs_may_have_run(self.device):
             raise cannot_repeat_cuda_graphs()
 
     def avoid_own_error(self, error: Exception) -> bool:
@@ -145,7 +151,7 @@ class Work(ABC):
         snapshot = self._snapshot
         if snapshot is None or snapshot.restores_plain_values != leave:
             return False
-        if leave and not self.setting.ranks.any(bool(snapshot.attributes.changed_plain_values())):
+        if leave and not self.context.ranks.any(bool(snapshot.attributes.changed_plain_values())):
             return False
         snapshot.restores_plain_values = not leave
         return True
@@ -153,14 +159,14 @@ class Work(ABC):
     def finish(self) -> None:
         self._has_run = True
         if len(self._plan.sizes) > 1:
-            self.habits.findings.note_split_batch()
+            self.profile.findings.note_split_batch()
         if self._dirty:
             self.rejected_cuts.confirm(self.batch.rows)
-        self.setting.ranks.finish(skipped=False)
+        self.context.ranks.finish(skipped=False)
 
     def skip(self) -> None:
         self.take_back()
-        self.setting.ranks.finish(skipped=True)
+        self.context.ranks.finish(skipped=True)
 
     def leave(self) -> None:  # noqa: B027
         """An error that is not the guard's business is passing through."""
@@ -206,23 +212,23 @@ class Work(ABC):
 
     def _batch_norms_in_use(self) -> list[nn.Module]:
         """A layer is presumed to run where that cannot be seen, or the ranks might see it differently."""
-        norms = self.setting.inventory.training_batch_norms()
-        if not norms or self.setting.ranks.in_lockstep:
+        norms = self.context.model_index.training_batch_norms()
+        if not norms or self.context.ranks.in_lockstep:
             return norms
-        seen = self.habits.findings.batch_norms
+        seen = self.profile.findings.batch_norms
         return [norm for norm in norms if norm in seen or not counts_its_calls(norm)]
 
     def _run_whole_watched(self) -> Outcome:
         """Where an attribute could not go back, see once whether the step reads it."""
         assert self._snapshot is not None
-        attributes, habits = self._snapshot.attributes, self.habits
-        if attributes.lost <= habits.watched_attributes:
+        attributes, profile = self._snapshot.attributes, self.profile
+        if attributes.lost <= profile.watched_attributes:
             return self._run_whole()
         watch = CarriedState(attributes, None)
         with watch.watching():
             outcome = self._run_whole()
-        habits.findings.carried |= watch.found(None) & attributes.lost
-        habits.watched_attributes |= attributes.lost
+        profile.findings.carried |= watch.found(None) & attributes.lost
+        profile.watched_attributes |= attributes.lost
         return outcome
 
     def _rewind(self) -> Snapshot:
@@ -235,19 +241,21 @@ class Work(ABC):
             )
         else:
             self._restore(self._snapshot)
-            self.setting.journal.counted_twice(sorted(self._snapshot.attributes.numbers_on_the_model()))
+            self.context.journal.counted_twice(sorted(self._snapshot.attributes.numbers_on_the_model()))
         self._dirty = True
         return self._snapshot
 
     def _restore(self, snapshot: Snapshot) -> None:
-        if self._turn.was_shared:
+        if self._slot.was_shared:
             snapshot.share(self.training)
         snapshot.restore()
 
     def _take_snapshot(self) -> Snapshot:
-        habits, inventory = self.habits, self.setting.inventory
-        outside = habits.outside.run(self.step.origin or self.step.forward, inventory.metrics)
-        return Snapshot(inventory, self._buffers, outside, RandomState(self.devices), habits.findings.carried)
+        profile, model_index = self.profile, self.context.model_index
+        outside = profile.outside.run(self.step.origin or self.step.forward, model_index.metrics)
+        return Snapshot(
+            model_index, self._buffers, outside, RandomState(self.devices), profile.findings.carried
+        )
 
     def _needs_care(self) -> bool:
         """False for a plain first attempt, which runs as it would without a guard."""
@@ -257,7 +265,7 @@ class Work(ABC):
         return True
 
     def _copies_parts(self) -> bool:
-        return self.habits.changes_batch and self._may_copy()
+        return self.profile.changes_batch and self._may_copy()
 
     def _copy_of(self, data: Any) -> Any:
         """For a pass that will be rolled back, which must leave the batch as it is."""
@@ -284,7 +292,7 @@ class Work(ABC):
 
     def _forward_rows(self, start: int, stop: int) -> Any:
         """Raises `Restart` when BatchNorm is first seen to run, since that may call for another remedy."""
-        norms = [] if self._batch_norms_in_use() else self.setting.inventory.training_batch_norms()
+        norms = [] if self._batch_norms_in_use() else self.context.model_index.training_batch_norms()
         watch = BatchNormWatch(norms)
         try:
             output = self._forward_part(start, stop)
@@ -292,7 +300,7 @@ class Work(ABC):
             if not watch.have_run() or SINGLE_SAMPLE_IN_BATCH_NORM not in str(error):
                 raise
         if have_run := watch.have_run():
-            self.habits.findings.batch_norms.update(have_run)
+            self.profile.findings.batch_norms.update(have_run)
             raise Restart
         return output
 
@@ -301,9 +309,9 @@ class Work(ABC):
         part = self.batch.cut(start, stop)
         if not self._copies_parts():
             return self._forward(part)
-        copy = Batch(cloned(part), self.setting.options.batch_dim)
+        copy = Batch(cloned(part), self.context.options.batch_dim)
         output = self._forward(copy.data)
-        self.habits.changes_batch = copy.changed_field() is not None
+        self.profile.changes_batch = copy.changed_field() is not None
         return output
 
     def _forward(self, data: Any) -> Any:
@@ -314,8 +322,8 @@ class Work(ABC):
         self._snapshot.step_is_running = True
         if self._careful:
             self._snapshot.learning_rates.observe()
-        lengths = LengthsOnHost() if self.habits.needs.lengths_on_host else nullcontext()
-        with self.setting.ranks.forward(), self.setting.remedies.autocast(self._plan), lengths:
+        lengths = LengthsOnHost() if self.profile.needs.lengths_on_host else nullcontext()
+        with self.context.ranks.forward(), self.context.remedies.autocast(self._plan), lengths:
             output = self.step.forward(data)
         self._snapshot.step_is_running = False
         return output
@@ -324,16 +332,16 @@ class Work(ABC):
         if self.step.place is not None:
             return self.step.place(data)
         if self._placement is None:
-            self._placement = Placement(self.batch.tensors(), self._model_devices, self.habits.needs)
+            self._placement = Placement(self.batch.tensors(), self._model_devices, self.profile.needs)
         return self._placement.place(data)
 
     def _join(self, outputs: Sequence[Any], whole_values: Mapping[str, float] | None = None) -> Any:
         return join(
             outputs,
             self._sizes(),
-            self.setting.options.batch_dim,
-            self.setting.journal.note,
+            self.context.options.batch_dim,
+            self.context.journal.note,
             self._scalars,
-            self.habits.compared_outputs,
+            self.profile.compared_outputs,
             whole_values,
         )

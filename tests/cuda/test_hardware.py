@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import flex_attention
 
 from oomguard import Guard, OutOfRemedies
 from oomguard.options import Options
-from oomguard.remedies import Plan, Remedies
+from oomguard.remedies import Plan, Planner
 from oomguard.testing import memory_limit
 from tests import runs
 
@@ -46,7 +46,7 @@ def test_a_recomputation_has_cudnns_first_masks():
         nn.Sequential(Recurrent(), Recurrent()).double().cuda(),
         torch.randn(4, 6, 8).double().cuda(),
     )
-    remedies, outputs = Remedies(model, Options(), training=True), []
+    remedies, outputs = Planner(model, Options(), training=True), []
     model[0].lstm.register_forward_hook(lambda *call: outputs.append(call[2][0].detach()))
 
     with remedies.applied(Plan((4,), blocks=100)):
@@ -83,7 +83,7 @@ def test_checkpointing_saves_memory_with_flex_attention():
 
     def peak(blocks):
         torch.cuda.reset_peak_memory_stats()
-        with Remedies(model, Options(), training=True).applied(Plan((1,), blocks)):
+        with Planner(model, Options(), training=True).applied(Plan((1,), blocks)):
             model(batch).square().mean().backward()
         return torch.cuda.max_memory_allocated()
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from oomguard.options import Options
-from oomguard.remedies import Load, Plan, Remedies
+from oomguard.remedies import BatchSize, Plan, Planner
 
 pytestmark = pytest.mark.cuda
 
@@ -17,7 +17,7 @@ def test_checkpointing_keeps_dropout_masks_and_statistics():
     def result(plan):
         trained = copy.deepcopy(model)
         torch.manual_seed(1)
-        with Remedies(trained, Options(), training=True).applied(plan):
+        with Planner(trained, Options(), training=True).applied(plan):
             trained(torch.randn(16, 8, dtype=torch.float64, device="cuda")).square().mean().backward()
         return [weight.grad for weight in trained.parameters()], trained.state_dict()
 
@@ -25,7 +25,7 @@ def test_checkpointing_keeps_dropout_masks_and_statistics():
 
 
 def test_sizing_reads_the_real_allocator():
-    remedies, load = Remedies(nn.Linear(1, 1).cuda(), Options(), training=True), Load(32, 320)
+    remedies, load = Planner(nn.Linear(1, 1).cuda(), Options(), training=True), BatchSize(32, 320)
     remedies.device = torch.device("cuda")
     for _ in range(64):
         while (plan := remedies.plan(load)).sizes[0] > 11:

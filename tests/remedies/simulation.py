@@ -9,7 +9,7 @@ import random
 from torch import nn
 
 from oomguard.options import Options
-from oomguard.remedies import Load, Remedies
+from oomguard.remedies import BatchSize, Planner
 
 ROWS = 32
 STEPS = 300
@@ -27,14 +27,14 @@ class Run:
     def __init__(self, blocks=0, training=True, seed=0, **options):
         block = lambda: nn.Sequential(nn.Linear(1, 1), nn.ReLU())  # noqa: E731
         self.model = nn.ModuleList(block() for _ in range(blocks)) if blocks else nn.Linear(1, 1)
-        self.remedies = Remedies(self.model, Options(**options), training)
+        self.remedies = Planner(self.model, Options(**options), training)
         self.failures = []
         self.passes = 0
         self._random = random.Random(seed)
 
     def batch(self, fits, rows=ROWS, length=64):
         """The plan that fitted, or None."""
-        load = Load(rows, (rows or 1) * (length + 1))
+        load = BatchSize(rows, (rows or 1) * (length + 1))
         while not fits(plan := self.remedies.plan(load)):
             self.failures.append(plan)
             self.passes += 1 + (len(plan.sizes) > 1 and self._random.random() < 0.1)

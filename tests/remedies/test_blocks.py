@@ -6,7 +6,7 @@ import torchmetrics
 from torch import nn
 
 from oomguard.options import Options
-from oomguard.remedies import Remedies
+from oomguard.remedies import Planner
 from oomguard.remedies.blocks import find_blocks, named_blocks
 from tests.remedies.models import Residual, UNet, flat_net, residual_net
 
@@ -49,4 +49,4 @@ def test_named_blocks_under_a_wrapper(names, expected):
 
 def test_a_name_that_matches_nothing_lists_what_there_is():
     with pytest.raises(ValueError, match=r"no 'Resdual'.*classes include.*Residual.*paths include.*1\.0"):
-        Remedies(residual_net(2, 2), Options(blocks=["Residual", "Resdual"]), training=True)
+        Planner(residual_net(2, 2), Options(blocks=["Residual", "Resdual"]), training=True)

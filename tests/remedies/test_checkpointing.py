@@ -20,7 +20,7 @@ from torch_geometric.data import Data
 from oomguard.errors import CannotRecover
 from oomguard.memory.device import drop_failed_backward
 from oomguard.options import Options
-from oomguard.remedies import Plan, Remedies
+from oomguard.remedies import Plan, Planner
 from oomguard.remedies.blocks import find_blocks
 from tests.remedies.models import UNet, flat_net, residual_net
 
@@ -33,7 +33,7 @@ def train(model, loss_of, plan):
     """Everything that two steps leave behind. The second runs on what the first showed of each block."""
     for seed in (torch.manual_seed, random.seed, numpy.random.seed):
         seed(1)
-    remedies = Remedies(model, Options(), training=True)
+    remedies = Planner(model, Options(), training=True)
     for _ in range(2):
         with remedies.applied(plan):
             loss_of(model).backward()
@@ -312,7 +312,7 @@ def test_features_collected_by_hooks(style):
 
 def test_outputs_kept_in_arguments_do_not_leak(device):
     model, x = DenseNet(), torch.randn(64, 4)
-    remedies = Remedies(model, Options(), training=True)
+    remedies = Planner(model, Options(), training=True)
 
     def attempt():
         with remedies.applied(EVERY_BLOCK):
@@ -382,7 +382,7 @@ def test_torchs_own_transformer():
 
 
 def run_checkpointed(model):
-    with Remedies(model, Options(), training=True).applied(EVERY_BLOCK):
+    with Planner(model, Options(), training=True).applied(EVERY_BLOCK):
         on_random(6, 4)(model).backward()
 
 
@@ -410,7 +410,7 @@ def test_weights_that_forward_updates_are_refused():
 
 def test_a_backward_pass_after_the_attempt_is_refused():
     model = stack_of(Dropping)
-    with Remedies(model, Options(), training=True).applied(EVERY_BLOCK):
+    with Planner(model, Options(), training=True).applied(EVERY_BLOCK):
         loss = on_random(6, 4)(model)
     with pytest.raises(CannotRecover, match="after the guarded step"):
         loss.backward()
@@ -435,7 +435,7 @@ def test_an_input_overwritten_later_is_refused():
 
 def test_the_model_is_untouched_after_a_failure_at_any_allocation(device):
     model, x = residual_net(3, 2), torch.randn(2, 3, 4, 4)
-    remedies = Remedies(model, Options(), training=True)
+    remedies = Planner(model, Options(), training=True)
     attributes = [set(vars(module)) for module in model.modules()]
     buffers = [id(buffer) for buffer in model.buffers()]
 
@@ -464,7 +464,7 @@ def test_a_compiled_model_is_checkpointed_and_never_compiled_again(device):
     graphs = []
     model, x = residual_net(6, 8), torch.randn(1, 3, 32, 32)
     compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
-    remedies = Remedies(compiled, Options(), training=True)
+    remedies = Planner(compiled, Options(), training=True)
 
     def needed(plan):
         with remedies.applied(plan):

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from oomguard.options import Options
-from oomguard.remedies import Load, Plan, Remedies
+from oomguard.remedies import BatchSize, Plan, Planner
 from oomguard.remedies.blocks import find_blocks
 from tests import tinydevice
 from tests.remedies.models import UNet, flat_net, residual_net, separable_net
@@ -20,7 +20,7 @@ ALL = ("split", "checkpointing", "bf16")
 
 
 def attempt(model, image, remedies=None, plan=Plan((1,))):  # noqa: B008
-    remedies = remedies or Remedies(model, Options(), training=True)
+    remedies = remedies or Planner(model, Options(), training=True)
     model.zero_grad()
     with remedies.applied(plan):
         with remedies.autocast(plan):
@@ -30,7 +30,7 @@ def attempt(model, image, remedies=None, plan=Plan((1,))):  # noqa: B008
 
 def step(model, image, remedies):
     """The guard's loop. Returns the plan that fitted."""
-    load = Load(1, image.numel())
+    load = BatchSize(1, image.numel())
     while True:
         plan = remedies.plan(load)
         try:
@@ -55,7 +55,7 @@ def test_three_times_the_pixels_with_the_same_gradients(device, build):
     attempt(reference, large)
     failures = device.failures()
     with device.free(room):
-        plan = step(model, large, Remedies(model, Options(), training=True))
+        plan = step(model, large, Planner(model, Options(), training=True))
     assert device.failures() > failures
     assert plan.remedies == ("checkpointing",)
     torch.testing.assert_close(gradients(model), gradients(reference), rtol=0, atol=0)
@@ -67,7 +67,7 @@ def test_eight_times_the_pixels_with_bf16(device):
     room = device.needed_by(lambda: attempt(reference, small))
     attempt(reference, large, plan=Plan((1,), bf16=True))
     with device.free(room):
-        plan = step(model, large, Remedies(model, Options(remedies=ALL), training=True))
+        plan = step(model, large, Planner(model, Options(remedies=ALL), training=True))
     assert plan.remedies == ("checkpointing", "bf16")
     assert {weight.dtype for weight in model.parameters()} == {torch.float32}
     torch.testing.assert_close(gradients(model), gradients(reference), rtol=0, atol=0)
@@ -75,7 +75,7 @@ def test_eight_times_the_pixels_with_bf16(device):
 
 def test_settles_on_the_fewest_blocks_that_fit(device):
     model, image = residual_net(8, 4), torch.randn(1, 3, 32, 32)
-    remedies = Remedies(model, Options(), training=True)
+    remedies = Planner(model, Options(), training=True)
     room = device.needed_by(lambda: attempt(model, image, plan=Plan((1,), blocks=4)))
     model.zero_grad()
     with device.free(room + 1000):
@@ -85,21 +85,21 @@ def test_settles_on_the_fewest_blocks_that_fit(device):
 
 def test_an_error_under_bf16_says_that_the_guard_turned_it_on():
     model, plan = nn.Linear(2, 2), Plan((1,), bf16=True)
-    remedies = Remedies(model, Options(remedies=ALL), training=True)
+    remedies = Planner(model, Options(remedies=ALL), training=True)
     refused = pytest.raises(TypeError, match=r"BFloat16\n.*the guard turned bf16 autocast on")
     with refused, remedies.applied(plan), remedies.autocast(plan):
         model(torch.ones(2)).detach().numpy()
 
 
 def test_bf16_is_offered_when_it_is_not_listed():
-    (sentence,) = Remedies(flat_net(2, 2), Options(), training=True).untried()
+    (sentence,) = Planner(flat_net(2, 2), Options(), training=True).untried()
     assert 'Add "bf16"' in sentence
 
 
 @pytest.mark.parametrize("reason", ["already on", "torch.float64", "does not support"])
 def test_bf16_is_not_used_where_it_cannot_help(reason):
     model = nn.Linear(2, 2, dtype=torch.float64 if reason == "torch.float64" else None)
-    remedies, load = Remedies(model, Options(remedies=ALL), training=False), Load(None, 2)
+    remedies, load = Planner(model, Options(remedies=ALL), training=False), BatchSize(None, 2)
     remedies.mixed_precision = reason == "already on"
     remedies.device = torch.device("meta" if reason == "does not support" else "cpu")
     assert not remedies.failed(load, remedies.plan(load))
@@ -111,7 +111,7 @@ def measure(model):
     """Memory is in step with the pixels, so the ratio of peaks is the ratio of images that fit."""
     image, blocks, cells = torch.randn(1, 3, 256, 256), len(find_blocks(model)), []
     for plan in (Plan((1,)), Plan((1,), blocks), Plan((1,), blocks, bf16=True)):
-        remedies = Remedies(model, Options(), training=True)
+        remedies = Planner(model, Options(), training=True)
         run = lambda: attempt(model, image, remedies, plan)  # noqa: B023, E731
         model.zero_grad()
         peak, start = tinydevice.needed_by(run), time.process_time()

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oomguard.remedies import Load, Plan
+from oomguard.remedies import BatchSize, Plan
 from oomguard.remedies.bounds import REMEMBERED
 from tests.remedies.simulation import SHAPES, Run, ratios, up_to
 
@@ -147,7 +147,7 @@ def test_the_order_of_remedies(options, exact, expected):
 
 
 def test_learning_that_splitting_is_inexact_changes_the_plan_at_once():
-    remedies, load = Run(blocks=4).remedies, Load(8, 80)
+    remedies, load = Run(blocks=4).remedies, BatchSize(8, 80)
     assert remedies.failed(load, remedies.plan(load))
     assert remedies.plan(load).remedies == ("split",)
     remedies.split_is_exact = False

@@ -7,14 +7,14 @@ import torch
 from torch.utils._pytree import tree_flatten
 
 from oomguard.errors import CannotRecover
-from oomguard.optimizer import Updates
+from oomguard.optimizer import GuardedUpdates
 from tests import tinydevice
 
 SHAPES = ((8, 6), (5, 4), (6, 7))
 
 
 class Run:
-    """Weights, an optimizer and an `Updates`. Subclasses change the gradients or the update."""
+    """Weights, an optimizer and an `GuardedUpdates`. Subclasses change the gradients or the update."""
 
     shapes = SHAPES
     dtype = torch.float64
@@ -26,7 +26,7 @@ class Run:
         self.scaler = None
         self.guarded = guarded
         self.ooms = 0
-        self.updates = Updates(self.count_oom)
+        self.updates = GuardedUpdates(self.count_oom)
         self.steps = 0
 
     def count_oom(self, error):

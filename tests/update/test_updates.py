@@ -8,7 +8,7 @@ import torch
 from torch import optim
 
 from oomguard.errors import CannotRecover, OutOfRemedies
-from oomguard.optimizer import Updates, stepping, undo
+from oomguard.optimizer import GuardedUpdates, stepping, undo
 from tests.update import runs
 from tests.update.harness import Run, active_modes, lower_the_capacity, refuse_each_allocation, step_with_room
 
@@ -145,7 +145,7 @@ def test_an_action_cannot_hide_that_it_did_not_fit(device):
             return None
 
     with device.free(0), pytest.raises(CannotRecover):
-        Updates(lambda error: None).run(action)
+        GuardedUpdates(lambda error: None).run(action)
 
 
 def test_a_large_first_step_is_not_copied_and_says_so(device, monkeypatch):
@@ -161,7 +161,7 @@ def test_memory_that_comes_back_is_waited_for(device):
         return True
 
     run = Run(optim.AdamW)
-    run.updates = Updates(run.count_oom, wait)
+    run.updates = GuardedUpdates(run.count_oom, wait)
     run.prepare()
     assert step_with_room(run, 0) == "recovered"
     assert run.snapshot() == Run(optim.AdamW, guarded=False).train(1).snapshot()
@@ -169,7 +169,7 @@ def test_memory_that_comes_back_is_waited_for(device):
 
 def test_waiting_in_vain_ends(device):
     run = Run(optim.AdamW)
-    run.updates = Updates(run.count_oom, wait=lambda: True)
+    run.updates = GuardedUpdates(run.count_oom, wait=lambda: True)
     run.prepare()
     assert step_with_room(run, 0) == "undone"
 
@@ -201,7 +201,7 @@ def test_a_flat_buffer_never_moves(device):
         return False
 
     with device.free(0), pytest.raises(CannotRecover):
-        Updates(run.count_oom, wait).run(lambda: torch.ones(100_000), [run.optimizer])
+        GuardedUpdates(run.count_oom, wait).run(lambda: torch.ones(100_000), [run.optimizer])
     assert sizes and all(sizes)
     assert addresses == [tensor.data_ptr() for weight in run.weights for tensor in (weight, weight.grad)]
 
@@ -225,7 +225,7 @@ def test_gradients_are_added_once(device):
     for allocation in range(2):
         sums = [torch.ones(8, dtype=torch.bfloat16) for _ in range(3)]
         add, ooms = partial(torch._foreach_add_, sums, [torch.ones(8)] * 3), []
-        updates = Updates(lambda error, ooms=ooms: ooms.append(1))
+        updates = GuardedUpdates(lambda error, ooms=ooms: ooms.append(1))
         device.fail_in(2 + allocation)
         updates.run(add)
         assert (ooms, [total.tolist() for total in sums]) == ([1], [[2.0] * 8] * 3)
@@ -234,7 +234,7 @@ def test_gradients_are_added_once(device):
 def test_compiled_code_in_an_action_runs(device):
     halve = torch.compile(lambda tensor: tensor.mul_(0.5), backend="eager", fullgraph=True)
     tensor = halve(torch.full((8,), 4.0))
-    Updates(lambda error: None).run(lambda: halve(tensor))
+    GuardedUpdates(lambda error: None).run(lambda: halve(tensor))
     assert halve(tensor).tolist() == [0.5] * 8
 
 

@@ -88,8 +88,8 @@ class AccelerateStops(LoopStops):
         record = self._record(self._catch_up())
         with self._only_this_folder():
             # Unlike safetensors, `torch.save` copies nothing, and fails with an error when memory is short.
-            self.alarm.together(lambda: self._accelerator.save_state(path, safe_serialization=False))
-        if self.alarm.rank == 0:
+            self.control_group.together(lambda: self._accelerator.save_state(path, safe_serialization=False))
+        if self.control_group.rank == 0:
             save(record, path / RECORD_FILE)
 
     def resume(self, path: Path, loader: Any, load_guard: Callable[[Any], None]) -> Rest:
@@ -103,11 +103,11 @@ class AccelerateStops(LoopStops):
         load_guard(record["guard"])
         core.batches_trained, accelerator.step = record["batches_trained"], record["window"]
         self._loader, self._progress, self._window = loader, _Progress(), record["window"]
-        self._unmade_step = resumption.restore(core.inventory.model, core.inventory.optimizers)
+        self._unmade_step = resumption.restore(core.model_index.model, core.model_index.optimizers)
         return self._rest(record["place"], record["epoch"], record["done"], resumption)
 
     def _record(self, progress: _Progress) -> dict[str, Any]:
-        inventory, cursor = self.core.inventory, loaders.cursor_of(self._loader)
+        model_index, cursor = self.core.model_index, loaders.cursor_of(self._loader)
         followed = cursor is not None
         done = not self.is_busy and (progress.place is None or progress.steps > 0)
         unstepped = None if done or progress.steps else self.core.unstepped
@@ -116,9 +116,9 @@ class AccelerateStops(LoopStops):
         half_done = not done and progress.backwards > 0 and unstepped is None
         self.caveat = (HALF_DONE if half_done else None) if followed else _NO_LOADER
         record = make_record(
-            inventory.model,
-            inventory.optimizers,
-            self.alarm,
+            model_index.model,
+            model_index.optimizers,
+            self.control_group,
             partial(self._own_place, progress),
             with_gradients=not half_done,
             unstepped=unstepped,

@@ -41,7 +41,7 @@ class Run(BaseRun):
 
     def core(self) -> Core:
         core = super().core()
-        core.inventory.optimizers = list(self.trainer.optimizers)  # Callbacks may replace them.
+        core.model_index.optimizers = list(self.trainer.optimizers)  # Callbacks may replace them.
         return core
 
     def train(

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from oomguard.core import Core
-from oomguard.distributed.control_group import Alarm
+from oomguard.distributed.control_group import ControlGroup
 from oomguard.errors import OutOfRemedies
 from oomguard.integrations.lightning.internals import FitLoop
 from oomguard.integrations.lightning.place import Place
@@ -60,8 +60,8 @@ class Stops:
             self._patches.enter_context(self._loop.before_validation(self._note_weights))
 
     @cached_property
-    def alarm(self) -> Alarm:
-        return Alarm(self._trainer.strategy.model)
+    def control_group(self) -> ControlGroup:
+        return ControlGroup(self._trainer.strategy.model)
 
     def close(self) -> None:
         self._patches.close()
@@ -73,17 +73,17 @@ class Stops:
 
     def fit_starts(self) -> None:
         if self._host is not None:
-            _ = self.alarm  # Built here, where all ranks have built the same groups so far.
+            _ = self.control_group  # Built here, where all ranks have built the same groups so far.
 
     def before_training(self, batch: Any) -> None:
         self._work_before_batch = self._work_done()
         if self._host is not None:
-            self._host.before_training(self._trainer.global_step, batch, self.alarm)
+            self._host.before_training(self._trainer.global_step, batch, self.control_group)
 
     def before_evaluation(self, batch: Any) -> None:
         if self._host is not None:
-            alarm = self.alarm if self._fits else None
-            self._host.before_evaluation(self._trainer.global_step, batch, alarm)
+            control_group = self.control_group if self._fits else None
+            self._host.before_evaluation(self._trainer.global_step, batch, control_group)
 
     def on_stop(self, error: OutOfRemedies, obstacle: str | None = None) -> None:
         if not self._fits:
@@ -104,9 +104,11 @@ class Stops:
         checkpoint = self._checkpoint()
         if "://" in directory:  # An object store has no rename, and shows no half-written object.
             path = f"{directory.rstrip('/')}/{file_name(step, '.ckpt')}"
-            self.alarm.together(lambda: strategy.save_checkpoint(checkpoint, path))
+            self.control_group.together(lambda: strategy.save_checkpoint(checkpoint, path))
         else:
-            path = publish(directory, step, ".ckpt", lambda file: self._save(checkpoint, file), self.alarm)
+            path = publish(
+                directory, step, ".ckpt", lambda file: self._save(checkpoint, file), self.control_group
+            )
         return Written(path, checkpoint[KEY]["caveat"])
 
     def _save(self, checkpoint: dict[str, Any], path: Path) -> None:
@@ -126,11 +128,11 @@ class Stops:
         unstepped, caveat = self._unfinished_work() if redo else (None, self._undo_validation_hooks())
         in_window = batches.processed % trainer.accumulate_grad_batches > 0
         keeps_gradients = unstepped is not None or in_window or not self._module.automatic_optimization
-        checkpoint = self.alarm.together(lambda: self._loop.dump(redo))
+        checkpoint = self.control_group.together(lambda: self._loop.dump(redo))
         checkpoint[KEY] = make_record(
             self._module,
             trainer.optimizers,
-            self.alarm,
+            self.control_group,
             lambda: self.place.describe(redo) if no_place is None else {},
             with_gradients=keeps_gradients and caveat != HALF_DONE,
             unstepped=unstepped,

@@ -83,7 +83,7 @@ class Run(BaseRun):
         self._stops.before_training(inputs)
         if trainer.optimizer is not self._optimizer:
             self._optimizer = trainer.optimizer
-            core.inventory.optimizers = [inner_optimizer(trainer.optimizer)]
+            core.model_index.optimizers = [inner_optimizer(trainer.optimizer)]
             self._route(trainer.optimizer, "step", self._optimizer_step)
         loss = outermost(model, inputs, *args, **kwargs)
         if core.batches_trained == 0 and self._has_gradients():
@@ -116,7 +116,7 @@ class Run(BaseRun):
         log(logs, *args, **kwargs)
 
     def _has_gradients(self) -> bool:
-        return any(parameter.grad is not None for parameter in self.core().inventory.parameters())
+        return any(parameter.grad is not None for parameter in self.core().model_index.parameters())
 
 
 def refuse_unsupported(trainer: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from oomguard.distributed.control_group import Alarm
+from oomguard.distributed.control_group import ControlGroup
 from oomguard.errors import OutOfRemedies
 from oomguard.guard import BaseGuard
 from oomguard.integrations.transformers.internals import Internals
@@ -32,12 +32,12 @@ class Stops:
 
     def before_training(self, batch: Any) -> None:
         if self._host is not None:
-            self._host.before_training(self._trainer.state.global_step, batch, self._alarm)
+            self._host.before_training(self._trainer.state.global_step, batch, self._control_group)
 
     def before_evaluation(self, batch: Any) -> None:
         if self._host is not None:
-            alarm = self._alarm if self._training else None
-            self._host.before_evaluation(self._trainer.state.global_step, batch, alarm)
+            control_group = self._control_group if self._training else None
+            self._host.before_evaluation(self._trainer.state.global_step, batch, control_group)
 
     def on_stop(self, error: OutOfRemedies, obstacle: str | None = None) -> None:
         """The weights are those of the last optimizer step, and a resumed run redoes the open window."""
@@ -46,7 +46,7 @@ class Stops:
             return
         if obstacle is None:
             # Together, or the launcher would end the rank that writes as soon as another has raised.
-            write_checkpoint(error, lambda: Written(self._alarm.together(self._write)))
+            write_checkpoint(error, lambda: Written(self._control_group.together(self._write)))
         else:
             forgo_checkpoint(error, obstacle)
 
@@ -56,8 +56,8 @@ class Stops:
         return None if limit is None else HostStop(limit, self._trainer.model, self.on_stop, self._loaders)
 
     @cached_property
-    def _alarm(self) -> Alarm:
-        return Alarm(self._trainer.model_wrapped)
+    def _control_group(self) -> ControlGroup:
+        return ControlGroup(self._trainer.model_wrapped)
 
     def _loaders(self) -> list[Any]:
         handler = self._trainer.callback_handler

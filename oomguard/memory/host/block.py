@@ -51,7 +51,7 @@ def watch_host_memory(limit: int | str | None = None) -> Iterator[None]:
 def _watch(alarms: list[_Alarm], ended: threading.Event) -> None:
     pause = _SHORTEST_PAUSE
     while not ended.wait(pause):
-        pause = max(min(alarm.poll() for alarm in alarms), _SHORTEST_PAUSE)
+        pause = max(min(control_group.poll() for control_group in alarms), _SHORTEST_PAUSE)
 
 
 class _Alarm:
