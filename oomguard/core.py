@@ -29,15 +29,15 @@ from oomguard.reporting.journal import Journal
 from oomguard.reporting.report import summary
 from oomguard.rollback.buffers import Buffers
 from oomguard.step import hazards
-from oomguard.step.bookkeeping import RetryEachCall
+from oomguard.step.batch_run import Work
 from oomguard.step.concurrency import CallSlot, ConcurrencyLimiter
 from oomguard.step.evaluation import Evaluation
 from oomguard.step.interface import Backward, Outcome, Step
 from oomguard.step.profile import StepProfile
 from oomguard.step.retry import RetryLoop
 from oomguard.step.training import Training
-from oomguard.step.work import Work
 from oomguard.stopping import Stopper, explaining
+from oomguard.updating import RetryEachCall
 
 T = TypeVar("T")
 

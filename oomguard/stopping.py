@@ -15,8 +15,8 @@ from oomguard.remedies import Plan
 from oomguard.reporting.diagnosis import Situation, diagnose
 from oomguard.reporting.failure import Failure
 from oomguard.reporting.journal import describe_attempt
+from oomguard.step.batch_run import Work
 from oomguard.step.retry import RetryLoop
-from oomguard.step.work import Work
 
 _TORN = "the weights or the optimizer are partly updated"
 _IN_MID_BATCH = "the run stopped in the middle of a batch"

@@ -13,7 +13,7 @@ from oomguard.check.trials import Span
 from oomguard.context import RunContext
 from oomguard.errors import Restart
 from oomguard.loss.graph import LossSummary
-from oomguard.loss.weigher import LossProfile
+from oomguard.loss.weights import LossProfile
 
 # For one batch. Each cut that is tried may need one, and another for a term that the first left out.
 MAX_CHECKS = 64

@@ -25,7 +25,7 @@ from oomguard.context import RunContext
 from oomguard.introspection.objects import is_array
 from oomguard.introspection.tensors import is_dense
 from oomguard.memory.recognise import is_oom
-from oomguard.rollback.snapshot import Snapshot
+from oomguard.rollback.transaction import Snapshot
 
 # After so many, a step whose outputs keep changing is checked only at the usual gaps.
 _MAX_SITUATIONS = 16

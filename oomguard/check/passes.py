@@ -21,9 +21,9 @@ from oomguard.loss import rules
 from oomguard.loss.graph import LossSummary
 from oomguard.loss.outputs import graph_of
 from oomguard.loss.terms import Weights
-from oomguard.loss.weigher import BUILT_DIFFERENTLY, CANNOT_TELL, whole_loss
+from oomguard.loss.weights import BUILT_DIFFERENTLY, CANNOT_TELL, whole_loss
 from oomguard.rollback.gradients import Gradients
-from oomguard.rollback.snapshot import Snapshot
+from oomguard.rollback.transaction import Snapshot
 
 # Gives a piece its weights, from its position among the pieces and its loss.
 Weigh = Callable[[int, LossSummary], Sequence[float]]

@@ -14,11 +14,10 @@ from torch import nn
 from oomguard.errors import CannotRecover, append_line
 from oomguard.options import Options
 from oomguard.remedies import bf16
-from oomguard.remedies.bounds import Bounds, MicroBatchSize
 from oomguard.remedies.checkpointing import Checkpointer
 from oomguard.remedies.cuda_hints import CudaHints
 from oomguard.remedies.plans import BatchSize, Ladder, Plan, fewest_parts, ladder_for, plan_for
-from oomguard.remedies.sizing import FIRST_GAP, WIDEST_GAP, Sizer
+from oomguard.remedies.search import FIRST_GAP, WIDEST_GAP, Bounds, MicroBatchSize, Sizer
 
 _NOTHING = nullcontext()
 _OFFERS = {

@@ -15,7 +15,7 @@ from oomguard.batches import tensors
 from oomguard.introspection.model_index import ModelIndex
 from oomguard.introspection.objects import PLAIN_TYPES, TORCHS_ATTRIBUTES, is_metric
 from oomguard.introspection.tensors import PLAIN_TENSORS, is_dense, is_expanded, without_subclass
-from oomguard.rollback.arrays import SavedArray, SavedTensor, WeakTensor
+from oomguard.rollback.attribute_saver import SavedArray, SavedTensor, WeakTensor
 from oomguard.rollback.buffers import LARGE_BYTES_IN_ALL, SMALL_BYTES, Buffers
 from oomguard.rollback.flags import RevertedFlags, is_flag
 from oomguard.rollback.helpers import is_helper

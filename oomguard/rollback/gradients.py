@@ -14,6 +14,23 @@ from oomguard.introspection.parameters import gradients_of
 from oomguard.memory.host_tensors import host_copy
 
 
+class Inputs:
+    """Attributes:
+    need_gradients: Whether any did before the step saw them.
+    trained: The leaves among those.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._constant = [tensor for tensor in tensors if not tensor.requires_grad]
+        self.need_gradients = len(self._constant) < len(tensors)
+        self.trained = [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf]
+
+    def restore(self) -> None:
+        for tensor in self._constant:
+            if tensor.requires_grad and tensor.is_leaf:  # For a gradient penalty, say.
+                tensor.requires_grad_(False).grad = None
+
+
 class Gradients:
     """Between `set_aside` and `merge`, `.grad` holds only what the current attempt has added.
 

@@ -29,10 +29,10 @@ from oomguard.loss.labels import UnevenPadding
 from oomguard.memory.recognise import figures, is_oom
 from oomguard.remedies import Plan
 from oomguard.reporting.journal import MAX_CAVEATS
-from oomguard.rollback.snapshot import Snapshot
+from oomguard.rollback.transaction import Snapshot
+from oomguard.step.batch_run import Work
 from oomguard.step.interface import Outcome
 from oomguard.step.offloaded_outputs import OffloadedOutputs, bytes_of
-from oomguard.step.work import Work
 
 # Batches for which outputs are collected on the host, once that has made one fit.
 _OFFLOADED_BATCHES = 32

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from oomguard.backoff import Backoff
 from oomguard.check.findings import Findings
 from oomguard.check.output_check import OutputFindings
-from oomguard.loss.weigher import LossProfile
+from oomguard.loss.weights import LossProfile
 from oomguard.rollback.outside import OutsideSearch
 from oomguard.step.placement import Needs
 

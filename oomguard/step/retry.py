@@ -16,9 +16,9 @@ from oomguard.memory.neighbours import wait_for_neighbours
 from oomguard.memory.recognise import Kind, classify
 from oomguard.remedies import BatchSize, CannotCheckpoint, Plan
 from oomguard.reporting.failure import Failure
+from oomguard.step.batch_run import Work
 from oomguard.step.concurrency import CallSlot
 from oomguard.step.interface import Outcome
-from oomguard.step.work import Work
 
 # Errors that may or may not be OOMs are retried this often for one batch.
 MAX_AMBIGUOUS = 3

@@ -21,18 +21,17 @@ from oomguard.loss.graph import NO_LOSS, LossSummary
 from oomguard.loss.labels import UnevenPadding
 from oomguard.loss.outputs import graph_of, joined_with_loss, loss_of
 from oomguard.loss.recording import Recording
-from oomguard.loss.weighing import MicroBatchWeights
+from oomguard.loss.weights import MicroBatchWeights
 from oomguard.memory.device import drop_failed_backward
 from oomguard.optimizer import GuardedUpdates
 from oomguard.remedies import Plan
 from oomguard.rollback.buffers import Buffers
-from oomguard.rollback.gradients import GradientHooks, Gradients, has_own_optimizer
-from oomguard.rollback.inputs import Inputs
+from oomguard.rollback.gradients import GradientHooks, Gradients, Inputs, has_own_optimizer
 from oomguard.rollback.side_effects import SideEffects, hooks_took_gradients
+from oomguard.step.batch_run import Work
 from oomguard.step.concurrency import CallSlot
 from oomguard.step.interface import Backward, Outcome, Step
 from oomguard.step.profile import StepProfile
-from oomguard.step.work import Work
 
 # Batches for which the window's earlier gradients stay on the host, once that has made one fit.
 _PARKED_BATCHES = 256

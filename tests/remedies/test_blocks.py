@@ -7,7 +7,7 @@ from torch import nn
 
 from oomguard.options import Options
 from oomguard.remedies import Planner
-from oomguard.remedies.blocks import find_blocks, named_blocks
+from oomguard.remedies.checkpointing.blocks import find_blocks, named_blocks
 from tests.remedies.models import Residual, UNet, flat_net, residual_net
 
 

@@ -21,7 +21,7 @@ from oomguard.errors import CannotRecover
 from oomguard.memory.device import drop_failed_backward
 from oomguard.options import Options
 from oomguard.remedies import Plan, Planner
-from oomguard.remedies.blocks import find_blocks
+from oomguard.remedies.checkpointing.blocks import find_blocks
 from tests.remedies.models import UNet, flat_net, residual_net
 
 pytestmark = pytest.mark.any_device

@@ -12,7 +12,7 @@ from torch import nn
 
 from oomguard.options import Options
 from oomguard.remedies import BatchSize, Plan, Planner
-from oomguard.remedies.blocks import find_blocks
+from oomguard.remedies.checkpointing.blocks import find_blocks
 from tests import tinydevice
 from tests.remedies.models import UNet, flat_net, residual_net, separable_net
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from oomguard.remedies import BatchSize, Plan
-from oomguard.remedies.bounds import REMEMBERED
+from oomguard.remedies.search import REMEMBERED
 from tests.remedies.simulation import SHAPES, Run, ratios, up_to
 
 ALL = ("split", "checkpointing", "bf16")

@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.checkpoint import CheckpointError
 
 from oomguard.patching import patched, routed
-from oomguard.remedies.blocks import Block, Span, find_blocks, layers_of, named_blocks
-from oomguard.remedies.recompute import BlockCall, CannotCheckpoint
+from oomguard.remedies.checkpointing.blocks import Block, Span, find_blocks, layers_of, named_blocks
+from oomguard.remedies.checkpointing.recompute import BlockCall, CannotCheckpoint
 
 Forward = Callable[..., Any]
 

@@ -25,7 +25,7 @@ from oomguard.memory.recognise import classify
 from oomguard.remedies import Plan
 from oomguard.rollback.buffers import Buffers
 from oomguard.rollback.random_state import RandomState
-from oomguard.rollback.snapshot import Snapshot, state_was_lost
+from oomguard.rollback.transaction import Snapshot, state_was_lost
 from oomguard.step.concurrency import CallSlot
 from oomguard.step.hazards import cannot_repeat_cuda_graphs, graphs_may_have_run
 from oomguard.step.interface import Outcome, Step

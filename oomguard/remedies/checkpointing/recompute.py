@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from oomguard.errors import CannotRecover
 from oomguard.introspection.tensors import is_plain, version, without_subclass
 from oomguard.remedies import changes
-from oomguard.remedies.block_state import BlockState
-from oomguard.remedies.blocks import Block
+from oomguard.remedies.checkpointing.block_state import BlockState
+from oomguard.remedies.checkpointing.blocks import Block
 
 
 class CannotCheckpoint(CannotRecover):
