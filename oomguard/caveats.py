@@ -19,7 +19,7 @@ class Caveat:
         level: "inexact" if something is known to differ, and "unchecked" if that could not be ruled out.
         text: The reason, as a short sentence.
         advice: The way out, for the warning.
-        is_chosen: The user has allowed it by name, as with "bf16", so `strict` does not stop for it.
+        is_chosen: The user has allowed it by an option, so `strict` does not stop for it.
     """
 
     level: Level
@@ -46,6 +46,5 @@ def verdict_of(levels: Iterable[Level]) -> Verdict:
     return "inexact" if "inexact" in found else "unchecked" if "unchecked" in found else "exact"
 
 
-BF16 = Caveat("inexact", "bf16 autocast was turned on.", "It stays on, and changes the numbers.", True)
 SKIPPED_TRAINING = Caveat("inexact", "Training batches were skipped.", is_chosen=True)
 SKIPPED_EVALUATION = Caveat("note", "Evaluation batches were skipped.")

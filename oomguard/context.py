@@ -1,22 +1,55 @@
-"""What every attempt has at hand."""
+"""What the code that works on a batch shares: the run's context, and the ways to ask for more attempts."""
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeVar
 
 from oomguard.introspection.model_index import ModelIndex
 from oomguard.options import Options
 from oomguard.ranks import Ranks
 from oomguard.remedies import Planner
 from oomguard.reporting.journal import Journal
+from oomguard.rollback.buffers import Buffers
+from oomguard.rollback.plain_data import PlainDataCache
+
+T = TypeVar("T")
+
+Span = tuple[int, int]  # The first row of a micro-batch, and the row after its last.
 
 
 @dataclass
 class RunContext:
-    """What the batches of one kind, training or evaluation, have in common."""
+    """What all the training batches of a run have in common, or all its evaluation batches."""
 
+    training: bool
     options: Options
     model_index: ModelIndex
-    remedies: Planner
     ranks: Ranks
     journal: Journal
+    plain_data: PlainDataCache
+    # Held around the planner and the journal, since several threads may evaluate.
+    lock: threading.RLock
+    # These two are each kind's own. A buffer that evaluation leaves alone may well change in training.
+    planner: Planner
+    buffers: Buffers
+
+
+class Attempter(Protocol):
+    """Rolls the batch back and calls `action` as an attempt of its own. Returns its result, or its error."""
+
+    def __call__(self, action: Callable[[], T]) -> T | Exception: ...
+
+
+class Again(NamedTuple):
+    """The result of an attempt that has learned something and ended early. The batch starts again.
+
+    Attributes:
+        reason: For the debug log.
+        check: What the retry loop must run first, if anything.
+    """
+
+    reason: str
+    check: Callable[[Attempter], None] | None = None

@@ -47,7 +47,10 @@ class CannotRecover(Exception):
 
 
 class Restart(Exception):
-    """Start the batch again with no new remedy: the attempt has learned something that it needed."""
+    """Interrupts a call of the step, so that the batch starts again with no new remedy. The message says why.
+
+    It is for code that runs inside that call, such as a vote between ranks. Other code returns an `Again`.
+    """
 
 
 def append_line(error: BaseException, line: str) -> None:

@@ -1,4 +1,4 @@
-"""What the retry loop needs from the ranks of a job. This base class is a job of one process."""
+"""What the retry loop needs from the ranks of a job. `distributed/` has the versions for DDP and FSDP2."""
 
 from __future__ import annotations
 
@@ -12,9 +12,14 @@ _NOTHING = nullcontext()
 
 
 class Ranks:
+    """A job of one process.
+
+    Under FSDP2 the ranks are `in_lockstep`: they make the same attempts, and their gradients mix in every
+    backward pass. `agree_on`, `any` and `least` are then collectives, which all ranks must call in one order.
+    """
+
     rank = 0
     count = 1
-    # Whether all ranks make the same attempts. Their gradients then mix in every backward pass.
     in_lockstep = False
 
     def batch(self, training: bool, after_buffer_sync: Callable[[], None]) -> AbstractContextManager[object]:
@@ -22,8 +27,11 @@ class Ranks:
         return _NOTHING
 
     def attempt(self, native: bool, thorough: bool) -> AbstractContextManager[object]:
-        """Surrounds one attempt. A `native` one is the first, on the whole batch, as without a guard."""
+        """Surrounds one attempt. `BatchRun` says what makes one native or thorough."""
         return _NOTHING
+
+    def end_attempt(self, is_complete: bool) -> None:
+        """The last call inside `attempt`, unless that raises. After an incomplete one, all start again."""
 
     def forward(self) -> AbstractContextManager[object]:
         """Surrounds one call of the user's step."""
@@ -40,8 +48,8 @@ class Ranks:
     def finish(self, skipped: bool) -> None:
         """The batch is done and its gradients are in place: catch up with the other ranks."""
 
-    def agree_on(self, load: BatchSize) -> BatchSize:
-        return load
+    def agree_on(self, size: BatchSize) -> BatchSize:
+        return size
 
     def any(self, flag: bool) -> bool:
         """Whether `flag` holds on any of the ranks that are in lockstep with this one."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies
 from oomguard.introspection.model_index import ModelIndex
@@ -10,34 +11,46 @@ from oomguard.memory.host import explain_loader_failure
 from oomguard.memory.leaks import LeakWatch
 from oomguard.memory.recognise import is_oom
 from oomguard.memory.reserve import release_reserve
+from oomguard.patching import weakly
 from oomguard.ranks import Ranks
 from oomguard.remedies import Plan
 from oomguard.reporting.diagnosis import Situation, diagnose
 from oomguard.reporting.failure import Failure
-from oomguard.reporting.journal import describe_attempt
-from oomguard.step.batch_run import Work
-from oomguard.step.retry import RetryLoop
+from oomguard.step.batch_run import BatchRun
+from oomguard.step.retry import NothingFits, roll_back_for_good
+from oomguard.step.runner import Runner
 
 _TORN = "the weights or the optimizer are partly updated"
 _IN_MID_BATCH = "the run stopped in the middle of a batch"
 NO_AGREEMENT = "the ranks could not agree on the stop"
 
 
+class StopReason(NamedTuple):
+    """What is kept of a `CannotRecover`, whose traceback would hold the failed attempt's tensors."""
+
+    text: str
+    is_torn: bool
+    nothing_fits: bool
+
+
 class Stopper:
-    """Attributes:
-    on_stop: Gets each error before it is raised, with the reason why no checkpoint may be written, if
-        there is one. This is where an adapter writes the last checkpoint.
+    """Builds the `OutOfRemedies` that ends a run.
+
+    Attributes:
+        on_stop: Gets each error before it is raised, with the reason why no checkpoint may be written, if
+            there is one. This is where an adapter writes the last checkpoint.
     """
 
     def __init__(self, model_index: ModelIndex, ranks: Ranks, leaks: LeakWatch) -> None:
         self._model_index, self._ranks, self._leaks = model_index, ranks, leaks
         self.on_stop: Callable[[OutOfRemedies, str | None], None] = lambda error, obstacle: None
-        # For training and evaluation and each micro-batch size, the largest sample that has fitted.
+        self.explaining = explaining(weakly(self.from_other_rank))
+        # By kind of batch and micro-batch size, the elements of the largest sample that has fitted.
         self._fitted: dict[tuple[bool, int], int] = {}
 
-    def fitted(self, work: Work, size: int) -> None:
-        key = (work.training, size)
-        self._fitted[key] = max(self._fitted.get(key, 0), _sample_elements(work))
+    def note_fit(self, run: BatchRun, size: int) -> None:
+        key = (run.context.training, size)
+        self._fitted[key] = max(self._fitted.get(key, 0), _sample_elements(run))
 
     def from_other_rank(self, error: BaseException) -> OutOfRemedies | None:
         """Another rank's stop, if that is all that `error` means."""
@@ -46,42 +59,45 @@ class Stopper:
             self.on_stop(stop, NO_AGREEMENT)
         return stop
 
-    def after_batch(self, work: Work, loop: RetryLoop, step: int, reason: str, torn: bool) -> OutOfRemedies:
-        obstacle = _TORN if torn else None
+    def reason_from(self, error: CannotRecover, is_mid_update: bool) -> StopReason:
+        return StopReason(str(error), error.torn or is_mid_update, isinstance(error, NothingFits))
+
+    def after_batch(self, runner: Runner, reason: StopReason) -> OutOfRemedies:
+        run, text, obstacle = runner.run, reason.text, _TORN if reason.is_torn else None
         release_reserve()
         try:
-            work.take_back()
+            roll_back_for_good(runner)
         except (CannotRecover, RuntimeError, MemoryError) as setback:
             if not isinstance(setback, CannotRecover) and not is_oom(setback):
                 raise
             if isinstance(setback, CannotRecover) and setback.torn:
-                obstacle, reason = _TORN, f"{reason} {setback}"
-            obstacle = obstacle or "the failed attempt could not be taken back"
-        failure = loop.last
-        if failure is None:
-            return self.stop([f"stopped at step {step}{self._where()}.", reason], Diagnosis(), obstacle)
-        rows = loop.tried[-1].sizes[0] if loop.tried else 1
-        sample = "" if loop.load is None else work.batch.describe_sample()
-        before = loop.load is not None and any(
-            training == work.training and size >= rows and elements >= _sample_elements(work)
-            for (training, size), elements in self._fitted.items()
-        )
-        untried = work.context.remedies.untried()
-        diagnosis = self._diagnose(failure, sample, rows, before, untried)
-        lines = [self._headline(failure), _tried(loop.tried), reason]
-        error = self.stop([*lines, diagnosis.text if loop.exhausted else ""], diagnosis, obstacle)
+                obstacle, text = _TORN, f"{text} {setback}"
+            obstacle = obstacle or "the failed attempt could not be rolled back"
+        if not run.failures:
+            return self.stop(
+                [f"stopped at step {run.step_number}{self._where()}.", text], Diagnosis(), obstacle
+            )
+        failure = run.failures[-1]
+        diagnosis = self._diagnose(failure) if run.size is None else self._diagnose_batch(failure, run)
+        lines = [
+            self._headline(failure),
+            _tried(run.failed_plans),
+            text,
+            diagnosis.text * reason.nothing_fits,
+        ]
+        error = self.stop(lines, diagnosis, obstacle)
         error.__cause__ = failure.error
         return error
 
-    def after_update(self, failure: Failure | None, reason: str, torn: bool) -> OutOfRemedies:
-        obstacle = _TORN if torn else None
+    def after_update(self, failure: Failure | None, error: CannotRecover) -> OutOfRemedies:
+        obstacle = _TORN if error.torn else None
         if failure is None:
-            return self.stop([reason], Diagnosis(), obstacle)
-        diagnosis = self._diagnose(failure, "", 1, False, [])
-        return self.stop([self._headline(failure), reason, diagnosis.text], diagnosis, obstacle)
+            return self.stop([str(error)], Diagnosis(), obstacle)
+        diagnosis = self._diagnose(failure)
+        return self.stop([self._headline(failure), str(error), diagnosis.text], diagnosis, obstacle)
 
     def after_bookkeeping(self, failure: Failure) -> OutOfRemedies:
-        diagnosis = self._diagnose(failure, "", 1, False, [])
+        diagnosis = self._diagnose(failure)
         reason = "There is no room even for a scalar, such as a logged value or the loss scale."
         return self.stop([self._headline(failure), reason, diagnosis.text], diagnosis, _IN_MID_BATCH)
 
@@ -99,8 +115,22 @@ class Stopper:
     def _where(self) -> str:
         return f" on rank {self._ranks.rank}" if self._ranks.count > 1 else ""
 
+    def _diagnose_batch(self, failure: Failure, run: BatchRun) -> Diagnosis:
+        rows = run.failed_plans[-1].sizes[0] if run.failed_plans else 1
+        fitted_before = any(
+            training == run.context.training and size >= rows and elements >= _sample_elements(run)
+            for (training, size), elements in self._fitted.items()
+        )
+        untried = run.context.planner.untried(run.request())
+        return self._diagnose(failure, run.batch.describe_sample(), rows, fitted_before, untried)
+
     def _diagnose(
-        self, failure: Failure, sample: str, rows: int, before: bool, untried: list[str]
+        self,
+        failure: Failure,
+        sample: str = "",
+        rows: int = 1,
+        before: bool = False,
+        untried: Sequence[str] = (),
     ) -> Diagnosis:
         model_index = self._model_index
         situation = Situation(
@@ -112,14 +142,14 @@ class Stopper:
             sample=sample,
             rows_tried=rows,
             fitted_before=before,
-            untried=untried,
+            untried=list(untried),
             error=failure.error,
         )
         return diagnose(situation, self._leaks)
 
 
 class explaining:
-    """Errors pass through, unless `stop_behind` finds that they only mean that another rank has stopped.
+    """Lets errors pass, unless `stop_behind` finds that they only mean that another rank has stopped.
 
     A class and not a generator, because every step enters it.
     """
@@ -131,20 +161,24 @@ class explaining:
         pass
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is not None:
+            self.explain(error)
+
+    def explain(self, error: BaseException) -> None:
         if isinstance(error, Exception) and not isinstance(error, OutOfRemedies):
             explain_loader_failure(error)
             if (stop := self._stop_behind(error)) is not None:
                 raise stop from error
 
 
-def _sample_elements(work: Work) -> int:
-    return work.batch.elements // (work.batch.rows or 1)
+def _sample_elements(run: BatchRun) -> int:
+    return run.batch.elements // (run.batch.rows or 1)
 
 
 def _tried(plans: Sequence[Plan]) -> str:
     if not plans:
         return ""
-    first, last = (describe_attempt(plan.sizes, plan.blocks, plan.bf16) for plan in (plans[0], plans[-1]))
+    first, last = plans[0].describe(), plans[-1].describe()
     return (
         f"Tried it {first}."
         if first == last

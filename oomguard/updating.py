@@ -1,14 +1,83 @@
-"""Survive an OOM in the small operations around a step, such as logging a value or scaling a loss."""
+"""OOMs between attempts: in clipping and the optimizer's step, and in small operations such as logging."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
 from torch.overrides import TorchFunctionMode
 
+from oomguard.context import RunContext
+from oomguard.errors import CannotRecover
+from oomguard.memory.device import release
+from oomguard.memory.neighbours import wait_for_neighbours
 from oomguard.memory.recognise import is_oom
+from oomguard.reporting.failure import Failure
+from oomguard.stopping import Stopper
+
+_NOTHING = nullcontext()
+
+
+class UpdateWatch:
+    """Surrounds clipping or an optimizer's step. It reports their OOMs, and stops the run if need be."""
+
+    def __init__(self, context: RunContext, stopper: Stopper, step_number: Callable[[], int]) -> None:
+        self._context, self._stopper, self._step_number = context, stopper, step_number
+        self._failure: Failure | None = None
+        self._has_waited = False
+
+    def __enter__(self) -> None:
+        self._has_waited = False
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is None:
+            self.report()
+        elif isinstance(error, CannotRecover):
+            failure, self._failure = self._failure, None
+            raise self._stopper.after_update(failure, error) from error.__cause__
+        else:
+            self._stopper.explaining.explain(error)
+
+    def note_oom(self, error: BaseException) -> None:
+        self._failure = self._count(error, "optimizer step")
+
+    def wait(self) -> bool:
+        """Wait for another process to free memory, once for each update. True if it has."""
+        if self._has_waited or self._failure is None:
+            return False
+        self._has_waited = True
+        return wait_for_neighbours(
+            self._device_of(self._failure), self._context.options.wait, self._failure.error
+        )
+
+    def report(self) -> None:
+        if self._failure is not None:
+            self._context.journal.update_recovered(self._failure)
+            self._failure = None
+
+    def bookkeeping(self) -> AbstractContextManager[object]:
+        on_host = torch.accelerator.current_accelerator() is None
+        return _NOTHING if on_host else RetryEachCall(self._make_room_for_bookkeeping)
+
+    def _make_room_for_bookkeeping(self, error: Exception, failures: int) -> None:
+        failure = self._count(error, "logging or loss scaling")
+        if failures < 2:
+            release(self._device_of(failure), collect=failures > 0)
+        elif failures > 2 or not wait_for_neighbours(
+            self._device_of(failure), self._context.options.wait, error
+        ):
+            raise self._stopper.after_bookkeeping(failure) from error
+
+    def _count(self, error: BaseException, phase: str) -> Failure:
+        failure = Failure.of(error, self._step_number(), phase, training=True)
+        self._context.journal.oom(failure, 0.0)
+        return failure
+
+    def _device_of(self, failure: Failure) -> torch.device:
+        return failure.device(self._context.model_index.device())
 
 
 class RetryEachCall(TorchFunctionMode):

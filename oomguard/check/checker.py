@@ -1,17 +1,16 @@
-"""Start a split check when one training batch needs it, and act on what it finds."""
+"""Decide when a split training batch needs a check, and record what the check finds."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from oomguard.check.findings import ON_ANOTHER_RANK, Cut, Finding, Situation
-from oomguard.check.order import ROWS_ARE_ORDERED
+from oomguard.caveats import Caveat
+from oomguard.check.findings import ON_ANOTHER_RANK, CheckedCase, Cut, Finding, Findings
+from oomguard.check.order import ROWS_ARE_ORDERED, may_refuse
 from oomguard.check.passes import CheckedStep
-from oomguard.check.split_check import SILENT_TERM, SplitCheck
-from oomguard.check.trials import Span
-from oomguard.context import RunContext
-from oomguard.errors import Restart
+from oomguard.check.split_check import SILENT_TERM, CheckTask, SplitCheck
+from oomguard.context import Again, Attempter, Span
 from oomguard.loss.graph import LossSummary
 from oomguard.loss.weights import LossProfile
 
@@ -25,109 +24,103 @@ _KEEPS_CHANGING = "the step builds another loss each time it is called"
 _OTHER_CUTS_PASS = "it gave other gradients than on the rows together, though other cuts did not"
 
 
-class _Pending(NamedTuple):
-    check: SplitCheck
-    situation: Situation
-    cut: Cut
-    lead: LossSummary
-
-
 class Checker:
-    """Lives through all attempts at one batch."""
+    """Asks for the split checks of one batch, and lives through all attempts at it."""
 
-    def __init__(self, weigher: LossProfile) -> None:
-        self._weigher = weigher
-        self._pending: _Pending | None = None
-        self._done: set[tuple[Situation, Cut]] = set()
+    def __init__(self, findings: Findings, loss_profile: LossProfile) -> None:
+        self._findings, self._loss_profile = findings, loss_profile
+        self._done: set[tuple[CheckedCase, Cut]] = set()
         self._checks = 0
         self._has_asked_schedule = False
 
-    @property
-    def is_running(self) -> bool:
-        return self._pending is not None
-
     def require(
-        self, step: CheckedStep, spans: Sequence[Span], lead: LossSummary, parts: Sequence[LossSummary]
-    ) -> None:
-        """Raises `Restart` if a check must come first, or if the split has turned out to have a caveat.
+        self,
+        step: CheckedStep,
+        spans: Sequence[Span],
+        example: LossSummary,
+        summaries: Sequence[LossSummary],
+        changed: set[str],
+        caveat: Callable[[], Caveat | None],
+    ) -> Again | None:
+        """None if the attempt may go on. Otherwise a check must come first, or the plan may have to change.
 
-        Call it once a part has run, so that a batch that cannot fit costs no check.
+        Args:
+            example: The loss of one micro-batch, with targets if any has them.
+            summaries: The losses of all the micro-batches that have run.
+            changed: The attributes and buffers that those have changed.
+            caveat: Gives the split's caveat, for what is in the findings or for BatchNorm.
         """
-        findings, ranks = step.findings, step.context.ranks
-        loss_rules, cut = self._weigher.rules_for(lead), (spans[-1][1], len(spans))
-        needs_rules = step.context.options.weighting == "auto" and loss_rules is None and bool(lead.terms)
-        required = loss_rules.unchecked_with_values(parts) if loss_rules else frozenset[int]()
-        situation, had_caveat = _situation(step, lead, required), step.caveat() is not None
-        earlier = findings.enter(situation, cut)
-        is_known = findings.coupling is not None or step.caveat() != findings.caveat()
-        has_not_passed = is_known or (earlier is not None and earlier.result != "agrees")
+        findings, on_any_rank, is_auto = (
+            self._findings,
+            step.context.ranks.any,
+            step.context.options.weighting == "auto",
+        )
+        rules, cut, had_caveat = (
+            self._loss_profile.rules_for(example),
+            (spans[-1][1], len(spans)),
+            caveat() is not None,
+        )
+        needs_rules = is_auto and rules is None and bool(example.terms)
+        required = rules.unchecked_with_values(summaries) if rules else frozenset[int]()
+        switched_off = frozenset(index for index, term in enumerate(example.terms) if not term.coefficient)
+        case = CheckedCase(
+            (frozenset(example.signature), example.operations, switched_off),
+            # Under "auto", the rules know which terms a batch without targets has left unchecked.
+            (required, example.is_empty and not is_auto, findings.uneven_padding, frozenset(changed)),
+        )
+        earlier = findings.enter(case, cut)
+        is_inexact = findings.coupling is not None or caveat() != findings.caveat()
+        has_not_passed = is_inexact or (earlier is not None and earlier.result != "agrees")
         if findings.rows_are_ordered and has_not_passed and may_refuse(step.context, cut):
             findings.refuse(cut, ROWS_ARE_ORDERED)
-            raise Restart
+            return Again("this cut would part rows that belong together")
         is_new = earlier is None or needs_rules
-        is_due = not is_new and not is_known and self._is_due(step, earlier)
-        wanted = needs_rules if is_known else is_new or is_due
-        if ranks.any(wanted and (situation, cut) not in self._done and self._checks < MAX_CHECKS):
-            is_repeat = not ranks.any(is_new or earlier is None or earlier.result != "agrees")
-            check = SplitCheck(step, spans, lead, loss_rules, required, is_repeat, only_learns=is_known)
-            self._pending, self._checks = _Pending(check, situation, cut, lead), self._checks + 1
-            raise Restart
-        if wanted and earlier is None and not is_known:
+        wanted = needs_rules if is_inexact else is_new or self._is_due(earlier)
+        if on_any_rank(wanted and (case, cut) not in self._done and self._checks < MAX_CHECKS):
+            self._checks += 1
+            task = CheckTask(
+                spans, example, rules, required, not on_any_rank(is_new or has_not_passed), is_inexact
+            )
+            return Again("its split must be checked first", partial(self._check, step, task, case))
+        if wanted and earlier is None and not is_inexact:
             findings.doubts(_KEEPS_CHANGING)
-        if ranks.any(findings.pairs_rows and spans[-1][1] - spans[-1][0] == 1):
+        if on_any_rank(findings.last_check.pairs_rows and spans[-1][1] - spans[-1][0] == 1):
             findings.differs(_NO_PARTNER)
-        if ranks.any(findings.caveat() is not None) and findings.caveat() is None:
+        if on_any_rank(findings.caveat() is not None) and findings.caveat() is None:
             findings.doubts(ON_ANOTHER_RANK["unclear"].reason)
-        if ranks.any(step.caveat() is not None and not had_caveat):
-            raise Restart  # That may call for another remedy.
+        is_news = on_any_rank(caveat() is not None and not had_caveat)
+        return Again("splitting has turned out to have a caveat") if is_news else None
 
-    def run_phase(self, step: CheckedStep) -> None:
-        assert self._pending is not None
-        self._pending.check.run_phase(step)
-        if (finding := self._pending.check.finding) is not None:
-            self._conclude(step, self._pending, finding)
-            self._pending = None
-
-    def failed(self, error: Exception) -> None:
-        assert self._pending is not None
-        self._pending.check.failed(error)
-
-    def _is_due(self, step: CheckedStep, earlier: Finding | None) -> bool:
+    def _is_due(self, earlier: Finding | None) -> bool:
         has_asked, self._has_asked_schedule = self._has_asked_schedule, True
-        return earlier is not None and not has_asked and step.findings.repeat_is_due(earlier)
+        return earlier is not None and not has_asked and self._findings.repeat_is_due(earlier)
 
-    def _conclude(self, step: CheckedStep, pending: _Pending, finding: Finding) -> None:
-        (check, situation, cut, lead), findings = pending, step.findings
-        self._done.add((situation, cut))
-        if check.loss_rules is not None:
-            self._weigher.learn(check.loss_rules)
-        if check.only_learns:
+    def _check(self, step: CheckedStep, task: CheckTask, case: CheckedCase, attempt: Attempter) -> None:
+        findings, on_any_rank, cut = (
+            self._findings,
+            step.context.ranks.any,
+            (task.spans[-1][1], len(task.spans)),
+        )
+        finding, rules, rows_are_ordered, carried, facts = SplitCheck(
+            step, task, findings.last_check, attempt
+        ).run()
+        self._done.add((case, cut))
+        findings.note_facts(facts)
+        findings.carries(carried)
+        if rules is not None:
+            self._loss_profile.learn(rules)
+        if task.only_learns:
             return
-        lacks_rules = check.loss_rules is not None and bool(lead.terms) and not check.loss_rules.covers(lead)
-        if step.context.ranks.any(findings.coupling is not None):  # The check has seen a carried state.
+        lacks_rules = rules is not None and bool(task.example.terms) and not rules.covers(task.example)
+        if on_any_rank(findings.coupling is not None):  # The check has seen a carried state.
             finding = Finding("differs", findings.coupling or ON_ANOTHER_RANK["differs"].reason)
-        elif step.context.ranks.any(lacks_rules) and finding.result == "agrees":
+        elif on_any_rank(lacks_rules) and finding.result == "agrees":
             finding = Finding("not run", SILENT_TERM)
-        findings.rows_are_ordered |= check.rows_are_ordered
-        only_this_cut = findings.has_passed_in_other_cuts(situation, cut) and findings.coupling is None
+        findings.note_order(rows_are_ordered)
+        only_this_cut = findings.has_passed_in_other_cuts(case, cut) and findings.coupling is None
         is_bad = finding.result == "differs" or (findings.rows_are_ordered and finding.result != "agrees")
         if is_bad and (only_this_cut or findings.rows_are_ordered) and may_refuse(step.context, cut):
             findings.refuse(cut, ROWS_ARE_ORDERED if findings.rows_are_ordered else _OTHER_CUTS_PASS)
-            if only_this_cut or not findings.was_trained_in(situation):
+            if only_this_cut or not findings.was_trained_in(case):
                 return
-        findings.record(finding, situation, cut)
-
-
-def _situation(step: CheckedStep, lead: LossSummary, required: frozenset[int]) -> Situation:
-    switched_off = frozenset(index for index, term in enumerate(lead.terms) if not term.coefficient)
-    loss = (frozenset(lead.signature), lead.operations, switched_off)
-    # Under "auto", the recipe knows which terms a batch without targets has left unchecked.
-    is_empty = lead.is_empty and step.context.options.weighting != "auto"
-    return Situation(loss, (required, is_empty, step.findings.uneven_padding, frozenset(step.changed())))
-
-
-def may_refuse(context: RunContext, cut: Cut) -> bool:
-    """The cut that `micro_batch_size` asks for is made, with a caveat. Ranks in lockstep cannot differ."""
-    (rows, parts), largest = cut, context.options.micro_batch_size
-    is_asked_for = largest is not None and parts <= -(-rows // largest)
-    return not is_asked_for and not context.ranks.in_lockstep
+        findings.record(finding, case, cut)

@@ -18,7 +18,7 @@ MAX_REMEMBERED = 64
 Cut = tuple[int, int]  # The rows of a batch, and the number of its parts.
 
 
-class Situation(NamedTuple):
+class CheckedCase(NamedTuple):
     """What a check holds for: how the loss is built, and whatever else may bring out a difference."""
 
     loss: Hashable
@@ -43,6 +43,21 @@ class Finding:
     size: str = ""
     for_any_cut: bool = True
     has_done_harm: bool = False
+
+
+@dataclass
+class CheckFacts:
+    """What a split check has noticed along the way. A repeat does not try again what did not fit.
+
+    Attributes:
+        whole_batch_runs: It could run the whole batch with its activations dropped.
+        two_micro_batches_fit: It could compare the gradients of two real micro-batches.
+        pairs_rows: The step shuffles its rows, as mixup does to find each a partner.
+    """
+
+    whole_batch_runs: bool = False
+    two_micro_batches_fit: bool = False
+    pairs_rows: bool = False
 
 
 ON_ANOTHER_RANK = {
@@ -77,10 +92,8 @@ class Findings:
         affects_earlier_batches: That is also true of batches that were split before it was found.
         carried: The attributes in which one call of the step leaves a state for the next.
         batch_norms: The BatchNorm layers that the step has been seen to run on a batch's statistics.
-        pairs_rows: The step shuffles its rows, as mixup does to find each a partner.
+        last_check: What the last split check noticed along the way.
         rows_are_ordered: The position of a row matters, so only cuts that pass the check are made.
-        whole_batch_runs: The last check could run the whole batch with its activations dropped.
-        two_parts_fit: It could compare the gradients of two real parts.
         uneven_padding: The fields in which any split batch has had it.
     """
 
@@ -89,15 +102,13 @@ class Findings:
         self.affects_earlier_batches = False
         self.carried: set[str] = set()
         self.batch_norms: WeakSet[nn.Module] = WeakSet()
-        self.pairs_rows = False
+        self.last_check = CheckFacts()
         self.rows_are_ordered = False
-        self.whole_batch_runs = False
-        self.two_parts_fit = False
         self.uneven_padding: frozenset[tuple[int, int]] = frozenset()
         self._doubt: str | None = None
-        self._checked: dict[tuple[Situation, Cut | None], Finding] = {}
+        self._checked: dict[tuple[CheckedCase, Cut | None], Finding] = {}
         self._refused: dict[Cut, str] = {}
-        self._current: Situation | None = None
+        self._current: CheckedCase | None = None
         self._trained_in: set[Hashable] = set()  # The losses of the split batches so far.
         self._repeats = {True: repeats(), False: Backoff(1)}  # By whether it has passed.
 
@@ -106,10 +117,10 @@ class Findings:
             return split_changes_result(self.coupling)
         return None if self._doubt is None else split_is_unchecked(self._doubt)
 
-    def enter(self, situation: Situation, cut: Cut) -> Finding | None:
+    def enter(self, case: CheckedCase, cut: Cut) -> Finding | None:
         """Make this the situation that `caveat` is about, and return what its last check found."""
-        self._current = situation
-        finding = self._checked.get((situation, cut)) or self._checked.get((situation, None))
+        self._current = case
+        finding = self._checked.get((case, cut)) or self._checked.get((case, None))
         if finding is not None:
             self._doubt = None if finding.result == "agrees" else finding.reason
         return finding
@@ -118,26 +129,26 @@ class Findings:
         """Ask once for each split batch. A loss may change, and a check that did not fit may fit now."""
         return self._repeats[earlier.result == "agrees"].due()
 
-    def record(self, finding: Finding, situation: Situation, cut: Cut) -> None:
-        earlier = self.enter(situation, cut)
+    def record(self, finding: Finding, case: CheckedCase, cut: Cut) -> None:
+        earlier = self.enter(case, cut)
         if finding.result == "differs":
             self.differs(finding.reason.replace("{}", f" ({finding.size})" if finding.size else "", 1))
-            self.affects_earlier_batches |= finding.has_done_harm or self.was_trained_in(situation)
+            self.affects_earlier_batches |= finding.has_done_harm or self.was_trained_in(case)
         elif earlier is None or earlier.result != "agrees" or finding.result == "unclear":
-            self._checked.pop((situation, cut), None)
-            self._checked[situation, None if finding.for_any_cut else cut] = finding
+            self._checked.pop((case, cut), None)
+            self._checked[case, None if finding.for_any_cut else cut] = finding
             _forget_oldest(self._checked)
-            self.enter(situation, cut)
+            self.enter(case, cut)
 
-    def has_passed_in_other_cuts(self, situation: Situation, cut: Cut) -> bool:
+    def has_passed_in_other_cuts(self, case: CheckedCase, cut: Cut) -> bool:
         """Whether the step groups its rows, in pairs say, so that some cuts are exact and others not."""
         passed = {
-            key[1] for key, found in self._checked.items() if key[0] == situation and found.result == "agrees"
+            key[1] for key, found in self._checked.items() if key[0] == case and found.result == "agrees"
         }
         return bool(passed) and not passed & {None, cut}
 
-    def was_trained_in(self, situation: Situation) -> bool:
-        return situation.loss in self._trained_in
+    def was_trained_in(self, case: CheckedCase) -> bool:
+        return case.loss in self._trained_in
 
     def note_split_batch(self) -> None:
         if self._current is not None and len(self._trained_in) < 16 * MAX_REMEMBERED:
@@ -148,6 +159,18 @@ class Findings:
 
     def doubts(self, reason: str) -> None:
         self._doubt = reason
+
+    def note_facts(self, facts: CheckFacts) -> None:
+        self.last_check = facts
+
+    def note_order(self, rows_are_ordered: bool) -> None:
+        self.rows_are_ordered |= rows_are_ordered
+
+    def note_uneven_padding(self, fields: frozenset[tuple[int, int]]) -> None:
+        self.uneven_padding = fields
+
+    def note_state_in(self, attributes: set[str]) -> None:
+        self.carried |= attributes
 
     def carries(self, attributes: set[str]) -> None:
         if attributes:

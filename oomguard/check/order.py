@@ -19,6 +19,13 @@ def can_shuffle(context: RunContext) -> bool:
     return context.options.split is None and not context.ranks.in_lockstep
 
 
+def may_refuse(context: RunContext, cut: tuple[int, int]) -> bool:
+    """The cut that `micro_batch_size` asks for is made anyway, with a caveat. So is any cut in lockstep."""
+    (rows, count), largest = cut, context.options.micro_batch_size
+    is_asked_for = largest is not None and count <= -(-rows // largest)
+    return not is_asked_for and not context.ranks.in_lockstep
+
+
 def shuffles(batch: Batch, context: RunContext, span: tuple[int, int]) -> Iterator[Any]:
     """These rows as they are, reversed, and rotated. The order matters if both change the result.
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,18 +19,20 @@ from oomguard.check.comparison import HALF, distance, percent, samples_of
 from oomguard.check.findings import repeats
 from oomguard.check.order import can_shuffle, shuffles
 from oomguard.check.repeatable import QUANTILES, Repeatable, repeatable
-from oomguard.check.trials import NO_ROOM, obstacle_of, trial_sizes
-from oomguard.check.whole_values import Comparison, Part, WholeValues
-from oomguard.context import RunContext
+from oomguard.check.row_choices import NO_ROOM, obstacle_of, sizes_to_compare
+from oomguard.check.whole_values import Comparison, StepCall, WholeValues
+from oomguard.context import Attempter, RunContext
 from oomguard.introspection.objects import is_array
 from oomguard.introspection.tensors import is_dense
+from oomguard.loss.labels import UnevenPadding
 from oomguard.memory.recognise import is_oom
-from oomguard.rollback.transaction import Snapshot
+from oomguard.reporting.journal import MAX_CAVEATS, Journal
+from oomguard.rollback.transaction import Transaction
 
 # After so many, a step whose outputs keep changing is checked only at the usual gaps.
-_MAX_SITUATIONS = 16
+_MAX_CASES = 16
 _MAX_NAMED = 64
-_MAX_TAKES = 4  # Sets of rows in one check.
+_MAX_ROW_SETS = 4  # Sets of rows in one check.
 # A label that was picked by `argmax` may change with rounding, but only now and then.
 _SHARE_OF_TIPPED_LABELS = 0.1
 
@@ -43,105 +45,127 @@ class OutputFindings:
         has_numbers: Whether it returns or logs single numbers, whose formulas are then traced.
         has_compared: Whether any check has run to its end.
         uneven_padding: The fields that have had it. None while no number may add up only by chance.
-        named: The values that a note has named.
+        state_is_checked: Whether a split batch has been watched for a state carried between calls.
     """
 
     whole_values: WholeValues = field(default_factory=WholeValues)
     has_numbers: bool = False
     has_compared: bool = False
     uneven_padding: frozenset[tuple[int, int]] | None = None
-    named: set[str] = field(default_factory=set)
-    _situations: set[Hashable] = field(default_factory=set)
+    state_is_checked: bool = False
+    _named: set[str] = field(default_factory=set)
+    _cases: set[Hashable] = field(default_factory=set)
     _repeats: Backoff = field(default_factory=repeats)
 
-    def check_is_due(self, first: Part, cut: Hashable) -> bool:
+    def check_is_due(self, first: StepCall, cut: Hashable) -> bool:
         """Ask once for each split batch. A step that returns and logs nothing is never checked."""
         if first.numbers() and not self.has_numbers:  # This part ran without a trace, and shows no formula.
             self.has_numbers = True
             return True
-        is_new = self.note_situation(first, cut)
+        is_new = self.note_case(first, cut)
         return bool(first.values) and (is_new or self._repeats.due())
 
-    def note_situation(self, part: Part, cut: Hashable) -> bool:
+    def note_padding_of(self, batch: Batch) -> None:
+        if self.uneven_padding is not None:
+            self.uneven_padding = UnevenPadding(batch.tensors(), self.uneven_padding).so_far()
+
+    def record(self, verdict: OutputVerdict, numbers: Sequence[str], journal: Journal) -> None:
+        if verdict.obstacle and numbers and not self.has_compared:
+            journal.note(note_on_obstacle(numbers, verdict.obstacle))
+        self.has_compared |= verdict.obstacle is None
+        for name, difference in verdict.differences.items():
+            self.note_once(name, _note_on_difference(name, difference), journal)
+
+    def note_once(self, name: str, note: str, journal: Journal) -> None:
+        """A list has a name for each item, and gets one note for them all."""
+        if without_indices(name) not in self._named and len(self._named) < MAX_CAVEATS:
+            self._named.add(without_indices(name))
+            journal.note(note)
+
+    def note_case(self, call: StepCall, cut: Hashable) -> bool:
         """Returns whether these names and formulas are new. With a `cut`, each cut is checked."""
-        names = frozenset(map(without_indices, part.values))
-        formulas = (part.trace.formula_of(value) for value in part.numbers().values() if part.trace)
-        situation = (names, frozenset(one.signature for one in formulas if one), cut, self.uneven_padding)
-        if situation in self._situations or (cut is None and len(self._situations) >= _MAX_SITUATIONS):
+        names = frozenset(map(without_indices, call.values))
+        formulas = (call.trace.formula_of(value) for value in call.numbers().values() if call.trace)
+        case = (names, frozenset(one.signature for one in formulas if one), cut, self.uneven_padding)
+        if case in self._cases or (cut is None and len(self._cases) >= _MAX_CASES):
             return False
-        self._situations.add(situation)
+        self._cases.add(case)
         return True
 
 
-@dataclass
-class EvaluatedStep:
-    """What a check borrows from the batch that it interrupts."""
+class EvaluatedStep(NamedTuple):
+    """What the output check borrows from the batch that it interrupts.
+
+    Attributes:
+        smallest: The fewest samples that a micro-batch may have.
+        call: Calls the step on a copy of so many rows.
+        join: Joins the outputs of some calls with no rule for their numbers, and names their values.
+    """
 
     context: RunContext
     batch: Batch
-    snapshot: Snapshot
+    transaction: Transaction
     device: torch.device
-    run: Callable[[Any, int], Part]
-    # Joins the parts' outputs with no rule for their numbers, and returns all that they hold by name.
-    join: Callable[[Sequence[Part]], Mapping[str, Any]]
+    smallest: int
+    call: Callable[[Any, int], StepCall]
+    join: Callable[[Sequence[StepCall]], Mapping[str, Any]]
 
 
-class OutputCheck:
-    """Compares the rows of one part, run together and in two halves. Each try takes an attempt of its own.
+@dataclass
+class OutputVerdict:
+    """What an output check has found.
 
     Attributes:
-        numbers: The names of the single numbers that the step gives.
         differences: By name, how each value that does not add up differs.
         arrays_differ: Some of those are arrays of the right shape, with other values.
         obstacle: Why nothing could be compared.
         loss_follows_order: A loss differs, and also changes when the rows are shuffled.
     """
 
-    def __init__(self, findings: OutputFindings, context: RunContext, first: Part) -> None:
-        self.differences: dict[str, str] = {}
-        self.arrays_differ = False
-        self.obstacle: str | None = None
-        self.loss_follows_order = False
-        self.numbers = list(first.numbers())
-        self._findings, self._part_size = findings, first.rows
-        self._has_compared = self._has_shuffled = False
-        part_size = context.ranks.least(first.rows)
-        smallest = context.remedies.smallest
-        self._sizes = trial_sizes(part_size - part_size % 2, smallest) or [2 * smallest]
-        self._own_precision = False
-        self._autocast_was_off = False
-        self._failures = 0  # Not yet acted on, since the ranks cannot vote in `failed`.
+    differences: dict[str, str] = field(default_factory=dict)
+    arrays_differ: bool = False
+    obstacle: str | None = None
+    loss_follows_order: bool = False
 
-    def failed(self, error: Exception) -> None:
-        self._failures += 1
-        if not is_oom(error) or self.obstacle is None:
-            self.obstacle = obstacle_of(error)
 
-    def run(self, step: EvaluatedStep) -> None:
-        while self._failures:
+class OutputCheck:
+    """Runs the `rows` of one micro-batch together and in two halves, or fewer rows while that does not fit.
+
+    `numbers` are the names of the single numbers that the step gives.
+    """
+
+    def __init__(
+        self, step: EvaluatedStep, findings: OutputFindings, numbers: Sequence[str], rows: int
+    ) -> None:
+        self._step, self._findings, self._numbers, self._rows = step, findings, numbers, rows
+        self._verdict = OutputVerdict()
+        self._own_precision = self._autocast_was_off = False
+
+    def run(self, attempt: Attempter) -> OutputVerdict:
+        step, verdict = self._step, self._verdict
+        rows = step.context.ranks.least(self._rows)
+        sizes = sizes_to_compare(rows - rows % 2, step.smallest) or [2 * step.smallest]
+        while sizes and (error := attempt(partial(self._repeatably, self._compare, sizes[0]))) is not None:
+            if not is_oom(error) or verdict.obstacle is None:
+                verdict.obstacle = obstacle_of(error)
             if not self._own_precision and step.context.ranks.any(self._autocast_was_off):
                 self._own_precision = True
             else:
-                del self._sizes[:1]
-            self._failures -= 1
-        if self._sizes and not self._has_compared:
-            with self._repeatable(step) as mode:
-                self._compare(step, self._sizes[0], mode)
-            self._has_compared, self.obstacle = True, None
-        is_rejected = self.obstacle not in (None, NO_ROOM)
+                del sizes[0]
+        verdict.obstacle = None if sizes else verdict.obstacle
+        is_rejected = verdict.obstacle not in (None, NO_ROOM)
         losses = [
-            name for name in self.numbers if "loss" in name and (is_rejected or name in self.differences)
+            name for name in self._numbers if "loss" in name and (is_rejected or name in verdict.differences)
         ]
-        if losses and can_shuffle(step.context) and not self._has_shuffled:
-            self._has_shuffled = True
-            with self._repeatable(step) as mode:
-                self._test_order(step, losses[0], mode)
+        if losses and can_shuffle(step.context):
+            attempt(partial(self._repeatably, self._test_order, losses[0]))
+        return verdict
 
-    @contextmanager
-    def _repeatable(self, step: EvaluatedStep) -> Iterator[Repeatable]:
+    def _repeatably(self, action: Callable[[EvaluatedStep, Any, Repeatable], None], argument: object) -> None:
+        step = self._step
         with repeatable(step.context.model_index, step.device, QUANTILES[0], self._own_precision) as mode:
             try:
-                yield mode
+                action(step, argument, mode)
             finally:
                 self._autocast_was_off = mode.autocast_was_off
 
@@ -149,8 +173,8 @@ class OutputCheck:
         """Goes on to other rows while some number may add up only by chance."""
         comparisons: list[Comparison] = []
         middle, last = _middle_rows(step, rows)[0], (step.batch.rows or rows) - rows
-        for take in range(_MAX_TAKES):
-            start = (middle + take * (rows + 1)) % (last + 1)
+        for row_set in range(_MAX_ROW_SETS):
+            start = (middle + row_set * (rows + 1)) % (last + 1)
             comparisons.append(self._compare_rows(step, start, rows, mode))
             first, learn = comparisons[0], self._findings.whole_values.learn
             pieces = [piece.numbers() for piece in first.pieces]
@@ -164,7 +188,7 @@ class OutputCheck:
             self._findings.uneven_padding = self._findings.uneven_padding or frozenset()
         for name in first.whole.numbers():
             if results.get(name, name in first.joined_rightly) is False:
-                self.differences[name] = _gap_of_mean(name, comparisons)
+                self._verdict.differences[name] = _gap_of_mean(name, comparisons)
 
     def _compare_rows(self, step: EvaluatedStep, start: int, rows: int, mode: Repeatable) -> Comparison:
         """Notes the arrays that differ, and lets go of them."""
@@ -184,23 +208,23 @@ class OutputCheck:
             if difference is None:
                 joined_rightly.add(name)
             elif name not in numbers:
-                self.differences[name] = difference
-                self.arrays_differ |= difference.endswith("%")
-        whole, *pieces = (replace(part, output=None, values=part.numbers()) for part in (whole, *pieces))
+                self._verdict.differences[name] = difference
+                self._verdict.arrays_differ |= difference.endswith("%")
+        whole, *pieces = (replace(call, output=None, values=call.numbers()) for call in (whole, *pieces))
         return Comparison(whole, pieces, joined_rightly if joined is not None else set(numbers))
 
     def _test_order(self, step: EvaluatedStep, name: str, mode: Repeatable) -> None:
-        rows = self._part_size
+        rows = self._rows
         orders = shuffles(step.batch, step.context, _middle_rows(step, rows))
         first, *others = (float(_run(step, [(data, rows)])[0].values[name]) for data in orders)
-        self.loss_follows_order = all(distance([first], [other]) > _limit(mode) for other in others)
+        self._verdict.loss_follows_order = all(distance([first], [other]) > _limit(mode) for other in others)
 
 
 def without_indices(name: str) -> str:
     return re.sub(r"\[\d+\]", "", name)
 
 
-def note_on_difference(name: str, difference: str) -> str:
+def _note_on_difference(name: str, difference: str) -> str:
     return (
         f"In a split evaluation batch, {name} is not what the whole batch gives: on a few rows, "
         f"{difference}. It depends on the other samples of the batch, or has a denominator that the guard "
@@ -227,13 +251,13 @@ def _limit(mode: Repeatable) -> float:
     return min(10 * mode.tolerance.loss, HALF.loss)
 
 
-def _run(step: EvaluatedStep, pieces: Sequence[tuple[Any, int]]) -> list[Part]:
-    step.snapshot.restore()
-    random_state, parts = step.snapshot.random_state(), []
+def _run(step: EvaluatedStep, pieces: Sequence[tuple[Any, int]]) -> list[StepCall]:
+    step.transaction.restore()
+    random_state, calls = step.transaction.random_state(), []
     for data, rows in pieces:
         random_state.restore()
-        parts.append(step.run(data, rows))
-    return parts
+        calls.append(step.call(data, rows))
+    return calls
 
 
 def _difference(expected: Any, found: Any, limit: float) -> str | None:
@@ -267,6 +291,6 @@ def _gap_of_mean(name: str, comparisons: Sequence[Comparison]) -> str:
     gaps = [
         distance([float(one.whole.values[name])], [fmean(float(piece.values[name]) for piece in one.pieces)])
         for one in comparisons
-        if all(name in part.values for part in (one.whole, *one.pieces))
+        if all(name in call.values for call in (one.whole, *one.pieces))
     ]
     return f"it differed by {percent(max(gaps))}" if gaps else "only the rows together gave it"

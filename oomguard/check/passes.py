@@ -4,26 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from oomguard.batches import Batch
-from oomguard.caveats import Caveat
 from oomguard.check.carried import CarriedState
 from oomguard.check.comparison import Difference, Totals, distance, samples_of
-from oomguard.check.findings import Finding, Findings
+from oomguard.check.findings import Finding
 from oomguard.check.repeatable import Repeatable
-from oomguard.check.trials import Span
-from oomguard.context import RunContext
+from oomguard.context import RunContext, Span
 from oomguard.loss import rules
 from oomguard.loss.graph import LossSummary
 from oomguard.loss.outputs import graph_of
 from oomguard.loss.terms import Weights
 from oomguard.loss.weights import BUILT_DIFFERENTLY, CANNOT_TELL, whole_loss
-from oomguard.rollback.gradients import Gradients
-from oomguard.rollback.transaction import Snapshot
+from oomguard.remedies import Request
+from oomguard.rollback.transaction import Transaction
 
 # Gives a piece its weights, from its position among the pieces and its loss.
 Weigh = Callable[[int, LossSummary], Sequence[float]]
@@ -60,29 +58,25 @@ _IS_RANDOM = "the step gives another result each time, from a source other than 
 _IS_BLURRED = "rounding alone changes the gradients too much for a comparison"
 
 
-@dataclass
-class CheckedStep:
-    """What a check borrows from the batch that it interrupts."""
+class CheckedStep(NamedTuple):
+    """What the split check borrows from the batch that it interrupts.
+
+    Attributes:
+        smallest: The fewest samples that a micro-batch may have.
+        forward: Calls the step on a copy of some rows.
+    """
 
     context: RunContext
     batch: Batch
-    findings: Findings
-    snapshot: Snapshot
-    gradients: Gradients
-    device: torch.device
-    # Why a split has a caveat, for what `findings` holds or for BatchNorm.
-    caveat: Callable[[], Caveat | None]
-    # The attributes and buffers that the real parts have changed so far.
-    changed: Callable[[], set[str]]
-    # Runs the step on a copy of some rows.
+    transaction: Transaction
+    request: Request
+    smallest: int
     forward: Callable[[Any], Any]
     backward: Callable[[Tensor], None]
-    # The weights that the user's own `weighting` gives these spans of rows, or None if it is "auto".
-    given_weights: Callable[[Sequence[Span]], Weights | None]
 
 
 @dataclass
-class Run:
+class PassResult:
     """What the step gave on each of some pieces in turn, and what it left behind."""
 
     summaries: list[LossSummary]
@@ -103,13 +97,13 @@ class Run:
                     terms[index] += weight * rules.value(part, index)
         return Totals(whole_loss(self.summaries, weights), terms, self.gradients)
 
-    def comparable(self, whole: Run) -> LossSummary:
+    def comparable(self, whole: PassResult) -> LossSummary:
         """The loss of the same rows together, as one term if its terms are not those of these pieces."""
         (summary,) = whole.summaries
         is_alike = all(piece.signature == summary.signature or piece.loss == 0 for piece in self.summaries)
         return summary if is_alike else summary.undivided()
 
-    def is_unrelated_to(self, other: Run) -> bool:
+    def is_unrelated_to(self, other: PassResult) -> bool:
         """Whether most gradients are far apart."""
         totals = (Totals(0.0, [], run.gradients) for run in (self, other))
         gaps = sorted(filter(None, Difference.between(next(totals), next(totals), by_term=False).gradients))
@@ -123,39 +117,44 @@ class Passes:
         self._step, self.mode, self._with_gradients = step, mode, with_gradients
         self._loss_scale: float | None = None
 
-    def together(self, span: Span, redraw: bool = False) -> Run:
+    def together(self, span: Span, redraw: bool = False) -> PassResult:
         return self.apart([span], redraw=redraw)
 
-    def apart(self, spans: Sequence[Span], weigh: Weigh | None = None, redraw: bool = False) -> Run:
+    def apart(self, spans: Sequence[Span], weigh: Weigh | None = None, redraw: bool = False) -> PassResult:
         pieces = ((self._step.batch.cut(start, stop), stop - start) for start, stop in spans)
         return self.run(pieces, weigh, redraw)
 
-    def run(self, pieces: Iterable[tuple[Any, int]], weigh: Weigh | None = None, redraw: bool = False) -> Run:
-        step, snapshot = self._step, self._step.snapshot
-        drawn = snapshot.random_state()
-        snapshot.restore()
-        counts = snapshot.attributes.counters()  # Those on the model itself do not go back.
-        random_state, summaries = drawn if redraw else snapshot.random_state(), list[LossSummary]()
+    def run(
+        self, pieces: Iterable[tuple[Any, int]], weigh: Weigh | None = None, redraw: bool = False
+    ) -> PassResult:
+        step, transaction = self._step, self._step.transaction
+        drawn = transaction.random_state()
+        transaction.restore()
+        counts = transaction.attributes.counters()  # Those on the model itself do not go back.
+        random_state, summaries = drawn if redraw else transaction.random_state(), list[LossSummary]()
         for index, (data, rows) in enumerate(pieces):
             random_state.restore()  # A number that Python or NumPy draws for the batch is the same in each.
             summaries.append(self._run_piece(data, rows, index, weigh))
         gradients = []
         if self._with_gradients:
-            gradients = samples_of(parameter.grad for parameter in step.gradients.parameters)
-            step.gradients.drop()
-        counted = {name: by - counts.get(name, 0) for name, by in snapshot.attributes.counters().items()}
-        return Run(summaries, gradients, self._read_buffers(), snapshot.changed(), counted)
+            gradients = samples_of(parameter.grad for parameter in step.transaction.gradients.parameters)
+            step.transaction.gradients.drop()
+        counted = {name: by - counts.get(name, 0) for name, by in transaction.attributes.counters().items()}
+        return PassResult(summaries, gradients, self._read_buffers(), transaction.changed(), counted)
 
-    def look_for_carried_state(self, span: Span) -> None:
-        """Call after `together`. The same rows again, since a model may start afresh for other sizes."""
+    def look_for_carried_state(self, span: Span) -> set[str]:
+        """The attributes that carry a state between calls. Call after `together`, for the same rows.
+
+        Other rows would not do, since a model may start afresh for another size.
+        """
         step, rows = self._step, span[1] - span[0]
-        watch = CarriedState(step.snapshot.attributes, rows)
+        watch = CarriedState(step.transaction.attributes, rows)
         if step.context.ranks.any(bool(watch.suspects)):
             with watch.watching():
                 step.forward(step.batch.cut(*span))
-        step.findings.carries(watch.found(rows))
+        return watch.found(rows)
 
-    def judge(self, span: Span, whole: Run, pieces: Run, weights: Weights) -> Finding:
+    def judge(self, span: Span, whole: PassResult, pieces: PassResult, weights: Weights) -> Finding:
         """Runs the rows together again where it must tell a difference from randomness or from rounding."""
         step, tolerance, on_any_rank = self._step, self.mode.tolerance, self._step.context.ranks.any
         (summary,), expected = whole.summaries, whole.totals()
@@ -166,9 +165,9 @@ class Passes:
         if not on_any_rank(bool(gap.beyond(tolerance).largest or is_curved or buffer)):
             return self._try_counters(span, whole, pieces) or Finding("agrees")
 
-        before = step.snapshot.random_state()
+        before = step.transaction.random_state()
         repeat = self.together(span, redraw=True)
-        is_random = self.mode.still_random or before.host_has_drawn()
+        is_random = self.mode.still_random or before.python_has_drawn()
         noise = Difference.between(expected, repeat.totals(), by_term)
         is_noise = self.mode.still_random or (
             bool(noise.beyond(tolerance).largest) and not gap.beyond(tolerance, [noise], 100).largest
@@ -181,7 +180,7 @@ class Passes:
 
         if buffer and _first_unequal_buffer(whole, repeat, tolerance.gradient) is None:
             return Finding("differs", _UPDATES_BUFFER.format(buffer))
-        counters = step.snapshot.attributes.numbers_on_the_model()
+        counters = step.transaction.attributes.numbers_on_the_model()
         if is_noise and not is_curved:
             if counters and not is_random:
                 return Finding(
@@ -200,14 +199,14 @@ class Passes:
             return Finding("not run", _IS_BLURRED)
         return self._try_counters(span, whole, pieces) or Finding("agrees")
 
-    def _try_counters(self, span: Span, whole: Run, pieces: Run) -> Finding | None:
+    def _try_counters(self, span: Span, whole: PassResult, pieces: PassResult) -> Finding | None:
         """A counter of calls runs faster in a split batch. See whether the loss would follow it some day."""
         step, calls = self._step, len(pieces.summaries)
         names = [name for name, by in whole.counted.items() if by and pieces.counted.get(name) == calls * by]
         if not names or not self._with_gradients or step.context.ranks.in_lockstep:
             return None
         # One on the model itself has gone on through the attempts so far, and may have passed a threshold.
-        on_the_model = step.snapshot.attributes.numbers_on_the_model().intersection(names)
+        on_the_model = step.transaction.attributes.numbers_on_the_model().intersection(names)
         for by in (_MANY_CALLS, 0) if on_the_model else (_MANY_CALLS,):
             if (
                 distance([whole.summaries[0].loss], [self._loss_after(span, names, by, whole)])
@@ -216,15 +215,15 @@ class Passes:
                 return Finding("differs", _FOLLOWS_COUNT.format(min(names)), has_done_harm=bool(on_the_model))
         return None
 
-    def _loss_after(self, span: Span, names: Sequence[str], calls: int, whole: Run) -> float:
-        snapshot = self._step.snapshot
+    def _loss_after(self, span: Span, names: Sequence[str], calls: int, whole: PassResult) -> float:
+        transaction = self._step.transaction
         try:
-            with snapshot.attributes.counters_moved(names, calls, snapshot.restore):
+            with transaction.attributes.counters_moved(names, calls, transaction.restore):
                 return self._run_piece(self._step.batch.cut(*span), span[1] - span[0], 0, None).loss
         except (LookupError, ValueError, OverflowError, AssertionError):
             return whole.summaries[0].loss  # The step has no use for such a count.
         finally:
-            self._step.gradients.drop()
+            self._step.transaction.gradients.drop()
 
     def _run_piece(self, data: Any, rows: int, index: int, weigh: Weigh | None) -> LossSummary:
         with self.mode.recorded() as recording:
@@ -240,7 +239,7 @@ class Passes:
 
     def _read_buffers(self) -> dict[str, tuple[torch.Size, list[float]]]:
         step = self._step
-        current = step.snapshot.buffers.current() if step.snapshot.buffers else []
+        current = step.transaction.buffers.current() if step.transaction.buffers else []
         names = {id(buffer): name for name, buffer in step.context.model_index.model.named_buffers()}
         sampled = zip(current, samples_of(current), strict=True)
         return {names.get(id(buffer), ""): (buffer.shape, values) for buffer, values in sampled}
@@ -257,7 +256,7 @@ def _has_curved_term(whole: LossSummary, pieces: Sequence[LossSummary]) -> bool:
     return any(term.curved and term.coefficient and term.result != other.result for term, other in pairs)
 
 
-def _first_unequal_buffer(first: Run, second: Run, tolerance: float) -> str | None:
+def _first_unequal_buffer(first: PassResult, second: PassResult, tolerance: float) -> str | None:
     """One whose shape follows the number of rows is a cache for that size, such as a mask."""
     for name, (shape, values) in first.buffers.items():
         other_shape, other_values = second.buffers.get(name, (None, []))
@@ -266,7 +265,7 @@ def _first_unequal_buffer(first: Run, second: Run, tolerance: float) -> str | No
     return None
 
 
-def _explain(gap: Difference, whole: LossSummary, pieces: Run, changed: set[str]) -> str:
+def _explain(gap: Difference, whole: LossSummary, pieces: PassResult, changed: set[str]) -> str:
     filled = [piece for piece in pieces.summaries if piece.loss != 0]
     if len({(piece.rows, piece.signature) for piece in filled}) > len({piece.rows for piece in filled}):
         return BUILT_DIFFERENTLY

@@ -26,7 +26,7 @@ _AS_JOINED, _UNDECIDED = "as joined", "undecided"
 
 
 @dataclass
-class Part:
+class StepCall:
     """One call of the step: its output, and by name all that it has returned or logged."""
 
     rows: int
@@ -41,8 +41,8 @@ class Part:
 class Comparison(NamedTuple):
     """Some rows together and in pieces, and the numbers that `join` has got right without any rule."""
 
-    whole: Part
-    pieces: Sequence[Part]
+    whole: StepCall
+    pieces: Sequence[StepCall]
     joined_rightly: set[str]
 
 
@@ -86,7 +86,7 @@ class WholeValues:
                 return all(way == "constant" or _is_over_rows(seen[0]) for way, (_, seen) in pairs) or None
         return None if plain else False
 
-    def of(self, parts: Sequence[Part], scalars: Scalars) -> dict[str, float | None]:
+    def of(self, parts: Sequence[StepCall], scalars: Scalars) -> dict[str, float | None]:
         """None for a value that no rule covers. One that `join` gets right is left out."""
         named = {name for name, _ in self._rules}
         if not named:
@@ -116,7 +116,7 @@ class WholeValues:
 class _Reader:
     """Reads the numbers of some parts, with one wait for the device."""
 
-    def __init__(self, parts: Sequence[Part], scalars: Scalars) -> None:
+    def __init__(self, parts: Sequence[StepCall], scalars: Scalars) -> None:
         self._parts, self._scalars = parts, scalars
         for part in parts:
             for value in part.numbers().values():
@@ -147,7 +147,7 @@ class _Reader:
         ]
         return list(zip(*by_part, strict=True))
 
-    def _formula(self, part: Part, value: Any) -> Formula | None:
+    def _formula(self, part: StepCall, value: Any) -> Formula | None:
         if part.trace is None:
             return None
         return part.trace.formula_of(value) or part.trace.formula_of_item(self._read(value))

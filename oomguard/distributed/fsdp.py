@@ -25,6 +25,8 @@ from oomguard.remedies import BatchSize
 
 
 class Sharded(Job):
+    """The ranks of an FSDP2 job."""
+
     in_lockstep = True
 
     def __init__(self, modules: Sequence[Any]) -> None:
@@ -73,7 +75,6 @@ class Sharded(Job):
         try:
             with BeforeCollectives(self._collectives, vote) if watched else nullcontext():
                 yield
-            votes.go_on(Occasion.END)
         except CannotRecover:
             raise  # `stop` wakes the others.
         except Exception as error:
@@ -81,7 +82,13 @@ class Sharded(Job):
             if self._failed_here and self.reason_to_stop(error) is None:
                 self._report(error)
             raise
-        self._has_collectives.setdefault(self._training, False)
+
+    def end_attempt(self, is_complete: bool) -> None:
+        if is_complete:
+            self._votes.go_on(Occasion.END)
+            self._has_collectives.setdefault(self._training, False)
+        else:
+            self._report(Restart())
 
     @contextmanager
     def forward(self) -> Iterator[None]:
@@ -93,11 +100,11 @@ class Sharded(Job):
     def after_failure(self) -> None:
         internals.reset(self._modules)
 
-    def agree_on(self, load: BatchSize) -> BatchSize:
+    def agree_on(self, size: BatchSize) -> BatchSize:
         """The heaviest of the ranks' batches. Each cuts its own into the same number of parts."""
-        width = load.elements // (load.rows or 1)
+        width = size.elements // (size.rows or 1)
         rows, width, uncuttable = self._votes.go_on(
-            Occasion.DECISION, load.rows or 1, width, load.rows is None
+            Occasion.DECISION, size.rows or 1, width, size.rows is None
         )
         return BatchSize(None if uncuttable else rows, rows * width)
 

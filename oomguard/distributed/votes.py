@@ -19,7 +19,7 @@ _FAILED_RANK_PATIENCE = timedelta(seconds=120)
 
 
 class Status(IntEnum):
-    """The highest wins."""
+    """How an attempt stands on one rank. The highest of the ranks' wins the vote."""
 
     FINE = 0
     RESTART = 1
@@ -28,6 +28,8 @@ class Status(IntEnum):
 
 
 class Occasion(IntEnum):
+    """What a vote comes before. Ranks that vote on different occasions are out of step."""
+
     GATHER = 1
     SCATTER = 2
     OTHER_COLLECTIVE = 3
@@ -36,6 +38,8 @@ class Occasion(IntEnum):
 
 
 class PeerOutOfMemory(torch.OutOfMemoryError):
+    """Raised on the other ranks when one has run out of memory."""
+
     def __init__(self, rank: int) -> None:
         super().__init__(f"Rank {rank} ran out of memory.")
         self.rank = rank
@@ -51,8 +55,10 @@ def _side_group(world: object) -> Any:
 
 
 class Votes:
-    """Attributes:
-    verdict: The outcome of the last vote. Once it is not FINE, the attempt is over on every rank.
+    """One small all-reduce before each collective, which tells every rank whether another has failed.
+
+    Attributes:
+        verdict: The outcome of the last vote. Once it is not FINE, the attempt is over on every rank.
     """
 
     def __init__(self, collectives: Collectives) -> None:
@@ -80,7 +86,7 @@ class Votes:
     def error(self) -> Exception:
         """What the verdict means for a rank that had nothing as bad to report."""
         if self.verdict is Status.RESTART:
-            return Restart()
+            return Restart("another rank starts again")
         if self.verdict is Status.OOM:
             return PeerOutOfMemory(self._culprit)
         return RuntimeError(f"The step raised an error on rank {self._culprit}. Its log has the details.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,8 @@ from oomguard.introspection.objects import is_instance
 
 
 class Handle(NamedTuple):
+    """Two functions that read and set one piece of state."""
+
     get: Callable[[], Any]
     set: Callable[[Any], object]
 
@@ -35,10 +37,11 @@ def handle_of(value: Any) -> Handle | None:
     return None
 
 
+@cache
 def torch_generators(*devices: torch.device) -> dict[str, Handle]:
     """The global ones: the host's, the first accelerator's under the name of its type, and the others'."""
     handles = {"torch": _TORCH}
-    for device in devices:
+    for device in dict.fromkeys(devices):
         if device.type not in ("cpu", "meta"):
             handles[str(device) if device.type in handles else device.type] = device_generator(device)
     return handles
@@ -60,8 +63,13 @@ def device_generator(device: torch.device) -> Handle:
 
 def python_generators() -> dict[str, Handle]:
     """The global ones of Python and NumPy, whose states take far longer to read than torch's."""
+    return _python_generators(sys.modules.get("numpy.random"))
+
+
+@cache
+def _python_generators(numpy_random: Any) -> dict[str, Handle]:
     handles = {"python": Handle(random.getstate, random.setstate)}
-    if numpy_random := sys.modules.get("numpy.random"):
+    if numpy_random is not None:
         handles["numpy"] = _legacy_numpy(numpy_random)
     return handles
 

@@ -1,4 +1,4 @@
-"""What a model consists of, at a price that every step can pay."""
+"""The modules, parameters and optimizers of a model, in lists that every step can afford to read."""
 
 from __future__ import annotations
 
@@ -23,14 +23,24 @@ _values = methodcaller("values")
 
 
 class ModelIndex:
-    """Walking `model.modules()` costs a step several percent, so it is done only after a change."""
+    """Walking `model.modules()` would cost a step several percent, so it is done only after a change.
 
-    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    Attributes:
+        modules: The model and all its submodules.
+        positions: Each module's position in that list.
+        attribute_tables: The `__dict__` of each module.
+        buffer_tables: The `_buffers` of each.
+        custom_modules: The model, and those submodules whose code is not torch's.
+        member_tables: For each custom module in turn, its parameters, submodules and buffers.
+    """
+
+    _trained: tuple[list[int], list[Tensor]] | None
+    _stateful: tuple[int, list[tuple[nn.Module, str]]] | None
+
+    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer] = ()) -> None:
         self.model = model
         self.optimizers = list(optimizers)
-        self._trained: tuple[list[int], list[Tensor]] | None = None
-        self._stateful: tuple[int, list[tuple[nn.Module, str]]] | None = None
-        self._survey()
+        self._list_modules()
 
     @property
     def optimizers(self) -> list[Optimizer]:
@@ -42,35 +52,37 @@ class ModelIndex:
         self._optimizers = list(map(weakref.ref, optimizers))
 
     def refresh(self) -> bool:
-        """Returns whether layers have come or gone."""
+        """Call before each batch. Returns whether layers have been added or removed."""
         has_changed = self._list_children() != self._children
         if has_changed:
-            self._survey()
+            self._list_modules()
         return has_changed
 
     def parameters(self) -> list[Tensor]:
-        """The model's parameters, and whatever else the optimizers train. Each once."""
-        found: list[Any] = [
-            *chain.from_iterable(map(_values, self._parameters)),
-            *parameters_of(*self.optimizers),
-        ]
+        """The model's parameters, and whatever else the optimizers train, each once."""
+        own = chain.from_iterable(map(_values, filter(None, self._parameter_tables)))
+        found: list[Any] = [*own, *parameters_of(*self.optimizers)]
         unique = dict(zip(map(id, found), found, strict=True))
         unique.pop(id(None), None)
         return list(unique.values())
 
     def trained_parameters(self) -> list[Tensor]:
-        """Like `parameters`, but found again only when the modules or what the optimizers train change."""
+        """Like `parameters`, but listed again only when the modules or the optimizers' parameters change."""
         identities = list(map(id, parameters_of(*self.optimizers)))
         if self._trained is None or not identities or identities != self._trained[0]:
             self._trained = identities, self.parameters()
         return self._trained[1]
 
     def stateful_attributes(self) -> list[tuple[nn.Module, str]]:
-        """Those that hold, or may come to hold, something that changes in place."""
-        count = sum(map(len, map(vars, self.modules)))
+        """The attributes that hold, or may come to hold, something that can change in place.
+
+        It returns the same list until a module gains or loses an attribute.
+        """
+        count = sum(map(len, self.attribute_tables))
         if self._stateful is None or count != self._stateful[0]:
             custom = set(self.custom_modules)
-            named = ((m, name) for m in self.modules for name in [*vars(m)] if name not in TORCHS_ATTRIBUTES)
+            modules = (module for module in self.modules if not is_metric(module))
+            named = ((m, name) for m in modules for name in [*vars(m)] if name not in TORCHS_ATTRIBUTES)
             self._stateful = count, [(m, n) for m, n in named if _may_change(vars(m).get(n), m in custom)]
         return self._stateful[1]
 
@@ -79,37 +91,35 @@ class ModelIndex:
 
     def training_batch_norms(self) -> list[nn.Module]:
         """The layers that would normalise a sample by the other samples of its batch."""
-        return list(filter(_uses_the_batch, self._batch_norms))
+        return [norm for norm in self._batch_norms if norm.training or norm._buffers["running_mean"] is None]
 
-    def describe_batch_norm(self, norm: nn.Module) -> str:
-        return (
-            f"BatchNorm (the {type(norm).__name__} layer {self._names.get(norm, '')!r}) is in training mode, "
-            "and takes its statistics from each micro-batch instead of the whole batch. Put it in eval "
-            "mode, or use GroupNorm or LayerNorm."
-        )
+    def data_parallel_wrappers(self) -> list[nn.DataParallel[nn.Module]]:
+        return [module for module in self.modules if isinstance(module, nn.DataParallel)]
 
     def devices(self) -> list[torch.device]:
-        """Those on which the model computes, beginning with its first layer's. Empty if nothing tells."""
-        tables = chain(self._parameters, self.buffers)
-        found = (tensor for table in tables for tensor in table.values() if tensor is not None)
-        if (tensor := next(found, None)) is None:
+        """The devices on which the model computes, its first layer's first. Empty if it has no tensor."""
+        tables = filter(None, chain(self._parameter_tables, self.buffer_tables))
+        for tensor in chain.from_iterable(map(_values, tables)):
+            if tensor is not None:
+                break
+        else:
             return []
         first = tensor.device
-        if first.type in ("cpu", "meta"):  # Offloaded weights rest there.
-            first = execution_device(self.modules if tensor.is_meta else self._weight_movers) or first
+        if tensor.is_meta or (tensor.is_cpu and self._offloading):  # Offloaded parameters rest there.
+            first = execution_device(self.modules if tensor.is_meta else self._offloading) or first
         if first.type == "meta":
             return []
-        return [first, *(other for other in accelerators_of(self.trained_parameters) if other != first)]
+        return [first, *[other for other in accelerators_of(self.trained_parameters) if other != first]]
 
     def device(self) -> torch.device:
         """Where the model's first layer computes."""
         return next(iter(self.devices()), CPU)
 
     def path_of(self, module: nn.Module) -> str:
-        return str(self._names.get(module, ""))
+        return str(self._paths.get(module, ""))
 
     def name_of(self, thing: object) -> str:
-        """For messages only: this walks the model."""
+        """For messages only, since this walks the model."""
         model = self.model
         named: Iterable[tuple[str, object]] = chain(
             model.named_modules(), model.named_parameters(), model.named_buffers()
@@ -119,33 +129,29 @@ class ModelIndex:
             return f"a tensor of shape {tuple(thing.shape)}"
         return f"`{name or type(thing).__name__}`"
 
-    def _survey(self) -> None:
-        self._names = {module: name for name, module in self.model.named_modules()}
-        self.modules = list(self._names)
-        self.modules_by_id = {id(module): module for module in self.modules}
-        self._submodules = [module._modules for module in self.modules]
-        self._children = self._list_children()
-        self._trained = None
-        self._parameters = [module._parameters for module in self.modules]
-        self.buffers = [module._buffers for module in self.modules]
-        self._batch_norms = [module for module in self.modules if isinstance(module, _BatchNorm)]
-        embeddings = (m for m in self.modules if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+    def _list_modules(self) -> None:
+        self._paths = {module: name for name, module in self.model.named_modules()}
+        self.modules = modules = list(self._paths)
+        self.positions = {module: position for position, module in enumerate(modules)}
+        self.attribute_tables = [vars(module) for module in modules]
+        self.buffer_tables = [module._buffers for module in modules]
+        self.custom_modules = [self.model, *filter(_is_custom, modules[1:])]
+        self.member_tables = [t for m in self.custom_modules for t in (m._parameters, m._modules, m._buffers)]
+        self.lazy: list[Any] = [module for module in modules if isinstance(module, LazyModuleMixin)]
+        self.metrics = list(filter(is_metric, modules))
+        embeddings = (module for module in modules if isinstance(module, nn.Embedding | nn.EmbeddingBag))
         self.rescaling_embeddings = [embedding for embedding in embeddings if embedding.max_norm is not None]
-        self._weight_movers = list(filter(moves_its_weights, self.modules))
-        self.lazy = [module for module in self.modules if isinstance(module, LazyModuleMixin)]
-        self.metrics = [module for module in self.modules if is_metric(module)]
-        # The model, and those of its layers whose code is not torch's.
-        self.custom_modules = [self.model, *filter(_is_custom, self.modules[1:])]
-        self._stateful = None
         # In a model that was unpickled, these have the numbers of another process.
         self.earlier_hooks = set(chain.from_iterable(self.hook_tables()))
+        self._parameter_tables = [module._parameters for module in modules]
+        self._submodule_tables = [module._modules for module in modules]
+        self._children = self._list_children()
+        self._batch_norms = [module for module in modules if isinstance(module, _BatchNorm)]
+        self._offloading = list(filter(moves_its_weights, modules))
+        self._trained = self._stateful = None
 
     def _list_children(self) -> list[Any]:
-        return list(chain.from_iterable(map(_values, filter(None, self._submodules))))
-
-
-def _uses_the_batch(norm: nn.Module) -> bool:
-    return norm.training or norm._buffers["running_mean"] is None
+        return list(chain.from_iterable(map(_values, filter(None, self._submodule_tables))))
 
 
 def _is_custom(module: nn.Module) -> bool:

@@ -1,7 +1,15 @@
-"""What to try next: smaller micro-batches, activation checkpointing, bf16."""
+"""The remedies, one module each, and the planner that decides which of them an attempt gets."""
 
-from oomguard.remedies.checkpointing.recompute import CannotCheckpoint
-from oomguard.remedies.planner import Planner
-from oomguard.remedies.plans import BatchSize, Plan
+from oomguard.remedies.base import Plan, RemedyFailed, RemedyScope, remedy_class
+from oomguard.remedies.planner import BatchSize, Planner, Request, SplitLimits
 
-__all__ = ["BatchSize", "CannotCheckpoint", "Plan", "Planner"]
+__all__ = [
+    "BatchSize",
+    "Plan",
+    "Planner",
+    "RemedyFailed",
+    "RemedyScope",
+    "Request",
+    "SplitLimits",
+    "remedy_class",
+]

@@ -1,36 +1,62 @@
-"""Whether bf16 autocast can save memory."""
+"""The remedy "bf16"."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
-from torch import nn
 
-NOTE = (
+from oomguard.caveats import Caveat
+from oomguard.errors import CannotRecover, append_line
+from oomguard.remedies.base import Plan, Remedy
+
+_NOTE = (
     "oomguard: the guard turned bf16 autocast on to fit in memory, so tensors that were float32 may now be "
     'bfloat16. Convert them with .float(), or take "bf16" out of `remedies`.'
 )
 
 
-def obstacle(model: nn.Module, device: torch.device, mixed_precision: bool) -> str | None:
-    """Why bf16 cannot help, or `None` if it can."""
-    if not _supported(device):
-        return f"the device ({device}) does not support it"
-    if not can_autocast(device, mixed_precision):
-        return "mixed precision is already on"
-    dtypes = {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
-    if dtypes and torch.float32 not in dtypes:
-        return f"it needs float32 weights, and these are {', '.join(sorted(map(str, dtypes)))}"
-    return None
+class Bf16(Remedy):
+    """Runs the forward pass under bf16 autocast."""
 
+    title = "bf16"
+    participle = "in bf16"
+    offer = "it about halves the memory of activations, but changes the numbers"
+    advice = "train in bf16 mixed precision from the start"
+    caveat = Caveat("inexact", "bf16 autocast was turned on.", "It stays on, and changes the numbers.", True)
+    stays_on = True
 
-def can_autocast(device: torch.device, mixed_precision: bool) -> bool:
-    return _supported(device) and not mixed_precision and not torch.is_autocast_enabled(device.type)
+    @classmethod
+    def describe(cls, plan: Plan, level: int) -> str:
+        return "in bf16"
+
+    def obstacle(self, device: torch.device) -> str | None:
+        if not _is_supported(device):
+            return f"the device ({device}) does not support it"
+        if self.scope.mixed_precision or torch.is_autocast_enabled(device.type):
+            return "mixed precision is already on"
+        dtypes = {p.dtype for p in self.scope.model_index.trained_parameters() if p.is_floating_point()}
+        if dtypes and torch.float32 not in dtypes:
+            return f"it needs float32 weights, and these are {', '.join(sorted(map(str, dtypes)))}"
+        return None
+
+    @contextmanager
+    def around_attempt(self, level: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(error, torch.OutOfMemoryError | CannotRecover):
+                append_line(error, _NOTE)
+            raise
+
+    def around_forward(self, level: int, device: torch.device) -> torch.autocast:
+        return torch.autocast(device.type, torch.bfloat16)
 
 
 @functools.cache
-def _supported(device: torch.device) -> bool:
+def _is_supported(device: torch.device) -> bool:
     if device.type == "cuda":
         with torch.cuda.device(device):
             return bool(torch.cuda.is_bf16_supported(including_emulation=False))

@@ -24,9 +24,9 @@ class CudaHints:
         self._room: int | None = None
         self._skipped = 0
 
-    def note_failure(self, *, trial: bool) -> None:
+    def note_failure(self, *, was_probe: bool) -> None:
         self._retries = None  # A failed allocation counts as a retry too.
-        if not trial:
+        if not was_probe:
             self._room = None
 
     def probe_is_pointless(self, device: torch.device) -> bool:

@@ -1,241 +1,270 @@
-"""Which remedies each attempt gets, and in what order they are taken up."""
+"""Decide which remedies each attempt gets, and learn from how it went."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from copy import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
-from oomguard.errors import CannotRecover, append_line
-from oomguard.options import Options
-from oomguard.remedies import bf16
-from oomguard.remedies.checkpointing import Checkpointer
+from oomguard.introspection.devices import CPU
+from oomguard.options import REMEDIES
+from oomguard.remedies.base import SPLIT, Plan, Remedy, RemedyScope, remedy_class
 from oomguard.remedies.cuda_hints import CudaHints
-from oomguard.remedies.plans import BatchSize, Ladder, Plan, fewest_parts, ladder_for, plan_for
-from oomguard.remedies.search import FIRST_GAP, WIDEST_GAP, Bounds, MicroBatchSize, Sizer
+from oomguard.remedies.ladder import Ladder, Rung, even_sizes, ladder_for
+from oomguard.remedies.search import FIRST_GAP, WIDEST_GAP, Bounds, MicroBatchSize, Search
 
-_NOTHING = nullcontext()
-_OFFERS = {
-    "split": "it runs a batch as several micro-batches",
-    "checkpointing": "it recomputes activations instead of keeping them, and the result stays the same",
-    "bf16": "it about halves the memory of activations, but changes the numbers",
-}
+
+class BatchSize(NamedTuple):
+    """The samples of a batch (None if it cannot be cut), and the elements of its tensors."""
+
+    rows: int | None
+    elements: int
+
+    @property
+    def width(self) -> int:
+        """The elements of one sample."""
+        return max(self.elements // (self.rows or 1), 1)
+
+
+class SplitLimits(NamedTuple):
+    """What is known about splitting one batch.
+
+    Attributes:
+        is_exact: False once splitting has a caveat. It then comes after the exact remedies.
+        is_forbidden: `strict` stops for that caveat, so splitting comes after every other remedy.
+        smallest: The fewest samples that a micro-batch may have.
+        refused: The numbers of micro-batches that the step cannot take.
+    """
+
+    is_exact: bool = True
+    is_forbidden: bool = False
+    smallest: int = 1
+    refused: frozenset[int] = frozenset()
+
+
+class Request(NamedTuple):
+    """A batch to plan for. Its limits are a function, since a batch that fits whole has no need of them."""
+
+    size: BatchSize
+    device: torch.device = CPU
+    split_limits: Callable[[], SplitLimits] = SplitLimits
 
 
 @dataclass
-class _Setback:
-    """A batch that has failed and is not yet done."""
+class _FailingBatch:
+    """A batch that has failed and is not yet done. `lasting` names the remedies that would stay on."""
 
-    sizer_before: Sizer
+    search_before: Search
     failures: int = 0
-    bf16: bool = False
+    lasting: tuple[str, ...] = ()
 
 
 class Planner:
-    """Plans each attempt, and learns from how it went. Training and evaluation have one each.
+    """Plans each attempt of one kind of batch: training has one planner, and evaluation another.
 
-    Attributes:
-        split_is_exact: False once splitting has a caveat; it then comes after checkpointing.
-        split_is_forbidden: `strict` stops for that caveat, so splitting comes after every other remedy.
-        smallest_part: The fewest samples that the model can take at once.
-        refused_parts: The numbers of parts that this batch must not be cut into.
-        mixed_precision: The framework autocasts already.
-        use_readings: False makes every decision follow from the calls alone, so that ranks agree.
+    Without `uses_hints`, every decision follows from the calls alone, so that ranks in lockstep agree.
     """
 
-    def __init__(self, model: nn.Module, options: Options, training: bool) -> None:
-        self.split_is_exact = True
-        self.split_is_forbidden = False
-        self.smallest_part = 1
-        self.refused_parts: frozenset[int] = frozenset()
-        self.mixed_precision = False
-        self.use_readings = True
-        self.device = torch.device("cpu")
-        self._model, self._options, self._training = model, options, training
-        self._checkpointer = Checkpointer(model, options.blocks)
-        self._sizer = Sizer(options.grow)
-        self._readings = CudaHints()
-        self._setbacks: dict[BatchSize, _Setback] = {}
-        self._bf16 = False
-        self._smallest_parts_run_plain = False
-
-    @property
-    def smallest(self) -> int:
-        """The fewest samples in a part."""
-        return max(self.smallest_part, self._options.min_micro_batch_size)
-
-    @property
-    def can_checkpoint(self) -> bool:
-        return bool(self._checkpointer.blocks)
+    def __init__(self, scope: RemedyScope, uses_hints: bool = True) -> None:
+        self._options = scope.options
+        self._remedies: dict[str, Remedy] = {
+            name: remedy_class(name)(scope)
+            for name in REMEDIES
+            if scope.training or remedy_class(name).helps_evaluation
+        }
+        self._allowed = [name for name in self._options.remedies if name in self._remedies]
+        self._search = Search(self._options.grow)
+        self._hints = CudaHints() if uses_hints else None
+        self._failing: dict[BatchSize, _FailingBatch] = {}
+        self._lasting: tuple[str, ...] = ()  # The remedies that have come on for good.
+        self._dropped: dict[str, str] = {}  # With the reason for each.
+        self._smallest_run_bare = False
 
     @property
     def has_failed(self) -> bool:
-        return bool(self._sizer.bounds.fails)
+        return bool(self._search.bounds.fails)
 
-    def checkpointing_everything(self) -> AbstractContextManager[object]:
-        """For a check, which leaves no trace and so may use this even if it is no allowed remedy."""
-        return self._checkpointer.applied(len(self._checkpointer.blocks))
-
-    def plan(self, load: BatchSize) -> Plan:
-        rows = load.rows or 1
-        setback = self._setbacks.get(load) if self._setbacks else None
-        if setback is None and not self._sizer.bounds.fails:
-            return plan_for(rows, self._fewest_parts(rows), 0, self._bf16_is_on(), self._sizer.growing)
-        ladder = self._ladder(rows, self._order())
-        if setback is None:
-            index, trial = self._sizer.first_choice(ladder, _width(load))
+    def plan(self, request: Request) -> Plan:
+        size, failing = request.size, self._failing.get(request.size)
+        names = self._lasting if failing is None else (*self._lasting, *failing.lasting)
+        # A resumed run may have moved to a device on which one of them cannot be used.
+        lasting = tuple((name, 1) for name in names if self._obstacle(name, request) is None) if names else ()
+        if failing is None and not self._search.bounds.fails:
+            return _plan(size.rows or 1, self._fewest_micro_batches(request), lasting, self._search.growing)
+        order = self._order(request)
+        ladder = self._ladder(request, order)
+        if failing is None:
+            index, is_probe = self._search.first_choice(ladder, size.width)
         else:
-            index, trial = self._sizer.next_choice(ladder, _width(load), setback.failures), False
-        with_bf16 = self._bf16_is_on() or (setback is not None and setback.bf16)
-        is_plain = self._smallest_parts_run_plain and index == len(ladder) - 1 and _ends_with_split(ladder)
-        return plan_for(rows, ladder[index].parts, 0 if is_plain else ladder[index].blocks, with_bf16, trial)
+            index, is_probe = self._search.next_choice(ladder, size.width, failing.failures), False
+        rung = ladder[index]
+        is_bare = self._smallest_run_bare and rung is ladder[-1] and rung.remedy == SPLIT
+        levels = () if is_bare else self._levels_at(rung, order, request)
+        return _plan(size.rows or 1, rung.micro_batches, levels + lasting, is_probe)
 
-    def succeeded(self, load: BatchSize, plan: Plan) -> None:
-        if self._setbacks:
-            self._setbacks.pop(load, None)
-        extra_passes = len(plan.sizes) - self._fewest_parts(load.rows or 1) + (plan.blocks > 0)
-        self._sizer.fitted(_demand(load, plan), extra_passes)
-        if plan.bf16 and not self._bf16:
-            self._bf16 = True
-            if self._options.grow:  # What failed in float32 may fit now.
-                self._sizer.start_over(remember=Bounds())
-        if self.use_readings and self.device.type == "cuda":
-            self._consult_readings(load, plan)
+    def succeeded(self, request: Request, plan: Plan) -> None:
+        self._failing.pop(request.size, None)
+        fitted = self._size_of(request, plan)
+        self._search.fitted(
+            fitted, len(plan.sizes) - self._fewest_micro_batches(request) + (fitted.depth > 0)
+        )
+        for name in plan.levels:
+            if self._remedies[name].stays_on and name not in self._lasting:
+                self._lasting += (name,)
+                if self._options.grow:  # What failed without it may fit now.
+                    self._search.start_over(remember=Bounds())
+        if self._hints is not None and request.device.type == "cuda":
+            self._follow_hints(self._hints, request, plan)
 
-    def failed(self, load: BatchSize, plan: Plan) -> bool:
-        """Learn from a failed attempt, and say whether there is something else to try."""
-        setback = self._setbacks.setdefault(load, _Setback(copy(self._sizer)))
-        setback.failures += 1
-        self._readings.note_failure(trial=plan.trial)
-        if self._bf16_is_next(load, plan):
-            setback.bf16 = True  # The rung is not marked as failed: it gets another attempt.
-            return True
-        self._sizer.failed(_demand(load, plan))
-        following = self.plan(load)
-        return (following.sizes, following.blocks) != (plan.sizes, plan.blocks)
+    def failed(self, request: Request, plan: Plan) -> Plan | None:
+        """Learn from a failed attempt, and return the next plan. None if there is nothing else to try."""
+        failing = self._failing.setdefault(request.size, _FailingBatch(copy(self._search)))
+        failing.failures += 1
+        if self._hints is not None:
+            self._hints.note_failure(was_probe=plan.is_probe)
+        if (name := self._next_lasting(request, plan)) is not None:
+            failing.lasting += (name,)  # The rung is not marked as failed, and so gets another attempt.
+            return self.plan(request)
+        self._search.failed(self._size_of(request, plan))
+        following = self.plan(request)
+        return None if (following.sizes, following.levels) == (plan.sizes, plan.levels) else following
 
-    def gave_up(self, load: BatchSize) -> None:
-        """Forget what this batch's failures taught."""
-        if setback := self._setbacks.pop(load, None):
-            self._sizer = setback.sizer_before
+    def forget_failures(self, size: BatchSize) -> None:
+        """Forget what the failures of this batch have taught."""
+        if failing := self._failing.pop(size, None):
+            self._search = failing.search_before
 
-    def toggle_checkpointing_of_smallest_parts(self, load: BatchSize) -> bool:
-        """For a tiny part, checkpointing can take more memory than it saves. False if that cannot help."""
-        ladder = self._ladder(load.rows or 1, self._order())
-        can_help = _ends_with_split(ladder) and ladder[-1].blocks > 0
-        self._smallest_parts_run_plain ^= can_help
+    def toggle_remedies_of_smallest(self, request: Request) -> bool:
+        """A remedy can cost a tiny micro-batch more memory than it saves. False if none can be."""
+        last = self._ladder(request, self._order(request))[-1]
+        can_help = last.remedy == SPLIT and last.depth > 0
+        self._smallest_run_bare ^= can_help
         return can_help
 
+    def drop(self, name: str, reason: str) -> None:
+        """Do without this remedy for the rest of the run."""
+        self._dropped[name] = reason
+
     def model_has_changed(self) -> None:
-        self._checkpointer.forget_blocks()
+        for remedy in self._remedies.values():
+            remedy.model_has_changed()
 
-    def drop_checkpointing(self, reason: str) -> None:
-        self._checkpointer.drop(reason)
+    def around_attempt(self, levels: Mapping[str, int]) -> AbstractContextManager[None]:
+        return _nested(self._remedies[name].around_attempt(level) for name, level in levels.items())
 
-    def applied(self, plan: Plan) -> AbstractContextManager[object]:
-        """Surrounds a whole attempt: the forward and backward passes of all its parts."""
-        return self._applied(plan) if plan.blocks or plan.bf16 else _NOTHING
+    def around_forward(self, levels: Mapping[str, int], device: torch.device) -> AbstractContextManager[None]:
+        return _nested(self._remedies[name].around_forward(level, device) for name, level in levels.items())
 
-    def autocast(self, plan: Plan) -> AbstractContextManager[object]:
-        """Surrounds one forward pass."""
-        return torch.autocast(self.device.type, torch.bfloat16) if plan.bf16 else _NOTHING
+    def highest_exact_levels(self, request: Request) -> dict[str, int]:
+        """For the split check, which leaves no trace and so may use remedies that are not allowed."""
+        exact = (name for name, remedy in self._remedies.items() if name != SPLIT and remedy.caveat is None)
+        return {name: levels for name in exact if (levels := self._levels(name, request))}
 
-    def untried(self) -> list[str]:
+    def untried(self, request: Request) -> list[str]:
         """Sentences on the remedies that were not allowed, or could not be used."""
-        obstacles = {"split": None, "bf16": self._bf16_obstacle()}
-        if self._training:
-            obstacles["checkpointing"] = self._checkpointer.obstacle()
         sentences = []
-        for remedy, obstacle in obstacles.items():
-            if remedy not in self._options.remedies and obstacle is None:
-                sentences.append(f'Add "{remedy}" to `remedies`: {_OFFERS[remedy]}.')
-            elif remedy in self._options.remedies and obstacle is not None:
-                sentences.append(f'"{remedy}" could not be used: {obstacle}.')
-        if self._options.min_micro_batch_size > self.smallest_part:
+        for name, remedy in self._remedies.items():
+            obstacle = self._obstacle(name, request)
+            if name not in self._allowed and obstacle is None:
+                sentences.append(f'Add "{name}" to `remedies`: {remedy.offer}.')
+            elif name in self._allowed and obstacle is not None:
+                sentences.append(f'"{name}" could not be used: {obstacle}.')
+        if self._options.min_micro_batch_size > request.split_limits().smallest:
             sentences.append(f"Lower min_micro_batch_size, which is {self._options.min_micro_batch_size}.")
         return sentences
 
     def state_dict(self) -> dict[str, Any]:
-        """`fits` and `fails` list [samples in a part, elements in a sample, checkpointed blocks]."""
-        bounds = self._sizer.bounds
-        return {"bf16": self._bf16, "fits": [*map(list, bounds.fits)], "fails": [*map(list, bounds.fails)]}
+        bounds = self._search.bounds
+        lasting = {name: name in self._lasting for name, remedy in self._remedies.items() if remedy.stays_on}
+        return {**lasting, "fits": [*map(list, bounds.fits)], "fails": [*map(list, bounds.fails)]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         bounds = Bounds(tuple(MicroBatchSize(*entry) for entry in state["fits"]))
         for failure in (MicroBatchSize(*entry) for entry in state["fails"]):
             bounds = (bounds.allowing(failure, fitted=False) or bounds).with_failure(failure)
         # This may be a larger device, so the first probe comes early.
-        self._sizer = Sizer(self._options.grow, bounds, waited=FIRST_GAP // 2)
-        self._bf16 = bool(state["bf16"]) and "bf16" in self._options.remedies
-        self._setbacks.clear()
+        self._search = Search(self._options.grow, bounds, waited=FIRST_GAP // 2)
+        self._lasting = tuple(name for name in self._allowed if state.get(name))
+        self._failing.clear()
 
-    @contextmanager
-    def _applied(self, plan: Plan) -> Iterator[None]:
-        try:
-            with self._checkpointer.applied(plan.blocks) if plan.blocks else _NOTHING:
-                yield
-        except Exception as error:
-            if plan.bf16 and not isinstance(error, torch.OutOfMemoryError | CannotRecover):
-                append_line(error, bf16.NOTE)
-            raise
+    def _obstacle(self, name: str, request: Request) -> str | None:
+        return self._dropped.get(name) or self._remedies[name].obstacle(request.device)
 
-    def _order(self) -> tuple[str, ...]:
+    def _levels(self, name: str, request: Request) -> int:
+        """How many rungs a remedy adds to the ladder. One that stays on adds none."""
+        remedy = self._remedies[name]
+        return 0 if remedy.stays_on or self._obstacle(name, request) else remedy.levels()
+
+    def _order(self, request: Request) -> list[str]:
         """The allowed remedies: those that keep the result exact as listed, then the others."""
-        split_rank = 0 if self.split_is_exact else 2 if self.split_is_forbidden else 1
-        ranks = {"checkpointing": 0, "split": split_rank, "bf16": 1}
-        return tuple(sorted(self._options.remedies, key=ranks.__getitem__))
+        limits = request.split_limits()
+        ranks = {name: int(self._remedies[name].caveat is not None) for name in self._allowed}
+        ranks[SPLIT] = 0 if limits.is_exact else 2 if limits.is_forbidden else 1
+        return sorted(self._allowed, key=ranks.__getitem__)
 
-    def _ladder(self, rows: int, order: tuple[str, ...]) -> Ladder:
-        blocks = len(self._checkpointer.blocks) if self._training and "checkpointing" in order else 0
-        return ladder_for(
-            rows, self.smallest, self._options.micro_batch_size, blocks, order, self.refused_parts
-        )
+    def _ladder(self, request: Request, order: list[str]) -> Ladder:
+        options, limits = self._options, request.split_limits()
+        smallest = max(limits.smallest, options.min_micro_batch_size)
+        levels = tuple((name, self._levels(name, request)) for name in order)
+        return ladder_for(request.size.rows or 1, smallest, options.micro_batch_size, limits.refused, levels)
 
-    def _fewest_parts(self, rows: int) -> int:
-        return fewest_parts(rows, self.smallest, self._options.micro_batch_size, self.refused_parts)
+    def _levels_at(self, rung: Rung, order: list[str], request: Request) -> tuple[tuple[str, int], ...]:
+        levels, depth = [], rung.depth
+        for name in order:
+            if depth and name != SPLIT and (level := min(depth, self._levels(name, request))):
+                levels.append((name, level))
+                depth -= level
+        return tuple(levels)
 
-    def _bf16_obstacle(self) -> str | None:
-        return bf16.obstacle(self._model, self.device, self.mixed_precision)
+    def _size_of(self, request: Request, plan: Plan) -> MicroBatchSize:
+        depth = sum([level for name, level in plan.levels.items() if not self._remedies[name].stays_on])
+        return MicroBatchSize(plan.sizes[0], request.size.width, depth)
 
-    def _bf16_is_on(self) -> bool:
-        """A resumed run may have moved to another device, or to mixed precision."""
-        return self._bf16 and bf16.can_autocast(self.device, self.mixed_precision)
+    def _fewest_micro_batches(self, request: Request) -> int:
+        return 1 if self._options.micro_batch_size is None else self._ladder(request, [])[0].micro_batches
 
-    def _bf16_is_next(self, load: BatchSize, plan: Plan) -> bool:
-        """Whether this failed plan has used up the remedies that come before bf16."""
-        order = self._order()
-        if plan.bf16 or "bf16" not in order:
-            return False
-        last = self._ladder(load.rows or 1, order[: order.index("bf16")])[-1]
-        return plan.sizes[0] <= last.size and plan.blocks >= last.blocks and self._bf16_obstacle() is None
+    def _next_lasting(self, request: Request, plan: Plan) -> str | None:
+        """The remedy that would stay on, if this failed plan has used up all that come before it."""
+        order, failed = self._order(request), self._size_of(request, plan)
+        for position, name in enumerate(order):
+            if (
+                self._remedies[name].stays_on
+                and name not in plan.levels
+                and not self._obstacle(name, request)
+            ):
+                last = self._ladder(request, order[:position])[-1]
+                return name if failed.rows <= last.size and failed.depth >= last.depth else None
+        return None
 
-    def _consult_readings(self, load: BatchSize, plan: Plan) -> None:
-        if self._readings.thrashes(self.device) and self._can_split_further(load, plan):
-            self._sizer.failed(_demand(load, plan))
-            self._sizer.gap = WIDEST_GAP  # A probe would succeed, and thrash again.
-        elif self._sizer.probe_is_due and self._readings.probe_is_pointless(self.device):
-            self._sizer.waited = 0
+    def _follow_hints(self, hints: CudaHints, request: Request, plan: Plan) -> None:
+        if hints.thrashes(request.device) and self._can_split_further(request, plan):
+            self._search.failed(self._size_of(request, plan))
+            self._search.gap = WIDEST_GAP  # A probe would succeed, and thrash again.
+        elif self._search.probe_is_due and hints.probe_is_pointless(request.device):
+            self._search.waited = 0
 
-    def _can_split_further(self, load: BatchSize, plan: Plan) -> bool:
+    def _can_split_further(self, request: Request, plan: Plan) -> bool:
         """Speed alone is no reason to change the result."""
-        allowed = self.split_is_exact and "split" in self._options.remedies
+        if not request.split_limits().is_exact or SPLIT not in self._allowed:
+            return False
         return (
-            allowed and not plan.blocks and self._ladder(load.rows or 1, ("split",))[-1].size < plan.sizes[0]
+            not self._size_of(request, plan).depth and self._ladder(request, [SPLIT])[-1].size < plan.sizes[0]
         )
 
 
-def _ends_with_split(ladder: Ladder) -> bool:
-    return len(ladder) > 1 and ladder[-1].size < ladder[-2].size
+@functools.lru_cache(maxsize=256)
+def _plan(rows: int, micro_batches: int, levels: tuple[tuple[str, int], ...], is_probe: bool) -> Plan:
+    return Plan(even_sizes(rows, micro_batches), dict(levels), is_probe)
 
 
-def _width(load: BatchSize) -> int:
-    return max(load.elements // (load.rows or 1), 1)
-
-
-def _demand(load: BatchSize, plan: Plan) -> MicroBatchSize:
-    return MicroBatchSize(plan.sizes[0], _width(load), plan.blocks)
+@contextmanager
+def _nested(managers: Iterator[AbstractContextManager[object]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for manager in managers:
+            stack.enter_context(manager)
+        yield

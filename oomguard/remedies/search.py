@@ -6,82 +6,82 @@ import bisect
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from oomguard.remedies.plans import Ladder, end_of_remedy, stride_from
+from oomguard.remedies.ladder import Ladder, end_of_remedy, stride_from
 
-REMEMBERED = 64  # Of each kind. A run with lengths of all sorts keeps about one for each size of part.
+REMEMBERED = 64  # Of each kind. A run with lengths of all sorts keeps about one for each size.
 # Memory is taken to grow at least in step with the width, until a run shows a fixed cost for each sample.
 POWERS = (1, 0.5, 0)
 
 
 class MicroBatchSize(NamedTuple):
-    """What one part asks of memory: `width` is the elements in each of its rows."""
+    """What decides the memory of one micro-batch: its samples, the elements in each, and a `Rung`'s depth."""
 
     rows: int
     width: int
-    blocks: int
+    depth: int
 
     def covers(self, other: MicroBatchSize, power: float) -> bool:
         """Whether this needs at least as much, if memory grows as width**`power`, its square, or between."""
         stretch = self.width / other.width
         per_row = stretch**power if stretch > 1 else stretch * stretch
-        return self.rows * per_row >= other.rows and self.blocks <= other.blocks
+        return self.rows * per_row >= other.rows and self.depth <= other.depth
 
 
 @dataclass(frozen=True)
 class Bounds:
-    """The largest demands that fitted and the smallest that failed. Newer facts displace older ones."""
+    """The largest sizes that fitted and the smallest that failed. Newer facts displace older ones."""
 
     fits: tuple[MicroBatchSize, ...] = ()
     fails: tuple[MicroBatchSize, ...] = ()
     power: float = POWERS[0]
 
-    def will_fit(self, demand: MicroBatchSize) -> bool:
-        return any(fit.covers(demand, self.power) for fit in self.fits)
+    def will_fit(self, size: MicroBatchSize) -> bool:
+        return size in self.fits or any(fit.covers(size, self.power) for fit in self.fits)
 
-    def will_fail(self, demand: MicroBatchSize) -> bool:
-        return any(demand.covers(fail, self.power) for fail in self.fails)
+    def will_fail(self, size: MicroBatchSize) -> bool:
+        return any(size.covers(fail, self.power) for fail in self.fails)
 
-    def allowing(self, demand: MicroBatchSize, fitted: bool) -> Bounds | None:
+    def allowing(self, size: MicroBatchSize, fitted: bool) -> Bounds | None:
         """These bounds, with the highest power that explains the outcome. `None` if memory has changed."""
         for power in POWERS[POWERS.index(self.power) :]:
             bounds = self if power == self.power else replace(self, power=power)
-            if not (bounds.will_fail(demand) if fitted else bounds.will_fit(demand)):
+            if not (bounds.will_fail(size) if fitted else bounds.will_fit(size)):
                 return bounds
         return None
 
-    def with_fit(self, demand: MicroBatchSize) -> Bounds:
-        if self.will_fit(demand):
+    def with_fit(self, size: MicroBatchSize) -> Bounds:
+        if self.will_fit(size):
             return self
-        fits = (*(fit for fit in self.fits if not demand.covers(fit, self.power)), demand)
-        fails = tuple(fail for fail in self.fails if not demand.covers(fail, self.power))
+        fits = (*(fit for fit in self.fits if not size.covers(fit, self.power)), size)
+        fails = tuple(fail for fail in self.fails if not size.covers(fail, self.power))
         return Bounds(fits[-REMEMBERED:], fails, self.power)
 
-    def with_failure(self, demand: MicroBatchSize) -> Bounds:
-        if self.will_fail(demand):
+    def with_failure(self, size: MicroBatchSize) -> Bounds:
+        if self.will_fail(size):
             return self
-        fits = tuple(fit for fit in self.fits if not fit.covers(demand, self.power))
-        fails = (*(fail for fail in self.fails if not fail.covers(demand, self.power)), demand)
+        fits = tuple(fit for fit in self.fits if not fit.covers(size, self.power))
+        fails = (*(fail for fail in self.fails if not fail.covers(size, self.power)), size)
         return Bounds(fits, fails[-REMEMBERED:], self.power)
 
     def first_open(self, ladder: Ladder, width: int) -> int:
         """The first rung that is not known to fail, or the ladder's length."""
         return bisect.bisect(
-            ladder, False, key=lambda r: not self.will_fail(MicroBatchSize(r.size, width, r.blocks))
+            ladder, False, key=lambda r: not self.will_fail(MicroBatchSize(r.size, width, r.depth))
         )
 
     def first_safe(self, ladder: Ladder, width: int) -> int:
         """The first rung that is known to fit, or the ladder's length."""
         return bisect.bisect(
-            ladder, False, key=lambda r: self.will_fit(MicroBatchSize(r.size, width, r.blocks))
+            ladder, False, key=lambda r: self.will_fit(MicroBatchSize(r.size, width, r.depth))
         )
 
     def first_likely(self, ladder: Ladder, width: int) -> int:
         """The first rung with no more elements than one that fitted, or the ladder's length."""
 
-        def is_likely(size: int, blocks: int) -> bool:
-            return any(fit.rows * fit.width >= size * width and fit.blocks <= blocks for fit in self.fits)
+        def is_likely(rows: int, depth: int) -> bool:
+            return any(fit.rows * fit.width >= rows * width and fit.depth <= depth for fit in self.fits)
 
-        return bisect.bisect(ladder, False, key=lambda rung: is_likely(rung.size, rung.blocks))
+        return bisect.bisect(ladder, False, key=lambda rung: is_likely(rung.size, rung.depth))
 
 
 # The gap between probes, counted in the forward passes that a shortage adds. It widens with each
@@ -94,10 +94,10 @@ SHORT_LIVED = 8
 
 
 @dataclass
-class Sizer:
+class Search:
     """Halves until something fits, bisects over the next batches, then probes one rung up now and then.
 
-    Every field is immutable, so a shallow copy is a snapshot.
+    Every field is immutable, so a shallow copy keeps the present state.
     """
 
     grow: bool
@@ -113,7 +113,7 @@ class Sizer:
         return self.grow and self.waited >= self.gap
 
     def first_choice(self, ladder: Ladder, width: int) -> tuple[int, bool]:
-        """The rung for a batch's first attempt, and whether it is a trial."""
+        """The rung for a batch's first attempt, and whether it is a probe."""
         low, last = self.bounds.first_open(ladder, width), len(ladder) - 1
         if low == 0 or last == 0:
             return 0, self.growing
@@ -139,25 +139,25 @@ class Sizer:
         stride = stride_from(ladder, low - 1)
         return min(stride, self.bounds.first_safe(ladder, width)) if failures == 1 else stride
 
-    def fitted(self, demand: MicroBatchSize, extra_passes: int) -> None:
+    def fitted(self, size: MicroBatchSize, extra_passes: int) -> None:
         self.waited += extra_passes
         self.since_growth += 1
         if self.grow and self.bounds.fails:
-            if explained := self.bounds.allowing(demand, fitted=True):
+            if explained := self.bounds.allowing(size, fitted=True):
                 self.bounds = explained
             else:
                 self.start_over(remember=self.bounds)
-        self.bounds = self.bounds.with_fit(demand)
+        self.bounds = self.bounds.with_fit(size)
         self.growing = self.growing and extra_passes > 0
 
-    def failed(self, demand: MicroBatchSize) -> None:
-        if self.bounds.will_fail(demand):  # A probe.
+    def failed(self, size: MicroBatchSize) -> None:
+        if self.bounds.will_fail(size):  # A probe.
             self.gap, self.waited = min(self.gap + GAP_GROWTH, WIDEST_GAP), 0
-        elif explained := self.bounds.allowing(demand, fitted=False):
+        elif explained := self.bounds.allowing(size, fitted=False):
             self.bounds = explained
         else:
-            self._memory_shrank(demand)
-        self.bounds = self.bounds.with_failure(demand)
+            self._memory_shrank(size)
+        self.bounds = self.bounds.with_failure(size)
         self.growing = False
 
     def start_over(self, remember: Bounds) -> None:
@@ -166,8 +166,8 @@ class Sizer:
         self.waited = self.since_growth = 0
         self.growing = True
 
-    def _memory_shrank(self, demand: MicroBatchSize) -> None:
+    def _memory_shrank(self, size: MicroBatchSize) -> None:
         self.gap = min(2 * self.gap, WIDEST_GAP) if self.since_growth < SHORT_LIVED else FIRST_GAP
         self.waited = 0
-        if self.last_shortage.will_fail(demand):  # The same neighbour, most likely.
+        if self.last_shortage.will_fail(size):  # The same neighbour, most likely.
             self.bounds, self.last_shortage = self.last_shortage, Bounds()

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable
 from typing import NamedTuple
+
+import torch
+
+from oomguard.memory.device import in_use
 
 MAX_EVENTS = 1000
 # When there are this many, every second point is dropped and points are taken half as often.
@@ -36,10 +39,10 @@ class History:
     def mark(self, step: int, kind: str) -> None:
         self.events.append(Event(step, kind))
 
-    def add_batch(self, step: int, micro_batch_size: int, memory: Callable[[], int]) -> None:
+    def add_batch(self, step: int, micro_batch_size: int, device: torch.device) -> None:
         if self.batches % self._stride == 0:
             if time.monotonic() >= self._next_reading:
-                self._memory, self._next_reading = memory(), time.monotonic() + _READING_SECONDS
+                self._memory, self._next_reading = in_use(device), time.monotonic() + _READING_SECONDS
             self.points.append(Point(step, self._memory, micro_batch_size))
             if len(self.points) >= MAX_POINTS:
                 self.points, self._stride = self.points[::2], 2 * self._stride

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from oomguard.caveats import (
     SKIPPED_EVALUATION,
@@ -16,6 +18,7 @@ from oomguard.caveats import (
     verdict_of,
 )
 from oomguard.log import logger
+from oomguard.remedies import Plan
 from oomguard.reporting.failure import Failure
 from oomguard.reporting.history import History
 
@@ -30,7 +33,7 @@ class Stats:
 
     Attributes:
         ooms: Out-of-memory errors caught, those of attempts to grow back included.
-        micro_batch_size: The largest part of the last training batch. None before the first.
+        micro_batch_size: The largest micro-batch of the last training batch. None before the first.
         remedies: Those that the last training batch ran with, or the last batch if none was trained on.
         skipped_batches: Batches dropped under `on_failure="skip"`.
         exact: Whether the verdict is "exact".
@@ -48,6 +51,8 @@ class Stats:
 
 
 class Journal:
+    """Counts OOMs, remedies and caveats, derives the verdict, and logs what the user should know."""
+
     def __init__(self) -> None:
         self.stats = Stats()
         self.prefix = "oomguard: "
@@ -70,7 +75,7 @@ class Journal:
         training: bool,
         sizes: Sequence[int],
         remedies: tuple[str, ...],
-        memory: Callable[[], int],
+        device: torch.device,
     ) -> None:
         stats = self.stats
         self.skips_in_a_row, self.ended_by = 0, None
@@ -85,7 +90,7 @@ class Journal:
             self.smallest_split = min(sizes[0], self.smallest_split or sizes[0])
         if training:
             stats.micro_batch_size = sizes[0]
-        self.history.add_batch(step, sizes[0], memory)
+        self.history.add_batch(step, sizes[0], device)
 
     def oom(self, failure: Failure, seconds: float) -> None:
         self.stats.ooms += 1
@@ -95,11 +100,9 @@ class Journal:
         self.revision += 1
         logger.debug(f"{self.prefix}an attempt failed in {failure.phase} at step {failure.step}.")
 
-    def recovered(
-        self, failure: Failure, sizes: Sequence[int], blocks: int, bf16: bool, caveats: Sequence[Caveat]
-    ) -> None:
+    def recovered(self, failure: Failure, plan: Plan, caveats: Sequence[Caveat]) -> None:
         """`caveats` are this batch's, which `add` is about to get."""
-        how = describe_attempt(sizes, blocks, bf16) if len(sizes) > 1 or blocks or bf16 else "again"
+        how = plan.describe() if plan.remedies else "again"
         result = "update" if failure.training else "result"
         unchanged = f"The {result} is unchanged and no sample was lost."
         outcome = "No sample was lost." if caveats or self.caveats else unchanged
@@ -171,8 +174,8 @@ class Journal:
             self._warned.add(topic or message)
             self._warn(message)
 
-    def failed_while_split(self, sizes: Sequence[int]) -> None:
-        how = describe_attempt(sizes, 0, False)
+    def failed_while_split(self, plan: Plan) -> None:
+        how = Plan(plan.sizes).describe()
         self._warn(
             f"the step raised an error while its batch ran {how}. If it counts on a fixed batch size, take "
             "the size from the batch instead. If its rows belong together, as in pairs, pass `split=`. If it "
@@ -217,17 +220,6 @@ class Journal:
 def describe_recounted(attributes: Sequence[str]) -> str:
     names = ", ".join(f"`{name}`" for name in attributes)
     return (
-        f"the step changes the model's {names}, and an attempt that was taken back has done so too. Keep "
+        f"the step changes the model's {names}, and an attempt that was rolled back has done so too. Keep "
         "counts in a buffer, a metric or any other object that the model holds, which the guard restores."
     )
-
-
-def describe_attempt(sizes: Sequence[int], blocks: int, bf16: bool) -> str:
-    """For example "as 2 x 11 + 10 with 3 blocks checkpointed"."""
-    groups = (f"{count} x {size}" if count > 1 else str(size) for size, count in Counter(sizes).items())
-    words = [f"as {' + '.join(groups)}" if len(sizes) > 1 else "whole"]
-    if blocks:
-        words.append(f"with activation checkpointing in {blocks} block{'s' * (blocks > 1)}")
-    if bf16:
-        words.append("in bf16")
-    return " ".join(words)

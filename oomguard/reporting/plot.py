@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import os
+from itertools import cycle
 
+from oomguard.options import REMEDIES
+from oomguard.remedies import remedy_class
 from oomguard.reporting.history import History
 
-_MARKS = {
-    "oom": ("out of memory", "tab:red", "x"),
-    "split": ("splitting on", "tab:green", "v"),
-    "checkpointing": ("checkpointing on", "tab:purple", "s"),
-    "bf16": ("bf16 on", "tab:orange", "D"),
-    "skipped": ("batch skipped", "black", "o"),
-}
+_COLOURS = ("tab:green", "tab:purple", "tab:orange", "tab:cyan", "tab:brown", "tab:pink")
+_MARKERS = "vsD^P*"
 
 
 def plot(history: History, path: str | os.PathLike[str]) -> None:
@@ -30,11 +28,15 @@ def plot(history: History, path: str | os.PathLike[str]) -> None:
     size.set(xlabel="step", ylabel="micro-batch size")
     for axes in (memory, size):
         axes.set_ylim(0, 1.15 * max(axes.dataLim.ymax, 1))
-    for row, (kind, (label, colour, marker)) in enumerate(_MARKS.items()):
+    marks = {"oom": ("out of memory", "tab:red", "x")}
+    for name, colour, marker in zip(REMEDIES, cycle(_COLOURS), cycle(_MARKERS)):
+        marks[name] = (f"{remedy_class(name).title} on", colour, marker)
+    marks["skipped"] = ("batch skipped", "black", "o")
+    for row, (kind, (label, colour, marker)) in enumerate(marks.items()):
         if marked := sorted({event.step for event in history.events if event.kind == kind}):
             heights = [0.06 + 0.08 * row] * len(marked)
             along_the_bottom = size.get_xaxis_transform()
             size.scatter(marked, heights, c=colour, marker=marker, label=label, transform=along_the_bottom)
     if history.events:
-        figure.legend(loc="outside upper center", ncols=len(_MARKS), frameon=False)
+        figure.legend(loc="outside upper center", ncols=3, frameon=False)
     figure.savefig(path)

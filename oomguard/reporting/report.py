@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from oomguard.options import REMEDIES
+from oomguard.remedies import remedy_class
 from oomguard.reporting.journal import Journal, describe_recounted
 
-_REMEDY_NAMES = {"split": "split", "checkpointing": "checkpointed", "bf16": "in bf16"}
 _VERDICTS = {"exact": "exact", "unchecked": "unchecked", "inexact": "not exact"}
 _MAX_REPORTED = 10
 
@@ -41,7 +42,7 @@ def _what_happened(journal: Journal) -> str:
 def _cost(journal: Journal) -> str:
     costs = [f"{journal.seconds_lost:.2f} s in failed attempts"] if journal.ooms_by_phase else []
     for remedy, count in journal.batches_by_remedy.items():
-        costs.append(f"{count} of {journal.history.batches} batches {_REMEDY_NAMES[remedy]}")
+        costs.append(f"{count} of {journal.history.batches} batches {remedy_class(remedy).participle}")
     if journal.stats.skipped_batches:
         costs.append(f"{journal.stats.skipped_batches} skipped")
     return f"Cost: {'; '.join(costs)}." if costs else ""
@@ -66,13 +67,8 @@ def _at_most(sentences: list[str]) -> list[str]:
 
 
 def _advice(journal: Journal) -> str:
-    settings = []
-    if journal.smallest_split is not None:
-        settings.append(f"set micro_batch_size={journal.smallest_split}")
-    if journal.batches_by_remedy["checkpointing"]:
-        settings.append("turn on the model's own activation checkpointing")
-    if journal.batches_by_remedy["bf16"]:
-        settings.append("train in bf16 mixed precision from the start")
+    used = (remedy_class(name) for name in REMEDIES if journal.batches_by_remedy[name])
+    settings = [remedy.advice.format(smallest_micro_batch=journal.smallest_split) for remedy in used]
     if journal.ooms_by_phase["optimizer step"]:
         settings.append("give the optimizer fused=True or foreach=False, which need fewer temporaries")
     if journal.ooms_by_phase["evaluation"] and not settings:

@@ -1,18 +1,105 @@
-"""Save the tensors and NumPy arrays that attributes hold."""
+"""Save what an attribute holds before a batch: containers, helper objects, tensors and NumPy arrays."""
 
 from __future__ import annotations
 
 import weakref
+from collections.abc import Set
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from oomguard.introspection.tensors import is_expanded, sampled, version
+from oomguard.introspection.objects import TORCHS_ATTRIBUTES, is_metric
+from oomguard.introspection.tensors import (
+    PLAIN_TENSORS,
+    is_dense,
+    is_expanded,
+    sampled,
+    version,
+    without_subclass,
+)
 from oomguard.memory.host_tensors import has_same_values
-from oomguard.rollback.objects import LOST, Place, StandIn
+from oomguard.rollback.buffers import LARGE_BYTES_IN_ALL, SMALL_BYTES
+from oomguard.rollback.helpers import is_helper
+from oomguard.rollback.objects import LOST, Limits, Place, Saved, Saver, StandIn
 
+LIMITS = Limits(depth=6, length=1024, opened_length=32, values=20_000)
 _SAMPLED_VALUES = 32
+_DATA_NAMES = ("dataset", "datasets", "loader", "loaders")  # A list of samples may serve as either.
+_WRAPPERS = ("torch.nn.parallel", "torch.distributed", "torch._dynamo")
+
+
+class AttributeSaver(Saver):
+    """Copies small tensors, and only watches large ones.
+
+    Args:
+        seen: What is saved elsewhere, by id. This adds to it.
+        model: The model, whose own tensors are kept alive at any size.
+        needed: The names of attributes whose tensors are to be copied at any size.
+    """
+
+    def __init__(
+        self, seen: dict[int, Any], model: nn.Module | None = None, needed: Set[str] = frozenset()
+    ) -> None:
+        super().__init__(LIMITS, seen)
+        self.arrays: list[SavedTensor | SavedArray] = []
+        self.iterators: list[Saved] = []
+        self._model, self._needed, self._room = model, needed, LARGE_BYTES_IN_ALL
+
+    def save(self, value: Any, place: Place, depth: int = 1) -> Any:
+        is_data = isinstance(place.key, str) and place.key.endswith(_DATA_NAMES)
+        return (
+            value if is_data and isinstance(value, list | tuple | dict) else super().save(value, place, depth)
+        )
+
+    def _keep_array(self, array: Any, place: Place) -> Any:
+        if not isinstance(array, Tensor):
+            if array.flags.writeable:
+                self.arrays.append(SavedArray(array, place, self._has_room(array.nbytes, place)))
+            return array
+        if type(without_subclass(array)) not in PLAIN_TENSORS or not is_dense(array) or array.is_meta:
+            return array
+        is_small = array.nbytes <= SMALL_BYTES
+        is_kept = is_small if array.requires_grad else self._has_room(array.nbytes, place)
+        copies = is_kept and not array.requires_grad and not is_expanded(array)
+        self.arrays.append(SavedTensor(array, place, copies))
+        # The model itself holds few tensors, and they are often a recurrent state.
+        is_the_models = place.root is not None and place.root.resolve() is self._model
+        return array if is_kept or is_the_models or place.name in self._needed else WeakTensor(array)
+
+    def _keep_container(self, saved: Saved) -> Any:
+        saved.let_go()  # Or it would keep the large tensor alive, once the step has replaced it.
+        return saved
+
+    def _enters(self, thing: object) -> bool:
+        kind: type = type(thing)
+        return is_helper(kind)
+
+    def _save_new(self, value: Any, place: Place, depth: int) -> Any:
+        if isinstance(value, nn.Module):
+            self._save_other_model(value, place)
+            return value
+        # An iterator cannot be restored, but its attributes may show that it has moved.
+        if hasattr(type(value), "__next__") and hasattr(value, "__dict__"):
+            self.iterators.append(Saved(value, vars, place, vars(value).copy()))
+        return super()._save_new(value, place, depth)
+
+    def _save_other_model(self, module: nn.Module, place: Place) -> None:
+        """Save a model that the guard was not given, such as a teacher."""
+        if is_metric(module) or isinstance(module, torch.jit.ScriptModule):
+            return
+        place = Place(None, place.name)
+        if not type(module).__module__.startswith(_WRAPPERS):
+            self.save_attributes(module, place, TORCHS_ATTRIBUTES - {"_buffers"})
+        for name, child in module._modules.items():
+            self.save(child, Place(None, f"{place.key}.{name}"))
+
+    def _has_room(self, size: int, place: Place) -> bool:
+        if size <= SMALL_BYTES or (self._needed and place.name in self._needed):
+            return True
+        fits = size <= self._room
+        self._room -= size * fits
+        return fits
 
 
 class WeakTensor(StandIn):
@@ -27,7 +114,7 @@ class WeakTensor(StandIn):
 
 
 class SavedTensor:
-    """Notices a write to a tensor, and with `copies` can take it back. Does not keep the tensor alive."""
+    """Notices a write to a tensor, and with `copies` can undo it. Does not keep the tensor alive."""
 
     def __init__(self, tensor: Tensor, place: Place, copies: bool) -> None:
         self.place = place
@@ -62,7 +149,7 @@ class SavedTensor:
 
 
 class SavedArray:
-    """The same for a NumPy array, whose writes show only in its values."""
+    """Like `SavedTensor`, for a NumPy array, whose writes show only in its values."""
 
     def __init__(self, array: Any, place: Place, copies: bool) -> None:
         self.place, self._array = place, weakref.ref(array)

@@ -4,89 +4,86 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence, Set
 from contextlib import contextmanager
-from itertools import chain
-from operator import attrgetter
+from operator import is_not
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from oomguard.batches import tensors
 from oomguard.introspection.model_index import ModelIndex
-from oomguard.introspection.objects import PLAIN_TYPES, TORCHS_ATTRIBUTES, is_metric
-from oomguard.introspection.tensors import PLAIN_TENSORS, is_dense, is_expanded, without_subclass
-from oomguard.rollback.attribute_saver import SavedArray, SavedTensor, WeakTensor
-from oomguard.rollback.buffers import LARGE_BYTES_IN_ALL, SMALL_BYTES, Buffers
+from oomguard.introspection.objects import PLAIN_TYPES
+from oomguard.introspection.tensors import is_dense
+from oomguard.rollback.attribute_saver import AttributeSaver
+from oomguard.rollback.buffers import Buffers
 from oomguard.rollback.flags import RevertedFlags, is_flag
-from oomguard.rollback.helpers import is_helper
-from oomguard.rollback.hooks import NewHooks
-from oomguard.rollback.objects import ABSENT, LOST, Change, Limits, Place, Saved, Saver
+from oomguard.rollback.objects import ABSENT, LOST, Change, Place, Saved
+from oomguard.rollback.plain_data import PlainData
 
-LIMITS = Limits(depth=6, length=1024, opened_length=32, values=20_000)
 _NUMBERS = (bool, int, float)
-_DATA_NAMES = ("dataset", "datasets", "loader", "loaders")  # A list of samples may serve as either.
-_WRAPPERS = ("torch.nn.parallel", "torch.distributed", "torch._dynamo")
-_member_tables = attrgetter("_parameters", "_modules", "_buffers")
 
 Changes = dict[Saved, list[Change]]
 
 
-class Attributes(Saver):
-    """Args:
-        modules: Those of the model's modules that are to go back.
+class Attributes:
+    """The attributes of every module, and all that they hold, as they were before one batch.
+
+    Args:
+        left_out: The modules that are not to be restored.
         owner: The object whose method the step is, if any.
-        needed: The names of attributes whose tensors are to be saved at any size.
+        needed: The names of attributes whose tensors are to be copied at any size.
 
     Attributes:
         lost: After `restore`, the attributes whose earlier tensor was too large to keep, and is gone.
         unrestored: After `restore`, the other attributes that it had to leave changed.
-        flags: Those that `restore` has reverted, if there are any.
+        flags: The flags that `restore` has reverted, if there are any.
     """
 
     def __init__(
-        self, model_index: ModelIndex, modules: Sequence[nn.Module], owner: object, needed: Set[str]
+        self,
+        model_index: ModelIndex,
+        plain: PlainData,
+        left_out: Set[nn.Module],
+        owner: object,
+        needed: Set[str],
     ) -> None:
-        super().__init__(LIMITS)
         self.lost: set[str] = set()
         self.unrestored: set[str] = set()
         self.flags: RevertedFlags | None = None
-        self._model_index, self._owner, self._needed = model_index, owner, needed
-        self._hooks = NewHooks(model_index)
-        self._arrays: list[SavedTensor | SavedArray] = []
-        self._iterators: list[Saved] = []
-        self._room = LARGE_BYTES_IN_ALL
-        # A healthy step only copies the modules' dictionaries. Most get their `Saved` after a failure.
-        self._before = dict(zip(modules, map(dict.copy, map(vars, modules)), strict=True))
+        self._model_index, self._plain, self._left_out, self._owner = model_index, plain, left_out, owner
+        self._first_new_hook = RemovableHandle.next_id  # torch numbers its hooks in order.
+        # A healthy step only copies these dictionaries. Most modules get their `Saved` after a failure.
+        self._listed, self._tables = model_index.positions, model_index.attribute_tables
+        self._before = list(map(dict.copy, self._tables))
         self._modules: dict[nn.Module, Saved] = {}
-        self._members = self._count_members()
-        self.seen.update(model_index.modules_by_id)
-        for module, name in model_index.stateful_attributes():
-            before = self._before.get(module, {})
-            if type(value := before.get(name)) not in PLAIN_TYPES and self.seen.get(id(value)) is not value:
-                before[name] = self.save(value, Place(self._saved(module), name))
+        self._members = list(map(len, model_index.member_tables))
+        self._saver = saver = AttributeSaver(plain.seen.copy(), model_index.model, needed)
+        for module, name in plain.others:
+            if module not in left_out and type(vars(module).get(name)) not in PLAIN_TYPES:
+                saved = self._saved(module)
+                saved.contents[name] = saver.save(saved.contents.get(name), Place(saved, name))
         if isinstance(owner, nn.Module):
-            self.save(owner, Place(None, type(owner).__name__))
+            saver.save(owner, Place(None, type(owner).__name__))
         elif owner is not None:
-            self.save_attributes(owner, Place(None, type(owner).__name__))
-        self.seen.clear()
+            saver.save_attributes(owner, Place(None, type(owner).__name__))
+        saver.seen.clear()  # It would keep large tensors alive.
+        self.generators = saver.generators
 
     def changed(self) -> set[str]:
         """The names of all that differs from before the batch."""
-        written = {array.place.name for array in self._arrays if array.is_written(may_wait=False)}
+        written = {array.place.name for array in self._saver.arrays if array.is_written(may_wait=False)}
         return written | _names(self._changes())
 
     def changed_plain_values(self) -> set[str]:
-        """The names of those that `restore` would revert, and that hold no tensor."""
-        changes = {
-            saved: [one for one in found if not _has_tensor([one])]
-            for saved, found in self._changes().items()
-        }
-        return _names(changes) - self.numbers_on_the_model()
+        """The names of the values that `restore` would revert, and that hold no tensor."""
+        return _names(_only(self._changes(), with_tensors=False)) - self.numbers_on_the_model()
 
     def numbers_on_the_model(self) -> set[str]:
-        """The names of those that have changed. They see every attempt."""
-        model = self._saved(self._model_index.model) if self._model_index.model in self._before else None
-        return set() if model is None else _names({model: [*filter(_is_number, model.changes())]})
+        """The names of the changed numbers on the model itself, which are not restored."""
+        if self._model_index.model in self._left_out:
+            return set()
+        model = self._saved(self._model_index.model)
+        return _names({model: [*filter(_is_number, model.changes())]})
 
     def counters(self) -> dict[str, int]:
         """By name, how far each whole number has moved since before the batch."""
@@ -117,121 +114,71 @@ class Attributes(Saver):
         return stored
 
     def restore(self, step_was_interrupted: bool, buffers: Buffers | None, plain_values: bool) -> None:
-        """Call before the buffers are restored. Without `plain_values`, only tensors go back."""
+        """Call before the buffers are restored. Without `plain_values`, only tensors are restored."""
         self._drop_new_buffers()
         changes = self._restorable(self._changes())
         if not plain_values:
-            changes = {
-                saved: [one for one in found if _has_tensor([one])] for saved, found in changes.items()
-            }
-        written = [array for array in self._arrays if array.is_written(may_wait=True)]
+            changes = _only(changes, with_tensors=True)
+        written = [array for array in self._saver.arrays if array.is_written(may_wait=True)]
         self.unrestored |= {array.place.name for array in written if not array.restore()}
-        self.unrestored |= {saved.place.name for saved in self._iterators if saved.changes()}
-        model = self._modules.get(self._model_index.model)
-        numbers = [*filter(_is_number, changes.get(model, ()))] if model and plain_values else []
-        if model is not None and numbers:
+        self.unrestored |= {saved.place.name for saved in self._saver.iterators if saved.changes()}
+        model = self._saved(self._model_index.model)
+        numbers = [*filter(_is_number, changes.get(model, ()))]
+        if numbers:
             changes[model] = [change for change in changes[model] if not _is_number(change)]
         # An interrupted step had no chance to remove its hooks, and any change may record that it added one.
-        unhooked = (step_was_interrupted or any(changes.values())) and self._hooks.remove()
-        if model is not None and numbers:
-            changes[model] += self._describing(numbers, changes, unhooked or bool(written), buffers)
+        unhooked = (step_was_interrupted or any(changes.values())) and self._remove_new_hooks()
+        if numbers:
+            changes[model] += self._numbers_to_restore(numbers, changes, unhooked or bool(written), buffers)
         for saved, found in changes.items():
             self._note_flags(saved, found, step_was_interrupted)
             saved.write_back(found)
         for handle, state in self.generators:
             handle.set(state)
 
-    def save(self, value: Any, place: Place, depth: int = 1) -> Any:
-        is_data = isinstance(place.key, str) and place.key.endswith(_DATA_NAMES)
-        return (
-            value if is_data and isinstance(value, list | tuple | dict) else super().save(value, place, depth)
-        )
-
-    def _keep_array(self, array: Any, place: Place) -> Any:
-        if not isinstance(array, Tensor):
-            if array.flags.writeable:
-                self._arrays.append(SavedArray(array, place, self._has_room(array.nbytes, place)))
-            return array
-        if type(without_subclass(array)) not in PLAIN_TENSORS or not is_dense(array) or array.is_meta:
-            return array
-        is_small = array.nbytes <= SMALL_BYTES
-        is_kept = is_small if array.requires_grad else self._has_room(array.nbytes, place)
-        copies = is_kept and not array.requires_grad and not is_expanded(array)
-        self._arrays.append(SavedTensor(array, place, copies))
-        # What the model itself holds is few, and often a state.
-        is_the_models = place.root is self._modules.get(self._model_index.model)
-        return array if is_kept or is_the_models or place.name in self._needed else WeakTensor(array)
-
-    def _keep_container(self, saved: Saved) -> Any:
-        saved.let_go()  # Or it would keep the large tensor alive, once the step has replaced it.
-        return saved
-
-    def _enters(self, thing: object) -> bool:
-        kind: type = type(thing)
-        return is_helper(kind)
-
-    def _save_new(self, value: Any, place: Place, depth: int) -> Any:
-        if isinstance(value, nn.Module):
-            self._save_other_model(value, place)
-            return value
-        if hasattr(type(value), "__next__") and hasattr(
-            value, "__dict__"
-        ):  # It cannot go back, but may tell.
-            self._iterators.append(Saved(value, vars, place, vars(value).copy()))
-        return super()._save_new(value, place, depth)
-
-    def _save_other_model(self, module: nn.Module, place: Place) -> None:
-        """Such as a teacher, which the guard was not given."""
-        if is_metric(module) or isinstance(module, torch.jit.ScriptModule):
-            return
-        place = Place(None, place.name)
-        if not type(module).__module__.startswith(_WRAPPERS):
-            self.save_attributes(module, place, TORCHS_ATTRIBUTES - {"_buffers"})
-        for name, child in module._modules.items():
-            self.save(child, Place(None, f"{place.key}.{name}"))
-
-    def _has_room(self, size: int, place: Place) -> bool:
-        if size <= SMALL_BYTES or (self._needed and place.name in self._needed):
-            return True
-        fits = size <= self._room
-        self._room -= size * fits
-        return fits
-
     def _saved(self, module: nn.Module) -> Saved:
         if module not in self._modules:
-            place = Place(None, self._model_index.path_of(module))
-            self._modules[module] = Saved(module, vars, place, self._before[module])
+            before = self._before[self._listed[module]]
+            self._modules[module] = Saved(
+                module, vars, Place(None, self._model_index.path_of(module)), before
+            )
         return self._modules[module]
 
-    def _count_members(self) -> list[int]:
-        return list(map(len, chain.from_iterable(map(_member_tables, self._model_index.custom_modules))))
+    def _remove_new_hooks(self) -> bool:
+        """Remove the forward hooks that the step has added, and return whether there were any."""
+        new = set(range(self._first_new_hook, RemovableHandle.next_id)) - self._model_index.earlier_hooks
+        found = [(table, key) for table in self._model_index.hook_tables() for key in new.intersection(table)]
+        for table, key in found:
+            del table[key]
+        return bool(found)
 
-    def _gains(self) -> Iterable[tuple[nn.Module, bool, int]]:
-        """For each module that has gained members: whether of another kind than buffers, and its buffers."""
-        gains = [now - before for now, before in zip(self._count_members(), self._members, strict=False)]
-        modules = zip(self._model_index.custom_modules, gains[::3], gains[1::3], gains[2::3], strict=False)
-        return (
-            [(m, bool(a or b), buffers) for m, a, b, buffers in modules if a or b or buffers]
-            if any(gains)
-            else []
-        )
+    def _grown_modules(self) -> Iterator[tuple[nn.Module, bool, int]]:
+        """For each module with new members: whether any is a parameter or layer, and how many are buffers."""
+        members = list(map(len, self._model_index.member_tables))
+        if members == self._members:
+            return
+        gains = [now - before for now, before in zip(members, self._members, strict=False)]
+        for index, module in enumerate(self._model_index.custom_modules[: len(gains) // 3]):
+            parameters, layers, buffers = gains[3 * index : 3 * index + 3]
+            yield module, bool(parameters or layers), buffers
 
     def _drop_new_buffers(self) -> None:
-        for module, has_new_weights, count in self._gains():
-            for _ in range(count if module in self._before and not has_new_weights else 0):
+        for module, has_new_parameters, count in self._grown_modules():
+            for _ in range(0 if has_new_parameters or module in self._left_out else count):
                 module._buffers.popitem()
 
     def _changes(self) -> Changes:
-        """But for modules that have gained a weight or a layer. Those stay, as a lazy layer's do."""
-        grown = {module for module, has_new_weights, _ in self._gains() if has_new_weights}
-        holders = chain(
-            (self._saved(module) for module in self._before if module not in grown), self.containers
-        )
-        found = (
-            (saved, [one for one in changes if not _is_the_guards(one)])
-            for saved in holders
-            if (changes := saved.changes())
-        )
+        """A module that has gained a parameter or a layer is left as it is, as a lazy layer is."""
+        skipped = self._left_out | {module for module, has_new, _ in self._grown_modules() if has_new}
+        holders = [
+            self._saved(module)
+            for module, now, before in zip(self._listed, self._tables, self._before, strict=True)
+            if (now.keys() != before.keys() or any(map(is_not, now.values(), before.values())))
+            and module not in skipped
+        ]
+        holders += self._saver.containers
+        holders += () if self._plain.contents.are_unchanged() else self._plain.containers
+        found = ((saved, [one for one in saved.changes() if not _is_the_guards(one)]) for saved in holders)
         return {saved: changes for saved, changes in found if changes}
 
     def _counters(self) -> list[tuple[Saved, Change]]:
@@ -240,7 +187,7 @@ class Attributes(Saver):
         return [(saved, change) for saved, change in found if type(change.old) is type(change.new) is int]
 
     def _restorable(self, changes: Changes) -> Changes:
-        """What has lost a tensor stays whole, since the rest may describe it, as a table's length does."""
+        """An object that has lost a tensor is not restored, since its other attributes may describe that."""
         restorable = {}
         for saved, found in changes.items():
             lost = [change for change in found if change.old is LOST]
@@ -256,31 +203,27 @@ class Attributes(Saver):
             )
         return restorable
 
-    def _describing(
+    def _numbers_to_restore(
         self, numbers: list[Change], others: Changes, undoes_set_up: bool, buffers: Buffers | None
     ) -> list[Change]:
-        """Numbers on the model itself stay, since people count attempts there, but for these two kinds.
+        """Numbers on the model itself are not restored, since people count attempts there. Two kinds are.
 
-        A flag may say that something was set up, and a number may be the length of a cache that has grown.
+        A number may be the length of a cache that has grown, and a flag may say that something was set up.
         """
-        model = self._model_index.model
+        model, custom_modules = self._model_index.model, self._model_index.custom_modules
         mappings = [saved for saved in others if isinstance(saved.container(), MutableMapping)]
-        own_buffers = [] if buffers is None else buffers.changed_in(model)
-        own = (
-            c[1:]
-            for saved in mappings
-            if Place(saved, "").root is self._modules[model]
-            for c in others[saved]
-        )
-        if any(_has_grown(old, new) for old, new in (*own, *own_buffers)):
+        held_by_model = (saved for saved in mappings if (saved.place.root or saved).resolve() is model)
+        replaced = [(change.old, change.new) for saved in held_by_model for change in others[saved]]
+        replaced += [] if buffers is None else buffers.changed_in(model)
+        if any(_has_grown(old, new) for old, new in replaced):
             return numbers
         flags = [change for change in numbers if type(change.new) is bool]
         undoes_set_up = undoes_set_up or any(_has_tensor(others[saved]) for saved in mappings)
-        if flags and (
-            undoes_set_up or (buffers and any(map(buffers.changed_in, self._model_index.custom_modules)))
-        ):
-            return flags
-        return []
+        return (
+            flags
+            if flags and (undoes_set_up or (buffers and any(map(buffers.changed_in, custom_modules))))
+            else []
+        )
 
     def _note_flags(self, saved: Saved, changes: list[Change], step_was_interrupted: bool) -> None:
         holder = saved.container()
@@ -295,8 +238,12 @@ def _names(changes: Changes) -> set[str]:
     return {Place(saved, change.key).name for saved, found in changes.items() for change in found}
 
 
+def _only(changes: Changes, with_tensors: bool) -> Changes:
+    return {saved: [c for c in found if _has_tensor([c]) == with_tensors] for saved, found in changes.items()}
+
+
 def _is_the_guards(change: Change) -> bool:
-    """Checkpointing shadows this method for the length of an attempt."""
+    """A remedy may shadow this method for the length of an attempt."""
     return isinstance(change.key, str) and change.key == "forward" and callable(change.new)
 
 

@@ -44,7 +44,7 @@ class Buffers:
         self._shapes: list[torch.Size] = []
         self._constant: list[tuple[Tensor, int]] = []
         # Large buffers on their first batch, which shows whether they change.
-        self._on_trial: list[tuple[Tensor, Tensor]] = []
+        self._undecided: list[tuple[Tensor, Tensor]] = []
         self._changes: dict[tuple[int, str], bool] = {}
         # A write through `.data` makes no new version, so the constant buffers are summed now and then.
         self._checksums: dict[int, bytes] = {}
@@ -53,17 +53,17 @@ class Buffers:
         self._versions: list[int] = []
 
     def save(self) -> None:
-        tables = list(filter(None, self._model_index.buffers))
+        tables = list(filter(None, self._model_index.buffer_tables))
         identities = list(map(id, chain.from_iterable(map(_values, tables))))
         is_the_same = identities == self._identities and list(map(_shape, self._copied)) == self._shapes
         if self._constant and self._checksum_schedule.due():
             self._compare_checksums()
-        if not is_the_same or self._on_trial or self._written or self._changed_constant() is not None:
+        if not is_the_same or self._undecided or self._written or self._changed_constant() is not None:
             self._identities, self._tables = None, [(table, dict(table.items())) for table in tables]
             self._sort()
             self._identities = identities
-        for buffers, copies in self._groups:
-            with torch.no_grad():
+        with torch.no_grad():
+            for buffers, copies in self._groups:
                 torch._foreach_copy_(copies, buffers)
         self._versions, self.unrestored = versions_of(self._copied), set()
 
@@ -125,21 +125,21 @@ class Buffers:
         return [buffer for buffer in buffers if _is_restorable(buffer) and id(buffer) not in constant]
 
     def _pairs(self) -> list[tuple[Tensor, Tensor]]:
-        return [*chain.from_iterable(zip(b, c, strict=True) for b, c in self._groups), *self._on_trial]
+        return [*chain.from_iterable(zip(b, c, strict=True) for b, c in self._groups), *self._undecided]
 
     @torch.no_grad()
     def _sort(self) -> None:
         changed = {id(buffer) for buffer, version in self._constant if buffer._version != version}
         changed, room = changed | self._written, LARGE_BYTES_IN_ALL
-        tried = {id(buffer): not has_same_values(buffer, copy) for buffer, copy in self._on_trial}
-        copied, constant, on_trial = [], [], []
+        has_changed = {id(buffer): not has_same_values(buffer, copy) for buffer, copy in self._undecided}
+        copied, constant, undecided = [], [], []
         for table, saved in self._tables:
             for name, buffer in saved.items():
                 if not _is_restorable(buffer):
                     continue
                 slot = (id(table), name)
-                if id(buffer) in changed or id(buffer) in tried:
-                    self._changes[slot] = tried.get(id(buffer), True)
+                if id(buffer) in changed or id(buffer) in has_changed:
+                    self._changes[slot] = has_changed.get(id(buffer), True)
                 if buffer.nbytes <= SMALL_BYTES or self._changes.get(slot):
                     copied.append(buffer)
                 elif buffer.nbytes <= room:
@@ -149,8 +149,8 @@ class Buffers:
                     constant.append((buffer, buffer._version))
                 else:
                     self._changes[slot] = False
-                    on_trial.append((buffer, host_copy(buffer)))
-        self._constant, self._on_trial, self._written = constant, on_trial, set()
+                    undecided.append((buffer, host_copy(buffer)))
+        self._constant, self._undecided, self._written = constant, undecided, set()
         known = self._checksums
         self._checksums = {id(buffer): known.get(id(buffer)) or _checksum(buffer) for buffer, _ in constant}
         self._allocate_copies(copied)
@@ -168,7 +168,7 @@ class Buffers:
         self._written |= {id(one) for one, _ in self._constant if _checksum(one) != self._checksums[id(one)]}
 
     def _name_of(self, buffer: Tensor | None) -> str:
-        modules = zip(self._model_index.modules, self._model_index.buffers, strict=True)
+        modules = zip(self._model_index.modules, self._model_index.buffer_tables, strict=True)
         found = ((module, name) for module, table in modules for name, one in table.items() if one is buffer)
         module, name = next(found, (self._model_index.model, "a buffer"))
         return f"{self._model_index.path_of(module)}.{name}".removeprefix(".")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from operator import attrgetter
+from itertools import compress, repeat
+from operator import attrgetter, is_not
 from typing import Any
 
 import torch
@@ -14,91 +15,78 @@ from oomguard.introspection.parameters import gradients_of
 from oomguard.memory.host_tensors import host_copy
 
 
-class Inputs:
-    """Attributes:
-    need_gradients: Whether any did before the step saw them.
-    trained: The leaves among those.
-    """
-
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._constant = [tensor for tensor in tensors if not tensor.requires_grad]
-        self.need_gradients = len(self._constant) < len(tensors)
-        self.trained = [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf]
-
-    def restore(self) -> None:
-        for tensor in self._constant:
-            if tensor.requires_grad and tensor.is_leaf:  # For a gradient penalty, say.
-                tensor.requires_grad_(False).grad = None
-
-
 class Gradients:
-    """Between `set_aside` and `merge`, `.grad` holds only what the current attempt has added.
+    """The gradients of one batch. Between `set_aside` and `merge`, `.grad` holds only the current attempt's.
 
     A backward pass that fails halfway has reached some parameters and not others. With the earlier
-    gradients out of its way, dropping the rest undoes it.
+    gradients out of its way, dropping the rest undoes it. `inputs` are the batch's tensors, which may
+    collect gradients too.
     """
 
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
+    def __init__(self, parameters: list[Tensor], inputs: Sequence[Tensor]) -> None:
+        self._constant_inputs = [tensor for tensor in inputs if not tensor.requires_grad]
+        self.reach_the_inputs = len(self._constant_inputs) < len(inputs)
+        if self.reach_the_inputs:
+            parameters = parameters + [one for one in inputs if one.requires_grad and one.is_leaf]
         self.parameters = parameters
         self.are_aside = False
         self._earlier: dict[int, Tensor] = {}
-        self._parked: set[int] = set()
+        self._offloaded: set[int] = set()
 
     @property
     def has_earlier(self) -> bool:
         return bool(self._earlier)
 
-    def are_used_in_backward(self) -> bool:
-        """Whether a hook or an optimizer gets each gradient as soon as it is there."""
-        parameters: Sequence[Any] = self.parameters
-        return any(p._post_accumulate_grad_hooks or has_own_optimizer(p) for p in parameters)
-
     def set_aside(self) -> None:
         if self.are_aside:
             return
         self.are_aside = True
-        gradients = map(attrgetter("grad"), self.parameters)
-        self._earlier = {index: gradient for index, gradient in enumerate(gradients) if gradient is not None}
+        gradients = list(map(attrgetter("grad"), self.parameters))
+        self._earlier = dict(compress(enumerate(gradients), map(is_not, gradients, repeat(None))))
         for index in self._earlier:
             self.parameters[index].grad = None
 
-    def parkable(self) -> list[int]:
-        """The earlier gradients whose memory parking would free: not views of a larger buffer."""
+    def offloadable(self) -> list[int]:
+        """The earlier gradients whose memory offloading would free: not views of a larger buffer."""
         return [
             index
             for index, gradient in self._earlier.items()
-            if index not in self._parked
+            if index not in self._offloaded
             and type(gradient) is Tensor
             and gradient.layout == torch.strided
             and gradient.untyped_storage().nbytes() == gradient.nbytes
         ]
 
-    def park(self) -> None:
+    def offload(self) -> None:
         """Move the earlier gradients to the host, for a run that has no room for a second set."""
-        for index in self.parkable():
+        for index in self.offloadable():
             self._earlier[index] = host_copy(self._earlier[index])
-            self._parked.add(index)
+            self._offloaded.add(index)
 
     def drop(self) -> None:
         if self.are_aside:
             for parameter in self.parameters:
                 parameter.grad = None
+        for tensor in self._constant_inputs:
+            if (
+                tensor.requires_grad and tensor.is_leaf
+            ):  # The step has asked for it, as for a gradient penalty.
+                tensor.requires_grad_(False).grad = None
 
     def scale(self, factor: float) -> None:
-        gradients = gradients_of(self.parameters)
-        if gradients and factor != 1:
+        if factor != 1 and (gradients := gradients_of(self.parameters)):
             with torch.no_grad():
                 torch._foreach_mul_(gradients, factor)
 
     @property
     def merging_allocates(self) -> bool:
-        return bool(self._parked) or any(gradient.is_sparse for gradient in self._earlier.values())
+        return bool(self._offloaded) or any(gradient.is_sparse for gradient in self._earlier.values())
 
     def merge(self) -> None:
         """Put the earlier gradients back, with the new ones added. They stay the same tensors."""
         if self._earlier:
             self._add_earlier()
-        self.are_aside, self._earlier, self._parked = False, {}, set()
+        self.are_aside, self._earlier, self._offloaded = False, {}, set()
 
     @torch.no_grad()
     def _add_earlier(self) -> None:
@@ -106,14 +94,14 @@ class Gradients:
         for index, earlier in self._earlier.items():
             parameter = self.parameters[index]
             new = parameter.grad
-            if index in self._parked:
+            if index in self._offloaded:
                 parameter.grad = torch.empty_like(parameter, dtype=earlier.dtype).copy_(earlier)
                 earlier = parameter.grad
             elif new is not None and earlier.is_sparse:
                 parameter.grad, new = new + earlier, None
             else:
                 parameter.grad = earlier
-            if new is not None and index in self._parked:
+            if new is not None and index in self._offloaded:
                 earlier.add_(new)  # At once, so that the two sets are never both whole.
             elif new is not None:
                 sums.append(earlier)
@@ -158,6 +146,11 @@ class GradientHooks:
         for parameter in reversed(self._reached):
             for hook in list(parameter._post_accumulate_grad_hooks.values()):
                 hook(parameter)
+
+
+def are_used_in_backward(parameters: Sequence[Any]) -> bool:
+    """Whether a hook or an optimizer gets each gradient as soon as it is there."""
+    return any(p._post_accumulate_grad_hooks or has_own_optimizer(p) for p in parameters)
 
 
 def has_own_optimizer(parameter: Tensor) -> bool:

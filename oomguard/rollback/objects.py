@@ -175,12 +175,12 @@ class _Tuple(StandIn):
 class Saver(ABC):
     """Walks whatever it is given. A subclass says what to do with tensors, and which objects to enter."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, seen: dict[int, Any] | None = None) -> None:
         self.containers: list[Saved] = []
         self.generators: list[tuple[Handle, Any]] = []
         # By id: each value that has been met, or its stand-in.
-        self.seen: dict[int, Any] = {}
-        self._limits = limits
+        self.seen = {} if seen is None else seen
+        self._limits, self._most_seen = limits, len(self.seen) + limits.values
 
     @abstractmethod
     def _keep_array(self, array: Any, place: Place) -> Any:
@@ -200,8 +200,7 @@ class Saver(ABC):
             return value
         if id(value) in self.seen:
             return self.seen[id(value)]
-        limits = self._limits
-        if depth > limits.depth or len(self.seen) > limits.values or isinstance(value, nn.Parameter):
+        if depth > self._limits.depth or len(self.seen) > self._most_seen or isinstance(value, nn.Parameter):
             return value
         if isinstance(value, tuple):
             return self._save_tuple(value, place, depth)

@@ -1,22 +1,85 @@
-"""Find what a step uses beside the model: the object that owns it, metrics, and random generators."""
+"""What a step uses beside the model: its owner, metrics, random generators and learning rates."""
 
 from __future__ import annotations
 
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from oomguard.backoff import Backoff
+from oomguard.caveats import Caveat
 from oomguard.introspection.generators import Handle, handle_of
 from oomguard.introspection.objects import PLAIN_TYPES, is_metric
 from oomguard.introspection.sources import within_reach_of
 from oomguard.rollback.helpers import is_helper
+
+
+class MetricState:
+    """The state of one torchmetrics object, which a failed attempt may have updated."""
+
+    def __init__(self, metric: Any) -> None:
+        self._metric = metric
+        # A failure inside `Metric.forward` leaves its flags switched and its state reset.
+        self._attributes = dict(vars(metric))
+        self._states = {name: _copy(getattr(metric, name)) for name in metric._defaults}
+
+    def restore(self) -> None:
+        vars(self._metric).update(self._attributes)
+        # In place, because the metrics of a collection share their states.
+        for name, saved in self._states.items():
+            state = self._attributes[name]
+            if isinstance(state, list):
+                state[:] = saved
+            elif state.shape == saved.shape:
+                with torch.inference_mode(state.is_inference()), torch.no_grad():
+                    state.copy_(saved)
+            else:
+                setattr(self._metric, name, saved.clone())
+
+
+def _copy(state: Tensor | list[Any]) -> Any:
+    return state.detach().clone() if isinstance(state, Tensor) else list(state)
+
+
+MOVED_TWICE = Caveat(
+    "inexact",
+    "The step changes the learning rate each time it is called, and has been called again for one batch.",
+    "Step the scheduler outside the step, or compute the rate from the loop's own count.",
+)
+
+
+class LearningRates:
+    """Notices a step that moves a learning rate each time it is called. That cannot be rolled back.
+
+    Setting a rate is harmless, as long as a second call for the same batch sets the same.
+    """
+
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self._groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        self._rates = self._read()
+        self._changes = 0
+
+    def observe(self) -> None:
+        """Call between any two calls of the step."""
+        before, self._rates = self._rates, self._read()
+        self._changes += before != self._rates
+
+    def have_moved_twice(self) -> bool:
+        if self._changes:
+            self.observe()
+        return self._changes > 1
+
+    def _read(self) -> list[float]:
+        return [rate for group in self._groups if isinstance(rate := group.get("lr"), float)]
+
 
 # Bounds on the search. Larger containers hold data.
 _MAX_DEPTH = 5
@@ -25,13 +88,15 @@ _MAX_OBJECTS = 2000
 
 
 class Outside(NamedTuple):
+    """What the search through a step's closure and globals has found."""
+
     owner: object
     metrics: list[Any]
     generators: list[Handle]
 
 
 class OutsideSearch:
-    """For one step function. The search is dear, so while it finds nothing it is made only now and then."""
+    """Searches what one step function can reach. That is slow, so it backs off while it finds nothing."""
 
     def __init__(self) -> None:
         self._schedule = Backoff()

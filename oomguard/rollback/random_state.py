@@ -17,20 +17,21 @@ class RandomState:
     def __init__(self, devices: Sequence[torch.device], others: Sequence[Handle] = ()) -> None:
         self.devices = devices
         # The step may also draw on a GPU that holds none of the model's weights, in a teacher for one.
-        everywhere = dict.fromkeys([*devices, *gpus_in_use()])
-        self._torch = [(handle, handle.get()) for handle in torch_generators(*everywhere).values()]
-        self._host = [(handle, handle.get()) for handle in (*python_generators().values(), *others)]
+        self._torch = [
+            (handle, handle.get()) for handle in torch_generators(*devices, *gpus_in_use()).values()
+        ]
+        self._python = [(handle, handle.get()) for handle in (*python_generators().values(), *others)]
 
-    def host_has_drawn(self) -> bool:
+    def python_has_drawn(self) -> bool:
         """Whether a generator of Python's or NumPy's is known to have been used since."""
         # Pickled, because NumPy's state holds an array.
-        host = ((handle, state) for handle, state in self._host if not isinstance(state, torch.Generator))
-        return any(pickle.dumps(state) != pickle.dumps(handle.get()) for handle, state in host)
+        states = ((handle, state) for handle, state in self._python if not isinstance(state, torch.Generator))
+        return any(pickle.dumps(state) != pickle.dumps(handle.get()) for handle, state in states)
 
     def forget(self, torchs_too: bool) -> None:
         """Have `restore` leave Python's and NumPy's generators alone."""
-        self._host, self._torch = [], [] if torchs_too else self._torch
+        self._python, self._torch = [], [] if torchs_too else self._torch
 
     def restore(self) -> None:
-        for handle, state in (*self._torch, *self._host):
+        for handle, state in (*self._torch, *self._python):
             handle.set(state)

@@ -35,7 +35,6 @@ class SideEffects:
     def __init__(self, model_index: ModelIndex, parameters: Sequence[Tensor], rewritten: set[int]) -> None:
         self._rewritten = rewritten
         self._suspects: set[int] = set()
-        self.thorough = False
         self._model_index, self._known = model_index, parameters
         self._forwards = 0
         self._values_to_check = {"forward", "backward"}
@@ -48,14 +47,14 @@ class SideEffects:
         return [p for p in self._known if id(p) not in rescaled and type(p) is not UninitializedParameter]
 
     @contextmanager
-    def forward(self) -> Iterator[None]:
+    def forward(self, thorough: bool) -> Iterator[None]:
         self._forwards += 1
         # The second pass finds the first one's gradients.
-        if not self.thorough and self._forwards != 2 and not self._suspects:
+        if not thorough and self._forwards != 2 and not self._suspects:
             yield
             return
         gradients, versions = self._mark_gradients(), self._mark_weights()
-        values = self._sample_if_due("forward")
+        values = self._sample_if_due("forward") if thorough else None
         copies = {id(p): host_copy(_values_of(p)) for p in self._parameters if id(p) in self._rewritten}
         yield
         if (parameter := self._first_change(gradients, self._mark_gradients())) is not None:
@@ -68,9 +67,9 @@ class SideEffects:
         self._compare_later("forward", values)
 
     @contextmanager
-    def backward(self, loss: Tensor) -> Iterator[None]:
+    def backward(self, loss: Tensor, thorough: bool) -> Iterator[None]:
         self.compare_samples()
-        if not self.thorough:
+        if not thorough:
             yield
             return
         known = set(map(id, self._known))
@@ -104,7 +103,9 @@ class SideEffects:
         if changed and not self._suspects:
             self._suspects = changed
             self._rewritten |= changed
-            raise Restart
+            raise Restart(
+                "the step has written to a parameter, and another pass must show that this is harmless"
+            )
         if changed := changed | (self._suspects - unchanged):
             raise _changes_weights(
                 self._model_index.name_of(next(p for p in self._parameters if id(p) in changed))
@@ -130,7 +131,7 @@ class SideEffects:
 
     def _sample_if_due(self, phase: str) -> HostCopies | None:
         """Writes through `.data` show only in the values."""
-        return self._sample() if self.thorough and phase in self._values_to_check else None
+        return self._sample() if phase in self._values_to_check else None
 
     def _sample(self) -> HostCopies:
         with torch._C._DisableTorchDispatch():  # A check's modes would make this many times dearer.

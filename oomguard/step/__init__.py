@@ -1,1 +1,1 @@
-"""Attempt a batch, undo a failed attempt, weight the parts, and step the optimizer."""
+"""Run one batch: its first attempt, its micro-batches, and the retry loop."""

@@ -1,4 +1,4 @@
-"""Move a batch, or each part of it, from the host to the device on which the model computes."""
+"""Move a batch, or each micro-batch, from the host to the device on which the model computes."""
 
 from __future__ import annotations
 
@@ -15,23 +15,25 @@ from oomguard.memory.readback import StreamPosition
 
 
 @dataclass
-class Needs:
-    """What a step's errors have shown about where it needs its batch."""
+class HostInputs:
+    """What a step's errors have shown that it needs on the host: sequence lengths, or its whole batch."""
 
-    lengths_on_host: bool = False
-    batch_on_host: bool = False
+    lengths: bool = False
+    batch: bool = False
 
 
 class Placement:
-    """Moves the parts of one batch. On CUDA the copies are only queued, so the host does not wait.
+    """Moves one batch or its micro-batches. On CUDA the copies are only queued, so the host does not wait.
 
     Args:
         batch: The tensors of the whole batch.
         devices: Those on which the model computes, the first layer's first. Empty if it has no weights.
     """
 
-    def __init__(self, batch: Sequence[Tensor], devices: Sequence[torch.device], needs: Needs) -> None:
-        self._needs = needs
+    def __init__(
+        self, batch: Sequence[Tensor], devices: Sequence[torch.device], host_inputs: HostInputs
+    ) -> None:
+        self._host_inputs = host_inputs
         # A batch that is partly there has been placed on purpose: sequence lengths belong on the host.
         is_placed = not devices or any(tensor.device == devices[0] for tensor in batch)
         self._target = None if is_placed else devices[0]
@@ -41,24 +43,21 @@ class Placement:
         self._is_pinned = self._queues and any(tensor.is_pinned() for tensor in batch)
         self._last_copy: tuple[StreamPosition, Any] | None = None
 
-    def learn_from(self, error: Exception) -> bool:
-        """Whether placing the batch otherwise, as it will be from now on, may prevent this error."""
-        needs, text = self._needs, str(error)
-        if self._target is None:
-            return False
-        if self._begins_on_host and not needs.batch_on_host and "to be on the same device" in text:
-            needs.batch_on_host = True
-        elif not needs.lengths_on_host and "'lengths' argument should be a 1D CPU" in text:
-            needs.lengths_on_host = True
-        else:
-            return False
-        return True
+    def can_avoid(self, error: Exception) -> bool:
+        """Whether leaving more on the host may prevent this error."""
+        return self._target is not None and (self._needs_batch(error) or self._needs_lengths(error))
 
-    def place(self, part: Any) -> Any:
-        if self._target is None or (self._begins_on_host and not self._needs.batch_on_host):
-            return part
+    def avoid(self, error: Exception) -> None:
+        if self._needs_batch(error):
+            self._host_inputs.batch = True
+        else:
+            self._host_inputs.lengths = True
+
+    def place(self, data: Any) -> Any:
+        if self._target is None or (self._begins_on_host and not self._host_inputs.batch):
+            return data
         try:
-            return to_device(part, self._target, non_blocking=self._queues)
+            return to_device(data, self._target, non_blocking=self._queues)
         finally:
             if self._is_pinned:
                 event = torch.cuda.current_stream(self._target).record_event()
@@ -69,6 +68,14 @@ class Placement:
         if self._last_copy is not None and not self._last_copy[0].is_passed:
             self._last_copy[1].synchronize()  # For the copy alone, and not for the passes behind it.
         self._last_copy = None
+
+    def _needs_batch(self, error: Exception) -> bool:
+        return (
+            self._begins_on_host and not self._host_inputs.batch and "to be on the same device" in str(error)
+        )
+
+    def _needs_lengths(self, error: Exception) -> bool:
+        return not self._host_inputs.lengths and "'lengths' argument should be a 1D CPU" in str(error)
 
 
 class LengthsOnHost(TorchFunctionMode):

@@ -1,269 +1,250 @@
-"""The retry loop. Training, evaluation and every framework go through it."""
+"""The one retry loop, for training, evaluation and every framework."""
 
 from __future__ import annotations
 
 import gc
-import threading
 import time
+import traceback
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
-import torch
-
-from oomguard.check.rejected_cut import SINGLE_SAMPLE_IN_BATCH_NORM
-from oomguard.context import RunContext
-from oomguard.errors import CannotRecover, Restart
-from oomguard.memory.device import release, still_works
+from oomguard.check.carried import CarriedState
+from oomguard.context import Again
+from oomguard.errors import CannotRecover
+from oomguard.introspection.writes import counting_writes
+from oomguard.log import logger
+from oomguard.memory.device import release
 from oomguard.memory.neighbours import wait_for_neighbours
 from oomguard.memory.recognise import Kind, classify
-from oomguard.remedies import BatchSize, CannotCheckpoint, Plan
+from oomguard.remedies import Plan, remedy_class
 from oomguard.reporting.failure import Failure
-from oomguard.step.batch_run import Work
-from oomguard.step.concurrency import CallSlot
+from oomguard.step.batch_run import SplitIsForbidden
+from oomguard.step.hazards import refuse_to_repeat_cuda_graphs
 from oomguard.step.interface import Outcome
+from oomguard.step.runner import Runner, commit, run_plan
+from oomguard.step.triage import is_from_the_step, triage
 
-# Errors that may or may not be OOMs are retried this often for one batch.
-MAX_AMBIGUOUS = 3
+T = TypeVar("T")
+
+# How often one batch may start again without an OOM. Each cut that is tried takes a few at most.
+MAX_RESTARTS = 1000
 # With `on_failure="skip"`, this many batches in a row may be dropped.
 MAX_SKIPS_IN_A_ROW = 10
 
 
+class NothingFits(CannotRecover):
+    """Every remedy has been tried, so a diagnosis of the memory is what the user needs."""
+
+
 class RetryLoop:
-    """All the attempts at one batch."""
+    """Rolls a batch back and attempts it again, until it succeeds or nothing is left to try."""
 
-    def __init__(
-        self, context: RunContext, work: Work, step: int, lock: threading.RLock, slot: CallSlot
-    ) -> None:
-        self._context, self._work, self._step, self._lock, self._slot = context, work, step, lock, slot
-        self._remedies, self._journal = context.remedies, context.journal
-        self.load: BatchSize | None = None
-        self.plan = Plan((1,))
-        self.tried: list[Plan] = []
-        # The first failure that is news to the user, and the latest of any kind.
-        self.first_failure: Failure | None = None
-        self.last: Failure | None = None
-        self.exhausted = False
-        self._ambiguous = 0
-        # Not bound methods: that cycle would keep every batch alive until a garbage collection.
-        self._last_resorts = [
-            RetryLoop._make_room,
-            RetryLoop._collect_garbage,
-            RetryLoop._toggle_checkpointing,
-            RetryLoop._toggle_checkpointing,
-            RetryLoop._leave_plain_values,
-            RetryLoop._restore_plain_values,
-            RetryLoop._wait_for_threads,
-            RetryLoop._wait,
-        ]
-        self._wait_until: float | None = None
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._run, self._context = runner, runner.run, runner.run.context
+        self._first_failure: Failure | None = None  # The first that is worth a message, and so no probe's.
+        self._restarts = 0
 
-    def run(self) -> Outcome | None:
+    def recover_from(self, setback: Again | Failure) -> Outcome | None:
         """Returns None if the batch was skipped."""
+        last_resorts = self._last_resorts()
         try:
-            return self._loop()
-        except BaseException:
-            self._journal.add(*self._work.lasting_caveats())
-            raise
+            while True:
+                self._release()
+                if isinstance(setback, Again):
+                    self._prepare_restart(setback)
+                elif not self._choose_remedy(setback) and not next(last_resorts, False):
+                    self._give_up(setback)
+                    return None
+                result = self._retry(last_resorts)
+                if isinstance(result, Outcome):
+                    self._run.rejected_cuts.confirm()
+                    commit(self._runner, self._first_failure)
+                    return result
+                setback = result
         finally:
             self._forget_failures()  # Unless the batch has succeeded, they say nothing about later ones.
 
-    def _loop(self) -> Outcome | None:
-        while True:
-            result = self._attempt()
-            if isinstance(result, Outcome):
-                self._succeed()
-                return result
-            # Only out here is the error gone, and with it the frames that hold the failed graph.
-            self._work.abandon()
-            if result is not None and not self._recover(result):
-                self._give_up(result)
-                return None
-
-    def _attempt(self) -> Outcome | Failure | None:
-        """None asks for another attempt with no new remedy."""
-        work, started = self._work, time.perf_counter()
+    def _retry(self, last_resorts: Iterator[bool]) -> Outcome | Again | Failure:
         try:
-            self._choose_plan()
-            return work.attempt(self.plan)
-        except Restart:
-            return None
-        except CannotCheckpoint as refusal:
-            # Ranks in lockstep would all have to drop it, and the others may not have seen the fault.
-            if refusal.torn or not self.plan.blocks or self._context.ranks.in_lockstep:
+            self._run.choose_plan()
+            return self._attempt(self._run_plan)
+        except SplitIsForbidden:
+            if not self._run.failed_plans or not next(last_resorts, False):
                 raise
-            self._remedies.drop_checkpointing(refusal.reason)
-            self._journal.warn_once(f"{refusal.reason}. The run goes on without activation checkpointing.")
-            return None
-        except CannotRecover:
-            raise
+            self._forget_failures()
+            return Again("a last resort comes before a split that `strict` forbids")
         except Exception as error:
-            kind = classify(error)
-            if kind is None and self._context.ranks.reason_to_stop(error) is not None:
+            if (setback := triage(self._run, error)) is None:
                 raise
-            is_own = work.avoid_own_error(error)
-            if kind is None and is_own:
-                return None
-            self._ambiguous += kind is Kind.AMBIGUOUS
-            if kind is None or (kind is Kind.AMBIGUOUS and not self._worth_retrying()):
-                self._explain_other(error)
-                raise
-            failure = Failure.of(error, self._step, work.phase, work.training, self._describe_batch())
-        self.last = failure
-        self._journal.oom(failure, time.perf_counter() - started)
-        work.failures += 1
-        return None if is_own else failure
+            return setback
 
-    def _choose_plan(self) -> None:
-        work, remedies = self._work, self._remedies
-        if self.load is None:
-            self.load = self._context.ranks.agree_on(BatchSize(work.batch.rows, work.batch.elements))
-        options, caveat = self._context.options, work.split_caveat()
-        is_forbidden = caveat is not None and caveat.is_forbidden_by(options.strict)
-        refused = work.rejected_cuts.refused_parts(work.batch.rows)
-        with self._lock:
-            remedies.device = work.device
-            remedies.split_is_exact, remedies.split_is_forbidden = caveat is None, is_forbidden
-            remedies.smallest_part = 2 if caveat and work.needs_two_samples() else 1
-            remedies.refused_parts = refused
-            self.plan = remedies.plan(self.load)
-        if options.micro_batch_size is not None and work.batch.refusal is not None:
-            raise CannotRecover(f"micro_batch_size={options.micro_batch_size} is set. {work.batch.refusal}")
-        if len(self.plan.sizes) in refused:
-            work.rejected_cuts.raise_own_error(whole_was_tried=False)
-            raise CannotRecover(str(work.rejected_cuts.explain(work.batch.rows)))
-        if is_forbidden and len(self.plan.sizes) > 1:
-            if self.tried and self._try_last_resort():
-                self._forget_failures()
-                raise Restart
+    def _attempt(self, action: Callable[[], T]) -> T:
+        """Roll back, and call `action`. The rollback is inside the attempt, since it too can fail."""
+        run, ranks = self._run, self._context.ranks
+        run.note_attempt(is_first=False)
+        with ranks.attempt(run.is_native, run.is_thorough):
+            if run.has_begun:
+                run.transaction.refuse_changed_batch()
+                run.restore()
+                self._context.journal.counted_twice(sorted(run.transaction.attributes.numbers_on_the_model()))
+            else:
+                run.begin_transaction()
+            with counting_writes(run.device), run.transaction.watching_flags():
+                result = action()
+            ranks.end_attempt(isinstance(result, Outcome))
+        return result
+
+    def _run_plan(self) -> Outcome | Again:
+        """Where the rollback has lost a tensor, also watch once whether the step reads that attribute."""
+        attributes, profile = self._run.transaction.attributes, self._run.profile
+        if len(self._run.plan.sizes) > 1 or attributes.lost <= profile.watched_attributes:
+            return run_plan(self._runner)
+        watch = CarriedState(attributes, None)
+        with watch.watching():
+            result = run_plan(self._runner)
+        profile.findings.note_state_in(watch.found(None) & attributes.lost)
+        profile.watched_attributes |= attributes.lost
+        return result
+
+    def _release(self) -> None:
+        """Free what the last attempt holds. Allocates nothing."""
+        run = self._run
+        if run.has_begun:
+            run.transaction.release()
+            self._runner.release()
+        self._context.ranks.after_failure()
+        if run.failures and run.profile.uses_cuda_graphs:
+            refuse_to_repeat_cuda_graphs(run.device)
+
+    # After an attempt that has ended early.
+
+    def _prepare_restart(self, again: Again) -> None:
+        self._count_restart(again)
+        if again.check is not None:
+            again.check(self._attempt_for_check)
+            self._release()
+
+    def _attempt_for_check(self, action: Callable[[], T]) -> T | Exception:
+        """The `Attempter` of a check, which deals with an OOM or an error of the step by itself."""
+        while True:
+            self._release()
+            try:
+                return self._attempt(action)
+            except Exception as error:
+                if is_from_the_step(self._run, error) and classify(error) is None:
+                    traceback.clear_frames(error.__traceback__)
+                    return error
+                if (setback := triage(self._run, error)) is None:
+                    raise
+                if isinstance(setback, Failure):
+                    return error
+                self._count_restart(setback)
+
+    def _count_restart(self, again: Again) -> None:
+        logger.debug(f"oomguard: the batch starts again, because {again.reason}.")
+        self._restarts += 1
+        if self._restarts > MAX_RESTARTS:
             raise CannotRecover(
-                f"The batch must be split, and strict={options.strict!r} forbids that. {caveat}"
+                f"The batch has started again {MAX_RESTARTS} times, last because {again.reason}. Take "
+                '"split" out of `remedies`, or make the step do the same each time it is called.'
             )
 
-    def _recover(self, failure: Failure) -> bool:
-        """Free memory and pick what to change. False if nothing is left."""
-        gc.collect(1)  # Young cycles only: a full collection costs many steps.
-        release(failure.device(self._work.device))
-        if self._slot.make_solitary():
-            return True  # Other threads had the memory, which says nothing about this batch.
-        if not self.plan.trial:
-            self.first_failure = self.first_failure or failure
-        if self.load is None:
-            return self._try_last_resort()
-        self.tried.append(self.plan)
-        with self._lock:
-            if not self._remedies.failed(self.load, self.plan):
-                following = None
-            else:
-                following = self._remedies.plan(self.load)
-        if following is None:
-            return self._try_last_resort()
-        # The guard's own second set of gradients must never be the reason for an inexact result.
-        splits_inexactly = len(following.sizes) > 1 and not self._remedies.split_is_exact
-        if splits_inexactly or following.bf16 > self.plan.bf16:
-            self._make_room()
-        return True
+    # After an OOM.
 
-    def _try_last_resort(self) -> bool:
-        while self._last_resorts:
-            if self._last_resorts.pop(0)(self):
-                return True
-        return False
+    def _choose_remedy(self, failure: Failure) -> bool:
+        """Free memory and have the planner pick what to change. False if it has nothing left."""
+        run, runner = self._run, self._runner
+        if runner.has_taken_the_room(failure) and runner.make_room():
+            return True
+        gc.collect(1)  # Young cycles only, since a full collection costs many steps.
+        release(failure.device(run.device))
+        if run.slot.make_solitary():
+            return True  # Other threads had the memory, which says nothing about this batch.
+        if not run.plan.is_probe:
+            self._first_failure = self._first_failure or failure
+        if run.size is None:
+            return False
+        if failure.phase == "backward" and len(run.plan.sizes) == 1:
+            run.rejected_cuts.note_that_whole_has_run()
+        run.failed_plans.append(run.plan)
+        with self._context.lock:
+            following = self._context.planner.failed(run.request(), run.plan)
+        if following is not None and self._changes_result(following):
+            self._make_room()  # What the guard itself holds must never be the reason for an inexact result.
+        return following is not None
+
+    def _changes_result(self, plan: Plan) -> bool:
+        added = plan.levels.keys() - self._run.plan.levels.keys()
+        splits_inexactly = len(plan.sizes) > 1 and self._run.split_caveat() is not None
+        return splits_inexactly or any(remedy_class(name).caveat for name in added)
+
+    def _last_resorts(self) -> Iterator[bool]:
+        """Makes one more change each time it is advanced, for when the planner has nothing left."""
+        run, ranks, wait = self._run, self._context.ranks, self._context.options.wait
+        if self._make_room():
+            yield True
+        release(run.failures[-1].device(run.device), collect=True)
+        yield True
+        if self._toggle_remedies_of_smallest():
+            yield True
+            self._toggle_remedies_of_smallest()
+        # The OOM may be a fault that the step injects on its nth call, by a counter that is being restored.
+        if run.has_begun and ranks.any(bool(run.transaction.attributes.changed_plain_values())):
+            run.transaction.restore_plain_values(False)
+            yield self._forget_failures()
+            run.transaction.restore_plain_values(True)
+        while run.slot.wait_for_stalled(wait):
+            yield self._forget_failures()
+        deadline = time.monotonic() + wait
+        while ranks.any(self._wait_for_neighbours(deadline - time.monotonic())):
+            yield self._forget_failures()
 
     def _make_room(self) -> bool:
-        made = self._work.make_room()
-        if made:
-            self._forget_failures()
-        return made
+        return self._run.has_begun and self._runner.make_room() and self._forget_failures()
 
-    def _collect_garbage(self) -> bool:
-        release(self._failed_device(), collect=True)
+    def _toggle_remedies_of_smallest(self) -> bool:
+        with self._context.lock:
+            return self._run.size is not None and self._context.planner.toggle_remedies_of_smallest(
+                self._run.request()
+            )
+
+    def _wait_for_neighbours(self, seconds: float) -> bool:
+        failure = self._run.failures[-1]
+        return seconds > 0 and wait_for_neighbours(failure.device(self._run.device), seconds, failure.error)
+
+    def _forget_failures(self) -> bool:
+        """Have the planner start afresh with this batch, now that there may be more room. Always True."""
+        if self._run.size is not None and self._run.failed_plans:
+            with self._context.lock:
+                self._context.planner.forget_failures(self._run.size)
         return True
-
-    def _toggle_checkpointing(self) -> bool:
-        """The second time puts it back."""
-        with self._lock:
-            return self.load is not None and self._remedies.toggle_checkpointing_of_smallest_parts(self.load)
-
-    def _leave_plain_values(self) -> bool:
-        """The OOM may be a fault that the step injects on its nth call, by a counter that goes back."""
-        if not self._work.leave_plain_values(True):
-            return False
-        self._forget_failures()
-        return True
-
-    def _restore_plain_values(self) -> bool:
-        self._work.leave_plain_values(False)
-        return False
-
-    def _wait_for_threads(self) -> bool:
-        if not self._slot.wait_for_stalled(self._context.options.wait):
-            return False
-        self._forget_failures()
-        self._last_resorts.insert(0, RetryLoop._wait_for_threads)
-        return True
-
-    def _wait(self) -> bool:
-        assert self.last is not None
-        self._wait_until = self._wait_until or time.monotonic() + self._context.options.wait
-        left = max(self._wait_until - time.monotonic(), 0)
-        if not self._context.ranks.any(
-            left > 0 and wait_for_neighbours(self._failed_device(), left, self.last.error)
-        ):
-            return False
-        self._forget_failures()
-        self._last_resorts.append(RetryLoop._wait)
-        return True
-
-    def _failed_device(self) -> torch.device:
-        assert self.last is not None
-        return self.last.device(self._work.device)
-
-    def _forget_failures(self) -> None:
-        if self.load is not None and self.tried:
-            with self._lock:
-                self._remedies.gave_up(self.load)
-
-    def _succeed(self) -> None:
-        assert self.load is not None
-        work, plan = self._work, self.plan
-        strict, caveats = self._context.options.strict, work.caveats()
-        for caveat in caveats:
-            if caveat.is_forbidden_by(strict):
-                raise CannotRecover(f"strict={strict!r} does not let the run go on. {caveat}")
-        work.finish()
-        with self._lock:
-            self._remedies.succeeded(self.load, plan)
-        if self.first_failure is not None:
-            self._journal.recovered(self.first_failure, plan.sizes, plan.blocks, plan.bf16, caveats)
-        self._journal.add(*caveats)
 
     def _give_up(self, failure: Failure) -> None:
+        """Skip the batch if that is allowed, and otherwise raise."""
+        run, journal = self._run, self._context.journal
         if classify(failure.error) is Kind.AMBIGUOUS:
             raise failure.error
-        batch, cuts = None if self.load is None else self._work.batch, self._work.rejected_cuts
-        cuts.raise_own_error(whole_was_tried=True)
-        rejection = None if batch is None else cuts.explain(batch.rows)
-        self.exhausted = rejection is None or len(self.plan.sizes) > 1
-        reason = (batch and batch.refusal) or rejection or "Nothing that is allowed makes the batch fit."
-        if self._context.options.on_failure != "skip" or cuts.may_hide_an_error:
-            raise CannotRecover(reason)
-        if self._journal.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
-            raise CannotRecover(f"{reason} The {MAX_SKIPS_IN_A_ROW} batches before it were skipped already.")
-        self._work.skip()
-        self._journal.skipped(self.first_failure or failure)
-        self._journal.add(*self._work.lasting_caveats())
+        kind: type[CannotRecover] = NothingFits
+        reason, may_skip = "Nothing that is allowed makes the batch fit.", True
+        if run.size is not None:
+            run.rejected_cuts.raise_own_error(whole_was_tried=True)
+            rejection, may_skip = run.rejected_cuts.explain(), not run.rejected_cuts.may_hide_an_error
+            reason = run.batch.refusal or rejection or reason
+            kind = CannotRecover if rejection and len(run.plan.sizes) == 1 else NothingFits
+        if self._context.options.on_failure != "skip" or not may_skip:
+            raise kind(reason)
+        if journal.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
+            raise kind(f"{reason} The {MAX_SKIPS_IN_A_ROW} batches before it were skipped already.")
+        roll_back_for_good(self._runner)
+        self._runner.finish(skipped=True)
+        journal.skipped(self._first_failure or failure)
+        journal.add(*run.lasting_caveats())
 
-    def _worth_retrying(self) -> bool:
-        return self._ambiguous <= MAX_AMBIGUOUS and still_works(self._work.device)
 
-    def _describe_batch(self) -> str:
-        return "unknown shape" if self.load is None else self._work.batch.describe()
-
-    def _explain_other(self, error: Exception) -> None:
-        """An error that is no OOM passes through as it is, but the guard may have provoked it."""
-        if len(self.plan.sizes) == 1:
-            return
-        if self.plan.sizes[-1] == 1 and SINGLE_SAMPLE_IN_BATCH_NORM in str(error):
-            raise CannotRecover(
-                "Only single samples fit, and BatchNorm cannot train on one. Put it in eval mode, or use "
-                "GroupNorm."
-            ) from None
-        self._journal.failed_while_split(self.plan.sizes)
+def roll_back_for_good(runner: Runner) -> None:
+    """Leave everything as it was before a batch that is skipped, or at which the run stops."""
+    runner.abort()
+    if runner.run.has_begun:
+        runner.run.restore()
+    if runner.run.side_effects is not None:
+        runner.run.side_effects.compare_samples()

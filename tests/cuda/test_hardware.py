@@ -9,10 +9,9 @@ from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 
 from oomguard import Guard, OutOfRemedies
-from oomguard.options import Options
-from oomguard.remedies import Plan, Planner
 from oomguard.testing import memory_limit
 from tests import runs
+from tests.remedies.simulation import planner_for, whole
 
 pytestmark = [pytest.mark.cuda, pytest.mark.hardware]
 
@@ -46,10 +45,10 @@ def test_a_recomputation_has_cudnns_first_masks():
         nn.Sequential(Recurrent(), Recurrent()).double().cuda(),
         torch.randn(4, 6, 8).double().cuda(),
     )
-    remedies, outputs = Planner(model, Options(), training=True), []
+    remedies, outputs = planner_for(model), []
     model[0].lstm.register_forward_hook(lambda *call: outputs.append(call[2][0].detach()))
 
-    with remedies.applied(Plan((4,), blocks=100)):
+    with remedies.around_attempt(whole(blocks=100).levels):
         model(batch).square().mean().backward()
 
     assert len(outputs) == 2
@@ -83,7 +82,7 @@ def test_checkpointing_saves_memory_with_flex_attention():
 
     def peak(blocks):
         torch.cuda.reset_peak_memory_stats()
-        with Planner(model, Options(), training=True).applied(Plan((1,), blocks)):
+        with planner_for(model).around_attempt(whole(blocks).levels):
             model(batch).square().mean().backward()
         return torch.cuda.max_memory_allocated()
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from oomguard.options import Options
-from oomguard.remedies import BatchSize, Plan, Planner
+from oomguard.remedies import BatchSize, Request
+from tests.remedies.simulation import planner_for, whole
 
 pytestmark = pytest.mark.cuda
 
@@ -17,18 +17,17 @@ def test_checkpointing_keeps_dropout_masks_and_statistics():
     def result(plan):
         trained = copy.deepcopy(model)
         torch.manual_seed(1)
-        with Planner(trained, Options(), training=True).applied(plan):
+        with planner_for(trained).around_attempt(plan.levels):
             trained(torch.randn(16, 8, dtype=torch.float64, device="cuda")).square().mean().backward()
         return [weight.grad for weight in trained.parameters()], trained.state_dict()
 
-    torch.testing.assert_close(result(Plan((16,), blocks=100)), result(Plan((16,))))
+    torch.testing.assert_close(result(whole(blocks=100)), result(whole()))
 
 
 def test_sizing_reads_the_real_allocator():
-    remedies, load = Planner(nn.Linear(1, 1).cuda(), Options(), training=True), BatchSize(32, 320)
-    remedies.device = torch.device("cuda")
+    remedies, request = planner_for(nn.Linear(1, 1).cuda()), Request(BatchSize(32, 320), torch.device("cuda"))
     for _ in range(64):
-        while (plan := remedies.plan(load)).sizes[0] > 11:
-            assert remedies.failed(load, plan)
-        remedies.succeeded(load, plan)
+        while (plan := remedies.plan(request)).sizes[0] > 11:
+            assert remedies.failed(request, plan)
+        remedies.succeeded(request, plan)
     assert plan.sizes == (11, 11, 10)

@@ -329,8 +329,8 @@ def test_a_hidden_state_that_parts_would_swap_calls_for_checkpointing_first(devi
 
 
 def test_a_hidden_state_that_was_too_large_to_keep_is_admitted_once(device, caplog, monkeypatch):
-    monkeypatch.setattr("oomguard.rollback.attributes.SMALL_BYTES", 0)
-    monkeypatch.setattr("oomguard.rollback.attributes.LARGE_BYTES_IN_ALL", 0)
+    monkeypatch.setattr("oomguard.rollback.attribute_saver.SMALL_BYTES", 0)
+    monkeypatch.setattr("oomguard.rollback.attribute_saver.LARGE_BYTES_IN_ALL", 0)
     model, batches = nn.Sequential(Recurrent(), network()).double(), padded_batches(4, 12, 5)
     guard, loss = Guard(model), partial(failing_once(device, token_loss, 2), model)
     for batch in batches[:2]:

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from oomguard import Guard, OutOfRemedies
-from oomguard.rollback.attributes import LIMITS
+from oomguard.rollback.attribute_saver import LIMITS
 from tests.runs import ONLY_SPLIT, failing_once, network, padded_batches, token_loss, train
 
 pytestmark = pytest.mark.any_device

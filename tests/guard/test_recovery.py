@@ -14,7 +14,8 @@ from torch import nn
 
 import oomguard
 from oomguard import Guard, OutOfRemedies
-from oomguard.step.retry import MAX_AMBIGUOUS, MAX_SKIPS_IN_A_ROW
+from oomguard.step.retry import MAX_SKIPS_IN_A_ROW
+from oomguard.step.triage import MAX_AMBIGUOUS
 from tests import runs
 from tests.runs import EXACT, ONLY_SPLIT, network, padded_batches, room_for, token_loss, train, warnings_in
 

@@ -8,8 +8,10 @@ import random
 
 from torch import nn
 
+from oomguard.introspection.devices import CPU
+from oomguard.introspection.model_index import ModelIndex
 from oomguard.options import Options
-from oomguard.remedies import BatchSize, Planner
+from oomguard.remedies import BatchSize, Plan, Planner, RemedyScope, Request, SplitLimits
 
 ROWS = 32
 STEPS = 300
@@ -21,27 +23,41 @@ SHAPES = {
 }
 
 
+def planner_for(model, training=True, mixed_precision=False, uses_hints=True, **options):
+    return Planner(RemedyScope(ModelIndex(model), Options(**options), training, mixed_precision), uses_hints)
+
+
+def blocks_of(plan):
+    return plan.levels.get("checkpointing", 0)
+
+
+def whole(blocks=0, bf16=False):
+    levels = {"checkpointing": blocks, "bf16": int(bf16)}
+    return Plan((1,), {name: level for name, level in levels.items() if level})
+
+
 class Run:
     """`fits(plan)` stands for the device. One failed attempt in ten gets as far as its second part."""
 
-    def __init__(self, blocks=0, training=True, seed=0, **options):
+    def __init__(self, blocks=0, seed=0, **options):
         block = lambda: nn.Sequential(nn.Linear(1, 1), nn.ReLU())  # noqa: E731
         self.model = nn.ModuleList(block() for _ in range(blocks)) if blocks else nn.Linear(1, 1)
-        self.remedies = Planner(self.model, Options(**options), training)
+        self.planner = planner_for(self.model, **options)
+        self.device, self.limits = CPU, SplitLimits()
         self.failures = []
         self.passes = 0
         self._random = random.Random(seed)
 
     def batch(self, fits, rows=ROWS, length=64):
         """The plan that fitted, or None."""
-        load = BatchSize(rows, (rows or 1) * (length + 1))
-        while not fits(plan := self.remedies.plan(load)):
+        request = Request(BatchSize(rows, (rows or 1) * (length + 1)), self.device, lambda: self.limits)
+        while not fits(plan := self.planner.plan(request)):
             self.failures.append(plan)
             self.passes += 1 + (len(plan.sizes) > 1 and self._random.random() < 0.1)
-            if not self.remedies.failed(load, plan):
-                self.remedies.gave_up(load)
+            if not self.planner.failed(request, plan):
+                self.planner.forget_failures(request.size)
                 return None
-        self.remedies.succeeded(load, plan)
+        self.planner.succeeded(request, plan)
         self.passes += len(plan.sizes)
         return plan
 

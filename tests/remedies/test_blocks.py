@@ -5,10 +5,9 @@ import torch
 import torchmetrics
 from torch import nn
 
-from oomguard.options import Options
-from oomguard.remedies import Planner
 from oomguard.remedies.checkpointing.blocks import find_blocks, named_blocks
 from tests.remedies.models import Residual, UNet, flat_net, residual_net
+from tests.remedies.simulation import planner_for
 
 
 def innermost(model):
@@ -49,4 +48,4 @@ def test_named_blocks_under_a_wrapper(names, expected):
 
 def test_a_name_that_matches_nothing_lists_what_there_is():
     with pytest.raises(ValueError, match=r"no 'Resdual'.*classes include.*Residual.*paths include.*1\.0"):
-        Planner(residual_net(2, 2), Options(blocks=["Residual", "Resdual"]), training=True)
+        planner_for(residual_net(2, 2), blocks=["Residual", "Resdual"])

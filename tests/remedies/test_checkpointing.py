@@ -19,23 +19,22 @@ from torch_geometric.data import Data
 
 from oomguard.errors import CannotRecover
 from oomguard.memory.device import drop_failed_backward
-from oomguard.options import Options
-from oomguard.remedies import Plan, Planner
 from oomguard.remedies.checkpointing.blocks import find_blocks
 from tests.remedies.models import UNet, flat_net, residual_net
+from tests.remedies.simulation import planner_for, whole
 
 pytestmark = pytest.mark.any_device
 
-EVERY_BLOCK = Plan((1,), blocks=1000)
+EVERY_BLOCK = whole(blocks=1000)
 
 
 def train(model, loss_of, plan):
     """Everything that two steps leave behind. The second runs on what the first showed of each block."""
     for seed in (torch.manual_seed, random.seed, numpy.random.seed):
         seed(1)
-    remedies = Planner(model, Options(), training=True)
+    remedies = planner_for(model)
     for _ in range(2):
-        with remedies.applied(plan):
+        with remedies.around_attempt(plan.levels):
             loss_of(model).backward()
     gradients = {name: weight.grad for name, weight in model.named_parameters()}
     return gradients, model.state_dict(), torch.rand(1), random.random(), numpy.random.rand()
@@ -43,7 +42,7 @@ def train(model, loss_of, plan):
 
 def assert_unchanged(model, loss_of, plan=EVERY_BLOCK):
     assert find_blocks(model)
-    expected = train(copy.deepcopy(model), loss_of, Plan((1,)))
+    expected = train(copy.deepcopy(model), loss_of, whole())
     assert any(gradient is not None for gradient in expected[0].values())
     torch.testing.assert_close(train(model, loss_of, plan), expected, rtol=0, atol=1e-12)
 
@@ -55,7 +54,7 @@ def on_random(*shape):
 @pytest.mark.parametrize("build", [lambda: flat_net(7, 2), lambda: residual_net(5, 2), lambda: UNet(2, 2)])
 def test_image_models_with_every_number_of_blocks(build):
     for count in range(1, len(find_blocks(build())) + 1):
-        assert_unchanged(build().double(), on_random(2, 3, 8, 8), Plan((1,), count))
+        assert_unchanged(build().double(), on_random(2, 3, 8, 8), whole(count))
 
 
 class Layer(nn.Module):
@@ -307,15 +306,15 @@ def test_features_collected_by_hooks(style):
         torch.manual_seed(0)
         return train(Distilling(style), on_random(6, 4), plan)
 
-    torch.testing.assert_close(result(EVERY_BLOCK), result(Plan((1,))), rtol=0, atol=1e-12)
+    torch.testing.assert_close(result(EVERY_BLOCK), result(whole()), rtol=0, atol=1e-12)
 
 
 def test_outputs_kept_in_arguments_do_not_leak(device):
     model, x = DenseNet(), torch.randn(64, 4)
-    remedies = Planner(model, Options(), training=True)
+    remedies = planner_for(model)
 
     def attempt():
-        with remedies.applied(EVERY_BLOCK):
+        with remedies.around_attempt(EVERY_BLOCK.levels):
             model(x).sum().backward()
             model(x)
 
@@ -382,7 +381,7 @@ def test_torchs_own_transformer():
 
 
 def run_checkpointed(model):
-    with Planner(model, Options(), training=True).applied(EVERY_BLOCK):
+    with planner_for(model).around_attempt(EVERY_BLOCK.levels):
         on_random(6, 4)(model).backward()
 
 
@@ -410,7 +409,7 @@ def test_weights_that_forward_updates_are_refused():
 
 def test_a_backward_pass_after_the_attempt_is_refused():
     model = stack_of(Dropping)
-    with Planner(model, Options(), training=True).applied(EVERY_BLOCK):
+    with planner_for(model).around_attempt(EVERY_BLOCK.levels):
         loss = on_random(6, 4)(model)
     with pytest.raises(CannotRecover, match="after the guarded step"):
         loss.backward()
@@ -435,12 +434,12 @@ def test_an_input_overwritten_later_is_refused():
 
 def test_the_model_is_untouched_after_a_failure_at_any_allocation(device):
     model, x = residual_net(3, 2), torch.randn(2, 3, 4, 4)
-    remedies = Planner(model, Options(), training=True)
+    remedies = planner_for(model)
     attributes = [set(vars(module)) for module in model.modules()]
     buffers = [id(buffer) for buffer in model.buffers()]
 
     def attempt():
-        with remedies.applied(EVERY_BLOCK):
+        with remedies.around_attempt(EVERY_BLOCK.levels):
             model(x).sum().backward()
 
     attempt()
@@ -464,15 +463,15 @@ def test_a_compiled_model_is_checkpointed_and_never_compiled_again(device):
     graphs = []
     model, x = residual_net(6, 8), torch.randn(1, 3, 32, 32)
     compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
-    remedies = Planner(compiled, Options(), training=True)
+    remedies = planner_for(compiled)
 
     def needed(plan):
-        with remedies.applied(plan):
+        with remedies.around_attempt(plan.levels):
             return device.needed_by(lambda: compiled(x).sum().backward())
 
-    whole, checkpointed, *_ = [needed(Plan((1,), blocks)) for blocks in (0, 100, 2, 0, 100)]
+    plain, checkpointed, *_ = [needed(whole(blocks)) for blocks in (0, 100, 2, 0, 100)]
     assert len(graphs) == 1
-    assert checkpointed < 0.7 * whole
+    assert checkpointed < 0.7 * plain
 
 
 @pytest.fixture
@@ -487,7 +486,7 @@ def one_rank(tmp_path):
 @pytest.mark.cpu_only("Its mesh is the CPU's.")
 def test_distributed_wrappers(one_rank, wrapper):
     model = wrapped = stack_of(Counting)
-    expected, *_ = train(copy.deepcopy(model), on_random(6, 4), Plan((1,)))
+    expected, *_ = train(copy.deepcopy(model), on_random(6, 4), whole())
     if wrapper == "DDP":
         wrapped = nn.parallel.DistributedDataParallel(model)
     else:

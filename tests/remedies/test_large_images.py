@@ -10,36 +10,37 @@ import pytest
 import torch
 from torch import nn
 
-from oomguard.options import Options
-from oomguard.remedies import BatchSize, Plan, Planner
+from oomguard.introspection.devices import CPU
+from oomguard.remedies import BatchSize, Request
 from oomguard.remedies.checkpointing.blocks import find_blocks
 from tests import tinydevice
 from tests.remedies.models import UNet, flat_net, residual_net, separable_net
+from tests.remedies.simulation import blocks_of, planner_for, whole
 
 ALL = ("split", "checkpointing", "bf16")
 
 
-def attempt(model, image, remedies=None, plan=Plan((1,))):  # noqa: B008
-    remedies = remedies or Planner(model, Options(), training=True)
+def attempt(model, image, remedies=None, plan=whole()):  # noqa: B008
+    remedies = remedies or planner_for(model)
     model.zero_grad()
-    with remedies.applied(plan):
-        with remedies.autocast(plan):
+    with remedies.around_attempt(plan.levels):
+        with remedies.around_forward(plan.levels, CPU):
             loss = model(image).float().square().mean()
         loss.backward()
 
 
 def step(model, image, remedies):
     """The guard's loop. Returns the plan that fitted."""
-    load = BatchSize(1, image.numel())
+    request = Request(BatchSize(1, image.numel()))
     while True:
-        plan = remedies.plan(load)
+        plan = remedies.plan(request)
         try:
             attempt(model, image, remedies, plan)
         except torch.OutOfMemoryError:
-            if not remedies.failed(load, plan):
+            if not remedies.failed(request, plan):
                 raise
         else:
-            remedies.succeeded(load, plan)
+            remedies.succeeded(request, plan)
             return plan
 
 
@@ -55,7 +56,7 @@ def test_three_times_the_pixels_with_the_same_gradients(device, build):
     attempt(reference, large)
     failures = device.failures()
     with device.free(room):
-        plan = step(model, large, Planner(model, Options(), training=True))
+        plan = step(model, large, planner_for(model))
     assert device.failures() > failures
     assert plan.remedies == ("checkpointing",)
     torch.testing.assert_close(gradients(model), gradients(reference), rtol=0, atol=0)
@@ -65,9 +66,9 @@ def test_eight_times_the_pixels_with_bf16(device):
     model, small, large = separable_net(12, 16), torch.randn(1, 3, 32, 32), torch.randn(1, 3, 64, 128)
     reference = copy.deepcopy(model)
     room = device.needed_by(lambda: attempt(reference, small))
-    attempt(reference, large, plan=Plan((1,), bf16=True))
+    attempt(reference, large, plan=whole(bf16=True))
     with device.free(room):
-        plan = step(model, large, Planner(model, Options(remedies=ALL), training=True))
+        plan = step(model, large, planner_for(model, remedies=ALL))
     assert plan.remedies == ("checkpointing", "bf16")
     assert {weight.dtype for weight in model.parameters()} == {torch.float32}
     torch.testing.assert_close(gradients(model), gradients(reference), rtol=0, atol=0)
@@ -75,43 +76,42 @@ def test_eight_times_the_pixels_with_bf16(device):
 
 def test_settles_on_the_fewest_blocks_that_fit(device):
     model, image = residual_net(8, 4), torch.randn(1, 3, 32, 32)
-    remedies = Planner(model, Options(), training=True)
-    room = device.needed_by(lambda: attempt(model, image, plan=Plan((1,), blocks=4)))
+    remedies = planner_for(model)
+    room = device.needed_by(lambda: attempt(model, image, plan=whole(blocks=4)))
     model.zero_grad()
     with device.free(room + 1000):
         plans = [step(model, image, remedies) for _ in range(6)]
-    assert plans[0].blocks > plans[-1].blocks == 4
+    assert blocks_of(plans[0]) > blocks_of(plans[-1]) == 4
 
 
 def test_an_error_under_bf16_says_that_the_guard_turned_it_on():
-    model, plan = nn.Linear(2, 2), Plan((1,), bf16=True)
-    remedies = Planner(model, Options(remedies=ALL), training=True)
+    model, plan = nn.Linear(2, 2), whole(bf16=True)
+    remedies = planner_for(model, remedies=ALL)
     refused = pytest.raises(TypeError, match=r"BFloat16\n.*the guard turned bf16 autocast on")
-    with refused, remedies.applied(plan), remedies.autocast(plan):
+    with refused, remedies.around_attempt(plan.levels), remedies.around_forward(plan.levels, CPU):
         model(torch.ones(2)).detach().numpy()
 
 
 def test_bf16_is_offered_when_it_is_not_listed():
-    (sentence,) = Planner(flat_net(2, 2), Options(), training=True).untried()
+    (sentence,) = planner_for(flat_net(2, 2)).untried(Request(BatchSize(None, 2)))
     assert 'Add "bf16"' in sentence
 
 
 @pytest.mark.parametrize("reason", ["already on", "torch.float64", "does not support"])
 def test_bf16_is_not_used_where_it_cannot_help(reason):
     model = nn.Linear(2, 2, dtype=torch.float64 if reason == "torch.float64" else None)
-    remedies, load = Planner(model, Options(remedies=ALL), training=False), BatchSize(None, 2)
-    remedies.mixed_precision = reason == "already on"
-    remedies.device = torch.device("meta" if reason == "does not support" else "cpu")
-    assert not remedies.failed(load, remedies.plan(load))
-    (sentence,) = remedies.untried()
+    remedies = planner_for(model, training=False, mixed_precision=reason == "already on", remedies=ALL)
+    request = Request(BatchSize(None, 2), torch.device("meta" if reason == "does not support" else "cpu"))
+    assert not remedies.failed(request, remedies.plan(request))
+    (sentence,) = remedies.untried(request)
     assert reason in sentence
 
 
 def measure(model):
     """Memory is in step with the pixels, so the ratio of peaks is the ratio of images that fit."""
     image, blocks, cells = torch.randn(1, 3, 256, 256), len(find_blocks(model)), []
-    for plan in (Plan((1,)), Plan((1,), blocks), Plan((1,), blocks, bf16=True)):
-        remedies = Planner(model, Options(), training=True)
+    for plan in (whole(), whole(blocks), whole(blocks, bf16=True)):
+        remedies = planner_for(model)
         run = lambda: attempt(model, image, remedies, plan)  # noqa: B023, E731
         model.zero_grad()
         peak, start = tinydevice.needed_by(run), time.process_time()

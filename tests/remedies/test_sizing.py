@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oomguard.remedies import BatchSize, Plan
+from oomguard.remedies import BatchSize, Plan, Request, SplitLimits
 from oomguard.remedies.search import REMEMBERED
-from tests.remedies.simulation import SHAPES, Run, ratios, up_to
+from tests.remedies.simulation import SHAPES, Run, blocks_of, ratios, up_to
 
 ALL = ("split", "checkpointing", "bf16")
 
@@ -23,7 +23,7 @@ def nothing(plan):
 
 
 def steps(plans):
-    return [(plan.sizes[0], plan.blocks, plan.bf16) for plan in plans]
+    return [(plan.sizes[0], blocks_of(plan), ("bf16" in plan.levels)) for plan in plans]
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_halves_then_finds_the_largest_even_cut():
     run = Run()
     plans = run.batches(300, up_to(11))
     assert [plan.sizes for plan in plans] == [(8,) * 4] + [(11, 11, 10)] * 299
-    assert [plan.trial for plan in run.failures] == [False, False] + [True] * (len(run.failures) - 2)
+    assert [plan.is_probe for plan in run.failures] == [False, False] + [True] * (len(run.failures) - 2)
 
 
 def test_probes_grow_rare():
@@ -71,7 +71,7 @@ def test_long_batches_are_split_before_they_fail_and_short_ones_not_at_all():
 
 def test_grows_back_and_takes_checkpointing_off():
     run = Run(blocks=8)
-    assert steps(run.batches(8, lambda plan: plan.blocks >= 3, rows=None))[-1] == (1, 3, False)
+    assert steps(run.batches(8, lambda plan: blocks_of(plan) >= 3, rows=None))[-1] == (1, 3, False)
     assert run.batches(15, anything, rows=None)[-1] == Plan((1,))
 
 
@@ -85,7 +85,7 @@ def test_grow_false_keeps_what_was_found():
 def test_resumes_where_it_was_then_grows_on_a_larger_device():
     small, large = Run(), Run()
     small.batches(500, up_to(11))
-    large.remedies.load_state_dict(json.loads(json.dumps(small.remedies.state_dict())))
+    large.planner.load_state_dict(json.loads(json.dumps(small.planner.state_dict())))
     plans = large.batches(6, anything)
     assert (plans[0].sizes, plans[-1].sizes) == ((11, 11, 10), (32,))
 
@@ -141,27 +141,27 @@ def test_a_hopeless_batch_ends_soon_and_leaves_no_mark():
 )
 def test_the_order_of_remedies(options, exact, expected):
     run = Run(blocks=4, **options)
-    run.remedies.split_is_exact, run.remedies.split_is_forbidden = exact, options.get("strict", False)
+    run.limits = SplitLimits(exact, options.get("strict", False))
     run.batch(nothing, rows=2)
     assert steps(run.failures) == expected
 
 
 def test_learning_that_splitting_is_inexact_changes_the_plan_at_once():
-    remedies, load = Run(blocks=4).remedies, BatchSize(8, 80)
-    assert remedies.failed(load, remedies.plan(load))
-    assert remedies.plan(load).remedies == ("split",)
-    remedies.split_is_exact = False
-    assert remedies.plan(load) == Plan((8,), blocks=4)
+    remedies, request = Run(blocks=4).planner, Request(BatchSize(8, 80))
+    assert remedies.failed(request, remedies.plan(request))
+    assert remedies.plan(request).planner == ("split",)
+    request = request._replace(split_limits=lambda: SplitLimits(is_exact=False))
+    assert remedies.plan(request) == Plan((8,), {"checkpointing": 4})
 
 
 def test_bf16_stays_on_and_lets_the_other_remedies_go():
     run = Run(blocks=4, remedies=ALL)
-    run.batch(lambda plan: plan.bf16)
-    assert run.batches(5, anything)[-1] == Plan((32,), bf16=True)
+    run.batch(lambda plan: "bf16" in plan.levels)
+    assert run.batches(5, anything)[-1] == Plan((32,), {"bf16": 1})
     for remedies, expected in ((ALL, True), (ALL[:2], False)):
         resumed = Run(remedies=remedies)
-        resumed.remedies.load_state_dict(run.remedies.state_dict())
-        assert resumed.batch(anything).bf16 == expected
+        resumed.planner.load_state_dict(run.planner.state_dict())
+        assert ("bf16" in resumed.batch(anything).levels) == expected
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
@@ -178,7 +178,7 @@ def test_any_history_gives_valid_plans_and_short_searches(order, smallest, spare
     draw = random.Random(seed)
     for _ in range(40):
         rows, chance = draw.choice([3, 5, 32, 64]), draw.choice([0, 0.3, 0.9])
-        run.remedies.split_is_exact &= draw.random() > 0.03
+        run.limits = SplitLimits(run.limits.is_exact & (draw.random() > 0.03))
         run.failures.clear()
         plan = run.batch(
             lambda _, p=chance: draw.random() < p, rows=rows, length=draw.choice([1, 30, 40, 500])
@@ -187,4 +187,4 @@ def test_any_history_gives_valid_plans_and_short_searches(order, smallest, spare
         for sizes in (tried.sizes for tried in [*run.failures, plan] if tried):
             assert sum(sizes) == rows
             assert smallest <= sizes[-1] <= sizes[0] <= min(sizes[-1] + 1, largest or rows)
-    assert max(len(run.remedies.state_dict()[kind]) for kind in ("fits", "fails")) <= REMEMBERED
+    assert max(len(run.planner.state_dict()[kind]) for kind in ("fits", "fails")) <= REMEMBERED

@@ -1,10 +1,10 @@
-"""Switch activation checkpointing on for the length of one attempt."""
+"""The remedy "checkpointing", which recomputes the activations of blocks in the backward pass."""
 
 from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -14,42 +14,54 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.checkpoint import CheckpointError
 
 from oomguard.patching import patched, routed
+from oomguard.remedies.base import Plan, Remedy, RemedyScope
 from oomguard.remedies.checkpointing.blocks import Block, Span, find_blocks, layers_of, named_blocks
 from oomguard.remedies.checkpointing.recompute import BlockCall, CannotCheckpoint
 
 Forward = Callable[..., Any]
 
 
-class Checkpointer:
-    """Checkpoints the first so many of a model's blocks. Between attempts the model is untouched."""
+class Checkpointing(Remedy):
+    """At level n, checkpoints the first n of the model's blocks. Between attempts the model is untouched."""
 
-    def __init__(self, model: nn.Module, names: Sequence[str] | None) -> None:
-        self._model, self._names = model, names
+    title = "activation checkpointing"
+    participle = "checkpointed"
+    offer = "it recomputes activations instead of keeping them, and the result stays the same"
+    advice = "turn on the model's own activation checkpointing"
+    helps_evaluation = False
+
+    def __init__(self, scope: RemedyScope) -> None:
+        super().__init__(scope)
+        model, names = scope.model_index.model, scope.options.blocks
         self._named = None if names is None else named_blocks(model, names)
-        self._dropped_because: str | None = None
+        self._is_replicated = any(
+            len(one.device_ids) > 1 for one in scope.model_index.data_parallel_wrappers()
+        )
 
     @functools.cached_property
     def blocks(self) -> list[Block]:
-        return find_blocks(self._model) if self._named is None else self._named
+        return find_blocks(self.scope.model_index.model) if self._named is None else self._named
 
-    def forget_blocks(self) -> None:
-        """Layers have come or gone, so the blocks are found again when they are next needed."""
-        if self._dropped_because is None:
-            vars(self).pop("blocks", None)
-        if self._names is not None:
-            with suppress(ValueError):  # A name that matches no longer must not end a healthy run.
-                self._named = named_blocks(self._model, self._names)
+    @classmethod
+    def describe(cls, plan: Plan, level: int) -> str:
+        return f"with activation checkpointing in {level} block{'s' * (level > 1)}"
 
-    def drop(self, reason: str) -> None:
-        self.blocks, self._dropped_because = [], reason
+    def levels(self) -> int:
+        return len(self.blocks)
 
-    def obstacle(self) -> str | None:
-        if self._dropped_because is not None:
-            return self._dropped_because
+    def obstacle(self, device: torch.device) -> str | None:
+        if self._is_replicated:
+            return "nn.DataParallel would run the first GPU's checkpointed blocks on every GPU"
         return None if self.blocks else "the model has no blocks of several layers; name some with `blocks=`"
 
+    def model_has_changed(self) -> None:
+        vars(self).pop("blocks", None)
+        if (names := self.scope.options.blocks) is not None:
+            with suppress(ValueError):  # A name that matches no longer must not end a healthy run.
+                self._named = named_blocks(self.scope.model_index.model, names)
+
     @contextmanager
-    def applied(self, count: int) -> Iterator[None]:
+    def around_attempt(self, level: int) -> Iterator[None]:
         calls: weakref.WeakSet[BlockCall] = weakref.WeakSet()
         try:
             with ExitStack() as stack:
@@ -58,7 +70,7 @@ class Checkpointer:
                 stack.enter_context(eager)
                 for module in _innermost(self.blocks):
                     stack.enter_context(routed(module, "forward", _as_compiled, eager.prev.stance))
-                _patch(self.blocks[:count], calls, stack)
+                _patch(self.blocks[:level], calls, stack)
                 yield
         except CheckpointError as error:
             raise CannotCheckpoint("a checkpointed block ran differently the second time") from error

@@ -10,20 +10,19 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from oomguard.errors import CannotRecover
 from oomguard.introspection.tensors import is_plain, version, without_subclass
 from oomguard.remedies import changes
+from oomguard.remedies.base import RemedyFailed
 from oomguard.remedies.checkpointing.block_state import BlockState
 from oomguard.remedies.checkpointing.blocks import Block
 
 
-class CannotCheckpoint(CannotRecover):
-    """Unless it is `torn`, the batch can run again without checkpointing."""
+class CannotCheckpoint(RemedyFailed):
+    """A block cannot be run a second time with the same result."""
 
     def __init__(self, reason: str, *, torn: bool = False) -> None:
         way_out = 'Name other blocks with `blocks=`, or take "checkpointing" out of `remedies`.'
-        super().__init__(f"{reason[0].upper()}{reason[1:]}. {way_out}", torn=torn)
-        self.reason = reason
+        super().__init__("checkpointing", reason, way_out, torn=torn)
 
 
 class _Stale(Tensor):

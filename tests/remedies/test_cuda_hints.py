@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from oomguard.remedies import SplitLimits
 from tests.remedies.simulation import Run, up_to
 
 
@@ -34,9 +35,9 @@ def allocator(monkeypatch):
     return fake
 
 
-def on_cuda():
-    run = Run()
-    run.remedies.device = torch.device("cuda", 0)
+def on_cuda(**settings):
+    run = Run(**settings)
+    run.device = torch.device("cuda", 0)
     return run
 
 
@@ -63,8 +64,8 @@ def test_retries_with_another_cause_stop_the_shrinking(allocator):
     assert min(plan.sizes[0] for plan in on_cuda().batches(600, allocator.thrashing_above(0))) == 11
 
 
-@pytest.mark.parametrize("attribute", ["split_is_exact", "use_readings"])
-def test_no_shrinking_where_it_would_change_the_result_or_part_the_ranks(allocator, attribute):
-    run = on_cuda()
-    setattr(run.remedies, attribute, False)
+@pytest.mark.parametrize(("is_exact", "uses_hints"), [(False, True), (True, False)])
+def test_no_shrinking_where_it_would_change_the_result_or_part_the_ranks(allocator, is_exact, uses_hints):
+    run = on_cuda(uses_hints=uses_hints)
+    run.limits = SplitLimits(is_exact)
     assert {plan.sizes for plan in run.batches(200, allocator.thrashing_above(16))} == {(32,)}

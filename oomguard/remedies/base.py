@@ -1,0 +1,117 @@
+"""The interface of a remedy. The name "x" in the `remedies` option is the `Remedy` in the module `x` here."""
+
+from __future__ import annotations
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import ClassVar, NamedTuple
+
+import torch
+
+from oomguard.caveats import Caveat
+from oomguard.errors import CannotRecover
+from oomguard.introspection.model_index import ModelIndex
+from oomguard.options import REMEDIES, Options
+
+# The one remedy that the planner knows by name, since it changes how often the step is called.
+SPLIT = "split"
+
+
+class RemedyScope(NamedTuple):
+    """What a remedy may know about the run. `mixed_precision` says that the framework autocasts already."""
+
+    model_index: ModelIndex
+    options: Options
+    training: bool
+    mixed_precision: bool = False
+
+
+class Remedy(ABC):
+    """A way to run a batch in less memory. Training and evaluation each have an instance of every remedy.
+
+    A remedy has levels, numbered from 1, each of which needs less memory than the one before. The planner
+    tries the highest first, and over the next batches settles on the lowest that fits.
+    """
+
+    title: ClassVar[str]  # A noun, as in "The run goes on without activation checkpointing".
+    participle: ClassVar[str]  # For the report, as in "3 of 10 batches checkpointed".
+    offer: ClassVar[str]  # For a user who has not allowed it: 'Add "x" to `remedies`: <offer>.'
+    advice: ClassVar[str]  # For the report: "To avoid it next time: <advice>."
+    # Why it changes the result, if it does. It then comes after the remedies that do not.
+    caveat: ClassVar[Caveat | None] = None
+    # Whether it stays on, at level 1, from the first batch that it makes fit. The stored state keeps that.
+    stays_on: ClassVar[bool] = False
+    helps_evaluation: ClassVar[bool] = True
+
+    def __init__(self, scope: RemedyScope) -> None:
+        self.scope = scope
+
+    @classmethod
+    @abstractmethod
+    def describe(cls, plan: Plan, level: int) -> str:
+        """The words that follow "Running it" in a message, such as "in bf16"."""
+
+    def levels(self) -> int:
+        """How many levels there are. Asked for each batch while memory is short, so it must be quick."""
+        return 1
+
+    def obstacle(self, device: torch.device) -> str | None:
+        """Why it cannot help on this model and device, as the end of a sentence. None if it can."""
+        return None
+
+    def around_attempt(self, level: int) -> AbstractContextManager[object]:
+        """Surrounds all forward and backward passes of one attempt, and must leave no trace."""
+        return nullcontext()
+
+    def around_forward(self, level: int, device: torch.device) -> AbstractContextManager[object]:
+        """Surrounds one call of the user's step."""
+        return nullcontext()
+
+    def model_has_changed(self) -> None:  # noqa: B027
+        """Called when layers have been added or removed."""
+
+
+class RemedyFailed(CannotRecover):
+    """A remedy found during an attempt that it would change the result.
+
+    Unless the error is `torn`, the run goes on without that remedy.
+    """
+
+    def __init__(self, name: str, reason: str, way_out: str, *, torn: bool = False) -> None:
+        super().__init__(f"{reason[0].upper()}{reason[1:]}. {way_out}", torn=torn)
+        self.name, self.reason = name, reason
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How to run one attempt.
+
+    Attributes:
+        sizes: The samples in each micro-batch, largest first.
+        levels: By name, the level of each other remedy that is on.
+        is_probe: The plan is bolder than one that is known to fit, so its failure is not logged.
+    """
+
+    sizes: tuple[int, ...]
+    levels: Mapping[str, int] = field(default_factory=dict, hash=False)
+    is_probe: bool = False
+
+    @functools.cached_property
+    def remedies(self) -> tuple[str, ...]:
+        return tuple(name for name in REMEDIES if name in self.levels or (name == SPLIT and self.sizes[1:]))
+
+    def describe(self) -> str:
+        """For example "as 2 x 11 + 10 with activation checkpointing in 3 blocks"."""
+        words = [remedy_class(name).describe(self, self.levels.get(name, 1)) for name in self.remedies]
+        return " ".join(words if SPLIT in self.remedies else ["whole", *words])
+
+
+@functools.cache
+def remedy_class(name: str) -> type[Remedy]:
+    module = import_module(f"{__package__}.{name}")
+    own = (kind for kind in vars(module).values() if getattr(kind, "__module__", None) == module.__name__)
+    return next(kind for kind in own if isinstance(kind, type) and issubclass(kind, Remedy))

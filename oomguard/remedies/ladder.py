@@ -1,0 +1,77 @@
+"""The ways to run a batch, as a ladder from the fastest to the one that needs the least memory."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Set
+from typing import NamedTuple
+
+from oomguard.remedies.base import SPLIT
+
+
+class Rung(NamedTuple):
+    """One way to run a batch.
+
+    Attributes:
+        micro_batches: How many there are.
+        size: The samples in the largest.
+        depth: The levels of the other remedies, added up. Each is at its highest before the next begins.
+        remedy: The one that leads to this rung from the one before.
+    """
+
+    micro_batches: int
+    size: int
+    depth: int = 0
+    remedy: str = ""
+
+
+Ladder = tuple[Rung, ...]
+
+
+def even_sizes(rows: int, count: int) -> tuple[int, ...]:
+    size, larger = divmod(rows, count)
+    return (size + 1,) * larger + (size,) * (count - larger)
+
+
+def _fewest_micro_batches(rows: int, smallest: int, largest: int | None, refused: Set[int]) -> int:
+    """Where no even cut keeps both limits, `smallest` wins, since a smaller micro-batch may not run at all.
+
+    The result is one of the `refused` counts only if there is no other.
+    """
+    if largest is None:
+        return 1
+    fewest = max(1, min(-(-rows // largest), rows // smallest))
+    return next((count for count in range(fewest, rows // smallest + 1) if count not in refused), fewest)
+
+
+@functools.lru_cache(maxsize=256)
+def ladder_for(
+    rows: int, smallest: int, largest: int | None, refused: frozenset[int], order: tuple[tuple[str, int], ...]
+) -> Ladder:
+    """`order` lists each remedy with its number of levels. A remedy is used up before the next begins."""
+    count = _fewest_micro_batches(rows, smallest, largest, refused)
+    rungs = [Rung(count, -(-rows // count))]
+    for remedy, levels in order:
+        count, size, depth, _ = rungs[-1]
+        if remedy != SPLIT:
+            rungs += [Rung(count, size, depth + level, remedy) for level in range(1, levels + 1)]
+            continue
+        while size > 1 and rows // (count := -(-rows // (size - 1))) >= smallest:
+            size = -(-rows // count)
+            if count not in refused:
+                rungs.append(Rung(count, size, depth, SPLIT))
+    return tuple(rungs)
+
+
+def end_of_remedy(ladder: Ladder, index: int) -> int:
+    """The last rung of the remedy that leads to rung `index`."""
+    while index + 1 < len(ladder) and ladder[index + 1].remedy == ladder[index].remedy:
+        index += 1
+    return index
+
+
+def stride_from(ladder: Ladder, failed: int) -> int:
+    """The rung to try when nothing is known to fit: half the size, or the next remedy's highest level."""
+    end = end_of_remedy(ladder, failed + 1)
+    half = min(-(-ladder[failed].size // 2), ladder[failed].size - 1)
+    return next((index for index in range(failed + 1, end) if ladder[index].size <= half), end)

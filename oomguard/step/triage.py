@@ -1,0 +1,88 @@
+"""Tell what an attempt's error means: an OOM, a reason to start again, or none of the guard's business."""
+
+from __future__ import annotations
+
+import time
+import traceback
+from functools import partial
+
+from oomguard.check.batch_norm import SINGLE_SAMPLE
+from oomguard.context import Again
+from oomguard.errors import CannotRecover, Restart
+from oomguard.memory.device import still_works
+from oomguard.memory.recognise import Kind, classify
+from oomguard.remedies import RemedyFailed, remedy_class
+from oomguard.reporting.failure import Failure
+from oomguard.step.batch_run import BatchRun
+
+# Errors that may or may not be OOMs are retried this often for one batch.
+MAX_AMBIGUOUS = 3
+
+
+def triage(run: BatchRun, error: Exception) -> Again | Failure | None:
+    """None for an error that no other attempt can avoid."""
+    if not is_from_the_step(run, error):
+        return _triage_own(run, error)
+    kind = classify(error)
+    if kind is Kind.OOM or (kind is Kind.AMBIGUOUS and _is_worth_retrying(run)):
+        return _record(run, error)
+    if len(run.plan.sizes) == 1:
+        return None
+    # The guard may have provoked the error, by cutting the batch.
+    if run.plan.sizes[-1] == 1 and SINGLE_SAMPLE in str(error):
+        raise CannotRecover(
+            "Only single samples fit, and BatchNorm cannot train on one. Put it in eval mode, or use "
+            "GroupNorm."
+        ) from None
+    if (
+        kind is None
+        and run.has_begun
+        and run.transaction.step_is_running
+        and run.rejected_cuts.suspects(error)
+    ):
+        traceback.clear_frames(error.__traceback__)  # They hold the micro-batch's activations.
+        examine = partial(run.rejected_cuts.examine, error, run.spans(), run.call_on_copy, run.device)
+        return Again("a micro-batch has raised an error, which may be due to the cut", examine)
+    run.context.journal.failed_while_split(run.plan)
+    return None
+
+
+def is_from_the_step(run: BatchRun, error: Exception) -> bool:
+    """False for the guard's own errors, for those of its placing the batch, and for another rank's stop."""
+    if isinstance(error, Restart | CannotRecover):
+        return False
+    if classify(error) is not None:
+        return True
+    is_misplaced = run.placement is not None and run.placement.can_avoid(error)
+    return not is_misplaced and run.context.ranks.reason_to_stop(error) is None
+
+
+def _triage_own(run: BatchRun, error: Exception) -> Again | None:
+    if isinstance(error, Restart):
+        return Again(str(error))
+    if isinstance(error, RemedyFailed):
+        # Ranks in lockstep would all have to drop the remedy, and the others may not have seen the fault.
+        if error.torn or error.name not in run.plan.levels or run.context.ranks.in_lockstep:
+            return None
+        run.context.planner.drop(error.name, error.reason)
+        run.context.journal.warn_once(
+            f"{error.reason}. The run goes on without {remedy_class(error.name).title}."
+        )
+        return Again(error.reason)
+    if run.placement is not None and run.placement.can_avoid(error):
+        run.placement.avoid(error)
+        return Again("the step needs some of its batch on the host")
+    return None
+
+
+def _is_worth_retrying(run: BatchRun) -> bool:
+    earlier = sum(classify(failure.error) is Kind.AMBIGUOUS for failure in run.failures)
+    return earlier < MAX_AMBIGUOUS and still_works(run.device)
+
+
+def _record(run: BatchRun, error: Exception) -> Failure:
+    shape = "unknown shape" if run.size is None else run.batch.describe()
+    failure = Failure.of(error, run.step_number, run.phase, run.context.training, shape)
+    run.failures.append(failure)
+    run.context.journal.oom(failure, time.perf_counter() - run.attempt_began)
+    return failure
