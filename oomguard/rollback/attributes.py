@@ -214,16 +214,12 @@ class Attributes:
         mappings = [saved for saved in others if isinstance(saved.container(), MutableMapping)]
         held_by_model = (saved for saved in mappings if (saved.place.root or saved).resolve() is model)
         replaced = [(change.old, change.new) for saved in held_by_model for change in others[saved]]
-        replaced += [] if buffers is None else buffers.changed_in(model)
+        replaced += [] if buffers is None else buffers.changed_in([model])
         if any(_has_grown(old, new) for old, new in replaced):
             return numbers
         flags = [change for change in numbers if type(change.new) is bool]
         undoes_set_up = undoes_set_up or any(_has_tensor(others[saved]) for saved in mappings)
-        return (
-            flags
-            if flags and (undoes_set_up or (buffers and any(map(buffers.changed_in, custom_modules))))
-            else []
-        )
+        return flags if flags and (undoes_set_up or (buffers and buffers.changed_in(custom_modules))) else []
 
     def _note_flags(self, saved: Saved, changes: list[Change], step_was_interrupted: bool) -> None:
         holder = saved.container()

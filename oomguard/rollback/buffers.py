@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 from collections import defaultdict
+from collections.abc import Iterable
 from itertools import chain
 from operator import attrgetter, methodcaller
 from typing import Any
@@ -76,9 +77,12 @@ class Buffers:
                 "so there is no copy to go back to. Set `micro_batch_size` so that no attempt fails."
             )
         self._compare_checksums()
-        self.unrestored |= {
-            self._name_of(buffer) for buffer, _ in self._constant if id(buffer) in self._written
-        }
+        self.unrestored |= self._names(
+            (table, name)
+            for table, saved in self._tables
+            for name in saved
+            if id(saved[name]) in self._written
+        )
         for table, saved in self._tables:
             for name, buffer in saved.items():
                 table[name] = buffer
@@ -98,24 +102,22 @@ class Buffers:
         written |= {id(buffer) for buffer, before in self._constant if buffer._version != before}
         readable = (pair for pair in self._pairs() if pair[0].is_cpu)
         written |= {id(buffer) for buffer, copy in readable if not has_same_values(buffer, copy)}
-        found = (
-            table.get(name)
+        return self._names(
+            (table, name)
             for table, saved in self._tables
             for name, old in saved.items()
             if table.get(name) is not old or id(old) in written
         )
-        return set(map(self._name_of, found))
 
-    def changed_in(self, module: nn.Module) -> list[tuple[Tensor | None, Tensor | None]]:
-        """Each of the module's buffers that was replaced or written to since `save`, as it was and is."""
-        now = module._buffers
-        saved: dict[str, Any] = next((saved for table, saved in self._tables if table is now), {})
+    def changed_in(self, modules: Iterable[nn.Module]) -> list[tuple[Tensor | None, Tensor | None]]:
+        """Each buffer of these modules that was replaced or written to since `save`, as it was and is."""
+        wanted = {id(module._buffers) for module in modules}
         copies = {id(buffer): copy for buffer, copy in self._pairs()}
         return [
-            (old, now.get(name))
-            for name, old in saved.items()
-            if now.get(name) is not old
-            or (id(old) in copies and not has_same_values(saved[name], copies[id(old)]))
+            (old, table.get(name))
+            for table, saved in self._tables
+            for name, old in (saved.items() if id(table) in wanted else ())
+            if table.get(name) is not old or (id(old) in copies and not has_same_values(old, copies[id(old)]))
         ]
 
     def current(self) -> list[Tensor]:
@@ -167,11 +169,14 @@ class Buffers:
     def _compare_checksums(self) -> None:
         self._written |= {id(one) for one, _ in self._constant if _checksum(one) != self._checksums[id(one)]}
 
-    def _name_of(self, buffer: Tensor | None) -> str:
-        modules = zip(self._model_index.modules, self._model_index.buffer_tables, strict=True)
-        found = ((module, name) for module, table in modules for name, one in table.items() if one is buffer)
-        module, name = next(found, (self._model_index.model, "a buffer"))
-        return f"{self._model_index.path_of(module)}.{name}".removeprefix(".")
+    def _names(self, places: Iterable[tuple[Any, str]]) -> set[str]:
+        """Those of the buffers in these tables and under these keys."""
+        if not (found := list(places)):
+            return set()
+        paths = {
+            id(module._buffers): self._model_index.path_of(module) for module in self._model_index.modules
+        }
+        return {f"{paths.get(id(table), '')}.{name}".removeprefix(".") for table, name in found}
 
     def _changed_constant(self) -> Tensor | None:
         return next((buffer for buffer, version in self._constant if buffer._version != version), None)

@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import oomguard
 from oomguard.distributed.internals import collectives_launched
-from oomguard.distributed.store_channel import Noticeboard
+from oomguard.distributed.store_channel import StoreChannel
 from tests import runs, tinydevice
 from tests.distributed.jobs import Job, Network, assert_same
 from tests.distributed.workers import process_group
@@ -142,12 +142,12 @@ def test_fsdp_that_only_replicates(on_ranks):
 def outlive_the_store(restart):
     """As when rank 0 has exited, or `torchrun` has started the workers again on the same store."""
     with pytest.raises(ZeroDivisionError), process_group():
-        board = Noticeboard()
+        board = StoreChannel()
         if restart:
             board._store.set("stop", '{"text": "old", "cause": "unknown", "diagnosis": ""}')
             board.close()
             with mock.patch.dict(os.environ, TORCHELASTIC_RESTART_COUNT="1"):
-                board = Noticeboard()
+                board = StoreChannel()
         else:
             board._store = mock.Mock(
                 **{f"{name}.side_effect": dist.DistNetworkError for name in ("set", "check")}

@@ -149,7 +149,7 @@ def test_the_order_of_remedies(options, exact, expected):
 def test_learning_that_splitting_is_inexact_changes_the_plan_at_once():
     remedies, request = Run(blocks=4).planner, Request(BatchSize(8, 80))
     assert remedies.failed(request, remedies.plan(request))
-    assert remedies.plan(request).planner == ("split",)
+    assert remedies.plan(request).remedies == ("split",)
     request = request._replace(split_limits=lambda: SplitLimits(is_exact=False))
     assert remedies.plan(request) == Plan((8,), {"checkpointing": 4})
 

@@ -84,11 +84,10 @@ class Checkpointing(Remedy):
 
 
 def _innermost(blocks: list[Block]) -> list[nn.Module]:
-    """The blocks that hold no other, so that no patch lies inside them."""
+    """The modules that are blocks and hold no other, so that no patch lies inside them."""
     patchable = {block.module for block in blocks}
-    holds_none = (block for block in blocks if len(patchable.intersection(block.module.modules())) == 1)
-    chains = {block.module for block in blocks if block.span}
-    return [block.module for block in holds_none if block.module not in chains]
+    whole = patchable - {block.module for block in blocks if block.span}
+    return [module for module in whole if len(patchable.intersection(module.modules())) == 1]
 
 
 def _as_compiled(stance: str, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -101,11 +100,12 @@ def _as_compiled(stance: str, forward: Forward, /, *args: Any, **kwargs: Any) ->
 
 def _patch(blocks: list[Block], calls: weakref.WeakSet[BlockCall], stack: ExitStack) -> None:
     """Chains go first, so that a block that is a whole chain encloses its spans."""
-    chains: dict[nn.Module, dict[Span, Block]] = {}
+    chains: dict[nn.Module, list[tuple[Span, Block]]] = {}
     for block in blocks:
         if block.span:
-            chains.setdefault(block.module, {})[block.span] = block
+            chains.setdefault(block.module, []).append((block.span, block))
     for chain, spans in chains.items():
+        spans.sort(key=lambda item: (-item[0][0], item[0][1]))
         layers = layers_of(chain)
         stack.enter_context(patched(chain, "forward", _chained(layers, (0, len(layers)), spans, calls)))
     for block in blocks:
@@ -127,19 +127,22 @@ def _checkpointed(block: Block, forward: Forward, calls: weakref.WeakSet[BlockCa
 
 
 def _chained(
-    layers: list[nn.Module], span: Span, spans: dict[Span, Block], calls: weakref.WeakSet[BlockCall]
+    layers: list[nn.Module], span: Span, spans: list[tuple[Span, Block]], calls: weakref.WeakSet[BlockCall]
 ) -> Forward:
-    """Run a `span` of a `Sequential`'s layers, with the `spans` inside it checkpointed. They may nest."""
+    """Run a `span` of a `Sequential`'s layers, with the `spans` inside it checkpointed.
+
+    Those may nest. They are taken from the end of the list, which has the first and longest there.
+    """
     steps: list[Forward] = []
     position, stop = span
     while position < stop:
-        inner = max((other for other in spans if other[0] == position and other[1] <= stop), default=None)
-        if inner is None:
-            steps.append(layers[position])
+        if spans and spans[-1][0][0] == position:
+            inner, block = spans.pop()
+            steps.append(_checkpointed(block, _chained(layers, inner, spans, calls), calls))
+            position = inner[1]
         else:
-            others = {other: block for other, block in spans.items() if other != inner}
-            steps.append(_checkpointed(spans[inner], _chained(layers, inner, others, calls), calls))
-        position = inner[1] if inner else position + 1
+            steps.append(layers[position])
+            position += 1
 
     def run(input: Any) -> Any:
         for step in steps:

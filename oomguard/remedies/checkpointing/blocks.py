@@ -24,6 +24,7 @@ class Block:
 
     Attributes:
         tier: 0 for the innermost blocks. Higher tiers enclose others, and are taken up later.
+        layers: Those of the span.
         writes: Whether it changes its inputs in place; `None` until it has run.
         verified: A recomputation has been seen to give the forward pass's output.
     """
@@ -32,6 +33,7 @@ class Block:
     module: nn.Module
     span: Span | None = None
     tier: int = 0
+    layers: Sequence[nn.Module] = ()
     writes: bool | None = None
     verified: bool = False
 
@@ -40,7 +42,7 @@ class Block:
         return f"{self.path or 'model'}{'[{}:{}]'.format(*self.span) if self.span else ''}"
 
     def modules(self) -> list[nn.Module]:
-        return layers_of(self.module)[slice(*self.span)] if self.span else [self.module]
+        return list(self.layers) or [self.module]
 
     def parameters(self) -> Iterator[nn.Parameter]:
         return itertools.chain.from_iterable(module.parameters() for module in self.modules())
@@ -125,9 +127,9 @@ def _spans(path: str, chain: nn.Module) -> Iterator[Block]:
     edges = [*starts, len(layers)]
     for start, stop in itertools.pairwise(edges):
         if stop - start > 1:
-            yield Block(path, chain, (start, stop), tier=int(_is_composite(layers[start])))
+            yield Block(path, chain, (start, stop), int(_is_composite(layers[start])), layers[start:stop])
     for tier, span in _first_halves(edges, tier=2):
-        yield Block(path, chain, span, tier)
+        yield Block(path, chain, span, tier, layers[slice(*span)])
 
 
 def _convolutions(path: str, block: nn.Module) -> Iterator[Block]:

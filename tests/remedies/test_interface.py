@@ -1,0 +1,102 @@
+"""A remedy is one module and one name. This adds one, as CONTRIBUTING.md describes."""
+
+import sys
+from contextlib import contextmanager
+from types import ModuleType
+
+import pytest
+import torch
+
+from oomguard import Guard, OutOfRemedies, options
+from oomguard.memory.host_tensors import host_copy
+from oomguard.remedies import base, planner, remedy_class
+from oomguard.reporting import plot, report
+from tests.remedies.models import residual_net
+from tests.remedies.simulation import Run
+from tests.runs import train, warnings_in
+
+
+class Spill(base.Remedy):
+    """At level n, keeps n quarters of the saved activations where the allocator does not count them."""
+
+    title = "spilling"
+    participle = "spilled"
+    offer = "it keeps activations elsewhere"
+    advice = "spill by hand"
+    helps_evaluation = False
+
+    @classmethod
+    def describe(cls, plan, level):
+        return f"with {level} quarters spilled"
+
+    def levels(self):
+        return 4
+
+    @contextmanager
+    def around_attempt(self, level):
+        saved = []
+
+        def pack(tensor):
+            saved.append(None)
+            return host_copy(tensor) if len(saved) % 4 < level else tensor.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            yield
+
+
+@pytest.fixture(autouse=True)
+def _installed(monkeypatch):
+    module = ModuleType("oomguard.remedies.spill")
+    module.Spill = type("Spill", (Spill,), {"__module__": module.__name__})
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    for user in (options, base, planner, plot, report):
+        monkeypatch.setattr(user, "REMEDIES", (*user.REMEDIES, "spill"))
+    yield
+    remedy_class.cache_clear()
+
+
+def loss(model, image):
+    return model(image).square().mean()
+
+
+@pytest.fixture
+def shortage(device):
+    model, images = residual_net(8, 4).double(), list(torch.randn(8, 1, 3, 32, 32, dtype=torch.float64))
+    needed = device.needed_by(lambda: train(model, images[:2], loss))
+    return model, images, device.free(int(0.7 * needed))
+
+
+def test_it_is_planned_reported_plotted_and_stored(shortage, caplog, tmp_path):
+    model, images, limit = shortage
+
+    run = train(model, images, loss, guard={"remedies": ["split", "spill"]}, limit=limit)
+
+    run.assert_same_as(train(model, images, loss))
+    assert run.guard.stats.ooms and run.guard.stats.exact and run.guard.stats.remedies == ("spill",)
+    assert "Running it whole with 4 quarters spilled." in warnings_in(caplog)[0]
+    assert "8 of 8 batches spilled" in run.guard.report() and "spill by hand" in run.guard.report()
+    run.guard.plot(tmp_path / "run.svg")
+    assert "spilling on" in (tmp_path / "run.svg").read_text()
+    assert min(depth for *_, depth in run.guard.state_dict()["remedies"]["training"]["fits"]) < 4
+    resumed = Guard(model, remedies=["split", "spill"])
+    resumed.load_state_dict(run.guard.state_dict())
+    resumed.backward(lambda image: loss(model, image), images[0])
+    assert resumed.stats.remedies == ("spill",)
+
+
+def test_it_is_offered_where_it_is_not_allowed(shortage):
+    model, images, limit = shortage
+
+    with pytest.raises(OutOfRemedies, match='Add "spill" to `remedies`: it keeps activations elsewhere'):
+        train(model, images, loss, guard={"remedies": ["split"]}, limit=limit)
+
+
+@pytest.mark.parametrize("order", [["checkpointing", "spill"], ["spill", "checkpointing"]])
+def test_each_remedy_is_used_up_before_the_next_begins(order):
+    run, most = Run(blocks=3, remedies=order), {"checkpointing": 3, "spill": 4}
+
+    plans = run.batches(12, lambda plan: plan.levels.get(order[1], 0) >= 2, rows=None)
+
+    assert [plan.levels for plan in run.failures[:2]] == [{}, {order[0]: most[order[0]]}]
+    assert plans[0].levels == most
+    assert plans[-1].levels == {order[0]: most[order[0]], order[1]: 2}
