@@ -20,7 +20,7 @@ def measure(quick):
             "layers": layers,
             "modules": len(list(model.modules())),
             "parameter tensors": len(list(model.parameters())),
-            "added to a batch and a step, µs": f"{1e6 * median(second - first for first, second in pairs):.0f}",
+            "own time, µs": f"{1e6 * median(second - first for first, second in pairs):.0f}",
         }
 
 
