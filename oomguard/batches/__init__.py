@@ -2,9 +2,9 @@
 
 from oomguard.batches.batch import Batch
 from oomguard.batches.copies import cloned, detached, tensors, to_device
+from oomguard.batches.join_values import number_like, weighted_mean
 from oomguard.batches.joining import join, named_values
 from oomguard.batches.leaves import CannotSplit
-from oomguard.batches.scalars import number_like, weighted_mean
 
 __all__ = [
     "Batch",

@@ -10,11 +10,9 @@ from typing import Any
 import torch
 
 from oomguard.batches import libraries, lists
-from oomguard.batches.arrays import join_arrays
 from oomguard.batches.containers import Branch, build, is_cache, leaves, snapshot
+from oomguard.batches.join_values import Output, is_squeezed, join_arrays, join_numbers, number_like
 from oomguard.batches.leaves import field_name, is_atom, is_number
-from oomguard.batches.outputs import Output
-from oomguard.batches.scalars import is_squeezed, join_numbers, number_like
 from oomguard.introspection.objects import is_array
 from oomguard.introspection.tensors import is_dense
 from oomguard.memory.readback import Scalars

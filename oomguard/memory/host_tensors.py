@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor
+
+_kept: list[Tensor] = []
 
 
 def host_zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -38,3 +41,13 @@ def _bytes_on_host(tensor: Tensor) -> Tensor:
         .as_strided([tensor.numel()], [1])
         .view(torch.uint8)
     )
+
+
+def keep_reserve() -> None:
+    if not _kept:
+        with suppress(RuntimeError):  # A run that is this short of memory may still fit without it.
+            _kept.append(torch.get_rng_state())
+
+
+def release_reserve() -> None:
+    _kept.clear()

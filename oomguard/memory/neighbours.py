@@ -11,9 +11,8 @@ import torch
 from oomguard.introspection.devices import indexed
 from oomguard.log import logger
 from oomguard.memory import device as device_memory
-from oomguard.memory.figures import Figures
 from oomguard.memory.nvml import Card, read_card, visible_uuids
-from oomguard.memory.recognise import figures
+from oomguard.memory.recognise import Figures, figures
 from oomguard.units import format_bytes
 
 _POLL_SECONDS = 0.5

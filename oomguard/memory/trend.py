@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from oomguard.memory.scale import Weight
+from oomguard.memory.sizes import Weight
 
 _RISES_WITH_NEW_ITEMS = 3
 _RISES_OF_SIZE_ALONE = 6  # One tensor also grows when a longer batch comes by.

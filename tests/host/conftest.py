@@ -4,8 +4,7 @@ import psutil
 import pytest
 
 from oomguard.memory.host import limits
-from oomguard.memory.host.processes import measure_holders
-from oomguard.memory.host.reclaim import give_back
+from oomguard.memory.host.processes import give_back, measure_holders
 from tests.host.parts import MIB, CgroupTree
 
 

@@ -10,9 +10,9 @@ from torch.utils.checkpoint import checkpoint
 from torchmetrics.classification import BinaryAUROC
 
 from oomguard.memory import leaks
-from oomguard.memory.host.growth import Growth
+from oomguard.memory.host.blame import Growth
 from oomguard.memory.leaks import LeakWatch
-from oomguard.memory.scale import Scale
+from oomguard.memory.sizes import Scale
 
 CPU = torch.device("cpu")
 KIB, MIB = 2**10, 2**20

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from oomguard.memory import nvml
-from oomguard.memory.figures import Figures
 from oomguard.memory.neighbours import freest_devices, neighbours, wait_for_neighbours
+from oomguard.memory.recognise import Figures
 from tests.memory.texts import GIB, cuda_oom
 
 CUDA = torch.device("cuda", 0)

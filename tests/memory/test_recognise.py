@@ -6,8 +6,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from oomguard.errors import OutOfRemedies
-from oomguard.memory.figures import Figures
-from oomguard.memory.recognise import Kind, amounts, classify, is_oom
+from oomguard.memory.recognise import Figures, Kind, amounts, classify, is_oom
 from tests.memory.texts import GIB, MIB, cuda_oom
 
 OOMS = [

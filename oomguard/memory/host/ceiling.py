@@ -10,7 +10,7 @@ from contextlib import ExitStack
 
 import torch
 
-from oomguard.memory.host.counters import read_counters
+from oomguard.memory.host.processes import read_counters
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 _SMALLEST_MAPPED = 2**16

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from oomguard.memory.host.counters import read_counters
+from oomguard.memory.host.processes import read_counters
 
 # Not `file` or `cache`: those include shared memory, which the kernel cannot drop.
 _RECLAIMABLE = {

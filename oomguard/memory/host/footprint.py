@@ -7,8 +7,7 @@ import time
 
 import psutil
 
-from oomguard.memory.host.counters import read_counters
-from oomguard.memory.host.processes import measure_holders, resident_bytes
+from oomguard.memory.host.processes import measure_holders, read_counters, resident_bytes
 
 _TIME_SHARE = 0.001  # Of the run's time, for routine measurements.
 _SHORTEST_ROUTINE_PAUSE = 1.0

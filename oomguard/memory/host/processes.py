@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import ctypes
+import gc
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-
-from oomguard.memory.host.counters import read_counters
+import torch
 
 SHARED_MEMORY = Path("/dev/shm")
 
@@ -82,3 +84,32 @@ def _tensor_files(pid: int) -> Iterator[str | Path]:
             with suppress(OSError):
                 if os.readlink(descriptor).startswith(f"{SHARED_MEMORY}/torch_"):
                     yield descriptor.path
+
+
+def read_counters(path: str | Path, *names: str) -> dict[str, int]:
+    """Those of `names` that the file has, in bytes. A name includes the colon or space after it.
+
+    This may run at every step, so it looks the names up instead of parsing every line.
+    """
+    text = b"\n" + Path(path).read_bytes()
+    counters = {}
+    for name in names:
+        start = text.find(b"\n" + name.encode())
+        if start >= 0:
+            _, value, *unit = text[start + 1 : text.find(b"\n", start + 1)].split()
+            counters[name] = int(value) * (1024 if unit else 1)
+    return counters
+
+
+def give_back(room: int) -> None:
+    """`room` is what is left below the limit, since collecting garbage can itself take memory."""
+    # A collection writes to every container, which copies the pages still shared with forked workers.
+    holders = measure_holders()
+    if holders.child_count == 0 or 2 * (resident_bytes() - holders.shared - holders.main) < room:
+        gc.collect()
+    if torch.cuda.is_initialized():
+        torch._C._host_emptyCache()  # Pinned buffers that wait to be used again.
+    if pyarrow := sys.modules.get("pyarrow"):
+        pyarrow.default_memory_pool().release_unused()
+    if psutil.LINUX and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):  # Only glibc has it.
+        trim(0)

@@ -11,13 +11,11 @@ from torch import nn
 
 from oomguard.errors import Diagnosis
 from oomguard.log import logger
-from oomguard.memory.host.blame import Census, blame
-from oomguard.memory.host.growth import Growth
+from oomguard.memory.host.blame import Census, Growth, blame
 from oomguard.memory.host.limits import Limit, find_limits
 from oomguard.memory.host.loaders import describe_prefetch
 from oomguard.memory.host.peaks import Peaks, Verdict
-from oomguard.memory.host.processes import measure_holders
-from oomguard.memory.host.reclaim import give_back
+from oomguard.memory.host.processes import give_back, measure_holders
 from oomguard.units import format_bytes
 
 _FIRST_READINGS = 4  # Taken at every step, since no rate is known yet.
