@@ -8,9 +8,9 @@ from typing import NamedTuple
 from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies
 from oomguard.introspection.model_index import ModelIndex
 from oomguard.memory.host import explain_loader_failure
+from oomguard.memory.host_tensors import release_reserve
 from oomguard.memory.leaks import LeakWatch
 from oomguard.memory.recognise import is_oom
-from oomguard.memory.reserve import release_reserve
 from oomguard.patching import weakly
 from oomguard.ranks import Ranks
 from oomguard.remedies import Plan

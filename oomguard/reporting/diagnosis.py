@@ -12,10 +12,9 @@ from torch.optim import Optimizer
 
 from oomguard.errors import Cause, Diagnosis
 from oomguard.memory.device import known_room
-from oomguard.memory.figures import Figures
 from oomguard.memory.leaks import Leak, LeakWatch
 from oomguard.memory.neighbours import Neighbours, neighbours
-from oomguard.memory.recognise import Kind, classify, figures
+from oomguard.memory.recognise import Figures, Kind, classify, figures
 from oomguard.reporting.holdings import Holdings, steps_taken
 from oomguard.units import format_bytes
 

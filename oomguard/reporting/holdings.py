@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from oomguard.introspection.parameters import parameters_of
 from oomguard.memory.device import in_use
-from oomguard.memory.scale import storages
+from oomguard.memory.sizes import storages
 
 # Copies of each parameter that torch's optimizers keep, before their options add more.
 _STATE_COPIES = {

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from oomguard.errors import CannotRecover, OutOfRemedies, append_line
-from oomguard.memory.reserve import release_reserve
+from oomguard.memory.host_tensors import release_reserve
 
 
 class Written(NamedTuple):

@@ -15,7 +15,7 @@ from oomguard import state
 from oomguard.core import Core
 from oomguard.distributed.control_group import ControlGroup
 from oomguard.errors import OutOfRemedies
-from oomguard.memory.reserve import keep_reserve
+from oomguard.memory.host_tensors import keep_reserve
 from oomguard.patching import weakly
 from oomguard.resuming.files import publish, save
 from oomguard.resuming.gradients import whole

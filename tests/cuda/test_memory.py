@@ -8,10 +8,9 @@ import torch
 from torch import nn
 
 from oomguard.memory.device import in_use, known_room, release, still_works
-from oomguard.memory.figures import Figures
 from oomguard.memory.leaks import LeakWatch
 from oomguard.memory.neighbours import freest_devices, neighbours, wait_for_neighbours
-from oomguard.memory.recognise import Kind, classify, figures
+from oomguard.memory.recognise import Figures, Kind, classify, figures
 from oomguard.reporting.diagnosis import Situation, diagnose
 from oomguard.testing import memory_limit
 

@@ -13,8 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from oomguard import OOMGuard, OutOfRemedies
-from oomguard.memory.host.processes import measure_holders
-from oomguard.memory.host.reclaim import give_back
+from oomguard.memory.host.processes import give_back, measure_holders
 from oomguard.resuming.gradients import whole
 from tests import runs, tinydevice
 from tests.host.parts import MIB, fresh_pages

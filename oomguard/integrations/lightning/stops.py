@@ -16,7 +16,7 @@ from oomguard.errors import OutOfRemedies
 from oomguard.integrations.lightning.internals import FitLoop
 from oomguard.integrations.lightning.place import Place
 from oomguard.introspection.objects import class_names
-from oomguard.memory.reserve import keep_reserve
+from oomguard.memory.host_tensors import keep_reserve
 from oomguard.reporting.journal import Journal
 from oomguard.resuming.files import file_name, publish, save
 from oomguard.resuming.host import HostStop
