@@ -1,24 +1,32 @@
-"""A batch as the guard received it."""
+"""A batch as the guard received it: its size, its micro-batches, and whether a step changed it."""
 
 from __future__ import annotations
 
 import operator
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
 from oomguard.batches.changes import Watch
-from oomguard.batches.containers import Branch, build, refill, snapshot
+from oomguard.batches.containers import Branch
 from oomguard.batches.copies import tensors
 from oomguard.batches.layout import Cut, lay_out
 from oomguard.batches.leaves import CannotSplit, element_count, field_name
+from oomguard.batches.tree import Builder, build, tree_of
+from oomguard.introspection.objects import PLAIN_TYPES
 from oomguard.options import Splitter
 
 DESCRIBED_FIELDS = 4
 DESCRIBED_NAME = 40
 REMEMBERED_LAYOUTS = 1024
 
-_ROWS: dict[tuple[Any, ...], int] = {}
+# The rows and elements of flat batches that have been laid out, by their keys, shapes and dtypes.
+_SIZES: dict[tuple[Any, ...], tuple[int, int]] = {}
+_ONLY_TENSORS = frozenset({Tensor})
+_form_of = operator.attrgetter("shape", "dtype", "layout")
+_is_nested = operator.attrgetter("is_nested")
+_version = operator.attrgetter("_version")
 
 
 class Batch:
@@ -31,29 +39,48 @@ class Batch:
         elements: The number of elements in its tensors and arrays; at least 1.
     """
 
-    def __init__(self, data: Any, batch_dim: Any = 0, split: Splitter | None = None) -> None:
-        self.data = data
-        self._tree = snapshot(data)
-        self._watch = Watch(self._tree)
-        self.rows: int | None = None
-        self.refusal: str | None = None
-        self._cut: Cut | None = None
-        if split is None and batch_dim == 0 and (rows := _rows_if_obvious(self._tree)):
-            self.rows = rows
-        else:
-            self._lay_out(batch_dim, split)
-        # A batch of strings has no elements, and must still count as larger than its parts.
-        self.elements = sum(element_count(array) for _, array in self._watch.arrays) or self.rows or 1
+    rows: int | None = None
+    refusal: str | None = None
+    _cut: Cut | None = None
+    _versions: list[int] | None = None
 
-    def _lay_out(self, batch_dim: Any, split: Splitter | None) -> None:
+    def __init__(self, data: Any, batch_dim: Any = 0, split: Splitter | None = None) -> None:
+        self.data = self._source = data
+        self._batch_dim, key = batch_dim, None
+        if split is None and type(batch_dim) is int and (flat := _copy_if_flat(data)):
+            # This is every healthy step's path, so the tree and the layout wait until they are needed.
+            self._source, names, self._tensors = flat
+            self._versions = list(map(_version, self._tensors))
+            key = (type(data), batch_dim, names, *map(_form_of, self._tensors))
+            if known := _SIZES.get(key):
+                self.rows, self.elements = known
+                return
+        arrays = [array for _, array in self._watch.arrays]
+        self._tensors = [array for array in arrays if isinstance(array, Tensor)]
         try:
-            layout = lay_out(self._tree, batch_dim) if split is None else _ask(split, self._tree)
-            self.rows, self._cut = layout
+            self.rows, self._cut = _ask(split, self._tree) if split is not None else self._lay_out()
         except CannotSplit as refusal:
             self.refusal = str(refusal)
+        # A batch of strings has no elements, and must still count as larger than its micro-batches.
+        self.elements = sum(map(element_count, arrays)) or self.rows or 1
+        if key is not None and self.rows is not None:
+            if len(_SIZES) >= REMEMBERED_LAYOUTS:
+                _SIZES.clear()
+            _SIZES[key] = self.rows, self.elements
+
+    @cached_property
+    def _tree(self) -> Any:
+        return tree_of(self._source)
+
+    @cached_property
+    def _watch(self) -> Watch:
+        return Watch(self._tree, self._versions)
+
+    def _lay_out(self) -> tuple[int, Cut]:
+        return lay_out(self._tree, self._batch_dim)
 
     def whole(self) -> Any:
-        """The same leaves in new containers."""
+        """The whole batch as it was received: the same tensors in new containers."""
         return build(self._tree)
 
     def cut(self, start: int, stop: int) -> Any:
@@ -61,24 +88,24 @@ class Batch:
         if self.rows is None:
             raise CannotSplit(str(self.refusal))
         assert 0 <= start < stop <= self.rows, f"no samples {start}:{stop} in a batch of {self.rows}"
-        self._cut = self._cut or lay_out(self._tree, 0)[1]
+        self._cut = self._cut or self._lay_out()[1]
         return self._cut(start, stop)
 
     def drop_additions(self) -> None:
-        """Take the tensors that a step has put in the user's own containers out again."""
+        """Remove the tensors that a step has added to the user's own containers, to free their memory."""
         own = set(map(id, self.tensors()))
         if not own.issuperset(map(id, tensors(self.data))):
-            refill(self.data, self._tree)
+            Builder().refill(self.data, self._tree)
 
     def tensors(self) -> list[Tensor]:
-        return [array for _, array in self._watch.arrays if isinstance(array, Tensor)]
+        return self._tensors.copy()
 
     def changed_field(self) -> str | None:
         """The name of a field that was written in place, in the batch or through a view of it."""
         return self._watch.changed_field()
 
     def describe(self) -> str:
-        """`32 x 2048`, or `input_ids 32 x 2048, labels 32`."""
+        """The shapes for a message, such as `32 x 2048` or `input_ids 32 x 2048, labels 32`."""
         shapes = [(path, _shape(array)) for path, array in self._watch.arrays if array.ndim]
         if not shapes:
             kind = self._tree.type if isinstance(self._tree, Branch) else type(self.data)
@@ -91,7 +118,7 @@ class Batch:
         return ", ".join(named) + (f" and {more} more" if more else "")
 
     def describe_sample(self) -> str:
-        """The same for the first sample, or for the whole batch if that cannot be cut out."""
+        """Describe the first sample, or the whole batch if the sample cannot be cut out."""
         try:
             sample = Batch(self.cut(0, 1))
         except (CannotSplit, RuntimeError, MemoryError):  # This is asked when memory has run out.
@@ -99,29 +126,32 @@ class Batch:
         return sample.describe()
 
 
-def _rows_if_obvious(tree: Any) -> int | None:
-    """For a flat batch of tensors like one that has been laid out before. That saves a healthy step time."""
-    if not isinstance(tree, Branch) or not all(
-        type(child) is Tensor and not child.is_nested for child in tree.children
-    ):
-        return None
-    key = (
-        tree.type,
-        tuple(tree.keys),
-        *[(child.shape, child.dtype, child.layout) for child in tree.children],
-    )
-    if key not in _ROWS:
-        if len(_ROWS) >= REMEMBERED_LAYOUTS:
-            _ROWS.clear()
-        try:
-            _ROWS[key] = lay_out(tree, 0)[0]
-        except CannotSplit:
+def _copy_if_flat(data: Any) -> tuple[Any, tuple[Any, ...], list[Tensor]] | None:
+    """A shallow copy, the keys and the tensors of a batch that holds only plain tensors with versions."""
+    kind = type(data)
+    names: tuple[Any, ...] = ()
+    if kind is Tensor:
+        copy, values = data, [data]
+    elif kind is tuple or kind is list:
+        copy, values = data[:], list(data)
+    elif kind is dict:
+        copy, names, values = data.copy(), tuple(data), list(data.values())
+    elif kind.__name__ == "BatchEncoding" and kind.__module__.startswith("transformers."):
+        state = vars(data).copy()
+        items, encodings = state.pop("data"), state.pop("_encodings", None)
+        if type(items) is not dict or not PLAIN_TYPES.issuperset(map(type, state.values())):
             return None
-    return _ROWS.get(key)
+        copy, names, values = object.__new__(kind), (*items, len(encodings or ())), list(items.values())
+        vars(copy).update(state, data=items.copy(), _encodings=encodings and encodings[:])
+    else:
+        return None
+    if not _ONLY_TENSORS.issuperset(map(type, values)) or any(map(_is_nested, values)):
+        return None
+    return None if any(map(Tensor.is_inference, values)) else (copy, names, values)
 
 
 def _ask(split: Splitter, tree: Any) -> tuple[int, Cut]:
-    """The user's splitter gets new containers each time, so it may take them apart."""
+    """Get the layout from the user's splitter. It gets new containers each time, so it may change them."""
     name = f"The batch cannot be cut: `split=` is a {type(split).__name__}, whose size(batch)"
     try:
         rows = operator.index(split.size(build(tree)))

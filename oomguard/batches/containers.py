@@ -1,121 +1,66 @@
-"""Take nested containers apart, and build new ones of the same types."""
+"""Opens one container of any supported type, and makes a new one of the same type."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
-import torch
-
-from oomguard.batches import libraries
-from oomguard.batches.leaves import Path, is_atom
+from oomguard.batches.leaves import is_atom
 from oomguard.introspection.objects import PLAIN_TYPES, Slots, is_array
 
-MAX_DEPTH = 32  # What lies deeper, or contains itself, counts as an object of unknown layout.
 
-
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Branch:
-    """What a container held at one moment. Its children are branches or leaves."""
+    """One container in a tree. Its children are branches, links or leaves."""
 
-    type: type
+    type: Any
     keys: Sequence[Any]
     children: list[Any]
-    rebuild: Callable[[list[Any]], Any]
-    plain: bool = False  # Only numbers, strings and None: long lists of these are never walked.
+    # Puts children into an empty container. For a tuple it takes only the children, and returns the tuple.
+    fill: Callable[..., Any]
+    plain: bool  # It holds only numbers, strings and None. Long lists of these are never walked.
+    size: float = math.inf  # How many nodes a walk visits. Infinite if it is unfinished or holds a link.
 
     @property
     def is_sequence(self) -> bool:
         """Whether the children have positions and no names, so that they may be fields or samples."""
         return isinstance(self.keys, range)
 
-
-def snapshot(value: Any, ancestors: tuple[int, ...] = ()) -> Any:
-    """The value as a tree of branches, which later changes to its containers do not affect."""
-    if isinstance(value, torch.Tensor) or type(value) in PLAIN_TYPES:
-        return value
-    if library := libraries.of(value):
-        return library.shallow_copy(value)
-    branch = opened(value) if len(ancestors) < MAX_DEPTH and id(value) not in ancestors else None
-    if branch is None:
-        return value
-    if not branch.plain:
-        ancestors = (*ancestors, id(value))
-        branch.children = [snapshot(child, ancestors) for child in branch.children]
-    return branch
-
-
-def _fresh(leaf: Any) -> Any:
-    library = libraries.of(leaf)
-    return library.shallow_copy(leaf) if library else leaf
-
-
-def build(node: Any, convert: Callable[[Any], Any] = _fresh) -> Any:
-    """New containers around the converted leaves of a snapshot."""
-    if not isinstance(node, Branch):
-        return convert(node)
-    if node.plain:
-        return node.rebuild(node.children)
-    return node.rebuild([build(child, convert) for child in node.children])
-
-
-def refill(container: Any, node: Any) -> None:
-    """Put the contents of a snapshot back into the very container that it was taken of."""
-    if library := libraries.of(container):
-        library.refill(container, build(node))
-    elif isinstance(node, Branch) and isinstance(container, tuple):
-        for item, child in zip(container, node.children, strict=True):
-            refill(item, child)
-    elif isinstance(node, Branch):
-        fresh = build(node)
-        if isinstance(container, list):
-            container[:] = fresh
-        elif isinstance(container, dict):
-            _replace_items(container, fresh)
-        if hasattr(container, "__dict__") and vars(container) is not container:
-            _replace_items(vars(container), vars(fresh))
-        _replace_items(Slots(container), Slots(fresh))
-
-
-def _replace_items(mapping: MutableMapping[Any, Any], items: Mapping[Any, Any]) -> None:
-    mapping.clear()
-    for key, item in items.items():  # Transformers' outputs refuse `update`.
-        mapping[key] = item
-
-
-def leaves(node: Any, path: Path = (), with_plain: bool = False) -> Iterator[tuple[Path, Any]]:
-    """The leaves of a snapshot. Those of plain containers, which may be long, only on request."""
-    if not isinstance(node, Branch):
-        yield path, node
-    elif with_plain or not node.plain:
-        for key, child in zip(node.keys, node.children, strict=True):
-            yield from leaves(child, (*path, key), with_plain)
+    def rebuild(self, children: list[Any]) -> Any:
+        """A new container of this type that holds `children`."""
+        if issubclass(self.type, tuple):
+            return self.fill(children)
+        container, storage = empty(self.type)
+        self.fill(storage, children)
+        return container
 
 
 def opened(value: Any) -> Branch | None:
-    """One level of a container, or None for anything else."""
+    """A branch whose children are the container's own items, or None if `value` is no container."""
     kind = type(value)
     if kind is tuple or kind is list:
-        return _branch(kind, range(len(value)), list(value), kind)
+        return _branch(kind, range(len(value)), list(value), tuple if kind is tuple else list.extend)
     if kind is dict or kind is MappingProxyType:
         keys = list(value)
-        return _branch(kind, keys, list(value.values()), lambda new: kind(dict(zip(keys, new, strict=True))))
+        return _branch(kind, keys, list(value.values()), partial(_fill_dict, keys))
     if is_array(value) or is_atom(value):
         return None
     if isinstance(value, tuple | list):
         names = getattr(kind, "_fields", None) or getattr(kind, "__match_args__", ())
-        rebuild = partial(_new_sequence, kind, attributes(value))
-        return _branch(kind, names if len(names) == len(value) else range(len(value)), list(value), rebuild)
+        state = attributes(value)
+        fill = partial(_new_tuple, kind, state) if isinstance(value, tuple) else partial(_fill_list, state)
+        return _branch(kind, names if len(names) == len(value) else range(len(value)), list(value), fill)
     if isinstance(value, Mapping):
         return _opened_mapping(value)
     if dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace) or is_cache(kind):
         state = attributes(value)
-        return _branch(kind, list(state), list(state.values()), partial(_new_record, kind, list(state)))
+        return _branch(kind, list(state), list(state.values()), partial(_fill_record, list(state)))
     return None
 
 
@@ -128,12 +73,12 @@ def is_cache(kind: type) -> bool:
     return any(base.__module__ == "transformers.cache_utils" for base in kind.__mro__)
 
 
-def _branch(kind: type, keys: Sequence[Any], children: list[Any], rebuild: Callable[..., Any]) -> Branch:
-    return Branch(kind, keys, children, rebuild, PLAIN_TYPES.issuperset(map(type, children)))
+def _branch(kind: type, keys: Sequence[Any], children: list[Any], fill: Callable[..., Any]) -> Branch:
+    return Branch(kind, keys, children, fill, PLAIN_TYPES.issuperset(map(type, children)))
 
 
 def _opened_mapping(value: Mapping[Any, Any]) -> Branch | None:
-    """A subclass of dict, or a class that wraps one as `BatchEncoding` does. Attributes count as fields."""
+    """Open a subclass of dict, or a wrapper of one like `BatchEncoding`. Attributes count as fields."""
     kind, state, store = type(value), attributes(value), None
     if isinstance(value, dict):
         items = dict(value.items())
@@ -147,47 +92,66 @@ def _opened_mapping(value: Mapping[Any, Any]) -> Branch | None:
     skipped = {*items, "skip_tensor_conversion"}  # The latter is a `BatchFeature`'s list of keys.
     extra = {name: held for name, held in state.items() if name not in skipped and not is_atom(held)}
     own_dict = getattr(value, "__dict__", None) is value
-    shell = _MappingShell(kind, list(items), list(extra), state, store, own_dict)
+    shell = _MappingShell(list(items), list(extra), state, store, own_dict)
     return _branch(kind, [*items, *extra], [*items.values(), *extra.values()], shell.fill)
 
 
 @dataclass(slots=True)
 class _MappingShell:
-    """All of a mapping but its contents. Constructors are avoided: they convert, check and differ."""
+    """Everything about a mapping except its contents."""
 
-    type: Any
     keys: list[Any]
-    extra: list[str]
+    extra: list[str]  # The attributes that count as fields. They follow the items among the children.
     state: dict[str, Any]
     store: str | None  # The attribute that holds the items, where the mapping is not itself a dict.
     own_dict: bool  # The idiom `self.__dict__ = self`.
 
-    def fill(self, children: list[Any]) -> Any:
+    def fill(self, new: Any, children: list[Any]) -> None:
         items = dict(zip(self.keys, children, strict=False))
         state = {name: items.get(name, held) for name, held in self.state.items()}
         state.update(zip(self.extra, children[len(items) :], strict=True))
         if self.store is not None:
             state[self.store] = items
-            return _new_record(self.type, list(state), list(state.values()))
-        base: Any = OrderedDict if issubclass(self.type, OrderedDict) else dict
-        new = base.__new__(self.type)
-        for key, item in items.items():
-            base.__setitem__(new, key, item)
-        return _with_attributes(new, {"__dict__": new} if self.own_dict else state)
+        else:
+            base: Any = OrderedDict if isinstance(new, OrderedDict) else dict
+            for key, item in items.items():
+                base.__setitem__(new, key, item)
+        _with_attributes(new, {"__dict__": new} if self.own_dict else state)
 
 
-def _new_sequence(kind: Any, state: dict[str, Any], children: list[Any]) -> Any:
+def empty(kind: Any) -> tuple[Any, Any]:
+    """An empty container, and the object to fill. Constructors are avoided, since they convert and check."""
+    if kind is MappingProxyType:
+        items: dict[Any, Any] = {}
+        return MappingProxyType(items), items
+    base = dict if issubclass(kind, dict) else list if issubclass(kind, list) else kind
+    new = base.__new__(kind)
+    return new, new
+
+
+def clear(container: Any) -> None:
+    if isinstance(container, list | dict):
+        container.clear()
+    getattr(container, "__dict__", {}).clear()
+    Slots(container).clear()
+
+
+def _fill_dict(keys: list[Any], new: dict[Any, Any], children: list[Any]) -> None:
+    new.update(zip(keys, children, strict=True))
+
+
+def _fill_list(state: dict[str, Any], new: list[Any], children: list[Any]) -> None:
+    list.extend(_with_attributes(new, state), children)
+
+
+def _fill_record(names: list[str], new: Any, children: list[Any]) -> None:
+    _with_attributes(new, dict(zip(names, children, strict=True)))
+
+
+def _new_tuple(kind: Any, state: dict[str, Any], children: list[Any]) -> Any:
     if hasattr(kind, "n_sequence_fields"):  # A named tuple made in C, such as `torch.max` returns.
         return kind(children)
-    if issubclass(kind, tuple):
-        return _with_attributes(tuple.__new__(kind, children), state)
-    new = list.__new__(kind)
-    list.extend(new, children)
-    return _with_attributes(new, state)
-
-
-def _new_record(kind: Any, names: list[str], children: list[Any]) -> Any:
-    return _with_attributes(kind.__new__(kind), dict(zip(names, children, strict=True)))
+    return _with_attributes(tuple.__new__(kind, children), state)
 
 
 def _with_attributes(new: Any, state: dict[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Find the tensors in a batch or an output, and copy it with them moved, cloned or detached."""
+"""Finds the tensors in a batch or an output, and copies it with them moved, cloned or detached."""
 
 from __future__ import annotations
 
@@ -10,38 +10,45 @@ from typing import Any
 import torch
 
 from oomguard.batches import libraries
-from oomguard.batches.containers import attributes, build, leaves, opened, snapshot
+from oomguard.batches.containers import attributes, opened
 from oomguard.batches.leaves import Path, is_atom
-from oomguard.introspection.objects import is_array
+from oomguard.batches.tree import Link, build, leaves, tree_of
+from oomguard.introspection.objects import PLAIN_TYPES, is_array
 
 MAX_SEARCHED = 2000  # Values looked at inside one object of unknown layout, nearest first.
+_FLAT_TYPES = PLAIN_TYPES | {torch.Tensor}
 
 
-def arrays_in(leaf: Any) -> Iterator[tuple[Path, Any]]:
-    """The tensors and NumPy arrays that a leaf is or holds, as far as they can be found."""
+def arrays_in(leaf: Any, seen: set[int] | None = None) -> Iterator[tuple[Path, Any]]:
+    """Search a leaf, which may be an object of any class, for tensors and NumPy arrays.
+
+    Searches that share `seen` visit each object only once between them.
+    """
     waiting: deque[tuple[Path, Any]] = deque([((), leaf)])
-    seen: set[int] = set()
-    while waiting and len(seen) < MAX_SEARCHED:
+    seen = set() if seen is None else seen
+    limit = len(seen) + MAX_SEARCHED
+    while waiting and len(seen) < limit:
         path, value = waiting.popleft()
         if is_array(value):
             yield path, value
         elif library := libraries.of(value):
             yield from (((*path, *inner), array) for inner, array in library.arrays(value))
-        elif not is_atom(value) and id(value) not in seen:
+        elif id(value) not in seen and not is_atom(value) and not isinstance(value, Link):
             seen.add(id(value))
             waiting.extend(((*path, key), child) for key, child in _contents(value))
 
 
 def tensors(data: Any) -> Iterator[torch.Tensor]:
-    for _, leaf in leaves(snapshot(data)):
-        if isinstance(leaf, torch.Tensor):
-            yield leaf
-        else:
-            yield from (array for _, array in arrays_in(leaf) if isinstance(array, torch.Tensor))
+    kind, seen = type(data), set[int]()
+    found = data.values() if kind is dict else data if kind is list or kind is tuple else (data,)
+    if _FLAT_TYPES.issuperset(map(type, found)):
+        return iter([value for value in found if type(value) is torch.Tensor])
+    arrays = (array for _, leaf in leaves(tree_of(data)) for _, array in arrays_in(leaf, seen))
+    return (array for array in arrays if isinstance(array, torch.Tensor))
 
 
 def to_device(data: Any, device: torch.device | str, non_blocking: bool = False) -> Any:
-    """`data` with its tensors on the device: the same object, if they all are there already."""
+    """A copy of `data` with its tensors on the device, or `data` itself if they are all there already."""
     target = torch.device(device)
 
     def is_elsewhere(value: Any) -> bool:
@@ -59,24 +66,29 @@ def to_device(data: Any, device: torch.device | str, non_blocking: bool = False)
         result = own.to(target, non_blocking=non_blocking) if libraries.of(leaf) else own.to(target)
         return own if result is None else result
 
-    return build(snapshot(data), moved) if is_elsewhere(data) else data
+    return build(tree_of(data), moved) if is_elsewhere(data) else data
 
 
 def cloned(data: Any) -> Any:
     """A copy that shares no memory and no graph with `data`."""
-    return build(snapshot(data), lambda leaf: _converted(leaf, _clone))
+    return build(tree_of(data), lambda leaf: _converted(leaf, _clone))
 
 
 def detached(output: Any) -> Any:
-    """The same structure, with no hold on the autograd graph."""
+    """A copy of the structure whose tensors are detached from the autograd graph."""
+    # These two cases are nearly every step's, so they skip the tree.
+    if type(output) is torch.Tensor:
+        return output.detach()
+    if type(output) is dict and _FLAT_TYPES.issuperset(map(type, output.values())):
+        return {key: item.detach() if type(item) is torch.Tensor else item for key, item in output.items()}
+    return build(tree_of(output), _detach)
 
-    def released(leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor):
-            return leaf.detach()
-        holds_graph = any(tensor.requires_grad for tensor in tensors(leaf))
-        return _converted(leaf, released) if holds_graph else leaf
 
-    return build(snapshot(output), released)
+def _detach(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.detach()
+    holds_graph = any(tensor.requires_grad for tensor in tensors(leaf))
+    return _converted(leaf, _detach) if holds_graph else leaf
 
 
 def _contents(value: Any) -> list[tuple[Any, Any]]:
@@ -97,6 +109,6 @@ def _converted(leaf: Any, convert: Callable[[Any], Any]) -> Any:
         return convert(leaf)
     if library := libraries.of(leaf):
         return library.apply(leaf, convert)
-    # `deepcopy` takes what its memo holds as copied already.
+    # `deepcopy` treats the entries of its memo as already copied.
     memo = {id(array): convert(array) for _, array in arrays_in(leaf)}
     return copy.deepcopy(leaf, memo) if memo else leaf

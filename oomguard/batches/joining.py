@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from oomguard.batches import libraries, lists
-from oomguard.batches.containers import Branch, build, is_cache, leaves, snapshot
+from oomguard.batches.containers import Branch, is_cache
 from oomguard.batches.join_values import Output, is_squeezed, join_arrays, join_numbers, number_like
 from oomguard.batches.leaves import field_name, is_atom, is_number
+from oomguard.batches.tree import Builder, Link, build, leaves, tree_of
 from oomguard.introspection.objects import is_array
 from oomguard.introspection.tensors import is_dense
 from oomguard.memory.readback import Scalars
@@ -38,7 +39,7 @@ def join(
     if len(outputs) == 1:
         return outputs[0]
     dims = list(dict.fromkeys(_dimensions(batch_dim)))
-    trees, scalars = [snapshot(output) for output in outputs], scalars or Scalars()
+    trees, scalars = [tree_of(output) for output in outputs], scalars or Scalars()
     scalars.prefetch(leaf for tree in trees for _, leaf in leaves(tree))
     compared = set() if compared is None else compared
     return _join(Output(trees, sizes, dims, doubt, scalars, compared, whole_values or {}))
@@ -48,7 +49,7 @@ def named_values(output: Any) -> dict[str, Any]:
     """An output's first `MAX_NAMED_VALUES` numbers and arrays, by the names that `join` gives them."""
     found = (
         (path, leaf)
-        for path, leaf in leaves(snapshot(output), with_plain=True)
+        for path, leaf in leaves(tree_of(output), with_plain=True)
         if is_number(leaf) or is_array(leaf)
     )
     return {field_name(path, root="output"): leaf for path, leaf in islice(found, MAX_NAMED_VALUES)}
@@ -66,6 +67,8 @@ def _join(output: Output) -> Any:
     values, first = output.values, output.values[0]
     if all(isinstance(value, Branch) for value in values):
         return _join_branches(output)
+    if any(isinstance(value, Link) for value in values):  # It is kept only if it is the same object in all.
+        return _join(replace(output, values=[v.original if isinstance(v, Link) else v for v in values]))
     if all(map(is_number, values)):
         if output.whole_values and output.name in output.whole_values:
             return number_like(values, output.whole_values[output.name])
@@ -98,7 +101,8 @@ def _join_branches(output: Output) -> Any:
         output = replace(output, in_cache=True, dims=[0])
     if all(branch.is_sequence for branch in branches):
         if not output.in_cache and _holds_samples(output):
-            return first.rebuild([build(child) for branch in branches for child in branch.children])
+            builder = Builder()
+            return first.rebuild([builder.build(child) for branch in branches for child in branch.children])
         if first.plain and all(branch.plain and branch.children == first.children for branch in branches):
             if output.is_even and first.children and len(first.children) % output.sizes[0] == 0:
                 _doubt_if_numbers(output, "was the same in every part, and was kept once")

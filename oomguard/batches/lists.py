@@ -1,4 +1,4 @@
-"""Tell a list of fields, `[x, y]`, from a list of samples, `[image, image]`, by what it holds."""
+"""Tells a list of fields, such as `[x, y]`, from a list of samples, such as `[image, image]`."""
 
 from __future__ import annotations
 
@@ -8,16 +8,19 @@ from typing import Any
 import torch
 
 from oomguard.batches import libraries
-from oomguard.batches.containers import MAX_DEPTH, Branch, is_cache, leaves
+from oomguard.batches.containers import Branch, is_cache
 from oomguard.batches.leaves import is_atom, is_number
+from oomguard.batches.tree import MAX_DEPTH, leaves, unlinked
 from oomguard.introspection.objects import is_array
 from oomguard.introspection.tensors import is_dense
 
-# A list of up to this many like items may well be fields: views, a triplet, several loaders' batches.
+# A list of up to this many similar items may well be fields: views, a triplet, several loaders' batches.
 FEW = 4
 
 
 class Holds(enum.Enum):
+    """What the items of a list or tuple are."""
+
     FIELDS = enum.auto()
     SAMPLES = enum.auto()
     EITHER = enum.auto()  # Only the rest of the batch can tell.
@@ -48,7 +51,7 @@ def holds(branch: Branch, outermost: bool) -> Holds:
 
 
 def present(branch: Branch) -> list[Any]:
-    return [child for child in branch.children if child is not None]
+    return [unlinked(child) for child in branch.children if child is not None]
 
 
 def are_alike(branch: Branch) -> bool:
@@ -81,7 +84,7 @@ def _alike(one: Any, other: Any) -> bool:
             return one.is_sequence == other.is_sequence and overlap
         if not one.children or not other.children:
             return True
-        one, other = one.children[0], other.children[0]
+        one, other = unlinked(one.children[0]), unlinked(other.children[0])
     if _has_dimensions(one) and _has_dimensions(other):
         # An empty sample, such as an image's boxes, is often made with no regard to type or shape.
         return (one.ndim, one.dtype) == (other.ndim, other.dtype) or 0 in (one.shape[0], other.shape[0])
@@ -104,7 +107,7 @@ def _is_channels_last(array: Any) -> bool:
 
 
 def _is_usual_batch(branch: Branch, first: Any) -> bool:
-    """`(x, y)`, or `[x, y]` as the default collate function makes it."""
+    """Whether this is `(x, y)`, or `[x, y]` as the default collate function makes it."""
     if issubclass(branch.type, tuple):
         return True
     if libraries.of(first):
@@ -120,13 +123,13 @@ def _are_rows_of_one_array(arrays: list[Any]) -> bool:
 
 
 def _is_one_sample(item: Any, like_a_record: bool, few: bool) -> bool:
-    """Whether the item shows that it was not collated: that leaves no single number or string."""
+    """Whether the item is one uncollated sample. Collating leaves no single number or string."""
     if not isinstance(item, Branch):
         is_graph = hasattr(type(item), "stores") and not hasattr(type(item), "num_graphs")
         return libraries.of(item) is not None and (is_graph or getattr(item, "batch_dims", 1) == 0)
     if item.is_sequence and are_alike(item):
         # Token numbers, or a chat's messages. But `[[1, 2], [3, 4]]` as a batch or a tuple may be `[xs, ys]`.
-        inner = item.children[0] if item.children else None
+        inner = unlinked(item.children[0]) if item.children else None
         is_message = isinstance(inner, Branch) and inner.plain and not inner.is_sequence
         return not like_a_record and ((item.plain and is_number(inner)) or is_message)
     boxes = item.children[item.keys.index("boxes")] if "boxes" in item.keys else None
@@ -138,6 +141,6 @@ def _is_one_sample(item: Any, like_a_record: bool, few: bool) -> bool:
 
 
 def _could_be_collated(record: Branch) -> bool:
-    """Whether it has inputs and labels with as many rows, as one loader's batch among several has."""
+    """Whether it has inputs and labels with equally many rows, like the batch of one of several loaders."""
     arrays = [child for child in record.children if _has_dimensions(child)]
     return len(arrays) > 1 and len(set(map(len, arrays))) == 1 and len({a.ndim for a in arrays}) > 1

@@ -1,7 +1,8 @@
-"""What kind of tensor this is, and whether it has changed."""
+"""Tells what kind of tensor a value is, and reads its version or a sample of its values."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from operator import attrgetter
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 PLAIN_TENSORS = frozenset({Tensor, nn.Parameter})
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _version = attrgetter("_version")
 
 
@@ -33,26 +35,47 @@ def without_subclass(tensor: Tensor) -> Tensor:
 
 
 def is_expanded(tensor: Tensor) -> bool:
-    """Such a tensor, often a mask, cannot be written to, and its copy would be far larger."""
+    """Whether elements share memory, as in a broadcast mask. It cannot be written, and its copy is large."""
     return any(size > 1 and not stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
 
 
 def version(tensor: Tensor) -> int:
-    """Counts the writes to a tensor, but for those through `.data` and those in inference mode."""
+    """The count of in-place writes. It misses those through `.data` and those in inference mode."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def versions_of(tensors: Iterable[Tensor]) -> list[int]:
-    """Quick, for tensors that were not made in inference mode."""
+    """A faster `version` for many tensors, none of which was made in inference mode."""
     return list(map(_version, tensors))
 
 
-def sampled(tensor: Tensor, count: int) -> Tensor:
-    """About `count` values from all over this rank's share of a tensor, without a copy of it."""
+def as_bits(tensor: Tensor) -> Tensor:
+    """A view of the tensor as integers of the same width."""
+    return tensor.view(_INTEGERS[tensor.element_size()])
+
+
+def sampled(tensor: Tensor, count: int, any_layout: bool = False) -> Tensor:
+    """A vector of about `count` values from all over this rank's shard. Nothing more is ever copied.
+
+    The values follow the order in memory, unless `any_layout` asks for a sample that ignores the strides.
+    """
     tensor = without_subclass(tensor).detach()
     tensor = getattr(tensor, "_local_tensor", tensor)
     if tensor.is_sparse:
         return tensor.coalesce().values().flatten()
-    if not tensor.is_contiguous():
+    if not (tensor.is_contiguous() or any_layout):
         tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True))
-    return tensor.flatten()[:: tensor.numel() // count | 1]
+    step = sampling_step(tensor.numel(), count)
+    if step == 1 or tensor.ndim == 1 or tensor.is_contiguous():
+        return tensor.flatten()[::step]
+    positions = torch.arange(0, tensor.numel(), step, device=tensor.device)  # `flatten` would copy it all.
+    # `take` has no kernel for some dtypes, such as float8.
+    return (tensor if tensor.is_complex() else as_bits(tensor)).take(positions).view(tensor.dtype)
+
+
+def sampling_step(size: int, count: int) -> int:
+    """The distance between sampled elements. It shares no factor with `size`, so no column is left out."""
+    step = size // count | 1
+    while math.gcd(step, size) > 1:
+        step -= 2
+    return step

@@ -1,4 +1,4 @@
-"""Tell whether tensors have changed, without holding on to their memory."""
+"""Tells whether a checkpointed block's tensors have changed, without keeping their memory alive."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from oomguard.batches import tensors
-from oomguard.introspection.tensors import is_expanded, is_plain, version, without_subclass
+from oomguard.introspection.tensors import is_expanded, is_plain, sampled, version, without_subclass
 
-SMALL = 2**16
-SAMPLES_PER_DIMENSION = 8
+SMALL = 2**16  # Elements.
+_SAMPLED = 1024
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def is_statistic(buffer: Tensor) -> bool:
-    """Whether to copy it without asking if it changes. BatchNorm's kernels write without a new version."""
+    """Whether a buffer is always copied, since BatchNorm's kernels write without raising the version."""
     return buffer.numel() <= SMALL or (buffer.dim() == 1 and buffer.dtype in _FLOATS)
 
 
@@ -34,28 +34,24 @@ def version_counter(tensor: Tensor) -> Tensor:
 
 
 def changed(tensor: Tensor, version_before: int, copy: Tensor | None) -> bool:
-    """A write through `.data` makes no new version, and shows only against a copy."""
+    """Whether the tensor was written. A write through `.data` shows only in a comparison with `copy`."""
     if version(tensor) != version_before:
         return True
     return copy is not None and is_plain(tensor) and not torch.equal(tensor, copy)
 
 
-def weight_sums(weights: Iterable[Tensor]) -> list[Tensor]:
-    return [weight.detach().sum().nan_to_num() for weight in weights if _is_float(weight)]
+def weight_sums(parameters: Iterable[Tensor]) -> list[Tensor]:
+    return [parameter.detach().sum().nan_to_num() for parameter in parameters if _is_float(parameter)]
 
 
 def sample(output: Any) -> list[Tensor]:
     """A few values from all over each tensor of a block's output."""
     found = map(without_subclass, tensors(output))
-    return [tensor.detach()[_grid(tensor)].clone() for tensor in found if _is_float(tensor)]
-
-
-def _grid(tensor: Tensor) -> tuple[slice, ...]:
-    return tuple(slice(None, None, size // SAMPLES_PER_DIMENSION + 1) for size in tensor.shape)
+    return [sampled(tensor, _SAMPLED, any_layout=True).clone() for tensor in found if _is_float(tensor)]
 
 
 def agree(first: list[Tensor], second: list[Tensor]) -> bool:
-    """Equal but for rounding, since some GPU kernels sum in any order."""
+    """Whether two results of `sample` are equal up to rounding. Some GPU kernels sum in any order."""
     if [tensor.shape for tensor in first] != [tensor.shape for tensor in second]:
         return False
     return not any(map(_differs, first, second))

@@ -5,8 +5,10 @@ import pytest
 import torch
 
 from oomguard.batches import Batch, cloned, detached, tensors, to_device
+from oomguard.introspection.tensors import sampled
 from tests.batches.same import assert_same
 from tests.batches.test_cutting import COLLATORS, Custom, CustomSplitter, sample
+from tests.batches.test_linked_objects import calls_made_by
 
 WRITES = {
     "scale": lambda x: x.__imul__(2),
@@ -83,3 +85,55 @@ def test_a_checksum_does_not_copy_the_batch(device):
     with torch.inference_mode():
         x = torch.randn(8, 3, 64, 64)
         assert 0 < device.needed_by(lambda: Batch(x).changed_field()) < x.nbytes / 20
+
+
+def batch_encoding(**fields):
+    return pytest.importorskip("transformers").BatchEncoding(fields)
+
+
+FLAT = {
+    "tensor": lambda x, y: x,
+    "tuple": lambda x, y: (x, y),
+    "list": lambda x, y: [x, y],
+    "dict": lambda x, y: {"x": x, "y": y},
+    "BatchEncoding": lambda x, y: batch_encoding(x=x, y=y),
+}
+
+
+@pytest.mark.parametrize("kind", FLAT)
+def test_a_flat_batch_of_a_known_shape_is_recorded_in_two_calls(kind):
+    x, y = torch.randn(4, 5), torch.arange(4)
+    data = FLAT[kind](x, y)
+    first = Batch(data)
+    assert calls_made_by(Batch, data) == 2
+    batch = Batch(data)
+    assert (batch.rows, batch.elements) == (4, first.elements)
+    if kind not in ("tensor", "tuple"):
+        data[0 if kind == "list" else "x"] = x + 1
+        batch.drop_additions()
+        assert_same(data, FLAT[kind](x, y))
+    assert_same(batch.cut(1, 3), FLAT[kind](x[1:3], y[1:3]))
+    x.add_(1)
+    assert batch.changed_field() == first.changed_field() is not None
+
+
+LAYOUTS = {
+    "contiguous": lambda x: x,
+    "transposed": lambda x: x.T,
+    "with gaps": lambda x: x[:, 100:400],
+    "expanded": lambda x: x[:1].expand(512, 512),
+}
+
+
+@pytest.mark.parametrize("any_layout", [False, True])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_sampling_does_not_copy_the_tensor(device, layout, any_layout):
+    x = LAYOUTS[layout](torch.randn(512, 512))
+    assert device.needed_by(lambda: sampled(x, 64, any_layout)) < x.nbytes / 100
+    assert 60 <= len(sampled(x, 64, any_layout)) <= 70
+    assert torch.equal(sampled(x, 64, any_layout=True), sampled(x.contiguous(), 64))
+
+
+def test_a_sample_covers_every_column():
+    columns = torch.arange(3).repeat(64 * 9, 1)
+    assert set(sampled(columns, 64).tolist()) == {0, 1, 2}
