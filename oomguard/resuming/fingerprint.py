@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from oomguard.batches.changes import Watch
-from oomguard.batches.containers import Branch, snapshot
+from oomguard.batches.containers import Branch
 from oomguard.batches.copies import arrays_in
+from oomguard.batches.tree import snapshot
 from oomguard.introspection.objects import PLAIN_TYPES
 from oomguard.introspection.tensors import is_dense
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from oomguard.batches import tensors, to_device
-from oomguard.batches.containers import build, leaves, snapshot
 from oomguard.batches.leaves import Path, field_name
+from oomguard.batches.tree import build, leaves, snapshot
 from oomguard.memory.recognise import is_oom
 
 
