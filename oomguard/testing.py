@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
+import importlib
+import mmap
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -10,13 +14,19 @@ import torch
 
 from oomguard.introspection.devices import indexed
 from oomguard.memory.device import memory_fraction, release
-from oomguard.memory.host.ceiling import limit_process
+from oomguard.memory.host.processes import read_counters
 from oomguard.units import parse_bytes
 
 __all__ = ["memory_limit"]
 
 # The setting cannot be read back, so the earlier ones are kept here.
 _mps_fractions = [float(os.environ.get("PYTORCH_MPS_HIGH_WATERMARK_RATIO", 1.7))]
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
+_SMALLEST_MAPPED = 2**16
+_SETTLED_MMAP_THRESHOLD = 2**25  # Where glibc's moving threshold ends up in a process with large tensors.
+
+# The setting cannot be read back, so the earlier ones are kept here.
+_mmap_thresholds = [_SETTLED_MMAP_THRESHOLD]
 
 
 @contextmanager
@@ -62,3 +72,67 @@ def _limit_mps(free: int, device: torch.device, undo: ExitStack) -> None:
 
 def _limit_cpu(free: int, device: torch.device, undo: ExitStack) -> None:
     limit_process(free, undo)
+
+
+def limit_process(free: int, undo: ExitStack) -> None:
+    """Leave `free` more bytes to allocate, until `undo` is closed."""
+    if sys.platform != "linux":
+        raise RuntimeError(f"memory_limit can limit a CPU only on Linux, and this is {sys.platform}.")
+    import resource  # Absent on Windows. Unlike psutil, it sets a limit without needing memory.
+
+    libc = ctypes.PyDLL(None)  # A PyDLL keeps other Python threads waiting.
+    earlier, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    ceiling = sys.maxsize if earlier == resource.RLIM_INFINITY else earlier
+    if hasattr(libc, "mallopt"):  # musl has none, and maps large blocks anyway.
+        _map_large_blocks(libc, undo)
+    _start_lazy_parts()
+    # What the kernel holds against the limit. psutil's figure has the stack in it too.
+    used = read_counters("/proc/self/status", "VmData:")["VmData:"]
+    undo.callback(resource.setrlimit, resource.RLIMIT_DATA, (earlier, hard))
+    resource.setrlimit(resource.RLIMIT_DATA, (min(used, ceiling), hard))
+    _check_enforced()
+    _fill_holes(libc, undo)
+    resource.setrlimit(resource.RLIMIT_DATA, (min(used + free, ceiling), hard))
+
+
+def _map_large_blocks(libc: ctypes.CDLL, undo: ExitStack) -> None:
+    """Left alone, malloc moves blocks of up to 32 MiB to its heap, where freeing gives no room back."""
+
+    def apply() -> None:
+        libc.mallopt(_M_MMAP_THRESHOLD, _mmap_thresholds[-1])
+        libc.mallopt(_M_TRIM_THRESHOLD, 2 * _mmap_thresholds[-1])
+
+    libc.malloc_trim(0)
+    _mmap_thresholds.append(_SMALLEST_MAPPED)
+    undo.callback(apply)
+    undo.callback(_mmap_thresholds.pop)
+    apply()
+
+
+def _start_lazy_parts() -> None:
+    """OpenMP ends the process if it cannot start a thread, and a failed import leaves half a module."""
+    importlib.import_module("torch._dynamo")  # The first optimizer or checkpoint would.
+    if len(_mmap_thresholds) <= 2:  # Under an outer limit this is done, and might not fit.
+        with torch.inference_mode(False), torch.enable_grad():
+            square = torch.ones(512, 512, device="cpu", requires_grad=True)
+            (square @ square).sum().backward()
+
+
+def _check_enforced() -> None:
+    try:
+        mmap.mmap(-1, _SETTLED_MMAP_THRESHOLD, flags=mmap.MAP_PRIVATE).close()
+    except OSError:
+        return
+    raise RuntimeError("memory_limit cannot limit this CPU: the kernel or sandbox ignores RLIMIT_DATA.")
+
+
+def _fill_holes(libc: ctypes.CDLL, undo: ExitStack) -> None:
+    """With no room left, all that malloc gives is freed memory that it kept, which would be extra room."""
+    libc.malloc.restype, libc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
+    libc.free.restype, libc.free.argtypes = None, [ctypes.c_void_p]
+    size = 2**28
+    while size >= 4 * _SMALLEST_MAPPED:  # The smallest holes are left for Python's own needs.
+        if block := libc.malloc(size):
+            undo.callback(libc.free, block)
+        else:
+            size //= 2

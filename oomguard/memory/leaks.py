@@ -10,8 +10,7 @@ from torch import nn
 
 from oomguard.log import logger
 from oomguard.memory.device import in_use, room
-from oomguard.memory.holders import names_a_metric, trainer_of
-from oomguard.memory.sizes import Scale, Weight, weigh_holders
+from oomguard.memory.sizes import Scale, Weight, names_a_metric, trainer_of, weigh_holders
 from oomguard.memory.trend import Trend, Trends
 from oomguard.units import format_bytes
 

@@ -10,8 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from oomguard.memory.host import HostWatch, processes
-from oomguard.memory.host.footprint import Footprint
-from oomguard.memory.host.processes import measure_holders
+from oomguard.memory.host.processes import Footprint, measure_holders
 from tests.host.parts import MIB, Hoarder, first_stop, fresh_pages
 
 
