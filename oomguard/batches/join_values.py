@@ -22,7 +22,7 @@ _POSITIONS = re.compile("idx|index|indices|rows|positions")
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputField:
     values: Sequence[Any]  # One from each part.
     sizes: Sequence[int]
     dims: Sequence[int]  # The dimensions that hold the samples in the batch's fields.
@@ -48,7 +48,7 @@ class Output:
         first, *others = self.numbers() if len(shapes) == 1 else self.values
         return all(_equal(first, other) for other in others)
 
-    def is_first_look(self) -> bool:
+    def is_first_comparison(self) -> bool:
         """A check that only warns is made once for a field, since it makes the host wait for the device."""
         is_first = self.name not in self.compared
         if len(self.compared) < MAX_COMPARED:
@@ -59,7 +59,7 @@ class Output:
         """The values, with those that are tensors of one element read from the device."""
         return self.scalars.read_all(self.values)
 
-    def member(self, key: Any, values: Sequence[Any]) -> Output:
+    def member(self, key: Any, values: Sequence[Any]) -> OutputField:
         return replace(self, values=values, path=(*self.path, key))
 
     def doubt(self, choice: str) -> None:
@@ -125,14 +125,14 @@ def number_like(values: Sequence[Any], number: float) -> Any:
     return like.dtype.type(number) if hasattr(like, "dtype") else type(like)(number)
 
 
-def is_squeezed(output: Output) -> bool:
+def is_squeezed(output: OutputField) -> bool:
     """Whether parts of one sample each gave a value for that sample, with no dimension left to show it."""
     name = last_name(output.path)
     from_one_sample = set(output.sizes) == {1} and all(map(is_array, output.values))
     return from_one_sample and bool(_PER_SAMPLE.search(name)) and not _MEAN.search(name)
 
 
-def join_numbers(output: Output) -> Any:
+def join_numbers(output: OutputField) -> Any:
     kinds = {_kind(value) for value in output.values}
     if output.in_cache or kinds <= {"bool", "other"}:
         if not output.is_constant:
@@ -148,7 +148,7 @@ def _kind(value: Any) -> str:
     return "bool" if "bool" in name else "int" if "int" in name else "other"
 
 
-def _join_floats(output: Output) -> Any:
+def _join_floats(output: OutputField) -> Any:
     name = last_name(output.path)
     is_count = bool(_COUNT.search(name)) and not _MEAN.search(name)
     is_sum = bool(_SUM.search(name)) and not _MEAN.search(name.replace("loss", ""))
@@ -162,7 +162,7 @@ def _join_floats(output: Output) -> Any:
     return output.values[0] if output.is_constant else _mean_of_numbers(output)
 
 
-def _mean_of_numbers(output: Output) -> Any:
+def _mean_of_numbers(output: OutputField) -> Any:
     weights = [
         size * bool(value == value) for value, size in zip(output.numbers(), output.sizes, strict=True)
     ]
@@ -173,7 +173,7 @@ def _mean_of_numbers(output: Output) -> Any:
     return weighted_mean(output.values, weights)
 
 
-def _join_integers(output: Output) -> Any:
+def _join_integers(output: OutputField) -> Any:
     name, first = last_name(output.path), output.values[0]
     total = sum(output.values[1:], first)
     if not output.is_constant:
@@ -191,7 +191,7 @@ def _join_integers(output: Output) -> Any:
     return first
 
 
-def join_arrays(output: Output) -> Any:
+def join_arrays(output: OutputField) -> Any:
     if not all(map(is_dense, output.values)):
         output.refuse("is a sparse or nested tensor")
     output = _with_one_rank(output)
@@ -209,7 +209,7 @@ def join_arrays(output: Output) -> Any:
     return _join_unusual(output, matching)
 
 
-def _join_varying(output: Output, dim: int) -> Any:
+def _join_varying(output: OutputField, dim: int) -> Any:
     """The parts differ in one dimension: it holds the samples, a selection of them, or padding."""
     lengths = [value.shape[dim] for value in output.values]
     if all(n * output.sizes[0] == lengths[0] * size for n, size in zip(lengths, output.sizes, strict=True)):
@@ -227,14 +227,14 @@ def _join_varying(output: Output, dim: int) -> Any:
     return _concatenate(output, 0)
 
 
-def _may_be_positions(output: Output) -> bool:
+def _may_be_positions(output: OutputField) -> bool:
     first = output.values[0]
     return "int64" in str(first.dtype) and (
         first.ndim == 2 or bool(_POSITIONS.search(last_name(output.path)))
     )
 
 
-def _join_usual(output: Output, dim: int, rivals: list[int], usual: list[int]) -> Any:
+def _join_usual(output: OutputField, dim: int, rivals: list[int], usual: list[int]) -> Any:
     """Equal parts, with as many rows as samples where the batch has its samples."""
     first = output.values[0]
     if first.ndim == 3:
@@ -242,13 +242,16 @@ def _join_usual(output: Output, dim: int, rivals: list[int], usual: list[int]) -
     if rival := [other for other in rivals if other in usual]:
         output.doubt(f"was joined along dimension {dim}, though dimension {rival[0]} may hold the samples")
     elif (
-        not output.in_cache and output.is_first_look() and output.is_constant and not _is_uniform(first, dim)
+        not output.in_cache
+        and output.is_first_comparison()
+        and output.is_constant
+        and not _is_uniform(first, dim)
     ):
         output.doubt("was the same in every part, and was joined as if it had a row for each sample")
     return _concatenate(output, dim)
 
 
-def _join_unusual(output: Output, matching: list[int]) -> Any:
+def _join_unusual(output: OutputField, matching: list[int]) -> Any:
     """Parts of one shape, which does not have the samples where the batch has them."""
     first = output.values[0]
     flattened = output.is_even and len(first) % output.sizes[0] == 0
@@ -270,7 +273,7 @@ def _join_unusual(output: Output, matching: list[int]) -> Any:
     return _concatenate(output, 0)
 
 
-def _with_one_rank(output: Output) -> Output:
+def _with_one_rank(output: OutputField) -> OutputField:
     """Give back the dimension that `squeeze()` took from a part of one sample, and shape empty parts."""
     model, size = max(zip(output.values, output.sizes, strict=True), key=lambda pair: (pair[0].ndim, pair[1]))
     dims = [d for d in (*output.dims, *range(model.ndim)) if 0 <= d < model.ndim and model.shape[d] == size]
@@ -286,7 +289,7 @@ def _with_one_rank(output: Output) -> Output:
     return replace(output, values=values)
 
 
-def _sample_dims(output: Output) -> list[int]:
+def _sample_dims(output: OutputField) -> list[int]:
     parts = list(zip(output.values, output.sizes, strict=True))
     return [d for d in range(parts[0][0].ndim) if all(value.shape[d] == size for value, size in parts)]
 
@@ -295,13 +298,13 @@ def _is_uniform(array: Any, dim: int) -> bool:
     return bool((array == array[(slice(None),) * dim + (slice(1),)]).all())
 
 
-def _concatenate(output: Output, dim: int) -> Any:
+def _concatenate(output: OutputField, dim: int) -> Any:
     if isinstance(output.values[0], torch.Tensor):
         return torch.cat(list(output.values), dim)
     return sys.modules["numpy"].concatenate(output.values, dim)
 
 
-def _refuse_shapes(output: Output) -> None:
+def _refuse_shapes(output: OutputField) -> None:
     shapes = list(dict.fromkeys(tuple(value.shape) for value in output.values))
     output.refuse(
         f"has shape {shapes[0]} in one part and {shapes[1]} in another",

@@ -11,7 +11,7 @@ import torch
 
 from oomguard.batches import libraries, lists
 from oomguard.batches.containers import Branch, is_cache
-from oomguard.batches.join_values import Output, is_squeezed, join_arrays, join_numbers, number_like
+from oomguard.batches.join_values import OutputField, is_squeezed, join_arrays, join_numbers, number_like
 from oomguard.batches.leaves import field_name, is_atom, is_number
 from oomguard.batches.tree import Builder, Link, build, leaves, tree_of
 from oomguard.introspection.objects import is_array
@@ -33,7 +33,7 @@ def join(
     """The outputs of parts with `sizes` samples, as one.
 
     `doubt` gets a message wherever another reading was possible. Raises `CannotSplit` where none is sound.
-    `scalars` and `compared` spare the host waits for the device; see `Output`.
+    `scalars` and `compared` spare the host waits for the device; see `OutputField`.
     """
     assert len(outputs) == len(sizes) > 0
     if len(outputs) == 1:
@@ -42,7 +42,7 @@ def join(
     trees, scalars = [tree_of(output) for output in outputs], scalars or Scalars()
     scalars.prefetch(leaf for tree in trees for _, leaf in leaves(tree))
     compared = set() if compared is None else compared
-    return _join(Output(trees, sizes, dims, doubt, scalars, compared, whole_values or {}))
+    return _join(OutputField(trees, sizes, dims, doubt, scalars, compared, whole_values or {}))
 
 
 def named_values(output: Any) -> dict[str, Any]:
@@ -63,7 +63,7 @@ def _dimensions(batch_dim: Any) -> list[int]:
     return [dim for entry in entries for dim in _dimensions(entry)]
 
 
-def _join(output: Output) -> Any:
+def _join(output: OutputField) -> Any:
     values, first = output.values, output.values[0]
     if all(isinstance(value, Branch) for value in values):
         return _join_branches(output)
@@ -95,7 +95,7 @@ def _kind(value: Any) -> str:
     return "None" if value is None else f"a {kind.__name__}"
 
 
-def _join_branches(output: Output) -> Any:
+def _join_branches(output: OutputField) -> Any:
     branches, first = output.values, output.values[0]
     if is_cache(first.type):
         output = replace(output, in_cache=True, dims=[0])
@@ -114,7 +114,7 @@ def _join_branches(output: Output) -> Any:
     return first.rebuild([_join(output.member(key, [one[key] for one in members])) for key in first.keys])
 
 
-def _holds_samples(output: Output) -> bool:
+def _holds_samples(output: OutputField) -> bool:
     """Whether the parts' lists follow one another, or hold the same fields and are joined item by item."""
     branches, first = output.values, output.values[0]
     if len({len(branch.children) for branch in branches}) > 1:
@@ -132,7 +132,7 @@ def _holds_samples(output: Output) -> bool:
     return True
 
 
-def _holds_one_each(output: Output, items: list[Any]) -> bool:
+def _holds_one_each(output: OutputField, items: list[Any]) -> bool:
     """Lists as long as their parts: one item for each sample, or by chance one for each layer or head."""
     is_list = issubclass(output.values[0].type, list)
     if items and isinstance(items[0], Branch) and not items[0].is_sequence:
@@ -149,7 +149,7 @@ def _holds_one_each(output: Output, items: list[Any]) -> bool:
     return False
 
 
-def _holds_one_number_each(output: Output, is_list: bool) -> bool:
+def _holds_one_number_each(output: OutputField, is_list: bool) -> bool:
     """A few may well be figures, as in `(loss, accuracy)`. A list of Python numbers comes from `tolist`."""
     first = output.values[0]
     few = len(first.children) <= lists.FEW
@@ -159,12 +159,12 @@ def _holds_one_number_each(output: Output, is_list: bool) -> bool:
     return is_list or not few
 
 
-def _doubt_if_numbers(output: Output, choice: str) -> None:
+def _doubt_if_numbers(output: OutputField, choice: str) -> None:
     if not output.in_cache and all(map(is_number, output.values[0].children)):
         output.doubt(choice)
 
 
-def _has_rows_inside(output: Output) -> bool:
+def _has_rows_inside(output: OutputField) -> bool:
     """Whether every tensor in the lists has a row for each sample."""
     arrays = [leaf for branch in output.values for _, leaf in leaves(branch) if is_array(leaf)]
     shapes = [array.shape for array in arrays if is_dense(array) and array.ndim]
@@ -174,7 +174,7 @@ def _has_rows_inside(output: Output) -> bool:
     )
 
 
-def _is_ragged(output: Output) -> bool:
+def _is_ragged(output: OutputField) -> bool:
     """Tuples of tensors are nearly always fields, which keep their trailing shape from part to part."""
     columns = zip(*(branch.children for branch in output.values), strict=True)
     return any(len({item.shape[1:] for item in column if is_array(item)}) > 1 for column in columns)

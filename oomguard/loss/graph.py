@@ -104,7 +104,7 @@ class LossSummary:
 
 
 @dataclass
-class _Branch:
+class _Path:
     """A path from the loss down to the input `index` of `parent`."""
 
     parent: Node
@@ -117,8 +117,8 @@ class _Branch:
     nodes: list[Node] = field(default_factory=list)
     curved: bool = False
     slopes: list[HostCopy] = field(default_factory=list)
-    # The branch above, if this is the same value. A tensor subclass adds such steps, which no mode sees.
-    alias: _Branch | None = None
+    # The path above, if this is the same value. A tensor subclass adds such steps, which no mode sees.
+    alias: _Path | None = None
 
     @property
     def node(self) -> Node:
@@ -155,17 +155,17 @@ class LossGraph:
         self._names: list[str] = []
         # A Python number that the graph has saved cannot be read through a dispatch mode.
         with torch._C._DisableTorchDispatch():
-            self._branches = self._find_terms() if self.top.grad_fn else []
+            self._paths = self._find_terms() if self.top.grad_fn else []
         if recording is not None and loss is not None:
             recording.note(loss)
-        counts = [*map(HostCopy, count_labels())] if any(b.is_opaque for b in self._branches) else []
+        counts = [*map(HostCopy, count_labels())] if any(b.is_opaque for b in self._paths) else []
         value = HostCopy(self.top).item()  # The one wait, with which all the other numbers arrive too.
         label_counts = tuple(count.item() for count in counts)
-        terms = tuple(branch.term(_result(branch, recording), label_counts) for branch in self._branches)
+        terms = tuple(path.term(_result(path, recording), label_counts) for path in self._paths)
         # Casts come and go with autocast, which a check turns off.
         names = tuple(name for name in self._names if name != "ToCopy")
         signature = NO_LOSS if loss is None else names or NO_GRAPH
-        operations = _operations_under([branch.node for branch in self._branches])
+        operations = _operations_under([path.node for path in self._paths])
         self.summary = LossSummary(rows, value, terms, signature, operations=operations)
         if recording is not None:
             self.summary = replace(
@@ -176,35 +176,35 @@ class LossGraph:
     def weighted(self, weights: Sequence[float]) -> Iterator[Tensor]:
         """Yield what to call backward on. Takes one weight for each term, or one for them all."""
         uniform = len(set(weights)) == 1
-        each = [weights[0]] * len(self._branches) if uniform else weights
-        edges = {(b.parent, b.index): (b, weight) for b, weight in zip(self._branches, each, strict=True)}
+        each = [weights[0]] * len(self._paths) if uniform else weights
+        edges = {(b.parent, b.index): (b, weight) for b, weight in zip(self._paths, each, strict=True)}
         with ExitStack() as hooks:
-            for branch, weight in edges.values():
+            for path, weight in edges.values():
                 if weight == 0:
                     # An empty mean is 0/0, and multiplying its gradient by 0 would keep the NaN.
-                    hooks.enter_context(branch.parent.register_hook(partial(_scale, branch.index, 0)))
-                    for node in branch.nodes:
+                    hooks.enter_context(path.parent.register_hook(partial(_scale, path.index, 0)))
+                    for node in path.nodes:
                         hooks.enter_context(node.register_hook(_silence))
                 elif not uniform:
-                    hooks.enter_context(branch.parent.register_hook(partial(_scale, branch.index, weight)))
+                    hooks.enter_context(path.parent.register_hook(partial(_scale, path.index, weight)))
             yield self.top * weights[0] if uniform else self.top
 
-    def _find_terms(self) -> list[_Branch]:
-        terms, pending = [], [_Branch(self.top.grad_fn, 0)]
+    def _find_terms(self) -> list[_Path]:
+        terms, pending = [], [_Path(self.top.grad_fn, 0)]
         while pending:
-            branch = pending.pop()
-            below = _linear_inputs(branch) if len(self._names) < MAX_NODES else None
+            path = pending.pop()
+            below = _linear_inputs(path) if len(self._names) < MAX_NODES else None
             if below is None:
-                self._read_term(branch)
-                terms.append(branch)
+                self._read_term(path)
+                terms.append(path)
             else:
-                self._names.append(kind_of(branch.node))
+                self._names.append(kind_of(path.node))
                 pending.extend(reversed(below))
         return terms
 
-    def _read_term(self, branch: _Branch) -> None:
+    def _read_term(self, path: _Path) -> None:
         """Collect the denominators inside a term, which may be any function of scalars."""
-        pending = [(branch.node, False)]
+        pending = [(path.node, False)]
         seen: set[Node] = set()
         while pending and len(seen) < MAX_NODES:
             node, under_curve = pending.pop()
@@ -212,14 +212,14 @@ class LossGraph:
                 continue
             seen.add(node)
             self._names.append(kind_of(node))
-            branch.nodes.append(node)
-            branch.inner += factors_of(node)
-            branch.slopes += map(HostCopy, slopes_of(node))
+            path.nodes.append(node)
+            path.inner += factors_of(node)
+            path.slopes += map(HostCopy, slopes_of(node))
             if reduces(node):
-                branch.curved |= under_curve
+                path.curved |= under_curve
                 for division in divisions_under(node):
-                    branch.nodes.append(division)
-                    branch.inner += factors_of(division)
+                    path.nodes.append(division)
+                    path.inner += factors_of(division)
                     self._names.append("elementwise division")
             elif kind_of(node) != "CompiledFunction":
                 pending.extend(
@@ -229,12 +229,12 @@ class LossGraph:
                 )
 
 
-def _linear_inputs(branch: _Branch) -> list[_Branch] | None:
-    """The branches that this one is a linear combination of, or None if it is a term."""
-    node, kind, inputs = branch.node, kind_of(branch.node), inputs_of(branch.node)
+def _linear_inputs(path: _Path) -> list[_Path] | None:
+    """The paths that this one is a linear combination of, or None if it is a term."""
+    node, kind, inputs = path.node, kind_of(path.node), inputs_of(path.node)
 
-    def via(parent: Node, index: int, scale: float = 1.0, factors: tuple[SavedFactor, ...] = ()) -> _Branch:
-        return _Branch(parent, index, branch.scale * scale, branch.outer + factors)
+    def via(parent: Node, index: int, scale: float = 1.0, factors: tuple[SavedFactor, ...] = ()) -> _Path:
+        return _Path(parent, index, path.scale * scale, path.outer + factors)
 
     if kind in REDUCTIONS:
         _, child, shape = inputs[0]
@@ -244,11 +244,11 @@ def _linear_inputs(branch: _Branch) -> list[_Branch] | None:
         scale = 1 / max(math.prod(shape), 1) if kind == "Mean" else 1.0
         return stack and [via(stack, index, scale, factors[index]) for index, _, _ in inputs_of(stack)]
     if kind == "_DDPSink":
-        return [via(node, branch.parent.next_functions[branch.index][1])]
+        return [via(node, path.parent.next_functions[path.index][1])]
     if not inputs or any(math.prod(shape) != 1 for _, _, shape in inputs):
         return None
     if kind == "Alias":
-        return [replace(via(node, 0), alias=branch)]
+        return [replace(via(node, 0), alias=path)]
     if kind in _UNCHANGED or kind == "Neg":
         return [via(node, 0, -1.0 if kind == "Neg" else 1.0)]
     if kind in ("Add", "Sub", "Rsub"):
@@ -268,12 +268,12 @@ def _operations_under(nodes: list[Node]) -> frozenset[str]:
     return frozenset(found - _UNCHANGED - _MOVING)
 
 
-def _result(branch: _Branch, recording: Recording | None) -> float | None:
+def _result(path: _Path, recording: Recording | None) -> float | None:
     if recording is None:
         return None
-    edge = branch.parent.next_functions[branch.index]
+    edge = path.parent.next_functions[path.index]
     result = recording.result(id(edge[0].variable) if kind_of(edge[0]) == "AccumulateGrad" else edge)
-    return _result(branch.alias, recording) if result is None and branch.alias else result
+    return _result(path.alias, recording) if result is None and path.alias else result
 
 
 def _scale(index: int, weight: float, gradients: Sequence[Any], _: object) -> tuple[Any, ...]:

@@ -10,7 +10,7 @@ from torch import nn
 
 from oomguard.log import logger
 from oomguard.memory.device import in_use, room
-from oomguard.memory.sizes import Scale, Weight, names_a_metric, trainer_of, weigh_holders
+from oomguard.memory.sizes import HeldSize, SizeEstimator, measure_variables, names_a_metric, trainer_of
 from oomguard.memory.trend import Trend, Trends
 from oomguard.units import format_bytes
 
@@ -107,12 +107,12 @@ class LeakWatch:
         return max(suspects.values(), key=lambda leak: leak.grown, default=None)
 
     def _sample(self, device: torch.device) -> int:
-        scale = Scale(device)
-        weights = weigh_holders(self._model, scale)
+        estimator = SizeEstimator(device)
+        sizes = measure_variables(self._model, estimator)
         if device.type != "cpu":  # Resident memory is too noisy to accuse anyone.
-            weights[_UNNAMED] = Weight(in_use(device) - sum(weight.bytes for weight in weights.values()))
-        self._trends.add(weights, self.batches)
-        return scale.visits + len(weights)
+            sizes[_UNNAMED] = HeldSize(in_use(device) - sum(size.bytes for size in sizes.values()))
+        self._trends.add(sizes, self.batches)
+        return estimator.visits + len(sizes)
 
     def _gap(self, count: int, visits: int) -> int:
         """Double the gap while all is quiet; follow what rises at a quarter of its age."""

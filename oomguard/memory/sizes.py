@@ -32,7 +32,7 @@ _TENSOR_HOST_BYTES = 500  # Rough sizes of the C++ objects, which Python cannot 
 _NODE_HOST_BYTES = 500
 
 
-def holders(model: nn.Module) -> Named:
+def variables_of(model: nn.Module) -> Named:
     """The attributes and metrics of the model, and then the variables of the user's code that called us."""
     seen: set[int] = set()
     for name, value, where in _roots(model):
@@ -138,7 +138,7 @@ def _is_record_class(kind: type) -> bool:
 
 
 @dataclass(frozen=True)
-class Weight:
+class HeldSize:
     bytes: int = 0
     items: int = 0  # Exact where `bytes` is an estimate, so it tells growth from noise.
     graphs: bool = False  # Whether autograd graphs hold some of the bytes.
@@ -163,7 +163,7 @@ def storages(tensor: Tensor, device: torch.device) -> Iterator[tuple[int, int]]:
             return
 
 
-class Scale:
+class SizeEstimator:
     """Weighs objects one after another, and counts what they share only once.
 
     With `python_objects` it adds the host memory of the objects themselves, not only of their arrays.
@@ -178,9 +178,9 @@ class Scale:
         self._last_visit = self._items = 0
         self._graphs = False
 
-    def weigh(self, value: object) -> Weight:
+    def measure(self, value: object) -> HeldSize:
         self._last_visit, self._items, self._graphs = self.visits + _MAX_VISITS, 0, False
-        return Weight(self._bytes(value, _MAX_DEPTH), self._items, self._graphs)
+        return HeldSize(self._bytes(value, _MAX_DEPTH), self._items, self._graphs)
 
     def _bytes(self, value: Any, depth: int) -> int:
         self.visits += 1
@@ -198,12 +198,12 @@ class Scale:
         own = sys.getsizeof(value) * self._python_objects if count else 0
         return own + self._estimate(count, newest, lambda item: self._bytes(item, depth - 1))
 
-    def _estimate(self, count: int, newest: Sequence[Any], weigh: Callable[[Any], int]) -> int:
+    def _estimate(self, count: int, newest: Sequence[Any], measure: Callable[[Any], int]) -> int:
         sizes: list[int] = []
         for item in newest:
             if self.visits > self._last_visit:
                 break
-            sizes.append(weigh(item))
+            sizes.append(measure(item))
         # The first ones were charged for all that the items share.
         typical = sizes[len(sizes) // 2 :]
         return sum(sizes) + (count - len(sizes)) * sum(typical) // max(len(typical), 1)
@@ -246,14 +246,14 @@ class Scale:
         return new
 
 
-def weigh_holders(model: nn.Module, scale: Scale) -> dict[str, Weight]:
+def measure_variables(model: nn.Module, estimator: SizeEstimator) -> dict[str, HeldSize]:
     """These are other people's objects, and one that refuses to be read must not end a healthy run."""
-    weights = {}
+    sizes = {}
     with suppress(Exception):
-        for name, value in holders(model):
+        for name, value in variables_of(model):
             with suppress(Exception):
-                weights[name] = scale.weigh(value)
-    return weights
+                sizes[name] = estimator.measure(value)
+    return sizes
 
 
 def _contents(value: Any) -> tuple[int, list[Any]]:
@@ -288,10 +288,10 @@ def _saved(node: Any) -> Iterator[Tensor]:
             held = [item.data for item in (saved if isinstance(saved, tuple) else (saved,))]
         except RuntimeError:  # Backward has freed them.
             continue
-        yield from (item for item in held if isinstance(item, Tensor) and not _is_weight(item))
+        yield from (item for item in held if isinstance(item, Tensor) and not _is_parameter(item))
 
 
-def _is_weight(tensor: Tensor) -> bool:
+def _is_parameter(tensor: Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)
 
 

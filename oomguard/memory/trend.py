@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from oomguard.memory.sizes import Weight
+from oomguard.memory.sizes import HeldSize
 
 _RISES_WITH_NEW_ITEMS = 3
 _RISES_OF_SIZE_ALONE = 6  # One tensor also grows when a longer batch comes by.
@@ -17,7 +17,7 @@ _BEYOND_HIGH_WATER = 1.5
 class Trend:
     """One holder since it was last cleared. Times are in steps."""
 
-    base: Weight
+    base: HeldSize
     since: int
     high_water: int = 0  # The most bytes it held before being cleared.
 
@@ -60,12 +60,12 @@ class Trend:
         new_items, age = self.top.items - self.base.items, self.last_rise_at - self.since
         return self.unexplained and min(new_items, age) >= _SUDDEN_ITEMS
 
-    def after(self, weight: Weight, now: int) -> Trend:
+    def after(self, size: HeldSize, now: int) -> Trend:
         """This trend with one more sample, or a new one if the holder was cleared."""
-        if self._gave_back(weight):
-            return Trend(weight, now, max(self.high_water, self.top.bytes))
-        if weight.bytes > self.top.bytes or (weight.items > self.top.items and weight.bytes):
-            self._rise(weight, now)
+        if self._gave_back(size):
+            return Trend(size, now, max(self.high_water, self.top.bytes))
+        if size.bytes > self.top.bytes or (size.items > self.top.items and size.bytes):
+            self._rise(size, now)
         elif not self.rises:
             self.since = self.last_rise_at = now
         return self
@@ -75,16 +75,16 @@ class Trend:
             self.epochs_grown = self.epochs_grown + 1 if self.rises > self._rises_at_epoch else 0
         self._rises_at_epoch = self.rises
 
-    def _gave_back(self, weight: Weight) -> bool:
-        if weight.items == self.top.items:
-            return weight.bytes < self.base.bytes + self.grown / 2
-        return weight.items < self.top.items
+    def _gave_back(self, size: HeldSize) -> bool:
+        if size.items == self.top.items:
+            return size.bytes < self.base.bytes + self.grown / 2
+        return size.items < self.top.items
 
-    def _rise(self, weight: Weight, now: int) -> None:
+    def _rise(self, size: HeldSize, now: int) -> None:
         if not self.rises:
-            self.first_rise, self.first_rise_at = weight, now
-        self.largest_rise = max(self.largest_rise, weight.bytes - self.top.bytes)
-        self.top, self.last_rise_at = weight, now
+            self.first_rise, self.first_rise_at = size, now
+        self.largest_rise = max(self.largest_rise, size.bytes - self.top.bytes)
+        self.top, self.last_rise_at = size, now
         self.rises += 1
 
 
@@ -94,11 +94,11 @@ class Trends:
     def __init__(self) -> None:
         self.by_name: dict[str, Trend] = {}
 
-    def add(self, weights: Mapping[str, Weight], now: int) -> None:
+    def add(self, sizes: Mapping[str, HeldSize], now: int) -> None:
         known = self.by_name
         self.by_name = {
-            name: known[name].after(weight, now) if name in known else Trend(weight, now)
-            for name, weight in weights.items()
+            name: known[name].after(size, now) if name in known else Trend(size, now)
+            for name, size in sizes.items()
         }
 
     def steady(self, now: int) -> dict[str, Trend]:

@@ -9,7 +9,7 @@ from oomguard.memory.host.peaks import Peaks, Verdict
 LIMIT = 100_000
 
 
-def alarms(percents, checkpoint=0):
+def loggers(percents, checkpoint=0):
     """The use, in percent of the limit, at each verdict's first showing, up to the stop."""
     trend, first = Peaks(LIMIT, checkpoint * LIMIT // 100), {}
     for step, percent in enumerate(percents):
@@ -39,11 +39,11 @@ def noisy(level, spread):
     ],
 )
 def test_left_alone(percents):
-    assert alarms(percents, checkpoint=1) == {}
+    assert loggers(percents, checkpoint=1) == {}
 
 
 def test_a_buffer_that_fills_near_the_limit_is_not_stopped():
-    assert list(alarms([min(30 + step, 93) for step in range(200)])) == [Verdict.WARN]
+    assert list(loggers([min(30 + step, 93) for step in range(200)])) == [Verdict.WARN]
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
@@ -57,12 +57,12 @@ def test_a_buffer_that_fills_near_the_limit_is_not_stopped():
 def test_a_leak_is_stopped_late_but_with_room_for_a_checkpoint(start, rate, noise, steady_steps, checkpoint):
     draws = random.Random(0)
     percents = (start + max(step - steady_steps, 0) * rate + draws.random() * noise for step in range(10**4))
-    stopped_at = alarms(percents, checkpoint)[Verdict.STOP]
+    stopped_at = loggers(percents, checkpoint)[Verdict.STOP]
     assert 95 - checkpoint - 3 * (rate + noise) < stopped_at < 100 - checkpoint
 
 
 def test_a_leak_in_bursts_is_stopped_before_the_burst_that_would_kill():
-    assert alarms(20 + 12 * (step // 100) for step in range(1000))[Verdict.STOP] in (80, 92)
+    assert loggers(20 + 12 * (step // 100) for step in range(1000))[Verdict.STOP] in (80, 92)
 
 
 def test_growth_that_was_given_back_is_forgotten():

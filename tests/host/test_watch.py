@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from oomguard.memory.host import HostWatch, processes
-from oomguard.memory.host.processes import Footprint, measure_holders
+from oomguard.memory.host.processes import UsageEstimator, measure_holders
 from tests.host.parts import MIB, Hoarder, first_stop, fresh_pages
 
 
@@ -34,8 +34,8 @@ def test_a_leak_is_named_and_stopped_below_the_limit(limit_with_room, lines, per
 
 def test_a_large_steady_run_is_left_alone_and_seldom_measured(limit_with_room, lines, monkeypatch):
     watch, measurements = HostWatch(limit_with_room(40), Hoarder()), []
-    measure = Footprint.measure
-    monkeypatch.setattr(Footprint, "measure", lambda self: measurements.append(1) or measure(self))
+    measure = UsageEstimator.measure
+    monkeypatch.setattr(UsageEstimator, "measure", lambda self: measurements.append(1) or measure(self))
     assert first_stop(watch, (fresh_pages(MIB) for _ in range(500))) is None
     assert lines() == []
     assert 1 <= len(measurements) < 50

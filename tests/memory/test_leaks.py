@@ -12,7 +12,7 @@ from torchmetrics.classification import BinaryAUROC
 from oomguard.memory import leaks
 from oomguard.memory.host.blame import Growth
 from oomguard.memory.leaks import LeakWatch
-from oomguard.memory.sizes import Scale
+from oomguard.memory.sizes import SizeEstimator
 
 CPU = torch.device("cpu")
 KIB, MIB = 2**10, 2**20
@@ -201,7 +201,7 @@ def test_sampling_is_sparse_and_walks_are_bounded(monkeypatch):
     assert sum(visits) < 300_000
 
 
-def test_weighing_does_not_rerun_a_checkpointed_block():
+def test_measuring_does_not_rerun_a_checkpointed_block():
     calls = []
 
     def forward(x):
@@ -209,15 +209,15 @@ def test_weighing_does_not_rerun_a_checkpointed_block():
         return x.tanh()
 
     output = checkpoint(forward, block().requires_grad_(), use_reentrant=False)
-    assert Scale(CPU).weigh(output).bytes >= output.nbytes
+    assert SizeEstimator(CPU).measure(output).bytes >= output.nbytes
     assert len(calls) == 1
 
 
-def test_unusual_tensors_are_weighed():
+def test_unusual_tensors_are_measured():
     eye = torch.eye(8)
     odd = [eye.to_sparse(), eye.to_mkldnn(), eye.to("meta"), nn.UninitializedBuffer()]
     odd.append(torch.nested.nested_tensor([eye, eye[:2]], layout=torch.jagged))
-    assert Scale(CPU).weigh(odd).bytes >= 10 * 8 * 4
+    assert SizeEstimator(CPU).measure(odd).bytes >= 10 * 8 * 4
 
 
 def test_a_tensor_that_refuses_to_be_read_hides_nothing_else():

@@ -10,8 +10,8 @@ from torch import nn
 
 from oomguard.errors import Cause, Diagnosis
 from oomguard.memory.host.loaders import COPIED_BY_WORKERS, FEWER_IN_FLIGHT
-from oomguard.memory.host.processes import Holders
-from oomguard.memory.sizes import Scale, weigh_holders
+from oomguard.memory.host.processes import ProcessMemory
+from oomguard.memory.sizes import SizeEstimator, measure_variables
 from oomguard.memory.trend import Trends
 from oomguard.units import format_bytes
 
@@ -34,10 +34,10 @@ _OWN_PART = 0.1
 
 
 @dataclass(frozen=True)
-class Census:
+class Breakdown:
     step: int
     used: int  # As the limit counts it, which may include other processes.
-    holders: Holders
+    holders: ProcessMemory
 
     def shares(self) -> dict[str, int]:
         own = self.holders
@@ -46,7 +46,7 @@ class Census:
 
 
 def blame(
-    before: Census | None, now: Census, attribute: tuple[str, float] | None, prefetch: Sequence[str]
+    before: Breakdown | None, now: Breakdown, attribute: tuple[str, float] | None, prefetch: Sequence[str]
 ) -> Diagnosis:
     """Lay the growth since `before` to one holder. With no growth to explain, name the largest."""
     shares = now.shares()
@@ -84,7 +84,9 @@ class Growth:
 
     def sample(self, step: int) -> None:
         self._step = step
-        self._trends.add(weigh_holders(self._model, Scale(torch.device("cpu"), python_objects=True)), step)
+        self._trends.add(
+            measure_variables(self._model, SizeEstimator(torch.device("cpu"), python_objects=True)), step
+        )
 
     def fastest(self) -> tuple[str, float] | None:
         """The name of what grows fastest, and its bytes a step."""

@@ -18,7 +18,7 @@ from oomguard.memory.host.loaders import explain_loader_failure
 from oomguard.units import format_bytes, parse_bytes
 
 _NEAR = 0.25  # Of the limit.
-_SMALLEST_NEWS = 0.005  # Of the limit.
+_SMALLEST_LOGGED_RISE = 0.005  # Of the limit.
 _SHORTEST_PAUSE = 0.01
 _READINGS_KEPT = 64
 
@@ -34,9 +34,9 @@ def watch_host_memory(limit: int | str | None = None) -> Iterator[None]:
     size = None if limit is None or limit == "auto" else parse_bytes(limit, "limit")
     if size == 0:
         raise ValueError(f'limit={limit!r} is not allowed. Give a size above 0 such as "12GiB", or None.')
-    alarms = [_Alarm(found, threading.get_ident()) for found in find_limits(size)]
+    loggers = [_LimitLogger(found, threading.get_ident()) for found in find_limits(size)]
     ended = threading.Event()
-    thread = threading.Thread(target=_watch, args=(alarms, ended), name="oomguard-host-memory", daemon=True)
+    thread = threading.Thread(target=_watch, args=(loggers, ended), name="oomguard-host-memory", daemon=True)
     thread.start()
     try:
         yield
@@ -48,13 +48,13 @@ def watch_host_memory(limit: int | str | None = None) -> Iterator[None]:
         thread.join()
 
 
-def _watch(alarms: list[_Alarm], ended: threading.Event) -> None:
+def _watch(loggers: list[_LimitLogger], ended: threading.Event) -> None:
     pause = _SHORTEST_PAUSE
     while not ended.wait(pause):
-        pause = max(min(control_group.poll() for control_group in alarms), _SHORTEST_PAUSE)
+        pause = max(min(one.poll() for one in loggers), _SHORTEST_PAUSE)
 
 
-class _Alarm:
+class _LimitLogger:
     """Logs each time the room below one limit halves, so the last line is from just before the kill."""
 
     def __init__(self, limit: Limit, thread: int) -> None:
@@ -75,12 +75,12 @@ class _Alarm:
         return self._limit.safe_pause(used) if used < self._limit.size else 1.0
 
     def _halfway_from(self, used: int) -> float:
-        return used + max((self._limit.size - used) / 2, self._limit.size * _SMALLEST_NEWS)
+        return used + max((self._limit.size - used) / 2, self._limit.size * _SMALLEST_LOGGED_RISE)
 
     def _log(self, used: int) -> None:
         # From the latest of the lowest readings, so that a steady time before does not dilute the rate.
         *earlier, (now, _) = self._readings
-        floor = min(size for _, size in earlier) + self._limit.size * _SMALLEST_NEWS / 2
+        floor = min(size for _, size in earlier) + self._limit.size * _SMALLEST_LOGGED_RISE / 2
         since, start = next(reading for reading in reversed(earlier) if reading[1] <= floor)
         rate = max(used - start, 1) / max(now - since, _SHORTEST_PAUSE)
         logger.warning(

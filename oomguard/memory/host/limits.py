@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 import psutil
 
 from oomguard.log import logger
-from oomguard.memory.host.processes import Footprint, read_counters
+from oomguard.memory.host.processes import UsageEstimator, read_counters
 from oomguard.units import format_bytes
 
 PROCESS = Path("/proc/self")
@@ -54,14 +54,14 @@ def find_limits(given: int | None) -> list[Limit]:
             f"{format_bytes(smallest.size)}, so the process may be killed first. Give a lower limit, "
             "or none to have it found."
         )
-    footprint = Footprint(given)
-    return [Limit("the limit given", given, footprint.estimate, footprint.measure)]
+    usage = UsageEstimator(given)
+    return [Limit("the limit given", given, usage.estimate, usage.measure)]
 
 
 def host_room(given: int | None) -> int:
     """The bytes that this process can still take before it meets the given limit, or one of the system's."""
     rooms = [limit.size - limit.measure() for limit in _system_limits()]
-    return min(rooms if given is None else [*rooms, given - Footprint(given).measure()])
+    return min(rooms if given is None else [*rooms, given - UsageEstimator(given).measure()])
 
 
 def _system_limits() -> list[Limit]:

@@ -99,11 +99,11 @@ def describe_shared_memory() -> list[str]:
 
 
 def _worker_settings(loaders: Sequence[Any]) -> list[tuple[int, int]]:
-    found = {(_context(one, "num_workers"), _context(one, "prefetch_factor")) for one in loaders}
+    found = {(_setting(one, "num_workers"), _setting(one, "prefetch_factor")) for one in loaders}
     return sorted((workers, prefetch) for workers, prefetch in found if workers and prefetch)
 
 
-def _context(loader: object, name: str) -> Any:
+def _setting(loader: object, name: str) -> Any:
     """Frameworks take any iterable as a loader, and an iterator keeps its settings under private names."""
     return getattr(loader, f"_{name}" if isinstance(loader, _BaseDataLoaderIter) else name, None)
 

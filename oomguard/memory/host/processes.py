@@ -21,7 +21,7 @@ _SHORTEST_ROUTINE_PAUSE = 1.0
 
 
 @dataclass(frozen=True)
-class Holders:
+class ProcessMemory:
     main: int
     children: int
     shared: int
@@ -32,7 +32,7 @@ class Holders:
         return self.main + self.children + self.shared
 
 
-def measure_holders() -> Holders:
+def measure_holders() -> ProcessMemory:
     """Slow: the kernel walks every page of every process."""
     this = psutil.Process()
     main, mapped = _share_of(this)
@@ -44,7 +44,7 @@ def measure_holders() -> Holders:
             mapped += shared
     tensors = _shared_tensor_bytes([this.pid, *(pid for pid, _ in children)])
     # The two overlap: a shared tensor that is in use is both open and mapped.
-    return Holders(main, sum(size for _, size in children), max(mapped, tensors), len(children))
+    return ProcessMemory(main, sum(size for _, size in children), max(mapped, tensors), len(children))
 
 
 def resident_bytes() -> int:
@@ -118,7 +118,7 @@ def give_back(room: int) -> None:
         trim(0)
 
 
-class Footprint:
+class UsageEstimator:
     """Measures now and then, and in between follows this process's resident size.
 
     That size would not do for children: it stays the same while a forked worker copies its parent's

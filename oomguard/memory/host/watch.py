@@ -11,7 +11,7 @@ from torch import nn
 
 from oomguard.errors import Diagnosis
 from oomguard.log import logger
-from oomguard.memory.host.blame import Census, Growth, blame
+from oomguard.memory.host.blame import Breakdown, Growth, blame
 from oomguard.memory.host.limits import Limit, find_limits
 from oomguard.memory.host.loaders import describe_prefetch
 from oomguard.memory.host.peaks import Peaks, Verdict
@@ -21,7 +21,7 @@ from oomguard.units import format_bytes
 _FIRST_READINGS = 4  # Taken at every step, since no rate is known yet.
 # However near the limit, a use that is not rising is read no more often than one of these allows.
 _QUIET_CHECKS, _QUIET_SECONDS = 4, 0.1
-_CENSUSES = 4
+_BREAKDOWNS = 4
 
 
 class HostWatch:
@@ -33,7 +33,7 @@ class HostWatch:
     def __init__(self, limit: int | None, model: nn.Module) -> None:
         self._limit = limit
         self._model = model
-        self._gauges: list[_Gauge] = []
+        self._readers: list[_LimitReader] = []
         self._growth = Growth(model)
         self._checks = 0  # Rates go by these: the caller's step may stand still, as it does in validation.
         self._warned = False
@@ -42,17 +42,19 @@ class HostWatch:
         self, step: int, batch_bytes: Callable[[], int], loaders: Callable[[], Sequence[Any]] = tuple
     ) -> Diagnosis | None:
         """Call at every batch boundary. A diagnosis means: write a checkpoint and stop, now."""
-        if not self._gauges:  # Not in `__init__`, which may run in another process.
-            self._gauges = [_Gauge(one, _checkpoint_bytes(self._model)) for one in find_limits(self._limit)]
+        if not self._readers:  # Not in `__init__`, which may run in another process.
+            self._readers = [
+                _LimitReader(one, _checkpoint_bytes(self._model)) for one in find_limits(self._limit)
+            ]
         self._checks += 1
-        for gauge in self._gauges:
-            if not gauge.has_news(self._checks):
+        for reader in self._readers:
+            if not reader.has_new_peak(self._checks):
                 continue
-            verdict = self._judge(gauge, step)
+            verdict = self._judge(reader, step)
             if verdict is Verdict.FINE:
                 continue
-            diagnosis = gauge.diagnose(
-                step, self._attribute(gauge), describe_prefetch(loaders(), batch_bytes())
+            diagnosis = reader.diagnose(
+                step, self._attribute(reader), describe_prefetch(loaders(), batch_bytes())
             )
             if not self._warned:  # Also just before a stop: writing the checkpoint may be the end.
                 self._warned = True
@@ -61,28 +63,28 @@ class HostWatch:
                 return diagnosis
         return None
 
-    def _judge(self, gauge: _Gauge, step: int) -> Verdict:
+    def _judge(self, reader: _LimitReader, step: int) -> Verdict:
         """What the news calls for, once all that can be has been given back."""
-        if gauge.take_census_if_due(step):
+        if reader.take_breakdown_if_due(step):
             self._growth.sample(self._checks)
-        if self._called_for(gauge) is Verdict.FINE:
+        if self._called_for(reader) is Verdict.FINE:
             return Verdict.FINE
-        give_back(room=gauge.limit.size - gauge.used)
-        gauge.measure()
-        return self._called_for(gauge)
+        give_back(room=reader.limit.size - reader.used)
+        reader.measure()
+        return self._called_for(reader)
 
-    def _called_for(self, gauge: _Gauge) -> Verdict:
-        verdict = min(gauge.peaks.verdict(gauge.used), Verdict.STOP if gauge.limit.kills else Verdict.WARN)
+    def _called_for(self, reader: _LimitReader) -> Verdict:
+        verdict = min(reader.peaks.verdict(reader.used), Verdict.STOP if reader.limit.kills else Verdict.WARN)
         return Verdict.FINE if verdict is Verdict.WARN and self._warned else verdict
 
-    def _attribute(self, gauge: _Gauge) -> tuple[str, float] | None:
+    def _attribute(self, reader: _LimitReader) -> tuple[str, float] | None:
         """What grows fastest, unless it is too slow to be the cause, as a list of losses is."""
         self._growth.sample(self._checks)
         fastest = self._growth.fastest()
-        return fastest if fastest and fastest[1] >= gauge.peaks.rate / 10 else None
+        return fastest if fastest and fastest[1] >= reader.peaks.rate / 10 else None
 
 
-class _Gauge:
+class _LimitReader:
     """The readings of one limit, taken more often the nearer it is and the faster it is approached."""
 
     def __init__(self, limit: Limit, checkpoint_bytes: int) -> None:
@@ -91,10 +93,10 @@ class _Gauge:
         self.used = 0
         self._read_at = 0
         self._read_time = self._due_check = self._due_time = 0.0
-        self._census_used: int | None = None
-        self._censuses: deque[Census] = deque(maxlen=_CENSUSES)
+        self._breakdown_used: int | None = None
+        self._breakdowns: deque[Breakdown] = deque(maxlen=_BREAKDOWNS)
 
-    def has_news(self, check: int) -> bool:
+    def has_new_peak(self, check: int) -> bool:
         now = time.monotonic()
         rested = check - self._read_at >= _QUIET_CHECKS or now - self._read_time >= _QUIET_SECONDS
         if check < self._due_check and not (rested and now >= self._due_time):
@@ -110,31 +112,29 @@ class _Gauge:
         self.used = self.limit.measure()
         self.peaks.restart_from(self.used)
 
-    def take_census_if_due(self, step: int) -> bool:
-        """A census is slow, so each waits until a sixth of the room has gone since the last."""
+    def take_breakdown_if_due(self, step: int) -> bool:
+        """A breakdown is slow, so each waits until a sixth of the room has gone since the last."""
         room = max(self.limit.size - self.used, self.limit.size / 20)
-        if self._census_used is None and room > self.used:  # Far from the limit, even the first waits.
-            self._census_used = self.used
-        if self._census_used is not None and self.used - self._census_used < room / 6:
+        if self._breakdown_used is None and room > self.used:  # Far from the limit, even the first waits.
+            self._breakdown_used = self.used
+        if self._breakdown_used is not None and self.used - self._breakdown_used < room / 6:
             return False
-        self._census_used = self.used
-        self._censuses.append(Census(step, self.used, measure_holders()))
+        self._breakdown_used = self.used
+        self._breakdowns.append(Breakdown(step, self.used, measure_holders()))
         return True
 
     def diagnose(self, step: int, attribute: tuple[str, float] | None, prefetch: Sequence[str]) -> Diagnosis:
         headline = f"host memory is at {self.limit.describe(self.used)} at step {step}"
         before = None
         if rate := self.peaks.rate:
-            before = next(iter(self._censuses), None)
+            before = next(iter(self._breakdowns), None)
             left = self.peaks.steps_left(self.used)
             headline += f" and grows by {format_bytes(rate)} a step: about {left} steps left"
-        found = blame(before, Census(step, self.used, measure_holders()), attribute, prefetch)
+        found = blame(before, Breakdown(step, self.used, measure_holders()), attribute, prefetch)
         return Diagnosis(found.cause, f"{headline}.\n{found.text}")
 
 
 def _checkpoint_bytes(model: nn.Module) -> int:
     """The weights and Adam's two moments. Lightning builds the whole file in memory before it writes."""
-    weights = [weight for weight in model.parameters() if not nn.parameter.is_lazy(weight)]
-    return sum(
-        weight.numel() * weight.element_size() * (3 if weight.requires_grad else 1) for weight in weights
-    )
+    parameters = [p for p in model.parameters() if not nn.parameter.is_lazy(p)]
+    return sum(p.numel() * p.element_size() * (3 if p.requires_grad else 1) for p in parameters)
