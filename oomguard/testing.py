@@ -19,13 +19,12 @@ from oomguard.units import parse_bytes
 
 __all__ = ["memory_limit"]
 
-# The setting cannot be read back, so the earlier ones are kept here.
-_mps_fractions = [float(os.environ.get("PYTORCH_MPS_HIGH_WATERMARK_RATIO", 1.7))]
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 _SMALLEST_MAPPED = 2**16
 _SETTLED_MMAP_THRESHOLD = 2**25  # Where glibc's moving threshold ends up in a process with large tensors.
 
-# The setting cannot be read back, so the earlier ones are kept here.
+# These two settings cannot be read back, so their earlier values are kept here.
+_mps_fractions = [float(os.environ.get("PYTORCH_MPS_HIGH_WATERMARK_RATIO", 1.7))]
 _mmap_thresholds = [_SETTLED_MMAP_THRESHOLD]
 
 
@@ -71,11 +70,6 @@ def _limit_mps(free: int, device: torch.device, undo: ExitStack) -> None:
 
 
 def _limit_cpu(free: int, device: torch.device, undo: ExitStack) -> None:
-    limit_process(free, undo)
-
-
-def limit_process(free: int, undo: ExitStack) -> None:
-    """Leave `free` more bytes to allocate, until `undo` is closed."""
     if sys.platform != "linux":
         raise RuntimeError(f"memory_limit can limit a CPU only on Linux, and this is {sys.platform}.")
     import resource  # Absent on Windows. Unlike psutil, it sets a limit without needing memory.

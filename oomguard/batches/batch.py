@@ -58,7 +58,9 @@ class Batch:
         arrays = [array for _, array in self._watch.arrays]
         self._tensors = [array for array in arrays if isinstance(array, Tensor)]
         try:
-            self.rows, self._cut = _ask(split, self._tree) if split is not None else self._lay_out()
+            self.rows, self._cut = (
+                lay_out(self._tree, batch_dim) if split is None else _ask(split, self._tree)
+            )
         except CannotSplit as refusal:
             self.refusal = str(refusal)
         # A batch of strings has no elements, and must still count as larger than its micro-batches.
@@ -76,9 +78,6 @@ class Batch:
     def _watch(self) -> Watch:
         return Watch(self._tree, self._versions)
 
-    def _lay_out(self) -> tuple[int, Cut]:
-        return lay_out(self._tree, self._batch_dim)
-
     def whole(self) -> Any:
         """The whole batch as it was received: the same tensors in new containers."""
         return build(self._tree)
@@ -88,7 +87,7 @@ class Batch:
         if self.rows is None:
             raise CannotSplit(str(self.refusal))
         assert 0 <= start < stop <= self.rows, f"no samples {start}:{stop} in a batch of {self.rows}"
-        self._cut = self._cut or self._lay_out()[1]
+        self._cut = self._cut or lay_out(self._tree, self._batch_dim)[1]
         return self._cut(start, stop)
 
     def drop_additions(self) -> None:

@@ -47,8 +47,8 @@ def opened(value: Any) -> Branch | None:
     if kind is tuple or kind is list:
         return _branch(kind, range(len(value)), list(value), tuple if kind is tuple else list.extend)
     if kind is dict or kind is MappingProxyType:
-        keys = list(value)
-        return _branch(kind, keys, list(value.values()), partial(_fill_dict, keys))
+        keys, items = list(value), list(value.values())
+        return _branch(kind, keys, items, lambda new, values: new.update(zip(keys, values, strict=True)))
     if is_array(value) or is_atom(value):
         return None
     if isinstance(value, tuple | list):
@@ -82,7 +82,7 @@ def _opened_mapping(value: Mapping[Any, Any]) -> Branch | None:
     kind, state, store = type(value), attributes(value), None
     if isinstance(value, dict):
         items = dict(value.items())
-    else:
+    else:  # `store` names the attribute that holds the items.
         store = next((n for n, v in state.items() if isinstance(v, dict) and list(v) == list(value)), None)
         if store is None:
             return None
@@ -91,32 +91,22 @@ def _opened_mapping(value: Mapping[Any, Any]) -> Branch | None:
         state["default_factory"] = value.default_factory
     skipped = {*items, "skip_tensor_conversion"}  # The latter is a `BatchFeature`'s list of keys.
     extra = {name: held for name, held in state.items() if name not in skipped and not is_atom(held)}
-    own_dict = getattr(value, "__dict__", None) is value
-    shell = _MappingShell(list(items), list(extra), state, store, own_dict)
-    return _branch(kind, [*items, *extra], [*items.values(), *extra.values()], shell.fill)
+    own_dict = getattr(value, "__dict__", None) is value  # The idiom `self.__dict__ = self`.
+    keys = list(items)
 
-
-@dataclass(slots=True)
-class _MappingShell:
-    """Everything about a mapping except its contents."""
-
-    keys: list[Any]
-    extra: list[str]  # The attributes that count as fields. They follow the items among the children.
-    state: dict[str, Any]
-    store: str | None  # The attribute that holds the items, where the mapping is not itself a dict.
-    own_dict: bool  # The idiom `self.__dict__ = self`.
-
-    def fill(self, new: Any, children: list[Any]) -> None:
-        items = dict(zip(self.keys, children, strict=False))
-        state = {name: items.get(name, held) for name, held in self.state.items()}
-        state.update(zip(self.extra, children[len(items) :], strict=True))
-        if self.store is not None:
-            state[self.store] = items
+    def fill(new: Any, children: list[Any]) -> None:
+        new_items = dict(zip(keys, children, strict=False))
+        new_state = {name: new_items.get(name, held) for name, held in state.items()}
+        new_state.update(zip(extra, children[len(keys) :], strict=True))
+        if store is not None:
+            new_state[store] = new_items
         else:
             base: Any = OrderedDict if isinstance(new, OrderedDict) else dict
-            for key, item in items.items():
+            for key, item in new_items.items():
                 base.__setitem__(new, key, item)
-        _with_attributes(new, {"__dict__": new} if self.own_dict else state)
+        _with_attributes(new, {"__dict__": new} if own_dict else new_state)
+
+    return _branch(kind, [*items, *extra], [*items.values(), *extra.values()], fill)
 
 
 def empty(kind: Any) -> tuple[Any, Any]:
@@ -134,10 +124,6 @@ def clear(container: Any) -> None:
         container.clear()
     getattr(container, "__dict__", {}).clear()
     Slots(container).clear()
-
-
-def _fill_dict(keys: list[Any], new: dict[Any, Any], children: list[Any]) -> None:
-    new.update(zip(keys, children, strict=True))
 
 
 def _fill_list(state: dict[str, Any], new: list[Any], children: list[Any]) -> None:

@@ -21,7 +21,22 @@ MAX_COMPARED = 4096
 _POSITIONS = re.compile("idx|index|indices|rows|positions")
 
 
-@dataclass(frozen=True)
+def _words(pattern: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<![a-z])({pattern})(?![a-z])")
+
+
+# A number does not show how it was reduced, so its name is the only evidence.
+_COUNT = _words("correct|counts?|total|n?tokens|samples|examples|hits|errors|[tf][pn]|batch_size|^n$")
+_SETTING = _words("idx|index|id|step|epoch|seed|rank|classes")
+_SUM = _words("sum|correct|count")
+_ADDS_UP = _words("n|num|sum")
+_NOT_A_MEAN = _words("max|min|std|var")
+_NOT_A_SUM = _words("max|min|idx|index|id|step|seed")
+_PER_SAMPLE = _words("preds?|predictions?|logits?|probs?|scores|labels?|targets?|y")
+_MEAN = _words("loss|acc|accuracy|mean|avg")
+
+
+@dataclass(slots=True)
 class OutputField:
     values: Sequence[Any]  # One from each part.
     sizes: Sequence[int]
@@ -83,21 +98,6 @@ def _equal(one: Any, other: Any) -> bool:
     if is_array(one) or is_array(other):
         return type(one) is type(other) and one.shape == other.shape and bool((one == other).all())
     return bool(one == other)
-
-
-def _words(pattern: str) -> re.Pattern[str]:
-    return re.compile(rf"(?<![a-z])({pattern})(?![a-z])")
-
-
-# A number does not show how it was reduced, so its name is the only evidence.
-_COUNT = _words("correct|counts?|total|n?tokens|samples|examples|hits|errors|[tf][pn]|batch_size|^n$")
-_SETTING = _words("idx|index|id|step|epoch|seed|rank|classes")
-_SUM = _words("sum|correct|count")
-_ADDS_UP = _words("n|num|sum")
-_NOT_A_MEAN = _words("max|min|std|var")
-_NOT_A_SUM = _words("max|min|idx|index|id|step|seed")
-_PER_SAMPLE = _words("preds?|predictions?|logits?|probs?|scores|labels?|targets?|y")
-_MEAN = _words("loss|acc|accuracy|mean|avg")
 
 
 def weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
@@ -211,7 +211,7 @@ def join_arrays(output: OutputField) -> Any:
 
 def _join_varying(output: OutputField, dim: int) -> Any:
     """The parts differ in one dimension: it holds the samples, a selection of them, or padding."""
-    lengths = [value.shape[dim] for value in output.values]
+    first, lengths = output.values[0], [value.shape[dim] for value in output.values]
     if all(n * output.sizes[0] == lengths[0] * size for n, size in zip(lengths, output.sizes, strict=True)):
         each = lengths[0] // output.sizes[0]
         if each > 1 and (each <= FEW or any(output.dims)):  # Views one after another, or time before samples.
@@ -222,16 +222,9 @@ def _join_varying(output: OutputField, dim: int) -> Any:
         _refuse_shapes(output)
     if matching and output.sizes[0] > 1:
         output.doubt(f"was joined along dimension 0, though dimension {matching[0]} may hold the samples")
-    elif _may_be_positions(output):
+    elif "int64" in str(first.dtype) and (first.ndim == 2 or _POSITIONS.search(last_name(output.path))):
         output.doubt("may hold positions in the batch, which were joined as each part counted them")
     return _concatenate(output, 0)
-
-
-def _may_be_positions(output: OutputField) -> bool:
-    first = output.values[0]
-    return "int64" in str(first.dtype) and (
-        first.ndim == 2 or bool(_POSITIONS.search(last_name(output.path)))
-    )
 
 
 def _join_usual(output: OutputField, dim: int, rivals: list[int], usual: list[int]) -> Any:

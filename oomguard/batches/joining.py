@@ -104,8 +104,9 @@ def _join_branches(output: OutputField) -> Any:
             builder = Builder()
             return first.rebuild([builder.build(child) for branch in branches for child in branch.children])
         if first.plain and all(branch.plain and branch.children == first.children for branch in branches):
-            if output.is_even and first.children and len(first.children) % output.sizes[0] == 0:
-                _doubt_if_numbers(output, "was the same in every part, and was kept once")
+            could_be_rows = output.is_even and first.children and len(first.children) % output.sizes[0] == 0
+            if could_be_rows and not output.in_cache and all(map(is_number, first.children)):
+                output.doubt("was the same in every part, and was kept once")
             return build(first)
     members = [dict(zip(branch.keys, branch.children, strict=True)) for branch in branches]
     for member in members:
@@ -157,11 +158,6 @@ def _holds_one_number_each(output: OutputField, is_list: bool) -> bool:
         how = "chained, as one for each sample" if is_list or not few else "combined one by one"
         output.doubt(f"had as many numbers as each part had samples, and they were {how}")
     return is_list or not few
-
-
-def _doubt_if_numbers(output: OutputField, choice: str) -> None:
-    if not output.in_cache and all(map(is_number, output.values[0].children)):
-        output.doubt(choice)
 
 
 def _has_rows_inside(output: OutputField) -> bool:

@@ -76,82 +76,6 @@ class _Field:
         return list(dim)
 
 
-def _cuttable(node: Any) -> Any:
-    """A link to a list of samples is followed, since cutting that list does not descend into it."""
-    is_samples = isinstance(node, Link) and lists.holds(node.branch, outermost=False) is Holds.SAMPLES
-    return node.branch if is_samples else node
-
-
-def _leaf_rows(field: _Field) -> int | None:
-    """The number of samples in a leaf, or None for a single value that all samples share."""
-    leaf, dim = field.node.original if isinstance(field.node, Link) else field.node, field.dim
-    array = is_array(leaf)
-    if leaf.ndim == 0 if array else is_atom(leaf):
-        return None
-    if not isinstance(dim, int):
-        _refuse(f"batch_dim={dim} is for several fields, but {field.name} is one {type(leaf).__name__}")
-    if not array:
-        library = libraries.of(leaf)
-        if library is None:
-            _refuse(f"{field.name} is a {type(leaf).__name__}, whose layout is unknown")
-        with _naming(field):
-            return library.rows(leaf, dim)
-    if not is_dense(leaf):
-        _refuse(f"{field.name} is a sparse or nested tensor")
-    # A vector always uses its one dimension, so `batch_dim=1` suits time-major inputs with (B,) labels.
-    if leaf.ndim > 1 and not -leaf.ndim <= dim < leaf.ndim:
-        _refuse(f"{field.name} has shape {tuple(leaf.shape)}, with no dimension {dim}")
-    return int(leaf.shape[dim % leaf.ndim])
-
-
-def _broadcast_fields(fields: list[_Field], rows: int) -> list[_Field]:
-    """The fields of one row that all samples share, like (1, T) positions, and that are no batch of one."""
-    candidates = [field for field in fields if _may_be_broadcast(field)] if rows > 1 else []
-    if not candidates:
-        return []
-    peers = [field.node.shape for field in fields if _array_rows(field) == rows]
-    if len(peers) < 2:
-        candidates = [field for field in candidates if _OFTEN_BROADCAST.search(last_name(field.path))]
-    shapes = set(peers)
-    return [field for field in candidates if _broadcasts_to(field, shapes)]
-
-
-def _may_be_broadcast(field: _Field) -> bool:
-    if not is_array(field.node) or not is_dense(field.node) or 1 not in field.node.shape:
-        return False
-    return _array_rows(field) == 1 and not _NEVER_BROADCAST.fullmatch(last_name(field.path))
-
-
-def _broadcasts_to(field: _Field, shapes: set[tuple[int, ...]]) -> bool:
-    lengths = set(field.node.shape) - {1}
-    if not lengths:
-        return any(len(shape) == field.node.ndim for shape in shapes)
-    return any(lengths <= {n for d, n in enumerate(shape) if d != field.dim % len(shape)} for shape in shapes)
-
-
-def _array_rows(field: _Field) -> int | None:
-    return _leaf_rows(field) if field.dim is not None and is_array(field.node) else None
-
-
-@contextlib.contextmanager
-def _naming(field: _Field) -> Iterator[None]:
-    try:
-        yield
-    except libraries.Unsplittable as reason:
-        _refuse(f"{field.name} {reason}")
-
-
-def _refuse_ambiguous(field: _Field) -> NoReturn:
-    length = len(field.node.children)
-    _refuse(
-        f"{field.name} may hold {length} samples, or {length} fields with the samples inside each", _Ambiguous
-    )
-
-
-def _refuse(reason: str, kind: type[CannotSplit] = CannotSplit) -> NoReturn:
-    raise kind(f"The batch cannot be cut: {reason}. {_WAY_OUT}") from None
-
-
 @dataclass(slots=True)
 class _Count:
     """A number of samples, and the field it was read from."""
@@ -201,7 +125,10 @@ def _lay_out_lists(root: _Field, unclear_lists: list[_Field]) -> tuple[int, _Fie
     first = min(unclear_lists, key=lambda field: lists.are_images(field.node))
     beside_images = len(unclear_lists) > 1 and any(lists.are_images(field.node) for field in unclear_lists)
     length = len(first.node.children)
-    inner = [count for child in first.children() for count in _try_counts(child)]
+    inner: list[_Count] = []
+    for child in first.children():
+        with contextlib.suppress(CannotSplit):
+            inner += list(_counts(child, []))
     plans = {}
     for count in [_Count(length, first), *inner[:1]]:
         if cut := _if_it_fits(_plan, root, count):
@@ -212,13 +139,6 @@ def _lay_out_lists(root: _Field, unclear_lists: list[_Field]) -> tuple[int, _Fie
     if len(plans) != 1 or (length in plans and length <= lists.FEW and not beside_images):
         _refuse_ambiguous(first)
     return plans.popitem()
-
-
-def _try_counts(field: _Field) -> list[_Count]:
-    try:
-        return list(_counts(field, []))
-    except CannotSplit:
-        return []
 
 
 def _if_it_fits(plan: Callable[..., _FieldCut], *arguments: Any) -> _FieldCut | None:
@@ -287,12 +207,7 @@ def _plan_leaf(field: _Field, count: _Count) -> _FieldCut:
         return lambda start, stop, builder: leaf
     _check_rows(field, rows, count)
     if library := libraries.of(leaf):
-
-        def cut(start: int, stop: int, builder: Builder) -> Any:
-            with _naming(field):
-                return library.cut(leaf, field.dim, start, stop)
-
-        return cut
+        return lambda start, stop, builder: _ask_library(field, library.cut, start, stop)
     if (index := _INDEXES.get(leaf.ndim)) and index.fullmatch(last_name(field.path)):
         _refuse(f"{field.name} indexes into other fields, so a slice of it would point to the wrong rows")
     before = (slice(None),) * (field.dim % leaf.ndim)
@@ -304,3 +219,77 @@ def _plan_leaf(field: _Field, count: _Count) -> _FieldCut:
 def _check_rows(field: _Field, rows: int, count: _Count) -> None:
     if rows != count.rows:
         _refuse(f"{count.field.name} has {count.rows} rows but {field.name} has {rows}")
+
+
+def _cuttable(node: Any) -> Any:
+    """A link to a list of samples is followed, since cutting that list does not descend into it."""
+    is_samples = isinstance(node, Link) and lists.holds(node.branch, outermost=False) is Holds.SAMPLES
+    return node.branch if is_samples else node
+
+
+def _leaf_rows(field: _Field) -> int | None:
+    """The number of samples in a leaf, or None for a single value that all samples share."""
+    leaf, dim = field.node.original if isinstance(field.node, Link) else field.node, field.dim
+    array = is_array(leaf)
+    if leaf.ndim == 0 if array else is_atom(leaf):
+        return None
+    if not isinstance(dim, int):
+        _refuse(f"batch_dim={dim} is for several fields, but {field.name} is one {type(leaf).__name__}")
+    if not array:
+        library = libraries.of(leaf)
+        if library is None:
+            _refuse(f"{field.name} is a {type(leaf).__name__}, whose layout is unknown")
+        return int(_ask_library(field, library.rows))
+    if not is_dense(leaf):
+        _refuse(f"{field.name} is a sparse or nested tensor")
+    # A vector always uses its one dimension, so `batch_dim=1` suits time-major inputs with (B,) labels.
+    if leaf.ndim > 1 and not -leaf.ndim <= dim < leaf.ndim:
+        _refuse(f"{field.name} has shape {tuple(leaf.shape)}, with no dimension {dim}")
+    return int(leaf.shape[dim % leaf.ndim])
+
+
+def _broadcast_fields(fields: list[_Field], rows: int) -> list[_Field]:
+    """The fields of one row that all samples share, like (1, T) positions, and that are no batch of one."""
+    candidates = [field for field in fields if _may_be_broadcast(field)] if rows > 1 else []
+    if not candidates:
+        return []
+    peers = [field.node.shape for field in fields if _array_rows(field) == rows]
+    if len(peers) < 2:
+        candidates = [field for field in candidates if _OFTEN_BROADCAST.search(last_name(field.path))]
+    shapes = set(peers)
+    return [field for field in candidates if _broadcasts_to(field, shapes)]
+
+
+def _may_be_broadcast(field: _Field) -> bool:
+    if not is_array(field.node) or not is_dense(field.node) or 1 not in field.node.shape:
+        return False
+    return _array_rows(field) == 1 and not _NEVER_BROADCAST.fullmatch(last_name(field.path))
+
+
+def _broadcasts_to(field: _Field, shapes: set[tuple[int, ...]]) -> bool:
+    lengths = set(field.node.shape) - {1}
+    if not lengths:
+        return any(len(shape) == field.node.ndim for shape in shapes)
+    return any(lengths <= {n for d, n in enumerate(shape) if d != field.dim % len(shape)} for shape in shapes)
+
+
+def _array_rows(field: _Field) -> int | None:
+    return _leaf_rows(field) if field.dim is not None and is_array(field.node) else None
+
+
+def _ask_library(field: _Field, method: Callable[..., Any], *arguments: int) -> Any:
+    try:
+        return method(field.node, field.dim, *arguments)
+    except libraries.Unsplittable as reason:
+        _refuse(f"{field.name} {reason}")
+
+
+def _refuse_ambiguous(field: _Field) -> NoReturn:
+    length = len(field.node.children)
+    _refuse(
+        f"{field.name} may hold {length} samples, or {length} fields with the samples inside each", _Ambiguous
+    )
+
+
+def _refuse(reason: str, kind: type[CannotSplit] = CannotSplit) -> NoReturn:
+    raise kind(f"The batch cannot be cut: {reason}. {_WAY_OUT}") from None

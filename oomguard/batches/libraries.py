@@ -15,25 +15,19 @@ from oomguard.introspection.objects import is_array, is_instance
 
 
 class Library(Protocol):
-    """`rows` and `cut` raise `Unsplittable` with the reason, and leave naming the field to the caller."""
+    """How to handle one library's batch type. `rows`, `cut` and `join` may raise `Unsplittable`."""
 
     def rows(self, value: Any, dim: int) -> int: ...
-
     def cut(self, value: Any, dim: int, start: int, stop: int) -> Any: ...
-
     def join(self, parts: Sequence[Any], dim: int) -> Any: ...
-
     def arrays(self, value: Any) -> Iterator[tuple[Path, Any]]: ...
-
     def apply(self, value: Any, convert: Callable[[Any], Any]) -> Any: ...
-
     def shallow_copy(self, value: Any) -> Any: ...
-
     def refill(self, value: Any, contents: Any) -> None: ...
 
 
 class Unsplittable(Exception):
-    """The rest of a sentence that starts with a field's name."""
+    """A value cannot be cut or joined. The caller puts the field's name in front of the message."""
 
 
 class _Packed:

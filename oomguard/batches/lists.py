@@ -98,12 +98,11 @@ def _has_dimensions(value: Any) -> bool:
 
 
 def _is_image(array: Any) -> bool:
-    is_pixels = "float" in str(array.dtype) or "uint8" in str(array.dtype)
-    return is_pixels and array.ndim == 3 and (array.shape[0] == 3 or _is_channels_last(array))
-
-
-def _is_channels_last(array: Any) -> bool:
-    return "uint8" in str(array.dtype) and array.shape[2] == 3
+    """Whether it has three channels: floats or bytes with the channels first, or bytes with them last."""
+    dtype, shape = str(array.dtype), array.shape
+    if len(shape) != 3:
+        return False
+    return 3 in (shape[0], shape[2]) if "uint8" in dtype else "float" in dtype and shape[0] == 3
 
 
 def _is_usual_batch(branch: Branch, first: Any) -> bool:

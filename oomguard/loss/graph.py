@@ -16,20 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oomguard.loss.nodes import (
-    REDUCTIONS,
-    Factor,
-    Node,
-    SavedFactor,
-    divisions_under,
-    factors_of,
-    inputs_of,
-    inverse,
-    kind_of,
-    reduces,
-    slopes_of,
-    weighted_stack,
-)
+from oomguard.loss import nodes
+from oomguard.loss.nodes import Factor, Node, SavedFactor, factors_of, inputs_of, kind_of
 from oomguard.loss.recording import Recording
 from oomguard.memory.readback import HostCopy
 
@@ -75,11 +63,11 @@ class LossSummary:
     terms: tuple[Term, ...]
     # Losses that were built in the same way have the same signature, and terms that match up.
     signature: tuple[str, ...]
-    # As in `Recording`, if there was one.
-    floored: Set[float] = frozenset()
-    python_divisors: Set[float] = frozenset()
     # The kinds of operation just under the terms, which tell one cross-entropy from another.
     operations: frozenset[str] = frozenset()
+    # These two come from the `Recording` of the forward pass, if there was one.
+    floored: Set[float] = frozenset()
+    python_divisors: Set[float] = frozenset()
 
     @property
     def compiled(self) -> bool:
@@ -90,13 +78,15 @@ class LossSummary:
         """Whether the loss is what a micro-batch without targets gives."""
         return self.loss == 0 or math.isnan(self.loss)
 
+    def result_of(self, index: int) -> float:
+        """The result of a term. Where the terms were not recorded, the loss stands in for them."""
+        result = self.terms[index].result
+        return self.loss if result is None else result
+
     def terms_with_values(self) -> set[int]:
-        """Those that add something to the loss. Where they were not recorded, the loss stands in for them."""
-        results = (self.loss if term.result is None else term.result for term in self.terms)
-        pairs = enumerate(zip(self.terms, results, strict=True))
-        return {
-            index for index, (term, result) in pairs if term.coefficient and result and math.isfinite(result)
-        }
+        """The indices of the terms that add something to the loss."""
+        results = {index: self.result_of(index) for index, term in enumerate(self.terms) if term.coefficient}
+        return {index for index, result in results.items() if result and math.isfinite(result)}
 
     def undivided(self) -> LossSummary:
         """The loss as one term, for when the terms of different micro-batches do not match up."""
@@ -114,28 +104,22 @@ class _Path:
     outer: tuple[SavedFactor, ...] = ()
     inner: tuple[SavedFactor, ...] = ()
     # The nodes at the end of the path, through which this term's gradient flows.
-    nodes: list[Node] = field(default_factory=list)
+    term_nodes: list[Node] = field(default_factory=list)
     curved: bool = False
     slopes: list[HostCopy] = field(default_factory=list)
     # The path above, if this is the same value. A tensor subclass adds such steps, which no mode sees.
     alias: _Path | None = None
+    is_opaque: bool = False
 
-    @property
-    def node(self) -> Node:
-        return self.parent.next_functions[self.index][0]
-
-    @property
-    def is_opaque(self) -> bool:
-        return any(
-            hasattr(node, "_forward_cls") and kind_of(node) != "CompiledFunction" for node in self.nodes
-        )
+    def __post_init__(self) -> None:
+        self.node: Node = self.parent.next_functions[self.index][0]
 
     def term(self, result: float | None, label_counts: tuple[float, ...]) -> Term:
-        outer, inner = ([factor.read() for factor in factors] for factors in (self.outer, self.inner))
-        coefficient = math.prod((inverse(factor.value) for factor in outer), start=self.scale)
-        is_opaque, slopes = self.is_opaque, tuple(slope.item() for slope in self.slopes)
-        counts = label_counts if is_opaque else ()
-        return Term((*outer, *inner), coefficient, result, self.curved, is_opaque, counts, slopes)
+        factors = tuple([factor.read() for factor in self.outer + self.inner])
+        inverses = [nodes.inverse(factor.value) for factor in factors[: len(self.outer)]]
+        counts, slopes = label_counts if self.is_opaque else (), tuple(map(HostCopy.item, self.slopes))
+        coefficient = math.prod(inverses, start=self.scale)
+        return Term(factors, coefficient, result, self.curved, self.is_opaque, counts, slopes)
 
 
 class LossGraph:
@@ -160,22 +144,22 @@ class LossGraph:
             recording.note(loss)
         counts = [*map(HostCopy, count_labels())] if any(b.is_opaque for b in self._paths) else []
         value = HostCopy(self.top).item()  # The one wait, with which all the other numbers arrive too.
-        label_counts = tuple(count.item() for count in counts)
-        terms = tuple(path.term(_result(path, recording), label_counts) for path in self._paths)
-        # Casts come and go with autocast, which a check turns off.
-        names = tuple(name for name in self._names if name != "ToCopy")
+        label_counts = tuple(map(HostCopy.item, counts))
+        terms = tuple([path.term(_result(path, recording), label_counts) for path in self._paths])
+        # Casts are left out: they depend on autocast, which the split check turns off.
+        names = tuple([name for name in self._names if name != "ToCopy"])
         signature = NO_LOSS if loss is None else names or NO_GRAPH
         operations = _operations_under([path.node for path in self._paths])
-        self.summary = LossSummary(rows, value, terms, signature, operations=operations)
-        if recording is not None:
-            self.summary = replace(
-                self.summary, floored=recording.floored(), python_divisors=recording.python_divisors
-            )
+        recorded = () if recording is None else (recording.floored(), recording.python_divisors)
+        self.summary = LossSummary(rows, value, terms, signature, operations, *recorded)
 
     @contextmanager
     def weighted(self, weights: Sequence[float]) -> Iterator[Tensor]:
         """Yield what to call backward on. Takes one weight for each term, or one for them all."""
         uniform = len(set(weights)) == 1
+        if uniform and weights[0] != 0:  # The usual case needs no hooks.
+            yield self.top * weights[0]
+            return
         each = [weights[0]] * len(self._paths) if uniform else weights
         edges = {(b.parent, b.index): (b, weight) for b, weight in zip(self._paths, each, strict=True)}
         with ExitStack() as hooks:
@@ -183,9 +167,9 @@ class LossGraph:
                 if weight == 0:
                     # An empty mean is 0/0, and multiplying its gradient by 0 would keep the NaN.
                     hooks.enter_context(path.parent.register_hook(partial(_scale, path.index, 0)))
-                    for node in path.nodes:
+                    for node in path.term_nodes:
                         hooks.enter_context(node.register_hook(_silence))
-                elif not uniform:
+                else:
                     hooks.enter_context(path.parent.register_hook(partial(_scale, path.index, weight)))
             yield self.top * weights[0] if uniform else self.top
 
@@ -211,19 +195,20 @@ class LossGraph:
             if node in seen:
                 continue
             seen.add(node)
-            self._names.append(kind_of(node))
-            path.nodes.append(node)
-            path.inner += factors_of(node)
-            path.slopes += map(HostCopy, slopes_of(node))
-            if reduces(node):
+            self._names.append(kind := kind_of(node))
+            path.term_nodes.append(node)
+            path.inner += factors_of(node, kind)
+            path.slopes += map(HostCopy, nodes.slopes_of(node, kind))
+            path.is_opaque |= hasattr(node, "_forward_cls") and kind != "CompiledFunction"
+            if kind in nodes.REDUCTIONS or hasattr(node, "_saved_reduction"):
                 path.curved |= under_curve
-                for division in divisions_under(node):
-                    path.nodes.append(division)
-                    path.inner += factors_of(division)
+                for division in nodes.divisions_under(node):
+                    path.term_nodes.append(division)
+                    path.inner += factors_of(division, "Div")
                     self._names.append("elementwise division")
-            elif kind_of(node) != "CompiledFunction":
+            elif kind != "CompiledFunction":
                 pending.extend(
-                    (child, under_curve or kind_of(node) in _CURVES or (kind_of(node), index) == ("Div", 1))
+                    (child, under_curve or kind in _CURVES or (kind, index) == ("Div", 1))
                     for index, child, shape in inputs_of(node)
                     if math.prod(shape) == 1
                 )
@@ -236,11 +221,11 @@ def _linear_inputs(path: _Path) -> list[_Path] | None:
     def via(parent: Node, index: int, scale: float = 1.0, factors: tuple[SavedFactor, ...] = ()) -> _Path:
         return _Path(parent, index, path.scale * scale, path.outer + factors)
 
-    if kind in REDUCTIONS:
+    if kind in nodes.REDUCTIONS:
         _, child, shape = inputs[0]
         if len(shape) == 0:
             return [via(node, 0)]
-        stack, factors = weighted_stack(child, math.prod(shape))
+        stack, factors = nodes.weighted_stack(child, math.prod(shape))
         scale = 1 / max(math.prod(shape), 1) if kind == "Mean" else 1.0
         return stack and [via(stack, index, scale, factors[index]) for index, _, _ in inputs_of(stack)]
     if kind == "_DDPSink":
@@ -255,16 +240,16 @@ def _linear_inputs(path: _Path) -> list[_Path] | None:
         alpha = float(node._saved_alpha)
         scales = {"Add": (1.0, alpha), "Sub": (1.0, -alpha), "Rsub": (-alpha, 1.0)}[kind]
         return [via(node, index, scales[index]) for index, _, _ in inputs]
-    own = factors_of(node) if kind in ("Mul", "Div") else ()
+    own = factors_of(node, kind) if kind in ("Mul", "Div") else ()
     return [via(node, inputs[0][0], factors=own)] if own else None
 
 
-def _operations_under(nodes: list[Node]) -> frozenset[str]:
+def _operations_under(level: list[Node]) -> frozenset[str]:
     found: set[str] = set()
     for _ in range(_TOP_LEVELS):
-        nodes = list(dict.fromkeys(nodes))[:_TOP_WIDTH]
-        found.update(map(kind_of, nodes))
-        nodes = [child for node in nodes for child, _ in node.next_functions if child is not None]
+        level = list(dict.fromkeys(level))[:_TOP_WIDTH]
+        found.update(map(kind_of, level))
+        level = [child for node in level for child, _ in node.next_functions if child is not None]
     return frozenset(found - _UNCHANGED - _MOVING)
 
 

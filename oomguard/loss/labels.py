@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import islice
 from typing import Any
 
 import torch
@@ -33,8 +32,10 @@ class UnevenPadding:
         self._known, self._answers = known, {}
         for index, field in enumerate(_fields(batch)):
             markers = [IGNORED_LABEL] * (field.dtype is torch.int64) + [0] * (field.ndim == 2)
-            for marker in (marker for marker in markers if (index, marker) not in known):
-                marks = _thinned(field) == marker
+            markers = [marker for marker in markers if (index, marker) not in known]
+            thinned = _thinned(field) if markers else field
+            for marker in markers:
+                marks = thinned == marker
                 self._answers[index, marker] = HostCopy((marks != marks[0]).any())
 
     def so_far(self) -> frozenset[tuple[int, int]]:
@@ -50,6 +51,4 @@ def _thinned(field: Tensor) -> Tensor:
 
 
 def _fields(batch: Any) -> list[Tensor]:
-    return list(
-        islice((one for one in tensors(batch) if is_plain(one) and one.ndim and one.numel()), _MAX_FIELDS)
-    )
+    return [one for one in tensors(batch) if is_plain(one) and one.ndim and one.numel()][:_MAX_FIELDS]

@@ -41,6 +41,7 @@ class SavedFactor:
 
 
 def kind_of(node: Node) -> str:
+    """The node's operation, such as "Mean" for `MeanBackward0`."""
     return str(node.name()).rpartition("::")[2].partition("Backward")[0]
 
 
@@ -50,17 +51,15 @@ def inputs_of(node: Node) -> list[tuple[int, Node, Sequence[int]]]:
     return [(i, child, child._input_metadata[n].shape) for i, (child, n) in edges if child is not None]
 
 
-def reduces(node: Node) -> bool:
-    return kind_of(node) in REDUCTIONS or hasattr(node, "_saved_reduction")
-
-
-def factors_of(node: Node) -> tuple[SavedFactor, ...]:
-    kind, positions = kind_of(node), [index for index, _, _ in inputs_of(node)]
-    if kind == "Div" and positions == [0]:
-        return (SavedFactor("divisor", node._saved_other),)
-    if kind == "Mul" and len(positions) == 1:
-        return (SavedFactor("multiplier", node._saved_other if positions == [0] else node._saved_self),)
-    if kind == "Mean" or getattr(node, "_saved_reduction", None) == _MEAN_REDUCTION:
+def factors_of(node: Node, kind: str) -> tuple[SavedFactor, ...]:
+    """What a node of this kind divides its one input by, if anything."""
+    if kind in ("Div", "Mul"):
+        positions = [index for index, _, _ in inputs_of(node)]
+        if kind == "Div" and positions == [0]:
+            return (SavedFactor("divisor", node._saved_other),)
+        if kind == "Mul" and len(positions) == 1:
+            return (SavedFactor("multiplier", node._saved_other if positions == [0] else node._saved_self),)
+    elif kind == "Mean" or getattr(node, "_saved_reduction", None) == _MEAN_REDUCTION:
         count = _target_weight(node) if kind.startswith("NllLoss") else math.prod(inputs_of(node)[0][2])
         return (SavedFactor("mean", count),)
     return ()
@@ -78,9 +77,9 @@ def weighted_stack(node: Node, count: int) -> tuple[Node, list[tuple[SavedFactor
     return None, []
 
 
-def slopes_of(node: Node) -> list[Tensor]:
+def slopes_of(node: Node, kind: str) -> list[Tensor]:
     """The derivatives of a piecewise linear function of single numbers, and none for any other node."""
-    if kind_of(node) not in _PIECEWISE or math.prod((output := node._input_metadata[0]).shape) != 1:
+    if kind not in _PIECEWISE or math.prod((output := node._input_metadata[0]).shape) != 1:
         return []
     with torch.no_grad():
         slopes = node(torch.ones(output.shape, dtype=output.dtype, device=output.device))
@@ -103,9 +102,9 @@ def divisions_under(reduction: Node) -> Iterator[Node]:
     node = reduction
     for _ in range(_ELEMENTWISE_DEPTH):
         inputs = inputs_of(node)
-        if len(inputs) != 1 or kind_of(node := inputs[0][1]) not in ("Mul", "Div"):
+        if len(inputs) != 1 or (kind := kind_of(node := inputs[0][1])) not in ("Mul", "Div"):
             return
-        if kind_of(node) == "Div" and [index for index, _, _ in inputs_of(node)] == [0]:
+        if kind == "Div" and [index for index, _, _ in inputs_of(node)] == [0]:
             divisor = node._saved_other
             if not isinstance(divisor, Tensor) or divisor.ndim == 0:
                 yield node

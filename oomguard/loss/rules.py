@@ -43,7 +43,7 @@ class Rule:
             return summary.terms[index].label_counts[self.factors[0]]
         if self.kind != "count":
             return summary.rows
-        if _result(summary, index) == 0 and self.was_clamped(summary, index):
+        if summary.result_of(index) == 0 and self.was_clamped(summary, index):
             return 0.0
         return math.prod(summary.terms[index].factors[position].value for position in self.factors)
 
@@ -66,7 +66,7 @@ class Rule:
         seen = summary.floored & {0, 1}
         if len(seen) == 1:
             return 0 in seen
-        if _result(summary, index) == 0:
+        if summary.result_of(index) == 0:
             return True
         return None if seen or 1 in summary.python_divisors else False
 
@@ -149,12 +149,6 @@ def infer(
         if error <= tolerance:
             return rule
     return counted[0] if counted else candidates[errors.index(min(errors))]
-
-
-def _result(summary: LossSummary, index: int) -> float:
-    """Where the terms were not recorded, a loss of 0 still shows that this one is."""
-    result = summary.terms[index].result
-    return summary.loss if result is None else result
 
 
 def _says_nothing(summary: LossSummary, index: int) -> bool:

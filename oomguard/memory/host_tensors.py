@@ -35,12 +35,8 @@ def has_same_values(tensor: Tensor, copy: Tensor) -> bool:
 
 
 def _bytes_on_host(tensor: Tensor) -> Tensor:
-    is_ready = tensor.is_cpu and tensor.is_contiguous()
-    return (
-        (tensor.detach() if is_ready else host_copy(tensor))
-        .as_strided([tensor.numel()], [1])
-        .view(torch.uint8)
-    )
+    on_host = tensor.detach() if tensor.is_cpu and tensor.is_contiguous() else host_copy(tensor)
+    return on_host.as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 def keep_reserve() -> None:

@@ -73,10 +73,10 @@ class HostCopies:
             if vector is not None:
                 groups[(vector.device, vector.dtype) if vector.is_cuda else index][index] = vector
         self._count = len(listed)
-        self._groups = [
-            ({index: len(vector) for index, vector in group.items()}, HostCopy(_joined([*group.values()])))
-            for group in groups.values()
-        ]
+        self._groups: list[tuple[dict[int, int], HostCopy]] = []
+        for group in groups.values():
+            joined = torch.cat([*group.values()]) if len(group) > 1 else next(iter(group.values()))
+            self._groups.append(({index: len(vector) for index, vector in group.items()}, HostCopy(joined)))
 
     def values(self) -> list[list[Any]]:
         """Those of each vector, and none for `None`."""
@@ -98,7 +98,7 @@ class Scalars:
     def prefetch(self, values: Iterable[object]) -> None:
         """Whatever is not such a tensor is passed over."""
         for value in values:
-            if isinstance(value, Tensor) and _is_readable(value):
+            if isinstance(value, Tensor) and is_dense(value) and value.numel() == 1 and not value.is_meta:
                 known = self._copies.get(id(value))
                 if known is None or known[1] != version(value):
                     self._copies[id(value)] = value, version(value), HostCopy(value)
@@ -109,13 +109,5 @@ class Scalars:
         return [self._copies[id(one)][2].item() if id(one) in self._copies else one for one in values]
 
 
-def _joined(vectors: list[Tensor]) -> Tensor:
-    return vectors[0] if len(vectors) == 1 else torch.cat(vectors)
-
-
 def _values_of(tensor: Tensor) -> list[Any]:
     return [tensor.item()] if tensor.numel() == 1 else tensor.tolist()
-
-
-def _is_readable(tensor: Tensor) -> bool:
-    return is_dense(tensor) and tensor.numel() == 1 and not tensor.is_meta

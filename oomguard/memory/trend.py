@@ -103,3 +103,8 @@ class Trends:
 
     def steady(self, now: int) -> dict[str, Trend]:
         return {name: trend for name, trend in self.by_name.items() if trend.steady(now)}
+
+    def fastest(self, now: int) -> tuple[str, float] | None:
+        """The name of the variable that grows fastest, and its bytes a step."""
+        rates = [(name, trend.rate) for name, trend in self.steady(now).items()]
+        return max(rates, key=lambda named: named[1], default=None)

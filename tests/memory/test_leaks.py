@@ -10,9 +10,9 @@ from torch.utils.checkpoint import checkpoint
 from torchmetrics.classification import BinaryAUROC
 
 from oomguard.memory import leaks
-from oomguard.memory.host.blame import Growth
 from oomguard.memory.leaks import LeakWatch
-from oomguard.memory.sizes import SizeEstimator
+from oomguard.memory.sizes import SizeEstimator, measure_variables
+from oomguard.memory.trend import Trends
 
 CPU = torch.device("cpu")
 KIB, MIB = 2**10, 2**20
@@ -232,11 +232,11 @@ def test_a_tensor_that_refuses_to_be_read_hides_nothing_else():
 
 def test_growth_counts_python_objects():
     model = Net()
-    growth = Growth(model)
+    trends = Trends()
     for step in range(0, 100, 10):
-        assert step or growth.fastest() is None
+        assert step or trends.fastest(step) is None
         model.outputs += [str(index).rjust(1000) for index in range(1000)]
         model.notes.seen.append(1.0)
-        growth.sample(step)
-    name, rate = growth.fastest()
+        trends.add(measure_variables(model, SizeEstimator(CPU, python_objects=True)), step)
+    name, rate = trends.fastest(step)
     assert name == "Net.outputs" and rate == pytest.approx(100_000, rel=0.1)

@@ -5,14 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
-from torch import nn
-
 from oomguard.errors import Cause, Diagnosis
 from oomguard.memory.host.loaders import COPIED_BY_WORKERS, FEWER_IN_FLIGHT
 from oomguard.memory.host.processes import ProcessMemory
-from oomguard.memory.sizes import SizeEstimator, measure_variables
-from oomguard.memory.trend import Trends
 from oomguard.units import format_bytes
 
 _MAIN = "the main process"
@@ -72,23 +67,3 @@ def _grower(growth: dict[str, int]) -> str:
     if growth[_OTHERS] > 0 and sum(growth[name] for name in own) < _OWN_PART * sum(growth.values()):
         return _OTHERS
     return max(own, key=growth.__getitem__)
-
-
-class Growth:
-    """The caller chooses when to sample."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._trends = Trends()
-        self._step = 0
-
-    def sample(self, step: int) -> None:
-        self._step = step
-        self._trends.add(
-            measure_variables(self._model, SizeEstimator(torch.device("cpu"), python_objects=True)), step
-        )
-
-    def fastest(self) -> tuple[str, float] | None:
-        """The name of what grows fastest, and its bytes a step."""
-        rates = [(name, trend.rate) for name, trend in self._trends.steady(self._step).items()]
-        return max(rates, key=lambda named: named[1], default=None)

@@ -71,8 +71,11 @@ def explain_loader_failure(error: BaseException, loaders: Sequence[Any] = ()) ->
             origin, message = about_workers[-1]  # The same, however often the error is wrapped.
             if (key := (id(origin), hash(message))) not in _explained:
                 _explained.append(key)
-                facts = " ".join([*describe_prefetch(loaders), *describe_shared_memory()])
-                lines = (f"oomguard: a loader worker {what}.", facts, f"{FEWER_IN_FLIGHT} {advice}")
+                facts = describe_prefetch(loaders)
+                if SHARED_MEMORY.is_dir():
+                    total, _, free = map(format_bytes, shutil.disk_usage(SHARED_MEMORY))
+                    facts.append(f"{SHARED_MEMORY} has {free} free of {total}.")
+                lines = (f"oomguard: a loader worker {what}.", " ".join(facts), f"{FEWER_IN_FLIGHT} {advice}")
                 logger.error("\n".join(filter(None, lines)))
             return True
     return False
@@ -89,13 +92,6 @@ def describe_prefetch(loaders: Sequence[Any], batch_bytes: int = 0) -> list[str]
             f"{count} batches{size} in shared memory."
         )
     return sentences
-
-
-def describe_shared_memory() -> list[str]:
-    if not SHARED_MEMORY.is_dir():
-        return []
-    usage = shutil.disk_usage(SHARED_MEMORY)
-    return [f"{SHARED_MEMORY} has {format_bytes(usage.free)} free of {format_bytes(usage.total)}."]
 
 
 def _worker_settings(loaders: Sequence[Any]) -> list[tuple[int, int]]:

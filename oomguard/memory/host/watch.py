@@ -10,12 +10,15 @@ from typing import Any
 from torch import nn
 
 from oomguard.errors import Diagnosis
+from oomguard.introspection.devices import CPU
 from oomguard.log import logger
-from oomguard.memory.host.blame import Breakdown, Growth, blame
+from oomguard.memory.host.blame import Breakdown, blame
 from oomguard.memory.host.limits import Limit, find_limits
 from oomguard.memory.host.loaders import describe_prefetch
 from oomguard.memory.host.peaks import Peaks, Verdict
 from oomguard.memory.host.processes import give_back, measure_holders
+from oomguard.memory.sizes import SizeEstimator, measure_variables
+from oomguard.memory.trend import Trends
 from oomguard.units import format_bytes
 
 _FIRST_READINGS = 4  # Taken at every step, since no rate is known yet.
@@ -34,7 +37,7 @@ class HostWatch:
         self._limit = limit
         self._model = model
         self._readers: list[_LimitReader] = []
-        self._growth = Growth(model)
+        self._trends = Trends()
         self._checks = 0  # Rates go by these: the caller's step may stand still, as it does in validation.
         self._warned = False
 
@@ -66,7 +69,7 @@ class HostWatch:
     def _judge(self, reader: _LimitReader, step: int) -> Verdict:
         """What the news calls for, once all that can be has been given back."""
         if reader.take_breakdown_if_due(step):
-            self._growth.sample(self._checks)
+            self._measure_variables()
         if self._called_for(reader) is Verdict.FINE:
             return Verdict.FINE
         give_back(room=reader.limit.size - reader.used)
@@ -79,9 +82,14 @@ class HostWatch:
 
     def _attribute(self, reader: _LimitReader) -> tuple[str, float] | None:
         """What grows fastest, unless it is too slow to be the cause, as a list of losses is."""
-        self._growth.sample(self._checks)
-        fastest = self._growth.fastest()
+        self._measure_variables()
+        fastest = self._trends.fastest(self._checks)
         return fastest if fastest and fastest[1] >= reader.peaks.rate / 10 else None
+
+    def _measure_variables(self) -> None:
+        self._trends.add(
+            measure_variables(self._model, SizeEstimator(CPU, python_objects=True)), self._checks
+        )
 
 
 class _LimitReader:
