@@ -5,18 +5,18 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
-from oomguard.errors import Diagnosis
+from oomguard.errors import Cause, Diagnosis
 from oomguard.introspection.devices import CPU
 from oomguard.log import logger
-from oomguard.memory.host.blame import Breakdown, blame
 from oomguard.memory.host.limits import Limit, find_limits
-from oomguard.memory.host.loaders import describe_prefetch
+from oomguard.memory.host.loaders import COPIED_BY_WORKERS, FEWER_IN_FLIGHT, describe_prefetch
 from oomguard.memory.host.peaks import Peaks, Verdict
-from oomguard.memory.host.processes import give_back, measure_holders
+from oomguard.memory.host.processes import ProcessMemory, give_back, measure_holders
 from oomguard.memory.sizes import SizeEstimator, measure_variables
 from oomguard.memory.trend import Trends
 from oomguard.units import format_bytes
@@ -25,6 +25,22 @@ _FIRST_READINGS = 4  # Taken at every step, since no rate is known yet.
 # However near the limit, a use that is not rising is read no more often than one of these allows.
 _QUIET_CHECKS, _QUIET_SECONDS = 4, 0.1
 _BREAKDOWNS = 4
+_MAIN = "the main process"
+_CHILDREN = "loader workers and other child processes"
+_SHARED = "shared memory"
+_OTHERS = "other processes"
+
+_ADVICE = {
+    _MAIN: (
+        "Look for a list, cache or metric that keeps something from every step, and for a dataset or "
+        "shuffle buffer that is read into memory."
+    ),
+    _CHILDREN: f"{COPIED_BY_WORKERS} {FEWER_IN_FLIGHT}",
+    _SHARED: f"{FEWER_IN_FLIGHT} A batch that is kept stays in shared memory: keep a clone of what you need.",
+    _OTHERS: "They are outside this process tree: other jobs or ranks, or Ray's workers and object store.",
+}
+# Ranks that leak alike each see the rest as other processes, so a small part of the growth is enough.
+_OWN_PART = 0.1
 
 
 class HostWatch:
@@ -146,3 +162,44 @@ def _checkpoint_bytes(model: nn.Module) -> int:
     """The weights and Adam's two moments. Lightning builds the whole file in memory before it writes."""
     parameters = [p for p in model.parameters() if not nn.parameter.is_lazy(p)]
     return sum(p.numel() * p.element_size() * (3 if p.requires_grad else 1) for p in parameters)
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    step: int
+    used: int  # As the limit counts it, which may include other processes.
+    holders: ProcessMemory
+
+    def shares(self) -> dict[str, int]:
+        own = self.holders
+        others = max(self.used - own.total, 0)
+        return {_MAIN: own.main, _CHILDREN: own.children, _SHARED: own.shared, _OTHERS: others}
+
+
+def blame(
+    before: Breakdown | None, now: Breakdown, attribute: tuple[str, float] | None, prefetch: Sequence[str]
+) -> Diagnosis:
+    """Lay the growth since `before` to one holder. With no growth to explain, name the largest."""
+    shares = now.shares()
+    held = ", ".join(
+        f"{name} {format_bytes(size)}" for name, size in shares.items() if size >= now.used / 200
+    )
+    lines = [" ".join([f"Held by: {held}.", *prefetch])]
+    cause: Cause = "unknown"
+    if before is None or now.used <= before.used:
+        holder = max(shares, key=shares.__getitem__)
+    else:
+        growth = {name: size - before.shares()[name] for name, size in shares.items()}
+        holder, cause = _grower(growth), "leak"
+        lines.append(f"The growth is in {holder}: {format_bytes(growth[holder])} since step {before.step}.")
+        if attribute is not None and holder in (_MAIN, _SHARED):
+            lines[-1] += f" `{attribute[0]}` grows by {format_bytes(attribute[1])} a step."
+    lines.append(_ADVICE[holder])
+    return Diagnosis("other_process" if holder == _OTHERS else cause, "\n".join(lines))
+
+
+def _grower(growth: dict[str, int]) -> str:
+    own = (_MAIN, _CHILDREN, _SHARED)
+    if growth[_OTHERS] > 0 and sum(growth[name] for name in own) < _OWN_PART * sum(growth.values()):
+        return _OTHERS
+    return max(own, key=growth.__getitem__)
