@@ -1,4 +1,4 @@
-"""Rehearse an out-of-memory error with the real allocator."""
+"""Limits the real allocator, so that you can test how a run handles an out-of-memory error."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ def _limit_cpu(free: int, device: torch.device, undo: ExitStack) -> None:
     ceiling = sys.maxsize if earlier == resource.RLIM_INFINITY else earlier
     if hasattr(libc, "mallopt"):  # musl has none, and maps large blocks anyway.
         _map_large_blocks(libc, undo)
-    _start_lazy_parts()
+    _warm_up()
     # What the kernel holds against the limit. psutil's figure has the stack in it too.
     used = read_counters("/proc/self/status", "VmData:")["VmData:"]
     undo.callback(resource.setrlimit, resource.RLIMIT_DATA, (earlier, hard))
@@ -90,7 +90,7 @@ def _limit_cpu(free: int, device: torch.device, undo: ExitStack) -> None:
 
 
 def _map_large_blocks(libc: ctypes.CDLL, undo: ExitStack) -> None:
-    """Left alone, malloc moves blocks of up to 32 MiB to its heap, where freeing gives no room back."""
+    """Have malloc map large blocks. It would put up to 32 MiB on its heap, where freeing gives no room."""
 
     def apply() -> None:
         libc.mallopt(_M_MMAP_THRESHOLD, _mmap_thresholds[-1])
@@ -103,8 +103,8 @@ def _map_large_blocks(libc: ctypes.CDLL, undo: ExitStack) -> None:
     apply()
 
 
-def _start_lazy_parts() -> None:
-    """OpenMP ends the process if it cannot start a thread, and a failed import leaves half a module."""
+def _warm_up() -> None:
+    """Start threads and imports now. Under the limit, OpenMP would abort and an import would half fail."""
     importlib.import_module("torch._dynamo")  # The first optimizer or checkpoint would.
     if len(_mmap_thresholds) <= 2:  # Under an outer limit this is done, and might not fit.
         with torch.inference_mode(False), torch.enable_grad():
@@ -121,7 +121,7 @@ def _check_enforced() -> None:
 
 
 def _fill_holes(libc: ctypes.CDLL, undo: ExitStack) -> None:
-    """With no room left, all that malloc gives is freed memory that it kept, which would be extra room."""
+    """Take the freed blocks that malloc has kept, which would be extra room. Call it with no room left."""
     libc.malloc.restype, libc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
     libc.free.restype, libc.free.argtypes = None, [ctypes.c_void_p]
     size = 2**28

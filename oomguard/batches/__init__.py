@@ -1,4 +1,4 @@
-"""Measure, cut and join batches and outputs. Nothing here knows of training."""
+"""Measures, cuts and joins batches and outputs. Nothing here depends on training."""
 
 from oomguard.batches.batch import Batch
 from oomguard.batches.copies import cloned, detached, tensors, to_device

@@ -30,7 +30,7 @@ _version = operator.attrgetter("_version")
 
 
 class Batch:
-    """A batch as it was when the guard received it, whatever a step later does to its containers.
+    """Records a batch as the guard received it, whatever a step later does to its containers.
 
     Attributes:
         data: The user's own object.
@@ -120,7 +120,7 @@ class Batch:
         """Describe the first sample, or the whole batch if the sample cannot be cut out."""
         try:
             sample = Batch(self.cut(0, 1))
-        except (CannotSplit, RuntimeError, MemoryError):  # This is asked when memory has run out.
+        except (CannotSplit, RuntimeError, MemoryError):  # This runs just after an OOM.
             return self.describe()
         return sample.describe()
 
@@ -154,7 +154,7 @@ def _ask(split: Splitter, tree: Any) -> tuple[int, Cut]:
     name = f"The batch cannot be cut: `split=` is a {type(split).__name__}, whose size(batch)"
     try:
         rows = operator.index(split.size(build(tree)))
-    except Exception as error:  # A batch that fits must run, even one the splitter was not written for.
+    except Exception as error:  # A batch that fits must run, even if the splitter cannot read it.
         raise CannotSplit(f"{name} did not give a whole number ({error!r}).") from None
     if rows < 1:
         raise CannotSplit(f"{name} gave {rows}, and must give 1 or more.")

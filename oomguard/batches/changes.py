@@ -9,7 +9,7 @@ import torch
 
 from oomguard.batches import libraries
 from oomguard.batches.copies import arrays_in
-from oomguard.batches.leaves import Path, element_count, field_name, is_atom
+from oomguard.batches.leaves import Path, field_name, is_atom
 from oomguard.batches.tree import leaves
 from oomguard.introspection.objects import is_array
 from oomguard.introspection.tensors import as_bits, is_dense, sampled, sampling_step
@@ -76,7 +76,7 @@ def _tensor_checksum(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def _numpy_checksum(array: Any) -> tuple[Any, ...]:
-    if element_count(array) <= KEPT_WHOLE or array.dtype.kind not in "biuf" or array.itemsize > 8:
+    if array.size <= KEPT_WHOLE or array.dtype.kind not in "biuf" or array.itemsize > 8:
         return array.shape, zlib.crc32(array.tobytes())
     bits = array.view(f"u{array.itemsize}")
     step = sampling_step(array.size, SAMPLED)

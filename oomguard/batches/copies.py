@@ -70,7 +70,7 @@ def to_device(data: Any, device: torch.device | str, non_blocking: bool = False)
 
 
 def cloned(data: Any) -> Any:
-    """A copy that shares no memory and no graph with `data`."""
+    """A copy that shares no memory and no autograd graph with `data`."""
     return build(tree_of(data), lambda leaf: _converted(leaf, _clone))
 
 

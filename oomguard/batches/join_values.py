@@ -1,4 +1,4 @@
-"""Join the tensors or arrays that the parts of a batch gave, along the dimension that holds the samples."""
+"""Joins one field of the micro-batches' outputs: numbers by a mean or a sum, arrays by concatenation."""
 
 from __future__ import annotations
 
@@ -38,12 +38,14 @@ _MEAN = _words("loss|acc|accuracy|mean|avg")
 
 @dataclass(slots=True)
 class OutputField:
-    values: Sequence[Any]  # One from each part.
+    """One field of an output, with its value from each micro-batch."""
+
+    values: Sequence[Any]
     sizes: Sequence[int]
     dims: Sequence[int]  # The dimensions that hold the samples in the batch's fields.
     on_doubt: Callable[[str], None]
     scalars: Scalars
-    compared: set[str]  # The fields that have had their first look, in this batch or an earlier one.
+    compared: set[str]  # The fields that have been compared, in this batch or an earlier one.
     whole_values: Mapping[str, float]  # By name, the numbers whose value for the whole batch is known.
     path: Path = ()
     in_cache: bool = False  # Inside a key-value cache, where nothing is a count or a mean.
@@ -54,7 +56,7 @@ class OutputField:
 
     @property
     def is_even(self) -> bool:
-        """Parts of one size hide which lengths follow the number of samples."""
+        """Whether all micro-batches have one size, which hides the dimension that holds the samples."""
         return len(set(self.sizes)) == 1
 
     @property
@@ -64,7 +66,7 @@ class OutputField:
         return all(_equal(first, other) for other in others)
 
     def is_first_comparison(self) -> bool:
-        """A check that only warns is made once for a field, since it makes the host wait for the device."""
+        """A comparison that can only warn is made once for each field, since it waits for the device."""
         is_first = self.name not in self.compared
         if len(self.compared) < MAX_COMPARED:
             self.compared.add(self.name)
@@ -101,7 +103,7 @@ def _equal(one: Any, other: Any) -> bool:
 
 
 def weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
-    """The mean of tensors or numbers, in their own type and dtype. Integers give a float."""
+    """The weighted mean of tensors or numbers, in their own type and dtype. Integers give a float."""
     total = sum(weights)
     pairs = [(value, weight / total) for value, weight in zip(values, weights, strict=True) if weight]
     like = next((value for value, _ in pairs if isinstance(value, torch.Tensor)), None)
@@ -116,7 +118,7 @@ def weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
 
 
 def number_like(values: Sequence[Any], number: float) -> Any:
-    """`number` in the type and dtype of these numbers, and on their device."""
+    """Convert `number` to the type, dtype and device of `values`."""
     like = next((value for value in values if _kind(value) == "float"), values[0])
     if _kind(like) != "float" and math.isfinite(number):
         number = round(number)
@@ -126,7 +128,7 @@ def number_like(values: Sequence[Any], number: float) -> Any:
 
 
 def is_squeezed(output: OutputField) -> bool:
-    """Whether parts of one sample each gave a value for that sample, with no dimension left to show it."""
+    """Whether micro-batches of one sample each gave a value for that sample, squeezed to no dimensions."""
     name = last_name(output.path)
     from_one_sample = set(output.sizes) == {1} and all(map(is_array, output.values))
     return from_one_sample and bool(_PER_SAMPLE.search(name)) and not _MEAN.search(name)
@@ -136,7 +138,7 @@ def join_numbers(output: OutputField) -> Any:
     kinds = {_kind(value) for value in output.values}
     if output.in_cache or kinds <= {"bool", "other"}:
         if not output.is_constant:
-            output.refuse("differs between the parts, and is neither a count nor a mean")
+            output.refuse("differs between the micro-batches, and is neither a count nor a mean")
         return output.values[0]
     return _join_floats(output) if "float" in kinds else _join_integers(output)
 
@@ -153,12 +155,12 @@ def _join_floats(output: OutputField) -> Any:
     is_count = bool(_COUNT.search(name)) and not _MEAN.search(name)
     is_sum = bool(_SUM.search(name)) and not _MEAN.search(name.replace("loss", ""))
     if is_sum or (is_count and all(value % 1 == 0 for value in output.numbers())):
-        output.doubt("was summed over the parts and not averaged, because of its name")
+        output.doubt("was summed over the micro-batches and not averaged, because of its name")
         return sum(output.values[1:], output.values[0])
     if is_count or _NOT_A_MEAN.search(name):
-        output.doubt("was averaged over the parts, though its name suggests that it is no mean")
+        output.doubt("was averaged over the micro-batches, though its name suggests that it is no mean")
     elif set(output.sizes) == {1} and is_array(output.values[0]) and not _MEAN.search(name):
-        output.doubt("was averaged over parts of one sample, though it may be a squeezed value for each")
+        output.doubt("was averaged over micro-batches of one sample, though it may be a value for each")
     return output.values[0] if output.is_constant else _mean_of_numbers(output)
 
 
@@ -169,7 +171,7 @@ def _mean_of_numbers(output: OutputField) -> Any:
     if not any(weights):
         return output.values[0]
     if not all(weights):
-        output.doubt("was NaN in some parts, as a mean over no targets is, and was averaged over the others")
+        output.doubt("was NaN in some micro-batches (no targets?), and was averaged over the others")
     return weighted_mean(output.values, weights)
 
 
@@ -178,16 +180,16 @@ def _join_integers(output: OutputField) -> Any:
     total = sum(output.values[1:], first)
     if not output.is_constant:
         if name and (_NOT_A_SUM.search(name) or not (_COUNT.search(name) or _ADDS_UP.search(name))):
-            output.doubt("was summed over the parts, though its name does not show that it is a count")
+            output.doubt("was summed over the micro-batches, though its name does not suggest a count")
         return total
     if output.numbers()[0] == 0 or _SETTING.search(name):
         return first
     if _COUNT.search(name):
         return total
     if is_array(first) or all(size == first for size in output.sizes):
-        output.doubt("was the same whole number in every part, and was summed as a count")
+        output.doubt("was the same whole number in every micro-batch, and was summed as a count")
         return total
-    output.doubt("was the same whole number in every part, and was kept once, not summed as a count")
+    output.doubt("was the same whole number in every micro-batch, and was kept once, not summed")
     return first
 
 
@@ -210,11 +212,11 @@ def join_arrays(output: OutputField) -> Any:
 
 
 def _join_varying(output: OutputField, dim: int) -> Any:
-    """The parts differ in one dimension: it holds the samples, a selection of them, or padding."""
+    """Join arrays that differ in one dimension, which holds samples, a selection of them, or padding."""
     first, lengths = output.values[0], [value.shape[dim] for value in output.values]
     if all(n * output.sizes[0] == lengths[0] * size for n, size in zip(lengths, output.sizes, strict=True)):
         each = lengths[0] // output.sizes[0]
-        if each > 1 and (each <= FEW or any(output.dims)):  # Views one after another, or time before samples.
+        if each > 1 and (each <= FEW or any(output.dims)):  # The rows may be ordered by view or by time.
             output.doubt(f"had {each} rows for each sample, and was joined as if those lay together")
         return _concatenate(output, dim)
     matching = _sample_dims(output)
@@ -223,12 +225,12 @@ def _join_varying(output: OutputField, dim: int) -> Any:
     if matching and output.sizes[0] > 1:
         output.doubt(f"was joined along dimension 0, though dimension {matching[0]} may hold the samples")
     elif "int64" in str(first.dtype) and (first.ndim == 2 or _POSITIONS.search(last_name(output.path))):
-        output.doubt("may hold positions in the batch, which were joined as each part counted them")
+        output.doubt("may hold positions in the batch, which each micro-batch counted from 0")
     return _concatenate(output, 0)
 
 
 def _join_usual(output: OutputField, dim: int, rivals: list[int], usual: list[int]) -> Any:
-    """Equal parts, with as many rows as samples where the batch has its samples."""
+    """Join arrays of one shape that have a row for each sample in the batch's own dimension."""
     first = output.values[0]
     if first.ndim == 3:
         usual = [*usual, 1]  # A recurrent layer's state is (layers, samples, features).
@@ -240,34 +242,34 @@ def _join_usual(output: OutputField, dim: int, rivals: list[int], usual: list[in
         and output.is_constant
         and not _is_uniform(first, dim)
     ):
-        output.doubt("was the same in every part, and was joined as if it had a row for each sample")
+        output.doubt("was the same in every micro-batch, and was joined as if it had a row for each sample")
     return _concatenate(output, dim)
 
 
 def _join_unusual(output: OutputField, matching: list[int]) -> Any:
-    """Parts of one shape, which does not have the samples where the batch has them."""
+    """Join arrays of one shape that do not have the samples in the batch's own dimension."""
     first = output.values[0]
     flattened = output.is_even and len(first) % output.sizes[0] == 0
     if element_count(first) == 0 and not matching:
         return first
     if output.is_constant and not ((flattened or matching) and _is_uniform(first, 0)):
         if flattened or matching:
-            output.doubt("was the same in every part, and was kept once")
+            output.doubt("was the same in every micro-batch, and was kept once")
         return first
-    # A last dimension of 1 is far more often a column than the samples of a part of one.
+    # A last dimension of 1 is far more often a column than the samples of a micro-batch of one.
     if matching and not (flattened and matching[0] == first.ndim - 1):
         if flattened or len(matching) > 1:
             output.doubt(f"was joined along dimension {matching[0]}, though another may hold the samples")
         return _concatenate(output, matching[0])
     if element_count(first) == 1:
-        output.doubt("had one element in every part, and was combined as a single number")
+        output.doubt("had one element in every micro-batch, and was combined as a single number")
         return join_numbers(output)
-    output.doubt(f"had shape {tuple(first.shape)} in every part, and was joined along dimension 0")
+    output.doubt(f"had shape {tuple(first.shape)} in every micro-batch, and was joined along dimension 0")
     return _concatenate(output, 0)
 
 
 def _with_one_rank(output: OutputField) -> OutputField:
-    """Give back the dimension that `squeeze()` took from a part of one sample, and shape empty parts."""
+    """Restore a dimension that `squeeze()` removed from a single sample, and reshape empty arrays."""
     model, size = max(zip(output.values, output.sizes, strict=True), key=lambda pair: (pair[0].ndim, pair[1]))
     dims = [d for d in (*output.dims, *range(model.ndim)) if 0 <= d < model.ndim and model.shape[d] == size]
     values = []
@@ -300,6 +302,6 @@ def _concatenate(output: OutputField, dim: int) -> Any:
 def _refuse_shapes(output: OutputField) -> None:
     shapes = list(dict.fromkeys(tuple(value.shape) for value in output.values))
     output.refuse(
-        f"has shape {shapes[0]} in one part and {shapes[1]} in another",
+        f"has shape {shapes[0]} in one micro-batch and {shapes[1]} in another",
         way_out="Pad it to a fixed width, return a list with one entry for each sample",
     )

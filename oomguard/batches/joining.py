@@ -1,4 +1,4 @@
-"""Put the outputs of a batch's parts together as the whole batch's."""
+"""Joins the outputs of a batch's micro-batches into the output that the whole batch would have given."""
 
 from __future__ import annotations
 
@@ -30,10 +30,10 @@ def join(
     compared: set[str] | None = None,
     whole_values: Mapping[str, float] | None = None,
 ) -> Any:
-    """The outputs of parts with `sizes` samples, as one.
+    """Join the outputs of micro-batches with `sizes` samples, or raise `CannotSplit`.
 
-    `doubt` gets a message wherever another reading was possible. Raises `CannotSplit` where none is sound.
-    `scalars` and `compared` spare the host waits for the device; see `OutputField`.
+    `doubt` gets a message wherever the way to join a field had to be guessed. `scalars` and `compared`
+    reduce the waits for the device; see `OutputField`.
     """
     assert len(outputs) == len(sizes) > 0
     if len(outputs) == 1:
@@ -56,7 +56,7 @@ def named_values(output: Any) -> dict[str, Any]:
 
 
 def _dimensions(batch_dim: Any) -> list[int]:
-    """An output does not mirror the batch, so any dimension that the batch uses may hold its samples."""
+    """All the dimensions in `batch_dim`. An output's fields may have their samples in any of them."""
     if batch_dim is None or isinstance(batch_dim, int):
         return [] if batch_dim is None else [batch_dim]
     entries = batch_dim.values() if isinstance(batch_dim, Mapping) else batch_dim
@@ -74,19 +74,19 @@ def _join(output: OutputField) -> Any:
             return number_like(values, output.whole_values[output.name])
         if not is_squeezed(output):
             return join_numbers(output)
-        output.doubt("was a single number in parts of one sample, and was stacked because of its name")
+        output.doubt("was one number in micro-batches of one sample, and was stacked because of its name")
         return join_arrays(replace(output, values=[value[None] for value in values]))
     if all(map(is_array, values)) and len({isinstance(value, torch.Tensor) for value in values}) == 1:
         return join_arrays(output)
     if len(kinds := list(dict.fromkeys(map(_kind, values)))) > 1:
-        output.refuse(f"is {kinds[0]} in one part and {kinds[1]} in another")
+        output.refuse(f"is {kinds[0]} in one micro-batch and {kinds[1]} in another")
     if library := libraries.of(first):
         try:
             return library.join(values, output.dims[0] if output.dims else 0)
         except libraries.Unsplittable as reason:
             output.refuse(str(reason))
     if not all(value is first for value in values) and not (is_atom(first) and output.is_constant):
-        output.refuse(f"is {kinds[0]} that differs between the parts")
+        output.refuse(f"is {kinds[0]} that differs between the micro-batches")
     return first
 
 
@@ -106,17 +106,17 @@ def _join_branches(output: OutputField) -> Any:
         if first.plain and all(branch.plain and branch.children == first.children for branch in branches):
             could_be_rows = output.is_even and first.children and len(first.children) % output.sizes[0] == 0
             if could_be_rows and not output.in_cache and all(map(is_number, first.children)):
-                output.doubt("was the same in every part, and was kept once")
+                output.doubt("was the same in every micro-batch, and was kept once")
             return build(first)
     members = [dict(zip(branch.keys, branch.children, strict=True)) for branch in branches]
     for member in members:
         for key in member.keys() ^ members[0].keys():
-            output.member(key, ()).refuse("is in some parts' outputs and not in others", "Always return it")
+            output.member(key, ()).refuse("is missing from some micro-batches", "Always return it")
     return first.rebuild([_join(output.member(key, [one[key] for one in members])) for key in first.keys])
 
 
 def _holds_samples(output: OutputField) -> bool:
-    """Whether the parts' lists follow one another, or hold the same fields and are joined item by item."""
+    """Whether the lists hold samples and are concatenated, or hold fields and are joined item by item."""
     branches, first = output.values, output.values[0]
     if len({len(branch.children) for branch in branches}) > 1:
         return True
@@ -129,16 +129,16 @@ def _holds_samples(output: OutputField) -> bool:
         return False
     if all(branch.children == first.children for branch in branches):
         return False
-    output.doubt(f"was a list of {len(first.children)} in every part, and the lists were chained")
+    output.doubt(f"was a list of {len(first.children)} in every micro-batch, and the lists were chained")
     return True
 
 
 def _holds_one_each(output: OutputField, items: list[Any]) -> bool:
-    """Lists as long as their parts: one item for each sample, or by chance one for each layer or head."""
+    """Whether lists as long as their micro-batches hold samples. They could also hold layers or heads."""
     is_list = issubclass(output.values[0].type, list)
     if items and isinstance(items[0], Branch) and not items[0].is_sequence:
         if is_list and output.sizes[0] > 1 and _has_rows_inside(output):
-            output.doubt("was a list as long as each part, and was chained, as one item for each sample")
+            output.doubt("was a list as long as each micro-batch, and was chained as samples")
         if is_list or not _has_rows_inside(output):
             return True
     elif not items or is_number(items[0]):
@@ -146,17 +146,17 @@ def _holds_one_each(output: OutputField, items: list[Any]) -> bool:
     elif not _has_rows_inside(output):
         return is_list or not is_array(items[0]) or _is_ragged(output)
     if is_list:
-        output.doubt("was a list as long as each part, and was joined item by item, as one for each layer")
+        output.doubt("was a list as long as each micro-batch, and was joined item by item, as for layers")
     return False
 
 
 def _holds_one_number_each(output: OutputField, is_list: bool) -> bool:
-    """A few may well be figures, as in `(loss, accuracy)`. A list of Python numbers comes from `tolist`."""
+    """A few numbers may be metrics, as in `(loss, accuracy)`. A list of Python numbers is from `tolist`."""
     first = output.values[0]
     few = len(first.children) <= lists.FEW
     if len(first.children) > 1 and is_list != (first.plain or not few):
         how = "chained, as one for each sample" if is_list or not few else "combined one by one"
-        output.doubt(f"had as many numbers as each part had samples, and they were {how}")
+        output.doubt(f"had as many numbers as each micro-batch had samples, and they were {how}")
     return is_list or not few
 
 
@@ -171,6 +171,6 @@ def _has_rows_inside(output: OutputField) -> bool:
 
 
 def _is_ragged(output: OutputField) -> bool:
-    """Tuples of tensors are nearly always fields, which keep their trailing shape from part to part."""
+    """Whether the items' trailing shapes vary. Those of fields, which most tuples hold, do not."""
     columns = zip(*(branch.children for branch in output.values), strict=True)
     return any(len({item.shape[1:] for item in column if is_array(item)}) > 1 for column in columns)

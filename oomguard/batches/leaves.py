@@ -1,4 +1,4 @@
-"""The values at the ends of a batch or an output, and how messages name them."""
+"""Classifies the values that are no containers in a batch or an output, and names them in messages."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _ATOMS = (
 
 
 class CannotSplit(CannotRecover):
-    """A batch cannot be cut, or its parts' outputs joined. The message names the field and the way out."""
+    """A batch cannot be cut, or its outputs cannot be joined. The message names the field and the fix."""
 
 
 def is_number(value: Any) -> bool:
@@ -46,7 +46,7 @@ def element_count(array: Any) -> int:
 
 
 def field_name(path: Path, root: str = "batch") -> str:
-    """`labels`, `targets[0].boxes` or `batch[1]`."""
+    """The name of a field in messages, such as `labels`, `targets[0].boxes` or `batch[1]`."""
     name = "".join(f".{key}" if isinstance(key, str) else f"[{key!r}]" for key in path)
     return name[1:] if name.startswith(".") else root + name
 

@@ -1,4 +1,4 @@
-"""Batch types that have their own way to be cut: PackedSequence, TensorDict and PyTorch Geometric's."""
+"""Handles batch types that are cut in their own way: PackedSequence, TensorDict and PyG's graphs."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from oomguard.introspection.objects import is_array, is_instance
 
 
 class Library(Protocol):
-    """How to handle one library's batch type. `rows`, `cut` and `join` may raise `Unsplittable`."""
+    """The interface to one library's batch type. `rows`, `cut` and `join` may raise `Unsplittable`."""
 
     def rows(self, value: Any, dim: int) -> int: ...
     def cut(self, value: Any, dim: int, start: int, stop: int) -> Any: ...
@@ -31,6 +31,8 @@ class Unsplittable(Exception):
 
 
 class _Packed:
+    """Handles a `PackedSequence` by unpacking it and packing it again."""
+
     def rows(self, value: Any, dim: int) -> int:
         return int(value.batch_sizes[0])  # Always on the host.
 
@@ -58,6 +60,8 @@ class _Packed:
 
 
 class _TensorDict:
+    """Handles a `TensorDict` or a tensor class along its `batch_size`."""
+
     def rows(self, value: Any, dim: int) -> int:
         if not value.batch_dims:
             raise Unsplittable("is a TensorDict with an empty `batch_size`, which should be set")
@@ -95,6 +99,8 @@ class _TensorDict:
 
 
 class _Graphs:
+    """Handles a PyTorch Geometric `Batch` by collating its graphs again."""
+
     def rows(self, value: Any, dim: int) -> int:
         if not is_instance(value, "torch_geometric.data", "Batch") or not hasattr(value, "_slice_dict"):
             raise Unsplittable("is one graph, not a `Batch` made from a list of graphs")
@@ -133,7 +139,7 @@ class _Graphs:
         return sys.modules["torch_geometric.data"].Batch.from_data_list(graphs, follow_batch=followed)
 
     def _check_collation(self, value: Any) -> None:
-        """The library cuts by offsets noted at collation, and silently drops or garbles what came later."""
+        """PyG cuts at the offsets from collation, and silently drops or garbles fields changed since."""
         for store in value.stores:
             offsets = value._slice_dict if store._key is None else value._slice_dict.get(store._key, {})
             derived = {"batch", "ptr", *(f"{key}_{end}" for key in offsets for end in ("batch", "ptr"))}

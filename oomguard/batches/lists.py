@@ -32,22 +32,20 @@ def holds(branch: Branch, outermost: bool) -> Holds:
     items = branch.children if branch.plain else present(branch)
     if not items or not are_alike(branch):
         return Holds.FIELDS
-    first = items[0]
+    first, is_tuple = items[0], issubclass(branch.type, tuple)
     if isinstance(first, Branch) and is_cache(first.type):
         return Holds.FIELDS
     if branch.plain and all(item is None for item in items):
         return Holds.EITHER
     if not isinstance(first, Branch) and not libraries.of(first) and not _has_dimensions(first):
-        is_record = outermost and issubclass(branch.type, tuple) and not (is_atom(first) or is_number(first))
+        is_record = outermost and is_tuple and not (is_atom(first) or is_number(first))
         return Holds.FIELDS if is_record else Holds.SAMPLES
     few = len(branch.children) <= FEW
     if outermost and few and _is_usual_batch(branch, first):
         return Holds.FIELDS
-    if _is_one_sample(first, outermost or issubclass(branch.type, tuple), few) or (
-        not few and are_images(branch)
-    ):
+    if _is_one_sample(first, outermost or is_tuple, few) or (not few and are_images(branch)):
         return Holds.SAMPLES
-    return Holds.FIELDS if outermost and issubclass(branch.type, tuple) else Holds.EITHER
+    return Holds.FIELDS if outermost and is_tuple else Holds.EITHER
 
 
 def present(branch: Branch) -> list[Any]:

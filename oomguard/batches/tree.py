@@ -37,31 +37,33 @@ class Link:
 
 def tree_of(value: Any) -> Any:
     """Take `value` apart, opening each container once. A value that is no container is its own tree."""
-    return value if isinstance(value, Tensor) else _TreeMaker().make(value)
+    return _TreeMaker(value).tree
 
 
 snapshot = tree_of
 
 
 class _TreeMaker:
-    """Holds the state of one call to `tree_of`."""
+    """Makes the tree of one value, depth first, and remembers the containers that it has opened."""
 
-    def __init__(self) -> None:
+    def __init__(self, value: Any) -> None:
         self._seen: dict[int, tuple[Any, Any]] = {}  # Holds each value, so that its id is not reused.
         self._too_deep: list[Branch] = []
         self._allowance: float = _ALLOWANCE
-
-    def make(self, value: Any) -> Any:
-        tree = self._node(value, 0)
+        self.tree = self._node(value, 0)
         while self._too_deep:
             self._descend(self._too_deep.pop(), 0)
-        return tree
 
     def _node(self, value: Any, depth: int) -> Any:
         if isinstance(value, Tensor) or type(value) in PLAIN_TYPES:
             return value
         if id(value) in self._seen:
-            return self._repeat(*self._seen[id(value)])
+            _, node = self._seen[id(value)]
+            if isinstance(node, Branch) and node.size > _SMALL_BRANCH:
+                if node.size > self._allowance:
+                    return Link(node, value)
+                self._allowance -= node.size
+            return node
         library = libraries.of(value)
         node = library.shallow_copy(value) if library else opened(value) or value
         self._seen[id(value)] = value, node
@@ -80,13 +82,6 @@ class _TreeMaker:
             for child in branch.children:
                 size += child.size if type(child) is Branch else math.inf if type(child) is Link else 1
         branch.size = size
-
-    def _repeat(self, value: Any, node: Any) -> Any:
-        if isinstance(node, Branch) and node.size > _SMALL_BRANCH:
-            if node.size > self._allowance:
-                return Link(node, value)
-            self._allowance -= node.size
-        return node
 
 
 def unlinked(node: Any) -> Any:

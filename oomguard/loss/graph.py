@@ -1,4 +1,4 @@
-"""Read a loss's terms and their denominators off the top of its autograd graph.
+"""Reads a loss's terms and their denominators from the top of its autograd graph.
 
 A loss is a linear combination of terms, each a reduction of many values to one. The graph has saved
 what each was divided by, so nothing has to be guessed from the batch.
@@ -27,9 +27,9 @@ _UNCHANGED = {
     *("Clone", "ToCopy", "Expand", "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"),
     "_DDPSink",
 }
-# Whether these appear depends on the shapes, and not on what the loss means.
+# Whether these operations appear depends on the shapes, and not on what the loss means.
 _MOVING = {"T", "Transpose", "Permute", "Slice", "Select", "Alias", "AsStrided", "AccumulateGrad", ""}
-# How much of the graph under the terms describes a loss.
+# How much of the graph under the terms goes into `LossSummary.operations`.
 _TOP_LEVELS = 6
 _TOP_WIDTH = 32
 _CURVES = {"Sqrt", "Rsqrt", "Pow", "Reciprocal", "Exp", "Log", "Log2", "Log10", "Log1P", "Sigmoid", "Tanh"}
@@ -41,13 +41,15 @@ NO_GRAPH = ("no graph",)
 
 @dataclass(frozen=True)
 class Term:
+    """One reduction in a loss, with the numbers that it was divided by."""
+
     factors: tuple[Factor, ...]
     # The term is `coefficient * result`. The result is known only if the forward pass was recorded.
     coefficient: float
     result: float | None
-    # Whether it is a root, reciprocal or the like of a reduction, which no weights can make add up.
+    # Whether it is a nonlinear function of a reduction, such as a root. No weights make that add up.
     curved: bool = False
-    # It ends in a custom `autograd.Function`, which shows no denominator. These counts are candidates.
+    # It ends in a custom `autograd.Function`, which hides its denominator. That may be a label count.
     is_opaque: bool = False
     label_counts: tuple[float, ...] = ()
     # The derivative of each clamp or the like between the term and its reductions.
@@ -56,7 +58,7 @@ class Term:
 
 @dataclass(frozen=True)
 class LossSummary:
-    """The numbers of one micro-batch's loss, with no hold on its graph."""
+    """The numbers that describe one micro-batch's loss. It does not keep the graph alive."""
 
     rows: int
     loss: float
@@ -89,7 +91,7 @@ class LossSummary:
         return {index for index, result in results.items() if result and math.isfinite(result)}
 
     def undivided(self) -> LossSummary:
-        """The loss as one term, for when the terms of different micro-batches do not match up."""
+        """This summary as a single term, for when the terms of different micro-batches do not match."""
         return LossSummary(self.rows, self.loss, (Term((), 1.0, self.loss),), ())
 
 
@@ -107,7 +109,7 @@ class _Path:
     term_nodes: list[Node] = field(default_factory=list)
     curved: bool = False
     slopes: list[HostCopy] = field(default_factory=list)
-    # The path above, if this is the same value. A tensor subclass adds such steps, which no mode sees.
+    # The path above, if this node is an alias of it. A tensor subclass adds aliases that no mode sees.
     alias: _Path | None = None
     is_opaque: bool = False
 
@@ -123,7 +125,7 @@ class _Path:
 
 
 class LossGraph:
-    """The terms of one micro-batch's loss. `top` is the loss, and the place to start backward.
+    """Finds the terms of one micro-batch's loss, and weights them in the backward pass from `top`.
 
     `count_labels` is called only if a term hides its denominator.
     """
@@ -143,7 +145,7 @@ class LossGraph:
         if recording is not None and loss is not None:
             recording.note(loss)
         counts = [*map(HostCopy, count_labels())] if any(b.is_opaque for b in self._paths) else []
-        value = HostCopy(self.top).item()  # The one wait, with which all the other numbers arrive too.
+        value = HostCopy(self.top).item()  # The only wait for the device. The other copies arrive with it.
         label_counts = tuple(map(HostCopy.item, counts))
         terms = tuple([path.term(_result(path, recording), label_counts) for path in self._paths])
         # Casts are left out: they depend on autocast, which the split check turns off.
@@ -215,7 +217,7 @@ class LossGraph:
 
 
 def _linear_inputs(path: _Path) -> list[_Path] | None:
-    """The paths that this one is a linear combination of, or None if it is a term."""
+    """The paths that this one is a linear combination of, or None if it ends in a term."""
     node, kind, inputs = path.node, kind_of(path.node), inputs_of(path.node)
 
     def via(parent: Node, index: int, scale: float = 1.0, factors: tuple[SavedFactor, ...] = ()) -> _Path:

@@ -1,4 +1,4 @@
-"""Count the labels and the padding of a batch, for losses whose denominator the graph does not show."""
+"""Counts the labels and finds the padding in a batch, for losses whose graph shows no denominator."""
 
 from __future__ import annotations
 
@@ -17,15 +17,16 @@ _SAMPLED_POSITIONS = 64
 
 
 def label_counts(batch: Any) -> list[Tensor]:
-    """For each field that may hold labels, those not ignored: all, and all but each row's first."""
+    """Count the labels that are not ignored in each int64 field, with and without each row's first."""
     kept = [field != IGNORED_LABEL for field in _fields(batch) if field.dtype is torch.int64]
     return [labels.sum() for field in kept for labels in (field, field[..., 1:] if field.ndim > 1 else field)]
 
 
 class UnevenPadding:
-    """Finds the fields whose rows are padded differently. Until one is, any mean looks like one over rows.
+    """Finds the fields whose rows are padded differently.
 
-    Build it before a forward pass, and the result arrives with that pass's loss.
+    Without one, a mean over tokens looks like a mean over rows. Build this before a forward pass, so that
+    the result arrives from the device with that pass's loss.
     """
 
     def __init__(self, batch: Any, known: frozenset[tuple[int, int]]) -> None:
@@ -39,7 +40,7 @@ class UnevenPadding:
                 self._answers[index, marker] = HostCopy((marks != marks[0]).any())
 
     def so_far(self) -> frozenset[tuple[int, int]]:
-        """Each field's position and its mark of padding, in this batch or among those `known`."""
+        """The index and padding value of each such field, in this batch or among those `known`."""
         return self._known | {key for key, answer in self._answers.items() if answer.item()}
 
 

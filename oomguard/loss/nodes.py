@@ -1,4 +1,4 @@
-"""What a single autograd node has saved about the operation that made it."""
+"""Reads what a single autograd node has saved about its operation."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Factor:
 
 
 class SavedFactor:
-    """A `Factor` whose number may still be on its way from the device."""
+    """A `Factor` whose number may still be being copied from the device."""
 
     def __init__(self, kind: str, saved: Tensor | float) -> None:
         self._kind, self._saved = kind, HostCopy(saved) if isinstance(saved, Tensor) else saved
@@ -66,7 +66,7 @@ def factors_of(node: Node, kind: str) -> tuple[SavedFactor, ...]:
 
 
 def weighted_stack(node: Node, count: int) -> tuple[Node, list[tuple[SavedFactor, ...]]]:
-    """If this is a stack of `count` numbers, perhaps times constants: the stack, and each one's factor."""
+    """The stack node and each item's factors, if `node` stacks `count` numbers, perhaps times constants."""
     if kind_of(node) == "Stack" and len(node.next_functions) == count:
         return node, [()] * count
     inputs = inputs_of(node) if kind_of(node) == "Mul" else []
@@ -93,7 +93,7 @@ def _target_weight(node: Node) -> Tensor:
     # Half precision rounds the saved total (301 reads as 300), so count again.
     ignored = (node._saved_ignore_index + 2**63) % 2**64 - 2**63  # It is saved unsigned.
     targets, weights = node._saved_target, node._saved_weight
-    counted = targets != ignored  # Selecting by it would make the host wait for the device.
+    counted = targets != ignored  # Indexing with this mask would make the host wait for the device.
     shares: Tensor = counted if weights is None else weights.float()[targets * counted] * counted
     return shares.sum()
 

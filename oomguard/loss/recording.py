@@ -1,4 +1,4 @@
-"""Record the numbers of a forward pass that its graph does not keep."""
+"""Records the scalars of a forward pass that its autograd graph does not keep."""
 
 from __future__ import annotations
 
@@ -10,15 +10,14 @@ from torch import Tensor
 from oomguard.introspection.operators import OperatorMode
 from oomguard.memory.readback import HostCopy
 
-# How a count gets a floor: `n.clamp(min=1)`, `torch.maximum`, and Python's `max(1, n)` or `max(1, int(n))`.
+# The operators that give a count a floor: `n.clamp(min=1)`, `maximum`, `max(1, n)`, `max(1, int(n))`.
 _FLOORS = {"clamp", "clamp_min", "maximum", "gt", "ge", "lt", "le", "local_scalar_dense"}
 
 
 class Recording(OperatorMode):
-    """Use it as a dispatch mode, or have another mode call `observe` before each operator.
+    """Records the terms' values, the counts that get a floor, and the Python numbers used as divisors.
 
-    Attributes:
-        python_divisors: The plain numbers that something was divided by, of which nothing else is known.
+    Use it as a dispatch mode, or have another mode call `observe` before each operator.
     """
 
     def __init__(self) -> None:
@@ -32,7 +31,7 @@ class Recording(OperatorMode):
         return op(*args, **kwargs)
 
     def observe(self, op: Any, args: Any) -> None:
-        # Inputs, because an output has no node yet, and `loss += term` will overwrite it.
+        # The inputs are recorded, because an output has no node yet, and `loss += term` will overwrite it.
         for argument in args:
             for item in argument if isinstance(argument, list | tuple) else (argument,):
                 if _is_scalar(item) and item.requires_grad:
@@ -52,13 +51,10 @@ class Recording(OperatorMode):
         return self._results[place].item() if place in self._results else None
 
     def floored(self) -> set[float]:
-        """The scalars that may have been raised to a floor, as they were before that."""
+        """The original values of the scalars that may have been raised to a floor."""
         return {min(float(copy.item()) for copy in copies) for copies in self._compared}
 
 
-def _is_scalar(thing: object) -> bool:
-    return (
-        isinstance(thing, Tensor)
-        and thing.numel() == 1
-        and not (thing.is_complex() or thing.dtype is torch.bool)
-    )
+def _is_scalar(value: Any) -> bool:
+    is_single = isinstance(value, Tensor) and value.numel() == 1
+    return is_single and not (value.is_complex() or value.dtype is torch.bool)

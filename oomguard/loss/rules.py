@@ -1,4 +1,7 @@
-"""How one term of a loss adds up over micro-batches, and how to find that out."""
+"""Infers how one term of a loss adds up over micro-batches, and gives the weights for it.
+
+The split check runs a few rows together (`whole`) and in smaller groups (`pieces`) for that.
+"""
 
 from __future__ import annotations
 
@@ -9,16 +12,16 @@ from typing import Literal
 
 from oomguard.loss.graph import LossSummary
 
-# Denominators often carry an epsilon. One above this share of the count is not taken for one.
+# Denominators often carry an epsilon. An excess above this share of the count is not one.
 _LARGEST_EPSILON = 1e-3
 # Counts may have been summed in float32.
 COUNT_TOLERANCE = 1e-6
-_NEARLY_AS_GOOD = 2
+_NEARLY_AS_GOOD = 2  # Times the smallest error.
 
 
 @dataclass(frozen=True)
 class Rule:
-    """How to weight a term.
+    """Says how to weight one term of a loss, by its `kind`:
 
     - "count": a mean over the product of the term's `factors`.
     - "labels": a mean over the term's `label_counts[factors[0]]`.
@@ -34,11 +37,11 @@ class Rule:
     # Whether those were seen to be the number of rows, so that 1 is a true count for one row.
     counts_rows: bool = False
     epsilon: float = 0.0
-    # Taken from the look of the graph alone.
+    # Whether the rule comes from the graph alone, and no check has confirmed it.
     presumed: bool = False
 
     def denominator(self, summary: LossSummary, index: int) -> float:
-        """What term `index` was divided by in this micro-batch. 0 if it has nothing to give."""
+        """What term `index` was divided by in this micro-batch, or 0 if it had no targets."""
         if self.kind == "labels":
             return summary.terms[index].label_counts[self.factors[0]]
         if self.kind != "count":
@@ -57,7 +60,7 @@ class Rule:
         return any(summary.terms[index].factors[position].value == 1 for position in self.clamped)
 
     def was_clamped(self, summary: LossSummary, index: int) -> bool | None:
-        """Whether a divisor of 1 stands for a count of 0. None if there is no telling.
+        """Whether a divisor of 1 stands for a count of 0. None if that is unknown.
 
         The term need not be 0 then: a detector's loss on the background is divided by its positives.
         """
@@ -71,19 +74,19 @@ class Rule:
         return None if seen or 1 in summary.python_divisors else False
 
     def is_a_guess(self, parts: Sequence[LossSummary], index: int) -> bool:
-        """Whether these parts leave it open what the whole batch's term is divided by."""
+        """Whether these summaries leave it open what the whole batch's term is divided by."""
         if any(self.was_clamped(part, index) is None for part in parts):
             return True
         if not self.presumed or not any(part.terms[index].result != 0 and part.loss for part in parts):
             return False
         if self.kind != "count":
             return self.kind == "samples"
-        # The same divisor in every part may be a count, or a constant that scales a sum.
+        # A divisor that is the same everywhere may be a count, or a constant that scales a sum.
         counts = {self.count(part, index) for part in parts}
         return bool(self.clamped) and len(counts) == 1 and counts != {1} and counts != {parts[0].rows}
 
     def share(self, part: LossSummary, whole: LossSummary, index: int) -> float:
-        """The weight of one part, where the whole's denominator is known and the other parts' are not."""
+        """The weight of one micro-batch, given the whole batch's summary but not the others'."""
         is_constant = part.terms[index].result == whole.terms[index].result
         if self.kind == "sum" or (self.kind == "undecided" and not is_constant):
             return 1.0
@@ -98,7 +101,7 @@ class Rule:
             return [1.0] * len(parts)
         denominators = [self.denominator(part, index) for part in parts]
         counts = [count for part in parts if (count := self.count(part, index))]
-        # The whole batch has the epsilon once, and is clamped like its parts if none has a target.
+        # The whole batch has the epsilon once, and is clamped too if no micro-batch has a target.
         total = sum(counts) - self.epsilon * (len(counts) - 1) if counts else max(denominators)
         return [denominator / total if denominator else 0.0 for denominator in denominators]
 
@@ -115,7 +118,7 @@ def value(summary: LossSummary, index: int) -> float:
 
 
 def presume(summary: LossSummary, index: int) -> Rule:
-    """The rule that the graph suggests by itself, for when no trial could tell."""
+    """The rule that the graph alone suggests, for when the split check could not tell."""
     factors = summary.terms[index].factors
     dividing = tuple(i for i, factor in enumerate(factors) if factor.kind != "multiplier")
     if not dividing:
@@ -128,7 +131,7 @@ def presume(summary: LossSummary, index: int) -> Rule:
 def infer(
     whole: LossSummary, pieces: Sequence[LossSummary], index: int, tolerance: float, known: Rule | None
 ) -> Rule | None:
-    """The rule by which the pieces' terms give their union's. None if these rows cannot tell.
+    """The rule by which the pieces' terms add up to the whole's, or None if these rows cannot tell.
 
     If no rule does, this is the closest, and the comparison will show that it is not exact. A rule that is
     `known` from other rows stays while it fits.
@@ -143,7 +146,7 @@ def infer(
     candidates = [*filter(None, [known]), *counted, Rule("samples"), Rule("sum")]
     candidates += [Rule("labels", (position,)) for position in label_counts]
     errors = [misfit(rule, whole, pieces, index) for rule in candidates]
-    if label_counts and not counted:  # Parts have similar losses, so several counts come close.
+    if label_counts and not counted:  # The pieces have similar losses, so several counts come close.
         tolerance = min(tolerance, _NEARLY_AS_GOOD * min(errors))
     for rule, error in zip(candidates, errors, strict=True):
         if error <= tolerance:
@@ -168,7 +171,7 @@ def _has_floor(summary: LossSummary, divisor: float) -> bool:
 
 
 def _choices(whole: LossSummary, pieces: Sequence[LossSummary], index: int) -> list[tuple[int, ...]]:
-    """Sets of factors that may be the denominator: all that the term is divided by, then each alone."""
+    """The sets of factors that may be the denominator: all divisors together, then each varying one."""
     varying = _varying(whole, pieces, index)
     factors = whole.terms[index].factors
     everything = tuple(i for i, factor in enumerate(factors) if factor.kind != "multiplier" or i in varying)
@@ -183,7 +186,7 @@ def _varying(whole: LossSummary, pieces: Sequence[LossSummary], index: int) -> l
 def _counted(
     whole: LossSummary, pieces: Sequence[LossSummary], index: int, factors: tuple[int, ...]
 ) -> Rule | None:
-    """A rule that counts these factors, if the pieces' counts add up to their union's."""
+    """A rule that counts these factors, if the pieces' counts add up to the whole's."""
     everyone = [whole, *pieces]
     varying = _varying(whole, pieces, index)
     own = whole.terms[index].factors
@@ -192,7 +195,7 @@ def _counted(
     counts_rows = all(r.terms[index].factors[i].value == r.rows for r in everyone for i in clamped)
     rule = Rule("count", factors, clamped, counts_rows)
     total, *counts = (rule.count(summary, index) for summary in everyone)
-    # Each piece has the epsilon once, and so has their union.
+    # Each piece has the epsilon once, and so has the whole.
     excess = (sum(counts) - total) / max(sum(map(bool, counts)) - 1, 1)
     if not abs(excess) <= _LARGEST_EPSILON * abs(total) < math.inf:
         return None
@@ -202,7 +205,7 @@ def _counted(
 
 
 def misfit(rule: Rule, whole: LossSummary, pieces: Sequence[LossSummary], index: int) -> float:
-    """How far the pieces' weighted terms are from their union's, as a share of their size."""
+    """How far the pieces' weighted terms are from the whole's term, relative to their size."""
 
     def measure(summary: LossSummary) -> float:
         # A term that is switched off for now, as in a warm-up, still shows how it adds up.

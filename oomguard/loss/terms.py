@@ -1,4 +1,4 @@
-"""The rules for all the terms of a loss, and the weights that they give a batch's parts."""
+"""Combines the rules of a loss's terms, and computes the weights of a batch's micro-batches."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from oomguard.loss.rules import COUNT_TOLERANCE, Rule
 
 @dataclass(frozen=True)
 class Weights:
-    """For each part, one weight for each term, or a single one where they all agree."""
+    """The weights of each micro-batch: one for each term, or a single one if they all agree."""
 
     of_parts: list[list[float]]
-    # The whole batch's loss, where a weighted sum of the parts' losses would not give it.
+    # The whole batch's loss, where a weighted sum of the micro-batches' losses would not give it.
     loss: float | None = None
 
     @property
@@ -24,7 +24,7 @@ class Weights:
         return self.loss is None
 
     def are_close_to(self, others: Sequence[Sequence[float]]) -> bool:
-        """Either may have a single weight for all the terms of a part."""
+        """Compare with other weights. Either side may have a single weight for all of the terms."""
         return all(
             math.isclose(own[index % len(own)], other[index % len(other)], rel_tol=1e-11)
             for own, other in zip(self.of_parts, others, strict=True)
@@ -38,8 +38,9 @@ class Weights:
 
 @dataclass(frozen=True)
 class WeightingRules:
-    # Empty if the loss is taken as one term, however it was built.
-    signature: tuple[str, ...]
+    """The rules for all the terms of the losses that have one signature."""
+
+    signature: tuple[str, ...]  # Empty if the loss is taken as one term, however it was built.
     rules: tuple[Rule, ...]
     # The terms that were 0, or switched off, when the gradients were compared.
     unchecked: frozenset[int] = frozenset()
@@ -76,14 +77,14 @@ class WeightingRules:
 
     @property
     def may_be_uniform(self) -> bool:
-        """Whether one weight for each part could do, which needs no counting pass."""
+        """Whether one weight for each micro-batch could do, which needs no counting pass."""
         return self.is_sum or all(rule.kind in ("count", "labels", "samples") for rule in self.rules)
 
     def covers(self, summary: LossSummary) -> bool:
         return not self.signature or summary.signature == self.signature or _is_blank(summary)
 
     def count(self, summary: LossSummary) -> float:
-        """What the part adds to the denominator of the first term."""
+        """What the micro-batch adds to the denominator of the first term."""
         if not self.signature:
             return summary.rows
         return self.rules[0].denominator(summary, 0) if summary.signature == self.signature else 0.0
@@ -101,7 +102,7 @@ class WeightingRules:
         return self.unchecked & {index for part in filled for index in part.terms_with_values()}
 
     def shares(self, part: LossSummary, whole: LossSummary) -> list[float]:
-        """The weights of one part, where the whole's denominators are known."""
+        """The weights of one micro-batch, given the whole batch's summary."""
         if not self.signature or (part.signature != whole.signature and not _is_blank(part)):
             return [1.0 if self.is_sum else part.rows / whole.rows]
         if part.signature != self.signature or whole.signature != self.signature:
@@ -109,7 +110,7 @@ class WeightingRules:
         return [rule.share(part, whole, index) for index, rule in enumerate(self.rules)] or [0.0]
 
     def is_clamped_unevenly(self, parts: Sequence[LossSummary]) -> bool:
-        """Whether a clamp on a mean lets the gradient of some parts through, and not that of others."""
+        """Whether a clamp on a mean passes the gradient of only some of the micro-batches."""
         filled = [part for part in parts if self.signature and part.signature == self.signature]
         slopes = {tuple(term.slopes for term in part.terms) for part in filled if not math.isnan(part.loss)}
         return len(slopes) > 1
@@ -133,7 +134,7 @@ class WeightingRules:
 
 
 def _is_blank(summary: LossSummary) -> bool:
-    """Whether this may be a step's early `return 0 * outputs.sum()` for a part with no targets."""
+    """Whether this may be a step's early `return 0 * outputs.sum()` for a micro-batch with no targets."""
     return summary.loss == 0
 
 
@@ -144,7 +145,7 @@ def _whole_loss(parts: Sequence[LossSummary], by_term: Sequence[Sequence[float]]
         for weight, part in zip(weights, parts, strict=True)
         if weight
     )
-    # What needs no gradient is not in the graph: the 1 of `1 - dice`, say.
+    # Constants, such as the 1 of `1 - dice`, are in the loss but not in the graph.
     rests = [(p.rows, p.loss - sum(rules.value(p, i) for i in range(len(by_term)))) for p in parts]
     rests = [(rows, rest) for rows, rest in rests if math.isfinite(rest)]
     return terms + sum(rows * rest for rows, rest in rests) / max(sum(rows for rows, _ in rests), 1)

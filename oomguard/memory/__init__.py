@@ -1,1 +1,1 @@
-"""Recognise an OOM, release memory, read the device and the host, and find leaks."""
+"""Recognises an OOM, releases memory, reads the device and the host, and finds leaks."""

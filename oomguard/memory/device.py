@@ -1,4 +1,4 @@
-"""Free, check and read the device that a model runs on, without ever starting one."""
+"""Frees and reads the memory of a device. Nothing here initialises a device that is not in use yet."""
 
 from __future__ import annotations
 
@@ -31,9 +31,9 @@ def release(device: torch.device, collect: bool = False) -> None:
 
 
 def drop_failed_backward(devices: Iterable[torch.device]) -> None:
-    """Autograd keeps a failed pass's queued tasks, and the graph behind them, until it gets to them.
+    """Free the graph of a failed backward pass, which autograd's queued tasks still hold.
 
-    It has a queue for the host and one for each accelerator. An empty pass that is last in each clears it.
+    There is a queue for the host and one for each accelerator. An empty pass that runs last clears it.
     """
     with torch.enable_grad():
         for device in {CPU, *devices}:
@@ -44,13 +44,13 @@ def drop_failed_backward(devices: Iterable[torch.device]) -> None:
 
 
 def still_works(device: torch.device) -> bool:
-    """Whether the device runs a kernel. After a failed assertion in one, it never does again."""
+    """Whether the device can still run a kernel. After a device-side assertion it cannot."""
     if _started_backend(device) is None:
         return True
     try:
         return torch.ones(1, device=device).item() == 1
     except RuntimeError as error:
-        return classify(error) is Kind.OOM  # Full is not broken.
+        return classify(error) is Kind.OOM  # A device that is only full still works.
 
 
 def in_use(device: torch.device) -> int:
@@ -90,7 +90,7 @@ def known_room(device: torch.device) -> int | None:
 
 
 def memory_fraction(device: torch.device) -> float:
-    """The share of a CUDA device that this process may use. With no limit, cudaMallocAsync says far more."""
+    """The share of a CUDA device that this process may use. cudaMallocAsync reports over 1 for no limit."""
     return min(float(_statistic(torch.cuda.get_per_process_memory_fraction, indexed(device), 1.0)), 1.0)
 
 
@@ -107,7 +107,7 @@ def room(device: torch.device, at_most: int) -> int:
     """Bytes that tensors could still take, counted no further than `at_most`."""
     known = known_room(device)
     high = at_most if known is None else min(at_most, known)
-    # A CPU allocator can have limits that cannot be read. Asking it is cheap, as no page is touched.
+    # A CPU allocator can have limits that cannot be read. Trying it is cheap, as no page is touched.
     if device.type != "cpu" or _can_allocate(high):
         return high
     low = 0

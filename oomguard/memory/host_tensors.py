@@ -1,4 +1,4 @@
-"""Tensors in host memory that torch's allocators do not manage, and so cannot refuse."""
+"""Makes tensors in host memory without torch's allocator, so that they work when that has run out."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ def host_zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 def host_copy(tensor: Tensor) -> Tensor:
-    """A copy of a dense tensor."""
+    """Copy a dense tensor to the host."""
     with torch.inference_mode(False), torch.no_grad():
         return host_zeros(tensor.shape, tensor.dtype).copy_(tensor)
 
 
 def has_same_values(tensor: Tensor, copy: Tensor) -> bool:
-    """Bit for bit, so NaN equals NaN. They are compared on the host, since the device may be full."""
+    """Compare bit for bit, so that NaN equals NaN. This runs on the host, since the device may be full."""
     if tensor.shape != copy.shape:
         return False
     with torch._C._DisableTorchDispatch():
@@ -40,6 +40,7 @@ def _bytes_on_host(tensor: Tensor) -> Tensor:
 
 
 def keep_reserve() -> None:
+    """Hold a few KiB for the last checkpoint, which needs a tensor of that size to read the RNG state."""
     if not _kept:
         with suppress(RuntimeError):  # A run that is this short of memory may still fit without it.
             _kept.append(torch.get_rng_state())

@@ -1,4 +1,4 @@
-"""Name what grows from step to step, and warn before it fills the device."""
+"""Finds the variable whose memory grows from step to step, and warns before it fills the device."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from oomguard.units import format_bytes
 _UNNAMED = "something outside the model and the loop's variables"
 _SMALLEST_LEAK = 32 * 2**10
 _WORTH_FOLLOWING = 4 * 2**10
-_LONGEST_GAP = 256  # Batches between samples. Longer where a sample has more objects than this to visit.
-# A holder may yet be cleared, so it is reported once the room left is under so many times its growth.
+_LONGEST_GAP = 256  # Batches between measurements. Longer if one visits more objects than this.
+# A variable may yet be cleared, so it is reported only once the room left is under this times its growth.
 _ROOM_FACTOR = 2
 _ROOM_FACTOR_AFTER_OOM = 5
 _BATCHES_AFTER_OOM = 8
-_EPOCH_MARGIN = 1.5  # But not while the room is enough, by this margin, to reach the end of its epoch.
-# One that grew through whole epochs will not be cleared: it is reported if it would ever matter.
+_EPOCH_MARGIN = 1.5  # It is not reported while the room, with this margin, lasts until the epoch ends.
+# A variable that grew through whole epochs will not be cleared, so it is reported if it would ever matter.
 _EPOCHS_UNCLEARED = 2
 _LONGEST_RUN = 10_000_000
 _MAX_WARNINGS = 8
@@ -31,6 +31,8 @@ _MAX_WARNINGS = 8
 
 @dataclass(frozen=True)
 class Leak:
+    """A variable that keeps growing, with its size and growth in bytes."""
+
     name: str
     held: int
     grown: int
@@ -43,9 +45,7 @@ class Leak:
     @property
     def advice(self) -> str:
         if self.name == _UNNAMED:
-            return (
-                "Look for tensors kept by hooks, closures or caches (torch.cuda.memory._snapshot shows them)."
-            )
+            return "Look for tensors kept by hooks, closures or caches (see torch.cuda.memory._snapshot)."
         if names_a_metric(self.name):
             return "Call its reset() after every epoch, or use a form with a fixed size (thresholds=...)."
         if self.graphs:
@@ -54,7 +54,7 @@ class Leak:
 
 
 class LeakWatch:
-    """Samples the model and the loop around it: densely at first, then ever more rarely."""
+    """Measures the variables of the model and the loop: often at first, then more and more rarely."""
 
     def __init__(self, model: nn.Module) -> None:
         self.batches = 0
@@ -66,7 +66,7 @@ class LeakWatch:
         self._due = {True: 0, False: 0}
         self._new_epoch = self._new_oom = False
         self._wary_until = 0
-        self._began: dict[str, tuple[bool, int]] = {}  # The phase in which each began to grow, and its count.
+        self._began: dict[str, tuple[bool, int]] = {}  # Each variable's first rise: (training, batch count).
         self._warned: set[str] = set()
 
     def observe(self, device: torch.device, training: bool, step: int) -> None:
@@ -77,7 +77,7 @@ class LeakWatch:
             return
         self._device = device
         visits = self._sample(device)
-        if self._new_epoch:  # Only now have the user's own end-of-epoch hooks had their turn to clear.
+        if self._new_epoch:  # By now the user's end-of-epoch hooks have cleared what they clear.
             for trend in self._trends.by_name.values():
                 trend.epoch_began()
         self._note_phases(training)
@@ -89,15 +89,15 @@ class LeakWatch:
         self._new_epoch = True
 
     def after_oom(self) -> None:
-        """Look again after this batch, and with less patience."""
+        """Measure again after this batch, and warn earlier than usual for the next few."""
         self._new_oom = True
         self._wary_until = self.batches + _BATCHES_AFTER_OOM
 
     def find(self) -> Leak | None:
-        """What has grown the most without being cleared, however little. Allocates nothing."""
+        """The variable that has grown most without being cleared, even if it is small. Allocates nothing."""
         if self._device is None:
             return None
-        # Taken first, since a failed step may have dropped some of what they held.
+        # These are read before measuring again, since a failed step may have freed some of their memory.
         suspects = {name: _leak(name, trend) for name, trend in self._suspects()}
         self._sample(self._device)
         for name, trend in self._trends.by_name.items():
@@ -109,13 +109,13 @@ class LeakWatch:
     def _sample(self, device: torch.device) -> int:
         estimator = SizeEstimator(device)
         sizes = measure_variables(self._model, estimator)
-        if device.type != "cpu":  # Resident memory is too noisy to accuse anyone.
+        if device.type != "cpu":  # Resident memory is too noisy to show a leak.
             sizes[_UNNAMED] = HeldSize(in_use(device) - sum(size.bytes for size in sizes.values()))
         self._trends.add(sizes, self.batches)
         return estimator.visits + len(sizes)
 
     def _gap(self, count: int, visits: int) -> int:
-        """Double the gap while all is quiet; follow what rises at a quarter of its age."""
+        """The batches until the next measurement. It doubles, or is a quarter of the age of any growth."""
         ages = [
             min(self.batches - trend.first_rise_at, count)
             for trend in self._trends.by_name.values()
@@ -150,7 +150,7 @@ class LeakWatch:
                 )
 
     def _safe_room(self, name: str, trend: Trend) -> int:
-        """With less room than this, the holder is worth a warning."""
+        """The free memory below which this variable is worth a warning."""
         safe = trend.grown * (_ROOM_FACTOR_AFTER_OOM if self.batches <= self._wary_until else _ROOM_FACTOR)
         if trend.epochs_grown >= _EPOCHS_UNCLEARED:
             # A metric that is never reset gives wrong values too, however small it is.
@@ -161,7 +161,7 @@ class LeakWatch:
 
 
 def _loop_length(model: nn.Module, training: bool) -> float:
-    """Batches in an epoch of training or of evaluation under Lightning, or 0 where nobody says."""
+    """The batches in an epoch of training or evaluation under Lightning, or 0 if that is unknown."""
     trainer = trainer_of(model)
     loops = ("training",) if training else ("val", "test", "predict")
     lengths = (getattr(trainer, f"num_{loop}_batches", 0) for loop in loops)

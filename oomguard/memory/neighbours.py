@@ -1,4 +1,4 @@
-"""Other processes on a GPU: see what they hold, wait for them, and keep out of their way."""
+"""Sees what other processes hold on a GPU, waits for them to free it, and picks the freest GPUs."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from oomguard.memory.recognise import Figures, figures
 from oomguard.units import format_bytes
 
 _POLL_SECONDS = 0.5
-# Memory in use that is no neighbour's: this process's CUDA context, and the driver's and a desktop's share.
+# Memory that is not counted as another process's: this one's CUDA context, the driver and a desktop.
 _CONTEXT_BYTES = 2**30
 _DRIVER_BYTES = 2**30
 _SHARE_THAT_MATTERS = 0.05
@@ -25,7 +25,7 @@ _MAX_NAMED = 5
 
 @dataclass(frozen=True)
 class Neighbours:
-    """The other processes on a card. In a container they may hold memory and yet not be listed."""
+    """The other processes on a GPU and the bytes that they hold. A container may hide their ids."""
 
     held: int
     processes: dict[int, int | None]
@@ -70,7 +70,7 @@ def freest_devices(n: int) -> list[int]:
 
 
 def neighbours(device: torch.device, oom: Figures) -> Neighbours | None:
-    """The other processes as NVML sees them now, or as the OOM's text saw them if they held more then."""
+    """The other processes as NVML shows them now, or as the OOM's message did if they held more then."""
     seen = [found for found in (_now(device), _at_the_time_of(oom)) if found is not None]
     return max(seen, key=lambda found: found.held, default=None)
 
@@ -114,7 +114,7 @@ def _at_the_time_of(oom: Figures) -> Neighbours | None:
 
 
 def _own_pid(card: Card, reserved: int) -> int:
-    """NVML gives the host's ids, so in a container this process is the smallest that covers `reserved`."""
+    """This process's id in NVML. In a container, guess the smallest process that covers `reserved`."""
     if os.getpid() in card.processes:
         return os.getpid()
     if len(card.processes) == 1 and None in card.processes.values():

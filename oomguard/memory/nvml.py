@@ -1,4 +1,4 @@
-"""Find a CUDA device's card by UUID, and read it. Every call to NVML is here, and any may be refused."""
+"""Reads a GPU's memory through NVML, by its UUID. All NVML calls are here, and any of them may fail."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _PRINT_UUIDS = (
 
 @dataclass(frozen=True)
 class Card:
-    """A GPU or a MIG instance, in bytes. A process's figure is `None` where the driver keeps none."""
+    """The memory of a GPU or MIG instance, in bytes. A process has `None` if the driver does not say."""
 
     total: int
     free: int
@@ -104,7 +104,7 @@ def _select(entries: list[str], uuids: list[str]) -> list[str]:
 
 
 def _ask_cuda_in_a_child() -> list[str]:
-    """Reading properties makes no context on any card, but a process that has done it cannot fork."""
+    """Ask CUDA for the UUIDs in a child process, since a process that has asked can no longer fork."""
     command = [sys.executable, "-c", _PRINT_UUIDS]
     try:
         return subprocess.check_output(command, text=True, timeout=_CUDA_START_SECONDS).split()

@@ -1,4 +1,4 @@
-"""Allocate blocks that once lay side by side on a GPU again, in no more room than they had.
+"""Orders allocations so that blocks that were freed on a GPU fit again into the memory that they had.
 
 CUDA's caching allocator puts a request into the smallest free block that holds it, and otherwise takes a
 new segment that may be far larger than the request. So the same blocks, in another order, may not fit.
@@ -25,6 +25,8 @@ _OWN_SEGMENT = 10 * 2**20
 
 
 class Place(NamedTuple):
+    """The address and size of a block of GPU memory."""
+
     address: int
     size: int
 
@@ -34,7 +36,7 @@ class Place(NamedTuple):
 
 
 def in_packing_order(device: torch.device, places: Mapping[T, Place]) -> Iterator[T]:
-    """Yield the things whose blocks, now freed, were at these places. Allocate each as it comes."""
+    """Yield the keys in the order in which to allocate their freed blocks. Allocate each as it comes."""
     release(device)
     holes = sorted(_holes(device))
     found = {thing: _hole_around(holes, place) for thing, place in places.items()}
@@ -64,6 +66,6 @@ def _holes(device: torch.device) -> Iterator[Place]:
 
 
 def _hole_around(holes: list[Place], place: Place) -> Place | None:
-    """An expandable segment returns pages one by one, so a hole may hold only the start of a place."""
+    """The free block that contains all of `place`. An expandable segment may have kept only its start."""
     index = bisect.bisect(holes, place.address, key=lambda hole: hole.address) - 1
     return holes[index] if index >= 0 and place.end <= holes[index].end else None

@@ -1,4 +1,4 @@
-"""Read small tensors from a GPU with one wait for all of them.
+"""Reads small tensors from a GPU with one wait for all of them.
 
 Each `.item()` makes the host wait until the device has done all its work, and the device then idles until
 the host has queued more. A copy to pinned memory is only queued, so many can share one wait.
@@ -17,19 +17,19 @@ from torch import Tensor
 from oomguard.introspection.tensors import PLAIN_TENSORS, is_dense, version
 
 _numbers = itertools.count(1)
-# For each stream, a number above that of every position that it is known to have passed.
+# Positions are numbered in order. Each stream is known to have passed those below its entry here.
 _passed: dict[Any, int] = {}
 
 
 class StreamPosition:
-    """The end of what has been queued on a GPU's current stream so far."""
+    """Marks the end of the work that has been queued on a GPU's current stream so far."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream, self._number = torch.cuda.current_stream(device), next(_numbers)
 
     @property
     def is_passed(self) -> bool:
-        """Whether some wait has shown that the device got this far. Does not ask the device."""
+        """Whether an earlier wait has shown that the device got this far. Does not ask the device."""
         return _passed.get(self._stream, 0) > self._number
 
     def wait(self) -> None:
@@ -40,7 +40,7 @@ class StreamPosition:
 
 
 class HostCopy:
-    """The present values of a vector, or of a tensor with one element, on their way to the host.
+    """A copy to the host of a vector or a single number, which is only waited for when it is read.
 
     Make all the copies first, and then read them.
     """
@@ -64,7 +64,7 @@ class HostCopy:
 
 
 class HostCopies:
-    """Like `HostCopy`, for many vectors. A GPU's are joined first, since each copy pins its own block."""
+    """A `HostCopy` of many vectors. Those on a GPU are concatenated, since each copy pins a block."""
 
     def __init__(self, vectors: Iterable[Tensor | None]) -> None:
         groups: defaultdict[object, dict[int, Tensor]] = defaultdict(dict)
@@ -79,7 +79,7 @@ class HostCopies:
             self._groups.append(({index: len(vector) for index, vector in group.items()}, HostCopy(joined)))
 
     def values(self) -> list[list[Any]]:
-        """Those of each vector, and none for `None`."""
+        """The values of each vector, and an empty list for each `None`."""
         found: list[list[Any]] = [[] for _ in range(self._count)]
         for lengths, copy in self._groups:
             values = iter(copy.values())
@@ -89,14 +89,14 @@ class HostCopies:
 
 
 class Scalars:
-    """Reads tensors of one element. Those that were prefetched before another read need no wait."""
+    """Reads tensors of one element. All that were prefetched share one wait for the device."""
 
     def __init__(self) -> None:
         # By the tensor's id. Holds each tensor, so that its id is not reused, and its version.
         self._copies: dict[int, tuple[Tensor, int, HostCopy]] = {}
 
     def prefetch(self, values: Iterable[object]) -> None:
-        """Whatever is not such a tensor is passed over."""
+        """Start to copy the tensors of one element, and ignore the other values."""
         for value in values:
             if isinstance(value, Tensor) and is_dense(value) and value.numel() == 1 and not value.is_meta:
                 known = self._copies.get(id(value))
@@ -104,7 +104,7 @@ class Scalars:
                     self._copies[id(value)] = value, version(value), HostCopy(value)
 
     def read_all(self, values: Sequence[Any]) -> list[Any]:
-        """The values, with a Python number in the place of each such tensor."""
+        """The values, with each tensor of one element replaced by a Python number."""
         self.prefetch(values)
         return [self._copies[id(one)][2].item() if id(one) in self._copies else one for one in values]
 

@@ -1,4 +1,4 @@
-"""Tell an out-of-memory error (OOM) that a retry can cure from its look-alikes."""
+"""Tells an out-of-memory error (OOM) from errors that look like one, and reads the amounts in it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _FOREIGN_CLASSES = {"ray.exceptions.RayError", "torch.distributed.DistError"}
 
 @dataclass(frozen=True)
 class Figures:
-    """Bytes, but for `gpu`. Each is `None` where the text does not say."""
+    """The amounts of memory that an OOM's message gives, in bytes. Each is `None` if it is not given."""
 
     asked: int | None = None
     free: int | None = None
@@ -32,7 +32,7 @@ class Figures:
     cached: int | None = None  # Reserved by torch, and holding no tensor.
     own: int | None = None  # All that this process holds, the driver's context included.
     processes: dict[int, int] = field(default_factory=dict)  # In a container, this process is among them.
-    gpu: int | None = None  # The index of the one that ran out.
+    gpu: int | None = None  # The index of the GPU that ran out.
 
     @classmethod
     def read(cls, text: str) -> Figures:
@@ -62,7 +62,7 @@ class Figures:
 
     @property
     def room(self) -> int | None:
-        """What the allocator could still take: a memory fraction leaves less than the device has free."""
+        """The bytes that the allocator could still take. A memory fraction makes that less than `free`."""
         if self.free is None or self.allowed is None or self.allocated is None:
             return self.free
         return max(0, min(self.free, self.allowed - self.allocated - (self.cached or 0)))
@@ -80,20 +80,20 @@ def _bytes(number: str, unit: str) -> int:
 
 
 class Kind(Enum):
-    OOM = auto()
-    """Memory ran out, or a tensor is too large for a kernel: a smaller attempt can succeed."""
-    AMBIGUOUS = auto()
-    """Sometimes an OOM and sometimes a bug: retry a few times, and only if the device still works."""
+    """How sure it is that an error is an OOM."""
+
+    OOM = auto()  # Memory ran out, or a tensor is too large for a kernel. A smaller attempt can succeed.
+    AMBIGUOUS = auto()  # It may be a bug instead. Retry a few times, and only if the device still works.
 
 
-# The first row that matches decides. `None` overrules the error's class too.
+# The first row that matches decides. `None` means no OOM, whatever the error's class.
 _TEXTS: tuple[tuple[Kind | None, str], ...] = (
     # Raised while fetching a batch, at times from a signal handler in the middle of the step.
     (None, r"DataLoader worker|in pin memory thread|Pin memory thread exited"),
     (None, r"shared memory\(shm\)|shared file mapping|(from|to) file </torch_"),
     # Inside a collective, which one rank cannot repeat alone.
     (None, r"\b[NRHX]CCL (error|communicator)|nccl\w+Error|Cuda failure"),
-    # The device is gone, or its context is spoilt for good.
+    # The device is gone, or its context is corrupted for good.
     (None, r"illegal (memory access|instruction)|device-side assert triggered|misaligned address"),
     (None, r"unspecified launch failure|uncorrectable ECC|DEVICE_LOST|previous error during capture"),
     # A Triton kernel's on-chip memory, which does not depend on the batch.
@@ -147,14 +147,14 @@ def figures(error: BaseException) -> Figures:
 
 
 def amounts(error: BaseException) -> str:
-    """Such as "asked for 1.9 GiB, 0.7 GiB free", or as much of that as the error says."""
+    """Describe the OOM as "asked for 1.9 GiB, 0.7 GiB free", or as much of that as the error says."""
     found = figures(error)
     phrases = (("asked for {}", found.asked), ("{} free", found.room))
     return ", ".join(phrase.format(format_bytes(size)) for phrase, size in phrases if size is not None)
 
 
 def _unwrapped(error: BaseException) -> Iterator[BaseException]:
-    """The error and those it stands for. Not `__context__`, which is only what was being handled."""
+    """The error and those that it wraps. `__context__` is only what was being handled, so it is left out."""
     for _ in range(_MAX_WRAPPERS):
         yield error
         inner = getattr(error, "inner_exception", None) or error.__cause__  # torch.compile sets no cause.
@@ -180,6 +180,6 @@ def _own_kind(error: BaseException) -> Kind | None:
         on_windows = getattr(error, "winerror", None) == _WINDOWS_PAGING_FILE_TOO_SMALL
         return Kind.AMBIGUOUS if on_windows or error.errno == errno.ENOMEM else None
     if not isinstance(error, RuntimeError):
-        return None  # A ValueError or a failed assertion that speaks of memory is somebody's own.
+        return None  # A ValueError or a failed assertion that mentions memory is no allocator's.
     text = str(error)
     return next((kind for kind, pattern in _TEXTS if re.search(pattern, text)), None)

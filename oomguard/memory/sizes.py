@@ -1,4 +1,7 @@
-"""How much memory an object keeps alive. Bounded in time, allocates no tensor and runs no hook."""
+"""Finds the variables that outlive a step, and estimates how much memory each keeps alive.
+
+That takes a bounded time, allocates no tensor and runs no hook.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ import functools
 import inspect
 import itertools
 import sys
+import traceback
 from collections import UserDict, UserList, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -26,7 +30,7 @@ _SETTINGS = frozenset((int, float, bool, str, tuple, type(None)))
 _CONTAINERS = (Tensor, list, dict, tuple, set, deque, UserDict, UserList)
 _MAX_DEPTH = 6
 _MAX_ITEMS = 256  # Of one container. The rest are taken to be like these.
-_MAX_VISITS = 4096  # For one holder.
+_MAX_VISITS = 4096  # For one variable.
 _MAX_CHAIN = 16384  # Autograd nodes in a row, as `total += loss` strings them.
 _TENSOR_HOST_BYTES = 500  # Rough sizes of the C++ objects, which Python cannot see.
 _NODE_HOST_BYTES = 500
@@ -34,6 +38,8 @@ _NODE_HOST_BYTES = 500
 
 @dataclass(frozen=True)
 class HeldSize:
+    """The memory that one variable keeps alive."""
+
     bytes: int = 0
     items: int = 0  # Exact where `bytes` is an estimate, so it tells growth from noise.
     graphs: bool = False  # Whether autograd graphs hold some of the bytes.
@@ -59,7 +65,7 @@ def storages(tensor: Tensor, device: torch.device) -> Iterator[tuple[int, int]]:
 
 
 class SizeEstimator:
-    """Weighs objects one after another, and counts what they share only once.
+    """Estimates the memory that objects keep alive, and counts what they share only once.
 
     With `python_objects` it adds the host memory of the objects themselves, not only of their arrays.
     """
@@ -79,7 +85,7 @@ class SizeEstimator:
 
     def _bytes(self, value: Any, depth: int) -> int:
         self.visits += 1
-        kind = type(value)  # Not isinstance, which wakes lazy proxies by asking for their `__class__`.
+        kind = type(value)  # `isinstance` would load a lazy proxy by asking for its `__class__`.
         if kind in (float, int, str, bytes, bytearray):
             return sys.getsizeof(value) * self._python_objects
         if depth == 0 or not self._is_new(value):
@@ -99,7 +105,7 @@ class SizeEstimator:
             if self.visits > self._last_visit:
                 break
             sizes.append(measure(item))
-        # The first ones were charged for all that the items share.
+        # The first items include the memory that all of them share, so they are not typical.
         typical = sizes[len(sizes) // 2 :]
         return sum(sizes) + (count - len(sizes)) * sum(typical) // max(len(typical), 1)
 
@@ -116,7 +122,7 @@ class SizeEstimator:
         return sum(new.values())
 
     def _graph(self, root: Any) -> int:
-        """A running total is a chain with a step's graph on each link, so it is weighed like a list."""
+        """Measure a graph like a list, since a running total is a chain with a step's graph on each link."""
         chain: list[Any] = []
         node = root
         while node is not None and len(chain) < _MAX_CHAIN and self._is_new(node):
@@ -142,7 +148,7 @@ class SizeEstimator:
 
 
 def _contents(value: Any) -> tuple[int, list[Any]]:
-    """How many things a container holds, and the newest of them. Runs none of a subclass's code."""
+    """The length of a container, and its newest items. Runs no code of a subclass."""
     kind: type = type(value)
     if _is_record(kind):
         value = vars(value)
@@ -166,7 +172,7 @@ def _inputs(node: Any) -> list[Any]:
 
 
 def _saved(node: Any) -> Iterator[Tensor]:
-    """What a node keeps for backward. Read raw, since unpacking would rerun a checkpointed block."""
+    """The tensors that a node saved for backward. Unpacking them would rerun a checkpointed block."""
     kind: type = type(node)
     for name in _saved_names(kind):
         try:
@@ -178,7 +184,7 @@ def _saved(node: Any) -> Iterator[Tensor]:
 
 
 def _is_parameter(tensor: Tensor) -> bool:
-    return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)
+    return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -216,9 +222,10 @@ def _roots(model: nn.Module) -> Iterator[tuple[str, object, str]]:
     yield from ((f"{kind.__name__}.{name}", value, "") for name, value in _public(vars(kind)))
     yield from ((type(each).__name__, each, "") for each in getattr(trainer_of(model), "callbacks", ()))
     scopes = {kind.__module__: getattr(sys.modules.get(kind.__module__), "__dict__", {})}
-    for frame in _user_frames():
-        scopes[frame.f_globals.get("__name__", "")] = frame.f_globals
-        yield from ((*local, f" (in {frame.f_code.co_name}())") for local in _locals(frame).items())
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if is_users(frame.f_code.co_filename):
+            scopes[frame.f_globals.get("__name__", "")] = frame.f_globals
+            yield from ((*local, f" (in {frame.f_code.co_name}())") for local in _locals(frame).items())
     for module, variables in scopes.items():
         if is_users(variables.get("__file__") or ""):
             yield from ((*variable, f" (a global of {module})") for variable in _public(variables))
@@ -229,7 +236,7 @@ def _public(variables: Mapping[str, object]) -> list[tuple[str, object]]:
 
 
 def _inside(path: str, value: Any, seen: set[int], nesting: int) -> Named:
-    kind: type = type(value)
+    kind: Any = type(value)
     if issubclass(kind, _CONTAINERS):
         yield path, value
     elif nesting == 0 or id(value) in seen:
@@ -239,7 +246,7 @@ def _inside(path: str, value: Any, seen: set[int], nesting: int) -> Named:
             if id(module) not in seen:
                 seen.add(id(module))
                 yield from _of_module(name, module, seen, nesting)
-    elif _is_record(cast(Any, kind)):
+    elif _is_record(cast(type, kind)):
         seen.add(id(value))
         for name, held in list(vars(value).items()):
             yield from _inside(f"{path}.{name}", held, seen, nesting - 1)
@@ -257,20 +264,12 @@ def _of_module(path: str, module: nn.Module, seen: set[int], nesting: int) -> Na
         yield f"{path}.{name}", buffer
 
 
-def _user_frames() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    while frame is not None:
-        if is_users(frame.f_code.co_filename):
-            yield frame
-        frame = frame.f_back
-
-
 def _locals(frame: FrameType) -> dict[str, Any]:
     if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         return {}  # A module's top level, whose variables are its globals.
     cached = frame.f_locals
     variables = dict(cached)
-    # Before Python 3.13 the frame keeps this cached, which would keep the step's batch alive. Empty it,
+    # Before Python 3.13 the frame keeps this dict, which would keep the step's batch alive. Empty it,
     # unless someone holds it (as `locals()`) besides the frame, this function and `getrefcount`.
     if isinstance(cached, dict) and sys.getrefcount(cached) == 3:
         cached.clear()
@@ -278,7 +277,7 @@ def _locals(frame: FrameType) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_record(kind: Any) -> bool:
+def _is_record(kind: type) -> bool:
     """Whether the class is plain data with attributes. Other library classes lead into their internals."""
     if not kind.__dictoffset__ or issubclass(kind, nn.Module | Tensor | dict | list | tuple | type):
         return False

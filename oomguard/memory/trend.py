@@ -1,4 +1,4 @@
-"""Tell steady growth from noise and from filling and clearing, with a few numbers for each holder."""
+"""Tells a variable's steady growth from noise, and from being filled and cleared."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _BEYOND_HIGH_WATER = 1.5
 
 @dataclass
 class Trend:
-    """One holder since it was last cleared. Times are in steps."""
+    """The growth of one variable since it was last cleared. Times are in steps."""
 
     base: HeldSize
     since: int
@@ -41,7 +41,7 @@ class Trend:
 
     @property
     def unexplained(self) -> bool:
-        """Whether it has grown past anything that it was seen to give back."""
+        """Whether it has grown well past the largest size at which it was ever cleared."""
         return self.grown > 0 and self.top.bytes > _BEYOND_HIGH_WATER * self.high_water
 
     def steady(self, now: int) -> bool:
@@ -50,18 +50,18 @@ class Trend:
         if stalled or not self.unexplained:
             return False
         if new_items >= _RISES_WITH_NEW_ITEMS:
-            # Between sparse samples, an item for each step is evidence too.
+            # With few measurements, about one new item for each step is evidence too.
             return self.rises >= _RISES_WITH_NEW_ITEMS or _RISES_WITH_NEW_ITEMS <= age <= 2 * new_items
         return self.rises >= _RISES_OF_SIZE_ALONE and self.largest_rise <= self.grown / 2
 
     @property
     def sudden(self) -> bool:
-        """Whether it gained many items at once: a leak that began since the last sample looks like this."""
+        """Whether it gained many items at once, as a leak that began since the last measurement does."""
         new_items, age = self.top.items - self.base.items, self.last_rise_at - self.since
         return self.unexplained and min(new_items, age) >= _SUDDEN_ITEMS
 
     def after(self, size: HeldSize, now: int) -> Trend:
-        """This trend with one more sample, or a new one if the holder was cleared."""
+        """This trend with one more measurement, or a new one if the variable was cleared."""
         if self._gave_back(size):
             return Trend(size, now, max(self.high_water, self.top.bytes))
         if size.bytes > self.top.bytes or (size.items > self.top.items and size.bytes):
@@ -89,7 +89,7 @@ class Trend:
 
 
 class Trends:
-    """The trend of every holder that the latest sample saw."""
+    """The trends of all the variables in the latest measurement."""
 
     def __init__(self) -> None:
         self.by_name: dict[str, Trend] = {}

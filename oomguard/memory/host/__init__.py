@@ -1,4 +1,4 @@
-"""The host's memory. It runs out with a kill and no exception, so it has to be watched."""
+"""Watches host (CPU) memory. When that runs out, the process is killed without an exception."""
 
 from oomguard.memory.host.block import watch_host_memory
 from oomguard.memory.host.loaders import explain_loader_failure

@@ -1,4 +1,4 @@
-"""Watching host memory from a thread, for code that has no batch boundaries to stop at."""
+"""Watches host memory from a thread, for code that has no batch boundaries to stop at."""
 
 from __future__ import annotations
 
@@ -49,13 +49,13 @@ def watch_host_memory(limit: int | str | None = None) -> Iterator[None]:
 
 
 def _watch(loggers: list[_LimitLogger], ended: threading.Event) -> None:
-    pause = _SHORTEST_PAUSE
-    while not ended.wait(pause):
-        pause = max(min(one.poll() for one in loggers), _SHORTEST_PAUSE)
+    pause = 0.0
+    while not ended.wait(max(pause, _SHORTEST_PAUSE)):
+        pause = min(one.poll() for one in loggers)
 
 
 class _LimitLogger:
-    """Logs each time the room below one limit halves, so the last line is from just before the kill."""
+    """Logs each time the room below a limit halves, so that the last line is from just before the kill."""
 
     def __init__(self, limit: Limit, thread: int) -> None:
         self._limit = limit
@@ -78,7 +78,7 @@ class _LimitLogger:
         return used + max((self._limit.size - used) / 2, self._limit.size * _SMALLEST_LOGGED_RISE)
 
     def _log(self, used: int) -> None:
-        # From the latest of the lowest readings, so that a steady time before does not dilute the rate.
+        # The rate starts at the last of the lowest readings, so that a steady time does not dilute it.
         *earlier, (now, _) = self._readings
         floor = min(size for _, size in earlier) + self._limit.size * _SMALLEST_LOGGED_RISE / 2
         since, start = next(reading for reading in reversed(earlier) if reading[1] <= floor)

@@ -1,4 +1,4 @@
-"""The limits on host memory that can end this process, each with its own way to count what is used."""
+"""Finds the limits on host memory that can end this process: the machine's, the cgroups' and Ray's."""
 
 from __future__ import annotations
 
@@ -28,10 +28,12 @@ _USAGE = {1: "memory.usage_in_bytes", 2: "memory.current"}
 
 @dataclass(frozen=True)
 class Limit:
+    """One limit on host memory, with the functions that read how much of it is used."""
+
     name: str
     size: int
-    estimate: Callable[[], int]  # The bytes in use, quickly.
-    measure: Callable[[], int]  # The same, however long it takes.
+    estimate: Callable[[], int]  # Returns the bytes in use, quickly.
+    measure: Callable[[], int]  # Returns them exactly, which may be slow.
     kills: bool = True
 
     def describe(self, used: int) -> str:
@@ -85,7 +87,7 @@ def _machine_used() -> int:
 
 
 def _ray_kills() -> bool:
-    """In a Ray worker, or in a driver, whose data tasks would be the ones killed."""
+    """Whether Ray's memory monitor applies: in a worker, or in a driver, whose tasks it would kill."""
     ray = sys.modules.get("ray")
     under_ray = "RAY_RAYLET_PID" in os.environ or (ray is not None and ray.is_initialized())
     return under_ray and psutil.LINUX and os.environ.get("RAY_memory_monitor_refresh_ms") != "0"  # noqa: SIM112
@@ -100,6 +102,8 @@ def _ray_threshold(node_size: int) -> int:
 
 @dataclass(frozen=True)
 class Cgroup:
+    """A memory cgroup around this process. An ancestor can kill it just as its own cgroup can."""
+
     directory: Path
     version: int
     outermost: bool  # The top of the mount: in a container, the container's own cgroup.
@@ -113,12 +117,11 @@ class Cgroup:
         if not self.outermost:
             return own
         # Version 1 also tells the limit of the ancestors that the mount hides, such as a pod.
-        return min(
-            [own, *read_counters(self.directory / "memory.stat", "hierarchical_memory_limit ").values()]
-        )
+        inherited = read_counters(self.directory / "memory.stat", "hierarchical_memory_limit ")
+        return min([own, *inherited.values()])
 
     def used(self) -> int:
-        """What is charged to it and its descendants, less what the kernel would drop before it killed."""
+        """The bytes charged to it and its descendants, less what the kernel would drop before it killed."""
         charged = int((self.directory / _USAGE[self.version]).read_bytes())
         reclaimable = read_counters(self.directory / "memory.stat", *_RECLAIMABLE[self.version])
         return max(charged - sum(reclaimable.values()), 0)

@@ -1,4 +1,4 @@
-"""Loader workers: what they keep in flight, and why one died."""
+"""Explains why a DataLoader worker died, and how much memory the prefetched batches take."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ def explain_loader_failure(error: BaseException, loaders: Sequence[Any] = ()) ->
 
 
 def describe_prefetch(loaders: Sequence[Any], batch_bytes: int = 0) -> list[str]:
-    """A sentence for each set-up of workers among `loaders`, or among the live ones if those have none."""
+    """A sentence for each setting of workers among `loaders`, or among all live loaders if they have none."""
     sentences = []
     for workers, prefetch in _worker_settings(loaders) or _worker_settings(_live_loaders()):
         count = workers * prefetch
@@ -105,7 +105,7 @@ def _setting(loader: object, name: str) -> Any:
 
 
 def _live_loaders() -> list[Any]:
-    """With their iterators, which are all that `for batch in DataLoader(...)` keeps alive."""
+    """All loaders and their iterators. `for batch in DataLoader(...)` keeps only the iterator alive."""
     classes: list[type] = [DataLoader, _BaseDataLoaderIter]
     for known in classes:
         classes.extend(known.__subclasses__())

@@ -1,4 +1,4 @@
-"""Whether the use of one limit keeps growing, and how soon that calls for a warning or a stop.
+"""Decides whether the use of one limit keeps growing, and whether that calls for a warning or a stop.
 
 Only new peaks count. A steady run, however large or noisy, soon stops setting them, and so does one
 that fills and empties a buffer every epoch. A leak never does.
@@ -22,17 +22,23 @@ _JUMP = 4  # Times the largest recent rise.
 
 
 class Verdict(enum.IntEnum):
+    """What to do about the use of a limit."""
+
     FINE = 0
     WARN = 1
     STOP = 2
 
 
 class _Rise(NamedTuple):
+    """The bytes and steps from one peak to the next."""
+
     size: int
     steps: int
 
 
 class Peaks:
+    """Records the rises from peak to peak in the use of one limit."""
+
     def __init__(self, limit: int, checkpoint_bytes: int) -> None:
         self._limit = limit
         margin = min(limit * _MARGIN, _LARGEST_MARGIN)
@@ -43,7 +49,7 @@ class Peaks:
         self._peak_step = 0
 
     def add(self, step: int, used: int) -> bool:
-        """Take a reading, and say whether it is news: the first one, a new peak, or past the limit."""
+        """Record a reading. Returns True for the first, for a new peak, and for one past the limit."""
         if self._peak is not None:
             if used < self._peak + self._smallest_rise:
                 return used >= self._limit
@@ -73,7 +79,7 @@ class Peaks:
         return Verdict.FINE
 
     def spare(self, used: int) -> float:
-        """The bytes that may still be taken before the room for a checkpoint is."""
+        """The bytes that are left besides the reserve for a checkpoint."""
         return self._limit - self._reserve - used
 
     @property

@@ -1,4 +1,4 @@
-"""What this process and its children hold. Shared pages count once, and mapped files do not count."""
+"""Measures and frees this process's and its children's memory. Mapped files do not count."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ _SHORTEST_ROUTINE_PAUSE = 1.0
 
 @dataclass(frozen=True)
 class ProcessMemory:
+    """The bytes that the main process, its children and shared memory hold. Each page counts once."""
+
     main: int
     children: int
     shared: int
@@ -33,7 +35,7 @@ class ProcessMemory:
 
 
 def measure_holders() -> ProcessMemory:
-    """Slow: the kernel walks every page of every process."""
+    """Measure this process and its children. It is slow, since the kernel walks all their pages."""
     this = psutil.Process()
     main, mapped = _share_of(this)
     children = []
@@ -48,14 +50,14 @@ def measure_holders() -> ProcessMemory:
 
 
 def resident_bytes() -> int:
-    """Quick, but only this process, with the pages that it shares counted in full."""
+    """A quick measure of this process alone, which counts shared pages in full."""
     if psutil.LINUX and (counters := read_counters("/proc/self/status", "RssAnon:", "RssShmem:")):
         return sum(counters.values())
     return psutil.Process().memory_info().rss
 
 
 def _share_of(process: psutil.Process) -> tuple[int, int]:
-    """Its proportional share of anonymous memory, and of mapped shared memory."""
+    """A process's proportional share of anonymous memory, and of mapped shared memory."""
     if not psutil.LINUX:  # Workers are spawned there, not forked, so they share little.
         return process.memory_info().rss, 0
     with suppress(FileNotFoundError, KeyError):
@@ -67,7 +69,7 @@ def _share_of(process: psutil.Process) -> tuple[int, int]:
 
 
 def _shared_tensor_bytes(pids: list[int]) -> int:
-    """A prefetched batch waits in a shared memory file that no process has mapped, so no PSS shows it."""
+    """The size of torch's shared memory files. No process maps a prefetched batch, so PSS misses it."""
     if not psutil.LINUX:
         return 0
     sizes = {}
@@ -80,7 +82,7 @@ def _shared_tensor_bytes(pids: list[int]) -> int:
 
 
 def _tensor_files(pid: int) -> Iterator[str | Path]:
-    """Torch's two sharing strategies: a named file, or the descriptor of a deleted one."""
+    """The files of torch's two sharing strategies: named files, and descriptors of deleted ones."""
     yield from SHARED_MEMORY.glob(f"torch_{pid}_*")
     with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
         for descriptor in descriptors:
@@ -90,7 +92,7 @@ def _tensor_files(pid: int) -> Iterator[str | Path]:
 
 
 def read_counters(path: str | Path, *names: str) -> dict[str, int]:
-    """Those of `names` that the file has, in bytes. A name includes the colon or space after it.
+    """Read counters from a file like /proc/meminfo, in bytes. A name includes its colon or space.
 
     This may run at every step, so it looks the names up instead of parsing every line.
     """
@@ -105,7 +107,7 @@ def read_counters(path: str | Path, *names: str) -> dict[str, int]:
 
 
 def give_back(room: int) -> None:
-    """`room` is what is left below the limit, since collecting garbage can itself take memory."""
+    """Return unused memory to the system. Collecting garbage can take memory, so it needs `room`."""
     # A collection writes to every container, which copies the pages still shared with forked workers.
     holders = measure_holders()
     if holders.child_count == 0 or 2 * (resident_bytes() - holders.shared - holders.main) < room:
@@ -119,10 +121,10 @@ def give_back(room: int) -> None:
 
 
 class UsageEstimator:
-    """Measures now and then, and in between follows this process's resident size.
+    """Estimates the memory of this process and its children cheaply enough for every step.
 
-    That size would not do for children: it stays the same while a forked worker copies its parent's
-    pages. The machine's use does rise then, so a rise there brings the next measurement forward.
+    Between measurements it follows this process's resident size. That misses a forked worker that copies
+    its parent's pages, but the machine's use rises then, which brings the next measurement forward.
     """
 
     def __init__(self, limit: int) -> None:
@@ -138,9 +140,13 @@ class UsageEstimator:
             return self.measure()
         resident = resident_bytes()
         estimate = self._measured + resident - self._resident
-        # Each rise that proves to be a neighbour's doubles the next one that is worth a measurement.
+        # Each rise that proves to be another job's doubles the rise that prompts a measurement.
         alarming = self._tolerance(estimate) * 2**self._false_alarms
-        if not _may_have_children() or self._rise_elsewhere(resident) < alarming:
+        if not _may_have_children():
+            return estimate
+        elsewhere = _machine_bytes() - resident
+        self._elsewhere = min(self._elsewhere, elsewhere)
+        if elsewhere - self._elsewhere < alarming:
             return estimate
         ours = self.measure() - estimate >= self._tolerance(estimate) / 2
         self._false_alarms = 0 if ours else self._false_alarms + 1
@@ -154,16 +160,11 @@ class UsageEstimator:
         pause = max((time.thread_time() - started) / _TIME_SHARE, _SHORTEST_ROUTINE_PAUSE)
         unseen = (holders.total - resident) - (self._measured - self._resident)
         if self._measured and holders.child_count and unseen > self._tolerance(holders.total) / 2:
-            # The children are growing. A neighbour that shrinks could hide that, so look again in time.
+            # The children are growing. Another job that shrinks could hide that, so look again in time.
             pause = min(pause, (now - self._measured_at) * self._tolerance(holders.total) / unseen)
         self._measured, self._resident = holders.total, resident
         self._measured_at, self._due = now, now + pause
         return self._measured
-
-    def _rise_elsewhere(self, resident: int) -> int:
-        elsewhere = _machine_bytes() - resident
-        self._elsewhere = min(self._elsewhere, elsewhere)
-        return elsewhere - self._elsewhere
 
     def _tolerance(self, used: int) -> float:
         """How far the estimate may fall behind: an eighth of the room."""
@@ -171,7 +172,7 @@ class UsageEstimator:
 
 
 def _may_have_children() -> bool:
-    """One system call, where psutil would read all of /proc. It neither waits for a child nor reaps one."""
+    """Ask with one system call, where psutil would read all of /proc. It neither waits nor reaps."""
     if psutil.LINUX:
         try:
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)

@@ -1,4 +1,4 @@
-"""Watching host memory from a training loop, to stop at a batch boundary before the kill would come."""
+"""Watches host memory from a training loop, to stop at a batch boundary before the process is killed."""
 
 from __future__ import annotations
 
@@ -39,8 +39,8 @@ _ADVICE = {
     _SHARED: f"{FEWER_IN_FLIGHT} A batch that is kept stays in shared memory: keep a clone of what you need.",
     _OTHERS: "They are outside this process tree: other jobs or ranks, or Ray's workers and object store.",
 }
-# Ranks that leak alike each see the rest as other processes, so a small part of the growth is enough.
-_OWN_PART = 0.1
+# Ranks that leak alike each see the rest as other processes, so a small share of the growth is enough.
+_OWN_SHARE = 0.1
 
 
 class HostWatch:
@@ -54,7 +54,7 @@ class HostWatch:
         self._model = model
         self._readers: list[_LimitReader] = []
         self._trends = Trends()
-        self._checks = 0  # Rates go by these: the caller's step may stand still, as it does in validation.
+        self._checks = 0  # Rates count these, since the caller's step stands still during validation.
         self._warned = False
 
     def check(
@@ -75,7 +75,7 @@ class HostWatch:
             diagnosis = reader.diagnose(
                 step, self._attribute(reader), describe_prefetch(loaders(), batch_bytes())
             )
-            if not self._warned:  # Also just before a stop: writing the checkpoint may be the end.
+            if not self._warned:  # Also just before a stop: the process may be killed while it saves.
                 self._warned = True
                 logger.warning(f"oomguard: {diagnosis.text}")
             if verdict is Verdict.STOP:
@@ -83,7 +83,7 @@ class HostWatch:
         return None
 
     def _judge(self, reader: _LimitReader, step: int) -> Verdict:
-        """What the news calls for, once all that can be has been given back."""
+        """Decide what a new peak calls for, after freeing all the memory that can be freed."""
         if reader.take_breakdown_if_due(step):
             self._measure_variables()
         if self._called_for(reader) is Verdict.FINE:
@@ -97,7 +97,7 @@ class HostWatch:
         return Verdict.FINE if verdict is Verdict.WARN and self._warned else verdict
 
     def _attribute(self, reader: _LimitReader) -> tuple[str, float] | None:
-        """What grows fastest, unless it is too slow to be the cause, as a list of losses is."""
+        """The variable that grows fastest, unless it is too slow to be the cause, as a list of losses is."""
         self._measure_variables()
         fastest = self._trends.fastest(self._checks)
         return fastest if fastest and fastest[1] >= reader.peaks.rate / 10 else None
@@ -109,7 +109,7 @@ class HostWatch:
 
 
 class _LimitReader:
-    """The readings of one limit, taken more often the nearer it is and the faster it is approached."""
+    """Reads the use of one limit, more often the nearer the limit is and the faster the use grows."""
 
     def __init__(self, limit: Limit, checkpoint_bytes: int) -> None:
         self.limit = limit
@@ -159,13 +159,15 @@ class _LimitReader:
 
 
 def _checkpoint_bytes(model: nn.Module) -> int:
-    """The weights and Adam's two moments. Lightning builds the whole file in memory before it writes."""
+    """The size of the parameters and Adam's moments. Lightning builds a whole checkpoint in memory."""
     parameters = [p for p in model.parameters() if not nn.parameter.is_lazy(p)]
     return sum(p.numel() * p.element_size() * (3 if p.requires_grad else 1) for p in parameters)
 
 
 @dataclass(frozen=True)
 class Breakdown:
+    """Records which processes held the host's memory at one step."""
+
     step: int
     used: int  # As the limit counts it, which may include other processes.
     holders: ProcessMemory
@@ -179,12 +181,10 @@ class Breakdown:
 def blame(
     before: Breakdown | None, now: Breakdown, attribute: tuple[str, float] | None, prefetch: Sequence[str]
 ) -> Diagnosis:
-    """Lay the growth since `before` to one holder. With no growth to explain, name the largest."""
+    """Name the processes that have grown since `before`, or the largest if nothing has grown."""
     shares = now.shares()
-    held = ", ".join(
-        f"{name} {format_bytes(size)}" for name, size in shares.items() if size >= now.used / 200
-    )
-    lines = [" ".join([f"Held by: {held}.", *prefetch])]
+    held = [f"{name} {format_bytes(size)}" for name, size in shares.items() if size >= now.used / 200]
+    lines = [" ".join([f"Held by: {', '.join(held)}.", *prefetch])]
     cause: Cause = "unknown"
     if before is None or now.used <= before.used:
         holder = max(shares, key=shares.__getitem__)
@@ -200,6 +200,6 @@ def blame(
 
 def _grower(growth: dict[str, int]) -> str:
     own = (_MAIN, _CHILDREN, _SHARED)
-    if growth[_OTHERS] > 0 and sum(growth[name] for name in own) < _OWN_PART * sum(growth.values()):
+    if growth[_OTHERS] > 0 and sum(growth[name] for name in own) < _OWN_SHARE * sum(growth.values()):
         return _OTHERS
     return max(own, key=growth.__getitem__)
