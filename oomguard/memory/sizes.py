@@ -222,7 +222,7 @@ def _roots(model: nn.Module) -> Iterator[tuple[str, object, str]]:
     yield from ((f"{kind.__name__}.{name}", value, "") for name, value in _public(vars(kind)))
     yield from ((type(each).__name__, each, "") for each in getattr(trainer_of(model), "callbacks", ()))
     scopes = {kind.__module__: getattr(sys.modules.get(kind.__module__), "__dict__", {})}
-    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if is_users(frame.f_code.co_filename):
             scopes[frame.f_globals.get("__name__", "")] = frame.f_globals
             yield from ((*local, f" (in {frame.f_code.co_name}())") for local in _locals(frame).items())
