@@ -12,7 +12,7 @@ from oomguard.batches.copies import arrays_in
 from oomguard.batches.leaves import Path, field_name, is_atom
 from oomguard.batches.tree import leaves
 from oomguard.introspection.objects import is_array
-from oomguard.introspection.tensors import as_bits, is_dense, sampled, sampling_step
+from oomguard.introspection.tensors import as_bits, is_dense, sampled
 
 KEPT_WHOLE = 1024  # An array of up to this many elements is its own checksum.
 SAMPLED = 256  # About this many elements of a larger one are kept beside its sum.
@@ -79,7 +79,7 @@ def _numpy_checksum(array: Any) -> tuple[Any, ...]:
     if array.size <= KEPT_WHOLE or array.dtype.kind not in "biuf" or array.itemsize > 8:
         return array.shape, zlib.crc32(array.tobytes())
     bits = array.view(f"u{array.itemsize}")
-    step = sampling_step(array.size, SAMPLED)
+    step = array.size // SAMPLED | 1
     return array.shape, int(bits.sum(dtype=bits.dtype)), bits.flat[::step].tobytes()
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 from operator import attrgetter
 from typing import Any
@@ -65,17 +64,9 @@ def sampled(tensor: Tensor, count: int, any_layout: bool = False) -> Tensor:
         return tensor.coalesce().values().flatten()
     if not (tensor.is_contiguous() or any_layout):
         tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True))
-    step = sampling_step(tensor.numel(), count)
+    step = tensor.numel() // count | 1  # An odd step does not keep to one column of an even width.
     if step == 1 or tensor.ndim == 1 or tensor.is_contiguous():
         return tensor.flatten()[::step]
     positions = torch.arange(0, tensor.numel(), step, device=tensor.device)  # `flatten` would copy it all.
     # `take` has no kernel for some dtypes, such as float8.
     return (tensor if tensor.is_complex() else as_bits(tensor)).take(positions).view(tensor.dtype)
-
-
-def sampling_step(size: int, count: int) -> int:
-    """The distance between sampled elements. It shares no factor with `size`, so no column is left out."""
-    step = size // count | 1
-    while math.gcd(step, size) > 1:
-        step -= 2
-    return step

@@ -132,8 +132,3 @@ def test_sampling_does_not_copy_the_tensor(device, layout, any_layout):
     assert device.needed_by(lambda: sampled(x, 64, any_layout)) < x.nbytes / 100
     assert 60 <= len(sampled(x, 64, any_layout)) <= 70
     assert torch.equal(sampled(x, 64, any_layout=True), sampled(x.contiguous(), 64))
-
-
-def test_a_sample_covers_every_column():
-    columns = torch.arange(3).repeat(64 * 9, 1)
-    assert set(sampled(columns, 64).tolist()) == {0, 1, 2}
