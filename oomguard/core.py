@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 from oomguard.context import RunContext
 from oomguard.distributed import ranks_for, unwrapped
 from oomguard.errors import CannotRecover
-from oomguard.introspection.compiled import uses_cuda_graphs
 from oomguard.introspection.model_index import ModelIndex
+from oomguard.introspection.operators import uses_cuda_graphs
 from oomguard.memory.leaks import LeakWatch
 from oomguard.optimizer import GuardedUpdates
 from oomguard.options import Options
@@ -28,11 +28,10 @@ from oomguard.rollback.buffers import Buffers
 from oomguard.rollback.plain_data import PlainDataCache
 from oomguard.step import hazards
 from oomguard.step.attempt import run_batch
-from oomguard.step.batch_run import BatchRun
+from oomguard.step.batch_run import BatchRun, StepProfile
 from oomguard.step.concurrency import CallSlot, ConcurrencyLimiter
 from oomguard.step.evaluation import Evaluation
 from oomguard.step.interface import Backward, Outcome, Step
-from oomguard.step.profile import StepProfile
 from oomguard.step.runner import Runner
 from oomguard.step.training import Training
 from oomguard.stopping import Stopper

@@ -20,8 +20,8 @@ from oomguard.introspection.parameters import parameters_of
 from oomguard.log import logger
 from oomguard.loss_scale import LossScale
 from oomguard.options import Options
+from oomguard.reporting.history import plot
 from oomguard.reporting.journal import Journal, Stats
-from oomguard.reporting.plot import plot
 from oomguard.reporting.report import report
 from oomguard.resuming.loop import LoopStops
 from oomguard.step.interface import Backward, Step

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from oomguard.caveats import Caveat
+from oomguard.check.cuts import ROWS_ARE_ORDERED, may_refuse
 from oomguard.check.findings import ON_ANOTHER_RANK, CheckedCase, Cut, Finding, Findings
-from oomguard.check.order import ROWS_ARE_ORDERED, may_refuse
 from oomguard.check.passes import CheckedStep
 from oomguard.check.split_check import SILENT_TERM, CheckTask, SplitCheck
 from oomguard.context import Again, Attempter, Span

@@ -16,8 +16,8 @@ from oomguard.backoff import Backoff
 from oomguard.batches import Batch, CannotSplit
 from oomguard.batches.leaves import is_number
 from oomguard.check.comparison import HALF, distance, percent, samples_of
+from oomguard.check.cuts import can_shuffle, shuffles
 from oomguard.check.findings import repeats
-from oomguard.check.order import can_shuffle, shuffles
 from oomguard.check.repeatable import QUANTILES, Repeatable, repeatable
 from oomguard.check.row_choices import NO_ROOM, obstacle_of, sizes_to_compare
 from oomguard.check.whole_values import Comparison, StepCall, WholeValues

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from oomguard.batches import Batch
-from oomguard.check.carried import CarriedState
 from oomguard.check.comparison import Difference, Totals, distance, samples_of
 from oomguard.check.findings import Finding
 from oomguard.check.repeatable import Repeatable
+from oomguard.check.watchers import CarriedState
 from oomguard.context import RunContext, Span
 from oomguard.loss import rules
 from oomguard.loss.graph import LossSummary

@@ -11,8 +11,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from oomguard.check.comparison import HALF, distance
+from oomguard.check.cuts import can_shuffle, shuffles
 from oomguard.check.findings import ON_ANOTHER_RANK, CheckFacts, Finding
-from oomguard.check.order import can_shuffle, shuffles
 from oomguard.check.passes import CheckedStep, Passes, PassResult
 from oomguard.check.repeatable import QUANTILES, repeatable
 from oomguard.check.room import HostMeter, activations_dropped, host_has_room

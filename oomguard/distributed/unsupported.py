@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from torch import nn
 
-from oomguard.introspection.compiled import wraps_cuda_graphs
+from oomguard.introspection.operators import wraps_cuda_graphs
 
 # By class name, so that none of these libraries has to be imported.
 _WRAPPERS = {

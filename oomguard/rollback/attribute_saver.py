@@ -20,8 +20,7 @@ from oomguard.introspection.tensors import (
 )
 from oomguard.memory.host_tensors import has_same_values
 from oomguard.rollback.buffers import LARGE_BYTES_IN_ALL, SMALL_BYTES
-from oomguard.rollback.helpers import is_helper
-from oomguard.rollback.objects import LOST, Limits, Place, Saved, Saver, StandIn
+from oomguard.rollback.objects import LOST, Limits, Place, Saved, Saver, StandIn, is_helper
 
 LIMITS = Limits(depth=6, length=1024, opened_length=32, values=20_000)
 _SAMPLED_VALUES = 32

@@ -11,9 +11,8 @@ from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager
 from typing import Any
 
-from oomguard.introspection.compiled import uncompiled
 from oomguard.introspection.objects import PLAIN_TYPES
-from oomguard.introspection.operators import OperatorMode
+from oomguard.introspection.operators import OperatorMode, uncompiled
 from oomguard.rollback.objects import ABSENT, Change
 
 

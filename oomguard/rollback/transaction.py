@@ -18,9 +18,8 @@ from oomguard.introspection.writes import count_pending_writes
 from oomguard.rollback.attributes import Attributes
 from oomguard.rollback.buffers import Buffers
 from oomguard.rollback.gradients import Gradients
-from oomguard.rollback.outside import MOVED_TWICE, LearningRates, MetricState, Outside
+from oomguard.rollback.outside import MOVED_TWICE, LearningRates, MetricState, Outside, RandomState
 from oomguard.rollback.plain_data import PlainData
-from oomguard.rollback.random_state import RandomState
 
 _NOTHING = nullcontext()
 _mode = attrgetter("training")

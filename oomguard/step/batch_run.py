@@ -5,31 +5,59 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
 from torch import nn
 
+from oomguard.backoff import Backoff
 from oomguard.batches import Batch, cloned, join
 from oomguard.caveats import Caveat
-from oomguard.check import batch_norm
-from oomguard.check.findings import split_changes_result
-from oomguard.check.rejected_cut import RejectedCuts
+from oomguard.check.cuts import RejectedCuts
+from oomguard.check.findings import Findings, split_changes_result
+from oomguard.check.output_check import OutputFindings
+from oomguard.check.watchers import SINGLE_SAMPLE, BatchNormWatch, counts_its_calls, describe_batch_norm
 from oomguard.context import RunContext, Span
 from oomguard.errors import CannotRecover, Restart
 from oomguard.introspection.devices import CPU
+from oomguard.loss.weights import LossProfile
 from oomguard.memory.readback import Scalars
 from oomguard.remedies import BatchSize, Plan, Request, SplitLimits, remedy_class
 from oomguard.remedies.ladder import even_sizes
 from oomguard.reporting.failure import Failure
 from oomguard.rollback.gradients import Gradients, are_used_in_backward
+from oomguard.rollback.outside import OutsideSearch
 from oomguard.rollback.side_effects import SideEffects
 from oomguard.rollback.transaction import Transaction, state_was_lost
 from oomguard.step.concurrency import CallSlot
 from oomguard.step.interface import Step
-from oomguard.step.placement import LengthsOnHost, Placement
-from oomguard.step.profile import StepProfile
+from oomguard.step.placement import HostInputs, LengthsOnHost, Placement
+
+
+@dataclass
+class StepProfile:
+    """Training and evaluation each have their own profile of the same function."""
+
+    uses_cuda_graphs: bool = False
+    loss: LossProfile = field(default_factory=LossProfile)
+    findings: Findings = field(default_factory=Findings)
+    outputs: OutputFindings = field(default_factory=OutputFindings)
+    outside: OutsideSearch = field(default_factory=OutsideSearch)
+    host_inputs: HostInputs = field(default_factory=HostInputs)
+    # When a split batch that has not failed is next watched as closely as a retry is.
+    thorough: Backoff = field(default_factory=Backoff)
+    # The step writes into its batch, so it gets copies. Presumed until a micro-batch comes through unchanged.
+    changes_batch: bool = True
+    # For so many more batches, training offloads the window's earlier gradients, or evaluation its outputs.
+    batches_to_offload: int = 0
+    # The ids of the parameters that the step writes to.
+    written_parameters: set[int] = field(default_factory=set)
+    # The attributes whose lost tensors have been watched once, to see whether the step reads them.
+    watched_attributes: set[str] = field(default_factory=set)
+    # The fields of the output whose values `join` has compared once.
+    compared_outputs: set[str] = field(default_factory=set)
 
 
 class SplitIsForbidden(CannotRecover):
@@ -110,7 +138,7 @@ class BatchRun:
     def split_caveat(self) -> Caveat | None:
         """Why splitting this batch would or might change the result."""
         if norms := self.batch_norms_in_use():
-            return split_changes_result(batch_norm.describe(norms[0], self.context.model_index))
+            return split_changes_result(describe_batch_norm(norms[0], self.context.model_index))
         return self.profile.findings.caveat()
 
     def batch_norms_in_use(self) -> list[nn.Module]:
@@ -118,7 +146,7 @@ class BatchRun:
         norms, seen = self.context.model_index.training_batch_norms(), self.profile.findings.batch_norms
         if self.context.ranks.in_lockstep:
             return norms
-        return [norm for norm in norms if norm in seen or not batch_norm.counts_its_calls(norm)]
+        return [norm for norm in norms if norm in seen or not counts_its_calls(norm)]
 
     def sizes(self) -> Sequence[int]:
         """Those of this rank's micro-batches. Ranks in lockstep agree only on how many there are."""
@@ -212,14 +240,14 @@ class BatchRun:
         """Raises `Restart` when BatchNorm is first seen to run, since that may call for another remedy."""
         self.phase = "forward"
         unseen = [] if self.batch_norms_in_use() else self.context.model_index.training_batch_norms()
-        watch, data = batch_norm.BatchNormWatch(unseen), self.batch.cut(start, stop)
+        watch, data = BatchNormWatch(unseen), self.batch.cut(start, stop)
         copy = Batch(cloned(data), self.context.options.batch_dim) if self._copies_inputs() else None
         try:
             output = self.call(data if copy is None else copy.data)
             if copy is not None:
                 self.profile.changes_batch = copy.changed_field() is not None
         except Exception as error:
-            if not watch.have_run() or batch_norm.SINGLE_SAMPLE not in str(error):
+            if not watch.have_run() or SINGLE_SAMPLE not in str(error):
                 raise
         if have_run := watch.have_run():
             self.profile.findings.batch_norms.update(have_run)

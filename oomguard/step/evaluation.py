@@ -8,22 +8,63 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
-from oomguard.batches import CannotSplit, join, named_values, tensors
-from oomguard.check.carried import CarriedState
+import torch
+
+from oomguard.batches import CannotSplit, join, named_values, tensors, to_device
+from oomguard.batches.leaves import Path, field_name
+from oomguard.batches.tree import build, leaves, tree_of
+from oomguard.check.cuts import ROWS_ARE_ORDERED, may_refuse
 from oomguard.check.findings import ON_ANOTHER_RANK
-from oomguard.check.order import ROWS_ARE_ORDERED, may_refuse
 from oomguard.check.output_check import EvaluatedStep, OutputCheck, OutputFindings, note_on_obstacle
 from oomguard.check.trace import ScalarTrace
+from oomguard.check.watchers import CarriedState
 from oomguard.check.whole_values import StepCall
 from oomguard.context import Again, Attempter, Span
 from oomguard.errors import CannotRecover, Restart
-from oomguard.introspection.compiled import uncompiled
+from oomguard.introspection.operators import uncompiled
 from oomguard.memory.readback import Scalars
 from oomguard.memory.recognise import figures, is_oom
 from oomguard.reporting.failure import Failure
 from oomguard.step.batch_run import BatchRun
 from oomguard.step.interface import Outcome
-from oomguard.step.offloaded_outputs import OffloadedOutputs, bytes_of
+
+
+class OffloadedOutputs:
+    """Moves each part's output to the host, and remembers where its fields were."""
+
+    def __init__(self) -> None:
+        self._devices: dict[Path, torch.device] = {}
+
+    def offload(self, output: Any) -> Any:
+        for path, leaf in leaves(tree_of(output)):
+            if (tensor := next(tensors(leaf), None)) is not None:
+                self._devices[path] = tensor.device
+                self._devices.setdefault(_without_positions(path), tensor.device)
+        return to_device(output, "cpu")
+
+    def bring_back(self, joined: Any) -> tuple[Any, list[str]]:
+        """Put each field where the parts had it, the smallest first. Also names those that do not fit."""
+        tree = tree_of(joined)
+        placed, left_on_host = {}, []
+        for path, leaf in sorted(leaves(tree), key=lambda field: bytes_of(field[1])):
+            device = self._devices.get(path) or self._devices.get(_without_positions(path))
+            try:
+                placed[id(leaf)] = leaf if device is None else to_device(leaf, device)
+            except RuntimeError as error:
+                if not is_oom(error):
+                    raise
+                left_on_host.append(field_name(path, root="output"))
+        return build(tree, lambda leaf: placed.get(id(leaf), leaf)), left_on_host
+
+
+def bytes_of(output: Any) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors(output))
+
+
+def _without_positions(path: Path) -> Path:
+    """Joining chains lists of samples, so the joined list has positions that no part's had."""
+    return tuple(... if isinstance(key, int) else key for key in path)
+
 
 # Batches for which outputs are collected on the host, once that has made one fit.
 _OFFLOADED_BATCHES = 32

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from oomguard.check.carried import CarriedState
+from oomguard.check.watchers import CarriedState
 from oomguard.context import Again
 from oomguard.errors import CannotRecover
 from oomguard.introspection.writes import counting_writes

@@ -14,7 +14,7 @@ from oomguard.batches import detached, tensors
 from oomguard.check.checker import Checker
 from oomguard.check.passes import CheckedStep
 from oomguard.context import Again, Attempter, Span
-from oomguard.introspection.compiled import uncompiled
+from oomguard.introspection.operators import uncompiled
 from oomguard.introspection.tensors import without_subclass
 from oomguard.loss.graph import NO_LOSS, LossSummary
 from oomguard.loss.labels import UnevenPadding

@@ -6,7 +6,7 @@ import time
 import traceback
 from functools import partial
 
-from oomguard.check.batch_norm import SINGLE_SAMPLE
+from oomguard.check.watchers import SINGLE_SAMPLE
 from oomguard.context import Again
 from oomguard.errors import CannotRecover, Restart
 from oomguard.memory.device import still_works

@@ -21,8 +21,7 @@ from oomguard.introspection.generators import Handle, device_generator, python_g
 from oomguard.introspection.objects import TORCHS_ATTRIBUTES
 from oomguard.introspection.sources import global_names, within_reach_of
 from oomguard.remedies.checkpointing.blocks import Block
-from oomguard.rollback.helpers import is_helper
-from oomguard.rollback.objects import Limits, Place, Saved, SavedLength, Saver, StandIn, resolved
+from oomguard.rollback.objects import Limits, Place, Saved, SavedLength, Saver, StandIn, is_helper, resolved
 
 # An encoder-decoder's key-value cache is 6 deep. Anything longer is a table, and is taken to be constant.
 _LIMITS = Limits(depth=8, length=4096, opened_length=4096, values=100_000)

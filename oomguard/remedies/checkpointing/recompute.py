@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -10,11 +10,66 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from oomguard.introspection.tensors import is_plain, version, without_subclass
-from oomguard.remedies import changes
+from oomguard.batches import tensors
+from oomguard.introspection.tensors import is_expanded, is_plain, sampled, version, without_subclass
 from oomguard.remedies.base import RemedyFailed
 from oomguard.remedies.checkpointing.block_state import BlockState
 from oomguard.remedies.checkpointing.blocks import Block
+
+SMALL = 2**16  # Elements.
+_SAMPLED = 1024
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def is_statistic(buffer: Tensor) -> bool:
+    """Whether a buffer is always copied, since BatchNorm's kernels write without raising the version."""
+    return buffer.numel() <= SMALL or (buffer.dim() == 1 and buffer.dtype in _FLOATS)
+
+
+def is_writable(tensor: Tensor) -> bool:
+    return not (is_plain(tensor) and is_expanded(tensor))
+
+
+def version_counter(tensor: Tensor) -> Tensor:
+    """A tensor that shares the version of `tensor` and none of its memory."""
+    counter = tensor.detach()
+    if is_plain(tensor):
+        counter.data = tensor.new_empty(0)
+    return counter
+
+
+def changed(tensor: Tensor, version_before: int, copy: Tensor | None) -> bool:
+    """Whether the tensor was written. A write through `.data` shows only in a comparison with `copy`."""
+    if version(tensor) != version_before:
+        return True
+    return copy is not None and is_plain(tensor) and not torch.equal(tensor, copy)
+
+
+def weight_sums(parameters: Iterable[Tensor]) -> list[Tensor]:
+    return [parameter.detach().sum().nan_to_num() for parameter in parameters if _is_float(parameter)]
+
+
+def sample(output: Any) -> list[Tensor]:
+    """A few values from all over each tensor of a block's output."""
+    found = map(without_subclass, tensors(output))
+    return [sampled(tensor, _SAMPLED, any_layout=True).clone() for tensor in found if _is_float(tensor)]
+
+
+def agree(first: list[Tensor], second: list[Tensor]) -> bool:
+    """Whether two results of `sample` are equal up to rounding. Some GPU kernels sum in any order."""
+    if [tensor.shape for tensor in first] != [tensor.shape for tensor in second]:
+        return False
+    return not any(map(_differs, first, second))
+
+
+def _differs(one: Tensor, other: Tensor) -> bool:
+    # A float32 output may have been computed in TF32, or in bf16 under autocast.
+    tolerance = 1e-6 if one.dtype == torch.float64 else 2e-2
+    return bool((one.float() - other.float()).norm() > tolerance * one.float().norm())
+
+
+def _is_float(tensor: Tensor) -> bool:
+    return is_plain(tensor) and tensor.dtype in _FLOATS
 
 
 class CannotCheckpoint(RemedyFailed):
@@ -91,24 +146,18 @@ class BlockCall:
     def _watch(self, tensors: list[Tensor], first_owned: int, args: Any, kwargs: Any) -> Any:
         """Run the block, and keep the earlier value of each tensor that it overwrites."""
         block = self._block
-        statistics = {
-            index for index in range(first_owned, len(tensors)) if changes.is_statistic(tensors[index])
-        }
+        statistics = {index for index in range(first_owned, len(tensors)) if is_statistic(tensors[index])}
         at_risk = statistics if block.writes is False else range(len(tensors))
-        copies = {
-            index: tensors[index].detach().clone() for index in at_risk if changes.is_writable(tensors[index])
-        }
+        copies = {index: tensors[index].detach().clone() for index in at_risk if is_writable(tensors[index])}
         versions = {index: version(tensor) for index, tensor in enumerate(tensors) if index not in statistics}
         output = self._forward(*args, **kwargs)
-        written = {i for i, before in versions.items() if changes.changed(tensors[i], before, copies.get(i))}
+        written = {i for i, before in versions.items() if changed(tensors[i], before, copies.get(i))}
         if written - copies.keys():
             self._refuse("it changes its inputs in place in some calls and not in others")
         block.writes = bool(block.writes or written)
         self._overwritten = {index: copies[index] for index in (written | statistics) & copies.keys()}
-        self._versions = {
-            i: (changes.version_counter(tensors[i]), versions[i]) for i in versions.keys() - written
-        }
-        self._sample = None if block.verified else changes.sample(output)
+        self._versions = {i: (version_counter(tensors[i]), versions[i]) for i in versions.keys() - written}
+        self._sample = None if block.verified else sample(output)
         return output
 
     def _run_again(self, inputs: tuple[Tensor, ...]) -> None:
@@ -122,11 +171,11 @@ class BlockCall:
 
     def _verify(self, expected: list[Tensor], args: Any, kwargs: Any) -> None:
         """A block's first recomputation runs to its end, and is checked for what `BlockState` cannot see."""
-        sums = changes.weight_sums(self._block.parameters())
+        sums = weight_sums(self._block.parameters())
         output = self._forward(*args, **kwargs)
-        if not all(map(torch.equal, sums, changes.weight_sums(self._block.parameters()))):
+        if not all(map(torch.equal, sums, weight_sums(self._block.parameters()))):
             self._refuse("its forward pass updates its weights, and has now done so twice", torn=True)
-        if not changes.agree(expected, changes.sample(output)):
+        if not agree(expected, sample(output)):
             self._refuse("it gave another output when run again, so it depends on state outside the model")
         self._block.verified = True
 

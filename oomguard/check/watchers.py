@@ -1,18 +1,55 @@
-"""Notice a state that one call of a step leaves for the next."""
+"""Watch one call of a step for what makes a split inexact: BatchNorm, or a state left for the next call."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from oomguard.introspection.compiled import uncompiled
-from oomguard.introspection.operators import OperatorMode
+from oomguard.introspection.model_index import ModelIndex
+from oomguard.introspection.operators import OperatorMode, uncompiled
 from oomguard.rollback.attributes import Attributes
+
+# From the error that BatchNorm raises on a micro-batch of one.
+SINGLE_SAMPLE = "Expected more than 1 value per channel"
+
+
+class BatchNormWatch:
+    """Tells which layers have run since it was built. Each counts its calls, even when compiled."""
+
+    def __init__(self, norms: Sequence[nn.Module]) -> None:
+        self._before = {norm: _mark(norm) for norm in norms}
+
+    def have_run(self) -> list[nn.Module]:
+        return [norm for norm, before in self._before.items() if _mark(norm) != before]
+
+
+def describe_batch_norm(norm: nn.Module, model_index: ModelIndex) -> str:
+    return (
+        f"BatchNorm (the {type(norm).__name__} layer {model_index.path_of(norm)!r}) is in training mode, "
+        "and takes its statistics from each micro-batch instead of the whole batch. Put it in eval "
+        "mode, or use GroupNorm or LayerNorm."
+    )
+
+
+def counts_its_calls(norm: nn.Module) -> bool:
+    counter = norm._buffers.get("num_batches_tracked")
+    return (
+        norm.training
+        and bool(norm.track_running_stats)
+        and counter is not None
+        and not counter.is_inference()
+    )
+
+
+def _mark(norm: nn.Module) -> tuple[int, int]:
+    counter = norm._buffers["num_batches_tracked"]
+    assert counter is not None
+    return id(counter), counter._version
 
 
 class CarriedState(OperatorMode):
