@@ -14,7 +14,7 @@ from oomguard.optimizer.operators import Call
 _PACKAGES_WITH_KERNELS = ("apex", "deepspeed", "transformer_engine")
 
 
-class Mobility:
+class OffloadPolicy:
     """Allows it unless the optimizer is known to have such kernels, or has so far only created its state.
 
     Those optimizers do little else with torch's operators, and moving tensors cannot make state fit.

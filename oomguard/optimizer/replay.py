@@ -22,7 +22,7 @@ from oomguard.optimizer.operators import Call, storages_in, tensors_in
 PROVED_DEVICES = ("cpu", "cuda")
 
 
-class Progress:
+class CompletedWrites:
     """How far the bare run came: its first so many writes to `tensors`, which had `versions` before."""
 
     def __init__(self, tensors: Sequence[Tensor], versions: list[int]) -> None:

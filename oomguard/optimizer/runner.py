@@ -13,10 +13,10 @@ from oomguard.introspection.devices import accelerator_of
 from oomguard.introspection.tensors import versions_of
 from oomguard.introspection.writes import counting_writes
 from oomguard.memory.recognise import is_oom
-from oomguard.optimizer.mobility import Mobility
-from oomguard.optimizer.replay import PROVED_DEVICES, Progress
-from oomguard.optimizer.rescue import Rescue
-from oomguard.optimizer.undo import NoUndo, Undo
+from oomguard.optimizer.backup import Backup, NoBackup
+from oomguard.optimizer.mobility import OffloadPolicy
+from oomguard.optimizer.operator_retry import OperatorRetry
+from oomguard.optimizer.replay import PROVED_DEVICES, CompletedWrites
 
 T = TypeVar("T")
 
@@ -28,20 +28,20 @@ class Runner:
         self.ooms = 0
         self.weights_in_transit = False
         self._on_oom, self._wait = on_oom, wait
-        self._rescue: Rescue | None = None
+        self._rescue: OperatorRetry | None = None
         self._handovers = 0
 
     def rescued(
         self,
         action: Callable[[], T],
         optimizers: Sequence[Optimizer],
-        undo: Undo,
-        mobility: Mobility | None = None,
+        undo: Backup,
+        mobility: OffloadPolicy | None = None,
     ) -> T:
         """Right for any action, at some tens of microseconds for each torch call in it."""
         if self._rescue is not None:
             return action()
-        return self._run(Rescue(optimizers, undo, self._report, self._wait, mobility=mobility), action)
+        return self._run(OperatorRetry(optimizers, undo, self._report, self._wait, mobility=mobility), action)
 
     @_disable_dynamo  # Compiled, the writes would not be counted one by one.
     def bare_first(
@@ -52,7 +52,7 @@ class Runner:
             return action()
         device = accelerator_of(writes)
         if device.type not in PROVED_DEVICES:
-            return self.rescued(action, optimizers, Undo())
+            return self.rescued(action, optimizers, Backup())
         versions, handovers = versions_of(writes), self._handovers
         try:
             with counting_writes(device):
@@ -61,9 +61,9 @@ class Runner:
             if not is_oom(error) or self._handovers != handovers:
                 raise
             self._report(error)
-        progress = Progress(writes, versions)
-        undo = NoUndo() if progress.writes_left else Undo()
-        return self._run(Rescue(optimizers, undo, lambda _: None, self._wait, progress), action)
+        progress = CompletedWrites(writes, versions)
+        undo = NoBackup() if progress.writes_left else Backup()
+        return self._run(OperatorRetry(optimizers, undo, lambda _: None, self._wait, progress), action)
 
     def hand_over(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Call code that is guarded by itself, outside the current action. It is never replayed."""
@@ -78,7 +78,7 @@ class Runner:
             self._rescue = rescue
 
     @_disable_dynamo
-    def _run(self, rescue: Rescue, action: Callable[[], T]) -> T:
+    def _run(self, rescue: OperatorRetry, action: Callable[[], T]) -> T:
         self._rescue = rescue
         try:
             return rescue.run(action)

@@ -15,10 +15,10 @@ from torch.optim import Optimizer
 
 from oomguard.errors import CannotRecover
 from oomguard.introspection.parameters import gradients_of
-from oomguard.optimizer import stock
+from oomguard.optimizer import builtin
+from oomguard.optimizer.backup import Backup
 from oomguard.optimizer.runner import Runner
 from oomguard.optimizer.stepping import Stepping
-from oomguard.optimizer.undo import Undo
 from oomguard.patching import routed
 
 T = TypeVar("T")
@@ -48,7 +48,7 @@ class GuardedUpdates:
 
     def run(self, action: Callable[[], T], optimizers: Sequence[Optimizer] = ()) -> T:
         """Run any action. Each torch call in it costs some tens of microseconds more."""
-        return self._runner.rescued(action, optimizers, Undo())
+        return self._runner.rescued(action, optimizers, Backup())
 
     def clip_grad_norm_(
         self,
@@ -60,7 +60,7 @@ class GuardedUpdates:
         """Like torch's, and next to free. In two halves, or a replay would measure clipped gradients."""
         weights = list(parameters)
         gradients = gradients_of(weights)
-        if not stock.are_plain(gradients):
+        if not builtin.are_plain(gradients):
             return self.run(partial(clip_grad_norm_, weights, max_norm, norm_type), optimizers)
         norm = self._runner.bare_first(partial(get_total_norm, gradients, norm_type), (), optimizers)
         scale = partial(clip_grads_with_norm_, weights, max_norm, norm)
@@ -91,7 +91,9 @@ class GuardedUpdates:
             raise
 
     def _scaler_unscale(self, scaler: GradScaler, unscale: Callable[..., T], optimizer: Optimizer) -> T:
-        return self._scale(partial(unscale, optimizer), optimizer, stock.unscales_at_once(scaler, optimizer))
+        return self._scale(
+            partial(unscale, optimizer), optimizer, builtin.unscales_at_once(scaler, optimizer)
+        )
 
     def _scaler_step(
         self, scaler: GradScaler, step: Callable[..., T], /, optimizer: Optimizer, *args: Any, **kwargs: Any
@@ -99,12 +101,12 @@ class GuardedUpdates:
         # Accelerate assigns its own `optimizer.step` just before it calls the scaler.
         with _routed_once(optimizer, "step", self._step):
             action = partial(step, optimizer, *args, **kwargs)
-            return self._scale(action, optimizer, stock.unscales_at_once(scaler, optimizer))
+            return self._scale(action, optimizer, builtin.unscales_at_once(scaler, optimizer))
 
     def _scaler_update(
         self, scaler: GradScaler, optimizer: Optimizer, update: Callable[..., T], /, *args: Any, **kwargs: Any
     ) -> T:
-        return self._scale(partial(update, *args, **kwargs), optimizer, stock.is_stock_scaler(scaler))
+        return self._scale(partial(update, *args, **kwargs), optimizer, builtin.is_stock_scaler(scaler))
 
     def _scale(self, action: Callable[[], T], optimizer: Optimizer, allocates_before_writing: bool) -> T:
         if allocates_before_writing:

@@ -6,7 +6,7 @@ import torch
 from oomguard import Guard
 from oomguard.introspection.tensors import versions_of
 from oomguard.introspection.writes import counting_writes, foreach_writers, is_counted
-from oomguard.optimizer import runner, stock
+from oomguard.optimizer import builtin, runner
 from oomguard.optimizer.intercept import Operators
 from oomguard.optimizer.replay import PROVED_DEVICES
 from tests.update.optimizers import FORMS, forms_of
@@ -16,7 +16,7 @@ DEVICES = [pytest.param(name, marks=[pytest.mark.cuda] * (name == "cuda")) for n
 UNFUSED = [form for form in FORMS if form != "fused"]  # A fused kernel is followed by its step counters.
 OTHER_SETTINGS = {"maximize": True, "nesterov": True, "momentum": 0.9, "weight_decay": 0.1, "t0": 0}
 OTHER_SETTINGS["decoupled_weight_decay"] = True
-REPLAYED = [*forms_of(stock._REPLAYABLE, UNFUSED), *forms_of(stock._REPLAYABLE, UNFUSED, OTHER_SETTINGS)]
+REPLAYED = [*forms_of(builtin._REPLAYABLE, UNFUSED), *forms_of(builtin._REPLAYABLE, UNFUSED, OTHER_SETTINGS)]
 
 
 def after_one_step(make_optimizer, on):
@@ -26,7 +26,7 @@ def after_one_step(make_optimizer, on):
         weight.grad = torch.randn_like(weight)
     optimizer = make_optimizer(weights)
     optimizer.step()
-    return optimizer, stock.written_by_step(optimizer)
+    return optimizer, builtin.written_by_step(optimizer)
 
 
 def assert_each_write_is_counted(make_optimizer, on):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from oomguard.errors import CannotRecover
-from oomguard.optimizer import shelf
+from oomguard.optimizer import offload
 from tests.runs import warnings_in
 from tests.update.harness import Run, step_with_room
 
@@ -77,7 +77,7 @@ def test_a_kernel_never_finds_its_tensors_moved_away(device, caplog, optimizer):
 def test_a_storage_on_mps_is_never_resized():
     storage = SimpleNamespace(nbytes=lambda: 4, resizable=lambda: True, device=torch.device("mps"))
 
-    assert not shelf._can_move(storage)
+    assert not offload._can_move(storage)
 
 
 def test_an_optimizer_that_begins_with_a_cast_is_no_such_optimizer(device):

@@ -8,7 +8,7 @@ import torch
 from torch import optim
 
 from oomguard.errors import CannotRecover, OutOfRemedies
-from oomguard.optimizer import GuardedUpdates, stepping, undo
+from oomguard.optimizer import GuardedUpdates, backup, stepping
 from tests.update import runs
 from tests.update.harness import Run, active_modes, lower_the_capacity, refuse_each_allocation, step_with_room
 
@@ -149,7 +149,7 @@ def test_an_action_cannot_hide_that_it_did_not_fit(device):
 
 
 def test_a_large_first_step_is_not_copied_and_says_so(device, monkeypatch):
-    monkeypatch.setattr(undo, "PRECAUTION_BYTES", 0)
+    monkeypatch.setattr(backup, "PRECAUTION_BYTES", 0)
     outcomes = lower_the_capacity(partial(Run, partial(optim.SGD, momentum=0.9, foreach=False)), step=0)
     assert "torn" in outcomes  # The first weight was written before memory ran out.
     assert outcomes[-1] == "undone"
@@ -243,7 +243,7 @@ def test_a_healthy_stock_step_runs_bare_and_leaves_no_patch(monkeypatch):
     scheduler = optim.lr_scheduler.StepLR(run.optimizer, 1)
     run.train(1)
     before = vars(run.optimizer)["step"], set(vars(run.scaler))
-    monkeypatch.setattr("oomguard.optimizer.runner.Rescue", None)
+    monkeypatch.setattr("oomguard.optimizer.runner.OperatorRetry", None)
     with warnings.catch_warnings(), run.updates.protecting(run.optimizer, run.scaler):
         warnings.simplefilter("error")
         run.train(2)

@@ -21,32 +21,32 @@ from torch.optim import Optimizer
 from oomguard.errors import CannotRecover
 from oomguard.memory.device import release
 from oomguard.memory.recognise import is_oom
+from oomguard.optimizer.backup import Backup
 from oomguard.optimizer.intercept import Functions, Operators
-from oomguard.optimizer.mobility import Mobility
+from oomguard.optimizer.mobility import OffloadPolicy
+from oomguard.optimizer.offload import HostOffload
 from oomguard.optimizer.operators import Call, storages_in, tensors_in
-from oomguard.optimizer.replay import Progress
-from oomguard.optimizer.shelf import Shelf
-from oomguard.optimizer.undo import Undo
+from oomguard.optimizer.replay import CompletedWrites
 
 T = TypeVar("T")
 
 MAX_WAITS = 16  # For one action. Each ends with memory that came back, and was taken again.
 
 
-class Rescue:
+class OperatorRetry:
     """One run of one action. `progress` holds the writes that a bare run has made, to be left out."""
 
     def __init__(
         self,
         optimizers: Sequence[Optimizer],
-        undo: Undo,
+        undo: Backup,
         on_oom: Callable[[BaseException], None],
         wait: Callable[[], bool],
-        progress: Progress | None = None,
-        mobility: Mobility | None = None,
+        progress: CompletedWrites | None = None,
+        mobility: OffloadPolicy | None = None,
     ) -> None:
-        self._mobility = mobility or Mobility()
-        self._shelf = Shelf(optimizers)
+        self._mobility = mobility or OffloadPolicy()
+        self._shelf = HostOffload(optimizers)
         self._undo, self._on_oom, self._wait, self._progress = undo, on_oom, wait, progress
         self._modes = ExitStack()
         self._met_oom = False

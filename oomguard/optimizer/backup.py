@@ -8,13 +8,13 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, UntypedStorage
 from torch.optim import Optimizer
 
-from oomguard.optimizer.shelf import Shelf, read_bytes, write_bytes
+from oomguard.optimizer.offload import HostOffload, read_bytes, write_bytes
 
 # The most that is copied to the host before any OOM, in case one comes.
 PRECAUTION_BYTES = 256 * 2**20
 
 
-class Undo:
+class Backup:
     """Keeps nothing, so it succeeds only for an action that has overwritten nothing."""
 
     def __init__(self) -> None:
@@ -24,19 +24,19 @@ class Undo:
         """Called before each write to a storage that is older than the action."""
         self.possible = False
 
-    def apply(self, shelf: Shelf) -> bool:
+    def apply(self, shelf: HostOffload) -> bool:
         """Whether everything is now as it was before the action."""
         return self.possible
 
 
-class NoUndo(Undo):
+class NoBackup(Backup):
     """For an action that has written already, or may have counted itself in Python."""
 
     def __init__(self) -> None:
         self.possible = False
 
 
-class FirstStepUndo(Undo):
+class FirstStepBackup(Backup):
     """For a step that creates state, which may turn out never to fit. Copies what is overwritten."""
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -58,7 +58,7 @@ class FirstStepUndo(Undo):
             self.possible = False
             self._originals.clear()
 
-    def apply(self, shelf: Shelf) -> bool:
+    def apply(self, shelf: HostOffload) -> bool:
         for current, original in self._dicts:
             current.clear()
             current.update(original)

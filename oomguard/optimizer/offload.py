@@ -32,7 +32,7 @@ def write_bytes(storage: UntypedStorage, content: Tensor) -> None:
         storage.copy_(content.untyped_storage())
 
 
-class Shelf:
+class HostOffload:
     """Where one action's storages wait. It keeps none of them alive.
 
     Attributes:
