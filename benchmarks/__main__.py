@@ -14,7 +14,18 @@ import torch
 from benchmarks.device import DEVICE
 from tests import emucuda
 
-SECTIONS = ["healthy", "ddp", "split", "recovery", "scaling", "memory", "images", "passes", "peers"]
+SECTIONS = [
+    "healthy",
+    "optimizers",
+    "ddp",
+    "split",
+    "recovery",
+    "scaling",
+    "memory",
+    "images",
+    "passes",
+    "peers",
+]
 EMULATED_SECTIONS = ["waits"]  # Only the emulator counts these, and its times mean nothing.
 
 

@@ -28,12 +28,13 @@ def owners():
         (torch, "_C _subclasses"),
         (
             torch._C,
-            "_DisableFuncTorch _DisableTorchDispatch _after_ADInplaceOrView_keyset _current_graph_task_id",
+            "_DisableFuncTorch _DisableTorchDispatch _after_ADInplaceOrView_keyset _current_graph_task_id "
+            "_len_torch_dispatch_stack",
         ),
         (torch.utils, "_pytree"),
         (torch.ops.aten, "_foreach_add_"),
         (torch, "_foreach_add_ _foreach_copy_ _foreach_mul_"),
-        (torch.ops.aten.add.Tensor, "_schema"),
+        (torch.ops.aten.add.Tensor, "_op _schema"),
         (x, "_backward_hooks _base _indices _post_accumulate_grad_hooks _values _version"),
         ((x + x).grad_fn, "_input_metadata _saved_alpha _sequence_nr _set_sequence_nr"),
         ((x * x).grad_fn, "_saved_other _saved_self"),

@@ -1,4 +1,4 @@
-"""Make the optimizer step, clipping and loss scaling happen exactly once, whichever allocation fails."""
+"""Makes the optimizer step, clipping and loss scaling happen exactly once, whichever allocation fails."""
 
 from oomguard.optimizer.updates import GuardedUpdates
 

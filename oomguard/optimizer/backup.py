@@ -1,4 +1,4 @@
-"""Take back an action that cannot be finished, so that a checkpoint may still be written."""
+"""Rolls back an action that cannot be finished, so that a checkpoint may still be written."""
 
 from __future__ import annotations
 
@@ -15,29 +15,22 @@ PRECAUTION_BYTES = 256 * 2**20
 
 
 class Backup:
-    """Keeps nothing, so it succeeds only for an action that has overwritten nothing."""
+    """An empty backup, which can roll an action back only until that overwrites something."""
 
-    def __init__(self) -> None:
-        self.possible = True
+    def __init__(self, is_complete: bool = True) -> None:
+        self.is_complete = is_complete  # It holds everything that the action has changed.
 
-    def before_write(self, storage: UntypedStorage, short_of_memory: bool) -> None:
-        """Called before each write to a storage that is older than the action."""
-        self.possible = False
+    def before_write(self, storage: UntypedStorage, met_oom: bool) -> None:
+        """Is called before each write to a storage that is older than the action."""
+        self.is_complete = False
 
-    def apply(self, shelf: HostOffload) -> bool:
-        """Whether everything is now as it was before the action."""
-        return self.possible
-
-
-class NoBackup(Backup):
-    """For an action that has written already, or may have counted itself in Python."""
-
-    def __init__(self) -> None:
-        self.possible = False
+    def restore(self, offload: HostOffload) -> bool:
+        """Roll back, and return whether everything is now as it was before the action."""
+        return self.is_complete
 
 
 class FirstStepBackup(Backup):
-    """For a step that creates state, which may turn out never to fit. Copies what is overwritten."""
+    """Copies what a step overwrites while it creates optimizer state, which may turn out never to fit."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__()
@@ -48,24 +41,24 @@ class FirstStepBackup(Backup):
         self._originals: WeakKeyDictionary[UntypedStorage, Tensor] = WeakKeyDictionary()
         self._copied_bytes = 0
 
-    def before_write(self, storage: UntypedStorage, short_of_memory: bool) -> None:
+    def before_write(self, storage: UntypedStorage, met_oom: bool) -> None:
         if storage in self._originals:
             return
         self._copied_bytes += storage.nbytes()
-        if short_of_memory or self._copied_bytes <= PRECAUTION_BYTES:
+        if met_oom or self._copied_bytes <= PRECAUTION_BYTES:
             self._originals[storage] = read_bytes(storage)
         else:
-            self.possible = False
+            self.is_complete = False
             self._originals.clear()
 
-    def apply(self, shelf: HostOffload) -> bool:
+    def restore(self, offload: HostOffload) -> bool:
         for current, original in self._dicts:
             current.clear()
             current.update(original)
         for storage, content in self._originals.items():
-            if storage in shelf.aside:
-                shelf.aside[storage] = content
+            if storage in offload.on_host:
+                offload.on_host[storage] = content
             else:
                 write_bytes(storage, content)
         # A new storage that is still alive is state kept somewhere else, such as in an inner optimizer.
-        return self.possible and not shelf.made
+        return self.is_complete and not offload.new_storages()

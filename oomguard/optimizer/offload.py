@@ -1,13 +1,13 @@
-"""Move storages to the host and back, under the tensors that use them.
+"""Moves storages to the host and back in the middle of an action, without replacing their tensors.
 
-A storage that is aside has been resized to nothing, as FSDP does with unsharded weights. Its tensors
-and their views stay the same objects, and work again once it is back.
+An offloaded storage is resized to nothing, as FSDP does with unsharded parameters. Its tensors and their
+views stay the same objects, and work again once it is back.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -15,10 +15,15 @@ from torch.optim import Optimizer
 from torch.utils._mode_utils import no_dispatch
 
 from oomguard.introspection.parameters import parameters_of
+from oomguard.log import logger
+from oomguard.memory.device import release
 from oomguard.memory.host_tensors import host_copy
 from oomguard.memory.packing import Place, in_packing_order
 from oomguard.memory.recognise import is_oom
 from oomguard.optimizer.operators import Call, storages_in, tensors_in
+
+# Their optimizers launch kernels of their own, and some compute with torch's operators too.
+_PACKAGES_WITH_KERNELS = ("apex", "deepspeed", "transformer_engine")
 
 
 def read_bytes(storage: UntypedStorage) -> Tensor:
@@ -32,78 +37,102 @@ def write_bytes(storage: UntypedStorage, content: Tensor) -> None:
         storage.copy_(content.untyped_storage())
 
 
-class HostOffload:
-    """Where one action's storages wait. It keeps none of them alive.
+class OffloadPolicy:
+    """Decides whether an optimizer's tensors may be offloaded in the middle of its step.
 
-    Attributes:
-        made: The storages that the action has allocated: temporaries, and new optimizer state.
-        aside: The content of each storage that is now on the host.
+    torch's operators get them back first, but a kernel that an extension launches would find them gone.
+    So an optimizer from outside torch must first be seen to compute with torch's operators.
     """
 
+    def __init__(self, optimizer: Optimizer | None = None) -> None:
+        packages = {base.__module__.partition(".")[0] for base in type(optimizer).__mro__}
+        self.allowed = packages <= {"torch", "builtins"}
+        has_kernels = not packages.isdisjoint(_PACKAGES_WITH_KERNELS)
+        self.undecided = not (self.allowed or has_kernels)
+        if has_kernels:
+            logger.warning(
+                f"oomguard: {type(optimizer).__name__} has kernels of its own, so the guard cannot make room "
+                "for its step by moving tensors to CPU memory. If that step does not fit, the run stops."
+            )
+
+    def observe(self, call: Call) -> None:
+        if call.computes():
+            self.allowed, self.undecided = True, False
+
+
+class HostOffload:
+    """Offloads the storages that one action uses, and brings them back. It keeps none of them alive."""
+
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        self.made: WeakSet[UntypedStorage] = WeakSet()
-        self.aside: WeakKeyDictionary[UntypedStorage, Tensor] = WeakKeyDictionary()
+        self.on_host: WeakKeyDictionary[UntypedStorage, Tensor] = WeakKeyDictionary()  # With their content.
         self._pinned: WeakSet[UntypedStorage] = WeakSet()
         self._first_places: WeakKeyDictionary[UntypedStorage, Place] = WeakKeyDictionary()
         self._optimizers = optimizers
-        self._results: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        # These two are by `id`. Every operator adds to them, and weak containers are several times slower.
+        self._results: dict[int, ref[Tensor]] = {}
+        self._new: dict[int, ref[UntypedStorage]] = {}
 
-    def note(self, call: Call, returned: object) -> None:
-        """Record what an operator has made."""
-        if call.traits.collective:
-            self.pin([call.operands(), returned])  # It may go on in the background.
-        if call.traits.written:
-            return
-        for result in tensors_in([returned]):
-            self._results[id(result)] = result
+    def note_results(self, returned: object, operands: Iterable[object], allocated: bool) -> None:
+        """Record what an operator that writes to no argument has returned."""
+        for result in (returned,) if type(returned) is Tensor else tensors_in([returned]):
+            self._results[id(result)] = ref(result)
             if result.layout is not torch.strided:  # It may use its operands' storages.
-                self.pin([result._indices(), result._values()] if result.is_sparse else call.operands())
-            elif call.traits.allocates:
-                self.made.add(result.untyped_storage())
+                self.pin([result._indices(), result._values()] if result.is_sparse else operands)
+            elif allocated:
+                storage = result.untyped_storage()
+                self._new[id(storage)] = ref(storage)
+
+    def is_new(self, storage: UntypedStorage) -> bool:
+        return id(storage) in self._new and self._new[id(storage)]() is storage
+
+    def new_storages(self) -> list[UntypedStorage]:
+        """The storages that the action has allocated and still holds: temporaries, and new state."""
+        return [storage for one in self._new.values() if (storage := one()) is not None]
 
     def pin(self, values: Iterable[object]) -> None:
         """Never move these tensors: something may use them without telling the dispatcher."""
         self._pinned.update(storages_in(values))
 
-    def devices(self) -> set[torch.device]:
-        return {tensor.device for tensor in self._known_tensors()}
+    def empty_cache(self) -> None:
+        for device in {tensor.device for tensor in self._known_tensors()}:
+            release(device)
 
-    def move_aside(self, count: int, keep: Sequence[UntypedStorage]) -> bool:
+    def move_to_host(self, count: int, keep: Sequence[UntypedStorage]) -> bool:
         """Move up to `count` storages, the largest first. False if there is none left to move."""
-        movable = self._movable([*self.made, *_owned(self._state())], keep)
-        movable = movable or self._movable(_owned(self._gradients_and_weights()), keep)
+        movable = self._movable([*self.new_storages(), *_owned(self._state())], keep)
+        movable = movable or self._movable(_owned(self._gradients_and_parameters()), keep)
         movable.sort(key=lambda storage: (storage.device.type == "cpu", -storage.nbytes()))
         for storage in movable[:count]:
             self._move(storage)
         return bool(movable)
 
     def bring_back(self, storages: Iterable[UntypedStorage]) -> None:
-        """May run out of memory, and then loses nothing."""
+        """Return these storages to their devices. If that runs out of memory, nothing is lost."""
         for storage in storages:
-            if storage in self.aside:
-                storage.resize_(self.aside[storage].nbytes)
-                write_bytes(storage, self.aside[storage])
-                del self.aside[storage]
+            if storage in self.on_host:
+                storage.resize_(self.on_host[storage].nbytes)
+                write_bytes(storage, self.on_host[storage])
+                del self.on_host[storage]
 
     def bring_all_back(self) -> None:
-        """The largest first, while the free memory is least in pieces."""
-        self.bring_back(sorted(self.aside, key=lambda storage: -self.aside[storage].nbytes))
+        """Return the largest storages first, while the free memory is least fragmented."""
+        self.bring_back(sorted(self.on_host, key=lambda storage: -self.on_host[storage].nbytes))
 
     def repack(self) -> None:
-        """Bring all back where the allocator has scattered them: into the room that they had at first."""
-        for storage in self._movable([*self._first_places, *self.made], keep=()):
+        """Undo fragmentation: offload what has moved or is new, and return it to its original place."""
+        for storage in self._movable([*self._first_places, *self.new_storages()], keep=()):
             self._move(storage)
-        for device in {storage.device for storage in self.aside}:
-            places = {one: self._first_places[one] for one in self.aside if one.device == device}
+        for device in {storage.device for storage in self.on_host}:
+            places = {one: self._first_places[one] for one in self.on_host if one.device == device}
             self.bring_back(in_packing_order(device, places))
 
-    def settle(self) -> None:
-        """After a failure, return what fits: before all else, what was there when the action began."""
-        if not self.aside:
+    def bring_back_what_fits(self) -> None:
+        """Clean up after a failure. The storages that are older than the action come first."""
+        if not self.on_host:
             return
-        for storage in self._movable(list(self.made), keep=()):
+        for storage in self._movable(self.new_storages(), keep=()):
             self._move(storage)
-        for storage in sorted(self.aside, key=lambda storage: storage in self.made):
+        for storage in sorted(self.on_host, key=self.is_new):
             try:
                 self.bring_back([storage])
             except RuntimeError as error:
@@ -114,15 +143,15 @@ class HostOffload:
     def _leave_on_host(self) -> None:
         """Point tensors whose storage cannot return at its copy: reading an empty storage would crash."""
         for tensor in self._known_tensors():
-            if tensor.layout is torch.strided and tensor.untyped_storage() in self.aside:
-                content = self.aside[tensor.untyped_storage()].untyped_storage()
+            if tensor.layout is torch.strided and tensor.untyped_storage() in self.on_host:
+                content = self.on_host[tensor.untyped_storage()].untyped_storage()
                 layout = tensor.storage_offset(), tensor.shape, tensor.stride()
                 tensor.data = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(content, *layout)
 
     def _movable(
         self, storages: list[UntypedStorage], keep: Sequence[UntypedStorage]
     ) -> list[UntypedStorage]:
-        staying = {*keep, *self._pinned, *self.aside}
+        staying = {*keep, *self._pinned, *self.on_host}
         return [
             storage for storage in dict.fromkeys(storages) if storage not in staying and _can_move(storage)
         ]
@@ -131,17 +160,18 @@ class HostOffload:
         if storage.device.type != "cpu":
             torch.accelerator.synchronize(storage.device)  # Another stream may still be writing to it.
         self._first_places.setdefault(storage, Place(storage.data_ptr(), storage.nbytes()))
-        self.aside[storage] = read_bytes(storage)
+        self.on_host[storage] = read_bytes(storage)
         storage.resize_(0)
 
     def _known_tensors(self) -> list[Tensor]:
-        return [*self._results.values(), *self._state(), *self._gradients_and_weights()]
+        results = tensors_in(result() for result in self._results.values())
+        return [*results, *self._state(), *self._gradients_and_parameters()]
 
     def _state(self) -> list[Tensor]:
         return tensors_in(optimizer.state for optimizer in self._optimizers)
 
-    def _gradients_and_weights(self) -> list[Tensor]:
-        return tensors_in((weight.grad, weight) for weight in parameters_of(*self._optimizers))
+    def _gradients_and_parameters(self) -> list[Tensor]:
+        return tensors_in((parameter.grad, parameter) for parameter in parameters_of(*self._optimizers))
 
 
 def _owned(tensors: list[Tensor]) -> list[UntypedStorage]:

@@ -1,7 +1,7 @@
-"""Run an action so that an OOM never reaches it.
+"""Runs an action so that an OOM never reaches it.
 
 The OOM is caught at the operator that raised it, which has written nothing yet if it is one of torch's.
-Storages that it does not need go to the host, it runs again, and the action carries on unaware.
+Storages that the operator does not need are offloaded, it runs again, and the action carries on unaware.
 """
 
 from __future__ import annotations
@@ -9,60 +9,89 @@ from __future__ import annotations
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from itertools import chain, repeat
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from oomguard.errors import CannotRecover
-from oomguard.memory.device import release
+from oomguard.introspection.tensors import PLAIN_TENSORS
 from oomguard.memory.recognise import is_oom
 from oomguard.optimizer.backup import Backup
-from oomguard.optimizer.intercept import Functions, Operators
-from oomguard.optimizer.mobility import OffloadPolicy
-from oomguard.optimizer.offload import HostOffload
+from oomguard.optimizer.offload import HostOffload, OffloadPolicy
 from oomguard.optimizer.operators import Call, storages_in, tensors_in
 from oomguard.optimizer.replay import CompletedWrites
 
 T = TypeVar("T")
+Args = tuple[Any, ...]
 
 MAX_WAITS = 16  # For one action. Each ends with memory that came back, and was taken again.
+# These functions read the tensors in a list without telling the dispatcher.
+_READ_LISTS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
+# Given plain tensors and numbers, each of these returns a new result or, with "_", makes one write, last.
+_ARITHMETIC = (
+    "abs add addcdiv addcmul clamp clone copy div item lerp matmul mean mul neg rsqrt sign sqrt sub sum"
+)
+_ATOMIC_FUNCTIONS = {
+    name: (getattr(Tensor, name, None), getattr(torch, name, None))
+    for stem in _ARITHMETIC.split()
+    for name in (stem, f"{stem}_")
+}
+_NUMBERS = frozenset({bool, int, float})
+_PLAIN_ARGUMENTS = PLAIN_TENSORS | _NUMBERS
 
 
-class OperatorRetry:
-    """One run of one action. `progress` holds the writes that a bare run has made, to be left out."""
+class OperatorRetry(TorchDispatchMode):
+    """Runs one action, and retries each operator in it that runs out of memory.
+
+    `backup` rolls the action back if it cannot be finished, and `policy` says whether tensors may be
+    offloaded. In a replay, `completed` holds the writes that the bare run has made, which are left out.
+    """
 
     def __init__(
         self,
         optimizers: Sequence[Optimizer],
-        undo: Backup,
         on_oom: Callable[[BaseException], None],
         wait: Callable[[], bool],
-        progress: CompletedWrites | None = None,
-        mobility: OffloadPolicy | None = None,
+        backup: Backup | None,
+        policy: OffloadPolicy | None,
+        completed: CompletedWrites | None,
     ) -> None:
-        self._mobility = mobility or OffloadPolicy()
-        self._shelf = HostOffload(optimizers)
-        self._undo, self._on_oom, self._wait, self._progress = undo, on_oom, wait, progress
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._offload, self._backup = HostOffload(optimizers), backup or Backup()
+        self._policy, self._completed = policy or OffloadPolicy(), completed
+        self._on_oom, self._wait = on_oom, wait
         self._modes = ExitStack()
-        self._met_oom = False
+        self._met_oom = self._failed_while_paused = False
         self._effects = 0  # Operators so far that must not run twice.
-        self._move_count = 1
-        self._waits_left = MAX_WAITS
-        self._fatal: BaseException | None = None  # The OOM at which the rescue gave up.
-        self._failed_while_paused = False
-        self._cut_short: str | None = None  # An extension's operator that may have written half.
+        self._move_count, self._waits_left = 1, MAX_WAITS
+        self._fatal: BaseException | None = None  # The OOM at which the retry gave up.
+        self._interrupted: str | None = None  # An extension's operator that may have made half its writes.
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Dynamo is off for the whole action, so torch need not switch it off for each operator.
 
     def run(self, action: Callable[[], T]) -> T:
         try:
-            return self._complete(action)
+            with self._modes:
+                self._enter_modes()
+                result = action()
+            if self._fatal is not None:
+                raise self._fatal  # The action caught it, and did something else than without a limit.
+            self._bring_all_back()
+            return result
         except BaseException as error:
             if self._fatal is None and (self._failed_while_paused or not is_oom(error)):
-                self._shelf.settle()
+                self._offload.bring_back_what_fits()
                 raise
             traceback.clear_frames(error.__traceback__)  # They hold the action's temporaries.
             oom = self._fatal or error
@@ -70,63 +99,91 @@ class OperatorRetry:
         finally:
             self._fatal = None
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Let other code run in the middle of the action, with every storage in its place."""
+    def call_paused(self, function: Callable[[], T]) -> T:
+        """Call other code in the middle of the action, without the modes and with nothing offloaded."""
         self._modes.close()
         try:
             self._bring_all_back()
             self._failed_while_paused = True
-            yield
+            result = function()
             self._failed_while_paused = False
+            return result
         finally:
             self._enter_modes()
 
-    def _complete(self, action: Callable[[], T]) -> T:
-        with self._modes:
-            self._enter_modes()
-            result = action()
-        if self._fatal is not None:
-            raise self._fatal  # The action caught it, and did something else than without a limit.
-        self._bring_all_back()
-        return result
-
     def _enter_modes(self) -> None:
         self._modes.enter_context(torch.compiler.set_stance("force_eager"))  # Or operators would be hidden.
-        self._modes.enter_context(Functions(self._on_function))
-        self._modes.enter_context(Operators(self._on_operator))
+        self._modes.enter_context(_FunctionMode(self._on_function))
+        self._modes.enter_context(self)
 
-    def _on_function(self, name: str, operands: list[Tensor], call: Callable[[], T]) -> T:
-        """Covers what bypasses the dispatcher: `torch.tensor`, boxed Python numbers, raw pointers."""
+    def _on_function(self, function: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+        """Cover what bypasses the dispatcher: `torch.tensor`, Python numbers made tensors, raw pointers."""
+        name = getattr(function, "__name__", "")
+        if name in ("__get__", "__set__"):  # Such as `.grad` and `.shape`, which touch no data.
+            return function(*args)
+        if function in _ATOMIC_FUNCTIONS.get(name, ()) and self._may_skip_dispatch(args, kwargs):
+            try:
+                with torch._C._DisableTorchDispatch():
+                    result = function(*args, **kwargs)
+                if name[-1] != "_":
+                    self._offload.note_results(result, args, allocated=True)
+                return result
+            except Exception as error:
+                if not is_oom(error):
+                    raise
+                self._note_oom(error)
+        operands = (args, kwargs) if name in _READ_LISTS else [one for one in args if isinstance(one, Tensor)]
         if name == "data_ptr":
-            self._shelf.pin(operands)
-            self._undo.possible = False
-        return self._persist(call, operands, repeatable=name != "backward")
+            self._offload.pin(operands)
+            self._backup.is_complete = False
+        return self._retrying(partial(function, *args, **kwargs), operands, repeatable=name != "backward")
 
-    def _on_operator(self, call: Call) -> Any:
-        self._mobility.observe(call)
+    def _may_skip_dispatch(self, args: Args, kwargs: dict[str, Any]) -> bool:
+        """The dispatch mode costs most of the time, and has nothing to add to an atomic function here."""
+        return (
+            not (self._met_oom or self._completed or self._backup.is_complete or self._policy.undecided)
+            and _PLAIN_ARGUMENTS.issuperset(map(type, args))
+            and _NUMBERS.issuperset(map(type, kwargs.values()))
+            and torch._C._len_torch_dispatch_stack() == 1  # Nobody else's mode would be skipped.
+        )
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        if types:
+            if FakeTensor in types:  # A DTensor is working out the shape of a result.
+                return op(*args, **(kwargs or {}))
+            if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+                return NotImplemented  # A DTensor then calls local operators, which can be retried alone.
+        call = Call(op, args, kwargs or {})
+        if self._policy.undecided:
+            self._policy.observe(call)
         if not call.traits.over_lists:
             return self._run_operator(call)
-        if not (self._met_oom or self._progress or call.may_fail_midway()):
+        if not (self._met_oom or self._completed or call.may_fail_midway()):
             try:
                 return self._run_operator(call, retry=False)
             except Exception as error:
                 if not is_oom(error) or call.traits.written:
                     raise
                 self._note_oom(error)
-        results = [self._run_operator(part) for part in call.unrolled()]
+        results = [self._run_operator(single) for single in call.unrolled()]
         return tensors_in(results) if call.traits.returns else None
 
     def _run_operator(self, call: Call, retry: bool = True) -> Any:
-        self._effects += not call.traits.repeatable
-        if call.traits.written:
-            if self._progress and self._progress.skips(call):
-                return call.targets()[0] if call.traits.returns else None
-            if self._undo.possible:
-                self._persist(partial(self._before_write, call), call.operands())
-        run = call.run if call.traits.atomic else partial(self._run_once, call)
-        result = self._persist(run, call.operands()) if retry else run()
-        self._shelf.note(call, result)
+        traits, operands = call.traits, (call.args, call.kwargs)
+        self._effects += not traits.repeatable
+        if traits.written:
+            if self._completed and self._completed.skips(call):
+                return call.targets()[0] if traits.returns else None
+            if self._backup.is_complete:
+                self._retrying(partial(self._back_up, call), operands)
+        elif self._completed and (saved := self._completed.saved_result(call)) is not None:
+            return saved
+        run = call.run if traits.atomic else partial(self._run_once, call)
+        result = self._retrying(run, operands) if retry else run()
+        if traits.collective:
+            self._offload.pin([operands, result])  # It may go on in the background.
+        if not traits.written:
+            self._offload.note_results(result, operands, traits.allocates)
         return result
 
     def _run_once(self, call: Call) -> Any:
@@ -134,82 +191,88 @@ class OperatorRetry:
             return call.run()
         except Exception as error:
             if is_oom(error):
-                self._fatal, self._cut_short = error, call.operator.name()
+                self._fatal, self._interrupted = error, call.operator.name()
             raise
 
-    def _before_write(self, call: Call) -> None:
+    def _back_up(self, call: Call) -> None:
         for target in call.targets():
-            if not self._undo.possible:
-                return
             if target.layout is not torch.strided:
-                self._undo.possible = False
-            elif target.untyped_storage() not in self._shelf.made:
-                self._undo.before_write(target.untyped_storage(), self._met_oom)
+                self._backup.is_complete = False
+            elif self._backup.is_complete and not self._offload.is_new(target.untyped_storage()):
+                self._backup.before_write(target.untyped_storage(), self._met_oom)
 
-    def _persist(self, call: Callable[[], T], operands: Sequence[Any] | None, repeatable: bool = True) -> T:
+    def _retrying(self, call: Callable[[], T], operands: Sequence[Any] | None, repeatable: bool = True) -> T:
         """Call with the tensors in `operands` in place, again and again while more room can be made.
 
-        With `None` for `operands`, the call needs every tensor in place, so none is moved for it.
+        With `None` for `operands`, the call needs every tensor in place, so none is offloaded for it.
         """
-        effects, failed_before, ways = self._effects, False, self._ways_to_make_room(operands)
+        effects, ways = self._effects, None
         while True:
             try:
                 if self._met_oom:
-                    self._shelf.bring_back(storages_in(operands or ()))
+                    self._offload.bring_back(storages_in(operands or ()))
                 return call()
             except Exception as error:
                 if not is_oom(error) or self._fatal is not None:
                     raise
                 self._note_oom(error)
-                untouched = repeatable and self._effects == effects
-                if not untouched or (failed_before and not next(ways, False)):
+                if not repeatable or self._effects != effects or (ways and not next(ways, False)):
                     self._fatal = error
                     raise
-            failed_before = True
+            ways = ways or self._ways_to_make_room(operands)  # The first retry has only an emptied cache.
 
     def _note_oom(self, error: BaseException) -> None:
         if not self._met_oom:
             self._met_oom = True
             self._on_oom(error)
-            self._empty_cache()
-
-    def _empty_cache(self) -> None:
-        for device in self._shelf.devices():
-            release(device)
+            self._offload.empty_cache()
 
     def _ways_to_make_room(self, operands: Sequence[Any] | None) -> Iterator[bool]:
-        """Makes some room for each value that it gives, until there is no way left."""
-        if operands is not None and self._mobility.allowed:
-            while self._shelf.move_aside(self._move_count, keep=storages_in(operands)):
+        """Make some room before each value that is yielded, until there is no way left."""
+        if operands is not None and self._policy.allowed:
+            while self._offload.move_to_host(self._move_count, keep=storages_in(operands)):
                 self._move_count *= 2  # A failed allocation is slow on a GPU, so few should be enough.
                 yield True
             # The operands themselves may lie so that they leave no block large enough.
-            if self._shelf.move_aside(sys.maxsize, keep=()):
-                self._empty_cache()
+            if self._offload.move_to_host(sys.maxsize, keep=()):
+                self._offload.empty_cache()
                 yield True
         while self._waits_left > 0:
             self._waits_left -= 1
             yield self._wait()
 
     def _bring_all_back(self) -> None:
-        attempts = chain([self._shelf.bring_all_back], repeat(self._shelf.repack))
-        self._persist(lambda: next(attempts)(), None)
+        if self._met_oom:
+            attempts = chain([self._offload.bring_all_back], repeat(self._offload.repack))
+            self._retrying(lambda: next(attempts)(), None)
 
     def _give_up(self, oom: BaseException) -> CannotRecover:
         self._note_oom(oom)
         traceback.clear_frames(oom.__traceback__)
-        undone = self._undo.apply(self._shelf)
-        self._shelf.settle()
-        outcome = "are as they were before it" if undone else "may be partly updated"
+        restored = self._backup.restore(self._offload)
+        self._offload.bring_back_what_fits()
+        outcome = "are as they were before it" if restored else "may be partly updated"
         return CannotRecover(
             f"{self._reason()} The weights and the optimizer's state {outcome}. A smaller batch cannot help: "
             "use an optimizer with less state, shard it with FSDP2, or free memory on the device.",
-            torn=not undone,
+            torn=not restored,
         )
 
     def _reason(self) -> str:
-        if self._cut_short is not None:
-            return f"Memory ran out inside `{self._cut_short}`, which is not torch's and cannot be run twice."
-        if not self._mobility.allowed:
+        if self._interrupted is not None:
+            return (
+                f"Memory ran out inside `{self._interrupted}`, which is not torch's and cannot be run twice."
+            )
+        if not self._policy.allowed:
             return "The update does not fit, and this optimizer's tensors cannot be moved to CPU memory."
         return "The update does not fit, even with all that it can spare moved to the host."
+
+
+class _FunctionMode(TorchFunctionMode):
+    """Hands each torch function and tensor method to `handle`."""
+
+    def __init__(self, handle: Callable[[Any, Args, dict[str, Any]], Any]) -> None:
+        self._handle = handle
+
+    def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        return self._handle(func, args, kwargs or {})

@@ -1,11 +1,10 @@
-"""What an ATen operator reads and writes, and how one over lists of tensors comes apart."""
+"""Tells what an ATen operator reads and writes, and splits one over lists into one for each tensor."""
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -15,6 +14,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from oomguard.introspection.tensors import PLAIN_TENSORS
 
 _aten = torch.ops.aten
+_OVER_LISTS = ("aten::_foreach_", "aten::_fused_", "aten::_amp_foreach_")
 _CREATES = re.compile(r"aten::(.*_like|new_.*|zero_|fill_)(\..*)?")
 
 
@@ -36,53 +36,43 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
 
 
 def storages_in(values: Iterable[Any]) -> list[UntypedStorage]:
-    """Sparse tensors show no storage, and are left out."""
+    """The storages of `tensors_in(values)`. Sparse tensors have none, and are left out."""
     return [tensor.untyped_storage() for tensor in tensors_in(values) if tensor.layout is torch.strided]
 
 
-class Traits(NamedTuple):
+class Traits:
     """What an operator's name and schema say about it."""
 
-    written: list[tuple[int, str]]  # The position and name of each argument that it writes to.
-    over_lists: bool
-    returns: bool
-    allocates: bool  # Its results are new storages, not views or arguments.
-    collective: bool
-    repeatable: bool  # Running it twice changes nothing.
-    atomic: bool  # It has written nothing when it runs out of memory. An extension's may have.
+    def __init__(self, operator: OpOverload) -> None:
+        arguments, results = operator._schema.arguments, operator._schema.returns
+        self.operator, self.returns = operator, bool(results)
+        # The position and name of each argument that it writes to.
+        self.written = [
+            (i, a.name) for i, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write
+        ]
+        takes_lists = any(isinstance(argument.type, torch.ListType) for argument in arguments)
+        self.over_lists = takes_lists and operator.name().startswith(_OVER_LISTS)
+        # Its results are new storages, not views or arguments. `torch.tensor` ends in lift_fresh.
+        self.allocates = not any(one.alias_info for one in results) or operator is _aten.lift_fresh.default
+        self.collective = "c10d" in operator.namespace
+        is_random = torch.Tag.nondeterministic_seeded in operator.tags
+        self.repeatable = not (self.written or self.collective or is_random)
+        # It has written nothing when it runs out of memory. An extension's operator may have.
+        self.atomic = not self.written or self.collective or operator.namespace == "aten"
 
 
-@functools.cache
-def traits_of(operator: OpOverload) -> Traits:
-    arguments, results = operator._schema.arguments, operator._schema.returns
-    written = [(i, a.name) for i, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write]
-    collective = "c10d" in operator.namespace
-    return Traits(
-        written=written,
-        over_lists=operator.name().startswith(("aten::_foreach_", "aten::_fused_", "aten::_amp_foreach_"))
-        and any(isinstance(argument.type, torch.ListType) for argument in arguments),
-        returns=bool(results),
-        # `torch.tensor` ends in lift_fresh.
-        allocates=not any(result.alias_info for result in results) or operator is _aten.lift_fresh.default,
-        collective=collective,
-        repeatable=not (written or collective or torch.Tag.nondeterministic_seeded in operator.tags),
-        atomic=not written or collective or operator.namespace == "aten",
-    )
+_traits: dict[int, Traits] = {}  # By the operator's `id`, since its own hash is a Python call.
 
 
-class Call(NamedTuple):
-    """An operator with its arguments."""
+class Call:
+    """One call of an operator, with its arguments."""
 
-    operator: OpOverload
-    traits: Traits
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    def __init__(self, operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.operator, self.args, self.kwargs = operator, args, kwargs
+        self.traits = _traits.get(id(operator)) or _traits.setdefault(id(operator), Traits(operator))
 
     def run(self) -> Any:
-        return self.operator(*self.args, **self.kwargs)
-
-    def operands(self) -> tuple[Any, ...]:
-        return self.args, self.kwargs
+        return self.operator._op(*self.args, **self.kwargs)
 
     def targets(self) -> list[Tensor]:
         """The tensors that the call writes to."""
@@ -92,14 +82,14 @@ class Call(NamedTuple):
         )
 
     def computes(self) -> bool:
-        """Whether it works on the values of more than a counter, and does not only create or view."""
+        """Whether it does arithmetic on more than a counter. Creating or viewing a tensor is none."""
         is_view = not (self.traits.allocates or self.traits.written)
         if is_view or _CREATES.fullmatch(self.operator.name()):
             return False
         return any(tensor.numel() > 1 for tensor in tensors_in(self.args))
 
     def may_fail_midway(self) -> bool:
-        """Whether a write to a list allocates as it goes: for sparse tensors, or to cast on a CPU."""
+        """Whether it allocates between its writes to a list: for sparse tensors, or to cast on a CPU."""
         if not self.traits.written:
             return False
         if self.operator is _aten._foreach_add_.List:  # Common, and takes no number to cast.
@@ -109,11 +99,12 @@ class Call(NamedTuple):
         return self.targets()[0].is_cpu or any(tensor.is_sparse for tensor in tensors_in(self.args))
 
     def unrolled(self) -> Iterator[Call]:
-        """The same work as a call over lists, as one call for each position in them."""
-        names = [argument.name for argument in self.operator._schema.arguments]
+        """Split a call over lists into one call for each position in them."""
+        split = [
+            type(value) is list or argument.name == "scalars"
+            for argument, value in zip(self.operator._schema.arguments, self.args, strict=False)
+        ]
         for index in range(max(len(value) for value in self.args if type(value) is list)):
-            args = tuple(
-                value[index : index + 1] if type(value) is list or name == "scalars" else value
-                for name, value in zip(names, self.args, strict=False)
-            )
-            yield self._replace(args=args)
+            pairs = zip(self.args, split, strict=True)
+            args = [value[index : index + 1] if is_split else value for value, is_split in pairs]
+            yield Call(self.operator, tuple(args), self.kwargs)

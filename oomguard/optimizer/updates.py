@@ -1,4 +1,8 @@
-"""Put the protection around an optimizer, a GradScaler, clipping and any other in-place action."""
+"""Chooses how to protect an optimizer step, a GradScaler, clipping or any other in-place action.
+
+Code that is known to allow it runs bare, and is replayed after an OOM (`replay.py`). That costs next to
+nothing. All other code runs under `OperatorRetry`, which costs some microseconds for each torch call.
+"""
 
 from __future__ import annotations
 
@@ -8,48 +12,100 @@ from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo  # Unlike the public one, it imports Dynamo only when called.
 from torch.amp import GradScaler
 from torch.nn.utils import clip_grad_norm_, clip_grads_with_norm_, get_total_norm
 from torch.optim import Optimizer
 
 from oomguard.errors import CannotRecover
-from oomguard.introspection.parameters import gradients_of
-from oomguard.optimizer import builtin
-from oomguard.optimizer.backup import Backup
-from oomguard.optimizer.runner import Runner
-from oomguard.optimizer.stepping import Stepping
-from oomguard.patching import routed
+from oomguard.introspection.devices import accelerator_of
+from oomguard.introspection.parameters import gradients_of, parameters_of
+from oomguard.introspection.tensors import versions_of
+from oomguard.introspection.writes import counting_writes
+from oomguard.memory.recognise import is_oom
+from oomguard.optimizer import replay
+from oomguard.optimizer.backup import Backup, FirstStepBackup
+from oomguard.optimizer.offload import OffloadPolicy
+from oomguard.optimizer.operator_retry import OperatorRetry
+from oomguard.patching import patched
 
 T = TypeVar("T")
 
+MAX_ONE_AT_A_TIME = 100  # The most steps made one parameter at a time before a normal step is tried again.
+
+
+class _StepHistory:
+    """Remembers how one optimizer's steps have gone, without keeping the optimizer alive.
+
+    After an OOM, the next step is a normal one again. Only if that fails too are some steps made one
+    parameter at a time, and four times as many after each further failure.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.offload_policy = OffloadPolicy(optimizer)
+        self.one_at_a_time = 0  # For how many more steps.
+        self.expects_oom = False  # Even one parameter at a time did not fit, so a bare run would be wasted.
+        self._penalty = 0
+
+    def record(self, met_oom: bool) -> None:
+        if self.one_at_a_time:
+            self.one_at_a_time -= 1
+        elif met_oom:
+            self.one_at_a_time = self._penalty
+            self._penalty = min(4 * self._penalty or 4, MAX_ONE_AT_A_TIME)
+            return
+        else:
+            self._penalty //= 2
+        self.expects_oom = met_oom and self.one_at_a_time > 0
+
 
 class GuardedUpdates:
-    """Runs in-place actions exactly once, or raises `CannotRecover`.
+    """Runs in-place actions exactly once, or raises `CannotRecover`. Actions may nest.
 
-    Where a method takes `optimizers`, their state, gradients and weights may wait on the host meanwhile.
+    Where a method takes `optimizers`, their state, gradients and parameters may be offloaded meanwhile.
+    Actions are kept from Dynamo, since compiled code shows neither its operators nor each of its writes.
 
     Args:
-        on_oom: Told of the first OOM in each action.
-        wait: Asked before giving up. True means that memory came back.
+        on_oom: Is called with the first OOM in each action.
+        wait: Is called before giving up, and returns whether memory came back.
+
+    Attributes:
+        unstepped: The optimizer whose step could not be made, if there is one.
+        weights_in_transit: Whether a closure is running after its step has moved the parameters (LBFGS).
     """
 
     def __init__(
         self, on_oom: Callable[[BaseException], None], wait: Callable[[], bool] = lambda: False
     ) -> None:
-        self._runner = Runner(on_oom, wait)
-        self._steppings: WeakKeyDictionary[Optimizer, Stepping] = WeakKeyDictionary()
         self.unstepped: Optimizer | None = None
+        self.weights_in_transit = False
+        self._on_oom, self._wait = on_oom, wait
+        self._histories: WeakKeyDictionary[Optimizer, _StepHistory] = WeakKeyDictionary()
+        self._retry: OperatorRetry | None = None  # The one that the current code runs under.
+        self._ooms = self._outside_calls = 0
 
-    @property
-    def weights_in_transit(self) -> bool:
-        """Whether a closure is running on weights that its optimizer has moved to try them, as LBFGS does."""
-        return self._runner.weights_in_transit
+    @_disable_dynamo
+    def run(
+        self,
+        action: Callable[[], T],
+        optimizers: Sequence[Optimizer] = (),
+        backup: Backup | None = None,
+        policy: OffloadPolicy | None = None,
+        completed: replay.CompletedWrites | None = None,
+    ) -> T:
+        """Run any action under an `OperatorRetry`, which describes the other arguments."""
+        if self._retry is not None:
+            return action()
+        on_oom = self._report if completed is None else lambda _: None  # The bare run has reported one.
+        self._retry = OperatorRetry(optimizers, on_oom, self._wait, backup, policy, completed)
+        try:
+            return self._retry.run(action)
+        finally:
+            self._retry = None
 
-    def run(self, action: Callable[[], T], optimizers: Sequence[Optimizer] = ()) -> T:
-        """Run any action. Each torch call in it costs some tens of microseconds more."""
-        return self._runner.rescued(action, optimizers, Backup())
-
+    @_disable_dynamo
     def clip_grad_norm_(
         self,
         parameters: Iterable[Tensor],
@@ -57,66 +113,169 @@ class GuardedUpdates:
         norm_type: float = 2.0,
         optimizers: Sequence[Optimizer] = (),
     ) -> Tensor:
-        """Like torch's, and next to free. In two halves, or a replay would measure clipped gradients."""
-        weights = list(parameters)
-        gradients = gradients_of(weights)
-        if not builtin.are_plain(gradients):
-            return self.run(partial(clip_grad_norm_, weights, max_norm, norm_type), optimizers)
-        norm = self._runner.bare_first(partial(get_total_norm, gradients, norm_type), (), optimizers)
-        scale = partial(clip_grads_with_norm_, weights, max_norm, norm)
-        self._runner.bare_first(scale, gradients, optimizers)
+        """Clip as torch does. This is two actions, or a replay would measure clipped gradients."""
+        parameters = list(parameters)
+        gradients = gradients_of(parameters)
+        if not replay.are_plain(gradients):
+            return self.run(partial(clip_grad_norm_, parameters, max_norm, norm_type), optimizers)
+        norm = self._run_bare(partial(get_total_norm, gradients, norm_type), (), optimizers)
+        self._run_bare(partial(clip_grads_with_norm_, parameters, max_norm, norm), gradients, optimizers)
         return norm
 
-    @contextmanager
-    def protecting(self, optimizer: Optimizer, scaler: GradScaler | None = None) -> Iterator[None]:
+    def protecting(
+        self, optimizer: Optimizer, scaler: GradScaler | None = None
+    ) -> AbstractContextManager[None]:
         """Protect `optimizer.step`, and the scaler's `unscale_`, `step` and `update`, whoever calls them."""
-        with _routed_once(optimizer, "step", self._step):
-            if scaler is None or not scaler.is_enabled():
-                yield
-                return
-            with (
-                _routed_once(scaler, "unscale_", self._scaler_unscale),
-                _routed_once(scaler, "step", self._scaler_step),
-                _routed_once(scaler, "update", self._scaler_update, optimizer),
-            ):
-                yield
+        if scaler is None or not scaler.is_enabled():
+            return _routed(optimizer, "step", self._step)
+        return self._protecting_with_scaler(optimizer, scaler)
 
-    def _step(self, optimizer: Optimizer, step: Callable[..., T], /, *args: Any, **kwargs: Any) -> Any:
-        if optimizer not in self._steppings:
-            self._steppings[optimizer] = Stepping(self._runner, optimizer)
+    @contextmanager
+    def _protecting_with_scaler(self, optimizer: Optimizer, scaler: GradScaler) -> Iterator[None]:
+        with (
+            _routed(optimizer, "step", self._step),
+            _routed(scaler, "unscale_", self._unscale),
+            _routed(scaler, "step", self._unscale),
+            _routed(scaler, "update", self._update_scale, optimizer),
+        ):
+            yield
+
+    @_disable_dynamo
+    def _unscale(
+        self, scaler: GradScaler, method: Callable[..., T], /, optimizer: Optimizer, *args: Any, **kwargs: Any
+    ) -> T:
+        """Call the scaler's `unscale_`, or its `step`, which unscales and then steps the optimizer."""
+        written = () if replay.unscales_at_once(scaler, optimizer) else None
+        # Accelerate assigns its own `optimizer.step` just before it calls the scaler.
+        with _routed(optimizer, "step", self._step):
+            return self._run_bare(partial(method, optimizer, *args, **kwargs), written, [optimizer])
+
+    @_disable_dynamo
+    def _update_scale(
+        self, scaler: GradScaler, optimizer: Optimizer, update: Callable[..., T], /, *args: Any, **kwargs: Any
+    ) -> T:
+        written = () if type(scaler) in replay.SCALERS else None
+        return self._run_bare(partial(update, *args, **kwargs), written, [optimizer])
+
+    @_disable_dynamo
+    def _step(self, optimizer: Optimizer, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        may_run_bare = replay.is_replayable(optimizer) and not replay.has_hooks(optimizer)
         try:
-            return self._runner.hand_over(self._steppings[optimizer].step, optimizer, step, *args, **kwargs)
+            if may_run_bare and (bare_step := replay.with_update_routed(step, self._step_builtin)):
+                return self._call_outside(bare_step, *args, **kwargs)
+            return self._call_outside(self._step_retried, optimizer, step, *args, **kwargs)
         except CannotRecover:
             self.unstepped = optimizer
             raise
 
-    def _scaler_unscale(self, scaler: GradScaler, unscale: Callable[..., T], optimizer: Optimizer) -> T:
-        return self._scale(
-            partial(unscale, optimizer), optimizer, builtin.unscales_at_once(scaler, optimizer)
-        )
+    def _step_retried(self, optimizer: Optimizer, step: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Run a step that has other people's code in it: the optimizer's own, or only its hooks."""
+        is_first = optimizer not in self._histories and not any(optimizer.state.values())
+        # In a later step that code may have changed Python state, such as a counter, which nothing records.
+        backup = FirstStepBackup(optimizer) if is_first else Backup(is_complete=False)
+        policy = self._history_of(optimizer).offload_policy
+        parameters = parameters_of(optimizer)
+        versions = versions_of(parameters)
 
-    def _scaler_step(
-        self, scaler: GradScaler, step: Callable[..., T], /, optimizer: Optimizer, *args: Any, **kwargs: Any
+        def call_closure(closure: Callable[[], Any]) -> Any:
+            self.weights_in_transit = versions_of(parameters) != versions
+            try:
+                return self._call_outside(closure)
+            finally:
+                self.weights_in_transit = False
+
+        def between_hooks(update: replay.Update, /, stepped: Optimizer, closure: Any = None) -> Any:
+            closure = None if closure is None else partial(call_closure, closure)
+            if stepped is not optimizer:  # A pre-hook has replaced even `self`.
+                return update(stepped, closure)
+            return self._call_outside(self._step_builtin, update, optimizer, closure, backup)
+
+        if replay.is_replayable(optimizer) and (
+            hooked_step := replay.with_update_routed(step, between_hooks)
+        ):
+            return self.run(partial(hooked_step, *args, **kwargs), [optimizer], backup)
+        if args and callable(args[0]):
+            args = (partial(call_closure, args[0]), *args[1:])
+        if kwargs.get("closure") is not None:
+            kwargs["closure"] = partial(call_closure, kwargs["closure"])
+        return self.run(partial(step, *args, **kwargs), [optimizer], backup, policy)
+
+    def _step_builtin(
+        self, update: replay.Update, optimizer: Optimizer, closure: Any = None, backup: Backup | None = None
+    ) -> Any:
+        """Stand in for `update`, a built-in optimizer's `step` without its hooks and other wrappers.
+
+        `backup` is the one that the hooks run with, if there are any.
+        """
+        loss = None
+        if closure is not None:  # `update` would begin with it. Called here, it is never replayed.
+            with torch.enable_grad():
+                loss = closure()
+        history, ooms, action = self._history_of(optimizer), self._ooms, partial(update, optimizer)
+        with replay.one_parameter_at_a_time(optimizer) if history.one_at_a_time else nullcontext():
+            if isinstance(backup, FirstStepBackup) or replay.creates_state(optimizer):
+                self.run(action, [optimizer], backup or FirstStepBackup(optimizer))
+            else:
+                written = None if history.expects_oom else replay.written_by_step(optimizer)
+                self._run_bare(action, written, [optimizer], backup, replay.norms_needed(optimizer))
+        history.record(met_oom=self._ooms > ooms)
+        return loss
+
+    def _history_of(self, optimizer: Optimizer) -> _StepHistory:
+        history = self._histories.get(optimizer)
+        return history or self._histories.setdefault(optimizer, _StepHistory(optimizer))
+
+    def _run_bare(
+        self,
+        action: Callable[[], T],
+        written: Sequence[Tensor] | None,
+        optimizers: Sequence[Optimizer],
+        backup: Backup | None = None,
+        save_norms_of: Sequence[Tensor] = (),
     ) -> T:
-        # Accelerate assigns its own `optimizer.step` just before it calls the scaler.
-        with _routed_once(optimizer, "step", self._step):
-            action = partial(step, optimizer, *args, **kwargs)
-            return self._scale(action, optimizer, builtin.unscales_at_once(scaler, optimizer))
+        """Run an action and replay it after an OOM. `written` is `None` if it cannot be replayed."""
+        device = accelerator_of(written or ())
+        if written is None or self._retry is not None or device.type not in replay.PROVED_DEVICES:
+            return self.run(action, optimizers, backup)
+        versions, outside_calls, norms = versions_of(written), self._outside_calls, {}
+        try:
+            if save_norms_of:
+                with torch.no_grad():
+                    norms = {id(tensor): torch.linalg.vector_norm(tensor, 2) for tensor in save_norms_of}
+            with counting_writes(device):
+                return action()
+        except Exception as error:
+            if not is_oom(error) or self._outside_calls != outside_calls:
+                raise
+            self._report(error)
+        completed = replay.CompletedWrites(written, versions, norms)
+        backup = backup or Backup(is_complete=not completed.writes_left)
+        return self.run(action, optimizers, backup, completed=completed)
 
-    def _scaler_update(
-        self, scaler: GradScaler, optimizer: Optimizer, update: Callable[..., T], /, *args: Any, **kwargs: Any
-    ) -> T:
-        return self._scale(partial(update, *args, **kwargs), optimizer, builtin.is_stock_scaler(scaler))
+    def _call_outside(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Call code that has its own protection, outside the current action. It is never replayed."""
+        self._outside_calls += 1
+        retry, self._retry = self._retry, None
+        if retry is None:
+            return function(*args, **kwargs)
+        try:
+            return retry.call_paused(partial(function, *args, **kwargs))
+        finally:
+            self._retry = retry
 
-    def _scale(self, action: Callable[[], T], optimizer: Optimizer, allocates_before_writing: bool) -> T:
-        if allocates_before_writing:
-            return self._runner.bare_first(action, (), [optimizer])
-        return self.run(action, [optimizer])
+    def _report(self, error: BaseException) -> None:
+        self._ooms += 1
+        self._on_oom(error)
 
 
-def _routed_once(
+def _routed(
     owner: object, name: str, through: Callable[..., Any], *extra: object
 ) -> AbstractContextManager[None]:
+    """Turn `owner.name(...)` into `through(owner, *extra, the method, ...)`, unless it is so already."""
     method = getattr(owner, name)
-    is_routed = isinstance(method, partial) and method.func == through
-    return nullcontext() if is_routed else routed(owner, name, through, owner, *extra)
+    if isinstance(method, partial) and method.func == through:
+        return nullcontext()
+    route = partial(through, owner, *extra, method)
+    # LR schedulers look for their mark on `step`, and a GradScaler reads its signature.
+    vars(route).update(getattr(method, "__dict__", ()), __wrapped__=method)
+    return patched(owner, name, route)

@@ -49,3 +49,11 @@ def test_each_allocation_with_a_scaler_and_clipping(make_optimizer, step):
 @pytest.mark.parametrize("run", [runs.FlatBuffers, runs.MixedDtypes, runs.ChannelsLast, runs.LateGradient])
 def test_each_allocation_with_unusual_weights(run):
     assert refuse_each_allocation(partial(run, optim.AdamW), step=2) > 0
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.parametrize("settings", [{}, {"weight_decay": 0.1, "maximize": True}], ids=["plain", "decay"])
+def test_each_allocation_of_adafactor(settings, foreach):
+    run = type("MatrixAndVectors", (Run,), {"shapes": ((8, 6), (7,), (5,))})
+    make_optimizer = partial(optim.Adafactor, foreach=foreach, **settings)
+    assert refuse_each_allocation(partial(run, make_optimizer), step=2) > 0

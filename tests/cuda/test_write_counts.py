@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from oomguard import Guard
+from oomguard.introspection.operators import OperatorMode
 from oomguard.introspection.tensors import versions_of
 from oomguard.introspection.writes import counting_writes, foreach_writers, is_counted
-from oomguard.optimizer import builtin, runner
-from oomguard.optimizer.intercept import Operators
+from oomguard.optimizer import replay
+from oomguard.optimizer.operators import Call
 from oomguard.optimizer.replay import PROVED_DEVICES
 from tests.update.optimizers import FORMS, forms_of
 
@@ -16,30 +17,31 @@ DEVICES = [pytest.param(name, marks=[pytest.mark.cuda] * (name == "cuda")) for n
 UNFUSED = [form for form in FORMS if form != "fused"]  # A fused kernel is followed by its step counters.
 OTHER_SETTINGS = {"maximize": True, "nesterov": True, "momentum": 0.9, "weight_decay": 0.1, "t0": 0}
 OTHER_SETTINGS["decoupled_weight_decay"] = True
-REPLAYED = [*forms_of(builtin._REPLAYABLE, UNFUSED), *forms_of(builtin._REPLAYABLE, UNFUSED, OTHER_SETTINGS)]
+REPLAYED = [*forms_of(replay.REPLAYABLE, UNFUSED), *forms_of(replay.REPLAYABLE, UNFUSED, OTHER_SETTINGS)]
 
 
 def after_one_step(make_optimizer, on):
     torch.manual_seed(0)
-    weights = [torch.nn.Parameter(torch.randn(3, 2, device=on)) for _ in range(2)]
+    weights = [torch.nn.Parameter(torch.randn(shape, device=on)) for shape in ((3, 2), (3, 2), (4,))]
     for weight in weights:
         weight.grad = torch.randn_like(weight)
     optimizer = make_optimizer(weights)
     optimizer.step()
-    return optimizer, builtin.written_by_step(optimizer)
+    return optimizer, replay.written_by_step(optimizer)
 
 
 def assert_each_write_is_counted(make_optimizer, on):
     optimizer, tensors = after_one_step(make_optimizer, on)
     seen = dict.fromkeys(map(torch.Tensor.untyped_storage, tensors), 0)
 
-    def count(call):
-        for storage in seen.keys() & map(torch.Tensor.untyped_storage, call.targets()):
-            assert is_counted(call.operator), call.operator
-            seen[storage] += 1
-        return call.run()
+    class Counting(OperatorMode):
+        def run(self, op, args, kwargs):
+            for storage in seen.keys() & map(torch.Tensor.untyped_storage, Call(op, args, kwargs).targets()):
+                assert is_counted(op), op
+                seen[storage] += 1
+            return op(*args, **kwargs)
 
-    with Operators(count):
+    with Counting():
         optimizer.step()
     optimizer, tensors = after_one_step(make_optimizer, on)
     before = versions_of(tensors)
@@ -107,7 +109,7 @@ def test_a_step_may_still_write_unseen_to_what_autograd_has_saved(size):
 def test_a_device_without_this_proof_is_never_replayed(monkeypatch):
     optimizer, _ = after_one_step(torch.optim.AdamW, "cpu")
     modes = []
-    monkeypatch.setattr(runner, "PROVED_DEVICES", ())
+    monkeypatch.setattr(replay, "PROVED_DEVICES", ())
     sqrt = torch.Tensor.sqrt
     monkeypatch.setattr(
         torch.Tensor, "sqrt", lambda x: modes.append(torch._C._len_torch_dispatch_stack()) or sqrt(x)

@@ -14,7 +14,7 @@ SHAPES = ((8, 6), (5, 4), (6, 7))
 
 
 class Run:
-    """Weights, an optimizer and an `GuardedUpdates`. Subclasses change the gradients or the update."""
+    """Weights, an optimizer and a `GuardedUpdates`. Subclasses change the gradients or the update."""
 
     shapes = SHAPES
     dtype = torch.float64

@@ -23,6 +23,13 @@ CLASSES = [
 ]
 
 
+class Subclass(optim.AdamW):
+    """Adds to AdamW, and leaves its step alone."""
+
+    def describe(self):
+        return f"AdamW at {self.defaults['lr']}"
+
+
 def forms_of(kinds, forms=tuple(FORMS), extras=EXTRAS):
     """Parameters for a test, each a function from weights to an optimizer."""
     found = []

@@ -120,6 +120,43 @@ class ScaledAndClipped(Scaled, Clipped):
         super().update()
 
 
+class Hooked(Run):
+    """Step hooks that count their calls, allocate, and write to tensors."""
+
+    def __init__(self, make_optimizer, guarded=True):
+        super().__init__(make_optimizer, guarded)
+        self.hook_calls = []
+        self.average = torch.zeros_like(self.weights[0])
+        self.optimizer.register_step_pre_hook(self.before)
+        self.optimizer.register_step_post_hook(self.after)
+
+    def before(self, *_):
+        self.hook_calls.append("before")
+        self.weights[1].data.mul_(0.9).add_(self.weights[1].detach().sin())
+
+    def after(self, *_):
+        self.hook_calls.append("after")
+        self.average.mul_(0.5).add_(self.weights[0].detach() * 0.5)
+
+    def contents(self):
+        return [*super().contents(), self.hook_calls, self.average]
+
+
+class Wrapped(Run):
+    """Somebody's own wrapper around `step`, with work on both sides of it."""
+
+    def __init__(self, make_optimizer, guarded=True):
+        super().__init__(make_optimizer, guarded)
+        step = self.optimizer.step
+
+        def wrapper(*args):
+            self.weights[0].data.mul_(0.9)
+            step(*args)
+            self.weights[1].data.mul_(0.9)
+
+        self.optimizer.step = wrapper
+
+
 class WithClosure(Run):
     """Gradients appear only in the closure, which allocates nothing: it is guarded by other means."""
 

@@ -90,13 +90,20 @@ def test_accelerate_with_a_scaler(step):
     assert refuse_each_allocation(partial(Accelerated, FOREACH_ADAMW), step) > 0
 
 
+@pytest.mark.usefixtures("accelerate_state")
+@pytest.mark.parametrize("other", [runs.Hooked, runs.Wrapped])
+def test_accelerates_wrapper_hides_nobodys_code(other):
+    run = type("Both", (Accelerated, other), {})
+    assert refuse_each_allocation(partial(run, FOREACH_ADAMW), step=2) > 0
+
+
 def test_fabric():
     assert refuse_each_allocation(partial(InFabric, FOREACH_ADAMW), step=1) > 0
 
 
 @pytest.mark.parametrize("run", [InLightning, InLightningScaled])
 @pytest.mark.parametrize(
-    "optimizer", [FOREACH_ADAMW, partial(optim.Adadelta, foreach=True)], ids=["stock", "other"]
+    "optimizer", [FOREACH_ADAMW, partial(optim.Adadelta, foreach=True)], ids=["built-in", "other"]
 )
 def test_lightning(monkeypatch, run, optimizer):
     trainer = Trainer(accelerator="cpu", gradient_clip_val=0.5, barebones=True)

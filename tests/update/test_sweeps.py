@@ -9,6 +9,7 @@ from torch import optim
 
 from tests.update import runs
 from tests.update.harness import Run, lower_the_capacity, refuse_each_allocation
+from tests.update.optimizers import Subclass
 
 pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.filterwarnings("ignore:Sparse invariant checks")]
 
@@ -39,7 +40,7 @@ class EightBit(optim.Optimizer):
                 weight.data.sub_(momentum * torch.rand(()), alpha=group["lr"] / group["step"])
 
 
-STOCK = [
+REPLAYED = [
     case(Run, optimizer, foreach=foreach, **options)
     for optimizer, options in [
         (optim.SGD, {"momentum": 0.9, "nesterov": True}),
@@ -52,13 +53,15 @@ STOCK = [
         (optim.RMSprop, {"weight_decay": 0.1, "momentum": 0.9, "centered": True}),
         (optim.Adagrad, {"weight_decay": 0.1}),
         (optim.ASGD, {"weight_decay": 0.1, "t0": 0}),
+        (optim.Adafactor, {}),
+        (optim.Adafactor, {"weight_decay": 0.1, "maximize": True}),
+        (Subclass, {}),
     ]
     for foreach in (False, True)
 ]
 OTHERS = [
     case(Run, optim.Adadelta, foreach=True),
     case(Run, optim.Rprop, foreach=True),
-    case(Run, optim.Adafactor),
     case(Run, optim.Muon, ns_steps=1),
     case(Run, optim.AdamW, fused=True),
     case(Run, EightBit),
@@ -86,7 +89,7 @@ FIRST = [
 ]
 
 
-@pytest.mark.parametrize("make_run", STOCK + OTHERS)
+@pytest.mark.parametrize("make_run", REPLAYED + OTHERS)
 def test_each_allocation_of_a_later_step(make_run):
     assert refuse_each_allocation(make_run, step=2) > 0
 
@@ -115,7 +118,7 @@ def test_each_allocation_of_clipping(clipping, gradients):
     assert refuse_each_allocation(partial(run, optim.SGD), step=0) > 0
 
 
-@pytest.mark.parametrize("make_run", STOCK + OTHERS)
+@pytest.mark.parametrize("make_run", REPLAYED + OTHERS)
 def test_a_later_step_goes_on_with_no_room_at_all(make_run):
     assert set(lower_the_capacity(make_run, step=3)) <= {"healthy", "recovered"}
 

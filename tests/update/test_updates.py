@@ -8,44 +8,14 @@ import torch
 from torch import optim
 
 from oomguard.errors import CannotRecover, OutOfRemedies
-from oomguard.optimizer import GuardedUpdates, backup, stepping
+from oomguard.optimizer import GuardedUpdates, backup
 from tests.update import runs
 from tests.update.harness import Run, active_modes, lower_the_capacity, refuse_each_allocation, step_with_room
+from tests.update.optimizers import Subclass
 
 pytestmark = pytest.mark.any_device
 
 FOREACH_ADAMW = partial(optim.AdamW, foreach=True)
-
-
-class Hooked(Run):
-    def __init__(self, make_optimizer, guarded=True):
-        super().__init__(make_optimizer, guarded)
-        self.calls = []
-        self.average = torch.zeros_like(self.weights[0])
-        self.optimizer.register_step_pre_hook(lambda *_: self.calls.append("before"))
-        self.optimizer.register_step_post_hook(self.after)
-
-    def after(self, *_):
-        self.calls.append("after")
-        self.average.mul_(0.5).add_(self.weights[0].detach() * 0.5)
-
-    def contents(self):
-        return [*super().contents(), self.calls, self.average]
-
-
-class Wrapped(Run):
-    """Somebody's own wrapper around `step`, with work on both sides of it."""
-
-    def __init__(self, make_optimizer, guarded=True):
-        super().__init__(make_optimizer, guarded)
-        step = self.optimizer.step
-
-        def wrapper():
-            self.weights[0].data.mul_(0.9)
-            step()
-            self.weights[1].data.mul_(0.9)
-
-        self.optimizer.step = wrapper
 
 
 class TwoPasses(optim.SGD):
@@ -70,8 +40,8 @@ class Manyfold(Run):
 @pytest.mark.parametrize("step", [0, 1])
 @pytest.mark.parametrize(
     "make_run",
-    [partial(Hooked, FOREACH_ADAMW), partial(Wrapped, FOREACH_ADAMW), partial(runs.WithClosure, TwoPasses)],
-    ids=["hooks", "wrapper", "two passes"],
+    [partial(runs.Wrapped, FOREACH_ADAMW), partial(runs.WithClosure, TwoPasses)],
+    ids=["wrapper", "two passes"],
 )
 def test_other_peoples_code_runs_once(device, make_run, step):
     assert refuse_each_allocation(make_run, step) > 0
@@ -174,13 +144,41 @@ def test_waiting_in_vain_ends(device):
     assert step_with_room(run, 0) == "undone"
 
 
-def test_temporaries_that_never_fit_together_seldom_fail(device, monkeypatch):
-    monkeypatch.setattr(stepping, "LEAN_STEPS", 9)
+def group_sizes(monkeypatch):
+    """A list to which each group that the optimizer steps adds its number of parameters."""
+    sizes, init_group = [], optim.Adam._init_group
+
+    def counted(optimizer, group, *lists):
+        sizes.append(len(group["params"]))
+        return init_group(optimizer, group, *lists)
+
+    monkeypatch.setattr(optim.AdamW, "_init_group", counted)
+    return sizes
+
+
+def test_the_step_after_a_passing_oom_is_a_normal_one(device, monkeypatch):
+    run = Manyfold(FOREACH_ADAMW).train(1)
+    sizes = group_sizes(monkeypatch)
+    for _ in range(3):
+        run.prepare()
+        device.fail_in(0)
+        run.step()
+        sizes.clear()
+        assert run.train(5) and sizes == [12] * 5
+    assert run.ooms == 3
+    assert run.snapshot() == Manyfold(FOREACH_ADAMW, guarded=False).train(19).snapshot()
+
+
+def test_temporaries_that_never_fit_together_fail_ever_more_seldom(device, monkeypatch):
     run = Manyfold(FOREACH_ADAMW).train(1)
     with device.free(3 * run.weights[0].nbytes):
-        run.train(20)
-    assert run.ooms == 2
-    assert run.snapshot() == Manyfold(FOREACH_ADAMW, guarded=False).train(21).snapshot()
+        ooms = [run.train(1).ooms for _ in range(20)]
+    assert ooms == [1] + [2] * 5 + [3] * 14
+
+    sizes = group_sizes(monkeypatch)
+    run.train(5)
+    assert sizes == [1] * 12 * 3 + [12] * 2  # With memory back, so is the normal step.
+    assert run.snapshot() == Manyfold(FOREACH_ADAMW, guarded=False).train(26).snapshot()
 
 
 def test_steps_go_on_when_no_temporary_ever_fits(device):
@@ -238,17 +236,39 @@ def test_compiled_code_in_an_action_runs(device):
     assert halve(tensor).tolist() == [0.5] * 8
 
 
-def test_a_healthy_stock_step_runs_bare_and_leaves_no_patch(monkeypatch):
-    run = runs.ScaledAndClipped(optim.AdamW)
+@pytest.mark.parametrize("optimizer", [optim.AdamW, Subclass, partial(optim.Adafactor, weight_decay=0.1)])
+def test_a_healthy_builtin_step_runs_bare_and_leaves_no_patch(monkeypatch, optimizer):
+    run = runs.ScaledAndClipped(optimizer)
     scheduler = optim.lr_scheduler.StepLR(run.optimizer, 1)
     run.train(1)
     before = vars(run.optimizer)["step"], set(vars(run.scaler))
-    monkeypatch.setattr("oomguard.optimizer.runner.OperatorRetry", None)
+    monkeypatch.setattr("oomguard.optimizer.updates.OperatorRetry", None)
     with warnings.catch_warnings(), run.updates.protecting(run.optimizer, run.scaler):
         warnings.simplefilter("error")
         run.train(2)
         scheduler.step()
     assert (vars(run.optimizer)["step"], set(vars(run.scaler))) == before
+
+
+def test_a_compiled_closure_stays_compiled():
+    run, ran_compiled = Run(optim.AdamW).train(1), []
+
+    def backend(graph, _):
+        return lambda *inputs: ran_compiled.append(1) or graph(*inputs)
+
+    loss = torch.compile(lambda weight: weight.square().sum(), backend=backend)
+    with run.updates.protecting(run.optimizer):
+        run.optimizer.step(lambda: loss(run.weights[0]).backward())
+    assert ran_compiled
+
+
+def test_a_step_inside_compiled_code_happens_once(device):
+    run = Run(FOREACH_ADAMW).train(1)
+    step = torch.compile(run.step, backend="eager")
+    run.prepare()
+    device.fail_in(1)
+    step()
+    assert run.ooms == 1 and run.snapshot() == Run(FOREACH_ADAMW, guarded=False).train(2).snapshot()
 
 
 def test_numbers_that_are_gathered_from_a_list_are_brought_back_first(device):

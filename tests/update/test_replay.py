@@ -1,0 +1,118 @@
+"""Which optimizers are replayed, and what Adafactor needs for it."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch import optim
+
+from oomguard.errors import CannotRecover
+from oomguard.optimizer import replay
+from tests.update import runs
+from tests.update.harness import Run, refuse_each_allocation, step_with_room
+
+pytestmark = [pytest.mark.any_device, pytest.mark.usefixtures("device")]
+
+DECAYING = partial(optim.Adafactor, weight_decay=0.1)
+
+
+class OwnStep(optim.AdamW):
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.param_groups[0]["lr"] /= 2
+        super().step(closure)
+
+
+class OwnGroups(optim.Adam):
+    def _init_group(self, group, *lists):
+        group["lr"] /= 2
+        return super()._init_group(group, *lists)
+
+
+class OwnGroupsInALaterBase(optim.AdamW, OwnGroups):
+    pass
+
+
+@pytest.mark.parametrize("optimizer", [OwnStep, OwnGroups, OwnGroupsInALaterBase])
+def test_a_subclass_that_changes_the_step_runs_its_code_once(optimizer):
+    assert refuse_each_allocation(partial(Run, optimizer), step=1) > 0
+
+
+@pytest.mark.parametrize("on_class", [False, True])
+def test_a_change_after_healthy_steps_is_noticed(device, on_class):
+    run, calls = Run(type("Empty", (optim.AdamW,), {})).train(2), []
+
+    def init_group(*args):
+        calls.append(1)
+        return optim.AdamW._init_group(run.optimizer, *args[on_class:])
+
+    (type(run.optimizer) if on_class else run.optimizer)._init_group = init_group
+    run.prepare()
+    device.fail_in(1)
+    run.step()
+
+    assert (run.ooms, calls) == (1, [1])
+    assert run.snapshot() == Run(optim.AdamW, guarded=False).train(3).snapshot()
+
+
+@pytest.mark.parametrize("kind", sorted(replay.REPLAYABLE, key=repr))
+def test_everything_that_a_step_looks_up_is_known(kind):
+    names = set()
+
+    class Watched(kind):
+        def __getattribute__(self, name):
+            names.add(name)
+            return super().__getattribute__(name)
+
+    run = Run(Watched, guarded=False)
+    run.prepare()
+    step = replay.with_update_routed(run.optimizer.step, lambda update, optimizer: update(optimizer))
+    names.clear()
+    step()
+
+    assert "_init_group" in names
+    hooks = {"__class__", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"}
+    assert names - hooks - {"_warned_capturable_if_run_uncaptured"} <= replay.STEP_ATTRIBUTES
+
+
+class SmallGradients(runs.MixedDtypes):
+    """So small that Adafactor's epsilon matters."""
+
+    def make_gradients(self):
+        super().make_gradients()
+        for weight in self.weights:
+            weight.grad *= 1e-4
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_adafactor_keeps_its_epsilon_while_memory_stays_short(foreach):
+    make_optimizer = partial(DECAYING, lr=0.5, foreach=foreach)
+    run = SmallGradients(make_optimizer).train(1)
+    for _ in range(4):
+        run.prepare()
+        assert step_with_room(run, 0) == "recovered"
+    assert run.snapshot() == SmallGradients(make_optimizer, guarded=False).train(5).snapshot()
+
+
+def test_adafactor_with_parameters_that_share_memory():
+    class Tied(Run):
+        shapes = ((8, 6), (8, 6))
+
+        def make_weights(self):
+            first, second = super().make_weights()
+            second.data = first.data
+            return [first, second]
+
+    assert refuse_each_allocation(partial(Tied, partial(DECAYING, foreach=False)), step=1) > 0
+
+
+def test_a_replay_stops_if_adafactor_takes_its_norms_in_another_way(device, monkeypatch):
+    run = Run(DECAYING).train(1)
+    monkeypatch.setattr(torch.Tensor, "norm", lambda tensor, _: tensor.square().sum().sqrt())
+    run.prepare()
+    device.fail_in(len(run.weights) + 2)
+
+    with pytest.raises(CannotRecover, match="upgrade oomguard") as stop:
+        run.step()
+
+    assert stop.value.torn
