@@ -29,7 +29,7 @@ def owners():
         (
             torch._C,
             "_DisableFuncTorch _DisableTorchDispatch _after_ADInplaceOrView_keyset _current_graph_task_id "
-            "_len_torch_dispatch_stack",
+            "_are_functorch_transforms_active _len_torch_dispatch_stack",
         ),
         (torch.utils, "_pytree"),
         (torch.ops.aten, "_foreach_add_"),

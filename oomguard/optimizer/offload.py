@@ -6,6 +6,7 @@ views stay the same objects, and work again once it is back.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from weakref import WeakKeyDictionary, WeakSet, ref
 
@@ -24,6 +25,7 @@ from oomguard.optimizer.operators import Call, storages_in, tensors_in
 
 # Their optimizers launch kernels of their own, and some compute with torch's operators too.
 _PACKAGES_WITH_KERNELS = ("apex", "deepspeed", "transformer_engine")
+_CREATES = re.compile(r"aten::(.*_like|new_.*|zero_|fill_)(\..*)?$")
 
 
 def read_bytes(storage: UntypedStorage) -> Tensor:
@@ -45,7 +47,8 @@ class OffloadPolicy:
     """
 
     def __init__(self, optimizer: Optimizer | None = None) -> None:
-        packages = {base.__module__.partition(".")[0] for base in type(optimizer).__mro__}
+        bases = () if optimizer is None else type(optimizer).__mro__
+        packages = {base.__module__.partition(".")[0] for base in bases}
         self.allowed = packages <= {"torch", "builtins"}
         has_kernels = not packages.isdisjoint(_PACKAGES_WITH_KERNELS)
         self.undecided = not (self.allowed or has_kernels)
@@ -56,7 +59,9 @@ class OffloadPolicy:
             )
 
     def observe(self, call: Call) -> None:
-        if call.computes():
+        """Allow offloading once a call does arithmetic on more than a counter, not only creates or views."""
+        computes = (call.traits.allocates or call.traits.written) and not _CREATES.match(call.operator.name())
+        if computes and any(tensor.numel() > 1 for tensor in tensors_in(call.args)):
             self.allowed, self.undecided = True, False
 
 
@@ -148,13 +153,9 @@ class HostOffload:
                 layout = tensor.storage_offset(), tensor.shape, tensor.stride()
                 tensor.data = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(content, *layout)
 
-    def _movable(
-        self, storages: list[UntypedStorage], keep: Sequence[UntypedStorage]
-    ) -> list[UntypedStorage]:
+    def _movable(self, storages: list[UntypedStorage], keep: Iterable[object]) -> list[UntypedStorage]:
         staying = {*keep, *self._pinned, *self.on_host}
-        return [
-            storage for storage in dict.fromkeys(storages) if storage not in staying and _can_move(storage)
-        ]
+        return [one for one in dict.fromkeys(storages) if one not in staying and _can_move(one)]
 
     def _move(self, storage: UntypedStorage) -> None:
         if storage.device.type != "cpu":
@@ -175,16 +176,11 @@ class HostOffload:
 
 
 def _owned(tensors: list[Tensor]) -> list[UntypedStorage]:
-    """The storages that these tensors fill alone, and so not DDP's buckets or other flat buffers."""
-    return [
-        tensor.untyped_storage()
-        for tensor in tensors
-        if tensor.layout is torch.strided
-        and tensor._base is None
-        and tensor.nbytes == tensor.untyped_storage().nbytes()
-    ]
+    """The storages that these tensors fill alone, which leaves out DDP's buckets or other flat buffers."""
+    whole = (tensor for tensor in tensors if tensor.layout is torch.strided and tensor._base is None)
+    return [one.untyped_storage() for one in whole if one.nbytes == one.untyped_storage().nbytes()]
 
 
 def _can_move(storage: UntypedStorage) -> bool:
-    """MPS calls its storages resizable, and raises an error when one is resized."""
+    """Whether it can be resized to nothing. MPS says that its storages can, and then raises an error."""
     return storage.nbytes() > 0 and storage.resizable() and storage.device.type not in ("meta", "mps")

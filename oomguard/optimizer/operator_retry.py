@@ -37,19 +37,14 @@ MAX_WAITS = 16  # For one action. Each ends with memory that came back, and was 
 # These functions read the tensors in a list without telling the dispatcher.
 _READ_LISTS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 # Given plain tensors and numbers, each of these returns a new result or, with "_", makes one write, last.
-_ARITHMETIC = (
-    "abs add addcdiv addcmul clamp clone copy div item lerp matmul mean mul neg rsqrt sign sqrt sub sum"
-)
-_ATOMIC_FUNCTIONS = {
-    name: (getattr(Tensor, name, None), getattr(torch, name, None))
-    for stem in _ARITHMETIC.split()
-    for name in (stem, f"{stem}_")
-}
+_ARITHMETIC = "abs add addcdiv addcmul clamp clone copy div item lerp matmul mean mul neg sign sqrt sub sum"
+_ATOMIC_NAMES = [name for stem in _ARITHMETIC.split() for name in (stem, f"{stem}_")]
+_ATOMIC = {name: [getattr(owner, name, None) for owner in (Tensor, torch)] for name in _ATOMIC_NAMES}
 _NUMBERS = frozenset({bool, int, float})
 _PLAIN_ARGUMENTS = PLAIN_TENSORS | _NUMBERS
 
 
-class OperatorRetry(TorchDispatchMode):
+class OperatorRetry(TorchDispatchMode, TorchFunctionMode):
     """Runs one action, and retries each operator in it that runs out of memory.
 
     `backup` rolls the action back if it cannot be finished, and `policy` says whether tensors may be
@@ -113,15 +108,16 @@ class OperatorRetry(TorchDispatchMode):
 
     def _enter_modes(self) -> None:
         self._modes.enter_context(torch.compiler.set_stance("force_eager"))  # Or operators would be hidden.
-        self._modes.enter_context(_FunctionMode(self._on_function))
-        self._modes.enter_context(self)
+        for mode in (TorchFunctionMode, TorchDispatchMode):
+            mode.__enter__(self)
+            self._modes.push(partial(mode.__exit__, self))
 
-    def _on_function(self, function: Any, args: Args, kwargs: dict[str, Any]) -> Any:
+    def __torch_function__(self, function: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         """Cover what bypasses the dispatcher: `torch.tensor`, Python numbers made tensors, raw pointers."""
-        name = getattr(function, "__name__", "")
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         if name in ("__get__", "__set__"):  # Such as `.grad` and `.shape`, which touch no data.
             return function(*args)
-        if function in _ATOMIC_FUNCTIONS.get(name, ()) and self._may_skip_dispatch(args, kwargs):
+        if function in _ATOMIC.get(name, ()) and self._may_skip_dispatch(args, kwargs):
             try:
                 with torch._C._DisableTorchDispatch():
                     result = function(*args, **kwargs)
@@ -139,12 +135,13 @@ class OperatorRetry(TorchDispatchMode):
         return self._retrying(partial(function, *args, **kwargs), operands, repeatable=name != "backward")
 
     def _may_skip_dispatch(self, args: Args, kwargs: dict[str, Any]) -> bool:
-        """The dispatch mode costs most of the time, and has nothing to add to an atomic function here."""
+        """Whether an atomic function can do without the dispatch mode, which costs most of the time."""
         return (
             not (self._met_oom or self._completed or self._backup.is_complete or self._policy.undecided)
             and _PLAIN_ARGUMENTS.issuperset(map(type, args))
             and _NUMBERS.issuperset(map(type, kwargs.values()))
             and torch._C._len_torch_dispatch_stack() == 1  # Nobody else's mode would be skipped.
+            and not torch._C._are_functorch_transforms_active()  # Under `vmap`, a result has no storage.
         )
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Args = (), kwargs: Any = None) -> Any:
@@ -259,20 +256,8 @@ class OperatorRetry(TorchDispatchMode):
         )
 
     def _reason(self) -> str:
-        if self._interrupted is not None:
-            return (
-                f"Memory ran out inside `{self._interrupted}`, which is not torch's and cannot be run twice."
-            )
+        if name := self._interrupted:
+            return f"Memory ran out inside `{name}`, which is not torch's and cannot be run twice."
         if not self._policy.allowed:
             return "The update does not fit, and this optimizer's tensors cannot be moved to CPU memory."
         return "The update does not fit, even with all that it can spare moved to the host."
-
-
-class _FunctionMode(TorchFunctionMode):
-    """Hands each torch function and tensor method to `handle`."""
-
-    def __init__(self, handle: Callable[[Any, Args, dict[str, Any]], Any]) -> None:
-        self._handle = handle
-
-    def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-        return self._handle(func, args, kwargs or {})

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -15,7 +14,6 @@ from oomguard.introspection.tensors import PLAIN_TENSORS
 
 _aten = torch.ops.aten
 _OVER_LISTS = ("aten::_foreach_", "aten::_fused_", "aten::_amp_foreach_")
-_CREATES = re.compile(r"aten::(.*_like|new_.*|zero_|fill_)(\..*)?")
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
@@ -80,13 +78,6 @@ class Call:
             self.args[position] if position < len(self.args) else self.kwargs.get(name)
             for position, name in self.traits.written
         )
-
-    def computes(self) -> bool:
-        """Whether it does arithmetic on more than a counter. Creating or viewing a tensor is none."""
-        is_view = not (self.traits.allocates or self.traits.written)
-        if is_view or _CREATES.fullmatch(self.operator.name()):
-            return False
-        return any(tensor.numel() > 1 for tensor in tensors_in(self.args))
 
     def may_fail_midway(self) -> bool:
         """Whether it allocates between its writes to a list: for sparse tensors, or to cast on a CPU."""

@@ -8,6 +8,7 @@ an earlier one overwrote.
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -52,9 +53,9 @@ _WRAPPERS = {
     ("torch.optim.lr_scheduler", "wrapper"): "func",  # Sets a flag.
     ("accelerate.optimizer", "patched_step"): "method",  # Sets a flag.
 }
-# The modules of the decorators that switch gradients off in a built-in `step`.
+# A built-in `step` is written in one of `_MODULES`, under a decorator that switches gradients off.
 _DECORATORS = ("torch.optim.optimizer", "torch.utils._contextlib")
-_MODULES = frozenset(kind.__init__.__globals__["__name__"] for kind in REPLAYABLE)
+_MODULES = frozenset(vars(kind)["__init__"].__module__ for kind in REPLAYABLE)
 
 
 def is_replayable(optimizer: Optimizer) -> bool:
@@ -122,7 +123,7 @@ def written_by_step(optimizer: Optimizer) -> list[Tensor] | None:
         return None  # Parameters share memory, so one's norm is taken after a write to the other.
     if isinstance(optimizer, optim.SGD) and any(group["nesterov"] for group in optimizer.param_groups):
         written += gradients_of(written)
-    written += chain.from_iterable(map(dict.values, optimizer.state.values()))
+    written += gc.get_referents(*optimizer.state.values())  # The values in those dicts, four times as fast.
     return written if fused == {False} and are_plain(written) else None
 
 

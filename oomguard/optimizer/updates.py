@@ -32,6 +32,7 @@ from oomguard.optimizer.operator_retry import OperatorRetry
 from oomguard.patching import patched
 
 T = TypeVar("T")
+Method = Callable[..., Any]
 
 MAX_ONE_AT_A_TIME = 100  # The most steps made one parameter at a time before a normal step is tried again.
 
@@ -47,18 +48,16 @@ class _StepHistory:
         self.offload_policy = OffloadPolicy(optimizer)
         self.one_at_a_time = 0  # For how many more steps.
         self.expects_oom = False  # Even one parameter at a time did not fit, so a bare run would be wasted.
-        self._penalty = 0
+        self._backoff = 0  # What `one_at_a_time` becomes when a normal step fails.
 
     def record(self, met_oom: bool) -> None:
+        self.expects_oom = met_oom and self.one_at_a_time > 1
         if self.one_at_a_time:
             self.one_at_a_time -= 1
         elif met_oom:
-            self.one_at_a_time = self._penalty
-            self._penalty = min(4 * self._penalty or 4, MAX_ONE_AT_A_TIME)
-            return
+            self.one_at_a_time, self._backoff = self._backoff, min(4 * self._backoff or 4, MAX_ONE_AT_A_TIME)
         else:
-            self._penalty //= 2
-        self.expects_oom = met_oom and self.one_at_a_time > 0
+            self._backoff //= 2
 
 
 class GuardedUpdates:
@@ -136,29 +135,25 @@ class GuardedUpdates:
             _routed(optimizer, "step", self._step),
             _routed(scaler, "unscale_", self._unscale),
             _routed(scaler, "step", self._unscale),
-            _routed(scaler, "update", self._update_scale, optimizer),
+            _routed(scaler, "update", self._rescale, optimizer),
         ):
             yield
 
     @_disable_dynamo
-    def _unscale(
-        self, scaler: GradScaler, method: Callable[..., T], /, optimizer: Optimizer, *args: Any, **kwargs: Any
-    ) -> T:
+    def _unscale(self, scaler: GradScaler, call: Method, /, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """Call the scaler's `unscale_`, or its `step`, which unscales and then steps the optimizer."""
         written = () if replay.unscales_at_once(scaler, optimizer) else None
         # Accelerate assigns its own `optimizer.step` just before it calls the scaler.
         with _routed(optimizer, "step", self._step):
-            return self._run_bare(partial(method, optimizer, *args, **kwargs), written, [optimizer])
+            return self._run_bare(partial(call, optimizer, *args, **kwargs), written, [optimizer])
 
     @_disable_dynamo
-    def _update_scale(
-        self, scaler: GradScaler, optimizer: Optimizer, update: Callable[..., T], /, *args: Any, **kwargs: Any
-    ) -> T:
+    def _rescale(self, scaler: GradScaler, optimizer: Any, update: Method, *args: Any, **kwargs: Any) -> Any:
         written = () if type(scaler) in replay.SCALERS else None
         return self._run_bare(partial(update, *args, **kwargs), written, [optimizer])
 
     @_disable_dynamo
-    def _step(self, optimizer: Optimizer, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _step(self, optimizer: Optimizer, step: Method, /, *args: Any, **kwargs: Any) -> Any:
         may_run_bare = replay.is_replayable(optimizer) and not replay.has_hooks(optimizer)
         try:
             if may_run_bare and (bare_step := replay.with_update_routed(step, self._step_builtin)):
@@ -168,7 +163,7 @@ class GuardedUpdates:
             self.unstepped = optimizer
             raise
 
-    def _step_retried(self, optimizer: Optimizer, step: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _step_retried(self, optimizer: Optimizer, step: Method, /, *args: Any, **kwargs: Any) -> Any:
         """Run a step that has other people's code in it: the optimizer's own, or only its hooks."""
         is_first = optimizer not in self._histories and not any(optimizer.state.values())
         # In a later step that code may have changed Python state, such as a counter, which nothing records.
@@ -190,9 +185,8 @@ class GuardedUpdates:
                 return update(stepped, closure)
             return self._call_outside(self._step_builtin, update, optimizer, closure, backup)
 
-        if replay.is_replayable(optimizer) and (
-            hooked_step := replay.with_update_routed(step, between_hooks)
-        ):
+        hooked_step = replay.with_update_routed(step, between_hooks)
+        if hooked_step and replay.is_replayable(optimizer):
             return self.run(partial(hooked_step, *args, **kwargs), [optimizer], backup)
         if args and callable(args[0]):
             args = (partial(call_closure, args[0]), *args[1:])
@@ -268,9 +262,7 @@ class GuardedUpdates:
         self._on_oom(error)
 
 
-def _routed(
-    owner: object, name: str, through: Callable[..., Any], *extra: object
-) -> AbstractContextManager[None]:
+def _routed(owner: object, name: str, through: Method, *extra: object) -> AbstractContextManager[None]:
     """Turn `owner.name(...)` into `through(owner, *extra, the method, ...)`, unless it is so already."""
     method = getattr(owner, name)
     if isinstance(method, partial) and method.func == through:

@@ -99,7 +99,7 @@ def test_the_update_between_hooks_runs_bare(monkeypatch):
 
     run.train(1)
 
-    assert modes == [0] * len(run.weights)
+    assert modes and not any(modes)
 
 
 def test_a_closure_knows_that_a_pre_hook_has_moved_the_parameters():

@@ -60,7 +60,9 @@ REPLAYED = [
     for foreach in (False, True)
 ]
 OTHERS = [
+    case(Run, optim.Adadelta, foreach=False),
     case(Run, optim.Adadelta, foreach=True),
+    case(runs.MixedDtypes, optim.Adafactor, weight_decay=0.1, foreach=True),
     case(Run, optim.Rprop, foreach=True),
     case(Run, optim.Muon, ns_steps=1),
     case(Run, optim.AdamW, fused=True),

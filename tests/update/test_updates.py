@@ -1,4 +1,4 @@
-"""Hooks, closures, errors, waiting and what a shortage costs."""
+"""Wrappers, closures, errors, waiting and what a shortage costs."""
 
 import warnings
 from functools import partial
@@ -6,9 +6,11 @@ from functools import partial
 import pytest
 import torch
 from torch import optim
+from torch.utils.flop_counter import FlopCounterMode
 
 from oomguard.errors import CannotRecover, OutOfRemedies
-from oomguard.optimizer import GuardedUpdates, backup
+from oomguard.optimizer import GuardedUpdates, backup, operator_retry
+from oomguard.optimizer.operators import Call
 from tests.update import runs
 from tests.update.harness import Run, active_modes, lower_the_capacity, refuse_each_allocation, step_with_room
 from tests.update.optimizers import Subclass
@@ -248,6 +250,30 @@ def test_a_healthy_builtin_step_runs_bare_and_leaves_no_patch(monkeypatch, optim
         run.train(2)
         scheduler.step()
     assert (vars(run.optimizer)["step"], set(vars(run.scaler))) == before
+
+
+def test_plain_arithmetic_skips_the_dispatch_mode_until_memory_runs_out(device, monkeypatch):
+    run, operators = Run(partial(optim.Adadelta, foreach=False)).train(1), []
+    monkeypatch.setattr(
+        operator_retry, "Call", lambda op, *rest: operators.append(op.name()) or Call(op, *rest)
+    )
+
+    run.train(1)
+    assert operators and "aten::addcmul_" not in operators
+    run.prepare()
+    assert step_with_room(run, 0) == "recovered" and "aten::addcmul_" in operators
+
+
+def test_an_action_may_use_vmap_or_a_dispatch_mode_of_its_own():
+    def action():
+        matrices.add_(1)
+        with FlopCounterMode(display=False) as counter:
+            matrices @ matrices
+        return counter.get_total_flops(), torch.vmap(torch.mul)(matrices, matrices).tolist()
+
+    matrices = torch.ones(2, 2, 2)
+
+    assert GuardedUpdates(pytest.fail).run(action) == (32, [[[4, 4]] * 2] * 2)
 
 
 def test_a_compiled_closure_stays_compiled():
