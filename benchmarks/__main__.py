@@ -20,6 +20,7 @@ SECTIONS = [
     "ddp",
     "split",
     "recovery",
+    "own_time",
     "scaling",
     "memory",
     "images",

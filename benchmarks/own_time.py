@@ -12,7 +12,7 @@ from benchmarks.timing import interleaved
 
 
 def measure(quick):
-    for layers in (2,) if quick else (12, 32, 80):
+    for layers in (1, 2) if quick else (12, 32, 80):
         sizes = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
         model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=layers, **sizes)).to(DEVICE)
         pairs = interleaved(*_steps(model), rounds=1 if quick else 1000)
