@@ -10,7 +10,11 @@ EMULATED := TORCH_CPP_LOG_LEVEL=ERROR $(CUDA_PYTHON) -m tests.emucuda
 HAS_GPU := $(CUDA_PYTHON) -c "import sys, torch; sys.exit(not torch.cuda.is_available())"
 EMULATED_TESTS := $(EMULATED) --devices 2 -m pytest --numprocesses 2 --dist worksteal --timeout 300 --no-skips
 
-.PHONY: demo demo-cuda test test-cuda lint bench
+OLDEST_PYTHON ?= python3.10
+OLDEST_BIN := .venv-oldest/bin
+OLDEST_READY := .venv-oldest/.ready
+
+.PHONY: demo demo-cuda test test-cuda test-oldest lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -28,6 +32,9 @@ test-cuda: $(CUDA_READY)
 	else \
 		$(EMULATED_TESTS) -m cuda; \
 	fi
+
+test-oldest: $(OLDEST_READY)
+	$(OLDEST_BIN)/python -m pytest --numprocesses 2 --dist worksteal --timeout 300
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -53,4 +60,10 @@ $(CUDA_READY): pyproject.toml constraints.txt Makefile
 	$(CUDA_PYTHON) -m pip install --quiet --constraint .venv-cuda/constraints.txt $(CUDA_PACKAGES)
 	$(CUDA_PYTHON) -m pip install --quiet --constraint .venv-cuda/constraints.txt --editable ".[dev]"
 	$(EMULATED) -c ""
+	touch $@
+
+$(OLDEST_READY): pyproject.toml constraints-oldest.txt
+	$(OLDEST_PYTHON) -m venv .venv-oldest
+	$(OLDEST_BIN)/python -m pip install --quiet --upgrade pip
+	$(OLDEST_BIN)/python -m pip install --quiet --constraint constraints-oldest.txt --editable ".[dev]"
 	touch $@
