@@ -23,7 +23,7 @@ from oomguard.options import Options
 from oomguard.reporting.journal import Journal, Stats
 from oomguard.reporting.plot import plot
 from oomguard.reporting.report import report
-from oomguard.resuming.loop import LoopStops
+from oomguard.resuming.loop import LoopStopHandler
 from oomguard.step.interface import Backward, Step
 
 
@@ -85,7 +85,7 @@ class Guard(BaseGuard):
         self._journal = Journal()
         optimizers = [] if optimizer is None else [self._inner(optimizer)]
         self._core = Core(model, optimizers, parsed, self._journal, self._mixed_precision())
-        self._stops = self._make_stops(model)
+        self._stop_handler = self._make_stop_handler(model)
         self._scale = None if self._scaler is None else LossScale(self._core, self._scaler)
         # A loop never says that it has ended, but its guard goes away or the process exits.
         # The core is held weakly, or a model that holds its guard could never be freed.
@@ -100,13 +100,13 @@ class Guard(BaseGuard):
         backward = Backward(self._backpropagate, self._scaler)
         if self._scale is not None:
             self._scale.before_backward()
-        with self._stops.training(batch):
+        with self._stop_handler.training(batch):
             outcome = self._core.train(Step(fn), batch, backward)
         return None if outcome is None else outcome.output
 
     def run(self, fn: Callable[[Any], Any], batch: Any) -> Any:
         """Return `fn(batch)`, computed without gradients, in parts if need be. Safe to call from threads."""
-        self._stops.before_evaluation(batch)
+        self._stop_handler.before_evaluation(batch)
         with torch.no_grad():
             outcome = self._core.evaluate(Step(fn), batch)
         return None if outcome is None else outcome.output
@@ -131,13 +131,13 @@ class Guard(BaseGuard):
             raise ValueError("There is no optimizer to step. Give one to the guard, or to `step`.")
         if self._scaler is not None and closure is None and not _has_gradients(optimizer):
             return None  # The batch was skipped, and the scaler would raise at having nothing to check.
-        with self._stops.busy(), self._core.stepping(self._inner(optimizer), self._scaler):
+        with self._stop_handler.busy(), self._core.stepping(self._inner(optimizer), self._scaler):
             return self._step(optimizer, closure)
 
     # What a framework does its own way.
 
-    def _make_stops(self, model: nn.Module) -> LoopStops:
-        return LoopStops(self._core, model, self._scaler)
+    def _make_stop_handler(self, model: nn.Module) -> LoopStopHandler:
+        return LoopStopHandler(self._core, model, self._scaler)
 
     def _backpropagate(self, loss: Tensor) -> None:
         (loss if self._scaler is None else self._scaler.scale(loss)).backward()

@@ -31,16 +31,16 @@ class ControlGroup:
             self._group = _side_group(model)
             self.rank, self.count = self._group.rank(), self._group.size()
 
-    def rings(self, pulled: bool) -> bool:
+    def should_stop(self, wants_to_stop: bool) -> bool:
         """Call at every batch. True on all ranks at once, one batch after any of them has pulled it."""
         if self.count == 1:
-            return pulled
+            return wants_to_stop
         sent, self._sent = self._sent, None
         if sent is not None:
             sent.wait()
             if self._flag.item():
                 return True
-        self._flag.fill_(pulled)
+        self._flag.fill_(wants_to_stop)
         self._sent = dist.all_reduce(self._flag, dist.ReduceOp.MAX, self._group, async_op=True)
         return False
 

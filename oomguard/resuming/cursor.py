@@ -16,9 +16,8 @@ from typing import Any
 
 import torch
 
-from oomguard.resuming.fingerprint import Fetched
-from oomguard.resuming.randomness import Generators, States, plain
-from oomguard.resuming.seeking import Seeker, is_stateful, states_of
+from oomguard.resuming.randomness import Generators, States, storable
+from oomguard.resuming.seeking import FetchedBatch, Seeker, is_stateful, states_of
 
 
 @dataclass
@@ -29,11 +28,11 @@ class _Fetch:
     random: States
     # Those of the loaders that have a `state_dict`.
     states: list[Any]
-    batch: Fetched | None = None
+    batch: FetchedBatch | None = None
 
     def as_data(self) -> dict[str, Any]:
         states = self.states if _is_loadable(self.states) else []
-        return {"index": self.index, "random": plain(self.random), "states": states}
+        return {"index": self.index, "random": storable(self.random), "states": states}
 
 
 class Cursor:
@@ -62,7 +61,7 @@ class Cursor:
         self._opening: States = {}
         # Of several loaders, the shorter ones start over within the epoch, and shuffle anew when they do.
         self._cycles = {operator.length_hint(loader) for loader in loaders if len(loaders) > 1} - {0}
-        self._limiter: dict[int, tuple[int, States]] = {}
+        self._restarts: dict[int, tuple[int, States]] = {}
         self._epochs = 0
         self._target: tuple[Mapping[str, Any], Callable[[str], None]] | None = None
         self._between_epochs: States | None = None
@@ -92,16 +91,16 @@ class Cursor:
         return {
             "index": index,
             "is_first_epoch": self._epochs == 1,
-            "opening": plain(self._opening),
+            "opening": storable(self._opening),
             "first": self._first and self._first.as_data(),
-            "turns": {length: (at, plain(random)) for length, (at, random) in self._limiter.items()},
+            "turns": {length: (at, storable(random)) for length, (at, random) in self._restarts.items()},
             "fetches": [fetch.as_data() for fetch in fetches],
             "fingerprint": batch and batch.fingerprint(),
         }
 
-    def go_to(self, bookmark: Mapping[str, Any], doubt: Callable[[str], None]) -> None:
-        """Have the next epoch begin at the bookmark. `doubt` is told why it may not be the same place."""
-        self._target = (bookmark, doubt)
+    def go_to(self, bookmark: Mapping[str, Any], warn_inexact: Callable[[str], None]) -> None:
+        """Have the next epoch begin at the bookmark. `warn_inexact` is called if the batch there differs."""
+        self._target = (bookmark, warn_inexact)
 
     def go_past_epoch(self, random: States) -> None:
         """Have the next epoch begin as it would have after one that ended in this random state."""
@@ -121,23 +120,23 @@ class Cursor:
 
     def _seek(self) -> Iterator[Any]:
         assert self._target is not None
-        (bookmark, doubt), self._target = self._target, None
+        (bookmark, warn_inexact), self._target = self._target, None
         self._opening, self._epochs = bookmark["opening"], 1 if bookmark["is_first_epoch"] else 2
         self._first, self.fetched = bookmark["first"] and _Fetch(**bookmark["first"]), 0
-        self._limiter = dict(bookmark["turns"])
+        self._restarts = dict(bookmark["turns"])
         if not bookmark["fetches"]:
             return self._begin()  # Another rank fetches this one's batches.
-        iterator, batch = self._seeker.seek(bookmark, self.generators, doubt)
+        iterator, batch = self._seeker.seek(bookmark, self.generators, warn_inexact)
         here, *later = bookmark["fetches"]
         self._planned = {fetch["index"]: fetch["random"] for fetch in later}
-        self._recent.append(_Fetch(**here, batch=Fetched(batch)))
+        self._recent.append(_Fetch(**here, batch=FetchedBatch(batch)))
         self.fetched = here["index"] + 1
         self._found = [batch]
         return iterator
 
     def _follow(self, iterator: Iterator[Any]) -> Iterator[Any]:
         found, self._found = self._found, []
-        return _Calls(lambda: found.pop() if found else self._fetch(iterator))
+        return _FetchIterator(lambda: found.pop() if found else self._fetch(iterator))
 
     def _fetch(self, iterator: Iterator[Any]) -> Any:
         if self.fetched in self._planned:
@@ -148,16 +147,16 @@ class Cursor:
             self._first = _Fetch(0, fetch.random, states)
         for length in self._cycles:
             if self.fetched % length == 0:
-                self._limiter[length] = (self.fetched, fetch.random)
+                self._restarts[length] = (self.fetched, fetch.random)
         if not self._recent or self._recent[-1].index < fetch.index:  # The end may be asked for twice.
             self._recent.append(fetch)
         batch = next(iterator)
-        fetch.batch = Fetched(batch)
+        fetch.batch = FetchedBatch(batch)
         self.fetched += 1
         return batch
 
 
-class _Calls(Iterator[Any]):
+class _FetchIterator(Iterator[Any]):
     """Unlike a generator, this goes on after a loader's error, as the loader's own iterator does."""
 
     def __init__(self, fetch: Callable[[], Any]) -> None:

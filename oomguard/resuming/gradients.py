@@ -54,7 +54,7 @@ def whole(value: Any) -> Any:
     return value.full_tensor().cpu() if _is_sharded(value) else value
 
 
-class UnmadeStep:
+class PendingStep:
     """Finishes a batch whose backward pass was done when the run stopped, and whose step was not.
 
     The batch runs again, so that hooks and logs see it. Just before the update, the gradients and the

@@ -17,16 +17,14 @@ from oomguard.distributed.control_group import ControlGroup
 from oomguard.errors import OutOfRemedies
 from oomguard.memory.reserve import keep_reserve
 from oomguard.patching import weakly
-from oomguard.resuming.files import publish, save
+from oomguard.resuming.checkpoint import make_record, publish, save
 from oomguard.resuming.gradients import whole
-from oomguard.resuming.host import HostStop
-from oomguard.resuming.last_checkpoint import Written, forgo_checkpoint, write_checkpoint
-from oomguard.resuming.randomness import Generators, plain
-from oomguard.resuming.record import make_record
+from oomguard.resuming.randomness import Generators, storable
+from oomguard.resuming.stop_handler import HostStop, Written, forgo_checkpoint, write_checkpoint
 from oomguard.stopping import NO_AGREEMENT, explaining
 
 
-class LoopStops:
+class LoopStopHandler:
     """Gives a `Core` its `host_limit` and `checkpoint_dir`. Surround each call of the core with a method.
 
     A framework with a checkpoint format of its own overrides `write`.
@@ -95,7 +93,7 @@ class LoopStops:
             model_index.model,
             model_index.optimizers,
             self.control_group,
-            lambda: {"random": plain(Generators(model_index.device()).capture())},
+            lambda: {"random": storable(Generators(model_index.device()).capture())},
             unstepped=self.core.unstepped,
         )
         contents |= {

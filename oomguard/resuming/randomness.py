@@ -13,7 +13,7 @@ from oomguard.introspection.objects import is_array
 from oomguard.memory.host_tensors import host_copy
 
 # The attributes that lead from a loader to whatever else may hold a generator.
-_PARTS = ("sampler", "batch_sampler", "dataset", "collate_fn")
+_COMPONENTS = ("sampler", "batch_sampler", "dataset", "collate_fn")
 _MAX_DEPTH = 6
 _SEEDS = ("seed", "initial_seed")  # A sampler's, which frameworks take from that of the process.
 
@@ -27,16 +27,16 @@ class Generators:
     def __init__(self, device: torch.device, loaders: Sequence[Any] = ()) -> None:
         held: dict[int, tuple[str, Handle]] = {}
         seeds: dict[str, Handle] = {}
-        for path, part in parts_of(loaders):
-            for name, value in getattr(part, "__dict__", {}).items():
+        for path, component in components_of(loaders):
+            for name, value in getattr(component, "__dict__", {}).items():
                 if handle := handle_of(value):
                     held[id(value)] = f"{path}.{name}", handle
-                elif name in _SEEDS and type(value) is int and isinstance(part, Sampler):
-                    seeds[f"{path}.{name}"] = Handle.on(part, name)
+                elif name in _SEEDS and type(value) is int and isinstance(component, Sampler):
+                    seeds[f"{path}.{name}"] = Handle.on(component, name)
         self._handles = torch_generators(device) | python_generators() | dict(held.values()) | seeds
 
     def capture(self) -> States:
-        """Cheap enough for every batch, and makes no tensor on the host. `plain` makes it storable."""
+        """Cheap enough for every batch, and makes no tensor on the host. `storable` makes it storable."""
         return {name: handle.get() for name, handle in self._handles.items()}
 
     def restore(self, states: Mapping[str, Any]) -> None:
@@ -44,19 +44,21 @@ class Generators:
             self._handles[name].set(states[name])
 
 
-def parts_of(loaders: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+def components_of(loaders: Sequence[Any]) -> Iterator[tuple[str, Any]]:
     """The loaders, with their samplers, datasets and collators."""
     level = [(f"loader{index}", loader) for index, loader in enumerate(loaders)]
     for _ in range(_MAX_DEPTH):
         yield from level
-        owners = [(path, getattr(part, "__dict__", {})) for path, part in level]
-        level = [(f"{path}.{name}", held[name]) for path, held in owners for name in _PARTS if name in held]
+        owners = [(path, getattr(component, "__dict__", {})) for path, component in level]
+        level = [
+            (f"{path}.{name}", held[name]) for path, held in owners for name in _COMPONENTS if name in held
+        ]
 
 
-def plain(state: Any) -> Any:
+def storable(state: Any) -> Any:
     """What `torch.load(weights_only=True)` takes."""
     if isinstance(state, torch.Generator):
         return host_copy(state.get_state())
     if isinstance(state, dict):
-        return {name: plain(value) for name, value in state.items()}
+        return {name: storable(value) for name, value in state.items()}
     return state.tolist() if is_array(state) and not isinstance(state, torch.Tensor) else state

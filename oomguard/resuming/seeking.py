@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import copy
+import hashlib
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from oomguard.introspection.objects import is_instance
+import torch
+from torch import Tensor
+
+from oomguard.batches.changes import Watch
+from oomguard.batches.containers import Branch, snapshot
+from oomguard.batches.copies import arrays_in
+from oomguard.introspection.objects import PLAIN_TYPES, is_instance
+from oomguard.introspection.tensors import is_dense
 from oomguard.log import logger
-from oomguard.resuming.fingerprint import Fetched
-from oomguard.resuming.randomness import Generators, parts_of
+from oomguard.resuming.randomness import Generators, components_of
 
 PROGRESS_SECONDS = 10.0
 
@@ -33,7 +40,7 @@ class Seeker:
         self._moved_streams: list[Any] = []
 
     def seek(
-        self, bookmark: Mapping[str, Any], generators: Generators, doubt: Callable[[str], None]
+        self, bookmark: Mapping[str, Any], generators: Generators, warn_inexact: Callable[[str], None]
     ) -> tuple[Iterator[Any], Any]:
         """The bookmarked batch, and an iterator over those after it."""
         here, expected = bookmark["fetches"][0], bookmark["fingerprint"]
@@ -42,7 +49,7 @@ class Seeker:
         for start in self._starts(bookmark):
             iterator = self._open(bookmark, start, generators)
             batch = _fast_forward(iterator, start["index"], bookmark, generators)
-            if batch is not _END and expected in (None, Fetched(batch).fingerprint()):
+            if batch is not _END and expected in (None, FetchedBatch(batch).fingerprint()):
                 return iterator, batch
             if start["index"] > 0:
                 logger.info(
@@ -54,7 +61,7 @@ class Seeker:
                 f"The checkpoint stopped at batch {here['index']} of its epoch, and the loader ends before "
                 "that. Resume with the same data and batch size."
             )
-        doubt(_NOT_THE_SAME.format(index=here["index"]))
+        warn_inexact(_NOT_THE_SAME.format(index=here["index"]))
         return iterator, batch
 
     def start_workers(self) -> None:
@@ -90,8 +97,10 @@ class Seeker:
         return iterator
 
     def _streams(self) -> list[Any]:
-        parts = (part for _, part in parts_of(self._loaders))
-        return [part for part in parts if is_instance(part, "datasets", "IterableDataset")]
+        components = (component for _, component in components_of(self._loaders))
+        return [
+            component for component in components if is_instance(component, "datasets", "IterableDataset")
+        ]
 
     def _has_persistent_workers(self) -> bool:
         return any(getattr(loader, "persistent_workers", False) for loader in self._loaders)
@@ -132,3 +141,44 @@ def _fast_forward(
             logger.info(f"oomguard: fast-forwarding the loader: {progress}.")
     generators.restore(here["random"])
     return next(iterator, _END)
+
+
+class FetchedBatch:
+    """A batch as the loader yielded it. Its contents are read only when a run stops."""
+
+    def __init__(self, batch: Any) -> None:
+        self._tree = snapshot(batch)
+        self._watch = Watch(self._tree)
+
+    def fingerprint(self) -> str | None:
+        """None if the batch has been changed in place since, or holds nothing that can be read."""
+        if self._watch.changed_field() is not None:
+            return None
+        digest, read = hashlib.sha256(), False
+        for piece in _pieces(self._tree):
+            digest.update(piece)
+            read = True
+        return digest.hexdigest() if read else None
+
+
+def _pieces(node: Any) -> Iterator[bytes | bytearray]:
+    if isinstance(node, Branch):
+        for child in node.children:
+            yield from _pieces(child)
+    elif type(node) in PLAIN_TYPES:
+        yield repr(node).encode()
+    else:
+        for _, array in arrays_in(node):
+            if isinstance(array, Tensor):
+                yield _tensor_bytes(array)
+            elif not array.dtype.hasobject:
+                yield array.tobytes()
+
+
+def _tensor_bytes(tensor: Tensor) -> bytearray:
+    """Without asking torch's allocator, which may have just run out."""
+    if not is_dense(tensor) or tensor.is_quantized or tensor.is_meta or tensor.numel() == 0:
+        return bytearray()
+    contents = bytearray(tensor.numel() * tensor.element_size())
+    torch.frombuffer(contents, dtype=tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+    return contents

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from oomguard.guard import Guard
-from oomguard.integrations.accelerate.loaders import Rest
-from oomguard.integrations.accelerate.stops import AccelerateStops
+from oomguard.integrations.accelerate.loaders import RestOfEpoch
+from oomguard.integrations.accelerate.stop_handler import AccelerateStopHandler
 from oomguard.integrations.accelerate.transfer import protect_transfers
 from oomguard.integrations.unsupported import refuse_unsupported_accelerator
 from oomguard.reporting.feed import REPEATED_EVERY, Feed
@@ -32,7 +32,7 @@ class AccelerateGuard(Guard):
         **options: See `docs/options.md`.
     """
 
-    _stops: AccelerateStops
+    _stop_handler: AccelerateStopHandler
 
     def __init__(
         self, accelerator: Accelerator, model: nn.Module, optimizer: Optimizer | None = None, **options: Any
@@ -60,23 +60,23 @@ class AccelerateGuard(Guard):
     def step(self, optimizer: Optimizer | None = None, closure: Callable[[], Any] | None = None) -> Any:
         """Step when the window ends, as the prepared optimizer does."""
         result = super().step(optimizer, closure)
-        self._stops.stepped()
+        self._stop_handler.stepped()
         if self._accelerator.sync_gradients:
             self._track()
             self._steps += 1
         return result
 
-    def resume(self, path: str | os.PathLike[str], loader: Any) -> Rest:
+    def resume(self, path: str | os.PathLike[str], loader: Any) -> RestOfEpoch:
         """Restore the run that stopped with this `error.checkpoint`, and return the rest of its epoch.
 
         `loader` is the prepared training loader. The result's `epoch` is that epoch's number.
         """
-        rest = self._stops.resume(Path(path).expanduser(), loader, self.load_state_dict)
+        rest = self._stop_handler.resume(Path(path).expanduser(), loader, self.load_state_dict)
         self._steps = self._core.batches_trained // self._accelerator.gradient_accumulation_steps
         return rest
 
-    def _make_stops(self, model: nn.Module) -> AccelerateStops:
-        return AccelerateStops(self._core, model, self._accelerator)
+    def _make_stop_handler(self, model: nn.Module) -> AccelerateStopHandler:
+        return AccelerateStopHandler(self._core, model, self._accelerator)
 
     def _backpropagate(self, loss: Tensor) -> None:
         self._accelerator.backward(loss)

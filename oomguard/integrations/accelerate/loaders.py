@@ -13,7 +13,7 @@ from oomguard.resuming.cursor import Cursor
 from oomguard.resuming.randomness import Generators, States
 
 
-class Rest:
+class RestOfEpoch:
     """The batches that are left of the epoch in which a run stopped. Iterate over it once.
 
     Attributes:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from torch import Tensor
 from torch.optim import Optimizer
 
-from oomguard.integrations.lightning.host import StoppingCallback
+from oomguard.integrations.lightning.base import StoppingCallback
 from oomguard.integrations.lightning.run import Run
 from oomguard.integrations.runs import GuardOfRuns
 from oomguard.log import logger
@@ -115,7 +115,7 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
         self._end_run(reports=False)  # One that Lightning left without `teardown` or `on_exception`.
         self._run = Run(trainer, self._options, self._journal, self._learned)
         super().setup(trainer, pl_module, stage)
-        stops = self._shared_stops(trainer)
+        stops = self._shared_stop_handler(trainer)
         stops.core, stops.journal, self._run.on_stop = self._run.core, self._journal, stops.on_stop
         self._manual_use_is_settled = pl_module.automatic_optimization or stage != "fit"
 

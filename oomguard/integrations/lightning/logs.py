@@ -28,13 +28,13 @@ class _Call(NamedTuple):
 
 
 class _Logged(NamedTuple):
-    part: int
+    index: int
     call: _Call
 
 
 class HeldLogs:
-    def __init__(self, doubt: Callable[[str], None]) -> None:
-        self._doubt = doubt
+    def __init__(self, note: Callable[[str], None]) -> None:
+        self._note = note
         # One list for each call of the step. Those of the attempt that succeeded come last.
         self._passes: list[list[_Call]] = []
         self._last_synced: list[_Call] | None = None
@@ -101,26 +101,26 @@ class HeldLogs:
         numbers = self._scalars.read_all([entry.call.step_value for entry in logged])
         if _is_the_loss(numbers, outcome):
             return torch.full_like(last.step_value, outcome.loss)
-        logged = self._without_empty_parts(logged, numbers, outcome)
+        logged = self._without_empty_micro_batches(logged, numbers, outcome)
         values = [entry.call.step_value for entry in logged]
         if (how := _how(last)) in ("sum", "min", "max"):
             reduced: Tensor = getattr(torch.stack(values), how)()
             return reduced
         wide = torch.float32 if values[0].is_mps else torch.float64  # MPS has no float64.
         values = [value if value.is_floating_point() else value.to(wide) for value in values]
-        mean: Tensor = weighted_mean(values, [outcome.sizes[entry.part] for entry in logged])
+        mean: Tensor = weighted_mean(values, [outcome.sizes[entry.index] for entry in logged])
         return mean
 
-    def _without_empty_parts(
+    def _without_empty_micro_batches(
         self, logged: Sequence[_Logged], numbers: Sequence[Any], outcome: Outcome
     ) -> Sequence[_Logged]:
         """A mean over a part with no targets is NaN, where the whole batch's would not be."""
         kept = [entry for entry, number in zip(logged, numbers, strict=True) if not _has_nan(number)]
         if not kept or len(kept) == len(logged):
             return logged
-        dropped = {entry.part for entry in logged} - {entry.part for entry in kept}
-        if not outcome.counted or any(outcome.counted[part] for part in dropped):
-            self._doubt(
+        dropped = {entry.index for entry in logged} - {entry.index for entry in kept}
+        if not outcome.counted or any(outcome.counted[index] for index in dropped):
+            self._note(
                 f"{logged[0].call.name!r} was NaN for some micro-batches, as a mean over no targets is. The "
                 "logged value leaves them out."
             )
@@ -143,11 +143,11 @@ def _log(results: Any, call: _Call) -> None:
 def _matched(passes: Sequence[Sequence[_Call]]) -> list[list[_Logged]]:
     """The parts' calls, grouped by name, and by turn where a step logs one name twice."""
     groups: dict[tuple[str, int], list[_Logged]] = {}
-    for part, calls in enumerate(passes):
+    for index, calls in enumerate(passes):
         turns: Counter[str] = Counter()
         for call in calls:
             turns[call.name] += 1
-            groups.setdefault((call.name, turns[call.name]), []).append(_Logged(part, call))
+            groups.setdefault((call.name, turns[call.name]), []).append(_Logged(index, call))
     return list(groups.values())
 
 
@@ -172,6 +172,6 @@ def _batch_size(logged: Sequence[_Logged], sizes: Sequence[int]) -> int | None:
         return None
     if len({int(size) for size in given}) > 1:
         return int(sum(given))
-    rows = {sizes[entry.part] for entry in logged}
-    from_part = len(rows) == 1 and given[0] % min(rows) == 0 and given[0] != sum(sizes)
-    return int(sum(given) if from_part else given[0])
+    rows = {sizes[entry.index] for entry in logged}
+    is_per_micro_batch = len(rows) == 1 and given[0] % min(rows) == 0 and given[0] != sum(sizes)
+    return int(sum(given) if is_per_micro_batch else given[0])

@@ -111,21 +111,21 @@ class Run(BaseRun):
         trainer = self.trainer
         step = Step(training_step, trainer.lightning_module.training_step, self._transfer.placement(batch))
         if self.internals.skips_backward:
-            step.forward = lambda part: detached(training_step(part))
+            step.forward = lambda micro_batch: detached(training_step(micro_batch))
             return self.evaluate("training_step", step, batch)
         return self.train(step, batch, optimizer, zero_grad, trainer.accumulate_grad_batches)
 
     def _evaluation_step(self, name: str, original: Callable[..., Any], batch: Any, *others: Any) -> Any:
         own = getattr(self.trainer.lightning_module, name)
-        step = Step(lambda part: original(part, *others), own, self._transfer.placement(batch))
+        step = Step(lambda micro_batch: original(micro_batch, *others), own, self._transfer.placement(batch))
         return self.evaluate(name, step, batch)
 
     def _logged(self, name: str, step: Step, execute: Callable[[Step], Outcome | None]) -> Outcome | None:
         logs, results = self._logs[name], self.internals.results
 
-        def forward(part: Any) -> Any:
+        def forward(micro_batch: Any) -> Any:
             with logs.holding(results):
-                return step.forward(part)
+                return step.forward(micro_batch)
 
         logs.begin_batch()
         outcome = execute(Step(forward, step.origin or step.forward, step.place, logged=logs.latest))

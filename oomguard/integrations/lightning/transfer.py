@@ -41,8 +41,8 @@ class Transfer:
             failure = Failure.of(error, trainer.global_step, "transfer", trainer.training)
         self._core().journal.oom(failure, 0.0)
         if before is not None:
-            batch = self._take_back(*before, failure)
-        self._left_on_host = (batch, partial(self._move_part, args, kwargs))
+            batch = self._roll_back(*before, failure)
+        self._left_on_host = (batch, partial(self._move_micro_batch, args, kwargs))
         return batch
 
     def placement(self, batch: Any) -> Callable[[Any], Any]:
@@ -50,10 +50,10 @@ class Transfer:
         left, self._left_on_host = self._left_on_host, None
         return left[1] if left is not None and left[0] is batch else _in_place
 
-    def _move_part(self, args: Any, kwargs: Any, part: Any) -> Any:
-        return self._move(part, *args, **kwargs)
+    def _move_micro_batch(self, args: Any, kwargs: Any, micro_batch: Any) -> Any:
+        return self._move(micro_batch, *args, **kwargs)
 
-    def _take_back(self, batch: Batch, random_state: RandomState, failure: Failure) -> Any:
+    def _roll_back(self, batch: Batch, random_state: RandomState, failure: Failure) -> Any:
         if (changed := batch.changed_field()) is not None:
             reason = f"A transfer hook changed {changed} in place, so it cannot run again. Work on a copy."
             error = self._core().stopper.stop([f"{failure.describe()}.", reason], Diagnosis(), None)
@@ -62,5 +62,5 @@ class Transfer:
         return batch.whole()
 
 
-def _in_place(part: Any) -> Any:
-    return part
+def _in_place(micro_batch: Any) -> Any:
+    return micro_batch

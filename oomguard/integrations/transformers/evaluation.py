@@ -20,7 +20,7 @@ from oomguard.step.interface import Step
 _LOSS = "eval_loss"
 
 
-class _Part(NamedTuple):
+class _Prediction(NamedTuple):
     outputs: tuple[Any, Any, Any]  # The loss, the logits or generated tokens, and the labels.
     share: float
 
@@ -43,24 +43,26 @@ class PredictionStep:
         whole = copy.copy(inputs)  # An attempt may pop the labels.
         total = functools.cache(lambda: self._count(whole))
 
-        def forward(part: Any) -> _Part:
-            share = 1.0 if part is inputs else self._share(part, whole, total)
+        def forward(micro_batch: Any) -> _Prediction:
+            share = 1.0 if micro_batch is inputs else self._share(micro_batch, whole, total)
             # With its share of the items, a loss that divides by them adds up as a mean does.
             with self._internals.counting_items_as(items if items is None or share == 1 else items * share):
-                return _Part(step(model, part, prediction_loss_only, *args, **kwargs), share)
+                return _Prediction(step(model, micro_batch, prediction_loss_only, *args, **kwargs), share)
 
         guarded = Step(forward, self._trainer.compute_loss, join=self._join, show=_by_name)
         outcome = self._core().evaluate(guarded, inputs)
         return self._skip(prediction_loss_only) if outcome is None else outcome.output.outputs
 
-    def _share(self, part: Any, whole: Any, total: Callable[[], float]) -> float:
+    def _share(self, micro_batch: Any, whole: Any, total: Callable[[], float]) -> float:
         """How much of the batch's loss is this part's."""
         options = self._core().options
         if options.weighting == "sum":
             return 1.0
         if options.weighting != "samples" and total():
-            return self._count(part) / total()
-        own, everyone = (Batch(data, options.batch_dim, options.split).rows or 1 for data in (part, whole))
+            return self._count(micro_batch) / total()
+        own, everyone = (
+            Batch(data, options.batch_dim, options.split).rows or 1 for data in (micro_batch, whole)
+        )
         return own / everyone
 
     def _count(self, inputs: Any) -> float:
@@ -77,17 +79,26 @@ class PredictionStep:
         return int(labels.ne(IGNORED_LABEL).sum())
 
     def _join(
-        self, parts: Sequence[_Part], whole_values: Mapping[str, float], join: Callable[[Sequence[Any]], Any]
-    ) -> _Part:
-        losses, predictions, labels = zip(*(part.outputs for part in parts), strict=True)
-        weighted = (loss * part.share for loss, part in zip(losses, parts, strict=True) if part.share)
+        self,
+        micro_batches: Sequence[_Prediction],
+        whole_values: Mapping[str, float],
+        join: Callable[[Sequence[Any]], Any],
+    ) -> _Prediction:
+        losses, predictions, labels = zip(
+            *(micro_batch.outputs for micro_batch in micro_batches), strict=True
+        )
+        weighted = (
+            loss * micro_batch.share
+            for loss, micro_batch in zip(losses, micro_batches, strict=True)
+            if micro_batch.share
+        )
         if _LOSS in whole_values:
             loss = number_like(losses, whole_values[_LOSS])
         else:
             loss = None if losses[0] is None else sum(weighted)
         named = [{"logits": a, "labels": b} for a, b in zip(self._padded(predictions), labels, strict=True)]
         joined = join(named)
-        return _Part((loss, joined["logits"], joined["labels"]), 1.0)
+        return _Prediction((loss, joined["logits"], joined["labels"]), 1.0)
 
     def _padded(self, predictions: Sequence[Any]) -> Sequence[Any]:
         """`generate` fills the rows that end early, up to the longest of those that it sees."""
@@ -110,8 +121,8 @@ class PredictionStep:
         raise self._core().stopper.stop([reason], Diagnosis(), None)
 
 
-def _by_name(part: _Part) -> dict[str, Any]:
-    return dict(zip((_LOSS, "logits", "labels"), part.outputs, strict=True))
+def _by_name(micro_batch: _Prediction) -> dict[str, Any]:
+    return dict(zip((_LOSS, "logits", "labels"), micro_batch.outputs, strict=True))
 
 
 def _is_causal(model: Any) -> bool:

@@ -28,9 +28,11 @@ class Internals:
         with patched(trainer, "_prepare_input", move_whole):
             return trainer._prepare_inputs(inputs)
 
-    def already_prepared(self, part: Any) -> AbstractContextManager[None]:
+    def already_prepared(self, micro_batch: Any) -> AbstractContextManager[None]:
         prepare = self._trainer._prepare_inputs
-        return patched(self._trainer, "_prepare_inputs", lambda data: data if data is part else prepare(data))
+        return patched(
+            self._trainer, "_prepare_inputs", lambda data: data if data is micro_batch else prepare(data)
+        )
 
     def count_items(self, inputs: Any) -> Any:
         """`num_items_in_batch` for an evaluation batch, or None. With several ranks, a collective."""

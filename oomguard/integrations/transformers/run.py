@@ -18,7 +18,7 @@ from oomguard.integrations.accelerate.transfer import end_protection, protect_tr
 from oomguard.integrations.runs import BaseRun
 from oomguard.integrations.transformers.evaluation import PredictionStep
 from oomguard.integrations.transformers.internals import Internals
-from oomguard.integrations.transformers.stops import Stops
+from oomguard.integrations.transformers.stop_handler import TrainerStopHandler
 from oomguard.integrations.transformers.training import TrainingStep, refuse_step
 from oomguard.integrations.unsupported import refuse_unsupported_accelerator
 from oomguard.options import Options
@@ -42,7 +42,7 @@ class Run(BaseRun):
         refuse_unsupported(trainer)
         super().__init__(options, journal, learned)
         self._trainer = trainer
-        self._training, self._stops = training, Stops(trainer, guard, options, training)
+        self._training, self._stop_handler = training, TrainerStopHandler(trainer, guard, options, training)
         self._prediction = PredictionStep(trainer, self.core)
         self._optimizer: Any = None
         self._route(trainer, "prediction_step", self._prediction_step)
@@ -57,11 +57,11 @@ class Run(BaseRun):
         model = trainer.model_wrapped if self._training else trainer.model
         core = Core(model, [], self._options, self._journal, trainer.accelerator.mixed_precision != "no")
         core.step_number = lambda: int(trainer.state.global_step)
-        core.stopper.on_stop = self._stops.on_stop
+        core.stopper.on_stop = self._stop_handler.on_stop
         return core
 
     def _patch_training(self) -> None:
-        self._patches.enter_context(self._stops.following_checkpoints())
+        self._patches.enter_context(self._stop_handler.following_checkpoints())
         self._patches.enter_context(TrainingStep(self._trainer, self.core).installed())
         self._route(self._trainer, "training_step", self._training_step)
         self._route(self._trainer, "log", self._log)
@@ -73,14 +73,14 @@ class Run(BaseRun):
     def _prediction_step(
         self, step: Callable[..., Any], /, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        self._stops.before_evaluation(inputs)
+        self._stop_handler.before_evaluation(inputs)
         return self._prediction.run(step, model, inputs, *args, **kwargs)
 
     def _training_step(
         self, outermost: Callable[..., Tensor], /, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
     ) -> Tensor:
         trainer, core = self._trainer, self.core()
-        self._stops.before_training(inputs)
+        self._stop_handler.before_training(inputs)
         if trainer.optimizer is not self._optimizer:
             self._optimizer = trainer.optimizer
             core.model_index.optimizers = [inner_optimizer(trainer.optimizer)]

@@ -56,7 +56,9 @@ class TrainingStep:
         if self._owner is Trainer:
             self._enter_training_mode(model)
             inputs = self._internals.prepare(inputs, partial(moved_or_left, core=self._core))
-        step = Step(lambda part: self._forward(model, part, *args, **kwargs), trainer.compute_loss)
+        step = Step(
+            lambda micro_batch: self._forward(model, micro_batch, *args, **kwargs), trainer.compute_loss
+        )
         backward = Backward(
             lambda loss: accelerator.backward(loss, **self._backward_options),
             scaler=accelerator.scaler,
@@ -70,11 +72,11 @@ class TrainingStep:
             left_out = math.nan if outcome is None and trainer.args.logging_nan_inf_filter else 0.0
             return torch.full((), left_out, device=trainer.args.device)
 
-    def _as_reported(self, loss: Tensor, parts: int) -> Tensor:
+    def _as_reported(self, loss: Tensor, micro_batches: int) -> Tensor:
         """What the step would have returned for the whole batch."""
-        if self._reports and parts == 1:
+        if self._reports and micro_batches == 1:
             return self._reports[-1][0]
-        for reported, own in map(self._scalars.read_all, self._reports[-parts:]):
+        for reported, own in map(self._scalars.read_all, self._reports[-micro_batches:]):
             if 0 < abs(own) < math.inf:
                 return loss * float(reported / own)
         return loss
@@ -86,7 +88,7 @@ class TrainingStep:
         if callable(getattr(self._trainer.optimizer, "train", None)):
             self._trainer.optimizer.train()
 
-    def _forward(self, model: nn.Module, part: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+    def _forward(self, model: nn.Module, micro_batch: Any, *args: Any, **kwargs: Any) -> Tensor | None:
         """Run the step with its backward pass held back, and return the loss that it was called on."""
         trainer = self._trainer
         losses: list[Tensor] = []
@@ -97,13 +99,13 @@ class TrainingStep:
             losses.append(loss)
             self._backward_options = options
             if self._owner is not Trainer:
-                scope.enter_context(_HandsOff(self._owner))
+                scope.enter_context(_RefuseParameterUse(self._owner))
 
         with ExitStack() as scope:
             if self._owner is Trainer:
-                scope.enter_context(self._internals.already_prepared(part))
+                scope.enter_context(self._internals.already_prepared(micro_batch))
             scope.enter_context(patched(trainer.accelerator, "backward", hold_back))
-            reported = self._owner.training_step(trainer, model, part, *args, **kwargs)
+            reported = self._owner.training_step(trainer, model, micro_batch, *args, **kwargs)
         if self._owner is not Trainer:
             self._note_report(reported, losses)
         return losses.pop() if losses else None
@@ -118,7 +120,7 @@ class TrainingStep:
             self._scalars.prefetch(chain.from_iterable(self._reports[-2:]))
 
 
-class _HandsOff(TorchFunctionMode):
+class _RefuseParameterUse(TorchFunctionMode):
     """What follows `backward` in a step now runs before it, so it must leave the weights alone."""
 
     def __init__(self, owner: type) -> None:

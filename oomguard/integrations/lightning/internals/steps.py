@@ -44,7 +44,7 @@ class Internals:
 
             def run() -> Any:
                 output = run_batch(
-                    lambda part: self._training_step(part, others), batch, optimizer, zero_grad
+                    lambda micro_batch: self._training_step(micro_batch, others), batch, optimizer, zero_grad
                 )
                 with bookkeeping():
                     return loop.output_result_cls.from_training_step_output(
@@ -101,10 +101,10 @@ class Internals:
     def logs_this_step(self) -> bool:
         return bool(self._trainer._logger_connector.should_update_logs)
 
-    def _training_step(self, part: Any, others: list[Any]) -> Any:
+    def _training_step(self, micro_batch: Any, others: list[Any]) -> Any:
         trainer = self._trainer
         with self.keeping_hook_name():
-            output = self._call._call_strategy_hook(trainer, "training_step", part, *others)
+            output = self._call._call_strategy_hook(trainer, "training_step", micro_batch, *others)
         trainer.strategy.post_training_step()
         if output is None and trainer.world_size > 1:
             raise RuntimeError("Lightning does not let `training_step` return None in distributed training.")

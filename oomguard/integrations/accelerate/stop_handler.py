@@ -15,14 +15,13 @@ from torch import nn
 
 from oomguard.core import Core
 from oomguard.integrations.accelerate import internals, loaders
-from oomguard.integrations.accelerate.loaders import Rest
+from oomguard.integrations.accelerate.loaders import RestOfEpoch
 from oomguard.patching import patched
+from oomguard.resuming.checkpoint import HALF_DONE, Resumption, make_record, save
 from oomguard.resuming.cursor import Cursor
-from oomguard.resuming.files import save
-from oomguard.resuming.gradients import UnmadeStep
-from oomguard.resuming.loop import LoopStops
-from oomguard.resuming.randomness import plain
-from oomguard.resuming.record import HALF_DONE, Resumption, make_record
+from oomguard.resuming.gradients import PendingStep
+from oomguard.resuming.loop import LoopStopHandler
+from oomguard.resuming.randomness import storable
 
 RECORD_FILE = "oomguard.pt"
 _NO_LOADER = (
@@ -35,7 +34,7 @@ _NO_LOADER = (
 class _Progress:
     """What has been done with the batch in use."""
 
-    place: tuple[int, int] | None = None  # Its epoch, and its index in it.
+    position: tuple[int, int] | None = None  # Its epoch, and its index in it.
     window: int = 0  # `accelerator.step` before it.
     backwards: int = 0
     steps: int = 0
@@ -49,7 +48,7 @@ class _Epoch:
     opening: int  # Which of the loader's openings it is.
 
 
-class AccelerateStops(LoopStops):
+class AccelerateStopHandler(LoopStopHandler):
     ending = ""
 
     def __init__(self, core: Core, model: nn.Module, accelerator: Any) -> None:
@@ -61,7 +60,7 @@ class AccelerateStops(LoopStops):
         self._window: int | None = None
         self._progress = _Progress()
         self._loop_epochs: dict[Cursor, _Epoch] = {}
-        self._unmade_step: UnmadeStep | None = None
+        self._pending_step: PendingStep | None = None
         if self.directory is not None:
             loaders.follow_all(accelerator)
 
@@ -72,7 +71,7 @@ class AccelerateStops(LoopStops):
         self._count_epoch(loader)
         progress = self._catch_up()
         # A rank that fetches nothing cannot tell one batch from the next, and all must check alike.
-        at_boundary = not progress.backwards or progress.place is None or loaders.dispatches(loader)
+        at_boundary = not progress.backwards or progress.position is None or loaders.dispatches(loader)
         with super().training(batch, at_boundary):
             yield
         progress.backwards += 1
@@ -80,9 +79,9 @@ class AccelerateStops(LoopStops):
 
     def stepped(self) -> None:
         self._progress.steps += 1
-        if self._unmade_step is not None:
-            self._unmade_step.close()
-            self._unmade_step = None
+        if self._pending_step is not None:
+            self._pending_step.close()
+            self._pending_step = None
 
     def write(self, path: Path) -> None:
         record = self._record(self._catch_up())
@@ -92,7 +91,7 @@ class AccelerateStops(LoopStops):
         if self.control_group.rank == 0:
             save(record, path / RECORD_FILE)
 
-    def resume(self, path: Path, loader: Any, load_guard: Callable[[Any], None]) -> Rest:
+    def resume(self, path: Path, loader: Any, load_guard: Callable[[Any], None]) -> RestOfEpoch:
         accelerator, core = self._accelerator, self.core
         record = _read_record(path)
         if not loaders.is_prepared(accelerator, loader):
@@ -103,23 +102,23 @@ class AccelerateStops(LoopStops):
         load_guard(record["guard"])
         core.batches_trained, accelerator.step = record["batches_trained"], record["window"]
         self._loader, self._progress, self._window = loader, _Progress(), record["window"]
-        self._unmade_step = resumption.restore(core.model_index.model, core.model_index.optimizers)
+        self._pending_step = resumption.restore(core.model_index.model, core.model_index.optimizers)
         return self._rest(record["place"], record["epoch"], record["done"], resumption)
 
     def _record(self, progress: _Progress) -> dict[str, Any]:
         model_index, cursor = self.core.model_index, loaders.cursor_of(self._loader)
         followed = cursor is not None
-        done = not self.is_busy and (progress.place is None or progress.steps > 0)
+        done = not self.is_busy and (progress.position is None or progress.steps > 0)
         unstepped = None if done or progress.steps else self.core.unstepped
-        if self._unmade_step is not None:
-            unstepped = self._unmade_step.take_over() or unstepped
+        if self._pending_step is not None:
+            unstepped = self._pending_step.take_over() or unstepped
         half_done = not done and progress.backwards > 0 and unstepped is None
         self.caveat = (HALF_DONE if half_done else None) if followed else _NO_LOADER
         record = make_record(
             model_index.model,
             model_index.optimizers,
             self.control_group,
-            partial(self._own_place, progress),
+            partial(self._own_position, progress),
             with_gradients=not half_done,
             unstepped=unstepped,
             caveat=self.caveat,
@@ -128,27 +127,27 @@ class AccelerateStops(LoopStops):
             "guard": self.guard_state(),
             "batches_trained": self.core.batches_trained,
             # An index of None is past the epoch's last batch.
-            "place": (progress.place or (self._loader.iteration - 1, None)) if followed else None,
+            "place": (progress.position or (self._loader.iteration - 1, None)) if followed else None,
             "epoch": self._loop_epochs[cursor].number if cursor in self._loop_epochs else 0,
             "done": done,
             "window": self._accelerator.step if done else progress.window,
         }
 
-    def _rest(self, place: Any, number: int, done: bool, resumption: Resumption) -> Rest:
+    def _rest(self, position: Any, number: int, done: bool, resumption: Resumption) -> RestOfEpoch:
         loader, own = self._loader, resumption.own
         cursor = loaders.follow(loader, self._accelerator.device)
-        if place is None:
-            return Rest(loader, loader.iteration, 0, loader.__iter__)
-        epoch, index = place
+        if position is None:
+            return RestOfEpoch(loader, loader.iteration, 0, loader.__iter__)
+        epoch, index = position
         self._epoch = None if index is None else epoch
         loader.set_epoch(epoch + (index is None))
         self._loop_epochs[cursor] = _Epoch(number, cursor.openings + (index is not None))
         if index is None:
             cursor.go_past_epoch(own["random"])
-            return Rest((), number, 0, ().__iter__)
-        cursor.go_to(own["bookmark"], resumption.doubt)
+            return RestOfEpoch((), number, 0, ().__iter__)
+        cursor.go_to(own["bookmark"], resumption.warn_inexact)
         random = own["random"] if done else own["on_arrival"]
-        return Rest(
+        return RestOfEpoch(
             loader, number, index + done, partial(loaders.from_bookmark, loader, cursor, done, random)
         )
 
@@ -164,26 +163,26 @@ class AccelerateStops(LoopStops):
             epoch.number, epoch.opening = epoch.number + 1, cursor.openings
 
     def _catch_up(self) -> _Progress:
-        loader, cursor, place = self._loader, loaders.cursor_of(self._loader), None
+        loader, cursor, position = self._loader, loaders.cursor_of(self._loader), None
         if cursor is not None and self._is_in_epoch():
-            place = (loader.iteration, loaders.index_in_use(loader, cursor))
-        if place is None or place != self._progress.place:
+            position = (loader.iteration, loaders.index_in_use(loader, cursor))
+        if position is None or position != self._progress.position:
             window = max(self._accelerator.step - 1, 0) if self._window is None else self._window
-            self._progress = _Progress(place, window)
+            self._progress = _Progress(position, window)
         return self._progress
 
     def _is_in_epoch(self) -> bool:
         has_ended = self._loader.end_of_dataloader and self._loader.iteration != self._epoch
         return self._epoch is not None and not has_ended
 
-    def _own_place(self, progress: _Progress) -> dict[str, Any]:
+    def _own_position(self, progress: _Progress) -> dict[str, Any]:
         loader, cursor = self._loader, loaders.cursor_of(self._loader)
         if cursor is None:
             return {}
-        own = {"random": plain(cursor.randomness())}
-        if progress.place is not None:
-            own["bookmark"] = cursor.bookmark(progress.place[1] * loaders.fetches_per_batch(loader))
-            own["on_arrival"] = plain(loaders.random_on_arrival(loader))
+        own = {"random": storable(cursor.randomness())}
+        if progress.position is not None:
+            own["bookmark"] = cursor.bookmark(progress.position[1] * loaders.fetches_per_batch(loader))
+            own["on_arrival"] = storable(loaders.random_on_arrival(loader))
         return own
 
     @contextmanager

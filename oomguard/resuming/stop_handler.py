@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from torch import nn
 
 from oomguard.batches import tensors
 from oomguard.distributed.control_group import ControlGroup
-from oomguard.errors import Diagnosis, OutOfRemedies
+from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies, append_line
 from oomguard.memory.host import HostWatch
+from oomguard.memory.reserve import release_reserve
 
 
 class HostStop:
@@ -35,7 +36,7 @@ class HostStop:
     def before_training(self, step: int, batch: Any, control_group: ControlGroup) -> None:
         """Stops every rank of `control_group` at once."""
         self._check(step, batch)
-        if control_group.rings(self._found is not None):
+        if control_group.should_stop(self._found is not None):
             rank, diagnosis = next(
                 (rank, one) for rank, one in enumerate(control_group.share(self._found)) if one
             )
@@ -66,3 +67,27 @@ class HostStop:
 
 def _bytes_of(batch: Any) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors(batch))
+
+
+class Written(NamedTuple):
+    path: str
+    # Why going on from it does not lead to the same weights, if it does not.
+    caveat: str | None = None
+
+
+def write_checkpoint(error: OutOfRemedies, write: Callable[[], Written]) -> None:
+    release_reserve()
+    try:
+        error.checkpoint, caveat = write()
+    except CannotRecover as obstacle:
+        forgo_checkpoint(error, str(obstacle))
+    except Exception as failure:  # Whatever went wrong here must not hide why the run stopped.
+        forgo_checkpoint(error, f"writing it failed ({failure!r})")
+    else:
+        append_line(error, f"The last consistent state is saved in {error.checkpoint}")
+        if caveat is not None:
+            append_line(error, f"Going on from it is not exact: {caveat}")
+
+
+def forgo_checkpoint(error: OutOfRemedies, obstacle: str) -> None:
+    append_line(error, f"No checkpoint was written, because {obstacle}.")

@@ -14,14 +14,13 @@ from oomguard.errors import OutOfRemedies
 from oomguard.guard import BaseGuard
 from oomguard.integrations.transformers.internals import Internals
 from oomguard.options import Options
-from oomguard.resuming.host import HostStop
-from oomguard.resuming.last_checkpoint import Written, forgo_checkpoint, write_checkpoint
+from oomguard.resuming.stop_handler import HostStop, Written, forgo_checkpoint, write_checkpoint
 
 # A file of its own, which a Trainer without a guard never opens.
 STATE_FILE = "oomguard.pt"
 
 
-class Stops:
+class TrainerStopHandler:
     def __init__(self, trainer: Any, guard: BaseGuard, options: Options, training: bool) -> None:
         self._trainer, self._guard, self._options, self._training = trainer, guard, options, training
         self._internals = Internals(trainer)

@@ -14,14 +14,12 @@ from oomguard.core import Core
 from oomguard.distributed.control_group import ControlGroup
 from oomguard.errors import OutOfRemedies
 from oomguard.integrations.lightning.internals import FitLoop
-from oomguard.integrations.lightning.place import Place
+from oomguard.integrations.lightning.position import EpochPosition
 from oomguard.introspection.objects import class_names
 from oomguard.memory.reserve import keep_reserve
 from oomguard.reporting.journal import Journal
-from oomguard.resuming.files import file_name, publish, save
-from oomguard.resuming.host import HostStop
-from oomguard.resuming.last_checkpoint import Written, forgo_checkpoint, write_checkpoint
-from oomguard.resuming.record import HALF_DONE, Resumption, make_record
+from oomguard.resuming.checkpoint import HALF_DONE, Resumption, file_name, make_record, publish, save
+from oomguard.resuming.stop_handler import HostStop, Written, forgo_checkpoint, write_checkpoint
 
 KEY = "oomguard"
 # Their files are those of `torch.save`, but are built in memory first, or after the process has ended.
@@ -36,7 +34,7 @@ _SWAPPED = (
 )
 
 
-class Stops:
+class LightningStopHandler:
     """Attributes:
     core, journal: `OOMGuard`'s, if the Trainer has one.
     """
@@ -52,7 +50,7 @@ class Stops:
         )
         self._patches = ExitStack()
         follows = self._fits and (directory is not None or trainer.checkpoint_callback is not None)
-        self.place = Place(trainer, follows, self._patches)
+        self.position = EpochPosition(trainer, follows, self._patches)
         self._work_before_batch = (0, 0)
         self._weights_before_validation: list[str] = []
         if follows:
@@ -69,7 +67,7 @@ class Stops:
     def load(self, checkpoint: dict[str, Any]) -> None:
         if self._fits and KEY in checkpoint:
             rank, count = self._trainer.global_rank, self._trainer.world_size
-            self.place.load(checkpoint, Resumption(checkpoint[KEY], rank, count, self.journal))
+            self.position.load(checkpoint, Resumption(checkpoint[KEY], rank, count, self.journal))
 
     def fit_starts(self) -> None:
         if self._host is not None:
@@ -123,7 +121,7 @@ class Stops:
 
     def _checkpoint(self) -> dict[str, Any]:
         trainer, batches, in_epoch = self._trainer, self._loop.batches, self._loop.is_in_epoch
-        no_place = _BETWEEN_EPOCHS if not in_epoch else _OWN_FETCHING if self._loop.step_fetches else None
+        no_position = _BETWEEN_EPOCHS if not in_epoch else _OWN_FETCHING if self._loop.step_fetches else None
         redo = in_epoch and trainer.training and batches.processed == batches.completed
         unstepped, caveat = self._unfinished_work() if redo else (None, self._undo_validation_hooks())
         in_window = batches.processed % trainer.accumulate_grad_batches > 0
@@ -133,17 +131,17 @@ class Stops:
             self._module,
             trainer.optimizers,
             self.control_group,
-            lambda: self.place.describe(redo) if no_place is None else {},
+            lambda: self.position.describe(redo) if no_position is None else {},
             with_gradients=keeps_gradients and caveat != HALF_DONE,
             unstepped=unstepped,
-            caveat=no_place or caveat,
+            caveat=no_position or caveat,
         )
         return checkpoint
 
     def _unfinished_work(self) -> tuple[Any, str | None]:
         """The optimizer whose step is all that the batch lacks, or why the batch cannot be redone exactly."""
-        batches, unmade = self._loop.batches, self.place.unmade_step
-        if unmade is not None and (due := unmade.take_over()) is not None:
+        batches, pending = self._loop.batches, self.position.pending_step
+        if pending is not None and (due := pending.take_over()) is not None:
             return due, None
         if batches.ready == batches.processed or self._work_done() == self._work_before_batch:
             return None, None

@@ -13,16 +13,16 @@ from torch.optim import Optimizer
 from oomguard.integrations.lightning.internals import FitLoop
 from oomguard.introspection.tensors import is_dense
 from oomguard.memory.host_tensors import host_copy
+from oomguard.resuming.checkpoint import Resumption
 from oomguard.resuming.cursor import Cursor
-from oomguard.resuming.gradients import UnmadeStep
-from oomguard.resuming.randomness import States, plain
-from oomguard.resuming.record import Resumption
+from oomguard.resuming.gradients import PendingStep
+from oomguard.resuming.randomness import States, storable
 from oomguard.resuming.seeking import is_stateful
 
 _RELOADED = ("lr_schedulers", "callbacks")
 
 
-class Place:
+class EpochPosition:
     """Args:
     follows: Whether a checkpoint may be asked for. If not, the loader is left alone.
     patches: Undone when the run ends.
@@ -34,7 +34,7 @@ class Place:
         self._before_validation: States = {}
         self._resumption: Resumption | None = None
         self._checkpoint: Mapping[str, Any] = {}
-        self.unmade_step: UnmadeStep | None = None
+        self.pending_step: PendingStep | None = None
         patches.callback(self.batch_ended)
         if follows:
             patches.enter_context(self._loop.reading_through(self._follow))
@@ -51,7 +51,7 @@ class Place:
         return {
             "redo_batch": redo_batch,
             "bookmark": cursor.bookmark(cursor.fetched - 1 - loop.prefetched) if needs_loader else None,
-            "random": plain(random),
+            "random": storable(random),
             "loop": loop.unsaved(epoch_is_over),
         }
 
@@ -82,15 +82,15 @@ class Place:
         self._patches.enter_context(self._loop.restarting(go_on))
 
     def batch_ended(self) -> None:
-        if self.unmade_step is not None:
-            self.unmade_step.close()
-            self.unmade_step = None
+        if self.pending_step is not None:
+            self.pending_step.close()
+            self.pending_step = None
 
     def _go_on(self, resumption: Resumption) -> None:
         own = resumption.own
-        self.unmade_step = resumption.restore(self._trainer.lightning_module, self._trainer.optimizers)
+        self.pending_step = resumption.restore(self._trainer.lightning_module, self._trainer.optimizers)
         self._loop.restore(own["loop"])
-        self._patches.enter_context(self._loop.continuing_sums(own["loop"], self.unmade_step is not None))
+        self._patches.enter_context(self._loop.continuing_sums(own["loop"], self.pending_step is not None))
         self._open_loader(resumption)
         if not own["redo_batch"]:
             assert self._cursor is not None
@@ -103,7 +103,7 @@ class Place:
         def follow_from_bookmark(loader: Any) -> Any:
             followed = self._follow(loader)
             if bookmark is not None:
-                followed.cursor.go_to(bookmark, resumption.doubt)
+                followed.cursor.go_to(bookmark, resumption.warn_inexact)
             return followed
 
         drop_first = bookmark is not None and not resumption.own["redo_batch"]
@@ -115,7 +115,7 @@ class Place:
         # A combined loader yields each batch with its index, and with that of its loader.
         self._cursor = Cursor(loader.flattened, lambda: map(itemgetter(0), loader), device, kept)
         waits = self._resumption is not None and bool(self._resumption.own)
-        return _Followed(loader, self._cursor, waits)
+        return _TrackedLoader(loader, self._cursor, waits)
 
     def _note_randomness(self) -> None:
         if self._cursor is not None:
@@ -137,7 +137,7 @@ def _unchanged(model: nn.Module, optimizers: Sequence[Optimizer]) -> Iterator[No
         group.update(setting)
 
 
-class _Followed:
+class _TrackedLoader:
     """What Lightning's fetcher takes for the combined loader.
 
     One that `waits` yields nothing: Lightning opens the loader before the epoch that is resumed begins.
