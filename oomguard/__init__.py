@@ -6,26 +6,34 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from oomguard import testing
-from oomguard.errors import OutOfRemedies
+from oomguard.errors import Diagnosis, OutOfRemedies
 from oomguard.guard import Guard
 from oomguard.memory.host import watch_host_memory
 from oomguard.memory.neighbours import freest_devices
 from oomguard.memory.recognise import is_oom
+from oomguard.options import Splitter
+from oomguard.reporting.journal import Stats
 
 if TYPE_CHECKING:
     from oomguard.integrations.accelerate.guard import AccelerateGuard
     from oomguard.integrations.fabric.guard import FabricGuard
     from oomguard.integrations.lightning.callback import OOMGuard
     from oomguard.integrations.lightning.host import HostMemoryGuard
-    from oomguard.integrations.transformers.guard import guard_trainer
+    from oomguard.integrations.transformers.guard import TrainerGuard, guard_trainer
+
+__version__ = "0.1.0"
 
 __all__ = [
     "AccelerateGuard",
+    "Diagnosis",
     "FabricGuard",
     "Guard",
     "HostMemoryGuard",
     "OOMGuard",
     "OutOfRemedies",
+    "Splitter",
+    "Stats",
+    "TrainerGuard",
     "freest_devices",
     "guard_trainer",
     "is_oom",
@@ -39,6 +47,7 @@ _ADAPTERS = {
     "FabricGuard": "fabric.guard",
     "HostMemoryGuard": "lightning.host",
     "OOMGuard": "lightning.callback",
+    "TrainerGuard": "transformers.guard",
     "guard_trainer": "transformers.guard",
 }
 
@@ -50,4 +59,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return list(__all__)
+    return [*__all__, "__version__"]

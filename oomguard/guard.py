@@ -13,13 +13,14 @@ import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
+from typing_extensions import Unpack
 
 from oomguard import state
 from oomguard.core import Core
 from oomguard.introspection.parameters import parameters_of
 from oomguard.log import logger
 from oomguard.loss_scale import LossScale
-from oomguard.options import Options
+from oomguard.options import GivenOptions, Options
 from oomguard.reporting.journal import Journal, Stats
 from oomguard.reporting.plot import plot
 from oomguard.reporting.report import report
@@ -77,7 +78,7 @@ class Guard(BaseGuard):
         model: nn.Module,
         optimizer: Optimizer | None = None,
         scaler: GradScaler | None = None,
-        **options: Any,
+        **options: Unpack[GivenOptions],
     ) -> None:
         parsed = Options.parse(options)
         self._optimizer = optimizer

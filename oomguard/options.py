@@ -1,4 +1,4 @@
-"""The options that every guard takes, checked when it is built."""
+"""This module defines the options that every guard takes, and checks their values."""
 
 from __future__ import annotations
 
@@ -7,18 +7,19 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Literal, NoReturn, Protocol, runtime_checkable
+from typing import Any, Literal, NoReturn, Protocol, TypedDict, runtime_checkable
 
 from oomguard.units import parse_bytes
 
-REMEDIES = ("split", "checkpointing", "bf16")
+DEFAULT_REMEDIES = ("split", "checkpointing")
+REMEDIES = (*DEFAULT_REMEDIES, "bf16")
 WEIGHTINGS = ("auto", "samples", "sum")
 ON_FAILURE = ("raise", "skip")
 
 
 @runtime_checkable
 class Splitter(Protocol):
-    """A user's own way to measure and cut a batch."""
+    """A splitter counts and cuts the samples of a batch whose layout the guard does not know."""
 
     # `Any` for the integers too, since LightningCLI refuses a class whose annotations differ from these.
     def size(self, batch: Any) -> Any: ...
@@ -26,11 +27,29 @@ class Splitter(Protocol):
     def cut(self, batch: Any, start: Any, stop: Any) -> Any: ...
 
 
+class GivenOptions(TypedDict, total=False):
+    """These are the keyword options as a user may give them. `docs/options.md` says what each one means."""
+
+    remedies: Sequence[str] | str
+    micro_batch_size: int | None
+    min_micro_batch_size: int
+    grow: bool
+    weighting: Literal["auto", "samples", "sum"] | Callable[[Any], Any]
+    split: Splitter | None
+    blocks: Sequence[str] | str | None
+    batch_dim: int | Sequence[Any] | Mapping[str, Any]
+    strict: bool | Literal["verified"]
+    wait: float
+    host_limit: int | str | None
+    on_failure: Literal["raise", "skip"]
+    checkpoint_dir: str | os.PathLike[str] | None
+
+
 @dataclass
 class Options:
-    """Checked options, as plain Python values. `docs/options.md` says what each one means."""
+    """These are the options with their defaults, checked and converted to plain Python values."""
 
-    remedies: Sequence[str] = ("split", "checkpointing")
+    remedies: Sequence[str] = DEFAULT_REMEDIES
     micro_batch_size: int | None = None
     min_micro_batch_size: int = 1
     grow: bool = True
@@ -77,7 +96,10 @@ class Options:
         self.host_limit = host_limit("host_limit", self.host_limit)
         if self.on_failure not in ON_FAILURE:
             _refuse("on_failure", self.on_failure, _listed(ON_FAILURE))
-        self.checkpoint_dir = directory("checkpoint_dir", self.checkpoint_dir)
+        if self.checkpoint_dir is not None:
+            if not isinstance(self.checkpoint_dir, str | os.PathLike) or not os.fspath(self.checkpoint_dir):
+                _refuse("checkpoint_dir", self.checkpoint_dir, "the path of a directory, or None")
+            self.checkpoint_dir = os.path.expanduser(self.checkpoint_dir)
 
     def _check_sizes(self) -> None:
         smallest, largest = self.min_micro_batch_size, self.micro_batch_size
@@ -97,16 +119,8 @@ def host_limit(name: str, value: int | str | None) -> int | str | None:
     return parse_bytes(value, name) or _refuse(name, 0, '"auto", a size above 0 such as "12GiB", or None')
 
 
-def directory(name: str, value: object) -> str | None:
-    if value is None:
-        return None
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        _refuse(name, value, "the path of a directory, or None")
-    return os.path.expanduser(value)
-
-
 def _names(name: str, value: object) -> tuple[str, ...]:
-    """A list of names, where a command line may give one string: `remedies=split,bf16`."""
+    """Read a list of names, or one string with commas between them, as a command line gives."""
     if isinstance(value, str):
         value = value.split(",")
     if isinstance(value, Iterable) and not isinstance(value, Mapping):

@@ -1,11 +1,14 @@
 import inspect
 from dataclasses import asdict, fields
+from typing import get_type_hints
 
 import pytest
 from omegaconf import OmegaConf
+from typing_extensions import Unpack
 
+import oomguard
 from oomguard import Guard, OOMGuard
-from oomguard.options import Options
+from oomguard.options import GivenOptions, Options
 from oomguard.units import parse_bytes
 from tests.runs import network
 
@@ -63,6 +66,18 @@ def test_the_callback_spells_out_the_same_options_and_defaults():
 
     assert list(parameters) == [field.name for field in fields(Options)]
     assert {name: parameter.default for name, parameter in parameters.items()} == asdict(Options())
+
+
+def test_the_typed_options_are_those_of_the_callback():
+    assert {**get_type_hints(GivenOptions), "return": type(None)} == get_type_hints(OOMGuard.__init__)
+    assert not GivenOptions.__required_keys__
+
+
+@pytest.mark.parametrize("name", ["Guard", "AccelerateGuard", "FabricGuard", "guard_trainer"])
+def test_every_other_guard_takes_the_typed_options(name):
+    annotation = inspect.signature(getattr(oomguard, name)).parameters["options"].annotation
+
+    assert eval(annotation) == Unpack[GivenOptions]
 
 
 @pytest.mark.parametrize(

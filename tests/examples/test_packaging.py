@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import oomguard
 from tests.examples.scripts import ROOT, needs_a_real_limit, python
 
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir", "--quiet"]
@@ -46,6 +47,7 @@ def test_an_installed_copy_recovers_with_no_framework(source, tmp_path, packed):
     site = tmp_path / "site"
     python("-m", "pip", "install", *OFFLINE, "--target", site, packed(source), cwd=tmp_path)
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"oomguard"}
+    assert (site / f"oomguard-{oomguard.__version__}.dist-info").is_dir()
     assert files_in(site / "oomguard") == files_in(source / "oomguard")
     script = shutil.copy(Path(__file__).with_name("installed_run.py"), tmp_path)
     assert f"recovered with {site / 'oomguard'}" in python(script, cwd=tmp_path, PYTHONPATH=str(site))

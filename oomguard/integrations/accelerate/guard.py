@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from typing_extensions import Unpack
 
 from oomguard.guard import Guard
 from oomguard.integrations.accelerate.loaders import RestOfEpoch
 from oomguard.integrations.accelerate.stop_handler import AccelerateStopHandler
 from oomguard.integrations.accelerate.transfer import protect_transfers
 from oomguard.integrations.unsupported import refuse_unsupported_accelerator
+from oomguard.options import GivenOptions
 from oomguard.reporting.feed import REPEATED_EVERY, Feed
 
 if TYPE_CHECKING:
@@ -35,7 +37,11 @@ class AccelerateGuard(Guard):
     _stop_handler: AccelerateStopHandler
 
     def __init__(
-        self, accelerator: Accelerator, model: nn.Module, optimizer: Optimizer | None = None, **options: Any
+        self,
+        accelerator: Accelerator,
+        model: nn.Module,
+        optimizer: Optimizer | None = None,
+        **options: Unpack[GivenOptions],
     ) -> None:
         refuse_unsupported_accelerator(accelerator)
         if optimizer is not None and inner_optimizer(optimizer) is optimizer:

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from typing_extensions import Unpack
 
 from oomguard.distributed import unwrapped
 from oomguard.guard import Guard
 from oomguard.integrations.fabric import internals
 from oomguard.integrations.unsupported import refuse_unsupported_strategy
+from oomguard.options import GivenOptions
 from oomguard.reporting.feed import REPEATED_EVERY, Feed
 
 if TYPE_CHECKING:
@@ -29,7 +31,11 @@ class FabricGuard(Guard):
     """
 
     def __init__(
-        self, fabric: Fabric, model: nn.Module, optimizer: Optimizer | None = None, **options: Any
+        self,
+        fabric: Fabric,
+        model: nn.Module,
+        optimizer: Optimizer | None = None,
+        **options: Unpack[GivenOptions],
     ) -> None:
         refuse_unsupported_strategy(fabric.strategy)
         self._fabric = fabric

@@ -13,7 +13,7 @@ from oomguard.integrations.lightning.base import StoppingCallback
 from oomguard.integrations.lightning.run import Run
 from oomguard.integrations.runs import GuardOfRuns
 from oomguard.log import logger
-from oomguard.options import Options, Splitter
+from oomguard.options import DEFAULT_REMEDIES, Options, Splitter
 from oomguard.reporting.feed import Feed
 from oomguard.step.interface import Step
 
@@ -28,7 +28,7 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
     """Lets `fit`, `validate`, `test` and `predict` survive running out of memory.
 
     Args:
-        remedies: What the guard may do, of "split", "checkpointing" and "bf16" (which changes the numbers).
+        remedies: The names of what the guard may do to fit a batch. `docs/remedies.md` describes each.
         micro_batch_size: Never run more samples at once than this.
         min_micro_batch_size: Never split below this.
         grow: Return to larger micro-batches when they fit again.
@@ -49,7 +49,7 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
     def __init__(
         self,
         *,
-        remedies: Sequence[str] | str = ("split", "checkpointing"),
+        remedies: Sequence[str] | str = DEFAULT_REMEDIES,
         micro_batch_size: int | None = None,
         min_micro_batch_size: int = 1,
         grow: bool = True,

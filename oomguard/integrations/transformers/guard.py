@@ -7,14 +7,15 @@ from functools import partial, update_wrapper
 from typing import Any
 
 from transformers import Trainer
+from typing_extensions import Unpack
 
 from oomguard.integrations.runs import GuardOfRuns
 from oomguard.integrations.transformers.run import Run, refuse_unsupported
-from oomguard.options import Options
+from oomguard.options import GivenOptions, Options
 from oomguard.stopping import explaining
 
 
-def guard_trainer(trainer: Trainer, **options: Any) -> TrainerGuard:
+def guard_trainer(trainer: Trainer, **options: Unpack[GivenOptions]) -> TrainerGuard:
     """Let this Trainer's `train`, `evaluate` and `predict` survive running out of memory.
 
     Args:

@@ -1,0 +1,34 @@
+"""The public names stay for good, so each is listed here and documented."""
+
+from pathlib import Path
+
+import pytest
+
+import oomguard
+from tests.integrations import trainers
+from tests.runs import network
+
+DOCS = Path(__file__).parents[1] / "docs"
+GUARDS = {"AccelerateGuard", "FabricGuard", "Guard", "HostMemoryGuard", "OOMGuard", "guard_trainer"}
+TYPES = {"Diagnosis", "OutOfRemedies", "Splitter", "Stats", "TrainerGuard"}
+HELPERS = {"freest_devices", "is_oom", "testing", "watch_host_memory"}
+
+
+def test_there_are_no_others():
+    assert set(oomguard.__all__) == GUARDS | TYPES | HELPERS
+
+
+@pytest.mark.parametrize("name", dir(oomguard))
+def test_each_exists_and_is_documented(name):
+    assert getattr(oomguard, name)
+    assert any(
+        f"`{name}" in page.read_text() or f".{name}(" in page.read_text() for page in DOCS.glob("*.md")
+    )
+
+
+def test_the_types_are_those_that_users_receive(tmp_path):
+    trainer = trainers.trainer_for(trainers.llama(), [], tmp_path)
+
+    assert isinstance(oomguard.guard_trainer(trainer), oomguard.TrainerGuard)
+    assert isinstance(oomguard.Guard(network()).stats, oomguard.Stats)
+    assert isinstance(oomguard.OutOfRemedies("").diagnosis, oomguard.Diagnosis)
