@@ -101,7 +101,8 @@ class Guard(BaseGuard):
         backward = Backward(self._backpropagate, self._scaler)
         if self._scale is not None:
             self._scale.before_backward()
-        with self._stop_handler.training(batch):
+        with self._stop_handler.in_call:
+            self._stop_handler.before_training(batch)
             outcome = self._core.train(Step(fn), batch, backward)
         return None if outcome is None else outcome.output
 
@@ -132,7 +133,7 @@ class Guard(BaseGuard):
             raise ValueError("There is no optimizer to step. Give one to the guard, or to `step`.")
         if self._scaler is not None and closure is None and not _has_gradients(optimizer):
             return None  # The batch was skipped, and the scaler would raise at having nothing to check.
-        with self._stop_handler.busy(), self._core.stepping(self._inner(optimizer), self._scaler):
+        with self._stop_handler.in_call, self._core.stepping(self._inner(optimizer), self._scaler):
             return self._step(optimizer, closure)
 
     # What a framework does its own way.

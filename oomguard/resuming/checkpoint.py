@@ -1,4 +1,7 @@
-"""What a checkpoint holds beyond the framework's own state: plain data, with a format version."""
+"""The last checkpoint holds a record beside the framework's own state, and is written whole or not at all.
+
+The record is plain data with a format version: the gradients, and each rank's position in its epoch.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -25,6 +28,13 @@ HALF_DONE = (
     "the run stopped in the middle of a batch that had already run a backward pass or an optimizer step. "
     "That batch runs again from its start, without the gradients of its window."
 )
+
+
+class Written(NamedTuple):
+    """This describes a checkpoint that has been written."""
+
+    path: str
+    caveat: str | None = None  # Why resuming from it will not lead to the same weights.
 
 
 def make_record(
@@ -93,24 +103,23 @@ class Resumption:
 
 
 def publish(
-    directory: str, step: int, ending: str, write: Callable[[Path], object], control_group: ControlGroup
-) -> str:
-    """Have every rank `write` its share of a file or folder under a hidden name, and then rename that."""
-    first = control_group.rank == 0
-    path = control_group.share(
-        control_group.together(lambda: _free_path(directory, step, ending) if first else Path())
-    )[0]
+    directory: str, step: int, ending: str, write: Callable[[Path], str | None], group: ControlGroup
+) -> Written:
+    """Have every rank `write` its share under a hidden name, and then rename that to a name not yet taken.
+
+    `write` makes a file or a folder, and returns the checkpoint's caveat, if it has one.
+    """
+    first = group.rank == 0
+    path = group.share(group.together(lambda: _free_path(directory, step, ending) if first else Path()))[0]
     hidden = path.with_name(f".{path.name}.partial")
     try:
-        control_group.together(
-            lambda: _remove(hidden) if first else None
-        )  # Left by a process that was killed.
-        control_group.together(lambda: write(hidden))
-        control_group.together(lambda: _put_in_place(hidden, path) if first else None)
+        group.together(lambda: _remove(hidden) if first else None)  # A killed process may have left one.
+        caveat = group.together(lambda: write(hidden))
+        group.together(lambda: _put_in_place(hidden, path) if first else None)
     finally:
         if first:
             _remove(hidden)
-    return str(path)
+    return Written(str(path), caveat)
 
 
 def file_name(step: int, ending: str, version: int = 0) -> str:

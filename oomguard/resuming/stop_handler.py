@@ -1,93 +1,126 @@
-"""Stop a run before the host's memory runs out: at a batch boundary, and on all ranks at the same one."""
+"""Every framework shares this policy: watch host memory, agree on a stop, and write the last checkpoint."""
 
 from __future__ import annotations
 
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from functools import cached_property
+from typing import Any, NoReturn
 
 from torch import nn
 
 from oomguard.batches import tensors
+from oomguard.distributed import unwrapped
 from oomguard.distributed.control_group import ControlGroup
 from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies, append_line
 from oomguard.memory.host import HostWatch
 from oomguard.memory.reserve import release_reserve
+from oomguard.resuming.checkpoint import Written
 
 
-class HostStop:
-    """Raises `OutOfRemedies`, once `on_stop` has had it to write the last checkpoint.
+class StopHandler(ABC):
+    """A stop handler ends a run before host memory runs out, and writes the last checkpoint at any stop.
 
-    `limit` is a checked `host_limit`.
+    Each framework has a subclass, which knows its checkpoint format and when one is wanted.
+
+    Args:
+        host_limit: The checked option, or None to leave host memory unwatched.
+        model: Returns the model, with its DDP wrapper if it has one. A Trainer wraps it late.
+        step_number: Returns the number by which messages name the current step.
+        trains: Whether this run trains, so that all ranks come to the same batch boundaries.
     """
 
     def __init__(
         self,
-        limit: int | str,
-        model: nn.Module,
-        on_stop: Callable[[OutOfRemedies], None],
-        loaders: Callable[[], Sequence[Any]] = tuple,
+        host_limit: int | str | None,
+        model: Callable[[], nn.Module],
+        step_number: Callable[[], int],
+        trains: bool,
     ) -> None:
-        self._watch = HostWatch(limit if isinstance(limit, int) else None, model)
-        self._on_stop, self._loaders = on_stop, loaders
-        self._found: Diagnosis | None = None
+        self._host_limit, self._model, self._step_number, self._trains = (
+            host_limit,
+            model,
+            step_number,
+            trains,
+        )
+        self._diagnosis: Diagnosis | None = None  # Why this rank wants to stop.
         self._checking = threading.Lock()
 
-    def before_training(self, step: int, batch: Any, control_group: ControlGroup) -> None:
-        """Stops every rank of `control_group` at once."""
-        self._check(step, batch)
-        if control_group.should_stop(self._found is not None):
+    @cached_property
+    def control_group(self) -> ControlGroup:
+        return ControlGroup(self._model())
+
+    def before_training(self, batch: Any) -> None:
+        """Stop all ranks at the same batch, if any of them is short of host memory."""
+        if self._host_limit is None:
+            return
+        group = self.control_group
+        self._check_host(batch)
+        if group.should_stop(self._diagnosis is not None):
             rank, diagnosis = next(
-                (rank, one) for rank, one in enumerate(control_group.share(self._found)) if one
+                (rank, one) for rank, one in enumerate(group.share(self._diagnosis)) if one
             )
-            self._stop(step, diagnosis, rank if control_group.count > 1 else None)
+            self._stop(diagnosis, rank if group.count > 1 else None)
 
-    def before_evaluation(self, step: int, batch: Any, control_group: ControlGroup | None) -> None:
-        """Ranks may evaluate different numbers of batches. Those that train agree at their next batch."""
-        self._check(step, batch)
-        if self._found is not None and (control_group is None or control_group.count == 1):
-            self._stop(step, self._found, None)
+    def before_evaluation(self, batch: Any) -> None:
+        """Ranks may evaluate different numbers of batches, so those that also train stop in training."""
+        if self._host_limit is None:
+            return
+        stops_alone = not self._trains or self.control_group.count == 1
+        self._check_host(batch)
+        if self._diagnosis is not None and stops_alone:
+            self._stop(self._diagnosis, None)
 
-    def _check(self, step: int, batch: Any) -> None:
-        # Of several threads that evaluate, one is enough.
-        if self._found is None and self._checking.acquire(blocking=False):
+    def on_stop(self, error: OutOfRemedies, obstacle: str | None = None) -> None:
+        """Write the last checkpoint unless there is an `obstacle`, and add the outcome to the error."""
+        if obstacle is None:
+            release_reserve()
             try:
-                self._found = self._watch.check(step, lambda: _bytes_of(batch), self._loaders)
+                error.checkpoint, caveat = self._write_checkpoint()
+            except CannotRecover as refusal:
+                obstacle = str(refusal)
+            except Exception as failure:  # Whatever went wrong here must not hide why the run stopped.
+                obstacle = f"writing it failed ({failure!r})"
+            else:
+                append_line(error, f"The last consistent state is saved in {error.checkpoint}")
+                if caveat is not None:
+                    append_line(error, f"Going on from it is not exact: {caveat}")
+                return
+        append_line(error, f"No checkpoint was written, because {obstacle}.")
+
+    @abstractmethod
+    def _write_checkpoint(self) -> Written:
+        """All ranks call this together."""
+
+    def _loaders(self) -> Sequence[Any]:
+        """The loaders whose prefetching a diagnosis should describe."""
+        return ()
+
+    @cached_property
+    def _watch(self) -> HostWatch:
+        return HostWatch(
+            self._host_limit if isinstance(self._host_limit, int) else None, unwrapped(self._model())
+        )
+
+    def _check_host(self, batch: Any) -> None:
+        # When several threads evaluate, it is enough that one of them checks.
+        if self._diagnosis is None and self._checking.acquire(blocking=False):
+            try:
+                self._diagnosis = self._watch.check(
+                    self._step_number(), lambda: _bytes_of(batch), self._loaders
+                )
             finally:
                 self._checking.release()
 
-    def _stop(self, step: int, diagnosis: Diagnosis, rank: int | None) -> NoReturn:
-        self._found = None
+    def _stop(self, diagnosis: Diagnosis, rank: int | None) -> NoReturn:
+        self._diagnosis, step = None, self._step_number()
         who, whose = ("stopped", "") if rank is None else ("every rank stopped", f" on rank {rank}")
         message = f"oomguard: {who} at step {step}, before host memory runs out{whose}: {diagnosis.text}"
         error = OutOfRemedies(message, diagnosis)
-        self._on_stop(error)
+        self.on_stop(error)
         raise error
 
 
 def _bytes_of(batch: Any) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors(batch))
-
-
-class Written(NamedTuple):
-    path: str
-    # Why going on from it does not lead to the same weights, if it does not.
-    caveat: str | None = None
-
-
-def write_checkpoint(error: OutOfRemedies, write: Callable[[], Written]) -> None:
-    release_reserve()
-    try:
-        error.checkpoint, caveat = write()
-    except CannotRecover as obstacle:
-        forgo_checkpoint(error, str(obstacle))
-    except Exception as failure:  # Whatever went wrong here must not hide why the run stopped.
-        forgo_checkpoint(error, f"writing it failed ({failure!r})")
-    else:
-        append_line(error, f"The last consistent state is saved in {error.checkpoint}")
-        if caveat is not None:
-            append_line(error, f"Going on from it is not exact: {caveat}")
-
-
-def forgo_checkpoint(error: OutOfRemedies, obstacle: str) -> None:
-    append_line(error, f"No checkpoint was written, because {obstacle}.")

@@ -55,6 +55,11 @@ class AccelerateGuard(Guard):
         self._feed = Feed(self.stats)
         protect_transfers(self, attrgetter("_core"))
 
+    def backward(self, fn: Callable[[Any], Any], batch: Any) -> Any:
+        output = super().backward(fn, batch)
+        self._stop_handler.after_backward()
+        return output
+
     def clip_grad_norm_(
         self, max_norm: float, norm_type: float = 2.0, optimizer: Optimizer | None = None
     ) -> Tensor | None:
@@ -66,7 +71,7 @@ class AccelerateGuard(Guard):
     def step(self, optimizer: Optimizer | None = None, closure: Callable[[], Any] | None = None) -> Any:
         """Step when the window ends, as the prepared optimizer does."""
         result = super().step(optimizer, closure)
-        self._stop_handler.stepped()
+        self._stop_handler.after_step()
         if self._accelerator.sync_gradients:
             self._track()
             self._steps += 1

@@ -49,7 +49,9 @@ class _Epoch:
 
 
 class AccelerateStopHandler(LoopStopHandler):
-    ending = ""
+    """This stop handler writes a `save_state` folder, and follows the loaders to resume in mid-epoch."""
+
+    _ending = ""
 
     def __init__(self, core: Core, model: nn.Module, accelerator: Any) -> None:
         super().__init__(core, model)
@@ -61,38 +63,43 @@ class AccelerateStopHandler(LoopStopHandler):
         self._progress = _Progress()
         self._loop_epochs: dict[Cursor, _Epoch] = {}
         self._pending_step: PendingStep | None = None
-        if self.directory is not None:
+        if self._directory is not None:
             loaders.follow_all(accelerator)
 
-    @contextmanager
-    def training(self, batch: Any, at_boundary: bool = True) -> Iterator[None]:
-        loader = self._loader = self._accelerator.gradient_state.active_dataloader
-        self._epoch = None if loader is None else loader.iteration
-        self._count_epoch(loader)
-        progress = self._catch_up()
-        # A rank that fetches nothing cannot tell one batch from the next, and all must check alike.
-        at_boundary = not progress.backwards or progress.position is None or loaders.dispatches(loader)
-        with super().training(batch, at_boundary):
-            yield
-        progress.backwards += 1
+    def before_training(self, batch: Any) -> None:
+        at_boundary = True
+        if self._directory is not None:
+            loader = self._loader = self._accelerator.gradient_state.active_dataloader
+            self._epoch = None if loader is None else loader.iteration
+            self._count_epoch(loader)
+            progress = self._catch_up()
+            # A rank that fetches nothing cannot tell one batch from the next, and all must check alike.
+            at_boundary = not progress.backwards or progress.position is None or loaders.dispatches(loader)
+        if at_boundary:
+            super().before_training(batch)
+
+    def after_backward(self) -> None:
+        self._progress.backwards += 1
         self._window = self._accelerator.step
 
-    def stepped(self) -> None:
+    def after_step(self) -> None:
         self._progress.steps += 1
         if self._pending_step is not None:
             self._pending_step.close()
             self._pending_step = None
 
-    def write(self, path: Path) -> None:
+    def _write(self, path: Path) -> str | None:
         record = self._record(self._catch_up())
+        caveat: str | None = record["caveat"]
         with self._only_this_folder():
             # Unlike safetensors, `torch.save` copies nothing, and fails with an error when memory is short.
             self.control_group.together(lambda: self._accelerator.save_state(path, safe_serialization=False))
         if self.control_group.rank == 0:
             save(record, path / RECORD_FILE)
+        return caveat
 
     def resume(self, path: Path, loader: Any, load_guard: Callable[[Any], None]) -> RestOfEpoch:
-        accelerator, core = self._accelerator, self.core
+        accelerator, core = self._accelerator, self._core
         record = _read_record(path)
         if not loaders.is_prepared(accelerator, loader):
             raise ValueError("This loader is not prepared. Pass what `accelerator.prepare(loader)` returned.")
@@ -106,14 +113,13 @@ class AccelerateStopHandler(LoopStopHandler):
         return self._rest(record["place"], record["epoch"], record["done"], resumption)
 
     def _record(self, progress: _Progress) -> dict[str, Any]:
-        model_index, cursor = self.core.model_index, loaders.cursor_of(self._loader)
+        model_index, cursor = self._core.model_index, loaders.cursor_of(self._loader)
         followed = cursor is not None
-        done = not self.is_busy and (progress.position is None or progress.steps > 0)
-        unstepped = None if done or progress.steps else self.core.unstepped
+        done = not self.in_call.depth and (progress.position is None or progress.steps > 0)
+        unstepped = None if done or progress.steps else self._core.unstepped
         if self._pending_step is not None:
             unstepped = self._pending_step.take_over() or unstepped
         half_done = not done and progress.backwards > 0 and unstepped is None
-        self.caveat = (HALF_DONE if half_done else None) if followed else _NO_LOADER
         record = make_record(
             model_index.model,
             model_index.optimizers,
@@ -121,11 +127,11 @@ class AccelerateStopHandler(LoopStopHandler):
             partial(self._own_position, progress),
             with_gradients=not half_done,
             unstepped=unstepped,
-            caveat=self.caveat,
+            caveat=(HALF_DONE if half_done else None) if followed else _NO_LOADER,
         )
         return record | {
-            "guard": self.guard_state(),
-            "batches_trained": self.core.batches_trained,
+            "guard": self._guard_state(),
+            "batches_trained": self._core.batches_trained,
             # An index of None is past the epoch's last batch.
             "place": (progress.position or (self._loader.iteration - 1, None)) if followed else None,
             "epoch": self._loop_epochs[cursor].number if cursor in self._loop_epochs else 0,

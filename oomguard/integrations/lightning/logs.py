@@ -28,7 +28,7 @@ class _Call(NamedTuple):
 
 
 class _Logged(NamedTuple):
-    index: int
+    micro_batch: int
     call: _Call
 
 
@@ -108,7 +108,7 @@ class HeldLogs:
             return reduced
         wide = torch.float32 if values[0].is_mps else torch.float64  # MPS has no float64.
         values = [value if value.is_floating_point() else value.to(wide) for value in values]
-        mean: Tensor = weighted_mean(values, [outcome.sizes[entry.index] for entry in logged])
+        mean: Tensor = weighted_mean(values, [outcome.sizes[entry.micro_batch] for entry in logged])
         return mean
 
     def _without_empty_micro_batches(
@@ -118,7 +118,7 @@ class HeldLogs:
         kept = [entry for entry, number in zip(logged, numbers, strict=True) if not _has_nan(number)]
         if not kept or len(kept) == len(logged):
             return logged
-        dropped = {entry.index for entry in logged} - {entry.index for entry in kept}
+        dropped = {entry.micro_batch for entry in logged} - {entry.micro_batch for entry in kept}
         if not outcome.counted or any(outcome.counted[index] for index in dropped):
             self._note(
                 f"{logged[0].call.name!r} was NaN for some micro-batches, as a mean over no targets is. The "
@@ -172,6 +172,6 @@ def _batch_size(logged: Sequence[_Logged], sizes: Sequence[int]) -> int | None:
         return None
     if len({int(size) for size in given}) > 1:
         return int(sum(given))
-    rows = {sizes[entry.index] for entry in logged}
+    rows = {sizes[entry.micro_batch] for entry in logged}
     is_per_micro_batch = len(rows) == 1 and given[0] % min(rows) == 0 and given[0] != sum(sizes)
     return int(sum(given) if is_per_micro_batch else given[0])

@@ -4,27 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from oomguard.core import Core
-from oomguard.distributed.control_group import ControlGroup
 from oomguard.errors import OutOfRemedies
 from oomguard.integrations.lightning.internals import FitLoop
 from oomguard.integrations.lightning.position import EpochPosition
 from oomguard.introspection.objects import class_names
+from oomguard.introspection.tensors import sampled
 from oomguard.memory.reserve import keep_reserve
 from oomguard.reporting.journal import Journal
-from oomguard.resuming.checkpoint import HALF_DONE, Resumption, file_name, make_record, publish, save
-from oomguard.resuming.stop_handler import HostStop, Written, forgo_checkpoint, write_checkpoint
+from oomguard.resuming.checkpoint import HALF_DONE, Resumption, Written, file_name, make_record, publish, save
+from oomguard.resuming.stop_handler import StopHandler
 
 KEY = "oomguard"
 # Their files are those of `torch.save`, but are built in memory first, or after the process has ended.
 _PLAIN_PLUGINS = ("TorchCheckpointIO", "AsyncCheckpointIO")
-_SAMPLED_WEIGHTS = 8
+_SAMPLED_PARAMETERS = 8
 
 _BETWEEN_EPOCHS = "the run stopped in a hook between two epochs, where only Lightning's own state is saved."
 _OWN_FETCHING = "`training_step(dataloader_iter)` fetches its own batches, so their place is not known."
@@ -34,87 +33,75 @@ _SWAPPED = (
 )
 
 
-class LightningStopHandler:
-    """Attributes:
-    core, journal: `OOMGuard`'s, if the Trainer has one.
+class LightningStopHandler(StopHandler):
+    """This stop handler writes a Lightning checkpoint, with a record for resuming in mid-epoch.
+
+    Attributes:
+        core, journal: Those of `OOMGuard`, if the Trainer has one.
     """
 
     def __init__(self, trainer: Any, host_limit: int | str | None, directory: str | None) -> None:
+        fits = trainer.state.fn == "fit"
+        super().__init__(host_limit, lambda: trainer.strategy.model, lambda: trainer.global_step, fits)
         self._trainer, self._loop, self._directory = trainer, FitLoop(trainer), directory
         self.core: Callable[[], Core] | None = None
         self.journal: Journal | None = None
         self._module = trainer.lightning_module
-        self._fits = trainer.state.fn == "fit"
-        self._host = (
-            None if host_limit is None else HostStop(host_limit, self._module, self.on_stop, self._loaders)
-        )
         self._patches = ExitStack()
-        follows = self._fits and (directory is not None or trainer.checkpoint_callback is not None)
-        self.position = EpochPosition(trainer, follows, self._patches)
+        self._may_write = fits and (directory is not None or trainer.checkpoint_callback is not None)
+        self.position = EpochPosition(trainer, self._may_write, self._patches)
         self._work_before_batch = (0, 0)
-        self._weights_before_validation: list[str] = []
-        if follows:
+        self._values_before_validation: list[str] = []
+        if self._may_write:
             keep_reserve()
-            self._patches.enter_context(self._loop.before_validation(self._note_weights))
-
-    @cached_property
-    def control_group(self) -> ControlGroup:
-        return ControlGroup(self._trainer.strategy.model)
+            self._patches.enter_context(self._loop.before_validation(self._note_parameters))
 
     def close(self) -> None:
         self._patches.close()
 
     def load(self, checkpoint: dict[str, Any]) -> None:
-        if self._fits and KEY in checkpoint:
+        if self._trains and KEY in checkpoint:
             rank, count = self._trainer.global_rank, self._trainer.world_size
             self.position.load(checkpoint, Resumption(checkpoint[KEY], rank, count, self.journal))
 
     def fit_starts(self) -> None:
-        if self._host is not None:
-            _ = self.control_group  # Built here, where all ranks have built the same groups so far.
+        if self._host_limit is not None:
+            _ = self.control_group  # It is built here, where all ranks have built the same groups so far.
 
     def before_training(self, batch: Any) -> None:
-        self._work_before_batch = self._work_done()
-        if self._host is not None:
-            self._host.before_training(self._trainer.global_step, batch, self.control_group)
-
-    def before_evaluation(self, batch: Any) -> None:
-        if self._host is not None:
-            control_group = self.control_group if self._fits else None
-            self._host.before_evaluation(self._trainer.global_step, batch, control_group)
+        if self._may_write:
+            self._work_before_batch = self._work_done()
+        super().before_training(batch)
 
     def on_stop(self, error: OutOfRemedies, obstacle: str | None = None) -> None:
-        if not self._fits:
+        if not self._trains:
             return
-        directory = self._directory or getattr(self._trainer.checkpoint_callback, "dirpath", None)
         # Lightning cannot load a sharded checkpoint whose optimizers have no state yet.
         if self._trainer.sanity_checking or (self._trainer.global_step == 0 and not self._saves_one_file()):
             obstacle = "training had not begun"
-        elif directory is None:
+        elif self._target_directory() is None:
             obstacle = obstacle or "the Trainer's checkpointing is off and no checkpoint_dir is set"
-        if obstacle is None:
-            write_checkpoint(error, lambda: self._write(str(directory)))
-        else:
-            forgo_checkpoint(error, obstacle)
+        super().on_stop(error, obstacle)
 
-    def _write(self, directory: str) -> Written:
-        step, strategy = self._trainer.global_step, self._trainer.strategy
-        checkpoint = self._checkpoint()
+    def _target_directory(self) -> str | None:
+        return self._directory or getattr(self._trainer.checkpoint_callback, "dirpath", None)
+
+    def _write_checkpoint(self) -> Written:
+        directory, step, checkpoint = str(self._target_directory()), self._step_number(), self._checkpoint()
+        strategy, caveat = self._trainer.strategy, checkpoint[KEY]["caveat"]
         if "://" in directory:  # An object store has no rename, and shows no half-written object.
-            path = f"{directory.rstrip('/')}/{file_name(step, '.ckpt')}"
-            self.control_group.together(lambda: strategy.save_checkpoint(checkpoint, path))
-        else:
-            path = publish(
-                directory, step, ".ckpt", lambda file: self._save(checkpoint, file), self.control_group
-            )
-        return Written(path, checkpoint[KEY]["caveat"])
+            url = f"{directory.rstrip('/')}/{file_name(step, '.ckpt')}"
+            self.control_group.together(lambda: strategy.save_checkpoint(checkpoint, url))
+            return Written(url, caveat)
 
-    def _save(self, checkpoint: dict[str, Any], path: Path) -> None:
-        strategy = self._trainer.strategy
-        if not self._saves_one_file() or type(strategy.checkpoint_io).__name__ not in _PLAIN_PLUGINS:
-            strategy.save_checkpoint(checkpoint, path)
-        elif self._trainer.is_global_zero:
-            save(checkpoint, path)
+        def write(path: Path) -> Any:
+            if not self._saves_one_file() or type(strategy.checkpoint_io).__name__ not in _PLAIN_PLUGINS:
+                strategy.save_checkpoint(checkpoint, path)
+            elif self._trainer.is_global_zero:
+                save(checkpoint, path)
+            return caveat
+
+        return publish(directory, step, ".ckpt", write, self.control_group)
 
     def _saves_one_file(self) -> bool:
         return bool(type(self._trainer.strategy).save_checkpoint.__qualname__ == "Strategy.save_checkpoint")
@@ -153,8 +140,8 @@ class LightningStopHandler:
     def _work_done(self) -> tuple[int, int]:
         return self._trainer.global_step, self.core().batches_trained if self.core else 0
 
-    def _note_weights(self) -> None:
-        self._weights_before_validation = _sample_weights(self._module)
+    def _note_parameters(self) -> None:
+        self._values_before_validation = _sample_parameters(self._module)
 
     def _undo_validation_hooks(self) -> str | None:
         """Returns why the weights are not those that training left, if they are not."""
@@ -164,13 +151,13 @@ class LightningStopHandler:
         for callback in self._trainer.callbacks:
             if "WeightAveraging" in class_names(callback):
                 callback.on_validation_epoch_end(self._trainer, self._module)  # Swaps them back.
-        return None if _sample_weights(self._module) == self._weights_before_validation else _SWAPPED
+        return None if _sample_parameters(self._module) == self._values_before_validation else _SWAPPED
 
     def _loaders(self) -> list[Any]:
         return self._loop.loaders
 
 
-def _sample_weights(model: nn.Module) -> list[str]:
-    """One number from each of a few trained weights. As text, so that NaN equals itself."""
-    weights = [p for p in model.parameters() if type(p) is nn.Parameter and p.requires_grad and p.numel()]
-    return [repr(p.detach()[(0,) * p.ndim].item()) for p in weights[-_SAMPLED_WEIGHTS:]]
+def _sample_parameters(model: nn.Module) -> list[str]:
+    """One value from each of a few trained parameters. It is kept as text, so that NaN equals itself."""
+    trained = [p for p in model.parameters() if type(p) is nn.Parameter and p.requires_grad and p.numel()]
+    return [repr(sampled(p, 1).tolist()) for p in trained[-_SAMPLED_PARAMETERS:]]
