@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 import weakref
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -28,10 +27,14 @@ from oomguard.resuming.loop import LoopStopHandler
 from oomguard.step.interface import Backward, Step
 
 
-class BaseGuard(ABC):
-    """What a guard has seen and learned."""
+class BaseGuard:
+    """Every guard inherits its statistics, its report and its stored state from this class."""
 
     _journal: Journal
+    # A Trainer's guard has a core only during a run, and keeps what the last one knew in between.
+    _core: Core | None = None
+    _learned: Mapping[str, Any] = {}
+    _other_ranks: Mapping[int, str] = {}
 
     @property
     def stats(self) -> Stats:
@@ -39,7 +42,9 @@ class BaseGuard(ABC):
 
     def report(self) -> str:
         """What happened, what it cost, whether the result is exact, and how to avoid it next time."""
-        return report(self._journal, self._other_ranks())
+        return report(
+            self._journal, self._other_ranks if self._core is None else self._core.ranks.summaries()
+        )
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw memory and micro-batch size over the steps. The file's ending gives the format."""
@@ -49,18 +54,13 @@ class BaseGuard(ABC):
         return state.pack(self._journal.state_dict(), self._remedies_state())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        journal, remedies = state.unpack(state_dict)
-        self._load_remedies_state(remedies)
+        journal, self._learned = state.unpack(state_dict)
+        if self._core is not None:
+            self._core.load_remedies_state(self._learned)
         self._journal.load_state_dict(journal)
 
-    @abstractmethod
-    def _other_ranks(self) -> Mapping[int, str]: ...
-
-    @abstractmethod
-    def _remedies_state(self) -> Mapping[str, Any]: ...
-
-    @abstractmethod
-    def _load_remedies_state(self, remedies: Mapping[str, Any]) -> None: ...
+    def _remedies_state(self) -> Mapping[str, Any]:
+        return self._learned if self._core is None else self._core.remedies_state()
 
 
 class Guard(BaseGuard):
@@ -72,6 +72,8 @@ class Guard(BaseGuard):
         scaler: The loop's `GradScaler`, if it has one. The guard scales, unscales and updates it.
         **options: See `docs/options.md`.
     """
+
+    _core: Core
 
     def __init__(
         self,
@@ -156,15 +158,6 @@ class Guard(BaseGuard):
 
     def _mixed_precision(self) -> bool:
         return self._scaler is not None
-
-    def _other_ranks(self) -> Mapping[int, str]:
-        return self._core.ranks.summaries()
-
-    def _remedies_state(self) -> Mapping[str, Any]:
-        return self._core.remedies_state()
-
-    def _load_remedies_state(self, remedies: Mapping[str, Any]) -> None:
-        self._core.load_remedies_state(remedies)
 
 
 def _end_of_run(core: weakref.ref[Core], journal: Journal, error_at_start: int) -> None:

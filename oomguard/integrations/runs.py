@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Generic, TypeVar
 
@@ -16,40 +15,27 @@ from oomguard.reporting.journal import Journal
 
 
 class BaseRun(ABC):
-    """One call of a Trainer, and the patches that route it through the core."""
+    """A run is one call of a Trainer. It holds the patches that route the Trainer's steps through a core."""
 
-    def __init__(self, options: Options, journal: Journal, learned: Mapping[str, Any]) -> None:
-        self._options, self._journal, self._learned = options, journal, learned
-        self._ooms_at_start = journal.ooms_by_phase.total()
+    def __init__(self, guard: GuardOfRuns[Any]) -> None:
+        self._guard, self._options, self._journal = guard, guard._options, guard._journal
+        self._ooms_at_start = self._journal.ooms_by_phase.total()
         self._core: Core | None = None
         self._patches = ExitStack()
 
     def core(self) -> Core:
-        """Built on first use, when the Trainer has wrapped the model and restored the guard's state."""
+        """The core is built on first use, when the Trainer has wrapped the model."""
         if self._core is None:
-            self._core = self._build_core()
-            self._core.load_remedies_state(self._learned)
+            self._core = self._guard._core = self._build_core()
+            self._core.load_remedies_state(self._guard._learned)
         return self._core
-
-    @property
-    def learned(self) -> Mapping[str, Any]:
-        return self._learned if self._core is None else self._core.remedies_state()
-
-    @learned.setter
-    def learned(self, remedies: Mapping[str, Any]) -> None:
-        self._learned = remedies
-        if self._core is not None:
-            self._core.load_remedies_state(remedies)
 
     @property
     def had_ooms(self) -> bool:
         return self._journal.ooms_by_phase.total() > self._ooms_at_start
 
-    def other_ranks(self) -> Mapping[int, str]:
-        return {} if self._core is None else self._core.ranks.summaries()
-
     def stop_behind(self, error: BaseException) -> OutOfRemedies | None:
-        """Another rank's stop, if that is what broke one of the Trainer's own collectives."""
+        """Return another rank's stop, if that is what broke one of the Trainer's own collectives."""
         return None if self._core is None else self._core.stopper.from_other_rank(error)
 
     def close(self) -> None:
@@ -58,7 +44,7 @@ class BaseRun(ABC):
             self._core.ranks.close()
 
     def _bookkeeping(self) -> AbstractContextManager[object]:
-        return self.core().bookkeeping()
+        return (self._core or self.core()).bookkeeping()
 
     @abstractmethod
     def _build_core(self) -> Core: ...
@@ -68,30 +54,18 @@ RunT = TypeVar("RunT", bound=BaseRun)
 
 
 class GuardOfRuns(BaseGuard, Generic[RunT]):
-    """Carries what was counted and learned from one run to the next."""
+    """This is the base of a Trainer's guard, which carries its counts and learned sizes from run to run."""
 
     def _prepare(self, options: Options) -> None:
         self._options, self._journal = options, Journal()
-        self._learned: Mapping[str, Any] = {}
-        self._summaries: Mapping[int, str] = {}
         self._run: RunT | None = None
 
     def _end_run(self, reports: bool) -> None:
-        run, self._run = self._run, None
-        if run is None:
+        if self._run is None:
             return
-        self._learned, self._summaries = run.learned, run.other_ranks()
+        self._learned = self._remedies_state()
+        self._other_ranks = {} if self._core is None else self._core.ranks.summaries()
+        run, self._run, self._core = self._run, None, None
         run.close()
-        if reports and (run.had_ooms or self._summaries):
+        if reports and (run.had_ooms or self._other_ranks):
             logger.info(self.report())
-
-    def _other_ranks(self) -> Mapping[int, str]:
-        return self._summaries if self._run is None else self._run.other_ranks()
-
-    def _remedies_state(self) -> Mapping[str, Any]:
-        return self._learned if self._run is None else self._run.learned
-
-    def _load_remedies_state(self, remedies: Mapping[str, Any]) -> None:
-        self._learned = remedies
-        if self._run is not None:
-            self._run.learned = remedies

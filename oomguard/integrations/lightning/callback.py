@@ -70,7 +70,7 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
         self._manual_use_is_settled = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_run": None, "_learned": self._remedies_state()}
+        return super().__getstate__() | {"_run": None, "_core": None, "_learned": self._remedies_state()}
 
     # For a module with manual optimization.
 
@@ -113,7 +113,7 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._end_run(reports=False)  # One that Lightning left without `teardown` or `on_exception`.
-        self._run = Run(trainer, self._options, self._journal, self._learned)
+        self._run = Run(trainer, self)
         super().setup(trainer, pl_module, stage)
         stops = self._shared_stop_handler(trainer)
         stops.core, stops.journal, self._run.on_stop = self._run.core, self._journal, stops.on_stop

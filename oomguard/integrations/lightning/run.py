@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,12 +16,10 @@ from oomguard.errors import Diagnosis, OutOfRemedies
 from oomguard.integrations.lightning.internals import Internals, StepFunction, is_overridden
 from oomguard.integrations.lightning.logs import HeldLogs
 from oomguard.integrations.lightning.transfer import Transfer
-from oomguard.integrations.runs import BaseRun
+from oomguard.integrations.runs import BaseRun, GuardOfRuns
 from oomguard.integrations.unsupported import refuse_unsupported_strategy
 from oomguard.loss.outputs import loss_of
-from oomguard.options import Options
 from oomguard.patching import patched, routed
-from oomguard.reporting.journal import Journal
 from oomguard.step.interface import Backward, Outcome, Step
 
 _EVALUATION_STEPS = ("validation_step", "test_step", "predict_step")
@@ -30,12 +28,12 @@ _EVALUATION_STEPS = ("validation_step", "test_step", "predict_step")
 class Run(BaseRun):
     """Patches the Trainer's own objects, and never the module, so that it can be pickled and copied."""
 
-    def __init__(self, trainer: Any, options: Options, journal: Journal, learned: Mapping[str, Any]) -> None:
+    def __init__(self, trainer: Any, guard: GuardOfRuns[Run]) -> None:
         _refuse_unsupported(trainer)
         self.trainer, self.internals = trainer, Internals(trainer)
-        super().__init__(options, journal, learned)
+        super().__init__(guard)
         self.on_stop: Callable[[OutOfRemedies, str | None], None] = lambda error, obstacle: None
-        self._logs = {name: HeldLogs(journal.note) for name in ("training_step", *_EVALUATION_STEPS)}
+        self._logs = {name: HeldLogs(self._journal.note) for name in ("training_step", *_EVALUATION_STEPS)}
         self._transfer = Transfer(trainer, self.core)
         self._patch()
 

@@ -46,7 +46,7 @@ class TrainerGuard(GuardOfRuns[Run]):
     def _call(self, method: Callable[..., Any], training: bool, /, *args: Any, **kwargs: Any) -> Any:
         if self._run is not None:  # An evaluation during training.
             return method(*args, **kwargs)
-        run = self._run = Run(self._trainer, self._options, self._journal, self._learned, self, training)
+        run = self._run = Run(self._trainer, self, training)
         try:
             with explaining(run.stop_behind):
                 return method(*args, **kwargs)

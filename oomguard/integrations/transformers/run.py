@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -12,37 +12,29 @@ from transformers.utils.import_utils import is_sagemaker_mp_enabled
 
 from oomguard.core import Core
 from oomguard.distributed.unsupported import refuse
-from oomguard.guard import BaseGuard
 from oomguard.integrations.accelerate.guard import inner_optimizer
 from oomguard.integrations.accelerate.transfer import end_protection, protect_transfers
-from oomguard.integrations.runs import BaseRun
+from oomguard.integrations.runs import BaseRun, GuardOfRuns
 from oomguard.integrations.transformers.evaluation import PredictionStep
 from oomguard.integrations.transformers.internals import Internals
 from oomguard.integrations.transformers.stop_handler import TrainerStopHandler
 from oomguard.integrations.transformers.training import TrainingStep, refuse_step
 from oomguard.integrations.unsupported import refuse_unsupported_accelerator
-from oomguard.options import Options
 from oomguard.patching import routed
 from oomguard.reporting.feed import figures
-from oomguard.reporting.journal import Journal
 
 
 class Run(BaseRun):
     """Patches the Trainer's own objects, and never the model, so that it can be saved and copied."""
 
-    def __init__(
-        self,
-        trainer: Any,
-        options: Options,
-        journal: Journal,
-        learned: Mapping[str, Any],
-        guard: BaseGuard,
-        training: bool,
-    ) -> None:
+    def __init__(self, trainer: Any, guard: GuardOfRuns[Run], training: bool) -> None:
         refuse_unsupported(trainer)
-        super().__init__(options, journal, learned)
+        super().__init__(guard)
         self._trainer = trainer
-        self._training, self._stop_handler = training, TrainerStopHandler(trainer, guard, options, training)
+        self._training, self._stop_handler = (
+            training,
+            TrainerStopHandler(trainer, guard, self._options, training),
+        )
         self._prediction = PredictionStep(trainer, self.core)
         self._optimizer: Any = None
         self._route(trainer, "prediction_step", self._prediction_step)
