@@ -391,3 +391,26 @@ def test_a_progress_bars_thread_finds_its_callback_during_backward():
     fit(Looking(), padded_batches(1, 2), OOMGuard(), bar, enable_progress_bar=True)
 
     assert found == [bar]
+
+
+def test_a_callback_that_is_added_in_mid_run_has_its_hooks_called_once(device):
+    calls = []
+
+    class Late(L.Callback):
+        def on_before_backward(self, trainer, *_):
+            calls.append(("before", trainer.global_step))
+
+        def on_after_backward(self, trainer, *_):
+            calls.append(("after", trainer.global_step))
+
+    class Adding(L.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 1:
+                trainer.callbacks.append(Late())
+
+    module, batches, guard = Tagger(), runs.padded_batches(3, 16), OOMGuard()
+
+    guarded = fit(module, batches, guard, Adding(), limit=runs.room_for(4, module.network, batches[0]))
+
+    assert guard.stats.ooms and calls == [("before", 1), ("after", 1), ("before", 2), ("after", 2)]
+    assert_same_fit(guarded, fit(module, batches))

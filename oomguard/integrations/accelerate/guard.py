@@ -102,10 +102,11 @@ class AccelerateGuard(Guard):
         return bool(self._accelerator.mixed_precision != "no")
 
     def _track(self) -> None:
-        figures = self._feed.news(repeat=self._steps % REPEATED_EVERY == 0)
-        if figures is None or not self._accelerator.is_main_process:
+        trackers = self._accelerator.trackers
+        figures = trackers and self._feed.news(repeat=self._steps % REPEATED_EVERY == 0)
+        if not figures or not self._accelerator.is_main_process:
             return
-        for tracker in self._accelerator.trackers:
+        for tracker in trackers:
             if tracker.name == "wandb":
                 # It drops whatever is logged for an earlier step, so ride along with the user's next call.
                 tracker.log(figures, commit=False)

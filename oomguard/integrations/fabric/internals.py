@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
@@ -28,10 +28,9 @@ def wrapped_optimizer(wrapper: Any) -> Optimizer | None:
     return wrapper.optimizer if "_FabricOptimizer" in class_names(wrapper) else None
 
 
-@contextmanager
-def allowing_plain_backward(wrappers: Sequence[nn.Module]) -> Iterator[None]:
-    """Fabric raises at any backward pass but its own, and the guard's check of a loss runs unscaled."""
-    with ExitStack() as patches:
-        for wrapper in wrappers:
-            patches.enter_context(patched(wrapper, "_register_backward_hook", lambda tensor: tensor))
-        yield
+def allowing_plain_backward(wrappers: Sequence[nn.Module]) -> ExitStack:
+    """Fabric raises at any backward pass but its own, and the guard's split check runs one unscaled."""
+    patches = ExitStack()
+    for wrapper in wrappers:
+        patches.enter_context(patched(wrapper, "_register_backward_hook", lambda tensor: tensor))
+    return patches

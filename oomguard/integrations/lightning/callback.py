@@ -122,7 +122,8 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         super().on_train_batch_end(trainer)
         self._tell_if_training_is_unguarded()
-        self._log_figures(trainer, self._running().internals.logs_this_step)
+        if trainer.loggers:
+            self._log_figures(trainer, self._running().internals.logs_this_step)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._running().core().leaks.epoch_ended()

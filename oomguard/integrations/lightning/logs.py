@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -44,13 +44,14 @@ class HeldLogs:
     def begin_batch(self) -> None:
         self._passes, self._scalars = [], Scalars()
 
-    @contextmanager
-    def holding(self, results: Any) -> Iterator[None]:
+    def call_step(self, results: Any, step: Callable[[Any], Any], micro_batch: Any) -> Any:
+        """Return `step(micro_batch)`, and keep what it logs from reaching Lightning's `results`."""
         self._passes.append([])
         with nullcontext() if results is None else patched(results, "log", self._hold):
-            yield
+            output = step(micro_batch)
         if len(self._passes) > 1:  # The batch may be split. Its values then arrive with this part's loss.
             self._scalars.prefetch(call.step_value for calls in self._passes[-2:] for call in calls)
+        return output
 
     def latest(self) -> dict[str, Tensor]:
         """What the last call of the step has logged, except metrics and extremes, which need no check."""
@@ -64,7 +65,7 @@ class HeldLogs:
         passes, self._passes = self._passes[-len(outcome.sizes) :], []
         calls = passes[0] if len(passes) == 1 else [self._combine(c, outcome) for c in _matched(passes)]
         synced = [call for call in calls if call.options["sync_dist"]]
-        if self._last_synced is not None:
+        if self._last_synced is not None and (synced or self._last_synced):
             self._synced_vary |= [call.name for call in synced] != [call.name for call in self._last_synced]
         self._last_synced = synced
         for call in calls:
@@ -136,8 +137,11 @@ def _how(call: _Call) -> str:
 
 
 def _log(results: Any, call: _Call) -> None:
-    with nullcontext() if isinstance(call.value, Tensor) else with_step_value(call.value, call.step_value):
+    if isinstance(call.value, Tensor):
         results.log(call.hook, call.name, call.value, **call.options)
+    else:
+        with with_step_value(call.value, call.step_value):
+            results.log(call.hook, call.name, call.value, **call.options)
 
 
 def _matched(passes: Sequence[Sequence[_Call]]) -> list[list[_Logged]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,14 +33,23 @@ class Run(BaseRun):
         _refuse_unsupported(trainer)
         self.trainer, self.internals = trainer, Internals(trainer)
         super().__init__(guard)
+        # Each of these is a chain of properties on the Trainer, and none changes during a run.
+        self._module, self._strategy, self._plugin = (
+            trainer.lightning_module,
+            trainer.strategy,
+            trainer.precision_plugin,
+        )
+        self._clips_as_torch = self._plugin.clip_grad_by_norm.__qualname__.startswith("Precision.")
+        self._optimizers: list[Optimizer] = []
         self.on_stop: Callable[[OutOfRemedies, str | None], None] = lambda error, obstacle: None
         self._logs = {name: HeldLogs(self._journal.note) for name in ("training_step", *_EVALUATION_STEPS)}
         self._transfer = Transfer(trainer, self.core)
         self._patch()
 
     def core(self) -> Core:
-        core = super().core()
-        core.model_index.optimizers = list(self.trainer.optimizers)  # Callbacks may replace them.
+        core, optimizers = self._core or super().core(), self._strategy.optimizers
+        if optimizers != self._optimizers:  # Callbacks may replace them.
+            core.model_index.optimizers = self._optimizers = list(optimizers)
         return core
 
     def train(
@@ -51,26 +61,26 @@ class Run(BaseRun):
         window: int = 1,
     ) -> Any:
         """One batch's forward and backward passes, with each of Lightning's hooks called once."""
-        module, plugin, core = self.trainer.lightning_module, self.trainer.precision_plugin, self.core()
+        module, plugin, core = self._module, self._plugin, self.core()
         backward = Backward(
-            run=lambda loss: self.internals.backward_without_hooks(loss / window, optimizer),
+            run=partial(self.internals.backward_without_hooks, optimizer, window),
             scaler=getattr(plugin, "scaler", None),
             after_first_forward=zero_grad,
         )
-        if self._has_hook("on_before_backward"):
+        if self.internals.overriders()["on_before_backward"]:
             backward.with_whole_loss = lambda loss: plugin.pre_backward(loss / window, module)
-        outcome = self._logged("training_step", step, lambda held: core.train(held, batch, backward))
+        outcome = self._logged("training_step", step, core.train, batch, backward)
         if outcome is None:
             # The other ranks will step, and so must this one, which a loss of None would prevent.
             alone = core.ranks.count > 1 and not core.ranks.in_lockstep
             with core.bookkeeping():
                 return torch.zeros((), device=module.device) if alone else None
-        if outcome.output is not None and self._has_hook("on_after_backward"):
+        if outcome.output is not None and self.internals.overriders()["on_after_backward"]:
             core.in_place(lambda: plugin.post_backward(loss_of(outcome.output), module))
         return outcome.output
 
     def evaluate(self, name: str, step: Step, batch: Any) -> Any:
-        outcome = self._logged(name, step, lambda held: self.core().evaluate(held, batch))
+        outcome = self._logged(name, step, self.core().evaluate, batch)
         return None if outcome is None else outcome.output
 
     @torch.no_grad()
@@ -88,13 +98,12 @@ class Run(BaseRun):
         return core
 
     def _patch(self) -> None:
-        strategy, plugin = self.trainer.strategy, self.trainer.precision_plugin
-        enter = self._patches.enter_context
+        strategy, plugin, enter = self._strategy, self._plugin, self._patches.enter_context
         enter(self.internals.replacing_closure(self._closure, self._bookkeeping))
         enter(self.internals.wrapping_clipping(self._before_optimizer_step))
         enter(patched(strategy, "batch_to_device", self._transfer))
         enter(routed(plugin, "optimizer_step", self._optimizer_step))
-        if plugin.clip_grad_by_norm.__qualname__.startswith("Precision."):
+        if self._clips_as_torch:
             enter(patched(plugin, "clip_grad_by_norm", self._clip_by_norm))
         for name in _EVALUATION_STEPS:
             enter(routed(strategy, name, self._evaluation_step, name))
@@ -106,27 +115,25 @@ class Run(BaseRun):
         optimizer: Optimizer,
         zero_grad: Callable[[], None] | None,
     ) -> Any:
-        trainer = self.trainer
-        step = Step(training_step, trainer.lightning_module.training_step, self._transfer.placement(batch))
+        step = Step(training_step, self._module.training_step, self._transfer.placement(batch))
         if self.internals.skips_backward:
             step.forward = lambda micro_batch: detached(training_step(micro_batch))
             return self.evaluate("training_step", step, batch)
-        return self.train(step, batch, optimizer, zero_grad, trainer.accumulate_grad_batches)
+        return self.train(step, batch, optimizer, zero_grad, self.trainer.accumulate_grad_batches)
 
     def _evaluation_step(self, name: str, original: Callable[..., Any], batch: Any, *others: Any) -> Any:
-        own = getattr(self.trainer.lightning_module, name)
+        own = getattr(self._module, name)
         step = Step(lambda micro_batch: original(micro_batch, *others), own, self._transfer.placement(batch))
         return self.evaluate(name, step, batch)
 
-    def _logged(self, name: str, step: Step, execute: Callable[[Step], Outcome | None]) -> Outcome | None:
+    def _logged(
+        self, name: str, step: Step, execute: Callable[..., Outcome | None], *args: Any
+    ) -> Outcome | None:
+        """Return `execute(step, *args)`, and hold back the step's `self.log` calls until it succeeds."""
         logs, results = self._logs[name], self.internals.results
-
-        def forward(micro_batch: Any) -> Any:
-            with logs.holding(results):
-                return step.forward(micro_batch)
-
         logs.begin_batch()
-        outcome = execute(Step(forward, step.origin or step.forward, step.place, logged=logs.latest))
+        forward = partial(logs.call_step, results, step.forward)
+        outcome = execute(Step(forward, step.origin or step.forward, step.place, logged=logs.latest), *args)
         with self._bookkeeping():
             if outcome is not None:
                 logs.release(results, outcome)
@@ -144,27 +151,20 @@ class Run(BaseRun):
     def _optimizer_step(
         self, original: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any
     ) -> Any:
-        with self.core().stepping(optimizer, getattr(self.trainer.precision_plugin, "scaler", None)):
+        with self.core().stepping(optimizer, getattr(self._plugin, "scaler", None)):
             return original(optimizer, *args, **kwargs)
 
     def _before_optimizer_step(self, hooks_and_clipping: Callable[[], None]) -> None:
-        trainer = self.trainer
-        by_norm = trainer.gradient_clip_algorithm != "value"
-        stock = "clip_grad_by_norm" in vars(trainer.precision_plugin)  # As `_patch` has found.
-        custom = is_overridden(trainer.lightning_module, "configure_gradient_clipping")
-        if by_norm and stock and not custom and not self._has_hook("on_before_optimizer_step"):
+        by_norm = self._clips_as_torch and self.trainer.gradient_clip_algorithm != "value"
+        custom = is_overridden(self._module, "configure_gradient_clipping")
+        if by_norm and not custom and not self.internals.overriders()["on_before_optimizer_step"]:
             hooks_and_clipping()  # `_clip_by_norm` protects all that there is, at less cost.
         else:
             self.core().in_place(hooks_and_clipping)
 
     def _clip_by_norm(self, optimizer: Optimizer, max_norm: float) -> None:
-        parameters: list[Tensor] = list(self.trainer.precision_plugin.main_params(optimizer))
+        parameters: list[Tensor] = list(self._plugin.main_params(optimizer))
         self.core().clip_grad_norm_(parameters, max_norm, 2.0)
-
-    def _has_hook(self, hook: str) -> bool:
-        return any(
-            is_overridden(owner, hook) for owner in (self.trainer.lightning_module, *self.trainer.callbacks)
-        )
 
 
 def _refuse_unsupported(trainer: Any) -> None:

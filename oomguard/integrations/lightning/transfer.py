@@ -21,16 +21,16 @@ class Transfer:
     """Stands in for the strategy's `batch_to_device`."""
 
     def __init__(self, trainer: Any, core: Callable[[], Core]) -> None:
-        self._trainer, self._core = trainer, core
+        self._trainer, self._module, self._core = trainer, trainer.lightning_module, core
         self._move = trainer.strategy.batch_to_device
-        owners = [owner for owner in (trainer.lightning_module, trainer.datamodule) if owner is not None]
+        owners = [owner for owner in (self._module, trainer.datamodule) if owner is not None]
         self._runs_user_code = any(is_overridden(owner, hook) for owner in owners for hook in _HOOKS)
         self._left_on_host: tuple[Any, Callable[[Any], Any]] | None = None
 
     def __call__(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
         self._left_on_host = None
-        if trainer.training and not trainer.lightning_module.automatic_optimization:
+        if not self._module.automatic_optimization and trainer.training:
             return self._move(batch, *args, **kwargs)  # Its step runs unguarded, and needs the batch there.
         before = (Batch(batch), RandomState([trainer.strategy.root_device])) if self._runs_user_code else None
         try:

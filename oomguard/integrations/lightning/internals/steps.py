@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from importlib import import_module
-from itertools import product
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
@@ -17,11 +18,28 @@ from oomguard.patching import patched
 # The step, on a batch or a part of it.
 StepFunction = Callable[[Any], Any]
 
+_BACKWARD_HOOKS = ("on_before_backward", "on_after_backward")
+_HOOKS = (*_BACKWARD_HOOKS, "on_before_optimizer_step")
+_get_hooks = attrgetter(*_HOOKS)
+
 
 class Internals:
+    """This class reaches into one Trainer's closure, backward pass and logging, for one run."""
+
     def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+        self._trainer, self._module, self._strategy = trainer, trainer.lightning_module, trainer.strategy
         self._call = module_of(trainer, "trainer.call")
+        self._hooks: list[Any] = []
+        self._overriders: dict[str, list[object]] = {}
+
+    def overriders(self) -> dict[str, list[object]]:
+        """For each hook around the backward pass and the step, the module and callbacks that override it."""
+        owners = [self._module, *self._trainer.callbacks]
+        # Comparing the methods is cheap, and notices a callback or a hook that is added in mid-run.
+        if (hooks := list(map(_get_hooks, owners))) != self._hooks:
+            self._hooks = hooks
+            self._overriders = {hook: [one for one in owners if is_overridden(one, hook)] for hook in _HOOKS}
+        return self._overriders
 
     def replacing_closure(
         self,
@@ -43,9 +61,7 @@ class Internals:
             zero_grad = closure._zero_grad_fn
 
             def run() -> Any:
-                output = run_batch(
-                    lambda micro_batch: self._training_step(micro_batch, others), batch, optimizer, zero_grad
-                )
+                output = run_batch(partial(self._training_step, others), batch, optimizer, zero_grad)
                 with bookkeeping():
                     return loop.output_result_cls.from_training_step_output(
                         output, self._trainer.accumulate_grad_batches
@@ -60,28 +76,19 @@ class Internals:
         """Pass `on_before_optimizer_step` and clipping, as one action, to `wrap`."""
         plugin = self._trainer.precision_plugin
         after_closure = plugin._after_closure
-        return patched(plugin, "_after_closure", lambda *args: wrap(lambda: after_closure(*args)))
+        return patched(plugin, "_after_closure", lambda *args: wrap(partial(after_closure, *args)))
 
-    def backward_without_hooks(self, loss: Tensor, optimizer: Optimizer | None) -> None:
-        """The precision plugin's backward pass, without `on_before_backward` and `on_after_backward`."""
-        trainer, module = self._trainer, self._trainer.lightning_module
-        with self.keeping_hook_name(), ExitStack() as muted:
-            for owner, hook in product(
-                (module, *trainer.callbacks), ("on_before_backward", "on_after_backward")
-            ):
-                if is_overridden(owner, hook):
+    def backward_without_hooks(self, optimizer: Optimizer | None, window: int, loss: Tensor) -> None:
+        """Run the precision plugin's backward pass, without `on_before_backward` and `on_after_backward`."""
+        overriders = self.overriders()
+        if not any(map(overriders.get, _BACKWARD_HOOKS)):
+            self._call_strategy("backward", loss / window, optimizer)
+            return
+        with ExitStack() as muted:
+            for hook in _BACKWARD_HOOKS:
+                for owner in overriders[hook]:
                     muted.enter_context(patched(owner, hook, None))  # Lightning skips what is not callable.
-            self._call._call_strategy_hook(trainer, "backward", loss, optimizer)
-
-    @contextmanager
-    def keeping_hook_name(self) -> Iterator[None]:
-        """`self.log` goes by the running hook's name, which Lightning does not reset after an error."""
-        module = self._trainer.lightning_module
-        name = module._current_fx_name
-        try:
-            yield
-        finally:
-            vars(module)["_current_fx_name"] = name
+            self._call_strategy("backward", loss / window, optimizer)
 
     @property
     def results(self) -> Any:
@@ -101,12 +108,18 @@ class Internals:
     def logs_this_step(self) -> bool:
         return bool(self._trainer._logger_connector.should_update_logs)
 
-    def _training_step(self, micro_batch: Any, others: list[Any]) -> Any:
-        trainer = self._trainer
-        with self.keeping_hook_name():
-            output = self._call._call_strategy_hook(trainer, "training_step", micro_batch, *others)
-        trainer.strategy.post_training_step()
-        if output is None and trainer.world_size > 1:
+    def _call_strategy(self, hook: str, *args: Any) -> Any:
+        # `self.log` goes by the running hook's name, which Lightning does not reset after an error.
+        name = self._module._current_fx_name
+        try:
+            return self._call._call_strategy_hook(self._trainer, hook, *args)
+        finally:
+            vars(self._module)["_current_fx_name"] = name
+
+    def _training_step(self, others: list[Any], micro_batch: Any) -> Any:
+        output = self._call_strategy("training_step", micro_batch, *others)
+        self._strategy.post_training_step()
+        if output is None and self._trainer.world_size > 1:
             raise RuntimeError("Lightning does not let `training_step` return None in distributed training.")
         return output
 
@@ -129,5 +142,9 @@ def with_step_value(metric: Any, value: Any) -> AbstractContextManager[None]:
 
 def is_overridden(owner: object, hook: str) -> bool:
     """Whether a module, data module or callback has its own version of one of Lightning's hooks."""
-    origin = getattr(inspect.unwrap(getattr(owner, hook)), "__module__", None) or ""
+    method = getattr(owner, hook)
+    origin = (
+        getattr(inspect.unwrap(method) if hasattr(method, "__wrapped__") else method, "__module__", None)
+        or ""
+    )
     return not origin.endswith((".core.hooks", ".core.module", ".callbacks.callback"))
