@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from torch import nn
 
 from oomguard.introspection.compiled import wraps_cuda_graphs
+from oomguard.introspection.objects import class_names
 
 # By class name, so that none of these libraries has to be imported.
 _WRAPPERS = {
@@ -16,6 +17,15 @@ _WRAPPERS = {
     "_PipelineStageBase": "pipeline parallelism",
     "Pipe": "pipeline parallelism",
 }
+_STRATEGIES = {
+    "DataParallelStrategy": "DataParallel",
+    "DeepSpeedStrategy": "DeepSpeed",
+    "FSDPStrategy": "FSDP1 (FSDPStrategy)",
+    "SingleDeviceXLAStrategy": "XLA",
+    "XLAFSDPStrategy": "XLA",
+    "XLAStrategy": "XLA",
+}
+_DISTRIBUTED_TYPES = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "XLA": "XLA"}
 
 
 def refuse(setup: str) -> NoReturn:
@@ -47,3 +57,20 @@ def _unsupported_module(module: object) -> str | None:
     if wraps_cuda_graphs(module):
         return 'CUDA graphs (as torch.compile\'s "reduce-overhead" and "max-autotune" modes do)'
     return None
+
+
+def refuse_unsupported_strategy(strategy: object) -> None:
+    """That of a Lightning Trainer, or of Fabric."""
+    for name in class_names(strategy) & _STRATEGIES.keys():
+        refuse(_STRATEGIES[name])
+
+
+def refuse_unsupported_accelerator(accelerator: Any) -> None:
+    kind = accelerator.distributed_type.value
+    if kind in _DISTRIBUTED_TYPES:
+        refuse(_DISTRIBUTED_TYPES[kind])
+    if kind == "FSDP" and not accelerator.is_fsdp2:
+        refuse("FSDP1")
+    parallelism = accelerator.parallelism_config
+    if parallelism is not None and parallelism.non_data_parallel_size > 1:
+        refuse("tensor, context or sequence parallelism")

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import Unpack
 
+from oomguard.distributed.unsupported import refuse_unsupported_accelerator
 from oomguard.guard import Guard
 from oomguard.integrations.accelerate.loaders import RestOfEpoch
 from oomguard.integrations.accelerate.stop_handler import AccelerateStopHandler
 from oomguard.integrations.accelerate.transfer import protect_transfers
-from oomguard.integrations.unsupported import refuse_unsupported_accelerator
 from oomguard.options import GivenOptions
 from oomguard.reporting.feed import REPEATED_EVERY, Feed
 

@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 from typing_extensions import Unpack
 
 from oomguard.distributed import unwrapped
+from oomguard.distributed.unsupported import refuse_unsupported_strategy
 from oomguard.guard import Guard
 from oomguard.integrations.fabric import internals
-from oomguard.integrations.unsupported import refuse_unsupported_strategy
 from oomguard.options import GivenOptions
 from oomguard.reporting.feed import REPEATED_EVERY, Feed
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from oomguard.batches import weighted_mean
-from oomguard.integrations.lightning.internals import step_value, with_step_value
+from oomguard.integrations.lightning.internals.steps import step_value, with_step_value
 from oomguard.memory.readback import Scalars
 from oomguard.patching import patched
 from oomguard.step.interface import Outcome

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from oomguard.integrations.lightning.internals import FitLoop
+from oomguard.integrations.lightning.internals.fit_loop import FitLoop
 from oomguard.introspection.tensors import is_dense
 from oomguard.memory.host_tensors import host_copy
 from oomguard.resuming.checkpoint import Resumption

@@ -13,12 +13,12 @@ from torch.optim import Optimizer
 
 from oomguard.batches import detached
 from oomguard.core import Core
+from oomguard.distributed.unsupported import refuse_unsupported_strategy
 from oomguard.errors import Diagnosis, OutOfRemedies
-from oomguard.integrations.lightning.internals import Internals, StepFunction, is_overridden
+from oomguard.integrations.lightning.internals.steps import Internals, StepFunction, is_overridden
 from oomguard.integrations.lightning.logs import HeldLogs
 from oomguard.integrations.lightning.transfer import Transfer
 from oomguard.integrations.runs import BaseRun, GuardOfRuns
-from oomguard.integrations.unsupported import refuse_unsupported_strategy
 from oomguard.loss.outputs import loss_of
 from oomguard.patching import patched, routed
 from oomguard.step.interface import Backward, Outcome, Step

@@ -11,7 +11,7 @@ from torch import nn
 
 from oomguard.core import Core
 from oomguard.errors import OutOfRemedies
-from oomguard.integrations.lightning.internals import FitLoop
+from oomguard.integrations.lightning.internals.fit_loop import FitLoop
 from oomguard.integrations.lightning.position import EpochPosition
 from oomguard.introspection.objects import class_names
 from oomguard.introspection.tensors import sampled

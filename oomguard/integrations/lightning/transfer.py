@@ -9,7 +9,7 @@ from typing import Any
 from oomguard.batches import Batch
 from oomguard.core import Core
 from oomguard.errors import Diagnosis
-from oomguard.integrations.lightning.internals import is_overridden
+from oomguard.integrations.lightning.internals.steps import is_overridden
 from oomguard.memory.recognise import is_oom
 from oomguard.reporting.failure import Failure
 from oomguard.rollback.random_state import RandomState

@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from functools import partial, update_wrapper
 from typing import Any
 
+from torch import Tensor, nn
 from transformers import Trainer
+from transformers.utils.import_utils import is_sagemaker_mp_enabled
 from typing_extensions import Unpack
 
-from oomguard.integrations.runs import GuardOfRuns
-from oomguard.integrations.transformers.run import Run, refuse_unsupported
+from oomguard.core import Core
+from oomguard.distributed.unsupported import refuse, refuse_unsupported_accelerator
+from oomguard.integrations.accelerate.guard import inner_optimizer
+from oomguard.integrations.accelerate.transfer import end_protection, protect_transfers
+from oomguard.integrations.runs import BaseRun, GuardOfRuns
+from oomguard.integrations.transformers.evaluation import PredictionStep
+from oomguard.integrations.transformers.internals import Internals
+from oomguard.integrations.transformers.stop_handler import TrainerStopHandler
+from oomguard.integrations.transformers.training import TrainingStep, refuse_step
 from oomguard.options import GivenOptions, Options
+from oomguard.patching import routed
+from oomguard.reporting.feed import figures
 from oomguard.stopping import explaining
 
 
@@ -32,11 +44,98 @@ def guard_trainer(trainer: Trainer, **options: Unpack[GivenOptions]) -> TrainerG
     return TrainerGuard(trainer, Options.parse(options))
 
 
+class Run(BaseRun):
+    """Patches the Trainer's own objects, and never the model, so that it can be saved and copied."""
+
+    def __init__(self, trainer: Any, guard: GuardOfRuns[Run], training: bool) -> None:
+        _refuse_unsupported(trainer)
+        super().__init__(guard)
+        self._trainer = trainer
+        self._training, self._stop_handler = (
+            training,
+            TrainerStopHandler(trainer, guard, self._options, training),
+        )
+        self._prediction = PredictionStep(trainer, self.core)
+        self._optimizer: Any = None
+        self._route(trainer, "prediction_step", self._prediction_step)
+        protect_transfers(self, Run.core)
+        self._patches.callback(end_protection, self)
+        self._patches.enter_context(Internals(trainer).counting_items_within(self._bookkeeping))
+        if training:
+            self._patch_training()
+
+    def _build_core(self) -> Core:
+        trainer = self._trainer
+        model = trainer.model_wrapped if self._training else trainer.model
+        core = Core(model, [], self._options, self._journal, trainer.accelerator.mixed_precision != "no")
+        core.step_number = lambda: int(trainer.state.global_step)
+        core.stopper.on_stop = self._stop_handler.on_stop
+        return core
+
+    def _patch_training(self) -> None:
+        self._patches.enter_context(self._stop_handler.following_checkpoints())
+        self._patches.enter_context(TrainingStep(self._trainer, self.core).installed())
+        self._route(self._trainer, "training_step", self._training_step)
+        self._route(self._trainer, "log", self._log)
+        self._route(self._trainer.accelerator, "clip_grad_norm_", self._clip)
+
+    def _route(self, owner: object, name: str, through: Callable[..., Any]) -> None:
+        self._patches.enter_context(routed(owner, name, through))
+
+    def _prediction_step(
+        self, step: Callable[..., Any], /, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._stop_handler.before_evaluation(inputs)
+        return self._prediction.run(step, model, inputs, *args, **kwargs)
+
+    def _training_step(
+        self, outermost: Callable[..., Tensor], /, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        trainer, core = self._trainer, self.core()
+        self._stop_handler.before_training(inputs)
+        if trainer.optimizer is not self._optimizer:
+            self._optimizer = trainer.optimizer
+            core.model_index.optimizers = [inner_optimizer(trainer.optimizer)]
+            self._route(trainer.optimizer, "step", self._optimizer_step)
+        loss = outermost(model, inputs, *args, **kwargs)
+        if core.batches_trained == 0 and self._has_gradients():
+            refuse_step(type(trainer), "runs its backward pass out of the guard's sight")
+        return loss
+
+    def _optimizer_step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        scaler = self._trainer.accelerator.scaler
+        if scaler is not None and not self._has_gradients():
+            return None  # The window was skipped, and the scaler would raise at having nothing to check.
+        with self.core().stepping(inner_optimizer(self._optimizer), scaler):
+            return step(*args, **kwargs)
+
+    def _clip(
+        self, clip: Callable[..., Any], parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
+    ) -> Any:
+        core, accelerator, weights = self.core(), self._trainer.accelerator, list(parameters)
+        trained = [weight for weight in weights if weight.grad is not None]
+        # Accelerate has its own ways to only measure the norm, and to take it over shards.
+        if trained and (max_norm == math.inf or any(type(weight) is not nn.Parameter for weight in trained)):
+            return core.in_place(partial(clip, weights, max_norm, norm_type))
+        if trained and accelerator.scaler is not None:
+            with core.stepping(inner_optimizer(self._optimizer), accelerator.scaler):
+                accelerator.unscale_gradients()
+        return core.clip_grad_norm_(weights, max_norm, norm_type)
+
+    def _log(self, log: Callable[..., None], /, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs or "train_loss" in logs:
+            logs.update(figures(self._journal.stats))
+        log(logs, *args, **kwargs)
+
+    def _has_gradients(self) -> bool:
+        return any(parameter.grad is not None for parameter in self.core().model_index.parameters())
+
+
 class TrainerGuard(GuardOfRuns[Run]):
     """Between calls of `train`, `evaluate` and `predict`, nothing else of the Trainer is patched."""
 
     def __init__(self, trainer: Trainer, options: Options) -> None:
-        refuse_unsupported(trainer)
+        _refuse_unsupported(trainer)
         self._trainer = trainer
         self._prepare(options)
         for name in ("train", "evaluate", "predict"):
@@ -55,3 +154,21 @@ class TrainerGuard(GuardOfRuns[Run]):
             raise
         finally:
             self._end_run(reports=self._trainer.is_world_process_zero())
+
+
+def _refuse_unsupported(trainer: Any) -> None:
+    args = trainer.args
+    if trainer.is_deepspeed_enabled:
+        refuse("DeepSpeed")
+    refuse_unsupported_accelerator(trainer.accelerator)
+    if args.n_gpu > 1:
+        refuse("DataParallel (the Trainer's default with several GPUs, unless `torchrun` starts it)")
+    if is_sagemaker_mp_enabled():
+        refuse("SageMaker's model parallelism")
+    if args.optim in ("lomo", "adalomo"):
+        refuse("LOMO, which steps during the backward pass")
+    if args.auto_find_batch_size:
+        raise ValueError(
+            "auto_find_batch_size=True restarts training with a smaller batch, which changes the result. "
+            "The guard does its job without that, so turn it off."
+        )
