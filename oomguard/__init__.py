@@ -1,4 +1,4 @@
-"""Survive out-of-memory errors in PyTorch training, with the weights of a run without a limit."""
+"""oomguard survives out-of-memory errors in training, and ends with the weights of a run without them."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ __all__ = [
     "watch_host_memory",
 ]
 
-# Imported on first use, so that `import oomguard` loads no framework.
+# These are imported on first use, so that `import oomguard` loads no framework.
 _ADAPTERS = {
     "AccelerateGuard": "accelerate.guard",
     "FabricGuard": "fabric.guard",

@@ -1,4 +1,4 @@
-"""`Guard`, for a plain PyTorch loop, and what every other guard shares with it."""
+"""This module defines `Guard`, for a plain PyTorch loop, and the base class of every guard."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class BaseGuard:
         return self._journal.stats
 
     def report(self) -> str:
-        """What happened, what it cost, whether the result is exact, and how to avoid it next time."""
+        """Say what happened, what it cost, whether the result is exact, and how to avoid the OOMs."""
         return report(
             self._journal, self._other_ranks if self._core is None else self._core.ranks.summaries()
         )
@@ -64,11 +64,11 @@ class BaseGuard:
 
 
 class Guard(BaseGuard):
-    """Lets a training or inference loop survive running out of memory.
+    """A guard lets a training or inference loop survive running out of memory.
 
     Args:
         model: Everything that the step trains. Pass the DDP wrapper where there is one.
-        optimizer: What `step` steps by default.
+        optimizer: The optimizer that `step` uses by default.
         scaler: The loop's `GradScaler`, if it has one. The guard scales, unscales and updates it.
         **options: See `docs/options.md`.
     """
@@ -95,7 +95,7 @@ class Guard(BaseGuard):
         weakref.finalize(self, _end_of_run, weakref.ref(self._core), self._journal, id(_uncaught_error()))
 
     def backward(self, fn: Callable[[Any], Any], batch: Any) -> Any:
-        """Run `fn(batch)` and its backward pass, in parts if it does not fit whole.
+        """Run `fn(batch)` and its backward pass, in micro-batches if it does not fit whole.
 
         `fn` returns the loss, or a mapping with a "loss" key. This returns the same for the whole batch,
         detached, or None if the batch was skipped.
@@ -109,7 +109,7 @@ class Guard(BaseGuard):
         return None if outcome is None else outcome.output
 
     def run(self, fn: Callable[[Any], Any], batch: Any) -> Any:
-        """Return `fn(batch)`, computed without gradients, in parts if need be. Safe to call from threads."""
+        """Return `fn(batch)`, computed without gradients, in micro-batches if need be. Thread-safe."""
         self._stop_handler.before_evaluation(batch)
         with torch.no_grad():
             outcome = self._core.evaluate(Step(fn), batch)
@@ -138,7 +138,7 @@ class Guard(BaseGuard):
         with self._stop_handler.in_call, self._core.stepping(self._inner(optimizer), self._scaler):
             return self._step(optimizer, closure)
 
-    # What a framework does its own way.
+    # A framework's guard overrides these.
 
     def _make_stop_handler(self, model: nn.Module) -> LoopStopHandler:
         return LoopStopHandler(self._core, model, self._scaler)
@@ -153,7 +153,7 @@ class Guard(BaseGuard):
         )
 
     def _inner(self, optimizer: Optimizer) -> Optimizer:
-        """The optimizer inside a framework's wrapper."""
+        """Return the optimizer inside a framework's wrapper."""
         return optimizer
 
     def _mixed_precision(self) -> bool:
@@ -170,7 +170,7 @@ def _end_of_run(core: weakref.ref[Core], journal: Journal, error_at_start: int) 
 
 
 def _uncaught_error() -> BaseException | None:
-    """The one with which the process is ending, or the last that a notebook has shown."""
+    """Return the error with which the process is ending, or the last that a notebook has shown."""
     return getattr(sys, "last_value", None)
 
 

@@ -1,4 +1,4 @@
-"""The `oomguard` logger, visible without any logging set-up."""
+"""This module sets up the `oomguard` logger, whose lines show even if logging is not configured."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ logger = logging.getLogger("oomguard")
 
 
 class _StderrUnlessConfigured(logging.Handler):
-    """Python's own last resort drops INFO lines, and a plain handler would print lines twice."""
+    """This handler prints if no other would. Python's `lastResort` does too, but drops INFO lines."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if logger.handlers == [self] and not logging.root.handlers:

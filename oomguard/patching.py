@@ -1,4 +1,4 @@
-"""Attach the guard to other objects: for a while, or without keeping them alive."""
+"""These helpers attach the guard to other objects, either temporarily or without keeping it alive."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ _ABSENT = object()
 
 
 class patched:
-    """Shadow `owner.name` on this instance alone, and leave its `__dict__` as it was found.
+    """This context manager replaces `owner.name` on one instance, and then restores its `__dict__`.
 
-    A class and not a generator, because every step enters several.
+    It is a class and not a generator, because every step enters several.
     """
 
     __slots__ = ("_attributes", "_before", "_name", "_replacement")
@@ -40,7 +40,7 @@ def routed(owner: object, name: str, through: Callable[..., Any], *first: object
 
 
 def weakly(method: Callable[..., Any]) -> Callable[..., Any]:
-    """A method for its object to hand to something that it owns.
+    """Wrap a method in a weak reference, so that its object can hand it to something that it owns.
 
     The method itself would make a cycle, which keeps the model alive until a garbage collection.
     """

@@ -1,4 +1,4 @@
-"""The guard's state as users store it: plain data, with a format version."""
+"""A guard's `state_dict()` is plain data with a format version, which this module packs and unpacks."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ def pack(journal: Mapping[str, Any], remedies: Mapping[str, Any]) -> dict[str, A
 
 
 def unpack(state: Mapping[str, Any]) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
-    """The journal's state, and that of the remedies for each of "training" and "evaluation"."""
+    """Return the journal's state, and that of the remedies under "training" and "evaluation"."""
     if not isinstance(state, Mapping) or not state.keys() >= {"version", "stats", "remedies"}:
         raise ValueError(
             "This is not the state of an oomguard guard, which is what `state_dict()` returned. With "

@@ -1,4 +1,4 @@
-"""Amounts of memory, as people write and read them."""
+"""This module parses and formats amounts of memory, such as "12GiB"."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How ranks stay in step: one process, DDP or FSDP2, behind `Ranks`."""
+"""This package keeps the ranks of a DDP or FSDP2 job in step, behind the `Ranks` interface."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def ranks_for(model: nn.Module) -> Ranks:
     refuse_unsupported(model)
     if not (dist.is_available() and dist.is_initialized()):
         return Ranks()
-    # Not at the top, because some builds of torch have no `torch.distributed`.
+    # This import is not at the top, because some builds of torch have no `torch.distributed`.
     from oomguard.distributed import ddp, fsdp, internals, job
 
     wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
@@ -31,7 +31,7 @@ def ranks_for(model: nn.Module) -> Ranks:
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """The user's own module, inside the wrappers of `torch.compile` and DDP."""
+    """Return the user's own module from inside the wrappers of `torch.compile` and DDP."""
     while True:
         if isinstance(model, DistributedDataParallel):
             model = model.module

@@ -1,4 +1,4 @@
-"""Tell the collectives of the user's step from those of DDP, FSDP2 and the guard."""
+"""These classes tell the collectives in the user's step from those of DDP, FSDP2 and the guard."""
 
 from __future__ import annotations
 
@@ -14,12 +14,13 @@ _LOCAL_OPERATORS = ("wait_tensor", "_wrap_tensor_autograd")
 
 
 class Collectives:
+    """This class counts the foreign collectives: those that are launched outside an `own` block."""
+
     def __init__(self) -> None:
         self.inside_own = False
         self._own = 0
 
     def foreign(self) -> int:
-        """A count that rises with each collective that is launched outside `own`."""
         return collectives_launched() - self._own
 
     @contextmanager
@@ -36,7 +37,7 @@ class Collectives:
 
 
 class BeforeCollectives(OperatorMode):
-    """Calls `action` before each foreign collective is launched. It slows every operator down."""
+    """This dispatch mode calls `action` before each foreign collective. It slows every operator down."""
 
     def __init__(self, collectives: Collectives, action: Callable[[], object]) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Let one rank stop all of them at the same batch, with their connections whole for a checkpoint."""
+"""The ranks use a process group of their own to stop at the same batch and write a checkpoint together."""
 
 from __future__ import annotations
 
@@ -17,10 +17,9 @@ T = TypeVar("T")
 
 
 class ControlGroup:
-    """One byte for each batch, read a batch later so that nobody waits for it.
+    """A control group is a separate gloo group, which neither waits for the device nor needs its memory.
 
-    Every rank builds one at the same point, and makes the same calls. The group is a gloo one of its own,
-    which neither waits for the device nor needs its memory.
+    Every rank must build one at the same point, and make the same calls.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -32,7 +31,10 @@ class ControlGroup:
             self.rank, self.count = self._group.rank(), self._group.size()
 
     def should_stop(self, wants_to_stop: bool) -> bool:
-        """Call at every batch. True on all ranks at once, one batch after any of them has pulled it."""
+        """Call this at every batch. It is True on all ranks at once, one batch after any wants to stop.
+
+        Each call starts an all-reduce of one byte, which the next call reads, so that no rank waits for it.
+        """
         if self.count == 1:
             return wants_to_stop
         sent, self._sent = self._sent, None
@@ -45,7 +47,7 @@ class ControlGroup:
         return False
 
     def share(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Return every rank's value, on every rank."""
         if self.count == 1:
             return [value]
         values: list[Any] = [None] * self.count
@@ -53,7 +55,7 @@ class ControlGroup:
         return values
 
     def collect(self, value: T) -> list[T]:
-        """Every rank's value on the first rank, and nothing on the others."""
+        """Return every rank's value on the first rank, and an empty list on the others."""
         if self.count == 1:
             return [value]
         values: list[Any] | None = [None] * self.count if self.rank == 0 else None
@@ -64,8 +66,8 @@ class ControlGroup:
         """Run `action` on every rank. If it fails on any, raise on all, so that none is left waiting."""
         try:
             result, failure = action(), None
-        except CannotRecover as agreed:
-            failure = str(agreed)
+        except CannotRecover as refusal:
+            failure = str(refusal)
         except Exception as error:
             where = f" on rank {self.rank}" if self.count > 1 else ""
             failure = f"writing it failed{where} ({_describe(error)})"

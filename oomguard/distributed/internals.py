@@ -1,5 +1,6 @@
-"""The private API of `torch.distributed`, but for the methods that `ddp.py` and `reduction.py` stand in for.
+"""This module holds the uses of `torch.distributed`'s private API.
 
+The exceptions are the methods that `ddp.py` and `reduction.py` replace.
 `tests/distributed/test_contract.py` fails when any of it changes.
 """
 
@@ -44,7 +45,7 @@ def runs_on_gloo(group: Any, device: torch.device) -> bool:
 
 
 def break_connections() -> None:
-    """Make every collective in which this rank has a part fail, here and on its peers."""
+    """Make every collective that involves this rank fail, here and on its peers."""
     groups = list(distributed_c10d._world.pg_map)
     for group in groups:
         if "gloo" in dist.get_backend(group) and group.size() > 1:
@@ -73,7 +74,7 @@ def reduced_parameters(wrapper: DistributedDataParallel) -> list[Tensor]:
 
 
 def exchange(parameter: Tensor, stand_in: Tensor) -> None:
-    """Swap what two Python tensors are, so that every reference to one leads to the other."""
+    """Swap the contents of two tensors, so that every reference to one now sees the other's."""
     torch._C._swap_tensor_impl(parameter, stand_in)
 
 
@@ -117,7 +118,7 @@ def intercepting(groups: Sequence[Any], gather: Any, scatter: Any) -> Iterator[N
 
 
 def reset(modules: Sequence[Any]) -> None:
-    """Forget a pass that stopped halfway."""
+    """Clear what FSDP2 keeps of a pass that failed halfway."""
     for module in modules:
         if module._get_fsdp_state()._is_root:
             module.reset_iter_state()

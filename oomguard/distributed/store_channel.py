@@ -1,4 +1,4 @@
-"""Messages between ranks that need no collective: why the job stops, and each rank's report."""
+"""The ranks tell each other why the job stops, and what each has to report, without a collective."""
 
 from __future__ import annotations
 
@@ -17,58 +17,58 @@ from oomguard.log import logger
 
 _POLL_SECONDS = 1.0
 # How long a rank waits for a stop's reason to be posted, or read.
-_PATIENCE_SECONDS = 5.0
+_WAIT_SECONDS = 5.0
 
 
 class StoreChannel:
-    """Lives in the process group's key-value store."""
+    """A store channel passes messages between ranks through the process group's key-value store."""
 
     def __init__(self) -> None:
         self._rank, self._count = dist.get_rank(), dist.get_world_size()
-        # torchrun's store outlives its workers, and a restart must not find the last attempt's stop.
+        # torchrun's store outlives its workers, and a restart must not find the previous workers' stop.
         self._store = internals.store_section(f"oomguard/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}")
         self._store_is_gone = False
         self._store.set(f"summary/{self._rank}", "")
-        self._notice: dict[str, str] | None = None
+        self._stop: dict[str, str] | None = None
         self._reading = threading.Lock()
         self._closed = threading.Event()
         # A rank may be blocked outside the guard, where only a thread can tell it why, and free it.
-        self._watcher = threading.Thread(target=self._watch, name="oomguard-noticeboard", daemon=True)
+        self._watcher = threading.Thread(target=self._watch, name="oomguard-store-channel", daemon=True)
         self._watcher.start()
 
     def post_stop(self, error: OutOfRemedies) -> None:
-        """Give the reason, then wake the ranks that are waiting for this one in a collective."""
+        """Store the reason, then wake the ranks that are waiting for this one in a collective."""
         text = str(error).removeprefix("oomguard: ")
-        notice = {"text": f"rank {self._rank} cannot go on, so every rank stops: {text}"}
-        with self._reading, self._while_the_store_lasts():
-            self._notice = notice | {"cause": error.diagnosis.cause, "diagnosis": error.diagnosis.text}
-            self._store.compare_set("stop", "", json.dumps(self._notice))
+        stop = {"text": f"rank {self._rank} cannot go on, so every rank stops: {text}"}
+        with self._reading, self._tolerating_lost_store():
+            self._stop = stop | {"cause": error.diagnosis.cause, "diagnosis": error.diagnosis.text}
+            self._store.compare_set("stop", "", json.dumps(self._stop))
             self._store.add("readers", 1)
-        self._leave()
+        self._disconnect()
 
     def known_stop(self) -> OutOfRemedies | None:
-        notice = self._notice
-        if notice is None:
+        stop = self._stop
+        if stop is None:
             return None
-        diagnosis = Diagnosis(notice["cause"], notice["diagnosis"])  # type: ignore[arg-type]
-        return OutOfRemedies(f"oomguard: {notice['text']}", diagnosis)
+        diagnosis = Diagnosis(stop["cause"], stop["diagnosis"])  # type: ignore[arg-type]
+        return OutOfRemedies(f"oomguard: {stop['text']}", diagnosis)
 
     def read_stop(self, expected: bool = False) -> OutOfRemedies | None:
-        deadline = time.monotonic() + _PATIENCE_SECONDS * expected
+        deadline = time.monotonic() + _WAIT_SECONDS * expected
         while not self._read() and time.monotonic() < deadline:
             time.sleep(0.02)
-        if self._notice is not None:
-            self._leave()
+        if self._stop is not None:
+            self._disconnect()
         return self.known_stop()
 
     def publish(self, summary: str) -> None:
         if not self._store_is_gone:
-            with self._while_the_store_lasts():
+            with self._tolerating_lost_store():
                 self._store.set(f"summary/{self._rank}", summary)
 
     def summaries(self) -> dict[int, str]:
         found = {}
-        with self._while_the_store_lasts():
+        with self._tolerating_lost_store():
             for rank in range(self._count):
                 if rank != self._rank and self._store.check([f"summary/{rank}"]):
                     found[rank] = self._store.get(f"summary/{rank}").decode()
@@ -77,34 +77,34 @@ class StoreChannel:
     def close(self) -> None:
         self._closed.set()
         if self._watcher is not threading.current_thread():
-            self._watcher.join(_PATIENCE_SECONDS)
+            self._watcher.join(_WAIT_SECONDS)
 
     @contextmanager
-    def _while_the_store_lasts(self) -> Iterator[None]:
-        """It goes with rank 0, which may well finish first."""
+    def _tolerating_lost_store(self) -> Iterator[None]:
+        """Rank 0 hosts the store, and may exit before this rank."""
         try:
             yield
         except RuntimeError:
             self._store_is_gone = True
 
     def _read(self) -> bool:
-        with self._reading, self._while_the_store_lasts():
-            if self._notice is None and self._store.check(["stop"]):
-                self._notice = notice = json.loads(self._store.get("stop"))
-                logger.error(f"oomguard (rank {self._rank}): {notice['text']}")
+        with self._reading, self._tolerating_lost_store():
+            if self._stop is None and self._store.check(["stop"]):
+                self._stop = stop = json.loads(self._store.get("stop"))
+                logger.error(f"oomguard (rank {self._rank}): {stop['text']}")
                 self._store.add("readers", 1)
-        return self._notice is not None
+        return self._stop is not None
 
-    def _leave(self) -> None:
+    def _disconnect(self) -> None:
         self._break_connections()
         # Rank 0 hosts the store, and may exit as soon as it has raised.
-        deadline = time.monotonic() + _PATIENCE_SECONDS * (self._rank == 0)
-        with self._while_the_store_lasts():
+        deadline = time.monotonic() + _WAIT_SECONDS * (self._rank == 0)
+        with self._tolerating_lost_store():
             while time.monotonic() < deadline and self._store.add("readers", 0) < self._count:
                 time.sleep(0.02)
 
     def _break_connections(self) -> None:
-        # Not those of a process group that was started after this one.
+        # A process group that was started after this one must be left alone.
         if dist.is_initialized() and internals.store() is self._store.underlying_store:
             internals.break_connections()
 

@@ -1,4 +1,4 @@
-"""Refuse, by name and before the first step, the set-ups in which a retry could hang or corrupt a run."""
+"""Set-ups in which a retry could hang or corrupt a run are refused here, by name, before the first step."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch import nn
 from oomguard.introspection.compiled import wraps_cuda_graphs
 from oomguard.introspection.objects import class_names
 
-# By class name, so that none of these libraries has to be imported.
+# These go by class name, so that none of these libraries has to be imported.
 _WRAPPERS = {
     "DeepSpeedEngine": "DeepSpeed",
     "FullyShardedDataParallel": "FSDP1 (FullyShardedDataParallel)",
@@ -60,7 +60,7 @@ def _unsupported_module(module: object) -> str | None:
 
 
 def refuse_unsupported_strategy(strategy: object) -> None:
-    """That of a Lightning Trainer, or of Fabric."""
+    """Check the strategy of a Lightning Trainer or of Fabric, before it has wrapped the model."""
     for name in class_names(strategy) & _STRATEGIES.keys():
         refuse(_STRATEGIES[name])
 

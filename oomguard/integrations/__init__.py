@@ -1,1 +1,1 @@
-"""One thin adapter for each framework. They translate, and hold no policy."""
+"""Each framework has a thin adapter here, which translates its calls into calls on the core."""

@@ -1,4 +1,4 @@
-"""For a framework that owns the loop: one guard lives through many runs, and each run has its own core."""
+"""These base classes serve a Trainer, whose one guard lives through many runs with a core for each."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Stop at a batch boundary, write the last checkpoint, and go on from it. Knows no framework."""
+"""This package stops a run, writes its last checkpoint and resumes from it. It imports no framework."""

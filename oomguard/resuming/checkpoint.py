@@ -47,12 +47,12 @@ def make_record(
     unstepped: Optimizer | None = None,
     caveat: str | None = None,
 ) -> dict[str, Any]:
-    """All ranks call this, and the first gets the whole record.
+    """Build the record. All ranks call this, and the first gets the whole of it.
 
     Args:
-        own: Gives what differs from rank to rank.
+        own: Returns this rank's own data, such as its RNG state and its position.
         unstepped: The optimizer whose step is due with the gradients as they are.
-        caveat: Why going on from here will not be exact.
+        caveat: Why resuming from here will not be exact.
     """
     ranks = control_group.collect(control_group.together(own))
     return {
@@ -65,12 +65,12 @@ def make_record(
 
 
 class Resumption:
-    """A record that has been read back. `journal` is that of the guard, if there is one."""
+    """A resumption is a record that has been loaded. `journal` is the guard's, if there is a guard."""
 
     def __init__(self, record: Mapping[str, Any], rank: int, count: int, journal: Journal | None) -> None:
         if record.get("version") != FORMAT:
             raise ValueError(
-                f"The checkpoint's place in its epoch has format version {record.get('version')!r}, and "
+                f"The checkpoint's position in its epoch has format version {record.get('version')!r}, and "
                 f"this oomguard reads version {FORMAT}. Upgrade oomguard."
             )
         self._journal, self._unstepped = journal, record["unstepped"]
@@ -87,18 +87,18 @@ class Resumption:
             self._journal.resumed_inexactly(why)
 
     def restore(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> PendingStep | None:
-        """Put the gradients back. Whoever gets an `PendingStep` closes it once its batch is over."""
+        """Restore the gradients, or return a `PendingStep` that will. Close that after its batch."""
         for caveat in filter(None, self._caveats):
             self.warn_inexact(caveat)
         parameters, gradients = trained(model, optimizers), self._gradients
 
-        def put_back() -> None:
+        def restore_once() -> None:
             restore_gradients(parameters, gradients)
             gradients.clear()
 
         if self._unstepped is not None:
-            return PendingStep(model, optimizers[self._unstepped], put_back)
-        put_back()
+            return PendingStep(model, optimizers[self._unstepped], restore_once)
+        restore_once()
         return None
 
 
@@ -127,7 +127,7 @@ def file_name(step: int, ending: str, version: int = 0) -> str:
 
 
 def save(contents: Any, path: Path) -> None:
-    """Straight to the disk, with no copy in memory. Through a file object, for the system's own errors."""
+    """Write with no copy in memory. A file object makes a full disk raise the system's own error."""
     with path.open("wb") as file:
         torch.save(contents, file)
 
@@ -142,7 +142,7 @@ def _free_path(directory: str, step: int, ending: str) -> Path:
 def _put_in_place(hidden: Path, path: Path) -> None:
     for written in filter(Path.is_file, [hidden, *hidden.rglob("*")]):
         with written.open("rb+") as file:
-            os.fsync(file.fileno())  # Some file systems report a full disk no sooner.
+            os.fsync(file.fileno())  # Some file systems only report a full disk here.
     hidden.rename(path)
 
 

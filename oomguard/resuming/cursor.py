@@ -1,7 +1,7 @@
-"""Follow a loader through its epoch, so that another process can be put in the same place.
+"""A cursor follows a loader through its epoch, so that a resumed run can continue at the same batch.
 
-The order of an epoch comes from the random state in which the loader was opened and first read, and a
-batch's contents from that in which it was fetched. Frameworks fetch ahead, so the last few are kept.
+The order of an epoch comes from the RNG state in which the loader was opened and first read, and a batch's
+contents from that in which it was fetched. Frameworks fetch ahead, so the last few states are kept.
 """
 
 from __future__ import annotations
@@ -22,11 +22,11 @@ from oomguard.resuming.seeking import FetchedBatch, Seeker, is_stateful, states_
 
 @dataclass
 class _Fetch:
-    """How things stood just before one batch was fetched."""
+    """This holds the RNG state and the loaders' states from just before one batch was fetched."""
 
     index: int
     random: States
-    # Those of the loaders that have a `state_dict`.
+    # One for each loader that has a `state_dict`.
     states: list[Any]
     batch: FetchedBatch | None = None
 
@@ -36,10 +36,10 @@ class _Fetch:
 
 
 class Cursor:
-    """Stands between a framework and its loaders.
+    """A cursor sits between a framework and its loaders, and records the state before each fetch.
 
     Args:
-        loaders: All that `begin` reads from.
+        loaders: All the loaders that `begin` reads from.
         begin: Starts an epoch, and returns its iterator.
         kept: How many fetches may have begun since that of the batch in use, itself included.
 
@@ -69,7 +69,7 @@ class Cursor:
         self._seeker = Seeker(loaders, begin)
 
     def open(self) -> Iterator[Any]:
-        """In place of `iter(loader)`."""
+        """Start an epoch, in place of `iter(loader)`."""
         self.generators = Generators(self._device, self.loaders)
         self._recent.clear()
         self.openings += 1
@@ -85,7 +85,7 @@ class Cursor:
         return self._follow(self._begin())
 
     def bookmark(self, index: int) -> dict[str, Any]:
-        """The place of this epoch's batch number `index`, which is in use, as plain data."""
+        """Return the position of this epoch's batch number `index`, which is in use, as plain data."""
         fetches = [fetch for fetch in self._recent if fetch.index >= index]
         batch = fetches[0].batch if fetches else None
         return {
@@ -103,19 +103,19 @@ class Cursor:
         self._target = (bookmark, warn_inexact)
 
     def go_past_epoch(self, random: States) -> None:
-        """Have the next epoch begin as it would have after one that ended in this random state."""
+        """Have the next epoch begin as it would have after one that ended in this RNG state."""
         self._between_epochs, self._epochs = random, 1
 
-    def randomness(self) -> States:
-        """The state that the run goes on from."""
+    def rng_state(self) -> States:
+        """Return the RNG state from which a resumed run would continue."""
         return self._between_epochs or self.generators.capture()
 
     def release(self) -> None:
-        """Let go of the batches."""
+        """Drop the references to the fetched batches."""
         self._recent.clear()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of a loader is at no place yet."""
+        """A pickled or copied loader starts with no position."""
         return Cursor, (self.loaders, self._begin, self._device, self._recent.maxlen)
 
     def _seek(self) -> Iterator[Any]:
@@ -157,7 +157,7 @@ class Cursor:
 
 
 class _FetchIterator(Iterator[Any]):
-    """Unlike a generator, this goes on after a loader's error, as the loader's own iterator does."""
+    """This iterator can continue after a loader's error, as the loader's own can and a generator cannot."""
 
     def __init__(self, fetch: Callable[[], Any]) -> None:
         self._fetch = fetch

@@ -1,4 +1,4 @@
-"""Carry gradients over a stop: those of an unfinished window, or of a step that could not be made."""
+"""A checkpoint keeps the gradients of an unfinished window, or of an optimizer step that failed."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from oomguard.introspection.parameters import parameters_of
 
 
 def trained(model: nn.Module, optimizers: Sequence[Optimizer]) -> dict[str, Tensor]:
-    """The model's parameters by name, and whatever else the optimizers train by its place in them."""
+    """Return the model's parameters by name, and any others that the optimizers train by their index."""
     named: dict[int, tuple[str, Tensor]] = {id(p): (name, p) for name, p in model.named_parameters()}
     for which, optimizer in enumerate(optimizers):
         for index, parameter in enumerate(parameters_of(optimizer)):
@@ -26,9 +26,9 @@ def trained(model: nn.Module, optimizers: Sequence[Optimizer]) -> dict[str, Tens
 
 
 def collect_gradients(parameters: Mapping[str, Tensor], control_group: ControlGroup) -> dict[str, Tensor]:
-    """The mean of the ranks' gradients, on the first rank.
+    """Return the mean of the ranks' gradients, on the first rank.
 
-    The window's end takes that mean anyway, so it can stand in for each rank's own, in the room of one.
+    The window's end takes that mean anyway, so one copy of it can replace every rank's own gradients.
     """
     present = {name for name, parameter in parameters.items() if parameter.grad is not None}
     anywhere = set().union(*control_group.share(present))
@@ -48,17 +48,17 @@ def restore_gradients(parameters: Mapping[str, Tensor], gradients: Mapping[str, 
 
 
 def whole(value: Any) -> Any:
-    """`value`, with every sharded tensor in it gathered on the host. All ranks must call this."""
+    """Return `value` with every sharded tensor in it gathered on the host. All ranks must call this."""
     if isinstance(value, dict):
         return type(value)((key, whole(item)) for key, item in value.items())
     return value.full_tensor().cpu() if _is_sharded(value) else value
 
 
 class PendingStep:
-    """Finishes a batch whose backward pass was done when the run stopped, and whose step was not.
+    """A pending step is an optimizer step that failed before the stop, and that the resumed run must make.
 
-    The batch runs again, so that hooks and logs see it. Just before the update, the gradients and the
-    buffers become those that the stop left, which the batch is in already.
+    Its batch runs again, so that hooks and logs see it. Just before the update, the gradients and the
+    buffers are replaced by the saved ones, which include that batch already.
     """
 
     def __init__(self, model: nn.Module, optimizer: Optimizer, restore: Callable[[], None]) -> None:
@@ -68,9 +68,9 @@ class PendingStep:
         self._pending = True
 
     def take_over(self) -> Optimizer | None:
-        """For a second stop before the step: put all back now, and return the optimizer that is due."""
+        """If the run stops again before the step, restore the saved state now and return the optimizer."""
         was_pending = self._pending
-        self._put_back()
+        self._restore_once()
         return self._optimizer if was_pending else None
 
     def close(self) -> None:
@@ -81,18 +81,18 @@ class PendingStep:
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         closure = kwargs.get("closure") or next(iter(args[1:]), None)
         if closure is None:
-            self._put_back()
+            self._restore_once()
             return None
 
-        def then_put_back() -> Any:
+        def then_restore() -> Any:
             loss = closure()
-            self._put_back()
+            self._restore_once()
             return loss
 
-        return args[:1], kwargs | {"closure": then_put_back}
+        return args[:1], kwargs | {"closure": then_restore}
 
     @torch.no_grad()
-    def _put_back(self) -> None:
+    def _restore_once(self) -> None:
         if self._pending:
             self._pending = False
             self._restore()

@@ -1,4 +1,4 @@
-"""The state of every random generator that a step or a loader draws from, as plain data."""
+"""This module captures and restores the state of every RNG that a step or a loader draws from."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from oomguard.memory.host_tensors import host_copy
 # The attributes that lead from a loader to whatever else may hold a generator.
 _COMPONENTS = ("sampler", "batch_sampler", "dataset", "collate_fn")
 _MAX_DEPTH = 6
-_SEEDS = ("seed", "initial_seed")  # A sampler's, which frameworks take from that of the process.
+_SEEDS = ("seed", "initial_seed")  # Frameworks derive a sampler's seed from that of the process.
 
-# By the generator's name.
+# Each generator's state, by its name.
 States = dict[str, Any]
 
 
 class Generators:
-    """The global generators, the device's, and those that the loaders hold in an attribute."""
+    """This is the set of the global generators, the device's, and those in the loaders' attributes."""
 
     def __init__(self, device: torch.device, loaders: Sequence[Any] = ()) -> None:
         held: dict[int, tuple[str, Handle]] = {}
@@ -36,7 +36,7 @@ class Generators:
         self._handles = torch_generators(device) | python_generators() | dict(held.values()) | seeds
 
     def capture(self) -> States:
-        """Cheap enough for every batch, and makes no tensor on the host. `storable` makes it storable."""
+        """This is cheap and makes no tensor on the host. Pass the result to `storable` to save it."""
         return {name: handle.get() for name, handle in self._handles.items()}
 
     def restore(self, states: Mapping[str, Any]) -> None:
@@ -45,7 +45,7 @@ class Generators:
 
 
 def components_of(loaders: Sequence[Any]) -> Iterator[tuple[str, Any]]:
-    """The loaders, with their samplers, datasets and collators."""
+    """Yield the loaders, with their samplers, datasets and collators."""
     level = [(f"loader{index}", loader) for index, loader in enumerate(loaders)]
     for _ in range(_MAX_DEPTH):
         yield from level
@@ -56,7 +56,7 @@ def components_of(loaders: Sequence[Any]) -> Iterator[tuple[str, Any]]:
 
 
 def storable(state: Any) -> Any:
-    """What `torch.load(weights_only=True)` takes."""
+    """Convert RNG states to what `torch.load(weights_only=True)` accepts."""
     if isinstance(state, torch.Generator):
         return host_copy(state.get_state())
     if isinstance(state, dict):

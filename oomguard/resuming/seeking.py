@@ -1,4 +1,4 @@
-"""Bring a loader back to a bookmark, and check that it is the same place."""
+"""A resumed loader is moved to its bookmark here, and the batch that it then yields is checked."""
 
 from __future__ import annotations
 
@@ -35,6 +35,8 @@ _END = object()
 
 
 class Seeker:
+    """A seeker reaches a bookmark by loading a loader's state, or else by reading the epoch again."""
+
     def __init__(self, loaders: Sequence[Any], begin: Callable[[], Iterator[Any]]) -> None:
         self._loaders, self._begin = loaders, begin
         self._moved_streams: list[Any] = []
@@ -42,7 +44,7 @@ class Seeker:
     def seek(
         self, bookmark: Mapping[str, Any], generators: Generators, warn_inexact: Callable[[str], None]
     ) -> tuple[Iterator[Any], Any]:
-        """The bookmarked batch, and an iterator over those after it."""
+        """Return an iterator over the batches after the bookmark, and the bookmarked batch."""
         here, expected = bookmark["fetches"][0], bookmark["fingerprint"]
         if expected is None:
             logger.warning(_UNCHECKED)
@@ -75,11 +77,11 @@ class Seeker:
             self._moved_streams.pop().load_state_dict({})
 
     def _starts(self, bookmark: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-        """Where to read from, quickest first."""
+        """List the points from which the bookmark can be reached, the quickest first."""
         here = bookmark["fetches"][0]
-        # Neither the way in which several loaders combine, nor a stream inside a worker, can be put back.
+        # Neither the way in which several loaders combine, nor a stream inside a worker, can be restored.
         reachable = len(self._loaders) == 1 and not (self._streams() and self._has_persistent_workers())
-        # A loader's state may leave something out, so it is not taken on trust.
+        # A loader's state may leave something out, so it is used only where the batch can be checked.
         quick = reachable and here["states"] and here["index"] > 0 and bookmark["fingerprint"]
         return [here, bookmark["first"]] if quick else [bookmark["first"]]
 
@@ -144,14 +146,14 @@ def _fast_forward(
 
 
 class FetchedBatch:
-    """A batch as the loader yielded it. Its contents are read only when a run stops."""
+    """This keeps a batch as the loader yielded it. Its contents are read only when a run stops."""
 
     def __init__(self, batch: Any) -> None:
         self._tree = snapshot(batch)
         self._watch = Watch(self._tree)
 
     def fingerprint(self) -> str | None:
-        """None if the batch has been changed in place since, or holds nothing that can be read."""
+        """Return a digest, or None if the batch was changed in place or holds nothing readable."""
         if self._watch.changed_field() is not None:
             return None
         digest, read = hashlib.sha256(), False
@@ -176,7 +178,7 @@ def _pieces(node: Any) -> Iterator[bytes | bytearray]:
 
 
 def _tensor_bytes(tensor: Tensor) -> bytearray:
-    """Without asking torch's allocator, which may have just run out."""
+    """Copy the bytes without torch's allocator, which may have just run out."""
     if not is_dense(tensor) or tensor.is_quantized or tensor.is_meta or tensor.numel() == 0:
         return bytearray()
     contents = bytearray(tensor.numel() * tensor.element_size())

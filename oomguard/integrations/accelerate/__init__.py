@@ -1,1 +1,1 @@
-"""A Hugging Face Accelerate loop."""
+"""This package guards a Hugging Face Accelerate loop."""

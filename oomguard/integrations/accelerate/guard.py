@@ -1,4 +1,4 @@
-"""`AccelerateGuard`: the guard for a Hugging Face Accelerate loop."""
+"""`AccelerateGuard` is the guard for a Hugging Face Accelerate loop."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class AccelerateGuard(Guard):
-    """Use it inside `accelerator.accumulate`, in place of the forward pass, `backward` and `step`.
+    """This guard replaces the forward pass, `backward` and `step` inside `accelerator.accumulate`.
 
     Args:
         accelerator: The loop's `Accelerator`.
@@ -108,7 +108,7 @@ class AccelerateGuard(Guard):
             return
         for tracker in trackers:
             if tracker.name == "wandb":
-                # It drops whatever is logged for an earlier step, so ride along with the user's next call.
+                # wandb drops what is logged for an earlier step, so the user's next call commits these.
                 tracker.log(figures, commit=False)
             else:
                 tracker.log(figures, step=self._steps)

@@ -1,4 +1,4 @@
-"""Every use of Accelerate's private API. `tests/integrations/test_accelerate.py` pins it."""
+"""Every use of Accelerate's private API is here. `tests/integrations/test_accelerate.py` pins it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Follow the loaders that Accelerate has prepared."""
+"""This module attaches a cursor to each loader that Accelerate prepares, and finds the batch in use."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from oomguard.resuming.randomness import Generators, States
 
 
 class RestOfEpoch:
-    """The batches that are left of the epoch in which a run stopped. Iterate over it once.
+    """This iterable yields, once, the batches that are left of the epoch in which a run stopped.
 
     Attributes:
         epoch: That epoch's number, from 0.
@@ -35,7 +35,7 @@ class RestOfEpoch:
 
 
 def from_bookmark(loader: Any, cursor: Cursor, done: bool, random: States | None) -> Iterator[Any]:
-    """The loader's batches, of which the first may be `done`. `random` is the state once that has arrived."""
+    """Yield the loader's batches, without the first if it is `done`. Restore `random` after fetching it."""
     batches = iter(loader)
     first = [next(batches)]
     if random is not None:
@@ -51,7 +51,7 @@ def is_prepared(accelerator: Any, loader: Any) -> bool:
 
 
 def follow_all(accelerator: Any) -> None:
-    """The loaders that are prepared already, and those to come."""
+    """Follow the loaders that are prepared already, and those that are prepared later."""
     for loader in internals.prepared_loaders(accelerator):
         follow(loader, accelerator.device)
     if "prepare_data_loader" not in vars(accelerator):
@@ -95,12 +95,12 @@ def index_in_use(loader: Any, cursor: Cursor) -> int:
 
 
 def random_on_arrival(loader: Any) -> States | None:
-    """The random state in which a rank that fetches nothing got the batch in use."""
+    """Return the RNG state in which a rank that fetches nothing got the batch in use."""
     return loader.slice_fn.random if is_dispatched_to(loader) else None
 
 
 class _Arrivals:
-    """Stands in for `slice_fn`, the last thing that a dispatching loader calls before it yields."""
+    """This wrapper records the RNG state at `slice_fn`, a dispatching loader's last call before it yields."""
 
     def __init__(self, cut: Callable[..., Any], device: torch.device) -> None:
         self._cut, self._device = cut, device

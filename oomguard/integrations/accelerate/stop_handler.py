@@ -1,4 +1,4 @@
-"""The last checkpoint of an Accelerate loop, and the way back to its batch."""
+"""An Accelerate loop writes its last checkpoint here, and resumes at the batch where it stopped."""
 
 from __future__ import annotations
 
@@ -26,13 +26,13 @@ from oomguard.resuming.randomness import storable
 RECORD_FILE = "oomguard.pt"
 _NO_LOADER = (
     "the batches did not come from a loader that `accelerator.prepare` returned, so the guard does not know "
-    "their place. The epoch starts again."
+    "their position. The epoch starts again."
 )
 
 
 @dataclasses.dataclass
 class _Progress:
-    """What has been done with the batch in use."""
+    """This counts the backward passes and optimizer steps that the batch in use has had."""
 
     position: tuple[int, int] | None = None  # Its epoch, and its index in it.
     window: int = 0  # `accelerator.step` before it.
@@ -42,7 +42,7 @@ class _Progress:
 
 @dataclasses.dataclass
 class _Epoch:
-    """The loop's own epoch. A loader's `iteration` misses those cut short, and counts scoring passes."""
+    """This is the loop's epoch. A loader's `iteration` skips epochs that end early, and counts evaluation."""
 
     number: int
     opening: int  # Which of the loader's openings it is.
@@ -72,7 +72,7 @@ class AccelerateStopHandler(LoopStopHandler):
             loader = self._loader = self._accelerator.gradient_state.active_dataloader
             self._epoch = None if loader is None else loader.iteration
             self._count_epoch(loader)
-            progress = self._catch_up()
+            progress = self._current_progress()
             # A rank that fetches nothing cannot tell one batch from the next, and all must check alike.
             at_boundary = not progress.backwards or progress.position is None or loaders.dispatches(loader)
         if at_boundary:
@@ -89,7 +89,7 @@ class AccelerateStopHandler(LoopStopHandler):
             self._pending_step = None
 
     def _write(self, path: Path) -> str | None:
-        record = self._record(self._catch_up())
+        record = self._record(self._current_progress())
         caveat: str | None = record["caveat"]
         with self._only_this_folder():
             # Unlike safetensors, `torch.save` copies nothing, and fails with an error when memory is short.
@@ -168,7 +168,7 @@ class AccelerateStopHandler(LoopStopHandler):
         if epoch.opening != cursor.openings:
             epoch.number, epoch.opening = epoch.number + 1, cursor.openings
 
-    def _catch_up(self) -> _Progress:
+    def _current_progress(self) -> _Progress:
         loader, cursor, position = self._loader, loaders.cursor_of(self._loader), None
         if cursor is not None and self._is_in_epoch():
             position = (loader.iteration, loaders.index_in_use(loader, cursor))
@@ -185,7 +185,7 @@ class AccelerateStopHandler(LoopStopHandler):
         loader, cursor = self._loader, loaders.cursor_of(self._loader)
         if cursor is None:
             return {}
-        own = {"random": storable(cursor.randomness())}
+        own = {"random": storable(cursor.rng_state())}
         if progress.position is not None:
             own["bookmark"] = cursor.bookmark(progress.position[1] * loaders.fetches_per_batch(loader))
             own["on_arrival"] = storable(loaders.random_on_arrival(loader))

@@ -1,4 +1,4 @@
-"""A batch that a prepared loader cannot move to the device stays on the host, and moves part by part."""
+"""A batch that does not fit on the device stays on the host, and is moved one micro-batch at a time."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from oomguard.core import Core
 from oomguard.integrations.accelerate.loaders import dispatches
 from oomguard.memory.recognise import is_oom
 
-# A way to the core of each guard that is in use, the newest last.
+# For each guard in use, a function that returns its core. The newest guard is last.
 _cores: weakref.WeakKeyDictionary[object, Callable[[Any], Core]] = weakref.WeakKeyDictionary()
 
 
 def protect_transfers(owner: Any, core_of: Callable[[Any], Core]) -> None:
-    """For as long as `owner` lives, or until `end_protection`. `core_of(owner)` gives its core."""
+    """Catch the loaders' OOMs until `owner` is freed, or `end_protection`. `core_of(owner)` is its core."""
     _wrap_send_to_device()
     _cores[owner] = core_of
 
@@ -27,7 +27,7 @@ def end_protection(owner: object) -> None:
 
 
 def moved_or_left(move: Callable[[Any], Any], batch: Any, core: Callable[[], Core]) -> Any:
-    """`move(batch)`, or the batch on the host if that runs out of memory."""
+    """Return `move(batch)`, or the batch on the host if that runs out of memory."""
     try:
         return move(batch)
     except Exception as error:
@@ -39,7 +39,7 @@ def moved_or_left(move: Callable[[Any], Any], batch: Any, core: Callable[[], Cor
 
 @functools.cache
 def _wrap_send_to_device() -> None:
-    """A loader calls it inside a generator, which an error would end. Without an OOM nothing changes."""
+    """A loader calls `send_to_device` inside a generator, which an OOM would end for good."""
     from accelerate import data_loader
     from accelerate.state import GradientState
 

@@ -1,1 +1,1 @@
-"""A Lightning Fabric loop."""
+"""This package guards a Lightning Fabric loop."""

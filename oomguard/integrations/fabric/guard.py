@@ -1,4 +1,4 @@
-"""`FabricGuard`: the guard for a Lightning Fabric loop."""
+"""`FabricGuard` is the guard for a Lightning Fabric loop."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class FabricGuard(Guard):
-    """Use it in place of the forward pass, `fabric.backward`, `fabric.clip_gradients` and `step`.
+    """This guard replaces the forward pass, `fabric.backward`, `fabric.clip_gradients` and `step`.
 
     Args:
         fabric: The loop's `Fabric`, from `lightning.fabric` or `lightning_fabric`.

@@ -1,4 +1,4 @@
-"""Every use of Fabric's private API. `tests/integrations/test_fabric.py` pins it."""
+"""Every use of Fabric's private API is here. `tests/integrations/test_fabric.py` pins it."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ def module_wrappers(model: nn.Module) -> list[nn.Module]:
 
 
 def wrapped_module(wrapper: Any) -> nn.Module:
-    """With its DDP wrapper, where there is one."""
+    """Return the module inside Fabric's wrapper, with its DDP wrapper if it has one."""
     inner: nn.Module = wrapper._forward_module
     return inner
 
 
 def wrapped_optimizer(wrapper: Any) -> Optimizer | None:
-    """None for an optimizer that Fabric has not set up."""
+    """Return the optimizer inside Fabric's wrapper, or None if Fabric has not set it up."""
     return wrapper.optimizer if "_FabricOptimizer" in class_names(wrapper) else None
 
 

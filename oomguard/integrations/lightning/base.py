@@ -1,4 +1,4 @@
-"""A `Callback` that the Trainers of both namespaces take for one of their own."""
+"""Both callbacks derive from this base, which either of Lightning's two namespaces accepts as its own."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ else:
 
 
 class StoppingCallback(Callback):
-    """Of several of these in one Trainer, the first acts for all."""
+    """This callback passes Lightning's hooks to a stop handler. Of several, the first acts for all."""
 
     _options: Options
     _stop_handler: LightningStopHandler | None = None
@@ -41,7 +41,7 @@ class StoppingCallback(Callback):
         return vars(self) | {"_stop_handler": None}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._close_stop_handler()  # A run that Lightning left without `teardown` or `on_exception`.
+        self._close_stop_handler()  # Lightning may have left the last run without calling `teardown`.
         first, *others = _all_of(trainer)
         if first is self:
             options = [one._options for one in (first, *others)]
@@ -87,14 +87,14 @@ class StoppingCallback(Callback):
         self._close_stop_handler()
 
     def _shared_stop_handler(self, trainer: Any) -> LightningStopHandler:
-        stops = _all_of(trainer)[0]._stop_handler
-        assert stops is not None
-        return stops
+        handler = _all_of(trainer)[0]._stop_handler
+        assert handler is not None
+        return handler
 
     def _close_stop_handler(self) -> None:
-        stops, self._stop_handler = self._stop_handler, None
-        if stops is not None:
-            stops.close()
+        handler, self._stop_handler = self._stop_handler, None
+        if handler is not None:
+            handler.close()
 
 
 def _all_of(trainer: Any) -> list[StoppingCallback]:

@@ -1,4 +1,4 @@
-"""`OOMGuard`, the Lightning callback."""
+"""`OOMGuard` is the Lightning callback that recovers from out-of-memory errors."""
 
 from __future__ import annotations
 
@@ -25,15 +25,15 @@ _UNGUARDED_TRAINING = (
 
 
 class OOMGuard(GuardOfRuns[Run], StoppingCallback):
-    """Lets `fit`, `validate`, `test` and `predict` survive running out of memory.
+    """This callback lets `fit`, `validate`, `test` and `predict` survive running out of memory.
 
     Args:
         remedies: The names of what the guard may do to fit a batch. `docs/remedies.md` describes each.
         micro_batch_size: Never run more samples at once than this.
         min_micro_batch_size: Never split below this.
         grow: Return to larger micro-batches when they fit again.
-        weighting: How the parts' losses combine: "auto", "samples", "sum", or a function from a batch to
-            its loss's denominator.
+        weighting: How the micro-batches' losses combine: "auto", "samples", "sum", or a function from a
+            batch to its loss's denominator.
         split: An object with `size(batch)` and `cut(batch, start, stop)`, for batches of any layout.
         blocks: Class names or module paths of the blocks to checkpoint. Found automatically if None.
         batch_dim: The dimension of the samples: one for all fields, or one for each.
@@ -63,11 +63,11 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
         on_failure: Literal["raise", "skip"] = "raise",
         checkpoint_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        # Spelled out above because LightningCLI reads the options off this signature.
+        # The options are spelled out because LightningCLI reads them from this signature.
         given = {name: value for name, value in locals().items() if name != "self"}
         self._prepare(Options.parse(given))
         self._feed = Feed(self.stats)
-        self._manual_use_is_settled = False
+        self._should_warn_unguarded = True
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_run": None, "_core": None, "_learned": self._remedies_state()}
@@ -76,22 +76,22 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
 
     @classmethod
     def of(cls, module: Any) -> OOMGuard:
-        """The guard of the Trainer that is running `module`."""
+        """Return the guard of the Trainer that is running `module`."""
         for callback in module.trainer.callbacks:
             if isinstance(callback, cls):
                 return callback
         raise ValueError("This module's Trainer has no guard. Add `OOMGuard()` to its callbacks.")
 
     def backward(self, fn: Callable[[Any], Any], batch: Any) -> Any:
-        """In place of the forward pass and `manual_backward`. `fn(batch)` returns the loss."""
+        """Use this in place of the forward pass and `manual_backward`. `fn(batch)` returns the loss."""
         run = self._running()
         if run.trainer.lightning_module.automatic_optimization:
             raise ValueError("`backward` is for manual optimization. Return the loss from `training_step`.")
-        self._manual_use_is_settled = True
+        self._should_warn_unguarded = False
         return run.train(Step(fn), batch)
 
     def step(self, optimizer: Optimizer | None = None, closure: Callable[[], Any] | None = None) -> Any:
-        """In place of `optimizer.step()`, for one of `self.optimizers()`."""
+        """Use this in place of `optimizer.step()`, for one of `self.optimizers()`."""
         run = self._running()
         optimizer = self._one_optimizer(optimizer)
         with run.core().stepping(getattr(optimizer, "optimizer", optimizer), None):
@@ -100,24 +100,24 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
     def clip_grad_norm_(
         self, max_norm: float, norm_type: float = 2.0, optimizer: Optimizer | None = None
     ) -> Tensor:
-        """In place of `self.clip_gradients`. Clips the gradients as they are, and returns their norm."""
+        """Use this in place of `self.clip_gradients`. It does not unscale, and returns the norm."""
         run = self._running()
         parameters = list(run.trainer.precision_plugin.main_params(self._one_optimizer(optimizer)))
         return run.core().clip_grad_norm_(parameters, max_norm, norm_type)
 
     def run(self, fn: Callable[[Any], Any], batch: Any) -> Any:
-        """Return `fn(batch)`, computed without gradients, in parts if need be."""
+        """Return `fn(batch)`, computed without gradients, in micro-batches if need be."""
         return self._running().infer(fn, batch)
 
     # Lightning's hooks.
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._end_run(reports=False)  # One that Lightning left without `teardown` or `on_exception`.
+        self._end_run(reports=False)  # Lightning may have left the last run without calling `teardown`.
         self._run = Run(trainer, self)
         super().setup(trainer, pl_module, stage)
-        stops = self._shared_stop_handler(trainer)
-        stops.core, stops.journal, self._run.on_stop = self._run.core, self._journal, stops.on_stop
-        self._manual_use_is_settled = pl_module.automatic_optimization or stage != "fit"
+        handler = self._shared_stop_handler(trainer)
+        handler.core, handler.journal, self._run.on_stop = self._run.core, self._journal, handler.on_stop
+        self._should_warn_unguarded = stage == "fit" and not pl_module.automatic_optimization
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         super().on_train_batch_end(trainer)
@@ -161,8 +161,8 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
         return chosen
 
     def _tell_if_training_is_unguarded(self) -> None:
-        if not self._manual_use_is_settled:
-            self._manual_use_is_settled = True
+        if self._should_warn_unguarded:
+            self._should_warn_unguarded = False
             logger.warning(_UNGUARDED_TRAINING)
 
     def _log_figures(self, trainer: Any, due: bool) -> None:

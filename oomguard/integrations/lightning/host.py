@@ -9,7 +9,7 @@ from oomguard.options import Options, host_limit
 
 
 class HostMemoryGuard(StoppingCallback):
-    """Warns as the host's memory fills, and stops the run with a checkpoint before it would be killed.
+    """This callback warns as host memory fills, and stops the run with a checkpoint before it is killed.
 
     Args:
         limit: Bytes, or a size such as "12GiB", for this process and its children. By default, the

@@ -1,4 +1,4 @@
-"""Where in its epoch a `fit` is, and the way back there."""
+"""This module records where in its epoch a `fit` is, and returns a resumed run to that position."""
 
 from __future__ import annotations
 
@@ -23,9 +23,11 @@ _RELOADED = ("lr_schedulers", "callbacks")
 
 
 class EpochPosition:
-    """Args:
-    follows: Whether a checkpoint may be asked for. If not, the loader is left alone.
-    patches: Undone when the run ends.
+    """This class tracks the training loader's position in the epoch, and restores it from a checkpoint.
+
+    Args:
+        follows: Whether a checkpoint may be asked for. If not, the loader is left alone.
+        patches: The stack that undoes this class's patches when the run ends.
     """
 
     def __init__(self, trainer: Any, follows: bool, patches: ExitStack) -> None:
@@ -38,10 +40,10 @@ class EpochPosition:
         patches.callback(self.batch_ended)
         if follows:
             patches.enter_context(self._loop.reading_through(self._follow))
-            patches.enter_context(self._loop.before_validation(self._note_randomness))
+            patches.enter_context(self._loop.before_validation(self._note_rng_state))
 
     def describe(self, redo_batch: bool) -> dict[str, Any]:
-        """This rank's place, as plain data: at the batch in use, or just after it."""
+        """Return this rank's position as plain data: at the batch in use, or just after it."""
         assert self._cursor is not None
         cursor, loop = self._cursor, self._loop
         epoch_is_over = loop.is_last_batch and not redo_batch
@@ -69,24 +71,24 @@ class EpochPosition:
         if not resumption.own:
             resumption.restore(self._trainer.lightning_module, self._trainer.optimizers)
             return
-        # The epoch's first hooks run again, for what they set that no checkpoint holds. Whatever they change
-        # that the checkpoint does hold, they had changed before the stop too.
+        # The hooks at the epoch's start run again, because they may set things that no checkpoint holds.
+        # Their changes to what the checkpoint does hold are undone, since it includes them already.
         undo_hooks = ExitStack()
         undo_hooks.callback(self._loop.reload, checkpoint)
         undo_hooks.enter_context(_unchanged(self._trainer.lightning_module, self._trainer.optimizers))
 
-        def go_on() -> None:
+        def resume() -> None:
             undo_hooks.close()
-            self._go_on(resumption)
+            self._resume(resumption)
 
-        self._patches.enter_context(self._loop.restarting(go_on))
+        self._patches.enter_context(self._loop.restarting(resume))
 
     def batch_ended(self) -> None:
         if self.pending_step is not None:
             self.pending_step.close()
             self.pending_step = None
 
-    def _go_on(self, resumption: Resumption) -> None:
+    def _resume(self, resumption: Resumption) -> None:
         own = resumption.own
         self.pending_step = resumption.restore(self._trainer.lightning_module, self._trainer.optimizers)
         self._loop.restore(own["loop"])
@@ -117,14 +119,14 @@ class EpochPosition:
         waits = self._resumption is not None and bool(self._resumption.own)
         return _TrackedLoader(loader, self._cursor, waits)
 
-    def _note_randomness(self) -> None:
+    def _note_rng_state(self) -> None:
         if self._cursor is not None:
             self._before_validation = self._cursor.generators.capture()
 
 
 @contextmanager
 def _unchanged(model: nn.Module, optimizers: Sequence[Optimizer]) -> Iterator[None]:
-    """Put the weights and the optimizers' settings back afterwards. Takes none of the device's memory."""
+    """Restore the weights and the optimizers' settings afterwards, from copies in host memory."""
     tensors = {name: value for name, value in model.state_dict().items() if type(value) is Tensor}
     before = {name: host_copy(tensor) for name, tensor in tensors.items() if is_dense(tensor)}
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
@@ -138,9 +140,9 @@ def _unchanged(model: nn.Module, optimizers: Sequence[Optimizer]) -> Iterator[No
 
 
 class _TrackedLoader:
-    """What Lightning's fetcher takes for the combined loader.
+    """This wrapper makes Lightning's fetcher read the combined loader through a cursor.
 
-    One that `waits` yields nothing: Lightning opens the loader before the epoch that is resumed begins.
+    With `waits` it yields nothing, because Lightning opens the loader before the resumed epoch begins.
     """
 
     def __init__(self, loader: Any, cursor: Cursor, waits: bool) -> None:
@@ -148,7 +150,7 @@ class _TrackedLoader:
 
     def __iter__(self) -> Iterator[Any]:
         if self._waits:
-            iter(self._loader)  # It has no length before.
+            iter(self._loader)  # A combined loader has no length until it is opened.
             return iter(())
         return map(self._with_indices, self.cursor.open())
 

@@ -1,4 +1,4 @@
-"""One call of `fit`, `validate`, `test` or `predict`: route the Trainer's steps through the core."""
+"""A run routes the steps of one call of `fit`, `validate`, `test` or `predict` through the core."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _EVALUATION_STEPS = ("validation_step", "test_step", "predict_step")
 
 
 class Run(BaseRun):
-    """Patches the Trainer's own objects, and never the module, so that it can be pickled and copied."""
+    """A run patches the Trainer's own objects and never the module, which stays safe to pickle and copy."""
 
     def __init__(self, trainer: Any, guard: GuardOfRuns[Run]) -> None:
         _refuse_unsupported(trainer)
@@ -60,7 +60,7 @@ class Run(BaseRun):
         zero_grad: Callable[[], None] | None = None,
         window: int = 1,
     ) -> Any:
-        """One batch's forward and backward passes, with each of Lightning's hooks called once."""
+        """Run one batch's forward and backward passes, and call each of Lightning's hooks once."""
         module, plugin, core = self._module, self._plugin, self.core()
         backward = Backward(
             run=partial(self.internals.backward_without_hooks, optimizer, window),
@@ -138,7 +138,9 @@ class Run(BaseRun):
             if outcome is not None:
                 logs.release(results, outcome)
                 return outcome
-            others_wait = results is not None and self.core().ranks.count > 1 and not logs.stand_in(results)
+            others_wait = (
+                results is not None and self.core().ranks.count > 1 and not logs.repeat_synced(results)
+            )
         if others_wait:
             reason = (
                 f"rank {self.core().ranks.rank} cannot skip this batch in `{name}`, because it cannot tell "
@@ -158,7 +160,7 @@ class Run(BaseRun):
         by_norm = self._clips_as_torch and self.trainer.gradient_clip_algorithm != "value"
         custom = is_overridden(self._module, "configure_gradient_clipping")
         if by_norm and not custom and not self.internals.overriders()["on_before_optimizer_step"]:
-            hooks_and_clipping()  # `_clip_by_norm` protects all that there is, at less cost.
+            hooks_and_clipping()  # Only the clipping can fail, and `_clip_by_norm` protects it at less cost.
         else:
             self.core().in_place(hooks_and_clipping)
 

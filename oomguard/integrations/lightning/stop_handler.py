@@ -1,4 +1,4 @@
-"""One run's stops: watch the host, and write the last checkpoint. Both callbacks share one of these."""
+"""A Lightning run writes its last checkpoint here. The callbacks of one Trainer share one handler."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ from oomguard.resuming.checkpoint import HALF_DONE, Resumption, Written, file_na
 from oomguard.resuming.stop_handler import StopHandler
 
 KEY = "oomguard"
-# Their files are those of `torch.save`, but are built in memory first, or after the process has ended.
+# These write what `torch.save` does, but build it in memory first or finish too late, so they are bypassed.
 _PLAIN_PLUGINS = ("TorchCheckpointIO", "AsyncCheckpointIO")
 _SAMPLED_PARAMETERS = 8
 
 _BETWEEN_EPOCHS = "the run stopped in a hook between two epochs, where only Lightning's own state is saved."
-_OWN_FETCHING = "`training_step(dataloader_iter)` fetches its own batches, so their place is not known."
+_OWN_FETCHING = "`training_step(dataloader_iter)` fetches its own batches, so their position is not known."
 _SWAPPED = (
     "the run stopped in validation, for which a hook had changed the weights (as for a moving average). "
     "The checkpoint holds them as they were changed."
@@ -126,7 +126,7 @@ class LightningStopHandler(StopHandler):
         return checkpoint
 
     def _unfinished_work(self) -> tuple[Any, str | None]:
-        """The optimizer whose step is all that the batch lacks, or why the batch cannot be redone exactly."""
+        """Return the optimizer whose step alone is missing, or why the batch cannot be redone exactly."""
         batches, pending = self._loop.batches, self.position.pending_step
         if pending is not None and (due := pending.take_over()) is not None:
             return due, None
@@ -144,7 +144,7 @@ class LightningStopHandler(StopHandler):
         self._values_before_validation = _sample_parameters(self._module)
 
     def _undo_validation_hooks(self) -> str | None:
-        """Returns why the weights are not those that training left, if they are not."""
+        """Undo what validation's hooks did. Return a caveat if the weights still differ from training's."""
         if not self._trainer.validating:
             return None
         self._loop.leave_evaluation_mode()  # In case this very module is resumed.

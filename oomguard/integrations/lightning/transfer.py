@@ -1,4 +1,4 @@
-"""A batch that is too large to move to the device whole stays on the host, and moves part by part."""
+"""A batch that does not fit on the device stays on the host, and is moved one micro-batch at a time."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _HOOKS = ("transfer_batch_to_device", "on_after_batch_transfer")
 
 
 class Transfer:
-    """Stands in for the strategy's `batch_to_device`."""
+    """This callable replaces the strategy's `batch_to_device`, and catches its OOMs."""
 
     def __init__(self, trainer: Any, core: Callable[[], Core]) -> None:
         self._trainer, self._module, self._core = trainer, trainer.lightning_module, core
@@ -46,7 +46,7 @@ class Transfer:
         return batch
 
     def placement(self, batch: Any) -> Callable[[Any], Any]:
-        """What moves a part of this batch to the device."""
+        """Return the function that moves a micro-batch of this batch to the device."""
         left, self._left_on_host = self._left_on_host, None
         return left[1] if left is not None and left[0] is batch else _in_place
 

@@ -1,1 +1,1 @@
-"""The Hugging Face `Trainer`."""
+"""This package guards the Hugging Face `Trainer`."""

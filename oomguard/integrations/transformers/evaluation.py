@@ -1,4 +1,4 @@
-"""Run the Trainer's `prediction_step` in parts, and return what the whole batch would have given."""
+"""The Trainer's `prediction_step` runs in micro-batches here, and returns the whole batch's result."""
 
 from __future__ import annotations
 
@@ -21,11 +21,15 @@ _LOSS = "eval_loss"
 
 
 class _Prediction(NamedTuple):
+    """This holds what `prediction_step` returned for a micro-batch, and its share of the batch's loss."""
+
     outputs: tuple[Any, Any, Any]  # The loss, the logits or generated tokens, and the labels.
     share: float
 
 
 class PredictionStep:
+    """This class runs `prediction_step` through the core, and joins the losses, logits and labels."""
+
     def __init__(self, trainer: Any, core: Callable[[], Core]) -> None:
         self._trainer, self._core, self._internals = trainer, core, Internals(trainer)
 
@@ -38,7 +42,7 @@ class PredictionStep:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        # Counted once, because ranks that split differently would make different numbers of collectives.
+        # Count once, or ranks that split differently would make different numbers of collectives.
         items = self._internals.count_items(inputs)
         whole = copy.copy(inputs)  # An attempt may pop the labels.
         total = functools.cache(lambda: self._count(whole))
@@ -54,7 +58,7 @@ class PredictionStep:
         return self._skip(prediction_loss_only) if outcome is None else outcome.output.outputs
 
     def _share(self, micro_batch: Any, whole: Any, total: Callable[[], float]) -> float:
-        """How much of the batch's loss is this part's."""
+        """Return the factor with which this micro-batch's loss counts in the batch's."""
         options = self._core().options
         if options.weighting == "sum":
             return 1.0
@@ -70,7 +74,7 @@ class PredictionStep:
         return float(weighting(inputs) if callable(weighting) else self._targets(inputs))
 
     def _targets(self, inputs: Any) -> float:
-        """The labels, which serve for a loss whose denominator the core cannot trace. 0 if unknown."""
+        """Count the labels, for a loss whose denominator the core cannot trace. Return 0 if unknown."""
         labels = inputs.get("shift_labels", inputs.get("labels")) if isinstance(inputs, Mapping) else None
         if not isinstance(labels, Tensor):
             return 0
@@ -80,18 +84,12 @@ class PredictionStep:
 
     def _join(
         self,
-        micro_batches: Sequence[_Prediction],
+        results: Sequence[_Prediction],
         whole_values: Mapping[str, float],
         join: Callable[[Sequence[Any]], Any],
     ) -> _Prediction:
-        losses, predictions, labels = zip(
-            *(micro_batch.outputs for micro_batch in micro_batches), strict=True
-        )
-        weighted = (
-            loss * micro_batch.share
-            for loss, micro_batch in zip(losses, micro_batches, strict=True)
-            if micro_batch.share
-        )
+        losses, predictions, labels = zip(*(result.outputs for result in results), strict=True)
+        weighted = (loss * one.share for loss, one in zip(losses, results, strict=True) if one.share)
         if _LOSS in whole_values:
             loss = number_like(losses, whole_values[_LOSS])
         else:
@@ -101,7 +99,7 @@ class PredictionStep:
         return _Prediction((loss, joined["logits"], joined["labels"]), 1.0)
 
     def _padded(self, predictions: Sequence[Any]) -> Sequence[Any]:
-        """`generate` fills the rows that end early, up to the longest of those that it sees."""
+        """Pad to one width, since `generate` pads only to the longest sequence of each micro-batch."""
         generates = getattr(self._trainer.args, "predict_with_generate", False)
         if not generates or not all(isinstance(tokens, Tensor) for tokens in predictions):
             return predictions
@@ -121,8 +119,8 @@ class PredictionStep:
         raise self._core().stopper.stop([reason], Diagnosis(), None)
 
 
-def _by_name(micro_batch: _Prediction) -> dict[str, Any]:
-    return dict(zip((_LOSS, "logits", "labels"), micro_batch.outputs, strict=True))
+def _by_name(result: _Prediction) -> dict[str, Any]:
+    return dict(zip((_LOSS, "logits", "labels"), result.outputs, strict=True))
 
 
 def _is_causal(model: Any) -> bool:

@@ -1,4 +1,4 @@
-"""`guard_trainer`, and the guard that it returns."""
+"""`guard_trainer` routes a Transformers Trainer's `train`, `evaluate` and `predict` through the core."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def guard_trainer(trainer: Trainer, **options: Unpack[GivenOptions]) -> TrainerG
 
 
 class Run(BaseRun):
-    """Patches the Trainer's own objects, and never the model, so that it can be saved and copied."""
+    """A run patches the Trainer's own objects and never the model, which stays safe to save and copy."""
 
     def __init__(self, trainer: Any, guard: GuardOfRuns[Run], training: bool) -> None:
         _refuse_unsupported(trainer)
@@ -112,15 +112,15 @@ class Run(BaseRun):
     def _clip(
         self, clip: Callable[..., Any], parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
     ) -> Any:
-        core, accelerator, weights = self.core(), self._trainer.accelerator, list(parameters)
-        trained = [weight for weight in weights if weight.grad is not None]
+        core, accelerator, parameters = self.core(), self._trainer.accelerator, list(parameters)
+        trained = [one for one in parameters if one.grad is not None]
         # Accelerate has its own ways to only measure the norm, and to take it over shards.
-        if trained and (max_norm == math.inf or any(type(weight) is not nn.Parameter for weight in trained)):
-            return core.in_place(partial(clip, weights, max_norm, norm_type))
+        if trained and (max_norm == math.inf or any(type(one) is not nn.Parameter for one in trained)):
+            return core.in_place(partial(clip, parameters, max_norm, norm_type))
         if trained and accelerator.scaler is not None:
             with core.stepping(inner_optimizer(self._optimizer), accelerator.scaler):
                 accelerator.unscale_gradients()
-        return core.clip_grad_norm_(weights, max_norm, norm_type)
+        return core.clip_grad_norm_(parameters, max_norm, norm_type)
 
     def _log(self, log: Callable[..., None], /, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs or "train_loss" in logs:
@@ -132,7 +132,7 @@ class Run(BaseRun):
 
 
 class TrainerGuard(GuardOfRuns[Run]):
-    """Between calls of `train`, `evaluate` and `predict`, nothing else of the Trainer is patched."""
+    """This is what `guard_trainer` returns. It wraps three methods, and patches more only while they run."""
 
     def __init__(self, trainer: Trainer, options: Options) -> None:
         _refuse_unsupported(trainer)

@@ -1,4 +1,4 @@
-"""Every use of the Trainer's private API. `tests/integrations/test_transformers_contract.py` pins it."""
+"""Every use of the Trainer's private API is here. `test_transformers_contract.py` pins it."""
 
 from __future__ import annotations
 
@@ -11,13 +11,15 @@ from oomguard.patching import patched, routed
 
 
 class Internals:
+    """This class calls and patches the private methods of one Transformers Trainer."""
+
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
 
     def prepare(self, inputs: Any, move: Callable[[Callable[[Any], Any], Any], Any]) -> Any:
-        """What `training_step` does to its batch first. Subclasses generate or buffer samples there.
+        """Run `_prepare_inputs`, as `training_step` does first. Subclasses may generate samples there.
 
-        `move(the Trainer's own way, data)` takes data to the device.
+        `move(own, data)` takes data to the device, where `own` is the Trainer's function for that.
         """
         trainer, own = self._trainer, self._trainer._prepare_input
 
@@ -35,7 +37,7 @@ class Internals:
         )
 
     def count_items(self, inputs: Any) -> Any:
-        """`num_items_in_batch` for an evaluation batch, or None. With several ranks, a collective."""
+        """Return an evaluation batch's `num_items_in_batch`, or None. This may run a collective."""
         return self._trainer._get_num_items_in_batch([inputs], self._trainer.args.device)
 
     def counting_items_within(
@@ -54,7 +56,7 @@ class Internals:
     def following_checkpoints(
         self, saved: Callable[[str], None], loaded: Callable[[str], None]
     ) -> Iterator[None]:
-        """Tell the directory of each checkpoint that training can resume from, or does. No callback can."""
+        """Report each resumable checkpoint's directory as it is saved or loaded, which no callback sees."""
         trainer = self._trainer
         save, load = trainer._save_optimizer_and_scheduler, trainer._load_optimizer_and_scheduler
 

@@ -1,4 +1,4 @@
-"""The guard's state in the Trainer's checkpoints, the host's limit, and a stopped run's last checkpoint."""
+"""A Transformers run writes its last checkpoint here, and keeps the guard's state in every checkpoint."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from oomguard.options import Options
 from oomguard.resuming.checkpoint import Written
 from oomguard.resuming.stop_handler import StopHandler
 
-# A file of its own, which a Trainer without a guard never opens.
+# The state has a file of its own, which a Trainer without a guard never opens.
 STATE_FILE = "oomguard.pt"
 
 
@@ -50,7 +50,7 @@ class TrainerStopHandler(StopHandler):
         directory, existing = self._directory, self._latest.get(self._step_number())
         if existing is not None and directory in (None, os.path.dirname(existing)):
             return existing  # Writing over a good checkpoint of this very step could only damage it.
-        self._trainer.model.zero_grad()  # They are not saved, and saving may need the room.
+        self._trainer.model.zero_grad()  # Gradients are not saved, and saving may need the room.
         return self._internals.save_checkpoint(directory)
 
     def _save_state(self, checkpoint: str) -> None:

@@ -1,4 +1,4 @@
-"""Take the Trainer's `training_step` apart into a forward pass, which can be repeated, and its backward."""
+"""The Trainer's `training_step` is separated here into a repeatable forward pass and a backward pass."""
 
 from __future__ import annotations
 
@@ -24,19 +24,19 @@ from oomguard.step.interface import Backward, Step
 
 
 class TrainingStep:
-    """Guards the `training_step` that calls `backward`. Overrides that only surround it still run once."""
+    """This class guards the `training_step` that calls `backward`. Overrides around that one run once."""
 
     def __init__(self, trainer: Any, core: Callable[[], Core]) -> None:
         self._trainer, self._core, self._internals = trainer, core, Internals(trainer)
         self._owner: Any = next(filter(_calls_backward, type(trainer).__mro__))
         self._backward_options: dict[str, Any] = {}
-        # A step may return a multiple of the loss that it backpropagates. Both, for each call on this batch.
+        # For each call on this batch, the loss returned and the loss backpropagated. They may differ.
         self._reports: list[tuple[Tensor, Tensor]] = []
         self._scalars = Scalars()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        """`super().training_step` looks at classes only, so the guard's goes in just ahead of the owner."""
+        """Insert a class just before the owner in the MRO, since `super()` ignores instance attributes."""
         trainer, own = self._trainer, type(self._trainer)
 
         def training_step(_: Any, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -73,7 +73,7 @@ class TrainingStep:
             return torch.full((), left_out, device=trainer.args.device)
 
     def _as_reported(self, loss: Tensor, micro_batches: int) -> Tensor:
-        """What the step would have returned for the whole batch."""
+        """Scale the loss to what the step would have returned for the whole batch."""
         if self._reports and micro_batches == 1:
             return self._reports[-1][0]
         for reported, own in map(self._scalars.read_all, self._reports[-micro_batches:]):
@@ -82,7 +82,7 @@ class TrainingStep:
         return loss
 
     def _enter_training_mode(self, model: nn.Module) -> None:
-        """Ahead of the step: the plan depends on BatchNorm's mode, and some optimizers move the weights."""
+        """Do this early: the plan depends on BatchNorm's mode, and some optimizers change parameters."""
         if not self._trainer.model.training:
             model.train()
         if callable(getattr(self._trainer.optimizer, "train", None)):
@@ -116,12 +116,12 @@ class TrainingStep:
                 refuse_step(self._owner, "returns a loss without calling `self.accelerator.backward` on it")
             return
         self._reports.append((reported.detach(), losses[0].detach()))
-        if len(self._reports) > 1:  # The batch may be split. These then arrive with this part's loss.
+        if len(self._reports) > 1:  # The batch may be split, so copy these to the host along with the loss.
             self._scalars.prefetch(chain.from_iterable(self._reports[-2:]))
 
 
 class _RefuseParameterUse(TorchFunctionMode):
-    """What follows `backward` in a step now runs before it, so it must leave the weights alone."""
+    """This mode refuses the use of parameters after a step's `backward`, since that call is postponed."""
 
     def __init__(self, owner: type) -> None:
         super().__init__()

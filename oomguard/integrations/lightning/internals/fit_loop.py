@@ -1,4 +1,4 @@
-"""The private API behind `fit`: its loader, its progress, and how it restarts."""
+"""This module holds the private API behind `fit`: its loader, its progress, and how it restarts."""
 
 from __future__ import annotations
 
@@ -14,10 +14,12 @@ _SUMS = ("value", "cumulated_batch_size")
 
 
 class FitLoop:
+    """This class reads and sets the progress of one Trainer's fit loop."""
+
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._fit = trainer, trainer.fit_loop
         self._epoch = self._fit.epoch_loop
-        # By epoch, the saved sums that `self.log` has not gone on from yet.
+        # By epoch, the saved sums that `self.log` has not continued from yet.
         self._sums: dict[int, dict[str, Any]] = {}
 
     # Following the run.
@@ -40,7 +42,7 @@ class FitLoop:
         return patched(self._fit, "setup_data", set_up)
 
     def before_validation(self, action: Callable[[], None]) -> AbstractContextManager[None]:
-        """Earlier than any hook: those come after the loaders have drawn their seeds."""
+        """Call `action` before each validation. Any hook would run after the loaders have drawn seeds."""
         run = self._epoch.val_loop.run
 
         def act_and_run() -> Any:
@@ -78,7 +80,7 @@ class FitLoop:
 
     @property
     def loaders(self) -> list[Any]:
-        """Those of whatever is running."""
+        """The loaders of the loop that is running."""
         combined = self._trainer._active_loop._combined_loader
         return [] if combined is None else list(combined.flattened)
 
@@ -88,7 +90,7 @@ class FitLoop:
         self._epoch.val_loop._on_evaluation_model_train()
 
     def dump(self, redo_batch: bool) -> dict[str, Any]:
-        """Lightning's checkpoint, with the batch that is in use counted wholly or not at all."""
+        """Return Lightning's checkpoint, with the batch that is in use counted wholly or not at all."""
         checkpoint: dict[str, Any] = self._trainer._checkpoint_connector.dump_checkpoint(False)
         progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
         for stage in ("ready", "started", "completed"):
@@ -99,7 +101,7 @@ class FitLoop:
         return checkpoint
 
     def unsaved(self, epoch_is_over: bool) -> dict[str, Any]:
-        """What a schedule may depend on, and Lightning's checkpoint leaves out."""
+        """Return the state that a schedule may depend on, and that Lightning's checkpoint leaves out."""
         results, validation = self._epoch._results, self._epoch.val_loop._combined_loader
         metrics = dict(self._trainer._logger_connector._callback_metrics)
         sums = {
@@ -121,21 +123,21 @@ class FitLoop:
 
     @staticmethod
     def drop_loader_states(checkpoint: dict[str, Any]) -> None:
-        """They are past the batch that failed, and Lightning would load them."""
+        """The loaders' saved states are past the batch that failed, and Lightning would load them."""
         checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)
 
     def reload(self, checkpoint: Mapping[str, Any]) -> None:
-        """The schedulers and the callbacks."""
+        """Load the state of the schedulers and the callbacks again."""
         trainer = self._trainer
         for config, saved in zip(trainer.lr_scheduler_configs, checkpoint["lr_schedulers"], strict=False):
             config.scheduler.load_state_dict(saved)
         module_of(trainer, "trainer.call")._call_callbacks_load_state_dict(trainer, checkpoint)
 
     @contextmanager
-    def restarting(self, go_on: Callable[[], None]) -> Iterator[None]:
-        """Enter from `on_train_start`. The epoch starts as any other, but keeps its progress.
+    def restarting(self, resume: Callable[[], None]) -> Iterator[None]:
+        """Enter this from `on_train_start`. The epoch starts as any other, but keeps its progress.
 
-        `go_on` is called after the epoch's hooks, in place of opening the loader. Lightning's own restart
+        `resume` is called after the epoch's hooks, in place of opening the loader. Lightning's own restart
         skips those hooks, and the validation and plateau schedulers that are due.
         """
         for loop in (self._fit, self._epoch, self._epoch.val_loop):
@@ -147,7 +149,7 @@ class FitLoop:
 
         def start(fetcher: Any) -> None:
             once.close()
-            go_on()
+            resume()
 
         with ExitStack() as once:
             once.enter_context(patched(self._epoch, "reset", lambda: None))
@@ -183,7 +185,7 @@ class FitLoop:
                 iter(loader)  # Persistent workers draw a seed only when they start.
 
     def continuing_sums(self, unsaved: Mapping[str, Any], hold_first: bool) -> AbstractContextManager[None]:
-        """Have `self.log(on_epoch=True)` go on from the saved sums, which may hold the first batch."""
+        """Have `self.log(on_epoch=True)` continue from the saved sums, which may hold the first batch."""
         results, update = self._epoch._results, self._epoch._results.update_metrics
         self._sums = {self._trainer.current_epoch: dict(unsaved["sums"])}
 

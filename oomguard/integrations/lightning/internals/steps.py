@@ -1,4 +1,4 @@
-"""The private API behind a step: the closure, the backward pass, clipping and logging."""
+"""This module holds the private API behind a step: the closure, the backward pass, clipping and logging."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from oomguard.patching import patched
 
-# The step, on a batch or a part of it.
+# It runs the step on a batch or a micro-batch.
 StepFunction = Callable[[Any], Any]
 
 _BACKWARD_HOOKS = ("on_before_backward", "on_after_backward")
@@ -92,7 +92,7 @@ class Internals:
 
     @property
     def results(self) -> Any:
-        """What `self.log` calls `log` on, after checking its arguments. None while predicting."""
+        """The collection to which `self.log` passes its checked arguments. None while predicting."""
         return self._trainer._results
 
     @property
@@ -125,14 +125,14 @@ class Internals:
 
 
 def module_of(trainer: Any, name: str) -> Any:
-    """One of Lightning's modules, from the namespace that the Trainer comes from."""
+    """Import one of Lightning's modules from the namespace that the Trainer comes from."""
     suffix = ".trainer.trainer"
     origin = next(base.__module__ for base in type(trainer).__mro__ if base.__module__.endswith(suffix))
     return import_module(f"{origin.removesuffix(suffix)}.{name}")
 
 
 def step_value(metric: Any) -> Any:
-    """What a torchmetrics object last returned, which is what Lightning logs for it on a step."""
+    """Return a torchmetrics object's last result, which is what Lightning logs for it on a step."""
     return metric._forward_cache
 
 
