@@ -70,7 +70,7 @@ class Resumption:
     def __init__(self, record: Mapping[str, Any], rank: int, count: int, journal: Journal | None) -> None:
         if record.get("version") != FORMAT:
             raise ValueError(
-                f"The checkpoint's position in its epoch has format version {record.get('version')!r}, and "
+                f"The checkpoint's place in its epoch has format version {record.get('version')!r}, and "
                 f"this oomguard reads version {FORMAT}. Upgrade oomguard."
             )
         self._journal, self._unstepped = journal, record["unstepped"]

@@ -26,7 +26,7 @@ from oomguard.resuming.randomness import storable
 RECORD_FILE = "oomguard.pt"
 _NO_LOADER = (
     "the batches did not come from a loader that `accelerator.prepare` returned, so the guard does not know "
-    "their position. The epoch starts again."
+    "their place. The epoch starts again."
 )
 
 

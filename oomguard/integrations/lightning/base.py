@@ -44,7 +44,7 @@ class StoppingCallback(Callback):
         self._close_stop_handler()  # Lightning may have left the last run without calling `teardown`.
         first, *others = _all_of(trainer)
         if first is self:
-            options = [one._options for one in (first, *others)]
+            options = [self._options, *(other._options for other in others)]
             limits = [one.host_limit for one in options if one.host_limit is not None]
             limit = min((size for size in limits if isinstance(size, int)), default=next(iter(limits), None))
             directory = next((one.checkpoint_dir for one in options if one.checkpoint_dir), None)

@@ -26,7 +26,7 @@ _PLAIN_PLUGINS = ("TorchCheckpointIO", "AsyncCheckpointIO")
 _SAMPLED_PARAMETERS = 8
 
 _BETWEEN_EPOCHS = "the run stopped in a hook between two epochs, where only Lightning's own state is saved."
-_OWN_FETCHING = "`training_step(dataloader_iter)` fetches its own batches, so their position is not known."
+_OWN_FETCHING = "`training_step(dataloader_iter)` fetches its own batches, so their place is not known."
 _SWAPPED = (
     "the run stopped in validation, for which a hook had changed the weights (as for a moving average). "
     "The checkpoint holds them as they were changed."
