@@ -1,4 +1,4 @@
-"""Survive out-of-memory errors in PyTorch training, with the weights of a run without a limit."""
+"""oomguard survives out-of-memory errors in training, and ends with the weights of a run without them."""
 
 from __future__ import annotations
 
@@ -6,26 +6,34 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from oomguard import testing
-from oomguard.errors import OutOfRemedies
+from oomguard.errors import Diagnosis, OutOfRemedies
 from oomguard.guard import Guard
 from oomguard.memory.host import watch_host_memory
 from oomguard.memory.neighbours import freest_devices
 from oomguard.memory.recognise import is_oom
+from oomguard.options import Splitter
+from oomguard.reporting.journal import Stats
 
 if TYPE_CHECKING:
     from oomguard.integrations.accelerate.guard import AccelerateGuard
     from oomguard.integrations.fabric.guard import FabricGuard
     from oomguard.integrations.lightning.callback import OOMGuard
     from oomguard.integrations.lightning.host import HostMemoryGuard
-    from oomguard.integrations.transformers.guard import guard_trainer
+    from oomguard.integrations.transformers.guard import TrainerGuard, guard_trainer
+
+__version__ = "0.1.0"
 
 __all__ = [
     "AccelerateGuard",
+    "Diagnosis",
     "FabricGuard",
     "Guard",
     "HostMemoryGuard",
     "OOMGuard",
     "OutOfRemedies",
+    "Splitter",
+    "Stats",
+    "TrainerGuard",
     "freest_devices",
     "guard_trainer",
     "is_oom",
@@ -33,12 +41,13 @@ __all__ = [
     "watch_host_memory",
 ]
 
-# Imported on first use, so that `import oomguard` loads no framework.
+# These are imported on first use, so that `import oomguard` loads no framework.
 _ADAPTERS = {
     "AccelerateGuard": "accelerate.guard",
     "FabricGuard": "fabric.guard",
     "HostMemoryGuard": "lightning.host",
     "OOMGuard": "lightning.callback",
+    "TrainerGuard": "transformers.guard",
     "guard_trainer": "transformers.guard",
 }
 
@@ -50,4 +59,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return list(__all__)
+    return [*__all__, "__version__"]

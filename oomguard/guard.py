@@ -1,11 +1,10 @@
-"""`Guard`, for a plain PyTorch loop, and what every other guard shares with it."""
+"""This module defines `Guard`, for a plain PyTorch loop, and the base class of every guard."""
 
 from __future__ import annotations
 
 import os
 import sys
 import weakref
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,32 +12,39 @@ import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
+from typing_extensions import Unpack
 
 from oomguard import state
 from oomguard.core import Core
 from oomguard.introspection.parameters import parameters_of
 from oomguard.log import logger
 from oomguard.loss_scale import LossScale
-from oomguard.options import Options
+from oomguard.options import GivenOptions, Options
 from oomguard.reporting.history import plot
 from oomguard.reporting.journal import Journal, Stats
 from oomguard.reporting.report import report
-from oomguard.resuming.loop import LoopStops
+from oomguard.resuming.loop import LoopStopHandler
 from oomguard.step.interface import Backward, Step
 
 
-class BaseGuard(ABC):
-    """What a guard has seen and learned."""
+class BaseGuard:
+    """Every guard inherits its statistics, its report and its stored state from this class."""
 
     _journal: Journal
+    # A Trainer's guard has a core only during a run, and keeps what the last one knew in between.
+    _core: Core | None = None
+    _learned: Mapping[str, Any] = {}
+    _other_ranks: Mapping[int, str] = {}
 
     @property
     def stats(self) -> Stats:
         return self._journal.stats
 
     def report(self) -> str:
-        """What happened, what it cost, whether the result is exact, and how to avoid it next time."""
-        return report(self._journal, self._other_ranks())
+        """Say what happened, what it cost, whether the result is exact, and how to avoid the OOMs."""
+        return report(
+            self._journal, self._other_ranks if self._core is None else self._core.ranks.summaries()
+        )
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw memory and micro-batch size over the steps. The file's ending gives the format."""
@@ -48,36 +54,33 @@ class BaseGuard(ABC):
         return state.pack(self._journal.state_dict(), self._remedies_state())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        journal, remedies = state.unpack(state_dict)
-        self._load_remedies_state(remedies)
+        journal, self._learned = state.unpack(state_dict)
+        if self._core is not None:
+            self._core.load_remedies_state(self._learned)
         self._journal.load_state_dict(journal)
 
-    @abstractmethod
-    def _other_ranks(self) -> Mapping[int, str]: ...
-
-    @abstractmethod
-    def _remedies_state(self) -> Mapping[str, Any]: ...
-
-    @abstractmethod
-    def _load_remedies_state(self, remedies: Mapping[str, Any]) -> None: ...
+    def _remedies_state(self) -> Mapping[str, Any]:
+        return self._learned if self._core is None else self._core.remedies_state()
 
 
 class Guard(BaseGuard):
-    """Lets a training or inference loop survive running out of memory.
+    """A guard lets a training or inference loop survive running out of memory.
 
     Args:
         model: Everything that the step trains. Pass the DDP wrapper where there is one.
-        optimizer: What `step` steps by default.
+        optimizer: The optimizer that `step` uses by default.
         scaler: The loop's `GradScaler`, if it has one. The guard scales, unscales and updates it.
         **options: See `docs/options.md`.
     """
+
+    _core: Core
 
     def __init__(
         self,
         model: nn.Module,
         optimizer: Optimizer | None = None,
         scaler: GradScaler | None = None,
-        **options: Any,
+        **options: Unpack[GivenOptions],
     ) -> None:
         parsed = Options.parse(options)
         self._optimizer = optimizer
@@ -85,14 +88,14 @@ class Guard(BaseGuard):
         self._journal = Journal()
         optimizers = [] if optimizer is None else [self._inner(optimizer)]
         self._core = Core(model, optimizers, parsed, self._journal, self._mixed_precision())
-        self._stops = self._make_stops(model)
+        self._stop_handler = self._make_stop_handler(model)
         self._scale = None if self._scaler is None else LossScale(self._core, self._scaler)
         # A loop never says that it has ended, but its guard goes away or the process exits.
         # The core is held weakly, or a model that holds its guard could never be freed.
         weakref.finalize(self, _end_of_run, weakref.ref(self._core), self._journal, id(_uncaught_error()))
 
     def backward(self, fn: Callable[[Any], Any], batch: Any) -> Any:
-        """Run `fn(batch)` and its backward pass, in parts if it does not fit whole.
+        """Run `fn(batch)` and its backward pass, in micro-batches if it does not fit whole.
 
         `fn` returns the loss, or a mapping with a "loss" key. This returns the same for the whole batch,
         detached, or None if the batch was skipped.
@@ -100,13 +103,14 @@ class Guard(BaseGuard):
         backward = Backward(self._backpropagate, self._scaler)
         if self._scale is not None:
             self._scale.before_backward()
-        with self._stops.training(batch):
+        with self._stop_handler.in_call:
+            self._stop_handler.before_training(batch)
             outcome = self._core.train(Step(fn), batch, backward)
         return None if outcome is None else outcome.output
 
     def run(self, fn: Callable[[Any], Any], batch: Any) -> Any:
-        """Return `fn(batch)`, computed without gradients, in parts if need be. Safe to call from threads."""
-        self._stops.before_evaluation(batch)
+        """Return `fn(batch)`, computed without gradients, in micro-batches if need be. Thread-safe."""
+        self._stop_handler.before_evaluation(batch)
         with torch.no_grad():
             outcome = self._core.evaluate(Step(fn), batch)
         return None if outcome is None else outcome.output
@@ -131,13 +135,13 @@ class Guard(BaseGuard):
             raise ValueError("There is no optimizer to step. Give one to the guard, or to `step`.")
         if self._scaler is not None and closure is None and not _has_gradients(optimizer):
             return None  # The batch was skipped, and the scaler would raise at having nothing to check.
-        with self._stops.busy(), self._core.stepping(self._inner(optimizer), self._scaler):
+        with self._stop_handler.in_call, self._core.stepping(self._inner(optimizer), self._scaler):
             return self._step(optimizer, closure)
 
-    # What a framework does its own way.
+    # A framework's guard overrides these.
 
-    def _make_stops(self, model: nn.Module) -> LoopStops:
-        return LoopStops(self._core, model, self._scaler)
+    def _make_stop_handler(self, model: nn.Module) -> LoopStopHandler:
+        return LoopStopHandler(self._core, model, self._scaler)
 
     def _backpropagate(self, loss: Tensor) -> None:
         (loss if self._scaler is None else self._scaler.scale(loss)).backward()
@@ -149,20 +153,11 @@ class Guard(BaseGuard):
         )
 
     def _inner(self, optimizer: Optimizer) -> Optimizer:
-        """The optimizer inside a framework's wrapper."""
+        """Return the optimizer inside a framework's wrapper."""
         return optimizer
 
     def _mixed_precision(self) -> bool:
         return self._scaler is not None
-
-    def _other_ranks(self) -> Mapping[int, str]:
-        return self._core.ranks.summaries()
-
-    def _remedies_state(self) -> Mapping[str, Any]:
-        return self._core.remedies_state()
-
-    def _load_remedies_state(self, remedies: Mapping[str, Any]) -> None:
-        self._core.load_remedies_state(remedies)
 
 
 def _end_of_run(core: weakref.ref[Core], journal: Journal, error_at_start: int) -> None:
@@ -175,7 +170,7 @@ def _end_of_run(core: weakref.ref[Core], journal: Journal, error_at_start: int) 
 
 
 def _uncaught_error() -> BaseException | None:
-    """The one with which the process is ending, or the last that a notebook has shown."""
+    """Return the error with which the process is ending, or the last that a notebook has shown."""
     return getattr(sys, "last_value", None)
 
 

@@ -40,9 +40,6 @@ def tree_of(value: Any) -> Any:
     return _TreeMaker(value).tree
 
 
-snapshot = tree_of
-
-
 class _TreeMaker:
     """Makes the tree of one value, depth first, and remembers the containers that it has opened."""
 

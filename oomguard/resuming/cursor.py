@@ -1,7 +1,7 @@
-"""Follow a loader through its epoch, so that another process can be put in the same place.
+"""A cursor follows a loader through its epoch, so that a resumed run can continue at the same batch.
 
-The order of an epoch comes from the random state in which the loader was opened and first read, and a
-batch's contents from that in which it was fetched. Frameworks fetch ahead, so the last few are kept.
+The order of an epoch comes from the RNG state in which the loader was opened and first read, and a batch's
+contents from that in which it was fetched. Frameworks fetch ahead, so the last few states are kept.
 """
 
 from __future__ import annotations
@@ -16,31 +16,30 @@ from typing import Any
 
 import torch
 
-from oomguard.resuming.fingerprint import Fetched
-from oomguard.resuming.randomness import Generators, States, plain
-from oomguard.resuming.seeking import Seeker, is_stateful, states_of
+from oomguard.resuming.randomness import Generators, States, storable
+from oomguard.resuming.seeking import FetchedBatch, Seeker, is_stateful, states_of
 
 
 @dataclass
 class _Fetch:
-    """How things stood just before one batch was fetched."""
+    """This holds the RNG state and the loaders' states from just before one batch was fetched."""
 
     index: int
     random: States
-    # Those of the loaders that have a `state_dict`.
+    # One for each loader that has a `state_dict`.
     states: list[Any]
-    batch: Fetched | None = None
+    batch: FetchedBatch | None = None
 
     def as_data(self) -> dict[str, Any]:
         states = self.states if _is_loadable(self.states) else []
-        return {"index": self.index, "random": plain(self.random), "states": states}
+        return {"index": self.index, "random": storable(self.random), "states": states}
 
 
 class Cursor:
-    """Stands between a framework and its loaders.
+    """A cursor sits between a framework and its loaders, and records the state before each fetch.
 
     Args:
-        loaders: All that `begin` reads from.
+        loaders: All the loaders that `begin` reads from.
         begin: Starts an epoch, and returns its iterator.
         kept: How many fetches may have begun since that of the batch in use, itself included.
 
@@ -62,7 +61,7 @@ class Cursor:
         self._opening: States = {}
         # Of several loaders, the shorter ones start over within the epoch, and shuffle anew when they do.
         self._cycles = {operator.length_hint(loader) for loader in loaders if len(loaders) > 1} - {0}
-        self._limiter: dict[int, tuple[int, States]] = {}
+        self._restarts: dict[int, tuple[int, States]] = {}
         self._epochs = 0
         self._target: tuple[Mapping[str, Any], Callable[[str], None]] | None = None
         self._between_epochs: States | None = None
@@ -70,7 +69,7 @@ class Cursor:
         self._seeker = Seeker(loaders, begin)
 
     def open(self) -> Iterator[Any]:
-        """In place of `iter(loader)`."""
+        """Start an epoch, in place of `iter(loader)`."""
         self.generators = Generators(self._device, self.loaders)
         self._recent.clear()
         self.openings += 1
@@ -86,58 +85,58 @@ class Cursor:
         return self._follow(self._begin())
 
     def bookmark(self, index: int) -> dict[str, Any]:
-        """The place of this epoch's batch number `index`, which is in use, as plain data."""
+        """Return the position of this epoch's batch number `index`, which is in use, as plain data."""
         fetches = [fetch for fetch in self._recent if fetch.index >= index]
         batch = fetches[0].batch if fetches else None
         return {
             "index": index,
             "is_first_epoch": self._epochs == 1,
-            "opening": plain(self._opening),
+            "opening": storable(self._opening),
             "first": self._first and self._first.as_data(),
-            "turns": {length: (at, plain(random)) for length, (at, random) in self._limiter.items()},
+            "turns": {length: (at, storable(random)) for length, (at, random) in self._restarts.items()},
             "fetches": [fetch.as_data() for fetch in fetches],
             "fingerprint": batch and batch.fingerprint(),
         }
 
-    def go_to(self, bookmark: Mapping[str, Any], doubt: Callable[[str], None]) -> None:
-        """Have the next epoch begin at the bookmark. `doubt` is told why it may not be the same place."""
-        self._target = (bookmark, doubt)
+    def go_to(self, bookmark: Mapping[str, Any], warn_inexact: Callable[[str], None]) -> None:
+        """Have the next epoch begin at the bookmark. `warn_inexact` is called if the batch there differs."""
+        self._target = (bookmark, warn_inexact)
 
     def go_past_epoch(self, random: States) -> None:
-        """Have the next epoch begin as it would have after one that ended in this random state."""
+        """Have the next epoch begin as it would have after one that ended in this RNG state."""
         self._between_epochs, self._epochs = random, 1
 
-    def randomness(self) -> States:
-        """The state that the run goes on from."""
+    def rng_state(self) -> States:
+        """Return the RNG state from which a resumed run would continue."""
         return self._between_epochs or self.generators.capture()
 
     def release(self) -> None:
-        """Let go of the batches."""
+        """Drop the references to the fetched batches."""
         self._recent.clear()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of a loader is at no place yet."""
+        """A pickled or copied loader starts with no position."""
         return Cursor, (self.loaders, self._begin, self._device, self._recent.maxlen)
 
     def _seek(self) -> Iterator[Any]:
         assert self._target is not None
-        (bookmark, doubt), self._target = self._target, None
+        (bookmark, warn_inexact), self._target = self._target, None
         self._opening, self._epochs = bookmark["opening"], 1 if bookmark["is_first_epoch"] else 2
         self._first, self.fetched = bookmark["first"] and _Fetch(**bookmark["first"]), 0
-        self._limiter = dict(bookmark["turns"])
+        self._restarts = dict(bookmark["turns"])
         if not bookmark["fetches"]:
             return self._begin()  # Another rank fetches this one's batches.
-        iterator, batch = self._seeker.seek(bookmark, self.generators, doubt)
+        iterator, batch = self._seeker.seek(bookmark, self.generators, warn_inexact)
         here, *later = bookmark["fetches"]
         self._planned = {fetch["index"]: fetch["random"] for fetch in later}
-        self._recent.append(_Fetch(**here, batch=Fetched(batch)))
+        self._recent.append(_Fetch(**here, batch=FetchedBatch(batch)))
         self.fetched = here["index"] + 1
         self._found = [batch]
         return iterator
 
     def _follow(self, iterator: Iterator[Any]) -> Iterator[Any]:
         found, self._found = self._found, []
-        return _Calls(lambda: found.pop() if found else self._fetch(iterator))
+        return _FetchIterator(lambda: found.pop() if found else self._fetch(iterator))
 
     def _fetch(self, iterator: Iterator[Any]) -> Any:
         if self.fetched in self._planned:
@@ -148,17 +147,17 @@ class Cursor:
             self._first = _Fetch(0, fetch.random, states)
         for length in self._cycles:
             if self.fetched % length == 0:
-                self._limiter[length] = (self.fetched, fetch.random)
+                self._restarts[length] = (self.fetched, fetch.random)
         if not self._recent or self._recent[-1].index < fetch.index:  # The end may be asked for twice.
             self._recent.append(fetch)
         batch = next(iterator)
-        fetch.batch = Fetched(batch)
+        fetch.batch = FetchedBatch(batch)
         self.fetched += 1
         return batch
 
 
-class _Calls(Iterator[Any]):
-    """Unlike a generator, this goes on after a loader's error, as the loader's own iterator does."""
+class _FetchIterator(Iterator[Any]):
+    """This iterator can continue after a loader's error, as the loader's own can and a generator cannot."""
 
     def __init__(self, fetch: Callable[[], Any]) -> None:
         self._fetch = fetch

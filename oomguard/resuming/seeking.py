@@ -1,16 +1,24 @@
-"""Bring a loader back to a bookmark, and check that it is the same place."""
+"""A resumed loader is moved to its bookmark here, and the batch that it then yields is checked."""
 
 from __future__ import annotations
 
 import copy
+import hashlib
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from oomguard.introspection.objects import is_instance
+import torch
+from torch import Tensor
+
+from oomguard.batches.changes import Watch
+from oomguard.batches.containers import Branch
+from oomguard.batches.copies import arrays_in
+from oomguard.batches.tree import tree_of
+from oomguard.introspection.objects import PLAIN_TYPES, is_instance
+from oomguard.introspection.tensors import is_dense
 from oomguard.log import logger
-from oomguard.resuming.fingerprint import Fetched
-from oomguard.resuming.randomness import Generators, parts_of
+from oomguard.resuming.randomness import Generators, components_of
 
 PROGRESS_SECONDS = 10.0
 
@@ -28,21 +36,23 @@ _END = object()
 
 
 class Seeker:
+    """A seeker reaches a bookmark by loading a loader's state, or else by reading the epoch again."""
+
     def __init__(self, loaders: Sequence[Any], begin: Callable[[], Iterator[Any]]) -> None:
         self._loaders, self._begin = loaders, begin
         self._moved_streams: list[Any] = []
 
     def seek(
-        self, bookmark: Mapping[str, Any], generators: Generators, doubt: Callable[[str], None]
+        self, bookmark: Mapping[str, Any], generators: Generators, warn_inexact: Callable[[str], None]
     ) -> tuple[Iterator[Any], Any]:
-        """The bookmarked batch, and an iterator over those after it."""
+        """Return an iterator over the batches after the bookmark, and the bookmarked batch."""
         here, expected = bookmark["fetches"][0], bookmark["fingerprint"]
         if expected is None:
             logger.warning(_UNCHECKED)
         for start in self._starts(bookmark):
             iterator = self._open(bookmark, start, generators)
             batch = _fast_forward(iterator, start["index"], bookmark, generators)
-            if batch is not _END and expected in (None, Fetched(batch).fingerprint()):
+            if batch is not _END and expected in (None, FetchedBatch(batch).fingerprint()):
                 return iterator, batch
             if start["index"] > 0:
                 logger.info(
@@ -54,7 +64,7 @@ class Seeker:
                 f"The checkpoint stopped at batch {here['index']} of its epoch, and the loader ends before "
                 "that. Resume with the same data and batch size."
             )
-        doubt(_NOT_THE_SAME.format(index=here["index"]))
+        warn_inexact(_NOT_THE_SAME.format(index=here["index"]))
         return iterator, batch
 
     def start_workers(self) -> None:
@@ -68,11 +78,11 @@ class Seeker:
             self._moved_streams.pop().load_state_dict({})
 
     def _starts(self, bookmark: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-        """Where to read from, quickest first."""
+        """List the points from which the bookmark can be reached, the quickest first."""
         here = bookmark["fetches"][0]
-        # Neither the way in which several loaders combine, nor a stream inside a worker, can be put back.
+        # Neither the way in which several loaders combine, nor a stream inside a worker, can be restored.
         reachable = len(self._loaders) == 1 and not (self._streams() and self._has_persistent_workers())
-        # A loader's state may leave something out, so it is not taken on trust.
+        # A loader's state may leave something out, so it is used only where the batch can be checked.
         quick = reachable and here["states"] and here["index"] > 0 and bookmark["fingerprint"]
         return [here, bookmark["first"]] if quick else [bookmark["first"]]
 
@@ -90,8 +100,10 @@ class Seeker:
         return iterator
 
     def _streams(self) -> list[Any]:
-        parts = (part for _, part in parts_of(self._loaders))
-        return [part for part in parts if is_instance(part, "datasets", "IterableDataset")]
+        components = (component for _, component in components_of(self._loaders))
+        return [
+            component for component in components if is_instance(component, "datasets", "IterableDataset")
+        ]
 
     def _has_persistent_workers(self) -> bool:
         return any(getattr(loader, "persistent_workers", False) for loader in self._loaders)
@@ -132,3 +144,44 @@ def _fast_forward(
             logger.info(f"oomguard: fast-forwarding the loader: {progress}.")
     generators.restore(here["random"])
     return next(iterator, _END)
+
+
+class FetchedBatch:
+    """This keeps a batch as the loader yielded it. Its contents are read only when a run stops."""
+
+    def __init__(self, batch: Any) -> None:
+        self._tree = tree_of(batch)
+        self._watch = Watch(self._tree)
+
+    def fingerprint(self) -> str | None:
+        """Return a digest, or None if the batch was changed in place or holds nothing readable."""
+        if self._watch.changed_field() is not None:
+            return None
+        digest, read = hashlib.sha256(), False
+        for piece in _pieces(self._tree):
+            digest.update(piece)
+            read = True
+        return digest.hexdigest() if read else None
+
+
+def _pieces(node: Any) -> Iterator[bytes | bytearray]:
+    if isinstance(node, Branch):
+        for child in node.children:
+            yield from _pieces(child)
+    elif type(node) in PLAIN_TYPES:
+        yield repr(node).encode()
+    else:
+        for _, array in arrays_in(node):
+            if isinstance(array, Tensor):
+                yield _tensor_bytes(array)
+            elif not array.dtype.hasobject:
+                yield array.tobytes()
+
+
+def _tensor_bytes(tensor: Tensor) -> bytearray:
+    """Copy the bytes without torch's allocator, which may have just run out."""
+    if not is_dense(tensor) or tensor.is_quantized or tensor.is_meta or tensor.numel() == 0:
+        return bytearray()
+    contents = bytearray(tensor.numel() * tensor.element_size())
+    torch.frombuffer(contents, dtype=tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+    return contents

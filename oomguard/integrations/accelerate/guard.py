@@ -1,4 +1,4 @@
-"""`AccelerateGuard`: the guard for a Hugging Face Accelerate loop."""
+"""`AccelerateGuard` is the guard for a Hugging Face Accelerate loop."""
 
 from __future__ import annotations
 
@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from typing_extensions import Unpack
 
+from oomguard.distributed.unsupported import refuse_unsupported_accelerator
 from oomguard.guard import Guard
-from oomguard.integrations.accelerate.loaders import Rest
-from oomguard.integrations.accelerate.stops import AccelerateStops
+from oomguard.integrations.accelerate.loaders import RestOfEpoch
+from oomguard.integrations.accelerate.stop_handler import AccelerateStopHandler
 from oomguard.integrations.accelerate.transfer import protect_transfers
-from oomguard.integrations.unsupported import refuse_unsupported_accelerator
+from oomguard.options import GivenOptions
 from oomguard.reporting.feed import REPEATED_EVERY, Feed
 
 if TYPE_CHECKING:
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class AccelerateGuard(Guard):
-    """Use it inside `accelerator.accumulate`, in place of the forward pass, `backward` and `step`.
+    """This guard replaces the forward pass, `backward` and `step` inside `accelerator.accumulate`.
 
     Args:
         accelerator: The loop's `Accelerator`.
@@ -32,10 +34,14 @@ class AccelerateGuard(Guard):
         **options: See `docs/options.md`.
     """
 
-    _stops: AccelerateStops
+    _stop_handler: AccelerateStopHandler
 
     def __init__(
-        self, accelerator: Accelerator, model: nn.Module, optimizer: Optimizer | None = None, **options: Any
+        self,
+        accelerator: Accelerator,
+        model: nn.Module,
+        optimizer: Optimizer | None = None,
+        **options: Unpack[GivenOptions],
     ) -> None:
         refuse_unsupported_accelerator(accelerator)
         if optimizer is not None and inner_optimizer(optimizer) is optimizer:
@@ -49,6 +55,11 @@ class AccelerateGuard(Guard):
         self._feed = Feed(self.stats)
         protect_transfers(self, attrgetter("_core"))
 
+    def backward(self, fn: Callable[[Any], Any], batch: Any) -> Any:
+        output = super().backward(fn, batch)
+        self._stop_handler.after_backward()
+        return output
+
     def clip_grad_norm_(
         self, max_norm: float, norm_type: float = 2.0, optimizer: Optimizer | None = None
     ) -> Tensor | None:
@@ -60,23 +71,23 @@ class AccelerateGuard(Guard):
     def step(self, optimizer: Optimizer | None = None, closure: Callable[[], Any] | None = None) -> Any:
         """Step when the window ends, as the prepared optimizer does."""
         result = super().step(optimizer, closure)
-        self._stops.stepped()
+        self._stop_handler.after_step()
         if self._accelerator.sync_gradients:
             self._track()
             self._steps += 1
         return result
 
-    def resume(self, path: str | os.PathLike[str], loader: Any) -> Rest:
+    def resume(self, path: str | os.PathLike[str], loader: Any) -> RestOfEpoch:
         """Restore the run that stopped with this `error.checkpoint`, and return the rest of its epoch.
 
         `loader` is the prepared training loader. The result's `epoch` is that epoch's number.
         """
-        rest = self._stops.resume(Path(path).expanduser(), loader, self.load_state_dict)
+        rest = self._stop_handler.resume(Path(path).expanduser(), loader, self.load_state_dict)
         self._steps = self._core.batches_trained // self._accelerator.gradient_accumulation_steps
         return rest
 
-    def _make_stops(self, model: nn.Module) -> AccelerateStops:
-        return AccelerateStops(self._core, model, self._accelerator)
+    def _make_stop_handler(self, model: nn.Module) -> AccelerateStopHandler:
+        return AccelerateStopHandler(self._core, model, self._accelerator)
 
     def _backpropagate(self, loss: Tensor) -> None:
         self._accelerator.backward(loss)
@@ -91,12 +102,13 @@ class AccelerateGuard(Guard):
         return bool(self._accelerator.mixed_precision != "no")
 
     def _track(self) -> None:
-        figures = self._feed.news(repeat=self._steps % REPEATED_EVERY == 0)
-        if figures is None or not self._accelerator.is_main_process:
+        trackers = self._accelerator.trackers
+        figures = trackers and self._feed.news(repeat=self._steps % REPEATED_EVERY == 0)
+        if not figures or not self._accelerator.is_main_process:
             return
-        for tracker in self._accelerator.trackers:
+        for tracker in trackers:
             if tracker.name == "wandb":
-                # It drops whatever is logged for an earlier step, so ride along with the user's next call.
+                # wandb drops what is logged for an earlier step, so the user's next call commits these.
                 tracker.log(figures, commit=False)
             else:
                 tracker.log(figures, step=self._steps)

@@ -1,4 +1,4 @@
-"""`FabricGuard`: the guard for a Lightning Fabric loop."""
+"""`FabricGuard` is the guard for a Lightning Fabric loop."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from typing_extensions import Unpack
 
 from oomguard.distributed import unwrapped
+from oomguard.distributed.unsupported import refuse_unsupported_strategy
 from oomguard.guard import Guard
 from oomguard.integrations.fabric import internals
-from oomguard.integrations.unsupported import refuse_unsupported_strategy
+from oomguard.options import GivenOptions
 from oomguard.reporting.feed import REPEATED_EVERY, Feed
 
 if TYPE_CHECKING:
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class FabricGuard(Guard):
-    """Use it in place of the forward pass, `fabric.backward`, `fabric.clip_gradients` and `step`.
+    """This guard replaces the forward pass, `fabric.backward`, `fabric.clip_gradients` and `step`.
 
     Args:
         fabric: The loop's `Fabric`, from `lightning.fabric` or `lightning_fabric`.
@@ -29,7 +31,11 @@ class FabricGuard(Guard):
     """
 
     def __init__(
-        self, fabric: Fabric, model: nn.Module, optimizer: Optimizer | None = None, **options: Any
+        self,
+        fabric: Fabric,
+        model: nn.Module,
+        optimizer: Optimizer | None = None,
+        **options: Unpack[GivenOptions],
     ) -> None:
         refuse_unsupported_strategy(fabric.strategy)
         self._fabric = fabric

@@ -1,9 +1,9 @@
-"""Every use of Fabric's private API. `tests/integrations/test_fabric.py` pins it."""
+"""Every use of Fabric's private API is here. `tests/integrations/test_fabric.py` pins it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
@@ -18,20 +18,19 @@ def module_wrappers(model: nn.Module) -> list[nn.Module]:
 
 
 def wrapped_module(wrapper: Any) -> nn.Module:
-    """With its DDP wrapper, where there is one."""
+    """Return the module inside Fabric's wrapper, with its DDP wrapper if it has one."""
     inner: nn.Module = wrapper._forward_module
     return inner
 
 
 def wrapped_optimizer(wrapper: Any) -> Optimizer | None:
-    """None for an optimizer that Fabric has not set up."""
+    """Return the optimizer inside Fabric's wrapper, or None if Fabric has not set it up."""
     return wrapper.optimizer if "_FabricOptimizer" in class_names(wrapper) else None
 
 
-@contextmanager
-def allowing_plain_backward(wrappers: Sequence[nn.Module]) -> Iterator[None]:
-    """Fabric raises at any backward pass but its own, and the guard's check of a loss runs unscaled."""
-    with ExitStack() as patches:
-        for wrapper in wrappers:
-            patches.enter_context(patched(wrapper, "_register_backward_hook", lambda tensor: tensor))
-        yield
+def allowing_plain_backward(wrappers: Sequence[nn.Module]) -> ExitStack:
+    """Fabric raises at any backward pass but its own, and the guard's split check runs one unscaled."""
+    patches = ExitStack()
+    for wrapper in wrappers:
+        patches.enter_context(patched(wrapper, "_register_backward_hook", lambda tensor: tensor))
+    return patches

@@ -1,4 +1,4 @@
-"""Run the Trainer's `prediction_step` in parts, and return what the whole batch would have given."""
+"""The Trainer's `prediction_step` runs in micro-batches here, and returns the whole batch's result."""
 
 from __future__ import annotations
 
@@ -20,12 +20,16 @@ from oomguard.step.interface import Step
 _LOSS = "eval_loss"
 
 
-class _Part(NamedTuple):
+class _Prediction(NamedTuple):
+    """This holds what `prediction_step` returned for a micro-batch, and its share of the batch's loss."""
+
     outputs: tuple[Any, Any, Any]  # The loss, the logits or generated tokens, and the labels.
     share: float
 
 
 class PredictionStep:
+    """This class runs `prediction_step` through the core, and joins the losses, logits and labels."""
+
     def __init__(self, trainer: Any, core: Callable[[], Core]) -> None:
         self._trainer, self._core, self._internals = trainer, core, Internals(trainer)
 
@@ -38,29 +42,31 @@ class PredictionStep:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        # Counted once, because ranks that split differently would make different numbers of collectives.
+        # Count once, or ranks that split differently would make different numbers of collectives.
         items = self._internals.count_items(inputs)
         whole = copy.copy(inputs)  # An attempt may pop the labels.
         total = functools.cache(lambda: self._count(whole))
 
-        def forward(part: Any) -> _Part:
-            share = 1.0 if part is inputs else self._share(part, whole, total)
+        def forward(micro_batch: Any) -> _Prediction:
+            share = 1.0 if micro_batch is inputs else self._share(micro_batch, whole, total)
             # With its share of the items, a loss that divides by them adds up as a mean does.
             with self._internals.counting_items_as(items if items is None or share == 1 else items * share):
-                return _Part(step(model, part, prediction_loss_only, *args, **kwargs), share)
+                return _Prediction(step(model, micro_batch, prediction_loss_only, *args, **kwargs), share)
 
         guarded = Step(forward, self._trainer.compute_loss, join=self._join, show=_by_name)
         outcome = self._core().evaluate(guarded, inputs)
         return self._skip(prediction_loss_only) if outcome is None else outcome.output.outputs
 
-    def _share(self, part: Any, whole: Any, total: Callable[[], float]) -> float:
-        """How much of the batch's loss is this part's."""
+    def _share(self, micro_batch: Any, whole: Any, total: Callable[[], float]) -> float:
+        """Return the factor with which this micro-batch's loss counts in the batch's."""
         options = self._core().options
         if options.weighting == "sum":
             return 1.0
         if options.weighting != "samples" and total():
-            return self._count(part) / total()
-        own, everyone = (Batch(data, options.batch_dim, options.split).rows or 1 for data in (part, whole))
+            return self._count(micro_batch) / total()
+        own, everyone = (
+            Batch(data, options.batch_dim, options.split).rows or 1 for data in (micro_batch, whole)
+        )
         return own / everyone
 
     def _count(self, inputs: Any) -> float:
@@ -68,7 +74,7 @@ class PredictionStep:
         return float(weighting(inputs) if callable(weighting) else self._targets(inputs))
 
     def _targets(self, inputs: Any) -> float:
-        """The labels, which serve for a loss whose denominator the core cannot trace. 0 if unknown."""
+        """Count the labels, for a loss whose denominator the core cannot trace. Return 0 if unknown."""
         labels = inputs.get("shift_labels", inputs.get("labels")) if isinstance(inputs, Mapping) else None
         if not isinstance(labels, Tensor):
             return 0
@@ -77,20 +83,23 @@ class PredictionStep:
         return int(labels.ne(IGNORED_LABEL).sum())
 
     def _join(
-        self, parts: Sequence[_Part], whole_values: Mapping[str, float], join: Callable[[Sequence[Any]], Any]
-    ) -> _Part:
-        losses, predictions, labels = zip(*(part.outputs for part in parts), strict=True)
-        weighted = (loss * part.share for loss, part in zip(losses, parts, strict=True) if part.share)
+        self,
+        results: Sequence[_Prediction],
+        whole_values: Mapping[str, float],
+        join: Callable[[Sequence[Any]], Any],
+    ) -> _Prediction:
+        losses, predictions, labels = zip(*(result.outputs for result in results), strict=True)
+        weighted = (loss * one.share for loss, one in zip(losses, results, strict=True) if one.share)
         if _LOSS in whole_values:
             loss = number_like(losses, whole_values[_LOSS])
         else:
             loss = None if losses[0] is None else sum(weighted)
         named = [{"logits": a, "labels": b} for a, b in zip(self._padded(predictions), labels, strict=True)]
         joined = join(named)
-        return _Part((loss, joined["logits"], joined["labels"]), 1.0)
+        return _Prediction((loss, joined["logits"], joined["labels"]), 1.0)
 
     def _padded(self, predictions: Sequence[Any]) -> Sequence[Any]:
-        """`generate` fills the rows that end early, up to the longest of those that it sees."""
+        """Pad to one width, since `generate` pads only to the longest sequence of each micro-batch."""
         generates = getattr(self._trainer.args, "predict_with_generate", False)
         if not generates or not all(isinstance(tokens, Tensor) for tokens in predictions):
             return predictions
@@ -110,8 +119,8 @@ class PredictionStep:
         raise self._core().stopper.stop([reason], Diagnosis(), None)
 
 
-def _by_name(part: _Part) -> dict[str, Any]:
-    return dict(zip((_LOSS, "logits", "labels"), part.outputs, strict=True))
+def _by_name(result: _Prediction) -> dict[str, Any]:
+    return dict(zip((_LOSS, "logits", "labels"), result.outputs, strict=True))
 
 
 def _is_causal(model: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Take the Trainer's `training_step` apart into a forward pass, which can be repeated, and its backward."""
+"""The Trainer's `training_step` is separated here into a repeatable forward pass and a backward pass."""
 
 from __future__ import annotations
 
@@ -24,19 +24,19 @@ from oomguard.step.interface import Backward, Step
 
 
 class TrainingStep:
-    """Guards the `training_step` that calls `backward`. Overrides that only surround it still run once."""
+    """This class guards the `training_step` that calls `backward`. Overrides around that one run once."""
 
     def __init__(self, trainer: Any, core: Callable[[], Core]) -> None:
         self._trainer, self._core, self._internals = trainer, core, Internals(trainer)
         self._owner: Any = next(filter(_calls_backward, type(trainer).__mro__))
         self._backward_options: dict[str, Any] = {}
-        # A step may return a multiple of the loss that it backpropagates. Both, for each call on this batch.
+        # For each call on this batch, the loss returned and the loss backpropagated. They may differ.
         self._reports: list[tuple[Tensor, Tensor]] = []
         self._scalars = Scalars()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        """`super().training_step` looks at classes only, so the guard's goes in just ahead of the owner."""
+        """Insert a class just before the owner in the MRO, since `super()` ignores instance attributes."""
         trainer, own = self._trainer, type(self._trainer)
 
         def training_step(_: Any, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -56,7 +56,9 @@ class TrainingStep:
         if self._owner is Trainer:
             self._enter_training_mode(model)
             inputs = self._internals.prepare(inputs, partial(moved_or_left, core=self._core))
-        step = Step(lambda part: self._forward(model, part, *args, **kwargs), trainer.compute_loss)
+        step = Step(
+            lambda micro_batch: self._forward(model, micro_batch, *args, **kwargs), trainer.compute_loss
+        )
         backward = Backward(
             lambda loss: accelerator.backward(loss, **self._backward_options),
             scaler=accelerator.scaler,
@@ -70,23 +72,23 @@ class TrainingStep:
             left_out = math.nan if outcome is None and trainer.args.logging_nan_inf_filter else 0.0
             return torch.full((), left_out, device=trainer.args.device)
 
-    def _as_reported(self, loss: Tensor, parts: int) -> Tensor:
-        """What the step would have returned for the whole batch."""
-        if self._reports and parts == 1:
+    def _as_reported(self, loss: Tensor, micro_batches: int) -> Tensor:
+        """Scale the loss to what the step would have returned for the whole batch."""
+        if self._reports and micro_batches == 1:
             return self._reports[-1][0]
-        for reported, own in map(self._scalars.read_all, self._reports[-parts:]):
+        for reported, own in map(self._scalars.read_all, self._reports[-micro_batches:]):
             if 0 < abs(own) < math.inf:
                 return loss * float(reported / own)
         return loss
 
     def _enter_training_mode(self, model: nn.Module) -> None:
-        """Ahead of the step: the plan depends on BatchNorm's mode, and some optimizers move the weights."""
+        """Do this early: the plan depends on BatchNorm's mode, and some optimizers change parameters."""
         if not self._trainer.model.training:
             model.train()
         if callable(getattr(self._trainer.optimizer, "train", None)):
             self._trainer.optimizer.train()
 
-    def _forward(self, model: nn.Module, part: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+    def _forward(self, model: nn.Module, micro_batch: Any, *args: Any, **kwargs: Any) -> Tensor | None:
         """Run the step with its backward pass held back, and return the loss that it was called on."""
         trainer = self._trainer
         losses: list[Tensor] = []
@@ -97,13 +99,13 @@ class TrainingStep:
             losses.append(loss)
             self._backward_options = options
             if self._owner is not Trainer:
-                scope.enter_context(_HandsOff(self._owner))
+                scope.enter_context(_RefuseParameterUse(self._owner))
 
         with ExitStack() as scope:
             if self._owner is Trainer:
-                scope.enter_context(self._internals.already_prepared(part))
+                scope.enter_context(self._internals.already_prepared(micro_batch))
             scope.enter_context(patched(trainer.accelerator, "backward", hold_back))
-            reported = self._owner.training_step(trainer, model, part, *args, **kwargs)
+            reported = self._owner.training_step(trainer, model, micro_batch, *args, **kwargs)
         if self._owner is not Trainer:
             self._note_report(reported, losses)
         return losses.pop() if losses else None
@@ -114,12 +116,12 @@ class TrainingStep:
                 refuse_step(self._owner, "returns a loss without calling `self.accelerator.backward` on it")
             return
         self._reports.append((reported.detach(), losses[0].detach()))
-        if len(self._reports) > 1:  # The batch may be split. These then arrive with this part's loss.
+        if len(self._reports) > 1:  # The batch may be split, so copy these to the host along with the loss.
             self._scalars.prefetch(chain.from_iterable(self._reports[-2:]))
 
 
-class _HandsOff(TorchFunctionMode):
-    """What follows `backward` in a step now runs before it, so it must leave the weights alone."""
+class _RefuseParameterUse(TorchFunctionMode):
+    """This mode refuses the use of parameters after a step's `backward`, since that call is postponed."""
 
     def __init__(self, owner: type) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Where in its epoch a `fit` is, and the way back there."""
+"""This module records where in its epoch a `fit` is, and returns a resumed run to that position."""
 
 from __future__ import annotations
 
@@ -10,22 +10,24 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from oomguard.integrations.lightning.internals import FitLoop
+from oomguard.integrations.lightning.internals.fit_loop import FitLoop
 from oomguard.introspection.tensors import is_dense
 from oomguard.memory.host_tensors import host_copy
+from oomguard.resuming.checkpoint import Resumption
 from oomguard.resuming.cursor import Cursor
-from oomguard.resuming.gradients import UnmadeStep
-from oomguard.resuming.randomness import States, plain
-from oomguard.resuming.record import Resumption
+from oomguard.resuming.gradients import PendingStep
+from oomguard.resuming.randomness import States, storable
 from oomguard.resuming.seeking import is_stateful
 
 _RELOADED = ("lr_schedulers", "callbacks")
 
 
-class Place:
-    """Args:
-    follows: Whether a checkpoint may be asked for. If not, the loader is left alone.
-    patches: Undone when the run ends.
+class EpochPosition:
+    """This class tracks the training loader's position in the epoch, and restores it from a checkpoint.
+
+    Args:
+        follows: Whether a checkpoint may be asked for. If not, the loader is left alone.
+        patches: The stack that undoes this class's patches when the run ends.
     """
 
     def __init__(self, trainer: Any, follows: bool, patches: ExitStack) -> None:
@@ -34,14 +36,14 @@ class Place:
         self._before_validation: States = {}
         self._resumption: Resumption | None = None
         self._checkpoint: Mapping[str, Any] = {}
-        self.unmade_step: UnmadeStep | None = None
+        self.pending_step: PendingStep | None = None
         patches.callback(self.batch_ended)
         if follows:
             patches.enter_context(self._loop.reading_through(self._follow))
-            patches.enter_context(self._loop.before_validation(self._note_randomness))
+            patches.enter_context(self._loop.before_validation(self._note_rng_state))
 
     def describe(self, redo_batch: bool) -> dict[str, Any]:
-        """This rank's place, as plain data: at the batch in use, or just after it."""
+        """Return this rank's position as plain data: at the batch in use, or just after it."""
         assert self._cursor is not None
         cursor, loop = self._cursor, self._loop
         epoch_is_over = loop.is_last_batch and not redo_batch
@@ -51,7 +53,7 @@ class Place:
         return {
             "redo_batch": redo_batch,
             "bookmark": cursor.bookmark(cursor.fetched - 1 - loop.prefetched) if needs_loader else None,
-            "random": plain(random),
+            "random": storable(random),
             "loop": loop.unsaved(epoch_is_over),
         }
 
@@ -69,28 +71,28 @@ class Place:
         if not resumption.own:
             resumption.restore(self._trainer.lightning_module, self._trainer.optimizers)
             return
-        # The epoch's first hooks run again, for what they set that no checkpoint holds. Whatever they change
-        # that the checkpoint does hold, they had changed before the stop too.
+        # The hooks at the epoch's start run again, because they may set things that no checkpoint holds.
+        # Their changes to what the checkpoint does hold are undone, since it includes them already.
         undo_hooks = ExitStack()
         undo_hooks.callback(self._loop.reload, checkpoint)
         undo_hooks.enter_context(_unchanged(self._trainer.lightning_module, self._trainer.optimizers))
 
-        def go_on() -> None:
+        def resume() -> None:
             undo_hooks.close()
-            self._go_on(resumption)
+            self._resume(resumption)
 
-        self._patches.enter_context(self._loop.restarting(go_on))
+        self._patches.enter_context(self._loop.restarting(resume))
 
     def batch_ended(self) -> None:
-        if self.unmade_step is not None:
-            self.unmade_step.close()
-            self.unmade_step = None
+        if self.pending_step is not None:
+            self.pending_step.close()
+            self.pending_step = None
 
-    def _go_on(self, resumption: Resumption) -> None:
+    def _resume(self, resumption: Resumption) -> None:
         own = resumption.own
-        self.unmade_step = resumption.restore(self._trainer.lightning_module, self._trainer.optimizers)
+        self.pending_step = resumption.restore(self._trainer.lightning_module, self._trainer.optimizers)
         self._loop.restore(own["loop"])
-        self._patches.enter_context(self._loop.continuing_sums(own["loop"], self.unmade_step is not None))
+        self._patches.enter_context(self._loop.continuing_sums(own["loop"], self.pending_step is not None))
         self._open_loader(resumption)
         if not own["redo_batch"]:
             assert self._cursor is not None
@@ -103,7 +105,7 @@ class Place:
         def follow_from_bookmark(loader: Any) -> Any:
             followed = self._follow(loader)
             if bookmark is not None:
-                followed.cursor.go_to(bookmark, resumption.doubt)
+                followed.cursor.go_to(bookmark, resumption.warn_inexact)
             return followed
 
         drop_first = bookmark is not None and not resumption.own["redo_batch"]
@@ -115,16 +117,16 @@ class Place:
         # A combined loader yields each batch with its index, and with that of its loader.
         self._cursor = Cursor(loader.flattened, lambda: map(itemgetter(0), loader), device, kept)
         waits = self._resumption is not None and bool(self._resumption.own)
-        return _Followed(loader, self._cursor, waits)
+        return _TrackedLoader(loader, self._cursor, waits)
 
-    def _note_randomness(self) -> None:
+    def _note_rng_state(self) -> None:
         if self._cursor is not None:
             self._before_validation = self._cursor.generators.capture()
 
 
 @contextmanager
 def _unchanged(model: nn.Module, optimizers: Sequence[Optimizer]) -> Iterator[None]:
-    """Put the weights and the optimizers' settings back afterwards. Takes none of the device's memory."""
+    """Restore the weights and the optimizers' settings afterwards, from copies in host memory."""
     tensors = {name: value for name, value in model.state_dict().items() if type(value) is Tensor}
     before = {name: host_copy(tensor) for name, tensor in tensors.items() if is_dense(tensor)}
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
@@ -137,10 +139,10 @@ def _unchanged(model: nn.Module, optimizers: Sequence[Optimizer]) -> Iterator[No
         group.update(setting)
 
 
-class _Followed:
-    """What Lightning's fetcher takes for the combined loader.
+class _TrackedLoader:
+    """This wrapper makes Lightning's fetcher read the combined loader through a cursor.
 
-    One that `waits` yields nothing: Lightning opens the loader before the epoch that is resumed begins.
+    With `waits` it yields nothing, because Lightning opens the loader before the resumed epoch begins.
     """
 
     def __init__(self, loader: Any, cursor: Cursor, waits: bool) -> None:
@@ -148,7 +150,7 @@ class _Followed:
 
     def __iter__(self) -> Iterator[Any]:
         if self._waits:
-            iter(self._loader)  # It has no length before.
+            iter(self._loader)  # A combined loader has no length until it is opened.
             return iter(())
         return map(self._with_indices, self.cursor.open())
 

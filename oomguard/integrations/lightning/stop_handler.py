@@ -1,0 +1,163 @@
+"""A Lightning run writes its last checkpoint here. The callbacks of one Trainer share one handler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from oomguard.core import Core
+from oomguard.errors import OutOfRemedies
+from oomguard.integrations.lightning.internals.fit_loop import FitLoop
+from oomguard.integrations.lightning.position import EpochPosition
+from oomguard.introspection.objects import class_names
+from oomguard.introspection.tensors import sampled
+from oomguard.memory.host_tensors import keep_reserve
+from oomguard.reporting.journal import Journal
+from oomguard.resuming.checkpoint import HALF_DONE, Resumption, Written, file_name, make_record, publish, save
+from oomguard.resuming.stop_handler import StopHandler
+
+KEY = "oomguard"
+# These write what `torch.save` does, but build it in memory first or finish too late, so they are bypassed.
+_PLAIN_PLUGINS = ("TorchCheckpointIO", "AsyncCheckpointIO")
+_SAMPLED_PARAMETERS = 8
+
+_BETWEEN_EPOCHS = "the run stopped in a hook between two epochs, where only Lightning's own state is saved."
+_OWN_FETCHING = "`training_step(dataloader_iter)` fetches its own batches, so their place is not known."
+_SWAPPED = (
+    "the run stopped in validation, for which a hook had changed the weights (as for a moving average). "
+    "The checkpoint holds them as they were changed."
+)
+
+
+class LightningStopHandler(StopHandler):
+    """This stop handler writes a Lightning checkpoint, with a record for resuming in mid-epoch.
+
+    Attributes:
+        core, journal: Those of `OOMGuard`, if the Trainer has one.
+    """
+
+    def __init__(self, trainer: Any, host_limit: int | str | None, directory: str | None) -> None:
+        fits = trainer.state.fn == "fit"
+        super().__init__(host_limit, lambda: trainer.strategy.model, lambda: trainer.global_step, fits)
+        self._trainer, self._loop, self._directory = trainer, FitLoop(trainer), directory
+        self.core: Callable[[], Core] | None = None
+        self.journal: Journal | None = None
+        self._module = trainer.lightning_module
+        self._patches = ExitStack()
+        self._may_write = fits and (directory is not None or trainer.checkpoint_callback is not None)
+        self.position = EpochPosition(trainer, self._may_write, self._patches)
+        self._work_before_batch = (0, 0)
+        self._values_before_validation: list[str] = []
+        if self._may_write:
+            keep_reserve()
+            self._patches.enter_context(self._loop.before_validation(self._note_parameters))
+
+    def close(self) -> None:
+        self._patches.close()
+
+    def load(self, checkpoint: dict[str, Any]) -> None:
+        if self._trains and KEY in checkpoint:
+            rank, count = self._trainer.global_rank, self._trainer.world_size
+            self.position.load(checkpoint, Resumption(checkpoint[KEY], rank, count, self.journal))
+
+    def fit_starts(self) -> None:
+        if self._host_limit is not None:
+            _ = self.control_group  # It is built here, where all ranks have built the same groups so far.
+
+    def before_training(self, batch: Any) -> None:
+        if self._may_write:
+            self._work_before_batch = self._work_done()
+        super().before_training(batch)
+
+    def on_stop(self, error: OutOfRemedies, obstacle: str | None = None) -> None:
+        if not self._trains:
+            return
+        # Lightning cannot load a sharded checkpoint whose optimizers have no state yet.
+        if self._trainer.sanity_checking or (self._trainer.global_step == 0 and not self._saves_one_file()):
+            obstacle = "training had not begun"
+        elif self._target_directory() is None:
+            obstacle = obstacle or "the Trainer's checkpointing is off and no checkpoint_dir is set"
+        super().on_stop(error, obstacle)
+
+    def _target_directory(self) -> str | None:
+        return self._directory or getattr(self._trainer.checkpoint_callback, "dirpath", None)
+
+    def _write_checkpoint(self) -> Written:
+        directory, step, checkpoint = str(self._target_directory()), self._step_number(), self._checkpoint()
+        strategy, caveat = self._trainer.strategy, checkpoint[KEY]["caveat"]
+        if "://" in directory:  # An object store has no rename, and shows no half-written object.
+            url = f"{directory.rstrip('/')}/{file_name(step, '.ckpt')}"
+            self.control_group.together(lambda: strategy.save_checkpoint(checkpoint, url))
+            return Written(url, caveat)
+
+        def write(path: Path) -> Any:
+            if not self._saves_one_file() or type(strategy.checkpoint_io).__name__ not in _PLAIN_PLUGINS:
+                strategy.save_checkpoint(checkpoint, path)
+            elif self._trainer.is_global_zero:
+                save(checkpoint, path)
+            return caveat
+
+        return publish(directory, step, ".ckpt", write, self.control_group)
+
+    def _saves_one_file(self) -> bool:
+        return bool(type(self._trainer.strategy).save_checkpoint.__qualname__ == "Strategy.save_checkpoint")
+
+    def _checkpoint(self) -> dict[str, Any]:
+        trainer, batches, in_epoch = self._trainer, self._loop.batches, self._loop.is_in_epoch
+        no_position = _BETWEEN_EPOCHS if not in_epoch else _OWN_FETCHING if self._loop.step_fetches else None
+        redo = in_epoch and trainer.training and batches.processed == batches.completed
+        unstepped, caveat = self._unfinished_work() if redo else (None, self._undo_validation_hooks())
+        in_window = batches.processed % trainer.accumulate_grad_batches > 0
+        keeps_gradients = unstepped is not None or in_window or not self._module.automatic_optimization
+        checkpoint = self.control_group.together(lambda: self._loop.dump(redo))
+        checkpoint[KEY] = make_record(
+            self._module,
+            trainer.optimizers,
+            self.control_group,
+            lambda: self.position.describe(redo) if no_position is None else {},
+            with_gradients=keeps_gradients and caveat != HALF_DONE,
+            unstepped=unstepped,
+            caveat=no_position or caveat,
+        )
+        return checkpoint
+
+    def _unfinished_work(self) -> tuple[Any, str | None]:
+        """Return the optimizer whose step alone is missing, or why the batch cannot be redone exactly."""
+        batches, pending = self._loop.batches, self.position.pending_step
+        if pending is not None and (due := pending.take_over()) is not None:
+            return due, None
+        if batches.ready == batches.processed or self._work_done() == self._work_before_batch:
+            return None, None
+        unstepped = self.core().unstepped if self.core else None
+        if unstepped is None or self._trainer.global_step != self._work_before_batch[0]:
+            return None, HALF_DONE
+        return unstepped, None
+
+    def _work_done(self) -> tuple[int, int]:
+        return self._trainer.global_step, self.core().batches_trained if self.core else 0
+
+    def _note_parameters(self) -> None:
+        self._values_before_validation = _sample_parameters(self._module)
+
+    def _undo_validation_hooks(self) -> str | None:
+        """Undo what validation's hooks did. Return a caveat if the weights still differ from training's."""
+        if not self._trainer.validating:
+            return None
+        self._loop.leave_evaluation_mode()  # In case this very module is resumed.
+        for callback in self._trainer.callbacks:
+            if "WeightAveraging" in class_names(callback):
+                callback.on_validation_epoch_end(self._trainer, self._module)  # Swaps them back.
+        return None if _sample_parameters(self._module) == self._values_before_validation else _SWAPPED
+
+    def _loaders(self) -> list[Any]:
+        return self._loop.loaders
+
+
+def _sample_parameters(model: nn.Module) -> list[str]:
+    """One value from each of a few trained parameters. It is kept as text, so that NaN equals itself."""
+    trained = [p for p in model.parameters() if type(p) is nn.Parameter and p.requires_grad and p.numel()]
+    return [repr(sampled(p, 1).tolist()) for p in trained[-_SAMPLED_PARAMETERS:]]
