@@ -11,7 +11,7 @@ import torch
 
 # After this many calls in a row have fitted, one more thread is let in at a time.
 _CALLS_BEFORE_GROWING = 50
-# A running call may itself be waiting for the one that wants its turn, as a step that uses a thread pool
+# A running call may itself be waiting for the one that wants to run, as a step that uses a thread pool
 # does. So calls count as stalled once their threads have done no work for the first of these times, or
 # none of them has ended in the second.
 _IDLE_SECONDS = 1.5
@@ -23,7 +23,8 @@ class ConcurrencyLimiter:
     """Lets calls run side by side until they crowd each other out, then fewer at once."""
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._running: dict[int, CallSlot] = {}
         self._waiting_to_be_alone = 0
         self._limit: int | None = None
@@ -37,13 +38,14 @@ class ConcurrencyLimiter:
         return threading.get_ident() in self._running or torch._C._current_graph_task_id() != -1
 
     def enter(self, slot: CallSlot) -> None:
-        with self._changed:
-            self._wait_unless_stalled(self._has_room)
+        with self._lock:
+            if self._running or self._waiting_to_be_alone:
+                self._wait_unless_stalled(self._has_room)
             self._admit(slot)
             slot.had_company = slot.was_shared = len(self._running) > 1
 
     def leave(self) -> None:
-        with self._changed:
+        with self._lock:
             self._running.pop(threading.get_ident(), None)
             self._calls_fitted, self._last_end = self._calls_fitted + 1, time.monotonic()
             if self._limit is not None and self._calls_fitted >= _CALLS_BEFORE_GROWING:
@@ -98,17 +100,16 @@ class ConcurrencyLimiter:
 
 
 class CallSlot:
-    """One call's time on the device."""
+    """One call's time on the device. Enter it to wait until the limiter lets the call run."""
 
-    def __init__(self, turns: ConcurrencyLimiter) -> None:
-        self._limiter = turns
-        self.thread = threading.get_native_id()
-        self.had_company = False  # Since it last waited to be alone.
-        self.was_shared = False  # At any time.
-        self.is_solitary = False
-        self.is_stalled = False
-        self._is_alone = True
-        self._last_waits = _MAX_LAST_WAITS
+    had_company = False  # Another call has run since this one last waited to be alone.
+    was_shared = False  # Another call has run at any time during this one.
+    is_solitary = is_stalled = False
+    _is_alone = True
+    _last_waits = _MAX_LAST_WAITS
+
+    def __init__(self, limiter: ConcurrencyLimiter) -> None:
+        self._limiter, self.thread = limiter, threading.get_native_id()
 
     def __enter__(self) -> CallSlot:
         self._limiter.enter(self)
@@ -133,7 +134,7 @@ class CallSlot:
         return self._is_alone
 
 
-def _work_done(turns: list[CallSlot]) -> dict[CallSlot, float | None]:
+def _work_done(slots: list[CallSlot]) -> dict[CallSlot, float | None]:
     """The processor time of each call's thread."""
     seconds = {thread.id: thread.user_time + thread.system_time for thread in psutil.Process().threads()}
-    return {slot: seconds.get(slot.thread) for slot in turns}
+    return {slot: seconds.get(slot.thread) for slot in slots}
