@@ -35,7 +35,7 @@ class ModelIndex:
     """
 
     _trained: tuple[list[int], list[Tensor]] | None
-    _stateful: tuple[int, list[tuple[nn.Module, str]]] | None
+    _stateful: tuple[list[int], list[tuple[nn.Module, str]]] | None
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer] = ()) -> None:
         self.model = model
@@ -78,13 +78,16 @@ class ModelIndex:
 
         It returns the same list until a module gains or loses an attribute.
         """
-        count = sum(map(len, self.attribute_tables))
-        if self._stateful is None or count != self._stateful[0]:
+        counts = list(map(len, self.attribute_tables))
+        if self._stateful is None or counts != self._stateful[0]:
             custom = set(self.custom_modules)
             modules = (module for module in self.modules if not is_metric(module))
             named = ((m, name) for m in modules for name in [*vars(m)] if name not in TORCHS_ATTRIBUTES)
-            self._stateful = count, [(m, n) for m, n in named if _may_change(vars(m).get(n), m in custom)]
+            self._stateful = counts, [(m, n) for m, n in named if may_change(vars(m).get(n), m in custom)]
         return self._stateful[1]
+
+    def forget_attributes(self) -> None:
+        self._stateful = None
 
     def hook_tables(self) -> list[dict[int, Any]]:
         return [table for m in self.modules for table in (m._forward_pre_hooks, m._forward_hooks) if table]
@@ -159,7 +162,7 @@ def _is_custom(module: nn.Module) -> bool:
     return not is_metric(module) and not all(kind.__module__.startswith("torch.") for kind in kinds)
 
 
-def _may_change(value: object, is_in_custom_module: bool) -> bool:
+def may_change(value: object, is_in_custom_module: bool) -> bool:
     if isinstance(value, tuple):
         return not PLAIN_TYPES.issuperset(map(type, value))
     if type(value) in PLAIN_TYPES:  # A number becomes a tensor as soon as one is added to it.

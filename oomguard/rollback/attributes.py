@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from oomguard.batches import tensors
-from oomguard.introspection.model_index import ModelIndex
-from oomguard.introspection.objects import PLAIN_TYPES
+from oomguard.introspection.model_index import ModelIndex, may_change
+from oomguard.introspection.objects import PLAIN_TYPES, TORCHS_ATTRIBUTES
 from oomguard.introspection.tensors import is_dense
 from oomguard.rollback.attribute_saver import AttributeSaver
 from oomguard.rollback.buffers import Buffers
 from oomguard.rollback.flags import RevertedFlags, is_flag
-from oomguard.rollback.objects import ABSENT, LOST, Change, Place, Saved
+from oomguard.rollback.objects import ABSENT, LOST, Change, Place, Saved, is_container
 from oomguard.rollback.plain_data import PlainData
 
 _NUMBERS = (bool, int, float)
@@ -116,6 +116,7 @@ class Attributes:
     def restore(self, step_was_interrupted: bool, buffers: Buffers | None, plain_values: bool) -> None:
         """Call before the buffers are restored. Without `plain_values`, only tensors are restored."""
         self._drop_new_buffers()
+        self._note_unsaved()
         changes = self._restorable(self._changes())
         if not plain_values:
             changes = _only(changes, with_tensors=True)
@@ -143,6 +144,19 @@ class Attributes:
                 module, vars, Place(None, self._model_index.path_of(module)), before
             )
         return self._modules[module]
+
+    def _note_unsaved(self) -> None:
+        """A healthy step cannot afford to notice a new container that has replaced a flag, for example."""
+        listed = set(self._plain.attributes)
+        for module, before in zip(self._listed, self._before, strict=True):
+            for name in () if module in self._left_out else before.keys() - TORCHS_ATTRIBUTES:
+                if (
+                    (module, name) not in listed
+                    and may_change(before[name], False)
+                    and is_container(before[name])
+                ):
+                    self.unrestored.add(Place(self._saved(module), name).name)
+                    self._model_index.forget_attributes()
 
     def _remove_new_hooks(self) -> bool:
         """Remove the forward hooks that the step has added, and return whether there were any."""

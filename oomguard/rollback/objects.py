@@ -41,6 +41,12 @@ def is_helper(kind: type) -> bool:
     return kind is not object and not any(map(_is_machinery, kind.__mro__))
 
 
+def is_container(value: object) -> bool:
+    """Whether a rollback restores its items or its attributes."""
+    kind: type = type(value)
+    return isinstance(value, dict | list | deque | set) or is_helper(kind)
+
+
 def _is_machinery(base: type) -> bool:
     module = str(base.__module__)
     package = module.partition(".")[0]
@@ -60,19 +66,17 @@ Container = MutableMapping[Any, Any] | list[Any] | deque[Any] | set[Any]
 
 
 class Limits(NamedTuple):
-    """How much is saved.
+    """The bounds on how much a `Saver` saves."""
 
-    Attributes:
-        depth: Containers and objects inside one another.
-        length: Items of one container. Of a longer one only the length is saved, to cut it back to.
-        opened_length: A longer list is taken for collected outputs, and its items are not looked into.
-        values: Containers, objects and tensors in all.
-    """
+    depth: int  # Of containers and objects inside one another.
+    length: int  # Of a longer container only the length is saved, to cut it back to.
+    opened_length: int  # A longer list is taken for collected outputs, and its items are not looked into.
+    values: int  # Containers, objects and tensors in all.
 
-    depth: int
-    length: int
-    opened_length: int
-    values: int
+    def opens(self, contents: Any) -> bool:
+        return isinstance(contents, dict) or (
+            isinstance(contents, list) and len(contents) <= self.opened_length
+        )
 
 
 class StandIn(ABC):
@@ -159,10 +163,10 @@ class Saved(StandIn):
         container = self.container()
         if isinstance(container, MutableMapping):
             for key, old, _ in changes:  # One by one, since Transformers' outputs refuse `update`.
-                if old is ABSENT:
-                    del container[key]
-                else:
+                if old is not ABSENT:
                     container[key] = old
+                elif key in container:  # An object that is reached in two ways may be saved twice.
+                    del container[key]
         elif changes:
             container.clear()
             (container.update if isinstance(container, set) else container.extend)(
@@ -275,10 +279,7 @@ class Saver(ABC):
         """Save the items of a container, and put their stand-ins in its saved contents."""
         self.containers.append(saved)
         contents, has_stand_ins = saved.contents, False
-        is_opened = isinstance(contents, dict) or (
-            isinstance(contents, list) and len(contents) <= self._limits.opened_length
-        )
-        if is_opened and not PLAIN_TYPES.issuperset(map(type, _values(contents))):
+        if not PLAIN_TYPES.issuperset(map(type, _values(contents))) and self._limits.opens(contents):
             for key, item in contents.items() if isinstance(contents, dict) else enumerate(contents):
                 if type(item) not in PLAIN_TYPES and key not in skipped:
                     contents[key] = self.save(item, Place(saved, key), depth + 1)

@@ -175,7 +175,7 @@ def state_was_lost(attribute: str) -> Caveat:
 def _was_not_restored(name: str) -> Caveat:
     return Caveat(
         "unchecked",
-        f"An attempt that was rolled back changed `{name}`, which could not be restored.",
+        f"`{name}` could not be restored when an attempt was rolled back.",
         "If the step adds to it or draws from it, the batch has done so twice. Keep such state in a small "
         "tensor or a buffer, and take data from the batch alone.",
     )

@@ -4,6 +4,7 @@ import copy
 import gc
 import weakref
 from collections import OrderedDict
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 
 from oomguard import Guard
+from oomguard.rollback.objects import Saver
 from tests.runs import assert_same_weights, network, padded_batches, token_loss
 
 
@@ -104,3 +106,87 @@ def test_a_list_that_the_model_has_dropped_is_not_kept_alive():
 
     gc.collect()
     assert kept() is None
+
+
+def run_with_one_oom(device, model, make_step, between=lambda index: None):
+    """Four batches, of which the third fails once in its backward pass."""
+    guard, armed = Guard(model, remedies=[]), []
+
+    def loss_of(batch):
+        loss = token_loss(model, batch)
+        if armed:
+            device.fail_in(armed.pop())
+        return loss
+
+    step = make_step(loss_of)
+    for index, batch in enumerate(padded_batches(4, 4)):
+        between(index)
+        armed += [3] * (index == 2)
+        guard.backward(step, batch)
+    assert guard.stats.ooms == 1
+    return guard.stats
+
+
+def test_a_write_while_the_copies_are_made_is_not_rolled_back_later(device, monkeypatch):
+    model = nn.Sequential(Holder(), network())
+    options, fill, batches = model[0].config.options, Saver._fill, []
+
+    def fill_and_write(saver, saved, *arguments):
+        if saved.container() is options and batches == [0]:
+            options["scale"] = 3.0  # As another thread might, just after the copy.
+        return fill(saver, saved, *arguments)
+
+    def step(loss_of, batch):
+        options["history"] += [1.0] * (batches[-1] == 2)
+        return loss_of(batch)
+
+    monkeypatch.setattr(Saver, "_fill", fill_and_write)
+    run_with_one_oom(device, model, lambda loss_of: partial(step, loss_of), batches.append)
+
+    assert options == {"scale": 3.0, "history": [1.0]}
+
+
+def replace_an_attribute(loser, holder):
+    del loser.scale
+    holder.seen = []
+
+
+SAME_NUMBER_OF_ATTRIBUTES = {
+    "another module loses one": (lambda model: replace_an_attribute(model[1], model[0]), "exact"),
+    "the module loses one": (lambda model: replace_an_attribute(model[0], model[0]), "unchecked"),
+    "a flag becomes a list": (lambda model: setattr(model[1], "seen", []), "unchecked"),
+}
+
+
+@pytest.mark.parametrize("case", SAME_NUMBER_OF_ATTRIBUTES)
+def test_a_new_list_is_restored_or_named(device, case):
+    model, (change, verdict) = nn.Sequential(Holder(), Holder(), network()), SAME_NUMBER_OF_ATTRIBUTES[case]
+    model[1].seen = False
+
+    def step(loss_of, batch):
+        getattr(model[0], "seen", []).append(1)
+        return loss_of(batch)
+
+    stats = run_with_one_oom(
+        device, model, lambda loss_of: partial(step, loss_of), lambda index: index == 2 and change(model)
+    )
+
+    assert stats.verdict == verdict
+    assert model[0].seen == [1, 1] if stats.exact else ".seen`" in stats.caveats[0]
+
+
+def test_the_owner_of_the_step_may_also_be_held_by_the_model(device):
+    model = nn.Sequential(Holder(), network())
+
+    class Loop:
+        def __init__(self, loss_of):
+            self.loss_of, self.calls, model[0].loop = loss_of, 0, self
+
+        def __call__(self, batch):
+            self.calls += 1
+            setattr(self, f"call_{self.calls}", 1.0)
+            return self.loss_of(batch)
+
+    run_with_one_oom(device, model, Loop)
+
+    assert model[0].loop.calls == 4
