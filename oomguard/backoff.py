@@ -1,10 +1,10 @@
-"""A schedule for checks that are too dear for every batch."""
+"""A schedule for checks that are too slow to run on every batch."""
 
 from __future__ import annotations
 
 
 class Backoff:
-    """Is due after `skipped` calls, then at intervals that grow fourfold up to `longest_gap` calls."""
+    """A check is due after `skipped` calls, then at gaps that grow fourfold up to `longest_gap` calls."""
 
     def __init__(self, skipped: int = 0, longest_gap: int = 256) -> None:
         self._longest_gap = longest_gap

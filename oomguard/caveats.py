@@ -1,4 +1,4 @@
-"""The reasons why a result may differ from that of a run without a limit, and the verdict that they give."""
+"""Caveats, which say why a result may differ from a run with unlimited memory, and their verdict."""
 
 from __future__ import annotations
 
@@ -13,23 +13,16 @@ Level = Literal["note", "unchecked", "inexact"]
 
 @dataclass(frozen=True)
 class Caveat:
-    """One reason.
+    """One reason why the result is, or may be, different from that of a run with unlimited memory."""
 
-    Attributes:
-        level: "inexact" if something is known to differ, and "unchecked" if that could not be ruled out.
-        text: The reason, as a short sentence.
-        advice: The way out, for the warning.
-        is_chosen: The user has allowed it by an option, so `strict` does not stop for it.
-    """
-
-    level: Level
-    text: str
-    advice: str = ""
-    is_chosen: bool = False
+    level: Level  # "inexact" if something is known to differ, "unchecked" if that could not be ruled out.
+    text: str  # The reason, as a short sentence.
+    advice: str = ""  # What the user can do about it, for the warning.
+    is_chosen: bool = False  # The user has allowed it by an option, so `strict` does not stop for it.
 
     @classmethod
     def of(cls, level: Level, sentences: str) -> Caveat:
-        """The first sentence is the reason, and the others are the way out."""
+        """Build a caveat from a message whose first sentence is the reason, and the rest the advice."""
         text, _, advice = sentences.partition(". ")
         return cls(level, f"{text[0].upper()}{text[1:].removesuffix('.')}.", advice)
 

@@ -1,4 +1,4 @@
-"""The error that ends a guarded run, and the diagnosis it carries."""
+"""The error that ends a guarded run, its diagnosis, and the guard's internal exceptions."""
 
 from __future__ import annotations
 
@@ -35,9 +35,9 @@ class OutOfRemedies(torch.OutOfMemoryError):
 
 
 class CannotRecover(Exception):
-    """A part of the guard found that it cannot go on. `Guard` turns this into `OutOfRemedies`.
+    """Raised inside the guard when it cannot go on. `Guard` turns this into `OutOfRemedies`.
 
-    The message gives the reason and the way out. `torn` says that the weights or the optimizer hold
+    The message gives the reason and the way out. `torn` says that the parameters or the optimizer hold
     half an update, so that no checkpoint may be written.
     """
 

@@ -1,1 +1,1 @@
-"""Questions about Python's and torch's own objects. Nothing here knows of the guard."""
+"""Inspect models, tensors and Python objects. Nothing here depends on the rest of the guard."""

@@ -1,4 +1,4 @@
-"""Find the devices on which a model computes. They need not be those on which its weights rest."""
+"""Find the devices on which a model computes. With offloading, its parameters are stored elsewhere."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ CPU = torch.device("cpu")
 
 def accelerator_of(tensors: Iterable[Tensor]) -> torch.device:
     """The device of the first tensor that is not on the host. The CPU if there is none."""
-    if torch.accelerator.current_accelerator() is None:  # Spares a CPU's step the search.
+    if torch.accelerator.current_accelerator() is None:  # Saves the search on a machine without one.
         return CPU
     return next((tensor.device for tensor in tensors if not tensor.is_cpu), CPU)
 
 
 def accelerators_of(tensors: Callable[[], Iterable[Tensor]]) -> list[torch.device]:
-    """Each accelerator that holds one of these tensors. A build of torch without any does not list them."""
+    """Each accelerator that holds one of these tensors. On a CPU-only build, `tensors` is not called."""
     kind = torch.accelerator.current_accelerator()
     if kind is None:
         return []
@@ -37,24 +37,21 @@ def gpus_in_use() -> list[torch.device]:
 
 
 def execution_device(modules: Iterable[nn.Module]) -> torch.device | None:
-    """Where Accelerate's offloading or FSDP2 brings these modules' weights for a forward pass."""
-    declared = (device for module in modules for device in _declared_devices(module) if device is not None)
+    """Where Accelerate's offloading or FSDP2 moves these modules' parameters for a forward pass."""
+    declared = (device for module in modules for device in declared_devices(module) if device is not None)
     found = next(declared, None)
     return None if found is None else indexed(torch.device(found))
 
 
-def moves_its_weights(module: nn.Module) -> bool:
-    return bool(_declared_devices(module))
-
-
 def indexed(device: torch.device) -> torch.device:
-    """`cuda` as `cuda:0`, or whichever is current: the form that a tensor reports."""
+    """Turn `cuda` into the current device, such as `cuda:0`, which is the form that a tensor reports."""
     if device.index is None and device.type == "cuda":
         return torch.device("cuda", torch.cuda.current_device())
     return device
 
 
-def _declared_devices(module: Any) -> list[Any]:
+def declared_devices(module: Any) -> list[Any]:
+    """The devices named by the module's Accelerate hooks or FSDP2 state. Empty if it has neither."""
     if (hook := vars(module).get("_hf_hook")) is not None:
         return [getattr(one, "execution_device", None) for one in getattr(hook, "hooks", [hook])]
     return [module._get_fsdp_state()._device] if hasattr(type(module), "_get_fsdp_state") else []

@@ -25,9 +25,9 @@ class Handle(NamedTuple):
 
 
 def handle_of(value: Any) -> Handle | None:
-    """None for anything but a generator with a state."""
+    """The handle on a generator's RNG state, or None if the value is no generator or has no state."""
     if isinstance(value, torch.Generator):
-        return Handle(value.clone_state, partial(_set_torch, value))  # Unlike `get_state`, makes no tensor.
+        return Handle(value.clone_state, partial(_set_torch, value))  # `get_state` would allocate a tensor.
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return Handle(value.getstate, value.setstate)
     if is_instance(value, "numpy.random", "RandomState"):
@@ -39,8 +39,9 @@ def handle_of(value: Any) -> Handle | None:
 
 @cache
 def torch_generators(*devices: torch.device) -> dict[str, Handle]:
-    """The global ones: the host's, the first accelerator's under the name of its type, and the others'."""
-    handles = {"torch": _TORCH}
+    """torch's global generators by name: "torch" for the CPU's, then such as "cuda" and "cuda:1"."""
+    host = torch.default_generator
+    handles = {"torch": Handle(host.clone_state, partial(_set_torch, host))}
     for device in dict.fromkeys(devices):
         if device.type not in ("cpu", "meta"):
             handles[str(device) if device.type in handles else device.type] = device_generator(device)
@@ -62,7 +63,7 @@ def device_generator(device: torch.device) -> Handle:
 
 
 def python_generators() -> dict[str, Handle]:
-    """The global ones of Python and NumPy, whose states take far longer to read than torch's."""
+    """The global generators of Python and NumPy, whose states take far longer to read than torch's."""
     return _python_generators(sys.modules.get("numpy.random"))
 
 
@@ -80,6 +81,3 @@ def _legacy_numpy(generator: Any) -> Handle:
 
 def _set_torch(generator: torch.Generator, state: torch.Generator | torch.Tensor) -> None:
     generator.set_state(state.get_state() if isinstance(state, torch.Generator) else state.cpu())
-
-
-_TORCH = Handle(torch.default_generator.clone_state, partial(_set_torch, torch.default_generator))

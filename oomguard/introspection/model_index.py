@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from itertools import chain
-from operator import methodcaller
+from operator import is_not, methodcaller
 from typing import Any
 
 import torch
@@ -15,23 +16,19 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.optim import Optimizer
 
-from oomguard.introspection.devices import CPU, accelerators_of, execution_device, moves_its_weights
+from oomguard.introspection.devices import CPU, accelerators_of, declared_devices, execution_device
 from oomguard.introspection.objects import PLAIN_TYPES, TORCHS_ATTRIBUTES, is_metric
 from oomguard.introspection.parameters import parameters_of
 
-_values = methodcaller("values")
+_values, _is_set = methodcaller("values"), partial(is_not, None)
 
 
 class ModelIndex:
-    """Walking `model.modules()` would cost a step several percent, so it is done only after a change.
+    """Lists of a model's modules and their contents, made again only when a layer is added or removed.
 
-    Attributes:
-        modules: The model and all its submodules.
-        positions: Each module's position in that list.
-        attribute_tables: The `__dict__` of each module.
-        buffer_tables: The `_buffers` of each.
-        custom_modules: The model, and those submodules whose code is not torch's.
-        member_tables: For each custom module in turn, its parameters, submodules and buffers.
+    Walking `model.modules()` for each batch would cost several percent. The "custom" modules are the model
+    and those submodules whose code is not torch's. `member_tables` has the `_parameters`, `_modules` and
+    `_buffers` of each of those in turn.
     """
 
     _trained: tuple[list[int], list[Tensor]] | None
@@ -44,7 +41,7 @@ class ModelIndex:
 
     @property
     def optimizers(self) -> list[Optimizer]:
-        """In the order in which they were met. They are held weakly, since a loop may replace its own."""
+        """The optimizers, in the order first seen. They are held weakly, since a loop may replace them."""
         return [optimizer for reference in self._optimizers if (optimizer := reference()) is not None]
 
     @optimizers.setter
@@ -53,8 +50,7 @@ class ModelIndex:
 
     def refresh(self) -> bool:
         """Call before each batch. Returns whether layers have been added or removed."""
-        has_changed = self._list_children() != self._children
-        if has_changed:
+        if has_changed := self._list_children() != self._children:
             self._list_modules()
         return has_changed
 
@@ -102,13 +98,11 @@ class ModelIndex:
     def devices(self) -> list[torch.device]:
         """The devices on which the model computes, its first layer's first. Empty if it has no tensor."""
         tables = filter(None, chain(self._parameter_tables, self.buffer_tables))
-        for tensor in chain.from_iterable(map(_values, tables)):
-            if tensor is not None:
-                break
-        else:
+        tensor = next(filter(_is_set, chain.from_iterable(map(_values, tables))), None)
+        if tensor is None:
             return []
         first = tensor.device
-        if tensor.is_meta or (tensor.is_cpu and self._offloading):  # Offloaded parameters rest there.
+        if tensor.is_meta or (tensor.is_cpu and self._offloading):  # Offloaded parameters are there.
             first = execution_device(self.modules if tensor.is_meta else self._offloading) or first
         if first.type == "meta":
             return []
@@ -122,11 +116,8 @@ class ModelIndex:
         return str(self._paths.get(module, ""))
 
     def name_of(self, thing: object) -> str:
-        """For messages only, since this walks the model."""
-        model = self.model
-        named: Iterable[tuple[str, object]] = chain(
-            model.named_modules(), model.named_parameters(), model.named_buffers()
-        )
+        """The name of a module, parameter or buffer. Use it only for messages, since it walks the model."""
+        named = chain(self.model.named_modules(), self.model.named_parameters(), self.model.named_buffers())
         name = next((name for name, candidate in named if candidate is thing), None)
         if name is None and isinstance(thing, Tensor):
             return f"a tensor of shape {tuple(thing.shape)}"
@@ -144,13 +135,13 @@ class ModelIndex:
         self.metrics = list(filter(is_metric, modules))
         embeddings = (module for module in modules if isinstance(module, nn.Embedding | nn.EmbeddingBag))
         self.rescaling_embeddings = [embedding for embedding in embeddings if embedding.max_norm is not None]
-        # In a model that was unpickled, these have the numbers of another process.
+        # The hooks of an unpickled model were numbered by another process, and may look new.
         self.earlier_hooks = set(chain.from_iterable(self.hook_tables()))
         self._parameter_tables = [module._parameters for module in modules]
         self._submodule_tables = [module._modules for module in modules]
         self._children = self._list_children()
         self._batch_norms = [module for module in modules if isinstance(module, _BatchNorm)]
-        self._offloading = list(filter(moves_its_weights, modules))
+        self._offloading = list(filter(declared_devices, modules))
         self._trained = self._stateful = None
 
     def _list_children(self) -> list[Any]:

@@ -10,12 +10,12 @@ from typing import Any
 from torch import Tensor, nn
 
 PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
-# Hooks, tables of members and the mode: torch's own attributes, as against those of a module's author.
+# The attributes that every `nn.Module` has: its hooks, `_parameters`, `training` and so on.
 TORCHS_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
-    """No value comes from a library that is not loaded."""
+    """`isinstance` for a class given by name. It is false if the library has not been imported."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
@@ -28,7 +28,7 @@ def is_metric(value: object) -> bool:
 
 
 def class_names(value: object) -> set[str]:
-    """Those of its class and its bases. Each of Lightning's classes exists twice, once in each package."""
+    """The names of its class and bases. Lightning's classes exist in two packages, so compare names."""
     return {base.__name__ for base in type(value).__mro__}
 
 
@@ -38,7 +38,7 @@ def slot_names(kind: type) -> list[str]:
 
 
 class Slots(MutableMapping[str, Any]):
-    """What `vars` is for other objects. It also writes to a frozen dataclass."""
+    """An object's `__slots__` as a mapping, like `vars`. It can also write to a frozen dataclass."""
 
     def __init__(self, owner: object) -> None:
         self._owner, self._names = owner, slot_names(type(owner))

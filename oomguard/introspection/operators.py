@@ -1,10 +1,9 @@
-"""See a step's operators: through a dispatch mode, and with compiled code run as it was written."""
+"""Intercept the operators that a step runs, and find out whether it uses CUDA graphs."""
 
 from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -15,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 
 class OperatorMode(TorchDispatchMode):
-    """Hands each operator to `run`.
+    """A dispatch mode that hands each operator to `run`.
 
     Higher-order operators, such as FlexAttention and `torch.cond`, have no schema or tags, and go to
     `run_higher_order`. A plain dispatch mode would make them raise an error.
@@ -38,36 +37,29 @@ class OperatorMode(TorchDispatchMode):
 
 
 def uncompiled() -> AbstractContextManager[object]:
-    """Compiled code is one opaque operator. Run as it was written, it shows its operators and its terms."""
+    """Run compiled code eagerly, since it would otherwise be one opaque operator and one autograd node."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 def wraps_cuda_graphs(module: nn.Module) -> bool:
     """Whether it came from `make_graphed_callables`, or from `torch.compile` in a mode that uses them."""
-    return _is_graphed(module.forward) or _is_configured_for_graphs(vars(module).get("dynamo_ctx"))
+    is_graphed = "make_graphed_callables" in getattr(module.forward, "__qualname__", "")
+    return is_graphed or _is_configured_for_graphs(vars(module).get("dynamo_ctx"))
 
 
 def uses_cuda_graphs(thing: Any) -> bool:
-    """Also true where only a method was compiled, as by `module.compile` or Lightning, and for a function."""
+    """Like `wraps_cuda_graphs`, but also for a function, or a module of which only a method is compiled."""
     if isinstance(thing, nn.Module):
         methods = [value for value in vars(thing).values() if inspect.isroutine(value)]
         return wraps_cuda_graphs(thing) or any(map(uses_cuda_graphs, [thing.forward, *methods]))
-    return any(map(_records_graphs, _compile_contexts(thing)))
-
-
-def _is_graphed(function: Any) -> bool:
-    return "make_graphed_callables" in getattr(function, "__qualname__", "")
+    # On a compiled function, this closes over the object that holds the compiler's settings.
+    read_config = getattr(thing, "get_compiler_config", None)
+    contexts = inspect.getclosurevars(read_config).nonlocals if inspect.isfunction(read_config) else {}
+    return any(map(_records_graphs, contexts.values()))
 
 
 def _is_configured_for_graphs(context: Any) -> bool:
     return bool((getattr(context, "compiler_config", None) or {}).get("triton.cudagraphs"))
-
-
-def _compile_contexts(function: Any) -> Iterator[Any]:
-    """The object that holds the settings of a function from `torch.compile`, which closes over it."""
-    read_config = getattr(function, "get_compiler_config", None)
-    if inspect.isfunction(read_config):
-        yield from inspect.getclosurevars(read_config).nonlocals.values()
 
 
 def _records_graphs(context: Any) -> bool:

@@ -15,8 +15,8 @@ def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
     return list(chain.from_iterable(groups))
 
 
-def gradients_of(weights: Iterable[Tensor]) -> list[Tensor]:
-    return [gradient for weight in weights if (gradient := weight.grad) is not None]
+def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
+    return [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
 
 
 def leaves_of(nodes: Sequence[Any]) -> Iterator[Tensor]:

@@ -1,4 +1,4 @@
-"""Tells what kind of tensor a value is, and reads its version or a sample of its values."""
+"""Tell what kind of tensor a value is, and read its version or a sample of its values."""
 
 from __future__ import annotations
 

@@ -30,7 +30,7 @@ class counting_writes:
     Autograd refuses a saved tensor whose version has moved, and a step must run as it does without a
     guard. So the missing counts are added only at the end, or by `count_pending_writes`.
 
-    A class and not a generator, because every step enters it.
+    It is a class and not a generator, which is slower, because every step enters it.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -60,7 +60,7 @@ def count_pending_writes(among: Iterable[Tensor] | None = None) -> None:
 
 
 def _innermost() -> counting_writes | None:
-    """This thread's. On a GPU, a backward pass runs on a thread of its own."""
+    """This thread's innermost block. On a GPU, backward runs on another thread, and takes the newest."""
     thread, in_backward = threading.get_ident(), torch._C._current_graph_task_id() != -1
     blocks = _open[::-1]
     own = next((block for block in blocks if block.thread == thread), None)
@@ -82,7 +82,7 @@ def is_counted(operator: OpOverload) -> bool:
 
 @functools.cache
 def _add_missing_kernels(device: torch.device) -> None:
-    """Asks this very torch and device which operators need one. On a CPU they loop over ordinary ones."""
+    """Find out by running them which operators need a kernel on this device. On a CPU none does."""
     if device.type in ("cpu", "meta"):
         return
     with torch.inference_mode(False), torch.no_grad():
@@ -92,7 +92,7 @@ def _add_missing_kernels(device: torch.device) -> None:
 
 
 def _counts_its_writes(operator: OpOverload, device: torch.device) -> bool:
-    empty = torch.empty(0, dtype=torch.float32, device=device)  # So this takes no memory and no kernel.
+    empty = torch.empty(0, dtype=torch.float32, device=device)  # Takes no memory, and launches no kernel.
     samples = {"List[Tensor]": [empty], "List[number]": [1.0], "number": 1.0}
     required = [str(one.type) for one in operator._schema.arguments if not one.has_default_value()]
     try:

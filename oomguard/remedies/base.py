@@ -22,7 +22,7 @@ SPLIT = "split"
 
 
 class RemedyScope(NamedTuple):
-    """What a remedy may know about the run. `mixed_precision` says that the framework autocasts already."""
+    """What a remedy may know about the run. `mixed_precision` is true if the framework autocasts."""
 
     model_index: ModelIndex
     options: Options
@@ -56,7 +56,7 @@ class Remedy(ABC):
         """The words that follow "Running it" in a message, such as "in bf16"."""
 
     def levels(self) -> int:
-        """How many levels there are. Asked for each batch while memory is short, so it must be quick."""
+        """How many levels there are. It must be quick, since it may be called for every batch."""
         return 1
 
     def obstacle(self, device: torch.device) -> str | None:
@@ -88,17 +88,11 @@ class RemedyFailed(CannotRecover):
 
 @dataclass(frozen=True)
 class Plan:
-    """How to run one attempt.
+    """How to run one attempt: its micro-batch sizes and its other remedies."""
 
-    Attributes:
-        sizes: The samples in each micro-batch, largest first.
-        levels: By name, the level of each other remedy that is on.
-        is_probe: The plan is bolder than one that is known to fit, so its failure is not logged.
-    """
-
-    sizes: tuple[int, ...]
-    levels: Mapping[str, int] = field(default_factory=dict, hash=False)
-    is_probe: bool = False
+    sizes: tuple[int, ...]  # The samples in each micro-batch, largest first.
+    levels: Mapping[str, int] = field(default_factory=dict, hash=False)  # Of each other remedy that is on.
+    is_probe: bool = False  # It is bolder than a plan that is known to fit, so its failure is not logged.
 
     @functools.cached_property
     def remedies(self) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""The remedy "bf16"."""
+"""The remedy "bf16", which turns on autocast."""
 
 from __future__ import annotations
 
@@ -37,8 +37,9 @@ class Bf16(Remedy):
             return f"the device ({device}) does not support it"
         if self.scope.mixed_precision or torch.is_autocast_enabled(device.type):
             return "mixed precision is already on"
-        dtypes = {p.dtype for p in self.scope.model_index.trained_parameters() if p.is_floating_point()}
-        if dtypes and torch.float32 not in dtypes:
+        parameters = self.scope.model_index.trained_parameters()
+        has_float32 = any(p.dtype == torch.float32 for p in parameters)  # Quick, for every batch in bf16.
+        if not has_float32 and (dtypes := {p.dtype for p in parameters if p.is_floating_point()}):
             return f"it needs float32 weights, and these are {', '.join(sorted(map(str, dtypes)))}"
         return None
 

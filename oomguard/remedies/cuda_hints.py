@@ -1,4 +1,4 @@
-"""What CUDA's allocator can add to sizing. No call here waits for the device or resets a statistic."""
+"""Use CUDA's allocator statistics to choose sizes. Nothing here waits for the GPU or resets a figure."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from oomguard.memory.device import allocation_retries, known_room
 
 WINDOW = 16  # Batches between two looks at the allocator's statistics, which are slow to gather.
 THRASHING_WINDOWS = 2
-MOST_SHRINKS = 2  # If these did not end the retries, the size of the parts is not their cause.
-MOST_SKIPPED_PROBES = 8  # Room is not all: fragmentation changes too.
+MOST_SHRINKS = 2  # If these did not end the retries, the micro-batch size is not their cause.
+MOST_SKIPPED_PROBES = 8  # A probe may fit with no more free memory, since fragmentation changes too.
 MORE_ROOM = 1.02
 
 
@@ -17,12 +17,9 @@ class CudaHints:
     """Tells when a probe is pointless, and when the allocator keeps emptying its cache to get by."""
 
     def __init__(self) -> None:
-        self._batches = 0
+        self._batches = self._bad_windows = self._shrinks = self._skipped = 0
         self._retries: int | None = None
-        self._bad_windows = 0
-        self._shrinks = 0
         self._room: int | None = None
-        self._skipped = 0
 
     def note_failure(self, *, was_probe: bool) -> None:
         self._retries = None  # A failed allocation counts as a retry too.
@@ -39,7 +36,7 @@ class CudaHints:
         return False
 
     def thrashes(self, device: torch.device) -> bool:
-        """Call after each batch that fitted. True when smaller parts are called for."""
+        """Call after each batch that fitted. True when smaller micro-batches are called for."""
         self._batches += 1
         if self._batches % WINDOW:
             return False

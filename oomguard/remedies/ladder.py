@@ -10,19 +10,12 @@ from oomguard.remedies.base import SPLIT
 
 
 class Rung(NamedTuple):
-    """One way to run a batch.
-
-    Attributes:
-        micro_batches: How many there are.
-        size: The samples in the largest.
-        depth: The levels of the other remedies, added up. Each is at its highest before the next begins.
-        remedy: The one that leads to this rung from the one before.
-    """
+    """One way to run a batch: a micro-batch size, and how much of the other remedies."""
 
     micro_batches: int
-    size: int
-    depth: int = 0
-    remedy: str = ""
+    size: int  # The samples in the largest micro-batch.
+    depth: int = 0  # The levels of the other remedies, added up. Each is at its highest before the next.
+    remedy: str = ""  # The remedy that leads to this rung from the one before.
 
 
 Ladder = tuple[Rung, ...]
@@ -34,7 +27,7 @@ def even_sizes(rows: int, count: int) -> tuple[int, ...]:
 
 
 def _fewest_micro_batches(rows: int, smallest: int, largest: int | None, refused: Set[int]) -> int:
-    """Where no even cut keeps both limits, `smallest` wins, since a smaller micro-batch may not run at all.
+    """If no even cut keeps both limits, `smallest` wins, since a smaller micro-batch may not run at all.
 
     The result is one of the `refused` counts only if there is no other.
     """
@@ -48,7 +41,7 @@ def _fewest_micro_batches(rows: int, smallest: int, largest: int | None, refused
 def ladder_for(
     rows: int, smallest: int, largest: int | None, refused: frozenset[int], order: tuple[tuple[str, int], ...]
 ) -> Ladder:
-    """`order` lists each remedy with its number of levels. A remedy is used up before the next begins."""
+    """Build the ladder. `order` has each remedy and its number of levels, in the order of their use."""
     count = _fewest_micro_batches(rows, smallest, largest, refused)
     rungs = [Rung(count, -(-rows // count))]
     for remedy, levels in order:

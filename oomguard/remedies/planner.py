@@ -13,7 +13,7 @@ import torch
 
 from oomguard.introspection.devices import CPU
 from oomguard.options import REMEDIES
-from oomguard.remedies.base import SPLIT, Plan, Remedy, RemedyScope, remedy_class
+from oomguard.remedies.base import SPLIT, Plan, RemedyScope, remedy_class
 from oomguard.remedies.cuda_hints import CudaHints
 from oomguard.remedies.ladder import Ladder, Rung, even_sizes, ladder_for
 from oomguard.remedies.search import FIRST_GAP, WIDEST_GAP, Bounds, MicroBatchSize, Search
@@ -32,23 +32,16 @@ class BatchSize(NamedTuple):
 
 
 class SplitLimits(NamedTuple):
-    """What is known about splitting one batch.
+    """What is known about splitting one batch."""
 
-    Attributes:
-        is_exact: False once splitting has a caveat. It then comes after the exact remedies.
-        is_forbidden: `strict` stops for that caveat, so splitting comes after every other remedy.
-        smallest: The fewest samples that a micro-batch may have.
-        refused: The numbers of micro-batches that the step cannot take.
-    """
-
-    is_exact: bool = True
-    is_forbidden: bool = False
-    smallest: int = 1
-    refused: frozenset[int] = frozenset()
+    is_exact: bool = True  # False once splitting has a caveat. It then comes after the exact remedies.
+    is_forbidden: bool = False  # `strict` stops for that caveat, so splitting comes last.
+    smallest: int = 1  # The fewest samples that a micro-batch may have.
+    refused: frozenset[int] = frozenset()  # The numbers of micro-batches that the step cannot take.
 
 
 class Request(NamedTuple):
-    """A batch to plan for. Its limits are a function, since a batch that fits whole has no need of them."""
+    """A batch to plan for. `split_limits` is a function, so that a batch that fits whole skips the work."""
 
     size: BatchSize
     device: torch.device = CPU
@@ -67,16 +60,13 @@ class _FailingBatch:
 class Planner:
     """Plans each attempt of one kind of batch: training has one planner, and evaluation another.
 
-    Without `uses_hints`, every decision follows from the calls alone, so that ranks in lockstep agree.
+    Without `uses_hints` it reads no memory statistics, so that all ranks make the same decisions.
     """
 
     def __init__(self, scope: RemedyScope, uses_hints: bool = True) -> None:
         self._options = scope.options
-        self._remedies: dict[str, Remedy] = {
-            name: remedy_class(name)(scope)
-            for name in REMEDIES
-            if scope.training or remedy_class(name).helps_evaluation
-        }
+        usable = (name for name in REMEDIES if scope.training or remedy_class(name).helps_evaluation)
+        self._remedies = {name: remedy_class(name)(scope) for name in usable}
         self._allowed = [name for name in self._options.remedies if name in self._remedies]
         self._search = Search(self._options.grow)
         self._hints = CudaHints() if uses_hints else None
@@ -110,9 +100,8 @@ class Planner:
     def succeeded(self, request: Request, plan: Plan) -> None:
         self._failing.pop(request.size, None)
         fitted = self._size_of(request, plan)
-        self._search.fitted(
-            fitted, len(plan.sizes) - self._fewest_micro_batches(request) + (fitted.depth > 0)
-        )
+        extra_passes = len(plan.sizes) - self._fewest_micro_batches(request) + (fitted.depth > 0)
+        self._search.fitted(fitted, extra_passes)
         for name in plan.levels:
             if self._remedies[name].stays_on and name not in self._lasting:
                 self._lasting += (name,)
@@ -135,12 +124,15 @@ class Planner:
         return None if (following.sizes, following.levels) == (plan.sizes, plan.levels) else following
 
     def forget_failures(self, size: BatchSize) -> None:
-        """Forget what the failures of this batch have taught."""
+        """Forget what was learned from this batch's failures."""
         if failing := self._failing.pop(size, None):
             self._search = failing.search_before
 
     def toggle_remedies_of_smallest(self, request: Request) -> bool:
-        """A remedy can cost a tiny micro-batch more memory than it saves. False if none can be."""
+        """Turn the other remedies off or on for the smallest micro-batches, where they may cost memory.
+
+        Returns False if that makes no difference to the plan.
+        """
         last = self._ladder(request, self._order(request))[-1]
         can_help = last.remedy == SPLIT and last.depth > 0
         self._smallest_run_bare ^= can_help
@@ -161,7 +153,7 @@ class Planner:
         return _nested(self._remedies[name].around_forward(level, device) for name, level in levels.items())
 
     def highest_exact_levels(self, request: Request) -> dict[str, int]:
-        """For the split check, which leaves no trace and so may use remedies that are not allowed."""
+        """The highest level of each exact remedy. The split check may use those that are not allowed too."""
         exact = (name for name, remedy in self._remedies.items() if name != SPLIT and remedy.caveat is None)
         return {name: levels for name in exact if (levels := self._levels(name, request))}
 
@@ -222,7 +214,8 @@ class Planner:
         return tuple(levels)
 
     def _size_of(self, request: Request, plan: Plan) -> MicroBatchSize:
-        depth = sum([level for name, level in plan.levels.items() if not self._remedies[name].stays_on])
+        levels = plan.levels
+        depth = sum(levels[name] for name in levels if not self._remedies[name].stays_on) if levels else 0
         return MicroBatchSize(plan.sizes[0], request.size.width, depth)
 
     def _fewest_micro_batches(self, request: Request) -> int:
@@ -232,11 +225,8 @@ class Planner:
         """The remedy that would stay on, if this failed plan has used up all that come before it."""
         order, failed = self._order(request), self._size_of(request, plan)
         for position, name in enumerate(order):
-            if (
-                self._remedies[name].stays_on
-                and name not in plan.levels
-                and not self._obstacle(name, request)
-            ):
+            is_waiting = self._remedies[name].stays_on and name not in plan.levels
+            if is_waiting and not self._obstacle(name, request):
                 last = self._ladder(request, order[:position])[-1]
                 return name if failed.rows <= last.size and failed.depth >= last.depth else None
         return None
@@ -249,12 +239,10 @@ class Planner:
             self._search.waited = 0
 
     def _can_split_further(self, request: Request, plan: Plan) -> bool:
-        """Speed alone is no reason to change the result."""
-        if not request.split_limits().is_exact or SPLIT not in self._allowed:
-            return False
-        return (
-            not self._size_of(request, plan).depth and self._ladder(request, [SPLIT])[-1].size < plan.sizes[0]
-        )
+        """Whether a smaller split is possible and exact. Speed alone is no reason to change the result."""
+        may_split = request.split_limits().is_exact and SPLIT in self._allowed
+        is_only_split = not self._size_of(request, plan).depth
+        return may_split and is_only_split and self._ladder(request, [SPLIT])[-1].size < plan.sizes[0]
 
 
 @functools.lru_cache(maxsize=256)

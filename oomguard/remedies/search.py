@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-import bisect
+from bisect import bisect
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from oomguard.remedies.ladder import Ladder, end_of_remedy, stride_from
+from oomguard.remedies.ladder import Ladder, Rung, end_of_remedy, stride_from
 
-REMEMBERED = 64  # Of each kind. A run with lengths of all sorts keeps about one for each size.
-# Memory is taken to grow at least in step with the width, until a run shows a fixed cost for each sample.
+REMEMBERED = 64  # Fits, and failures. With mixed sequence lengths, there is about one for each size.
+# Memory is assumed to grow at least as width**1, and as a lower power once the run contradicts that.
 POWERS = (1, 0.5, 0)
+# The gap between probes, counted in the forward passes that a shortage adds. It widens with each
+# failed probe: a shortage that has lasted long is likely to last.
+FIRST_GAP = 10
+GAP_GROWTH = 0.75
+WIDEST_GAP = 128
+SHORT_LIVED = 8  # Memory that is gone again within this many batches had not really come back.
 
 
 class MicroBatchSize(NamedTuple):
@@ -21,7 +27,7 @@ class MicroBatchSize(NamedTuple):
     depth: int
 
     def covers(self, other: MicroBatchSize, power: float) -> bool:
-        """Whether this needs at least as much, if memory grows as width**`power`, its square, or between."""
+        """Whether this needs at least as much memory, if that grows between width**`power` and width**2."""
         stretch = self.width / other.width
         per_row = stretch**power if stretch > 1 else stretch * stretch
         return self.rows * per_row >= other.rows and self.depth <= other.depth
@@ -65,37 +71,24 @@ class Bounds:
 
     def first_open(self, ladder: Ladder, width: int) -> int:
         """The first rung that is not known to fail, or the ladder's length."""
-        return bisect.bisect(
-            ladder, False, key=lambda r: not self.will_fail(MicroBatchSize(r.size, width, r.depth))
-        )
+        return bisect(ladder, False, key=lambda r: not self.will_fail(MicroBatchSize(r.size, width, r.depth)))
 
     def first_safe(self, ladder: Ladder, width: int) -> int:
         """The first rung that is known to fit, or the ladder's length."""
-        return bisect.bisect(
-            ladder, False, key=lambda r: self.will_fit(MicroBatchSize(r.size, width, r.depth))
-        )
+        return bisect(ladder, False, key=lambda r: self.will_fit(MicroBatchSize(r.size, width, r.depth)))
 
     def first_likely(self, ladder: Ladder, width: int) -> int:
         """The first rung with no more elements than one that fitted, or the ladder's length."""
 
-        def is_likely(rows: int, depth: int) -> bool:
-            return any(fit.rows * fit.width >= rows * width and fit.depth <= depth for fit in self.fits)
+        def is_likely(rung: Rung) -> bool:
+            return any(f.rows * f.width >= rung.size * width and f.depth <= rung.depth for f in self.fits)
 
-        return bisect.bisect(ladder, False, key=lambda rung: is_likely(rung.size, rung.depth))
-
-
-# The gap between probes, counted in the forward passes that a shortage adds. It widens with each
-# failed probe: a shortage that has lasted long is likely to last.
-FIRST_GAP = 10
-GAP_GROWTH = 0.75
-WIDEST_GAP = 128
-# Memory that is gone again within this many batches had not really come back.
-SHORT_LIVED = 8
+        return bisect(ladder, False, key=is_likely)
 
 
 @dataclass
 class Search:
-    """Halves until something fits, bisects over the next batches, then probes one rung up now and then.
+    """Picks rungs: it halves until one fits, bisects over the next batches, and then probes now and then.
 
     Every field is immutable, so a shallow copy keeps the present state.
     """
@@ -119,7 +112,7 @@ class Search:
             return 0, self.growing
         if low > last:
             return last, False
-        end = end_of_remedy(ladder, low)  # The next remedy is never taken up on a guess.
+        end = end_of_remedy(ladder, low)  # The next remedy is never turned on for a mere guess.
         likely = min(self.bounds.first_likely(ladder, width), end)
         if not self.grow:
             return max(low, likely), False
@@ -161,7 +154,7 @@ class Search:
         self.growing = False
 
     def start_over(self, remember: Bounds) -> None:
-        """There is more room than there was, and no telling how much: begin with the whole batch again."""
+        """Begin with the whole batch again, since an unknown amount of memory has come free."""
         self.bounds, self.last_shortage = Bounds(self.bounds.fits), remember
         self.waited = self.since_growth = 0
         self.growing = True
@@ -169,5 +162,5 @@ class Search:
     def _memory_shrank(self, size: MicroBatchSize) -> None:
         self.gap = min(2 * self.gap, WIDEST_GAP) if self.since_growth < SHORT_LIVED else FIRST_GAP
         self.waited = 0
-        if self.last_shortage.will_fail(size):  # The same neighbour, most likely.
+        if self.last_shortage.will_fail(size):  # Most likely the same other process as last time.
             self.bounds, self.last_shortage = self.last_shortage, Bounds()

@@ -1,1 +1,1 @@
-"""What happened and why: the journal, the diagnosis, the report and the plot."""
+"""Tell the user what happened and why: the journal, the diagnosis, the report and the plot."""

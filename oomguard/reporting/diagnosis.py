@@ -12,20 +12,24 @@ from torch.optim import Optimizer
 
 from oomguard.errors import Cause, Diagnosis
 from oomguard.memory.device import known_room
-from oomguard.memory.leaks import Leak, LeakWatch
-from oomguard.memory.neighbours import Neighbours, neighbours
+from oomguard.memory.leaks import LeakWatch
+from oomguard.memory.neighbours import neighbours
 from oomguard.memory.recognise import Figures, Kind, classify, figures
 from oomguard.reporting.holdings import Holdings, steps_taken
 from oomguard.units import format_bytes
 
 _FRAGMENTED_SHARE = 0.1  # Of reserved memory. Some is lost between blocks in every run.
-_CROWDING_SHARE = 0.2  # What a leak or a neighbour must hold to be blamed for a size that never fitted.
+_CROWDING_SHARE = 0.2  # What a leak or another process must hold to be blamed for a size that never fitted.
 _WORKING_SHARE = 0.1  # A model that leaves less than this much of its own size cannot run any sample.
+_ONEDNN_ADVICE = (
+    "Once oneDNN has lacked the memory to compile a kernel, it compiles no more on that thread. "
+    "Set torch.backends.mkldnn.enabled = False to do without it."
+)
 
 
 @dataclass
 class Situation:
-    """Where the guard gave up."""
+    """The model, and the attempt at which the guard gave up."""
 
     model: nn.Module
     optimizers: Sequence[Optimizer]
@@ -39,21 +43,23 @@ class Situation:
     error: BaseException | None = None
 
 
-@dataclass(frozen=True)
 class _Evidence:
-    situation: Situation
-    held: Holdings
-    oom: Figures
-    others: Neighbours | None
-    leak: Leak | None
-    room: int | None  # What was left for the attempt.
-    batches_run: int
+    """All that can be measured about a situation."""
+
+    def __init__(self, situation: Situation, leaks: LeakWatch) -> None:
+        self.situation, device = situation, situation.device
+        self.held = Holdings(situation.model, situation.optimizers, device, situation.training)
+        self.oom = oom = Figures() if situation.error is None else figures(situation.error)
+        self.room = known_room(device)  # What was left for the attempt.
+        if device.type == "cpu" and oom.allowed is not None and oom.allocated is not None:
+            self.room = oom.allowed - min(self.held.live, oom.allocated)
+        self.others, self.leak, self.batches_run = neighbours(device, oom), leaks.find(), leaks.batches
 
 
 def diagnose(situation: Situation, leaks: LeakWatch) -> Diagnosis:
     """Call once the failed attempt is released. Never raises, and allocates no tensor."""
     try:
-        evidence = _gather(situation, leaks)
+        evidence = _Evidence(situation, leaks)
         cause, explanation = _explain(evidence)
         return Diagnosis(cause, "\n".join([_facts(evidence), *explanation]))
     except Exception as error:  # A dead device or a full host must not replace the error being explained.
@@ -61,26 +67,18 @@ def diagnose(situation: Situation, leaks: LeakWatch) -> Diagnosis:
         return Diagnosis("unknown", f"Cause: unknown. Memory could not be inspected ({reason}).")
 
 
-def _gather(situation: Situation, leaks: LeakWatch) -> _Evidence:
-    device = situation.device
-    held = Holdings.take(situation.model, situation.optimizers, device, situation.training)
-    oom = Figures() if situation.error is None else figures(situation.error)
-    room = known_room(device)
-    if device.type == "cpu" and oom.allowed is not None and oom.allocated is not None:
-        room = oom.allowed - min(held.live, oom.allocated)
-    return _Evidence(situation, held, oom, neighbours(device, oom), leaks.find(), room, leaks.batches)
-
-
 def _explain(evidence: _Evidence) -> tuple[Cause, list[str]]:
     situation, held, oom = evidence.situation, evidence.held, evidence.oom
     if held.model > (oom.allowed or oom.capacity or held.model):
         return _model_too_large(evidence)  # It would not fit on the empty device.
-    thieves = [found for check in (_leak, _other_process, _fragmentation) if (found := check(evidence))]
-    if thieves:
-        _, cause, lines = max(thieves, key=lambda thief: thief[0])
+    suspects = [found for check in (_leak, _other_process, _fragmentation) if (found := check(evidence))]
+    if suspects:
+        _, cause, lines = max(suspects, key=lambda suspect: suspect[0])
         return cause, lines
     if situation.error is None or classify(situation.error) is Kind.AMBIGUOUS:
-        return _not_surely_memory(situation.error)
+        lines = ["Cause: unknown. No error shows for certain that memory ran out."]
+        is_onednn = "could not create a primitive" in str(situation.error)
+        return "unknown", [*lines, _ONEDNN_ADVICE] if is_onednn else lines
     if _model_fills_the_device(evidence):
         return _model_too_large(evidence)
     if situation.fitted_before:
@@ -89,16 +87,6 @@ def _explain(evidence: _Evidence) -> tuple[Cause, list[str]]:
             "other process or fragmentation was seen to take its room."
         ]
     return _sample_too_large(evidence)
-
-
-def _not_surely_memory(error: BaseException | None) -> tuple[Cause, list[str]]:
-    lines = ["Cause: unknown. No error shows for certain that memory ran out."]
-    if "could not create a primitive" in str(error):
-        lines.append(
-            "Once oneDNN has lacked the memory to compile a kernel, it compiles no more on that thread. "
-            "Set torch.backends.mkldnn.enabled = False to do without it."
-        )
-    return "unknown", lines
 
 
 def _facts(evidence: _Evidence) -> str:
@@ -122,7 +110,7 @@ def _facts(evidence: _Evidence) -> str:
 
 def _leak(evidence: _Evidence) -> tuple[int, Cause, list[str]] | None:
     leak, asked, live = evidence.leak, evidence.oom.asked or 0, evidence.held.live
-    # A little growth can tip over what only just fitted. What never fitted needs more to excuse it.
+    # A small leak explains a failure of what fitted before. For what never fitted, it must be large.
     fitted = evidence.situation.fitted_before
     enough = max(asked / 20, live / 100) if fitted else max(asked, _CROWDING_SHARE * live)
     if leak is None or leak.grown < enough:
@@ -145,26 +133,20 @@ def _fragmentation(evidence: _Evidence) -> tuple[int, Cause, list[str]] | None:
     cached = oom.cached or 0
     if not _much_is_cached(oom) or cached + (oom.room or 0) < (oom.asked or 0):
         return None
-    allocated = oom.allocated or 0
-    cause = (
-        f"Cause: fragmentation. {format_bytes(allocated + cached)} is reserved and only "
-        f"{format_bytes(allocated)} allocated, but no free block is large enough."
-    )
-    return cached, "fragmentation", [cause, _allocator_advice()]
+    reserved, allocated = format_bytes((oom.allocated or 0) + cached), format_bytes(oom.allocated or 0)
+    cause = f"{reserved} is reserved and only {allocated} allocated, but no free block is large enough."
+    return cached, "fragmentation", [f"Cause: fragmentation. {cause}", _allocator_advice()]
 
 
 def _much_is_cached(oom: Figures) -> bool:
-    if not oom.cached or oom.allocated is None:
-        return False
-    return oom.cached >= _FRAGMENTED_SHARE * (oom.allocated + oom.cached)
+    cached = oom.cached or 0
+    return cached > 0 and oom.allocated is not None and cached >= _FRAGMENTED_SHARE * (oom.allocated + cached)
 
 
 def _allocator_advice() -> str:
     settings = (os.environ.get(name, "") for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))
     if any("expandable_segments:True" in setting for setting in settings):
-        return (
-            "expandable_segments is already on: pad batches to a few fixed shapes, so that blocks are reused."
-        )
+        return "expandable_segments is already on: pad batches to a few fixed shapes, so blocks are reused."
     return "Start the run with PYTORCH_ALLOC_CONF=expandable_segments:True in its environment."
 
 
@@ -174,13 +156,12 @@ def _model_fills_the_device(evidence: _Evidence) -> bool:
         return True  # No sample is on the device then.
     if situation.fitted_before:  # Perhaps only until the first update made the optimizer's state.
         steps = steps_taken(situation.optimizers)
-        return (
-            situation.training and held.state > 0 and (evidence.batches_run if steps is None else steps) <= 1
-        )
+        updates = evidence.batches_run if steps is None else steps
+        return situation.training and held.state > 0 and updates <= 1
     if evidence.room is None:
         return False
     spare, working = evidence.room - held.still_needed, _WORKING_SHARE * held.model
-    # A request larger than the whole model is the sample's doing, whatever else is wrong.
+    # A request larger than the whole model must be due to the sample, whatever else is wrong.
     return spare < working and (evidence.oom.asked or 0) <= held.model
 
 
@@ -189,15 +170,13 @@ def _model_too_large(evidence: _Evidence) -> tuple[Cause, list[str]]:
     parts, ways = "weights", ["a smaller model", "weights in lower precision"]
     if held.gradients:
         parts = "weights and gradients"
-        ways += ["fewer trainable weights (freeze layers, or LoRA)", "sharding over devices with FSDP2"]
+        ways += ["fewer trainable parameters (freeze layers, or LoRA)", "sharding over devices with FSDP2"]
     if held.state:
         parts = f"weights, gradients and {held.optimizer_names} state"
         ways.insert(0, "an optimizer with less state (SGD, Adafactor, an 8-bit one)")
-    cause = (
-        f"Cause: the model is too large. Its {parts} need {format_bytes(held.model)} "
-        "at any batch size, and leave no room to run."
-    )
-    return "model_too_large", [cause, f"Use {', '.join(ways)}, or a larger device.", *_asides(evidence)]
+    needs = f"Its {parts} need {format_bytes(held.model)} at any batch size, and leave no room to run."
+    lines = [f"Cause: the model is too large. {needs}", f"Use {', '.join(ways)}, or a larger device."]
+    return "model_too_large", [*lines, *_asides(evidence)]
 
 
 def _sample_too_large(evidence: _Evidence) -> tuple[Cause, list[str]]:
@@ -211,12 +190,11 @@ def _sample_too_large(evidence: _Evidence) -> tuple[Cause, list[str]]:
 
 
 def _asides(evidence: _Evidence) -> list[str]:
-    """Memory that could be had back, though it was not shown to be the cause."""
+    """Sentences on memory that could be freed, though it was not shown to be the cause."""
     held, lines = evidence.held, []
     if evidence.situation.device.type != "cpu" and held.others > _CROWDING_SHARE * held.live:
-        lines.append(
-            f"Other live tensors hold {format_bytes(held.others)}: keep data and copies on the host."
-        )
+        size = format_bytes(held.others)
+        lines.append(f"Other live tensors hold {size}: keep data and copies on the host.")
     if evidence.others is not None and evidence.others.matter(evidence.oom):
         lines.append(f"Other processes also hold {evidence.others}.")
     if _much_is_cached(evidence.oom):

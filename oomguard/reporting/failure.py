@@ -1,4 +1,4 @@
-"""An OOM, kept without the memory that it was about."""
+"""A record of one OOM that keeps none of the failed attempt's tensors alive."""
 
 from __future__ import annotations
 
@@ -16,17 +16,18 @@ _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, OWN_FOLDER)
 
 @dataclass(frozen=True)
 class Failure:
+    """One OOM, and where in the run it happened."""
+
     error: BaseException
     step: int
     phase: str
     training: bool
     batch: str
-    # The line of the model that asked for the memory.
-    origin: str
+    origin: str  # The file and line, outside torch and the guard, that asked for the memory.
 
     @classmethod
     def of(cls, error: BaseException, step: int, phase: str, training: bool, batch: str = "") -> Failure:
-        """Takes the traceback off `error`: its frames hold every tensor of the failed attempt."""
+        """This removes the traceback from `error`, since its frames hold the failed attempt's tensors."""
         lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
         outside = [f"{file}:{line}" for file, line in lines if not file.startswith(_LIBRARIES)]
         _drop_tracebacks(error)

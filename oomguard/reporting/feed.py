@@ -1,4 +1,4 @@
-"""The guard's figures, for a framework's loggers."""
+"""The figures that the guard sends to a framework's loggers."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A run over its steps, kept in bounded room, and the plot of it."""
+"""Record a run's memory, micro-batch sizes and events in bounded space, and plot them."""
 
 from __future__ import annotations
 
@@ -19,25 +19,32 @@ MAX_EVENTS = 1000
 MAX_POINTS = 1024
 # Reading the memory in use would cost quick steps about 1%, so it is done at most this often.
 _READING_SECONDS = 0.25
+_COLOURS = ("tab:green", "tab:purple", "tab:orange", "tab:cyan", "tab:brown", "tab:pink")
+_MARKERS = "vsD^P*"
 
 
 class Event(NamedTuple):
+    """Something that the plot marks at a step."""
+
     step: int
     kind: str  # "oom", "skipped", or the name of a remedy that came into use.
 
 
 class Point(NamedTuple):
+    """The bytes in use after one batch, and that batch's micro-batch size."""
+
     step: int
     memory: int
     micro_batch_size: int
 
 
 class History:
+    """The latest events of a run, and points from all over it."""
+
     def __init__(self) -> None:
         self.events: deque[Event] = deque(maxlen=MAX_EVENTS)
         self.points: list[Point] = []
-        self.batches = 0
-        self._stride = 1
+        self.batches, self._stride = 0, 1
         self._memory, self._next_reading = 0, 0.0
 
     def mark(self, step: int, kind: str) -> None:
@@ -51,10 +58,6 @@ class History:
             if len(self.points) >= MAX_POINTS:
                 self.points, self._stride = self.points[::2], 2 * self._stride
         self.batches += 1
-
-
-_COLOURS = ("tab:green", "tab:purple", "tab:orange", "tab:cyan", "tab:brown", "tab:pink")
-_MARKERS = "vsD^P*"
 
 
 def plot(history: History, path: str | os.PathLike[str]) -> None:

@@ -1,10 +1,9 @@
-"""What holds a device's memory, and what training has still to allocate there."""
+"""Measure what holds a device's memory, and what training has yet to allocate there."""
 
 from __future__ import annotations
 
 import gc
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -28,57 +27,36 @@ _OPTIONS_WITH_A_COPY = {
 }
 
 
-@dataclass(frozen=True)
 class Holdings:
-    """Bytes on one device. Gradients and state count at their full size, allocated yet or not."""
+    """Bytes on one device. Gradients and optimizer state count at their full size, allocated yet or not."""
 
-    weights: int
-    gradients: int
-    state: int
-    still_needed: int  # The part of `gradients` and `state` that does not exist now.
-    others: int  # The other tensors that Python holds.
-    internal: int  # What torch holds by itself: cuBLAS's workspaces, autograd's graphs, DDP's buckets.
-    optimizer_names: str
-
-    @classmethod
-    def take(
-        cls, model: nn.Module, optimizers: Sequence[Optimizer], device: torch.device, training: bool
-    ) -> Holdings:
-        optimizers = [_unwrapped(optimizer) for optimizer in optimizers]
+    def __init__(
+        self, model: nn.Module, optimizers: Sequence[Any], device: torch.device, training: bool
+    ) -> None:
+        optimizers = list(map(_unwrapped, optimizers))
+        self.optimizer_names = " and ".join(dict.fromkeys(type(one).__name__ for one in optimizers))
         parameters = list({id(p): p for p in (*model.parameters(), *parameters_of(*optimizers))}.values())
-        weights = _size([*parameters, *model.buffers()], device)
-        gradients = _size((p.grad for p in parameters if p.is_leaf), device)
-        state = sum(_size(_state_of(optimizer), device) for optimizer in optimizers)
-        all_gradients, all_state = gradients, state
+        self.weights = _size([*parameters, *model.buffers()], device)
+        self.gradients = _size((p.grad for p in parameters if p.is_leaf), device)
+        self.state = sum(_size(_state_of(optimizer), device) for optimizer in optimizers)
+        allocated = self.weights + self.gradients + self.state
         if training:
-            all_gradients = max(gradients, _size((p for p in parameters if p.requires_grad), device))
-            all_state = max(state, sum(_expected_state(optimizer, device) for optimizer in optimizers))
-        visible = max(_size(gc.get_objects(), device), weights + gradients + state)
-        return cls(
-            weights=weights,
-            gradients=all_gradients,
-            state=all_state,
-            still_needed=all_gradients + all_state - gradients - state,
-            others=visible - weights - gradients - state,
-            internal=0 if device.type == "cpu" else max(0, in_use(device) - visible),  # A CPU keeps no count.
-            optimizer_names=" and ".join(dict.fromkeys(type(optimizer).__name__ for optimizer in optimizers)),
-        )
-
-    @property
-    def model(self) -> int:
-        return self.weights + self.gradients + self.state
-
-    @property
-    def live(self) -> int:
-        return self.model - self.still_needed + self.others + self.internal
+            self.gradients = max(self.gradients, _size((p for p in parameters if p.requires_grad), device))
+            self.state = max(self.state, sum(_expected_state(optimizer, device) for optimizer in optimizers))
+        self.model = self.weights + self.gradients + self.state
+        self.still_needed = self.model - allocated
+        visible = max(_size(gc.get_objects(), device), allocated)
+        self.others = visible - allocated  # The other tensors that Python holds.
+        # What torch holds by itself: cuBLAS's workspaces, autograd's graphs, DDP's buckets.
+        self.internal = 0 if device.type == "cpu" else max(0, in_use(device) - visible)  # A CPU has no count.
+        self.live = visible + self.internal
 
 
 def steps_taken(optimizers: Sequence[Optimizer]) -> int | None:
     """The most updates that any parameter has had, if the optimizers count them."""
     states = (state for optimizer in optimizers for state in _unwrapped(optimizer).state.values())
-    return max(
-        (int(state["step"]) for state in states if isinstance(state, dict) and "step" in state), default=None
-    )
+    steps = (state["step"] for state in states if isinstance(state, dict) and "step" in state)
+    return max(map(int, steps), default=None)
 
 
 def _unwrapped(optimizer: Any) -> Any:
@@ -87,9 +65,8 @@ def _unwrapped(optimizer: Any) -> Any:
 
 
 def _state_of(optimizer: Optimizer) -> list[object]:
-    return [
-        value for state in optimizer.state.values() if isinstance(state, dict) for value in state.values()
-    ]
+    states = (state for state in optimizer.state.values() if isinstance(state, dict))
+    return [value for state in states for value in state.values()]
 
 
 def _expected_state(optimizer: Optimizer, device: torch.device) -> int:
@@ -97,9 +74,8 @@ def _expected_state(optimizer: Optimizer, device: torch.device) -> int:
     if not type(optimizer).__module__.startswith("torch."):
         return 0  # Another library's AdamW may keep 8 bits a value.
     for group in optimizer.param_groups:
-        copies = _STATE_COPIES.get(name, 0) + sum(
-            bool(group[key]) for key in _OPTIONS_WITH_A_COPY.get(name, ())
-        )
+        options = _OPTIONS_WITH_A_COPY.get(name, ())
+        copies = _STATE_COPIES.get(name, 0) + sum(bool(group[option]) for option in options)
         size += copies * _size((p for p in group["params"] if p.requires_grad), device)
     return size
 

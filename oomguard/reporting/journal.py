@@ -9,20 +9,13 @@ from typing import Any
 
 import torch
 
-from oomguard.caveats import (
-    SKIPPED_EVALUATION,
-    SKIPPED_TRAINING,
-    Caveat,
-    Level,
-    Verdict,
-    verdict_of,
-)
+from oomguard.caveats import SKIPPED_EVALUATION, SKIPPED_TRAINING, Caveat, Level, Verdict, verdict_of
 from oomguard.log import logger
 from oomguard.remedies import Plan
 from oomguard.reporting.failure import Failure
 from oomguard.reporting.history import History
 
-MAX_WARNINGS = 50  # Of notes, and of warnings that are no caveats. Every other caveat is logged.
+MAX_WARNINGS = 50  # For notes, and for warnings that are not caveats. Every other caveat is logged.
 MAX_CAVEATS = 1000  # Of each level.
 MAX_NAMED = 4
 
@@ -32,13 +25,13 @@ class Stats:
     """What a guard has seen so far.
 
     Attributes:
-        ooms: Out-of-memory errors caught, those of attempts to grow back included.
+        ooms: Out-of-memory errors caught, including those of probes, which try a larger size again.
         micro_batch_size: The largest micro-batch of the last training batch. None before the first.
-        remedies: Those that the last training batch ran with, or the last batch if none was trained on.
+        remedies: The remedies of the last training batch, or of the last batch if there was no training.
         skipped_batches: Batches dropped under `on_failure="skip"`.
         exact: Whether the verdict is "exact".
         verdict: "exact", "unchecked" or "inexact": the worst of any training batch.
-        caveats: The reasons, as short sentences, with those about evaluation and logged values.
+        caveats: The reasons, as short sentences, including notes about evaluation and logged values.
     """
 
     ooms: int = 0
@@ -70,12 +63,7 @@ class Journal:
         self._warned: set[str] = set()
 
     def batch_done(
-        self,
-        step: int,
-        training: bool,
-        sizes: Sequence[int],
-        remedies: tuple[str, ...],
-        device: torch.device,
+        self, step: int, training: bool, sizes: Sequence[int], remedies: tuple[str, ...], device: torch.device
     ) -> None:
         stats = self.stats
         self.skips_in_a_row, self.ended_by = 0, None
@@ -101,7 +89,7 @@ class Journal:
         logger.debug(f"{self.prefix}an attempt failed in {failure.phase} at step {failure.step}.")
 
     def recovered(self, failure: Failure, plan: Plan, caveats: Sequence[Caveat]) -> None:
-        """`caveats` are this batch's, which `add` is about to get."""
+        """Log a recovery. `caveats` are this batch's, which are passed to `add` afterwards."""
         how = plan.describe() if plan.remedies else "again"
         result = "update" if failure.training else "result"
         unchanged = f"The {result} is unchanged and no sample was lost."
@@ -111,7 +99,7 @@ class Journal:
     def update_recovered(self, failure: Failure) -> None:
         outcome = "was applied once" if self.caveats else "is unchanged, and was applied once"
         self.warn_once(
-            f"{failure.describe()}. Finished it with some tensors moved aside. The update {outcome}. Later "
+            f"{failure.describe()}. Finished it with some tensors offloaded. The update {outcome}. Later "
             "OOMs of this kind are counted, and not logged.",
             topic="update",
         )
@@ -128,20 +116,20 @@ class Journal:
                 self._warn("further notes on outputs and logged values are only listed in `stats.caveats`.")
 
     def note(self, sentences: str) -> None:
-        """An output or a logged value may differ from the whole batch's."""
+        """Add a note, which says that an output or a logged value may differ from the whole batch's."""
         self.add(Caveat.of("note", sentences))
 
     def left_on_host(self, failure: Failure) -> None:
         self.oom(failure, 0.0)
         self.warn_once(
-            f"{failure.describe()}. The batch stays on the host, and the guard moves it part by part. Code "
-            "that uses such a batch outside the guard must move what it needs.",
+            f"{failure.describe()}. The batch stays on the host, and the guard moves one micro-batch at a "
+            "time. Code that uses such a batch outside the guard must move what it needs.",
             topic="transfer",
         )
 
     def outputs_left_on_host(self, names: Sequence[str]) -> None:
         self.warn_once(
-            f"the parts of a batch fit on the device, but their joined {', '.join(names[:MAX_NAMED])} did "
+            f"the micro-batches fit on the device, but their joined {', '.join(names[:MAX_NAMED])} did "
             "not, and is returned as a CPU tensor.",
             topic="outputs",
         )
@@ -161,7 +149,7 @@ class Journal:
         self.ended_by = type(error).__name__
 
     def counted_twice(self, attributes: Sequence[str]) -> None:
-        """Not a warning, since counting attempts may be just what the attribute is for."""
+        """Log the model's counters that were not restored, as info: they may count attempts on purpose."""
         room = MAX_WARNINGS - len(self.recounted)
         public = [name for name in attributes if "._" not in f".{name}"]  # The others are a library's.
         if new := [name for name in public if name not in self.recounted][:room]:
@@ -169,7 +157,7 @@ class Journal:
             logger.info(f"{self.prefix}{describe_recounted(new)}")
 
     def warn_once(self, message: str, topic: str | None = None) -> None:
-        """For what leaves the result alone."""
+        """Warn of something that does not change the result, once for each topic."""
         if (topic or message) not in self._warned and len(self._warned) < MAX_WARNINGS:
             self._warned.add(topic or message)
             self._warn(message)
@@ -197,18 +185,18 @@ class Journal:
         stats.ooms, stats.skipped_batches = state["ooms"], state["skipped_batches"]
         stats.micro_batch_size, stats.remedies = state["micro_batch_size"], tuple(state["remedies"])
         self.caveats = {caveat["text"]: caveat["level"] for caveat in state["caveats"]}
-        self._judge()
+        self._update_verdict()
 
     def _record(self, caveat: Caveat) -> bool:
-        """Returns whether it is new."""
+        """Store a caveat, and return whether it is new."""
         if caveat.text in self.caveats or list(self.caveats.values()).count(caveat.level) >= MAX_CAVEATS:
             return False
         self.caveats[caveat.text] = caveat.level
         self.revision += 1
-        self._judge()
+        self._update_verdict()
         return True
 
-    def _judge(self) -> None:
+    def _update_verdict(self) -> None:
         stats = self.stats
         stats.verdict, stats.caveats = verdict_of(self.caveats.values()), tuple(self.caveats)
         stats.exact = stats.verdict == "exact"

@@ -1,4 +1,4 @@
-"""A short summary of a run."""
+"""The report on a run: its OOMs, their cost, the verdict and advice."""
 
 from __future__ import annotations
 
@@ -20,14 +20,8 @@ def report(journal: Journal, other_ranks: Mapping[int, str]) -> str:
 
 def summary(journal: Journal) -> str:
     recounted = f"Note: {describe_recounted(journal.recounted)}" if journal.recounted else ""
-    lines = (
-        _what_happened(journal),
-        _cost(journal),
-        _result(journal),
-        _notes(journal),
-        recounted,
-        _advice(journal),
-    )
+    notes = f"Outputs and logged values: {listed}" if (listed := _listed(journal, "note")) else ""
+    lines = [_what_happened(journal), _cost(journal), _result(journal), notes, recounted, _advice(journal)]
     return "\n  ".join(filter(None, lines))
 
 
@@ -49,21 +43,17 @@ def _cost(journal: Journal) -> str:
 
 
 def _result(journal: Journal) -> str:
-    reasons = [text for text, level in journal.caveats.items() if level != "note"]
-    verdict = " ".join([f"{_VERDICTS[journal.stats.verdict]}.", *_at_most(reasons)])
+    verdict = f"{_VERDICTS[journal.stats.verdict]}. {_listed(journal, 'inexact', 'unchecked')}".strip()
     if journal.ended_by is None:
         return f"Result: {verdict}"
     return f"Result: the run did not finish ({journal.ended_by}). Its steps until then: {verdict}"
 
 
-def _notes(journal: Journal) -> str:
-    notes = [text for text, level in journal.caveats.items() if level == "note"]
-    return " ".join(["Outputs and logged values:", *_at_most(notes)]) if notes else ""
-
-
-def _at_most(sentences: list[str]) -> list[str]:
-    more = len(sentences) - _MAX_REPORTED
-    return sentences[:_MAX_REPORTED] + [f"`stats.caveats` has {more} more."] * (more > 0)
+def _listed(journal: Journal, *levels: str) -> str:
+    """The first few caveats of these levels."""
+    texts = [text for text, level in journal.caveats.items() if level in levels]
+    more = len(texts) - _MAX_REPORTED
+    return " ".join(texts[:_MAX_REPORTED]) + (f" `stats.caveats` has {more} more." if more > 0 else "")
 
 
 def _advice(journal: Journal) -> str:

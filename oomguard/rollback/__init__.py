@@ -1,1 +1,1 @@
-"""Save Python state and put it back, for retries, the split check and recomputed blocks."""
+"""Save state and restore it, for retries, the split check and checkpointed blocks."""

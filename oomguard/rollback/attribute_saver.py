@@ -20,7 +20,7 @@ from oomguard.introspection.tensors import (
 )
 from oomguard.memory.host_tensors import has_same_values
 from oomguard.rollback.buffers import LARGE_BYTES_IN_ALL, SMALL_BYTES
-from oomguard.rollback.objects import LOST, Limits, Place, Saved, Saver, StandIn, is_helper
+from oomguard.rollback.objects import LOST, Limits, Place, Saved, Saver, StandIn
 
 LIMITS = Limits(depth=6, length=1024, opened_length=32, values=20_000)
 _SAMPLED_VALUES = 32
@@ -29,12 +29,10 @@ _WRAPPERS = ("torch.nn.parallel", "torch.distributed", "torch._dynamo")
 
 
 class AttributeSaver(Saver):
-    """Copies small tensors, and only watches large ones.
+    """Saves attributes before a batch. It copies small tensors, and only watches large ones for writes.
 
-    Args:
-        seen: What is saved elsewhere, by id. This adds to it.
-        model: The model, whose own tensors are kept alive at any size.
-        needed: The names of attributes whose tensors are to be copied at any size.
+    `seen` has, by id, what is saved elsewhere. The tensors of the `model` itself are kept alive at any size,
+    and those in the attributes named in `needed` are copied at any size.
     """
 
     def __init__(
@@ -47,9 +45,8 @@ class AttributeSaver(Saver):
 
     def save(self, value: Any, place: Place, depth: int = 1) -> Any:
         is_data = isinstance(place.key, str) and place.key.endswith(_DATA_NAMES)
-        return (
-            value if is_data and isinstance(value, list | tuple | dict) else super().save(value, place, depth)
-        )
+        is_skipped = is_data and isinstance(value, list | tuple | dict)
+        return value if is_skipped else super().save(value, place, depth)
 
     def _keep_array(self, array: Any, place: Place) -> Any:
         if not isinstance(array, Tensor):
@@ -67,12 +64,8 @@ class AttributeSaver(Saver):
         return array if is_kept or is_the_models or place.name in self._needed else WeakTensor(array)
 
     def _keep_container(self, saved: Saved) -> Any:
-        saved.let_go()  # Or it would keep the large tensor alive, once the step has replaced it.
+        saved.let_go()  # Otherwise it would keep the large tensor alive, once the step has replaced it.
         return saved
-
-    def _enters(self, thing: object) -> bool:
-        kind: type = type(thing)
-        return is_helper(kind)
 
     def _save_new(self, value: Any, place: Place, depth: int) -> Any:
         if isinstance(value, nn.Module):
@@ -102,7 +95,7 @@ class AttributeSaver(Saver):
 
 
 class WeakTensor(StandIn):
-    """A tensor that is too large to keep alive through a step, such as an attention map."""
+    """Stands in for a tensor that is too large to keep alive through a step, such as an attention map."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = weakref.ref(tensor)
@@ -113,17 +106,17 @@ class WeakTensor(StandIn):
 
 
 class SavedTensor:
-    """Notices a write to a tensor, and with `copies` can undo it. Does not keep the tensor alive."""
+    """Notices a write to a tensor, and can undo it if `copies` is set. It does not keep the tensor alive."""
 
     def __init__(self, tensor: Tensor, place: Place, copies: bool) -> None:
         self.place = place
         self._tensor, self._version = weakref.ref(tensor), version(tensor)
         self._copy = tensor.detach().clone() if copies else None
         is_watched = not (copies or tensor.requires_grad or is_expanded(tensor))
-        self._sample = _sample_of(tensor).clone() if is_watched else None
+        self._sample = sampled(tensor, _SAMPLED_VALUES).clone() if is_watched else None
 
     def is_written(self, may_wait: bool) -> bool:
-        """A write through `.data` shows only in the values. To read a GPU's, the host must wait for it."""
+        """A write through `.data` shows only in the values. A GPU's are read only if the host `may_wait`."""
         if (tensor := self._tensor()) is None:
             return False
         if version(tensor) != self._version:
@@ -132,10 +125,11 @@ class SavedTensor:
             return False
         if self._copy is not None:
             return not has_same_values(tensor, self._copy)
-        return self._sample is not None and not has_same_values(_sample_of(tensor), self._sample)
+        sample = self._sample
+        return sample is not None and not has_same_values(sampled(tensor, _SAMPLED_VALUES), sample)
 
     def restore(self) -> bool:
-        """Returns whether that was possible."""
+        """Undo the writes, and return whether that was possible."""
         tensor = self._tensor()
         if tensor is None or self._copy is None or self._copy.shape != tensor.shape:
             return tensor is None
@@ -148,7 +142,7 @@ class SavedTensor:
 
 
 class SavedArray:
-    """Like `SavedTensor`, for a NumPy array, whose writes show only in its values."""
+    """Does the same for a NumPy array, which has no version counter, so that only its values show a write."""
 
     def __init__(self, array: Any, place: Place, copies: bool) -> None:
         self.place, self._array = place, weakref.ref(array)
@@ -171,7 +165,3 @@ class SavedArray:
 
 def _sampled_bytes(array: Any) -> bytes:
     return bytes(array.flat[:: array.size // _SAMPLED_VALUES | 1].tobytes())
-
-
-def _sample_of(tensor: Tensor) -> Tensor:
-    return sampled(tensor, _SAMPLED_VALUES)

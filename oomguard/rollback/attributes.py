@@ -28,10 +28,7 @@ Changes = dict[Saved, list[Change]]
 class Attributes:
     """The attributes of every module, and all that they hold, as they were before one batch.
 
-    Args:
-        left_out: The modules that are not to be restored.
-        owner: The object whose method the step is, if any.
-        needed: The names of attributes whose tensors are to be copied at any size.
+    The modules in `left_out` are not restored. `owner` is the object whose method the step is, if any.
 
     Attributes:
         lost: After `restore`, the attributes whose earlier tensor was too large to keep, and is gone.
@@ -86,12 +83,12 @@ class Attributes:
         return _names({model: [*filter(_is_number, model.changes())]})
 
     def counters(self) -> dict[str, int]:
-        """By name, how far each whole number has moved since before the batch."""
+        """By name, how much each integer has changed since before the batch."""
         return {Place(saved, change.key).name: change.new - change.old for saved, change in self._counters()}
 
     @contextmanager
     def counters_moved(self, names: Sequence[str], by: int, restore: Callable[[], None]) -> Iterator[None]:
-        """Call `restore`, and then for a while set these counters to `by` more than before the batch."""
+        """Call `restore`, and inside this block set these counters to `by` more than before the batch."""
         found = [(saved, one) for saved, one in self._counters() if Place(saved, one.key).name in names]
         restore()
         values = [(saved.container(), one.key, saved.container()[one.key]) for saved, one in found]
@@ -104,7 +101,7 @@ class Attributes:
                 holder[key] = value
 
     def stored(self, rows: int | None) -> dict[str, list[Tensor]]:
-        """By name, the tensors that the step has stored. With `rows`, those with so many in any dimension."""
+        """By name, the tensors that the step has stored. With `rows`, only those that have that size."""
         stored: dict[str, list[Tensor]] = {}
         for saved, changes in self._changes().items():
             for change in (change for change in changes if change.new is not ABSENT):
@@ -127,7 +124,7 @@ class Attributes:
         numbers = [*filter(_is_number, changes.get(model, ()))]
         if numbers:
             changes[model] = [change for change in changes[model] if not _is_number(change)]
-        # An interrupted step had no chance to remove its hooks, and any change may record that it added one.
+        # An interrupted step had no chance to remove its hooks, and a changed flag may stand for a new hook.
         unhooked = (step_was_interrupted or any(changes.values())) and self._remove_new_hooks()
         if numbers:
             changes[model] += self._numbers_to_restore(numbers, changes, unhooked or bool(written), buffers)
@@ -140,21 +137,17 @@ class Attributes:
     def _saved(self, module: nn.Module) -> Saved:
         if module not in self._modules:
             before = self._before[self._listed[module]]
-            self._modules[module] = Saved(
-                module, vars, Place(None, self._model_index.path_of(module)), before
-            )
+            place = Place(None, self._model_index.path_of(module))
+            self._modules[module] = Saved(module, vars, place, before)
         return self._modules[module]
 
     def _note_unsaved(self) -> None:
-        """A healthy step cannot afford to notice a new container that has replaced a flag, for example."""
+        """Name each container that was not saved, as when it has replaced a flag between two batches."""
         listed = set(self._plain.attributes)
         for module, before in zip(self._listed, self._before, strict=True):
             for name in () if module in self._left_out else before.keys() - TORCHS_ATTRIBUTES:
-                if (
-                    (module, name) not in listed
-                    and may_change(before[name], False)
-                    and is_container(before[name])
-                ):
+                is_missed = (module, name) not in listed and may_change(before[name], False)
+                if is_missed and is_container(before[name]):
                     self.unrestored.add(Place(self._saved(module), name).name)
                     self._model_index.forget_attributes()
 
@@ -167,7 +160,7 @@ class Attributes:
         return bool(found)
 
     def _grown_modules(self) -> Iterator[tuple[nn.Module, bool, int]]:
-        """For each module with new members: whether any is a parameter or layer, and how many are buffers."""
+        """Yield each custom module, whether it has a new parameter or layer, and how many new buffers."""
         members = list(map(len, self._model_index.member_tables))
         if members == self._members:
             return
@@ -182,7 +175,7 @@ class Attributes:
                 module._buffers.popitem()
 
     def _changes(self) -> Changes:
-        """A module that has gained a parameter or a layer is left as it is, as a lazy layer is."""
+        """All changes, except in modules that have gained a parameter or a layer, as a lazy layer does."""
         skipped = self._left_out | {module for module, has_new, _ in self._grown_modules() if has_new}
         holders = [
             self._saved(module)
@@ -201,7 +194,7 @@ class Attributes:
         return [(saved, change) for saved, change in found if type(change.old) is type(change.new) is int]
 
     def _restorable(self, changes: Changes) -> Changes:
-        """An object that has lost a tensor is not restored, since its other attributes may describe that."""
+        """Leave out an object that has lost a tensor, since its other attributes may describe the new one."""
         restorable = {}
         for saved, found in changes.items():
             lost = [change for change in found if change.old is LOST]
@@ -211,18 +204,17 @@ class Attributes:
             elif saved.is_attributes:
                 counters = [c for c in others if not _has_tensor([c]) and not str(c.key).startswith("_")]
                 self.unrestored |= _names({saved: counters})
-            # Without a tensor, it is a container that was too long to copy.
-            (self.lost if any(one.key is not None for one in lost) else self.unrestored).update(
-                _names({saved: lost})
-            )
+            # A change without a key is that of a container that was too long to copy.
+            names = self.lost if any(one.key is not None for one in lost) else self.unrestored
+            names.update(_names({saved: lost}))
         return restorable
 
     def _numbers_to_restore(
         self, numbers: list[Change], others: Changes, undoes_set_up: bool, buffers: Buffers | None
     ) -> list[Change]:
-        """Numbers on the model itself are not restored, since people count attempts there. Two kinds are.
+        """People count attempts in numbers on the model itself, so only two kinds of those are restored.
 
-        A number may be the length of a cache that has grown, and a flag may say that something was set up.
+        One is the length of a cache that has grown. The other is a flag that says that something was set up.
         """
         model, custom_modules = self._model_index.model, self._model_index.custom_modules
         mappings = [saved for saved in others if isinstance(saved.container(), MutableMapping)]
@@ -253,7 +245,7 @@ def _only(changes: Changes, with_tensors: bool) -> Changes:
 
 
 def _is_the_guards(change: Change) -> bool:
-    """A remedy may shadow this method for the length of an attempt."""
+    """Whether the guard made this change: a remedy may replace `forward` during an attempt."""
     return isinstance(change.key, str) and change.key == "forward" and callable(change.new)
 
 

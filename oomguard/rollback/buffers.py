@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import chain
 from operator import attrgetter, methodcaller
 from typing import Any
@@ -28,14 +28,10 @@ _shape, _values = attrgetter("shape"), methodcaller("values")
 
 
 class Buffers:
-    """Holds the buffers' values from before the current batch. For one thread at a time.
-
-    Attributes:
-        unrestored: The names of those that `restore` has found changed in this batch, and had no copy of.
-    """
+    """Holds the buffers' values from before the current batch. Only one thread at a time may use it."""
 
     def __init__(self, model_index: ModelIndex) -> None:
-        self.unrestored: set[str] = set()
+        self.unrestored: set[str] = set()  # Buffers that `restore` found changed, and had no copy of.
         self._model_index = model_index
         self._tables: list[tuple[Any, dict[str, Any]]] = []
         self._identities: list[int] | None = None
@@ -47,7 +43,7 @@ class Buffers:
         # Large buffers on their first batch, which shows whether they change.
         self._undecided: list[tuple[Tensor, Tensor]] = []
         self._changes: dict[tuple[int, str], bool] = {}
-        # A write through `.data` makes no new version, so the constant buffers are summed now and then.
+        # A write through `.data` leaves the version as it is, so constant buffers are summed now and then.
         self._checksums: dict[int, bytes] = {}
         self._checksum_schedule = Backoff()
         self._written: set[int] = set()
@@ -59,9 +55,10 @@ class Buffers:
         is_the_same = identities == self._identities and list(map(_shape, self._copied)) == self._shapes
         if self._constant and self._checksum_schedule.due():
             self._compare_checksums()
-        if not is_the_same or self._undecided or self._written or self._changed_constant() is not None:
+        is_written = self._written or (self._constant and self._changed_constant() is not None)
+        if not is_the_same or self._undecided or is_written:
             self._identities, self._tables = None, [(table, dict(table.items())) for table in tables]
-            self._sort()
+            self._classify()
             self._identities = identities
         with torch.no_grad():
             for buffers, copies in self._groups:
@@ -70,19 +67,13 @@ class Buffers:
 
     @torch.no_grad()
     def restore(self) -> None:
-        changed = self._changed_constant()
-        if changed is not None:
+        if (changed := self._changed_constant()) is not None:
             raise CannotRecover(
                 f"The step changed the large buffer {self._model_index.name_of(changed)} for the first time, "
-                "so there is no copy to go back to. Set `micro_batch_size` so that no attempt fails."
+                "so there is no copy to restore. Set `micro_batch_size` so that no attempt fails."
             )
         self._compare_checksums()
-        self.unrestored |= self._names(
-            (table, name)
-            for table, saved in self._tables
-            for name in saved
-            if id(saved[name]) in self._written
-        )
+        self.unrestored |= self._names(lambda old, _: id(old) in self._written)
         for table, saved in self._tables:
             for name, buffer in saved.items():
                 table[name] = buffer
@@ -93,21 +84,16 @@ class Buffers:
         self._versions = versions_of(self._copied)
 
     def changed(self) -> set[str]:
-        """The names of those that were replaced or written to since `save`.
+        """The names of the buffers that were replaced or written to since `save`.
 
-        A write through `.data` shows only in the values. A GPU's are not read, which would mean a wait.
+        A write through `.data` shows only in the values, so it is missed on a GPU, where reading them waits.
         """
         counted = zip(self._copied, versions_of(self._copied), self._versions, strict=True)
         written = {id(buffer) for buffer, now, before in counted if now != before}
         written |= {id(buffer) for buffer, before in self._constant if buffer._version != before}
         readable = (pair for pair in self._pairs() if pair[0].is_cpu)
         written |= {id(buffer) for buffer, copy in readable if not has_same_values(buffer, copy)}
-        return self._names(
-            (table, name)
-            for table, saved in self._tables
-            for name, old in saved.items()
-            if table.get(name) is not old or id(old) in written
-        )
+        return self._names(lambda old, new: new is not old or id(old) in written)
 
     def changed_in(self, modules: Iterable[nn.Module]) -> list[tuple[Tensor | None, Tensor | None]]:
         """Each buffer of these modules that was replaced or written to since `save`, as it was and is."""
@@ -130,7 +116,8 @@ class Buffers:
         return [*chain.from_iterable(zip(b, c, strict=True) for b, c in self._groups), *self._undecided]
 
     @torch.no_grad()
-    def _sort(self) -> None:
+    def _classify(self) -> None:
+        """Decide which buffers are copied before each batch, and which are taken to be constant."""
         changed = {id(buffer) for buffer, version in self._constant if buffer._version != version}
         changed, room = changed | self._written, LARGE_BYTES_IN_ALL
         has_changed = {id(buffer): not has_same_values(buffer, copy) for buffer, copy in self._undecided}
@@ -142,10 +129,9 @@ class Buffers:
                 slot = (id(table), name)
                 if id(buffer) in changed or id(buffer) in has_changed:
                     self._changes[slot] = has_changed.get(id(buffer), True)
-                if buffer.nbytes <= SMALL_BYTES or self._changes.get(slot):
-                    copied.append(buffer)
-                elif buffer.nbytes <= room:
-                    room -= buffer.nbytes
+                is_always_copied = buffer.nbytes <= SMALL_BYTES or self._changes.get(slot)
+                if is_always_copied or buffer.nbytes <= room:
+                    room -= 0 if is_always_copied else buffer.nbytes
                     copied.append(buffer)
                 elif slot in self._changes:
                     constant.append((buffer, buffer._version))
@@ -158,7 +144,7 @@ class Buffers:
         self._allocate_copies(copied)
 
     def _allocate_copies(self, buffers: list[Tensor]) -> None:
-        self._groups = []  # The old ones make room.
+        self._groups = []  # Free the old copies first.
         kinds: defaultdict[object, list[Tensor]] = defaultdict(list)
         for buffer in buffers:
             kinds[buffer.device, buffer.dtype].append(buffer)
@@ -169,13 +155,12 @@ class Buffers:
     def _compare_checksums(self) -> None:
         self._written |= {id(one) for one, _ in self._constant if _checksum(one) != self._checksums[id(one)]}
 
-    def _names(self, places: Iterable[tuple[Any, str]]) -> set[str]:
-        """Those of the buffers in these tables and under these keys."""
-        if not (found := list(places)):
+    def _names(self, is_wanted: Callable[[Any, Any], bool]) -> set[str]:
+        """The names of the buffers for which `is_wanted(the saved tensor, the present one)` is true."""
+        places = ((table, name, old) for table, saved in self._tables for name, old in saved.items())
+        if not (found := [(table, name) for table, name, old in places if is_wanted(old, table.get(name))]):
             return set()
-        paths = {
-            id(module._buffers): self._model_index.path_of(module) for module in self._model_index.modules
-        }
+        paths = {id(one._buffers): self._model_index.path_of(one) for one in self._model_index.modules}
         return {f"{paths.get(id(table), '')}.{name}".removeprefix(".") for table, name in found}
 
     def _changed_constant(self) -> Tensor | None:
@@ -183,7 +168,7 @@ class Buffers:
 
 
 def _is_restorable(buffer: Tensor | None) -> bool:
-    """One made in inference mode is a cache, and one on the meta device is offloaded."""
+    """False for a buffer made in inference mode, which is a cache, and for an offloaded (meta) one."""
     if buffer is None or isinstance(buffer, UninitializedBuffer) or not is_dense(buffer) or buffer.is_meta:
         return False
     return not buffer.is_inference() and not is_expanded(buffer)

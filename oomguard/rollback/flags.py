@@ -1,6 +1,6 @@
 """Keep a rollback from losing a flag that a signal handler or another thread has set.
 
-Nothing shows who set a flag, but a step that did will do so again. So every flag is reverted, and those
+Nothing shows who set a flag, but if the step did, the retry will too. So every flag is reverted, and those
 that the retry does not set are set again when the batch ends.
 """
 
@@ -17,29 +17,28 @@ from oomguard.rollback.objects import ABSENT, Change
 
 
 def is_flag(change: Change) -> bool:
-    """A truth value, or a first plain value, such as the number of a signal."""
+    """Whether the new value is a bool, or a plain value in place of none, such as a signal's number."""
     is_first = (change.old is None or change.old is ABSENT) and type(change.new) in PLAIN_TYPES
     return type(change.new) is bool or is_first
 
 
 class RevertedFlags(OperatorMode):
+    """The flags that a rollback has reverted, and that no retry has set again."""
+
     def __init__(self) -> None:
         super().__init__()
         self._flags: dict[tuple[int, Any], tuple[MutableMapping[Any, Any], Change]] = {}
         self._times_reverted: Counter[tuple[int, Any]] = Counter()
-        self._may_be_temporary = False
+        self.may_be_temporary = False
 
     def add(self, holder: MutableMapping[Any, Any], change: Change, step_was_interrupted: bool) -> None:
         self._flags[id(holder), change.key] = holder, change
         self._times_reverted[id(holder), change.key] += 1
-        self._may_be_temporary |= step_was_interrupted
+        self.may_be_temporary |= step_was_interrupted
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Surrounds a retry. A step may set a flag only around some of its operators."""
-        if not self._may_be_temporary:
-            yield
-            return
+        """Check the flags at each operator of a retry, since a step may set one and then clear it."""
         with uncompiled(), self:
             yield
 
@@ -50,7 +49,7 @@ class RevertedFlags(OperatorMode):
     run_higher_order = run
 
     def set_again(self, batch_has_run: bool) -> None:
-        """Where no attempt has succeeded, a flag that several of them set is the step's own."""
+        """If no attempt has succeeded, a flag that several of them set is the step's, and stays reverted."""
         self._forget_those_set()
         for key, (holder, change) in self._flags.items():
             if batch_has_run or self._times_reverted[key] == 1:

@@ -68,9 +68,7 @@ class Gradients:
             for parameter in self.parameters:
                 parameter.grad = None
         for tensor in self._constant_inputs:
-            if (
-                tensor.requires_grad and tensor.is_leaf
-            ):  # The step has asked for it, as for a gradient penalty.
+            if tensor.requires_grad and tensor.is_leaf:  # The step has set it, as for a gradient penalty.
                 tensor.requires_grad_(False).grad = None
 
     def scale(self, factor: float) -> None:
@@ -83,7 +81,7 @@ class Gradients:
         return bool(self._offloaded) or any(gradient.is_sparse for gradient in self._earlier.values())
 
     def merge(self) -> None:
-        """Put the earlier gradients back, with the new ones added. They stay the same tensors."""
+        """Add the new gradients into the earlier ones, and make those `.grad` again."""
         if self._earlier:
             self._add_earlier()
         self.are_aside, self._earlier, self._offloaded = False, {}, set()
@@ -96,22 +94,21 @@ class Gradients:
             new = parameter.grad
             if index in self._offloaded:
                 parameter.grad = torch.empty_like(parameter, dtype=earlier.dtype).copy_(earlier)
-                earlier = parameter.grad
+                if new is not None:
+                    parameter.grad.add_(new)  # At once, so that the two sets are never both whole.
             elif new is not None and earlier.is_sparse:
-                parameter.grad, new = new + earlier, None
+                parameter.grad = new + earlier
             else:
                 parameter.grad = earlier
-            if new is not None and index in self._offloaded:
-                earlier.add_(new)  # At once, so that the two sets are never both whole.
-            elif new is not None:
-                sums.append(earlier)
-                additions.append(new)
+                if new is not None:
+                    sums.append(earlier)
+                    additions.append(new)
         if sums:
             torch._foreach_add_(sums, additions)
 
 
 class GradientHooks:
-    """The user's hooks on parameters, which must see a batch's gradient once and whole."""
+    """Holds back the user's hooks on parameters, so that they see a batch's gradient once and whole."""
 
     def __init__(self, parameters: Sequence[Any]) -> None:
         self._before = [parameter for parameter in parameters if parameter._backward_hooks]
@@ -154,5 +151,5 @@ def are_used_in_backward(parameters: Sequence[Any]) -> bool:
 
 
 def has_own_optimizer(parameter: Tensor) -> bool:
-    """As `_apply_optimizer_in_backward` gives it, with a hook that cannot be held back."""
+    """Whether `_apply_optimizer_in_backward` has given it an optimizer, whose hook cannot be held back."""
     return "_in_backward_optimizers" in vars(parameter)

@@ -16,12 +16,12 @@ from torch import nn
 from oomguard.introspection.generators import Handle, handle_of
 from oomguard.introspection.objects import PLAIN_TYPES, Slots, is_array, slot_names
 
-# Their objects run the loop, feed it or record it. What those have done cannot be taken back.
+# The objects of these packages run the loop, feed it or record it, which cannot be rolled back.
 _MACHINERY = frozenset(
     (
         *("torch", "torchdata", "torchmetrics", "triton", "oomguard"),
         *("lightning", "pytorch_lightning", "lightning_fabric", "accelerate", "transformers", "deepspeed"),
-        *("ray", "hydra", "omegaconf", "optuna", "datasets", "tokenizers", "vllm", "ignite.engine"),
+        *("ray", "hydra", "omegaconf", "optuna", "datasets", "tokenizers", "vllm"),
         *("wandb", "mlflow", "comet_ml", "neptune", "clearml", "tensorboard", "tensorboardX", "loguru"),
         *("tqdm", "rich", "matplotlib", "pandas", "pytest", "_pytest"),
     )
@@ -52,17 +52,12 @@ def _is_machinery(base: type) -> bool:
     package = module.partition(".")[0]
     if package in sys.stdlib_module_names:
         return base.__name__ not in _PLAIN_BASES and package != "collections"
-    return (
-        package in _MACHINERY
-        or module.startswith(tuple(name for name in _MACHINERY if "." in name))
-        or base.__name__.endswith(_MACHINERY_NAMES)
-    )
+    is_listed = package in _MACHINERY or module.startswith("ignite.engine")
+    return is_listed or base.__name__.endswith(_MACHINERY_NAMES)
 
 
 ABSENT: Any = object()  # There is nothing under this key.
 LOST: Any = object()  # There was something, but it was not kept alive, and is gone.
-
-Container = MutableMapping[Any, Any] | list[Any] | deque[Any] | set[Any]
 
 
 class Limits(NamedTuple):
@@ -96,7 +91,7 @@ class Change(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Where a value was found."""
+    """Where a value was found: the saved container or object that holds it, and its key there."""
 
     holder: Saved | None
     key: Any
@@ -116,19 +111,14 @@ class Place(NamedTuple):
 
 
 class Saved(StandIn):
-    """What one container, or one object's attributes, held.
-
-    Args:
-        owner: The container or the object.
-        view: Gives the object's attributes as a mapping. None for a container.
-    """
+    """A shallow copy of one container, or of one object's attributes, which `view` gives as a mapping."""
 
     def __init__(self, owner: Any, view: Callable[[Any], Any] | None, place: Place, contents: Any) -> None:
         self.place, self.contents, self.is_attributes = place, contents, view is not None
         self._owner, self._id, self._view = owner, id(owner), view
 
     def let_go(self) -> None:
-        """Stop keeping the owner alive. From now on it is known only while its holder has it."""
+        """Stop keeping the owner alive. From now on it can be found only while its holder still has it."""
         self._owner = LOST
 
     def resolve(self) -> Any:
@@ -159,7 +149,7 @@ class Saved(StandIn):
         return [change for change in changes if not _is_same(change.old, change.new)]
 
     def write_back(self, changes: Collection[Change]) -> None:
-        """Undo these changes. A mapping's other entries stay, and any other container goes back whole."""
+        """Undo these changes. A mapping's other entries stay, and any other container is refilled whole."""
         container = self.container()
         if isinstance(container, MutableMapping):
             for key, old, _ in changes:  # One by one, since Transformers' outputs refuse `update`.
@@ -169,17 +159,16 @@ class Saved(StandIn):
                     del container[key]
         elif changes:
             container.clear()
-            (container.update if isinstance(container, set) else container.extend)(
-                map(resolved, self.contents)
-            )
+            refill = container.update if isinstance(container, set) else container.extend
+            refill(map(resolved, self.contents))
 
     def saved_again(self) -> Saved:
-        """The same container as it is now."""
+        """A new copy of the same container, as it is now."""
         return Saved(self._owner, self._view, self.place, _contents(self.container()))
 
 
 class SavedLength(Saved):
-    """A container that is too long to copy for every batch. It can only be cut back to its length."""
+    """The length of a container that is too long to copy for every batch. A rollback only cuts it back."""
 
     def __init__(self, owner: Any, place: Place) -> None:
         super().__init__(owner, None, place, ())
@@ -197,16 +186,13 @@ class SavedLength(Saved):
         for change in (change for change in changes if change.old is ABSENT):
             self._owner.pop(change.key) if isinstance(self._owner, dict) else self._owner.pop()
 
-    def saved_again(self) -> Saved:
-        return SavedLength(self._owner, self.place)
-
     def _id_of_last(self, skipped: int) -> int:
-        if isinstance(self._owner, set):
-            return 0
-        return id(next(islice(reversed(self._owner), skipped, None)))
+        return 0 if isinstance(self._owner, set) else id(next(islice(reversed(self._owner), skipped, None)))
 
 
 class _Tuple(StandIn):
+    """Stands in for a tuple that holds a stand-in."""
+
     def __init__(self, kind: type[tuple[Any, ...]], items: list[Any]) -> None:
         self._kind, self._items = kind, items
 
@@ -216,25 +202,24 @@ class _Tuple(StandIn):
 
 
 class Saver(ABC):
-    """Walks whatever it is given. A subclass says what to do with tensors, and which objects to enter."""
+    """Saves all the containers, objects and generators inside a value. A subclass handles the tensors."""
 
     def __init__(self, limits: Limits, seen: dict[int, Any] | None = None) -> None:
         self.containers: list[Saved] = []
         self.generators: list[tuple[Handle, Any]] = []
-        # By id: each value that has been met, or its stand-in.
-        self.seen = {} if seen is None else seen
+        self.seen = {} if seen is None else seen  # By id: each value that has been met, or its stand-in.
         self._limits, self._most_seen = limits, len(self.seen) + limits.values
 
     @abstractmethod
     def _keep_array(self, array: Any, place: Place) -> Any:
         """Returns the tensor or NumPy array, or a stand-in for it."""
 
-    @abstractmethod
     def _enters(self, thing: object) -> bool:
-        """Whether to save this object's attributes."""
+        """Whether to save the attributes of this object."""
+        return is_container(thing)
 
     def _keep_container(self, saved: Saved) -> Any:
-        """Called for one that holds a stand-in. Returns its owner, or a stand-in for that."""
+        """Called for a container that holds a stand-in. Returns the container, or a stand-in for it."""
         return saved.resolve()
 
     def save(self, value: Any, place: Place, depth: int = 1) -> Any:
@@ -253,10 +238,8 @@ class Saver(ABC):
 
     def save_attributes(self, owner: object, place: Place, skipped: Collection[str] = ()) -> None:
         """Save an object whatever its kind, without looking into the attributes that are `skipped`."""
-        if (
-            isinstance(attributes := getattr(owner, "__dict__", None), dict)
-            and id(attributes) not in self.seen
-        ):
+        attributes = getattr(owner, "__dict__", None)
+        if isinstance(attributes, dict) and id(attributes) not in self.seen:
             self.seen[id(attributes)] = attributes
             self._fill(Saved(owner, vars, place, attributes.copy()), 0, skipped)
 
@@ -291,11 +274,8 @@ class Saver(ABC):
             return value
         items = [self.save(item, place, depth + 1) for item in value]
         can_be_rebuilt = type(value) is tuple or hasattr(value, "_fields")
-        return (
-            _Tuple(type(value), items)
-            if can_be_rebuilt and any(map(operator.is_not, items, value))
-            else value
-        )
+        has_stand_ins = any(map(operator.is_not, items, value))
+        return _Tuple(type(value), items) if can_be_rebuilt and has_stand_ins else value
 
 
 def resolved(kept: Any) -> Any:
@@ -303,7 +283,7 @@ def resolved(kept: Any) -> Any:
 
 
 def _contents(container: Any) -> Any:
-    """Never by indexing, which a subclass may have given another meaning."""
+    """A shallow copy. It does not index the container, which may mean something else in a subclass."""
     if isinstance(container, MutableMapping):
         return container.copy() if type(container) is dict else dict(container.items())
     return set(container) if isinstance(container, set) else list(container)

@@ -1,4 +1,4 @@
-"""What a step uses beside the model: its owner, metrics, random generators and learning rates."""
+"""Find and save what a step uses outside the model: its owner, metrics, generators and learning rates."""
 
 from __future__ import annotations
 
@@ -23,26 +23,27 @@ from oomguard.introspection.objects import PLAIN_TYPES, is_metric
 from oomguard.introspection.sources import within_reach_of
 from oomguard.rollback.objects import is_helper
 
+# Bounds on the search through a step's closure. A larger container is taken to hold data.
+_MAX_DEPTH, _MAX_ITEMS, _MAX_OBJECTS = 5, 200, 2000
+
 
 class RandomState:
-    """The generators' states at one moment. `others` are those that a step has of its own."""
+    """The global RNG states at one moment, and those of `others`, which are a step's own generators."""
 
     def __init__(self, devices: Sequence[torch.device], others: Sequence[Handle] = ()) -> None:
         self.devices = devices
-        # The step may also draw on a GPU that holds none of the model's weights, in a teacher for one.
-        self._torch = [
-            (handle, handle.get()) for handle in torch_generators(*devices, *gpus_in_use()).values()
-        ]
-        self._python = [(handle, handle.get()) for handle in (*python_generators().values(), *others)]
+        # The step may also draw on a GPU that holds none of the model's parameters, such as a teacher's.
+        self._torch = [(one, one.get()) for one in torch_generators(*devices, *gpus_in_use()).values()]
+        self._python = [(one, one.get()) for one in (*python_generators().values(), *others)]
 
     def python_has_drawn(self) -> bool:
-        """Whether a generator of Python's or NumPy's is known to have been used since."""
+        """Whether a generator of Python's or NumPy's has been used since this state was saved."""
         # Pickled, because NumPy's state holds an array.
         states = ((handle, state) for handle, state in self._python if not isinstance(state, torch.Generator))
         return any(pickle.dumps(state) != pickle.dumps(handle.get()) for handle, state in states)
 
     def forget(self, torchs_too: bool) -> None:
-        """Have `restore` leave Python's and NumPy's generators alone."""
+        """Make `restore` leave every generator alone except torch's global ones, or those too."""
         self._python, self._torch = [], [] if torchs_too else self._torch
 
     def restore(self) -> None:
@@ -85,10 +86,7 @@ MOVED_TWICE = Caveat(
 
 
 class LearningRates:
-    """Notices a step that moves a learning rate each time it is called. That cannot be rolled back.
-
-    Setting a rate is harmless, as long as a second call for the same batch sets the same.
-    """
+    """Notices a step that changes a learning rate each time it is called, which cannot be rolled back."""
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._groups = [group for optimizer in optimizers for group in optimizer.param_groups]
@@ -101,6 +99,7 @@ class LearningRates:
         self._changes += before != self._rates
 
     def have_moved_twice(self) -> bool:
+        """Setting a rate is harmless, as long as a second call for the same batch sets the same value."""
         if self._changes:
             self.observe()
         return self._changes > 1
@@ -109,14 +108,8 @@ class LearningRates:
         return [rate for group in self._groups if isinstance(rate := group.get("lr"), float)]
 
 
-# Bounds on the search. Larger containers hold data.
-_MAX_DEPTH = 5
-_MAX_ITEMS = 200
-_MAX_OBJECTS = 2000
-
-
 class Outside(NamedTuple):
-    """What the search through a step's closure and globals has found."""
+    """The object that owns a step, and the metrics and generators that the step can reach."""
 
     owner: object
     metrics: list[Any]
@@ -124,7 +117,7 @@ class Outside(NamedTuple):
 
 
 class OutsideSearch:
-    """Searches what one step function can reach. That is slow, so it backs off while it finds nothing."""
+    """Searches what one step function can reach. That is slow, so it runs rarely until it finds something."""
 
     def __init__(self) -> None:
         self._schedule = Backoff()
@@ -135,7 +128,8 @@ class OutsideSearch:
             return Outside(owner_of(function), metrics_in_model, [])
         found = filter(is_metric, _reached_from(function, _may_hold_a_metric))
         metrics = {id(metric): metric for metric in (*metrics_in_model, *found)}
-        generators = [*filter(None, map(handle_of, _reached_from(function, _may_hold_a_generator)))]
+        # Only in helpers: a loader's generator must not be restored, and the model's are attributes.
+        generators = [*filter(None, map(handle_of, _reached_from(function, is_helper)))]
         self._has_found = bool(generators) or len(metrics) > len(metrics_in_model)
         return Outside(owner_of(function), [*metrics.values()], generators)
 
@@ -154,7 +148,7 @@ def owner_of(function: Any) -> object:
 
 
 def _reached_from(function: object, enters: Callable[[Any], bool]) -> list[object]:
-    """Through its closure, its globals and its `self`."""
+    """The objects that a function reaches through its closure, its globals and its `self`."""
     level, seen = [function], dict[int, object]()
     for _ in range(_MAX_DEPTH):
         new = {id(thing): thing for thing in level[: _MAX_OBJECTS - len(seen)] if id(thing) not in seen}
@@ -179,12 +173,6 @@ def _referents(thing: object, enters: Callable[[Any], bool]) -> Iterable[object]
 
 
 def _may_hold_a_metric(kind: type) -> bool:
-    is_closed = kind.__module__.partition(".")[0] in ("builtins", "torch", "oomguard") or issubclass(
-        kind, type
-    )
-    return "torchmetrics" in sys.modules and (issubclass(kind, nn.Module) or not is_closed)
-
-
-def _may_hold_a_generator(kind: type) -> bool:
-    """A loader's generator must not go back, and the model's are saved with its attributes."""
-    return is_helper(kind)
+    is_closed = kind.__module__.partition(".")[0] in ("builtins", "torch", "oomguard")
+    is_open = issubclass(kind, nn.Module) or not (is_closed or issubclass(kind, type))
+    return is_open and "torchmetrics" in sys.modules

@@ -44,11 +44,9 @@ class PlainDataCache:
 class PlainData:
     """Saved copies of the model's plain data. This object never changes, since threads share it.
 
-    `changing` has the module path and the name of each attribute that has been seen to change.
-
-    Attributes:
-        seen: By id, the modules and all that `containers` has copies of, for another saver to skip.
-        others: The attributes that must be saved before each batch, since they hold tensors or keep changing.
+    `changing` has the module path and the name of each attribute that has been seen to change. Those, and
+    the attributes that hold tensors, end up in `others`, and must be saved before each batch. `seen` has, by
+    id, the modules and all that is saved here, for another saver to skip.
     """
 
     def __init__(self, model_index: ModelIndex, changing: Set[tuple[str, str]]) -> None:

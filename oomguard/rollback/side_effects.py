@@ -1,4 +1,4 @@
-"""Notice a step that does what no retry can take back, before it does it twice."""
+"""Notice a step that does something that cannot be rolled back, before it does it twice."""
 
 from __future__ import annotations
 
@@ -23,26 +23,23 @@ _SAMPLED_VALUES = 16
 
 
 class SideEffects:
-    """Watches the passes of the attempts that repeat or split one batch.
+    """Watches the forward and backward passes of a batch that is repeated or split.
 
-    In a steady run of split batches, one forward pass of each is enough. With `thorough` it watches every
-    pass, and the first also for what leaves no mark on version counters.
-
-    Args:
-        rewritten: The ids of the weights that the step is known to write to. This adds to them.
+    In a steady run of split batches, it watches one forward pass of each. With `thorough` it watches every
+    pass, and in the first also compares sampled values. `rewritten` has the ids of the parameters that the
+    step is known to write to, and this class adds to it.
     """
 
     def __init__(self, model_index: ModelIndex, parameters: Sequence[Tensor], rewritten: set[int]) -> None:
-        self._rewritten = rewritten
-        self._suspects: set[int] = set()
-        self._model_index, self._known = model_index, parameters
+        self._model_index, self._known, self._rewritten = model_index, parameters, rewritten
+        self._suspects: set[int] = set()  # The parameters whose writes the next pass must show harmless.
         self._forwards = 0
         self._values_to_check = {"forward", "backward"}
         self._samples: list[tuple[str, HostCopies, HostCopies]] = []  # From before and after a pass.
 
     @cached_property
     def _parameters(self) -> list[Tensor]:
-        # An embedding with `max_norm` rescales its rows in place, which is the same done twice.
+        # An embedding with `max_norm` rescales its rows in place, and doing that twice changes nothing.
         rescaled = {id(embedding.weight) for embedding in self._model_index.rescaling_embeddings}
         return [p for p in self._known if id(p) not in rescaled and type(p) is not UninitializedParameter]
 
@@ -53,8 +50,8 @@ class SideEffects:
         if not thorough and self._forwards != 2 and not self._suspects:
             yield
             return
-        gradients, versions = self._mark_gradients(), self._mark_weights()
-        values = self._sample_if_due("forward") if thorough else None
+        gradients, versions = self._mark_gradients(), self._versions()
+        values = self._sample() if thorough and "forward" in self._values_to_check else None
         copies = {id(p): host_copy(_values_of(p)) for p in self._parameters if id(p) in self._rewritten}
         yield
         if (parameter := self._first_change(gradients, self._mark_gradients())) is not None:
@@ -74,10 +71,18 @@ class SideEffects:
             return
         known = set(map(id, self._known))
         leaves = list(leaves_of([loss.grad_fn]))
-        _reject_untracked_leaves([leaf for leaf in leaves if id(leaf) not in known])
-        versions, values = self._mark_weights(), self._sample_if_due("backward")
+        for leaf in leaves:
+            # A leaf that the step has just made has no gradient yet. One that outlives the step has.
+            if id(leaf) not in known and leaf.grad is not None:
+                raise CannotRecover(
+                    f"The loss depends on a trainable tensor of shape {tuple(leaf.shape)} that is in neither "
+                    "the model nor the optimizer, so the guard cannot roll back its gradient. Make it part "
+                    "of the model (`nn.ModuleList([first, second])` joins two; under DDP, wrap them "
+                    "together), or freeze it."
+                )
+        versions, values = self._versions(), self._sample() if "backward" in self._values_to_check else None
         yield
-        self._refuse_changed_weights("backward", versions, self._mark_weights())
+        self._refuse_changes("backward", versions, self._versions())
         self._compare_later("backward", values)
         ours = [leaf for leaf in leaves if id(leaf) in known]
         if ours and all(leaf.grad is None for leaf in ours):
@@ -85,56 +90,48 @@ class SideEffects:
             raise hooks_took_gradients(torn=False)
 
     def compare_samples(self) -> None:
-        """Call before an attempt ends. Until then it is put off to where the host has waited anyway."""
+        """Call before an attempt ends, and otherwise only where the host has waited for the GPU anyway."""
         while self._samples:
             phase, *samples = self._samples.pop(0)
             # As bytes, in which NaN equals NaN.
             before, after = (list(map(pickle.dumps, sample.values())) for sample in samples)
-            self._refuse_changed_weights(phase, before, after)
+            self._refuse_changes(phase, before, after)
 
     def _allow_only_repeatable_writes(self, versions: list[int], copies: dict[int, Tensor]) -> None:
-        """A write such as `logit_scale.clamp_()` is the same done twice, which another pass can show."""
-        marks = zip(self._parameters, versions, self._mark_weights(), strict=True)
+        """Allow a write such as `logit_scale.clamp_()`, if a second pass shows that it changes no more."""
+        marks = zip(self._parameters, versions, self._versions(), strict=True)
         written = {id(p): p for p, before, now in marks if before != now}
-        unchanged = {
-            key for key in written.keys() & copies if has_same_values(_values_of(written[key]), copies[key])
-        }
+        compared = written.keys() & copies
+        unchanged = {key for key in compared if has_same_values(_values_of(written[key]), copies[key])}
         changed = written.keys() - unchanged
         if changed and not self._suspects:
             self._suspects = changed
             self._rewritten |= changed
-            raise Restart(
-                "the step has written to a parameter, and another pass must show that this is harmless"
-            )
+            raise Restart("the step has written to a parameter, and another pass must show if that matters")
         if changed := changed | (self._suspects - unchanged):
-            raise _changes_weights(
-                self._model_index.name_of(next(p for p in self._parameters if id(p) in changed))
-            )
+            parameter = next(p for p in self._parameters if id(p) in changed)
+            raise _changes_weights(self._model_index.name_of(parameter))
 
     def _compare_later(self, phase: str, values: HostCopies | None) -> None:
         if values is not None:
             self._samples.append((phase, values, self._sample()))
             self._values_to_check.discard(phase)
 
-    def _refuse_changed_weights(self, phase: str, before: Sequence[object], after: Sequence[object]) -> None:
-        if (parameter := self._first_change(before, after)) is None:
-            return
-        raise hooks_took_gradients(torn=True) if phase == "backward" else _changes_weights(parameter)
+    def _refuse_changes(self, phase: str, before: Sequence[object], after: Sequence[object]) -> None:
+        if (parameter := self._first_change(before, after)) is not None:
+            raise hooks_took_gradients(torn=True) if phase == "backward" else _changes_weights(parameter)
 
     def _mark_gradients(self) -> list[object]:
         count_pending_writes(g for p in self._parameters if (g := p.grad) is not None)
         return [None if (g := p.grad) is None else (id(g), g._version) for p in self._parameters]
 
-    def _mark_weights(self) -> list[int]:
+    def _versions(self) -> list[int]:
         count_pending_writes(self._parameters)
         return versions_of(self._parameters)
 
-    def _sample_if_due(self, phase: str) -> HostCopies | None:
-        """Writes through `.data` show only in the values."""
-        return self._sample() if phase in self._values_to_check else None
-
     def _sample(self) -> HostCopies:
-        with torch._C._DisableTorchDispatch():  # A check's modes would make this many times dearer.
+        """A few values of each parameter, since a write through `.data` shows only in the values."""
+        with torch._C._DisableTorchDispatch():  # The check's dispatch modes would make this far slower.
             readable = (p if is_plain(p) and not p.is_meta else None for p in self._parameters)
             return HostCopies(None if p is None else sampled(p, _SAMPLED_VALUES) for p in readable)
 
@@ -145,8 +142,8 @@ class SideEffects:
         return self._model_index.name_of(changed)
 
 
-def _values_of(weight: Tensor) -> Tensor:
-    return sampled(weight, weight.numel() + 1)
+def _values_of(parameter: Tensor) -> Tensor:
+    return sampled(parameter, parameter.numel() + 1)
 
 
 def _changes_weights(parameter: str) -> CannotRecover:
@@ -157,22 +154,10 @@ def _changes_weights(parameter: str) -> CannotRecover:
     )
 
 
-def _reject_untracked_leaves(leaves: Sequence[Tensor]) -> None:
-    # A leaf that the step has just made has no gradient yet. One that outlives the step collects them.
-    for leaf in leaves:
-        if leaf.grad is not None:
-            raise CannotRecover(
-                f"The loss depends on a trainable tensor of shape {tuple(leaf.shape)} that is in neither "
-                "the model nor the optimizer, so the guard cannot take back its gradient. Make it part "
-                "of the model (`nn.ModuleList([first, second])` joins two; under DDP, wrap them "
-                "together), or freeze it."
-            )
-
-
 def hooks_took_gradients(torn: bool) -> CannotRecover:
     return CannotRecover(
         "A gradient hook acts on the gradients during the backward pass (an optimizer that steps there, or "
-        "a hook that moves them away), and what it did cannot be taken back. Do that work after the "
+        "a hook that moves them away), and what it did cannot be rolled back. Do that work after the "
         "backward pass, or set `micro_batch_size` so that no attempt fails.",
         torn=torn,
     )

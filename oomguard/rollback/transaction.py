@@ -1,4 +1,4 @@
-"""All that the attempts at one batch may change, saved so that any of them can be rolled back."""
+"""Save all that the attempts at one batch may change, so that any of them can be rolled back."""
 
 from __future__ import annotations
 
@@ -21,20 +21,14 @@ from oomguard.rollback.gradients import Gradients
 from oomguard.rollback.outside import MOVED_TWICE, LearningRates, MetricState, Outside, RandomState
 from oomguard.rollback.plain_data import PlainData
 
-_NOTHING = nullcontext()
 _mode = attrgetter("training")
 
 
 class Transaction:
-    """Begins when it is built, before the first attempt at a batch, and ends with `close`.
+    """The state from before one batch. It is built before the first attempt, and ends with `close`.
 
-    After a failure, `release` frees memory and allocates none. `restore`, which may allocate, then puts the
-    rest back. What it cannot put back, it reports in `caveats`.
-
-    Args:
-        buffers: None where several threads run the model, since there is only one copy of its buffers.
-        outside: What the step uses beside the model.
-        needed: The names of attributes whose tensors are to be copied at any size.
+    After a failure, `release` frees memory and allocates none. `restore`, which may allocate, then restores
+    the rest. `caveats` lists what it could not restore. `buffers` is None if several threads run the model.
     """
 
     def __init__(
@@ -49,7 +43,7 @@ class Transaction:
         needed: Set[str],
     ) -> None:
         self.gradients, self.buffers, self._batch = gradients, buffers, batch
-        self.random = RandomState(devices)
+        self._random = RandomState(devices)
         self._generators = [(handle, handle.get()) for handle in outside.generators]
         self._modules = model_index.modules
         self._modes = list(map(_mode, self._modules))
@@ -59,10 +53,9 @@ class Transaction:
         self.attributes = Attributes(model_index, plain_data, left_out, outside.owner, needed)
         self.learning_rates = LearningRates(model_index.optimizers)
         self._restores_plain_values = True
-        self._is_shared = False
+        self._is_shared = self.step_is_running = False
         self._left_on_purpose: set[str] = set()
         self._left_to_threads: set[str] = set()
-        self.step_is_running = False
         self.save_buffers()
 
     def save_buffers(self) -> None:
@@ -73,7 +66,7 @@ class Transaction:
         self.step_is_running = True
 
     def step_has_returned(self) -> None:
-        """A step that raises an error instead may have left flags set and hooks on."""
+        """This is not called if the step raises an error, which may leave its flags set and its hooks on."""
         self.step_is_running = False
 
     def release(self) -> None:
@@ -82,7 +75,7 @@ class Transaction:
         self._batch.drop_additions()
 
     def refuse_changed_batch(self) -> None:
-        """There is no copy of the batch to restore it from."""
+        """Raise if the step has changed its batch, since there is no copy to restore it from."""
         if (changed := self._batch.changed_field()) is not None:
             raise CannotRecover(
                 f"The step changed {changed} of its batch in place, so a retry would see other data. "
@@ -90,38 +83,44 @@ class Transaction:
             )
 
     def restore(self) -> None:
-        """Put back the modes, attributes, metrics, buffers and RNG states from before the batch."""
+        """Restore the `training` flags, attributes, metrics, buffers and RNG states from before the batch."""
         count_pending_writes()
         for module, training in zip(self._modules, self._modes, strict=True):
             if module.training != training:
                 module.training = training
-        self._restore_attributes()
+        attributes = self.attributes
+        if self._is_shared:
+            self._left_to_threads |= attributes.changed() - attributes.numbers_on_the_model()
+        else:
+            if not self._restores_plain_values:
+                self._left_on_purpose |= attributes.changed_plain_values()
+            attributes.restore(self.step_is_running, self.buffers, self._restores_plain_values)
         self.step_is_running = False
         for metric in self._metrics:
             metric.restore()
         if self.buffers is not None:
             self.buffers.restore()
         if not all(map(_is_waiting, self._lazy)):
-            # The weights that a lazy layer has drawn stay, so the next layer's draws must follow them.
+            # A lazy layer keeps its new parameters, so later draws must follow those that initialised them.
             self._lazy = list(filter(_is_waiting, self._lazy))
-            self.random = RandomState(self.random.devices)
-        self.random.restore()
+            self._random = RandomState(self._random.devices)
+        self._random.restore()
         for handle, state in self._generators:
             handle.set(state)
 
     def share_with_threads(self, training: bool) -> None:
-        """Another thread has been in `run`. What it has drawn and stored must not be rolled back."""
-        self.random.forget(torchs_too=not training)
+        """Call when another thread has been in `run`: its draws and attributes must not be rolled back."""
+        self._random.forget(torchs_too=not training)
         self._generators, self._is_shared = [], not training
 
     def restore_plain_values(self, restores: bool) -> None:
-        """Without this, numbers and flags stay as the failed attempts have changed them."""
+        """With False, numbers and flags stay as the failed attempts have changed them."""
         self._restores_plain_values = restores
 
     def random_state(self) -> RandomState:
         """The present state of every generator that `restore` sets."""
         own = [handle for handle, _ in (*self._generators, *self.attributes.generators)]
-        return RandomState(self.random.devices, own)
+        return RandomState(self._random.devices, own)
 
     def changed(self) -> set[str]:
         """The names of the attributes and buffers that are seen to differ, without waiting for a GPU.
@@ -131,36 +130,22 @@ class Transaction:
         return self.attributes.changed() | (self.buffers.changed() if self.buffers else set())
 
     def watching_flags(self) -> AbstractContextManager[None]:
-        """Surrounds an attempt that follows a `restore`."""
-        return _NOTHING if self.attributes.flags is None else self.attributes.flags.watching()
+        """A context manager for an attempt that follows a `restore`."""
+        flags = self.attributes.flags
+        return flags.watching() if flags is not None and flags.may_be_temporary else nullcontext()
 
     def close(self, batch_has_run: bool) -> None:
         if self.attributes.flags is not None:
             self.attributes.flags.set_again(batch_has_run)
 
     def caveats(self) -> list[Caveat]:
-        """One for each thing that `restore` has not put back."""
+        """One caveat for each thing that `restore` has left changed."""
         unrestored = self.attributes.unrestored | (self.buffers.unrestored if self.buffers else set())
-        moved = [MOVED_TWICE] if self.learning_rates.have_moved_twice() else []
-        if not (unrestored or self._left_on_purpose or self._left_to_threads):
-            return moved
-        return [
-            *moved,
-            *map(_was_not_restored, sorted(unrestored)),
-            *map(
-                _was_left_on_purpose, sorted(self._left_on_purpose) if not self._restores_plain_values else ()
-            ),
-            *map(_was_left_to_threads, sorted(self._left_to_threads)),
-        ]
-
-    def _restore_attributes(self) -> None:
-        attributes = self.attributes
-        if self._is_shared:
-            self._left_to_threads |= attributes.changed() - attributes.numbers_on_the_model()
-            return
+        caveats = [MOVED_TWICE] if self.learning_rates.have_moved_twice() else []
+        caveats += map(_was_not_restored, sorted(unrestored))
         if not self._restores_plain_values:
-            self._left_on_purpose |= attributes.changed_plain_values()
-        attributes.restore(self.step_is_running, self.buffers, self._restores_plain_values)
+            caveats += map(_was_left_on_purpose, sorted(self._left_on_purpose))
+        return [*caveats, *map(_was_left_to_threads, sorted(self._left_to_threads))]
 
 
 def state_was_lost(attribute: str) -> Caveat:
@@ -198,5 +183,5 @@ def _was_left_to_threads(name: str) -> Caveat:
 
 
 def _is_waiting(module: Any) -> bool:
-    """A lazy layer changes its class once it has its weights."""
+    """Whether a lazy layer has yet to make its parameters. Once it has, it changes its class."""
     return isinstance(module, LazyModuleMixin) and bool(module.has_uninitialized_params())  # type: ignore[misc]

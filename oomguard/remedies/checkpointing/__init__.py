@@ -34,9 +34,8 @@ class Checkpointing(Remedy):
         super().__init__(scope)
         model, names = scope.model_index.model, scope.options.blocks
         self._named = None if names is None else named_blocks(model, names)
-        self._is_replicated = any(
-            len(one.device_ids) > 1 for one in scope.model_index.data_parallel_wrappers()
-        )
+        wrappers = scope.model_index.data_parallel_wrappers()
+        self._is_replicated = any(len(wrapper.device_ids) > 1 for wrapper in wrappers)
 
     @functools.cached_property
     def blocks(self) -> list[Block]:
@@ -57,7 +56,7 @@ class Checkpointing(Remedy):
     def model_has_changed(self) -> None:
         vars(self).pop("blocks", None)
         if (names := self.scope.options.blocks) is not None:
-            with suppress(ValueError):  # A name that matches no longer must not end a healthy run.
+            with suppress(ValueError):  # A name that no longer matches must not end a healthy run.
                 self._named = named_blocks(self.scope.model_index.model, names)
 
     @contextmanager
@@ -91,7 +90,7 @@ def _innermost(blocks: list[Block]) -> list[nn.Module]:
 
 
 def _as_compiled(stance: str, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    """What a block compiles by itself stays compiled. FlexAttention would otherwise hold all its scores."""
+    """Keep compiled what a block compiles by itself. Eager FlexAttention would hold all its scores."""
     if is_in_torch_dispatch_mode():  # The guard is watching the operators, which compiling would hide.
         return forward(*args, **kwargs)
     with torch.compiler.set_stance(stance):
@@ -99,7 +98,7 @@ def _as_compiled(stance: str, forward: Forward, /, *args: Any, **kwargs: Any) ->
 
 
 def _patch(blocks: list[Block], calls: weakref.WeakSet[BlockCall], stack: ExitStack) -> None:
-    """Chains go first, so that a block that is a whole chain encloses its spans."""
+    """Checkpoint these blocks. Spans go first, so that a whole `Sequential` encloses its own spans."""
     chains: dict[nn.Module, list[tuple[Span, Block]]] = {}
     for block in blocks:
         if block.span:
@@ -131,7 +130,7 @@ def _chained(
 ) -> Forward:
     """Run a `span` of a `Sequential`'s layers, with the `spans` inside it checkpointed.
 
-    Those may nest. They are taken from the end of the list, which has the first and longest there.
+    The spans may nest. They are popped from the end of the list, where the first and longest is.
     """
     steps: list[Forward] = []
     position, stop = span

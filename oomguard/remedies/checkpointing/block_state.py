@@ -1,4 +1,4 @@
-"""The Python state that a block's forward pass began with, so that it can be run again from there.
+"""Save the Python state that a block's forward pass begins with, so that it can be recomputed from there.
 
 A block may append to a list, fill a key-value cache, count its calls or draw from `random`. Its second
 run must see what the first saw, and leave no trace.
@@ -21,11 +21,11 @@ from oomguard.introspection.generators import Handle, device_generator, python_g
 from oomguard.introspection.objects import TORCHS_ATTRIBUTES
 from oomguard.introspection.sources import global_names, within_reach_of
 from oomguard.remedies.checkpointing.blocks import Block
-from oomguard.rollback.objects import Limits, Place, Saved, SavedLength, Saver, StandIn, is_helper, resolved
+from oomguard.rollback.objects import Limits, Place, Saved, SavedLength, Saver, StandIn, resolved
 
 # An encoder-decoder's key-value cache is 6 deep. Anything longer is a table, and is taken to be constant.
 _LIMITS = Limits(depth=8, length=4096, opened_length=4096, values=100_000)
-# Most of a module's attributes, which no step changes. It may add forward hooks for one pass.
+# The attributes of `nn.Module` that no step changes. Forward hooks may be added for one pass.
 _BOOKKEEPING = frozenset(
     name for name in TORCHS_ATTRIBUTES if not name.startswith(("_parameters", "_buffers", "_forward_"))
 )
@@ -33,10 +33,11 @@ _UNNAMED = Place(None, "")
 
 
 class _Slot(StandIn):
-    """Stands for a tensor, so that the saved state keeps no activation alive."""
+    """Stands in for a tensor by its position in a list, which is emptied to keep no activation alive."""
 
-    def __init__(self, tensors: list[Tensor]) -> None:
+    def __init__(self, tensors: list[Tensor], tensor: Tensor) -> None:
         self._tensors, self._index = tensors, len(tensors)
+        tensors.append(tensor)
 
     def resolve(self) -> Tensor:
         return self._tensors[self._index]
@@ -65,7 +66,7 @@ class BlockState(Saver):
         self.containers = [saved for saved in self.containers if not isinstance(saved, SavedLength)]
 
     def take_tensors(self) -> list[Tensor]:
-        """Hand over the tensors that were found, other than parameters. `restored` wants them back."""
+        """Remove and return the tensors that were found, except parameters. `restored` needs them back."""
         tensors = self._tensors.copy()
         self._tensors.clear()
         self.seen.clear()
@@ -73,34 +74,29 @@ class BlockState(Saver):
 
     @contextmanager
     def restored(self, tensors: list[Tensor]) -> Iterator[Any]:
-        """Go back to the saved state, yield the arguments, and return to the present."""
+        """Restore the saved state and yield the arguments. Afterwards, restore the present state."""
         present = [saved.saved_again() for saved in self.containers]
         states_now = [(handle, handle.get()) for handle, _ in self.generators]
         self._tensors[:] = tensors
         try:
-            _go_to(self.containers, self.generators)
+            _restore(self.containers, self.generators)
             yield resolved(self._arguments)
         finally:
             self._tensors.clear()
-            _go_to(present, states_now)
+            _restore(present, states_now)
 
     def _keep_array(self, array: Any, place: Place) -> Any:
-        if not isinstance(array, Tensor):
-            return array
-        slot = _Slot(self._tensors)
-        self._tensors.append(array)
-        return slot
+        return _Slot(self._tensors, array) if isinstance(array, Tensor) else array
 
     def _enters(self, thing: object) -> bool:
-        """A module's other objects may be the whole trainer."""
-        kind: type = type(thing)
-        return _is_data(thing) if self._is_in_arguments else is_helper(kind)
+        """In a module it enters only helpers, since another object may be the whole trainer."""
+        return _is_data(thing) if self._is_in_arguments else super()._enters(thing)
 
     def _save_module(self, root: nn.Module, root_hooks_run: bool) -> None:
         for module in root.modules():
             self.save_attributes(module, _UNNAMED, _BOOKKEEPING)
-            for weight in module.parameters(recurse=False):  # A GAN's step may freeze them for one pass.
-                self.generators.append((Handle.on(weight, "requires_grad"), weight.requires_grad))
+            for parameter in module.parameters(recurse=False):  # A GAN's step may freeze them for one pass.
+                self.generators.append((Handle.on(parameter, "requires_grad"), parameter.requires_grad))
             kind: type = type(module)
             for namespace, name in _shared_containers(kind):
                 self.save(namespace.get(name), _UNNAMED)
@@ -115,7 +111,7 @@ class BlockState(Saver):
             self.save(value, _UNNAMED)
 
 
-def _go_to(containers: list[Saved], generators: list[tuple[Handle, Any]]) -> None:
+def _restore(containers: list[Saved], generators: list[tuple[Handle, Any]]) -> None:
     for saved in containers:
         saved.write_back(saved.changes())
     for handle, state in generators:
@@ -124,9 +120,9 @@ def _go_to(containers: list[Saved], generators: list[tuple[Handle, Any]]) -> Non
 
 @functools.lru_cache(maxsize=1024)
 def _shared_containers(kind: type) -> list[tuple[Any, str]]:
-    """Those that a module class holds or its methods name, such as a registry of auxiliary losses.
+    """The containers that a module class holds or its methods name, such as a list of auxiliary losses.
 
-    By namespace and name, since a user may start a new list for each step.
+    They are given by namespace and name, since a user may start a new list for each step.
     """
     names: list[tuple[Any, str]] = []
     for base in kind.__mro__:
@@ -138,5 +134,5 @@ def _shared_containers(kind: type) -> list[tuple[Any, str]]:
 
 
 def _is_data(value: object) -> bool:
-    """As against code. Being callable does not tell: a graph `Data` is."""
+    """Whether it is neither code, a module nor a tensor. `callable` would not do: PyG's `Data` is."""
     return not (inspect.isroutine(value) or isinstance(value, type | ModuleType | nn.Module | Tensor))

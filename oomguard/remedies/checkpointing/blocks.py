@@ -1,4 +1,4 @@
-"""Find the parts of a model that are worth checkpointing."""
+"""Find the blocks of a model that are worth checkpointing."""
 
 from __future__ import annotations
 
@@ -20,22 +20,15 @@ _NAMES_SHOWN = 12
 
 @dataclass(eq=False)
 class Block:
-    """A module, or a `span` of a `Sequential`'s layers, and what checkpointing it has shown.
-
-    Attributes:
-        tier: 0 for the innermost blocks. Higher tiers enclose others, and are taken up later.
-        layers: Those of the span.
-        writes: Whether it changes its inputs in place; `None` until it has run.
-        verified: A recomputation has been seen to give the forward pass's output.
-    """
+    """What is checkpointed as one: a module, or a `span` of a `Sequential`'s layers."""
 
     path: str
     module: nn.Module
     span: Span | None = None
-    tier: int = 0
-    layers: Sequence[nn.Module] = ()
-    writes: bool | None = None
-    verified: bool = False
+    tier: int = 0  # 0 for the innermost blocks. Higher tiers enclose others, and are checkpointed later.
+    layers: Sequence[nn.Module] = ()  # The layers in the span.
+    writes: bool | None = None  # Whether it changes its inputs in place. None until it has run.
+    verified: bool = False  # A recomputation has been seen to give the forward pass's output.
 
     @property
     def name(self) -> str:
@@ -49,7 +42,7 @@ class Block:
 
 
 def find_blocks(model: nn.Module) -> list[Block]:
-    """In the order to take them up: by tier, then first to last, as the first are kept the longest."""
+    """The blocks in the order to checkpoint them. Early ones come first: their activations live longest."""
     unique = {(block.module, block.span): block for block in _inside("", model, _count_layers(model))}
     return sorted(unique.values(), key=lambda block: block.tier)
 
@@ -71,7 +64,7 @@ def layers_of(chain: nn.Module) -> list[nn.Module]:
 
 
 def _matches(name: str, path: str, module: nn.Module) -> bool:
-    """The end of a path is enough, since DDP, `torch.compile` and peft each add to its start."""
+    """Match by class, or by the end of the path, since DDP, `torch.compile` and peft add to its start."""
     by_class = any(name == base.__name__ for base in type(module).__mro__)
     tail = path.split(".")[-name.count(".") - 1 :]
     return by_class or fnmatch.fnmatchcase(".".join(tail), name)
@@ -86,11 +79,11 @@ def _choices(model: nn.Module) -> str:
 
 
 def _callable_members(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    if not isinstance(module, _HOLDERS):
+    if isinstance(module, _HOLDERS):
+        for item in _children(path, module):
+            yield from _callable_members(*item)
+    else:
         yield path, module
-        return
-    for item in _children(path, module):
-        yield from _callable_members(*item)
 
 
 def _inside(path: str, parent: nn.Module, model_layers: int) -> Iterator[Block]:
@@ -110,7 +103,7 @@ def _inside(path: str, parent: nn.Module, model_layers: int) -> Iterator[Block]:
 
 
 def _should_open(module: nn.Module, is_repeated: bool, model_layers: int) -> bool:
-    """Whether the module is a body of blocks, and not one block."""
+    """Whether to look for blocks inside the module, and not take it as one block."""
     if isinstance(module, _HOLDERS) or _holds_shards(module) or any(map(_repeated, module.modules())):
         return True
     if is_repeated:
@@ -121,7 +114,7 @@ def _should_open(module: nn.Module, is_repeated: bool, model_layers: int) -> boo
 
 
 def _spans(path: str, chain: nn.Module) -> Iterator[Block]:
-    """Cut a `Sequential` before each layer with weights, and group the pieces by halves."""
+    """Cut a `Sequential` before each layer with a weight matrix, and group the pieces by halves."""
     layers = layers_of(chain)
     starts = [index for index, layer in enumerate(layers) if index == 0 or _has_matrix(layer)]
     edges = [*starts, len(layers)]
@@ -140,7 +133,7 @@ def _convolutions(path: str, block: nn.Module) -> Iterator[Block]:
 
 
 def _first_halves(edges: list[int], tier: int) -> Iterator[tuple[int, Span]]:
-    """Nested groups that keep about log2(n) of n inputs. A last half's backward pass comes at once."""
+    """Nested groups that keep about log2(n) of n inputs. A last half is needed at once, so it is left."""
     middle = len(edges) // 2
     if middle < 2:
         return
@@ -172,7 +165,7 @@ def _is_layer(module: nn.Module) -> bool:
 
 
 def _is_composite(module: nn.Module) -> bool:
-    """Several layers with some weights. That leaves out losses; metrics and TorchScript cannot be patched."""
+    """Whether it has several layers and some parameters. Metrics and TorchScript cannot be patched."""
     is_for_metrics = any(base.__module__.startswith("torchmetrics.") for base in type(module).__mro__)
     if _is_layer(module) or is_for_metrics or isinstance(module, torch.jit.ScriptModule):
         return False
@@ -180,7 +173,7 @@ def _is_composite(module: nn.Module) -> bool:
 
 
 def _has_matrix(module: nn.Module) -> bool:
-    return any(nn.parameter.is_lazy(weight) or weight.dim() > 1 for weight in module.parameters())
+    return any(nn.parameter.is_lazy(one) or one.dim() > 1 for one in module.parameters())
 
 
 def _count_layers(module: nn.Module) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -16,60 +16,9 @@ from oomguard.remedies.base import RemedyFailed
 from oomguard.remedies.checkpointing.block_state import BlockState
 from oomguard.remedies.checkpointing.blocks import Block
 
-SMALL = 2**16  # Elements.
-_SAMPLED = 1024
+_SMALL_ELEMENTS = 2**16
+_SAMPLED_VALUES = 1024
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
-
-def is_statistic(buffer: Tensor) -> bool:
-    """Whether a buffer is always copied, since BatchNorm's kernels write without raising the version."""
-    return buffer.numel() <= SMALL or (buffer.dim() == 1 and buffer.dtype in _FLOATS)
-
-
-def is_writable(tensor: Tensor) -> bool:
-    return not (is_plain(tensor) and is_expanded(tensor))
-
-
-def version_counter(tensor: Tensor) -> Tensor:
-    """A tensor that shares the version of `tensor` and none of its memory."""
-    counter = tensor.detach()
-    if is_plain(tensor):
-        counter.data = tensor.new_empty(0)
-    return counter
-
-
-def changed(tensor: Tensor, version_before: int, copy: Tensor | None) -> bool:
-    """Whether the tensor was written. A write through `.data` shows only in a comparison with `copy`."""
-    if version(tensor) != version_before:
-        return True
-    return copy is not None and is_plain(tensor) and not torch.equal(tensor, copy)
-
-
-def weight_sums(parameters: Iterable[Tensor]) -> list[Tensor]:
-    return [parameter.detach().sum().nan_to_num() for parameter in parameters if _is_float(parameter)]
-
-
-def sample(output: Any) -> list[Tensor]:
-    """A few values from all over each tensor of a block's output."""
-    found = map(without_subclass, tensors(output))
-    return [sampled(tensor, _SAMPLED, any_layout=True).clone() for tensor in found if _is_float(tensor)]
-
-
-def agree(first: list[Tensor], second: list[Tensor]) -> bool:
-    """Whether two results of `sample` are equal up to rounding. Some GPU kernels sum in any order."""
-    if [tensor.shape for tensor in first] != [tensor.shape for tensor in second]:
-        return False
-    return not any(map(_differs, first, second))
-
-
-def _differs(one: Tensor, other: Tensor) -> bool:
-    # A float32 output may have been computed in TF32, or in bf16 under autocast.
-    tolerance = 1e-6 if one.dtype == torch.float64 else 2e-2
-    return bool((one.float() - other.float()).norm() > tolerance * one.float().norm())
-
-
-def _is_float(tensor: Tensor) -> bool:
-    return is_plain(tensor) and tensor.dtype in _FLOATS
 
 
 class CannotCheckpoint(RemedyFailed):
@@ -81,7 +30,7 @@ class CannotCheckpoint(RemedyFailed):
 
 
 class _Stale(Tensor):
-    """Replaces an input whose value is gone. The block may never use it, as with other layers' caches."""
+    """Replaces an overwritten input, and raises if it is used. Another layer's cache, say, never is."""
 
     refuse: Callable[[], NoReturn]
 
@@ -97,7 +46,7 @@ class _Stale(Tensor):
 
 
 class BlockCall:
-    """Adds to torch's non-reentrant `checkpoint` what it leaves to its user: side effects, and a check."""
+    """One call of torch's non-reentrant `checkpoint`, which also undoes side effects and checks the rerun."""
 
     def __init__(self, block: Block, forward: Callable[..., Any]) -> None:
         self._block, self._forward = block, forward
@@ -129,7 +78,7 @@ class BlockCall:
         return output
 
     def release(self) -> None:
-        """An output stored in an argument makes a cycle through the graph, which no collector can see."""
+        """Drop the saved state. An output stored in an argument makes a cycle that `gc` cannot see."""
         self._state, self._overwritten, self._versions = None, {}, {}
 
     def _either_run(self, *inputs: Tensor) -> Any:
@@ -139,25 +88,26 @@ class BlockCall:
         try:
             return first_run()
         except Exception as error:
-            # Raised once `checkpoint` has returned. On an error, that of torch 2.11 leaves its hooks on.
+            # Raised once `checkpoint` has returned, since in torch 2.11 an error leaves its hooks on.
             self._errors.append(error)
             return None
 
     def _watch(self, tensors: list[Tensor], first_owned: int, args: Any, kwargs: Any) -> Any:
         """Run the block, and keep the earlier value of each tensor that it overwrites."""
         block = self._block
-        statistics = {index for index in range(first_owned, len(tensors)) if is_statistic(tensors[index])}
+        statistics = {index for index in range(first_owned, len(tensors)) if _is_statistic(tensors[index])}
         at_risk = statistics if block.writes is False else range(len(tensors))
-        copies = {index: tensors[index].detach().clone() for index in at_risk if is_writable(tensors[index])}
+        writable = (i for i in at_risk if not (is_plain(tensors[i]) and is_expanded(tensors[i])))
+        copies = {index: tensors[index].detach().clone() for index in writable}
         versions = {index: version(tensor) for index, tensor in enumerate(tensors) if index not in statistics}
         output = self._forward(*args, **kwargs)
-        written = {i for i, before in versions.items() if changed(tensors[i], before, copies.get(i))}
+        written = {i for i, before in versions.items() if _was_written(tensors[i], before, copies.get(i))}
         if written - copies.keys():
             self._refuse("it changes its inputs in place in some calls and not in others")
         block.writes = bool(block.writes or written)
         self._overwritten = {index: copies[index] for index in (written | statistics) & copies.keys()}
-        self._versions = {i: (version_counter(tensors[i]), versions[i]) for i in versions.keys() - written}
-        self._sample = None if block.verified else sample(output)
+        self._versions = {i: (_version_counter(tensors[i]), versions[i]) for i in versions.keys() - written}
+        self._sample = None if block.verified else _sample(output)
         return output
 
     def _run_again(self, inputs: tuple[Tensor, ...]) -> None:
@@ -171,11 +121,12 @@ class BlockCall:
 
     def _verify(self, expected: list[Tensor], args: Any, kwargs: Any) -> None:
         """A block's first recomputation runs to its end, and is checked for what `BlockState` cannot see."""
-        sums = weight_sums(self._block.parameters())
+        sums = _parameter_sums(self._block)
         output = self._forward(*args, **kwargs)
-        if not all(map(torch.equal, sums, weight_sums(self._block.parameters()))):
+        if not all(map(torch.equal, sums, _parameter_sums(self._block))):
             self._refuse("its forward pass updates its weights, and has now done so twice", torn=True)
-        if not agree(expected, sample(output)):
+        found = _sample(output)
+        if len(found) != len(expected) or any(map(_differs, expected, found)):
             self._refuse("it gave another output when run again, so it depends on state outside the model")
         self._block.verified = True
 
@@ -192,3 +143,42 @@ class BlockCall:
 
     def _refuse(self, reason: str, torn: bool = False) -> NoReturn:
         raise CannotCheckpoint(f"the block {self._block.name} cannot be checkpointed: {reason}", torn=torn)
+
+
+def _is_statistic(buffer: Tensor) -> bool:
+    """Whether a buffer is always copied, since BatchNorm's kernels write without raising the version."""
+    return buffer.numel() <= _SMALL_ELEMENTS or (buffer.dim() == 1 and buffer.dtype in _FLOATS)
+
+
+def _version_counter(tensor: Tensor) -> Tensor:
+    """A tensor that shares the version of `tensor` and none of its memory."""
+    counter = tensor.detach()
+    if is_plain(tensor):
+        counter.data = tensor.new_empty(0)
+    return counter
+
+
+def _was_written(tensor: Tensor, version_before: int, copy: Tensor | None) -> bool:
+    """A write through `.data` shows only in a comparison with `copy`."""
+    has_new_version = version(tensor) != version_before
+    return has_new_version or (copy is not None and is_plain(tensor) and not torch.equal(tensor, copy))
+
+
+def _parameter_sums(block: Block) -> list[Tensor]:
+    return [parameter.detach().sum().nan_to_num() for parameter in block.parameters() if _is_float(parameter)]
+
+
+def _sample(output: Any) -> list[Tensor]:
+    """A few values from all over each tensor of a block's output."""
+    found = filter(_is_float, map(without_subclass, tensors(output)))
+    return [sampled(tensor, _SAMPLED_VALUES, any_layout=True).clone() for tensor in found]
+
+
+def _differs(one: Tensor, other: Tensor) -> bool:
+    # Some GPU kernels sum in any order, and a float32 output may have been computed in TF32 or bf16.
+    allowed = (1e-6 if one.dtype == torch.float64 else 2e-2) * one.float().norm()
+    return one.shape != other.shape or bool((one.float() - other.float()).norm() > allowed)
+
+
+def _is_float(tensor: Tensor) -> bool:
+    return is_plain(tensor) and tensor.dtype in _FLOATS
