@@ -50,7 +50,9 @@ class ModelIndex:
 
     def refresh(self) -> bool:
         """Call before each batch. Returns whether layers have been added or removed."""
-        if has_changed := self._list_children() != self._children:
+        now, before = self._list_children(), self._children
+        # A torchmetrics object's `==` builds another metric, and so is always true.
+        if has_changed := now != before or (bool(self.metrics) and any(map(is_not, now, before))):
             self._list_modules()
         return has_changed
 
@@ -113,7 +115,7 @@ class ModelIndex:
         return next(iter(self.devices()), CPU)
 
     def path_of(self, module: nn.Module) -> str:
-        return str(self._paths.get(module, ""))
+        return str(self._paths.get(id(module), ""))
 
     def name_of(self, thing: object) -> str:
         """The name of a module, parameter or buffer. Use it only for messages, since it walks the model."""
@@ -124,9 +126,11 @@ class ModelIndex:
         return f"`{name or type(thing).__name__}`"
 
     def _list_modules(self) -> None:
-        self._paths = {module: name for name, module in self.model.named_modules()}
-        self.modules = modules = list(self._paths)
-        self.positions = {module: position for position, module in enumerate(modules)}
+        named = list(self.model.named_modules())
+        self.modules = modules = [module for _, module in named]
+        # By id, because the hash of a torchmetrics object changes with its state.
+        self._paths = {id(module): name for name, module in named}
+        self.positions = {id(module): position for position, module in enumerate(modules)}
         self.attribute_tables = [vars(module) for module in modules]
         self.buffer_tables = [module._buffers for module in modules]
         self.custom_modules = [self.model, *filter(_is_custom, modules[1:])]

@@ -28,7 +28,7 @@ Changes = dict[Saved, list[Change]]
 class Attributes:
     """The attributes of every module, and all that they hold, as they were before one batch.
 
-    The modules in `left_out` are not restored. `owner` is the object whose method the step is, if any.
+    `left_out` has the ids of modules not to restore. `owner` is the object whose method the step is, if any.
 
     Attributes:
         lost: After `restore`, the attributes whose earlier tensor was too large to keep, and is gone.
@@ -37,12 +37,7 @@ class Attributes:
     """
 
     def __init__(
-        self,
-        model_index: ModelIndex,
-        plain: PlainData,
-        left_out: Set[nn.Module],
-        owner: object,
-        needed: Set[str],
+        self, model_index: ModelIndex, plain: PlainData, left_out: Set[int], owner: object, needed: Set[str]
     ) -> None:
         self.lost: set[str] = set()
         self.unrestored: set[str] = set()
@@ -50,13 +45,14 @@ class Attributes:
         self._model_index, self._plain, self._left_out, self._owner = model_index, plain, left_out, owner
         self._first_new_hook = RemovableHandle.next_id  # torch numbers its hooks in order.
         # A healthy step only copies these dictionaries. Most modules get their `Saved` after a failure.
-        self._listed, self._tables = model_index.positions, model_index.attribute_tables
+        self._listed, self._positions = model_index.modules, model_index.positions
+        self._tables = model_index.attribute_tables
         self._before = list(map(dict.copy, self._tables))
-        self._modules: dict[nn.Module, Saved] = {}
+        self._modules: dict[int, Saved] = {}
         self._members = list(map(len, model_index.member_tables))
         self._saver = saver = AttributeSaver(plain.seen.copy(), model_index.model, needed)
         for module, name in plain.others:
-            if module not in left_out and type(vars(module).get(name)) not in PLAIN_TYPES:
+            if id(module) not in left_out and type(vars(module).get(name)) not in PLAIN_TYPES:
                 saved = self._saved(module)
                 saved.contents[name] = saver.save(saved.contents.get(name), Place(saved, name))
         if isinstance(owner, nn.Module):
@@ -77,7 +73,7 @@ class Attributes:
 
     def numbers_on_the_model(self) -> set[str]:
         """The names of the changed numbers on the model itself, which are not restored."""
-        if self._model_index.model in self._left_out:
+        if id(self._model_index.model) in self._left_out:
             return set()
         model = self._saved(self._model_index.model)
         return _names({model: [*filter(_is_number, model.changes())]})
@@ -135,17 +131,17 @@ class Attributes:
             handle.set(state)
 
     def _saved(self, module: nn.Module) -> Saved:
-        if module not in self._modules:
-            before = self._before[self._listed[module]]
+        if id(module) not in self._modules:
+            before = self._before[self._positions[id(module)]]
             place = Place(None, self._model_index.path_of(module))
-            self._modules[module] = Saved(module, vars, place, before)
-        return self._modules[module]
+            self._modules[id(module)] = Saved(module, vars, place, before)
+        return self._modules[id(module)]
 
     def _note_unsaved(self) -> None:
         """Name each container that was not saved, as when it has replaced a flag between two batches."""
         listed = set(self._plain.attributes)
         for module, before in zip(self._listed, self._before, strict=True):
-            for name in () if module in self._left_out else before.keys() - TORCHS_ATTRIBUTES:
+            for name in () if id(module) in self._left_out else before.keys() - TORCHS_ATTRIBUTES:
                 is_missed = (module, name) not in listed and may_change(before[name], False)
                 if is_missed and is_container(before[name]):
                     self.unrestored.add(Place(self._saved(module), name).name)
@@ -171,17 +167,17 @@ class Attributes:
 
     def _drop_new_buffers(self) -> None:
         for module, has_new_parameters, count in self._grown_modules():
-            for _ in range(0 if has_new_parameters or module in self._left_out else count):
+            for _ in range(0 if has_new_parameters or id(module) in self._left_out else count):
                 module._buffers.popitem()
 
     def _changes(self) -> Changes:
         """All changes, except in modules that have gained a parameter or a layer, as a lazy layer does."""
-        skipped = self._left_out | {module for module, has_new, _ in self._grown_modules() if has_new}
+        skipped = self._left_out | {id(module) for module, has_new, _ in self._grown_modules() if has_new}
         holders = [
             self._saved(module)
             for module, now, before in zip(self._listed, self._tables, self._before, strict=True)
             if (now.keys() != before.keys() or any(map(is_not, now.values(), before.values())))
-            and module not in skipped
+            and id(module) not in skipped
         ]
         holders += self._saver.containers
         holders += () if self._plain.contents.are_unchanged() else self._plain.containers

@@ -49,7 +49,7 @@ class Transaction:
         self._modes = list(map(_mode, self._modules))
         self._metrics = list(map(MetricState, outside.metrics))
         self._lazy = list(filter(_is_waiting, model_index.lazy))  # A lazy layer keeps all that it sets up.
-        left_out = {*self._lazy, *model_index.metrics}
+        left_out = set(map(id, self._lazy + model_index.metrics))
         self.attributes = Attributes(model_index, plain_data, left_out, outside.owner, needed)
         self.learning_rates = LearningRates(model_index.optimizers)
         self._restores_plain_values = True

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torchmetrics import CatMetric, SumMetric
 
 from oomguard import Guard
 from oomguard.rollback.objects import Saver
@@ -190,3 +191,22 @@ def test_the_owner_of_the_step_may_also_be_held_by_the_model(device):
     run_with_one_oom(device, model, Loop)
 
     assert model[0].loop.calls == 4
+
+
+@pytest.mark.parametrize("kind", [SumMetric, CatMetric])
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_metric_in_the_model_counts_each_batch_once(device, kind, is_replaced):
+    model = nn.Sequential(Holder(), network())
+    model[0].metric = kind()
+
+    def between(index):
+        if index == 2 and is_replaced:
+            model[0].metric = kind()
+
+    def step(loss_of, batch):
+        next(model[0].children())(1.0)
+        return loss_of(batch)
+
+    stats = run_with_one_oom(device, model, lambda loss_of: partial(step, loss_of), between)
+
+    assert stats.exact and model[0].metric.compute().sum() == (2 if is_replaced else 4)
