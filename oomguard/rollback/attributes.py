@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from oomguard.batches import tensors
-from oomguard.introspection.model_index import ModelIndex
-from oomguard.introspection.objects import PLAIN_TYPES
+from oomguard.introspection.model_index import ModelIndex, may_change
+from oomguard.introspection.objects import PLAIN_TYPES, TORCHS_ATTRIBUTES
 from oomguard.introspection.tensors import is_dense
 from oomguard.rollback.attribute_saver import AttributeSaver
 from oomguard.rollback.buffers import Buffers
 from oomguard.rollback.flags import RevertedFlags, is_flag
-from oomguard.rollback.objects import ABSENT, LOST, Change, Place, Saved
+from oomguard.rollback.objects import ABSENT, LOST, Change, Place, Saved, is_container
 from oomguard.rollback.plain_data import PlainData
 
 _NUMBERS = (bool, int, float)
@@ -28,10 +28,7 @@ Changes = dict[Saved, list[Change]]
 class Attributes:
     """The attributes of every module, and all that they hold, as they were before one batch.
 
-    Args:
-        left_out: The modules that are not to be restored.
-        owner: The object whose method the step is, if any.
-        needed: The names of attributes whose tensors are to be copied at any size.
+    `left_out` has the ids of modules not to restore. `owner` is the object whose method the step is, if any.
 
     Attributes:
         lost: After `restore`, the attributes whose earlier tensor was too large to keep, and is gone.
@@ -40,12 +37,7 @@ class Attributes:
     """
 
     def __init__(
-        self,
-        model_index: ModelIndex,
-        plain: PlainData,
-        left_out: Set[nn.Module],
-        owner: object,
-        needed: Set[str],
+        self, model_index: ModelIndex, plain: PlainData, left_out: Set[int], owner: object, needed: Set[str]
     ) -> None:
         self.lost: set[str] = set()
         self.unrestored: set[str] = set()
@@ -53,13 +45,14 @@ class Attributes:
         self._model_index, self._plain, self._left_out, self._owner = model_index, plain, left_out, owner
         self._first_new_hook = RemovableHandle.next_id  # torch numbers its hooks in order.
         # A healthy step only copies these dictionaries. Most modules get their `Saved` after a failure.
-        self._listed, self._tables = model_index.positions, model_index.attribute_tables
+        self._listed, self._positions = model_index.modules, model_index.positions
+        self._tables = model_index.attribute_tables
         self._before = list(map(dict.copy, self._tables))
-        self._modules: dict[nn.Module, Saved] = {}
+        self._modules: dict[int, Saved] = {}
         self._members = list(map(len, model_index.member_tables))
         self._saver = saver = AttributeSaver(plain.seen.copy(), model_index.model, needed)
         for module, name in plain.others:
-            if module not in left_out and type(vars(module).get(name)) not in PLAIN_TYPES:
+            if id(module) not in left_out and type(vars(module).get(name)) not in PLAIN_TYPES:
                 saved = self._saved(module)
                 saved.contents[name] = saver.save(saved.contents.get(name), Place(saved, name))
         if isinstance(owner, nn.Module):
@@ -80,18 +73,18 @@ class Attributes:
 
     def numbers_on_the_model(self) -> set[str]:
         """The names of the changed numbers on the model itself, which are not restored."""
-        if self._model_index.model in self._left_out:
+        if id(self._model_index.model) in self._left_out:
             return set()
         model = self._saved(self._model_index.model)
         return _names({model: [*filter(_is_number, model.changes())]})
 
     def counters(self) -> dict[str, int]:
-        """By name, how far each whole number has moved since before the batch."""
+        """By name, how much each integer has changed since before the batch."""
         return {Place(saved, change.key).name: change.new - change.old for saved, change in self._counters()}
 
     @contextmanager
     def counters_moved(self, names: Sequence[str], by: int, restore: Callable[[], None]) -> Iterator[None]:
-        """Call `restore`, and then for a while set these counters to `by` more than before the batch."""
+        """Call `restore`, and inside this block set these counters to `by` more than before the batch."""
         found = [(saved, one) for saved, one in self._counters() if Place(saved, one.key).name in names]
         restore()
         values = [(saved.container(), one.key, saved.container()[one.key]) for saved, one in found]
@@ -104,7 +97,7 @@ class Attributes:
                 holder[key] = value
 
     def stored(self, rows: int | None) -> dict[str, list[Tensor]]:
-        """By name, the tensors that the step has stored. With `rows`, those with so many in any dimension."""
+        """By name, the tensors that the step has stored. With `rows`, only those that have that size."""
         stored: dict[str, list[Tensor]] = {}
         for saved, changes in self._changes().items():
             for change in (change for change in changes if change.new is not ABSENT):
@@ -116,6 +109,7 @@ class Attributes:
     def restore(self, step_was_interrupted: bool, buffers: Buffers | None, plain_values: bool) -> None:
         """Call before the buffers are restored. Without `plain_values`, only tensors are restored."""
         self._drop_new_buffers()
+        self._note_unsaved()
         changes = self._restorable(self._changes())
         if not plain_values:
             changes = _only(changes, with_tensors=True)
@@ -126,7 +120,7 @@ class Attributes:
         numbers = [*filter(_is_number, changes.get(model, ()))]
         if numbers:
             changes[model] = [change for change in changes[model] if not _is_number(change)]
-        # An interrupted step had no chance to remove its hooks, and any change may record that it added one.
+        # An interrupted step had no chance to remove its hooks, and a changed flag may stand for a new hook.
         unhooked = (step_was_interrupted or any(changes.values())) and self._remove_new_hooks()
         if numbers:
             changes[model] += self._numbers_to_restore(numbers, changes, unhooked or bool(written), buffers)
@@ -137,12 +131,21 @@ class Attributes:
             handle.set(state)
 
     def _saved(self, module: nn.Module) -> Saved:
-        if module not in self._modules:
-            before = self._before[self._listed[module]]
-            self._modules[module] = Saved(
-                module, vars, Place(None, self._model_index.path_of(module)), before
-            )
-        return self._modules[module]
+        if id(module) not in self._modules:
+            before = self._before[self._positions[id(module)]]
+            place = Place(None, self._model_index.path_of(module))
+            self._modules[id(module)] = Saved(module, vars, place, before)
+        return self._modules[id(module)]
+
+    def _note_unsaved(self) -> None:
+        """Name each container that was not saved, as when it has replaced a flag between two batches."""
+        listed = set(self._plain.attributes)
+        for module, before in zip(self._listed, self._before, strict=True):
+            for name in () if id(module) in self._left_out else before.keys() - TORCHS_ATTRIBUTES:
+                is_missed = (module, name) not in listed and may_change(before[name], False)
+                if is_missed and is_container(before[name]):
+                    self.unrestored.add(Place(self._saved(module), name).name)
+                    self._model_index.forget_attributes()
 
     def _remove_new_hooks(self) -> bool:
         """Remove the forward hooks that the step has added, and return whether there were any."""
@@ -153,7 +156,7 @@ class Attributes:
         return bool(found)
 
     def _grown_modules(self) -> Iterator[tuple[nn.Module, bool, int]]:
-        """For each module with new members: whether any is a parameter or layer, and how many are buffers."""
+        """Yield each custom module, whether it has a new parameter or layer, and how many new buffers."""
         members = list(map(len, self._model_index.member_tables))
         if members == self._members:
             return
@@ -164,17 +167,17 @@ class Attributes:
 
     def _drop_new_buffers(self) -> None:
         for module, has_new_parameters, count in self._grown_modules():
-            for _ in range(0 if has_new_parameters or module in self._left_out else count):
+            for _ in range(0 if has_new_parameters or id(module) in self._left_out else count):
                 module._buffers.popitem()
 
     def _changes(self) -> Changes:
-        """A module that has gained a parameter or a layer is left as it is, as a lazy layer is."""
-        skipped = self._left_out | {module for module, has_new, _ in self._grown_modules() if has_new}
+        """All changes, except in modules that have gained a parameter or a layer, as a lazy layer does."""
+        skipped = self._left_out | {id(module) for module, has_new, _ in self._grown_modules() if has_new}
         holders = [
             self._saved(module)
             for module, now, before in zip(self._listed, self._tables, self._before, strict=True)
             if (now.keys() != before.keys() or any(map(is_not, now.values(), before.values())))
-            and module not in skipped
+            and id(module) not in skipped
         ]
         holders += self._saver.containers
         holders += () if self._plain.contents.are_unchanged() else self._plain.containers
@@ -187,7 +190,7 @@ class Attributes:
         return [(saved, change) for saved, change in found if type(change.old) is type(change.new) is int]
 
     def _restorable(self, changes: Changes) -> Changes:
-        """An object that has lost a tensor is not restored, since its other attributes may describe that."""
+        """Leave out an object that has lost a tensor, since its other attributes may describe the new one."""
         restorable = {}
         for saved, found in changes.items():
             lost = [change for change in found if change.old is LOST]
@@ -197,18 +200,17 @@ class Attributes:
             elif saved.is_attributes:
                 counters = [c for c in others if not _has_tensor([c]) and not str(c.key).startswith("_")]
                 self.unrestored |= _names({saved: counters})
-            # Without a tensor, it is a container that was too long to copy.
-            (self.lost if any(one.key is not None for one in lost) else self.unrestored).update(
-                _names({saved: lost})
-            )
+            # A change without a key is that of a container that was too long to copy.
+            names = self.lost if any(one.key is not None for one in lost) else self.unrestored
+            names.update(_names({saved: lost}))
         return restorable
 
     def _numbers_to_restore(
         self, numbers: list[Change], others: Changes, undoes_set_up: bool, buffers: Buffers | None
     ) -> list[Change]:
-        """Numbers on the model itself are not restored, since people count attempts there. Two kinds are.
+        """People count attempts in numbers on the model itself, so only two kinds of those are restored.
 
-        A number may be the length of a cache that has grown, and a flag may say that something was set up.
+        One is the length of a cache that has grown. The other is a flag that says that something was set up.
         """
         model, custom_modules = self._model_index.model, self._model_index.custom_modules
         mappings = [saved for saved in others if isinstance(saved.container(), MutableMapping)]
@@ -239,7 +241,7 @@ def _only(changes: Changes, with_tensors: bool) -> Changes:
 
 
 def _is_the_guards(change: Change) -> bool:
-    """A remedy may shadow this method for the length of an attempt."""
+    """Whether the guard made this change: a remedy may replace `forward` during an attempt."""
     return isinstance(change.key, str) and change.key == "forward" and callable(change.new)
 
 
