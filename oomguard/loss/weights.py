@@ -107,7 +107,7 @@ class MicroBatchWeights:
         self, profile: LossProfile, rows: int, known: Weights | None, are_counted: bool, is_scaled: bool
     ) -> None:
         self._profile, self._rows, self._known, self._is_scaled = profile, rows, known, is_scaled
-        self._has_met_a_loss = are_counted
+        self._are_counted = are_counted
         self._rules: WeightingRules | None = None
         self._estimate = 0.0
         self._used: list[float] = []
@@ -120,22 +120,21 @@ class MicroBatchWeights:
         return self._known is not None and not self._known.uniform
 
     def awaits_check(self, summary: LossSummary) -> bool:
-        """Whether this micro-batch's loss is the one to have checked, before it is added."""
-        if self._has_met_a_loss or summary.signature == NO_LOSS:
+        """Whether this micro-batch's loss must be checked before it is added."""
+        if self._are_counted or self._rules is not None or summary.signature == NO_LOSS:
             return False
-        return self._known is not None or not (
-            self._shows_too_little(summary) or self._always_counts(summary)
-        )
+        if self._known is not None:
+            return True  # The user's weights come with no rules, which would notice a loss built differently.
+        return not (self._shows_too_little(summary) or self._always_counts(summary))
 
     def add(self, summary: LossSummary) -> Sequence[float] | None:
         """This micro-batch's weights, for each term or for all. None if the batch must be counted first."""
         self.summaries.append(summary)
-        self._has_met_a_loss |= summary.signature != NO_LOSS
         if self._known is not None:
             return self._known.of_parts[len(self.summaries) - 1]
-        if not self._has_met_a_loss:
-            return [0.0]
         if self._rules is None:
+            if summary.signature == NO_LOSS:
+                return [0.0]
             if self._always_counts(summary):
                 self._profile.count_for_a_while()
                 return None
