@@ -11,8 +11,7 @@ import torch
 
 from oomguard.batches import Batch, join
 from oomguard.check.findings import Findings
-from oomguard.check.room import HostMeter, activations_dropped, host_has_room
-from oomguard.check.row_choices import describe_error
+from oomguard.check.room import HostMeter, activations_dropped, describe_error, host_has_room
 from oomguard.check.watchers import SINGLE_SAMPLE
 from oomguard.context import Attempter, RunContext, Span
 from oomguard.introspection.operators import uncompiled

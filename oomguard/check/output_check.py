@@ -19,7 +19,7 @@ from oomguard.check.comparison import HALF, distance, percent, samples_of
 from oomguard.check.cuts import can_shuffle, shuffles
 from oomguard.check.findings import repeats
 from oomguard.check.repeatable import QUANTILES, Repeatable, repeatable
-from oomguard.check.row_choices import NO_ROOM, obstacle_of, sizes_to_compare
+from oomguard.check.room import NO_ROOM, obstacle_of, sizes_to_compare
 from oomguard.check.whole_values import Comparison, StepCall, WholeValues
 from oomguard.context import Attempter, RunContext
 from oomguard.introspection.objects import is_array

@@ -1,23 +1,94 @@
-"""Make a check fit: drop the activations, and on a CPU keep within the host's memory."""
+"""Make a check fit in memory: compare fewer rows, drop the activations, and mind the host's limit."""
 
 from __future__ import annotations
 
+import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from oomguard.check.passes import CheckedStep
+from oomguard.context import Span
 from oomguard.introspection.operators import OperatorMode
 from oomguard.introspection.tensors import PLAIN_TENSORS, is_dense
 from oomguard.memory.host.limits import host_room
+from oomguard.memory.recognise import is_oom
 from oomguard.options import Options
 
 # An estimate misses what operators use inside, and what grows faster than the number of rows.
 _SAFETY_FACTOR = 2
+NO_ROOM = "two micro-batches of the smallest size did not fit together"
+
+
+class RowChoice(NamedTuple):
+    """So many rows, or None for two real micro-batches. `saves_memory` turns the exact remedies on."""
+
+    rows: int | None
+    saves_memory: bool
+
+
+class RowChoices:
+    """Two real micro-batches, then one, then ever fewer rows. The first of `left` is the current choice.
+
+    Attributes:
+        is_uneven: The rows get a small third piece, which shows that other cuts need no check of their own.
+    """
+
+    def __init__(self, step: CheckedStep, spans: Sequence[Span], skips_two_micro_batches: bool) -> None:
+        self._ranks, self._smallest, self._spans = step.context.ranks, step.smallest, spans
+        planner = step.context.planner
+        can_save = bool(planner.highest_exact_levels(step.request))
+        sizes = sizes_to_compare(self._ranks.least(spans[0][1]), step.smallest)
+        choices = [RowChoice(rows, saves) for rows in (None, *sizes) for saves in (False, True)]
+        if skips_two_micro_batches and sizes:
+            del choices[:2]
+        elif planner.has_failed and can_save:
+            del choices[0]  # Two micro-batches would hardly fit as they are.
+        self.left = [choice for choice in choices if can_save or not choice.saves_memory]
+        self.is_uneven = True
+
+    def drop(self) -> None:
+        self.left, self.is_uneven = self.left[1:], True
+
+    def cut_evenly(self) -> None:
+        self.is_uneven = False
+
+    def pieces(self, start: int) -> list[Span]:
+        """The current choice's rows from about `start`, in two pieces, or in three if that shows more."""
+        rows, smallest, ranks = self.left[0].rows, self._smallest, self._ranks
+        if rows is None:
+            first = min(sum(stop <= start for _, stop in self._spans), len(self._spans) - 2)
+            start, sizes = self._spans[first][0], [b - a for a, b in self._spans[first : first + 2]]
+        else:
+            start, sizes = min(start, self._spans[-1][1] - rows), [rows - rows // 2, rows // 2]
+        small = smallest + (math.gcd(smallest, *sizes) > 1)
+        self.is_uneven = (
+            self.is_uneven and ranks.any(math.gcd(*sizes) > 1) and not ranks.any(sizes[1] - small < smallest)
+        )
+        if self.is_uneven:
+            sizes = [sizes[0], small, sizes[1] - small]
+        return list(pairwise(accumulate(sizes, initial=start)))
+
+
+def sizes_to_compare(largest: int, smallest: int) -> list[int]:
+    """Ever fewer rows that can be cut in two. Powers of two keep most groups of rows whole."""
+    sizes = [largest, *(2**power for power in reversed(range(largest.bit_length()))), 2 * smallest]
+    return [rows for rows in dict.fromkeys(sizes) if 2 * smallest <= rows <= largest]
+
+
+def obstacle_of(error: Exception) -> str:
+    """Why a comparison that raised this error could not be made."""
+    return NO_ROOM if is_oom(error) else f"the step raised an error on a few rows ({describe_error(error)})"
+
+
+def describe_error(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0]
 
 
 class NeedsActivations(Exception):

@@ -15,8 +15,14 @@ from oomguard.check.cuts import can_shuffle, shuffles
 from oomguard.check.findings import ON_ANOTHER_RANK, CheckFacts, Finding
 from oomguard.check.passes import CheckedStep, Passes, PassResult
 from oomguard.check.repeatable import QUANTILES, repeatable
-from oomguard.check.room import HostMeter, activations_dropped, host_has_room
-from oomguard.check.row_choices import NO_ROOM, RowChoices, obstacle_of
+from oomguard.check.room import (
+    NO_ROOM,
+    HostMeter,
+    RowChoices,
+    activations_dropped,
+    host_has_room,
+    obstacle_of,
+)
 from oomguard.context import Attempter, Span
 from oomguard.loss.graph import LossSummary
 from oomguard.loss.terms import WeightingRules, Weights
