@@ -1,1 +1,1 @@
-"""The split check: run the same rows together and apart, and compare the results."""
+"""Check that splitting a batch keeps its result, by running the same rows together and apart."""

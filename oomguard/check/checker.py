@@ -14,18 +14,18 @@ from oomguard.context import Again, Attempter, Span
 from oomguard.loss.graph import LossSummary
 from oomguard.loss.weights import LossProfile
 
-# For one batch. Each cut that is tried may need one, and another for a term that the first left out.
+# The most checks for one batch. Each cut that is tried may need two, if the first leaves out a term.
 MAX_CHECKS = 64
 _NO_PARTNER = (
     "the step pairs each sample with a random other, as mixup does, and a micro-batch of one has no other. "
     "Set `min_micro_batch_size`, or mix the samples in the loader."
 )
 _KEEPS_CHANGING = "the step builds another loss each time it is called"
-_OTHER_CUTS_PASS = "it gave other gradients than on the rows together, though other cuts did not"
+_OTHER_CUTS_PASS = "this cut changed the gradients, though other cuts did not"
 
 
 class Checker:
-    """Asks for the split checks of one batch, and lives through all attempts at it."""
+    """Asks for the split checks that one batch needs, and remembers them through all attempts at it."""
 
     def __init__(self, findings: Findings, loss_profile: LossProfile) -> None:
         self._findings, self._loss_profile = findings, loss_profile
@@ -42,24 +42,17 @@ class Checker:
         changed: set[str],
         caveat: Callable[[], Caveat | None],
     ) -> Again | None:
-        """None if the attempt may go on. Otherwise a check must come first, or the plan may have to change.
+        """Returns an `Again` if a check must come first, or if the plan may have to change.
 
         Args:
             example: The loss of one micro-batch, with targets if any has them.
             summaries: The losses of all the micro-batches that have run.
             changed: The attributes and buffers that those have changed.
-            caveat: Gives the split's caveat, for what is in the findings or for BatchNorm.
+            caveat: Gives the split's caveat, from the findings or from BatchNorm.
         """
-        findings, on_any_rank, is_auto = (
-            self._findings,
-            step.context.ranks.any,
-            step.context.options.weighting == "auto",
-        )
-        rules, cut, had_caveat = (
-            self._loss_profile.rules_for(example),
-            (spans[-1][1], len(spans)),
-            caveat() is not None,
-        )
+        findings, on_any_rank, cut = self._findings, step.context.ranks.any, (spans[-1][1], len(spans))
+        rules, had_caveat = self._loss_profile.rules_for(example), caveat() is not None
+        is_auto = step.context.options.weighting == "auto"
         needs_rules = is_auto and rules is None and bool(example.terms)
         required = rules.unchecked_with_values(summaries) if rules else frozenset[int]()
         switched_off = frozenset(index for index, term in enumerate(example.terms) if not term.coefficient)
@@ -73,15 +66,14 @@ class Checker:
         has_not_passed = is_inexact or (earlier is not None and earlier.result != "agrees")
         if findings.rows_are_ordered and has_not_passed and may_refuse(step.context, cut):
             findings.refuse(cut, ROWS_ARE_ORDERED)
-            return Again("this cut would part rows that belong together")
+            return Again("this cut would separate rows that belong together")
         is_new = earlier is None or needs_rules
         wanted = needs_rules if is_inexact else is_new or self._is_due(earlier)
         if on_any_rank(wanted and (case, cut) not in self._done and self._checks < MAX_CHECKS):
             self._checks += 1
-            task = CheckTask(
-                spans, example, rules, required, not on_any_rank(is_new or has_not_passed), is_inexact
-            )
-            return Again("its split must be checked first", partial(self._check, step, task, case))
+            is_repeat = not on_any_rank(is_new or has_not_passed)
+            task = CheckTask(spans, example, rules, required, is_repeat, only_learns=is_inexact)
+            return Again("its split must be checked first", partial(self._check, step, task, case, cut))
         if wanted and earlier is None and not is_inexact:
             findings.doubts(_KEEPS_CHANGING)
         if on_any_rank(findings.last_check.pairs_rows and spans[-1][1] - spans[-1][0] == 1):
@@ -95,15 +87,12 @@ class Checker:
         has_asked, self._has_asked_schedule = self._has_asked_schedule, True
         return earlier is not None and not has_asked and self._findings.repeat_is_due(earlier)
 
-    def _check(self, step: CheckedStep, task: CheckTask, case: CheckedCase, attempt: Attempter) -> None:
-        findings, on_any_rank, cut = (
-            self._findings,
-            step.context.ranks.any,
-            (task.spans[-1][1], len(task.spans)),
-        )
-        finding, rules, rows_are_ordered, carried, facts = SplitCheck(
-            step, task, findings.last_check, attempt
-        ).run()
+    def _check(
+        self, step: CheckedStep, task: CheckTask, case: CheckedCase, cut: Cut, attempt: Attempter
+    ) -> None:
+        findings, on_any_rank = self._findings, step.context.ranks.any
+        check = SplitCheck(step, task, findings.last_check, attempt)
+        finding, rules, rows_are_ordered, carried, facts = check.run()
         self._done.add((case, cut))
         findings.note_facts(facts)
         findings.carries(carried)

@@ -1,4 +1,4 @@
-"""Cuts that a step cannot take: those that raise an error, and those that part rows which belong together."""
+"""Find the cuts that must not be made: the step raises an error on them, or they separate related rows."""
 
 from __future__ import annotations
 
@@ -10,35 +10,35 @@ from typing import Any
 import torch
 
 from oomguard.batches import Batch, join
-from oomguard.check.findings import Findings
-from oomguard.check.room import HostMeter, activations_dropped, describe_error, host_has_room
+from oomguard.check.findings import Cut, Findings
+from oomguard.check.room import HostMeter, activations_dropped, describe_error
 from oomguard.check.watchers import SINGLE_SAMPLE
 from oomguard.context import Attempter, RunContext, Span
 from oomguard.introspection.operators import uncompiled
 from oomguard.memory.recognise import is_oom
 
 ROWS_ARE_ORDERED = (
-    "its result depends on the order of the rows, so that a cut would part rows that belong together (as "
-    "where all the chosen answers come before all the rejected ones)"
+    "its result depends on the order of the rows, so that a cut would separate rows that belong together "
+    "(as where all the chosen answers come before all the rejected ones)"
 )
 
 
 def can_shuffle(context: RunContext) -> bool:
-    """The user's own splitter has no inverse, and ranks in lockstep could not act on the result."""
+    """Rows that `split=` has cut cannot be joined again, and FSDP2's ranks could not act on the result."""
     return context.options.split is None and not context.ranks.in_lockstep
 
 
-def may_refuse(context: RunContext, cut: tuple[int, int]) -> bool:
-    """The cut that `micro_batch_size` asks for is made anyway, with a caveat. So is any cut in lockstep."""
+def may_refuse(context: RunContext, cut: Cut) -> bool:
+    """The cut that `micro_batch_size` asks for is made anyway, with a caveat. So is any under FSDP2."""
     (rows, count), largest = cut, context.options.micro_batch_size
     is_asked_for = largest is not None and count <= -(-rows // largest)
     return not is_asked_for and not context.ranks.in_lockstep
 
 
-def shuffles(batch: Batch, context: RunContext, span: tuple[int, int]) -> Iterator[Any]:
-    """These rows as they are, reversed, and rotated. The order matters if both change the result.
+def shuffles(batch: Batch, context: RunContext, span: Span) -> Iterator[Any]:
+    """Yield these rows as they are, reversed, and rotated. The order matters if both change the result.
 
-    A step that only pairs each sample with some other, by `flip` or `roll`, is blind to one of the two.
+    A step that only pairs each sample with some other, by `flip` or `roll`, is unchanged by one of the two.
     """
     rows = list(range(*span))
     for order in (rows, rows[::-1], rows[1:] + rows[:1]):
@@ -50,9 +50,8 @@ class RejectedCuts:
 
     def __init__(self, context: RunContext, findings: Findings, batch: Batch) -> None:
         self._context, self._findings, self._batch = context, findings, batch
-        self._whole_has_run = False
-        self._has_raised = False
-        # By the number of micro-batches. Later batches are spared a cut once this one has run in another way.
+        self._whole_has_run = self._has_raised = False
+        # The refused numbers of micro-batches. Later batches avoid them once this one has run in another way.
         self._for_this_batch: dict[int, Exception] = {}
         self._for_later: dict[int, str] = {}
         self._bad_samples: Exception | None = None
@@ -80,7 +79,7 @@ class RejectedCuts:
         device: torch.device,
         attempt: Attempter,
     ) -> None:
-        """Refuse the cut, or raise the error if it is not the cut's. `call` calls the step on some rows."""
+        """Refuse the cut if it is to blame, or else raise the error. `call` runs the step on some rows."""
 
         def run(span: Span, meter: AbstractContextManager[object]) -> None:
             with uncompiled(), activations_dropped(), meter:
@@ -91,7 +90,7 @@ class RejectedCuts:
         raising = {span for span in spans if type(attempt(partial(run, span, metered))) is type(error)}
         if not raising:
             raise error
-        if not self._whole_has_run and host_has_room(meter.peak * len(spans), self._context.options):
+        if not self._whole_has_run and meter.has_room(self._context.options, peaks=len(spans)):
             on_whole = attempt(partial(run, (0, rows), nullcontext()))
             if on_whole is not None and not is_oom(on_whole) and type(on_whole) is type(error):
                 raise on_whole
@@ -109,12 +108,12 @@ class RejectedCuts:
             self._findings.refuse((rows, len(spans)), _raised(error))
 
     def confirm(self) -> None:
-        """The batch has run in another way, so its errors were the cuts'."""
+        """The batch has run in another way, so the cuts were to blame for its errors."""
         for count, reason in self._for_later.items():
             self._findings.refuse((self._batch.rows or 1, count), reason)
 
     def raise_own_error(self, whole_was_tried: bool) -> None:
-        """When nothing else is left, raise the step's error if that may be all there is to it."""
+        """When nothing else is left, raise the step's error if it may have nothing to do with the cut."""
         errors = self._for_this_batch.values() if self.may_hide_an_error and not whole_was_tried else ()
         if (error := self._bad_samples or next(iter(errors), None)) is not None:
             self._has_raised = True
@@ -122,10 +121,8 @@ class RejectedCuts:
 
     def explain(self) -> str | None:
         """Why this batch was not cut in some way, if it was not."""
-        rows, own = (
-            self._batch.rows,
-            ((count, _raised(error)) for count, error in self._for_this_batch.items()),
-        )
+        rows = self._batch.rows
+        own = ((count, _raised(error)) for count, error in self._for_this_batch.items())
         for count, reason in (*self._findings.refused(rows).items(), *own):
             return (
                 f"The step cannot run on this batch of {rows} rows in {count} micro-batches, because "

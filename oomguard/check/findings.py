@@ -12,54 +12,40 @@ from torch import nn
 from oomguard.backoff import Backoff
 from oomguard.caveats import Caveat
 
-# Of situations and of refused cuts. The oldest is forgotten, and checked again.
+# The most checked cases, and refused cuts, that are kept. The oldest is forgotten, and checked again.
 MAX_REMEMBERED = 64
 
-Cut = tuple[int, int]  # The rows of a batch, and the number of its parts.
+Cut = tuple[int, int]  # The rows of a batch, and the number of its micro-batches.
 
 
 class CheckedCase(NamedTuple):
-    """What a check holds for: how the loss is built, and whatever else may bring out a difference."""
+    """The conditions under which a check holds. When either of them changes, a new check is needed."""
 
-    loss: Hashable
-    circumstances: Hashable
+    loss: Hashable  # How the loss is built.
+    circumstances: Hashable  # Whatever else may bring out a difference, such as uneven padding.
 
 
 @dataclass(frozen=True)
 class Finding:
-    """The result of a check.
+    """The result of a check. "differs" makes a split inexact, and "unclear" or "not run" unchecked."""
 
-    Attributes:
-        result: "differs" is inexact. "unclear" and "not run" are unchecked, but only "unclear" casts
-            doubt on an earlier check.
-        reason: The end of a sentence, after "because".
-        size: The difference that was measured, which takes the place of "{}" in the reason.
-        for_any_cut: False if the step may take its rows in groups, so that another cut may fare otherwise.
-        has_done_harm: The loss follows a number on the model itself, which the check's passes have moved.
-    """
-
-    result: Literal["agrees", "differs", "unclear", "not run"]
-    reason: str = ""
-    size: str = ""
-    for_any_cut: bool = True
-    has_done_harm: bool = False
+    result: Literal["agrees", "differs", "unclear", "not run"]  # "not run" leaves an earlier pass standing.
+    reason: str = ""  # The end of a sentence, after "because".
+    size: str = ""  # The difference that was measured, which takes the place of "{}" in the reason.
+    for_any_cut: bool = True  # False if the step may take its rows in groups, which another cut may break up.
+    has_done_harm: bool = False  # The loss depends on a counter that the check has moved and cannot restore.
 
 
 @dataclass
 class CheckFacts:
-    """What a split check has noticed along the way. A repeat does not try again what did not fit.
+    """Facts that a split check notices along the way. A repeat does not try again what did not fit."""
 
-    Attributes:
-        whole_batch_runs: It could run the whole batch with its activations dropped.
-        two_micro_batches_fit: It could compare the gradients of two real micro-batches.
-        pairs_rows: The step shuffles its rows, as mixup does to find each a partner.
-    """
-
-    whole_batch_runs: bool = False
-    two_micro_batches_fit: bool = False
-    pairs_rows: bool = False
+    whole_batch_runs: bool = False  # It could run the whole batch with its activations dropped.
+    two_micro_batches_fit: bool = False  # It could compare the gradients of two real micro-batches.
+    pairs_rows: bool = False  # The step shuffles its rows, as mixup does to find each a partner.
 
 
+AGREES = Finding("agrees")
 ON_ANOTHER_RANK = {
     "differs": Finding("differs", "it does so on another rank."),
     "unclear": Finding("unclear", "that was so on another rank"),
@@ -68,7 +54,7 @@ ON_ANOTHER_RANK = {
 
 
 def repeats() -> Backoff:
-    """For a check that has passed: after 4, 16 and 64 more split batches, and then after every 128."""
+    """A check that has passed is repeated after 4, 16 and 64 more split batches, and then every 128."""
     return Backoff(skipped=4, longest_gap=128)
 
 
@@ -76,49 +62,33 @@ def split_changes_result(because: str) -> Caveat:
     return Caveat.of("inexact", f"Splitting the batch changes the result, because {because}")
 
 
-def split_is_unchecked(because: str) -> Caveat:
-    return Caveat(
-        "unchecked",
-        f"The guard could not check that splitting keeps the result, because {because}.",
-        "It does if the loss is a sum or a mean over independent samples.",
-    )
-
-
 class Findings:
-    """Decides when a check is needed, and keeps what it has found.
-
-    Attributes:
-        coupling: Why splitting changes the result, once that is known.
-        affects_earlier_batches: That is also true of batches that were split before it was found.
-        carried: The attributes in which one call of the step leaves a state for the next.
-        batch_norms: The BatchNorm layers that the step has been seen to run on a batch's statistics.
-        last_check: What the last split check noticed along the way.
-        rows_are_ordered: The position of a row matters, so only cuts that pass the check are made.
-        uneven_padding: The fields in which any split batch has had it.
-    """
+    """Keeps what the split checks of one step function have found, and knows when to repeat them."""
 
     def __init__(self) -> None:
-        self.coupling: str | None = None
-        self.affects_earlier_batches = False
-        self.carried: set[str] = set()
-        self.batch_norms: WeakSet[nn.Module] = WeakSet()
+        self.coupling: str | None = None  # Why splitting changes the result, once that is known.
+        self.affects_earlier_batches = False  # It did so for batches that were split before it was found.
+        self.carried: set[str] = set()  # The attributes in which a call leaves a state for the next.
+        self.batch_norms: WeakSet[nn.Module] = WeakSet()  # Those that were seen to run in training mode.
         self.last_check = CheckFacts()
-        self.rows_are_ordered = False
-        self.uneven_padding: frozenset[tuple[int, int]] = frozenset()
-        self._doubt: str | None = None
-        self._checked: dict[tuple[CheckedCase, Cut | None], Finding] = {}
+        self.rows_are_ordered = False  # The position of a row matters, so only cuts that pass are made.
+        self.uneven_padding: frozenset[tuple[int, int]] = frozenset()  # See `UnevenPadding.so_far`.
+        self._doubt: str | None = None  # Why the current case is unchecked.
+        self._checked: dict[tuple[CheckedCase, Cut | None], Finding] = {}  # None stands for any cut.
         self._refused: dict[Cut, str] = {}
         self._current: CheckedCase | None = None
         self._trained_in: set[Hashable] = set()  # The losses of the split batches so far.
-        self._repeats = {True: repeats(), False: Backoff(1)}  # By whether it has passed.
+        self._repeats = {True: repeats(), False: Backoff(1)}  # By whether the last check has passed.
 
     def caveat(self) -> Caveat | None:
         if self.coupling is not None:
             return split_changes_result(self.coupling)
-        return None if self._doubt is None else split_is_unchecked(self._doubt)
+        text = f"The guard could not check that splitting keeps the result, because {self._doubt}."
+        advice = "It does if the loss is a sum or a mean over independent samples."
+        return None if self._doubt is None else Caveat("unchecked", text, advice)
 
     def enter(self, case: CheckedCase, cut: Cut) -> Finding | None:
-        """Make this the situation that `caveat` is about, and return what its last check found."""
+        """Make this the case that `caveat` is about, and return what its last check found."""
         self._current = case
         finding = self._checked.get((case, cut)) or self._checked.get((case, None))
         if finding is not None:
@@ -142,9 +112,8 @@ class Findings:
 
     def has_passed_in_other_cuts(self, case: CheckedCase, cut: Cut) -> bool:
         """Whether the step groups its rows, in pairs say, so that some cuts are exact and others not."""
-        passed = {
-            key[1] for key, found in self._checked.items() if key[0] == case and found.result == "agrees"
-        }
+        results = ((key, finding.result) for key, finding in self._checked.items())
+        passed = {own_cut for (own, own_cut), result in results if own == case and result == "agrees"}
         return bool(passed) and not passed & {None, cut}
 
     def was_trained_in(self, case: CheckedCase) -> bool:
@@ -173,12 +142,13 @@ class Findings:
         self.carried |= attributes
 
     def carries(self, attributes: set[str]) -> None:
+        """Note that these attributes carry a state between calls, which makes a split inexact."""
         if attributes:
             self.carried |= attributes
             self.coupling = (
                 f"each call of the step reads what the last one left in `{min(attributes)}`, such as a "
-                "hidden state, and a micro-batch would get another's. Keep that in the batch, with a row for "
-                "each sample."
+                "hidden state, so a micro-batch would get that of other samples. Keep it in the batch, with "
+                "a row for each sample."
             )
 
     def refuse(self, cut: Cut, reason: str) -> None:
@@ -186,8 +156,8 @@ class Findings:
         _forget_oldest(self._refused)
 
     def refused(self, rows: int | None) -> dict[int, str]:
-        """The numbers of parts that a batch of so many rows is not cut into, with the reasons."""
-        return {parts: reason for (own, parts), reason in self._refused.items() if own == rows}
+        """The numbers of micro-batches that a batch of so many rows is not cut into, with the reasons."""
+        return {count: reason for (own, count), reason in self._refused.items() if own == rows}
 
 
 def _forget_oldest(table: dict[Any, Any]) -> None:

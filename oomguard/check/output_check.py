@@ -15,10 +15,10 @@ from torch import Tensor
 from oomguard.backoff import Backoff
 from oomguard.batches import Batch, CannotSplit
 from oomguard.batches.leaves import is_number
-from oomguard.check.comparison import HALF, distance, percent, samples_of
+from oomguard.check.comparison import HALF, distance, percent, sampled_values
 from oomguard.check.cuts import can_shuffle, shuffles
 from oomguard.check.findings import repeats
-from oomguard.check.repeatable import QUANTILES, Repeatable, repeatable
+from oomguard.check.repeatable import CheckPrecision, Repeatable
 from oomguard.check.room import NO_ROOM, obstacle_of, sizes_to_compare
 from oomguard.check.whole_values import Comparison, StepCall, WholeValues
 from oomguard.context import Attempter, RunContext
@@ -29,37 +29,36 @@ from oomguard.memory.recognise import is_oom
 from oomguard.reporting.journal import MAX_CAVEATS, Journal
 from oomguard.rollback.transaction import Transaction
 
-# After so many, a step whose outputs keep changing is checked only at the usual gaps.
+# After so many kinds of output, a step whose outputs keep changing is checked only on the usual schedule.
 _MAX_CASES = 16
-_MAX_NAMED = 64
+_MAX_NAMED = 64  # Values that one note lists.
 _MAX_ROW_SETS = 4  # Sets of rows in one check.
 # A label that was picked by `argmax` may change with rounding, but only now and then.
-_SHARE_OF_TIPPED_LABELS = 0.1
+_SHARE_OF_FLIPPED_LABELS = 0.1
+_DIFFERS = (
+    "In a split evaluation batch, {} is not what the whole batch gives: on a few rows, {}. It depends on the "
+    "other samples of the batch, or has a denominator that the guard cannot see. Use a batch that fits, or "
+    "return a value for each sample and reduce it afterwards."
+)
 
 
 @dataclass
 class OutputFindings:
-    """What the checks have found out about the outputs of one step function.
-
-    Attributes:
-        has_numbers: Whether it returns or logs single numbers, whose formulas are then traced.
-        has_compared: Whether any check has run to its end.
-        uneven_padding: The fields that have had it. None while no number may add up only by chance.
-        state_is_checked: Whether a split batch has been watched for a state carried between calls.
-    """
+    """Keeps what the checks have found out about the outputs of one step function."""
 
     whole_values: WholeValues = field(default_factory=WholeValues)
-    has_numbers: bool = False
-    has_compared: bool = False
+    has_numbers: bool = False  # It returns or logs single numbers, whose formulas are then traced.
+    has_compared: bool = False  # Some check has run to its end.
+    # See `UnevenPadding.so_far`. It is watched only once some number may add up by mere chance.
     uneven_padding: frozenset[tuple[int, int]] | None = None
-    state_is_checked: bool = False
+    state_is_checked: bool = False  # A split batch has been watched for a state carried between calls.
     _named: set[str] = field(default_factory=set)
     _cases: set[Hashable] = field(default_factory=set)
     _repeats: Backoff = field(default_factory=repeats)
 
     def check_is_due(self, first: StepCall, cut: Hashable) -> bool:
         """Ask once for each split batch. A step that returns and logs nothing is never checked."""
-        if first.numbers() and not self.has_numbers:  # This part ran without a trace, and shows no formula.
+        if first.numbers() and not self.has_numbers:  # This call ran without a trace, and shows no formula.
             self.has_numbers = True
             return True
         is_new = self.note_case(first, cut)
@@ -74,16 +73,16 @@ class OutputFindings:
             journal.note(note_on_obstacle(numbers, verdict.obstacle))
         self.has_compared |= verdict.obstacle is None
         for name, difference in verdict.differences.items():
-            self.note_once(name, _note_on_difference(name, difference), journal)
+            self.note_once(name, _DIFFERS.format(name, difference), journal)
 
     def note_once(self, name: str, note: str, journal: Journal) -> None:
-        """A list has a name for each item, and gets one note for them all."""
+        """Add one note for each name. The items of a list share a note."""
         if without_indices(name) not in self._named and len(self._named) < MAX_CAVEATS:
             self._named.add(without_indices(name))
             journal.note(note)
 
     def note_case(self, call: StepCall, cut: Hashable) -> bool:
-        """Returns whether these names and formulas are new. With a `cut`, each cut is checked."""
+        """Returns whether these names and formulas are new. A `cut` makes each cut a case of its own."""
         names = frozenset(map(without_indices, call.values))
         formulas = (call.trace.formula_of(value) for value in call.numbers().values() if call.trace)
         case = (names, frozenset(one.signature for one in formulas if one), cut, self.uneven_padding)
@@ -94,38 +93,25 @@ class OutputFindings:
 
 
 class EvaluatedStep(NamedTuple):
-    """What the output check borrows from the batch that it interrupts.
-
-    Attributes:
-        smallest: The fewest samples that a micro-batch may have.
-        call: Calls the step on a copy of so many rows.
-        join: Joins the outputs of some calls with no rule for their numbers, and names their values.
-    """
+    """The evaluation batch that an output check examines, and the means to run its step."""
 
     context: RunContext
     batch: Batch
     transaction: Transaction
     device: torch.device
-    smallest: int
-    call: Callable[[Any, int], StepCall]
-    join: Callable[[Sequence[StepCall]], Mapping[str, Any]]
+    smallest: int  # The fewest samples that a micro-batch may have.
+    call: Callable[[Any, int], StepCall]  # Calls the step on a copy of some data, which has so many rows.
+    join: Callable[[Sequence[StepCall]], Mapping[str, Any]]  # Joins outputs without any rule, by name.
 
 
 @dataclass
 class OutputVerdict:
-    """What an output check has found.
+    """All that an output check has found."""
 
-    Attributes:
-        differences: By name, how each value that does not add up differs.
-        arrays_differ: Some of those are arrays of the right shape, with other values.
-        obstacle: Why nothing could be compared.
-        loss_follows_order: A loss differs, and also changes when the rows are shuffled.
-    """
-
-    differences: dict[str, str] = field(default_factory=dict)
-    arrays_differ: bool = False
-    obstacle: str | None = None
-    loss_follows_order: bool = False
+    differences: dict[str, str] = field(default_factory=dict)  # How each value differs, by its name.
+    arrays_differ: bool = False  # Some of those are arrays of the right shape, with other values.
+    obstacle: str | None = None  # Why nothing could be compared.
+    loss_follows_order: bool = False  # A loss differs, and also changes when the rows are shuffled.
 
 
 class OutputCheck:
@@ -134,157 +120,130 @@ class OutputCheck:
     `numbers` are the names of the single numbers that the step gives.
     """
 
-    def __init__(
-        self, step: EvaluatedStep, findings: OutputFindings, numbers: Sequence[str], rows: int
-    ) -> None:
+    def __init__(self, step: EvaluatedStep, findings: OutputFindings, numbers: list[str], rows: int) -> None:
         self._step, self._findings, self._numbers, self._rows = step, findings, numbers, rows
-        self._verdict = OutputVerdict()
-        self._own_precision = self._autocast_was_off = False
+        self._verdict, self._precision = OutputVerdict(), CheckPrecision(step.context, step.device)
 
     def run(self, attempt: Attempter) -> OutputVerdict:
         step, verdict = self._step, self._verdict
         rows = step.context.ranks.least(self._rows)
         sizes = sizes_to_compare(rows - rows % 2, step.smallest) or [2 * step.smallest]
-        while sizes and (error := attempt(partial(self._repeatably, self._compare, sizes[0]))) is not None:
+        while sizes and (error := attempt(partial(self._compare, sizes[0]))) is not None:
             if not is_oom(error) or verdict.obstacle is None:
                 verdict.obstacle = obstacle_of(error)
-            if not self._own_precision and step.context.ranks.any(self._autocast_was_off):
-                self._own_precision = True
-            else:
+            if not self._precision.allow_autocast():
                 del sizes[0]
         verdict.obstacle = None if sizes else verdict.obstacle
-        is_rejected = verdict.obstacle not in (None, NO_ROOM)
-        losses = [
-            name for name in self._numbers if "loss" in name and (is_rejected or name in verdict.differences)
-        ]
+        suspects = verdict.differences if verdict.obstacle in (None, NO_ROOM) else self._numbers
+        losses = [name for name in self._numbers if "loss" in name and name in suspects]
         if losses and can_shuffle(step.context):
-            attempt(partial(self._repeatably, self._test_order, losses[0]))
+            attempt(partial(self._test_order, losses[0]))
         return verdict
 
-    def _repeatably(self, action: Callable[[EvaluatedStep, Any, Repeatable], None], argument: object) -> None:
-        step = self._step
-        with repeatable(step.context.model_index, step.device, QUANTILES[0], self._own_precision) as mode:
-            try:
-                action(step, argument, mode)
-            finally:
-                self._autocast_was_off = mode.autocast_was_off
+    def _compare(self, rows: int) -> None:
+        """Compare so many rows, and go on to others while some number may add up by mere chance."""
+        comparisons, learn = list[Comparison](), self._findings.whole_values.learn
+        spare = (self._step.batch.rows or rows) - rows
+        with self._precision.repeatable() as mode:
+            for row_set in range(_MAX_ROW_SETS):
+                # Start in the middle, where two kinds of row meet if the batch holds one after the other.
+                start = (spare // 2 + row_set * (rows + 1)) % (spare + 1)
+                comparisons.append(self._compare_rows(start, rows, mode))
+                first = comparisons[0]
+                results = {name: learn(name, comparisons, _limit(mode)) for name in _shared_numbers(first)}
+                if not self._step.context.ranks.any(None in results.values()):
+                    break
+                self._findings.uneven_padding = self._findings.uneven_padding or frozenset()
+            for name in first.whole.numbers():
+                if results.get(name, name in first.joined_rightly) is False:
+                    self._verdict.differences[name] = _gap_of_mean(name, comparisons)
 
-    def _compare(self, step: EvaluatedStep, rows: int, mode: Repeatable) -> None:
-        """Goes on to other rows while some number may add up only by chance."""
-        comparisons: list[Comparison] = []
-        middle, last = _middle_rows(step, rows)[0], (step.batch.rows or rows) - rows
-        for row_set in range(_MAX_ROW_SETS):
-            start = (middle + row_set * (rows + 1)) % (last + 1)
-            comparisons.append(self._compare_rows(step, start, rows, mode))
-            first, learn = comparisons[0], self._findings.whole_values.learn
-            pieces = [piece.numbers() for piece in first.pieces]
-            # The items of a list with one for each sample have other names in the pieces.
-            names = [name for name in first.whole.numbers() if all(name in piece for piece in pieces)]
-            is_chained = len(first.whole.values) > len(first.pieces[0].values)
-            names = [name for name in names if name == without_indices(name) or not is_chained]
-            results = {name: learn(name, comparisons, _limit(mode)) for name in names}
-            if not step.context.ranks.any(None in results.values()):
-                break
-            self._findings.uneven_padding = self._findings.uneven_padding or frozenset()
-        for name in first.whole.numbers():
-            if results.get(name, name in first.joined_rightly) is False:
-                self._verdict.differences[name] = _gap_of_mean(name, comparisons)
-
-    def _compare_rows(self, step: EvaluatedStep, start: int, rows: int, mode: Repeatable) -> Comparison:
-        """Notes the arrays that differ, and lets go of them."""
-        middle, stop = start + rows // 2, start + rows
-        (whole,) = _run(step, [(step.batch.cut(start, stop), rows)])
-        pieces = _run(step, [(step.batch.cut(a, b), b - a) for a, b in ((start, middle), (middle, stop))])
-        try:
-            joined = step.join(pieces)
-        except CannotSplit:
-            joined = None  # Joining the real parts will say why, if they are no different.
+    def _compare_rows(self, start: int, rows: int, mode: Repeatable) -> Comparison:
+        """Note the arrays that differ, and keep only the single numbers."""
+        cut, middle, stop = self._step.batch.cut, start + rows // 2, start + rows
+        (whole,) = self._call_on([(cut(start, stop), rows)])
+        pieces = self._call_on([(cut(a, b), b - a) for a, b in ((start, middle), (middle, stop))])
         numbers, joined_rightly = whole.numbers(), set[str]()
-        for name, expected in whole.values.items() if joined is not None else ():
-            assert joined is not None
-            difference = (
-                _difference(expected, joined[name], _limit(mode)) if name in joined else "it had no place"
-            )
-            if difference is None:
-                joined_rightly.add(name)
-            elif name not in numbers:
-                self._verdict.differences[name] = difference
-                self._verdict.arrays_differ |= difference.endswith("%")
+        try:
+            joined = self._step.join(pieces)
+        except CannotSplit:
+            joined_rightly.update(numbers)  # If the real outputs cannot be joined either, that will raise.
+        else:
+            for name, expected in whole.values.items():
+                gap = (
+                    _difference(expected, joined[name], _limit(mode)) if name in joined else "it was missing"
+                )
+                if gap is None:
+                    joined_rightly.add(name)
+                elif name not in numbers:
+                    self._verdict.differences[name] = gap
+                    self._verdict.arrays_differ |= gap.endswith("%")
         whole, *pieces = (replace(call, output=None, values=call.numbers()) for call in (whole, *pieces))
-        return Comparison(whole, pieces, joined_rightly if joined is not None else set(numbers))
+        return Comparison(whole, pieces, joined_rightly)
 
-    def _test_order(self, step: EvaluatedStep, name: str, mode: Repeatable) -> None:
-        rows = self._rows
-        orders = shuffles(step.batch, step.context, _middle_rows(step, rows))
-        first, *others = (float(_run(step, [(data, rows)])[0].values[name]) for data in orders)
+    def _test_order(self, name: str) -> None:
+        step, rows = self._step, self._rows
+        middle = ((step.batch.rows or rows) - rows) // 2
+        with self._precision.repeatable() as mode:
+            orders = shuffles(step.batch, step.context, (middle, middle + rows))
+            first, *others = (float(self._call_on([(data, rows)])[0].values[name]) for data in orders)
         self._verdict.loss_follows_order = all(distance([first], [other]) > _limit(mode) for other in others)
+
+    def _call_on(self, pieces: Sequence[tuple[Any, int]]) -> list[StepCall]:
+        """Roll back, and call the step on each piece with the same RNG states."""
+        self._step.transaction.restore()
+        random_state, calls = self._step.transaction.random_state(), []
+        for data, rows in pieces:
+            random_state.restore()
+            calls.append(self._step.call(data, rows))
+        return calls
 
 
 def without_indices(name: str) -> str:
     return re.sub(r"\[\d+\]", "", name)
 
 
-def _note_on_difference(name: str, difference: str) -> str:
-    return (
-        f"In a split evaluation batch, {name} is not what the whole batch gives: on a few rows, "
-        f"{difference}. It depends on the other samples of the batch, or has a denominator that the guard "
-        "cannot see. Use a batch that fits, or return a value for each sample and reduce it afterwards."
-    )
-
-
 def note_on_obstacle(names: Sequence[str], obstacle: str) -> str:
     listed = ", ".join(names[:_MAX_NAMED]) + " and others" * (len(names) > _MAX_NAMED)
     return (
         f"The guard could not check {listed} of a split evaluation batch, because {obstacle}. "
-        "A number that is no mean over samples may differ from the whole batch's."
+        "A number that is not a mean over samples may differ from the whole batch's."
     )
 
 
-def _middle_rows(step: EvaluatedStep, rows: int) -> tuple[int, int]:
-    """There two kinds of row meet, in a batch that holds one kind after the other."""
-    start = ((step.batch.rows or rows) - rows) // 2
-    return start, start + rows
+def _shared_numbers(comparison: Comparison) -> list[str]:
+    """The numbers that every call gave, except a list's items for each sample, whose indices shift."""
+    whole, pieces, _ = comparison
+    names = [name for name in whole.values if all(name in piece.values for piece in pieces)]
+    is_chained = len(whole.values) > len(pieces[0].values)
+    return [name for name in names if name == without_indices(name) or not is_chained]
 
 
 def _limit(mode: Repeatable) -> float:
-    """The difference in a number that is worth a note."""
+    """The relative difference in a number above which it is worth a note."""
     return min(10 * mode.tolerance.loss, HALF.loss)
-
-
-def _run(step: EvaluatedStep, pieces: Sequence[tuple[Any, int]]) -> list[StepCall]:
-    step.transaction.restore()
-    random_state, calls = step.transaction.random_state(), []
-    for data, rows in pieces:
-        random_state.restore()
-        calls.append(step.call(data, rows))
-    return calls
 
 
 def _difference(expected: Any, found: Any, limit: float) -> str | None:
     if is_number(expected) and is_number(found):
         gap = distance([complex(expected)], [complex(found)])  # type: ignore[list-item]
-        return f"it differed by {percent(gap)}" if gap > limit else None
-    if not is_array(found) or expected.shape != found.shape:
+    elif not is_array(found) or expected.shape != found.shape:
         return f"its shape was {tuple(getattr(found, 'shape', ()))} instead of {tuple(expected.shape)}"
-    first, second = (samples_of([_as_tensor(array)])[0] for array in (expected, found))
-    if all(isinstance(value, int) for value in first):
-        gap = sum(a != b for a, b in zip(first, second, strict=True)) / (len(first) or 1)
-        limit = (
-            _SHARE_OF_TIPPED_LABELS if limit < HALF.loss else 1.0
-        )  # In half precision any of them may tip.
     else:
-        gap, limit = distance(first, second), 5 * limit
+        first, second = (sampled_values([_as_tensor(array)])[0] for array in (expected, found))
+        if all(isinstance(value, int) for value in first):
+            gap = sum(a != b for a, b in zip(first, second, strict=True)) / (len(first) or 1)
+            limit = _SHARE_OF_FLIPPED_LABELS if limit < HALF.loss else 1.0  # In half precision any may flip.
+        else:
+            gap, limit = distance(first, second), 5 * limit
     return f"it differed by {percent(gap)}" if gap > limit else None
 
 
 def _as_tensor(array: Any) -> Tensor | None:
     if isinstance(array, Tensor):
         return array.contiguous() if is_dense(array) and not (array.is_meta or array.is_quantized) else None
-    return (
-        torch.tensor(array.flat[:: array.size // 256 | 1].tolist(), device="cpu")
-        if array.dtype.kind in "biuf"
-        else None
-    )
+    is_real = array.dtype.kind in "biuf"
+    return torch.tensor(array.flat[:: array.size // 256 | 1].tolist(), device="cpu") if is_real else None
 
 
 def _gap_of_mean(name: str, comparisons: Sequence[Comparison]) -> str:

@@ -16,68 +16,80 @@ from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from oomguard.check.comparison import DOUBLE, HALF, ROUGH_SINGLE, SINGLE, Tolerance
-from oomguard.introspection.model_index import ModelIndex
+from oomguard.context import RunContext
 from oomguard.introspection.operators import OperatorMode, uncompiled
 from oomguard.introspection.tensors import PLAIN_TENSORS, is_dense
 from oomguard.loss.recording import Recording
 from oomguard.patching import patched
 
-# These settings are the process's, so two threads must not change and restore them at once.
+# What uniform random numbers become. The second makes `rand() < 0.15` pick some targets.
+QUANTILES = (0.5, 0.01)
+# Operators that add up many numbers, in an order that may depend on the number of rows.
+_SUMMING = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "linear", "convolution", "sum", "mean"}
+# The switches for precision belong to the process, so two threads must not change and restore them at once.
 _LOCK = threading.RLock()
 
 
-@contextmanager
-def without_autocast(
-    device_type: str, applies: Callable[[], bool], on_request: Callable[[], None]
-) -> Iterator[None]:
-    """Turn autocast off, and keep the step from turning it on wherever `applies()` holds.
+class CheckPrecision:
+    """Runs the passes of one check without TF32, and without autocast for as long as the step allows that."""
 
-    `on_request` is called if autocast would have been on.
-    """
-    with _LOCK:
+    def __init__(self, context: RunContext, device: torch.device) -> None:
+        self._context, self._device = context, device
+        self._allows_autocast = self._step_wants_autocast = False
+
+    def allow_autocast(self) -> bool:
+        """Some kernels take only half precision, which also needs less room. False if nothing changes."""
+        is_change = not self._allows_autocast and self._context.ranks.any(self._step_wants_autocast)
+        self._allows_autocast |= is_change
+        return is_change
+
+    @contextmanager
+    def repeatable(self, quantile: float = QUANTILES[0]) -> Iterator[Repeatable]:
+        """Run the step uncompiled and with constant random numbers. Half-precision models keep autocast."""
+        mode, parameters = Repeatable(quantile, self._device), self._context.model_index.parameters()
+        has_half = any(one.is_floating_point() and one.element_size() < 4 for one in parameters)
+        with uncompiled(), _LOCK, ExitStack() as undo:
+            _turn_off_tf32(undo)
+            if not (self._allows_autocast or has_half):
+                self._turn_off_autocast(mode, undo)
+            yield undo.enter_context(mode)
+
+    def _turn_off_autocast(self, mode: Repeatable, undo: ExitStack) -> None:
+        """Also keeps the step from turning it on again."""
         set_enabled: Callable[..., None] = torch.set_autocast_enabled
 
         def keep_off(*args: Any) -> None:
             *device, enabled = args
-            if enabled and applies():
-                on_request()
-                enabled = False
+            # The mode is on the stack of the check's thread, and of autograd's while they work for that one.
+            if enabled and mode in _get_current_dispatch_mode_stack():
+                self._step_wants_autocast, enabled = True, False
             set_enabled(*device, enabled)
 
-        was_enabled = torch.is_autocast_enabled(device_type)
-        if was_enabled:
-            on_request()
-        set_enabled(device_type, False)
-        try:
-            with patched(torch, "set_autocast_enabled", keep_off):
-                yield
-        finally:
-            set_enabled(device_type, was_enabled)
+        was_enabled = torch.is_autocast_enabled(self._device.type)
+        self._step_wants_autocast |= was_enabled
+        undo.callback(set_enabled, self._device.type, was_enabled)
+        set_enabled(self._device.type, False)
+        undo.enter_context(patched(torch, "set_autocast_enabled", keep_off))
 
 
-@contextmanager
-def without_tf32() -> Iterator[None]:
+def _turn_off_tf32(undo: ExitStack) -> None:
     """torch has old and new switches for this, and raises an error if it reads two that disagree."""
-    cudnn = torch.backends.cudnn
-    with _LOCK, ExitStack() as undo:
-        try:
-            precision = torch.get_float32_matmul_precision()
-        except RuntimeError:
-            _set(torch.backends.cuda.matmul, "fp32_precision", "ieee", undo)
-        else:
-            if precision != "highest":
-                undo.callback(setattr, *_MKLDNN, getattr(*_MKLDNN))  # The old switch sets this one too.
-                undo.callback(torch.set_float32_matmul_precision, precision)
-                torch.set_float32_matmul_precision("highest")
-        try:
-            _set(cudnn, "allow_tf32", False, undo)
-        except RuntimeError:
-            _set(cudnn.conv, "fp32_precision", "ieee", undo)  # type: ignore[attr-defined]
-            _set(cudnn.rnn, "fp32_precision", "ieee", undo)
-        yield
-
-
-_MKLDNN: tuple[Any, str] = (torch.backends.mkldnn.matmul, "fp32_precision")  # type: ignore[attr-defined]
+    backends: Any = torch.backends
+    try:
+        precision = torch.get_float32_matmul_precision()
+    except RuntimeError:
+        _set(backends.cuda.matmul, "fp32_precision", "ieee", undo)
+    else:
+        if precision != "highest":
+            mkldnn = backends.mkldnn.matmul  # The old switch sets this one too.
+            undo.callback(setattr, mkldnn, "fp32_precision", mkldnn.fp32_precision)
+            undo.callback(torch.set_float32_matmul_precision, precision)
+            torch.set_float32_matmul_precision("highest")
+    try:
+        _set(backends.cudnn, "allow_tf32", False, undo)
+    except RuntimeError:
+        _set(backends.cudnn.conv, "fp32_precision", "ieee", undo)
+        _set(backends.cudnn.rnn, "fp32_precision", "ieee", undo)
 
 
 def _set(owner: Any, name: str, value: object, undo: ExitStack) -> None:
@@ -86,50 +98,22 @@ def _set(owner: Any, name: str, value: object, undo: ExitStack) -> None:
         setattr(owner, name, value)
 
 
-# What uniform random numbers become. The second makes `rand() < 0.15` pick some targets.
-QUANTILES = (0.5, 0.01)
-# Operators that add up many numbers, in an order that may depend on the number of rows.
-_SUMMING = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "linear", "convolution", "sum", "mean"}
-
-
-@contextmanager
-def repeatable(
-    model_index: ModelIndex, device: torch.device, quantile: float, own_precision: bool
-) -> Iterator[Repeatable]:
-    """Uncompiled, with constant random numbers, and with no autocast unless the weights may need it."""
-    mode = Repeatable(quantile, device)
-    weights = (weight for weight in model_index.parameters() if weight.is_floating_point())
-    with ExitStack() as stack:
-        stack.enter_context(uncompiled())
-        stack.enter_context(without_tf32())
-        if not own_precision and all(weight.element_size() >= 4 for weight in weights):
-            stack.enter_context(without_autocast(device.type, mode.is_active, mode.note_autocast))
-        yield stack.enter_context(mode)
-
-
 class Repeatable(OperatorMode):
-    """Random operators return constants. Also notes how much rounding can change the step.
-
-    Attributes:
-        still_random: An operator has drawn numbers that could not be made constant.
-        permuted: The lengths of the permutations that were drawn.
-        autocast_was_off: The step would have used autocast.
-    """
+    """A dispatch mode that makes random operators return constants, and notes the dtypes of the step."""
 
     def __init__(self, quantile: float, device: torch.device) -> None:
         super().__init__()
         self._quantile, self._device = quantile, device
-        self.still_random = False
-        self.permuted: set[int] = set()
+        self.still_random = False  # An operator has drawn numbers that could not be made constant.
+        self.permuted: set[int] = set()  # The lengths of the permutations that were drawn.
         self.dtypes: set[torch.dtype] = set()
-        self.autocast_was_off = False
         self._may_use_cudnn = False
         self._jitter = 0.0
         self._recording: Recording | None = None
 
     @property
     def tolerance(self) -> Tolerance:
-        """For all that has run so far."""
+        """The tolerance for the least precise operator that has run so far."""
         narrowest = min((dtype.itemsize for dtype in self.dtypes), default=4)
         if narrowest != 4:
             return DOUBLE if narrowest > 4 else HALF
@@ -137,16 +121,9 @@ class Repeatable(OperatorMode):
         is_plain = self._device.type == "cpu" or (self._device.type == "cuda" and not uses_cudnn)
         return SINGLE if is_plain else ROUGH_SINGLE
 
-    def is_active(self) -> bool:
-        """True on the thread that entered it, and on autograd's threads while they work for that one."""
-        return self in _get_current_dispatch_mode_stack()
-
-    def note_autocast(self) -> None:
-        self.autocast_was_off = True
-
     @contextmanager
     def recorded(self) -> Iterator[Recording]:
-        """A second dispatch mode would double the cost of each operator."""
+        """Feed a `Recording` from this mode, since a second mode would double the cost of each operator."""
         self._recording = Recording()
         try:
             yield self._recording
@@ -177,15 +154,13 @@ class Repeatable(OperatorMode):
         return result
 
     def _disturbed(self, value: Any) -> Any:
-        """By a pattern that depends on the shape alone, so that a recomputed block gets the same."""
+        """The noise depends on the shape alone, so that a block that is recomputed gets the same."""
         is_plain = type(value) in PLAIN_TENSORS and is_dense(value) and value.is_floating_point()
         if not is_plain or not value.ndim or value.element_size() < 2:
             return value
-        # A count, which is a sum of whole numbers, is not rounded.
         pattern = torch.arange(value.shape[-1], device=value.device).mul(2.4).cos().to(value.dtype)
-        return torch.where(
-            value == value.round(), value, torch.addcmul(value, value, pattern, value=self._jitter)
-        )
+        is_whole = value == value.round()  # A count, which is a sum of whole numbers, is not rounded.
+        return torch.where(is_whole, value, torch.addcmul(value, value, pattern, value=self._jitter))
 
     def _draw(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         names = [argument.name for argument in op._schema.arguments]

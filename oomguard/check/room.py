@@ -21,24 +21,20 @@ from oomguard.memory.host.limits import host_room
 from oomguard.memory.recognise import is_oom
 from oomguard.options import Options
 
-# An estimate misses what operators use inside, and what grows faster than the number of rows.
+# An estimate of host memory misses what operators use inside, and what grows faster than the number of rows.
 _SAFETY_FACTOR = 2
 NO_ROOM = "two micro-batches of the smallest size did not fit together"
 
 
 class RowChoice(NamedTuple):
-    """So many rows, or None for two real micro-batches. `saves_memory` turns the exact remedies on."""
+    """One way to compare gradients: on how many rows, and with what help."""
 
-    rows: int | None
-    saves_memory: bool
+    rows: int | None  # None stands for two real micro-batches.
+    saves_memory: bool  # Whether every exact remedy is turned on.
 
 
 class RowChoices:
-    """Two real micro-batches, then one, then ever fewer rows. The first of `left` is the current choice.
-
-    Attributes:
-        is_uneven: The rows get a small third piece, which shows that other cuts need no check of their own.
-    """
+    """Tries two real micro-batches, then one, then ever fewer rows. `left[0]` is the current choice."""
 
     def __init__(self, step: CheckedStep, spans: Sequence[Span], skips_two_micro_batches: bool) -> None:
         self._ranks, self._smallest, self._spans = step.context.ranks, step.smallest, spans
@@ -51,7 +47,7 @@ class RowChoices:
         elif planner.has_failed and can_save:
             del choices[0]  # Two micro-batches would hardly fit as they are.
         self.left = [choice for choice in choices if can_save or not choice.saves_memory]
-        self.is_uneven = True
+        self.is_uneven = True  # A small third piece shows that other cuts need no check of their own.
 
     def drop(self) -> None:
         self.left, self.is_uneven = self.left[1:], True
@@ -60,7 +56,7 @@ class RowChoices:
         self.is_uneven = False
 
     def pieces(self, start: int) -> list[Span]:
-        """The current choice's rows from about `start`, in two pieces, or in three if that shows more."""
+        """Cut the chosen rows near `start` in two, or in three if both sizes could hide groups of rows."""
         rows, smallest, ranks = self.left[0].rows, self._smallest, self._ranks
         if rows is None:
             first = min(sum(stop <= start for _, stop in self._spans), len(self._spans) - 2)
@@ -68,16 +64,15 @@ class RowChoices:
         else:
             start, sizes = min(start, self._spans[-1][1] - rows), [rows - rows // 2, rows // 2]
         small = smallest + (math.gcd(smallest, *sizes) > 1)
-        self.is_uneven = (
-            self.is_uneven and ranks.any(math.gcd(*sizes) > 1) and not ranks.any(sizes[1] - small < smallest)
-        )
+        may_hide_groups = self.is_uneven and ranks.any(math.gcd(*sizes) > 1)
+        self.is_uneven = may_hide_groups and not ranks.any(sizes[1] - small < smallest)
         if self.is_uneven:
             sizes = [sizes[0], small, sizes[1] - small]
         return list(pairwise(accumulate(sizes, initial=start)))
 
 
 def sizes_to_compare(largest: int, smallest: int) -> list[int]:
-    """Ever fewer rows that can be cut in two. Powers of two keep most groups of rows whole."""
+    """Falling numbers of rows that can be cut in two. Powers of two keep most groups of rows whole."""
     sizes = [largest, *(2**power for power in reversed(range(largest.bit_length()))), 2 * smallest]
     return [rows for rows in dict.fromkeys(sizes) if 2 * smallest <= rows <= largest]
 
@@ -92,12 +87,12 @@ def describe_error(error: Exception) -> str:
 
 
 class NeedsActivations(Exception):
-    """A class of its own, so that it is never taken for an error that the step raises by itself."""
+    """The step ran backward on dropped activations. Its own class keeps this apart from the step's errors."""
 
 
 @contextmanager
 def activations_dropped() -> Iterator[None]:
-    """The forward pass builds its graph, which shows the terms of the loss, but keeps no large tensor."""
+    """Let a forward pass build its graph, which shows the terms of the loss, but save no large tensor."""
 
     def pack(tensor: Tensor) -> Tensor | None:
         # Counts and targets stay, since the denominators are read from them.
@@ -114,16 +109,16 @@ def activations_dropped() -> Iterator[None]:
 
 
 class HostMeter(OperatorMode):
-    """Adds up the CPU tensors that operators return. A host that runs out kills the process with no error.
-
-    Attributes:
-        peak: The most bytes that were alive at once, which is what a pass without activations needs.
-        total: All the bytes, which is the most that a pass with activations can need.
-    """
+    """Measures the CPU tensors that operators return, since a host that runs out kills the process."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.peak = self.total = self._alive = 0
+        self._peak = self._total = self._alive = 0
+
+    def has_room(self, options: Options, peaks: int, totals: int = 0) -> bool:
+        """A pass without activations needs the peak of the bytes, and one with them at most the total."""
+        needed, limit = _SAFETY_FACTOR * (peaks * self._peak + totals * self._total), options.host_limit
+        return not needed or needed <= host_room(limit if isinstance(limit, int) else None)
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
@@ -135,15 +130,10 @@ class HostMeter(OperatorMode):
 
     def _add(self, storage: torch.UntypedStorage) -> None:
         size = storage.nbytes()
-        self.total += size
+        self._total += size
         self._alive += size
-        self.peak = max(self.peak, self._alive)
+        self._peak = max(self._peak, self._alive)
         weakref.finalize(storage, self._remove, size)
 
     def _remove(self, size: int) -> None:
         self._alive -= size
-
-
-def host_has_room(estimate: float, options: Options) -> bool:
-    limit = options.host_limit
-    return not estimate or _SAFETY_FACTOR * estimate <= host_room(limit if isinstance(limit, int) else None)

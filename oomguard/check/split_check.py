@@ -3,34 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
-from oomguard.check.comparison import HALF, distance
+from oomguard.check.comparison import HALF
 from oomguard.check.cuts import can_shuffle, shuffles
-from oomguard.check.findings import ON_ANOTHER_RANK, CheckFacts, Finding
+from oomguard.check.findings import AGREES, ON_ANOTHER_RANK, CheckFacts, Finding
 from oomguard.check.passes import CheckedStep, Passes, PassResult
-from oomguard.check.repeatable import QUANTILES, repeatable
-from oomguard.check.room import (
-    NO_ROOM,
-    HostMeter,
-    RowChoices,
-    activations_dropped,
-    host_has_room,
-    obstacle_of,
-)
+from oomguard.check.repeatable import QUANTILES, CheckPrecision
+from oomguard.check.room import NO_ROOM, HostMeter, RowChoices, activations_dropped, obstacle_of
 from oomguard.context import Attempter, Span
 from oomguard.loss.graph import LossSummary
 from oomguard.loss.terms import WeightingRules, Weights
-from oomguard.loss.weights import given_weights
+from oomguard.loss.weights import given_weights, whole_loss
 from oomguard.remedies import RemedyFailed
 
-# How many sets of rows to compare, while some term of the loss is 0 on them.
-_MAX_ROW_SETS = 4
+_MAX_ROW_SETS = 4  # How many sets of rows to compare, while some term of the loss is 0 on them.
 
 SILENT_TERM = "it could not compare every term of the loss"
 _NOT_FINITE = "the loss was not finite on a few rows"
@@ -39,37 +31,28 @@ _FINER_THAN_THE_CUT = "the step takes its rows in groups, and two micro-batches 
 
 
 class CheckTask(NamedTuple):
-    """What is to be checked.
+    """The cut and the loss that a split check is asked to examine."""
 
-    Attributes:
-        spans: The rows of each micro-batch.
-        example: The loss of a real micro-batch, as it ran in training.
-        rules: How the terms of that loss add up, if an earlier check has found that.
-        required: The terms that must be compared, even if they are 0 under constant random numbers.
-        is_repeat: The same case has passed before, so that agreeing terms are enough.
-        only_learns: Splitting is known to change the result, and only the rules are needed.
-    """
-
-    spans: Sequence[Span]
-    example: LossSummary
-    rules: WeightingRules | None
-    required: frozenset[int]
-    is_repeat: bool
-    only_learns: bool
+    spans: Sequence[Span]  # The rows of each micro-batch.
+    example: LossSummary  # The loss of a real micro-batch, as it ran in training.
+    rules: WeightingRules | None  # How its terms add up, if an earlier check has found that out.
+    required: frozenset[int]  # Terms that must be compared, even if constant random numbers make them 0.
+    is_repeat: bool  # The same case has passed before, so it is enough if the terms agree.
+    only_learns: bool  # Splitting is known to change the result, and only the rules are needed.
 
 
 class CheckVerdict(NamedTuple):
-    """What a check has found. `carried` names the attributes in which a call leaves a state for the next."""
+    """All that a split check has found."""
 
     finding: Finding
     rules: WeightingRules | None
     rows_are_ordered: bool
-    carried: set[str]
+    carried: set[str]  # The attributes in which one call of the step leaves a state for the next.
     facts: CheckFacts
 
 
 class _Comparison(NamedTuple):
-    """Some rows together, and the same rows apart."""
+    """The results of running some rows together and apart, in the pieces `spans`."""
 
     spans: Sequence[Span]
     together: PassResult
@@ -83,157 +66,118 @@ class SplitCheck:
     """Runs the same rows together and apart, in up to three phases. Each try is an attempt, and may not fit.
 
     1. Terms: the whole batch, with its activations dropped, against the real micro-batches. Two tries.
-    2. Gradients: two real micro-batches, or the most rows that fit. Each try settles it, uses up one of the
-       `RowChoices`, or makes a change that is made only once or `_MAX_ROW_SETS` times.
-    3. Order: whether the rows can be shuffled, after unrelated gradients or rejected pieces. One try.
+    2. Gradients: two real micro-batches, or the most rows that fit. Each try ends the phase, uses up one of
+       the `RowChoices` or `_MAX_ROW_SETS`, or allows autocast, which happens once.
+    3. Order: whether shuffling the rows changes the gradients, if phase 2 suggests that. One try.
 
-    Ranks in lockstep must run the same passes, so whatever decides on a pass goes through a vote.
+    Under FSDP2 all ranks must run the same passes, so they vote on whatever decides the next pass.
     """
 
     def __init__(self, step: CheckedStep, task: CheckTask, facts: CheckFacts, attempt: Attempter) -> None:
         self._step, self._task, self._attempt, self._on_any_rank = step, task, attempt, step.context.ranks.any
         self._rules, self._facts = task.rules, replace(facts)
         self._choices = RowChoices(step, task.spans, task.is_repeat and not facts.two_micro_batches_fit)
-        self._autocast_was_off = self._own_precision = self._rows_are_ordered = False
+        self._precision = CheckPrecision(step.context, step.request.device)
         self._host: HostMeter | None = None
         self._carried: set[str] = set()
-        self._terms: _Comparison | None = None
-        self._terms_compared: set[int] = set()  # Those whose gradients have agreed.
-        self._row_sets = 0
+        self._terms: _Comparison | None = None  # The result of phase 1.
+        self._terms_compared: set[int] = set()  # The terms whose gradients have agreed.
+        self._row_sets, self._rows_are_ordered = 0, False
 
     def run(self) -> CheckVerdict:
-        if not self._task.is_repeat or self._facts.whole_batch_runs:
-            self._compare_terms()
-        finding = self._conclude(Finding("agrees") if self._terms_are_enough() else self._compare_gradients())
+        is_settled = (not self._task.is_repeat or self._facts.whole_batch_runs) and self._compare_terms()
+        finding = self._conclude(AGREES if is_settled else self._compare_gradients())
         return CheckVerdict(finding, self._rules, self._rows_are_ordered, self._carried, self._facts)
 
-    # Phase 1.
+    # Phase 1: terms.
 
-    def _compare_terms(self) -> None:
-        self._facts.whole_batch_runs = False
-        while (result := self._attempt(self._run_whole_batch)) is not None:
-            if isinstance(result, Exception):
-                if obstacle_of(result) == NO_ROOM or not self._turn_to_own_precision():
-                    return
-            else:
-                self._terms, self._facts.whole_batch_runs = result, True
-                if not self._needs_own_precision(result):
-                    return
+    def _compare_terms(self) -> bool:
+        """Returns whether that is enough, so that the gradients need no comparison."""
+        result = self._attempt(self._run_whole_batch)
+        self._facts.whole_batch_runs = isinstance(result, _Comparison)
+        if not isinstance(result, _Comparison):
+            is_error = result is not None and obstacle_of(result) != NO_ROOM
+            return is_error and self._allow_autocast() and self._compare_terms()
+        self._terms = result
+        if self._needs_autocast(result):
+            return self._compare_terms()
+        # In half precision, a wrong weight hardly shows in the loss.
+        is_enough = self._task.is_repeat and not self._on_any_rank(result.is_half_precision)
+        return self._task.only_learns or (is_enough and result.finding.result in ("agrees", "not run"))
 
     def _run_whole_batch(self) -> _Comparison | None:
         spans = self._task.spans
-        if not self._host_has_room(peaks=len(spans)):
-            return None
-        with self._passes(None) as passes:
-            together = passes.together(_union(spans))
-            self._carried |= passes.look_for_carried_state(_union(spans))
-            apart = passes.apart(spans)
-            return self._judge(passes, spans, together, apart, self._learn(passes, spans, together, apart))
+        return self._compare(spans, gradients=False) if self._host_has_room(peaks=len(spans)) else None
 
-    def _terms_are_enough(self) -> bool:
-        """In half precision they are not, since a wrong weight hardly shows in the loss."""
-        if self._terms is None:
-            return False
-        is_repeat = self._task.is_repeat and not self._on_any_rank(self._terms.is_half_precision)
-        return self._task.only_learns or (is_repeat and self._terms.finding.result in ("agrees", "not run"))
-
-    # Phase 2.
+    # Phase 2: gradients.
 
     def _compare_gradients(self) -> Finding:
         start, obstacle, uneven_gap = self._busiest_row(), NO_ROOM, ""
         while self._choices.left:
-            choices, result = self._choices, self._attempt(partial(self._run_chosen_rows, start))
+            result = self._attempt(partial(self._run_chosen_rows, start))
             if result is None:
-                choices.drop()
-            elif isinstance(result, Exception) or self._is_not_finite(result):
-                why = obstacle_of(result) if isinstance(result, Exception) else _NOT_FINITE
-                obstacle = obstacle if why == NO_ROOM else why
-                self._choose_after(why)
-            elif self._needs_own_precision(result):
+                self._choices.drop()
+            elif isinstance(result, Exception):
+                obstacle = self._go_on_after(obstacle_of(result)) or obstacle
+            elif self._needs_autocast(result):
                 continue
-            elif (
-                result.finding.result == "differs" and choices.is_uneven and not result.finding.has_done_harm
-            ):
-                choices.cut_evenly()  # The third piece may have parted a pair that the real cut keeps.
-                uneven_gap = result.finding.size or "on another rank"
-            elif result.finding.result in ("differs", "unclear"):
-                return self._explain_difference(result)
+            elif (finding := result.finding).result == "differs":
+                if self._small_pieces_gave_nan(result):
+                    obstacle = self._go_on_after(_NOT_FINITE) or obstacle
+                elif self._choices.is_uneven and not finding.has_done_harm:
+                    self._choices.cut_evenly()  # The third piece may have cut a pair that the real cut keeps.
+                    uneven_gap = finding.size or "on another rank"
+                else:
+                    return self._explain_difference(result)
+            elif finding.result == "unclear":
+                return finding
             elif uneven_gap and self._on_any_rank(result.is_half_precision):
                 return Finding("unclear", _ONLY_SOME_CUTS.format(uneven_gap), for_any_cut=False)
             elif self._has_compared_every_term(result):
-                return replace(result.finding, for_any_cut=math.gcd(*(b - a for a, b in result.spans)) == 1)
+                return replace(finding, for_any_cut=math.gcd(*(b - a for a, b in result.spans)) == 1)
             elif self._row_sets == _MAX_ROW_SETS:
-                return Finding("not run", result.finding.reason or SILENT_TERM)
+                return Finding("not run", finding.reason or SILENT_TERM)
             else:
                 start = result.spans[-1][1] % self._task.spans[-1][1]
         return self._explain_obstacle(obstacle)
 
     def _busiest_row(self) -> int:
-        """Where the two micro-batches begin that give the most terms a value."""
-        if self._terms is None:
-            return 0
-        terms = [
-            len(a.terms_with_values() | b.terms_with_values())
-            for a, b in pairwise(self._terms.apart.summaries)
-        ]
-        return self._task.spans[terms.index(max(terms))][0]
+        """The first row of the two neighbouring micro-batches that give the most terms a value."""
+        pairs = pairwise(self._terms.apart.summaries if self._terms else [])
+        terms = [len(a.terms_with_values() | b.terms_with_values()) for a, b in pairs]
+        return self._task.spans[terms.index(max(terms))][0] if terms else 0
 
     def _run_chosen_rows(self, start: int) -> _Comparison | None:
         choice = self._choices.left[0]
         if choice.rows is None and not self._host_has_room(totals=2):
             return None
-        spans = self._choices.pieces(start)
-        with self._passes(self._levels(choice.saves_memory)) as passes:
-            together = passes.together(_union(spans))
-            if self._terms is None:
-                self._carried |= passes.look_for_carried_state(_union(spans))
-            comparison = self._judge(passes, spans, together, *self._run_pieces(passes, spans, together))
+        comparison = self._compare(self._choices.pieces(start), saves_memory=choice.saves_memory)
         self._facts.two_micro_batches_fit = choice.rows is None
         return comparison
 
-    def _run_pieces(
-        self, passes: Passes, spans: Sequence[Span], together: PassResult
-    ) -> tuple[PassResult, Weights]:
-        """One after the other, as in training. They run again if their expected weights prove wrong."""
-        weights = given_weights(self._step.context.options.weighting, self._step.batch, spans)
-        if weights is None:
-            (whole,) = together.summaries
-            known = (
-                self._rules if self._rules and self._rules.covers(whole) else WeightingRules.presumed(whole)
-            )
-            apart = passes.apart(spans, lambda _, piece: known.shares(piece, whole))
-            weights = self._learn(passes, spans, together, apart)
-            expected = [known.shares(piece, whole) for piece in apart.summaries]
-            if not self._on_any_rank(not weights.are_close_to(expected)):
-                return apart, weights
-        of_parts = weights.of_parts
-        return passes.apart(spans, lambda index, _: of_parts[index]), weights
-
-    def _is_not_finite(self, result: _Comparison) -> bool:
-        """Pieces smaller than the real ones may give NaN, as a mean over the pairs of one row does."""
+    def _small_pieces_gave_nan(self, result: _Comparison) -> bool:
+        """A mean over the pairs of one row is NaN, say, which proves nothing about larger micro-batches."""
         are_smaller = self._choices.is_uneven or self._choices.left[0].rows is not None
-        return (
-            result.finding.result == "differs"
-            and are_smaller
-            and self._on_any_rank(not math.isfinite(result.apart.totals(result.weights).loss))
-        )
+        loss = whole_loss(result.apart.summaries, result.weights)
+        return are_smaller and self._on_any_rank(not math.isfinite(loss))
 
-    def _choose_after(self, obstacle: str) -> None:
+    def _go_on_after(self, obstacle: str) -> str | None:
+        """Choose the next try. Returns the obstacle, unless it was only a lack of memory."""
         is_error = obstacle != NO_ROOM
         if is_error and self._choices.is_uneven:
             self._choices.cut_evenly()
-        elif not ((is_error or len(self._choices.left) == 1) and self._turn_to_own_precision()):
+        elif not ((is_error or len(self._choices.left) == 1) and self._allow_autocast()):
             self._choices.drop()
+        return obstacle if is_error else None
 
     def _has_compared_every_term(self, result: _Comparison) -> bool:
-        """Agreement counts only for the terms that these rows have given a value. Other rows may do more."""
+        """Count one more set of rows. Its agreement holds only for the terms that it has given a value."""
         summary = result.apart.comparable(result.together)
         values = [abs(value) for gradient in result.together.gradients for value in gradient]
         if result.finding.result == "agrees" and all(map(math.isfinite, values)):
             # A loss can be 0 and have a gradient, as a policy's does on its first pass.
-            self._terms_compared |= (
-                {0} if len(summary.terms) == 1 and any(values) else summary.terms_with_values()
-            )
+            is_single = len(summary.terms) == 1 and any(values)
+            self._terms_compared |= {0} if is_single else summary.terms_with_values()
         if self._terms is not None and summary.signature:
             needed = self._terms.apart.comparable(self._terms.together).terms_with_values()
         else:
@@ -244,53 +188,44 @@ class SplitCheck:
         is_complete = has_any and needed | self._task.required <= self._terms_compared
         return not self._on_any_rank(not is_complete) or self._task.only_learns
 
-    # Phase 3.
+    # Phase 3: order.
 
     def _explain_difference(self, result: _Comparison) -> Finding:
-        finding = result.finding
-        may_be_order = finding.result == "differs" and not finding.has_done_harm and not self._carried
-        if may_be_order and can_shuffle(self._step.context) and result.together.is_unrelated_to(result.apart):
-            return self._test_order(_union(result.spans), self._choices.left[0].saves_memory, finding)
-        return finding
+        """Gradients that are nothing alike may come from a cut between rows that belong together."""
+        may_be_order = not (result.finding.has_done_harm or self._carried) and can_shuffle(self._step.context)
+        if may_be_order and result.together.is_unrelated_to(result.apart):
+            return self._test_order(_union(result.spans), self._choices.left[0].saves_memory, result.finding)
+        return result.finding
 
     def _explain_obstacle(self, obstacle: str) -> Finding:
-        """A step that rejects smaller pieces may well take its rows in groups, which the cut may part."""
+        """A step that rejects small pieces may take its rows in groups, which the real cut may break up."""
         finding, first = Finding("not run", obstacle, for_any_cut=obstacle == NO_ROOM), self._task.spans[0]
         if obstacle != NO_ROOM and can_shuffle(self._step.context) and first[1] > 1:
             return self._test_order(first, self._step.context.planner.has_failed, finding)
         return finding
 
     def _test_order(self, span: Span, saves_memory: bool, finding: Finding) -> Finding:
-        """Returns `finding`, unless the order of the rows shows that the real cut may be sound."""
-        result = self._attempt(partial(self._run_shuffled, span, saves_memory))
-        if isinstance(result, Exception):
+        """Returns `finding`, unless shuffling the rows shows that the real cut may be sound."""
+
+        def run_shuffled() -> tuple[bool, bool]:
+            with self._passes(saves_memory=saves_memory) as passes:
+                return passes.effects_of_order(shuffles(self._step.batch, self._step.context, span), span)
+
+        if isinstance(result := self._attempt(run_shuffled), Exception):
             return finding
         gradients_follow, loss_follows = result
-        # A loss that follows the order, and yet adds up over the real cut, shows that the cut keeps it.
-        cut_keeps_it = loss_follows and self._terms is not None and self._terms.finding == Finding("agrees")
+        # If the loss depends on the order, and yet adds up over the real cut, that cut keeps the order.
+        cut_keeps_it = loss_follows and self._terms is not None and self._terms.finding == AGREES
         self._rows_are_ordered = gradients_follow and not cut_keeps_it
         if gradients_follow and cut_keeps_it and not self._facts.two_micro_batches_fit:
             return Finding("not run", _FINER_THAN_THE_CUT, for_any_cut=False)
         return finding
 
-    def _run_shuffled(self, span: Span, saves_memory: bool) -> tuple[bool, bool]:
-        """Whether the gradients change with the order of these rows, and whether the loss does."""
-        step = self._step
-        with self._passes(self._levels(saves_memory)) as passes:
-            before = step.transaction.random_state()
-            orders = shuffles(step.batch, step.context, span)
-            first, *others = (passes.run([(data, span[1] - span[0])]) for data in orders)
-        # These would change the gradients too.
-        is_random = passes.mode.still_random or before.python_has_drawn()
-        varies = is_random or step.transaction.attributes.numbers_on_the_model()
-        gap = min(distance([first.summaries[0].loss], [other.summaries[0].loss]) for other in others)
-        return not varies and all(map(first.is_unrelated_to, others)), gap > 100 * passes.mode.tolerance.loss
-
     # All phases.
 
     def _conclude(self, finding: Finding) -> Finding:
         """Combine the finding on the gradients with that on the terms, and with those of the other ranks."""
-        terms = self._terms.finding if self._terms else Finding("agrees")
+        terms = self._terms.finding if self._terms else AGREES
         if terms.result == "differs":  # The real cut shows the cause best.
             has_done_harm = finding.has_done_harm or terms.has_done_harm
             finding = replace(terms, size=finding.size or terms.size, has_done_harm=has_done_harm)
@@ -303,89 +238,81 @@ class SplitCheck:
             finding = ON_ANOTHER_RANK["not run"]
         return replace(finding, for_any_cut=not self._on_any_rank(not finding.for_any_cut))
 
-    def _judge(
-        self, passes: Passes, spans: Sequence[Span], together: PassResult, apart: PassResult, weights: Weights
+    def _compare(
+        self, spans: Sequence[Span], gradients: bool = True, saves_memory: bool = False
     ) -> _Comparison:
-        """The finding is the same on all ranks, if it is that something differs or is unclear."""
-        self._facts.pairs_rows |= passes.mode.permuted >= {
-            one.rows for one in (*together.summaries, *apart.summaries)
-        }
-        finding = (
-            Finding("agrees")
-            if self._task.only_learns
-            else passes.judge(_union(spans), together, apart, weights)
-        )
+        """Run these rows together and apart. If any rank finds "differs" or "unclear", all do."""
+        span = _union(spans)
+        with self._passes(gradients, saves_memory) as passes:
+            together = passes.run([span])
+            if not gradients or self._terms is None:
+                self._carried |= passes.look_for_carried_state(span)
+            apart, weights = self._run_apart(passes, spans, together.summaries[0])
+            self._facts.pairs_rows |= passes.mode.permuted >= {b - a for a, b in (span, *spans)}
+            finding = AGREES if self._task.only_learns else passes.judge(span, together, apart, weights)
         for result in ("differs", "unclear"):
             if self._on_any_rank(finding.result == result):
                 finding = finding if finding.result == result else ON_ANOTHER_RANK[result]
                 break
         return _Comparison(spans, together, apart, weights, finding, passes.mode.tolerance is HALF)
 
-    def _learn(
-        self, passes: Passes, spans: Sequence[Span], together: PassResult, apart: PassResult
-    ) -> Weights:
-        """Learn how the terms add up, and return the weights of these pieces."""
-        if (
-            given := given_weights(self._step.context.options.weighting, self._step.batch, spans)
-        ) is not None:
-            return given
-        rules = WeightingRules.inferred(
-            together.summaries[0], apart.summaries, passes.mode.tolerance.loss, self._rules
-        )
-        if self._rules is None or rules.covers(self._task.example):
-            self._rules = rules
-        return rules.weights(apart.summaries)
-
-    def _levels(self, saves_memory: bool) -> Mapping[str, int]:
-        return self._step.context.planner.highest_exact_levels(self._step.request) if saves_memory else {}
+    def _run_apart(
+        self, passes: Passes, spans: Sequence[Span], whole: LossSummary
+    ) -> tuple[PassResult, Weights]:
+        """Run the pieces in turn, and learn their weights. They run again if they were weighted wrongly."""
+        step, known = self._step, self._rules
+        weights = given_weights(step.context.options.weighting, step.batch, spans)
+        if weights is None:
+            guess = known if known and known.covers(whole) else WeightingRules.presumed(whole)
+            apart = passes.run(spans, lambda _, piece: guess.shares(piece, whole))
+            rules = WeightingRules.inferred(whole, apart.summaries, passes.mode.tolerance.loss, known)
+            if known is None or rules.covers(self._task.example):
+                self._rules = rules
+            weights = rules.weights(apart.summaries)
+            used = (guess.shares(piece, whole) for piece in apart.summaries)
+            if not passes.with_gradients or not self._on_any_rank(not weights.are_close_to(used)):
+                return apart, weights
+        return passes.run(spans, lambda index, _: weights.of_parts[index]), weights
 
     @contextmanager
-    def _passes(self, levels: Mapping[str, int] | None) -> Iterator[Passes]:
-        """Passes with gradients and the remedies at these levels. For None, forward passes alone."""
-        context, quantile = self._step.context, QUANTILES[self._row_sets % len(QUANTILES)]
-        with repeatable(
-            context.model_index, self._step.request.device, quantile, self._own_precision
-        ) as mode:
+    def _passes(self, gradients: bool = True, saves_memory: bool = False) -> Iterator[Passes]:
+        """`saves_memory` turns every exact remedy on. Without `gradients`, no activations are kept."""
+        step, planner = self._step, self._step.context.planner
+        levels = planner.highest_exact_levels(step.request) if saves_memory else {}
+        with self._precision.repeatable(QUANTILES[self._row_sets % len(QUANTILES)]) as mode:
             try:
-                with activations_dropped() if levels is None else context.planner.around_attempt(levels):
-                    yield Passes(self._step, mode, with_gradients=levels is not None)
+                with planner.around_attempt(levels) if gradients else activations_dropped():
+                    yield Passes(step, mode, gradients)
             except RemedyFailed as failure:
                 if failure.torn:
                     raise
                 raise RuntimeError(failure.reason) from None  # It only means that this comparison cannot run.
-            finally:
-                self._autocast_was_off |= mode.autocast_was_off
 
-    def _turn_to_own_precision(self) -> bool:
-        """Some kernels take only half precision, which also needs less room. False if it is in use."""
-        if self._own_precision or not self._on_any_rank(self._autocast_was_off):
-            return False
-        self._own_precision, self._choices = True, RowChoices(self._step, self._task.spans, False)
-        return True
+    def _allow_autocast(self) -> bool:
+        """Begin the choices of rows again with autocast. False if that would change nothing."""
+        if is_change := self._precision.allow_autocast():
+            self._choices = RowChoices(self._step, self._task.spans, False)
+        return is_change
 
-    def _needs_own_precision(self, result: _Comparison) -> bool:
+    def _needs_autocast(self, result: _Comparison) -> bool:
         """Without autocast, a step may build another loss than the one that it trains on."""
-        is_covered = (
-            result.together.summaries[0].is_empty
-            or self._rules is None
-            or self._rules.covers(self._task.example)
-        )
-        if self._on_any_rank(not is_covered) and self._turn_to_own_precision():
+        is_alike = self._rules is None or self._rules.covers(self._task.example)
+        is_empty = result.together.summaries[0].is_empty
+        if self._on_any_rank(not is_alike and not is_empty) and self._allow_autocast():
             self._rules = None
             return True
         return False
 
     def _host_has_room(self, peaks: int = 0, totals: int = 0) -> bool:
-        """For a pass on a CPU that needs so many times one micro-batch's peak or total memory."""
+        """Whether a CPU has room for so many times the peak or the total memory of one micro-batch."""
         if self._step.request.device.type != "cpu":
             return True
         if self._on_any_rank(self._host is None):
             self._host = HostMeter()
-            with self._passes(None) as passes, self._host:
-                passes.together(self._task.spans[0])
+            with self._passes(gradients=False) as passes, self._host:
+                passes.run(self._task.spans[:1])
         assert self._host is not None
-        estimate = peaks * self._host.peak + totals * self._host.total
-        return not self._on_any_rank(not host_has_room(estimate, self._step.context.options))
+        return not self._on_any_rank(not self._host.has_room(self._step.context.options, peaks, totals))
 
 
 def _union(spans: Sequence[Span]) -> Span:

@@ -1,7 +1,7 @@
 """Record how a step computes its single numbers, so that they can be computed again for the whole batch.
 
 Evaluation builds no autograd graph. Here a number is a formula over reductions, such as a sum divided by a
-count. Each reduction is combined over the parts, and the formula is then applied once.
+count. Each reduction is combined over the micro-batches, and the formula is then applied once.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ _KINDS = {"nanmean": "mean", "nansum": "sum", "count_nonzero": "sum", "amax": "m
 
 @dataclass(frozen=True, eq=False)
 class Reduction:
-    """A number that was made from many, or that came from elsewhere. A mean was over `count` values."""
+    """A leaf of a formula: the result of reducing `count` values to one, or a number from elsewhere."""
 
     kind: str
     value: Tensor | float
@@ -62,7 +62,7 @@ class Operation:
     def __init__(
         self, name: str, operands: Sequence[Formula], settings: Sequence[Any], options: dict[str, Any]
     ) -> None:
-        self._name, self._operands, self._contexts, self._options = name, operands, settings, options
+        self._name, self._operands, self._settings, self._options = name, operands, settings, options
         self.signature: Hashable = (name, *(one.signature for one in operands), repr((settings, options)))
         self.size: int = 1 + sum(one.size if isinstance(one, Operation) else 1 for one in operands)
 
@@ -70,13 +70,13 @@ class Operation:
         return [reduction for operand in self._operands for reduction in operand.reductions()]
 
     def evaluate(self, values: Iterator[float]) -> Tensor:
-        """With these values for its `reductions`."""
+        """Compute the formula with these values for its `reductions`."""
         operands = [operand.evaluate(values) for operand in self._operands]
         if self._name in ("stack", "sum", "mean"):  # Of single numbers, so the dimension does not matter.
             function = getattr(torch, self._name)
             result: Tensor = function(operands) if self._name == "stack" else function(*operands)
         else:
-            result = getattr(torch.ops.aten, self._name)(*operands, *self._contexts, **self._options)
+            result = getattr(torch.ops.aten, self._name)(*operands, *self._settings, **self._options)
         return result
 
 
@@ -84,7 +84,7 @@ Formula = Reduction | Operation
 
 
 class ScalarTrace(OperatorMode):
-    """Surrounds one call of the step."""
+    """A dispatch mode that records the formula of each single number that one call of the step computes."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -92,16 +92,14 @@ class ScalarTrace(OperatorMode):
         self._items: deque[tuple[float, Formula]] = deque(maxlen=_REMEMBERED_ITEMS)
 
     def formula_of(self, value: Any) -> Formula | None:
-        """None for a Python number, and for a tensor that was made of one."""
+        """The formula of a tensor. None for a Python number, and for a tensor that was made from one."""
         formula: Formula | None = self._formulas.get(value) if isinstance(value, Tensor) else None
         return None if formula is None or formula.signature == "number" else formula
 
     def formula_of_item(self, number: float) -> Formula | None:
-        """That of the one tensor whose `item()` was this number, which may have been rounded since."""
-        found = {
-            id(formula): formula for item, formula in self._items if math.isclose(item, number, rel_tol=2e-7)
-        }
-        return next(iter(found.values())) if len(found) == 1 else None
+        """The formula of the only tensor whose `item()` was this number, which may be rounded by now."""
+        found = {formula for item, formula in self._items if math.isclose(item, number, rel_tol=2e-7)}
+        return found.pop() if len(found) == 1 else None
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = op.overloadpacket.__name__.strip("_")
@@ -135,9 +133,8 @@ class ScalarTrace(OperatorMode):
         flat = tensors if name == "stack" else list(args)
         count = 2 if name in _ARITHMETIC else len(tensors)
         operands, settings = flat[:count], flat[count:]
-        if not all(isinstance(one, Tensor | int | float) for one in operands) or _has_tensor(
-            (settings, kwargs)
-        ):
+        are_numbers = all(isinstance(one, Tensor | int | float) for one in operands)
+        if not are_numbers or any(isinstance(leaf, Tensor) for leaf in tree_leaves((settings, kwargs))):
             return None
         operation = Operation(name, [*map(self._operand, operands)], settings, kwargs)
         return operation if operation.size <= MAX_FORMULA else None
@@ -165,7 +162,3 @@ def _is_real(tensor: Tensor) -> bool:
 
 def _is_scalar(value: object) -> bool:
     return isinstance(value, Tensor) and value.ndim == 0 and _is_real(value)
-
-
-def _has_tensor(values: object) -> bool:
-    return any(isinstance(leaf, Tensor) for leaf in tree_leaves(values))

@@ -19,7 +19,7 @@ SINGLE_SAMPLE = "Expected more than 1 value per channel"
 
 
 class BatchNormWatch:
-    """Tells which layers have run since it was built. Each counts its calls, even when compiled."""
+    """Tells which BatchNorm layers have run since it was built. Each counts its calls, even when compiled."""
 
     def __init__(self, norms: Sequence[nn.Module]) -> None:
         self._before = {norm: _mark(norm) for norm in norms}
@@ -38,12 +38,8 @@ def describe_batch_norm(norm: nn.Module, model_index: ModelIndex) -> str:
 
 def counts_its_calls(norm: nn.Module) -> bool:
     counter = norm._buffers.get("num_batches_tracked")
-    return (
-        norm.training
-        and bool(norm.track_running_stats)
-        and counter is not None
-        and not counter.is_inference()
-    )
+    is_counting = norm.training and bool(norm.track_running_stats)
+    return is_counting and counter is not None and not counter.is_inference()
 
 
 def _mark(norm: nn.Module) -> tuple[int, int]:
@@ -53,16 +49,17 @@ def _mark(norm: nn.Module) -> tuple[int, int]:
 
 
 class CarriedState(OperatorMode):
-    """Build it after a call on `rows` rows, and make the next while `watching`.
+    """Finds the attributes in which one call of the step leaves a state that the next call reads.
 
-    A stored output is replaced and never read, and a cache is read and not replaced. A state is both.
+    Build it after a call on `rows` rows, and make the next while `watching`. A state is both read and
+    replaced, whereas a stored output is only replaced, and a cache is only read.
     """
 
     def __init__(self, attributes: Attributes, rows: int | None) -> None:
         super().__init__()
         self._attributes = attributes
         stored = attributes.stored(rows)
-        # Weakly, since they may be every layer's attention map.
+        # Held weakly, since they may be every layer's attention map.
         self.suspects = WeakIdKeyDictionary({tensor: name for name in stored for tensor in stored[name]})
         self._read: set[str] = set()
 

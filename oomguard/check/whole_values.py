@@ -1,4 +1,4 @@
-"""Compute the whole batch's value of each single number that the parts of an evaluation batch gave."""
+"""Compute the whole batch's value of each single number that the micro-batches gave in evaluation."""
 
 from __future__ import annotations
 
@@ -39,33 +39,33 @@ class StepCall:
 
 
 class Comparison(NamedTuple):
-    """Some rows together and in pieces, and the numbers that `join` has got right without any rule."""
+    """The single numbers that some rows gave together, and in pieces."""
 
     whole: StepCall
     pieces: Sequence[StepCall]
-    joined_rightly: set[str]
+    joined_rightly: set[str]  # The values that `join` has got right without any rule.
 
 
 class _Measure(NamedTuple):
-    """One reduction in one part."""
+    """The value of one reduction in one call of the step."""
 
     value: float
     over: float  # How many values it was made of.
     rows: int
 
 
-Measures = Sequence[_Measure]  # Of some rows together, and then of their pieces.
+Measures = Sequence[_Measure]  # One for each call. In a check, the first is that of the rows together.
 
 
 class WholeValues:
-    """How the numbers of one step function add up, as a check has shown."""
+    """Learns from a check how each number of one step function adds up, and applies it to split batches."""
 
     def __init__(self) -> None:
         # By name and signature, one way for each reduction. A value with no formula has the signature None.
         self._rules: dict[tuple[str, Hashable], tuple[str, ...]] = {}
 
     def learn(self, name: str, comparisons: Sequence[Comparison], tolerance: float) -> bool | None:
-        """False if this number does not add up, and None if it may only seem to, so that more rows help."""
+        """Returns whether this number adds up, or None if it may do so by chance and more rows would help."""
         readers = [_Reader([one.whole, *one.pieces], Scalars()) for one in comparisons]
         readers = [reader for reader in readers if name in reader.names()]
         if not readers:
@@ -86,21 +86,20 @@ class WholeValues:
                 return all(way == "constant" or _is_over_rows(seen[0]) for way, (_, seen) in pairs) or None
         return None if plain else False
 
-    def of(self, parts: Sequence[StepCall], scalars: Scalars) -> dict[str, float | None]:
-        """None for a value that no rule covers. One that `join` gets right is left out."""
+    def of(self, calls: Sequence[StepCall], scalars: Scalars) -> dict[str, float | None]:
+        """The whole batch's numbers, with None where no rule fits. Omits those that `join` gets right."""
         named = {name for name, _ in self._rules}
         if not named:
             return {}
-        reader, found = _Reader(parts, scalars), dict[str, float | None]()
+        reader, found = _Reader(calls, scalars), dict[str, float | None]()
         for name in named.intersection(reader.names()):
             formulas = reader.formulas(name)
             ways = formulas and self._rules.get((name, formulas[0].signature))
             if not formulas or not ways:
                 formulas, ways = reader.as_plain_numbers(name), self._rules.get((name, None), (_UNDECIDED,))
             measures = reader.measures(formulas)
-            if ways == (_AS_JOINED,) or (
-                ways == (_UNDECIDED,) and _combined("constant", measures[0]) is not None
-            ):
+            is_constant = ways == (_UNDECIDED,) and _combined("constant", measures[0]) is not None
+            if is_constant or ways == (_AS_JOINED,):
                 continue
             values = [_combined(*pair) for pair in zip(ways, measures, strict=True)]
             known = [value for value in values if value is not None]
@@ -114,59 +113,57 @@ class WholeValues:
 
 
 class _Reader:
-    """Reads the numbers of some parts, with one wait for the device."""
+    """Reads the numbers of some calls of the step, with one wait for the device."""
 
-    def __init__(self, parts: Sequence[StepCall], scalars: Scalars) -> None:
-        self._parts, self._scalars = parts, scalars
-        for part in parts:
-            for value in part.numbers().values():
-                formula = part.trace.formula_of(value) if part.trace else None
+    def __init__(self, calls: Sequence[StepCall], scalars: Scalars) -> None:
+        self._calls, self._scalars = calls, scalars
+        for call in calls:
+            for value in call.numbers().values():
+                formula = call.trace.formula_of(value) if call.trace else None
                 reductions = formula.reductions() if formula else []
                 scalars.prefetch([value, *(n for one in reductions for n in (one.value, one.count))])
 
     def names(self) -> set[str]:
-        return set.intersection(*(set(part.numbers()) for part in self._parts))
+        return set.intersection(*(set(call.numbers()) for call in self._calls))
 
     def formulas(self, name: str) -> list[Formula] | None:
-        """One for each part, if all have computed this value in the same way."""
-        found = [*filter(None, (self._formula(part, part.values[name]) for part in self._parts))]
-        is_alike = len(found) == len(self._parts) and len({one.signature for one in found}) == 1
+        """Each call's formula for this value, if all have computed it in the same way."""
+        found = [*filter(None, (self._formula(call, call.values[name]) for call in self._calls))]
+        is_alike = len(found) == len(self._calls) and len({one.signature for one in found}) == 1
         return found if is_alike else None
 
     def as_plain_numbers(self, name: str) -> list[Formula]:
-        return [Reduction("number", part.values[name]) for part in self._parts]
+        return [Reduction("number", call.values[name]) for call in self._calls]
 
     def measures(self, formulas: Sequence[Formula]) -> list[Measures]:
-        """For each reduction, its measure in each part."""
-        by_part = [
-            [
-                _Measure(self._read(one.value), self._read(one.count), part.rows)
-                for one in formula.reductions()
-            ]
-            for formula, part in zip(formulas, self._parts, strict=True)
+        """For each reduction, its measure in each call."""
+        read = self._read
+        by_call = [
+            [_Measure(read(one.value), read(one.count), call.rows) for one in formula.reductions()]
+            for formula, call in zip(formulas, self._calls, strict=True)
         ]
-        return list(zip(*by_part, strict=True))
+        return list(zip(*by_call, strict=True))
 
-    def _formula(self, part: StepCall, value: Any) -> Formula | None:
-        if part.trace is None:
+    def _formula(self, call: StepCall, value: Any) -> Formula | None:
+        if call.trace is None:
             return None
-        return part.trace.formula_of(value) or part.trace.formula_of_item(self._read(value))
+        return call.trace.formula_of(value) or call.trace.formula_of_item(self._read(value))
 
     def _read(self, value: Any) -> float:
         return float(self._scalars.read_all([value])[0])
 
 
 def _way(kind: str, seen: Sequence[Measures], tolerance: float) -> str | None:
-    """A reduction over the rows adds up as its kind says. Any other must show that it does."""
+    """How a reduction adds up. One over the rows need only fit its kind, but any other needs evidence."""
     ways = _WAYS.get(kind, _OTHER_WAYS)
     if kind in _WAYS and all(map(_is_over_rows, seen)) and _fits(ways[0], seen, tolerance):
         return ways[0]
-    return next(
-        (way for way in ("constant", *ways) if _fits(way, seen, tolerance) and _is_shown(way, seen)), None
-    )
+    shown = (way for way in ("constant", *ways) if _fits(way, seen, tolerance) and _is_shown(way, seen))
+    return next(shown, None)
 
 
 def _plain_way(seen: Sequence[Measures], is_joined_rightly: bool, tolerance: float) -> str | None:
+    """How a number adds up when its formula is unknown."""
     fitting = [way for way in ("sum", "mean over rows") if _fits(way, seen, tolerance)]
     shown = [way for way in fitting if _is_shown(way, seen)]
     if is_joined_rightly and (shown or not fitting):
@@ -181,28 +178,26 @@ def _is_over_rows(measures: Measures) -> bool:
 
 def _fits(way: str, seen: Sequence[Measures], tolerance: float) -> bool:
     results = ((whole.value, _combined(way, pieces)) for whole, *pieces in seen)
-    return all(
-        value is not None and distance([expected], [value]) <= tolerance for expected, value in results
-    )
+    return all(found is not None and distance([own], [found]) <= tolerance for own, found in results)
 
 
 def _is_shown(way: str, seen: Sequence[Measures]) -> bool:
-    """Whether a fit means something. Any ratio looks like a sum beside a 0, and like a mean beside itself."""
+    """Whether a fit is evidence. Anything fits a sum if one piece gives 0, and a mean if both are equal."""
     pieces = [[piece.value for piece in measures[1:]] for measures in seen]
     if way in ("sum", "reciprocal of a sum"):
         return any(map(all, pieces))
     return way == "constant" or any(len(set(values)) > 1 for values in pieces)
 
 
-def _combined(way: str, parts: Sequence[_Measure]) -> float | None:
-    values = [part.value for part in parts]
+def _combined(way: str, measures: Sequence[_Measure]) -> float | None:
+    values = [one.value for one in measures]
     if way == "constant":
         return values[0] if len(set(values)) == 1 else None
     if way == "reciprocal of a sum":
         total = sum(1 / value if value else math.inf for value in values)
         return 1 / total if total else None
     if way in ("mean", "mean over rows"):
-        weights = [part.over if way == "mean" else part.rows for part in parts]
+        weights = [one.over if way == "mean" else one.rows for one in measures]
         weighted = [weight * value for weight, value in zip(weights, values, strict=True) if weight]
         return sum(weighted) / sum(weights) if weighted else values[0]
     return {"sum": sum(values), "max": max(values), "min": min(values)}.get(way)

@@ -1,1 +1,1 @@
-"""Weight the parts' losses so that they add up to the whole batch's, and check that they do."""
+"""Weight the losses of the micro-batches, so that they add up to the whole batch's loss."""

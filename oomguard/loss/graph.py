@@ -55,6 +55,11 @@ class Term:
     # The derivative of each clamp or the like between the term and its reductions.
     slopes: tuple[float, ...] = ()
 
+    @property
+    def value(self) -> float:
+        """What the term adds to the loss."""
+        return math.nan if self.result is None else self.coefficient * self.result
+
 
 @dataclass(frozen=True)
 class LossSummary:
@@ -79,6 +84,10 @@ class LossSummary:
     def is_empty(self) -> bool:
         """Whether the loss is what a micro-batch without targets gives."""
         return self.loss == 0 or math.isnan(self.loss)
+
+    def matches(self, signature: tuple[str, ...]) -> bool:
+        """Also true for a loss of 0, which may be an early `return 0 * outputs.sum()` without targets."""
+        return self.signature == signature or self.loss == 0
 
     def result_of(self, index: int) -> float:
         """The result of a term. Where the terms were not recorded, the loss stands in for them."""
@@ -144,7 +153,7 @@ class LossGraph:
             self._paths = self._find_terms() if self.top.grad_fn else []
         if recording is not None and loss is not None:
             recording.note(loss)
-        counts = [*map(HostCopy, count_labels())] if any(b.is_opaque for b in self._paths) else []
+        counts = [*map(HostCopy, count_labels())] if any(one.is_opaque for one in self._paths) else []
         value = HostCopy(self.top).item()  # The only wait for the device. The other copies arrive with it.
         label_counts = tuple(map(HostCopy.item, counts))
         terms = tuple([path.term(_result(path, recording), label_counts) for path in self._paths])
@@ -163,16 +172,13 @@ class LossGraph:
             yield self.top * weights[0]
             return
         each = [weights[0]] * len(self._paths) if uniform else weights
-        edges = {(b.parent, b.index): (b, weight) for b, weight in zip(self._paths, each, strict=True)}
+        edges = {(p.parent, p.index): (p, weight) for p, weight in zip(self._paths, each, strict=True)}
         with ExitStack() as hooks:
             for path, weight in edges.values():
-                if weight == 0:
-                    # An empty mean is 0/0, and multiplying its gradient by 0 would keep the NaN.
-                    hooks.enter_context(path.parent.register_hook(partial(_scale, path.index, 0)))
+                hooks.enter_context(path.parent.register_hook(partial(_scale, path.index, weight)))
+                if weight == 0:  # An empty mean is 0/0, and multiplying its gradient by 0 would keep the NaN.
                     for node in path.term_nodes:
                         hooks.enter_context(node.register_hook(_silence))
-                else:
-                    hooks.enter_context(path.parent.register_hook(partial(_scale, path.index, weight)))
             yield self.top * weights[0] if uniform else self.top
 
     def _find_terms(self) -> list[_Path]:

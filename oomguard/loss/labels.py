@@ -25,8 +25,8 @@ def label_counts(batch: Any) -> list[Tensor]:
 class UnevenPadding:
     """Finds the fields whose rows are padded differently.
 
-    Without one, a mean over tokens looks like a mean over rows. Build this before a forward pass, so that
-    the result arrives from the device with that pass's loss.
+    Without such a field, a mean over tokens looks like a mean over rows. Build this before a forward
+    pass, so that the result arrives from the device with that pass's loss.
     """
 
     def __init__(self, batch: Any, known: frozenset[tuple[int, int]]) -> None:

@@ -1,4 +1,4 @@
-"""What a training step returns: a loss, a mapping with a "loss" key, or None."""
+"""Finds the loss in a training step's output, which is a loss, a mapping with a "loss" key, or None."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def loss_of(output: Any) -> Tensor | None:
 def graph_of(
     output: Any, rows: int, part: Callable[[], Any], recording: Recording | None = None
 ) -> LossGraph:
-    """`part` returns the rows that gave this output."""
+    """Read the graph of this output's loss. `part` returns the micro-batch that gave the output."""
     loss = loss_of(output)
     if loss is not None and loss.numel() != 1:
         raise CannotRecover(f"The loss has the shape {tuple(loss.shape)}. Reduce it to a single number.")
@@ -35,7 +35,7 @@ def graph_of(
 
 
 def joined_with_loss(outputs: Sequence[Any], value: float, join: Callable[[Sequence[Any]], Any]) -> Any:
-    """The parts' outputs as one, whose loss is `value`."""
+    """Join the outputs of the micro-batches into one, whose loss is `value`."""
     first = next((output for output in outputs if output is not None), None)
     if (own := loss_of(first)) is None:
         return None
@@ -43,7 +43,7 @@ def joined_with_loss(outputs: Sequence[Any], value: float, join: Callable[[Seque
     if isinstance(first, Tensor):
         return loss
     if any(output is None for output in outputs):
-        return {"loss": loss}  # The other values would lack those parts' rows.
+        return {"loss": loss}  # The other values would lack the rows of those micro-batches.
     for output in outputs:
         output["loss"] = value  # Joining keeps its place and the mapping's type.
     joined = join(outputs)

@@ -1,6 +1,6 @@
 """Infers how one term of a loss adds up over micro-batches, and gives the weights for it.
 
-The split check runs a few rows together (`whole`) and in smaller groups (`pieces`) for that.
+`whole` is the loss of some rows together, and `pieces` are those of the micro-batches that they are cut into.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from oomguard.loss.graph import LossSummary
 _LARGEST_EPSILON = 1e-3
 # Counts may have been summed in float32.
 COUNT_TOLERANCE = 1e-6
-_NEARLY_AS_GOOD = 2  # Times the smallest error.
+_NEARLY_AS_GOOD = 2  # A rule fits nearly as well as the best if its error is within this factor.
 
 
 @dataclass(frozen=True)
@@ -73,34 +73,34 @@ class Rule:
             return True
         return None if seen or 1 in summary.python_divisors else False
 
-    def is_a_guess(self, parts: Sequence[LossSummary], index: int) -> bool:
+    def is_a_guess(self, pieces: Sequence[LossSummary], index: int) -> bool:
         """Whether these summaries leave it open what the whole batch's term is divided by."""
-        if any(self.was_clamped(part, index) is None for part in parts):
+        if any(self.was_clamped(piece, index) is None for piece in pieces):
             return True
-        if not self.presumed or not any(part.terms[index].result != 0 and part.loss for part in parts):
+        if not self.presumed or not any(piece.terms[index].result != 0 and piece.loss for piece in pieces):
             return False
         if self.kind != "count":
             return self.kind == "samples"
         # A divisor that is the same everywhere may be a count, or a constant that scales a sum.
-        counts = {self.count(part, index) for part in parts}
-        return bool(self.clamped) and len(counts) == 1 and counts != {1} and counts != {parts[0].rows}
+        counts = {self.count(piece, index) for piece in pieces}
+        return bool(self.clamped) and len(counts) == 1 and counts != {1} and counts != {pieces[0].rows}
 
-    def share(self, part: LossSummary, whole: LossSummary, index: int) -> float:
+    def share(self, piece: LossSummary, whole: LossSummary, index: int) -> float:
         """The weight of one micro-batch, given the whole batch's summary but not the others'."""
-        is_constant = part.terms[index].result == whole.terms[index].result
+        is_constant = piece.terms[index].result == whole.terms[index].result
         if self.kind == "sum" or (self.kind == "undecided" and not is_constant):
             return 1.0
         total = self.denominator(whole, index)
-        return self.denominator(part, index) / total if total else 0.0
+        return self.denominator(piece, index) / total if total else 0.0
 
-    def weights(self, parts: Sequence[LossSummary], index: int) -> list[float]:
+    def weights(self, pieces: Sequence[LossSummary], index: int) -> list[float]:
         if self.kind == "undecided":
-            same = len({part.terms[index].result for part in parts}) == 1
-            return Rule("samples" if same else "sum").weights(parts, index)
+            same = len({piece.terms[index].result for piece in pieces}) == 1
+            return Rule("samples" if same else "sum").weights(pieces, index)
         if self.kind == "sum":
-            return [1.0] * len(parts)
-        denominators = [self.denominator(part, index) for part in parts]
-        counts = [count for part in parts if (count := self.count(part, index))]
+            return [1.0] * len(pieces)
+        denominators = [self.denominator(piece, index) for piece in pieces]
+        counts = [count for piece in pieces if (count := self.count(piece, index))]
         # The whole batch has the epsilon once, and is clamped too if no micro-batch has a target.
         total = sum(counts) - self.epsilon * (len(counts) - 1) if counts else max(denominators)
         return [denominator / total if denominator else 0.0 for denominator in denominators]
@@ -109,12 +109,6 @@ class Rule:
 def shares(counts: Sequence[float]) -> list[float]:
     total = sum(counts)
     return [count / total if count else 0.0 for count in counts]
-
-
-def value(summary: LossSummary, index: int) -> float:
-    """What term `index` adds to the loss."""
-    term = summary.terms[index]
-    return math.nan if term.result is None else term.coefficient * term.result
 
 
 def presume(summary: LossSummary, index: int) -> Rule:
@@ -145,7 +139,7 @@ def infer(
     label_counts = range(len(whole.terms[index].label_counts))
     candidates = [*filter(None, [known]), *counted, Rule("samples"), Rule("sum")]
     candidates += [Rule("labels", (position,)) for position in label_counts]
-    errors = [misfit(rule, whole, pieces, index) for rule in candidates]
+    errors = [_misfit(rule, whole, pieces, index) for rule in candidates]
     if label_counts and not counted:  # The pieces have similar losses, so several counts come close.
         tolerance = min(tolerance, _NEARLY_AS_GOOD * min(errors))
     for rule, error in zip(candidates, errors, strict=True):
@@ -160,7 +154,7 @@ def _says_nothing(summary: LossSummary, index: int) -> bool:
 
 
 def _may_hide_a_count(summary: LossSummary, index: int) -> bool:
-    """Whether a divisor that is 1 in every piece may be a clamped count, and no constant."""
+    """Whether a divisor that is 1 in every piece may be a clamped count rather than a constant."""
     divisors = (factor.value for factor in summary.terms[index].factors if factor.kind == "divisor")
     return 1 in divisors and (_says_nothing(summary, index) or 0 in summary.floored)
 
@@ -179,6 +173,7 @@ def _choices(whole: LossSummary, pieces: Sequence[LossSummary], index: int) -> l
 
 
 def _varying(whole: LossSummary, pieces: Sequence[LossSummary], index: int) -> list[int]:
+    """The positions of the factors that are not the same in every piece as in the whole."""
     factors = whole.terms[index].factors
     return [i for i, f in enumerate(factors) if any(piece.terms[index].factors[i] != f for piece in pieces)]
 
@@ -199,19 +194,16 @@ def _counted(
     excess = (sum(counts) - total) / max(sum(map(bool, counts)) - 1, 1)
     if not abs(excess) <= _LARGEST_EPSILON * abs(total) < math.inf:
         return None
-    # Any small misfit could pass for an epsilon. A real one is tiny, or what it is added to is whole.
+    # Any small misfit could pass for an epsilon. A real one is tiny, or is added to a whole number.
     is_real = excess <= _LARGEST_EPSILON or abs(math.remainder(total - excess, 1)) <= _LARGEST_EPSILON
     return Rule("count", factors, clamped, counts_rows, epsilon=max(excess, 0.0) if is_real else 0.0)
 
 
-def misfit(rule: Rule, whole: LossSummary, pieces: Sequence[LossSummary], index: int) -> float:
+def _misfit(rule: Rule, whole: LossSummary, pieces: Sequence[LossSummary], index: int) -> float:
     """How far the pieces' weighted terms are from the whole's term, relative to their size."""
-
-    def measure(summary: LossSummary) -> float:
-        # A term that is switched off for now, as in a warm-up, still shows how it adds up.
-        term = summary.terms[index]
-        return value(summary, index) if whole.terms[index].coefficient else term.result or 0.0
-
-    weighted = [w * measure(piece) for w, piece in zip(rule.weights(pieces, index), pieces, strict=True) if w]
-    error = abs(sum(weighted) - measure(whole)) / (abs(measure(whole)) + sum(map(abs, weighted)))
+    terms = [summary.terms[index] for summary in (whole, *pieces)]
+    # A term that is switched off for now, as in a warm-up, still shows how it adds up.
+    expected, *values = (term.value if terms[0].coefficient else term.result or 0.0 for term in terms)
+    weighted = [w * value for w, value in zip(rule.weights(pieces, index), values, strict=True) if w]
+    error = abs(sum(weighted) - expected) / (abs(expected) + sum(map(abs, weighted)))
     return error if math.isfinite(error) else math.inf

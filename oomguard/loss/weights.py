@@ -14,11 +14,11 @@ from oomguard.loss.rules import COUNT_TOLERANCE, shares
 from oomguard.loss.terms import WeightingRules, Weights
 from oomguard.memory.readback import Scalars
 
-# Ways of building its loss that one step may have. The oldest is forgotten, and learned again.
+# The most differently built losses that are kept for one step. The oldest is forgotten, and learned again.
 MAX_LOSSES = 64
 # After its terms have needed different weights, a loss is counted first for this many batches.
 _COUNTED_BATCHES = 50
-# Under a loss scale, gradients that were further than this from their final size may have overflowed.
+# Under a loss scale, gradients that need a correction outside this range may have overflowed or underflowed.
 _SCALED_CORRECTIONS = (0.5, 16.0)
 
 # The braces are for the size of a difference that a check has measured.
@@ -38,7 +38,7 @@ _CLAMPED = (
 
 
 class LossProfile:
-    """What is known about one step function's losses: how their terms add up, and whether to count first.
+    """Keeps how the terms of one step function's losses add up, and whether its batches are counted first.
 
     To count is to run each micro-batch's forward pass beforehand, only to read its denominators.
     """
@@ -71,9 +71,8 @@ class LossProfile:
     ) -> tuple[Weights, str | None]:
         """The weights of micro-batches that have been counted, and why they change the result if they do."""
         rules = self.known_or_presumed_rules(example)
-        are_alike = all(map(rules.covers, summaries))
-        difference = _difference(rules, summaries, are_alike, on_any_rank)
-        if not are_alike:
+        difference = _difference(rules, summaries, on_any_rank)
+        if not all(map(rules.covers, summaries)):
             by_samples = shares([summary.rows for summary in summaries])
             return Weights.plain([1.0] * len(summaries) if rules.is_sum else by_samples), difference
         weights = rules.weights(summaries)
@@ -85,35 +84,26 @@ class LossProfile:
 
 
 class MicroBatchWeights:
-    """The weights of one attempt's micro-batches. Call `add` for each in turn, and `conclude` after the last.
+    """Weights the micro-batches of one attempt. Call `add` for each in turn, and `conclude` after the last.
 
     Unless they are `known`, each micro-batch gets its count over an estimate of the total, which saves a
     counting pass. Weighting by the raw count instead would overflow fp16.
 
-    Args:
-        rows: Those of the whole batch.
-        known: The user's own weights, or those that a counting pass has found.
-        are_counted: They are from a counting pass, which has had the loss checked.
-        is_scaled: A `GradScaler` scales the loss.
-
-    Attributes:
-        final: After `conclude`, the right weights.
-        correction: The factor by which the gradients must then be scaled, to mend the estimate.
-        loss: The whole batch's loss.
-        difference: Why the result differs from the whole batch's, if it is known to.
+    `known` are the user's own weights, or those of a counting pass if `are_counted`. `rows` are the whole
+    batch's, and `is_scaled` says that a `GradScaler` scales the loss.
     """
 
     def __init__(
         self, profile: LossProfile, rows: int, known: Weights | None, are_counted: bool, is_scaled: bool
     ) -> None:
-        self._profile, self._rows, self._known, self._is_scaled = profile, rows, known, is_scaled
-        self._are_counted = are_counted
+        self._profile, self._rows, self._known = profile, rows, known
+        self._are_counted, self._is_scaled = are_counted, is_scaled
         self._rules: WeightingRules | None = None
-        self._estimate = 0.0
-        self._used: list[float] = []
+        self._estimate, self._used = 0.0, list[float]()
         self.summaries: list[LossSummary] = []
+        # `conclude` sets the right weights, the factor that corrects the gradients, and the batch's loss.
         self.final, self.correction, self.loss = Weights([]), 1.0, 0.0
-        self.difference: str | None = None
+        self.difference: str | None = None  # Why the result is not the whole batch's, if that is known.
 
     @property
     def differ_by_term(self) -> bool:
@@ -150,7 +140,7 @@ class MicroBatchWeights:
         return self._used[-1:]
 
     def conclude(self) -> bool:
-        """False if no single factor mends the estimate, so that the batch must be counted first."""
+        """Returns False if no single factor corrects the estimate, so the batch must be counted first."""
         rules, summaries = self._rules, self.summaries
         if rules is None:
             self.final = self._known or Weights.plain([0.0] * len(summaries))
@@ -162,7 +152,7 @@ class MicroBatchWeights:
                 return False
             if self._is_scaled and not _SCALED_CORRECTIONS[0] <= correction <= _SCALED_CORRECTIONS[1]:
                 return False
-            self.correction, self.difference = correction, _difference(rules, summaries, True, bool)
+            self.correction, self.difference = correction, _difference(rules, summaries, bool)
         self.loss = whole_loss(summaries, self.final)
         return True
 
@@ -217,13 +207,10 @@ def whole_loss(summaries: Sequence[LossSummary], weights: Weights) -> float:
 
 
 def _difference(
-    rules: WeightingRules,
-    summaries: Sequence[LossSummary],
-    are_alike: bool,
-    on_any_rank: Callable[[bool], bool],
+    rules: WeightingRules, summaries: Sequence[LossSummary], on_any_rank: Callable[[bool], bool]
 ) -> str | None:
     """Why weighting these micro-batches changes the result, if their losses show that it does."""
-    if on_any_rank(not are_alike):
+    if on_any_rank(not all(map(rules.covers, summaries))):
         return BUILT_DIFFERENTLY.format("")
     if on_any_rank(rules.is_a_guess(summaries)):
         return CANNOT_TELL.format("")

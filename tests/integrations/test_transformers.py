@@ -327,7 +327,7 @@ def test_a_loss_that_couples_the_samples_is_reported(device, tmp_path):
 
     guard = fit(model, samples(model, 32), tmp_path, **options).guard
 
-    assert guard.stats.verdict == "inexact" and "not made up of the losses of its pieces" in guard.report()
+    assert guard.stats.verdict == "inexact" and "their separate losses add up to" in guard.report()
 
 
 def test_lora_adapters_train_exactly_under_activation_checkpointing(device, tmp_path):
