@@ -480,3 +480,17 @@ def test_a_step_that_moves_the_learning_rate_on_each_call_is_named(device, is_re
     guard.backward(lambda part: failing(model, part), batch)
 
     assert guard.stats.ooms == 1 and guard.stats.exact == is_repeatable
+
+
+def test_a_term_that_only_a_later_micro_batch_has_is_checked_under_a_given_weighting():
+    def loss(model, batch):
+        x, is_special = batch
+        scores = model(x).mean((1, 2))
+        return scores.square().mean() + scores.var() if is_special.any() else scores.square().mean()
+
+    batches = [(x, torch.zeros(8, dtype=torch.bool)) for x, *_ in padded_batches(2, 8)]
+    batches[1][1][-1] = True
+
+    guarded = train(network(), batches, loss, guard={"micro_batch_size": 4, "weighting": "samples"})
+
+    assert guarded.guard.stats.verdict == "inexact"
