@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
@@ -19,7 +20,6 @@ from oomguard.introspection.operators import uses_cuda_graphs
 from oomguard.memory.leaks import LeakWatch
 from oomguard.optimizer import GuardedUpdates
 from oomguard.options import Options
-from oomguard.patching import weakly
 from oomguard.remedies import Planner, RemedyScope
 from oomguard.reporting.failure import Failure
 from oomguard.reporting.journal import Journal
@@ -66,7 +66,8 @@ class Core:
         self.leaks = LeakWatch(model_index.model)
         self.stopper = Stopper(model_index, self.ranks, self.leaks)
         self.batches_trained = 0
-        self.step_number: Callable[[], int] = weakly(self._count_of_batches)
+        weak = weakref.proxy(self)  # A cycle would keep the model alive until a garbage collection.
+        self.step_number: Callable[[], int] = lambda: int(weak.batches_trained)
         self._lock, self._limiter = threading.RLock(), ConcurrencyLimiter()
         shared = options, model_index, self.ranks, journal, PlainDataCache(model_index), self._lock
         self._contexts = {}
@@ -75,7 +76,7 @@ class Core:
             planner = Planner(scope, uses_hints=not self.ranks.in_lockstep)
             self._contexts[kind] = RunContext(training, *shared, planner, Buffers(model_index))
         self._profiles: dict[Hashable, StepProfile] = {}
-        self._update_watch = UpdateWatch(self._contexts["training"], self.stopper, weakly(self._current_step))
+        self._update_watch = UpdateWatch(self._contexts["training"], self.stopper, lambda: weak.step_number())
         self._updates = GuardedUpdates(self._update_watch.note_oom, self._update_watch.wait)
         self._published = 0
         self._has_cuda_graphs = any(map(uses_cuda_graphs, model.modules()))
@@ -192,9 +193,3 @@ class Core:
         if self.journal.revision != self._published:
             self._published = self.journal.revision
             self.ranks.publish(summary(self.journal))
-
-    def _count_of_batches(self) -> int:
-        return self.batches_trained
-
-    def _current_step(self) -> int:
-        return self.step_number()  # An adapter may have replaced that function.

@@ -8,6 +8,7 @@ import ast
 import sys
 from pathlib import Path
 
+import numpy
 import torch
 import torch.nn.functional as F
 import torchmetrics
@@ -46,6 +47,8 @@ def owners():
         (torch.optim.SGD([x]), "_optimizer_step_post_hooks _optimizer_step_pre_hooks"),
         (torch.amp.GradScaler("cpu"), "_growth_tracker _per_optimizer_states _scale"),
         (torchmetrics.SumMetric(), "_defaults"),
+        (numpy.random.mtrand, "_rand"),
+        (numpy.random.RandomState(), "_bit_generator"),
         (graphs, "_slice_dict"),
         (graphs.stores[0], "_key"),
     ]

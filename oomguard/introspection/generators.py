@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import random
 import sys
 from collections.abc import Callable
@@ -11,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 from oomguard.introspection.objects import is_instance
+
+_MT19937_BYTES = 4 * 624 + 4  # Its key, and its position in that.
 
 
 class Handle(NamedTuple):
@@ -31,7 +34,7 @@ def handle_of(value: Any) -> Handle | None:
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return Handle(value.getstate, value.setstate)
     if is_instance(value, "numpy.random", "RandomState"):
-        return _legacy_numpy(value)
+        return Handle(partial(value.get_state, legacy=False), value.set_state)
     if is_instance(value, "numpy.random", "Generator"):
         return Handle.on(value.bit_generator, "state")
     return None
@@ -71,12 +74,32 @@ def python_generators() -> dict[str, Handle]:
 def _python_generators(numpy_random: Any) -> dict[str, Handle]:
     handles = {"python": Handle(random.getstate, random.setstate)}
     if numpy_random is not None:
-        handles["numpy"] = _legacy_numpy(numpy_random)
+        handles["numpy"] = Handle(_NumpyState(numpy_random.mtrand._rand).get, numpy_random.set_state)
     return handles
 
 
-def _legacy_numpy(generator: Any) -> Handle:
-    return Handle(partial(generator.get_state, legacy=False), generator.set_state)
+class _NumpyState:
+    """Reads NumPy's global RNG state, which is slow, only if the memory that holds it has changed."""
+
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+        self._last: tuple[bytes | None, Any] = None, None
+
+    def get(self) -> Any:
+        memory, (last_memory, state) = self._memory(), self._last
+        if memory is None or memory != last_memory:
+            state = self._generator.get_state(legacy=False)
+            self._last = memory if memory == self._memory() else None, state  # Another thread may have drawn.
+        return state
+
+    def _memory(self) -> bytes | None:
+        generator, bits = self._generator, self._generator._bit_generator
+        if type(bits).__name__ != "MT19937":
+            return None
+        # The generator's own fields, after Python's header, hold the second of a pair of normal draws.
+        header, size = object.__basicsize__, type(generator).__basicsize__
+        own = ctypes.string_at(id(generator) + header, size - header)
+        return own + ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
 
 
 def _set_torch(generator: torch.Generator, state: torch.Generator | torch.Tensor) -> None:

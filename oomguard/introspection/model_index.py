@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 import weakref
 from collections.abc import Sequence
@@ -40,9 +41,9 @@ class ModelIndex:
         self._list_modules()
 
     @property
-    def optimizers(self) -> list[Optimizer]:
+    def optimizers(self) -> list[Any]:
         """The optimizers, in the order first seen. They are held weakly, since a loop may replace them."""
-        return [optimizer for reference in self._optimizers if (optimizer := reference()) is not None]
+        return list(filter(_is_set, map(weakref.ref.__call__, self._optimizers)))
 
     @optimizers.setter
     def optimizers(self, optimizers: Sequence[Optimizer]) -> None:
@@ -132,6 +133,8 @@ class ModelIndex:
         self._paths = {id(module): name for name, module in named}
         self.positions = {id(module): position for position, module in enumerate(modules)}
         self.attribute_tables = [vars(module) for module in modules]
+        # A scripted or compiled module keeps its `training` flag elsewhere than in its attributes.
+        self.wrappers = [module for module in modules if "training" not in vars(module)]
         self.buffer_tables = [module._buffers for module in modules]
         self.custom_modules = [self.model, *filter(_is_custom, modules[1:])]
         self.member_tables = [t for m in self.custom_modules for t in (m._parameters, m._modules, m._buffers)]
@@ -149,7 +152,7 @@ class ModelIndex:
         self._trained = self._stateful = None
 
     def _list_children(self) -> list[Any]:
-        return list(chain.from_iterable(map(_values, filter(None, self._submodule_tables))))
+        return gc.get_referents(*self._submodule_tables)  # Their values, several times as fast as a loop.
 
 
 def _is_custom(module: nn.Module) -> bool:

@@ -48,6 +48,7 @@ class Attributes:
         self._listed, self._positions = model_index.modules, model_index.positions
         self._tables = model_index.attribute_tables
         self._before = list(map(dict.copy, self._tables))
+        self._other_modes = [(module, module.training) for module in model_index.wrappers]
         self._modules: dict[int, Saved] = {}
         self._members = list(map(len, model_index.member_tables))
         self._saver = saver = AttributeSaver(plain.seen.copy(), model_index.model, needed)
@@ -105,6 +106,16 @@ class Attributes:
                 if found:
                     stored.setdefault(Place(saved, change.key).name, []).extend(found)
         return stored
+
+    def restore_modes(self) -> None:
+        """Restore every module's `training` flag, those of the modules that are left out too."""
+        modes = [
+            (module, before.get("training"))
+            for module, before in zip(self._listed, self._before, strict=True)
+        ]
+        for module, training in modes + self._other_modes:
+            if training is not None and module.training != training:
+                module.training = training
 
     def restore(self, step_was_interrupted: bool, buffers: Buffers | None, plain_values: bool) -> None:
         """Call before the buffers are restored. Without `plain_values`, only tensors are restored."""

@@ -139,9 +139,9 @@ def owner_of(function: Any) -> object:
     if isinstance(function, functools.partial):
         return owner_of(function.func)
     if isinstance(function, FunctionType):
-        names = function.__code__.co_freevars
-        with suppress(ValueError):  # There is no such variable, or it has no value yet.
-            return (function.__closure__ or ())[names.index("self")].cell_contents
+        if "self" in (names := function.__code__.co_freevars):
+            with suppress(ValueError):  # The variable has no value yet.
+                return (function.__closure__ or ())[names.index("self")].cell_contents
         return None
     owner = getattr(function, "__self__", None) if inspect.isroutine(function) else function
     return None if isinstance(owner, type) or inspect.ismodule(owner) else owner

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence, Set
 from contextlib import AbstractContextManager, nullcontext
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -20,8 +19,6 @@ from oomguard.rollback.buffers import Buffers
 from oomguard.rollback.gradients import Gradients
 from oomguard.rollback.outside import MOVED_TWICE, LearningRates, MetricState, Outside, RandomState
 from oomguard.rollback.plain_data import PlainData
-
-_mode = attrgetter("training")
 
 
 class Transaction:
@@ -45,8 +42,6 @@ class Transaction:
         self.gradients, self.buffers, self._batch = gradients, buffers, batch
         self._random = RandomState(devices)
         self._generators = [(handle, handle.get()) for handle in outside.generators]
-        self._modules = model_index.modules
-        self._modes = list(map(_mode, self._modules))
         self._metrics = list(map(MetricState, outside.metrics))
         self._lazy = list(filter(_is_waiting, model_index.lazy))  # A lazy layer keeps all that it sets up.
         left_out = set(map(id, self._lazy + model_index.metrics))
@@ -85,10 +80,8 @@ class Transaction:
     def restore(self) -> None:
         """Restore the `training` flags, attributes, metrics, buffers and RNG states from before the batch."""
         count_pending_writes()
-        for module, training in zip(self._modules, self._modes, strict=True):
-            if module.training != training:
-                module.training = training
         attributes = self.attributes
+        attributes.restore_modes()
         if self._is_shared:
             self._left_to_threads |= attributes.changed() - attributes.numbers_on_the_model()
         else:

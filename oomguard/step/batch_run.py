@@ -33,7 +33,7 @@ from oomguard.rollback.side_effects import SideEffects
 from oomguard.rollback.transaction import Transaction, state_was_lost
 from oomguard.step.concurrency import CallSlot
 from oomguard.step.interface import Step
-from oomguard.step.placement import HostInputs, LengthsOnHost, Placement
+from oomguard.step.placement import HostInputs, LengthsOnHost, Placement, is_placed
 
 
 @dataclass
@@ -90,13 +90,8 @@ class BatchRun:
     def __init__(
         self, context: RunContext, step: Step, data: Any, profile: StepProfile, slot: CallSlot, number: int
     ) -> None:
-        self.context, self.step, self.profile, self.slot, self.step_number = (
-            context,
-            step,
-            profile,
-            slot,
-            number,
-        )
+        self.context, self.step, self.profile, self.slot = context, step, profile, slot
+        self.step_number = number
         self._data, self._model_devices = data, context.model_index.devices()
         self.devices = self._model_devices or [CPU]
         self.device = self.devices[0]
@@ -263,11 +258,10 @@ class BatchRun:
         self.phase = "transfer"
         if self.step.place is not None:
             data = self.step.place(data)
-        else:
-            if self.placement is None:
-                self.placement = Placement(
-                    self.batch.tensors(), self._model_devices, self.profile.host_inputs
-                )
+        elif self.placement is not None or not is_placed(self.batch.tensors(), self._model_devices):
+            self.placement = self.placement or Placement(
+                self.batch.tensors(), self.devices, self.profile.host_inputs
+            )
             data = self.placement.place(data)
         self.phase = "forward"
         if self.is_native and not self.plan.levels and not self.profile.host_inputs.lengths:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -22,30 +23,31 @@ class HostInputs:
     batch: bool = False
 
 
+def is_placed(batch: Sequence[Tensor], devices: Sequence[torch.device]) -> bool:
+    """A batch that is partly on the device is so on purpose: sequence lengths belong on the host."""
+    return not devices or devices[0] in map(attrgetter("device"), batch)
+
+
 class Placement:
     """Moves one batch or its micro-batches. On CUDA the copies are only queued, so the host does not wait.
 
-    Args:
-        batch: The tensors of the whole batch.
-        devices: Those on which the model computes, the first layer's first. Empty if it has no weights.
+    `batch` has the tensors of the whole batch, and `devices` are the model's, its first layer's first.
     """
 
     def __init__(
         self, batch: Sequence[Tensor], devices: Sequence[torch.device], host_inputs: HostInputs
     ) -> None:
         self._host_inputs = host_inputs
-        # A batch that is partly there has been placed on purpose: sequence lengths belong on the host.
-        is_placed = not devices or any(tensor.device == devices[0] for tensor in batch)
-        self._target = None if is_placed else devices[0]
-        # Weights may rest on the host and be used on a GPU, so a batch goes there only if the step needs it.
+        self._target = devices[0]
+        # Parameters may rest on the host and be used on a GPU, so a batch goes there only on demand.
         self._begins_on_host = len(devices) > 1 and devices[0].type == "cpu"
-        self._queues = not is_placed and devices[0].type == "cuda" and all(tensor.is_cpu for tensor in batch)
+        self._queues = devices[0].type == "cuda" and all(tensor.is_cpu for tensor in batch)
         self._is_pinned = self._queues and any(tensor.is_pinned() for tensor in batch)
         self._last_copy: tuple[StreamPosition, Any] | None = None
 
     def can_avoid(self, error: Exception) -> bool:
         """Whether leaving more on the host may prevent this error."""
-        return self._target is not None and (self._needs_batch(error) or self._needs_lengths(error))
+        return self._needs_batch(error) or self._needs_lengths(error)
 
     def avoid(self, error: Exception) -> None:
         if self._needs_batch(error):
@@ -54,7 +56,7 @@ class Placement:
             self._host_inputs.lengths = True
 
     def place(self, data: Any) -> Any:
-        if self._target is None or (self._begins_on_host and not self._host_inputs.batch):
+        if self._begins_on_host and not self._host_inputs.batch:
             return data
         try:
             return to_device(data, self._target, non_blocking=self._queues)

@@ -7,12 +7,14 @@ from collections import OrderedDict
 from functools import partial
 from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 from torch import nn
 from torchmetrics import CatMetric, SumMetric
 
 from oomguard import Guard
+from oomguard.introspection.generators import python_generators
 from oomguard.rollback.objects import Saver
 from tests.runs import assert_same_weights, network, padded_batches, token_loss
 
@@ -210,3 +212,20 @@ def test_a_metric_in_the_model_counts_each_batch_once(device, kind, is_replaced)
     stats = run_with_one_oom(device, model, lambda loss_of: partial(step, loss_of), between)
 
     assert stats.exact and model[0].metric.compute().sum() == (2 if is_replaced else 4)
+
+
+def test_numpys_global_state_is_read_again_whenever_it_may_have_changed():
+    handle, pair = python_generators()["numpy"], []
+    changes = [
+        lambda: numpy.random.seed(1),
+        numpy.random.standard_normal,
+        lambda: pair.append(numpy.random.get_state()),
+        numpy.random.standard_normal,  # The second of a pair, which leaves the bit generator as it is.
+        lambda: numpy.random.set_state(pair[0]),
+        numpy.random.random,
+        lambda: numpy.random.random(312),  # A whole key later, at the same position.
+    ]
+    for change in changes:
+        change()
+        numpy.testing.assert_equal(handle.get(), numpy.random.get_state(legacy=False))
+    assert handle.get() is handle.get()
