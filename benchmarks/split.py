@@ -12,4 +12,4 @@ def measure(quick):
         guard = oomguard.Guard(model, optimizer, micro_batch_size=len(batch[0]) // parts)
         by_hand = accumulated_step(model, optimizer, batch, parts)
         pairs = interleaved(by_hand, guarded_step(guard, model, optimizer, batch), 1 if quick else 100)
-        yield {"parts": parts, **comparison(pairs)}
+        yield {"micro-batches": parts, **comparison(pairs)}

@@ -22,9 +22,9 @@ def measure(quick):
         "healthy, BatchNorm net": (batch_norm_net, loss_of, 1, "device", 0),
         "healthy, batch on the host": (transformer, loss_of, 1, "host", 0),
         "healthy, pinned batch": (transformer, loss_of, 1, "pinned", 1),
-        f"{PARTS} parts": (transformer, loss_of, PARTS, "device", PARTS),
-        f"{PARTS} parts, pinned batch": (transformer, loss_of, PARTS, "pinned", PARTS),
-        f"{PARTS} parts, counted first": (transformer, _two_terms, PARTS, "device", 2 * PARTS),
+        f"{PARTS} micro-batches": (transformer, loss_of, PARTS, "device", PARTS),
+        f"{PARTS} micro-batches, pinned batch": (transformer, loss_of, PARTS, "pinned", PARTS),
+        f"{PARTS} micro-batches, counted first": (transformer, _two_terms, PARTS, "device", 2 * PARTS),
     }
     for name, (build, loss, parts, place, allowed) in list(cases.items())[:: 3 if quick else 1]:
         model, batch = build()

@@ -32,9 +32,10 @@ from oomguard.step.batch_run import BatchRun, StepProfile
 from oomguard.step.concurrency import CallSlot, ConcurrencyLimiter
 from oomguard.step.evaluation import Evaluation
 from oomguard.step.interface import Backward, Outcome, Step
+from oomguard.step.retry import NothingFits
 from oomguard.step.runner import Runner
 from oomguard.step.training import Training
-from oomguard.stopping import Stopper
+from oomguard.stopping import Stopper, StopReason
 from oomguard.updating import UpdateWatch
 
 T = TypeVar("T")
@@ -151,7 +152,7 @@ class Core:
     def _run(self, runner: Runner) -> Outcome | None:
         """Run the batch, and then record it or stop the run."""
         run, outcome = runner.run, None
-        with self.stopper.explaining, self.ranks.batch(run.context.training, run.save_buffers):
+        with self.stopper.explainer, self.ranks.batch(run.context.training, run.save_buffers):
             try:
                 outcome = run_batch(runner)
             except BaseException as error:
@@ -159,7 +160,8 @@ class Core:
                 if not isinstance(error, CannotRecover):
                     runner.abort()  # After Ctrl-C in a notebook, the loop may be run on too.
                     raise
-                reason = self.stopper.reason_from(error, self._updates.weights_in_transit)
+                is_torn = error.torn or self._updates.parameters_have_moved
+                reason = StopReason(str(error), is_torn, isinstance(error, NothingFits))
             else:
                 self._record(run, outcome)
                 return outcome

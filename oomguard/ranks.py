@@ -12,7 +12,7 @@ _NOTHING = nullcontext()
 
 
 class Ranks:
-    """A job of one process.
+    """The one rank of a single process, and the interface for jobs of several.
 
     Under FSDP2 the ranks are `in_lockstep`: they make the same attempts, and their gradients mix in every
     backward pass. `agree_on`, `any` and `least` are then collectives, which all ranks must call in one order.
@@ -42,7 +42,7 @@ class Ranks:
         """Whether this attempt sends gradients as they come, which needs the window's sums in `.grad`."""
         return False
 
-    def after_failure(self) -> None:
+    def before_retry(self) -> None:
         """Prepare for another attempt, or raise `CannotRecover`."""
 
     def finish(self, skipped: bool) -> None:

@@ -17,7 +17,7 @@ from oomguard.remedies import Plan
 from oomguard.reporting.diagnosis import Situation, diagnose
 from oomguard.reporting.failure import Failure
 from oomguard.step.batch_run import BatchRun
-from oomguard.step.retry import NothingFits, roll_back_for_good
+from oomguard.step.retry import roll_back_for_good
 from oomguard.step.runner import Runner
 
 _TORN = "the weights or the optimizer are partly updated"
@@ -43,8 +43,8 @@ class Stopper:
 
     def __init__(self, model_index: ModelIndex, ranks: Ranks, leaks: LeakWatch) -> None:
         self._model_index, self._ranks, self._leaks = model_index, ranks, leaks
-        self.on_stop: Callable[[OutOfRemedies, str | None], None] = lambda error, obstacle: None
-        self.explaining = explaining(weakly(self.from_other_rank))
+        self.on_stop: Callable[[OutOfRemedies, str | None], None] = lambda error, why_not_saved: None
+        self.explainer = ErrorExplainer(weakly(self.from_other_rank))
         # By kind of batch and micro-batch size, the elements of the largest sample that has fitted.
         self._fitted: dict[tuple[bool, int], int] = {}
 
@@ -59,11 +59,8 @@ class Stopper:
             self.on_stop(stop, NO_AGREEMENT)
         return stop
 
-    def reason_from(self, error: CannotRecover, is_mid_update: bool) -> StopReason:
-        return StopReason(str(error), error.torn or is_mid_update, isinstance(error, NothingFits))
-
     def after_batch(self, runner: Runner, reason: StopReason) -> OutOfRemedies:
-        run, text, obstacle = runner.run, reason.text, _TORN if reason.is_torn else None
+        run, text, why_not_saved = runner.run, reason.text, _TORN if reason.is_torn else None
         release_reserve()
         try:
             roll_back_for_good(runner)
@@ -71,41 +68,36 @@ class Stopper:
             if not isinstance(setback, CannotRecover) and not is_oom(setback):
                 raise
             if isinstance(setback, CannotRecover) and setback.torn:
-                obstacle, text = _TORN, f"{text} {setback}"
-            obstacle = obstacle or "the failed attempt could not be rolled back"
+                why_not_saved, text = _TORN, f"{text} {setback}"
+            why_not_saved = why_not_saved or "the failed attempt could not be rolled back"
         if not run.failures:
-            return self.stop(
-                [f"stopped at step {run.step_number}{self._where()}.", text], Diagnosis(), obstacle
-            )
+            headline = f"stopped at step {run.step_number}{self._where()}."
+            return self.stop([headline, text], Diagnosis(), why_not_saved)
         failure = run.failures[-1]
         diagnosis = self._diagnose(failure) if run.size is None else self._diagnose_batch(failure, run)
-        lines = [
-            self._headline(failure),
-            _tried(run.failed_plans),
-            text,
-            diagnosis.text * reason.nothing_fits,
-        ]
-        error = self.stop(lines, diagnosis, obstacle)
+        cause = diagnosis.text if reason.nothing_fits else ""
+        lines = [self._headline(failure), _tried(run.failed_plans), text, cause]
+        error = self.stop(lines, diagnosis, why_not_saved)
         error.__cause__ = failure.error
         return error
 
     def after_update(self, failure: Failure | None, error: CannotRecover) -> OutOfRemedies:
-        obstacle = _TORN if error.torn else None
+        why_not_saved = _TORN if error.torn else None
         if failure is None:
-            return self.stop([str(error)], Diagnosis(), obstacle)
+            return self.stop([str(error)], Diagnosis(), why_not_saved)
         diagnosis = self._diagnose(failure)
-        return self.stop([self._headline(failure), str(error), diagnosis.text], diagnosis, obstacle)
+        return self.stop([self._headline(failure), str(error), diagnosis.text], diagnosis, why_not_saved)
 
     def after_bookkeeping(self, failure: Failure) -> OutOfRemedies:
         diagnosis = self._diagnose(failure)
         reason = "There is no room even for a scalar, such as a logged value or the loss scale."
         return self.stop([self._headline(failure), reason, diagnosis.text], diagnosis, _IN_MID_BATCH)
 
-    def stop(self, lines: Sequence[str], diagnosis: Diagnosis, obstacle: str | None) -> OutOfRemedies:
+    def stop(self, lines: Sequence[str], diagnosis: Diagnosis, why_not_saved: str | None) -> OutOfRemedies:
         error = OutOfRemedies("oomguard: " + "\n".join(filter(None, lines)), diagnosis)
         if self._ranks.count > 1:
-            error, obstacle = self._ranks.stop(error), obstacle or NO_AGREEMENT
-        self.on_stop(error, obstacle)
+            error, why_not_saved = self._ranks.stop(error), why_not_saved or NO_AGREEMENT
+        self.on_stop(error, why_not_saved)
         return error
 
     def _headline(self, failure: Failure) -> str:
@@ -148,11 +140,8 @@ class Stopper:
         return diagnose(situation, self._leaks)
 
 
-class explaining:
-    """Lets errors pass, unless `stop_behind` finds that they only mean that another rank has stopped.
-
-    A class and not a generator, because every step enters it.
-    """
+class ErrorExplainer:
+    """Explains a data loader's failure, and raises another rank's stop if `stop_behind` finds one."""
 
     def __init__(self, stop_behind: Callable[[BaseException], OutOfRemedies | None]) -> None:
         self._stop_behind = stop_behind

@@ -39,7 +39,7 @@ class UpdateWatch:
             failure, self._failure = self._failure, None
             raise self._stopper.after_update(failure, error) from error.__cause__
         else:
-            self._stopper.explaining.explain(error)
+            self._stopper.explainer.explain(error)
 
     def note_oom(self, error: BaseException) -> None:
         self._failure = self._count(error, "optimizer step")

@@ -62,7 +62,7 @@ class Checker:
             (required, example.is_empty and not is_auto, findings.uneven_padding, frozenset(changed)),
         )
         earlier = findings.enter(case, cut)
-        is_inexact = findings.coupling is not None or caveat() != findings.caveat()
+        is_inexact = findings.inexact_reason is not None or caveat() != findings.caveat()
         has_not_passed = is_inexact or (earlier is not None and earlier.result != "agrees")
         if findings.rows_are_ordered and has_not_passed and may_refuse(step.context, cut):
             findings.refuse(cut, ROWS_ARE_ORDERED)
@@ -75,11 +75,11 @@ class Checker:
             task = CheckTask(spans, example, rules, required, is_repeat, only_learns=is_inexact)
             return Again("its split must be checked first", partial(self._check, step, task, case, cut))
         if wanted and earlier is None and not is_inexact:
-            findings.doubts(_KEEPS_CHANGING)
+            findings.mark_unchecked(_KEEPS_CHANGING)
         if on_any_rank(findings.last_check.pairs_rows and spans[-1][1] - spans[-1][0] == 1):
-            findings.differs(_NO_PARTNER)
+            findings.mark_inexact(_NO_PARTNER)
         if on_any_rank(findings.caveat() is not None) and findings.caveat() is None:
-            findings.doubts(ON_ANOTHER_RANK["unclear"].reason)
+            findings.mark_unchecked(ON_ANOTHER_RANK["unclear"].reason)
         is_news = on_any_rank(caveat() is not None and not had_caveat)
         return Again("splitting has turned out to have a caveat") if is_news else None
 
@@ -95,18 +95,18 @@ class Checker:
         finding, rules, rows_are_ordered, carried, facts = check.run()
         self._done.add((case, cut))
         findings.note_facts(facts)
-        findings.carries(carried)
+        findings.note_carried_state(carried)
         if rules is not None:
             self._loss_profile.learn(rules)
         if task.only_learns:
             return
         lacks_rules = rules is not None and bool(task.example.terms) and not rules.covers(task.example)
-        if on_any_rank(findings.coupling is not None):  # The check has seen a carried state.
-            finding = Finding("differs", findings.coupling or ON_ANOTHER_RANK["differs"].reason)
+        if on_any_rank(findings.inexact_reason is not None):  # The check has seen a carried state.
+            finding = Finding("differs", findings.inexact_reason or ON_ANOTHER_RANK["differs"].reason)
         elif on_any_rank(lacks_rules) and finding.result == "agrees":
             finding = Finding("not run", SILENT_TERM)
         findings.note_order(rows_are_ordered)
-        only_this_cut = findings.has_passed_in_other_cuts(case, cut) and findings.coupling is None
+        only_this_cut = findings.has_passed_in_other_cuts(case, cut) and findings.inexact_reason is None
         is_bad = finding.result == "differs" or (findings.rows_are_ordered and finding.result != "agrees")
         if is_bad and (only_this_cut or findings.rows_are_ordered) and may_refuse(step.context, cut):
             findings.refuse(cut, ROWS_ARE_ORDERED if findings.rows_are_ordered else _OTHER_CUTS_PASS)

@@ -66,7 +66,7 @@ class Findings:
     """Keeps what the split checks of one step function have found, and knows when to repeat them."""
 
     def __init__(self) -> None:
-        self.coupling: str | None = None  # Why splitting changes the result, once that is known.
+        self.inexact_reason: str | None = None  # Why splitting changes the result, once that is known.
         self.affects_earlier_batches = False  # It did so for batches that were split before it was found.
         self.carried: set[str] = set()  # The attributes in which a call leaves a state for the next.
         self.batch_norms: WeakSet[nn.Module] = WeakSet()  # Those that were seen to run in training mode.
@@ -81,8 +81,8 @@ class Findings:
         self._repeats = {True: repeats(), False: Backoff(1)}  # By whether the last check has passed.
 
     def caveat(self) -> Caveat | None:
-        if self.coupling is not None:
-            return split_changes_result(self.coupling)
+        if self.inexact_reason is not None:
+            return split_changes_result(self.inexact_reason)
         text = f"The guard could not check that splitting keeps the result, because {self._doubt}."
         advice = "It does if the loss is a sum or a mean over independent samples."
         return None if self._doubt is None else Caveat("unchecked", text, advice)
@@ -102,7 +102,7 @@ class Findings:
     def record(self, finding: Finding, case: CheckedCase, cut: Cut) -> None:
         earlier = self.enter(case, cut)
         if finding.result == "differs":
-            self.differs(finding.reason.replace("{}", f" ({finding.size})" if finding.size else "", 1))
+            self.mark_inexact(finding.reason.replace("{}", f" ({finding.size})" if finding.size else "", 1))
             self.affects_earlier_batches |= finding.has_done_harm or self.was_trained_in(case)
         elif earlier is None or earlier.result != "agrees" or finding.result == "unclear":
             self._checked.pop((case, cut), None)
@@ -123,10 +123,10 @@ class Findings:
         if self._current is not None and len(self._trained_in) < 16 * MAX_REMEMBERED:
             self._trained_in.add(self._current.loss)
 
-    def differs(self, reason: str) -> None:
-        self.coupling = self.coupling or reason
+    def mark_inexact(self, reason: str) -> None:
+        self.inexact_reason = self.inexact_reason or reason
 
-    def doubts(self, reason: str) -> None:
+    def mark_unchecked(self, reason: str) -> None:
         self._doubt = reason
 
     def note_facts(self, facts: CheckFacts) -> None:
@@ -141,11 +141,11 @@ class Findings:
     def note_state_in(self, attributes: set[str]) -> None:
         self.carried |= attributes
 
-    def carries(self, attributes: set[str]) -> None:
+    def note_carried_state(self, attributes: set[str]) -> None:
         """Note that these attributes carry a state between calls, which makes a split inexact."""
         if attributes:
             self.carried |= attributes
-            self.coupling = (
+            self.inexact_reason = (
                 f"each call of the step reads what the last one left in `{min(attributes)}`, such as a "
                 "hidden state, so a micro-batch would get that of other samples. Keep it in the batch, with "
                 "a row for each sample."

@@ -68,7 +68,7 @@ class OutputFindings:
         if self.uneven_padding is not None:
             self.uneven_padding = UnevenPadding(batch.tensors(), self.uneven_padding).so_far()
 
-    def record(self, verdict: OutputVerdict, numbers: Sequence[str], journal: Journal) -> None:
+    def record(self, verdict: OutputResult, numbers: Sequence[str], journal: Journal) -> None:
         if verdict.obstacle and numbers and not self.has_compared:
             journal.note(note_on_obstacle(numbers, verdict.obstacle))
         self.has_compared |= verdict.obstacle is None
@@ -105,7 +105,7 @@ class EvaluatedStep(NamedTuple):
 
 
 @dataclass
-class OutputVerdict:
+class OutputResult:
     """All that an output check has found."""
 
     differences: dict[str, str] = field(default_factory=dict)  # How each value differs, by its name.
@@ -122,9 +122,9 @@ class OutputCheck:
 
     def __init__(self, step: EvaluatedStep, findings: OutputFindings, numbers: list[str], rows: int) -> None:
         self._step, self._findings, self._numbers, self._rows = step, findings, numbers, rows
-        self._verdict, self._precision = OutputVerdict(), CheckPrecision(step.context, step.device)
+        self._verdict, self._precision = OutputResult(), CheckPrecision(step.context, step.device)
 
-    def run(self, attempt: Attempter) -> OutputVerdict:
+    def run(self, attempt: Attempter) -> OutputResult:
         step, verdict = self._step, self._verdict
         rows = step.context.ranks.least(self._rows)
         sizes = sizes_to_compare(rows - rows % 2, step.smallest) or [2 * step.smallest]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -66,6 +67,7 @@ class CheckedStep(NamedTuple):
     transaction: Transaction
     request: Request
     smallest: int  # The fewest samples that a micro-batch may have.
+    remedies_on: Callable[[Mapping[str, int]], AbstractContextManager[None]]
     forward: Callable[[Any], Any]  # Calls the step on a copy of some rows.
     backward: Callable[[Tensor], None]
 
@@ -83,7 +85,9 @@ class PassResult(NamedTuple):
         """The weighted sum over the pieces, of each term or of the whole loss."""
         if not by_term:
             return [whole_loss(self.summaries, weights)]
-        weighted = [pair for pair in zip(self.summaries, weights.of_parts, strict=True) if any(pair[1])]
+        weighted = [
+            pair for pair in zip(self.summaries, weights.of_micro_batches, strict=True) if any(pair[1])
+        ]
         terms = [0.0] * max((len(piece.terms) for piece, _ in weighted), default=0)
         for piece, own in weighted:
             for index, term in enumerate(piece.terms):

@@ -41,7 +41,7 @@ class CheckTask(NamedTuple):
     only_learns: bool  # Splitting is known to change the result, and only the rules are needed.
 
 
-class CheckVerdict(NamedTuple):
+class CheckResult(NamedTuple):
     """All that a split check has found."""
 
     finding: Finding
@@ -84,10 +84,10 @@ class SplitCheck:
         self._terms_compared: set[int] = set()  # The terms whose gradients have agreed.
         self._row_sets, self._rows_are_ordered = 0, False
 
-    def run(self) -> CheckVerdict:
+    def run(self) -> CheckResult:
         is_settled = (not self._task.is_repeat or self._facts.whole_batch_runs) and self._compare_terms()
         finding = self._conclude(AGREES if is_settled else self._compare_gradients())
-        return CheckVerdict(finding, self._rules, self._rows_are_ordered, self._carried, self._facts)
+        return CheckResult(finding, self._rules, self._rows_are_ordered, self._carried, self._facts)
 
     # Phase 1: terms.
 
@@ -272,7 +272,7 @@ class SplitCheck:
             used = (guess.shares(piece, whole) for piece in apart.summaries)
             if not passes.with_gradients or not self._on_any_rank(not weights.are_close_to(used)):
                 return apart, weights
-        return passes.run(spans, lambda index, _: weights.of_parts[index]), weights
+        return passes.run(spans, lambda index, _: weights.of_micro_batches[index]), weights
 
     @contextmanager
     def _passes(self, gradients: bool = True, saves_memory: bool = False) -> Iterator[Passes]:
@@ -281,7 +281,7 @@ class SplitCheck:
         levels = planner.highest_exact_levels(step.request) if saves_memory else {}
         with self._precision.repeatable(QUANTILES[self._row_sets % len(QUANTILES)]) as mode:
             try:
-                with planner.around_attempt(levels) if gradients else activations_dropped():
+                with self._step.remedies_on(levels) if gradients else activations_dropped():
                     yield Passes(step, mode, gradients)
             except RemedyFailed as failure:
                 if failure.torn:

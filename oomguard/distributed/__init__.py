@@ -24,10 +24,10 @@ def ranks_for(model: nn.Module) -> Ranks:
     if len(wrappers) + bool(sharded) > 1:
         refuse("several DDP wrappers, or DDP beside FSDP2, under one guard")
     if wrappers:
-        return ddp.DataParallel(wrappers[0])
+        return ddp.DDPRanks(wrappers[0])
     if sharded:
-        return fsdp.Sharded(sharded)
-    return job.Unwrapped(model) if dist.get_world_size() > 1 else Ranks()
+        return fsdp.FSDPRanks(sharded)
+    return job.UnwrappedRanks(model) if dist.get_world_size() > 1 else Ranks()
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

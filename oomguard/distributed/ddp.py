@@ -1,6 +1,6 @@
 """DDP: a rank recovers alone, while the others wait for it in their all-reduce.
 
-However often a rank repeats or splits a batch, it issues the collectives of one plain pass, in their
+However often a rank repeats or splits a batch, it issues the collectives of one native pass, in their
 order. A first attempt on the whole batch is DDP untouched. Any other runs out of the reducer's sight
 and sends the finished gradients afterwards.
 """
@@ -17,14 +17,16 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from oomguard.distributed import internals
-from oomguard.distributed.job import Independent
+from oomguard.distributed.job import IndependentRanks
 from oomguard.distributed.reduction import Reduction, needs_memory
 from oomguard.errors import CannotRecover
 from oomguard.memory.recognise import is_oom
 from oomguard.patching import patched
 
 
-class DataParallel(Independent):
+class DDPRanks(IndependentRanks):
+    """The ranks of a DDP job."""
+
     def __init__(self, wrapper: DistributedDataParallel) -> None:
         super().__init__()
         self._wrapper = wrapper
@@ -74,7 +76,7 @@ class DataParallel(Independent):
     def reduces_during_backward(self) -> bool:
         return self._native and self._syncs_gradients
 
-    def after_failure(self) -> None:
+    def before_retry(self) -> None:
         if self.reduces_during_backward:
             self._reduction.bypass_reducer()
         self._native = self._reduction.native = False

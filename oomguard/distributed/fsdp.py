@@ -15,7 +15,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from oomguard.distributed import internals
 from oomguard.distributed.collectives import BeforeCollectives, Collectives
-from oomguard.distributed.job import Job
+from oomguard.distributed.job import DistributedRanks
 from oomguard.distributed.unsupported import refuse
 from oomguard.distributed.votes import Occasion, Status, Votes
 from oomguard.errors import CannotRecover, OutOfRemedies, Restart
@@ -24,7 +24,7 @@ from oomguard.memory.recognise import classify
 from oomguard.remedies import BatchSize
 
 
-class Sharded(Job):
+class FSDPRanks(DistributedRanks):
     """The ranks of an FSDP2 job."""
 
     in_lockstep = True
@@ -40,7 +40,7 @@ class Sharded(Job):
             refuse("FSDP2 on only some of the ranks, as in pipeline or expert parallelism")
         super().__init__()
         self._votes = Votes(self._collectives)
-        # Then nothing is scattered, and the all-reduce that follows would get no vote.
+        # With a shard size of 1 there is no reduce-scatter to vote at, so the all-reduce needs its own vote.
         self._only_replicates = any(getattr(g.mesh_info, "shard_mesh_size", 1) == 1 for g in self._groups)
         self._training = True
         self._failed_here = True
@@ -62,14 +62,14 @@ class Sharded(Job):
         is_first = training not in self._has_collectives
         with (
             internals.intercepting(self._groups, gather, scatter),
-            register_module_forward_pre_hook(self._refuse_stranger) if is_first else nullcontext(),
+            register_module_forward_pre_hook(self._refuse_unguarded_module) if is_first else nullcontext(),
         ):
             yield
 
     @contextmanager
     def attempt(self, native: bool, thorough: bool) -> Iterator[None]:
         votes = self._votes
-        votes.verdict = Status.FINE
+        votes.status = Status.FINE
         vote = partial(votes.go_on, Occasion.OTHER_COLLECTIVE)
         watched = self._only_replicates or self._has_collectives.get(self._training, True)
         try:
@@ -78,7 +78,7 @@ class Sharded(Job):
         except CannotRecover:
             raise  # `stop` wakes the others.
         except Exception as error:
-            self._failed_here = votes.verdict is Status.FINE
+            self._failed_here = votes.status is Status.FINE
             if self._failed_here and self.reason_to_stop(error) is None:
                 self._report(error)
             raise
@@ -97,11 +97,11 @@ class Sharded(Job):
         if self._collectives.foreign() != before:
             self._has_collectives[self._training] = True
 
-    def after_failure(self) -> None:
+    def before_retry(self) -> None:
         internals.reset(self._modules)
 
     def agree_on(self, size: BatchSize) -> BatchSize:
-        """The heaviest of the ranks' batches. Each cuts its own into the same number of parts."""
+        """The heaviest of the ranks' batches. Each cuts its own into the same number of micro-batches."""
         width = size.elements // (size.rows or 1)
         rows, width, uncuttable = self._votes.go_on(
             Occasion.DECISION, size.rows or 1, width, size.rows is None
@@ -119,7 +119,7 @@ class Sharded(Job):
         from_culprit = None if self._failed_here else self._channel.read_stop(expected=True)
         return from_culprit or super().stop(error)
 
-    def _refuse_stranger(self, module: nn.Module, _: object) -> None:
+    def _refuse_unguarded_module(self, module: nn.Module, _: object) -> None:
         if isinstance(module, FSDPModule) and module not in self._modules:
             raise ValueError(
                 f"The step runs a sharded {type(module).__name__} that the guard was not given, and could "
@@ -138,7 +138,7 @@ class Sharded(Job):
                 "The other ranks did not come to their next vote. They may be waiting in a collective that "
                 "the step had not used before. Move it out of the step."
             ) from error
-        if self._votes.verdict is not status:
+        if self._votes.status is not status:
             self._failed_here = False
             raise self._votes.error() from None
 

@@ -17,7 +17,9 @@ from oomguard.errors import CannotRecover, OutOfRemedies
 from oomguard.ranks import Ranks
 
 
-class Job(Ranks):
+class DistributedRanks(Ranks):
+    """The ranks of any job of several processes, which stop together."""
+
     def __init__(self) -> None:
         self.rank, self.count = dist.get_rank(), dist.get_world_size()
         self._channel = StoreChannel()
@@ -45,8 +47,8 @@ class Job(Ranks):
             raise RuntimeError("Another rank has stopped the job.")  # `reason_to_stop` has the reason.
 
 
-class Independent(Job):
-    """Ranks retry and split without telling each other, which a collective in the step rules out."""
+class IndependentRanks(DistributedRanks):
+    """Ranks that recover on their own. They refuse to retry or split a step that contains a collective."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -82,7 +84,7 @@ class Independent(Job):
             _refuse_collective()
 
 
-class Unwrapped(Independent):
+class UnwrappedRanks(IndependentRanks):
     """A model that each rank has to itself, as in evaluation, or whose gradients the user syncs."""
 
     def __init__(self, model: nn.Module) -> None:

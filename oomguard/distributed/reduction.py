@@ -17,10 +17,10 @@ from oomguard.memory.recognise import is_oom
 
 
 class Reduction:
-    """Stands in for `wrapper.reducer`, and passes on only what one plain pass would ask of it.
+    """Stands in for `wrapper.reducer`, and passes on only what one native pass would ask of it.
 
     Attributes:
-        native: Whether the attempt under way is the plain first one.
+        native: Whether the attempt under way is the native first one.
         is_owed: Whether a pass has asked for a reduction that is still to be sent.
     """
 
@@ -71,7 +71,7 @@ class Reduction:
             self.is_owed = True
 
     def bypass_reducer(self) -> None:
-        """The plain attempt has failed, and the reducer may be halfway.
+        """The native attempt has failed, and the reducer may be halfway.
 
         It cannot be disarmed, and the gradients that it has taken are complete and on their way. So
         each parameter gives way to a stand-in that the reducer has no hook on, frozen if it is done.
@@ -117,7 +117,7 @@ class Reduction:
             raise needs_memory("reduction of the gradients") from error
 
     def close(self) -> None:
-        """Give the parameters their own selves back, with the gradients that the stand-ins collected."""
+        """Swap the real parameters back in, with the gradients that the stand-ins collected."""
         self._armed_with = None
         while self._stand_ins:
             parameter, stand_in = self._stand_ins.pop()
@@ -141,5 +141,5 @@ class _Touch(torch.autograd.Function):
 def needs_memory(what: str) -> CannotRecover:
     return CannotRecover(
         f"Memory ran out inside DDP's own {what}, which cannot be repeated on one rank. Leave it more room: "
-        "gradient_as_bucket_view=True saves a copy of the gradients, and `micro_batch_size` activations."
+        "set gradient_as_bucket_view=True, which saves a copy of the gradients, or a `micro_batch_size`."
     )

@@ -58,7 +58,7 @@ class Votes:
     """One small all-reduce before each collective, which tells every rank whether another has failed.
 
     Attributes:
-        verdict: The outcome of the last vote. Once it is not FINE, the attempt is over on every rank.
+        status: The outcome of the last vote. Once it is not FINE, the attempt is over on every rank.
     """
 
     def __init__(self, collectives: Collectives) -> None:
@@ -66,13 +66,13 @@ class Votes:
         self._rank, self._count = dist.get_rank(), dist.get_world_size()
         self._group = _side_group(dist.group.WORLD)
         self._ballot = host_zeros([6], torch.int64)
-        self.verdict = Status.FINE
+        self.status = Status.FINE
         self._culprit = 0
 
     def go_on(self, occasion: Occasion, first: int = 0, second: int = 0, third: int = 0) -> list[int]:
         """Return the largest of each number over the ranks, or raise if one of them has failed."""
         highest, lowest, *numbers = self._cast(Status.FINE, [occasion, -occasion, first, second, third], None)
-        if self.verdict is not Status.FINE:
+        if self.status is not Status.FINE:
             raise self.error()
         if highest != -lowest:
             raise CannotRecover(
@@ -84,10 +84,10 @@ class Votes:
         self._cast(status, [0] * 5, _FAILED_RANK_PATIENCE)
 
     def error(self) -> Exception:
-        """What the verdict means for a rank that had nothing as bad to report."""
-        if self.verdict is Status.RESTART:
+        """What the vote's outcome means for a rank that had nothing as bad to report."""
+        if self.status is Status.RESTART:
             return Restart("another rank starts again")
-        if self.verdict is Status.OOM:
+        if self.status is Status.OOM:
             return PeerOutOfMemory(self._culprit)
         return RuntimeError(f"The step raised an error on rank {self._culprit}. Its log has the details.")
 
@@ -98,6 +98,5 @@ class Votes:
             work = dist.all_reduce(self._ballot, dist.ReduceOp.MAX, self._group, async_op=True)
             work.wait() if timeout is None else work.wait(timeout)
             first, *rest = self._ballot.tolist()
-        verdict, self._culprit = divmod(first, self._count)
-        self.verdict = Status(verdict)
+        self.status, self._culprit = Status(first // self._count), first % self._count
         return list(rest)

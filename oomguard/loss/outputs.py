@@ -25,13 +25,13 @@ def loss_of(output: Any) -> Tensor | None:
 
 
 def graph_of(
-    output: Any, rows: int, part: Callable[[], Any], recording: Recording | None = None
+    output: Any, rows: int, micro_batch: Callable[[], Any], recording: Recording | None = None
 ) -> LossGraph:
-    """Read the graph of this output's loss. `part` returns the micro-batch that gave the output."""
+    """Read the graph of this output's loss. `micro_batch` returns the micro-batch that gave the output."""
     loss = loss_of(output)
     if loss is not None and loss.numel() != 1:
         raise CannotRecover(f"The loss has the shape {tuple(loss.shape)}. Reduce it to a single number.")
-    return LossGraph(loss, rows, lambda: label_counts(part()), recording)
+    return LossGraph(loss, rows, lambda: label_counts(micro_batch()), recording)
 
 
 def joined_with_loss(outputs: Sequence[Any], value: float, join: Callable[[Sequence[Any]], Any]) -> Any:

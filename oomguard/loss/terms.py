@@ -15,7 +15,7 @@ from oomguard.loss.rules import COUNT_TOLERANCE, Rule
 class Weights:
     """The weights of each micro-batch: one for each term, or a single one if they all agree."""
 
-    of_parts: list[list[float]]
+    of_micro_batches: list[list[float]]
     # The whole batch's loss, where a weighted sum of the micro-batches' losses would not give it.
     loss: float | None = None
 
@@ -27,7 +27,7 @@ class Weights:
         """Compare with other weights. Either side may have a single weight for all of the terms."""
         return all(
             math.isclose(own[index % len(own)], other[index % len(other)], rel_tol=1e-11)
-            for own, other in zip(self.of_parts, others, strict=True)
+            for own, other in zip(self.of_micro_batches, others, strict=True)
             for index in range(max(len(own), len(other)))
         )
 

@@ -121,7 +121,7 @@ class MicroBatchWeights:
         """This micro-batch's weights, for each term or for all. None if the batch must be counted first."""
         self.summaries.append(summary)
         if self._known is not None:
-            return self._known.of_parts[len(self.summaries) - 1]
+            return self._known.of_micro_batches[len(self.summaries) - 1]
         if self._rules is None:
             if summary.signature == NO_LOSS:
                 return [0.0]
@@ -176,7 +176,7 @@ class MicroBatchWeights:
         return count / self._estimate if count else 0.0
 
     def _correction(self) -> float | None:
-        right = [weights[0] for weights in self.final.of_parts]
+        right = [weights[0] for weights in self.final.of_micro_batches]
         factor = sum(right) / sum(self._used) if sum(self._used) else 1.0
         pairs = zip(self._used, right, strict=True)
         if self.final.uniform and all(math.isclose(a * factor, b, rel_tol=COUNT_TOLERANCE) for a, b in pairs):
@@ -201,7 +201,9 @@ def given_weights(
 def whole_loss(summaries: Sequence[LossSummary], weights: Weights) -> float:
     if weights.loss is not None:
         return weights.loss
-    weighted = [w[0] * summary.loss for w, summary in zip(weights.of_parts, summaries, strict=True) if w[0]]
+    weighted = [
+        w[0] * summary.loss for w, summary in zip(weights.of_micro_batches, summaries, strict=True) if w[0]
+    ]
     # With no targets at all, the whole batch gives what each micro-batch gave: NaN, or 0 if it is clamped.
     return sum(weighted) if weighted else summaries[0].loss
 

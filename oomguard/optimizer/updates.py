@@ -79,7 +79,7 @@ class GuardedUpdates:
         self, on_oom: Callable[[BaseException], None], wait: Callable[[], bool] = lambda: False
     ) -> None:
         self.unstepped: Optimizer | None = None
-        self.weights_in_transit = False
+        self.parameters_have_moved = False
         self._on_oom, self._wait = on_oom, wait
         self._histories: WeakKeyDictionary[Optimizer, _StepHistory] = WeakKeyDictionary()
         self._retry: OperatorRetry | None = None  # The one that the current code runs under.
@@ -173,11 +173,11 @@ class GuardedUpdates:
         versions = versions_of(parameters)
 
         def call_closure(closure: Callable[[], Any]) -> Any:
-            self.weights_in_transit = versions_of(parameters) != versions
+            self.parameters_have_moved = versions_of(parameters) != versions
             try:
                 return self._call_outside(closure)
             finally:
-                self.weights_in_transit = False
+                self.parameters_have_moved = False
 
         def between_hooks(update: replay.Update, /, stepped: Optimizer, closure: Any = None) -> Any:
             closure = None if closure is None else partial(call_closure, closure)

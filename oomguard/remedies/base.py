@@ -40,8 +40,9 @@ class Remedy(ABC):
     title: ClassVar[str]  # A noun, as in "The run goes on without activation checkpointing".
     participle: ClassVar[str]  # For the report, as in "3 of 10 batches checkpointed".
     offer: ClassVar[str]  # For a user who has not allowed it: 'Add "x" to `remedies`: <offer>.'
-    advice: ClassVar[str]  # For the report: "To avoid it next time: <advice>."
-    # Why it changes the result, if it does. It then comes after the remedies that do not.
+    advice: ClassVar[str]  # After "To avoid it next time:". A format string; see `split.py`.
+    # Why it changes the result, if it does. It then comes after the exact remedies. Without a caveat, the
+    # split check may turn it on even where `remedies` does not list it.
     caveat: ClassVar[Caveat | None] = None
     # Whether it stays on, at level 1, from the first batch that it makes fit. The stored state keeps that.
     stays_on: ClassVar[bool] = False
@@ -64,11 +65,14 @@ class Remedy(ABC):
         return None
 
     def around_attempt(self, level: int) -> AbstractContextManager[object]:
-        """Surrounds all forward and backward passes of one attempt, and must leave no trace."""
+        """Surrounds all forward and backward passes of one attempt, and must leave no trace.
+
+        An OOM while entering or leaving fails the attempt. No remedy is on during the optimizer's step.
+        """
         return nullcontext()
 
     def around_forward(self, level: int, device: torch.device) -> AbstractContextManager[object]:
-        """Surrounds one call of the user's step."""
+        """Surrounds one call of the user's step, inside `around_attempt`."""
         return nullcontext()
 
     def model_has_changed(self) -> None:  # noqa: B027

@@ -50,11 +50,11 @@ class Request(NamedTuple):
 
 @dataclass
 class _FailingBatch:
-    """A batch that has failed and is not yet done. `lasting` names the remedies that would stay on."""
+    """A batch that has failed and is not yet done. `kept_on` names the remedies that would stay on."""
 
     search_before: Search
     failures: int = 0
-    lasting: tuple[str, ...] = ()
+    kept_on: tuple[str, ...] = ()
 
 
 class Planner:
@@ -71,9 +71,9 @@ class Planner:
         self._search = Search(self._options.grow)
         self._hints = CudaHints() if uses_hints else None
         self._failing: dict[BatchSize, _FailingBatch] = {}
-        self._lasting: tuple[str, ...] = ()  # The remedies that have come on for good.
+        self._kept_on: tuple[str, ...] = ()  # The remedies that have come on for good.
         self._dropped: dict[str, str] = {}  # With the reason for each.
-        self._smallest_run_bare = False
+        self._smallest_use_split_only = False
 
     @property
     def has_failed(self) -> bool:
@@ -81,11 +81,11 @@ class Planner:
 
     def plan(self, request: Request) -> Plan:
         size, failing = request.size, self._failing.get(request.size)
-        names = self._lasting if failing is None else (*self._lasting, *failing.lasting)
+        names = self._kept_on if failing is None else (*self._kept_on, *failing.kept_on)
         # A resumed run may have moved to a device on which one of them cannot be used.
-        lasting = tuple((name, 1) for name in names if self._obstacle(name, request) is None) if names else ()
+        kept_on = tuple((name, 1) for name in names if self._obstacle(name, request) is None) if names else ()
         if failing is None and not self._search.bounds.fails:
-            return _plan(size.rows or 1, self._fewest_micro_batches(request), lasting, self._search.growing)
+            return _plan(size.rows or 1, self._fewest_micro_batches(request), kept_on, self._search.growing)
         order = self._order(request)
         ladder = self._ladder(request, order)
         if failing is None:
@@ -93,9 +93,9 @@ class Planner:
         else:
             index, is_probe = self._search.next_choice(ladder, size.width, failing.failures), False
         rung = ladder[index]
-        is_bare = self._smallest_run_bare and rung is ladder[-1] and rung.remedy == SPLIT
-        levels = () if is_bare else self._levels_at(rung, order, request)
-        return _plan(size.rows or 1, rung.micro_batches, levels + lasting, is_probe)
+        is_split_only = self._smallest_use_split_only and rung is ladder[-1] and rung.remedy == SPLIT
+        levels = () if is_split_only else self._levels_at(rung, order, request)
+        return _plan(size.rows or 1, rung.micro_batches, levels + kept_on, is_probe)
 
     def succeeded(self, request: Request, plan: Plan) -> None:
         self._failing.pop(request.size, None)
@@ -103,8 +103,8 @@ class Planner:
         extra_passes = len(plan.sizes) - self._fewest_micro_batches(request) + (fitted.depth > 0)
         self._search.fitted(fitted, extra_passes)
         for name in plan.levels:
-            if self._remedies[name].stays_on and name not in self._lasting:
-                self._lasting += (name,)
+            if self._remedies[name].stays_on and name not in self._kept_on:
+                self._kept_on += (name,)
                 if self._options.grow:  # What failed without it may fit now.
                     self._search.start_over(remember=Bounds())
         if self._hints is not None and request.device.type == "cuda":
@@ -116,8 +116,8 @@ class Planner:
         failing.failures += 1
         if self._hints is not None:
             self._hints.note_failure(was_probe=plan.is_probe)
-        if (name := self._next_lasting(request, plan)) is not None:
-            failing.lasting += (name,)  # The rung is not marked as failed, and so gets another attempt.
+        if (name := self._next_to_keep_on(request, plan)) is not None:
+            failing.kept_on += (name,)  # The rung is not marked as failed, and so gets another attempt.
             return self.plan(request)
         self._search.failed(self._size_of(request, plan))
         following = self.plan(request)
@@ -128,14 +128,14 @@ class Planner:
         if failing := self._failing.pop(size, None):
             self._search = failing.search_before
 
-    def toggle_remedies_of_smallest(self, request: Request) -> bool:
+    def toggle_split_only(self, request: Request) -> bool:
         """Turn the other remedies off or on for the smallest micro-batches, where they may cost memory.
 
         Returns False if that makes no difference to the plan.
         """
         last = self._ladder(request, self._order(request))[-1]
         can_help = last.remedy == SPLIT and last.depth > 0
-        self._smallest_run_bare ^= can_help
+        self._smallest_use_split_only ^= can_help
         return can_help
 
     def drop(self, name: str, reason: str) -> None:
@@ -172,8 +172,8 @@ class Planner:
 
     def state_dict(self) -> dict[str, Any]:
         bounds = self._search.bounds
-        lasting = {name: name in self._lasting for name, remedy in self._remedies.items() if remedy.stays_on}
-        return {**lasting, "fits": [*map(list, bounds.fits)], "fails": [*map(list, bounds.fails)]}
+        kept_on = {name: name in self._kept_on for name, remedy in self._remedies.items() if remedy.stays_on}
+        return {**kept_on, "fits": [*map(list, bounds.fits)], "fails": [*map(list, bounds.fails)]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         bounds = Bounds(tuple(MicroBatchSize(*entry) for entry in state["fits"]))
@@ -181,7 +181,7 @@ class Planner:
             bounds = (bounds.allowing(failure, fitted=False) or bounds).with_failure(failure)
         # This may be a larger device, so the first probe comes early.
         self._search = Search(self._options.grow, bounds, waited=FIRST_GAP // 2)
-        self._lasting = tuple(name for name in self._allowed if state.get(name))
+        self._kept_on = tuple(name for name in self._allowed if state.get(name))
         self._failing.clear()
 
     def _obstacle(self, name: str, request: Request) -> str | None:
@@ -195,9 +195,9 @@ class Planner:
     def _order(self, request: Request) -> list[str]:
         """The allowed remedies: those that keep the result exact as listed, then the others."""
         limits = request.split_limits()
-        ranks = {name: int(self._remedies[name].caveat is not None) for name in self._allowed}
-        ranks[SPLIT] = 0 if limits.is_exact else 2 if limits.is_forbidden else 1
-        return sorted(self._allowed, key=ranks.__getitem__)
+        priorities = {name: int(self._remedies[name].caveat is not None) for name in self._allowed}
+        priorities[SPLIT] = 0 if limits.is_exact else 2 if limits.is_forbidden else 1
+        return sorted(self._allowed, key=priorities.__getitem__)
 
     def _ladder(self, request: Request, order: list[str]) -> Ladder:
         options, limits = self._options, request.split_limits()
@@ -221,7 +221,7 @@ class Planner:
     def _fewest_micro_batches(self, request: Request) -> int:
         return 1 if self._options.micro_batch_size is None else self._ladder(request, [])[0].micro_batches
 
-    def _next_lasting(self, request: Request, plan: Plan) -> str | None:
+    def _next_to_keep_on(self, request: Request, plan: Plan) -> str | None:
         """The remedy that would stay on, if this failed plan has used up all that come before it."""
         order, failed = self._order(request), self._size_of(request, plan)
         for position, name in enumerate(order):

@@ -18,7 +18,7 @@ from oomguard.resuming.checkpoint import Written, make_record, publish, save
 from oomguard.resuming.gradients import whole
 from oomguard.resuming.randomness import Generators, storable
 from oomguard.resuming.stop_handler import StopHandler
-from oomguard.stopping import NO_AGREEMENT, explaining
+from oomguard.stopping import NO_AGREEMENT, ErrorExplainer
 
 
 class GuardedCalls:
@@ -56,7 +56,7 @@ class LoopStopHandler(StopHandler):
         """Call this inside `in_call`."""
         self._trains = True
         if self._host_limit is not None and self.in_call.depth == 1:
-            with explaining(self._core.stopper.from_other_rank):
+            with ErrorExplainer(self._core.stopper.from_other_rank):
                 super().before_training(batch)
 
     def before_evaluation(self, batch: Any) -> None:

@@ -29,7 +29,7 @@ def run_batch(runner: Runner) -> Outcome | None:
 def first_attempt(runner: Runner) -> Outcome | Again:
     run, ranks = runner.run, runner.run.context.ranks
     run.choose_plan()
-    run.note_attempt(is_first=True)
+    run.prepare_attempt(is_first=True)
     with ranks.attempt(run.is_native, run.is_thorough):
         run.begin_transaction()
         with counting_writes(run.device):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -38,7 +38,7 @@ from oomguard.step.placement import HostInputs, LengthsOnHost, Placement, is_pla
 
 @dataclass
 class StepProfile:
-    """Training and evaluation each have their own profile of the same function."""
+    """What the guard has learned about one step function. Training and evaluation each have one."""
 
     uses_cuda_graphs: bool = False
     loss: LossProfile = field(default_factory=LossProfile)
@@ -71,7 +71,7 @@ class BatchRun:
         batch, size: The batch as it arrived, and its size. `choose_plan` sets them.
         transaction: `begin_transaction` sets it, after which `has_begun` is true.
         is_native: This attempt is the first, on the whole batch, and runs as it would without a guard.
-        is_thorough: Every pass of this attempt is watched for side effects. That is so after an OOM.
+        is_thorough: Every pass is watched for side effects: after an OOM, and now and then in a split batch.
         phase: What the attempt is doing, for messages.
         failures: The OOMs so far.
         failed_plans: The plans that did not fit.
@@ -95,6 +95,7 @@ class BatchRun:
         self._data, self._model_devices = data, context.model_index.devices()
         self.devices = self._model_devices or [CPU]
         self.device = self.devices[0]
+        self._levels_on: Mapping[str, int] = {}
         self.failures: list[Failure] = []
         self.failed_plans: list[Plan] = []
         self.attempt_began = time.perf_counter()
@@ -144,7 +145,7 @@ class BatchRun:
         return [norm for norm in norms if norm in seen or not counts_its_calls(norm)]
 
     def sizes(self) -> Sequence[int]:
-        """Those of this rank's micro-batches. Ranks in lockstep agree only on how many there are."""
+        """The sizes of this rank's micro-batches. Ranks in lockstep agree only on how many there are."""
         rows, count = self.batch.rows, len(self.plan.sizes)
         if rows is None or rows < count:
             raise CannotRecover(
@@ -158,12 +159,12 @@ class BatchRun:
 
     # Attempts.
 
-    def note_attempt(self, is_first: bool) -> None:
+    def prepare_attempt(self, is_first: bool) -> None:
         """Decide how closely the next attempt is watched."""
         self.phase, self.attempt_began = "forward", time.perf_counter()
         self.is_native = is_first and len(self.plan.sizes) == 1
         if self.is_native and self.plan.is_probe and self.context.training:
-            # A probe must never be what ends the run, as it would once such hooks had acted.
+            # Hooks that use gradients during backward cannot be undone, so a probe holds them back.
             self.is_native = not are_used_in_backward(self.context.model_index.trained_parameters())
         if not self.is_native and not self.is_thorough:
             self.is_thorough = bool(self.failures) or self.profile.thorough.due()
@@ -194,6 +195,20 @@ class BatchRun:
             self.transaction.share_with_threads(self.context.training)
         self.transaction.restore()
 
+    def restore_plain_values(self, restores: bool) -> None:
+        if self.has_begun:
+            self.transaction.restore_plain_values(restores)
+
+    @contextmanager
+    def remedies_on(self, levels: Mapping[str, int]) -> Iterator[None]:
+        """Enter these remedies' `around_attempt`, and meanwhile their `around_forward` for each call."""
+        before, self._levels_on = self._levels_on, {**self._levels_on, **levels}
+        try:
+            with self.context.planner.around_attempt(levels):
+                yield
+        finally:
+            self._levels_on = before
+
     def watch_side_effects(self) -> SideEffects:
         """From now on, raise if the step does what no retry can undo."""
         if self.side_effects is None:
@@ -202,19 +217,19 @@ class BatchRun:
         return self.side_effects
 
     def caveats(self) -> list[Caveat]:
-        """Those of the attempt that has just succeeded."""
+        """The caveats of the attempt that has just succeeded."""
         split = self.split_caveat() if len(self.plan.sizes) > 1 else None
         others = [remedy_class(name).caveat for name in self.plan.levels]
         return [*self.lasting_caveats(), *filter(None, [split, *others])]
 
     def lasting_caveats(self) -> list[Caveat]:
-        """Those that hold even if this batch is rolled back."""
+        """The caveats that hold even if this batch is rolled back."""
         findings, found = self.profile.findings, list[Caveat]()
         if self.has_begun and not self.is_native:
             found += self.transaction.caveats()
             found += map(state_was_lost, sorted(self.transaction.attributes.lost & findings.carried))
-        if findings.affects_earlier_batches and findings.coupling is not None:
-            found.append(split_changes_result(findings.coupling))
+        if findings.affects_earlier_batches and findings.inexact_reason is not None:
+            found.append(split_changes_result(findings.inexact_reason))
         return found
 
     def close(self, has_run: bool) -> None:
@@ -264,13 +279,13 @@ class BatchRun:
             )
             data = self.placement.place(data)
         self.phase = "forward"
-        if self.is_native and not self.plan.levels and not self.profile.host_inputs.lengths:
+        if self.is_native and not self._levels_on and not self.profile.host_inputs.lengths:
             return self._call_step(data)
         with ExitStack() as stack:
             if self.side_effects is not None:
                 stack.enter_context(self.side_effects.forward(self.is_thorough))
-            if self.plan.levels:
-                stack.enter_context(self.context.planner.around_forward(self.plan.levels, self.device))
+            if self._levels_on:
+                stack.enter_context(self.context.planner.around_forward(self._levels_on, self.device))
             if self.profile.host_inputs.lengths:
                 stack.enter_context(LengthsOnHost())
             self.transaction.learning_rates.observe()

@@ -30,7 +30,7 @@ from oomguard.step.interface import Outcome
 
 
 class OffloadedOutputs:
-    """Moves each part's output to the host, and remembers where its fields were."""
+    """Moves each micro-batch's output to the host, and remembers where its fields were."""
 
     def __init__(self) -> None:
         self._devices: dict[Path, torch.device] = {}
@@ -43,7 +43,7 @@ class OffloadedOutputs:
         return to_device(output, "cpu")
 
     def bring_back(self, joined: Any) -> tuple[Any, list[str]]:
-        """Put each field where the parts had it, the smallest first. Also names those that do not fit."""
+        """Move each field back to its device, the smallest first. Also names those that do not fit."""
         tree = tree_of(joined)
         placed, left_on_host = {}, []
         for path, leaf in sorted(leaves(tree), key=lambda field: bytes_of(field[1])):
@@ -62,7 +62,7 @@ def bytes_of(output: Any) -> int:
 
 
 def _without_positions(path: Path) -> Path:
-    """Joining chains lists of samples, so the joined list has positions that no part's had."""
+    """Joining chains lists of samples, so the joined list has positions that no micro-batch's had."""
     return tuple(... if isinstance(key, int) else key for key in path)
 
 
@@ -114,7 +114,7 @@ class Evaluation:
     def release(self) -> None:
         pass
 
-    def has_taken_the_room(self, failure: Failure) -> bool:
+    def holds_the_memory(self, failure: Failure) -> bool:
         if not is_oom(failure.error) or self.run.context.ranks.in_lockstep:
             return False
         return self._is_joining or self._output_bytes >= (figures(failure.error).asked or math.inf)
@@ -145,11 +145,11 @@ class Evaluation:
             watch = CarriedState(run.transaction.attributes, calls[0].rows)
             calls.append(self._run_micro_batch(spans[1], watch.watching))
             found = watch.found(calls[1].rows)
-            run.profile.findings.carries(found)
+            run.profile.findings.note_carried_state(found)
             is_coupled = run.context.ranks.any(bool(found))
             run.profile.outputs.state_is_checked = True
             if is_coupled:
-                run.profile.findings.differs(ON_ANOTHER_RANK["differs"].reason)
+                run.profile.findings.mark_inexact(ON_ANOTHER_RANK["differs"].reason)
                 return Again("the step carries a state from one call to the next")
         return calls + list(map(self._run_micro_batch, spans[len(calls) :]))
 
@@ -176,7 +176,7 @@ class Evaluation:
     def _saved_counters(self) -> Callable[[], None]:
         """Returns a function that puts back the numbers on the model itself.
 
-        They see a failed attempt, as in training. They see no pass of a check, since they often count hits.
+        Such counters keep a failed attempt's increments, as in training, but not those of a check.
         """
         slot, attributes = self.run.slot, vars(self.run.context.model_index.model)
         numbers = {name: value for name, value in attributes.items() if type(value) in (int, float)}

@@ -17,10 +17,10 @@ class Step:
     forward: Callable[[Any], Any]
     # The user's own function, where `forward` only wraps it.
     origin: object = None
-    # Moves a part to the device, where the framework has its own way to.
+    # Moves a micro-batch to the device, where the framework has its own way to.
     place: Callable[[Any], Any] | None = None
-    # For a framework that knows what the outputs of evaluation mean. `join` gets the parts' outputs, the
-    # whole batch's numbers by name, and the usual way to join. `show` gives an output's fields their names.
+    # For a framework that knows what the outputs of evaluation mean. `join` gets each micro-batch's output,
+    # the whole batch's numbers by name, and the usual way to join. `show` names an output's fields.
     join: Callable[[Sequence[Any], Mapping[str, float], Callable[[Sequence[Any]], Any]], Any] | None = None
     show: Callable[[Any], Any] | None = None
     # By name, the numbers that the last call has logged.
@@ -39,7 +39,7 @@ class Backward:
     """The framework's side of a backward pass."""
 
     run: Callable[[Tensor], None]
-    # The scaler with which `run` takes the loss up to the edge of fp16's range.
+    # The GradScaler that `run` applies, if any.
     scaler: GradScaler | None = None
     # These two are called once a batch, however it is cut and however often it fails.
     after_first_forward: Callable[[], None] | None = None
@@ -48,12 +48,12 @@ class Backward:
 
 @dataclass
 class Outcome:
-    """A batch that has run: its output, and the size of each part."""
+    """A batch that has run: its output, and the size of each micro-batch."""
 
     output: Any
     sizes: Sequence[int]
-    # For a split training batch: each part's own loss, and whether it had anything to learn from.
-    part_losses: Sequence[float] = ()
+    # For a split training batch: each micro-batch's own loss, and whether it had anything to learn from.
+    micro_batch_losses: Sequence[float] = ()
     counted: Sequence[bool] = ()
     loss: float = 0.0  # And the whole batch's.
     # For a split evaluation batch: the whole batch's value of each logged number, where it is known.

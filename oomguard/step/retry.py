@@ -41,7 +41,7 @@ class RetryLoop:
 
     def __init__(self, runner: Runner) -> None:
         self._runner, self._run, self._context = runner, runner.run, runner.run.context
-        self._first_failure: Failure | None = None  # The first that is worth a message, and so no probe's.
+        self._first_failure: Failure | None = None  # The first that was not a probe's. It is logged.
         self._restarts = 0
 
     def recover_from(self, setback: Again | Failure) -> Outcome | None:
@@ -81,7 +81,7 @@ class RetryLoop:
     def _attempt(self, action: Callable[[], T]) -> T:
         """Roll back, and call `action`. The rollback is inside the attempt, since it too can fail."""
         run, ranks = self._run, self._context.ranks
-        run.note_attempt(is_first=False)
+        run.prepare_attempt(is_first=False)
         with ranks.attempt(run.is_native, run.is_thorough):
             if run.has_begun:
                 run.transaction.refuse_changed_batch()
@@ -112,7 +112,7 @@ class RetryLoop:
         if run.has_begun:
             run.transaction.release()
             self._runner.release()
-        self._context.ranks.after_failure()
+        self._context.ranks.before_retry()
         if run.failures and run.profile.uses_cuda_graphs:
             refuse_to_repeat_cuda_graphs(run.device)
 
@@ -126,10 +126,17 @@ class RetryLoop:
 
     def _attempt_for_check(self, action: Callable[[], T]) -> T | Exception:
         """The `Attempter` of a check, which deals with an OOM or an error of the step by itself."""
+
+        def with_remedies() -> T:
+            """Those that change the numbers are on, so that the check sees what will be trained on."""
+            levels = self._run.plan.levels
+            with self._run.remedies_on({name: levels[name] for name in levels if remedy_class(name).caveat}):
+                return action()
+
         while True:
             self._release()
             try:
-                return self._attempt(action)
+                return self._attempt(with_remedies)
             except Exception as error:
                 if is_from_the_step(self._run, error) and classify(error) is None:
                     traceback.clear_frames(error.__traceback__)
@@ -154,7 +161,7 @@ class RetryLoop:
     def _choose_remedy(self, failure: Failure) -> bool:
         """Free memory and have the planner pick what to change. False if it has nothing left."""
         run, runner = self._run, self._runner
-        if runner.has_taken_the_room(failure) and runner.make_room():
+        if runner.holds_the_memory(failure) and runner.make_room():
             return True
         gc.collect(1)  # Young cycles only, since a full collection costs many steps.
         release(failure.device(run.device))
@@ -185,39 +192,41 @@ class RetryLoop:
             yield True
         release(run.failures[-1].device(run.device), collect=True)
         yield True
-        if self._toggle_remedies_of_smallest():
+        if self._toggle_split_only():
             yield True
-            self._toggle_remedies_of_smallest()
+            self._toggle_split_only()
         # The OOM may be a fault that the step injects on its nth call, by a counter that is being restored.
-        if run.has_begun and ranks.any(bool(run.transaction.attributes.changed_plain_values())):
-            run.transaction.restore_plain_values(False)
-            yield self._forget_failures()
-            run.transaction.restore_plain_values(True)
+        if ranks.any(run.has_begun and bool(run.transaction.attributes.changed_plain_values())):
+            self._forget_failures()
+            run.restore_plain_values(False)
+            yield True
+            run.restore_plain_values(True)
         while run.slot.wait_for_stalled(wait):
-            yield self._forget_failures()
+            self._forget_failures()
+            yield True
         deadline = time.monotonic() + wait
         while ranks.any(self._wait_for_neighbours(deadline - time.monotonic())):
-            yield self._forget_failures()
+            self._forget_failures()
+            yield True
 
     def _make_room(self) -> bool:
-        return self._run.has_begun and self._runner.make_room() and self._forget_failures()
+        if has_made_room := self._runner.make_room():
+            self._forget_failures()
+        return has_made_room
 
-    def _toggle_remedies_of_smallest(self) -> bool:
+    def _toggle_split_only(self) -> bool:
         with self._context.lock:
-            return self._run.size is not None and self._context.planner.toggle_remedies_of_smallest(
-                self._run.request()
-            )
+            return self._run.size is not None and self._context.planner.toggle_split_only(self._run.request())
 
     def _wait_for_neighbours(self, seconds: float) -> bool:
         failure = self._run.failures[-1]
         return seconds > 0 and wait_for_neighbours(failure.device(self._run.device), seconds, failure.error)
 
-    def _forget_failures(self) -> bool:
-        """Have the planner start afresh with this batch, now that there may be more room. Always True."""
+    def _forget_failures(self) -> None:
+        """Have the planner start afresh with this batch, now that there may be more room."""
         if self._run.size is not None and self._run.failed_plans:
             with self._context.lock:
                 self._context.planner.forget_failures(self._run.size)
-        return True
 
     def _give_up(self, failure: Failure) -> None:
         """Skip the batch if that is allowed, and otherwise raise."""

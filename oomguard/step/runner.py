@@ -23,8 +23,8 @@ class Runner(Protocol):
     def release(self) -> None:
         """Let go of whatever an unfinished attempt holds beyond its transaction. Allocates nothing."""
 
-    def has_taken_the_room(self, failure: Failure) -> bool:
-        """Whether this OOM is due to what the runner holds, so that `make_room` is the cure."""
+    def holds_the_memory(self, failure: Failure) -> bool:
+        """Whether tensors that the runner holds took the memory, so that `make_room` is the cure."""
 
     def make_room(self) -> bool:
         """Offload what the runner holds on the device. False if there is nothing to offload."""
@@ -42,7 +42,7 @@ def run_plan(runner: Runner) -> Outcome | Again:
     passes = runner.run_whole if len(plan.sizes) == 1 else runner.run_split
     if not plan.levels:
         return passes()
-    with runner.run.context.planner.around_attempt(plan.levels):
+    with runner.run.remedies_on(plan.levels):
         return passes()
 
 

@@ -42,9 +42,7 @@ class Training:
     _checker: Checker | None = None
     _padding: UnevenPadding | None = None
     _hooks_have_run = False
-    _counts_first = (
-        False  # An earlier attempt at this batch could not weight its micro-batches as they went by.
-    )
+    _counts_first = False  # An earlier attempt could not weight its micro-batches as they went by.
 
     def __init__(self, run: BatchRun, backward: Backward, updates: GuardedUpdates) -> None:
         self.run, self._backward, self._updates = run, backward, updates
@@ -65,9 +63,8 @@ class Training:
 
     def run_split(self) -> Outcome | Again:
         run, spans, scalars, outputs = self.run, self.run.spans(), Scalars(), list[Any]()
-        self._padding = self._padding or UnevenPadding(
-            run.batch.tensors(), run.profile.findings.uneven_padding
-        )
+        known_padding = run.profile.findings.uneven_padding
+        self._padding = self._padding or UnevenPadding(run.batch.tensors(), known_padding)
         with torch.enable_grad(), self._watching():
             weights = self._prepare_weights(spans)
             if isinstance(weights, Again):
@@ -80,26 +77,29 @@ class Training:
         self._end_passes()
         output = joined_with_loss(outputs, weights.loss, lambda each: run.join(each, scalars))
         losses = [summary.loss for summary in weights.summaries]
-        return Outcome(output, run.sizes(), losses, list(map(any, weights.final.of_parts)), weights.loss)
+        counted = list(map(any, weights.final.of_micro_batches))
+        return Outcome(output, run.sizes(), losses, counted, weights.loss)
 
     def release(self) -> None:
         if self.run.phase == "backward":
             drop_failed_backward(self.run.devices)
         if (scaler := self._backward.scaler) is not None and getattr(scaler, "_growth_tracker", True) is None:
-            scaler._scale = None  # It makes these two on first use, and only asks whether it has this one.
+            scaler._scale = None  # It creates both together, but only asks whether it has `_scale`.
         if self._hooks_have_run and are_used_in_backward(self.run.transaction.gradients.parameters):
             raise hooks_took_gradients(torn=True)
         self._hooks_have_run = False
 
-    def has_taken_the_room(self, failure: Failure) -> bool:
+    def holds_the_memory(self, failure: Failure) -> bool:
         return False
 
     def make_room(self) -> bool:
-        gradients = self.run.transaction.gradients
-        if self._offloads or not self.run.context.ranks.any(bool(gradients.offloadable())):
+        run = self.run
+        has_any = run.has_begun and bool(run.transaction.gradients.offloadable())
+        if self._offloads or not run.context.ranks.any(has_any):
             return False
         self._offloads = True
-        gradients.offload()
+        if has_any:
+            run.transaction.gradients.offload()
         return True
 
     def finish(self, skipped: bool) -> None:
@@ -190,16 +190,15 @@ class Training:
             run.transaction,
             run.request(),
             run.smallest_micro_batch(),
+            run.remedies_on,
             run.call_on_copy,
             lambda loss: self._backpropagate(loss, Tensor.backward),
         )
         changed = run.transaction.changed() if changed is None else changed
         again = self._checker.require(step, run.spans(), example, summaries, changed, run.split_caveat)
-        return (
-            again
-            if again is None or again.check is None
-            else again._replace(check=partial(self._check, again.check))
-        )
+        if again is not None and again.check is not None:
+            return again._replace(check=partial(self._check, again.check))
+        return again
 
     def _check(self, check: Callable[[Attempter], None], attempt: Attempter) -> None:
         with torch.enable_grad(), self._watching():
@@ -207,9 +206,9 @@ class Training:
 
     def _note_difference(self, reason: str | None) -> Again | None:
         findings = self.run.profile.findings
-        if reason is None or findings.coupling is not None:
+        if reason is None or findings.inexact_reason is not None:
             return None
-        findings.differs(reason)
+        findings.mark_inexact(reason)
         return Again("splitting has turned out to change the result")
 
     # Gradients and hooks.
@@ -238,15 +237,14 @@ class Training:
             if self._offloads:
                 gradients.offload()
         with _NOTHING if run.side_effects is None else run.side_effects.backward(loss, run.is_thorough):
-            # A subclass turns its own behaviour off during its `backward`, where blocks are recomputed.
+            # A Tensor subclass's `backward` disables `__torch_function__`, which recomputed blocks need.
             backward(loss if run.is_native and not run.plan.levels else without_subclass(loss))
 
     def _end_passes(self) -> None:
         if self.run.side_effects is not None:
             self.run.side_effects.compare_samples()
-        if (
-            self._hooks is not None and self.run.transaction.gradients.are_aside
-        ):  # Or `.grad` is the window's.
+        # Only while the earlier gradients are set aside does `.grad` hold this batch's alone.
+        if self._hooks is not None and self.run.transaction.gradients.are_aside:
             self._hooks.call_before_accumulation()
 
     def _merge_gradients(self) -> None:
@@ -259,7 +257,7 @@ class Training:
     def _after_first_forward(self) -> None:
         if self._backward.after_first_forward is not None:
             if self.run.has_begun:
-                self.run.transaction.gradients.merge()  # A check may have set aside what this clears.
+                self.run.transaction.gradients.merge()  # It may zero those that a check has set aside.
             self._backward.after_first_forward()
             self._backward.after_first_forward = None
 

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import contextmanager
+from functools import partial
 from types import ModuleType
 
 import pytest
@@ -13,7 +14,7 @@ from oomguard.remedies import base, planner, remedy_class
 from oomguard.reporting import history, report
 from tests.remedies.models import residual_net
 from tests.remedies.simulation import Run
-from tests.runs import train, warnings_in
+from tests.runs import network, padded_batches, room_for, token_loss, train, warnings_in
 
 
 class Spill(base.Remedy):
@@ -100,3 +101,35 @@ def test_each_remedy_is_used_up_before_the_next_begins(order):
     assert [plan.levels for plan in run.failures[:2]] == [{}, {order[0]: most[order[0]]}]
     assert plans[0].levels == most
     assert plans[-1].levels == {order[0]: most[order[0]], order[1]: 2}
+
+
+@pytest.mark.parametrize("name", options.REMEDIES)
+def test_every_remedy_has_its_words(name):
+    remedy = remedy_class(name)
+
+    assert remedy.title and remedy.participle and remedy.offer
+    assert remedy.advice.format(smallest_micro_batch=4)
+
+
+def test_a_check_enters_both_of_a_remedys_context_managers_or_neither(device, monkeypatch):
+    model, batches, entered, seen = network(), padded_batches(1, 8), [], set()
+
+    @contextmanager
+    def noting(name, *_):
+        entered.append(name)
+        try:
+            yield
+        finally:
+            entered.remove(name)
+
+    def noted_loss(model, batch):
+        seen.add(tuple(entered))
+        return token_loss(model, batch)
+
+    monkeypatch.setattr(Spill, "around_attempt", partial(noting, "attempt"))
+    monkeypatch.setattr(Spill, "around_forward", partial(noting, "forward"))
+    limit = room_for(3, model, batches[0])
+    run = train(model, batches, noted_loss, guard={"remedies": ["spill", "split"]}, limit=limit)
+
+    assert run.guard.stats.remedies == ("split", "spill")
+    assert seen == {(), ("attempt", "forward")}

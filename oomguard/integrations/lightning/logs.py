@@ -164,12 +164,12 @@ def _has_nan(number: Any) -> bool:
 
 
 def _is_the_loss(numbers: Sequence[Any], outcome: Outcome) -> bool:
-    if len(numbers) != len(outcome.part_losses) or outcome.output is None:
+    if len(numbers) != len(outcome.micro_batch_losses) or outcome.output is None:
         return False
     if not all(isinstance(number, float) for number in numbers):
         return False
     # `loss.item()` is logged in float32.
-    pairs = zip(numbers, outcome.part_losses, strict=True)
+    pairs = zip(numbers, outcome.micro_batch_losses, strict=True)
     return all(math.isclose(a, b, rel_tol=2e-7) or (math.isnan(a) and math.isnan(b)) for a, b in pairs)
 
 

@@ -24,7 +24,7 @@ from oomguard.integrations.transformers.training import TrainingStep, refuse_ste
 from oomguard.options import GivenOptions, Options
 from oomguard.patching import routed
 from oomguard.reporting.feed import figures
-from oomguard.stopping import explaining
+from oomguard.stopping import ErrorExplainer
 
 
 def guard_trainer(trainer: Trainer, **options: Unpack[GivenOptions]) -> TrainerGuard:
@@ -147,7 +147,7 @@ class TrainerGuard(GuardOfRuns[Run]):
             return method(*args, **kwargs)
         run = self._run = Run(self._trainer, self, training)
         try:
-            with explaining(run.stop_behind):
+            with ErrorExplainer(run.stop_behind):
                 return method(*args, **kwargs)
         except BaseException as error:
             self._journal.died(error)
