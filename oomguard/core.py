@@ -26,7 +26,6 @@ from oomguard.reporting.journal import Journal
 from oomguard.reporting.report import summary
 from oomguard.rollback.buffers import Buffers
 from oomguard.rollback.plain_data import PlainDataCache
-from oomguard.step import hazards
 from oomguard.step.attempt import run_batch
 from oomguard.step.batch_run import BatchRun, StepProfile
 from oomguard.step.concurrency import CallSlot, ConcurrencyLimiter
@@ -42,6 +41,15 @@ T = TypeVar("T")
 
 # Step functions whose profiles are remembered. The oldest is forgotten, and learned again.
 MAX_STEP_FUNCTIONS = 64
+_USES_CUDA_GRAPHS = (
+    'the step uses CUDA graphs (as torch.compile\'s "reduce-overhead" and "max-autotune" modes do), which '
+    "cannot safely be run again after an OOM. On a GPU, an OOM in the step will stop the run. Compile in "
+    'the default mode, or with "max-autotune-no-cudagraphs".'
+)
+_USES_DATA_PARALLEL = (
+    "the model uses nn.DataParallel. Over several GPUs the guard can split its batches, but cannot turn on "
+    "activation checkpointing. Use DistributedDataParallel."
+)
 
 
 class Core:
@@ -82,9 +90,9 @@ class Core:
         self._published = 0
         self._has_cuda_graphs = any(map(uses_cuda_graphs, model.modules()))
         if self._has_cuda_graphs:
-            journal.warn_once(hazards.USES_CUDA_GRAPHS)
+            journal.warn_once(_USES_CUDA_GRAPHS)
         if model_index.data_parallel_wrappers():
-            journal.warn_once(hazards.USES_DATA_PARALLEL)
+            journal.warn_once(_USES_DATA_PARALLEL)
 
     def train(self, step: Step, batch: Any, backward: Backward) -> Outcome | None:
         """Add one batch's gradients to the parameters'. None if the batch was skipped."""
@@ -185,7 +193,7 @@ class Core:
 
     def _add_profile(self, key: Hashable, step: Step) -> StepProfile:
         if is_graphed := uses_cuda_graphs(step.origin or step.forward):
-            self.journal.warn_once(hazards.USES_CUDA_GRAPHS)
+            self.journal.warn_once(_USES_CUDA_GRAPHS)
         self._profiles[key] = StepProfile(uses_cuda_graphs=is_graphed or self._has_cuda_graphs)
         if len(self._profiles) > MAX_STEP_FUNCTIONS:
             del self._profiles[next(iter(self._profiles))]

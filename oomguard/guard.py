@@ -16,7 +16,7 @@ from typing_extensions import Unpack
 
 from oomguard import state
 from oomguard.core import Core
-from oomguard.introspection.parameters import parameters_of
+from oomguard.introspection.tensors import parameters_of
 from oomguard.log import logger
 from oomguard.loss_scale import LossScale
 from oomguard.options import GivenOptions, Options

@@ -13,7 +13,7 @@ from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
 from oomguard.core import Core
-from oomguard.introspection.parameters import gradients_of, parameters_of
+from oomguard.introspection.tensors import gradients_of, parameters_of
 
 
 class _State(NamedTuple):

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from oomguard.distributed import internals
 from oomguard.distributed.collectives import Collectives
 from oomguard.errors import CannotRecover
-from oomguard.introspection.parameters import leaves_of
+from oomguard.introspection.tensors import leaves_of
 from oomguard.memory.recognise import is_oom
 
 

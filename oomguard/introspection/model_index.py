@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 
 from oomguard.introspection.devices import CPU, accelerators_of, declared_devices, execution_device
 from oomguard.introspection.objects import PLAIN_TYPES, TORCHS_ATTRIBUTES, is_metric
-from oomguard.introspection.parameters import parameters_of
+from oomguard.introspection.tensors import parameters_of
 
 _values, _is_set = methodcaller("values"), partial(is_not, None)
 

@@ -20,8 +20,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from oomguard.introspection.objects import TORCHS_ATTRIBUTES, is_metric
-from oomguard.introspection.sources import OWN_FOLDER, is_users
+from oomguard.introspection.objects import OWN_FOLDER, TORCHS_ATTRIBUTES, is_metric, is_users
 
 Named = Iterator[tuple[str, Any]]
 

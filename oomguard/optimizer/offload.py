@@ -15,7 +15,7 @@ from torch import Tensor, UntypedStorage
 from torch.optim import Optimizer
 from torch.utils._mode_utils import no_dispatch
 
-from oomguard.introspection.parameters import parameters_of
+from oomguard.introspection.tensors import parameters_of
 from oomguard.log import logger
 from oomguard.memory.device import release
 from oomguard.memory.host_tensors import host_copy

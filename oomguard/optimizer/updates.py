@@ -21,8 +21,7 @@ from torch.optim import Optimizer
 
 from oomguard.errors import CannotRecover
 from oomguard.introspection.devices import accelerator_of
-from oomguard.introspection.parameters import gradients_of, parameters_of
-from oomguard.introspection.tensors import versions_of
+from oomguard.introspection.tensors import gradients_of, parameters_of, versions_of
 from oomguard.introspection.writes import counting_writes
 from oomguard.memory.recognise import is_oom
 from oomguard.optimizer import replay

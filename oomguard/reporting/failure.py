@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from oomguard.introspection.sources import OWN_FOLDER
+from oomguard.introspection.objects import OWN_FOLDER
 from oomguard.memory.recognise import amounts, figures
 
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, OWN_FOLDER)

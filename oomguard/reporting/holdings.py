@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from oomguard.introspection.parameters import parameters_of
+from oomguard.introspection.tensors import parameters_of
 from oomguard.memory.device import in_use
 from oomguard.memory.sizes import storages
 

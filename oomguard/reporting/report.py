@@ -1,4 +1,4 @@
-"""The report on a run: its OOMs, their cost, the verdict and advice."""
+"""What the guard says about a whole run: a short summary, and its figures for a framework's loggers."""
 
 from __future__ import annotations
 
@@ -6,7 +6,29 @@ from collections.abc import Mapping
 
 from oomguard.options import REMEDIES
 from oomguard.remedies import remedy_class
-from oomguard.reporting.journal import Journal, describe_recounted
+from oomguard.reporting.journal import Journal, Stats, describe_recounted
+
+# Besides each change, a loop's loggers get the figures at this interval, so that their curves go on.
+REPEATED_EVERY = 50
+
+
+def figures(stats: Stats) -> dict[str, int]:
+    named = {"oomguard/ooms": stats.ooms, "oomguard/micro_batch_size": stats.micro_batch_size}
+    return {name: value for name, value in named.items() if value is not None}
+
+
+class Feed:
+    """Keeps a logger from getting the same figures at every step."""
+
+    def __init__(self, stats: Stats) -> None:
+        self._stats = stats
+        self._sent: dict[str, int] = {}
+
+    def news(self, repeat: bool) -> dict[str, int] | None:
+        """The figures, if they have changed or are to be repeated."""
+        before, self._sent = self._sent, figures(self._stats)
+        return dict(self._sent) if repeat or self._sent != before else None
+
 
 _VERDICTS = {"exact": "exact", "unchecked": "unchecked", "inexact": "not exact"}
 _MAX_REPORTED = 10

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from oomguard.distributed.control_group import ControlGroup
 from oomguard.introspection.objects import is_instance
-from oomguard.introspection.parameters import parameters_of
+from oomguard.introspection.tensors import parameters_of
 
 
 def trained(model: nn.Module, optimizers: Sequence[Optimizer]) -> dict[str, Tensor]:

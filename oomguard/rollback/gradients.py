@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oomguard.introspection.parameters import gradients_of
+from oomguard.introspection.tensors import gradients_of
 from oomguard.memory.host_tensors import host_copy
 
 

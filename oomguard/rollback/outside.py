@@ -19,8 +19,7 @@ from oomguard.backoff import Backoff
 from oomguard.caveats import Caveat
 from oomguard.introspection.devices import gpus_in_use
 from oomguard.introspection.generators import Handle, handle_of, python_generators, torch_generators
-from oomguard.introspection.objects import PLAIN_TYPES, is_metric
-from oomguard.introspection.sources import within_reach_of
+from oomguard.introspection.objects import PLAIN_TYPES, is_metric, within_reach_of
 from oomguard.rollback.objects import is_helper
 
 # Bounds on the search through a step's closure. A larger container is taken to hold data.

@@ -13,8 +13,7 @@ from torch.nn.parameter import UninitializedParameter
 
 from oomguard.errors import CannotRecover, Restart
 from oomguard.introspection.model_index import ModelIndex
-from oomguard.introspection.parameters import leaves_of
-from oomguard.introspection.tensors import is_plain, sampled, versions_of
+from oomguard.introspection.tensors import is_plain, leaves_of, sampled, versions_of
 from oomguard.introspection.writes import count_pending_writes
 from oomguard.memory.host_tensors import has_same_values, host_copy
 from oomguard.memory.readback import HostCopies

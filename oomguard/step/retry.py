@@ -19,10 +19,9 @@ from oomguard.memory.recognise import Kind, classify
 from oomguard.remedies import Plan, remedy_class
 from oomguard.reporting.failure import Failure
 from oomguard.step.batch_run import SplitIsForbidden
-from oomguard.step.hazards import refuse_to_repeat_cuda_graphs
 from oomguard.step.interface import Outcome
 from oomguard.step.runner import Runner, commit, run_plan
-from oomguard.step.triage import is_from_the_step, triage
+from oomguard.step.triage import is_from_the_step, refuse_to_repeat_cuda_graphs, triage
 
 T = TypeVar("T")
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 import time
 import traceback
 from functools import partial
+
+import torch
 
 from oomguard.check.watchers import SINGLE_SAMPLE
 from oomguard.context import Again
@@ -86,3 +89,13 @@ def _record(run: BatchRun, error: Exception) -> Failure:
     run.failures.append(failure)
     run.context.journal.oom(failure, time.perf_counter() - run.attempt_began)
     return failure
+
+
+def refuse_to_repeat_cuda_graphs(device: torch.device) -> None:
+    """Raises if a graph may have run. `torch.compile` imports this module when it first makes one."""
+    if device.type == "cuda" and "torch._inductor.cudagraph_trees" in sys.modules:
+        raise CannotRecover(
+            "The step uses CUDA graphs, which cannot safely be run again or in micro-batches: each run "
+            "overwrites the outputs of the last. Compile in the default mode or with "
+            '"max-autotune-no-cudagraphs", or use a smaller batch.'
+        )

@@ -18,7 +18,7 @@ from oomguard.integrations.accelerate.loaders import RestOfEpoch
 from oomguard.integrations.accelerate.stop_handler import AccelerateStopHandler
 from oomguard.integrations.accelerate.transfer import protect_transfers
 from oomguard.options import GivenOptions
-from oomguard.reporting.feed import REPEATED_EVERY, Feed
+from oomguard.reporting.report import REPEATED_EVERY, Feed
 
 if TYPE_CHECKING:
     from accelerate import Accelerator

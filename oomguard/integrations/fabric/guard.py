@@ -14,7 +14,7 @@ from oomguard.distributed.unsupported import refuse_unsupported_strategy
 from oomguard.guard import Guard
 from oomguard.integrations.fabric import internals
 from oomguard.options import GivenOptions
-from oomguard.reporting.feed import REPEATED_EVERY, Feed
+from oomguard.reporting.report import REPEATED_EVERY, Feed
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric

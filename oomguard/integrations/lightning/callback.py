@@ -14,7 +14,7 @@ from oomguard.integrations.lightning.run import Run
 from oomguard.integrations.runs import GuardOfRuns
 from oomguard.log import logger
 from oomguard.options import DEFAULT_REMEDIES, Options, Splitter
-from oomguard.reporting.feed import Feed
+from oomguard.reporting.report import Feed
 from oomguard.step.interface import Step
 
 _UNGUARDED_TRAINING = (

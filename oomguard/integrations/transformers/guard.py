@@ -23,7 +23,7 @@ from oomguard.integrations.transformers.stop_handler import TrainerStopHandler
 from oomguard.integrations.transformers.training import TrainingStep, refuse_step
 from oomguard.options import GivenOptions, Options
 from oomguard.patching import routed
-from oomguard.reporting.feed import figures
+from oomguard.reporting.report import figures
 from oomguard.stopping import ErrorExplainer
 
 

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from oomguard.introspection.sources import is_users
+from oomguard.introspection.objects import is_users
 from oomguard.log import logger
 from oomguard.memory.host.limits import Limit, find_limits
 from oomguard.memory.host.loaders import explain_loader_failure

@@ -18,8 +18,7 @@ from torch import Tensor, nn
 
 from oomguard.introspection.devices import accelerators_of
 from oomguard.introspection.generators import Handle, device_generator, python_generators
-from oomguard.introspection.objects import TORCHS_ATTRIBUTES
-from oomguard.introspection.sources import global_names, within_reach_of
+from oomguard.introspection.objects import TORCHS_ATTRIBUTES, global_names, within_reach_of
 from oomguard.remedies.checkpointing.blocks import Block
 from oomguard.rollback.objects import Limits, Place, Saved, SavedLength, Saver, StandIn, resolved
 
