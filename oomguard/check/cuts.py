@@ -89,6 +89,7 @@ class RejectedCuts:
         metered = meter if device.type == "cpu" else nullcontext()
         raising = {span for span in spans if type(attempt(partial(run, span, metered))) is type(error)}
         if not raising:
+            self._context.journal.failed_while_split([stop - start for start, stop in spans])
             raise error
         if not self._whole_has_run and meter.has_room(self._context.options, peaks=len(spans)):
             on_whole = attempt(partial(run, (0, rows), nullcontext()))

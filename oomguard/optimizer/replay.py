@@ -102,8 +102,11 @@ def are_plain(tensors: Iterable[Tensor]) -> bool:
 def creates_state(optimizer: Optimizer) -> bool:
     """Whether a built-in optimizer's next step is the first for some parameter."""
     state, groups = optimizer.state, optimizer.param_groups
-    if isinstance(optimizer, optim.SGD):
-        groups = [group for group in groups if group["momentum"] != 0]
+    if isinstance(optimizer, optim.SGD):  # Unlike the others, it takes a state that a user has begun to fill.
+        moving = (one for group in groups if group["momentum"] != 0 for one in group["params"])
+        return any(
+            one.grad is not None and state.get(one, {}).get("momentum_buffer") is None for one in moving
+        )
     parameters = [group["params"] for group in groups]
     if len(state) == sum(map(len, parameters)) and all(state.values()):
         return False

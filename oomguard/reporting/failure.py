@@ -30,7 +30,7 @@ class Failure:
         """This removes the traceback from `error`, since its frames hold the failed attempt's tensors."""
         lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
         outside = [f"{file}:{line}" for file, line in lines if not file.startswith(_LIBRARIES)]
-        _drop_tracebacks(error)
+        drop_tracebacks(error)
         return cls(error, step, phase, training, batch, outside[-1] if outside else "")
 
     def device(self, otherwise: torch.device) -> torch.device:
@@ -46,7 +46,7 @@ class Failure:
         return f"{headline} ({details})" if details else headline
 
 
-def _drop_tracebacks(error: BaseException) -> None:
+def drop_tracebacks(error: BaseException) -> None:
     pending: list[object] = [error]
     seen = set()
     while pending:

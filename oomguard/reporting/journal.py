@@ -162,8 +162,8 @@ class Journal:
             self._warned.add(topic or message)
             self._warn(message)
 
-    def failed_while_split(self, plan: Plan) -> None:
-        how = Plan(plan.sizes).describe()
+    def failed_while_split(self, sizes: Sequence[int]) -> None:
+        how = Plan(tuple(sizes)).describe()
         self._warn(
             f"the step raised an error while its batch ran {how}. If it counts on a fixed batch size, take "
             "the size from the batch instead. If its rows belong together, as in pairs, pass `split=`. If it "

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 import time
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -26,7 +28,7 @@ from oomguard.loss.weights import LossProfile
 from oomguard.memory.readback import Scalars
 from oomguard.remedies import BatchSize, Plan, Request, SplitLimits, remedy_class
 from oomguard.remedies.ladder import even_sizes
-from oomguard.reporting.failure import Failure
+from oomguard.reporting.failure import Failure, drop_tracebacks
 from oomguard.rollback.gradients import Gradients, are_used_in_backward
 from oomguard.rollback.outside import OutsideSearch
 from oomguard.rollback.side_effects import SideEffects
@@ -96,6 +98,7 @@ class BatchRun:
         self.devices = self._model_devices or [CPU]
         self.device = self.devices[0]
         self._levels_on: Mapping[str, int] = {}
+        self._kept_errors: list[Exception] = []
         self.failures: list[Failure] = []
         self.failed_plans: list[Plan] = []
         self.attempt_began = time.perf_counter()
@@ -232,8 +235,16 @@ class BatchRun:
             found.append(split_changes_result(findings.inexact_reason))
         return found
 
+    def keep(self, error: Exception) -> None:
+        """Keep an error of the step that may yet be raised, without the activations that its frames hold."""
+        traceback.clear_frames(error.__traceback__)
+        self._kept_errors.append(error)
+
     def close(self, has_run: bool) -> None:
         """The batch goes back to the user, however it has ended."""
+        for error in self._kept_errors:
+            if error is not sys.exc_info()[1]:  # Its frames would hold this batch in a reference cycle.
+                drop_tracebacks(error)
         if self.placement is not None:
             self.placement.finish()
         if self.has_begun:

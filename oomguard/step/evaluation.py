@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -110,6 +110,17 @@ class Evaluation:
         joined = self._join(calls, whole_values, partial(run.join, scalars=scalars))
         output = joined if self._offloaded is None else self._bring_back(joined, self._offloaded)
         return Outcome(output, run.sizes(), whole_values=whole_values)
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        restore_counters = self._saved_counters()
+        try:
+            yield
+        except Exception as error:
+            if not is_oom(error):  # An OOM may be injected by such a counter, and would then come again.
+                restore_counters()
+            raise
+        restore_counters()
 
     def release(self) -> None:
         pass

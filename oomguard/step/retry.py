@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -127,9 +126,10 @@ class RetryLoop:
         """The `Attempter` of a check, which deals with an OOM or an error of the step by itself."""
 
         def with_remedies() -> T:
-            """Those that change the numbers are on, so that the check sees what will be trained on."""
-            levels = self._run.plan.levels
-            with self._run.remedies_on({name: levels[name] for name in levels if remedy_class(name).caveat}):
+            """The remedies that change the numbers are on, so that the check sees what is trained on."""
+            levels = self._run.plan.levels.items()
+            inexact = {name: level for name, level in levels if remedy_class(name).caveat}
+            with self._runner.checking(), self._run.remedies_on(inexact):
                 return action()
 
         while True:
@@ -138,7 +138,7 @@ class RetryLoop:
                 return self._attempt(with_remedies)
             except Exception as error:
                 if is_from_the_step(self._run, error) and classify(error) is None:
-                    traceback.clear_frames(error.__traceback__)
+                    self._run.keep(error)
                     return error
                 if (setback := triage(self._run, error)) is None:
                     raise

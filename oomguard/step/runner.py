@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 from oomguard.context import Again
@@ -19,6 +20,9 @@ class Runner(Protocol):
     def run_whole(self) -> Outcome: ...
 
     def run_split(self) -> Outcome | Again: ...
+
+    def checking(self) -> AbstractContextManager[object]:
+        """Surrounds each attempt of a check."""
 
     def release(self) -> None:
         """Let go of whatever an unfinished attempt holds beyond its transaction. Allocates nothing."""

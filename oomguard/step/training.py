@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from oomguard.batches import detached, tensors
 from oomguard.check.checker import Checker
 from oomguard.check.passes import CheckedStep
-from oomguard.context import Again, Attempter, Span
+from oomguard.context import Again, Span
 from oomguard.introspection.operators import uncompiled
 from oomguard.introspection.tensors import without_subclass
 from oomguard.loss.graph import NO_LOSS, LossSummary
@@ -79,6 +79,11 @@ class Training:
         losses = [summary.loss for summary in weights.summaries]
         counted = list(map(any, weights.final.of_micro_batches))
         return Outcome(output, run.sizes(), losses, counted, weights.loss)
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        with torch.enable_grad(), self._watching():
+            yield
 
     def release(self) -> None:
         if self.run.phase == "backward":
@@ -195,14 +200,7 @@ class Training:
             lambda loss: self._backpropagate(loss, Tensor.backward),
         )
         changed = run.transaction.changed() if changed is None else changed
-        again = self._checker.require(step, run.spans(), example, summaries, changed, run.split_caveat)
-        if again is not None and again.check is not None:
-            return again._replace(check=partial(self._check, again.check))
-        return again
-
-    def _check(self, check: Callable[[Attempter], None], attempt: Attempter) -> None:
-        with torch.enable_grad(), self._watching():
-            check(attempt)
+        return self._checker.require(step, run.spans(), example, summaries, changed, run.split_caveat)
 
     def _note_difference(self, reason: str | None) -> Again | None:
         findings = self.run.profile.findings

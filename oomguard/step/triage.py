@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 import time
-import traceback
 from functools import partial
 
 import torch
@@ -43,10 +42,10 @@ def triage(run: BatchRun, error: Exception) -> Again | Failure | None:
         and run.transaction.step_is_running
         and run.rejected_cuts.suspects(error)
     ):
-        traceback.clear_frames(error.__traceback__)  # They hold the micro-batch's activations.
+        run.keep(error)
         examine = partial(run.rejected_cuts.examine, error, run.spans(), run.call_on_copy, run.device)
         return Again("a micro-batch has raised an error, which may be due to the cut", examine)
-    run.context.journal.failed_while_split(run.plan)
+    run.context.journal.failed_while_split(run.plan.sizes)
     return None
 
 

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn.functional as dist_nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
@@ -275,3 +275,20 @@ def refusal(attempt):
 )
 def test_what_cannot_be_protected_is_refused_by_name(on_ranks, attempt, name):
     assert all(name in message for message in on_ranks(refusal, attempt))
+
+
+def fail_while_saving_buffers():
+    with process_group() as rank:
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8))
+        model = fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+        guard, batch = oomguard.Guard(model, remedies=["split"], wait=0), torch.randn(8, 8)
+        if rank == 0:
+            tinydevice.fail_in(0)
+        guard.backward(lambda rows: model(rows).square().mean(), batch)
+        return guard.stats
+
+
+def test_fsdp_stays_in_step_when_one_rank_fails_before_its_first_pass(on_ranks):
+    for stats in on_ranks(fail_while_saving_buffers):
+        assert stats.ooms and stats.remedies == ("split",)

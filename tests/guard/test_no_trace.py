@@ -116,3 +116,35 @@ def test_a_guarded_trainer_is_collected(tmp_path):
     gc.collect()
 
     assert reference() is None
+
+
+@pytest.mark.parametrize("size", [4, 6], ids=["rejected pieces", "a rejected cut"])
+@pytest.mark.parametrize("method", ["backward", "run"])
+def test_an_error_in_a_check_does_not_keep_the_batch_alive(method, size):
+    model, batch = nn.Linear(6, 1), torch.randn(16, 6)
+    guard, reference = Guard(model, micro_batch_size=size), weakref.ref(batch)
+
+    gc.disable()
+    try:
+        getattr(guard, method)(lambda rows: model(rows.view(-1, 4, 6)).square().mean(), batch)
+        del batch
+        assert reference() is None
+    finally:
+        gc.enable()
+
+
+def test_looking_into_a_rejected_cut_runs_with_gradients_and_is_not_counted():
+    def step(rows):
+        model.seen += len(rows)
+        scores = model(rows.view(-1, 4, 6))
+        assert scores.requires_grad == trains
+        return scores.square().mean()
+
+    model, batch = nn.Linear(6, 1), torch.randn(16, 6)
+    model.seen, trains = 0, False
+    Guard(model, micro_batch_size=6).run(step, batch)
+    assert model.seen == 16 + 6  # The failed attempt counts.
+
+    trains = True
+    with torch.no_grad():
+        assert Guard(model, micro_batch_size=6).backward(step, batch) is not None

@@ -116,3 +116,16 @@ def test_a_replay_stops_if_adafactor_takes_its_norms_in_another_way(device, monk
         run.step()
 
     assert stop.value.torn
+
+
+class Anchored(optim.SGD):
+    """Keeps the first weights in its state, which is then not empty before the momentum is there."""
+
+    def __init__(self, parameters):
+        super().__init__([{"params": [one]} for one in parameters], lr=0.1, momentum=0.9, weight_decay=0.01)
+        for parameter in parameters:
+            self.state[parameter]["anchor"] = parameter.detach().clone()
+
+
+def test_momentum_that_joins_a_users_own_state_is_applied_once():
+    assert refuse_each_allocation(partial(Run, Anchored), step=0) > 0
