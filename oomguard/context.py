@@ -1,4 +1,4 @@
-"""What the code that works on a batch shares: the run's context, and the ways to ask for more attempts."""
+"""Holds the state that outlives a batch, and the types with which code asks for another attempt."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`Core` puts the guard's components together. `Guard` and every framework adapter are a front to one."""
+"""`Core` puts the guard's components together. `Guard` and every framework adapter call one."""
 
 from __future__ import annotations
 
@@ -113,7 +113,7 @@ class Core:
 
     @contextmanager
     def stepping(self, optimizer: Optimizer, scaler: GradScaler | None) -> Iterator[None]:
-        """Whoever steps this optimizer or its scaler meanwhile does so exactly once."""
+        """In this block, a step of the optimizer or its scaler is applied exactly once, despite any OOM."""
         if optimizer not in (known := self.model_index.optimizers):
             self.model_index.optimizers = [*known, optimizer]
         with self._update_watch, self._updates.protecting(optimizer, scaler):
@@ -178,16 +178,14 @@ class Core:
             raise self.stopper.after_batch(runner, reason)
 
     def _record(self, run: BatchRun, outcome: Outcome | None) -> None:
-        training = run.context.training
+        training, step = run.context.training, run.step_number
         with self._lock:
             if outcome is not None:
-                self.journal.batch_done(
-                    run.step_number, training, outcome.sizes, run.plan.remedies, run.device
-                )
+                self.journal.batch_done(step, training, outcome.sizes, run.plan.remedies, run.device)
                 self.stopper.note_fit(run, outcome.sizes[0])
             if run.failed_plans and not all(plan.is_probe for plan in run.failed_plans):
                 self.leaks.after_oom()
-            self.leaks.observe(run.device, training, run.step_number)
+            self.leaks.observe(run.device, training, step)
             self._update_watch.report()
             self._publish_report()
 

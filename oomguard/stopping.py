@@ -74,7 +74,7 @@ class Stopper:
             headline = f"stopped at step {run.step_number}{self._where()}."
             return self.stop([headline, text], Diagnosis(), why_not_saved)
         failure = run.failures[-1]
-        diagnosis = self._diagnose(failure) if run.size is None else self._diagnose_batch(failure, run)
+        diagnosis = self._diagnose(failure, run)
         cause = diagnosis.text if reason.nothing_fits else ""
         lines = [self._headline(failure), _tried(run.failed_plans), text, cause]
         error = self.stop(lines, diagnosis, why_not_saved)
@@ -107,41 +107,25 @@ class Stopper:
     def _where(self) -> str:
         return f" on rank {self._ranks.rank}" if self._ranks.count > 1 else ""
 
-    def _diagnose_batch(self, failure: Failure, run: BatchRun) -> Diagnosis:
-        rows = run.failed_plans[-1].sizes[0] if run.failed_plans else 1
-        fitted_before = any(
-            training == run.context.training and size >= rows and elements >= _sample_elements(run)
-            for (training, size), elements in self._fitted.items()
-        )
-        untried = run.context.planner.untried(run.request())
-        return self._diagnose(failure, run.batch.describe_sample(), rows, fitted_before, untried)
-
-    def _diagnose(
-        self,
-        failure: Failure,
-        sample: str = "",
-        rows: int = 1,
-        before: bool = False,
-        untried: Sequence[str] = (),
-    ) -> Diagnosis:
+    def _diagnose(self, failure: Failure, run: BatchRun | None = None) -> Diagnosis:
+        sample, rows, fitted_before, untried = "", 1, False, list[str]()
+        if run is not None and run.size is not None:
+            rows = run.failed_plans[-1].sizes[0] if run.failed_plans else 1
+            fitted_before = any(
+                training == run.context.training and size >= rows and elements >= _sample_elements(run)
+                for (training, size), elements in self._fitted.items()
+            )
+            untried += run.context.planner.untried(run.request())
+            sample = run.batch.describe_sample()
         model_index = self._model_index
-        situation = Situation(
-            model=model_index.model,
-            optimizers=model_index.optimizers,
-            device=failure.device(model_index.device()),
-            phase=failure.phase,
-            training=failure.training,
-            sample=sample,
-            rows_tried=rows,
-            fitted_before=before,
-            untried=list(untried),
-            error=failure.error,
-        )
+        model, optimizers = model_index.model, model_index.optimizers
+        where = failure.device(model_index.device()), failure.phase, failure.training
+        situation = Situation(model, optimizers, *where, sample, rows, fitted_before, untried, failure.error)
         return diagnose(situation, self._leaks)
 
 
 class ErrorExplainer:
-    """Explains a data loader's failure, and raises another rank's stop if `stop_behind` finds one."""
+    """Logs why a data loader failed. If an error only means that another rank has stopped, raises that."""
 
     def __init__(self, stop_behind: Callable[[BaseException], OutOfRemedies | None]) -> None:
         self._stop_behind = stop_behind
@@ -168,8 +152,6 @@ def _tried(plans: Sequence[Plan]) -> str:
     if not plans:
         return ""
     first, last = plans[0].describe(), plans[-1].describe()
-    return (
-        f"Tried it {first}."
-        if first == last
-        else f"Tried it {len(plans)} times, first {first} and last {last}."
-    )
+    if first == last:
+        return f"Tried it {first}."
+    return f"Tried it {len(plans)} times, first {first} and last {last}."

@@ -1,4 +1,4 @@
-"""OOMs between attempts: in clipping and the optimizer's step, and in small operations such as logging."""
+"""Handles the OOMs outside a batch's passes: in clipping, in the optimizer's step, and in logging."""
 
 from __future__ import annotations
 
@@ -49,9 +49,7 @@ class UpdateWatch:
         if self._has_waited or self._failure is None:
             return False
         self._has_waited = True
-        return wait_for_neighbours(
-            self._device_of(self._failure), self._context.options.wait, self._failure.error
-        )
+        return self._wait_after(self._failure)
 
     def report(self) -> None:
         if self._failure is not None:
@@ -66,15 +64,16 @@ class UpdateWatch:
         failure = self._count(error, "logging or loss scaling")
         if failures < 2:
             release(self._device_of(failure), collect=failures > 0)
-        elif failures > 2 or not wait_for_neighbours(
-            self._device_of(failure), self._context.options.wait, error
-        ):
+        elif failures > 2 or not self._wait_after(failure):
             raise self._stopper.after_bookkeeping(failure) from error
 
     def _count(self, error: BaseException, phase: str) -> Failure:
         failure = Failure.of(error, self._step_number(), phase, training=True)
         self._context.journal.oom(failure, 0.0)
         return failure
+
+    def _wait_after(self, failure: Failure) -> bool:
+        return wait_for_neighbours(self._device_of(failure), self._context.options.wait, failure.error)
 
     def _device_of(self, failure: Failure) -> torch.device:
         return failure.device(self._context.model_index.device())

@@ -1,14 +1,14 @@
 """DDP: a rank recovers alone, while the others wait for it in their all-reduce.
 
 However often a rank repeats or splits a batch, it issues the collectives of one native pass, in their
-order. A first attempt on the whole batch is DDP untouched. Any other runs out of the reducer's sight
+order. A first attempt on the whole batch is DDP untouched. Any other bypasses DDP's reducer,
 and sends the finished gradients afterwards.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -59,11 +59,9 @@ class DDPRanks(IndependentRanks):
         finally:
             self._reduction.close()
 
-    @contextmanager
-    def attempt(self, native: bool, thorough: bool) -> Iterator[None]:
+    def attempt(self, native: bool, thorough: bool) -> AbstractContextManager[object]:
         self._reduction.native = native
-        with super().attempt(native, thorough):
-            yield
+        return super().attempt(native, thorough)
 
     @contextmanager
     def forward(self) -> Iterator[None]:

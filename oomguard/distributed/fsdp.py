@@ -14,7 +14,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from oomguard.distributed import internals
-from oomguard.distributed.collectives import BeforeCollectives, Collectives
+from oomguard.distributed.collectives import BeforeCollectives
 from oomguard.distributed.job import DistributedRanks
 from oomguard.distributed.unsupported import refuse
 from oomguard.distributed.votes import Occasion, Status, Votes
@@ -57,8 +57,8 @@ class FSDPRanks(DistributedRanks):
         self._training, self._failed_here = training, True
         for module in self._modules if training else ():
             module.reshard()  # After evaluation the root shows unsharded parameters, which keep no `.grad`.
-        gather = partial(_Voted, self._votes, self._collectives, Occasion.GATHER, _gather_in_place)
-        scatter = partial(_Voted, self._votes, self._collectives, Occasion.SCATTER, _scatter_in_place)
+        gather = partial(_Voted, self._votes, Occasion.GATHER, _gather_in_place)
+        scatter = partial(_Voted, self._votes, Occasion.SCATTER, _scatter_in_place)
         is_first = training not in self._has_collectives
         with (
             internals.intercepting(self._groups, gather, scatter),
@@ -102,10 +102,9 @@ class FSDPRanks(DistributedRanks):
 
     def agree_on(self, size: BatchSize) -> BatchSize:
         """The heaviest of the ranks' batches. Each cuts its own into the same number of micro-batches."""
-        width = size.elements // (size.rows or 1)
-        rows, width, uncuttable = self._votes.go_on(
-            Occasion.DECISION, size.rows or 1, width, size.rows is None
-        )
+        rows = size.rows or 1
+        width = size.elements // rows
+        rows, width, uncuttable = self._votes.go_on(Occasion.DECISION, rows, width, size.rows is None)
         return BatchSize(None if uncuttable else rows, rows * width)
 
     def any(self, flag: bool) -> bool:
@@ -146,23 +145,15 @@ class FSDPRanks(DistributedRanks):
 class _Voted:
     """FSDP2's all-gather or reduce-scatter, launched only once every rank has said that it will join."""
 
-    def __init__(
-        self,
-        votes: Votes,
-        collectives: Collectives,
-        occasion: Occasion,
-        on_gloo: Callable[..., None],
-        own: Any,
-    ) -> None:
-        self._votes, self._collectives, self._occasion = votes, collectives, occasion
-        self._on_gloo, self._own = on_gloo, own
+    def __init__(self, votes: Votes, occasion: Occasion, on_gloo: Callable[..., None], own: Any) -> None:
+        self._votes, self._occasion, self._on_gloo, self._own = votes, occasion, on_gloo, own
         self.allocate = own.allocate
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, **options: Any) -> Any:
         self._votes.go_on(self._occasion)
         # gloo's own versions allocate, and a failure there would come after the vote.
         launch = self._on_gloo if internals.runs_on_gloo(group, input_tensor.device) else self._own
-        with self._collectives.own():
+        with self._votes.collectives.own():
             return launch(output_tensor, input_tensor, group, **options)
 
 

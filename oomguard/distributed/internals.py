@@ -51,9 +51,8 @@ def break_connections() -> None:
         if "gloo" in dist.get_backend(group) and group.size() > 1:
             # gloo's `abort` wakes nobody, but a receive that times out closes all its connections.
             with suppress(RuntimeError):
-                work = group.recv(
-                    [host_zeros([1], torch.int64)], (group.rank() + 1) % group.size(), _UNUSED_TAG
-                )
+                peer = (group.rank() + 1) % group.size()
+                work = group.recv([host_zeros([1], torch.int64)], peer, _UNUSED_TAG)
                 work.wait(timedelta(milliseconds=1))
     for group in groups:
         if "nccl" in dist.get_backend(group):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NoReturn
 
 import torch.distributed as dist
@@ -57,18 +57,16 @@ class IndependentRanks(DistributedRanks):
         self._ever_collective = False
         self._collective_in_batch = False
 
-    @contextmanager
-    def batch(self, training: bool, after_buffer_sync: Callable[[], None]) -> Iterator[None]:
+    def batch(self, training: bool, after_buffer_sync: Callable[[], None]) -> AbstractContextManager[object]:
         self._raise_if_stopped()
         self._collective_in_batch = False
-        yield
+        return super().batch(training, after_buffer_sync)
 
-    @contextmanager
-    def attempt(self, native: bool, thorough: bool) -> Iterator[None]:
+    def attempt(self, native: bool, thorough: bool) -> AbstractContextManager[object]:
         self._native, self._thorough = native, thorough
         if self._collective_in_batch:
             _refuse_collective()
-        yield
+        return super().attempt(native, thorough)
 
     @contextmanager
     def forward(self) -> Iterator[None]:
@@ -96,10 +94,8 @@ class UnwrappedRanks(IndependentRanks):
     def batch(self, training: bool, after_buffer_sync: Callable[[], None]) -> Iterator[None]:
         check = training and not self._checked
         self._checked |= check
-        with (
-            self._model.register_forward_pre_hook(_refuse_hidden_wrapper) if check else nullcontext(),
-            super().batch(training, after_buffer_sync),
-        ):
+        hook = self._model.register_forward_pre_hook(_refuse_hidden_wrapper) if check else nullcontext()
+        with hook, super().batch(training, after_buffer_sync):
             yield
 
 

@@ -71,7 +71,7 @@ class Reduction:
             self.is_owed = True
 
     def bypass_reducer(self) -> None:
-        """The native attempt has failed, and the reducer may be halfway.
+        """Hide the next attempts from the reducer, which the failed native one may have left halfway.
 
         It cannot be disarmed, and the gradients that it has taken are complete and on their way. So
         each parameter gives way to a stand-in that the reducer has no hook on, frozen if it is done.
@@ -87,9 +87,8 @@ class Reduction:
             if not self._unsent:
                 raise needs_memory("reduction of the gradients")
         for parameter in self._parameters:
-            stand_in = parameter.detach().requires_grad_(
-                parameter.requires_grad and id(parameter) not in done
-            )
+            is_trained = parameter.requires_grad and id(parameter) not in done
+            stand_in = parameter.detach().requires_grad_(is_trained)
             if stand_in.requires_grad:
                 stand_in.grad, parameter.grad = parameter.grad, None
             internals.exchange(parameter, stand_in)

@@ -37,8 +37,7 @@ def refuse(setup: str) -> NoReturn:
 
 def refuse_unsupported(model: nn.Module) -> None:
     for module in model.modules() if isinstance(model, nn.Module) else [model]:
-        setup = _unsupported_module(module)
-        if setup is not None:
+        if setup := _unsupported_module(module):
             refuse(setup)
     if not isinstance(model, nn.Module):
         raise TypeError(f"The model must be a torch.nn.Module, and is a {type(model).__name__}.")
@@ -52,9 +51,7 @@ def _unsupported_module(module: object) -> str | None:
             return _WRAPPERS[base.__name__]
     if isinstance(module, nn.parallel.DistributedDataParallel) and module.static_graph:
         return "DDP's static_graph"
-    if not isinstance(module, nn.Module):
-        return None
-    if wraps_cuda_graphs(module):
+    if isinstance(module, nn.Module) and wraps_cuda_graphs(module):
         return 'CUDA graphs (as torch.compile\'s "reduce-overhead" and "max-autotune" modes do)'
     return None
 

@@ -47,7 +47,7 @@ class PeerOutOfMemory(torch.OutOfMemoryError):
 
 @lru_cache(maxsize=1)
 def _side_group(world: object) -> Any:
-    """On the host and apart from the job's collectives, so that a vote never waits for the device.
+    """Return a gloo group for the votes alone, so that a vote never waits for the device.
 
     There is one for each `world`, since a process may end its group and start another.
     """
@@ -62,7 +62,7 @@ class Votes:
     """
 
     def __init__(self, collectives: Collectives) -> None:
-        self._collectives = collectives
+        self.collectives = collectives
         self._rank, self._count = dist.get_rank(), dist.get_world_size()
         self._group = _side_group(dist.group.WORLD)
         self._ballot = host_zeros([6], torch.int64)
@@ -92,7 +92,7 @@ class Votes:
         return RuntimeError(f"The step raised an error on rank {self._culprit}. Its log has the details.")
 
     def _cast(self, status: Status, numbers: list[int], timeout: timedelta | None) -> list[int]:
-        with self._collectives.own(), torch._C._DisableTorchDispatch():
+        with self.collectives.own(), torch._C._DisableTorchDispatch():
             for index, number in enumerate([status * self._count + self._rank, *numbers]):
                 self._ballot[index] = int(number)
             work = dist.all_reduce(self._ballot, dist.ReduceOp.MAX, self._group, async_op=True)

@@ -20,8 +20,7 @@ def release(device: torch.device, collect: bool = False) -> None:
     """Give cached memory back to the driver. `collect` first frees reference cycles, which is slow."""
     if collect:
         gc.collect()
-    backend = _started_backend(device)
-    if backend is None:
+    if (backend := _started_backend(device)) is None:
         return
     try:
         backend.empty_cache()
@@ -57,8 +56,7 @@ def in_use(device: torch.device) -> int:
     """Bytes held by tensors on an accelerator, or resident bytes on a CPU. Never waits for the device."""
     if device.type == "cpu":
         return _process(os.getpid()).memory_info().rss
-    backend = _started_backend(device)
-    if backend is None:
+    if (backend := _started_backend(device)) is None:
         return 0
     if device.type == "mps":
         return int(backend.current_allocated_memory())
@@ -79,8 +77,7 @@ def known_room(device: torch.device) -> int | None:
     """Bytes that tensors could still take, by the limits that can be read. Allocates nothing."""
     if device.type == "cpu":
         return _room_on_host()
-    backend = _started_backend(device)
-    if backend is None:
+    if (backend := _started_backend(device)) is None:
         return None
     if device.type == "mps":
         return max(0, backend.recommended_max_memory() - in_use(device))

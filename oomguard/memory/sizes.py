@@ -47,10 +47,9 @@ class HeldSize:
 def storages(tensor: Tensor, device: torch.device) -> Iterator[tuple[int, int]]:
     """The address and size of each storage that a tensor has on `device`."""
     if hasattr(tensor, "__tensor_flatten__"):  # DTensor, quantised and jagged tensors wrap plain ones.
-        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
-        for part in inner:
-            if isinstance(part, Tensor):
-                yield from storages(part, device)
+        for name in tensor.__tensor_flatten__()[0]:
+            if isinstance(inner := getattr(tensor, name), Tensor):
+                yield from storages(inner, device)
     elif tensor.device.type != device.type or device.index not in (None, tensor.device.index or 0):
         return
     elif tensor.is_sparse:

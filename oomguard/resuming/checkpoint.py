@@ -1,4 +1,4 @@
-"""The last checkpoint holds a record beside the framework's own state, and is written whole or not at all.
+"""Writes the last checkpoint atomically. It holds the framework's own state, and the guard's record.
 
 The record is plain data with a format version: the gradients, and each rank's position in its epoch.
 """
@@ -65,7 +65,7 @@ def make_record(
 
 
 class Resumption:
-    """A resumption is a record that has been loaded. `journal` is the guard's, if there is a guard."""
+    """Restores what a checkpoint's record holds. `journal` is the guard's, if there is a guard."""
 
     def __init__(self, record: Mapping[str, Any], rank: int, count: int, journal: Journal | None) -> None:
         if record.get("version") != FORMAT:

@@ -55,7 +55,6 @@ class Cursor:
         self.generators = Generators(device, loaders)
         self.fetched = self.openings = 0
         self._stateful = list(filter(is_stateful, loaders))
-        self._found: list[Any] = []
         self._recent: deque[_Fetch] = deque(maxlen=kept)
         self._first: _Fetch | None = None
         self._opening: States = {}
@@ -74,7 +73,7 @@ class Cursor:
         self._recent.clear()
         self.openings += 1
         if self._target is not None:
-            return self._follow(self._seek())
+            return self._seek()
         self._seeker.forget_position()
         if self._between_epochs is not None:
             self._seeker.start_workers()
@@ -82,7 +81,7 @@ class Cursor:
             self._between_epochs = None
         self._opening, self._first, self.fetched = self.generators.capture(), None, 0
         self._epochs += 1
-        return self._follow(self._begin())
+        return self._follow(self._begin(), [])
 
     def bookmark(self, index: int) -> dict[str, Any]:
         """Return the position of this epoch's batch number `index`, which is in use, as plain data."""
@@ -125,17 +124,16 @@ class Cursor:
         self._first, self.fetched = bookmark["first"] and _Fetch(**bookmark["first"]), 0
         self._restarts = dict(bookmark["turns"])
         if not bookmark["fetches"]:
-            return self._begin()  # Another rank fetches this one's batches.
+            return self._follow(self._begin(), [])  # Another rank fetches this one's batches.
         iterator, batch = self._seeker.seek(bookmark, self.generators, warn_inexact)
         here, *later = bookmark["fetches"]
         self._planned = {fetch["index"]: fetch["random"] for fetch in later}
         self._recent.append(_Fetch(**here, batch=FetchedBatch(batch)))
         self.fetched = here["index"] + 1
-        self._found = [batch]
-        return iterator
+        return self._follow(iterator, [batch])
 
-    def _follow(self, iterator: Iterator[Any]) -> Iterator[Any]:
-        found, self._found = self._found, []
+    def _follow(self, iterator: Iterator[Any], found: list[Any]) -> Iterator[Any]:
+        """Yield the batch that seeking has `found`, if any, and then the iterator's."""
         return _FetchIterator(lambda: found.pop() if found else self._fetch(iterator))
 
     def _fetch(self, iterator: Iterator[Any]) -> Any:

@@ -1,4 +1,4 @@
-"""A loop that the user writes gets its host watch and its last checkpoint here."""
+"""Watches host memory and writes the last checkpoint for a training loop that the user writes."""
 
 from __future__ import annotations
 
@@ -73,9 +73,8 @@ class LoopStopHandler(StopHandler):
             super().on_stop(error, obstacle or "the guard has no checkpoint_dir")
 
     def _write_checkpoint(self) -> Written:
-        return publish(
-            str(self._directory), self._step_number(), self._ending, self._write, self.control_group
-        )
+        directory = str(self._directory)
+        return publish(directory, self._step_number(), self._ending, self._write, self.control_group)
 
     def _write(self, path: Path) -> str | None:
         model_index = self._core.model_index

@@ -1,4 +1,4 @@
-"""A resumed loader is moved to its bookmark here, and the batch that it then yields is checked."""
+"""Moves a resumed loader to the batch at which the run stopped, and checks that it is the same batch."""
 
 from __future__ import annotations
 
@@ -100,10 +100,8 @@ class Seeker:
         return iterator
 
     def _streams(self) -> list[Any]:
-        components = (component for _, component in components_of(self._loaders))
-        return [
-            component for component in components if is_instance(component, "datasets", "IterableDataset")
-        ]
+        components = components_of(self._loaders)
+        return [one for _, one in components if is_instance(one, "datasets", "IterableDataset")]
 
     def _has_persistent_workers(self) -> bool:
         return any(getattr(loader, "persistent_workers", False) for loader in self._loaders)

@@ -10,13 +10,13 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from oomguard.batches import tensors
 from oomguard.distributed import unwrapped
 from oomguard.distributed.control_group import ControlGroup
 from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies, append_line
 from oomguard.memory.host import HostWatch
 from oomguard.memory.host_tensors import release_reserve
 from oomguard.resuming.checkpoint import Written
+from oomguard.step.evaluation import bytes_of
 
 
 class StopHandler(ABC):
@@ -38,12 +38,8 @@ class StopHandler(ABC):
         step_number: Callable[[], int],
         trains: bool,
     ) -> None:
-        self._host_limit, self._model, self._step_number, self._trains = (
-            host_limit,
-            model,
-            step_number,
-            trains,
-        )
+        self._host_limit, self._trains = host_limit, trains
+        self._model, self._step_number = model, step_number
         self._diagnosis: Diagnosis | None = None  # Why this rank wants to stop.
         self._checking = threading.Lock()
 
@@ -58,9 +54,8 @@ class StopHandler(ABC):
         group = self.control_group
         self._check_host(batch)
         if group.should_stop(self._diagnosis is not None):
-            rank, diagnosis = next(
-                (rank, one) for rank, one in enumerate(group.share(self._diagnosis)) if one
-            )
+            diagnoses = group.share(self._diagnosis)
+            rank, diagnosis = next((rank, one) for rank, one in enumerate(diagnoses) if one)
             self._stop(diagnosis, rank if group.count > 1 else None)
 
     def before_evaluation(self, batch: Any) -> None:
@@ -99,17 +94,15 @@ class StopHandler(ABC):
 
     @cached_property
     def _watch(self) -> HostWatch:
-        return HostWatch(
-            self._host_limit if isinstance(self._host_limit, int) else None, unwrapped(self._model())
-        )
+        limit = self._host_limit if isinstance(self._host_limit, int) else None
+        return HostWatch(limit, unwrapped(self._model()))
 
     def _check_host(self, batch: Any) -> None:
         # When several threads evaluate, it is enough that one of them checks.
         if self._diagnosis is None and self._checking.acquire(blocking=False):
             try:
-                self._diagnosis = self._watch.check(
-                    self._step_number(), lambda: _bytes_of(batch), self._loaders
-                )
+                watch, step = self._watch, self._step_number()
+                self._diagnosis = watch.check(step, lambda: bytes_of(batch), self._loaders)
             finally:
                 self._checking.release()
 
@@ -120,7 +113,3 @@ class StopHandler(ABC):
         error = OutOfRemedies(message, diagnosis)
         self.on_stop(error)
         raise error
-
-
-def _bytes_of(batch: Any) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors(batch))

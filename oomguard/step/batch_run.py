@@ -141,10 +141,10 @@ class BatchRun:
         return self.profile.findings.caveat()
 
     def batch_norms_in_use(self) -> list[nn.Module]:
-        """A layer is presumed to run where that cannot be seen, or the ranks might see it differently."""
+        """The BatchNorm layers in training mode that the step runs. If in doubt, a layer counts as run."""
         norms, seen = self.context.model_index.training_batch_norms(), self.profile.findings.batch_norms
         if self.context.ranks.in_lockstep:
-            return norms
+            return norms  # Or the ranks might disagree about which layers run.
         return [norm for norm in norms if norm in seen or not counts_its_calls(norm)]
 
     def sizes(self) -> Sequence[int]:
@@ -241,7 +241,7 @@ class BatchRun:
         self._kept_errors.append(error)
 
     def close(self, has_run: bool) -> None:
-        """The batch goes back to the user, however it has ended."""
+        """Clean up after the batch, whether it succeeded or not."""
         for error in self._kept_errors:
             if error is not sys.exc_info()[1]:  # Its frames would hold this batch in a reference cycle.
                 drop_tracebacks(error)
@@ -281,23 +281,21 @@ class BatchRun:
 
     def call(self, data: Any) -> Any:
         """Move `data` to the device, and call the user's step on it."""
-        self.phase = "transfer"
+        self.phase, host_inputs = "transfer", self.profile.host_inputs
         if self.step.place is not None:
             data = self.step.place(data)
         elif self.placement is not None or not is_placed(self.batch.tensors(), self._model_devices):
-            self.placement = self.placement or Placement(
-                self.batch.tensors(), self.devices, self.profile.host_inputs
-            )
+            self.placement = self.placement or Placement(self.batch.tensors(), self.devices, host_inputs)
             data = self.placement.place(data)
         self.phase = "forward"
-        if self.is_native and not self._levels_on and not self.profile.host_inputs.lengths:
+        if self.is_native and not self._levels_on and not host_inputs.lengths:
             return self._call_step(data)
         with ExitStack() as stack:
             if self.side_effects is not None:
                 stack.enter_context(self.side_effects.forward(self.is_thorough))
             if self._levels_on:
                 stack.enter_context(self.context.planner.around_forward(self._levels_on, self.device))
-            if self.profile.host_inputs.lengths:
+            if host_inputs.lengths:
                 stack.enter_context(LengthsOnHost())
             self.transaction.learning_rates.observe()
             return self._call_step(data)
@@ -305,11 +303,8 @@ class BatchRun:
     def join(
         self, outputs: Sequence[Any], scalars: Scalars, whole_values: Mapping[str, float] | None = None
     ) -> Any:
-        batch_dim, note, compared = (
-            self.context.options.batch_dim,
-            self.context.journal.note,
-            self.profile.compared_outputs,
-        )
+        batch_dim, note = self.context.options.batch_dim, self.context.journal.note
+        compared = self.profile.compared_outputs
         return join(outputs, self.sizes(), batch_dim, note, scalars, compared, whole_values)
 
     def _call_step(self, data: Any) -> Any:
@@ -320,12 +315,11 @@ class BatchRun:
         return output
 
     def _copies_inputs(self) -> bool:
-        """A copy would cut off the gradients of inputs that need them."""
+        """Whether the step gets a copy of its batch. Not if that would cut off the inputs' gradients."""
         return self.profile.changes_batch and not self.transaction.gradients.reach_the_inputs
 
     def _split_limits(self) -> SplitLimits:
-        caveat = self.split_caveat()
-        if caveat is None:
+        if (caveat := self.split_caveat()) is None:
             return SplitLimits(refused=self.rejected_cuts.refused())
         needs_two = any(isinstance(norm, nn.BatchNorm1d) for norm in self.batch_norms_in_use())
         is_forbidden = caveat.is_forbidden_by(self.context.options.strict)

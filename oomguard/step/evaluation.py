@@ -167,7 +167,7 @@ class Evaluation:
     def _run_micro_batch(
         self, span: Span, around: Callable[[], AbstractContextManager[object]] = nullcontext
     ) -> StepCall:
-        """Of its values only the numbers are kept, since the others may be on their way to the host."""
+        """Keeps only the numbers in `call.values`, since the other values may be moved to the host."""
         with around():
             call = self._traced(partial(self.run.call_on_rows, *span), span[1] - span[0])
         numbers = call.numbers()
@@ -232,9 +232,8 @@ class Evaluation:
         self._checked_cut = count
         if not run.context.ranks.any(outputs.check_is_due(first, cut)):
             return None
-        return Again(
-            "its outputs must be checked first", partial(self._check, list(first.numbers()), first.rows)
-        )
+        check = partial(self._check, list(first.numbers()), first.rows)
+        return Again("its outputs must be checked first", check)
 
     def _check(self, numbers: list[str], rows: int, attempt: Attempter) -> None:
         run, context, profile = self.run, self.run.context, self.run.profile
@@ -249,17 +248,13 @@ class Evaluation:
             usual = partial(join, sizes=[one.rows for one in calls], batch_dim=context.options.batch_dim)
             return self._named(self._join(calls, {}, usual))
 
-        step = EvaluatedStep(
-            context, run.batch, run.transaction, run.device, run.smallest_micro_batch(), call, joined
-        )
+        smallest = run.smallest_micro_batch()
+        step = EvaluatedStep(context, run.batch, run.transaction, run.device, smallest, call, joined)
         verdict = OutputCheck(step, profile.outputs, numbers, rows).run(attempt)
         cut = (run.batch.rows or 1, len(run.plan.sizes))
         profile.findings.note_order(verdict.loss_follows_order)
-        if (
-            profile.findings.rows_are_ordered
-            and (verdict.differences or verdict.obstacle)
-            and may_refuse(context, cut)
-        ):
+        has_not_passed = verdict.differences or verdict.obstacle
+        if profile.findings.rows_are_ordered and has_not_passed and may_refuse(context, cut):
             profile.findings.refuse(cut, ROWS_ARE_ORDERED)
             return
         if self._may_be_time_major():

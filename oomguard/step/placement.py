@@ -72,9 +72,8 @@ class Placement:
         self._last_copy = None
 
     def _needs_batch(self, error: Exception) -> bool:
-        return (
-            self._begins_on_host and not self._host_inputs.batch and "to be on the same device" in str(error)
-        )
+        was_left_on_host = self._begins_on_host and not self._host_inputs.batch
+        return was_left_on_host and "to be on the same device" in str(error)
 
     def _needs_lengths(self, error: Exception) -> bool:
         return not self._host_inputs.lengths and "'lengths' argument should be a 1D CPU" in str(error)

@@ -189,16 +189,9 @@ class Training:
         assert self._padding is not None
         run.profile.findings.note_uneven_padding(self._padding.so_far())
         self._checker = self._checker or Checker(run.profile.findings, run.profile.loss)
-        step = CheckedStep(
-            run.context,
-            run.batch,
-            run.transaction,
-            run.request(),
-            run.smallest_micro_batch(),
-            run.remedies_on,
-            run.call_on_copy,
-            lambda loss: self._backpropagate(loss, Tensor.backward),
-        )
+        state = run.context, run.batch, run.transaction, run.request(), run.smallest_micro_batch()
+        backward = partial(self._backpropagate, backward=Tensor.backward)
+        step = CheckedStep(*state, run.remedies_on, run.call_on_copy, backward)
         changed = run.transaction.changed() if changed is None else changed
         return self._checker.require(step, run.spans(), example, summaries, changed, run.split_caveat)
 

@@ -1,4 +1,4 @@
-"""Tell what an attempt's error means: an OOM, a reason to start again, or none of the guard's business."""
+"""Tell what an attempt's error means: an OOM, a reason to start again, or an error for the user."""
 
 from __future__ import annotations
 
@@ -36,12 +36,8 @@ def triage(run: BatchRun, error: Exception) -> Again | Failure | None:
             "Only single samples fit, and BatchNorm cannot train on one. Put it in eval mode, or use "
             "GroupNorm."
         ) from None
-    if (
-        kind is None
-        and run.has_begun
-        and run.transaction.step_is_running
-        and run.rejected_cuts.suspects(error)
-    ):
+    is_steps_own = kind is None and run.has_begun and run.transaction.step_is_running
+    if is_steps_own and run.rejected_cuts.suspects(error):
         run.keep(error)
         examine = partial(run.rejected_cuts.examine, error, run.spans(), run.call_on_copy, run.device)
         return Again("a micro-batch has raised an error, which may be due to the cut", examine)
@@ -67,9 +63,8 @@ def _triage_own(run: BatchRun, error: Exception) -> Again | None:
         if error.torn or error.name not in run.plan.levels or run.context.ranks.in_lockstep:
             return None
         run.context.planner.drop(error.name, error.reason)
-        run.context.journal.warn_once(
-            f"{error.reason}. The run goes on without {remedy_class(error.name).title}."
-        )
+        title = remedy_class(error.name).title
+        run.context.journal.warn_once(f"{error.reason}. The run goes on without {title}.")
         return Again(error.reason)
     if run.placement is not None and run.placement.can_avoid(error):
         run.placement.avoid(error)

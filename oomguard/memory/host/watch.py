@@ -62,9 +62,8 @@ class HostWatch:
     ) -> Diagnosis | None:
         """Call at every batch boundary. A diagnosis means: write a checkpoint and stop, now."""
         if not self._readers:  # Not in `__init__`, which may run in another process.
-            self._readers = [
-                _LimitReader(one, _checkpoint_bytes(self._model)) for one in find_limits(self._limit)
-            ]
+            limits = find_limits(self._limit)
+            self._readers = [_LimitReader(limit, _checkpoint_bytes(self._model)) for limit in limits]
         self._checks += 1
         for reader in self._readers:
             if not reader.has_new_peak(self._checks):
@@ -72,9 +71,8 @@ class HostWatch:
             verdict = self._judge(reader, step)
             if verdict is Verdict.FINE:
                 continue
-            diagnosis = reader.diagnose(
-                step, self._attribute(reader), describe_prefetch(loaders(), batch_bytes())
-            )
+            attribute = self._attribute(reader)
+            diagnosis = reader.diagnose(step, attribute, describe_prefetch(loaders(), batch_bytes()))
             if not self._warned:  # Also just before a stop: the process may be killed while it saves.
                 self._warned = True
                 logger.warning(f"oomguard: {diagnosis.text}")
@@ -103,9 +101,8 @@ class HostWatch:
         return fastest if fastest and fastest[1] >= reader.peaks.rate / 10 else None
 
     def _measure_variables(self) -> None:
-        self._trends.add(
-            measure_variables(self._model, SizeEstimator(CPU, python_objects=True)), self._checks
-        )
+        sizes = measure_variables(self._model, SizeEstimator(CPU, python_objects=True))
+        self._trends.add(sizes, self._checks)
 
 
 class _LimitReader:
