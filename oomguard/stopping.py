@@ -117,10 +117,18 @@ class Stopper:
             )
             untried += run.context.planner.untried(run.request())
             sample = run.batch.describe_sample()
-        model_index = self._model_index
-        model, optimizers = model_index.model, model_index.optimizers
-        where = failure.device(model_index.device()), failure.phase, failure.training
-        situation = Situation(model, optimizers, *where, sample, rows, fitted_before, untried, failure.error)
+        situation = Situation(
+            model=self._model_index.model,
+            optimizers=self._model_index.optimizers,
+            device=failure.device(self._model_index.device()),
+            phase=failure.phase,
+            training=failure.training,
+            sample=sample,
+            rows_tried=rows,
+            fitted_before=fitted_before,
+            untried=untried,
+            error=failure.error,
+        )
         return diagnose(situation, self._leaks)
 
 

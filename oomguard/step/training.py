@@ -189,9 +189,16 @@ class Training:
         assert self._padding is not None
         run.profile.findings.note_uneven_padding(self._padding.so_far())
         self._checker = self._checker or Checker(run.profile.findings, run.profile.loss)
-        state = run.context, run.batch, run.transaction, run.request(), run.smallest_micro_batch()
-        backward = partial(self._backpropagate, backward=Tensor.backward)
-        step = CheckedStep(*state, run.remedies_on, run.call_on_copy, backward)
+        step = CheckedStep(
+            run.context,
+            run.batch,
+            run.transaction,
+            run.request(),
+            run.smallest_micro_batch(),
+            run.remedies_on,
+            forward=run.call_on_copy,
+            backward=partial(self._backpropagate, backward=Tensor.backward),
+        )
         changed = run.transaction.changed() if changed is None else changed
         return self._checker.require(step, run.spans(), example, summaries, changed, run.split_caveat)
 
