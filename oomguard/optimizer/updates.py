@@ -71,7 +71,7 @@ class GuardedUpdates:
 
     Attributes:
         unstepped: The optimizer whose step could not be made, if there is one.
-        weights_in_transit: Whether a closure is running after its step has moved the parameters (LBFGS).
+        parameters_have_moved: Whether a closure is running after its step has moved them (LBFGS).
     """
 
     def __init__(

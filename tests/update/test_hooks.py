@@ -107,6 +107,6 @@ def test_a_closure_knows_that_a_pre_hook_has_moved_the_parameters():
     run.optimizer.register_step_pre_hook(lambda *_: [run.weights[0].detach().add_(1), None][1])
 
     with run.updates.protecting(run.optimizer):
-        run.optimizer.step(lambda: seen.append(run.updates.weights_in_transit))
+        run.optimizer.step(lambda: seen.append(run.updates.parameters_have_moved))
 
-    assert seen == [True] and not run.updates.weights_in_transit
+    assert seen == [True] and not run.updates.parameters_have_moved
