@@ -15,12 +15,12 @@ from torch import Tensor
 from oomguard.backoff import Backoff
 from oomguard.batches import Batch, CannotSplit
 from oomguard.batches.leaves import is_number
-from oomguard.check.comparison import HALF, distance, percent, sampled_values
 from oomguard.check.cuts import can_shuffle, shuffles
 from oomguard.check.findings import repeats
-from oomguard.check.repeatable import CheckPrecision, Repeatable
 from oomguard.check.room import NO_ROOM, obstacle_of, sizes_to_compare
 from oomguard.check.whole_values import Comparison, StepCall, WholeValues
+from oomguard.comparing.differences import HALF, distance, percent, sampled_values
+from oomguard.comparing.repeatable import CheckPrecision, Repeatable
 from oomguard.context import Attempter, RunContext
 from oomguard.introspection.objects import is_array
 from oomguard.introspection.tensors import is_dense
@@ -122,7 +122,8 @@ class OutputCheck:
 
     def __init__(self, step: EvaluatedStep, findings: OutputFindings, numbers: list[str], rows: int) -> None:
         self._step, self._findings, self._numbers, self._rows = step, findings, numbers, rows
-        self._verdict, self._precision = OutputResult(), CheckPrecision(step.context, step.device)
+        self._verdict = OutputResult()
+        self._precision = CheckPrecision(step.context.model_index, step.device, step.context.ranks.any)
 
     def run(self, attempt: Attempter) -> OutputResult:
         step, verdict = self._step, self._verdict

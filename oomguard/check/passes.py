@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from oomguard.batches import Batch
-from oomguard.check.comparison import Difference, distance, gradient_distances, sampled_values
 from oomguard.check.findings import AGREES, Finding
-from oomguard.check.repeatable import Repeatable
 from oomguard.check.watchers import CarriedState
+from oomguard.comparing.differences import Difference, distance, gradient_distances, sampled_values
+from oomguard.comparing.repeatable import Repeatable
 from oomguard.context import RunContext, Span
 from oomguard.loss.graph import LossSummary
 from oomguard.loss.outputs import graph_of
+from oomguard.loss.recording import Recording
 from oomguard.loss.terms import Weights
 from oomguard.loss.weights import BUILT_DIFFERENTLY, CANNOT_TELL, whole_loss
 from oomguard.remedies import Request
@@ -222,7 +223,8 @@ class Passes:
         return PassResult(summaries, gradients, self._read_buffers(), transaction.changed(), counted)
 
     def _run_piece(self, data: Any, rows: int, index: int, weigh: Weigh | None) -> LossSummary:
-        with self.mode.recorded() as recording:
+        recording = Recording()
+        with self.mode.observed_by(recording.observe):
             output = self._step.forward(data)
         graph = graph_of(output, rows, lambda: data, recording)
         del output  # The backward pass frees what the graph holds, and this may hold the logits too.

@@ -10,12 +10,12 @@ from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
-from oomguard.check.comparison import HALF
 from oomguard.check.cuts import can_shuffle, shuffles
 from oomguard.check.findings import AGREES, ON_ANOTHER_RANK, CheckFacts, Finding
 from oomguard.check.passes import CheckedStep, Passes, PassResult
-from oomguard.check.repeatable import QUANTILES, CheckPrecision
 from oomguard.check.room import NO_ROOM, HostMeter, RowChoices, activations_dropped, obstacle_of
+from oomguard.comparing.differences import HALF
+from oomguard.comparing.repeatable import QUANTILES, CheckPrecision
 from oomguard.context import Attempter, Span
 from oomguard.loss.graph import LossSummary
 from oomguard.loss.terms import WeightingRules, Weights
@@ -77,7 +77,7 @@ class SplitCheck:
         self._step, self._task, self._attempt, self._on_any_rank = step, task, attempt, step.context.ranks.any
         self._rules, self._facts = task.rules, replace(facts)
         self._choices = RowChoices(step, task.spans, task.is_repeat and not facts.two_micro_batches_fit)
-        self._precision = CheckPrecision(step.context, step.request.device)
+        self._precision = CheckPrecision(step.context.model_index, step.request.device, self._on_any_rank)
         self._host: HostMeter | None = None
         self._carried: set[str] = set()
         self._terms: _Comparison | None = None  # The result of phase 1.

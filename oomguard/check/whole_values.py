@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from oomguard.batches.leaves import is_number
-from oomguard.check.comparison import distance
 from oomguard.check.trace import Formula, Reduction, ScalarTrace
+from oomguard.comparing.differences import distance
 from oomguard.memory.readback import Scalars
 
 MAX_RULES = 4096

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 
 from oomguard import Guard, OOMGuard
-from oomguard.check.repeatable import Repeatable
+from oomguard.comparing.repeatable import Repeatable
 from oomguard.step import concurrency
 from tests import runs
 from tests.integrations.modules import Tagger, loader, trainer_with

@@ -15,11 +15,10 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from oomguard.check.comparison import DOUBLE, HALF, ROUGH_SINGLE, SINGLE, Tolerance
-from oomguard.context import RunContext
+from oomguard.comparing.differences import DOUBLE, HALF, ROUGH_SINGLE, SINGLE, Tolerance
+from oomguard.introspection.model_index import ModelIndex
 from oomguard.introspection.operators import OperatorMode, uncompiled
 from oomguard.introspection.tensors import PLAIN_TENSORS, is_dense
-from oomguard.loss.recording import Recording
 from oomguard.patching import patched
 
 # What uniform random numbers become. The second makes `rand() < 0.15` pick some targets.
@@ -33,20 +32,22 @@ _LOCK = threading.RLock()
 class CheckPrecision:
     """Runs the passes of one check without TF32, and without autocast for as long as the step allows that."""
 
-    def __init__(self, context: RunContext, device: torch.device) -> None:
-        self._context, self._device = context, device
+    def __init__(
+        self, model_index: ModelIndex, device: torch.device, on_any_rank: Callable[[bool], bool] = bool
+    ) -> None:
+        self._model_index, self._device, self._on_any_rank = model_index, device, on_any_rank
         self._allows_autocast = self._step_wants_autocast = False
 
     def allow_autocast(self) -> bool:
         """Some kernels take only half precision, which also needs less room. False if nothing changes."""
-        is_change = not self._allows_autocast and self._context.ranks.any(self._step_wants_autocast)
+        is_change = not self._allows_autocast and self._on_any_rank(self._step_wants_autocast)
         self._allows_autocast |= is_change
         return is_change
 
     @contextmanager
     def repeatable(self, quantile: float = QUANTILES[0]) -> Iterator[Repeatable]:
         """Run the step uncompiled and with constant random numbers. Half-precision models keep autocast."""
-        mode, parameters = Repeatable(quantile, self._device), self._context.model_index.parameters()
+        mode, parameters = Repeatable(quantile, self._device), self._model_index.parameters()
         has_half = any(one.is_floating_point() and one.element_size() < 4 for one in parameters)
         with uncompiled(), _LOCK, ExitStack() as undo:
             _turn_off_tf32(undo)
@@ -109,7 +110,7 @@ class Repeatable(OperatorMode):
         self.dtypes: set[torch.dtype] = set()
         self._may_use_cudnn = False
         self._jitter = 0.0
-        self._recording: Recording | None = None
+        self._observer: Callable[[Any, Any], None] | None = None
 
     @property
     def tolerance(self) -> Tolerance:
@@ -122,13 +123,13 @@ class Repeatable(OperatorMode):
         return SINGLE if is_plain else ROUGH_SINGLE
 
     @contextmanager
-    def recorded(self) -> Iterator[Recording]:
-        """Feed a `Recording` from this mode, since a second mode would double the cost of each operator."""
-        self._recording = Recording()
+    def observed_by(self, observer: Callable[[Any, Any], None]) -> Iterator[None]:
+        """Show it each operator and its arguments. A second mode would double the cost of each operator."""
+        self._observer = observer
         try:
-            yield self._recording
+            yield
         finally:
-            self._recording = None
+            self._observer = None
 
     @contextmanager
     def jittered(self, sign: int) -> Iterator[None]:
@@ -140,8 +141,8 @@ class Repeatable(OperatorMode):
             self._jitter = 0.0
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self._recording is not None:
-            self._recording.observe(op, args)
+        if self._observer is not None:
+            self._observer(op, args)
         if self._jitter and op.overloadpacket.__name__ in _SUMMING:
             args = [self._disturbed(argument) for argument in args]
         if torch.Tag.nondeterministic_seeded in op.tags or _dropout_arguments(op):

@@ -1,0 +1,1 @@
+"""Runs the same rows twice under the same conditions, and measures how far the results are apart."""
