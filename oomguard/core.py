@@ -18,8 +18,9 @@ from oomguard.errors import CannotRecover
 from oomguard.introspection.model_index import ModelIndex
 from oomguard.introspection.operators import uses_cuda_graphs
 from oomguard.memory.leaks import LeakWatch
-from oomguard.optimizer import GuardedUpdates
-from oomguard.options import Options
+from oomguard.optimizer import GuardedUpdates, HostState
+from oomguard.optimizer.state_tensors import has_state_on_host
+from oomguard.options import REMEDIES, Options
 from oomguard.remedies import Planner, RemedyScope
 from oomguard.reporting.failure import Failure
 from oomguard.reporting.journal import Journal
@@ -45,6 +46,10 @@ _USES_CUDA_GRAPHS = (
     'the step uses CUDA graphs (as torch.compile\'s "reduce-overhead" and "max-autotune" modes do), which '
     "cannot safely be run again after an OOM. On a GPU, an OOM in the step will stop the run. Compile in "
     'the default mode, or with "max-autotune-no-cudagraphs".'
+)
+_STATE_IS_ON_HOST = (
+    "the optimizer's state does not fit on the device, so as much of it as necessary is kept in CPU memory, "
+    "and visits the device for each step. The updates are unchanged, and it returns when there is room."
 )
 _USES_DATA_PARALLEL = (
     "the model uses nn.DataParallel. Over several GPUs the guard can split its batches, but cannot turn on "
@@ -73,7 +78,8 @@ class Core:
             journal.prefix = f"oomguard (rank {self.ranks.rank}): "
         self.model_index = model_index = ModelIndex(unwrapped(model), optimizers)
         self.leaks = LeakWatch(model_index.model)
-        self.stopper = Stopper(model_index, self.ranks, self.leaks)
+        self.host_state = HostState(options, self.ranks.in_lockstep)
+        self.stopper = Stopper(model_index, self.ranks, self.leaks, self.host_state)
         self.batches_trained = 0
         weak = weakref.proxy(self)  # A cycle would keep the model alive until a garbage collection.
         self.step_number: Callable[[], int] = lambda: int(weak.batches_trained)
@@ -81,12 +87,13 @@ class Core:
         shared = options, model_index, self.ranks, journal, PlainDataCache(model_index), self._lock
         self._contexts = {}
         for kind, training in (("training", True), ("evaluation", False)):
-            scope = RemedyScope(model_index, options, training, mixed_precision)
-            planner = Planner(scope, uses_hints=not self.ranks.in_lockstep)
+            planner = Planner(
+                RemedyScope(model_index, options, training, mixed_precision, self.ranks.in_lockstep)
+            )
             self._contexts[kind] = RunContext(training, *shared, planner, Buffers(model_index))
         self._profiles: dict[Hashable, StepProfile] = {}
         self._update_watch = UpdateWatch(self._contexts["training"], self.stopper, lambda: weak.step_number())
-        self._updates = GuardedUpdates(self._update_watch.note_oom, self._update_watch.wait)
+        self._updates = GuardedUpdates(self._update_watch.note_oom, self._update_watch.wait, self.host_state)
         self._published = 0
         self._has_cuda_graphs = any(map(uses_cuda_graphs, model.modules()))
         if self._has_cuda_graphs:
@@ -99,6 +106,8 @@ class Core:
         if self._limiter.is_inside():
             raise RuntimeError("`backward` was called inside a guarded step. Return the loss instead.")
         self._updates.unstepped = None
+        if self.host_state.is_in_use:
+            self.host_state.before_training(self.model_index.optimizers)
         with CallSlot(self._limiter) as slot:
             outcome = self._run(Training(self._begin("training", step, batch, slot), backward, self._updates))
         self.batches_trained += 1
@@ -143,11 +152,14 @@ class Core:
         return self._updates.unstepped
 
     def remedies_state(self) -> dict[str, Any]:
-        return {kind: context.planner.state_dict() for kind, context in self._contexts.items()}
+        state = {kind: context.planner.state_dict() for kind, context in self._contexts.items()}
+        state["training"]["optimizer_on_host"] = self.host_state.eighths_needed
+        return state
 
     def load_remedies_state(self, state: Mapping[str, Any]) -> None:
         for kind, learned in state.items():
             self._contexts[kind].planner.load_state_dict(learned)
+        self.host_state.resume(state.get("training", {}).get("optimizer_on_host", 0))
 
     def _begin(self, kind: str, step: Step, batch: Any, slot: CallSlot) -> BatchRun:
         with self._lock:
@@ -155,7 +167,7 @@ class Core:
                 for context in self._contexts.values():
                     context.planner.model_has_changed()
             profile = self._profiles.get(key := (step.key, kind)) or self._add_profile(key, step)
-        return BatchRun(self._contexts[kind], step, batch, profile, slot, self.step_number())
+        return BatchRun(self._contexts[kind], step, batch, profile, slot, self.step_number(), self.host_state)
 
     def _run(self, runner: Runner) -> Outcome | None:
         """Run the batch, and then record it or stop the run."""
@@ -181,13 +193,20 @@ class Core:
         training, step = run.context.training, run.step_number
         with self._lock:
             if outcome is not None:
-                self.journal.batch_done(step, training, outcome.sizes, run.plan.remedies, run.device)
+                self.journal.batch_done(step, training, outcome.sizes, self._remedies_of(run), run.device)
                 self.stopper.note_fit(run, outcome.sizes[0])
             if run.failed_plans and not all(plan.is_probe for plan in run.failed_plans):
                 self.leaks.after_oom()
             self.leaks.observe(run.device, training, step)
             self._update_watch.report()
             self._publish_report()
+
+    def _remedies_of(self, run: BatchRun) -> tuple[str, ...]:
+        """Those of its plan, and "offload" also for optimizer state on the host."""
+        if not (self.host_state.is_in_use and any(map(has_state_on_host, self.model_index.optimizers))):
+            return run.plan.remedies
+        self.journal.warn_once(_STATE_IS_ON_HOST)
+        return tuple(name for name in REMEDIES if name in (*run.plan.remedies, "offload"))
 
     def _add_profile(self, key: Hashable, step: Step) -> StepProfile:
         if is_graphed := uses_cuda_graphs(step.origin or step.forward):

@@ -88,6 +88,8 @@ class Guard(BaseGuard):
         self._journal = Journal()
         optimizers = [] if optimizer is None else [self._inner(optimizer)]
         self._core = Core(model, optimizers, parsed, self._journal, self._mixed_precision())
+        for one in optimizers:
+            weakref.finalize(self, self._core.host_state.protect_loading(one))
         self._stop_handler = self._make_stop_handler(model)
         self._scale = None if self._scaler is None else LossScale(self._core, self._scaler)
         # A loop never says that it has ended, but its guard goes away or the process exits.

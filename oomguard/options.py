@@ -11,7 +11,7 @@ from typing import Any, Literal, NoReturn, Protocol, TypedDict, runtime_checkabl
 
 from oomguard.units import parse_bytes
 
-DEFAULT_REMEDIES = ("split", "checkpointing")
+DEFAULT_REMEDIES = ("split", "checkpointing", "chunking", "offload")
 REMEDIES = (*DEFAULT_REMEDIES, "bf16")
 WEIGHTINGS = ("auto", "samples", "sum")
 ON_FAILURE = ("raise", "skip")

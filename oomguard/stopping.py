@@ -11,6 +11,7 @@ from oomguard.memory.host import explain_loader_failure
 from oomguard.memory.host_tensors import release_reserve
 from oomguard.memory.leaks import LeakWatch
 from oomguard.memory.recognise import is_oom
+from oomguard.optimizer import HostState
 from oomguard.patching import weakly
 from oomguard.ranks import Ranks
 from oomguard.remedies import Plan
@@ -41,7 +42,10 @@ class Stopper:
             there is one. This is where an adapter writes the last checkpoint.
     """
 
-    def __init__(self, model_index: ModelIndex, ranks: Ranks, leaks: LeakWatch) -> None:
+    def __init__(
+        self, model_index: ModelIndex, ranks: Ranks, leaks: LeakWatch, host_state: HostState
+    ) -> None:
+        self._host_state = host_state
         self._model_index, self._ranks, self._leaks = model_index, ranks, leaks
         self.on_stop: Callable[[OutOfRemedies, str | None], None] = lambda error, why_not_saved: None
         self.explainer = ErrorExplainer(weakly(self.from_other_rank))
@@ -109,7 +113,9 @@ class Stopper:
 
     def _diagnose(self, failure: Failure, run: BatchRun | None = None) -> Diagnosis:
         sample, rows, fitted_before, untried = "", 1, False, list[str]()
+        shortfalls, tokens = [self._host_state.shortfall(self._model_index.optimizers)], 0
         if run is not None and run.size is not None:
+            shortfalls += run.context.planner.shortfalls()
             rows = run.failed_plans[-1].sizes[0] if run.failed_plans else 1
             fitted_before = any(
                 training == run.context.training and size >= rows and elements >= _sample_elements(run)
@@ -117,6 +123,8 @@ class Stopper:
             )
             untried += run.context.planner.untried(run.request())
             sample = run.batch.describe_sample()
+            integers = (one.numel() for one in run.batch.tensors() if not one.is_floating_point())
+            tokens = max(integers, default=0) * rows // (run.batch.rows or rows)
         situation = Situation(
             model=self._model_index.model,
             optimizers=self._model_index.optimizers,
@@ -128,6 +136,8 @@ class Stopper:
             fitted_before=fitted_before,
             untried=untried,
             error=failure.error,
+            shortfalls=list(dict.fromkeys(filter(None, shortfalls))),
+            tokens=tokens,
         )
         return diagnose(situation, self._leaks)
 

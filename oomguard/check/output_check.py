@@ -52,6 +52,9 @@ class OutputFindings:
     # See `UnevenPadding.so_far`. It is watched only once some number may add up by mere chance.
     uneven_padding: frozenset[tuple[int, int]] | None = None
     state_is_checked: bool = False  # A split batch has been watched for a state carried between calls.
+    # How values differ in a split batch, by name, while the remedies that keep it whole are tried instead.
+    postponed: dict[str, str] = field(default_factory=dict)
+    _has_split_anyway: bool = False
     _named: set[str] = field(default_factory=set)
     _cases: set[Hashable] = field(default_factory=set)
     _repeats: Backoff = field(default_factory=repeats)
@@ -72,8 +75,15 @@ class OutputFindings:
         if verdict.obstacle and numbers and not self.has_compared:
             journal.note(note_on_obstacle(numbers, verdict.obstacle))
         self.has_compared |= verdict.obstacle is None
-        for name, difference in verdict.differences.items():
+        self.postponed |= verdict.differences
+        if self._has_split_anyway:
+            self.note_differences(journal)
+
+    def note_differences(self, journal: Journal) -> None:
+        """Call when a batch is split although its values differ. Splitting then comes first again."""
+        for name, difference in self.postponed.items():
             self.note_once(name, _DIFFERS.format(name, difference), journal)
+        self.postponed, self._has_split_anyway = {}, True
 
     def note_once(self, name: str, note: str, journal: Journal) -> None:
         """Add one note for each name. The items of a list share a note."""

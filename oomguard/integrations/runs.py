@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, Generic, TypeVar
+
+from torch.optim import Optimizer
 
 from oomguard.core import Core
 from oomguard.errors import OutOfRemedies
 from oomguard.guard import BaseGuard
 from oomguard.log import logger
+from oomguard.memory.host.budget import HostBudget
+from oomguard.optimizer.state_tensors import loading
 from oomguard.options import Options
 from oomguard.reporting.journal import Journal
 
@@ -42,6 +47,11 @@ class BaseRun(ABC):
         self._patches.close()
         if self._core is not None:
             self._core.ranks.close()
+
+    def _loading(self, optimizers: Callable[[], Sequence[Optimizer]]) -> AbstractContextManager[object]:
+        """Surrounds the Trainer's loading of optimizer state, which may have to stay on the host."""
+        is_allowed = "offload" in self._options.remedies
+        return loading(optimizers, HostBudget(self._options.host_limit)) if is_allowed else nullcontext()
 
     def _bookkeeping(self) -> AbstractContextManager[object]:
         return (self._core or self.core()).bookkeeping()

@@ -50,10 +50,15 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in PLAIN_TENSORS and is_dense(tensor) and not tensor.is_inference()
 
 
+def overrides_dispatch(tensor: Tensor) -> bool:
+    """Whether it is of a subclass that runs operators its own way, and so may have no memory of its own."""
+    kind: Any = type(tensor)
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def without_subclass(tensor: Tensor) -> Tensor:
     """The plain tensor inside a subclass that only adds attributes, as MONAI's `MetaTensor` does."""
-    kind: Any = type(tensor)
-    if kind in PLAIN_TENSORS or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if type(tensor) in PLAIN_TENSORS or overrides_dispatch(tensor):
         return tensor
     with torch._C.DisableTorchFunctionSubclass():
         return tensor.as_subclass(Tensor)
@@ -67,6 +72,19 @@ def is_expanded(tensor: Tensor) -> bool:
 def version(tensor: Tensor) -> int:
     """The count of in-place writes. It misses those through `.data` and those in inference mode."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def version_counter(tensor: Tensor) -> Tensor:
+    """A tensor that shares the version of `tensor` and none of its memory."""
+    counter = tensor.detach()
+    if is_plain(tensor):
+        counter.data = tensor.new_empty(0)
+    return counter
+
+
+def users_of(storage: torch.UntypedStorage) -> int:
+    """How many tensors view this storage, including those that only C++ holds."""
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1  # One reference is `storage` itself.
 
 
 def versions_of(tensors: Iterable[Tensor]) -> list[int]:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
+from torch.utils._mode_utils import no_dispatch
 
 _kept: list[Tensor] = []
 
@@ -24,6 +25,17 @@ def host_copy(tensor: Tensor) -> Tensor:
     """Copy a dense tensor to the host."""
     with torch.inference_mode(False), torch.no_grad():
         return host_zeros(tensor.shape, tensor.dtype).copy_(tensor)
+
+
+def read_bytes(storage: UntypedStorage) -> Tensor:
+    """A copy of the whole storage, on the host."""
+    with no_dispatch():
+        return host_copy(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
+
+
+def write_bytes(storage: UntypedStorage, content: Tensor) -> None:
+    with no_dispatch():
+        storage.copy_(content.untyped_storage())
 
 
 def has_same_values(tensor: Tensor, copy: Tensor) -> bool:

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from oomguard.introspection.objects import OWN_FOLDER, TORCHS_ATTRIBUTES, is_metric, is_users
+from oomguard.introspection.tensors import overrides_dispatch
 
 Named = Iterator[tuple[str, Any]]
 
@@ -54,7 +55,7 @@ def storages(tensor: Tensor, device: torch.device) -> Iterator[tuple[int, int]]:
         return
     elif tensor.is_sparse:
         yield from itertools.chain(storages(tensor._values(), device), storages(tensor._indices(), device))
-    elif not torch.nn.parameter.is_lazy(tensor) and not isinstance(tensor, torch._subclasses.FakeTensor):
+    elif not torch.nn.parameter.is_lazy(tensor) and not overrides_dispatch(tensor):
         try:
             storage = tensor.untyped_storage()
             yield storage.data_ptr(), storage.nbytes()

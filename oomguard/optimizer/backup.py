@@ -8,7 +8,9 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, UntypedStorage
 from torch.optim import Optimizer
 
-from oomguard.optimizer.offload import HostOffload, read_bytes, write_bytes
+from oomguard.memory.host.budget import HostBudget
+from oomguard.memory.host_tensors import read_bytes, write_bytes
+from oomguard.optimizer.offload import HostOffload
 
 # The most that is copied to the host before any OOM, in case one comes.
 PRECAUTION_BYTES = 256 * 2**20
@@ -32,8 +34,9 @@ class Backup:
 class FirstStepBackup(Backup):
     """Copies what a step overwrites while it creates optimizer state, which may turn out never to fit."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
+    def __init__(self, optimizer: Optimizer, budget: HostBudget) -> None:
         super().__init__()
+        self._budget = budget
         changing: list[dict[Any, Any]] = [vars(optimizer), *optimizer.param_groups]
         changing += [optimizer.state, *optimizer.state.values()]
         changing += [value for value in vars(optimizer).values() if isinstance(value, dict)]
@@ -45,7 +48,7 @@ class FirstStepBackup(Backup):
         if storage in self._originals:
             return
         self._copied_bytes += storage.nbytes()
-        if met_oom or self._copied_bytes <= PRECAUTION_BYTES:
+        if (met_oom or self._copied_bytes <= PRECAUTION_BYTES) and self._budget.take(storage.nbytes()):
             self._originals[storage] = read_bytes(storage)
         else:
             self.is_complete = False

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
@@ -18,25 +19,16 @@ from torch.utils._mode_utils import no_dispatch
 from oomguard.introspection.tensors import parameters_of
 from oomguard.log import logger
 from oomguard.memory.device import release
-from oomguard.memory.host_tensors import host_copy
+from oomguard.memory.host.budget import HostBudget
+from oomguard.memory.host_tensors import read_bytes, write_bytes
 from oomguard.memory.packing import Place, in_packing_order
 from oomguard.memory.recognise import is_oom
+from oomguard.optimizer import state_tensors
 from oomguard.optimizer.operators import Call, storages_in, tensors_in
 
 # Their optimizers launch kernels of their own, and some compute with torch's operators too.
 _PACKAGES_WITH_KERNELS = ("apex", "deepspeed", "transformer_engine")
 _CREATES = re.compile(r"aten::(.*_like|new_.*|zero_|fill_)(\..*)?$")
-
-
-def read_bytes(storage: UntypedStorage) -> Tensor:
-    """A copy of the whole storage, on the host."""
-    with no_dispatch():
-        return host_copy(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
-
-
-def write_bytes(storage: UntypedStorage, content: Tensor) -> None:
-    with no_dispatch():
-        storage.copy_(content.untyped_storage())
 
 
 class OffloadPolicy:
@@ -62,13 +54,31 @@ class OffloadPolicy:
         """Allow offloading once a call does arithmetic on more than a counter, not only creates or views."""
         computes = (call.traits.allocates or call.traits.written) and not _CREATES.match(call.operator.name())
         if computes and any(tensor.numel() > 1 for tensor in tensors_in(call.args)):
-            self.allowed, self.undecided = True, False
+            self.trust()
+
+    def trust(self) -> None:
+        """Allow offloading, unless the optimizer is known to have kernels of its own."""
+        self.allowed, self.undecided = self.allowed or self.undecided, False
+
+
+class _Home(NamedTuple):
+    """The buffer of a state tensor that lives on the host, and the `id` of its parameter."""
+
+    content: Tensor
+    parameter: int
 
 
 class HostOffload:
-    """Offloads the storages that one action uses, and brings them back. It keeps none of them alive."""
+    """Offloads the storages that one action uses, and brings them back. It keeps none of them alive.
 
-    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+    State that lives on the host counts as offloaded from the start, and visits the device one parameter at
+    a time.
+    """
+
+    def __init__(self, optimizers: Sequence[Optimizer], budget: HostBudget) -> None:
+        self._budget = budget
+        self._homes: WeakKeyDictionary[UntypedStorage, _Home] = WeakKeyDictionary()
+        self._visiting: WeakSet[UntypedStorage] = WeakSet()
         self.on_host: WeakKeyDictionary[UntypedStorage, Tensor] = WeakKeyDictionary()  # With their content.
         self._pinned: WeakSet[UntypedStorage] = WeakSet()
         self._first_places: WeakKeyDictionary[UntypedStorage, Place] = WeakKeyDictionary()
@@ -76,6 +86,30 @@ class HostOffload:
         # These two are by `id`. Every operator adds to them, and weak containers are several times slower.
         self._results: dict[int, ref[Tensor]] = {}
         self._new: dict[int, ref[UntypedStorage]] = {}
+
+    def borrow_state(self) -> bool:
+        """Let the action use the state that lives on the host. False if there is none."""
+        for optimizer in filter(state_tensors.has_state_on_host, self._optimizers):
+            for parameter, tensor in state_tensors.state_tensors(optimizer):
+                if state_tensors.is_on_host(tensor):
+                    content = self.on_host[tensor.untyped_storage()] = state_tensors.take_content(tensor)
+                    self._homes[tensor.untyped_storage()] = _Home(content, id(parameter))
+        return bool(self._homes)
+
+    def hand_back_state(self, all_of: Sequence[Optimizer] = ()) -> bool:
+        """Leave the borrowed state on the host again, and all of these optimizers'. False if none is left."""
+        has_left = False
+        for optimizer in self._optimizers if self._homes or all_of else ():
+            for _, tensor in state_tensors.state_tensors(optimizer):
+                storage = tensor.untyped_storage()
+                leaves = (storage in self._homes or optimizer in all_of) and state_tensors.can_leave(tensor)
+                if leaves and (storage in self.on_host or self._move(storage)):
+                    state_tensors.leave_on_host(optimizer, tensor, self.on_host.pop(storage))
+                    self._first_places.pop(storage, None)
+                    has_left = True
+        self._homes.clear()
+        self._visiting.clear()
+        return has_left
 
     def note_results(self, returned: object, operands: Iterable[object], allocated: bool) -> None:
         """Record what an operator that writes to no argument has returned."""
@@ -103,13 +137,23 @@ class HostOffload:
             release(device)
 
     def move_to_host(self, count: int, keep: Sequence[UntypedStorage]) -> bool:
-        """Move up to `count` storages, the largest first. False if there is none left to move."""
+        """Move up to `count` storages, the largest first. False if none could be moved."""
         movable = self._movable([*self.new_storages(), *_owned(self._state())], keep)
         movable = movable or self._movable(_owned(self._gradients_and_parameters()), keep)
         movable.sort(key=lambda storage: (storage.device.type == "cpu", -storage.nbytes()))
-        for storage in movable[:count]:
-            self._move(storage)
-        return bool(movable)
+        return sum(map(self._move, movable[:count])) > 0
+
+    def bring_back_for_call(self, storages: Sequence[UntypedStorage]) -> None:
+        """Like `bring_back`. Before one parameter's state arrives from its home, that of others leaves."""
+        if needed := {storage for storage in storages if storage in self._homes}:
+            parameters = {self._homes[storage].parameter for storage in needed}
+            others = [
+                storage for storage in self._visiting if self._homes[storage].parameter not in parameters
+            ]
+            for storage in self._movable(others, keep=()):
+                self._move(storage)
+            self._visiting = WeakSet(needed.union(self._visiting).difference(others))
+        self.bring_back(storages)
 
     def bring_back(self, storages: Iterable[UntypedStorage]) -> None:
         """Return these storages to their devices. If that runs out of memory, nothing is lost."""
@@ -128,11 +172,13 @@ class HostOffload:
         for storage in self._movable([*self._first_places, *self.new_storages()], keep=()):
             self._move(storage)
         for device in {storage.device for storage in self.on_host}:
-            places = {one: self._first_places[one] for one in self.on_host if one.device == device}
-            self.bring_back(in_packing_order(device, places))
+            moved = (one for one in self._first_places if one in self.on_host and one.device == device)
+            self.bring_back(in_packing_order(device, {one: self._first_places[one] for one in moved}))
+        self.bring_all_back()
 
     def bring_back_what_fits(self) -> None:
         """Clean up after a failure. The storages that are older than the action come first."""
+        self.hand_back_state()
         if not self.on_host:
             return
         for storage in self._movable(self.new_storages(), keep=()):
@@ -157,12 +203,21 @@ class HostOffload:
         staying = {*keep, *self._pinned, *self.on_host}
         return [one for one in dict.fromkeys(storages) if one not in staying and _can_move(one)]
 
-    def _move(self, storage: UntypedStorage) -> None:
+    def _move(self, storage: UntypedStorage) -> bool:
+        """False if the host has no room for it."""
+        home = self._homes.get(storage)
+        is_reused = home is not None and home.content.nbytes == storage.nbytes()
+        if not is_reused and not self._budget.take(storage.nbytes()):
+            return False
         if storage.device.type != "cpu":
             torch.accelerator.synchronize(storage.device)  # Another stream may still be writing to it.
         self._first_places.setdefault(storage, Place(storage.data_ptr(), storage.nbytes()))
-        self.on_host[storage] = read_bytes(storage)
+        if home is not None and is_reused:
+            with no_dispatch():
+                home.content.untyped_storage().copy_(storage)
+        self.on_host[storage] = home.content if home is not None and is_reused else read_bytes(storage)
         storage.resize_(0)
+        return True
 
     def _known_tensors(self) -> list[Tensor]:
         results = tensors_in(result() for result in self._results.values())

@@ -26,6 +26,7 @@ from oomguard.errors import CannotRecover
 from oomguard.introspection.tensors import PLAIN_TENSORS
 from oomguard.memory.recognise import is_oom
 from oomguard.optimizer.backup import Backup
+from oomguard.optimizer.host_state import HostState
 from oomguard.optimizer.offload import HostOffload, OffloadPolicy
 from oomguard.optimizer.operators import Call, storages_in, tensors_in
 from oomguard.optimizer.replay import CompletedWrites
@@ -56,16 +57,19 @@ class OperatorRetry(TorchDispatchMode, TorchFunctionMode):
         optimizers: Sequence[Optimizer],
         on_oom: Callable[[BaseException], None],
         wait: Callable[[], bool],
+        host_state: HostState,
         backup: Backup | None,
         policy: OffloadPolicy | None,
         completed: CompletedWrites | None,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._offload, self._backup = HostOffload(optimizers), backup or Backup()
+        self._optimizers, self._host_state = optimizers, host_state
+        self._offload, self._backup = HostOffload(optimizers, host_state.budget), backup or Backup()
         self._policy, self._completed = policy or OffloadPolicy(), completed
         self._on_oom, self._wait = on_oom, wait
         self._modes = ExitStack()
         self._met_oom = self._failed_while_paused = False
+        self._may_be_offloaded = False  # Each call must first get its operands back.
         self._effects = 0  # Operators so far that must not run twice.
         self._move_count, self._waits_left = 1, MAX_WAITS
         self._fatal: BaseException | None = None  # The OOM at which the retry gave up.
@@ -107,6 +111,7 @@ class OperatorRetry(TorchDispatchMode, TorchFunctionMode):
             self._enter_modes()
 
     def _enter_modes(self) -> None:
+        self._may_be_offloaded |= self._offload.borrow_state()
         self._modes.enter_context(torch.compiler.set_stance("force_eager"))  # Or operators would be hidden.
         for mode in (TorchFunctionMode, TorchDispatchMode):
             mode.__enter__(self)
@@ -137,7 +142,8 @@ class OperatorRetry(TorchDispatchMode, TorchFunctionMode):
     def _may_skip_dispatch(self, args: Args, kwargs: dict[str, Any]) -> bool:
         """Whether an atomic function can do without the dispatch mode, which costs most of the time."""
         return (
-            not (self._met_oom or self._completed or self._backup.is_complete or self._policy.undecided)
+            not (self._may_be_offloaded or self._completed)
+            and not (self._backup.is_complete or self._policy.undecided)
             and _PLAIN_ARGUMENTS.issuperset(map(type, args))
             and _NUMBERS.issuperset(map(type, kwargs.values()))
             and torch._C._len_torch_dispatch_stack() == 1  # Nobody else's mode would be skipped.
@@ -155,7 +161,7 @@ class OperatorRetry(TorchDispatchMode, TorchFunctionMode):
             self._policy.observe(call)
         if not call.traits.over_lists:
             return self._run_operator(call)
-        if not (self._met_oom or self._completed or call.may_fail_midway()):
+        if not (self._may_be_offloaded or self._completed or call.may_fail_midway()):
             try:
                 return self._run_operator(call, retry=False)
             except Exception as error:
@@ -206,8 +212,8 @@ class OperatorRetry(TorchDispatchMode, TorchFunctionMode):
         effects, ways = self._effects, None
         while True:
             try:
-                if self._met_oom:
-                    self._offload.bring_back(storages_in(operands or ()))
+                if self._may_be_offloaded:
+                    self._offload.bring_back_for_call(storages_in(operands or ()))
                 return call()
             except Exception as error:
                 if not is_oom(error) or self._fatal is not None:
@@ -220,7 +226,7 @@ class OperatorRetry(TorchDispatchMode, TorchFunctionMode):
 
     def _note_oom(self, error: BaseException) -> None:
         if not self._met_oom:
-            self._met_oom = True
+            self._met_oom = self._may_be_offloaded = True
             self._on_oom(error)
             self._offload.empty_cache()
 
@@ -234,14 +240,25 @@ class OperatorRetry(TorchDispatchMode, TorchFunctionMode):
             if self._offload.move_to_host(sys.maxsize, keep=()):
                 self._offload.empty_cache()
                 yield True
+        if operands is None and self._leave_state_on_host():
+            yield True
         while self._waits_left > 0:
             self._waits_left -= 1
             yield self._wait()
 
     def _bring_all_back(self) -> None:
-        if self._met_oom:
+        if self._may_be_offloaded:
+            self._offload.hand_back_state()
             attempts = chain([self._offload.bring_all_back], repeat(self._offload.repack))
             self._retrying(lambda: next(attempts)(), None)
+
+    def _leave_state_on_host(self) -> bool:
+        """For state that does not fit beside the parameters and their gradients."""
+        if has_left := self._offload.hand_back_state(
+            list(filter(self._host_state.may_move, self._optimizers))
+        ):
+            self._host_state.retreat()
+        return has_left
 
     def _give_up(self, oom: BaseException) -> CannotRecover:
         self._note_oom(oom)

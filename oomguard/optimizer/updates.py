@@ -26,8 +26,11 @@ from oomguard.introspection.writes import counting_writes
 from oomguard.memory.recognise import is_oom
 from oomguard.optimizer import replay
 from oomguard.optimizer.backup import Backup, FirstStepBackup
+from oomguard.optimizer.host_state import HostState
 from oomguard.optimizer.offload import OffloadPolicy
 from oomguard.optimizer.operator_retry import OperatorRetry
+from oomguard.optimizer.state_tensors import has_state_on_host
+from oomguard.options import Options
 from oomguard.patching import patched
 
 T = TypeVar("T")
@@ -43,8 +46,7 @@ class _StepHistory:
     parameter at a time, and four times as many after each further failure.
     """
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self.offload_policy = OffloadPolicy(optimizer)
+    def __init__(self) -> None:
         self.one_at_a_time = 0  # For how many more steps.
         self.expects_oom = False  # Even one parameter at a time did not fit, so a bare run would be wasted.
         self._backoff = 0  # What `one_at_a_time` becomes when a normal step fails.
@@ -68,6 +70,7 @@ class GuardedUpdates:
     Args:
         on_oom: Is called with the first OOM in each action.
         wait: Is called before giving up, and returns whether memory came back.
+        host_state: Says whether state that does not fit may stay on the host.
 
     Attributes:
         unstepped: The optimizer whose step could not be made, if there is one.
@@ -75,8 +78,12 @@ class GuardedUpdates:
     """
 
     def __init__(
-        self, on_oom: Callable[[BaseException], None], wait: Callable[[], bool] = lambda: False
+        self,
+        on_oom: Callable[[BaseException], None],
+        wait: Callable[[], bool] = lambda: False,
+        host_state: HostState | None = None,
     ) -> None:
+        self.host_state = host_state or HostState(Options(remedies=()))
         self.unstepped: Optimizer | None = None
         self.parameters_have_moved = False
         self._on_oom, self._wait = on_oom, wait
@@ -97,7 +104,9 @@ class GuardedUpdates:
         if self._retry is not None:
             return action()
         on_oom = self._report if completed is None else lambda _: None  # The bare run has reported one.
-        self._retry = OperatorRetry(optimizers, on_oom, self._wait, backup, policy, completed)
+        self._retry = OperatorRetry(
+            optimizers, on_oom, self._wait, self.host_state, backup, policy, completed
+        )
         try:
             return self._retry.run(action)
         finally:
@@ -154,20 +163,23 @@ class GuardedUpdates:
     @_disable_dynamo
     def _step(self, optimizer: Optimizer, step: Method, /, *args: Any, **kwargs: Any) -> Any:
         may_run_bare = replay.is_replayable(optimizer) and not replay.has_hooks(optimizer)
+        bare_step = may_run_bare and replay.with_update_routed(step, self._step_builtin)
+        ooms, call = self._ooms, bare_step or partial(self._step_retried, optimizer, step)
         try:
-            if may_run_bare and (bare_step := replay.with_update_routed(step, self._step_builtin)):
-                return self._call_outside(bare_step, *args, **kwargs)
-            return self._call_outside(self._step_retried, optimizer, step, *args, **kwargs)
+            result = self._call_outside(call, *args, **kwargs)
         except CannotRecover:
             self.unstepped = optimizer
             raise
+        self.host_state.note_step(met_oom=self._ooms > ooms)
+        return result
 
     def _step_retried(self, optimizer: Optimizer, step: Method, /, *args: Any, **kwargs: Any) -> Any:
         """Run a step that has other people's code in it: the optimizer's own, or only its hooks."""
         is_first = optimizer not in self._histories and not any(optimizer.state.values())
         # In a later step that code may have changed Python state, such as a counter, which nothing records.
-        backup = FirstStepBackup(optimizer) if is_first else Backup(is_complete=False)
-        policy = self._history_of(optimizer).offload_policy
+        backup = FirstStepBackup(optimizer, self.host_state.budget) if is_first else Backup(is_complete=False)
+        policy = self.host_state.policy_for(optimizer)
+        self._history_of(optimizer)
         parameters = parameters_of(optimizer)
         versions = versions_of(parameters)
 
@@ -205,18 +217,19 @@ class GuardedUpdates:
             with torch.enable_grad():
                 loss = closure()
         history, ooms, action = self._history_of(optimizer), self._ooms, partial(update, optimizer)
-        with replay.one_parameter_at_a_time(optimizer) if history.one_at_a_time else nullcontext():
+        visits_device = has_state_on_host(optimizer)
+        one_at_a_time = history.one_at_a_time or visits_device
+        with replay.one_parameter_at_a_time(optimizer) if one_at_a_time else nullcontext():
             if isinstance(backup, FirstStepBackup) or replay.creates_state(optimizer):
-                self.run(action, [optimizer], backup or FirstStepBackup(optimizer))
+                self.run(action, [optimizer], backup or FirstStepBackup(optimizer, self.host_state.budget))
             else:
-                written = None if history.expects_oom else replay.written_by_step(optimizer)
+                written = None if history.expects_oom or visits_device else replay.written_by_step(optimizer)
                 self._run_bare(action, written, [optimizer], backup, replay.norms_needed(optimizer))
         history.record(met_oom=self._ooms > ooms)
         return loss
 
     def _history_of(self, optimizer: Optimizer) -> _StepHistory:
-        history = self._histories.get(optimizer)
-        return history or self._histories.setdefault(optimizer, _StepHistory(optimizer))
+        return self._histories.get(optimizer) or self._histories.setdefault(optimizer, _StepHistory())
 
     def _run_bare(
         self,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -22,12 +22,16 @@ SPLIT = "split"
 
 
 class RemedyScope(NamedTuple):
-    """What a remedy may know about the run. `mixed_precision` is true if the framework autocasts."""
+    """What a remedy may know about the run.
+
+    `mixed_precision` is true if the framework autocasts, and `is_sharded` under FSDP2.
+    """
 
     model_index: ModelIndex
     options: Options
     training: bool
     mixed_precision: bool = False
+    is_sharded: bool = False
 
 
 class Remedy(ABC):
@@ -47,6 +51,7 @@ class Remedy(ABC):
     # Whether it stays on, at level 1, from the first batch that it makes fit. The stored state keeps that.
     stays_on: ClassVar[bool] = False
     helps_evaluation: ClassVar[bool] = True
+    was_idle = False  # It found nothing to do in the last attempt, so no message says that it was on.
 
     def __init__(self, scope: RemedyScope) -> None:
         self.scope = scope
@@ -60,8 +65,25 @@ class Remedy(ABC):
         """How many levels there are. It must be quick, since it may be called for every batch."""
         return 1
 
+    def stages(self) -> Sequence[int]:
+        """The levels that a failing batch tries in turn. The last is the highest."""
+        return (self.levels(),)
+
+    @classmethod
+    def replaces(cls, level: int) -> Sequence[str]:
+        """The remedies that would cost memory beside this level. Those that come before it are turned off."""
+        return ()
+
     def obstacle(self, device: torch.device) -> str | None:
         """Why it cannot help on this model and device, as the end of a sentence. None if it can."""
+        return None
+
+    def shortfall(self) -> str | None:
+        """For the diagnosis: sentences on why it has freed less memory than it might have."""
+        return None
+
+    def found_caveat(self) -> Caveat | None:
+        """Why earlier batches may not have been exact after all, if it has found a reason."""
         return None
 
     def around_attempt(self, level: int) -> AbstractContextManager[object]:
@@ -77,6 +99,9 @@ class Remedy(ABC):
 
     def model_has_changed(self) -> None:  # noqa: B027
         """Called when layers have been added or removed."""
+
+    def release(self) -> None:  # noqa: B027
+        """Called when it has been off for some batches. It frees what it keeps from batch to batch."""
 
 
 class RemedyFailed(CannotRecover):
@@ -97,15 +122,30 @@ class Plan:
     sizes: tuple[int, ...]  # The samples in each micro-batch, largest first.
     levels: Mapping[str, int] = field(default_factory=dict, hash=False)  # Of each other remedy that is on.
     is_probe: bool = False  # It is bolder than a plan that is known to fit, so its failure is not logged.
+    idle: frozenset[str] = frozenset()  # Once it has run: the remedies that found nothing to do.
 
     @functools.cached_property
     def remedies(self) -> tuple[str, ...]:
-        return tuple(name for name in REMEDIES if name in self.levels or (name == SPLIT and self.sizes[1:]))
+        on = levels_in_force(self.levels).keys() - self.idle
+        return tuple(name for name in REMEDIES if name in on or (name == SPLIT and self.sizes[1:]))
 
     def describe(self) -> str:
         """For example "as 2 x 11 + 10 with activation checkpointing in 3 blocks"."""
         words = [remedy_class(name).describe(self, self.levels.get(name, 1)) for name in self.remedies]
-        return " ".join(words if SPLIT in self.remedies else ["whole", *words])
+        start, found, rest = " ".join(words if SPLIT in self.remedies else ["whole", *words]).partition(
+            " with "
+        )
+        return start + found + rest.replace(" with ", " and ")
+
+
+def levels_in_force(levels: Mapping[str, int]) -> dict[str, int]:
+    """Leave out the remedies that a later one replaces."""
+    kept: dict[str, int] = {}
+    for name, level in levels.items():
+        for replaced in remedy_class(name).replaces(level):
+            kept.pop(replaced, None)
+        kept[name] = level
+    return kept
 
 
 @functools.cache

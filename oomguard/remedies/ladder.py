@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Set
+from itertools import pairwise
 from typing import NamedTuple
 
 from oomguard.remedies.base import SPLIT
@@ -16,9 +17,11 @@ class Rung(NamedTuple):
     size: int  # The samples in the largest micro-batch.
     depth: int = 0  # The levels of the other remedies, added up. Each is at its highest before the next.
     remedy: str = ""  # The remedy that leads to this rung from the one before.
+    stage: int = 0  # The level at which this stage of that remedy ends.
 
 
 Ladder = tuple[Rung, ...]
+Order = tuple[tuple[str, tuple[int, ...]], ...]  # Each remedy with its stages, in the order of their use.
 
 
 def even_sizes(rows: int, count: int) -> tuple[int, ...]:
@@ -39,15 +42,15 @@ def _fewest_micro_batches(rows: int, smallest: int, largest: int | None, refused
 
 @functools.lru_cache(maxsize=256)
 def ladder_for(
-    rows: int, smallest: int, largest: int | None, refused: frozenset[int], order: tuple[tuple[str, int], ...]
+    rows: int, smallest: int, largest: int | None, refused: frozenset[int], order: Order
 ) -> Ladder:
-    """Build the ladder. `order` has each remedy and its number of levels, in the order of their use."""
     count = _fewest_micro_batches(rows, smallest, largest, refused)
     rungs = [Rung(count, -(-rows // count))]
-    for remedy, levels in order:
-        count, size, depth, _ = rungs[-1]
+    for remedy, stages in order:
+        count, size, depth, *_ = rungs[-1]
         if remedy != SPLIT:
-            rungs += [Rung(count, size, depth + level, remedy) for level in range(1, levels + 1)]
+            for begin, end in pairwise((0, *stages)):
+                rungs += [Rung(count, size, depth + 1 + level, remedy, end) for level in range(begin, end)]
             continue
         while size > 1 and rows // (count := -(-rows // (size - 1))) >= smallest:
             size = -(-rows // count)
@@ -56,15 +59,16 @@ def ladder_for(
     return tuple(rungs)
 
 
-def end_of_remedy(ladder: Ladder, index: int) -> int:
-    """The last rung of the remedy that leads to rung `index`."""
-    while index + 1 < len(ladder) and ladder[index + 1].remedy == ladder[index].remedy:
+def end_of_stage(ladder: Ladder, index: int) -> int:
+    """The last rung of the stage that rung `index` is in. Most remedies have one stage."""
+    stage = ladder[index].remedy, ladder[index].stage
+    while index + 1 < len(ladder) and (ladder[index + 1].remedy, ladder[index + 1].stage) == stage:
         index += 1
     return index
 
 
 def stride_from(ladder: Ladder, failed: int) -> int:
-    """The rung to try when nothing is known to fit: half the size, or the next remedy's highest level."""
-    end = end_of_remedy(ladder, failed + 1)
+    """The rung to try when nothing is known to fit: half the size, or the end of the next stage."""
+    end = end_of_stage(ladder, failed + 1)
     half = min(-(-ladder[failed].size // 2), ladder[failed].size - 1)
     return next((index for index in range(failed + 1, end) if ladder[index].size <= half), end)

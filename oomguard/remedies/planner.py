@@ -6,17 +6,20 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 
+from oomguard.caveats import Caveat
 from oomguard.introspection.devices import CPU
 from oomguard.options import REMEDIES
-from oomguard.remedies.base import SPLIT, Plan, RemedyScope, remedy_class
+from oomguard.remedies.base import SPLIT, Plan, RemedyScope, levels_in_force, remedy_class
 from oomguard.remedies.cuda_hints import CudaHints
 from oomguard.remedies.ladder import Ladder, Rung, even_sizes, ladder_for
 from oomguard.remedies.search import FIRST_GAP, WIDEST_GAP, Bounds, MicroBatchSize, Search
+
+_BATCHES_UNTIL_RELEASE = 32
 
 
 class BatchSize(NamedTuple):
@@ -58,22 +61,21 @@ class _FailingBatch:
 
 
 class Planner:
-    """Plans each attempt of one kind of batch: training has one planner, and evaluation another.
+    """Plans each attempt of one kind of batch: training has one planner, and evaluation another."""
 
-    Without `uses_hints` it reads no memory statistics, so that all ranks make the same decisions.
-    """
-
-    def __init__(self, scope: RemedyScope, uses_hints: bool = True) -> None:
+    def __init__(self, scope: RemedyScope) -> None:
         self._options = scope.options
         usable = (name for name in REMEDIES if scope.training or remedy_class(name).helps_evaluation)
         self._remedies = {name: remedy_class(name)(scope) for name in usable}
         self._allowed = [name for name in self._options.remedies if name in self._remedies]
         self._search = Search(self._options.grow)
-        self._hints = CudaHints() if uses_hints else None
+        # Under FSDP2 all ranks must decide alike, so none reads its memory statistics.
+        self._hints = None if scope.is_sharded else CudaHints()
         self._failing: dict[BatchSize, _FailingBatch] = {}
         self._kept_on: tuple[str, ...] = ()  # The remedies that have come on for good.
         self._dropped: dict[str, str] = {}  # With the reason for each.
         self._smallest_use_split_only = False
+        self._batches_off: dict[str, int] = {}  # For each remedy that has been on, and is not yet released.
 
     @property
     def has_failed(self) -> bool:
@@ -97,7 +99,8 @@ class Planner:
         levels = () if is_split_only else self._levels_at(rung, order, request)
         return _plan(size.rows or 1, rung.micro_batches, levels + kept_on, is_probe)
 
-    def succeeded(self, request: Request, plan: Plan) -> None:
+    def succeeded(self, request: Request, plan: Plan) -> Plan:
+        """Learn from an attempt that fitted, and return the plan as it really ran."""
         self._failing.pop(request.size, None)
         fitted = self._size_of(request, plan)
         extra_passes = len(plan.sizes) - self._fewest_micro_batches(request) + (fitted.depth > 0)
@@ -109,6 +112,12 @@ class Planner:
                     self._search.start_over(remember=Bounds())
         if self._hints is not None and request.device.type == "cuda":
             self._follow_hints(self._hints, request, plan)
+        if self._batches_off:
+            self._release_unused()
+        idle = (
+            frozenset(name for name in plan.levels if self._remedies[name].was_idle) if plan.levels else None
+        )
+        return replace(plan, idle=idle) if idle else plan
 
     def failed(self, request: Request, plan: Plan) -> Plan | None:
         """Learn from a failed attempt, and return the next plan. None if there is nothing else to try."""
@@ -147,10 +156,13 @@ class Planner:
             remedy.model_has_changed()
 
     def around_attempt(self, levels: Mapping[str, int]) -> AbstractContextManager[None]:
-        return _nested(self._remedies[name].around_attempt(level) for name, level in levels.items())
+        on = levels_in_force(levels).items()
+        self._batches_off |= {name: 0 for name, _ in on}
+        return _nested(self._remedies[name].around_attempt(level) for name, level in on)
 
     def around_forward(self, levels: Mapping[str, int], device: torch.device) -> AbstractContextManager[None]:
-        return _nested(self._remedies[name].around_forward(level, device) for name, level in levels.items())
+        on = levels_in_force(levels).items()
+        return _nested(self._remedies[name].around_forward(level, device) for name, level in on)
 
     def highest_exact_levels(self, request: Request) -> dict[str, int]:
         """The highest level of each exact remedy. The split check may use those that are not allowed too."""
@@ -169,6 +181,17 @@ class Planner:
         if self._options.min_micro_batch_size > request.split_limits().smallest:
             sentences.append(f"Lower min_micro_batch_size, which is {self._options.min_micro_batch_size}.")
         return sentences
+
+    def found_caveats(self, plan: Plan) -> list[Caveat]:
+        return list(filter(None, (self._remedies[name].found_caveat() for name in plan.levels)))
+
+    def shortfalls(self) -> list[str]:
+        return list(filter(None, (remedy.shortfall() for remedy in self._remedies.values())))
+
+    def goes_past(self, name: str, plan: Plan) -> bool:
+        """Whether the plan uses a remedy that the user has listed after this one."""
+        listed = list(self._options.remedies)
+        return name in listed and not set(plan.remedies).isdisjoint(listed[listed.index(name) + 1 :])
 
     def state_dict(self) -> dict[str, Any]:
         bounds = self._search.bounds
@@ -202,8 +225,10 @@ class Planner:
     def _ladder(self, request: Request, order: list[str]) -> Ladder:
         options, limits = self._options, request.split_limits()
         smallest = max(limits.smallest, options.min_micro_batch_size)
-        levels = tuple((name, self._levels(name, request)) for name in order)
-        return ladder_for(request.size.rows or 1, smallest, options.micro_batch_size, limits.refused, levels)
+        stages = tuple(
+            (n, tuple(self._remedies[n].stages()) if self._levels(n, request) else ()) for n in order
+        )
+        return ladder_for(request.size.rows or 1, smallest, options.micro_batch_size, limits.refused, stages)
 
     def _levels_at(self, rung: Rung, order: list[str], request: Request) -> tuple[tuple[str, int], ...]:
         levels, depth = [], rung.depth
@@ -230,6 +255,13 @@ class Planner:
                 last = self._ladder(request, order[:position])[-1]
                 return name if failed.rows <= last.size and failed.depth >= last.depth else None
         return None
+
+    def _release_unused(self) -> None:
+        for name in list(self._batches_off):
+            self._batches_off[name] += 1
+            if self._batches_off[name] > _BATCHES_UNTIL_RELEASE:
+                del self._batches_off[name]
+                self._remedies[name].release()
 
     def _follow_hints(self, hints: CudaHints, request: Request, plan: Plan) -> None:
         if hints.thrashes(request.device) and self._can_split_further(request, plan):

@@ -6,7 +6,7 @@ from bisect import bisect
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from oomguard.remedies.ladder import Ladder, Rung, end_of_remedy, stride_from
+from oomguard.remedies.ladder import Ladder, Rung, end_of_stage, stride_from
 
 REMEMBERED = 64  # Fits, and failures. With mixed sequence lengths, there is about one for each size.
 # Memory is assumed to grow at least as width**1, and as a lower power once the run contradicts that.
@@ -112,7 +112,7 @@ class Search:
             return 0, self.growing
         if low > last:
             return last, False
-        end = end_of_remedy(ladder, low)  # The next remedy is never turned on for a mere guess.
+        end = end_of_stage(ladder, low)  # The next remedy is never turned on for a mere guess.
         likely = min(self.bounds.first_likely(ladder, width), end)
         if not self.grow:
             return max(low, likely), False

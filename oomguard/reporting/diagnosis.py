@@ -15,6 +15,7 @@ from oomguard.memory.device import known_room
 from oomguard.memory.leaks import LeakWatch
 from oomguard.memory.neighbours import neighbours
 from oomguard.memory.recognise import Figures, Kind, classify, figures
+from oomguard.remedies.chunking.heads import Heads
 from oomguard.reporting.holdings import Holdings, steps_taken
 from oomguard.units import format_bytes
 
@@ -41,6 +42,8 @@ class Situation:
     fitted_before: bool  # A micro-batch at least this large ran earlier in this run.
     untried: list[str] = field(default_factory=list)  # Sentences on the remedies not yet allowed.
     error: BaseException | None = None
+    shortfalls: list[str] = field(default_factory=list)  # Sentences on why a remedy did not free more.
+    tokens: int = 0  # In the smallest micro-batch tried, if its largest integer field holds tokens.
 
 
 class _Evidence:
@@ -61,7 +64,7 @@ def diagnose(situation: Situation, leaks: LeakWatch) -> Diagnosis:
     try:
         evidence = _Evidence(situation, leaks)
         cause, explanation = _explain(evidence)
-        return Diagnosis(cause, "\n".join([_facts(evidence), *explanation]))
+        return Diagnosis(cause, "\n".join([_facts(evidence), *explanation, *situation.shortfalls]))
     except Exception as error:  # A dead device or a full host must not replace the error being explained.
         reason = f"{type(error).__name__}: {error}".splitlines()[0]
         return Diagnosis("unknown", f"Cause: unknown. Memory could not be inspected ({reason}).")
@@ -185,8 +188,26 @@ def _sample_too_large(evidence: _Evidence) -> tuple[Cause, list[str]]:
     if situation.rows_tried > 1:
         what = f"the smallest micro-batch tried ({situation.rows_tried} of {situation.sample}) is too large"
     advice = "Make the samples smaller (crop, resize or truncate them), or use a larger device."
-    lines = [f"Cause: {what} for the room that the model leaves.", *situation.untried, advice]
+    lines = [
+        f"Cause: {what} for the room that the model leaves.",
+        *_logits(evidence),
+        *situation.untried,
+        advice,
+    ]
     return "sample_too_large", [*lines, *_asides(evidence)]
+
+
+def _logits(evidence: _Evidence) -> list[str]:
+    """A sentence on a language model's logits, if the request that failed was of their size."""
+    situation, oom = evidence.situation, evidence.oom
+    vocabulary = Heads(list(situation.model.modules())).vocabulary
+    size, asked = 4 * situation.tokens * vocabulary, oom.asked or 0
+    taken = asked + max((oom.allocated or 0) - evidence.held.live, 0)
+    # They may be in 16 bits. With their loss they are held three times, and CUDA rounds a request up.
+    if not size or asked < 0.45 * size or taken > 10 * size:
+        return []
+    shape = f"{situation.tokens:,} tokens x a vocabulary of {vocabulary:,}"
+    return [f"The logits are what does not fit: {shape} take {format_bytes(size)} in float32."]
 
 
 def _asides(evidence: _Evidence) -> list[str]:

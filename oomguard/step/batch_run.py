@@ -26,6 +26,7 @@ from oomguard.errors import CannotRecover, Restart
 from oomguard.introspection.devices import CPU
 from oomguard.loss.weights import LossProfile
 from oomguard.memory.readback import Scalars
+from oomguard.optimizer import HostState
 from oomguard.remedies import BatchSize, Plan, Request, SplitLimits, remedy_class
 from oomguard.remedies.ladder import even_sizes
 from oomguard.reporting.failure import Failure, drop_tracebacks
@@ -90,10 +91,17 @@ class BatchRun:
     placement: Placement | None = None
 
     def __init__(
-        self, context: RunContext, step: Step, data: Any, profile: StepProfile, slot: CallSlot, number: int
+        self,
+        context: RunContext,
+        step: Step,
+        data: Any,
+        profile: StepProfile,
+        slot: CallSlot,
+        number: int,
+        host_state: HostState,
     ) -> None:
         self.context, self.step, self.profile, self.slot = context, step, profile, slot
-        self.step_number = number
+        self.step_number, self.host_state = number, host_state
         self._data, self._model_devices = data, context.model_index.devices()
         self.devices = self._model_devices or [CPU]
         self.device = self.devices[0]
@@ -231,6 +239,8 @@ class BatchRun:
         if self.has_begun and not self.is_native:
             found += self.transaction.caveats()
             found += map(state_was_lost, sorted(self.transaction.attributes.lost & findings.carried))
+        if self.plan.levels:
+            found += self.context.planner.found_caveats(self.plan)
         if findings.affects_earlier_batches and findings.inexact_reason is not None:
             found.append(split_changes_result(findings.inexact_reason))
         return found
@@ -320,7 +330,8 @@ class BatchRun:
 
     def _split_limits(self) -> SplitLimits:
         if (caveat := self.split_caveat()) is None:
-            return SplitLimits(refused=self.rejected_cuts.refused())
+            is_exact = not self.profile.outputs.postponed
+            return SplitLimits(is_exact, refused=self.rejected_cuts.refused())
         needs_two = any(isinstance(norm, nn.BatchNorm1d) for norm in self.batch_norms_in_use())
         is_forbidden = caveat.is_forbidden_by(self.context.options.strict)
         return SplitLimits(False, is_forbidden, 1 + needs_two, self.rejected_cuts.refused())

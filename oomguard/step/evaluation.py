@@ -97,6 +97,10 @@ class Evaluation:
     def run_split(self) -> Outcome | Again:
         self._output_bytes, self._is_joining = 0, False
         run, restore_counters = self.run, self._saved_counters()
+        if run.profile.outputs.postponed:
+            run.profile.outputs.note_differences(run.context.journal)
+            if run.plan.levels:
+                return Again("the remedies that keep it whole were not enough, and need not stay on")
         try:
             calls = self._run_micro_batches(run.spans())
         except Restart:

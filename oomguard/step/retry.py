@@ -162,6 +162,9 @@ class RetryLoop:
         run, runner = self._run, self._runner
         if runner.holds_the_memory(failure) and runner.make_room():
             return True
+        is_states_turn = self._context.training and run.host_state.is_first_to_give_way(run.plan.is_probe)
+        if is_states_turn and self._offload_optimizer_state():
+            return True
         gc.collect(1)  # Young cycles only, since a full collection costs many steps.
         release(failure.device(run.device))
         if run.slot.make_solitary():
@@ -176,7 +179,9 @@ class RetryLoop:
         with self._context.lock:
             following = self._context.planner.failed(run.request(), run.plan)
         if following is not None and self._changes_result(following):
-            self._make_room()  # What the guard itself holds must never be the reason for an inexact result.
+            self._make_room()  # What could wait on the host must never be the reason for an inexact result.
+        elif following is not None and self._context.planner.goes_past("offload", following):
+            self._offload_optimizer_state()
         return following is not None
 
     def _changes_result(self, plan: Plan) -> bool:
@@ -187,7 +192,7 @@ class RetryLoop:
     def _last_resorts(self) -> Iterator[bool]:
         """Makes one more change each time it is advanced, for when the planner has nothing left."""
         run, ranks, wait = self._run, self._context.ranks, self._context.options.wait
-        if self._make_room():
+        while self._make_room():
             yield True
         release(run.failures[-1].device(run.device), collect=True)
         yield True
@@ -209,7 +214,16 @@ class RetryLoop:
             yield True
 
     def _make_room(self) -> bool:
+        """Offload what the runner holds, or else the optimizer's state. False if neither is left."""
         if has_made_room := self._runner.make_room():
+            self._forget_failures()
+        return has_made_room or self._offload_optimizer_state()
+
+    def _offload_optimizer_state(self) -> bool:
+        """The batch then starts again from the top of the ladder, since it may need no other remedy."""
+        optimizers, training = self._context.model_index.optimizers, self._context.training
+        if has_made_room := self._run.host_state.make_room(optimizers, training):
+            release(self._run.device)
             self._forget_failures()
         return has_made_room
 

@@ -61,7 +61,7 @@ def commit(runner: Runner, recovered_from: Failure | None = None) -> None:
     if len(run.plan.sizes) > 1:
         run.profile.findings.note_split_batch()
     with context.lock:
-        context.planner.succeeded(run.request(), run.plan)
+        run.plan = context.planner.succeeded(run.request(), run.plan)
     if recovered_from is not None:
         context.journal.recovered(recovered_from, run.plan, caveats)
     context.journal.add(*caveats)

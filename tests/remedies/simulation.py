@@ -24,7 +24,8 @@ SHAPES = {
 
 
 def planner_for(model, training=True, mixed_precision=False, uses_hints=True, **options):
-    return Planner(RemedyScope(ModelIndex(model), Options(**options), training, mixed_precision), uses_hints)
+    scope = RemedyScope(ModelIndex(model), Options(**options), training, mixed_precision, not uses_hints)
+    return Planner(scope)
 
 
 def blocks_of(plan):

@@ -103,6 +103,7 @@ class Run(BaseRun):
         enter(self.internals.wrapping_clipping(self._before_optimizer_step))
         enter(patched(strategy, "batch_to_device", self._transfer))
         enter(routed(plugin, "optimizer_step", self._optimizer_step))
+        enter(routed(strategy, "load_optimizer_state_dict", self._load_optimizers))
         if self._clips_as_torch:
             enter(patched(plugin, "clip_grad_by_norm", self._clip_by_norm))
         for name in _EVALUATION_STEPS:
@@ -155,6 +156,10 @@ class Run(BaseRun):
     ) -> Any:
         with self.core().stepping(optimizer, getattr(self._plugin, "scaler", None)):
             return original(optimizer, *args, **kwargs)
+
+    def _load_optimizers(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with self._loading(lambda: self._strategy.optimizers):
+            original(*args, **kwargs)
 
     def _before_optimizer_step(self, hooks_and_clipping: Callable[[], None]) -> None:
         by_norm = self._clips_as_torch and self.trainer.gradient_clip_algorithm != "value"

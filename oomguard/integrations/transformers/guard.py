@@ -73,6 +73,8 @@ class Run(BaseRun):
         return core
 
     def _patch_training(self) -> None:
+        loading = partial(self._loading, lambda: [inner_optimizer(self._trainer.optimizer)])
+        self._patches.enter_context(Internals(self._trainer).loading_optimizer_within(loading))
         self._patches.enter_context(self._stop_handler.following_checkpoints())
         self._patches.enter_context(TrainingStep(self._trainer, self.core).installed())
         self._route(self._trainer, "training_step", self._training_step)

@@ -52,6 +52,13 @@ class Internals:
     def counting_items_as(self, count: Any) -> AbstractContextManager[None]:
         return patched(self._trainer, "_get_num_items_in_batch", lambda batches, device: count)
 
+    def loading_optimizer_within(self, context: Callable[[], AbstractContextManager[object]]) -> patched:
+        def load(original: Callable[..., None], *args: Any) -> None:
+            with context():
+                original(*args)
+
+        return routed(self._trainer, "_load_optimizer_and_scheduler", load)
+
     @contextmanager
     def following_checkpoints(
         self, saved: Callable[[str], None], loaded: Callable[[str], None]

@@ -18,6 +18,7 @@ PROCESS = Path("/proc/self")
 
 _FASTEST_GROWTH = 8 * 2**30  # Bytes a second: more than a process gets from the kernel in fresh pages.
 _LONGEST_PAUSE = 1.0
+_LARGEST_MARGIN = 16 * 2**30
 # Not `file` or `cache`: those include shared memory, which the kernel cannot drop.
 _RECLAIMABLE = {
     1: ("total_active_file ", "total_inactive_file "),
@@ -60,10 +61,14 @@ def find_limits(given: int | None) -> list[Limit]:
     return [Limit("the limit given", given, usage.estimate, usage.measure)]
 
 
-def host_room(given: int | None) -> int:
-    """The bytes that this process can still take before it meets the given limit, or one of the system's."""
-    rooms = [limit.size - limit.measure() for limit in _system_limits()]
-    return min(rooms if given is None else [*rooms, given - UsageEstimator(given).measure()])
+def host_room(given: int | None, with_margin: bool = False) -> int:
+    """The bytes that this process can still take before it meets the given limit, or one of the system's.
+
+    The margin leaves room for the loaders' batches and for writing a checkpoint.
+    """
+    uses = [(limit.size, limit.measure()) for limit in _system_limits()]
+    uses += [] if given is None else [(given, UsageEstimator(given).measure())]
+    return min(size - used - with_margin * min(size // 10, _LARGEST_MARGIN) for size, used in uses)
 
 
 def _system_limits() -> list[Limit]:

@@ -6,6 +6,7 @@ import functools
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -19,6 +20,18 @@ from oomguard.remedies.checkpointing.blocks import Block, Span, find_blocks, lay
 from oomguard.remedies.checkpointing.recompute import BlockCall, CannotCheckpoint
 
 Forward = Callable[..., Any]
+
+_is_exempt: ContextVar[Callable[[Block], bool]] = ContextVar("is_exempt", default=lambda block: False)
+
+
+@contextmanager
+def exempting(blocks: Callable[[Block], bool]) -> Iterator[None]:
+    """Meanwhile, these blocks run without a checkpoint. It is for a remedy that takes care of them itself."""
+    token = _is_exempt.set(blocks)
+    try:
+        yield
+    finally:
+        _is_exempt.reset(token)
 
 
 class Checkpointing(Remedy):
@@ -61,7 +74,7 @@ class Checkpointing(Remedy):
 
     @contextmanager
     def around_attempt(self, level: int) -> Iterator[None]:
-        calls: weakref.WeakSet[BlockCall] = weakref.WeakSet()
+        calls = _Calls()
         try:
             with ExitStack() as stack:
                 # Compiled code would miss the patches, or be compiled again for each choice of blocks.
@@ -78,8 +91,15 @@ class Checkpointing(Remedy):
                 raise CannotCheckpoint("the step uses torch.func, which cannot be checkpointed") from error
             raise
         finally:
+            self.was_idle = calls.none_was_made
             for call in list(calls):
                 call.release()
+
+
+class _Calls(weakref.WeakSet[BlockCall]):
+    """The checkpointed calls of one attempt whose graphs are still alive."""
+
+    none_was_made = True
 
 
 def _innermost(blocks: list[Block]) -> list[nn.Module]:
@@ -97,7 +117,7 @@ def _as_compiled(stance: str, forward: Forward, /, *args: Any, **kwargs: Any) ->
         return forward(*args, **kwargs)
 
 
-def _patch(blocks: list[Block], calls: weakref.WeakSet[BlockCall], stack: ExitStack) -> None:
+def _patch(blocks: list[Block], calls: _Calls, stack: ExitStack) -> None:
     """Checkpoint these blocks. Spans go first, so that a whole `Sequential` encloses its own spans."""
     chains: dict[nn.Module, list[tuple[Span, Block]]] = {}
     for block in blocks:
@@ -114,20 +134,19 @@ def _patch(blocks: list[Block], calls: weakref.WeakSet[BlockCall], stack: ExitSt
             stack.enter_context(patched(block.module, "forward", replacement))
 
 
-def _checkpointed(block: Block, forward: Forward, calls: weakref.WeakSet[BlockCall]) -> Forward:
+def _checkpointed(block: Block, forward: Forward, calls: _Calls) -> Forward:
     def run(*args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() or _is_exempt.get()(block):
             return forward(*args, **kwargs)
         call = BlockCall(block, forward)
         calls.add(call)
+        calls.none_was_made = False
         return call.run(args, kwargs)
 
     return run
 
 
-def _chained(
-    layers: list[nn.Module], span: Span, spans: list[tuple[Span, Block]], calls: weakref.WeakSet[BlockCall]
-) -> Forward:
+def _chained(layers: list[nn.Module], span: Span, spans: list[tuple[Span, Block]], calls: _Calls) -> Forward:
     """Run a `span` of a `Sequential`'s layers, with the `spans` inside it checkpointed.
 
     The spans may nest. They are popped from the end of the list, where the first and longest is.

@@ -11,7 +11,14 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from oomguard.batches import tensors
-from oomguard.introspection.tensors import is_expanded, is_plain, sampled, version, without_subclass
+from oomguard.introspection.tensors import (
+    is_expanded,
+    is_plain,
+    sampled,
+    version,
+    version_counter,
+    without_subclass,
+)
 from oomguard.remedies.base import RemedyFailed
 from oomguard.remedies.checkpointing.block_state import BlockState
 from oomguard.remedies.checkpointing.blocks import Block
@@ -48,8 +55,11 @@ class _Stale(Tensor):
 class BlockCall:
     """One call of torch's non-reentrant `checkpoint`, which also undoes side effects and checks the rerun."""
 
-    def __init__(self, block: Block, forward: Callable[..., Any]) -> None:
-        self._block, self._forward = block, forward
+    def __init__(
+        self, block: Block, forward: Callable[..., Any], refuse: Callable[[str, bool], NoReturn] | None = None
+    ) -> None:
+        """`refuse` raises another error than `CannotCheckpoint`, given the reason and whether it is torn."""
+        self._block, self._forward, self._on_refusal = block, forward, refuse
         self._state: BlockState | None = None
         self._first_run: Callable[[], Any] | None = None
         self._needs_grad: list[bool] = []
@@ -106,7 +116,7 @@ class BlockCall:
             self._refuse("it changes its inputs in place in some calls and not in others")
         block.writes = bool(block.writes or written)
         self._overwritten = {index: copies[index] for index in (written | statistics) & copies.keys()}
-        self._versions = {i: (_version_counter(tensors[i]), versions[i]) for i in versions.keys() - written}
+        self._versions = {i: (version_counter(tensors[i]), versions[i]) for i in versions.keys() - written}
         self._sample = None if block.verified else _sample(output)
         return output
 
@@ -142,20 +152,14 @@ class BlockCall:
         return tensor
 
     def _refuse(self, reason: str, torn: bool = False) -> NoReturn:
+        if self._on_refusal is not None:
+            self._on_refusal(reason, torn)
         raise CannotCheckpoint(f"the block {self._block.name} cannot be checkpointed: {reason}", torn=torn)
 
 
 def _is_statistic(buffer: Tensor) -> bool:
     """Whether a buffer is always copied, since BatchNorm's kernels write without raising the version."""
     return buffer.numel() <= _SMALL_ELEMENTS or (buffer.dim() == 1 and buffer.dtype in _FLOATS)
-
-
-def _version_counter(tensor: Tensor) -> Tensor:
-    """A tensor that shares the version of `tensor` and none of its memory."""
-    counter = tensor.detach()
-    if is_plain(tensor):
-        counter.data = tensor.new_empty(0)
-    return counter
 
 
 def _was_written(tensor: Tensor, version_before: int, copy: Tensor | None) -> bool:

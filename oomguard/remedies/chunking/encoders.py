@@ -1,0 +1,255 @@
+"""Runs the submodules that treat each sample on its own in chunks, which the backward pass computes again.
+
+The outermost such module is found by trying: a module that fails its check runs whole, and the modules
+inside it get their turn.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.module import _global_backward_hooks, _global_forward_hooks, _global_forward_pre_hooks
+from torch.nn.parallel import DistributedDataParallel
+
+from oomguard.backoff import Backoff
+from oomguard.batches.leaves import Path
+from oomguard.caveats import Caveat
+from oomguard.errors import CannotRecover, Restart
+from oomguard.introspection.model_index import ModelIndex
+from oomguard.introspection.objects import is_metric
+from oomguard.patching import routed
+from oomguard.remedies.checkpointing import exempting
+from oomguard.remedies.checkpointing.blocks import Block
+from oomguard.remedies.checkpointing.recompute import BlockCall
+from oomguard.remedies.chunking.heads import ChunkedHeads, is_recomputed_later
+from oomguard.remedies.chunking.independence import IndependenceCheck, ModuleState
+from oomguard.remedies.chunking.rows import Arguments, JoinedOutput, NotChunkable, Unused, call_on, setting
+from oomguard.remedies.ladder import even_sizes
+
+_MAX_KINDS = 16  # Of calls, for each module. The oldest is forgotten, and checked again.
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+# Threads that evaluate share the modules, so only one of them may patch those at a time.
+_PATCHING = threading.Lock()
+
+
+@dataclass
+class _Verdict:
+    """What the last check of one kind of call has found. It is repeated after 4, 16, 64, then 128 calls."""
+
+    passes: bool
+    repeats: Backoff = field(default_factory=lambda: Backoff(skipped=4, longest_gap=128))
+
+
+class Encoder:
+    """A module that might be chunked, and what the run has shown about it.
+
+    Attributes:
+        needed: The large fields of its output that the step uses.
+        shortfall: Why it last ran whole, for the diagnosis.
+    """
+
+    def __init__(self, path: str, module: nn.Module) -> None:
+        self.block, self._modules = Block(path, module), list(module.modules())
+        self._norms = [one for one in self._modules if isinstance(one, _BatchNorm)]
+        self.verdicts: dict[Hashable, _Verdict] = {}
+        self.needed: set[Path] = set()
+        self.rows_that_fit = 2**31
+        self.shortfall: str | None = None
+        self._is_ruled_out = False
+
+    def may_be_independent(self) -> bool:
+        return not (
+            self._is_ruled_out or any(one.training or one.running_mean is None for one in self._norms)
+        )
+
+    def has_hooks_inside(self) -> bool:
+        """They would see each chunk, and twice. The module's own hooks run outside its `forward`."""
+        inside = (getattr(module, name) for module in self._modules[1:] for name in _HOOKS)
+        return bool(_global_forward_hooks or _global_forward_pre_hooks or _global_backward_hooks) or any(
+            inside
+        )
+
+    def settings(self) -> Hashable:
+        """Its flags, such as `training`. A change in them calls for another check."""
+        values = (value for module in self._modules for value in vars(module).values())
+        return tuple(setting(value) for value in values if isinstance(value, bool | str))
+
+    def runs_whole(self, because: str) -> None:
+        self.shortfall = f"`{self.block.name}` could not run in chunks, because {because}."
+
+    def rule_out(self, because: str) -> None:
+        self._is_ruled_out = True
+        self.runs_whole(because)
+
+    def refuse(self, because: str, torn: bool = False) -> NoReturn:
+        self.rule_out(because)
+        if torn:
+            raise CannotRecover(f'{self.shortfall} Take "chunking" out of `remedies`.', torn=True)
+        raise Restart(f"`{self.block.name}` cannot run in chunks")
+
+
+def find_encoders(model_index: ModelIndex) -> list[Encoder]:
+    """The modules that have several layers with parameters, the outer ones first."""
+    if any(len(wrapper.device_ids) > 1 for wrapper in model_index.data_parallel_wrappers()):
+        return []  # Each GPU's replica would call the first GPU's patched `forward`.
+    found = filter(_is_candidate, model_index.modules)
+    return [Encoder(model_index.path_of(module), module) for module in found]
+
+
+def _is_candidate(module: nn.Module) -> bool:
+    inside = list(module.modules())
+    has_forward = type(module).forward is not nn.Module.forward and not isinstance(
+        module, torch.jit.ScriptModule
+    )
+    keeps_count = any(is_metric(one) or isinstance(one, DistributedDataParallel) for one in inside)
+    return has_forward and not keeps_count and sum(bool(one._parameters) for one in inside) > 1
+
+
+class ChunkedEncoders:
+    """Patches the encoders for each call of the step.
+
+    Attributes:
+        caveat: Set if an encoder has failed a repeated check, after batches that relied on the one before.
+    """
+
+    def __init__(self, model_index: ModelIndex) -> None:
+        self._model_index = model_index
+        self.caveat: Caveat | None = None
+        self._used: set[Encoder] = set()
+        self._calls: weakref.WeakSet[BlockCall] = weakref.WeakSet()
+
+    @contextmanager
+    def attempt(self) -> Iterator[set[Encoder]]:
+        """Yields the encoders that have run in chunks."""
+        self._used = set()
+        try:
+            yield self._used
+        finally:
+            for call in list(self._calls):
+                call.release()
+
+    @contextmanager
+    def forward(
+        self, encoders: Sequence[Encoder], chunks: int, nests: bool, heads: ChunkedHeads, device: torch.device
+    ) -> Iterator[None]:
+        """With `nests`, blocks inside a chunk are checkpointed too, if that remedy is on."""
+        with ExitStack() as stack:
+            run = _Pass(chunks, nests, heads, device)
+            if _PATCHING.acquire(blocking=False):
+                stack.callback(_PATCHING.release)
+                for encoder in filter(Encoder.may_be_independent, encoders):
+                    stack.enter_context(routed(encoder.block.module, "forward", self._call, run, encoder))
+            yield
+        for encoder, path, unused in run.unused:
+            if unused() is not None:  # It has outlived the step, and may be read later.
+                run.note_needed(encoder, path)
+        if run.must_restart:
+            raise Restart("it uses an output of an encoder that had been left out")
+
+    def _call(
+        self, run: _Pass, encoder: Encoder, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if threading.get_ident() != run.thread or run.heads.is_paused or is_recomputed_later():
+            return forward(*args, **kwargs)
+        arguments = Arguments(args, kwargs)
+        if arguments.rows < 2 or torch._C._are_functorch_transforms_active():
+            return forward(*args, **kwargs)
+        if encoder.has_hooks_inside():
+            encoder.runs_whole("hooks on its layers would see each chunk")
+            return forward(*args, **kwargs)
+        sizes = even_sizes(arguments.rows, min(run.chunks, arguments.rows))
+        run.heads.is_paused = True
+        try:
+            alone = partial(_without_checkpointing, forward)
+            if self._is_independent(run, encoder, forward if run.nests else alone, arguments, sizes[0]):
+                self._used.add(encoder)
+                return self._in_chunks(run, encoder, forward if run.nests else alone, arguments, sizes)
+        finally:
+            run.heads.is_paused = False
+        return forward(*args, **kwargs)
+
+    def _is_independent(
+        self, run: _Pass, encoder: Encoder, forward: Callable[..., Any], arguments: Arguments, chunk_rows: int
+    ) -> bool:
+        kind = arguments.kind(), encoder.settings(), torch.is_grad_enabled()
+        if (earlier := encoder.verdicts.get(kind)) is not None and not earlier.repeats.due():
+            return earlier.passes
+        state, products, reason = ModuleState(encoder.block), run.heads.products, None
+        check = IndependenceCheck(forward, encoder.block, arguments, encoder.rows_that_fit)
+        try:
+            check.run(self._model_index, run.device, chunk_rows)
+        except NotChunkable as error:
+            reason = str(error)
+        finally:
+            if has_changed := state.has_changed():
+                state.undo()
+        encoder.rows_that_fit = check.rows_that_fit
+        reason = "each call changes its state" if has_changed else reason
+        passes = reason is None and run.heads.products == products  # Logits are better left to their head.
+        if reason is not None:
+            encoder.runs_whole(reason)
+            if earlier is not None and earlier.passes:
+                text = f"`{encoder.block.name}` ran in chunks until a repeated check found that {reason}"
+                self.caveat = Caveat("unchecked", f"{text}.", "It runs whole from now on.")
+        encoder.verdicts[kind] = _Verdict(passes) if earlier is None else _Verdict(passes, earlier.repeats)
+        if len(encoder.verdicts) > _MAX_KINDS:
+            del encoder.verdicts[next(iter(encoder.verdicts))]
+        if has_changed:
+            raise Restart(f"the check of `{encoder.block.name}` has changed its state")
+        return passes
+
+    def _in_chunks(
+        self,
+        run: _Pass,
+        encoder: Encoder,
+        forward: Callable[..., Any],
+        arguments: Arguments,
+        sizes: Sequence[int],
+    ) -> Any:
+        def recomputed(*args: Any, **kwargs: Any) -> Any:
+            self._calls.add(call := BlockCall(encoder.block, forward, encoder.refuse))
+            return call.run(args, kwargs)
+
+        run_chunk = recomputed if torch.is_grad_enabled() else forward
+        first, *others = arguments.pieces(sizes)
+        try:
+            result = call_on(first, run_chunk)
+            joined = JoinedOutput(result, encoder.needed)
+            while others:
+                joined.add(call_on(others.pop(0), run_chunk))
+        except NotChunkable as error:
+            encoder.refuse(str(error))
+        output = joined.build(partial(run.note_needed, encoder))
+        run.unused += [(encoder, path, unused) for path, unused in joined.unused]
+        return arguments.deliver(output, result.filled)
+
+
+@dataclass
+class _Pass:
+    """One call of the step."""
+
+    chunks: int
+    nests: bool
+    heads: ChunkedHeads
+    device: torch.device
+    thread: int = field(default_factory=threading.get_ident)
+    unused: list[tuple[Encoder, Path, weakref.ref[Unused]]] = field(default_factory=list)
+    must_restart: bool = False
+
+    def note_needed(self, encoder: Encoder, path: Path) -> None:
+        encoder.needed.add(path)
+        self.must_restart = True
+
+
+def _without_checkpointing(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with exempting(lambda block: True):
+        return forward(*args, **kwargs)

@@ -1,0 +1,169 @@
+"""Checks that a module treats each row on its own: the same rows together and apart give the same."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oomguard.comparing.differences import HALF, distance, gradient_distances, percent, sampled_values
+from oomguard.comparing.repeatable import CheckPrecision
+from oomguard.errors import CannotRecover, Restart
+from oomguard.introspection.model_index import ModelIndex
+from oomguard.introspection.tensors import is_dense, version
+from oomguard.memory.recognise import is_oom
+from oomguard.remedies.checkpointing.block_state import BlockState
+from oomguard.remedies.checkpointing.blocks import Block
+from oomguard.remedies.chunking.rows import Arguments, NotChunkable, Result, call_on
+from oomguard.rollback.gradients import GradientHooks
+from oomguard.rollback.outside import RandomState
+
+Span = tuple[int, int]
+# A ReLU that rounding flips changes a gradient far more than it changes an output.
+_GRADIENT_SLACK = 100
+
+
+class ModuleState(BlockState):
+    """Tells whether a module has changed its attributes or tensors, or a list that its code appends to."""
+
+    def __init__(self, block: Block) -> None:
+        super().__init__((), block)
+        self._watched = [
+            one for one in (*self._tensors, *block.parameters()) if type(one) in (Tensor, torch.nn.Parameter)
+        ]
+        self._marks = self._read()
+
+    def has_changed(self) -> bool:
+        return any(saved.changes() for saved in self.containers) or self._read() != self._marks
+
+    def undo(self) -> None:
+        """Only the containers. The batch's transaction restores the tensors."""
+        for saved in self.containers:
+            saved.write_back(saved.changes())
+
+    def _read(self) -> bytes:
+        """A write through `.data` shows only in the values. As bytes, NaN equals NaN."""
+        readable = (one for one in self._watched if is_dense(one) and not one.is_meta)
+        return pickle.dumps((list(map(version, self._watched)), sampled_values(readable)))
+
+
+class IndependenceCheck:
+    """Compares the outputs of as many rows as fit with those of a chunk, and the gradients of three rows.
+
+    Attributes:
+        rows_that_fit: How many rows ran together without gradients. A later check starts from there.
+    """
+
+    def __init__(
+        self, forward: Callable[..., Any], block: Block, arguments: Arguments, rows_that_fit: int
+    ) -> None:
+        self._forward, self._block, self._arguments = forward, block, arguments
+        self.rows_that_fit = min(rows_that_fit, arguments.rows)
+
+    def run(self, model_index: ModelIndex, device: torch.device, chunk_rows: int) -> None:
+        """Raises `NotChunkable`. An OOM on two rows fails the attempt."""
+        precision, needs_gradients = CheckPrecision(model_index, device), torch.is_grad_enabled()
+        self._random = RandomState([device, *model_index.devices()])
+        while True:
+            try:
+                with precision.repeatable() as self._mode, self._mode.observed_by(_refuse_collective):
+                    self._compare_outputs(
+                        2, chunk_rows
+                    )  # Most modules that cannot be chunked fail cheaply here.
+                    self._on_most_rows(
+                        self.rows_that_fit, lambda rows: self._compare_outputs(rows, chunk_rows)
+                    )
+                    if needs_gradients:
+                        self._on_most_rows(min(3, self._arguments.rows), self._compare_gradients)
+                return
+            except (NotChunkable, Restart, CannotRecover):
+                raise
+            except Exception as error:
+                if precision.allow_autocast():
+                    continue
+                if is_oom(error):
+                    raise
+                reason = f"{type(error).__name__}: {error}".splitlines()[0]
+                raise NotChunkable(f"it raised an error on a few rows ({reason})") from None
+            finally:
+                self._random.restore()
+
+    def _on_most_rows(self, rows: int, compare: Callable[[int], None]) -> None:
+        while rows > 2:
+            try:
+                return compare(rows)
+            except RuntimeError as error:
+                if not is_oom(error):
+                    raise
+            rows //= 4
+        return compare(2)
+
+    @torch.no_grad()
+    def _compare_outputs(self, rows: int, chunk_rows: int) -> None:
+        tensors, size = self._copies(rows), min(chunk_rows, rows // 2)
+        spans = list(dict.fromkeys([(0, size), (rows - size, rows), (rows // 2, rows // 2 + 1)]))
+        together = self._call(tensors, (0, rows))
+        layout, fields = together.layout(), list(together.by_row.values())
+        expected = [sampled_values(one[start:stop].contiguous() for one in fields) for start, stop in spans]
+        del together, fields
+        for span, values in zip(spans, expected, strict=True):
+            apart = self._call(tensors, span)
+            if apart.layout() != layout:
+                raise NotChunkable("the shape or kind of its output depends on the other samples")
+            found = sampled_values(one.contiguous() for one in apart.by_row.values())
+            self._require_close("output", list(map(distance, values, found)), self._mode.tolerance.gradient)
+        if rows in self._mode.permuted:
+            raise NotChunkable("it shuffles the samples")
+        self.rows_that_fit = rows if rows > 2 else self.rows_that_fit
+
+    def _compare_gradients(self, rows: int) -> None:
+        tensors = self._copies(rows)
+        leaves = [one for one in (*self._block.parameters(), *tensors) if one.requires_grad]
+        with GradientHooks(leaves).muted():
+            together, *apart = (
+                self._gradients(tensors, leaves, span) for span in ((0, rows), (0, 1), (1, rows))
+            )
+        summed = [[sum(pair) for pair in zip(*pieces, strict=True)] for pieces in zip(*apart, strict=True)]
+        limit = min(_GRADIENT_SLACK * self._mode.tolerance.gradient, 2 * HALF.gradient)
+        self._require_close("gradient", gradient_distances(together, summed), limit)
+
+    def _gradients(self, tensors: Sequence[Tensor], leaves: list[Tensor], span: Span) -> list[list[float]]:
+        outputs = [one for one in self._call(tensors, span).by_row.values() if one.requires_grad]
+        if not outputs:
+            return []
+        given = [_pattern(one, span[0]) for one in outputs]
+        gradients = torch.autograd.grad(outputs, leaves, given, allow_unused=True, materialize_grads=True)
+        return sampled_values(one.to_dense().contiguous() for one in gradients)
+
+    def _copies(self, rows: int) -> list[Tensor]:
+        cut = ((one[:rows] if self._arguments.has_rows(one) else one, one) for one in self._arguments.tensors)
+        return [part.detach().clone().requires_grad_(whole.requires_grad) for part, whole in cut]
+
+    def _call(self, tensors: Sequence[Tensor], span: Span) -> Result:
+        pairs = zip(tensors, self._arguments.tensors, strict=True)
+        own = [copy[slice(*span)] if self._arguments.has_rows(whole) else copy for copy, whole in pairs]
+        versions = list(map(version, own))
+        self._random.restore()  # A number that Python or NumPy draws for the batch is the same in each.
+        result = call_on(self._arguments.piece(span[1] - span[0], own), self._forward)
+        if versions != list(map(version, own)):
+            raise NotChunkable("it writes to its arguments")
+        return result
+
+    def _require_close(self, what: str, gaps: Sequence[float], limit: float) -> None:
+        if (gap := max(gaps, default=0.0)) > limit:
+            raise NotChunkable(f"a sample's {what} depends on the other samples (by {percent(gap)})")
+
+
+def _pattern(output: Tensor, first_row: int) -> Tensor:
+    """A gradient for the output whose values depend only on their place in the whole."""
+    start = first_row * output[0].numel()
+    places = torch.arange(start, start + output.numel(), device=output.device)
+    return (places % 101).mul(2.4).cos().to(output.dtype).view(output.shape)
+
+
+def _refuse_collective(operator: Any, _: object) -> None:
+    if "c10d" in operator.namespace:
+        raise NotChunkable("it communicates with other ranks")

@@ -1,0 +1,143 @@
+"""Hooks for the tensors that autograd saves, which move the earliest of them to the host."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch._compile import _disable_dynamo
+
+from oomguard.introspection.tensors import is_plain, users_of, version_counter, without_subclass
+from oomguard.remedies.offload.transfers import Copy, HostPages, Transfers
+
+_SMALLEST_BYTES = 1024  # A smaller tensor would free hardly anything.
+
+
+class _SavedStorage:
+    """One storage, however many saved tensors view it. It is on the device, on the host, or on its way."""
+
+    def __init__(self, storage: UntypedStorage) -> None:
+        self.storage: UntypedStorage | None = storage
+        self.device, self.size = storage.device, storage.nbytes()
+        self.pages: HostPages | None = None
+        self.arrival: Copy | None = None
+        self.may_move = True
+        self.offloaded_before: weakref.ref[_SavedStorage] | None = None  # Backward will need that one next.
+
+    def prefetch(self, transfers: Transfers) -> None:
+        if self.pages is not None:
+            self.storage, self.arrival = transfers.to_device(self.pages)
+            self.pages = None
+
+    def on_device(self, transfers: Transfers) -> UntypedStorage:
+        self.prefetch(transfers)
+        if self.arrival is not None:
+            transfers.wait_for(self.arrival)
+            self.arrival = None
+            if transfers.overlaps and (following := self._next_on_host()) is not None:
+                following.prefetch(transfers)
+        assert self.storage is not None
+        return self.storage
+
+    def _next_on_host(self) -> _SavedStorage | None:
+        following = self.offloaded_before and self.offloaded_before()
+        return following if following and following.pages is not None else None
+
+
+class _SavedTensor(NamedTuple):
+    """What autograd keeps in place of a tensor. Without `saved`, `tensor` is the tensor itself."""
+
+    tensor: Tensor  # It shares the original's version, which autograd does not check when there are hooks.
+    version: int
+    saved: _SavedStorage | None = None
+    layout: tuple[Any, ...] = ()
+
+
+class SavedActivations:
+    """Keeps the earliest `share` of the bytes that one forward pass saves on the host.
+
+    A storage moves only once nothing but autograd holds it. Before that its copy would free no memory, and
+    it could still be written to. That leaves the parameters, the batch and whatever Python keeps in place.
+    """
+
+    def __init__(self, transfers: Transfers, share: float) -> None:
+        self._transfers, self._share = transfers, share
+        # These hold weakly, so that a branch of the graph that is dropped frees its tensors.
+        self._by_storage: weakref.WeakValueDictionary[int, _SavedStorage] = weakref.WeakValueDictionary()
+        self._waiting: deque[weakref.ref[_SavedStorage]] = deque()
+        self._last_offloaded: weakref.ref[_SavedStorage] | None = None
+        self._saved_bytes = self._offloaded_bytes = 0
+
+    @_disable_dynamo
+    def pack(self, tensor: Tensor) -> _SavedTensor:
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            plain = without_subclass(tensor)
+            if not _is_worth_moving(plain):
+                return _SavedTensor(tensor.detach(), tensor._version)
+            layout = plain.storage_offset(), plain.shape, plain.stride()
+            packed = _SavedTensor(version_counter(plain), plain._version, self._saved_for(plain), layout)
+            self.offload_what_is_due()
+            return packed
+
+    @_disable_dynamo
+    def unpack(self, packed: _SavedTensor) -> Tensor:
+        if packed.tensor._version != packed.version:
+            raise RuntimeError(
+                "One of the variables needed for gradient computation has been modified by an inplace "
+                f"operation: it is at version {packed.tensor._version}; expected version {packed.version}."
+            )
+        if packed.saved is None:
+            return packed.tensor
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            return packed.tensor.new_empty(0).set_(packed.saved.on_device(self._transfers), *packed.layout)
+
+    def offload_what_is_due(self) -> None:
+        in_use = []
+        try:
+            while self._waiting and self._offloaded_bytes < self._share * self._saved_bytes:
+                saved = self._waiting.popleft()()
+                if saved is None or saved.storage is None or not saved.may_move:
+                    continue
+                if users_of(saved.storage):
+                    in_use.append(weakref.ref(saved))
+                else:
+                    self._offload(saved, saved.storage)
+        finally:
+            self._waiting.extendleft(reversed(in_use))
+
+    def close(self) -> None:
+        self._waiting.clear()
+        self._by_storage.clear()
+
+    def _saved_for(self, tensor: Tensor) -> _SavedStorage:
+        storage = tensor.untyped_storage()
+        if (saved := self._by_storage.get(id(storage))) is None:
+            saved = self._by_storage[id(storage)] = _SavedStorage(storage)
+            self._waiting.append(weakref.ref(saved))
+            self._saved_bytes += saved.size
+        saved.may_move &= self._transfers.is_on_main_stream(saved.device)
+        return saved
+
+    def _offload(self, saved: _SavedStorage, storage: UntypedStorage) -> None:
+        if (pages := self._transfers.to_host(storage)) is None:
+            return
+        del self._by_storage[id(storage)]
+        saved.storage, saved.pages, saved.offloaded_before = None, pages, self._last_offloaded
+        self._last_offloaded = weakref.ref(saved)
+        self._offloaded_bytes += saved.size
+
+
+def _is_worth_moving(tensor: Tensor) -> bool:
+    """Whether it is a large CUDA tensor that its storage, dtype, shape and strides describe in full."""
+    if (
+        not (tensor.is_cuda and is_plain(tensor))
+        or tensor.is_quantized
+        or tensor.is_conj()
+        or tensor.is_neg()
+    ):
+        return False
+    is_parameter = isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+    return not is_parameter and tensor.untyped_storage().nbytes() >= _SMALLEST_BYTES
