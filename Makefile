@@ -44,7 +44,7 @@ lint: $(READY)
 
 bench: $(READY) $(CUDA_READY)
 	$(BIN)/python -m benchmarks
-	$(EMULATED) -m benchmarks waits
+	$(EMULATED) -m benchmarks
 
 # torch goes first, so that no other package chooses its build.
 $(READY): pyproject.toml constraints.txt

@@ -27,7 +27,7 @@ SECTIONS = [
     "passes",
     "peers",
 ]
-EMULATED_SECTIONS = ["waits"]  # Only the emulator counts these, and its times mean nothing.
+EMULATED_SECTIONS = ["waits", "whole_batches"]  # Only the emulator counts these, and its times mean nothing.
 
 
 def main():

@@ -153,7 +153,8 @@ class Core:
 
     def remedies_state(self) -> dict[str, Any]:
         state = {kind: context.planner.state_dict() for kind, context in self._contexts.items()}
-        state["training"]["optimizer_on_host"] = self.host_state.eighths_needed
+        if eighths := self.host_state.eighths_needed:
+            state["training"]["optimizer_on_host"] = eighths
         return state
 
     def load_remedies_state(self, state: Mapping[str, Any]) -> None:

@@ -113,7 +113,7 @@ class Stopper:
 
     def _diagnose(self, failure: Failure, run: BatchRun | None = None) -> Diagnosis:
         sample, rows, fitted_before, untried = "", 1, False, list[str]()
-        shortfalls, tokens = [self._host_state.shortfall(self._model_index.optimizers)], 0
+        shortfalls, tokens = list[str](), 0
         if run is not None and run.size is not None:
             shortfalls += run.context.planner.shortfalls()
             rows = run.failed_plans[-1].sizes[0] if run.failed_plans else 1
@@ -136,8 +136,9 @@ class Stopper:
             fitted_before=fitted_before,
             untried=untried,
             error=failure.error,
-            shortfalls=list(dict.fromkeys(filter(None, shortfalls))),
+            shortfalls=shortfalls,
             tokens=tokens,
+            state_obstacle=self._host_state.obstacle(self._model_index.optimizers),
         )
         return diagnose(situation, self._leaks)
 

@@ -23,7 +23,9 @@ def device():
     if tinydevice.COMPILER is None:
         give_up = pytest.fail if os.environ.get("CI") else pytest.skip
         give_up("needs g++ or clang++, to build an allocator that really runs out of memory")
-    tinydevice.install()
+    allocator = tinydevice.install()
+    if tinydevice.DEVICE == "cuda":
+        allocator.td_install()  # Lightning frees cuBLAS's workspaces after each run.
     yield tinydevice
     tinydevice.reset()
 

@@ -16,7 +16,7 @@ from tests.runs import network
 @pytest.mark.parametrize(
     ("options", "allowed"),
     [
-        ({"remedies": ["split", "fp8"]}, '"split", "checkpointing" or "bf16"'),
+        ({"remedies": ["split", "fp8"]}, '"split", "checkpointing", "chunking", "offload" or "bf16"'),
         ({"remedies": ["split", "split"]}, "each at most once"),
         ({"remedies": None}, '"split"'),
         ({"micro_batch_size": 0}, "1 or more"),

@@ -26,14 +26,18 @@ def owners():
     graphs = Batch.from_data_list([Data(x=x)])
     return [
         (sys, "_current_frames"),
-        (torch, "_C _subclasses"),
+        (torch, "_C"),
         (
             torch._C,
             "_DisableFuncTorch _DisableTorchDispatch _after_ADInplaceOrView_keyset _current_graph_task_id "
-            "_are_functorch_transforms_active _len_torch_dispatch_stack",
+            "_are_functorch_transforms_active _len_torch_dispatch_stack _autograd _is_fwd_grad_enabled "
+            "_storage_Use_Count",
         ),
+        (torch._C._autograd, "_top_saved_tensors_default_hooks"),
+        (torch.Tensor, "_make_wrapper_subclass"),
+        (x.untyped_storage(), "_cdata"),
         (torch.utils, "_pytree"),
-        (torch.ops.aten, "_foreach_add_"),
+        (torch.ops.aten, "_foreach_add_ _unsafe_view"),
         (torch, "_foreach_add_ _foreach_copy_ _foreach_mul_"),
         (torch.ops.aten.add.Tensor, "_op _schema"),
         (x, "_backward_hooks _base _indices _post_accumulate_grad_hooks _values _version"),

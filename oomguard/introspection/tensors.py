@@ -77,7 +77,7 @@ def version(tensor: Tensor) -> int:
 def version_counter(tensor: Tensor) -> Tensor:
     """A tensor that shares the version of `tensor` and none of its memory."""
     counter = tensor.detach()
-    if is_plain(tensor):
+    if is_plain(tensor) and not torch.is_inference_mode_enabled():  # There, new data would have no version.
         counter.data = tensor.new_empty(0)
     return counter
 

@@ -19,6 +19,8 @@ from oomguard.options import Options
 _ALL = 8  # The state moves in eighths.
 # The optimizer steps between two probes. A failed probe costs one attempt at most.
 _FIRST_GAP, _WIDEST_GAP = 4, 32
+_NOT_LISTED = 'With "offload" in `remedies`, the optimizer\'s state can live in CPU memory.'
+_HAS_KERNELS = "The optimizer's state must stay on the device, since it may have kernels of its own."
 _SHARDED = (
     'Under FSDP2, "offload" moves only activations. For the optimizer\'s state, give `fully_shard` '
     "`offload_policy=CPUOffloadPolicy()`."
@@ -33,8 +35,8 @@ class HostState:
     """
 
     def __init__(self, options: Options, is_sharded: bool = False) -> None:
-        self._is_listed, self._is_sharded = "offload" in options.remedies, is_sharded
-        self.is_allowed, self._grows = self._is_listed and not is_sharded, options.grow
+        self.is_allowed = "offload" in options.remedies and not is_sharded
+        self._is_sharded, self._grows = is_sharded, options.grow
         self.budget = HostBudget(options.host_limit)
         self.eighths = 0
         self._policies: WeakKeyDictionary[Optimizer, OffloadPolicy] = WeakKeyDictionary()
@@ -57,14 +59,16 @@ class HostState:
         """Unlike `eighths`, this does not count on a probe that may yet fail."""
         return self.eighths if self._before_probe is None else self._before_probe
 
-    def shortfall(self, optimizers: Sequence[Optimizer]) -> str | None:
-        """For the diagnosis: why state that might have left is still on the device."""
+    def obstacle(self, optimizers: Sequence[Optimizer]) -> str | None:
+        """For the diagnosis: sentences on why their state cannot live on the host. None if it can."""
+        reasons = [why_host_cannot_help(device) for device in {p.device for p in parameters_of(*optimizers)}]
+        if reasons and all(reasons):
+            return f'"offload" cannot help, because {reasons[0]}.'
+        if not self.is_allowed:
+            return _SHARDED if self._is_sharded else _NOT_LISTED
         if self.budget.has_refused:
             return HOST_IS_FULL
-        devices = {parameter.device for parameter in parameters_of(*optimizers)}
-        if all(map(why_host_cannot_help, devices)) or not self._is_listed:
-            return None
-        return _SHARDED if self._is_sharded else None
+        return None if all(map(self.may_move, optimizers)) else _HAS_KERNELS
 
     def resume(self, eighths: int) -> None:
         self.eighths = eighths if self.is_allowed else 0

@@ -132,9 +132,8 @@ class Plan:
     def describe(self) -> str:
         """For example "as 2 x 11 + 10 with activation checkpointing in 3 blocks"."""
         words = [remedy_class(name).describe(self, self.levels.get(name, 1)) for name in self.remedies]
-        start, found, rest = " ".join(words if SPLIT in self.remedies else ["whole", *words]).partition(
-            " with "
-        )
+        text = " ".join(words if SPLIT in self.remedies else ["whole", *words])
+        start, found, rest = text.partition(" with ")
         return start + found + rest.replace(" with ", " and ")
 
 

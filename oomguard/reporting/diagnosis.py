@@ -44,6 +44,7 @@ class Situation:
     error: BaseException | None = None
     shortfalls: list[str] = field(default_factory=list)  # Sentences on why a remedy did not free more.
     tokens: int = 0  # In the smallest micro-batch tried, if its largest integer field holds tokens.
+    state_obstacle: str | None = ""  # Why the optimizers' state cannot live on the host. None if it can.
 
 
 class _Evidence:
@@ -51,7 +52,10 @@ class _Evidence:
 
     def __init__(self, situation: Situation, leaks: LeakWatch) -> None:
         self.situation, device = situation, situation.device
-        self.held = Holdings(situation.model, situation.optimizers, device, situation.training)
+        state_can_leave = situation.state_obstacle is None
+        self.held = Holdings(
+            situation.model, situation.optimizers, device, situation.training, state_can_leave
+        )
         self.oom = oom = Figures() if situation.error is None else figures(situation.error)
         self.room = known_room(device)  # What was left for the attempt.
         if device.type == "cpu" and oom.allowed is not None and oom.allocated is not None:
@@ -64,7 +68,8 @@ def diagnose(situation: Situation, leaks: LeakWatch) -> Diagnosis:
     try:
         evidence = _Evidence(situation, leaks)
         cause, explanation = _explain(evidence)
-        return Diagnosis(cause, "\n".join([_facts(evidence), *explanation, *situation.shortfalls]))
+        lines = dict.fromkeys([_facts(evidence), *explanation, *situation.shortfalls])
+        return Diagnosis(cause, "\n".join(lines))
     except Exception as error:  # A dead device or a full host must not replace the error being explained.
         reason = f"{type(error).__name__}: {error}".splitlines()[0]
         return Diagnosis("unknown", f"Cause: unknown. Memory could not be inspected ({reason}).")
@@ -179,6 +184,8 @@ def _model_too_large(evidence: _Evidence) -> tuple[Cause, list[str]]:
         ways.insert(0, "an optimizer with less state (SGD, Adafactor, an 8-bit one)")
     needs = f"Its {parts} need {format_bytes(held.model)} at any batch size, and leave no room to run."
     lines = [f"Cause: the model is too large. {needs}", f"Use {', '.join(ways)}, or a larger device."]
+    if held.state and (obstacle := evidence.situation.state_obstacle):
+        lines.append(obstacle)
     return "model_too_large", [*lines, *_asides(evidence)]
 
 

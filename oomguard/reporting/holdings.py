@@ -28,10 +28,18 @@ _OPTIONS_WITH_A_COPY = {
 
 
 class Holdings:
-    """Bytes on one device. Gradients and optimizer state count at their full size, allocated yet or not."""
+    """Bytes on one device. Gradients and optimizer state count at their full size, allocated yet or not.
+
+    If the state can live on the host, only what is on the device now counts.
+    """
 
     def __init__(
-        self, model: nn.Module, optimizers: Sequence[Any], device: torch.device, training: bool
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Any],
+        device: torch.device,
+        training: bool,
+        state_can_leave: bool = False,
     ) -> None:
         optimizers = list(map(_unwrapped, optimizers))
         self.optimizer_names = " and ".join(dict.fromkeys(type(one).__name__ for one in optimizers))
@@ -42,6 +50,7 @@ class Holdings:
         allocated = self.weights + self.gradients + self.state
         if training:
             self.gradients = max(self.gradients, _size((p for p in parameters if p.requires_grad), device))
+        if training and not state_can_leave:
             self.state = max(self.state, sum(_expected_state(optimizer, device) for optimizer in optimizers))
         self.model = self.weights + self.gradients + self.state
         self.still_needed = self.model - allocated

@@ -81,7 +81,7 @@ def _listed(journal: Journal, *levels: str) -> str:
 def _advice(journal: Journal) -> str:
     used = (remedy_class(name) for name in REMEDIES if journal.batches_by_remedy[name])
     settings = [remedy.advice.format(smallest_micro_batch=journal.smallest_split) for remedy in used]
-    if journal.ooms_by_phase["optimizer step"]:
+    if journal.ooms_by_phase["optimizer step"] and not journal.batches_by_remedy["offload"]:
         settings.append("give the optimizer fused=True or foreach=False, which need fewer temporaries")
     if journal.ooms_by_phase["evaluation"] and not settings:
         settings.append("use a smaller evaluation batch")

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from oomguard.introspection.tensors import gradients_of
+from oomguard.memory.host.budget import HostBudget
 from oomguard.memory.host_tensors import host_copy
 
 
@@ -57,11 +58,12 @@ class Gradients:
             and gradient.untyped_storage().nbytes() == gradient.nbytes
         ]
 
-    def offload(self) -> None:
+    def offload(self, budget: HostBudget) -> None:
         """Move the earlier gradients to the host, for a run that has no room for a second set."""
         for index in self.offloadable():
-            self._earlier[index] = host_copy(self._earlier[index])
-            self._offloaded.add(index)
+            if budget.take(self._earlier[index].nbytes):
+                self._earlier[index] = host_copy(self._earlier[index])
+                self._offloaded.add(index)
 
     def drop(self) -> None:
         if self.are_aside:

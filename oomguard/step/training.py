@@ -104,7 +104,7 @@ class Training:
             return False
         self._offloads = True
         if has_any:
-            run.transaction.gradients.offload()
+            run.transaction.gradients.offload(run.host_state.budget)
         return True
 
     def finish(self, skipped: bool) -> None:
@@ -233,7 +233,7 @@ class Training:
             if run.is_native and gradients.has_earlier and are_used_in_backward(gradients.parameters):
                 gradients.merge()
             if self._offloads:
-                gradients.offload()
+                gradients.offload(run.host_state.budget)
         with _NOTHING if run.side_effects is None else run.side_effects.backward(loss, run.is_thorough):
             # A Tensor subclass's `backward` disables `__torch_function__`, which recomputed blocks need.
             backward(loss if run.is_native and not run.plan.levels else without_subclass(loss))

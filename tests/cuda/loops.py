@@ -76,8 +76,11 @@ def refusing(n):
         tinydevice.reset()
 
 
-def sweep(run, atol, is_beyond_the_guard=lambda error: False):
-    """Refuse each allocation of `run(guarded, limit)` in turn. Returns how many the guard recovered from."""
+def sweep(run, atol, is_beyond_the_guard=lambda error: False, counts=(1,)):
+    """Refuse each allocation of `run(guarded, limit)` in turn. Returns how many the guard recovered from.
+
+    `counts` are the numbers of OOMs that the guard may report.
+    """
     expected, _ = run(guarded=False)
     recovered = 0
     for n in itertools.count():
@@ -90,5 +93,5 @@ def sweep(run, atol, is_beyond_the_guard=lambda error: False):
         if tinydevice.failures() == before:
             return recovered
         torch.testing.assert_close(result, expected, rtol=0, atol=atol, msg=f"allocation {n}")
-        assert guard.stats.ooms == 1 and guard.stats.exact, f"allocation {n}"
+        assert guard.stats.ooms in counts and guard.stats.exact, f"allocation {n}"
         recovered += 1

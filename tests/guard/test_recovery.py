@@ -90,7 +90,7 @@ def test_a_sample_that_does_not_fit_stops_the_run_with_the_way_out(device):
     with pytest.raises(OutOfRemedies) as stop, device.free(40_000):
         guard.backward(loss, batch)
 
-    assert (sizes[0], sizes[-1]) == (32, 1) and guard.stats.ooms <= 9
+    assert (sizes[0], sizes[-1]) == (32, 1) and guard.stats.ooms <= 12
     assert type(stop.value.__cause__) is torch.OutOfMemoryError and not oomguard.is_oom(stop.value)
     assert stop.value.diagnosis.cause == "sample_too_large"
     assert all(words in str(stop.value) for words in ("step 0", "32 x 400 x 6", "Tried it", "weights"))

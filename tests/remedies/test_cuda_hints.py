@@ -1,5 +1,7 @@
 """Sizing with CUDA's allocator statistics, against a fake of the calls that read them."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -32,6 +34,7 @@ def allocator(monkeypatch):
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda index: 300)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda index: 100)
     monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda index: fake.fraction)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(is_integrated=False))
     return fake
 
 

@@ -93,7 +93,7 @@ def test_an_error_under_bf16_says_that_the_guard_turned_it_on():
 
 
 def test_bf16_is_offered_when_it_is_not_listed():
-    (sentence,) = planner_for(flat_net(2, 2)).untried(Request(BatchSize(None, 2)))
+    *_, sentence = planner_for(flat_net(2, 2)).untried(Request(BatchSize(None, 2)))
     assert 'Add "bf16"' in sentence
 
 

@@ -1,4 +1,4 @@
-"""Workloads that splitting cannot save, with real models' proportions. The tests and the benchmark share them."""
+"""Workloads that splitting cannot save, in real models' proportions, for the tests and the benchmark."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -29,25 +29,30 @@ def why_host_cannot_help(device: torch.device) -> str | None:
 
 
 class HostBudget:
-    """Grants host memory in small portions, so that ranks that ask at the same moment cannot overdraw it.
-
-    Attributes:
-        has_refused: The last request did not fit.
-    """
+    """Grants host memory in small portions, so that ranks that ask at the same moment cannot overdraw it."""
 
     def __init__(self, host_limit: int | str | None = None) -> None:
         self._limit = host_limit if isinstance(host_limit, int) else None
         self._portion = self._most_room = 0
         self._expires = 0.0
-        self.has_refused = False
+        self._refused_size = 0
+
+    @property
+    def has_refused(self) -> bool:
+        """Whether a request has been refused, and none as large has been granted since."""
+        return self._refused_size > 0
 
     def take(self, size: int, held: int = 0) -> bool:
         """Whether `size` more bytes may be filled now. The caller has `held` bytes on the host already."""
         if size > self._portion or time.monotonic() > self._expires:
             self._read_limits(size, held)
-        self.has_refused = size > self._portion
-        self._portion -= 0 if self.has_refused else size
-        return not self.has_refused
+        if size > self._portion:
+            self._refused_size = size
+            return False
+        self._portion -= size
+        if size >= self._refused_size:
+            self._refused_size = 0
+        return True
 
     def _read_limits(self, size: int, held: int) -> None:
         ranks, shared = _ranks_on_this_machine(), host_room(None, with_margin=True)

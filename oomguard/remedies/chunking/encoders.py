@@ -74,9 +74,7 @@ class Encoder:
     def has_hooks_inside(self) -> bool:
         """They would see each chunk, and twice. The module's own hooks run outside its `forward`."""
         inside = (getattr(module, name) for module in self._modules[1:] for name in _HOOKS)
-        return bool(_global_forward_hooks or _global_forward_pre_hooks or _global_backward_hooks) or any(
-            inside
-        )
+        return any((_global_forward_hooks, _global_forward_pre_hooks, _global_backward_hooks, *inside))
 
     def settings(self) -> Hashable:
         """Its flags, such as `training`. A change in them calls for another check."""
@@ -107,11 +105,10 @@ def find_encoders(model_index: ModelIndex) -> list[Encoder]:
 
 def _is_candidate(module: nn.Module) -> bool:
     inside = list(module.modules())
-    has_forward = type(module).forward is not nn.Module.forward and not isinstance(
-        module, torch.jit.ScriptModule
-    )
+    if isinstance(module, torch.jit.ScriptModule) or type(module).forward is nn.Module.forward:
+        return False
     keeps_count = any(is_metric(one) or isinstance(one, DistributedDataParallel) for one in inside)
-    return has_forward and not keeps_count and sum(bool(one._parameters) for one in inside) > 1
+    return not keeps_count and sum(bool(one._parameters) for one in inside) > 1
 
 
 class ChunkedEncoders:

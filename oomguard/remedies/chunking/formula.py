@@ -96,9 +96,7 @@ def computed(formula: Formula, rows_per_chunk: int) -> tuple[Tensor, ...]:
     """The formula's results, with their rows in one dimension. Backward computes each chunk again."""
     tensors = [_flat(one.tensor) if one.by_row else one.tensor for one in operands_of(formula)]
     nothing = torch.empty(0, device="cpu")
-    skeleton = with_tensors(
-        formula, lambda _: nothing
-    )  # Or the graph would hold them past its backward pass.
+    skeleton = with_tensors(formula, lambda _: nothing)  # Or the graph would hold them after backward.
     results: tuple[Tensor, ...] = _InChunks.apply(skeleton, rows_per_chunk, *tensors)  # type: ignore[no-untyped-call]
     return results
 

@@ -131,10 +131,8 @@ class ChunkedHeads(TorchFunctionMode):
     def give_up(self, because: str) -> NoReturn:
         heads = self._heads
         heads.chunks_loss &= self._has_deferred
-        heads.defers, heads.shortfall = (
-            False,
-            f"The logits could not be computed in chunks, because {because}.",
-        )
+        heads.defers = False
+        heads.shortfall = f"The logits could not be computed in chunks, because {because}."
         self._restart = "its logits are needed whole"
         raise Restart(self._restart)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -67,15 +68,12 @@ class IndependenceCheck:
         """Raises `NotChunkable`. An OOM on two rows fails the attempt."""
         precision, needs_gradients = CheckPrecision(model_index, device), torch.is_grad_enabled()
         self._random = RandomState([device, *model_index.devices()])
+        compare_outputs = partial(self._compare_outputs, chunk_rows=chunk_rows)
         while True:
             try:
                 with precision.repeatable() as self._mode, self._mode.observed_by(_refuse_collective):
-                    self._compare_outputs(
-                        2, chunk_rows
-                    )  # Most modules that cannot be chunked fail cheaply here.
-                    self._on_most_rows(
-                        self.rows_that_fit, lambda rows: self._compare_outputs(rows, chunk_rows)
-                    )
+                    compare_outputs(2)  # Most modules that cannot be chunked fail cheaply here.
+                    self._on_most_rows(self.rows_that_fit, compare_outputs)
                     if needs_gradients:
                         self._on_most_rows(min(3, self._arguments.rows), self._compare_gradients)
                 return

@@ -91,10 +91,8 @@ class LazyLogits(Placeholder):
         return logits
 
     def on_use(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        name, found = (
-            name_of(function),
-            [one for one in (*args, *kwargs.values()) if isinstance(one, LazyLogits)],
-        )
+        name = name_of(function)
+        found = [one for one in (*args, *kwargs.values()) if isinstance(one, LazyLogits)]
         if not self.has_outlived_step:
             if is_in_custom_function() and name == "clone":  # DDP's does this to the model's outputs.
                 return self._view(
@@ -113,12 +111,8 @@ class LazyLogits(Placeholder):
 
     def _can_be_followed(self) -> bool:
         node = self.grad_fn
-        if (
-            node is not self._own_node
-            and node
-            and "_DDPSink" not in node.name()
-            and not self.has_outlived_step
-        ):
+        has_other_node = node is not None and node is not self._own_node and "_DDPSink" not in node.name()
+        if has_other_node and not self.has_outlived_step:
             self.forward_pass.give_up("the step passes them through a custom `autograd.Function`")
         return self._value is None and len(parts_of(self.formula)) < _MAX_PARTS
 
@@ -316,9 +310,9 @@ class LazyLogits(Placeholder):
         wholes: dict[int, Tensor] = {}
 
         def whole_of(logits: LazyLogits) -> Tensor:
-            return (
-                wholes[id(logits)] if id(logits) in wholes else wholes.setdefault(id(logits), logits._whole())
-            )
+            if id(logits) not in wholes:
+                wholes[id(logits)] = logits._whole()
+            return wholes[id(logits)]
 
         args, kwargs = tree_map_only(LazyLogits, whole_of, (args, kwargs))
         before = list(map(version, wholes.values()))

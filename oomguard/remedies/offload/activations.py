@@ -132,12 +132,9 @@ class SavedActivations:
 
 def _is_worth_moving(tensor: Tensor) -> bool:
     """Whether it is a large CUDA tensor that its storage, dtype, shape and strides describe in full."""
-    if (
-        not (tensor.is_cuda and is_plain(tensor))
-        or tensor.is_quantized
-        or tensor.is_conj()
-        or tensor.is_neg()
-    ):
+    if not (tensor.is_cuda and is_plain(tensor)):
+        return False
+    if tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
         return False
     is_parameter = isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
     return not is_parameter and tensor.untyped_storage().nbytes() >= _SMALLEST_BYTES

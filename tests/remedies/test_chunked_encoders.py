@@ -1,0 +1,235 @@
+"""Losses that couple the samples, under a limit, against the unguarded run without one."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+
+import oomguard
+from tests import runs, tinydevice
+from tests.remedies.workloads import SGD, Tower, Workload, in_batch_negatives, two_towers
+
+pytestmark = pytest.mark.usefixtures("device")
+
+ONLY_CHUNKING = {"remedies": ["chunking"]}
+
+
+def small_towers(**shape):
+    return two_towers(**{"rows": 64, "tokens": 8, "layers": 2} | shape)
+
+
+def assert_chunked_exactly(workload, share=1 / 4, steps=2, **options):
+    guarded = workload.train(steps, guard=options, limit=workload.share(share))
+
+    guarded.assert_same_as(workload.train(steps))
+    assert guarded.guard.stats.ooms and guarded.guard.stats.verdict == "exact"
+    assert f"{steps} of {steps} batches chunked" in guarded.guard.report()
+    return guarded
+
+
+def stop_of(workload, share=1 / 4):
+    with pytest.raises(oomguard.OutOfRemedies) as stop:
+        workload.train(1, guard=ONLY_CHUNKING, limit=workload.share(share))
+    return str(stop.value)
+
+
+def text_and_images(kind):
+    sizes = {"hidden_size": 16, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    text = {**sizes, "vocab_size": 12, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 0}
+    config = getattr(transformers, f"{kind}Config")(
+        text_config=text | {"max_position_embeddings": 12, "projection_size": 16},
+        vision_config={**sizes, "image_size": 8, "patch_size": 2},
+        projection_dim=8,
+    )
+    model = getattr(transformers, f"{kind}Model")(config).double().train()
+    batch = {"input_ids": torch.randint(12, (48, 12)), "pixel_values": torch.randn(48, 3, 8, 8).double()}
+    return Workload(model, batch, lambda model, batch: model(**batch, return_loss=True).loss)
+
+
+@pytest.mark.parametrize("kind", ["CLIP", "Siglip"])
+def test_text_and_image_towers_with_default_options(kind):
+    assert_chunked_exactly(text_and_images(kind), share=1 / 6)
+
+
+def test_simclr_without_batch_norm():
+    layers = [nn.Sequential(nn.Conv2d(n, 8, 3, padding=1), nn.GroupNorm(2, 8), nn.GELU()) for n in (3, 8, 8)]
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4)).double()
+
+    def loss(model, batch):
+        views = F.normalize(model(torch.cat(batch)), dim=1)
+        scores = (views @ views.T / 0.1).fill_diagonal_(-torch.inf)
+        return F.cross_entropy(scores, torch.arange(len(views)).roll(len(views) // 2))
+
+    assert_chunked_exactly(Workload(model, tuple(torch.randn(2, 24, 3, 8, 8).double()), loss), share=1 / 6)
+
+
+def test_dropout_is_the_same_in_the_forward_pass_and_its_recomputation():
+    """The loss is linear in `scale`, so each sample's gradient there shows which mask its backward had."""
+    model = nn.Sequential(
+        nn.Linear(4, 256), nn.Dropout(0.5), nn.Tanh(), nn.Linear(256, 1, bias=False)
+    ).double()
+    inputs, guard = torch.randn(256, 4).double(), oomguard.Guard(model, **ONLY_CHUNKING)
+
+    with tinydevice.free(400_000):
+        loss = guard.backward(lambda part: model(part).sum(), inputs)
+
+    assert guard.stats.ooms
+    torch.testing.assert_close((model[-1].weight * model[-1].weight.grad).sum(), loss)
+
+
+def test_chunking_comes_off_when_memory_returns():
+    workload = small_towers()
+    guarded = workload.train(2, guard=ONLY_CHUNKING, limit=workload.share(1 / 4))
+    rows = []
+    guarded.model.queries.embed.forward = partial(_noting_rows, guarded.model.queries.embed.forward, rows)
+
+    for _ in range(40):
+        guarded.guard.backward(lambda part: guarded.model(*part), workload.batch)
+
+    assert rows[0] < 64 and rows[-3:] == [64] * 3
+
+
+def _noting_rows(forward, rows, tokens):
+    rows.append(len(tokens))
+    return forward(tokens)
+
+
+def test_evaluation_of_a_coupled_loss():
+    workload = small_towers(rows=48, tokens=32)
+    model, guard = workload.model.eval(), oomguard.Guard(workload.model)
+    with torch.no_grad():
+        expected, needed = model(*workload.batch), tinydevice.needed_by(lambda: model(*workload.batch))
+
+        with tinydevice.free(needed // 4):
+            loss = guard.run(lambda part: model(*part), workload.batch)
+
+    assert guard.stats.ooms and not guard.stats.caveats
+    torch.testing.assert_close(loss, expected, **runs.EXACT)
+
+
+@pytest.mark.parametrize("hooked", ["queries", "queries.layers.0"])
+def test_a_hook_that_collects_features_sees_the_whole_batch_once(hooked):
+    def loss(model, batch):
+        features = []
+        with model.get_submodule(hooked).register_forward_hook(lambda *call: features.append(call[2])):
+            value = model(*batch)
+        (seen,) = features
+        assert len(seen) == len(batch[0])
+        return value + seen.var(0).mean()
+
+    workload = small_towers()
+    workload.loss = loss
+
+    assert_chunked_exactly(workload, **ONLY_CHUNKING)
+
+
+class Centred(Tower):
+    def forward(self, tokens):
+        embeddings = super().forward(tokens)
+        return embeddings - embeddings.mean(0)
+
+
+class CoupledInBackward(Tower):
+    def forward(self, tokens):
+        embeddings = super().forward(tokens)
+        return embeddings + (embeddings.mean(0) - embeddings.mean(0).detach())
+
+
+class Counting(Tower):
+    calls = 0
+
+    def forward(self, tokens):
+        self.calls += 1
+        return super().forward(tokens) + self.calls
+
+
+class ByPosition(Tower):
+    def forward(self, tokens):
+        return super().forward(tokens) + torch.arange(len(tokens)).unsqueeze(1) / 64
+
+
+@pytest.mark.parametrize("tower", [Centred, CoupledInBackward, Counting, ByPosition])
+def test_the_layers_inside_a_module_that_is_not_independent_are_chunked_instead(tower):
+    assert_chunked_exactly(small_towers(tower=tower), share=1 / 3, **ONLY_CHUNKING)
+
+
+class Mixing(nn.Module):
+    def __init__(self, width, layers):
+        super().__init__()
+        self.embed, self.up, self.down = nn.Embedding(20, width), nn.Linear(width, 256), nn.Linear(256, width)
+
+    def forward(self, tokens):
+        hidden = self.up(self.embed(tokens)).tanh()
+        return self.down(hidden * hidden.mean(0)).mean(1)
+
+
+def test_the_diagnosis_says_why_a_module_could_not_be_chunked():
+    assert "`queries` could not run in chunks, because a sample's output depends on the other" in stop_of(
+        small_towers(tower=Mixing)
+    )
+
+
+def test_batch_norm_in_training_mode_is_never_chunked():
+    model = nn.Sequential(nn.Linear(4, 64), nn.BatchNorm1d(64), nn.Tanh(), nn.Linear(64, 2)).double()
+    workload = Workload(
+        model, torch.randn(512, 4).double(), lambda model, batch: model(batch).square().mean()
+    )
+
+    assert "no submodule that treats each sample on its own" in stop_of(workload)
+
+
+def test_a_module_that_starts_to_couple_its_samples_makes_the_run_unchecked():
+    class Later(Tower):
+        def forward(self, tokens):
+            embeddings = super().forward(tokens)
+            return embeddings + (tokens.max() > 9) * embeddings.mean(0)
+
+    workload = small_towers(tower=Later)
+    batches = [tuple(one % 10 for one in workload.batch)] + [workload.batch] * 7
+
+    guard = runs.train(
+        workload.model,
+        batches,
+        workload.loss,
+        guard=ONLY_CHUNKING,
+        optimizer=SGD,
+        limit=workload.share(1 / 3),
+    ).guard
+
+    assert guard.stats.verdict == "unchecked" and "until a repeated check found" in guard.report()
+
+
+class WithTokens(Tower):
+    def forward(self, tokens):
+        hidden = self.layers[1](self.layers[0](self.embed(tokens)))
+        return {"pooled": hidden.mean(1), "tokens": hidden}
+
+
+@pytest.mark.parametrize("uses_tokens", [False, True])
+def test_a_large_output_is_right_when_the_step_uses_it(uses_tokens):
+    def loss(model, batch):
+        first, second = model(batch[0]), model(batch[1])
+        extra = first["tokens"][:, 0].square().mean() if uses_tokens else 0
+        return in_batch_negatives(first["pooled"], second["pooled"]) + extra
+
+    workload = Workload(WithTokens(16, 2).double(), small_towers().batch, loss)
+
+    assert_chunked_exactly(workload, **ONLY_CHUNKING)
+
+
+def test_the_model_is_left_as_it_was():
+    workload = small_towers()
+    guarded = assert_chunked_exactly(workload, **ONLY_CHUNKING)
+
+    assert not any("forward" in vars(module) for module in copy.deepcopy(guarded.model).modules())
+
+
+def test_on_a_cpu_offload_says_that_it_cannot_help():
+    workload = small_towers()
+
+    with pytest.raises(oomguard.OutOfRemedies, match=r'"offload" could not be used: .* share one memory'):
+        workload.train(1, guard={"remedies": ["offload"]}, limit=workload.share(1 / 4))
