@@ -47,12 +47,12 @@ def finetune(model, batches, guarded):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--free", default="112MiB", help="the memory left beside the weights")
+    parser.add_argument("--free", default="96MiB", help="the memory left beside the weights")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("This example needs a CUDA device, since offloading frees nothing on a CPU.")
     model = transformers.LlamaForCausalLM(CONFIG)
-    batches = torch.randint(CONFIG.vocab_size, (args.steps, 2, 768), device="cuda")
+    batches = torch.randint(CONFIG.vocab_size, (args.steps, 4, 512), device="cuda")
 
     finetune(copy.deepcopy(model).cuda(), batches, guarded=False)
     print(
