@@ -114,9 +114,11 @@ class Options:
 
 
 def host_limit(name: str, value: int | str | None) -> int | str | None:
-    if value is None or value == "auto":
-        return value
-    return parse_bytes(value, name) or _refuse(name, 0, '"auto", a size above 0 such as "12GiB", or None')
+    word = str(value).strip().lower()
+    if value is None or word in ("auto", "none"):  # YAML reads `None` as text.
+        return None if word == "none" else word
+    allowed = '"auto", None, or a size above 0 such as "12GiB". A number counts bytes, and is not a share'
+    return parse_bytes(value, name) or _refuse(name, value, allowed)
 
 
 def _names(name: str, value: object) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 FORMAT = 2
+_STATS = ("ooms", "micro_batch_size", "remedies", "skipped_batches")
 
 
 def pack(journal: Mapping[str, Any], remedies: Mapping[str, Any]) -> dict[str, Any]:
@@ -19,14 +20,24 @@ def unpack(state: Mapping[str, Any]) -> tuple[Mapping[str, Any], Mapping[str, An
             "This is not the state of an oomguard guard, which is what `state_dict()` returned. With "
             "Accelerate, register objects for checkpointing in the order in which they were saved."
         )
-    if state["version"] == 1:
-        return _with_caveats(state["stats"]), state["remedies"]
-    if state["version"] != FORMAT:
+    if state["version"] not in (1, FORMAT):
         raise ValueError(
             f"The guard's state has format version {state['version']!r}, and this oomguard reads versions "
             f"1 to {FORMAT}. Upgrade oomguard."
         )
-    return state["stats"], state["remedies"]
+    is_old = state["version"] == 1
+    _require(state["stats"], "stats", *_STATS, "inexact" if is_old else "caveats")
+    for kind, learned in state["remedies"].items():
+        _require(learned, f"remedies.{kind}", "fits", "fails")
+    return _with_caveats(state["stats"]) if is_old else state["stats"], state["remedies"]
+
+
+def _require(part: Any, name: str, *keys: str) -> None:
+    if missing := [key for key in keys if not isinstance(part, Mapping) or key not in part]:
+        raise ValueError(
+            f"The guard's state is incomplete: it lacks `{name}.{missing[0]}`. Nothing was loaded. Load all "
+            "that `state_dict()` returned, or go on without it, and the guard learns its sizes again."
+        )
 
 
 def _with_caveats(stats: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 
 _UNITS = {
@@ -16,7 +17,7 @@ _SIZE = re.compile(r"(\d+(?:\.\d*)?(?:e\+?\d+)?|\.\d+)\s*([a-z]*)")
 def parse_bytes(size: int | float | str, name: str) -> int:
     """Read a number of bytes, or a size such as "12GiB". `name` is the option, for the error."""
     match = _SIZE.fullmatch(str(size).strip().lower())
-    if match is None or match[2] not in _UNITS:
+    if match is None or match[2] not in _UNITS or math.isinf(float(match[1])):
         # A bare "G" is refused: it is 2**30 to Slurm and Docker, and 10**9 to Kubernetes.
         raise ValueError(
             f"{name}={size!r} is not an amount of memory. Give a number of bytes, or a number with one "

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import operator
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor
 
+from oomguard.batches import stock
 from oomguard.batches.changes import Watch
 from oomguard.batches.containers import Branch
 from oomguard.batches.copies import tensors
@@ -15,6 +17,7 @@ from oomguard.batches.layout import Cut, lay_out
 from oomguard.batches.leaves import CannotSplit, element_count, field_name
 from oomguard.batches.tree import Builder, build, tree_of
 from oomguard.introspection.objects import PLAIN_TYPES
+from oomguard.memory.recognise import is_oom
 from oomguard.options import Splitter
 
 DESCRIBED_FIELDS = 4
@@ -37,16 +40,18 @@ class Batch:
         rows: The number of samples, or None if the batch cannot be cut.
         refusal: Why it cannot be cut, and the way out.
         elements: The number of elements in its tensors and arrays; at least 1.
+        layout: Its stock layout, if `look_closer` has found one.
     """
 
     rows: int | None = None
     refusal: str | None = None
+    layout: stock.StockLayout | None = None
     _cut: Cut | None = None
     _versions: list[int] | None = None
 
     def __init__(self, data: Any, batch_dim: Any = 0, split: Splitter | None = None) -> None:
         self.data = self._source = data
-        self._batch_dim, key = batch_dim, None
+        self._batch_dim, self._split, key = batch_dim, split, None
         if split is None and type(batch_dim) is int and (flat := _copy_if_flat(data)):
             # This is every healthy step's path, so the tree and the layout wait until they are needed.
             self._source, names, self._tensors = flat
@@ -77,6 +82,32 @@ class Batch:
     @cached_property
     def _watch(self) -> Watch:
         return Watch(self._tree, self._versions)
+
+    def look_closer(self, hints: stock.Hints) -> Batch:
+        """Look for a stock layout, which may change `rows`. This may wait for the device."""
+        if self._split is None and self._batch_dim == 0:
+            try:
+                if (layout := stock.find(self._tree, hints)) is not None:
+                    self.layout, self.rows, self._cut, self.refusal = layout, layout.rows, layout.cut, None
+            except CannotSplit as refusal:
+                self.rows, self.refusal = None, str(refusal)
+            except (RuntimeError, MemoryError) as error:  # This runs just after an OOM.
+                if not is_oom(error):
+                    raise
+                self.rows, self.refusal = (
+                    None,
+                    "The batch cannot be cut: there was no room to read its layout.",
+                )
+        return self
+
+    def loads(self) -> Sequence[int]:
+        """The tokens and patches of each sample. It is empty if all samples are of one size."""
+        loads = () if self.layout is None else self.layout.loads
+        return loads if len(set(loads)) > 1 else ()
+
+    def joiner(self, spans: Sequence[tuple[int, int]]) -> Callable[[Sequence[Tensor]], Tensor | None] | None:
+        """A function that joins those outputs of these micro-batches that follow the stock layout."""
+        return None if self.layout is None else partial(self.layout.join, spans=spans)
 
     def whole(self) -> Any:
         """The whole batch as it was received: the same tensors in new containers."""

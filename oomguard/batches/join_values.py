@@ -47,6 +47,9 @@ class OutputField:
     scalars: Scalars
     compared: set[str]  # The fields that have been compared, in this batch or an earlier one.
     whole_values: Mapping[str, float]  # By name, the numbers whose value for the whole batch is known.
+    # Joins the tensors that follow the batch's stock layout, if it has one. It returns None for others.
+    by_layout: Callable[[Sequence[torch.Tensor]], torch.Tensor | None] | None = None
+    may_be_unread: bool = False  # A field that cannot be joined is then an error only when it is used.
     path: Path = ()
     in_cache: bool = False  # Inside a key-value cache, where nothing is a count or a mean.
 
@@ -196,6 +199,9 @@ def _join_integers(output: OutputField) -> Any:
 def join_arrays(output: OutputField) -> Any:
     if not all(map(is_dense, output.values)):
         output.refuse("is a sparse or nested tensor")
+    have_rows = all(isinstance(value, torch.Tensor) and value.ndim for value in output.values)
+    if output.by_layout and have_rows and (joined := output.by_layout(output.values)) is not None:
+        return joined
     output = _with_one_rank(output)
     first = output.values[0]
     varying = [d for d in range(first.ndim) if len({value.shape[d] for value in output.values}) > 1]

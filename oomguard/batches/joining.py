@@ -12,8 +12,9 @@ import torch
 from oomguard.batches import libraries, lists
 from oomguard.batches.containers import Branch, is_cache
 from oomguard.batches.join_values import OutputField, is_squeezed, join_arrays, join_numbers, number_like
-from oomguard.batches.leaves import field_name, is_atom, is_number
+from oomguard.batches.leaves import CannotSplit, field_name, is_atom, is_number
 from oomguard.batches.tree import Builder, Link, build, leaves, tree_of
+from oomguard.batches.unjoined import Unjoined
 from oomguard.introspection.objects import is_array
 from oomguard.introspection.tensors import is_dense
 from oomguard.memory.readback import Scalars
@@ -29,11 +30,13 @@ def join(
     scalars: Scalars | None = None,
     compared: set[str] | None = None,
     whole_values: Mapping[str, float] | None = None,
+    by_layout: Callable[[Sequence[torch.Tensor]], torch.Tensor | None] | None = None,
+    may_be_unread: bool = False,
 ) -> Any:
     """Join the outputs of micro-batches with `sizes` samples, or raise `CannotSplit`.
 
     `doubt` gets a message wherever the way to join a field had to be guessed. `scalars` and `compared`
-    reduce the waits for the device; see `OutputField`.
+    reduce the waits for the device. See `OutputField` for those and the rest.
     """
     assert len(outputs) == len(sizes) > 0
     if len(outputs) == 1:
@@ -42,7 +45,10 @@ def join(
     trees, scalars = [tree_of(output) for output in outputs], scalars or Scalars()
     scalars.prefetch(leaf for tree in trees for _, leaf in leaves(tree))
     compared = set() if compared is None else compared
-    return _join(OutputField(trees, sizes, dims, doubt, scalars, compared, whole_values or {}))
+    whole_values = whole_values or {}
+    return _join(
+        OutputField(trees, sizes, dims, doubt, scalars, compared, whole_values, by_layout, may_be_unread)
+    )
 
 
 def named_values(output: Any) -> dict[str, Any]:
@@ -64,6 +70,19 @@ def _dimensions(batch_dim: Any) -> list[int]:
 
 
 def _join(output: OutputField) -> Any:
+    try:
+        return _join_field(output)
+    except CannotSplit as refusal:
+        if not output.may_be_unread:
+            raise
+        output.on_doubt(
+            f"The outputs of a split batch could not be joined in {output.name}, which holds a placeholder. "
+            "The run stops if anything uses it."
+        )
+        return Unjoined(str(refusal))
+
+
+def _join_field(output: OutputField) -> Any:
     values, first = output.values, output.values[0]
     if all(isinstance(value, Branch) for value in values):
         return _join_branches(output)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -68,11 +69,14 @@ class _Field:
             return [dim] * len(keys)
         if isinstance(dim, Mapping):
             if self.node.is_sequence and not all(str(key).isdigit() for key in dim):
-                _refuse(f"batch_dim={dim} names fields, but {self.name} is a {self.node.type.__name__}")
+                refuse(f"batch_dim={dim} names fields, but {self.name} is a {self.node.type.__name__}")
+            for name, meant in _misspelt(dim, keys).items():
+                if meant is not None:
+                    refuse(f"`batch_dim` names {name!r}, which it lacks", way_out=f"Did you mean {meant!r}?")
             return [dim.get(key, dim.get(str(key), 0)) for key in keys]
         if issubclass(self.node.type, Mapping) or len(dim) != len(keys):
             found = f"a {self.node.type.__name__} of {len(keys)}"
-            _refuse(f"batch_dim={dim} lists {len(dim)} fields by position, but {self.name} is {found}")
+            refuse(f"batch_dim={dim} lists {len(dim)} fields by position, but {self.name} is {found}")
         return list(dim)
 
 
@@ -82,6 +86,25 @@ class _Count:
 
     rows: int
     field: _Field
+
+
+def unknown_fields(batch: Any, batch_dim: Mapping[Any, Any]) -> list[str]:
+    """Describe each name in `batch_dim` that this batch lacks. Other batches may have it."""
+    misspelt = _misspelt(batch_dim, list(batch)) if isinstance(batch, Mapping) else {}
+    guesses = {
+        name: "" if meant is None else f" (did you mean {meant!r}?)" for name, meant in misspelt.items()
+    }
+    return [f"{name!r}, which is no field of this batch{guess}" for name, guess in guesses.items()]
+
+
+def _misspelt(batch_dim: Mapping[Any, Any], keys: Sequence[Any]) -> dict[str, str | None]:
+    """The names that match no field, each with the unnamed field that it resembles, if there is one."""
+    fields, named = list(map(str, keys)), list(map(str, batch_dim))
+    unnamed = {field.lower(): field for field in fields if field not in named}
+    near = {
+        name: difflib.get_close_matches(name.lower(), unnamed, 1, 0.8) for name in named if name not in fields
+    }
+    return {name: unnamed[found[0]] if found else None for name, found in near.items()}
 
 
 def lay_out(tree: Any, batch_dim: Any) -> tuple[int, Cut]:
@@ -94,12 +117,12 @@ def _lay_out(root: _Field) -> tuple[int, _FieldCut]:
     unclear_lists: list[_Field] = []
     counts = list(_counts(root, unclear_lists))
     if not counts and not unclear_lists:
-        _refuse("it holds no tensor, array or list with one entry for each sample")
+        refuse("it holds no tensor, array or list with one entry for each sample")
     if not counts:
         return _lay_out_lists(root, unclear_lists)
     count = next((count for count in counts if count.rows != 1), counts[0])
     if count.rows == 0:
-        _refuse(f"{count.field.name} is empty")
+        refuse(f"{count.field.name} is empty")
     return count.rows, _plan(root, count)
 
 
@@ -163,7 +186,7 @@ def _plan(field: _Field, count: _Count) -> _FieldCut:
         _check_rows(field, len(node.children), count)
         return _plan_samples(node)
     if node.is_sequence and len(node.children) == count.rows > 1 and _is_only_values(field):
-        _refuse(f"{field.name} may hold {count.rows} values that all samples share, or one for each")
+        refuse(f"{field.name} may hold {count.rows} values that all samples share, or one for each")
     children = field.children()
     for child in _broadcast_fields(children, count.rows):
         child.dim = None
@@ -209,7 +232,7 @@ def _plan_leaf(field: _Field, count: _Count) -> _FieldCut:
     if library := libraries.of(leaf):
         return lambda start, stop, builder: _ask_library(field, library.cut, start, stop)
     if (index := _INDEXES.get(leaf.ndim)) and index.fullmatch(last_name(field.path)):
-        _refuse(f"{field.name} indexes into other fields, so a slice of it would point to the wrong rows")
+        refuse(f"{field.name} indexes into other fields, so a slice of it would point to the wrong rows")
     before = (slice(None),) * (field.dim % leaf.ndim)
     if before and isinstance(leaf, Tensor) and leaf.is_contiguous():  # The step may call `view` on it.
         return lambda start, stop, builder: leaf[(*before, slice(start, stop))].contiguous()
@@ -218,7 +241,7 @@ def _plan_leaf(field: _Field, count: _Count) -> _FieldCut:
 
 def _check_rows(field: _Field, rows: int, count: _Count) -> None:
     if rows != count.rows:
-        _refuse(f"{count.field.name} has {count.rows} rows but {field.name} has {rows}")
+        refuse(f"{count.field.name} has {count.rows} rows but {field.name} has {rows}")
 
 
 def _cuttable(node: Any) -> Any:
@@ -234,17 +257,17 @@ def _leaf_rows(field: _Field) -> int | None:
     if leaf.ndim == 0 if array else is_atom(leaf):
         return None
     if not isinstance(dim, int):
-        _refuse(f"batch_dim={dim} is for several fields, but {field.name} is one {type(leaf).__name__}")
+        refuse(f"batch_dim={dim} is for several fields, but {field.name} is one {type(leaf).__name__}")
     if not array:
         library = libraries.of(leaf)
         if library is None:
-            _refuse(f"{field.name} is a {type(leaf).__name__}, whose layout is unknown")
+            refuse(f"{field.name} is a {type(leaf).__name__}, whose layout is unknown")
         return int(_ask_library(field, library.rows))
     if not is_dense(leaf):
-        _refuse(f"{field.name} is a sparse or nested tensor")
+        refuse(f"{field.name} is a sparse or nested tensor")
     # A vector always uses its one dimension, so `batch_dim=1` suits time-major inputs with (B,) labels.
     if leaf.ndim > 1 and not -leaf.ndim <= dim < leaf.ndim:
-        _refuse(f"{field.name} has shape {tuple(leaf.shape)}, with no dimension {dim}")
+        refuse(f"{field.name} has shape {tuple(leaf.shape)}, with no dimension {dim}")
     return int(leaf.shape[dim % leaf.ndim])
 
 
@@ -281,15 +304,15 @@ def _ask_library(field: _Field, method: Callable[..., Any], *arguments: int) -> 
     try:
         return method(field.node, field.dim, *arguments)
     except libraries.Unsplittable as reason:
-        _refuse(f"{field.name} {reason}")
+        refuse(f"{field.name} {reason}")
 
 
 def _refuse_ambiguous(field: _Field) -> NoReturn:
     length = len(field.node.children)
-    _refuse(
+    refuse(
         f"{field.name} may hold {length} samples, or {length} fields with the samples inside each", _Ambiguous
     )
 
 
-def _refuse(reason: str, kind: type[CannotSplit] = CannotSplit) -> NoReturn:
-    raise kind(f"The batch cannot be cut: {reason}. {_WAY_OUT}") from None
+def refuse(reason: str, kind: type[CannotSplit] = CannotSplit, way_out: str = _WAY_OUT) -> NoReturn:
+    raise kind(f"The batch cannot be cut: {reason}. {way_out}") from None

@@ -23,9 +23,9 @@ ROWS_ARE_ORDERED = (
 )
 
 
-def can_shuffle(context: RunContext) -> bool:
-    """Rows that `split=` has cut cannot be joined again, and FSDP2's ranks could not act on the result."""
-    return context.options.split is None and not context.ranks.in_lockstep
+def can_shuffle(context: RunContext, batch: Batch) -> bool:
+    """Only plain rows can be joined into a batch again, and FSDP2's ranks could not act on the result."""
+    return context.options.split is None and batch.layout is None and not context.ranks.in_lockstep
 
 
 def may_refuse(context: RunContext, cut: Cut) -> bool:

@@ -21,7 +21,7 @@ from oomguard.check.room import NO_ROOM, obstacle_of, sizes_to_compare
 from oomguard.check.whole_values import Comparison, StepCall, WholeValues
 from oomguard.comparing.differences import HALF, distance, percent, sampled_values
 from oomguard.comparing.repeatable import CheckPrecision, Repeatable
-from oomguard.context import Attempter, RunContext
+from oomguard.context import Attempter, RunContext, Span
 from oomguard.introspection.objects import is_array
 from oomguard.introspection.tensors import is_dense
 from oomguard.loss.labels import UnevenPadding
@@ -111,7 +111,7 @@ class EvaluatedStep(NamedTuple):
     device: torch.device
     smallest: int  # The fewest samples that a micro-batch may have.
     call: Callable[[Any, int], StepCall]  # Calls the step on a copy of some data, which has so many rows.
-    join: Callable[[Sequence[StepCall]], Mapping[str, Any]]  # Joins outputs without any rule, by name.
+    join: Callable[[Sequence[StepCall], Sequence[Span]], Mapping[str, Any]]  # Without any rule, by name.
 
 
 @dataclass
@@ -147,7 +147,7 @@ class OutputCheck:
         verdict.obstacle = None if sizes else verdict.obstacle
         suspects = verdict.differences if verdict.obstacle in (None, NO_ROOM) else self._numbers
         losses = [name for name in self._numbers if "loss" in name and name in suspects]
-        if losses and can_shuffle(step.context):
+        if losses and can_shuffle(step.context, step.batch):
             attempt(partial(self._test_order, losses[0]))
         return verdict
 
@@ -173,10 +173,11 @@ class OutputCheck:
         """Note the arrays that differ, and keep only the single numbers."""
         cut, middle, stop = self._step.batch.cut, start + rows // 2, start + rows
         (whole,) = self._call_on([(cut(start, stop), rows)])
-        pieces = self._call_on([(cut(a, b), b - a) for a, b in ((start, middle), (middle, stop))])
+        spans = [(start, middle), (middle, stop)]
+        pieces = self._call_on([(cut(a, b), b - a) for a, b in spans])
         numbers, joined_rightly = whole.numbers(), set[str]()
         try:
-            joined = self._step.join(pieces)
+            joined = self._step.join(pieces, spans)
         except CannotSplit:
             joined_rightly.update(numbers)  # If the real outputs cannot be joined either, that will raise.
         else:

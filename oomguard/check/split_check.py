@@ -83,6 +83,7 @@ class SplitCheck:
         self._terms: _Comparison | None = None  # The result of phase 1.
         self._terms_compared: set[int] = set()  # The terms whose gradients have agreed.
         self._row_sets, self._rows_are_ordered = 0, False
+        self._can_shuffle = can_shuffle(step.context, step.batch)
 
     def run(self) -> CheckResult:
         is_settled = (not self._task.is_repeat or self._facts.whole_batch_runs) and self._compare_terms()
@@ -192,7 +193,7 @@ class SplitCheck:
 
     def _explain_difference(self, result: _Comparison) -> Finding:
         """Gradients that are nothing alike may come from a cut between rows that belong together."""
-        may_be_order = not (result.finding.has_done_harm or self._carried) and can_shuffle(self._step.context)
+        may_be_order = not (result.finding.has_done_harm or self._carried) and self._can_shuffle
         if may_be_order and result.together.is_unrelated_to(result.apart):
             return self._test_order(_union(result.spans), self._choices.left[0].saves_memory, result.finding)
         return result.finding
@@ -200,7 +201,7 @@ class SplitCheck:
     def _explain_obstacle(self, obstacle: str) -> Finding:
         """A step that rejects small pieces may take its rows in groups, which the real cut may break up."""
         finding, first = Finding("not run", obstacle, for_any_cut=obstacle == NO_ROOM), self._task.spans[0]
-        if obstacle != NO_ROOM and can_shuffle(self._step.context) and first[1] > 1:
+        if obstacle != NO_ROOM and self._can_shuffle and first[1] > 1:
             return self._test_order(first, self._step.context.planner.has_failed, finding)
         return finding
 

@@ -14,7 +14,7 @@ class Rung(NamedTuple):
     """One way to run a batch: a micro-batch size, and how much of the other remedies."""
 
     micro_batches: int
-    size: int  # The samples in the largest micro-batch.
+    size: float  # The samples in the largest micro-batch. Uneven samples count by their share of the mean.
     depth: int = 0  # The levels of the other remedies, added up. Each is at its highest before the next.
     remedy: str = ""  # The remedy that leads to this rung from the one before.
     stage: int = 0  # The level at which this stage of that remedy ends.
@@ -47,7 +47,8 @@ def ladder_for(
     count = _fewest_micro_batches(rows, smallest, largest, refused)
     rungs = [Rung(count, -(-rows // count))]
     for remedy, stages in order:
-        count, size, depth, *_ = rungs[-1]
+        count, depth = rungs[-1].micro_batches, rungs[-1].depth
+        size = -(-rows // count)
         if remedy != SPLIT:
             for begin, end in pairwise((0, *stages)):
                 rungs += [Rung(count, size, depth + 1 + level, remedy, end) for level in range(begin, end)]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from copy import copy
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,16 @@ class BatchSize(NamedTuple):
 
     rows: int | None
     elements: int
+    loads: tuple[int, ...] = ()  # The tokens and patches of each sample, if those differ.
+
+    def weigh(self, samples: int) -> float:
+        """How many average samples the heaviest run of so many neighbouring samples amounts to."""
+        if not self.loads:
+            return samples
+        totals = list(accumulate(self.loads, initial=0))
+        return (
+            max(b - a for a, b in zip(totals, totals[samples:], strict=False)) * len(self.loads) / totals[-1]
+        )
 
     @property
     def width(self) -> int:
@@ -228,7 +239,12 @@ class Planner:
         stages = tuple(
             (n, tuple(self._remedies[n].stages()) if self._levels(n, request) else ()) for n in order
         )
-        return ladder_for(request.size.rows or 1, smallest, options.micro_batch_size, limits.refused, stages)
+        size = request.size
+        ladder = ladder_for(size.rows or 1, smallest, options.micro_batch_size, limits.refused, stages)
+        if not size.loads:
+            return ladder
+        weights = {samples: size.weigh(int(samples)) for samples in {rung.size for rung in ladder}}
+        return tuple(rung._replace(size=weights[rung.size]) for rung in ladder)
 
     def _levels_at(self, rung: Rung, order: list[str], request: Request) -> tuple[tuple[str, int], ...]:
         levels, depth = [], rung.depth
@@ -241,7 +257,7 @@ class Planner:
     def _size_of(self, request: Request, plan: Plan) -> MicroBatchSize:
         levels = plan.levels
         depth = sum(levels[name] for name in levels if not self._remedies[name].stays_on) if levels else 0
-        return MicroBatchSize(plan.sizes[0], request.size.width, depth)
+        return MicroBatchSize(request.size.weigh(plan.sizes[0]), request.size.width, depth)
 
     def _fewest_micro_batches(self, request: Request) -> int:
         return 1 if self._options.micro_batch_size is None else self._ladder(request, [])[0].micro_batches
@@ -274,7 +290,9 @@ class Planner:
         """Whether a smaller split is possible and exact. Speed alone is no reason to change the result."""
         may_split = request.split_limits().is_exact and SPLIT in self._allowed
         is_only_split = not self._size_of(request, plan).depth
-        return may_split and is_only_split and self._ladder(request, [SPLIT])[-1].size < plan.sizes[0]
+        return (
+            may_split and is_only_split and self._ladder(request, [SPLIT])[-1].micro_batches > len(plan.sizes)
+        )
 
 
 @functools.lru_cache(maxsize=256)

@@ -22,7 +22,7 @@ SHORT_LIVED = 8  # Memory that is gone again within this many batches had not re
 class MicroBatchSize(NamedTuple):
     """What decides the memory of one micro-batch: its samples, the elements in each, and a `Rung`'s depth."""
 
-    rows: int
+    rows: float
     width: int
     depth: int
 

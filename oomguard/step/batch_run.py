@@ -7,7 +7,7 @@ import time
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
@@ -15,7 +15,8 @@ from typing import Any
 from torch import nn
 
 from oomguard.backoff import Backoff
-from oomguard.batches import Batch, cloned, join
+from oomguard.batches import Batch, Hints, cloned, join
+from oomguard.batches.layout import unknown_fields
 from oomguard.caveats import Caveat
 from oomguard.check.cuts import RejectedCuts
 from oomguard.check.findings import Findings, split_changes_result
@@ -24,6 +25,7 @@ from oomguard.check.watchers import SINGLE_SAMPLE, BatchNormWatch, counts_its_ca
 from oomguard.context import RunContext, Span
 from oomguard.errors import CannotRecover, Restart
 from oomguard.introspection.devices import CPU
+from oomguard.introspection.model_index import ModelIndex
 from oomguard.loss.weights import LossProfile
 from oomguard.memory.readback import Scalars
 from oomguard.optimizer import HostState
@@ -67,6 +69,12 @@ class SplitIsForbidden(CannotRecover):
     """Only splitting is left, and `strict` forbids it."""
 
 
+def hints_for(model_index: ModelIndex, is_paired: bool, is_sharded: bool) -> Hints:
+    configs = (vars(module).get("config") for module in model_index.modules)
+    config = next((one for one in configs if hasattr(one, "image_token_id")), None)
+    return Hints(is_paired, config, is_sharded)
+
+
 class BatchRun:
     """The state of one batch. `Training` or `Evaluation` runs its passes.
 
@@ -84,7 +92,7 @@ class BatchRun:
     transaction: Transaction
     size: BatchSize | None = None
     plan = Plan((1,))
-    has_begun = is_thorough = False
+    has_begun = is_thorough = _has_looked_closer = False
     is_native = True
     phase = "forward"
     side_effects: SideEffects | None = None
@@ -121,7 +129,13 @@ class BatchRun:
         context, options = self.context, self.context.options
         if self.size is None:
             self.batch = Batch(self._data, options.batch_dim, options.split)
-            self.size = context.ranks.agree_on(BatchSize(self.batch.rows, self.batch.elements))
+            if options.micro_batch_size is None and not context.planner.has_failed:
+                self.size = context.ranks.agree_on(BatchSize(self.batch.rows, self.batch.elements))
+            else:
+                self.look_closer()
+            if isinstance(options.batch_dim, Mapping):
+                for name in unknown_fields(self._data, options.batch_dim):
+                    context.journal.warn_once(f"`batch_dim` names {name}.")
         with context.lock:
             self.plan = context.planner.plan(self.request())
         if options.micro_batch_size is not None and self.batch.refusal is not None:
@@ -134,6 +148,15 @@ class BatchRun:
             if limits.is_forbidden:
                 forbids = f"The batch must be split, and strict={options.strict!r} forbids that."
                 raise SplitIsForbidden(f"{forbids} {self.split_caveat()}")
+
+    def look_closer(self) -> None:
+        """Find the samples of a stock layout, once. A batch that will run whole is spared that wait."""
+        if self._has_looked_closer:
+            return
+        context, batch = self.context, self.batch
+        batch.look_closer(hints_for(context.model_index, self.step.is_paired, context.ranks.in_lockstep))
+        self.size = context.ranks.agree_on(BatchSize(batch.rows, batch.elements, tuple(batch.loads())))
+        self.plan, self._has_looked_closer = replace(self.plan, sizes=(self.size.rows or 1,)), True
 
     def request(self) -> Request:
         assert self.size is not None
@@ -314,8 +337,8 @@ class BatchRun:
         self, outputs: Sequence[Any], scalars: Scalars, whole_values: Mapping[str, float] | None = None
     ) -> Any:
         batch_dim, note = self.context.options.batch_dim, self.context.journal.note
-        compared = self.profile.compared_outputs
-        return join(outputs, self.sizes(), batch_dim, note, scalars, compared, whole_values)
+        known = scalars, self.profile.compared_outputs, whole_values, self.batch.joiner(self.spans())
+        return join(outputs, self.sizes(), batch_dim, note, *known, self.step.may_be_unread)
 
     def _call_step(self, data: Any) -> Any:
         self.transaction.step_begins()

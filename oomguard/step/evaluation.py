@@ -248,8 +248,9 @@ class Evaluation:
             restore_counters()
             return result
 
-        def joined(calls: Sequence[StepCall]) -> dict[str, Any]:
-            usual = partial(join, sizes=[one.rows for one in calls], batch_dim=context.options.batch_dim)
+        def joined(calls: Sequence[StepCall], spans: Sequence[Span]) -> dict[str, Any]:
+            sizes, by_layout = [one.rows for one in calls], run.batch.joiner(spans)
+            usual = partial(join, sizes=sizes, batch_dim=context.options.batch_dim, by_layout=by_layout)
             return self._named(self._join(calls, {}, usual))
 
         smallest = run.smallest_micro_batch()

@@ -25,6 +25,10 @@ class Step:
     show: Callable[[Any], Any] | None = None
     # By name, the numbers that the last call has logged.
     logged: Callable[[], Mapping[str, Any]] = dict
+    # Its collator puts all the chosen rows before all the rejected ones.
+    is_paired: bool = False
+    # The framework only hands the output to hooks, so a field that cannot be joined may never be read.
+    may_be_unread: bool = False
 
     @property
     def key(self) -> Hashable:

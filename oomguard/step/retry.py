@@ -173,6 +173,7 @@ class RetryLoop:
             self._first_failure = self._first_failure or failure
         if run.size is None:
             return False
+        run.look_closer()
         if failure.phase == "backward" and len(run.plan.sizes) == 1:
             run.rejected_cuts.note_that_whole_has_run()
         run.failed_plans.append(run.plan)

@@ -134,7 +134,9 @@ class Run(BaseRun):
         logs, results = self._logs[name], self.internals.results
         logs.begin_batch()
         forward = partial(logs.call_step, results, step.forward)
-        outcome = execute(Step(forward, step.origin or step.forward, step.place, logged=logs.latest), *args)
+        logged = Step(forward, step.origin or step.forward, step.place, logged=logs.latest)
+        logged.may_be_unread = name != "predict_step" or not self.trainer.predict_loop.return_predictions
+        outcome = execute(logged, *args)
         with self._bookkeeping():
             if outcome is not None:
                 logs.release(results, outcome)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
-import functools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
@@ -13,8 +14,11 @@ from torch import Tensor, nn
 from oomguard.batches import Batch, number_like
 from oomguard.core import Core
 from oomguard.errors import Diagnosis
+from oomguard.integrations.accelerate.transfer import moved_or_left
 from oomguard.integrations.transformers.internals import Internals
+from oomguard.integrations.transformers.trl import TrlLogs, is_paired
 from oomguard.loss.labels import IGNORED_LABEL
+from oomguard.step.batch_run import hints_for
 from oomguard.step.interface import Step
 
 _LOSS = "eval_loss"
@@ -32,6 +36,7 @@ class PredictionStep:
 
     def __init__(self, trainer: Any, core: Callable[[], Core]) -> None:
         self._trainer, self._core, self._internals = trainer, core, Internals(trainer)
+        self._is_paired = is_paired(trainer)
 
     def run(
         self,
@@ -42,19 +47,31 @@ class PredictionStep:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
+        # Raw examples become a batch first. GRPO generates there, which must see all the prompts together.
+        is_raw = not isinstance(inputs, Mapping)
+        if is_raw:
+            inputs = self._internals.prepare(inputs, partial(moved_or_left, core=self._core))
         # Count once, or ranks that split differently would make different numbers of collectives.
         items = self._internals.count_items(inputs)
         whole = copy.copy(inputs)  # An attempt may pop the labels.
-        total = functools.cache(lambda: self._count(whole))
+        total = cache(lambda: self._count(whole))
 
         def forward(micro_batch: Any) -> _Prediction:
             share = 1.0 if micro_batch is inputs else self._share(micro_batch, whole, total)
             # With its share of the items, a loss that divides by them adds up as a mean does.
-            with self._internals.counting_items_as(items if items is None or share == 1 else items * share):
+            with (
+                self._internals.counting_items_as(items if items is None or share == 1 else items * share),
+                self._internals.already_prepared(micro_batch) if is_raw else nullcontext(),
+            ):
                 return _Prediction(step(model, micro_batch, prediction_loss_only, *args, **kwargs), share)
 
-        guarded = Step(forward, self._trainer.compute_loss, join=self._join, show=_by_name)
+        logs, origin = TrlLogs(self._trainer), self._trainer.compute_loss
+        guarded = Step(
+            logs.noting(forward), origin, join=self._join, show=_by_name, is_paired=self._is_paired
+        )
         outcome = self._core().evaluate(guarded, inputs)
+        with self._core().bookkeeping():
+            logs.fold(outcome)
         return self._skip(prediction_loss_only) if outcome is None else outcome.output.outputs
 
     def _share(self, micro_batch: Any, whole: Any, total: Callable[[], float]) -> float:
@@ -64,9 +81,9 @@ class PredictionStep:
             return 1.0
         if options.weighting != "samples" and total():
             return self._count(micro_batch) / total()
-        own, everyone = (
-            Batch(data, options.batch_dim, options.split).rows or 1 for data in (micro_batch, whole)
-        )
+        hints = hints_for(self._core().model_index, self._is_paired, is_sharded=False)
+        batches = (Batch(data, options.batch_dim, options.split) for data in (micro_batch, whole))
+        own, everyone = (batch.look_closer(hints).rows or 1 for batch in batches)
         return own / everyone
 
     def _count(self, inputs: Any) -> float:

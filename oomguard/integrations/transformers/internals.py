@@ -36,6 +36,11 @@ class Internals:
             self._trainer, "_prepare_inputs", lambda data: data if data is micro_batch else prepare(data)
         )
 
+    def trl_metrics(self) -> list[dict[str, list[float]]]:
+        """The lists, by name, to which TRL's trainers add for each batch: one set for each mode."""
+        modes = getattr(self._trainer, "_metrics", None)
+        return [one for one in modes.values() if isinstance(one, dict)] if isinstance(modes, dict) else []
+
     def count_items(self, inputs: Any) -> Any:
         """Return an evaluation batch's `num_items_in_batch`, or None. This may run a collective."""
         return self._trainer._get_num_items_in_batch([inputs], self._trainer.args.device)

@@ -18,6 +18,7 @@ from transformers import Trainer
 from oomguard.core import Core
 from oomguard.integrations.accelerate.transfer import moved_or_left
 from oomguard.integrations.transformers.internals import Internals
+from oomguard.integrations.transformers.trl import TrlLogs, is_paired
 from oomguard.memory.readback import Scalars
 from oomguard.patching import patched
 from oomguard.step.interface import Backward, Step
@@ -56,9 +57,9 @@ class TrainingStep:
         if self._owner is Trainer:
             self._enter_training_mode(model)
             inputs = self._internals.prepare(inputs, partial(moved_or_left, core=self._core))
-        step = Step(
-            lambda micro_batch: self._forward(model, micro_batch, *args, **kwargs), trainer.compute_loss
-        )
+        logs = TrlLogs(trainer)
+        forward = logs.noting(lambda micro_batch: self._forward(model, micro_batch, *args, **kwargs))
+        step = Step(forward, trainer.compute_loss, is_paired=is_paired(trainer))
         backward = Backward(
             lambda loss: accelerator.backward(loss, **self._backward_options),
             scaler=accelerator.scaler,
@@ -66,6 +67,7 @@ class TrainingStep:
         self._reports, self._scalars = [], Scalars()
         outcome = self._core().train(step, inputs, backward)
         with self._core().bookkeeping():
+            logs.fold(outcome)
             if outcome is not None and outcome.output is not None:
                 return self._as_reported(outcome.output, len(outcome.sizes))
             # The Trainer's filter keeps NaN out of the logged mean, which a 0 would lower.
