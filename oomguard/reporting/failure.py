@@ -11,7 +11,7 @@ import torch
 from oomguard.introspection.objects import OWN_FOLDER
 from oomguard.memory.recognise import amounts, figures
 
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, OWN_FOLDER)
+LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, OWN_FOLDER)
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Failure:
     def of(cls, error: BaseException, step: int, phase: str, training: bool, batch: str = "") -> Failure:
         """This removes the traceback from `error`, since its frames hold the failed attempt's tensors."""
         lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-        outside = [f"{file}:{line}" for file, line in lines if not file.startswith(_LIBRARIES)]
+        outside = [f"{file}:{line}" for file, line in lines if not file.startswith(LIBRARIES)]
         drop_tracebacks(error)
         return cls(error, step, phase, training, batch, outside[-1] if outside else "")
 
