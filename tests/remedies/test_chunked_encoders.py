@@ -1,13 +1,15 @@
 """Losses that couple the samples, under a limit, against the unguarded run without one."""
 
 import copy
-from functools import partial
+import random
+from functools import cache, partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch.nn.utils import parametrizations, parametrize
 
 import oomguard
 from tests import runs, tinydevice
@@ -152,9 +154,95 @@ class ByPosition(Tower):
         return super().forward(tokens) + torch.arange(len(tokens)).unsqueeze(1) / 64
 
 
-@pytest.mark.parametrize("tower", [Centred, CoupledInBackward, Counting, ByPosition])
+class SharedNoise(Tower):
+    def forward(self, tokens):
+        return super().forward(tokens) + torch.rand(16)
+
+
+class SometimesMixed(Tower):
+    def __init__(self, *shape):
+        super().__init__(*shape)
+        self.generator = random.Random(0)  # Its third number is the first below a half.
+
+    def forward(self, tokens):
+        embeddings = super().forward(tokens)
+        return embeddings + (self.generator.random() < 0.5) * embeddings.flip(0) / 2
+
+
+class SomeMixed(Tower):
+    def forward(self, tokens):
+        embeddings = super().forward(tokens)
+        return embeddings + (torch.rand(len(tokens), 1) < 0.3) * embeddings.flip(0) / 2
+
+
+@pytest.mark.parametrize(
+    "tower", [Centred, CoupledInBackward, Counting, ByPosition, SharedNoise, SometimesMixed, SomeMixed]
+)
 def test_the_layers_inside_a_module_that_is_not_independent_are_chunked_instead(tower):
     assert_chunked_exactly(small_towers(tower=tower), share=1 / 3, **ONLY_CHUNKING)
+
+
+def one_tower(tower, loss):
+    return Workload(tower(16, 2).double(), small_towers().batch[0], loss)
+
+
+def contrast(embeddings):
+    return in_batch_negatives(embeddings, embeddings.roll(1, 0))
+
+
+class Reporting(Tower):
+    def forward(self, tokens, report):
+        embeddings = super().forward(tokens)
+        report(embeddings)
+        return embeddings
+
+
+def with_a_callback(model, tokens):
+    seen = []
+    return contrast(model(tokens, seen.append)) + seen[-1].square().mean()
+
+
+def with_an_outer_total(model, tokens):
+    total = torch.zeros(16).double()
+    return contrast(model(tokens, lambda embeddings: total.add_(embeddings.detach().mean(0))) + total)
+
+
+@pytest.mark.parametrize("loss", [with_a_callback, with_an_outer_total])
+def test_what_a_module_hands_on_beside_its_output_is_of_the_whole_batch(loss):
+    assert_chunked_exactly(one_tower(Reporting, loss), share=1 / 3, **ONLY_CHUNKING)
+
+
+def test_the_check_leaves_no_weights_without_a_gradient_in_a_cache():
+    def loss(model, tokens):
+        with parametrize.cached():
+            return contrast(model(tokens))
+
+    workload = one_tower(Tower, loss)
+    parametrizations.weight_norm(workload.model.layers[0].linear1)
+
+    assert_chunked_exactly(workload, share=0.8, **ONLY_CHUNKING)
+
+
+def test_a_cache_of_constants_does_not_keep_a_module_whole():
+    offsets = cache(lambda rows: torch.ones(rows, 16))
+
+    class Caching(Mixing):
+        def forward(self, tokens):
+            return self.down(self.up(self.embed(tokens)).tanh()).mean(1) + offsets(len(tokens))
+
+    assert_chunked_exactly(one_tower(Caching, lambda model, tokens: contrast(model(tokens))), share=1 / 2)
+
+
+def test_a_tensor_that_the_step_has_computed_and_put_on_the_module():
+    class Prompted(Tower):
+        def forward(self, tokens):
+            return super().forward(tokens) + self.prompt
+
+    def loss(model, tokens):
+        model.prompt = model.embed.weight.tanh().mean(0)
+        return contrast(model(tokens))
+
+    assert_chunked_exactly(one_tower(Prompted, loss), **ONLY_CHUNKING)
 
 
 class Mixing(nn.Module):

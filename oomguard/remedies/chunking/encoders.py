@@ -54,6 +54,7 @@ class Encoder:
 
     Attributes:
         needed: The large fields of its output that the step uses.
+        has_left_tensors: Its last check left tensors behind. After a second, a cache cannot explain that.
         shortfall: Why it last ran whole, for the diagnosis.
     """
 
@@ -64,7 +65,7 @@ class Encoder:
         self.needed: set[Path] = set()
         self.rows_that_fit = 2**31
         self.shortfall: str | None = None
-        self._is_ruled_out = False
+        self.has_left_tensors = self._is_ruled_out = False
 
     def may_be_independent(self) -> bool:
         return not (
@@ -178,7 +179,8 @@ class ChunkedEncoders:
         self, run: _Pass, encoder: Encoder, forward: Callable[..., Any], arguments: Arguments, chunk_rows: int
     ) -> bool:
         kind = arguments.kind(), encoder.settings(), torch.is_grad_enabled()
-        if (earlier := encoder.verdicts.get(kind)) is not None and not earlier.repeats.due():
+        earlier, is_second_look = encoder.verdicts.get(kind), encoder.has_left_tensors
+        if earlier is not None and not is_second_look and not earlier.repeats.due():
             return earlier.passes
         state, products, reason = ModuleState(encoder.block), run.heads.products, None
         check = IndependenceCheck(forward, encoder.block, arguments, encoder.rows_that_fit)
@@ -190,7 +192,14 @@ class ChunkedEncoders:
             if has_changed := state.has_changed():
                 state.undo()
         encoder.rows_that_fit = check.rows_that_fit
-        reason = "each call changes its state" if has_changed else reason
+        has_left_tensors = check.effects.has_left_tensors()
+        encoder.has_left_tensors = has_left_tensors and not (is_second_look or has_changed or reason)
+        if encoder.has_left_tensors:
+            raise Restart(f"the check of `{encoder.block.name}` has left tensors behind")
+        if has_changed:
+            reason = "each call changes its state"
+        elif has_left_tensors:
+            reason = reason or "it hands on tensors in another way than by its output"
         passes = reason is None and run.heads.products == products  # Logits are better left to their head.
         if reason is not None:
             encoder.runs_whole(reason)
@@ -200,8 +209,8 @@ class ChunkedEncoders:
         encoder.verdicts[kind] = _Verdict(passes) if earlier is None else _Verdict(passes, earlier.repeats)
         if len(encoder.verdicts) > _MAX_KINDS:
             del encoder.verdicts[next(iter(encoder.verdicts))]
-        if has_changed:
-            raise Restart(f"the check of `{encoder.block.name}` has changed its state")
+        if has_changed or has_left_tensors:
+            raise Restart(f"the check of `{encoder.block.name}` has left a trace")
         return passes
 
     def _in_chunks(

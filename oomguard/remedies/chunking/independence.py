@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 
 from oomguard.comparing.differences import HALF, distance, gradient_distances, percent, sampled_values
-from oomguard.comparing.repeatable import CheckPrecision
+from oomguard.comparing.repeatable import QUANTILES, CheckPrecision
 from oomguard.errors import CannotRecover, Restart
+from oomguard.introspection.generators import handle_of
 from oomguard.introspection.model_index import ModelIndex
 from oomguard.introspection.tensors import is_dense, version
 from oomguard.memory.recognise import is_oom
 from oomguard.remedies.checkpointing.block_state import BlockState
 from oomguard.remedies.checkpointing.blocks import Block
+from oomguard.remedies.chunking.effects import Effects
 from oomguard.remedies.chunking.rows import Arguments, NotChunkable, Result, call_on
 from oomguard.rollback.gradients import GradientHooks
 from oomguard.rollback.outside import RandomState
@@ -56,6 +58,7 @@ class IndependenceCheck:
 
     Attributes:
         rows_that_fit: How many rows ran together without gradients. A later check starts from there.
+        effects: What the module has done besides returning its output.
     """
 
     def __init__(
@@ -63,19 +66,24 @@ class IndependenceCheck:
     ) -> None:
         self._forward, self._block, self._arguments = forward, block, arguments
         self.rows_that_fit = min(rows_that_fit, arguments.rows)
+        self.effects = Effects()
 
     def run(self, model_index: ModelIndex, device: torch.device, chunk_rows: int) -> None:
         """Raises `NotChunkable`. An OOM on two rows fails the attempt."""
         precision, needs_gradients = CheckPrecision(model_index, device), torch.is_grad_enabled()
-        self._random = RandomState([device, *model_index.devices()])
+        own = (handle_of(value) for one in self._block.module.modules() for value in vars(one).values())
+        self._random = RandomState([device, *model_index.devices()], list(filter(None, own)))
         compare_outputs = partial(self._compare_outputs, chunk_rows=chunk_rows)
         while True:
             try:
-                with precision.repeatable() as self._mode, self._mode.observed_by(_refuse_collective):
+                with precision.repeatable() as self._mode:
                     compare_outputs(2)  # Most modules that cannot be chunked fail cheaply here.
                     self._on_most_rows(self.rows_that_fit, compare_outputs)
                     if needs_gradients:
                         self._on_most_rows(min(3, self._arguments.rows), self._compare_gradients)
+                if self.effects.draws:  # Another outcome may switch on a part that mixes the samples.
+                    with precision.repeatable(QUANTILES[1]) as self._mode:
+                        compare_outputs(2)
                 return
             except (NotChunkable, Restart, CannotRecover):
                 raise
@@ -103,7 +111,9 @@ class IndependenceCheck:
     def _compare_outputs(self, rows: int, chunk_rows: int) -> None:
         tensors, size = self._copies(rows), min(chunk_rows, rows // 2)
         spans = list(dict.fromkeys([(0, size), (rows - size, rows), (rows // 2, rows // 2 + 1)]))
+        draws_before = self.effects.draws
         together = self._call(tensors, (0, rows))
+        draws_together = self.effects.draws - draws_before
         layout, fields = together.layout(), list(together.by_row.values())
         expected = [sampled_values(one[start:stop].contiguous() for one in fields) for start, stop in spans]
         del together, fields
@@ -115,6 +125,8 @@ class IndependenceCheck:
             self._require_close("output", list(map(distance, values, found)), self._mode.tolerance.gradient)
         if rows in self._mode.permuted:
             raise NotChunkable("it shuffles the samples")
+        if rows == 2 and self.effects.draws - draws_before > 2 * draws_together:
+            raise NotChunkable("it draws random numbers that all its samples share")
         self.rows_that_fit = rows if rows > 2 else self.rows_that_fit
 
     def _compare_gradients(self, rows: int) -> None:
@@ -133,7 +145,8 @@ class IndependenceCheck:
         if not outputs:
             return []
         given = [_pattern(one, span[0]) for one in outputs]
-        gradients = torch.autograd.grad(outputs, leaves, given, allow_unused=True, materialize_grads=True)
+        # The graph may go on into the step's, through a tensor that the step has put on the module.
+        gradients = torch.autograd.grad(outputs, leaves, given, retain_graph=True, materialize_grads=True)
         return sampled_values(one.to_dense().contiguous() for one in gradients)
 
     def _copies(self, rows: int) -> list[Tensor]:
@@ -143,11 +156,12 @@ class IndependenceCheck:
     def _call(self, tensors: Sequence[Tensor], span: Span) -> Result:
         pairs = zip(tensors, self._arguments.tensors, strict=True)
         own = [copy[slice(*span)] if self._arguments.has_rows(whole) else copy for copy, whole in pairs]
-        versions = list(map(version, own))
-        self._random.restore()  # A number that Python or NumPy draws for the batch is the same in each.
-        result = call_on(self._arguments.piece(span[1] - span[0], own), self._forward)
-        if versions != list(map(version, own)):
-            raise NotChunkable("it writes to its arguments")
+        with self.effects:
+            result = call_on(self._arguments.piece(span[1] - span[0], own), self._forward)
+        if self._random.python_has_drawn():
+            raise NotChunkable(
+                "it draws from Python's or NumPy's random numbers, which its samples may share"
+            )
         return result
 
     def _require_close(self, what: str, gaps: Sequence[float], limit: float) -> None:
@@ -160,8 +174,3 @@ def _pattern(output: Tensor, first_row: int) -> Tensor:
     start = first_row * output[0].numel()
     places = torch.arange(start, start + output.numel(), device=output.device)
     return (places % 101).mul(2.4).cos().to(output.dtype).view(output.shape)
-
-
-def _refuse_collective(operator: Any, _: object) -> None:
-    if "c10d" in operator.namespace:
-        raise NotChunkable("it communicates with other ranks")
