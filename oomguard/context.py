@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
 from oomguard.introspection.model_index import ModelIndex
+from oomguard.memory.results import Results
 from oomguard.options import Options
 from oomguard.ranks import Ranks
 from oomguard.remedies import Planner
@@ -30,6 +31,7 @@ class RunContext:
     ranks: Ranks
     journal: Journal
     plain_data: PlainDataCache
+    results: Results
     # Held around the planner and the journal, since several threads may evaluate.
     lock: threading.RLock
     # These two are each kind's own. A buffer that evaluation leaves alone may well change in training.

@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -17,11 +18,15 @@ from oomguard.distributed import ranks_for, unwrapped
 from oomguard.errors import CannotRecover
 from oomguard.introspection.model_index import ModelIndex
 from oomguard.introspection.operators import uses_cuda_graphs
+from oomguard.memory.host.budget import HostBudget
 from oomguard.memory.leaks import LeakWatch
+from oomguard.memory.results import Results
 from oomguard.optimizer import GuardedUpdates, HostState
 from oomguard.optimizer.state_tensors import has_state_on_host
 from oomguard.options import REMEDIES, Options
+from oomguard.patching import weakly
 from oomguard.remedies import Planner, RemedyScope
+from oomguard.reporting.advice import checkpoints_itself
 from oomguard.reporting.failure import Failure
 from oomguard.reporting.journal import Journal
 from oomguard.reporting.report import summary
@@ -50,6 +55,10 @@ _USES_CUDA_GRAPHS = (
 _STATE_IS_ON_HOST = (
     "the optimizer's state does not fit on the device, so as much of it as necessary is kept in CPU memory, "
     "and visits the device for each step. The updates are unchanged, and it returns when there is room."
+)
+_RESULTS_ARE_ON_HOST = (
+    "memory ran short while results were collected (an evaluation's logits, or a metric's states), so they "
+    "are kept and computed in CPU memory. Their values are the same, up to rounding."
 )
 _USES_DATA_PARALLEL = (
     "the model uses nn.DataParallel. Over several GPUs the guard can split its batches, but cannot turn on "
@@ -84,7 +93,10 @@ class Core:
         weak = weakref.proxy(self)  # A cycle would keep the model alive until a garbage collection.
         self.step_number: Callable[[], int] = lambda: int(weak.batches_trained)
         self._lock, self._limiter = threading.RLock(), ConcurrencyLimiter()
-        shared = options, model_index, self.ranks, journal, PlainDataCache(model_index), self._lock
+        note_move = partial(journal.warn_once, _RESULTS_ARE_ON_HOST)
+        self.results = Results(HostBudget(options.host_limit), weakly(self._note_results_oom), note_move)
+        plain_data = PlainDataCache(model_index)
+        shared = options, model_index, self.ranks, journal, plain_data, self.results, self._lock
         self._contexts = {}
         for kind, training in (("training", True), ("evaluation", False)):
             planner = Planner(
@@ -162,6 +174,9 @@ class Core:
             self._contexts[kind].planner.load_state_dict(learned)
         self.host_state.resume(state.get("training", {}).get("optimizer_on_host", 0))
 
+    def _note_results_oom(self, error: Exception) -> None:
+        self.journal.oom(Failure.of(error, self.step_number(), "collected results", training=True), 0.0)
+
     def _begin(self, kind: str, step: Step, batch: Any, slot: CallSlot) -> BatchRun:
         with self._lock:
             if self.model_index.refresh():
@@ -196,11 +211,21 @@ class Core:
             if outcome is not None:
                 self.journal.batch_done(step, training, outcome.sizes, self._remedies_of(run), run.device)
                 self.stopper.note_fit(run, outcome.sizes[0])
+                if run.plan.remedies:
+                    self._withhold_advice(run)
             if run.failed_plans and not all(plan.is_probe for plan in run.failed_plans):
                 self.leaks.after_oom()
             self.leaks.observe(run.device, training, step)
             self._update_watch.report()
             self._publish_report()
+
+    def _withhold_advice(self, run: BatchRun) -> None:
+        withheld, sizes = self.journal.withheld_advice, run.plan.sizes
+        if len(sizes) > 1 and run.split_caveat() is not None:
+            withheld.add("split")
+        is_new = "checkpointing" in run.plan.remedies and self.journal.batches_by_remedy["checkpointing"] == 1
+        if is_new and checkpoints_itself(self.model_index.modules):
+            withheld.add("checkpointing")
 
     def _remedies_of(self, run: BatchRun) -> tuple[str, ...]:
         """Those of its plan, and "offload" also for optimizer state on the host."""

@@ -7,7 +7,16 @@ from typing import Literal
 
 import torch
 
-Cause = Literal["leak", "sample_too_large", "model_too_large", "other_process", "fragmentation", "unknown"]
+Cause = Literal[
+    "leak",
+    "variable",
+    "sample_too_large",
+    "model_too_large",
+    "outside_step",
+    "other_process",
+    "fragmentation",
+    "unknown",
+]
 
 
 @dataclass(frozen=True)

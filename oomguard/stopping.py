@@ -17,6 +17,7 @@ from oomguard.ranks import Ranks
 from oomguard.remedies import Plan
 from oomguard.reporting.diagnosis import Situation, diagnose
 from oomguard.reporting.failure import Failure
+from oomguard.reporting.places import Place
 from oomguard.step.batch_run import BatchRun
 from oomguard.step.retry import roll_back_for_good
 from oomguard.step.runner import Runner
@@ -97,6 +98,12 @@ class Stopper:
         reason = "There is no room even for a scalar, such as a logged value or the loss scale."
         return self.stop([self._headline(failure), reason, diagnosis.text], diagnosis, _IN_MID_BATCH)
 
+    def outside_step(self, failure: Failure, place: Place, why_not_saved: str | None) -> OutOfRemedies:
+        diagnosis = self._diagnose(failure, place=place)
+        reason = "That is outside the step, where the guard cannot try again."
+        lines = [self._headline(failure), reason, diagnosis.text, place.way_out]
+        return self.stop(lines, diagnosis, why_not_saved)
+
     def stop(self, lines: Sequence[str], diagnosis: Diagnosis, why_not_saved: str | None) -> OutOfRemedies:
         error = OutOfRemedies("oomguard: " + "\n".join(filter(None, lines)), diagnosis)
         if self._ranks.count > 1:
@@ -111,7 +118,9 @@ class Stopper:
     def _where(self) -> str:
         return f" on rank {self._ranks.rank}" if self._ranks.count > 1 else ""
 
-    def _diagnose(self, failure: Failure, run: BatchRun | None = None) -> Diagnosis:
+    def _diagnose(
+        self, failure: Failure, run: BatchRun | None = None, place: Place | None = None
+    ) -> Diagnosis:
         sample, rows, fitted_before, untried = "", 1, False, list[str]()
         shortfalls, tokens = list[str](), 0
         if run is not None and run.size is not None:
@@ -132,12 +141,14 @@ class Stopper:
             phase=failure.phase,
             training=failure.training,
             sample=sample,
-            rows_tried=rows,
+            rows_tried=None if run is not None and run.size is not None and run.batch.rows is None else rows,
             fitted_before=fitted_before,
             untried=untried,
             error=failure.error,
             shortfalls=shortfalls,
             tokens=tokens,
+            batch=() if run is None or run.size is None else run.batch.tensors(),
+            place=place,
             state_obstacle=self._host_state.obstacle(self._model_index.optimizers),
         )
         return diagnose(situation, self._leaks)

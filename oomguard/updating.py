@@ -15,6 +15,7 @@ from oomguard.errors import CannotRecover
 from oomguard.memory.device import release
 from oomguard.memory.neighbours import wait_for_neighbours
 from oomguard.memory.recognise import is_oom
+from oomguard.reporting import advice
 from oomguard.reporting.failure import Failure
 from oomguard.stopping import Stopper
 
@@ -43,6 +44,7 @@ class UpdateWatch:
 
     def note_oom(self, error: BaseException) -> None:
         self._failure = self._count(error, "optimizer step")
+        self._context.journal.optimizer_advice = advice.for_optimizers(self._context.model_index.optimizers)
 
     def wait(self) -> bool:
         """Wait for another process to free memory, once for each update. True if it has."""

@@ -50,7 +50,7 @@ def owners():
         (torch.nn.Linear(1, 1), "_buffers _forward_hooks _forward_pre_hooks _modules _parameters"),
         (torch.optim.SGD([x]), "_optimizer_step_post_hooks _optimizer_step_pre_hooks"),
         (torch.amp.GradScaler("cpu"), "_growth_tracker _per_optimizer_states _scale"),
-        (torchmetrics.SumMetric(), "_defaults"),
+        (torchmetrics.SumMetric(), "_computed _defaults _device _should_unsync"),
         (numpy.random.mtrand, "_rand"),
         (numpy.random.RandomState(), "_bit_generator"),
         (graphs, "_slice_dict"),

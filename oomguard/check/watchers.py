@@ -29,10 +29,12 @@ class BatchNormWatch:
 
 
 def describe_batch_norm(norm: nn.Module, model_index: ModelIndex) -> str:
+    way_out = "Put it in eval mode, or use GroupNorm or LayerNorm."
+    if norm.momentum is None:  # Weight averaging's last pass, whose whole purpose is those statistics.
+        way_out = "Collect its statistics on a device with room for the whole batch."
     return (
         f"BatchNorm (the {type(norm).__name__} layer {model_index.path_of(norm)!r}) is in training mode, "
-        "and takes its statistics from each micro-batch instead of the whole batch. Put it in eval "
-        "mode, or use GroupNorm or LayerNorm."
+        f"and takes its statistics from each micro-batch instead of the whole batch. {way_out}"
     )
 
 

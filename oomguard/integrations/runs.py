@@ -2,25 +2,40 @@
 
 from __future__ import annotations
 
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from torch.optim import Optimizer
 
+from oomguard.caveats import Caveat
 from oomguard.core import Core
-from oomguard.errors import OutOfRemedies
+from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies, append_line
 from oomguard.guard import BaseGuard
 from oomguard.log import logger
 from oomguard.memory.host.budget import HostBudget
+from oomguard.memory.recognise import Kind, classify
 from oomguard.optimizer.state_tensors import loading
 from oomguard.options import Options
+from oomguard.reporting.failure import Failure
 from oomguard.reporting.journal import Journal
+from oomguard.reporting.places import Place
+
+_DROPPED = Caveat(
+    "inexact", "A backward pass outside the guard was interrupted, so the gradients were dropped."
+)
+
+
+def _interrupted(place: Place) -> Caveat:
+    return Caveat("unchecked", f"The run stopped in {place.name}, which a resumed run may not finish.")
 
 
 class BaseRun(ABC):
     """A run is one call of a Trainer. It holds the patches that route the Trainer's steps through a core."""
+
+    _RUN_CALL: ClassVar[str]  # How a hook reaches the guard's `run`.
 
     def __init__(self, guard: GuardOfRuns[Any]) -> None:
         self._guard, self._options, self._journal = guard, guard._options, guard._journal
@@ -40,8 +55,35 @@ class BaseRun(ABC):
         return self._journal.ooms_by_phase.total() > self._ooms_at_start
 
     def stop_behind(self, error: BaseException) -> OutOfRemedies | None:
-        """Return another rank's stop, if that is what broke one of the Trainer's own collectives."""
+        """Return the stop that explains an error from outside the guarded steps, if there is one.
+
+        That error may be an OOM, the use of an output that could not be joined, or a collective that broke
+        because another rank has stopped.
+        """
+        if classify(error) is Kind.OOM or isinstance(error, CannotRecover):
+            return self._stop_outside_step(error)
         return None if self._core is None else self._core.stopper.from_other_rank(error)
+
+    def _stop_outside_step(self, error: BaseException) -> OutOfRemedies:
+        place, frames, core = Place.of(error, self._RUN_CALL), error.__traceback__, self.core()
+        failure = Failure.of(error, core.step_number(), place.name, training=True)
+        error.__traceback__ = frames  # The user needs the lines, and the checkpoint needs the room.
+        traceback.clear_frames(frames)
+        if (obstacle := self._hook_obstacle()) is None:
+            self._journal.add(_DROPPED if place.is_in_backward else _interrupted(place))
+        if place.is_in_backward:
+            core.model_index.model.zero_grad()
+        if isinstance(error, CannotRecover):
+            lines = [f"stopped at step {failure.step}, in {place.name}.", str(error)]
+            stop = core.stopper.stop(lines, Diagnosis(), obstacle)
+        else:
+            self._journal.oom(failure, 0.0)
+            stop = core.stopper.outside_step(failure, place, obstacle)
+        if stop.checkpoint is not None:
+            append_line(
+                stop, f"A run that resumes from it is not known to be exact: {place.name} was cut short."
+            )
+        return stop
 
     def close(self) -> None:
         self._patches.close()
@@ -55,6 +97,10 @@ class BaseRun(ABC):
 
     def _bookkeeping(self) -> AbstractContextManager[object]:
         return (self._core or self.core()).bookkeeping()
+
+    @abstractmethod
+    def _hook_obstacle(self) -> str | None:
+        """Why no checkpoint may be written, now that code outside the steps has been interrupted."""
 
     @abstractmethod
     def _build_core(self) -> Core: ...

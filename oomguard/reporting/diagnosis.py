@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from oomguard.errors import Cause, Diagnosis
@@ -17,11 +18,14 @@ from oomguard.memory.neighbours import neighbours
 from oomguard.memory.recognise import Figures, Kind, classify, figures
 from oomguard.remedies.chunking.heads import Heads
 from oomguard.reporting.holdings import Holdings, steps_taken
+from oomguard.reporting.places import Place
 from oomguard.units import format_bytes
 
 _FRAGMENTED_SHARE = 0.1  # Of reserved memory. Some is lost between blocks in every run.
 _CROWDING_SHARE = 0.2  # What a leak or another process must hold to be blamed for a size that never fitted.
 _WORKING_SHARE = 0.1  # A model that leaves less than this much of its own size cannot run any sample.
+_NAMED_SHARE = 0.1  # Of the live memory. A variable that holds this much is named.
+_NAMED_VARIABLES = 3
 _ONEDNN_ADVICE = (
     "Once oneDNN has lacked the memory to compile a kernel, it compiles no more on that thread. "
     "Set torch.backends.mkldnn.enabled = False to do without it."
@@ -37,14 +41,16 @@ class Situation:
     device: torch.device
     phase: str
     training: bool
-    sample: str  # One sample's shapes.
-    rows_tried: int  # The smallest micro-batch tried.
+    sample: str  # One sample's shapes, or the whole batch's if it could not be cut.
+    rows_tried: int | None  # The smallest micro-batch tried. None if the batch could not be cut.
     fitted_before: bool  # A micro-batch at least this large ran earlier in this run.
     untried: list[str] = field(default_factory=list)  # Sentences on the remedies not yet allowed.
     error: BaseException | None = None
     shortfalls: list[str] = field(default_factory=list)  # Sentences on why a remedy did not free more.
     tokens: int = 0  # In the smallest micro-batch tried, if its largest integer field holds tokens.
     state_obstacle: str | None = ""  # Why the optimizers' state cannot live on the host. None if it can.
+    batch: Sequence[Tensor] = ()
+    place: Place | None = None  # Where memory ran out, if that was outside a guarded step.
 
 
 class _Evidence:
@@ -61,6 +67,8 @@ class _Evidence:
         if device.type == "cpu" and oom.allowed is not None and oom.allocated is not None:
             self.room = oom.allowed - min(self.held.live, oom.allocated)
         self.others, self.leak, self.batches_run = neighbours(device, oom), leaks.find(), leaks.batches
+        sizes = Counter(self.held.variables(situation.batch)).most_common(_NAMED_VARIABLES)
+        self.variables = {name: size for name, size in sizes if size > _NAMED_SHARE * self.held.live}
 
 
 def diagnose(situation: Situation, leaks: LeakWatch) -> Diagnosis:
@@ -87,12 +95,16 @@ def _explain(evidence: _Evidence) -> tuple[Cause, list[str]]:
         lines = ["Cause: unknown. No error shows for certain that memory ran out."]
         is_onednn = "could not create a primitive" in str(situation.error)
         return "unknown", [*lines, _ONEDNN_ADVICE] if is_onednn else lines
+    if situation.place is not None:
+        return _outside_step(evidence, situation.place)
     if _model_fills_the_device(evidence):
-        return _model_too_large(evidence)
+        frees_enough = sum(evidence.variables.values()) >= max(oom.asked or 0, _WORKING_SHARE * held.model)
+        return _held_by_variables(evidence) if frees_enough else _model_too_large(evidence)
     if situation.fitted_before:
         return "unknown", [
             "Cause: unknown. A micro-batch this large fitted earlier in the run, and no leak, "
-            "other process or fragmentation was seen to take its room."
+            "other process or fragmentation was seen to take its room.",
+            *_variables(evidence),
         ]
     return _sample_too_large(evidence)
 
@@ -189,12 +201,33 @@ def _model_too_large(evidence: _Evidence) -> tuple[Cause, list[str]]:
     return "model_too_large", [*lines, *_asides(evidence)]
 
 
+def _held_by_variables(evidence: _Evidence) -> tuple[Cause, list[str]]:
+    cause = "Cause: variables hold the room that the model leaves."
+    return "variable", [cause, *_asides(evidence)]
+
+
+def _outside_step(evidence: _Evidence, place: Place) -> tuple[Cause, list[str]]:
+    if place.moves_the_model:
+        model = evidence.situation.model
+        size = format_bytes(sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())))
+        ways = "Use a smaller model, weights in lower precision, sharding with FSDP2, or a larger device."
+        cause = f"Cause: the model is too large. Its weights need {size}, and do not fit on the device."
+        return "model_too_large", [cause, ways, *_asides(evidence)]
+    cause = f"Cause: {place.name} needs more than the room that is left."
+    if (own := (evidence.oom.allocated or 0) - evidence.held.live) > 0:
+        cause += f" It had taken {format_bytes(own)} by then."
+    return "outside_step", [cause, *_asides(evidence)]
+
+
 def _sample_too_large(evidence: _Evidence) -> tuple[Cause, list[str]]:
     situation = evidence.situation
     what = f"one sample ({situation.sample}) is too large"
-    if situation.rows_tried > 1:
-        what = f"the smallest micro-batch tried ({situation.rows_tried} of {situation.sample}) is too large"
     advice = "Make the samples smaller (crop, resize or truncate them), or use a larger device."
+    if situation.rows_tried is None:
+        what = f"the whole batch ({situation.sample}), which could not be cut, is too large"
+        advice = "Let the guard cut the batch, or use a smaller batch or a larger device."
+    elif situation.rows_tried > 1:
+        what = f"the smallest micro-batch tried ({situation.rows_tried} of {situation.sample}) is too large"
     lines = [
         f"Cause: {what} for the room that the model leaves.",
         *_logits(evidence),
@@ -217,10 +250,16 @@ def _logits(evidence: _Evidence) -> list[str]:
     return [f"The logits are what does not fit: {shape} take {format_bytes(size)} in float32."]
 
 
+def _variables(evidence: _Evidence) -> list[str]:
+    held = [f"{name} holds {format_bytes(size)}" for name, size in evidence.variables.items()]
+    way_out = "Delete what is no longer needed, and keep the rest on the host."
+    return [f"The variable {', and '.join(held)}. {way_out}"] if held else []
+
+
 def _asides(evidence: _Evidence) -> list[str]:
     """Sentences on memory that could be freed, though it was not shown to be the cause."""
-    held, lines = evidence.held, []
-    if evidence.situation.device.type != "cpu" and held.others > _CROWDING_SHARE * held.live:
+    held, lines = evidence.held, _variables(evidence)
+    if not lines and evidence.situation.device.type != "cpu" and held.others > _CROWDING_SHARE * held.live:
         size = format_bytes(held.others)
         lines.append(f"Other live tensors hold {size}: keep data and copies on the host.")
     if evidence.others is not None and evidence.others.matter(evidence.oom):

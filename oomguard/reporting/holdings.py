@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from oomguard.introspection.tensors import parameters_of
 from oomguard.memory.device import in_use
-from oomguard.memory.sizes import storages
+from oomguard.memory.sizes import SizeEstimator, measure_variables, storages
 
 # Copies of each parameter that torch's optimizers keep, before their options add more.
 _STATE_COPIES = {
@@ -59,6 +60,17 @@ class Holdings:
         # What torch holds by itself: cuBLAS's workspaces, autograd's graphs, DDP's buckets.
         self.internal = 0 if device.type == "cpu" else max(0, in_use(device) - visible)  # A CPU has no count.
         self.live = visible + self.internal
+        self._model, self._device = model, device
+        states = (value for optimizer in optimizers for value in _state_of(optimizer))
+        self._needed = [*parameters, *model.buffers(), *(p.grad for p in parameters if p.is_leaf), *states]
+
+    def variables(self, batch: Sequence[Tensor]) -> dict[str, int]:
+        """What each of the user's variables holds besides the model, its optimizers and this batch."""
+        estimator = SizeEstimator(self._device)
+        for tensor in (*self._needed, *batch):
+            if isinstance(tensor, Tensor) and not is_lazy(tensor):
+                estimator.measure(tensor.detach())
+        return {name: held.bytes for name, held in measure_variables(self._model, estimator).items()}
 
 
 def steps_taken(optimizers: Sequence[Optimizer]) -> int | None:

@@ -54,6 +54,8 @@ class Journal:
         self.batches_by_remedy: Counter[str] = Counter()
         self.seconds_lost = 0.0
         self.smallest_split: int | None = None
+        self.withheld_advice: set[str] = set()  # The remedies whose advice would not help this run.
+        self.optimizer_advice = ""
         self.caveats: dict[str, Level] = {}  # By their text, in order.
         self.ended_by: str | None = None  # The name of the error that the last batch or run ended with.
         self.recounted: list[str] = []

@@ -79,10 +79,11 @@ def _listed(journal: Journal, *levels: str) -> str:
 
 
 def _advice(journal: Journal) -> str:
-    used = (remedy_class(name) for name in REMEDIES if journal.batches_by_remedy[name])
+    helpful = (name for name in REMEDIES if name not in journal.withheld_advice)
+    used = (remedy_class(name) for name in helpful if journal.batches_by_remedy[name])
     settings = [remedy.advice.format(smallest_micro_batch=journal.smallest_split) for remedy in used]
-    if journal.ooms_by_phase["optimizer step"] and not journal.batches_by_remedy["offload"]:
-        settings.append("give the optimizer fused=True or foreach=False, which need fewer temporaries")
-    if journal.ooms_by_phase["evaluation"] and not settings:
+    if journal.optimizer_advice and not journal.batches_by_remedy["offload"]:
+        settings.append(journal.optimizer_advice)
+    if journal.ooms_by_phase["evaluation"] and not settings and not journal.withheld_advice:
         settings.append("use a smaller evaluation batch")
     return f"To avoid it next time: {'; '.join(settings)}." if settings and journal.stats.ooms else ""

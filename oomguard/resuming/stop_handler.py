@@ -9,13 +9,16 @@ from functools import cached_property
 from typing import Any, NoReturn
 
 from torch import nn
+from torch.optim import Optimizer
 
 from oomguard.distributed import unwrapped
 from oomguard.distributed.control_group import ControlGroup
 from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies, append_line
+from oomguard.introspection.tensors import parameters_of
 from oomguard.memory.host import HostWatch
 from oomguard.memory.host_tensors import release_reserve
 from oomguard.resuming.checkpoint import Written
+from oomguard.resuming.weights_mark import WeightsMark
 from oomguard.step.evaluation import bytes_of
 
 
@@ -42,6 +45,7 @@ class StopHandler(ABC):
         self._model, self._step_number = model, step_number
         self._diagnosis: Diagnosis | None = None  # Why this rank wants to stop.
         self._checking = threading.Lock()
+        self._weights: WeightsMark | None = None
 
     @cached_property
     def control_group(self) -> ControlGroup:
@@ -66,6 +70,20 @@ class StopHandler(ABC):
         self._check_host(batch)
         if self._diagnosis is not None and stops_alone:
             self._stop(self._diagnosis, None)
+
+    def mark_weights(self, optimizers: Sequence[Optimizer]) -> None:
+        """Call when training begins, and after each optimizer step."""
+        self._weights = WeightsMark(parameters_of(*optimizers))
+
+    def hook_obstacle(self) -> str | None:
+        """Why no checkpoint may be written, now that a hook has been interrupted."""
+        if self._weights is None:
+            return "training had not begun"
+        return (
+            "a hook had changed the weights, and may not have finished"
+            if self._weights.has_changed()
+            else None
+        )
 
     def on_stop(self, error: OutOfRemedies, obstacle: str | None = None) -> None:
         """Write the last checkpoint unless there is an `obstacle`, and add the outcome to the error."""

@@ -72,6 +72,11 @@ class MetricState:
             else:
                 setattr(self._metric, name, saved.clone())
 
+    def lists(self) -> list[tuple[Any, list[Any]]]:
+        """Each list state and its saved copy, with the metric."""
+        names = [name for name, saved in self._states.items() if isinstance(saved, list)]
+        return [(self._metric, kept[name]) for name in names for kept in (self._attributes, self._states)]
+
 
 def _copy(state: Tensor | list[Any]) -> Any:
     return state.detach().clone() if isinstance(state, Tensor) else list(state)

@@ -14,6 +14,7 @@ from oomguard.caveats import Caveat
 from oomguard.errors import CannotRecover
 from oomguard.introspection.model_index import ModelIndex
 from oomguard.introspection.writes import count_pending_writes
+from oomguard.memory.metrics import ListStates
 from oomguard.rollback.attributes import Attributes
 from oomguard.rollback.buffers import Buffers
 from oomguard.rollback.gradients import Gradients
@@ -52,6 +53,9 @@ class Transaction:
         self._left_on_purpose: set[str] = set()
         self._left_to_threads: set[str] = set()
         self.save_buffers()
+
+    def metrics_lists(self) -> ListStates:
+        return ListStates(pair for metric in self._metrics for pair in metric.lists())
 
     def save_buffers(self) -> None:
         if self.buffers is not None:

@@ -27,6 +27,7 @@ from oomguard.errors import CannotRecover, Restart
 from oomguard.introspection.devices import CPU
 from oomguard.introspection.model_index import ModelIndex
 from oomguard.loss.weights import LossProfile
+from oomguard.memory.metrics import protect_compute
 from oomguard.memory.readback import Scalars
 from oomguard.optimizer import HostState
 from oomguard.remedies import BatchSize, Plan, Request, SplitLimits, remedy_class
@@ -207,13 +208,16 @@ class BatchRun:
         """Save what an attempt may change. Not sooner, since FSDP2 swaps parameters as the batch begins."""
         context, profile, model_index = self.context, self.profile, self.context.model_index
         trained = (model_index.trained_parameters(), self.batch.tensors()) if context.training else ([], [])
+        outside = profile.outside.run(self.step.origin or self.step.forward, model_index.metrics)
+        if outside.metrics:
+            protect_compute(outside.metrics, context.results)
         self.transaction = Transaction(
             model_index,
             context.plain_data.up_to_date(),
             None if self.slot.had_company and not context.training else context.buffers,
             Gradients(*trained),
             self.batch,
-            profile.outside.run(self.step.origin or self.step.forward, model_index.metrics),
+            outside,
             self.devices,
             profile.findings.carried,
         )

@@ -14,7 +14,7 @@ from oomguard.introspection.writes import counting_writes
 from oomguard.log import logger
 from oomguard.memory.device import release
 from oomguard.memory.neighbours import wait_for_neighbours
-from oomguard.memory.recognise import Kind, classify
+from oomguard.memory.recognise import Kind, classify, figures
 from oomguard.remedies import Plan, remedy_class
 from oomguard.reporting.failure import Failure
 from oomguard.step.batch_run import SplitIsForbidden
@@ -162,6 +162,9 @@ class RetryLoop:
         run, runner = self._run, self._runner
         if runner.holds_the_memory(failure) and runner.make_room():
             return True
+        asked, is_alone = figures(failure.error).asked, not self._context.ranks.in_lockstep
+        if asked and is_alone and not run.plan.is_probe and self._move_results(at_least=asked):
+            return True
         is_states_turn = self._context.training and run.host_state.is_first_to_give_way(run.plan.is_probe)
         if is_states_turn and self._offload_optimizer_state():
             return True
@@ -215,10 +218,20 @@ class RetryLoop:
             yield True
 
     def _make_room(self) -> bool:
-        """Offload what the runner holds, or else the optimizer's state. False if neither is left."""
+        """Offload what the runner holds, collected results, or optimizer state. False if none is left."""
         if has_made_room := self._runner.make_room():
             self._forget_failures()
-        return has_made_room or self._offload_optimizer_state()
+        return has_made_room or self._move_results() or self._offload_optimizer_state()
+
+    def _move_results(self, at_least: int = 1) -> bool:
+        run, context = self._run, self._context
+        with context.lock:
+            metrics = [run.transaction.metrics_lists()] if run.has_begun else []
+            has_moved = context.results.make_room(metrics, at_least)
+        if has_moved := context.ranks.any(has_moved):
+            release(run.device)
+            self._forget_failures()
+        return has_moved
 
     def _offload_optimizer_state(self) -> bool:
         """The batch then starts again from the top of the ladder, since it may need no other remedy."""

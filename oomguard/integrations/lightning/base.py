@@ -61,6 +61,7 @@ class StoppingCallback(Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._stop_handler is not None:
             self._stop_handler.position.training_starts()
+            self._stop_handler.mark()
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._stop_handler is not None:

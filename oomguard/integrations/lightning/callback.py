@@ -115,8 +115,8 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
         self._end_run(reports=False)  # Lightning may have left the last run without calling `teardown`.
         self._run = Run(trainer, self)
         super().setup(trainer, pl_module, stage)
-        handler = self._shared_stop_handler(trainer)
-        handler.core, handler.journal, self._run.on_stop = self._run.core, self._journal, handler.on_stop
+        handler = self._run.stop_handler = self._shared_stop_handler(trainer)
+        handler.core, handler.journal = self._run.core, self._journal
         self._should_warn_unguarded = stage == "fit" and not pl_module.automatic_optimization
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
@@ -142,8 +142,8 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
         # Lightning calls this instead of `teardown`.
         if self._run is not None and trainer.training:
             self._tell_if_training_is_unguarded()
-        self._journal.died(exception)
         stop = None if self._run is None else self._run.stop_behind(exception)
+        self._journal.died(stop or exception)
         super().on_exception(trainer, pl_module, exception)
         self._end_run(reports=trainer.is_global_zero)
         if stop is not None:

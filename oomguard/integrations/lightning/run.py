@@ -14,20 +14,25 @@ from torch.optim import Optimizer
 from oomguard.batches import detached
 from oomguard.core import Core
 from oomguard.distributed.unsupported import refuse_unsupported_strategy
-from oomguard.errors import Diagnosis, OutOfRemedies
+from oomguard.errors import Diagnosis
 from oomguard.integrations.lightning.internals.steps import Internals, StepFunction, is_overridden
 from oomguard.integrations.lightning.logs import HeldLogs
+from oomguard.integrations.lightning.stop_handler import LightningStopHandler
 from oomguard.integrations.lightning.transfer import Transfer
 from oomguard.integrations.runs import BaseRun, GuardOfRuns
 from oomguard.loss.outputs import loss_of
 from oomguard.patching import patched, routed
 from oomguard.step.interface import Backward, Outcome, Step
+from oomguard.stopping import ErrorExplainer
 
 _EVALUATION_STEPS = ("validation_step", "test_step", "predict_step")
 
 
 class Run(BaseRun):
     """A run patches the Trainer's own objects and never the module, which stays safe to pickle and copy."""
+
+    _RUN_CALL = "OOMGuard.of(pl_module).run"
+    stop_handler: LightningStopHandler  # The callback sets it, since several callbacks share one.
 
     def __init__(self, trainer: Any, guard: GuardOfRuns[Run]) -> None:
         _refuse_unsupported(trainer)
@@ -41,7 +46,6 @@ class Run(BaseRun):
         )
         self._clips_as_torch = self._plugin.clip_grad_by_norm.__qualname__.startswith("Precision.")
         self._optimizers: list[Optimizer] = []
-        self.on_stop: Callable[[OutOfRemedies, str | None], None] = lambda error, obstacle: None
         self._logs = {name: HeldLogs(self._journal.note) for name in ("training_step", *_EVALUATION_STEPS)}
         self._transfer = Transfer(trainer, self.core)
         self._patch()
@@ -94,11 +98,21 @@ class Run(BaseRun):
             trainer.strategy.model, [], self._options, self._journal, "mixed" in str(trainer.precision)
         )
         core.step_number = lambda: int(trainer.global_step)
-        core.stopper.on_stop = self.on_stop
+        core.stopper.on_stop = self.stop_handler.on_stop
         return core
+
+    def _hook_obstacle(self) -> str | None:
+        return self.stop_handler.hook_obstacle()
+
+    def _explained(self, original: Callable[..., Any], *args: Any) -> Any:
+        """Stop here, so that Lightning and its callbacks clean up as they do after any error."""
+        with ErrorExplainer(self.stop_behind):
+            return original(*args)
 
     def _patch(self) -> None:
         strategy, plugin, enter = self._strategy, self._plugin, self._patches.enter_context
+        enter(self.internals.running_stage_through(self._explained))
+        enter(routed(strategy, "setup", self._explained))
         enter(self.internals.replacing_closure(self._closure, self._bookkeeping))
         enter(self.internals.wrapping_clipping(self._before_optimizer_step))
         enter(patched(strategy, "batch_to_device", self._transfer))
@@ -157,7 +171,9 @@ class Run(BaseRun):
         self, original: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any
     ) -> Any:
         with self.core().stepping(optimizer, getattr(self._plugin, "scaler", None)):
-            return original(optimizer, *args, **kwargs)
+            result = original(optimizer, *args, **kwargs)
+        self.stop_handler.mark()
+        return result
 
     def _load_optimizers(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         with self._loading(lambda: self._strategy.optimizers):

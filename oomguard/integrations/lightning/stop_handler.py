@@ -7,14 +7,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from oomguard.core import Core
 from oomguard.errors import OutOfRemedies
 from oomguard.integrations.lightning.internals.fit_loop import FitLoop
 from oomguard.integrations.lightning.position import EpochPosition
 from oomguard.introspection.objects import class_names
-from oomguard.introspection.tensors import sampled
 from oomguard.memory.host_tensors import keep_reserve
 from oomguard.reporting.journal import Journal
 from oomguard.resuming.checkpoint import HALF_DONE, Resumption, Written, file_name, make_record, publish, save
@@ -23,7 +20,6 @@ from oomguard.resuming.stop_handler import StopHandler
 KEY = "oomguard"
 # These write what `torch.save` does, but build it in memory first or finish too late, so they are bypassed.
 _PLAIN_PLUGINS = ("TorchCheckpointIO", "AsyncCheckpointIO")
-_SAMPLED_PARAMETERS = 8
 
 _BETWEEN_EPOCHS = "the run stopped in a hook between two epochs, where only Lightning's own state is saved."
 _OWN_FETCHING = "`training_step(dataloader_iter)` fetches its own batches, so their place is not known."
@@ -51,10 +47,9 @@ class LightningStopHandler(StopHandler):
         self._may_write = fits and (directory is not None or trainer.checkpoint_callback is not None)
         self.position = EpochPosition(trainer, self._may_write, self._patches)
         self._work_before_batch = (0, 0)
-        self._values_before_validation: list[str] = []
         if self._may_write:
             keep_reserve()
-            self._patches.enter_context(self._loop.before_validation(self._note_parameters))
+            self._patches.enter_context(self._loop.before_validation(self.mark))
 
     def close(self) -> None:
         self._patches.close()
@@ -72,6 +67,16 @@ class LightningStopHandler(StopHandler):
         if self._may_write:
             self._work_before_batch = self._work_done()
         super().before_training(batch)
+
+    def mark(self) -> None:
+        if self._may_write:
+            self.mark_weights(self._trainer.optimizers)
+
+    def hook_obstacle(self) -> str | None:
+        if not self._may_write:
+            return "the Trainer's checkpointing is off and no checkpoint_dir is set"
+        self._undo_validation_hooks()
+        return super().hook_obstacle()
 
     def on_stop(self, error: OutOfRemedies, obstacle: str | None = None) -> None:
         if not self._trains:
@@ -130,7 +135,7 @@ class LightningStopHandler(StopHandler):
         batches, pending = self._loop.batches, self.position.pending_step
         if pending is not None and (due := pending.take_over()) is not None:
             return due, None
-        if batches.ready == batches.processed or self._work_done() == self._work_before_batch:
+        if batches.started == batches.processed or self._work_done() == self._work_before_batch:
             return None, None
         unstepped = self.core().unstepped if self.core else None
         if unstepped is None or self._trainer.global_step != self._work_before_batch[0]:
@@ -140,24 +145,15 @@ class LightningStopHandler(StopHandler):
     def _work_done(self) -> tuple[int, int]:
         return self._trainer.global_step, self.core().batches_trained if self.core else 0
 
-    def _note_parameters(self) -> None:
-        self._values_before_validation = _sample_parameters(self._module)
-
     def _undo_validation_hooks(self) -> str | None:
         """Undo what validation's hooks did. Return a caveat if the weights still differ from training's."""
-        if not self._trainer.validating:
+        if not self._trainer.validating or self._weights is None:
             return None
         self._loop.leave_evaluation_mode()  # In case this very module is resumed.
         for callback in self._trainer.callbacks:
-            if "WeightAveraging" in class_names(callback):
+            if "WeightAveraging" in class_names(callback) and self._weights.has_changed():
                 callback.on_validation_epoch_end(self._trainer, self._module)  # Swaps them back.
-        return None if _sample_parameters(self._module) == self._values_before_validation else _SWAPPED
+        return _SWAPPED if self._weights.has_changed() else None
 
     def _loaders(self) -> list[Any]:
         return self._loop.loaders
-
-
-def _sample_parameters(model: nn.Module) -> list[str]:
-    """One value from each of a few trained parameters. It is kept as text, so that NaN equals itself."""
-    trained = [p for p in model.parameters() if type(p) is nn.Parameter and p.requires_grad and p.numel()]
-    return [repr(sampled(p, 1).tolist()) for p in trained[-_SAMPLED_PARAMETERS:]]

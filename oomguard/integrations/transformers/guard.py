@@ -17,6 +17,7 @@ from oomguard.distributed.unsupported import refuse, refuse_unsupported_accelera
 from oomguard.integrations.accelerate.guard import inner_optimizer
 from oomguard.integrations.accelerate.transfer import end_protection, protect_transfers
 from oomguard.integrations.runs import BaseRun, GuardOfRuns
+from oomguard.integrations.transformers.collecting import collecting_for
 from oomguard.integrations.transformers.evaluation import PredictionStep
 from oomguard.integrations.transformers.internals import Internals
 from oomguard.integrations.transformers.stop_handler import TrainerStopHandler
@@ -47,6 +48,8 @@ def guard_trainer(trainer: Trainer, **options: Unpack[GivenOptions]) -> TrainerG
 class Run(BaseRun):
     """A run patches the Trainer's own objects and never the model, which stays safe to save and copy."""
 
+    _RUN_CALL = "oomguard.Guard(model).run"
+
     def __init__(self, trainer: Any, guard: GuardOfRuns[Run], training: bool) -> None:
         _refuse_unsupported(trainer)
         super().__init__(guard)
@@ -58,6 +61,9 @@ class Run(BaseRun):
         self._prediction = PredictionStep(trainer, self.core)
         self._optimizer: Any = None
         self._route(trainer, "prediction_step", self._prediction_step)
+        self._patches.enter_context(collecting_for(self.core))
+        if trainer.preprocess_logits_for_metrics is not None:
+            self._route(trainer, "preprocess_logits_for_metrics", self._with_room)
         protect_transfers(self, Run.core)
         self._patches.callback(end_protection, self)
         self._patches.enter_context(Internals(trainer).counting_items_within(self._bookkeeping))
@@ -71,6 +77,12 @@ class Run(BaseRun):
         core.step_number = lambda: int(trainer.state.global_step)
         core.stopper.on_stop = self._stop_handler.on_stop
         return core
+
+    def _hook_obstacle(self) -> str | None:
+        return self._stop_handler.hook_obstacle()
+
+    def _with_room(self, function: Callable[..., Any], /, *args: Any) -> Any:
+        return self.core().results.with_room(partial(function, *args))
 
     def _patch_training(self) -> None:
         loading = partial(self._loading, lambda: [inner_optimizer(self._trainer.optimizer)])
@@ -99,6 +111,7 @@ class Run(BaseRun):
             self._optimizer = trainer.optimizer
             core.model_index.optimizers = [inner_optimizer(trainer.optimizer)]
             self._route(trainer.optimizer, "step", self._optimizer_step)
+            self._stop_handler.mark_weights(core.model_index.optimizers)
         loss = outermost(model, inputs, *args, **kwargs)
         if core.batches_trained == 0 and self._has_gradients():
             refuse_step(type(trainer), "runs its backward pass out of the guard's sight")
@@ -109,7 +122,9 @@ class Run(BaseRun):
         if scaler is not None and not self._has_gradients():
             return None  # The window was skipped, and the scaler would raise at having nothing to check.
         with self.core().stepping(inner_optimizer(self._optimizer), scaler):
-            return step(*args, **kwargs)
+            result = step(*args, **kwargs)
+        self._stop_handler.optimizer_has_stepped(self.core().model_index.optimizers)
+        return result
 
     def _clip(
         self, clip: Callable[..., Any], parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2

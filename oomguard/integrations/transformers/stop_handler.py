@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from oomguard.errors import OutOfRemedies
 from oomguard.guard import BaseGuard
@@ -29,9 +31,19 @@ class TrainerStopHandler(StopHandler):
         self._trainer, self._guard, self._directory = trainer, guard, options.checkpoint_dir
         self._internals = Internals(trainer)
         self._latest: dict[int, str] = {}  # The path of the last checkpoint, under its step.
+        self._stepped_at: int | None = None
 
     def following_checkpoints(self) -> AbstractContextManager[None]:
         return self._internals.following_checkpoints(self._save_state, self._load_state)
+
+    def optimizer_has_stepped(self, optimizers: Sequence[Optimizer]) -> None:
+        self._stepped_at = self._step_number()
+        self.mark_weights(optimizers)
+
+    def hook_obstacle(self) -> str | None:
+        if self._stepped_at == self._step_number():
+            return "the optimizer had made a step that the Trainer and its scheduler had not yet counted"
+        return super().hook_obstacle()
 
     def on_stop(self, error: OutOfRemedies, obstacle: str | None = None) -> None:
         if self._trains and (self._directory or self._trainer.args.save_strategy != "no"):

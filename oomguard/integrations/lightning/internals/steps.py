@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from oomguard.patching import patched
+from oomguard.patching import patched, routed
 
 # It runs the step on a batch or a micro-batch.
 StepFunction = Callable[[Any], Any]
@@ -71,6 +71,10 @@ class Internals:
             return closure
 
         return patched(loop, "_make_closure", make_guarded_closure)
+
+    def running_stage_through(self, through: Callable[..., Any]) -> AbstractContextManager[None]:
+        """Route the call that holds all the loops of `fit`, `validate`, `test` or `predict`."""
+        return routed(self._trainer, "_run_stage", through)
 
     def wrapping_clipping(self, wrap: Callable[[Callable[[], None]], None]) -> AbstractContextManager[None]:
         """Pass `on_before_optimizer_step` and clipping, as one action, to `wrap`."""
