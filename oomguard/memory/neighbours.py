@@ -32,19 +32,21 @@ class Neighbours:
     card: Card
 
     @classmethod
-    def on(cls, card: Card, reserved: int) -> Neighbours:
-        """`reserved` is what torch holds on this card, in this process."""
+    def on(cls, card: Card, reserved: int, is_integrated: bool) -> Neighbours:
+        """`reserved` is what torch holds on this card, in this process.
+
+        An integrated GPU shares the host's memory, so what is used but unlisted may be page cache.
+        """
         others = dict(card.processes)
         own = others.pop(_own_pid(card, reserved), None) or reserved + _CONTEXT_BYTES
         listed = sum(size or 0 for size in others.values())
-        return cls(max(listed, card.total - card.free - own - _DRIVER_BYTES), others, card)
+        unexplained = 0 if is_integrated else card.total - card.free - own - _DRIVER_BYTES
+        return cls(max(listed, unexplained), others, card)
 
     def matter(self, oom: Figures) -> bool:
         """Whether they hold a real share of the card, and the failed request would fit without them."""
-        asked = oom.asked or 0
-        if oom.allowed is not None and (oom.allocated or 0) + (oom.cached or 0) + asked > oom.allowed:
-            return False  # This process's own memory fraction refused it.
-        return self.held >= _SHARE_THAT_MATTERS * self.card.total and self.held + self.card.free >= asked
+        would_fit = not oom.is_over_fraction and self.held + self.card.free >= (oom.asked or 0)
+        return would_fit and self.held >= _SHARE_THAT_MATTERS * self.card.total
 
     def __str__(self) -> str:
         largest = sorted(self.processes.items(), key=lambda process: -(process[1] or 0))[:_MAX_NAMED]
@@ -71,7 +73,7 @@ def freest_devices(n: int) -> list[int]:
 
 def neighbours(device: torch.device, oom: Figures) -> Neighbours | None:
     """The other processes as NVML shows them now, or as the OOM's message did if they held more then."""
-    seen = [found for found in (_now(device), _at_the_time_of(oom)) if found is not None]
+    seen = [found for found in (_now(device), _at_the_time_of(oom, device)) if found is not None]
     return max(seen, key=lambda found: found.held, default=None)
 
 
@@ -102,15 +104,22 @@ def _now(device: torch.device) -> Neighbours | None:
         return None
     index, uuids = indexed(device).index, visible_uuids()
     card = read_card(uuids[index]) if index < len(uuids) else None
-    return None if card is None else Neighbours.on(card, device_memory.reserved(device))
+    return (
+        None if card is None else Neighbours.on(card, device_memory.reserved(device), _is_integrated(device))
+    )
 
 
-def _at_the_time_of(oom: Figures) -> Neighbours | None:
+def _at_the_time_of(oom: Figures, device: torch.device) -> Neighbours | None:
     if oom.capacity is None or oom.free is None or oom.allocated is None:
         return None
     own = {} if oom.own is None else {os.getpid(): oom.own}
     card = Card(oom.capacity, oom.free, {**oom.processes, **own})
-    return Neighbours.on(card, oom.allocated + (oom.cached or 0))
+    return Neighbours.on(card, oom.allocated + (oom.cached or 0), _is_integrated(device))
+
+
+def _is_integrated(device: torch.device) -> bool:
+    is_started = device.type == "cuda" and torch.cuda.is_initialized()
+    return is_started and bool(torch.cuda.get_device_properties(device).is_integrated)
 
 
 def _own_pid(card: Card, reserved: int) -> int:
@@ -120,8 +129,5 @@ def _own_pid(card: Card, reserved: int) -> int:
     if len(card.processes) == 1 and None in card.processes.values():
         return next(iter(card.processes))
     large_enough = {pid: size for pid, size in card.processes.items() if size and size >= reserved}
-    smallest = min(large_enough, key=large_enough.__getitem__, default=None)
-    # Libraries such as NCCL add to the context, but not without bound.
-    if smallest is None or large_enough[smallest] > reserved + 4 * _CONTEXT_BYTES:
-        return os.getpid()
-    return smallest
+    # There is no upper bound, since NVML also counts what NCCL and other libraries hold outside torch.
+    return min(large_enough, key=large_enough.__getitem__, default=os.getpid())

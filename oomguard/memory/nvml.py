@@ -34,7 +34,7 @@ def read_card(uuid: str) -> Card | None:
     names = [uuid] if uuid.startswith(("GPU-", "MIG-")) else [f"GPU-{uuid}", f"MIG-{uuid}"]
     for name in names:
         with suppress(pynvml.NVMLError), _nvml():
-            handle = pynvml.nvmlDeviceGetHandleByUUID(name)
+            handle = pynvml.nvmlDeviceGetHandleByUUID(name.encode())  # Older bindings take only bytes.
             memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
             return Card(memory.total, memory.free, _processes(handle))
     return None
@@ -80,8 +80,8 @@ def _installed() -> tuple[list[str], set[str]]:
         for index in range(pynvml.nvmlDeviceGetCount()):
             with suppress(pynvml.NVMLError):  # NVML counts the cards that a cgroup hides; CUDA does not.
                 handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-                uuids.append(pynvml.nvmlDeviceGetUUID(handle))
-                models.add(pynvml.nvmlDeviceGetName(handle))
+                uuids.append(os.fsdecode(pynvml.nvmlDeviceGetUUID(handle)))  # Older bindings give bytes.
+                models.add(os.fsdecode(pynvml.nvmlDeviceGetName(handle)))
     return uuids, models
 
 

@@ -33,6 +33,7 @@ class Figures:
     own: int | None = None  # All that this process holds, the driver's context included.
     processes: dict[int, int] = field(default_factory=dict)  # In a container, this process is among them.
     gpu: int | None = None  # The index of the GPU that ran out.
+    names_fraction: bool = False  # The message says that the memory fraction refused the request.
 
     @classmethod
     def read(cls, text: str) -> Figures:
@@ -48,17 +49,30 @@ class Figures:
         if bounded := re.search(r"(\d+) bytes in use of (\d+)", text):
             allocated = int(bounded[1])
         gpu = re.search(r"GPU (\d+)(?: has a total|;)", text)
+        capacity = _find(text, "total capaci?ty of #", "# total capacity", "Device limit *: #")
+        allowed = _find(text, "# allowed", "max allowed: #", r"user-supplied memory fraction\)\s*: #")
+        if allowed is not None and capacity is not None and allowed > capacity:
+            allowed = None  # cudaMallocAsync writes "no limit" as a huge number.
         return cls(
-            asked=_find(text, "to (?:allocate|reserve) #", "Requested *: #", "Invalid buffer size: #"),
+            asked=_find(
+                text, "to (?:allocate|reserve) #", "Requested(?: size)? *: #", "Invalid buffer size: #"
+            ),
             free=_find(text, "# (?:is )?free", r"Free \(according to CUDA\): #"),
-            capacity=_find(text, "total capaci?ty of #", "# total capacity", "Device limit *: #"),
-            allowed=int(bounded[2]) if bounded else _find(text, "# allowed", "max allowed: #"),
+            capacity=capacity,
+            allowed=int(bounded[2]) if bounded else allowed,
             allocated=allocated,
             cached=cached,
             own=_find(text, "this process has #"),
             processes={int(pid): _bytes(number, unit) for pid, number, unit in processes},
             gpu=int(gpu[1]) if gpu else None,
+            names_fraction="exceed per_process_memory_fraction" in text,
         )
+
+    @property
+    def is_over_fraction(self) -> bool:
+        """Whether this process's own memory fraction refused the request, whatever the card had free."""
+        wanted = (self.allocated or 0) + (self.cached or 0) + (self.asked or 0)
+        return self.names_fraction or (self.allowed is not None and wanted > self.allowed)
 
     @property
     def room(self) -> int | None:

@@ -1,4 +1,5 @@
 import logging
+import os
 
 import psutil
 import pytest
@@ -32,8 +33,9 @@ def lines(caplog):
 
 @pytest.fixture
 def cgroups(tmp_path, monkeypatch):
-    """Cgroups made of plain files, in place of the machine's, and no Ray."""
+    """Cgroups made of plain files, in place of the machine's, and no Ray or Slurm."""
     tree = CgroupTree(tmp_path)
-    monkeypatch.setattr(limits, "PROCESS", tree.process)
-    monkeypatch.delenv("RAY_RAYLET_PID", raising=False)
+    monkeypatch.setattr(limits, "PROC", tmp_path)
+    for name in [name for name in os.environ if name.startswith(("RAY_", "SLURM_", "LOCAL_WORLD_SIZE"))]:
+        monkeypatch.delenv(name)
     return tree

@@ -47,15 +47,17 @@ class CgroupTree:
             f"40 36 0:36 {mounted} {self.mount} rw,relatime shared:9 - {filesystem}\n"
         )
 
-    def set(self, path, limit=None, anon=0, cache=0, shmem=0, hidden_limit=None):
+    def set(self, path, limit=None, anon=0, cache=0, shmem=0, slab=0, hidden_limit=None, **sizes):
         folder = self.mount / path
         folder.mkdir(parents=True, exist_ok=True)
-        usage, half = (anon + cache + shmem) * MIB, cache * MIB // 2
+        usage, half = (anon + cache + shmem + slab) * MIB, cache * MIB // 2
         if self.version == 2:
             files = {"max": limit * MIB if limit else "max", "current": usage}
+            files |= {name.replace("_", "."): size * MIB for name, size in sizes.items()}
             stat = {
                 "anon": anon * MIB,
-                "file": usage - anon * MIB,
+                "file": (cache + shmem) * MIB,
+                "slab_reclaimable": slab * MIB,
                 "inactive_file": half,
                 "active_file": half,
             }

@@ -10,8 +10,8 @@ import torch
 
 from oomguard.memory import nvml
 from oomguard.memory.neighbours import freest_devices, neighbours, wait_for_neighbours
-from oomguard.memory.recognise import Figures
-from tests.memory.texts import GIB, cuda_oom
+from oomguard.memory.recognise import Figures, figures
+from tests.memory.texts import GIB, REJECTED, async_oom, cuda_oom
 
 CUDA = torch.device("cuda", 0)
 RESERVED = 10
@@ -30,7 +30,7 @@ class Gpu:
 
 class Driver:
     def __init__(self):
-        self.gpus, self.instances, self.open = [], [], 0
+        self.gpus, self.instances, self.open, self.gives_bytes = [], [], 0, False
 
     def nvmlInit(self):
         self.open += 1
@@ -46,12 +46,12 @@ class Driver:
 
     def nvmlDeviceGetHandleByUUID(self, uuid):
         for gpu in self.gpus + self.instances:
-            if gpu.uuid == uuid:
+            if gpu.uuid == uuid.decode():  # Every binding takes bytes, and only the newer ones take text.
                 return self._allowed(gpu, "handle")
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
 
     def nvmlDeviceGetUUID(self, gpu):
-        return gpu.uuid
+        return gpu.uuid.encode() if self.gives_bytes else gpu.uuid
 
     def nvmlDeviceGetName(self, gpu):
         return gpu.name
@@ -89,7 +89,8 @@ def gpu(driver, monkeypatch):
     """The card that this process trains on, which CUDA counts first and NVML third."""
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: SimpleNamespace(uuid="cc"))
+    properties = SimpleNamespace(uuid="cc", is_integrated=False)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: properties)
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda index: RESERVED * GIB)
     return driver.gpus[2]
 
@@ -127,6 +128,12 @@ def test_freest_devices_are_cuda_indices(driver, monkeypatch, caplog, visible, e
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(expected))
     assert freest_devices(3) == expected
     assert ("found only" in caplog.text) == (len(expected) < 3)
+
+
+def test_an_older_binding_gives_bytes(driver, monkeypatch):
+    driver.gives_bytes = True
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-cc,GPU-ab")
+    assert freest_devices(2) == [1, 0]
 
 
 def test_mig_instances_are_read_and_not_their_card(driver, monkeypatch):
@@ -167,11 +174,11 @@ def test_a_wrong_count_is_refused(n):
     [
         ({os.getpid(): 11, 7: 59}, "59.0 GiB of 80.0 GiB (pid 7: 59.0 GiB)"),
         ({5: 11, 7: 59}, "59.0 GiB of 80.0 GiB (pid 7: 59.0 GiB)"),
-        ({7: 59}, "59.0 GiB of 80.0 GiB (pid 7: 59.0 GiB)"),
+        ({5: 20, 7: 50}, "50.0 GiB of 80.0 GiB (pid 7: 50.0 GiB)"),
         ({os.getpid(): None, 7: None}, "58.0 GiB of 80.0 GiB (pid 7: size unknown)"),
         ({os.getpid(): 11}, "58.0 GiB of 80.0 GiB (their ids are hidden from this process)"),
     ],
-    ids=["host", "container", "own id unlisted", "no figures", "others unlisted"],
+    ids=["host", "container", "much outside torch", "no figures", "others unlisted"],
 )
 def test_neighbours_are_told_from_this_process(gpu, processes, described):
     gpu.processes = processes
@@ -181,6 +188,13 @@ def test_neighbours_are_told_from_this_process(gpu, processes, described):
 def test_a_refused_process_list_leaves_the_total(gpu):
     gpu.refuses = ("processes",)
     assert neighbours(CUDA, Figures()).held == 58 * GIB
+
+
+def test_on_unified_memory_only_listed_processes_count(gpu):
+    torch.cuda.get_device_properties(0).is_integrated = True
+    gpu.refuses = ("memory",)  # Its driver reports none, so only the error has figures.
+    assert neighbours(CUDA, figures(cuda_oom(allocated=10, own=11))).held == 0
+    assert neighbours(CUDA, figures(cuda_oom(allocated=10, own=11, processes={7: 30}))).held == 30 * GIB
 
 
 def test_waits_until_the_neighbour_leaves(gpu, clock, caplog):
@@ -212,12 +226,24 @@ def test_a_spike_that_is_already_over_is_seen_in_the_error(gpu, clock):
     ("processes", "error", "device"),
     [
         ({5: 11}, cuda_oom(), CUDA),
+        ({5: 79}, cuda_oom(allocated=10, processes={5: 79}), CUDA),
         ({5: 11, 7: 0.5}, cuda_oom(), CUDA),
         ({5: 11, 7: 68}, cuda_oom(asked=100), CUDA),
         ({5: 11, 7: 40}, cuda_oom(free=29, allocated=10, allowed=10.5), CUDA),
+        ({5: 11, 7: 67}, async_oom(limit=11), CUDA),
+        ({5: 11, 7: 40}, torch.OutOfMemoryError(REJECTED), CUDA),
         ({5: 11, 7: 68}, cuda_oom(), torch.device("cpu")),
     ],
-    ids=["alone in a container", "small neighbour", "could never fit", "memory fraction", "cpu"],
+    ids=[
+        "alone in a container",
+        "much outside torch",
+        "small neighbour",
+        "could never fit",
+        "memory fraction",
+        "async",
+        "rejected",
+        "cpu",
+    ],
 )
 def test_no_wait_when_it_cannot_help(gpu, clock, caplog, processes, error, device):
     gpu.used, gpu.processes = sum(processes.values()) + 0.5, processes

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 from oomguard.errors import OutOfRemedies
 from oomguard.memory.recognise import Figures, Kind, amounts, classify, is_oom
-from tests.memory.texts import GIB, MIB, cuda_oom
+from tests.memory.texts import GIB, MIB, REJECTED, async_oom, cuda_oom
 
 OOMS = [
     "CUDA out of memory. Tried to allocate 2.00 GiB",
@@ -161,6 +161,9 @@ def test_a_cycle_of_causes_ends():
             "asked for 2.0 GiB, 1.0 GiB free",
         ),
         ("Requested : 1.50 GiB\nFree (according to CUDA): 0 bytes", "asked for 1.5 GiB, 0 B free"),
+        (str(async_oom(limit=11)), "asked for 2.0 GiB, 1.0 GiB free"),
+        (str(async_oom(limit=2**34)), "asked for 2.0 GiB, 1.5 GiB free"),
+        (REJECTED, "asked for 2.0 GiB"),
         ("can't allocate memory: you tried to allocate 4194304 bytes.", "asked for 4.0 MiB"),
         ("CUDA error: out of memory", ""),
     ],

@@ -1,30 +1,23 @@
-"""Finds the limits on host memory that can end this process: the machine's, the cgroups' and Ray's."""
+"""Finds the limits on host memory that can end this process: the machine's, cgroups', Slurm's and Ray's."""
 
 from __future__ import annotations
 
 import os
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from contextlib import suppress
+from dataclasses import dataclass
 
 import psutil
 
 from oomguard.log import logger
-from oomguard.memory.host.processes import UsageEstimator, read_counters
+from oomguard.memory.host.cgroups import Cgroup, cgroups_around
+from oomguard.memory.host.processes import PROC, UsageEstimator, read_counters
 from oomguard.units import format_bytes
-
-PROCESS = Path("/proc/self")
 
 _FASTEST_GROWTH = 8 * 2**30  # Bytes a second: more than a process gets from the kernel in fresh pages.
 _LONGEST_PAUSE = 1.0
 _LARGEST_MARGIN = 16 * 2**30
-# Not `file` or `cache`: those include shared memory, which the kernel cannot drop.
-_RECLAIMABLE = {
-    1: ("total_active_file ", "total_inactive_file "),
-    2: ("active_file ", "inactive_file ", "slab_reclaimable "),
-}
-_USAGE = {1: "memory.usage_in_bytes", 2: "memory.current"}
 
 
 @dataclass(frozen=True)
@@ -49,9 +42,11 @@ def find_limits(given: int | None) -> list[Limit]:
     """The given limit, or else all of the system's: which is tightest depends on what others hold."""
     system = _system_limits()
     if given is None:
-        return system
-    smallest = min(system, key=lambda limit: limit.size)
-    if given > smallest.size and smallest.kills:
+        allocation = _slurm_allocation()
+        is_unenforced = 0 < allocation < min(limit.size for limit in system)
+        return system + ([_slurm_limit(allocation)] if is_unenforced else [])
+    smallest = min((limit for limit in system if limit.kills), key=lambda limit: limit.size, default=None)
+    if smallest is not None and given > smallest.size:
         logger.warning(
             f"oomguard: the host memory limit of {format_bytes(given)} is above {smallest.name}, "
             f"{format_bytes(smallest.size)}, so the process may be killed first. Give a lower limit, "
@@ -74,21 +69,75 @@ def host_room(given: int | None, with_margin: bool = False) -> int:
 def _system_limits() -> list[Limit]:
     # macOS and Windows page to disk when memory is full, so a run there gets slow but goes on.
     total = psutil.virtual_memory().total
-    node = Limit("the machine's memory", total, _machine_used, _machine_used, kills=psutil.LINUX)
-    limits = [node]
-    for cgroup, size in limited_cgroups(PROCESS):
-        if size < total:  # Version 1 writes "no limit" as a huge number.
+    limits = [Limit("the machine's memory", total, _machine_used, _machine_used, kills=psutil.LINUX)]
+    cgroups = cgroups_around(PROC / "self")
+    can_swap = _can_swap(cgroups)
+    for cgroup in cgroups:
+        size = cgroup.limit(can_swap)
+        if size is not None and size < total:  # Version 1 writes "no limit" as a huge number.
             limits.append(Limit(f"the limit of cgroup {cgroup.directory}", size, cgroup.used, cgroup.used))
-            if cgroup.outermost:
-                node = limits[-1]
-    if _ray_kills():
-        limits.append(replace(node, name="Ray's kill threshold", size=_ray_threshold(node.size)))
-    return limits
+    return limits + (list(_ray_limits(total, cgroups)) if _ray_kills() else [])
+
+
+def _can_swap(cgroups: list[Cgroup]) -> bool:
+    if all(cgroup.setting("swap.max") != 0 for cgroup in cgroups):
+        with suppress(OSError):
+            return any(read_counters(PROC / "meminfo", "SwapTotal:").values())
+    return False
 
 
 def _machine_used() -> int:
+    return max(_unavailable() - _zfs_cache(), 0)
+
+
+def _unavailable() -> int:
     memory = psutil.virtual_memory()
     return memory.total - memory.available
+
+
+def _zfs_cache() -> int:
+    """What ZFS would give back of its cache. The kernel does not count that as available."""
+    with suppress(OSError, KeyError):
+        lines = (PROC / "spl/kstat/zfs/arcstats").read_text().splitlines()
+        values = {row[0]: row[-1] for row in map(str.split, lines) if row}
+        return max(int(values["size"]) - int(values["c_min"]), 0)
+    return 0
+
+
+def _slurm_allocation() -> int:
+    """The bytes that Slurm has given the job on this machine, or 0."""
+    mebibytes = _number("SLURM_MEM_PER_NODE") or _number("SLURM_MEM_PER_CPU") * _number("SLURM_CPUS_ON_NODE")
+    return mebibytes * 2**20
+
+
+def _slurm_limit(allocation: int) -> Limit:
+    """No cgroup enforces it, and only the cluster's settings say whether Slurm kills, so it stops no run.
+
+    Nothing counts the job's use either, so the other ranks on this machine are taken to hold as much.
+    """
+    ranks = max(_number("LOCAL_WORLD_SIZE"), _number("SLURM_NTASKS_PER_NODE"), 1)
+    usage = UsageEstimator(allocation // ranks)
+    estimate, measure = (lambda: ranks * usage.estimate()), (lambda: ranks * usage.measure())
+    return Limit("Slurm's allocation", allocation, estimate, measure, kills=False)
+
+
+def _number(variable: str) -> int:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else 0
+
+
+def _ray_limits(total: int, cgroups: list[Cgroup]) -> Iterator[Limit]:
+    """Ray goes by its own reading, which frees less than the kernel would."""
+    name, size = "Ray's kill threshold", total
+    used: Callable[[], int] = _unavailable
+    for cgroup in cgroups:
+        # With resource isolation, Ray keeps the workers in a cgroup of its own, and kills at its mark.
+        is_rays = cgroup.directory.name == "user" and cgroup.directory.parent.name.startswith("ray-node")
+        if is_rays and (mark := cgroup.setting("high")):
+            yield Limit(name, mark, cgroup.used_with_slab, cgroup.used_with_slab)
+        if cgroup.outermost and (container := cgroup.limit(can_swap=True)) and container < total:
+            size, used = container, cgroup.used_with_slab
+    yield Limit(name, _ray_threshold(size), used, used)
 
 
 def _ray_kills() -> bool:
@@ -103,76 +152,3 @@ def _ray_threshold(node_size: int) -> int:
     fraction = float(os.environ.get("RAY_memory_usage_threshold", 0.95))  # noqa: SIM112
     min_free = int(os.environ.get("RAY_min_memory_free_bytes", -1))  # noqa: SIM112
     return max(int(node_size * fraction), node_size - min_free if min_free >= 0 else 0)
-
-
-@dataclass(frozen=True)
-class Cgroup:
-    """A memory cgroup around this process. An ancestor can kill it just as its own cgroup can."""
-
-    directory: Path
-    version: int
-    outermost: bool  # The top of the mount: in a container, the container's own cgroup.
-
-    def limit(self) -> int | None:
-        """The size at which the kernel kills, if there is one."""
-        if self.version == 2:
-            text = (self.directory / "memory.max").read_text().strip()
-            return None if text == "max" else int(text)
-        own = int((self.directory / "memory.limit_in_bytes").read_text())
-        if not self.outermost:
-            return own
-        # Version 1 also tells the limit of the ancestors that the mount hides, such as a pod.
-        inherited = read_counters(self.directory / "memory.stat", "hierarchical_memory_limit ")
-        return min([own, *inherited.values()])
-
-    def used(self) -> int:
-        """The bytes charged to it and its descendants, less what the kernel would drop before it killed."""
-        charged = int((self.directory / _USAGE[self.version]).read_bytes())
-        reclaimable = read_counters(self.directory / "memory.stat", *_RECLAIMABLE[self.version])
-        return max(charged - sum(reclaimable.values()), 0)
-
-
-def limited_cgroups(process: Path) -> list[tuple[Cgroup, int]]:
-    """Each cgroup around `process` (its folder in /proc) that has a limit, with that limit."""
-    if not (process / "cgroup").exists():
-        return []
-    found = []
-    for cgroup in _cgroups(process):
-        try:
-            limit = cgroup.limit()
-            cgroup.used()
-        except OSError:  # The root has no such files, nor has a cgroup without the memory controller.
-            continue
-        if limit is not None:
-            found.append((cgroup, limit))
-    return found
-
-
-def _cgroups(process: Path) -> Iterator[Cgroup]:
-    paths = _memberships(process)
-    for version, root, mount_point in _mounts(process):
-        path = paths.get(version)
-        if path is not None and path.is_relative_to(root) and ".." not in path.parts:
-            inside = path.relative_to(root)
-            for level in (inside, *inside.parents):
-                yield Cgroup(mount_point / level, version, outermost=not level.parts)
-
-
-def _memberships(process: Path) -> dict[int, PurePosixPath]:
-    """The process's place in each version's hierarchy. A machine may have both."""
-    paths = {}
-    for line in (process / "cgroup").read_text(errors="replace").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers or "memory" in controllers.split(","):
-            paths[1 if controllers else 2] = PurePosixPath(path)
-    return paths
-
-
-def _mounts(process: Path) -> Iterator[tuple[int, str, Path]]:
-    """For each mounted hierarchy: its version, the cgroup at the top of the mount, and where that is."""
-    for line in (process / "mountinfo").read_text(errors="replace").splitlines():
-        mount, _, filesystem = (half.split(" ") for half in line.partition(" - "))
-        if filesystem[0] == "cgroup2":
-            yield 2, mount[3], Path(mount[4])
-        elif filesystem[0] == "cgroup" and "memory" in filesystem[-1].split(","):
-            yield 1, mount[3], Path(mount[4])

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import torch
 
-SHARED_MEMORY = Path("/dev/shm")
+PROC, SHARED_MEMORY = Path("/proc"), Path("/dev/shm")
 _TIME_SHARE = 0.001  # Of the run's time, for routine measurements.
 _SHORTEST_ROUTINE_PAUSE = 1.0
 
@@ -45,8 +45,12 @@ def measure_holders() -> ProcessMemory:
             children.append((child.pid, private))
             mapped += shared
     tensors = _shared_tensor_bytes([this.pid, *(pid for pid, _ in children)])
+    in_children = sum(size for _, size in children)
+    if (ceiling := _anonymous_ceiling()) is not None:
+        main = min(main, ceiling)
+        in_children = min(in_children, ceiling - main)
     # The two overlap: a shared tensor that is in use is both open and mapped.
-    return ProcessMemory(main, sum(size for _, size in children), max(mapped, tensors), len(children))
+    return ProcessMemory(main, in_children, max(mapped, tensors), len(children))
 
 
 def resident_bytes() -> int:
@@ -61,11 +65,18 @@ def _share_of(process: psutil.Process) -> tuple[int, int]:
     if not psutil.LINUX:  # Workers are spawned there, not forked, so they share little.
         return process.memory_info().rss, 0
     with suppress(FileNotFoundError, KeyError):
-        counters = read_counters(f"/proc/{process.pid}/smaps_rollup", "Pss_Anon:", "Pss_Shmem:")
+        counters = read_counters(PROC / str(process.pid) / "smaps_rollup", "Pss_Anon:", "Pss_Shmem:")
         return counters["Pss_Anon:"], counters["Pss_Shmem:"]
     # Older kernels give one figure for all kinds of page. Take the part of it that is not mapped files.
     info = process.memory_full_info()
     return info.pss * (info.rss - info.shared) // max(info.rss, 1), 0
+
+
+def _anonymous_ceiling() -> int | None:
+    """gVisor has no `smaps_rollup`, and counts a page in full for each process. Its total is right."""
+    if not psutil.LINUX or (PROC / str(os.getpid()) / "smaps_rollup").exists():
+        return None
+    return read_counters(PROC / "meminfo", "AnonPages:").get("AnonPages:") or None
 
 
 def _shared_tensor_bytes(pids: list[int]) -> int:
