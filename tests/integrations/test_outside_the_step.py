@@ -1,0 +1,211 @@
+"""An OOM that the guard cannot retry still ends in a checkpoint, a place and a way out."""
+
+import copy
+
+import lightning.pytorch as L
+import pytest
+import torch
+import transformers
+from lightning.pytorch.callbacks import WeightAveraging
+
+import oomguard
+from tests import runs, tinydevice
+from tests.integrations import modules, trainers
+
+pytestmark = pytest.mark.any_device
+
+ROOM = 2**20
+
+
+def ask_for_too_much():
+    torch.empty(8 * ROOM, dtype=torch.uint8, device=tinydevice.DEVICE)
+
+
+def failing_in(hook, step=2, before=lambda module: None):
+    def fail(self, trainer, module, *_, **__):
+        if trainer.global_step >= step:
+            before(module)
+            ask_for_too_much()
+
+    return type("Previews", (L.Callback,), {hook: fail})()
+
+
+def stopped_fit(module, batches, directory, *callbacks, **options):
+    guard = oomguard.OOMGuard(checkpoint_dir=directory)
+    with pytest.raises(oomguard.OutOfRemedies) as stop:
+        modules.fit(module, batches, *callbacks, guard, limit=tinydevice.free(ROOM), **options)
+    return stop.value, guard
+
+
+class Previews(L.Callback):
+    def __init__(self, through_guard=False):
+        self.noise, self.through_guard, self.previews = torch.randn(64, 40, 6).double(), through_guard, []
+
+    def on_train_batch_end(self, trainer, pl_module, *_):
+        def sample(noise):
+            return pl_module.network(noise.to(pl_module.device).repeat(1, 4, 1)).mean(1)
+
+        if trainer.global_step == 2:
+            with torch.no_grad():
+                guard = oomguard.OOMGuard.of(pl_module) if self.through_guard else None
+                self.previews.append((guard.run(sample, self.noise) if guard else sample(self.noise)).cpu())
+
+
+def test_a_callback_is_named_and_its_way_out_works(device, tmp_path):
+    module, batches, previews = modules.Tagger(), runs.padded_batches(4, 4), Previews()
+    followed, unlimited = copy.deepcopy(previews), copy.deepcopy(previews)
+    followed.through_guard = True
+
+    error, guard = stopped_fit(module, batches, tmp_path, previews)
+    failures = device.failures()
+    guarded = modules.fit(module, batches, followed, oomguard.OOMGuard(), limit=device.free(ROOM))
+
+    assert "on_train_batch_end` at step 2" in str(error) and "OOMGuard.of(pl_module).run" in str(error)
+    assert error.diagnosis.cause == "outside_step" and error.__cause__.__traceback__ is not None
+    assert "1 OOM caught" in guard.report() and "did not finish (OutOfRemedies)" in guard.report()
+    assert device.failures() > failures
+    modules.assert_same_fit(guarded, modules.fit(module, batches, unlimited))
+    torch.testing.assert_close(followed.previews, unlimited.previews, **runs.EXACT)
+
+
+@pytest.mark.parametrize("window", [1, 2])
+@pytest.mark.parametrize(
+    "hook",
+    ["on_train_batch_start", "on_train_batch_end", "on_validation_start", "on_validation_epoch_end"],
+)
+def test_resuming_after_a_hook_is_unchecked_and_here_the_same(device, tmp_path, hook, window):
+    module, batches = modules.Tagger(), runs.padded_batches(8, 4)
+    options = {"accumulate_grad_batches": window, "max_epochs": 2}
+    error, _ = stopped_fit(module, batches, tmp_path, failing_in(hook), validation=batches[:1], **options)
+
+    guard = oomguard.OOMGuard()
+    resumed = modules.trainer_with(guard, **options)
+    loaders = modules.loader(batches), modules.loader(batches[:1])
+    resumed.fit(copy.deepcopy(module), *loaders, ckpt_path=error.checkpoint)
+
+    modules.assert_same_fit(resumed, modules.fit(module, batches, validation=batches[:1], **options))
+    assert guard.stats.verdict == "unchecked" and "not known to be exact" in str(error)
+
+
+def test_the_checkpoint_has_the_trained_weights_and_not_their_average(device, tmp_path):
+    module, batches = modules.Tagger(), runs.padded_batches(4, 4)
+    callbacks = WeightAveraging(), failing_in("on_validation_epoch_end")
+
+    error, _ = stopped_fit(module, batches, tmp_path, *callbacks[::-1], validation=batches[:1])
+
+    trained = modules.fit(module, batches).lightning_module.state_dict()
+    saved = torch.load(error.checkpoint, map_location="cpu")["current_model_state"]
+    torch.testing.assert_close(saved, trained, **runs.EXACT)
+
+
+@torch.no_grad()
+def scale_a_middle_layer(module):
+    module.network[2].weight.mul_(0.5)
+
+
+@pytest.mark.parametrize(
+    "change", [scale_a_middle_layer, lambda module: module.network[0].weight.data.zero_()]
+)
+def test_no_checkpoint_holds_weights_that_a_hook_was_changing(device, tmp_path, change):
+    hook = failing_in("on_train_batch_end", before=change)
+
+    error, _ = stopped_fit(modules.Tagger(), runs.padded_batches(4, 4), tmp_path, hook)
+
+    assert error.checkpoint is None and "a hook had changed the weights" in str(error)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("hook", ["on_fit_start", "on_train_start"])
+def test_a_hook_before_training_is_explained_too(device, tmp_path, hook):
+    error, _ = stopped_fit(modules.Tagger(), runs.padded_batches(1, 4), tmp_path, failing_in(hook, step=0))
+
+    assert "training had not begun" in str(error) and error.checkpoint is None
+
+
+@pytest.mark.cuda
+def test_a_model_that_cannot_move_to_the_device(device, tmp_path):
+    module = modules.Tagger()
+    module.table = torch.nn.Embedding(2**14, 2**9)
+
+    error, _ = stopped_fit(module, runs.padded_batches(1, 4), tmp_path)
+
+    assert "the model's move to the device" in str(error) and "weights need 32" in str(error)
+    assert error.diagnosis.cause == "model_too_large"
+
+
+class Generates(modules.Tagger):
+    def validation_step(self, batch, batch_idx):
+        scores = self.network(batch[0])
+        self.log("size", scores.square().mean())
+        return scores.argmax(-1)[:, : int((batch[1] >= 0).sum(1).max())]
+
+
+class Reads(L.Callback):
+    def on_validation_batch_end(self, trainer, pl_module, outputs, *_, **__):
+        outputs.sum()
+
+
+def test_outputs_that_cannot_be_joined_stop_only_a_run_that_reads_them(device, tmp_path):
+    module, batches, validation = Generates(), runs.padded_batches(2, 4), runs.padded_batches(1, 128)
+    validation[0][1][8:, 20:] = -100
+    guard = oomguard.OOMGuard()
+
+    guarded = modules.fit(module, batches, guard, validation=validation, limit=device.free(ROOM))
+    error, _ = stopped_fit(module, batches, tmp_path, Reads(), validation=validation)
+
+    assert guard.stats.ooms
+    modules.assert_same_fit(guarded, modules.fit(module, batches, validation=validation))
+    assert "on_validation_batch_end" in str(error) and "join" in str(error) and error.checkpoint
+
+
+def trainer_hook(hook):
+    def fail(self, args, state, control, **_):
+        if state.global_step == 2:
+            ask_for_too_much()
+
+    return type("Samples", (transformers.TrainerCallback,), {hook: fail})()
+
+
+def stopped_train(model, data, directory, hook):
+    given, guard = {"callbacks": [trainer_hook(hook)]}, {"checkpoint_dir": directory}
+    with pytest.raises(oomguard.OutOfRemedies) as stop:
+        trainers.fit(model, data, directory, guard=guard, limit=tinydevice.free(4 * ROOM), given=given)
+    return stop.value
+
+
+@pytest.mark.parametrize("hook", ["on_step_begin", "on_pre_optimizer_step", "on_step_end"])
+def test_the_trainer_resumes_after_a_callback(device, tmp_path, hook):
+    model = trainers.llama()
+    data = trainers.samples(model, 64)
+
+    error = stopped_train(model, data, tmp_path, hook)
+    resumed = trainers.fit(model, data, tmp_path, guard={}, resume=error.checkpoint)
+
+    assert error.checkpoint.endswith("checkpoint-2") and resumed.guard.stats.verdict == "unchecked"
+    runs.assert_same_weights(resumed.model, trainers.fit(model, data, tmp_path).model)
+
+
+def test_the_trainer_saves_no_step_that_it_has_not_counted(device, tmp_path):
+    model = trainers.llama()
+
+    error = stopped_train(model, trainers.samples(model, 64), tmp_path, "on_optimizer_step")
+
+    assert error.checkpoint is None and "had not yet counted" in str(error)
+
+
+def test_the_way_out_for_the_trainers_callbacks_works(device, tmp_path):
+    model, scores = trainers.llama(), []
+    data, prompts = trainers.samples(model, 32), torch.randint(2, 32, (256, 32))
+
+    class Scores(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            score = oomguard.Guard(model).run(lambda ids: model(ids.to(model.device)).logits[:, -1], prompts)
+            scores.append(score.cpu())
+
+    plain = trainers.fit(model, data, tmp_path, given={"callbacks": [Scores()]})
+    limit = device.free(4 * ROOM)
+    guarded = trainers.fit(model, data, tmp_path, guard={}, limit=limit, given={"callbacks": [Scores()]})
+
+    assert device.failures()
+    runs.assert_same_weights(guarded.model, plain.model)
+    torch.testing.assert_close(scores[2:], scores[:2], **trainers.CLOSE)

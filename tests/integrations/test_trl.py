@@ -1,0 +1,140 @@
+"""TRL's trainers, unmodified, with LoRA and gradient checkpointing."""
+
+import copy
+import random
+
+import datasets
+import peft
+import pytest
+import tokenizers
+import torch
+import transformers
+import trl
+from accelerate.state import AcceleratorState, GradientState
+
+import oomguard
+from tests import runs, tinydevice
+
+pytestmark = [pytest.mark.any_device, pytest.mark.filterwarnings("ignore::UserWarning")]
+
+WORDS = [f"w{index}" for index in range(30)]
+TIMED = ("runtime", "per_second", "time", "oomguard/", "total_flos")
+datasets.disable_progress_bars()
+
+
+def tokenizer():
+    vocabulary = {word: index for index, word in enumerate(["<pad>", "<end>", *WORDS])}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="w0"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="<end>")
+
+
+def model(kind=transformers.LlamaForCausalLM):
+    sizes = {"hidden_size": 16, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=32, pad_token_id=0, eos_token_id=1, num_labels=1, **sizes)
+    return kind(config).double()
+
+
+def texts(*columns, count=32):
+    words = random.Random(0)
+    rows = [
+        {name: " ".join(words.choices(WORDS, k=words.randint(4, 16))) + " " for name in columns}
+        for _ in range(count)
+    ]
+    return datasets.Dataset.from_list(rows)
+
+
+def variety(completion_ids, **_):
+    return [float(sum(ids) % 7) for ids in completion_ids]
+
+
+class Job:
+    """One trainer's set-up, which can be run several times."""
+
+    def __init__(self, name, network, data, given=None, **arguments):
+        self.kind, self.config = getattr(trl, f"{name}Trainer"), getattr(trl, f"{name}Config")
+        self.network, self.data, self.given, self.arguments = network, data, given or {}, arguments
+
+    def trainer(self, directory):
+        AcceleratorState._reset_state(reset_partial_state=True)
+        GradientState._reset_state()
+        defaults = {
+            "per_device_train_batch_size": 16,
+            "per_device_eval_batch_size": 32,
+            "num_train_epochs": 1,
+            "eval_strategy": "epoch",
+            "gradient_checkpointing": True,
+            "learning_rate": 0.01,
+            "adam_epsilon": 1e-3,
+            "logging_steps": 1,
+            "save_strategy": "no",
+            "bf16": False,
+            "use_cpu": tinydevice.DEVICE == "cpu",
+            "disable_tqdm": True,
+        }
+        arguments = self.config(str(directory), **defaults | self.arguments)
+        arguments._n_gpu = min(arguments.n_gpu, 1)
+        torch.manual_seed(0)
+        task = "SEQ_CLS" if self.kind is trl.RewardTrainer else "CAUSAL_LM"
+        return self.kind(
+            model=copy.deepcopy(self.network),
+            args=arguments,
+            train_dataset=self.data,
+            eval_dataset=self.data,
+            processing_class=tokenizer(),
+            peft_config=peft.LoraConfig(target_modules="all-linear", task_type=task, init_lora_weights=False),
+            **self.given,
+        )
+
+
+def logs_of(trainer):
+    entries = trainer.state.log_history
+    return [{name: one[name] for name in one if not any(word in name for word in TIMED)} for one in entries]
+
+
+PAIRS = ("prompt", "chosen", "rejected")
+GRPO = {"num_generations": 4, "max_completion_length": 12, "beta": 0.1}
+JOBS = {
+    "sft": lambda: Job("SFT", model(), texts("prompt", "completion")),
+    "sft-padding-free": lambda: Job("SFT", model(), texts("text"), padding_free=True, max_length=None),
+    "sft-packing": lambda: Job("SFT", model(), texts("text", count=64), packing=True, max_length=24),
+    "dpo": lambda: Job("DPO", model(), texts(*PAIRS)),
+    "dpo-precomputed": lambda: Job("DPO", model(), texts(*PAIRS), precompute_ref_log_probs=True),
+    "reward": lambda: Job("Reward", model(transformers.LlamaForSequenceClassification), texts(*PAIRS)),
+    "grpo": lambda: Job("GRPO", model(), texts("prompt", count=8), {"reward_funcs": variety}, **GRPO),
+}
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_the_weights_and_the_logs_are_those_without_a_limit(device, tmp_path, name):
+    job = JOBS[name]()
+    plain, trainer = job.trainer(tmp_path), job.trainer(tmp_path)
+    needed = device.needed_by(plain.train)
+    guard = oomguard.guard_trainer(trainer)
+
+    with device.free(needed * 0.4):
+        trainer.train()
+
+    assert guard.stats.ooms and guard.stats.exact and "split" in guard.stats.remedies, guard.report()
+    runs.assert_same_weights(trainer.model, plain.model, rtol=0, atol=1e-5)
+    assert logs_of(trainer) == [pytest.approx(one, rel=1e-4, abs=1e-5) for one in logs_of(plain)]
+
+
+def test_an_oom_in_grpos_generation_is_named_and_its_way_out_works(device, tmp_path):
+    def job(generated):
+        given, sizes = {"reward_funcs": variety}, {"per_device_train_batch_size": 4, "eval_strategy": "no"}
+        data = texts("prompt", count=16)
+        return Job(
+            "GRPO", model(), data, given, generation_batch_size=generated, max_steps=2, **GRPO, **sizes
+        )
+
+    large, small = job(64).trainer(tmp_path), job(4).trainer(tmp_path)
+    guards = [oomguard.guard_trainer(one, checkpoint_dir=tmp_path) for one in (large, small)]
+
+    with device.free(2**21):
+        with pytest.raises(oomguard.OutOfRemedies, match="Lower `generation_batch_size`") as stop:
+            large.train()
+        small.train()
+
+    assert "_generate_and_score_completions" in str(stop.value) and stop.value.checkpoint
+    assert small.state.global_step == 2 and guards[1].stats.exact
