@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ class RowChoice(NamedTuple):
     """One way to compare gradients: on how many rows, and with what help."""
 
     rows: int | None  # None stands for two real micro-batches.
-    saves_memory: bool  # Whether every exact remedy is turned on.
+    levels: Mapping[str, int]  # Of the exact remedies that are turned on.
 
 
 class RowChoices:
@@ -39,14 +39,15 @@ class RowChoices:
     def __init__(self, step: CheckedStep, spans: Sequence[Span], skips_two_micro_batches: bool) -> None:
         self._ranks, self._smallest, self._spans = step.context.ranks, step.smallest, spans
         planner = step.context.planner
-        can_save = bool(planner.highest_exact_levels(step.request))
+        self.aids = aids = planner.aids_for_a_check(step.request)
         sizes = sizes_to_compare(self._ranks.least(spans[0][1]), step.smallest)
-        choices = [RowChoice(rows, saves) for rows in (None, *sizes) for saves in (False, True)]
+        choices = [RowChoice(rows, levels) for rows in (None, *sizes) for levels in ({}, *aids[:1])]
         if skips_two_micro_batches and sizes:
-            del choices[:2]
-        elif planner.has_failed and can_save:
+            choices = [choice for choice in choices if choice.rows is not None]
+        elif planner.has_failed and aids:
             del choices[0]  # Two micro-batches would hardly fit as they are.
-        self.left = [choice for choice in choices if can_save or not choice.saves_memory]
+        # All remedies together are slow, so they come last, for the fewest rows.
+        self.left = choices + [RowChoice(choices[-1].rows, levels) for levels in aids[1:]]
         self.is_uneven = True  # A small third piece shows that other cuts need no check of their own.
 
     def drop(self) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -152,7 +152,7 @@ class SplitCheck:
         choice = self._choices.left[0]
         if choice.rows is None and not self._host_has_room(totals=2):
             return None
-        comparison = self._compare(self._choices.pieces(start), saves_memory=choice.saves_memory)
+        comparison = self._compare(self._choices.pieces(start), levels=choice.levels)
         self._facts.two_micro_batches_fit = choice.rows is None
         return comparison
 
@@ -195,21 +195,22 @@ class SplitCheck:
         """Gradients that are nothing alike may come from a cut between rows that belong together."""
         may_be_order = not (result.finding.has_done_harm or self._carried) and self._can_shuffle
         if may_be_order and result.together.is_unrelated_to(result.apart):
-            return self._test_order(_union(result.spans), self._choices.left[0].saves_memory, result.finding)
+            return self._test_order(_union(result.spans), self._choices.left[0].levels, result.finding)
         return result.finding
 
     def _explain_obstacle(self, obstacle: str) -> Finding:
         """A step that rejects small pieces may take its rows in groups, which the real cut may break up."""
         finding, first = Finding("not run", obstacle, for_any_cut=obstacle == NO_ROOM), self._task.spans[0]
         if obstacle != NO_ROOM and self._can_shuffle and first[1] > 1:
-            return self._test_order(first, self._step.context.planner.has_failed, finding)
+            aids = self._choices.aids if self._step.context.planner.has_failed else []
+            return self._test_order(first, next(iter(aids), {}), finding)
         return finding
 
-    def _test_order(self, span: Span, saves_memory: bool, finding: Finding) -> Finding:
+    def _test_order(self, span: Span, levels: Mapping[str, int], finding: Finding) -> Finding:
         """Returns `finding`, unless shuffling the rows shows that the real cut may be sound."""
 
         def run_shuffled() -> tuple[bool, bool]:
-            with self._passes(saves_memory=saves_memory) as passes:
+            with self._passes(levels=levels) as passes:
                 return passes.effects_of_order(shuffles(self._step.batch, self._step.context, span), span)
 
         if isinstance(result := self._attempt(run_shuffled), Exception):
@@ -240,11 +241,11 @@ class SplitCheck:
         return replace(finding, for_any_cut=not self._on_any_rank(not finding.for_any_cut))
 
     def _compare(
-        self, spans: Sequence[Span], gradients: bool = True, saves_memory: bool = False
+        self, spans: Sequence[Span], gradients: bool = True, levels: Mapping[str, int] | None = None
     ) -> _Comparison:
         """Run these rows together and apart. If any rank finds "differs" or "unclear", all do."""
         span = _union(spans)
-        with self._passes(gradients, saves_memory) as passes:
+        with self._passes(gradients, levels) as passes:
             together = passes.run([span])
             if not gradients or self._terms is None:
                 self._carried |= passes.look_for_carried_state(span)
@@ -276,13 +277,12 @@ class SplitCheck:
         return passes.run(spans, lambda index, _: weights.of_micro_batches[index]), weights
 
     @contextmanager
-    def _passes(self, gradients: bool = True, saves_memory: bool = False) -> Iterator[Passes]:
-        """`saves_memory` turns every exact remedy on. Without `gradients`, no activations are kept."""
-        step, planner = self._step, self._step.context.planner
-        levels = planner.highest_exact_levels(step.request) if saves_memory else {}
+    def _passes(self, gradients: bool = True, levels: Mapping[str, int] | None = None) -> Iterator[Passes]:
+        """`levels` turns exact remedies on. Without `gradients`, no activations are kept."""
+        step = self._step
         with self._precision.repeatable(QUANTILES[self._row_sets % len(QUANTILES)]) as mode:
             try:
-                with self._step.remedies_on(levels) if gradients else activations_dropped():
+                with self._step.remedies_on(levels or {}) if gradients else activations_dropped():
                     yield Passes(step, mode, gradients)
             except RemedyFailed as failure:
                 if failure.torn:

@@ -175,10 +175,15 @@ class Planner:
         on = levels_in_force(levels).items()
         return _nested(self._remedies[name].around_forward(level, device) for name, level in on)
 
-    def highest_exact_levels(self, request: Request) -> dict[str, int]:
-        """The highest level of each exact remedy. The split check may use those that are not allowed too."""
+    def aids_for_a_check(self, request: Request) -> list[dict[str, int]]:
+        """Levels with which the split check can fit: a quick set, and then all that exact remedies can do.
+
+        It may use the remedies that are not allowed too.
+        """
         exact = (name for name, remedy in self._remedies.items() if name != SPLIT and remedy.caveat is None)
-        return {name: levels for name in exact if (levels := self._levels(name, request))}
+        highest = {name: levels for name in exact if (levels := self._levels(name, request))}
+        quick = {name: self._remedies[name].stages()[0] for name in list(highest)[:1]}
+        return [quick, highest][: bool(quick) + (quick != highest)]
 
     def untried(self, request: Request) -> list[str]:
         """Sentences on the remedies that were not allowed, or could not be used."""

@@ -24,7 +24,7 @@ from oomguard.units import format_bytes
 _FRAGMENTED_SHARE = 0.1  # Of reserved memory. Some is lost between blocks in every run.
 _CROWDING_SHARE = 0.2  # What a leak or another process must hold to be blamed for a size that never fitted.
 _WORKING_SHARE = 0.1  # A model that leaves less than this much of its own size cannot run any sample.
-_NAMED_SHARE = 0.1  # Of the live memory. A variable that holds this much is named.
+_NAMED_SHARE = 0.1  # Of the memory in use. A variable that holds this much is named.
 _NAMED_VARIABLES = 3
 _ONEDNN_ADVICE = (
     "Once oneDNN has lacked the memory to compile a kernel, it compiles no more on that thread. "
@@ -67,8 +67,9 @@ class _Evidence:
         if device.type == "cpu" and oom.allowed is not None and oom.allocated is not None:
             self.room = oom.allowed - min(self.held.live, oom.allocated)
         self.others, self.leak, self.batches_run = neighbours(device, oom), leaks.find(), leaks.batches
+        in_use = max(self.held.live, oom.allocated or 0)
         sizes = Counter(self.held.variables(situation.batch)).most_common(_NAMED_VARIABLES)
-        self.variables = {name: size for name, size in sizes if size > _NAMED_SHARE * self.held.live}
+        self.variables = {name: size for name, size in sizes if size > _NAMED_SHARE * in_use}
 
 
 def diagnose(situation: Situation, leaks: LeakWatch) -> Diagnosis:

@@ -69,8 +69,12 @@ def _failed_if_skipped(report, config):
 
 @pytest.fixture(autouse=True)
 def _tensors_on_the_device(request):
-    """Under the emulator, a test that is marked `any_device` makes its models and batches on the GPU."""
-    if not (emucuda.active() and request.node.get_closest_marker("any_device")):
+    """Under the emulator, a test that is marked `any_device` makes its models and batches on the GPU.
+
+    With `default_device=False` it makes them on the host, and leaves the move to its Trainer.
+    """
+    mark = request.node.get_closest_marker("any_device")
+    if not (emucuda.active() and mark and mark.kwargs.get("default_device", True)):
         yield
         return
     with torch.device("cuda"):

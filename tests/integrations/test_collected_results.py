@@ -9,12 +9,13 @@ import torchmetrics
 
 import oomguard
 from tests import runs, tinydevice
+from tests.distributed.workers import process_group
 from tests.integrations import modules, trainers
 
 MIB = 2**20
 
 
-@pytest.mark.any_device
+@pytest.mark.any_device(default_device=False)
 @pytest.mark.parametrize("concatenates", [True, False])
 def test_the_trainers_logits_move_to_the_host(device, tmp_path, concatenates):
     model = trainers.masked()
@@ -34,6 +35,7 @@ def test_the_trainers_logits_move_to_the_host(device, tmp_path, concatenates):
 
 
 @pytest.mark.cuda
+@pytest.mark.emulated
 def test_lightnings_predictions_do_not_pile_up_on_the_device(device):
     class Predicts(modules.Tagger):
         def predict_step(self, batch, batch_idx):
@@ -64,6 +66,7 @@ class Ranks(modules.Tagger):
 
 
 @pytest.mark.cuda
+@pytest.mark.emulated
 @pytest.mark.parametrize("in_forward", [False, True])
 @pytest.mark.parametrize("count", [12, 64], ids=["compute", "states"])
 def test_metrics_move_to_the_host(device, caplog, count, in_forward):
@@ -92,6 +95,7 @@ def spearman(seed, room=None, options=None):
 
 
 @pytest.mark.cuda
+@pytest.mark.emulated
 @pytest.mark.filterwarnings("ignore:Metric `SpearmanCorrcoef` will save")
 def test_a_value_computed_on_the_host_comes_back(device):
     value, ooms = spearman(0, room=MIB)
@@ -101,12 +105,13 @@ def test_a_value_computed_on_the_host_comes_back(device):
 
 
 def spearman_on_a_rank(rooms):
-    rank = torch.distributed.get_rank()
-    value, ooms = spearman(rank, rooms[rank])
+    with process_group() as rank:
+        value, ooms = spearman(rank, rooms[rank])
     return value.item(), value.device.type, ooms
 
 
 @pytest.mark.cuda
+@pytest.mark.emulated
 @pytest.mark.parametrize("room", [MIB // 4, 3 * MIB, 6 * MIB])
 def test_a_rank_that_computes_on_the_host_is_still_synced(on_ranks, room):
     (plain, _, _), _ = on_ranks(spearman_on_a_rank, [None, None])

@@ -12,7 +12,7 @@ import oomguard
 from tests import runs, tinydevice
 from tests.integrations import modules, trainers
 
-pytestmark = pytest.mark.any_device
+pytestmark = pytest.mark.any_device(default_device=False)
 
 ROOM = 2**20
 
@@ -123,6 +123,7 @@ def test_a_hook_before_training_is_explained_too(device, tmp_path, hook):
 
 
 @pytest.mark.cuda
+@pytest.mark.emulated
 def test_a_model_that_cannot_move_to_the_device(device, tmp_path):
     module = modules.Tagger()
     module.table = torch.nn.Embedding(2**14, 2**9)

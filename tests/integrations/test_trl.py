@@ -1,47 +1,39 @@
 """TRL's trainers, unmodified, with LoRA and gradient checkpointing."""
 
 import copy
-import random
 
-import datasets
 import peft
 import pytest
-import tokenizers
 import torch
 import transformers
 import trl
+import trl.kernels.chunked_logprob
+import trl.trainer.utils
 from accelerate.state import AcceleratorState, GradientState
 
 import oomguard
 from tests import runs, tinydevice
+from tests.integrations.texts import texts, tokenizer
 
-pytestmark = [pytest.mark.any_device, pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = [
+    pytest.mark.any_device(default_device=False),
+    pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning"),
+]
 
-WORDS = [f"w{index}" for index in range(30)]
 TIMED = ("runtime", "per_second", "time", "oomguard/", "total_flos")
-datasets.disable_progress_bars()
 
 
-def tokenizer():
-    vocabulary = {word: index for index, word in enumerate(["<pad>", "<end>", *WORDS])}
-    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="w0"))
-    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="<end>")
+@pytest.fixture(autouse=True)
+def _small_head(monkeypatch):
+    """TRL's head takes a buffer for 32,768 words of the vocabulary, and its Triton kernels need a real GPU."""
+    monkeypatch.setattr(trl.trainer.utils, "_CHUNKED_LOGPROB_CHUNK_SIZE", 32)
+    monkeypatch.setattr(trl.kernels.chunked_logprob, "_TRITON_AVAILABLE", False)
 
 
 def model(kind=transformers.LlamaForCausalLM):
     sizes = {"hidden_size": 16, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=32, pad_token_id=0, eos_token_id=1, num_labels=1, **sizes)
     return kind(config).double()
-
-
-def texts(*columns, count=32):
-    words = random.Random(0)
-    rows = [
-        {name: " ".join(words.choices(WORDS, k=words.randint(4, 16))) + " " for name in columns}
-        for _ in range(count)
-    ]
-    return datasets.Dataset.from_list(rows)
 
 
 def variety(completion_ids, **_):

@@ -114,6 +114,8 @@ def reset():
 @contextmanager
 def free(size):
     """Leave `size` more bytes to allocate."""
+    if DEVICE == "cuda":
+        install().td_install()  # Lightning frees cuBLAS's workspaces after each run.
     gc.collect()  # Garbage freed later would add to the room.
     set_capacity(live() + size)
     try:
