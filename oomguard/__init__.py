@@ -13,6 +13,7 @@ from oomguard.memory.neighbours import freest_devices
 from oomguard.memory.recognise import is_oom
 from oomguard.options import Splitter
 from oomguard.reporting.journal import Stats
+from oomguard.resuming.finding import last_checkpoint
 
 if TYPE_CHECKING:
     from oomguard.integrations.accelerate.guard import AccelerateGuard
@@ -37,6 +38,7 @@ __all__ = [
     "freest_devices",
     "guard_trainer",
     "is_oom",
+    "last_checkpoint",
     "testing",
     "watch_host_memory",
 ]

@@ -140,6 +140,13 @@ class Guard(BaseGuard):
         with self._stop_handler.in_call, self._core.stepping(self._inner(optimizer), self._scaler):
             return self._step(optimizer, closure)
 
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | self._stop_handler.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._stop_handler.load_state_dict(state_dict)
+
     # A framework's guard overrides these.
 
     def _make_stop_handler(self, model: nn.Module) -> LoopStopHandler:

@@ -5,10 +5,15 @@ from __future__ import annotations
 import difflib
 import math
 import os
+import re
+import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, NoReturn, Protocol, TypedDict, runtime_checkable
 
+import fsspec  # type: ignore[import-untyped]
+
+from oomguard.log import logger
 from oomguard.units import parse_bytes
 
 DEFAULT_REMEDIES = ("split", "checkpointing", "chunking", "offload")
@@ -96,10 +101,9 @@ class Options:
         self.host_limit = host_limit("host_limit", self.host_limit)
         if self.on_failure not in ON_FAILURE:
             _refuse("on_failure", self.on_failure, _listed(ON_FAILURE))
-        if self.checkpoint_dir is not None:
-            if not isinstance(self.checkpoint_dir, str | os.PathLike) or not os.fspath(self.checkpoint_dir):
-                _refuse("checkpoint_dir", self.checkpoint_dir, "the path of a directory, or None")
-            self.checkpoint_dir = os.path.expanduser(self.checkpoint_dir)
+        self.checkpoint_dir = directory_from("checkpoint_dir", self.checkpoint_dir)
+        if self.checkpoint_dir is not None and is_url(self.checkpoint_dir):
+            _warn_unless_back_end_loads(self.checkpoint_dir)
 
     def _check_sizes(self) -> None:
         smallest, largest = self.min_micro_batch_size, self.micro_batch_size
@@ -119,6 +123,42 @@ def host_limit(name: str, value: int | str | None) -> int | str | None:
         return None if word == "none" else word
     allowed = '"auto", None, or a size above 0 such as "12GiB". A number counts bytes, and is not a share'
     return parse_bytes(value, name) or _refuse(name, value, allowed)
+
+
+def is_url(location: str) -> bool:
+    return "://" in location
+
+
+def directory_from(name: str, value: object) -> str | None:
+    """Read a directory as a config file gives it, where no shell expands it and `None` is only a word."""
+    if value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null")):
+        return None
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip():
+        _refuse(name, value, "the path of a directory, a URL, or None")
+    typed: str = os.fspath(value)
+    if os.path.isdir(typed):
+        return typed
+    location = os.path.expanduser(os.path.expandvars(typed))
+    if unset := re.search(r"\$\{?([A-Za-z_]\w*)", location):
+        raise ValueError(
+            f"{name}={typed!r} names the environment variable {unset[1]}, which is not set. Set it, or "
+            "write the path out."
+        )
+    if re.match(r"\w\w+:/(?!/)", location):
+        _refuse(name, value, "a URL as a string with both its slashes, since `Path` drops one")
+    return location
+
+
+def _warn_unless_back_end_loads(url: str) -> None:
+    """A stop may come days later. This only imports the back end, and connects to nothing."""
+    try:
+        for link in url.split("::"):
+            fsspec.get_filesystem_class(link.partition("://")[0])
+    except (ImportError, ValueError) as error:
+        logger.warning(
+            f"oomguard: checkpoint_dir={url!r} needs a back end that fsspec cannot load ({error}). Without "
+            f"it, a last checkpoint stays in {tempfile.gettempdir()}, on this machine."
+        )
 
 
 def _names(name: str, value: object) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 import inspect
 from dataclasses import asdict, fields
+from pathlib import Path
 from typing import get_type_hints
 
 import pytest
@@ -37,6 +38,8 @@ from tests.runs import network
         ({"host_limit": 0}, "above 0"),
         ({"on_failure": "ignore"}, '"raise" or "skip"'),
         ({"checkpoint_dir": 3}, "path of a directory"),
+        ({"checkpoint_dir": "$NOT_SET_ANYWHERE/run"}, "NOT_SET_ANYWHERE, which is not set"),
+        ({"checkpoint_dir": Path("s3://bucket/run")}, "both its slashes"),
     ],
 )
 @pytest.mark.parametrize("build", [OOMGuard, lambda **options: Guard(network(), **options)])
@@ -59,6 +62,22 @@ def test_config_containers_and_command_line_strings_become_plain_values():
 
     assert (options.remedies, options.blocks) == (("split", "bf16"), ("A",))
     assert options.batch_dim == {"x": [1, None]} and type(options.batch_dim["x"]) is list
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("None", None),
+        ("null", None),
+        ("$HOME/a", "/home/me/a"),
+        ("${HOME}/a", "/home/me/a"),
+        ("~/a", "/home/me/a"),
+    ],
+)
+def test_a_directory_is_read_as_it_was_meant(monkeypatch, typed, meant):
+    monkeypatch.setenv("HOME", "/home/me")
+
+    assert Options(checkpoint_dir=typed).checkpoint_dir == meant
 
 
 def test_the_callback_spells_out_the_same_options_and_defaults():

@@ -1,17 +1,13 @@
-"""Writes the last checkpoint atomically. It holds the framework's own state, and the guard's record.
+"""The last checkpoint holds the framework's own state, and the guard's record, which is built and read here.
 
 The record is plain data with a format version: the gradients, and each rank's position in its epoch.
 """
 
 from __future__ import annotations
 
-import os
-import shutil
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -28,13 +24,6 @@ HALF_DONE = (
     "the run stopped in the middle of a batch that had already run a backward pass or an optimizer step. "
     "That batch runs again from its start, without the gradients of its window."
 )
-
-
-class Written(NamedTuple):
-    """This describes a checkpoint that has been written."""
-
-    path: str
-    caveat: str | None = None  # Why resuming from it will not lead to the same weights.
 
 
 def make_record(
@@ -102,50 +91,11 @@ class Resumption:
         return None
 
 
-def publish(
-    directory: str, step: int, ending: str, write: Callable[[Path], str | None], group: ControlGroup
-) -> Written:
-    """Have every rank `write` its share under a hidden name, and then rename that to a name not yet taken.
-
-    `write` makes a file or a folder, and returns the checkpoint's caveat, if it has one.
-    """
-    first = group.rank == 0
-    path = group.share(group.together(lambda: _free_path(directory, step, ending) if first else Path()))[0]
-    hidden = path.with_name(f".{path.name}.partial")
-    try:
-        group.together(lambda: _remove(hidden) if first else None)  # A killed process may have left one.
-        caveat = group.together(lambda: write(hidden))
-        group.together(lambda: _put_in_place(hidden, path) if first else None)
-    finally:
-        if first:
-            _remove(hidden)
-    return Written(str(path), caveat)
-
-
-def file_name(step: int, ending: str, version: int = 0) -> str:
-    return f"oomguard-step{step}{f'-v{version}' if version else ''}{ending}"
+def file_name(step: int, ending: str) -> str:
+    return f"oomguard-step{step}{ending}"
 
 
 def save(contents: Any, path: Path) -> None:
     """Write with no copy in memory. A file object makes a full disk raise the system's own error."""
     with path.open("wb") as file:
         torch.save(contents, file)
-
-
-def _free_path(directory: str, step: int, ending: str) -> Path:
-    folder = Path(directory).absolute()
-    folder.mkdir(parents=True, exist_ok=True)
-    paths = (folder / file_name(step, ending, version) for version in count())
-    return next(path for path in paths if not path.exists())
-
-
-def _put_in_place(hidden: Path, path: Path) -> None:
-    for written in filter(Path.is_file, [hidden, *hidden.rglob("*")]):
-        with written.open("rb+") as file:
-            os.fsync(file.fileno())  # Some file systems only report a full disk here.
-    hidden.rename(path)
-
-
-def _remove(path: Path) -> None:
-    with suppress(OSError):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,10 @@ from oomguard.errors import OutOfRemedies
 from oomguard.memory.host_tensors import keep_reserve
 from oomguard.patching import weakly
 from oomguard.reporting.journal import Journal
-from oomguard.resuming.checkpoint import Written, make_record, publish, save
+from oomguard.resuming.checkpoint import file_name, make_record, save
 from oomguard.resuming.gradients import whole
+from oomguard.resuming.labels import LINEAGE_KEY, Label
+from oomguard.resuming.publishing import Written, publish
 from oomguard.resuming.randomness import Generators, storable
 from oomguard.resuming.stop_handler import StopHandler
 from oomguard.stopping import NO_AGREEMENT, ErrorExplainer
@@ -48,9 +52,21 @@ class LoopStopHandler(StopHandler):
         super().__init__(core.options.host_limit, lambda: model, core.step_number, trains=False)
         self._core, self._scaler, self._directory = core, scaler, core.options.checkpoint_dir
         self.in_call = GuardedCalls(core.journal)
+        self._earlier_batches = 0  # Those of the run's earlier starts, which the core has not counted.
         core.stopper.on_stop = weakly(self.on_stop)
         if self._directory is not None:
             keep_reserve()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what the guard's state must hold for a resumed run to be known as the same run."""
+        if self._directory is None:
+            return {}
+        return {LINEAGE_KEY: self.lineage.entry()[LINEAGE_KEY] | {"batches": self._batches_done()}}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self.lineage.load(saved)
+        if LINEAGE_KEY in saved:
+            self._earlier_batches = saved[LINEAGE_KEY]["batches"] - self._core.batches_trained
 
     def before_training(self, batch: Any) -> None:
         """Call this inside `in_call`."""
@@ -72,11 +88,17 @@ class LoopStopHandler(StopHandler):
         elif self._trains:
             super().on_stop(error, obstacle or "the guard has no checkpoint_dir")
 
-    def _write_checkpoint(self) -> Written:
-        directory = str(self._directory)
-        return publish(directory, self._step_number(), self._ending, self._write, self.control_group)
+    def _target_directory(self) -> str | None:
+        return self._directory
 
-    def _write(self, path: Path) -> str | None:
+    def _counters(self) -> object:
+        return self._batches_done()
+
+    def _write_checkpoint(self, directory: str, label: Label) -> Written:
+        name = file_name(self._batches_done(), self._ending)
+        return publish(directory, name, label, partial(self._write, label), self.control_group)
+
+    def _write(self, label: Label, path: Path) -> str | None:
         model_index = self._core.model_index
         contents = make_record(
             model_index.model,
@@ -91,10 +113,15 @@ class LoopStopHandler(StopHandler):
             "scaler": None if self._scaler is None else self._scaler.state_dict(),
             "guard": self._guard_state(),
             "batches_trained": self._core.batches_trained,
+            "batches_done": self._batches_done(),
+            **label.entry(),
         }
         if self.control_group.rank == 0:
             save(contents, path)
         return None
 
     def _guard_state(self) -> dict[str, Any]:
-        return state.pack(self._core.journal.state_dict(), self._core.remedies_state())
+        return state.pack(self._core.journal.state_dict(), self._core.remedies_state()) | self.state_dict()
+
+    def _batches_done(self) -> int:
+        return self._earlier_batches + self._core.batches_trained

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -17,9 +18,17 @@ from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies, append_line
 from oomguard.introspection.tensors import parameters_of
 from oomguard.memory.host import HostWatch
 from oomguard.memory.host_tensors import release_reserve
-from oomguard.resuming.checkpoint import Written
+from oomguard.resuming.finding import last_checkpoints
+from oomguard.resuming.labels import Label, Lineage
+from oomguard.resuming.publishing import Written
+from oomguard.resuming.storage import Directory
 from oomguard.resuming.weights_mark import WeightsMark
 from oomguard.step.evaluation import bytes_of
+
+_NO_FURTHER = (
+    "The run has got no further than that checkpoint, so no new one was written. Unless something changes, "
+    "a restart will stop here again."
+)
 
 
 class StopHandler(ABC):
@@ -46,6 +55,7 @@ class StopHandler(ABC):
         self._diagnosis: Diagnosis | None = None  # Why this rank wants to stop.
         self._checking = threading.Lock()
         self._weights: WeightsMark | None = None
+        self.lineage = Lineage()
 
     @cached_property
     def control_group(self) -> ControlGroup:
@@ -90,21 +100,44 @@ class StopHandler(ABC):
         if obstacle is None:
             release_reserve()
             try:
-                error.checkpoint, caveat = self._write_checkpoint()
+                error.checkpoint, caveat, remark = self._leave_checkpoint()
             except CannotRecover as refusal:
                 obstacle = str(refusal)
             except Exception as failure:  # Whatever went wrong here must not hide why the run stopped.
                 obstacle = f"writing it failed ({failure!r})"
             else:
                 append_line(error, f"The last consistent state is saved in {error.checkpoint}")
+                if remark is not None:
+                    append_line(error, remark)
                 if caveat is not None:
                     append_line(error, f"Going on from it is not exact: {caveat}")
                 return
         append_line(error, f"No checkpoint was written, because {obstacle}.")
 
     @abstractmethod
-    def _write_checkpoint(self) -> Written:
-        """All ranks call this together."""
+    def _target_directory(self) -> str | None:
+        """Where the last checkpoint goes, if one is wanted."""
+
+    @abstractmethod
+    def _counters(self) -> object:
+        """Plain values that differ between any two points from which the run could be resumed."""
+
+    @abstractmethod
+    def _write_checkpoint(self, directory: str, label: Label) -> Written:
+        """All ranks call this together. The checkpoint must hold the label's entry, and the lineage's."""
+
+    def _leave_checkpoint(self) -> Written:
+        group, directory = self.control_group, str(self._target_directory())
+        own = group.together(lambda: self.lineage.next_label(self._counters(), self._model()))
+        label = group.share(own)[0]
+        if earlier := group.share(_same_checkpoint(directory, label) if group.rank == 0 else None)[0]:
+            return Written(earlier, remark=_NO_FURTHER)
+        self.lineage.run, self.lineage.latest = label.run, label.name
+        try:
+            return self._write_checkpoint(directory, label)
+        except BaseException:
+            self.lineage.latest = label.after
+            raise
 
     def _loaders(self) -> Sequence[Any]:
         """The loaders whose prefetching a diagnosis should describe."""
@@ -131,3 +164,13 @@ class StopHandler(ABC):
         error = OutOfRemedies(message, diagnosis)
         self.on_stop(error)
         raise error
+
+
+def _same_checkpoint(directory: str, label: Label) -> str | None:
+    """The checkpoint from which the run went on, if it is there and the run has not moved since."""
+    if label.after is not None:
+        with suppress(Exception):  # Each back end has its own errors. Writing will report them.
+            for found in last_checkpoints(Directory(directory)):
+                if (found.label.name, found.label.progress) == (label.after, label.progress):
+                    return found.path
+    return None

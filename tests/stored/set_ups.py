@@ -2,6 +2,7 @@
 
 import math
 
+import fsspec
 import lightning.pytorch as L
 import torch
 import torch.nn.functional as F
@@ -52,13 +53,14 @@ class Run:
         if self.options is not None:
             self.guard = oomguard.Guard(self.model, self.optimizer, **self.options)
         if self.checkpoint is not None:
-            saved = torch.load(self.checkpoint, weights_only=True)
+            with fsspec.open(self.checkpoint) as file:
+                saved = torch.load(file, weights_only=True)
             self.model.load_state_dict(saved["model"])
             self.optimizer.load_state_dict(saved["optimizers"][0])
             self.guard.load_state_dict(saved["guard"])
             for name, parameter in self.model.named_parameters():
-                parameter.grad = saved["gradients"][name]
-            self.batches = saved["batches_trained"]
+                parameter.grad = saved["gradients"].get(name)
+            self.batches = saved.get("batches_done", saved["batches_trained"])
         for batch in batches[self.batches :]:
             self.backward(batch, torch.Tensor.backward)
             self.batches += 1

@@ -46,6 +46,7 @@ def test_a_last_checkpoint_resumes_to_the_weights_of_a_run_without_a_limit(tmp_p
     with tarfile.open(RELEASE / "checkpoints.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     (checkpoint,) = (tmp_path / framework).iterdir()
+    assert oomguard.last_checkpoint(tmp_path / framework) == str(checkpoint)
     stored = GUARD_STATES[framework](checkpoint)
     unlimited = Run(tmp_path / "unlimited")
     expected = getattr(unlimited, framework)()

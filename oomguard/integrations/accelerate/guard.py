@@ -19,6 +19,7 @@ from oomguard.integrations.accelerate.stop_handler import AccelerateStopHandler
 from oomguard.integrations.accelerate.transfer import protect_transfers
 from oomguard.options import GivenOptions
 from oomguard.reporting.report import REPEATED_EVERY, Feed
+from oomguard.resuming.storage import local_folder
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -77,12 +78,16 @@ class AccelerateGuard(Guard):
             self._steps += 1
         return result
 
-    def resume(self, path: str | os.PathLike[str], loader: Any) -> RestOfEpoch:
+    def resume(self, path: str | os.PathLike[str] | None, loader: Any) -> RestOfEpoch:
         """Restore the run that stopped with this `error.checkpoint`, and return the rest of its epoch.
 
-        `loader` is the prepared training loader. The result's `epoch` is that epoch's number.
+        `loader` is the prepared training loader. The result's `epoch` is that epoch's number. With a
+        `path` of None, which `last_checkpoint` gives at a job's first start, it is the whole of epoch 0.
         """
-        rest = self._stop_handler.resume(Path(path).expanduser(), loader, self.load_state_dict)
+        if path is None:
+            return RestOfEpoch(loader, 0, 0, loader.__iter__)
+        with local_folder(os.fspath(path)) as folder:
+            rest = self._stop_handler.resume(Path(folder), loader, self.load_state_dict)
         self._steps = self._core.batches_trained // self._accelerator.gradient_accumulation_steps
         return rest
 

@@ -19,11 +19,12 @@ from oomguard.integrations.accelerate.loaders import RestOfEpoch
 from oomguard.patching import patched
 from oomguard.resuming.checkpoint import HALF_DONE, Resumption, make_record, save
 from oomguard.resuming.cursor import Cursor
+from oomguard.resuming.finding import RECORD_FILE
 from oomguard.resuming.gradients import PendingStep
+from oomguard.resuming.labels import Label
 from oomguard.resuming.loop import LoopStopHandler
 from oomguard.resuming.randomness import storable
 
-RECORD_FILE = "oomguard.pt"
 _NO_LOADER = (
     "the batches did not come from a loader that `accelerator.prepare` returned, so the guard does not know "
     "their place. The epoch starts again."
@@ -88,8 +89,8 @@ class AccelerateStopHandler(LoopStopHandler):
             self._pending_step.close()
             self._pending_step = None
 
-    def _write(self, path: Path) -> str | None:
-        record = self._record(self._current_progress())
+    def _write(self, label: Label, path: Path) -> str | None:
+        record = self._record(self._current_progress()) | label.entry()
         caveat: str | None = record["caveat"]
         with self._only_this_folder():
             # Unlike safetensors, `torch.save` copies nothing, and fails with an error when memory is short.
@@ -106,8 +107,9 @@ class AccelerateStopHandler(LoopStopHandler):
         resumption = Resumption(record, accelerator.process_index, accelerator.num_processes, core.journal)
         with self._only_this_folder():
             accelerator.load_state(os.fspath(path))
-        load_guard(record["guard"])
         core.batches_trained, accelerator.step = record["batches_trained"], record["window"]
+        self._earlier_batches = 0
+        load_guard(record["guard"])
         self._loader, self._progress, self._window = loader, _Progress(), record["window"]
         self._pending_step = resumption.restore(core.model_index.model, core.model_index.optimizers)
         return self._rest(record["place"], record["epoch"], record["done"], resumption)

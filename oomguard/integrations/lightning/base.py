@@ -50,6 +50,10 @@ class StoppingCallback(Callback):
             directory = next((one.checkpoint_dir for one in options if one.checkpoint_dir), None)
             self._stop_handler = LightningStopHandler(trainer, limit, directory)
 
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._stop_handler is not None:
+            checkpoint.update(self._stop_handler.lineage.entry())
+
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._stop_handler is not None:
             self._stop_handler.load(checkpoint)

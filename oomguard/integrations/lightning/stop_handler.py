@@ -13,8 +13,11 @@ from oomguard.integrations.lightning.internals.fit_loop import FitLoop
 from oomguard.integrations.lightning.position import EpochPosition
 from oomguard.introspection.objects import class_names
 from oomguard.memory.host_tensors import keep_reserve
+from oomguard.options import is_url
 from oomguard.reporting.journal import Journal
-from oomguard.resuming.checkpoint import HALF_DONE, Resumption, Written, file_name, make_record, publish, save
+from oomguard.resuming.checkpoint import HALF_DONE, Resumption, file_name, make_record, save
+from oomguard.resuming.labels import LINEAGE_KEY, Label
+from oomguard.resuming.publishing import Written, publish, unique_name
 from oomguard.resuming.stop_handler import StopHandler
 
 KEY = "oomguard"
@@ -55,6 +58,8 @@ class LightningStopHandler(StopHandler):
         self._patches.close()
 
     def load(self, checkpoint: dict[str, Any]) -> None:
+        if LINEAGE_KEY in checkpoint or KEY in checkpoint or "OOMGuard" in checkpoint.get("callbacks", ()):
+            self.lineage.load(checkpoint)
         if self._trains and KEY in checkpoint:
             rank, count = self._trainer.global_rank, self._trainer.world_size
             self.position.load(checkpoint, Resumption(checkpoint[KEY], rank, count, self.journal))
@@ -91,22 +96,29 @@ class LightningStopHandler(StopHandler):
     def _target_directory(self) -> str | None:
         return self._directory or getattr(self._trainer.checkpoint_callback, "dirpath", None)
 
-    def _write_checkpoint(self) -> Written:
-        directory, step, checkpoint = str(self._target_directory()), self._step_number(), self._checkpoint()
+    def _counters(self) -> object:
+        trainer, loop = self._trainer, self._loop
+        stage = loop.is_in_epoch, trainer.validating
+        return trainer.global_step, trainer.current_epoch, loop.batches.processed, stage
+
+    def _write_checkpoint(self, directory: str, label: Label) -> Written:
+        name, checkpoint = file_name(self._step_number(), ".ckpt"), self._checkpoint()
+        checkpoint.update(label.entry())
         strategy, caveat = self._trainer.strategy, checkpoint[KEY]["caveat"]
-        if "://" in directory:  # An object store has no rename, and shows no half-written object.
-            url = f"{directory.rstrip('/')}/{file_name(step, '.ckpt')}"
+        has_own_plugin = type(strategy.checkpoint_io).__name__ not in _PLAIN_PLUGINS
+        if is_url(directory) and has_own_plugin and self._saves_one_file():  # It may take nothing but URLs.
+            url = f"{directory.rstrip('/')}/{unique_name(name, label)}"
             self.control_group.together(lambda: strategy.save_checkpoint(checkpoint, url))
             return Written(url, caveat)
 
         def write(path: Path) -> Any:
-            if not self._saves_one_file() or type(strategy.checkpoint_io).__name__ not in _PLAIN_PLUGINS:
+            if has_own_plugin or not self._saves_one_file():
                 strategy.save_checkpoint(checkpoint, path)
             elif self._trainer.is_global_zero:
                 save(checkpoint, path)
             return caveat
 
-        return publish(directory, step, ".ckpt", write, self.control_group)
+        return publish(directory, name, label, write, self.control_group)
 
     def _saves_one_file(self) -> bool:
         return bool(type(self._trainer.strategy).save_checkpoint.__qualname__ == "Strategy.save_checkpoint")

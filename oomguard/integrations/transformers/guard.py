@@ -22,9 +22,10 @@ from oomguard.integrations.transformers.evaluation import PredictionStep
 from oomguard.integrations.transformers.internals import Internals
 from oomguard.integrations.transformers.stop_handler import TrainerStopHandler
 from oomguard.integrations.transformers.training import TrainingStep, refuse_step
-from oomguard.options import GivenOptions, Options
+from oomguard.options import GivenOptions, Options, is_url
 from oomguard.patching import routed
 from oomguard.reporting.report import figures
+from oomguard.resuming.storage import local_folder
 from oomguard.stopping import ErrorExplainer
 
 
@@ -157,7 +158,17 @@ class TrainerGuard(GuardOfRuns[Run]):
         self._prepare(options)
         for name in ("train", "evaluate", "predict"):
             method = getattr(trainer, name)
-            setattr(trainer, name, update_wrapper(partial(self._call, method, name == "train"), method))
+            call = partial(self._train, method) if name == "train" else partial(self._call, method, False)
+            setattr(trainer, name, update_wrapper(call, method))
+
+    def _train(self, train: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The Trainer resumes only from a local folder, so it gets a copy of a checkpoint at a URL."""
+        checkpoint = args[0] if args else kwargs.get("resume_from_checkpoint")
+        if not isinstance(checkpoint, str) or not is_url(checkpoint):
+            return self._call(train, True, *args, **kwargs)
+        kwargs.pop("resume_from_checkpoint", None)
+        with local_folder(checkpoint) as folder:
+            return self._call(train, True, folder, *args[1:], **kwargs)
 
     def _call(self, method: Callable[..., Any], training: bool, /, *args: Any, **kwargs: Any) -> Any:
         if self._run is not None:  # An evaluation during training.

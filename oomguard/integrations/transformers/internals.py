@@ -87,10 +87,21 @@ class Internals:
         ):
             yield
 
-    def save_checkpoint(self, directory: str | None) -> str:
-        """Write one of the Trainer's usual checkpoints, by default beside the others. Returns its path."""
-        trainer = self._trainer
-        directory = directory or trainer._get_output_dir(trainer._trial)
-        with patched(trainer, "_get_output_dir", lambda trial: directory):
+    def output_directory(self) -> str:
+        return str(self._trainer._get_output_dir(self._trainer._trial))
+
+    def save_checkpoint(self, directory: str) -> str:
+        """Write one of the Trainer's usual checkpoints, with all that resuming needs. Returns its path."""
+        trainer, state = self._trainer, self._trainer.state
+        path, best = os.path.join(directory, f"checkpoint-{state.global_step}"), state.best_model_checkpoint
+        with (
+            patched(trainer, "_get_output_dir", lambda trial: directory),
+            patched(trainer.args, "save_only_model", False),
+            patched(trainer.args, "push_to_hub", False),  # The upload would outlast the folder.
+        ):
             trainer._save_checkpoint(trainer.model_wrapped, trainer._trial)
-        return os.path.join(directory, f"checkpoint-{trainer.state.global_step}")
+        if state.best_model_checkpoint != best:  # It names this copy now, which is about to be moved.
+            state.best_model_checkpoint = best
+            if trainer.args.should_save:
+                state.save_to_json(os.path.join(path, "trainer_state.json"))
+        return path
