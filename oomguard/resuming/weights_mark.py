@@ -24,7 +24,8 @@ class WeightsMark:
         self._parameters, self._versions = parameters, list(map(_version, parameters))
         self._values: Tensor | None = None
         with suppress(RuntimeError), torch.no_grad():  # The device may be full. The versions must do then.
-            self._values = torch.cat(self._samples())
+            if samples := self._samples():  # Sharded parameters give none.
+                self._values = torch.cat(samples)
 
     def has_changed(self) -> bool:
         if list(map(_version, self._parameters)) != self._versions:
