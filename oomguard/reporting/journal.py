@@ -189,6 +189,20 @@ class Journal:
         self.caveats = {caveat["text"]: caveat["level"] for caveat in state["caveats"]}
         self._update_verdict()
 
+    def take_over(self, copies: Sequence[Journal]) -> None:
+        """Add what workers saw, who each began with a copy of this journal.
+
+        Counts and caveats are those of all. The rest is that of the worker with the most OOMs.
+        """
+        stats, main = self.stats, max(copies, key=lambda copy: copy.stats.ooms)
+        phases = sum((copy.ooms_by_phase - self.ooms_by_phase for copy in copies), self.ooms_by_phase)
+        stats.ooms += sum(copy.stats.ooms - stats.ooms for copy in copies)
+        stats.skipped_batches += sum(copy.stats.skipped_batches - stats.skipped_batches for copy in copies)
+        stats.micro_batch_size, stats.remedies = main.stats.micro_batch_size, main.stats.remedies
+        vars(self).update(vars(main), stats=stats, prefix=self.prefix, ooms_by_phase=phases)
+        self.caveats = {text: level for copy in copies for text, level in copy.caveats.items()}
+        self._update_verdict()
+
     def _record(self, caveat: Caveat) -> bool:
         """Store a caveat, and return whether it is new."""
         if caveat.text in self.caveats or list(self.caveats.values()).count(caveat.level) >= MAX_CAVEATS:

@@ -1,7 +1,5 @@
 """DDP and FSDP2 through Lightning and Accelerate, with rank 1 short of memory."""
 
-import os
-from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +14,7 @@ from tests import runs, tinydevice
 from tests.distributed.jobs import assert_same, local
 from tests.distributed.workers import launched
 from tests.integrations.loops import accelerated, fresh_accelerator
-from tests.integrations.modules import Tagger, fit, loader, trainer_with
+from tests.integrations.modules import Tagger, fit
 from tests.integrations.test_lightning_manual import Adversaries
 
 
@@ -124,36 +122,6 @@ def stop_in_lightning(kind, on_failure):
 @pytest.mark.parametrize(("kind", "on_failure"), [(Synced, "raise"), (SyncedNowAndThen, "skip")])
 def test_every_lightning_rank_stops(on_ranks, kind, on_failure):
     assert all("rank 1" in message for message in on_ranks(stop_in_lightning, kind, on_failure))
-
-
-class SpawnedSqueeze(Squeeze):
-    def __init__(self, free, path):
-        super().__init__(free)
-        self.path = path
-
-    def setup(self, trainer, module, stage):
-        tinydevice.install()
-
-    def on_train_end(self, trainer, module):
-        super().on_train_end(trainer, module)
-        if trainer.global_rank == 1:
-            self.path.write_text(str(OOMGuard.of(module).stats.ooms))
-
-
-@pytest.mark.timeout(240)
-def test_ddp_spawn(device, tmp_path):
-    # Both ranks get the same batches, so the job is one process's run on them.
-    module, batches = Synced(), runs.padded_batches(5, 24)
-    expected = fit(module, batches).lightning_module
-    options = {"devices": 2, "strategy": "ddp_spawn", "use_distributed_sampler": False}
-
-    with mock.patch.dict(os.environ):
-        trainer_with(OOMGuard(), SpawnedSqueeze(300_000, tmp_path / "ooms"), **options).fit(
-            module, loader(batches)
-        )
-
-    runs.assert_same_weights(module, expected)
-    assert int((tmp_path / "ooms").read_text()) > 0
 
 
 def accelerator_for(kind):

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from oomguard.caveats import Caveat
 from oomguard.integrations.lightning.base import StoppingCallback
+from oomguard.integrations.lightning.internals.launcher import has_workers
+from oomguard.integrations.lightning.relay import Account, Relay
 from oomguard.integrations.lightning.run import Run
 from oomguard.integrations.runs import GuardOfRuns
 from oomguard.log import logger
 from oomguard.options import DEFAULT_REMEDIES, Options, Splitter
-from oomguard.reporting.report import Feed
+from oomguard.patching import weakly
+from oomguard.reporting.report import Feed, summary
 from oomguard.step.interface import Step
 
 _UNGUARDED_TRAINING = (
@@ -22,6 +27,7 @@ _UNGUARDED_TRAINING = (
     "To guard training, take `guard = OOMGuard.of(self)` in `training_step`, and call "
     "`guard.backward(loss_fn, batch)` and `guard.step(optimizer)`."
 )
+_MISSING_WORKER = Caveat.of("unchecked", "A worker ended without passing on what its guard had seen.")
 
 
 class OOMGuard(GuardOfRuns[Run], StoppingCallback):
@@ -68,9 +74,14 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
         self._prepare(Options.parse(given))
         self._feed = Feed(self.stats)
         self._should_warn_unguarded = True
+        self._relay = Relay(weakly(self._take_over))
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_run": None, "_core": None, "_learned": self._remedies_state()}
+        kept = {"_learned": self._remedies_state(), "_relay": self._relay.address}
+        return super().__getstate__() | {"_run": None, "_core": None} | kept
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _relay=Relay(weakly(self._take_over), state.get("_relay")))
 
     # For a module with manual optimization.
 
@@ -118,6 +129,7 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
         handler = self._run.stop_handler = self._shared_stop_handler(trainer)
         handler.core, handler.journal = self._run.core, self._journal
         self._should_warn_unguarded = stage == "fit" and not pl_module.automatic_optimization
+        self._relay.send_at_exit(trainer, partial(self._account, trainer.global_rank))
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         super().on_train_batch_end(trainer)
@@ -139,7 +151,9 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
         self._end_run(reports=trainer.is_global_zero)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        # Lightning calls this instead of `teardown`.
+        # Lightning calls this instead of `teardown`. Under `ddp_spawn` it does so only in the parent.
+        if has_workers(trainer):
+            self._relay.collect(trainer.num_devices)
         if self._run is not None and trainer.training:
             self._tell_if_training_is_unguarded()
         stop = None if self._run is None else self._run.stop_behind(exception)
@@ -148,6 +162,18 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
         self._end_run(reports=trainer.is_global_zero)
         if stop is not None:
             raise stop from exception
+
+    def _account(self, rank: int) -> Account:
+        return Account(rank, self._journal, self._remedies_state(), self._other_ranks)
+
+    def _take_over(self, accounts: list[Account], is_complete: bool) -> None:
+        if accounts:
+            affected = [one for one in accounts if one.journal.revision > self._journal.revision]
+            summaries = {one.rank: summary(one.journal) for one in affected}
+            self._learned, self._other_ranks = accounts[0].learned, {**accounts[0].other_ranks, **summaries}
+            self._journal.take_over([one.journal for one in accounts])
+        if not is_complete:
+            self._journal.add(_MISSING_WORKER)
 
     def _running(self) -> Run:
         if self._run is None:
