@@ -139,7 +139,7 @@ class Stopper:
             optimizers=self._model_index.optimizers,
             device=failure.device(self._model_index.device()),
             phase=failure.phase,
-            training=failure.training,
+            training=failure.training and (place is None or bool(self._model_index.optimizers)),
             sample=sample,
             rows_tried=None if run is not None and run.size is not None and run.batch.rows is None else rows,
             fitted_before=fitted_before,

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from oomguard.context import RunContext
 from oomguard.errors import CannotRecover
 from oomguard.memory.device import release
+from oomguard.memory.metrics import ListStates
 from oomguard.memory.neighbours import wait_for_neighbours
 from oomguard.memory.recognise import is_oom
 from oomguard.reporting import advice
@@ -64,6 +65,8 @@ class UpdateWatch:
 
     def _make_room_for_bookkeeping(self, error: Exception, failures: int) -> None:
         failure = self._count(error, "logging or loss scaling")
+        if failures == 1:
+            self._context.results.make_room([ListStates.of(self._context.model_index.metrics)])
         if failures < 2:
             release(self._device_of(failure), collect=failures > 0)
         elif failures > 2 or not self._wait_after(failure):

@@ -35,6 +35,11 @@ class ListStates:
     def __init__(self, lists: Iterable[tuple[Any, list[Any]]]) -> None:
         self._lists = [items for metric, items in lists if isinstance(metric.compute, _Compute)]
 
+    @classmethod
+    def of(cls, metrics: Iterable[Any]) -> ListStates:
+        states = ((metric, state) for metric in metrics for state in metric.metric_state.values())
+        return cls(pair for pair in states if isinstance(pair[1], list))
+
     def bytes_on_device(self) -> int:
         return sum(tensor.nbytes for tensor in self._movable().values())
 

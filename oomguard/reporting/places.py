@@ -17,7 +17,8 @@ _COLLECTED = (
 _WAYS_OUT = {
     "_generate_and_score_completions": (
         "Generation sees a whole generation batch at once. Lower `generation_batch_size` (or "
-        "`steps_per_generation`) or `max_completion_length`, or generate with a vLLM server."
+        "`steps_per_generation`), in evaluation `per_device_eval_batch_size`, or `max_completion_length`. "
+        "Or generate with a vLLM server."
     ),
     "evaluation_loop": _COLLECTED,
     "training_step": (

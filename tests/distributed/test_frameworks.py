@@ -1,6 +1,5 @@
 """DDP and FSDP2 through Lightning and Accelerate, with rank 1 short of memory."""
 
-
 import pytest
 import torch
 import torch.distributed as dist

@@ -68,7 +68,7 @@ class Ranks(modules.Tagger):
 @pytest.mark.cuda
 @pytest.mark.emulated
 @pytest.mark.parametrize("in_forward", [False, True])
-@pytest.mark.parametrize("count", [12, 64], ids=["compute", "states"])
+@pytest.mark.parametrize("count", [18, 64], ids=["compute", "states"])
 def test_metrics_move_to_the_host(device, caplog, count, in_forward):
     module, batches = Ranks(in_forward), runs.padded_batches(count, 32)
     plain = modules.trainer_with().validate(module, modules.loader(batches), verbose=False)

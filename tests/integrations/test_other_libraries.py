@@ -81,7 +81,7 @@ class Segmenter(L.LightningModule):
         return self.loss(self.network(batch["image"]), batch["label"])
 
     def validation_step(self, batch, batch_idx):
-        scores = monai.inferers.sliding_window_inference(batch["image"], (8, 8, 8), 4, self.network)
+        scores = monai.inferers.sliding_window_inference(batch["image"], (16, 16, 8), 64, self.network)
         self.dice(scores.argmax(1, keepdim=True), batch["label"])
 
     def on_validation_epoch_end(self):

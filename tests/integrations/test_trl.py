@@ -25,7 +25,7 @@ TIMED = ("runtime", "per_second", "time", "oomguard/", "total_flos")
 
 @pytest.fixture(autouse=True)
 def _small_head(monkeypatch):
-    """TRL's head takes a buffer for 32,768 words of the vocabulary, and its Triton kernels need a real GPU."""
+    """TRL's head takes a buffer for a vocabulary of 32,768, and its Triton kernels need a real GPU."""
     monkeypatch.setattr(trl.trainer.utils, "_CHUNKED_LOGPROB_CHUNK_SIZE", 32)
     monkeypatch.setattr(trl.kernels.chunked_logprob, "_TRITON_AVAILABLE", False)
 
@@ -85,7 +85,7 @@ def logs_of(trainer):
 
 
 PAIRS = ("prompt", "chosen", "rejected")
-GRPO = {"num_generations": 4, "max_completion_length": 12, "beta": 0.1}
+GRPO = {"num_generations": 4, "max_completion_length": 12, "beta": 0.1, "per_device_eval_batch_size": 16}
 JOBS = {
     "sft": lambda: Job("SFT", model(), texts("prompt", "completion")),
     "sft-padding-free": lambda: Job("SFT", model(), texts("text"), padding_free=True, max_length=None),
