@@ -166,7 +166,8 @@ def _referents(thing: object, enters: Callable[[Any], bool]) -> Iterable[object]
     if isinstance(thing, FunctionType | MethodType | functools.partial):
         return within_reach_of(thing)
     if isinstance(thing, list | tuple | dict):
-        items = thing.values() if isinstance(thing, dict) else thing
+        # Not a subclass's `values`, which in Transformers' registries imports hundreds of modules.
+        items = dict.values(thing) if isinstance(thing, dict) else thing
         return list(items) if len(items) <= _MAX_ITEMS else ()
     if not enters(type(thing)):
         return ()

@@ -97,11 +97,11 @@ def test_monai_under_lightning(device):
         images = [monai.data.MetaTensor(torch.randn(1, 16, 16, 16).double()) for _ in range(count)]
         return monai.data.list_data_collate([{"image": one, "label": (one > 0).long()} for one in images])
 
-    module, batches, validation, guard = Segmenter(), [scans(8), scans(8)], [scans(32)], oomguard.OOMGuard()
+    module, batches, validation, guard = Segmenter(), [scans(8), scans(8)], [scans(20)], oomguard.OOMGuard()
     plain = []
     needed = device.needed_by(lambda: plain.append(modules.fit(module, batches, validation=validation)))
 
-    guarded = modules.fit(module, batches, guard, validation=validation, limit=device.free(needed * 0.4))
+    guarded = modules.fit(module, batches, guard, validation=validation, limit=device.free(needed * 0.3))
 
     assert guard.stats.exact and "split" in guard.stats.remedies and "in evaluation" in guard.report()
     modules.assert_same_fit(guarded, plain[0], rtol=0, atol=1e-6)

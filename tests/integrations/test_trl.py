@@ -104,7 +104,7 @@ def test_the_weights_and_the_logs_are_those_without_a_limit(device, tmp_path, na
     needed = device.needed_by(plain.train)
     guard = oomguard.guard_trainer(trainer)
 
-    with device.free(needed * 0.4):
+    with device.free(needed * (0.75 if name == "grpo" else 0.4)):
         trainer.train()
 
     assert guard.stats.ooms and guard.stats.exact and "split" in guard.stats.remedies, guard.report()

@@ -1,0 +1,97 @@
+"""The diagnosis and the report say what is true, and their advice helps when it is followed."""
+
+import pytest
+import torch
+from torch import nn
+
+import oomguard
+from tests import runs
+from tests.integrations import trainers
+
+
+def test_a_batch_that_cannot_be_cut_is_not_called_one_sample(device):
+    model, (batch,) = runs.network(), runs.padded_batches(1, 32)
+    batches, options = [(*batch, torch.ones(runs.CLASSES).double())], runs.ONLY_SPLIT | {"wait": 0}
+
+    def loss(model, batch):
+        return runs.token_loss(model, batch[:2], weight=batch[2])
+
+    with pytest.raises(oomguard.OutOfRemedies, match="which could not be cut") as stop:
+        runs.train(model, batches, loss, guard=options, limit=runs.room_for(8, model, batch))
+    options["batch_dim"] = [0, 0, None]
+    followed = runs.train(model, batches, loss, guard=options, limit=runs.room_for(8, model, batch))
+
+    assert "one sample" not in str(stop.value) and "batch_dim" in str(stop.value)
+    followed.assert_same_as(runs.train(model, batches, loss))
+
+
+def test_a_variable_that_takes_the_room_is_named(device):
+    model, batch = nn.Linear(2048, 2048, bias=False), torch.ones(1, 2048)  # 16 MiB.
+    guard = oomguard.Guard(model, wait=0)
+
+    with device.free(24 * 2**20):
+        loaded = {"model": model.weight.detach().clone()}
+        with pytest.raises(oomguard.OutOfRemedies, match=r"variable loaded \(in test_a_var") as stop:
+            guard.backward(lambda rows: model(rows).sum(), batch)
+        del loaded
+        guard.backward(lambda rows: model(rows).sum(), batch)
+
+    assert stop.value.diagnosis.cause == "variable" and model.weight.grad is not None
+
+
+def test_the_advised_micro_batch_size_avoids_the_ooms(device):
+    model, batches = runs.network(), runs.padded_batches(3, 32)
+    first = runs.train(model, batches, guard={}, limit=runs.room_for(8, model, batches[0]))
+    size = int(first.guard.report().partition("micro_batch_size=")[2].strip("."))
+
+    second = runs.train(
+        model, batches, guard={"micro_batch_size": size}, limit=runs.room_for(8, model, batches[0])
+    )
+
+    assert first.guard.stats.ooms and not second.guard.stats.ooms and second.guard.stats.exact
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_the_size_that_made_the_run_inexact_is_not_advised(device, caplog, momentum):
+    model = nn.Sequential(nn.BatchNorm1d(runs.POSITIONS, momentum=momentum), runs.network()).double()
+    batches = runs.padded_batches(2, 32)
+
+    run = runs.train(model, batches, guard=runs.ONLY_SPLIT, limit=runs.room_for(8, model, batches[0]))
+
+    assert run.guard.stats.verdict == "inexact" and "micro_batch_size" not in run.guard.report()
+    # Weight averaging sets the momentum to None for the pass that collects the statistics.
+    assert ("eval mode" in " ".join(runs.warnings_in(caplog))) == (momentum is not None)
+
+
+@pytest.mark.parametrize("is_on", [False, True])
+def test_checkpointing_is_advised_only_if_it_is_off(device, is_on):
+    model = trainers.llama(layers=2).train()
+    if is_on:
+        model.gradient_checkpointing_enable()
+    loss, batches = runs.failing_once(device, trainers.own_loss), [trainers.text(model, 4)]
+
+    run = runs.train(model, batches, loss, guard={"remedies": ["checkpointing"]})
+
+    assert run.guard.stats.remedies == ("checkpointing",)
+    assert ("own activation checkpointing" in run.guard.report()) != is_on
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "offered"),
+    [
+        (torch.optim.AdamW, {"foreach": True}, "fused=True or foreach=False,"),
+        (torch.optim.AdamW, {"foreach": False}, "fused=True,"),
+        (torch.optim.AdamW, {"fused": True}, None),
+        (torch.optim.RMSprop, {"foreach": False}, None),
+    ],
+)
+def test_an_optimizer_is_offered_only_settings_that_it_lacks(device, kind, options, offered):
+    model = runs.network()
+    guard = oomguard.Guard(model, kind(model.parameters(), **options))
+    guard.backward(lambda batch: runs.token_loss(model, batch), runs.padded_batches(1, 4)[0])
+
+    device.fail_in(1)
+    guard.step()
+
+    assert guard.stats.ooms == 1
+    assert f"optimizer {offered}" in guard.report() if offered else "To avoid" not in guard.report()
