@@ -7,6 +7,7 @@
 #include "attention_kernels.h"
 #include "norm_kernels.h"
 #include "rnn_kernels.h"
+#include "sync_norm_kernels.h"
 #include "wrapper.h"
 
 namespace {
