@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
+from oomguard.caveats import Caveat
 from oomguard.errors import OutOfRemedies
 from oomguard.remedies import BatchSize
 
@@ -26,8 +27,8 @@ class Ranks:
         """Surrounds all attempts at one batch."""
         return _NOTHING
 
-    def attempt(self, native: bool, thorough: bool) -> AbstractContextManager[object]:
-        """Surrounds one attempt. `BatchRun` says what makes one native or thorough."""
+    def attempt(self, native: bool, whole: bool) -> AbstractContextManager[object]:
+        """Surrounds one attempt. `BatchRun` says what makes one native. `whole` is False for a split."""
         return _NOTHING
 
     def end_attempt(self, is_complete: bool) -> None:
@@ -44,6 +45,18 @@ class Ranks:
 
     def before_retry(self) -> None:
         """Prepare for another attempt, or raise `CannotRecover`."""
+
+    def obstacle_to_splitting(self) -> str | None:
+        """Why this batch must stay whole, as a sentence."""
+        return None
+
+    def caveat(self) -> Caveat | None:
+        """Why the attempt that has just succeeded may not agree with what the other ranks were sent."""
+        return None
+
+    def allowed_wait(self, seconds: float) -> float:
+        """How many of these seconds this rank may wait for memory, while the others wait for it."""
+        return seconds
 
     def finish(self, skipped: bool) -> None:
         """The batch is done and its gradients are in place: catch up with the other ranks."""

@@ -2,13 +2,14 @@
 
 However often a rank repeats or splits a batch, it issues the collectives of one native pass, in their
 order. A first attempt on the whole batch is DDP untouched. Any other bypasses DDP's reducer,
-and sends the finished gradients afterwards.
+and sends the finished gradients afterwards, unless the backward pass has collectives of its own. Those lie
+between the reducer's, so a retry must then go through the reducer, from where the last attempt left it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -34,7 +35,7 @@ class DDPRanks(IndependentRanks):
         self._parameters: list[Tensor] = []
         self._hooks: list[tuple[Any, Any]] = []
         self._reached: set[int] = set()
-        self._reduction = Reduction(wrapper, self._collectives, self._parameters, self._reached)
+        self._reduction = Reduction(wrapper, self._tape, self._parameters, self._reached)
         self._syncs_gradients = False
         # DDP broadcasts its buffers before a forward pass if the last one synced gradients.
         self._buffers_due = False
@@ -47,7 +48,7 @@ class DDPRanks(IndependentRanks):
         self._hook_parameters()
         self._syncs_gradients = training and wrapper.require_backward_grad_sync
         self._buffers_due, self._broadcasts_made = wrapper.require_forward_param_sync, 0
-        self._reduction = Reduction(wrapper, self._collectives, self._parameters, self._reached)
+        self._reduction = Reduction(wrapper, self._tape, self._parameters, self._reached)
         broadcast = partial(self._broadcast_buffers, wrapper._sync_buffers, after_buffer_sync)
         try:
             with (
@@ -59,9 +60,12 @@ class DDPRanks(IndependentRanks):
         finally:
             self._reduction.close()
 
-    def attempt(self, native: bool, thorough: bool) -> AbstractContextManager[object]:
-        self._reduction.native = native
-        return super().attempt(native, thorough)
+    @contextmanager
+    def attempt(self, native: bool, whole: bool) -> Iterator[None]:
+        if self._batches.is_first_attempt:
+            self._reduction.is_live = native
+        with super().attempt(native, whole), self._reduction.watching():
+            yield
 
     @contextmanager
     def forward(self) -> Iterator[None]:
@@ -72,14 +76,21 @@ class DDPRanks(IndependentRanks):
 
     @property
     def reduces_during_backward(self) -> bool:
-        return self._native and self._syncs_gradients
+        return self._reduction.is_live and self._syncs_gradients
+
+    @property
+    def _holds_back_gradients(self) -> bool:
+        return self._syncs_gradients and not self._reduction.is_live
 
     def before_retry(self) -> None:
-        if self.reduces_during_backward:
-            self._reduction.bypass_reducer()
-        self._native = self._reduction.native = False
+        super().before_retry()
+        if self._syncs_gradients:
+            self._reduction.prepare_retry(is_live=self._tape.is_needed_in_backward)
+        else:
+            self._reduction.is_live = False
 
     def finish(self, skipped: bool) -> None:
+        super().finish(skipped)
         if skipped:
             self._catch_up_with_forward()
         if self._reduction.is_owed or (skipped and self._syncs_gradients):
@@ -106,7 +117,7 @@ class DDPRanks(IndependentRanks):
             return
         before = internals.collectives_launched()
         try:
-            with self._collectives.own():
+            with self._tape.own():
                 broadcast()
         except Exception as error:
             if is_oom(error) and internals.collectives_launched() != before:

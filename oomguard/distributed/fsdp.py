@@ -14,11 +14,11 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from oomguard.distributed import internals
-from oomguard.distributed.collectives import BeforeCollectives
 from oomguard.distributed.job import DistributedRanks
 from oomguard.distributed.unsupported import refuse
 from oomguard.distributed.votes import Occasion, Status, Votes
 from oomguard.errors import CannotRecover, OutOfRemedies, Restart
+from oomguard.introspection.collectives import CollectiveListener
 from oomguard.log import logger
 from oomguard.memory.recognise import classify
 from oomguard.remedies import BatchSize
@@ -39,13 +39,10 @@ class FSDPRanks(DistributedRanks):
         if any(group.mesh_info.mesh.size() != dist.get_world_size() for group in self._groups):
             refuse("FSDP2 on only some of the ranks, as in pipeline or expert parallelism")
         super().__init__()
-        self._votes = Votes(self._collectives)
-        # With a shard size of 1 there is no reduce-scatter to vote at, so the all-reduce needs its own vote.
-        self._only_replicates = any(getattr(g.mesh_info, "shard_mesh_size", 1) == 1 for g in self._groups)
-        self._training = True
+        self._votes = Votes()
         self._failed_here = True
-        # For training and evaluation: whether the step has collectives of its own, once a pass has shown.
-        self._has_collectives: dict[bool, bool] = {}
+        self._kinds_run: set[bool] = set()  # Training, evaluation or both, once an attempt has been complete.
+        self._training = True
         if self.rank == 0:
             logger.warning(
                 "oomguard: FSDP2 support is experimental. It has been run on gloo, and not on NCCL."
@@ -59,7 +56,7 @@ class FSDPRanks(DistributedRanks):
             module.reshard()  # After evaluation the root shows unsharded parameters, which keep no `.grad`.
         gather = partial(_Voted, self._votes, Occasion.GATHER, _gather_in_place)
         scatter = partial(_Voted, self._votes, Occasion.SCATTER, _scatter_in_place)
-        is_first = training not in self._has_collectives
+        is_first = training not in self._kinds_run
         with (
             internals.intercepting(self._groups, gather, scatter),
             register_module_forward_pre_hook(self._refuse_unguarded_module) if is_first else nullcontext(),
@@ -67,13 +64,11 @@ class FSDPRanks(DistributedRanks):
             yield
 
     @contextmanager
-    def attempt(self, native: bool, thorough: bool) -> Iterator[None]:
+    def attempt(self, native: bool, whole: bool) -> Iterator[None]:
         votes = self._votes
         votes.status = Status.FINE
-        vote = partial(votes.go_on, Occasion.OTHER_COLLECTIVE)
-        watched = self._only_replicates or self._has_collectives.get(self._training, True)
         try:
-            with BeforeCollectives(self._collectives, vote) if watched else nullcontext():
+            with votes:
                 yield
         except CannotRecover:
             raise  # `stop` wakes the others.
@@ -86,16 +81,9 @@ class FSDPRanks(DistributedRanks):
     def end_attempt(self, is_complete: bool) -> None:
         if is_complete:
             self._votes.go_on(Occasion.END)
-            self._has_collectives.setdefault(self._training, False)
+            self._kinds_run.add(self._training)
         else:
             self._report(Restart())
-
-    @contextmanager
-    def forward(self) -> Iterator[None]:
-        before = self._collectives.foreign()
-        yield
-        if self._collectives.foreign() != before:
-            self._has_collectives[self._training] = True
 
     def before_retry(self) -> None:
         internals.reset(self._modules)
@@ -134,8 +122,8 @@ class FSDPRanks(DistributedRanks):
             if status is Status.ERROR or self.reason_to_stop(silence) is not None:
                 return
             raise CannotRecover(
-                "The other ranks did not come to their next vote. They may be waiting in a collective that "
-                "the step had not used before. Move it out of the step."
+                "The other ranks did not come to their next vote. They may be waiting for this one in "
+                "communication that does not go through `torch.distributed`. Move it out of the step."
             ) from error
         if self._votes.status is not status:
             self._failed_here = False
@@ -153,7 +141,7 @@ class _Voted:
         self._votes.go_on(self._occasion)
         # gloo's own versions allocate, and a failure there would come after the vote.
         launch = self._on_gloo if internals.runs_on_gloo(group, input_tensor.device) else self._own
-        with self._votes.collectives.own():
+        with CollectiveListener():  # It has had its vote.
             return launch(output_tensor, input_tensor, group, **options)
 
 

@@ -6,7 +6,10 @@ The exceptions are the methods that `ddp.py` and `reduction.py` replace.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+import inspect
+import threading
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
@@ -16,8 +19,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves
 
+from oomguard.introspection.collectives import current_listener
 from oomguard.introspection.objects import is_instance
+from oomguard.introspection.tensors import is_dense
 from oomguard.memory.host_tensors import host_zeros
 from oomguard.patching import patched
 
@@ -34,9 +40,12 @@ def store_section(name: str) -> Any:
     return torch._C._distributed_c10d.PrefixStore(name, store())
 
 
+def _groups() -> list[Any]:
+    return list(distributed_c10d._world.pg_map)
+
+
 def collectives_launched() -> int:
-    groups: Iterable[Any] = distributed_c10d._world.pg_map
-    return sum(group._get_sequence_number_for_group() for group in groups)
+    return sum(group._get_sequence_number_for_group() for group in _groups())
 
 
 def runs_on_gloo(group: Any, device: torch.device) -> bool:
@@ -44,19 +53,148 @@ def runs_on_gloo(group: Any, device: torch.device) -> bool:
     return f"{device.type}:gloo" in dist.get_backend_config(group)
 
 
+def host_backend(group: Any) -> Any:
+    """The group's gloo backend. Its calls bypass the dispatcher, so no mode or listener sees them."""
+    return group._get_backend(torch.device("cpu"))
+
+
+def shortest_timeout() -> timedelta:
+    """How long a rank waits in a collective before its backend ends the job."""
+    backends = (group._get_backend(kind) for group in _groups() for kind in group._device_types)
+    options = [backend.options for backend in backends if hasattr(backend, "options")]
+    return min((one._timeout for one in options), default=timedelta.max)
+
+
 def break_connections() -> None:
     """Make every collective that involves this rank fail, here and on its peers."""
-    groups = list(distributed_c10d._world.pg_map)
-    for group in groups:
-        if "gloo" in dist.get_backend(group) and group.size() > 1:
+    for group in _groups():
+        if runs_on_gloo(group, torch.device("cpu")) and group.size() > 1:
             # gloo's `abort` wakes nobody, but a receive that times out closes all its connections.
             with suppress(RuntimeError):
                 peer = (group.rank() + 1) % group.size()
-                work = group.recv([host_zeros([1], torch.int64)], peer, _UNUSED_TAG)
+                work = host_backend(group).recv([host_zeros([1], torch.int64)], peer, _UNUSED_TAG)
                 work.wait(timedelta(milliseconds=1))
-    for group in groups:
-        if "nccl" in dist.get_backend(group):
+    on_nccl = [group for group in _groups() if "cuda:nccl" in dist.get_backend_config(group)]
+    if on_nccl:
+        # As torch does it: in one NCCL group and newest first, or the aborts could deadlock each other.
+        backend = on_nccl[0]._get_backend(torch.device("cuda"))
+        backend._group_start()
+        for group in reversed(on_nccl):
             group.abort()
+        backend._group_end()
+
+
+# Collectives. Whether from Python, C++ or compiled code, each goes through an operator of `torch.ops.c10d`.
+
+# The positions of the arguments that an operator sends and receives.
+KEPT_OPERATORS = {
+    "allreduce_": (0, 0),
+    "broadcast_": (0, 0),
+    "reduce_": (0, 0),
+    "allgather_": (1, 0),
+    "_allgather_base_": (1, 0),
+    "gather_": (1, 0),
+    "scatter_": (1, 0),
+    "reduce_scatter_": (1, 0),
+    "_reduce_scatter_base_": (1, 0),
+    "alltoall_": (1, 0),
+    "alltoall_base_": (1, 0),
+    "barrier": None,
+}
+# Waiting for one of these by itself could block for ever.
+OTHER_OPERATORS = (
+    "allgather_coalesced_",
+    "allgather_into_tensor_coalesced_",
+    "allreduce_coalesced_",
+    "reduce_scatter_tensor_coalesced_",
+    "monitored_barrier_",
+    "send",
+    "recv_",
+    "recv_any_source_",
+)
+_LAST_STAGE = torch.DispatchKey.BackendSelect  # Of the dispatcher. torch leaves it empty for these operators.
+
+
+@functools.cache
+def report_collectives() -> object:
+    """From now on, pass each collective to its thread's listener. A dispatch mode slows every operator."""
+    library = torch.library.Library("c10d", "IMPL")
+    for name in (*KEPT_OPERATORS, *OTHER_OPERATORS):
+        operator = getattr(torch.ops.c10d, name).default
+        kernel = torch.compiler.disable(functools.partial(_report, operator))
+        library.impl(operator, kernel, _LAST_STAGE.name, with_keyset=True)
+    return library  # The kernels last as long as the cache holds it.
+
+
+def _report(operator: Any, keys: Any, *arguments: Any) -> Any:
+    launch = functools.partial(operator.redispatch, keys.remove(_LAST_STAGE), *arguments)
+    if keys.has(torch.DispatchKey.Meta):
+        return launch()
+    return current_listener().collective(operator, arguments, launch)
+
+
+class Collective:
+    """One call of an operator. `sent` and `received` are the tensors that it reads and writes."""
+
+    def __init__(self, operator: Any, arguments: Sequence[Any]) -> None:
+        self._operator, self._arguments = operator, arguments
+        name, positions = operator._opname, KEPT_OPERATORS.get(operator._opname)
+        self.name = name.strip("_")
+        self.sent, self.received = (tree_leaves(arguments[at]) for at in positions) if positions else ([], [])
+        group = next(argument for argument in arguments if isinstance(argument, torch.ScriptObject))
+        self._group = dist.ProcessGroup.unbox(group)
+        if name == "broadcast_" and arguments[2] != self._group.rank():
+            self.sent = []
+        self.is_sized_by_sender = name.startswith(("alltoall", "broadcast", "scatter"))
+        is_coalesced = bool(distributed_c10d._world.pg_coalesce_state)
+        are_dense = all(map(is_dense, (*self.sent, *self.received)))
+        self.can_be_kept = name in KEPT_OPERATORS and are_dense and not is_coalesced
+
+    def signature(self) -> tuple[object, ...]:
+        shapes = [(tensor.shape, tensor.dtype) for tensor in (*self.sent, *self.received)]
+        # These are the root and the split sizes.
+        numbers = [leaf for leaf in tree_leaves(self._arguments[2:]) if type(leaf) is int]
+        return self.name, self._group.group_name, shapes, numbers
+
+    def finished_result(self) -> Any:
+        """What the operator would return if it had already written to `received`."""
+        future: Any = torch.futures.Future()
+        future.set_result(self.received)
+        c10d: Any = torch._C._distributed_c10d
+        work = c10d._create_work_from_future(future).boxed()
+        return (self._arguments[0], work) if len(self._operator._schema.returns) > 1 else work
+
+
+def wait_for(result: Any) -> None:
+    """Wait for an operator's result. On NCCL only the stream waits, and a blocking call has no `Work`."""
+    work = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
+    if work is not None:
+        work.wait()
+
+
+def comes_from_the_step(forward_thread: int | None) -> bool:
+    """False for a collective that reduces gradients, or that a framework makes between the passes."""
+    node = torch._C._current_autograd_node()
+    if node is None:
+        return threading.get_ident() == forward_thread
+    return not isinstance(node, torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
+
+
+def is_sending_objects() -> bool:
+    """Whether this call comes from `all_gather_object`, `broadcast_object_list` or their like."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals is vars(distributed_c10d) and "_object" in frame.f_code.co_name:
+            return True
+        frame = frame.f_back
+    return False
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide the guard's own copies from modes and subclasses."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        yield
 
 
 # DDP.

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import NoReturn
 
 import torch.distributed as dist
 from torch import nn
 
+from oomguard.caveats import Caveat
 from oomguard.distributed import internals
-from oomguard.distributed.collectives import BeforeCollectives, Collectives
 from oomguard.distributed.store_channel import StoreChannel
+from oomguard.distributed.tape import CANNOT_SPLIT, Tape
 from oomguard.errors import CannotRecover, OutOfRemedies
+from oomguard.log import logger
 from oomguard.ranks import Ranks
 
 
@@ -24,7 +26,18 @@ class DistributedRanks(Ranks):
         self.rank, self.count = dist.get_rank(), dist.get_world_size()
         self._channel = StoreChannel()
         weakref.finalize(self, self._channel.close)  # Its thread must not outlive a job that is collected.
-        self._collectives = Collectives()
+        if self.count > 1:
+            internals.report_collectives()
+
+    def allowed_wait(self, seconds: float) -> float:
+        timeout = internals.shortest_timeout().total_seconds()
+        if self.count == 1 or seconds <= timeout / 2:
+            return seconds
+        logger.info(
+            f"oomguard (rank {self.rank}): `wait` is cut to {timeout / 2:.0f} s, which is half of the "
+            "process group's `timeout`. To wait longer, raise that too."
+        )
+        return timeout / 2
 
     def stop(self, error: OutOfRemedies) -> OutOfRemedies:
         self._channel.post_stop(error)
@@ -48,38 +61,70 @@ class DistributedRanks(Ranks):
 
 
 class IndependentRanks(DistributedRanks):
-    """Ranks that recover on their own. They refuse to retry or split a step that contains a collective."""
+    """Ranks that recover on their own. A `Tape` answers the collectives of a step that one repeats."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._native = True
-        self._thorough = False
-        self._ever_collective = False
-        self._collective_in_batch = False
+        self._batches = _Batches()
 
-    def batch(self, training: bool, after_buffer_sync: Callable[[], None]) -> AbstractContextManager[object]:
-        self._raise_if_stopped()
-        self._collective_in_batch = False
-        return super().batch(training, after_buffer_sync)
-
-    def attempt(self, native: bool, thorough: bool) -> AbstractContextManager[object]:
-        self._native, self._thorough = native, thorough
-        if self._collective_in_batch:
-            _refuse_collective()
-        return super().attempt(native, thorough)
+    @property
+    def _tape(self) -> Tape:
+        return self._batches.tape
 
     @contextmanager
-    def forward(self) -> Iterator[None]:
-        blocks = not self._native and (self._thorough or self._ever_collective) and self.count > 1
-        before = self._collectives.foreign()
+    def batch(self, training: bool, after_buffer_sync: Callable[[], None]) -> Iterator[None]:
+        self._raise_if_stopped()
+        batches = self._batches
+        batches.expects_collectives = batches.had_collectives.get(training, False)
+        batches.is_first_attempt = True
         try:
-            with BeforeCollectives(self._collectives, _refuse_collective) if blocks else nullcontext():
+            with batches.tape if self.count > 1 else nullcontext():
                 yield
         finally:
-            if self.count > 1 and self._collectives.foreign() != before:
-                self._ever_collective = self._collective_in_batch = True
-        if self._collective_in_batch and not self._native:
-            _refuse_collective()
+            batches.had_collectives[training], batches.tape = batches.tape.is_needed, Tape()
+
+    def attempt(self, native: bool, whole: bool) -> AbstractContextManager[object]:
+        self._tape.rewind(whole, may_send_in_backward=not self._holds_back_gradients)
+        return super().attempt(native, whole)
+
+    def end_attempt(self, is_complete: bool) -> None:
+        if is_complete:
+            self._tape.check_end()
+
+    def forward(self) -> AbstractContextManager[object]:
+        return self._tape.forward()
+
+    def before_retry(self) -> None:
+        self._batches.is_first_attempt = False
+
+    def obstacle_to_splitting(self) -> str | None:
+        """The last batch decides only for a first attempt, since not every batch need have a collective."""
+        batches = self._batches
+        is_expected = batches.expects_collectives and batches.is_first_attempt
+        return CANNOT_SPLIT if batches.tape.is_needed or is_expected else None
+
+    def caveat(self) -> Caveat | None:
+        return self._tape.caveat
+
+    def finish(self, skipped: bool) -> None:
+        if skipped and (self._tape.is_needed or self._batches.expects_collectives):
+            raise CannotRecover(f"Nothing that is allowed makes the batch fit. {CANNOT_SPLIT}")
+
+    @property
+    def _holds_back_gradients(self) -> bool:
+        """Whether the other ranks send gradients during their backward pass, and this attempt does not."""
+        return False
+
+
+class _Batches(threading.local):
+    """The batch under way, and what the earlier ones have shown. Several threads may evaluate at once."""
+
+    expects_collectives = False
+    is_first_attempt = True
+
+    def __init__(self) -> None:
+        self.tape = Tape()
+        self.had_collectives: dict[bool, bool] = {}  # For the last batch of training, and of evaluation.
 
 
 class UnwrappedRanks(IndependentRanks):
@@ -97,14 +142,6 @@ class UnwrappedRanks(IndependentRanks):
         hook = self._model.register_forward_pre_hook(_refuse_hidden_wrapper) if check else nullcontext()
         with hook, super().batch(training, after_buffer_sync):
             yield
-
-
-def _refuse_collective() -> NoReturn:
-    raise CannotRecover(
-        "The step contains a collective (SyncBatchNorm, a gathered loss, a metric with dist_sync_on_step), "
-        "so this rank cannot repeat or split it while the others do not. Use a smaller batch on every rank, "
-        "or move the collective out of the step."
-    )
 
 
 def _refuse_hidden_wrapper(*_: object) -> None:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from enum import IntEnum
-from functools import lru_cache
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from oomguard.distributed.collectives import Collectives
+from oomguard.distributed.maxima import Maxima
 from oomguard.errors import CannotRecover, Restart
-from oomguard.memory.host_tensors import host_zeros
+from oomguard.introspection.collectives import CollectiveListener
 
 # A rank that has failed waits this long for the others to reach their next vote.
 _FAILED_RANK_PATIENCE = timedelta(seconds=120)
@@ -45,29 +45,22 @@ class PeerOutOfMemory(torch.OutOfMemoryError):
         self.rank = rank
 
 
-@lru_cache(maxsize=1)
-def _side_group(world: object) -> Any:
-    """Return a gloo group for the votes alone, so that a vote never waits for the device.
-
-    There is one for each `world`, since a process may end its group and start another.
-    """
-    return dist.new_group(backend="gloo")
-
-
-class Votes:
-    """One small all-reduce before each collective, which tells every rank whether another has failed.
+class Votes(CollectiveListener):
+    """A few numbers that tell every rank, before each collective, whether another has failed.
 
     Attributes:
         status: The outcome of the last vote. Once it is not FINE, the attempt is over on every rank.
     """
 
-    def __init__(self, collectives: Collectives) -> None:
-        self.collectives = collectives
+    def __init__(self) -> None:
         self._rank, self._count = dist.get_rank(), dist.get_world_size()
-        self._group = _side_group(dist.group.WORLD)
-        self._ballot = host_zeros([6], torch.int64)
+        self._maxima = Maxima(6)
         self.status = Status.FINE
         self._culprit = 0
+
+    def collective(self, operator: Any, arguments: Sequence[Any], launch: Callable[[], Any]) -> Any:
+        self.go_on(Occasion.OTHER_COLLECTIVE)
+        return launch()
 
     def go_on(self, occasion: Occasion, first: int = 0, second: int = 0, third: int = 0) -> list[int]:
         """Return the largest of each number over the ranks, or raise if one of them has failed."""
@@ -92,11 +85,6 @@ class Votes:
         return RuntimeError(f"The step raised an error on rank {self._culprit}. Its log has the details.")
 
     def _cast(self, status: Status, numbers: list[int], timeout: timedelta | None) -> list[int]:
-        with self.collectives.own(), torch._C._DisableTorchDispatch():
-            for index, number in enumerate([status * self._count + self._rank, *numbers]):
-                self._ballot[index] = int(number)
-            work = dist.all_reduce(self._ballot, dist.ReduceOp.MAX, self._group, async_op=True)
-            work.wait() if timeout is None else work.wait(timeout)
-            first, *rest = self._ballot.tolist()
+        first, *rest = self._maxima.over_ranks([status * self._count + self._rank, *numbers], timeout)
         self.status, self._culprit = Status(first // self._count), first % self._count
-        return list(rest)
+        return rest

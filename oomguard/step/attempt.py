@@ -30,7 +30,7 @@ def first_attempt(runner: Runner) -> Outcome | Again:
     run, ranks = runner.run, runner.run.context.ranks
     run.choose_plan()
     run.prepare_attempt(is_first=True)
-    with ranks.attempt(run.is_native, run.is_thorough):
+    with ranks.attempt(run.is_native, len(run.plan.sizes) == 1):
         run.begin_transaction()
         with counting_writes(run.device):
             result = run_plan(runner)

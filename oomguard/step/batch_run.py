@@ -258,7 +258,7 @@ class BatchRun:
         """The caveats of the attempt that has just succeeded."""
         split = self.split_caveat() if len(self.plan.sizes) > 1 else None
         others = [remedy_class(name).caveat for name in self.plan.levels]
-        return [*self.lasting_caveats(), *filter(None, [split, *others])]
+        return [*self.lasting_caveats(), *filter(None, [split, *others, self.context.ranks.caveat()])]
 
     def lasting_caveats(self) -> list[Caveat]:
         """The caveats that hold even if this batch is rolled back."""
@@ -356,6 +356,8 @@ class BatchRun:
         return self.profile.changes_batch and not self.transaction.gradients.reach_the_inputs
 
     def _split_limits(self) -> SplitLimits:
+        if self.context.ranks.obstacle_to_splitting() and self.context.options.micro_batch_size is None:
+            return SplitLimits(is_exact=False, smallest=self.batch.rows or 1)
         if (caveat := self.split_caveat()) is None:
             is_exact = not self.profile.outputs.postponed
             return SplitLimits(is_exact, refused=self.rejected_cuts.refused())

@@ -80,7 +80,7 @@ class RetryLoop:
         """Roll back, and call `action`. The rollback is inside the attempt, since it too can fail."""
         run, ranks = self._run, self._context.ranks
         run.prepare_attempt(is_first=False)
-        with ranks.attempt(run.is_native, run.is_thorough):
+        with ranks.attempt(run.is_native, len(run.plan.sizes) == 1):
             if run.has_begun:
                 run.transaction.refuse_changed_batch()
                 run.restore()
@@ -212,7 +212,7 @@ class RetryLoop:
         while run.slot.wait_for_stalled(wait):
             self._forget_failures()
             yield True
-        deadline = time.monotonic() + wait
+        deadline = time.monotonic() + ranks.allowed_wait(wait)
         while ranks.any(self._wait_for_neighbours(deadline - time.monotonic())):
             self._forget_failures()
             yield True
@@ -265,6 +265,8 @@ class RetryLoop:
         if run.size is not None:
             run.rejected_cuts.raise_own_error(whole_was_tried=True)
             rejection, may_skip = run.rejected_cuts.explain(), not run.rejected_cuts.may_hide_an_error
+            if obstacle := self._context.ranks.obstacle_to_splitting():
+                reason, may_skip = f"{reason} {obstacle}", False
             reason = run.batch.refusal or rejection or reason
             kind = CannotRecover if rejection and len(run.plan.sizes) == 1 else NothingFits
         if self._context.options.on_failure != "skip" or not may_skip:

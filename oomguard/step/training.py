@@ -56,7 +56,7 @@ class Training:
             self._after_first_forward()
             if loss is not None:
                 self._with_whole_loss(loss)
-                self._hooks_have_run = run.is_native
+                self._hooks_have_run = run.is_native or run.context.ranks.reduces_during_backward
                 self._backpropagate(loss, self._backward.run)
         self._end_passes()
         return Outcome(detached(output), [run.batch.rows or 1])
@@ -222,12 +222,14 @@ class Training:
                 raise hooks_took_gradients(torn=False)
             run.watch_side_effects()
             self._hooks = GradientHooks(parameters)
-        return self._hooks.muted()
+        return _NOTHING if run.context.ranks.reduces_during_backward else self._hooks.muted()
 
     def _backpropagate(self, loss: Tensor, backward: Callable[[Tensor], object]) -> None:
         run, gradients = self.run, self.run.transaction.gradients
         run.phase = "backward"
-        if not run.is_native or not run.context.ranks.reduces_during_backward:
+        if run.context.ranks.reduces_during_backward:
+            gradients.merge()  # An earlier attempt may have set them aside.
+        else:
             gradients.set_aside()
             # In a native attempt, a hook that reads `.grad` must find the window's sum there.
             if run.is_native and gradients.has_earlier and are_used_in_backward(gradients.parameters):

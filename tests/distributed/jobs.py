@@ -17,11 +17,42 @@ from tests import runs, tinydevice
 from tests.distributed.workers import process_group
 
 
+class Summed(torch.autograd.Function):
+    """The sum over the ranks. Its backward pass is a collective too."""
+
+    @staticmethod
+    def forward(ctx, tensor):
+        dist.all_reduce(tensor := tensor.clone(memory_format=torch.contiguous_format))
+        return tensor
+
+    backward = forward
+
+
+class SyncedNorm(nn.Module):
+    """What SyncBatchNorm does, which itself refuses to run on a CPU."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width).double())
+        self.register_buffer("running_mean", torch.zeros(width).double())
+
+    def forward(self, hidden):
+        rows = hidden.flatten(0, -2)
+        mean, square = (
+            Summed.apply(torch.stack([rows.mean(0), rows.square().mean(0)])) / dist.get_world_size()
+        )
+        self.running_mean.lerp_(mean.detach(), 0.1)
+        return (hidden - mean) * (square - mean.square() + 1e-5).rsqrt() * self.weight
+
+
 class Network(nn.Module):
-    def __init__(self, buffers=False, spare=False, tied=False):
+    def __init__(self, buffers=False, spare=False, tied=False, synced=False):
         super().__init__()
         torch.manual_seed(0)
         self.layers = runs.network(8)
+        if synced:
+            for index in (1, 3):
+                self.layers[index] = nn.Sequential(SyncedNorm(8), self.layers[index])
         self.spare = nn.Linear(3, 3).double() if spare else None
         self.tied = tied
         # Differs between the ranks until DDP broadcasts it, and shows in the weights if it is not.
@@ -103,6 +134,12 @@ def local(parameter):
 
 def assert_same(result, expected):
     torch.testing.assert_close(result, expected, **runs.EXACT)
+
+
+def short_of_memory(free, ranks=(1,), batches=range(100)):
+    return lambda index: (
+        tinydevice.free(free) if dist.get_rank() in ranks and index in batches else nullcontext()
+    )
 
 
 class Refusal:

@@ -2,6 +2,7 @@
 
 from functools import reduce
 
+import pytest
 import torch
 
 from oomguard.distributed import internals
@@ -12,6 +13,15 @@ NAMES = {
     "torch": [
         "_C._swap_tensor_impl",
         "_C._DisableTorchDispatch",
+        "_C._current_autograd_node",
+        "_C._current_graph_task_id",
+        "_C._distributed_c10d._create_work_from_future",
+        "distributed.ProcessGroup._device_types",
+        "distributed.ProcessGroup._get_backend",
+        "distributed.ProcessGroup.unbox",
+        "distributed.ProcessGroupGloo._Options._timeout",
+        "distributed.Work.unbox",
+        "distributed.distributed_c10d._world.pg_coalesce_state",
         "distributed.fsdp.FSDPModule._get_fsdp_state",
         "distributed.distributed_c10d._get_default_store",
         "distributed.distributed_c10d._world.pg_map",
@@ -65,3 +75,18 @@ def test_torch_still_has_what_the_protocols_use(on_ranks):
     missing = on_ranks(missing_names)[0]
 
     assert not missing, f"torch {torch.__version__} no longer has {missing}. Adapt oomguard/distributed/."
+
+
+def test_every_collective_operator_is_listened_to():
+    names = torch._C._dispatch_get_all_op_names()
+    operators = {name.removeprefix("c10d::") for name in names if name.startswith("c10d::")}
+
+    assert operators - {"check_for_nan"} == {*internals.KEPT_OPERATORS, *internals.OTHER_OPERATORS}
+
+
+@pytest.mark.cuda
+@pytest.mark.emulated
+def test_nccl_has_what_a_stop_uses():
+    nccl = torch.distributed.ProcessGroupNCCL
+
+    assert nccl._group_start and nccl._group_end and nccl.options and nccl.Options()._timeout

@@ -11,7 +11,6 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.nn.functional as dist_nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
@@ -21,7 +20,7 @@ import oomguard
 from oomguard.distributed.internals import collectives_launched
 from oomguard.distributed.store_channel import StoreChannel
 from tests import runs, tinydevice
-from tests.distributed.jobs import Job, Network, assert_same
+from tests.distributed.jobs import Job, Network, assert_same, short_of_memory
 from tests.distributed.workers import process_group
 
 KINDS = ["ddp", "fsdp"]
@@ -37,12 +36,6 @@ def logged():
         yield lines
     finally:
         logging.getLogger("oomguard").removeHandler(handler)
-
-
-def short_of_memory(free, ranks=(1,), batches=range(100)):
-    return lambda index: (
-        tinydevice.free(free) if dist.get_rank() in ranks and index in batches else nullcontext()
-    )
 
 
 def long_batches_at_different_steps(job):
@@ -99,22 +92,36 @@ def test_every_rank_stops_when_one_cannot_recover(on_ranks, kind):
     assert waited < timedelta(minutes=1)  # The group's own timeout, so it was the guard that woke rank 0.
 
 
-def gathered_loss(model, batch):
-    scores = model(batch[0])
-    everyones = torch.cat(dist_nn.all_gather(scores.mean(1)))
-    return everyones.var(0).sum() + scores.square().mean()
+def stop_with_no_backend_named():
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    with pytest.raises(oomguard.OutOfRemedies) as stop, process_group(backend=None):
+        Job().run(guarded=True, around=short_of_memory(6_000, batches=[2]))
+    return stop.value.__cause__
+
+
+def test_a_stop_wakes_the_ranks_of_a_group_whose_backend_was_not_named(on_ranks):
+    woken_by, _ = on_ranks(stop_with_no_backend_named)
+
+    assert "timed out" not in str(woken_by).lower()
+
+
+def seconds_waited(wait):
+    with mock.patch("oomguard.step.retry.wait_for_neighbours", return_value=False) as waiting:
+        run_until_stopped(Job(options={"wait": wait}), 6_000)
+    return [call.args[1] for call in waiting.call_args_list]
+
+
+def test_a_rank_waits_for_memory_less_long_than_the_others_wait_for_it(on_ranks):
+    _, (seconds,) = on_ranks(seconds_waited, 3600)
+
+    assert seconds <= 30  # The group's timeout is a minute.
 
 
 def summed_count(model, batch):
     scores = model(batch[0])
     dist.all_reduce(torch.ones(()))
     return scores.square().mean()
-
-
-@pytest.mark.parametrize("free", [25_000, 60_000])  # Before the collective, and after it.
-def test_a_collective_in_the_step_stops_ddp_with_the_reason(on_ranks, free):
-    for message, _, _ in on_ranks(run_until_stopped, Job(loss=gathered_loss, rows=6), free):
-        assert "contains a collective" in message and "rank 1" in message
 
 
 def recover(job, free):

@@ -6,11 +6,16 @@ from contextlib import nullcontext
 import pytest
 import torch
 from accelerate import DistributedType, FullyShardedDataParallelPlugin
+from accelerate.state import AcceleratorState
+from datasets import Dataset
 from lightning.fabric import Fabric
 from lightning.fabric.strategies import ModelParallelStrategy
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.parallel import DistributedDataParallel
-from transformers import Trainer
+from transformers import PreTrainedTokenizerFast, Trainer
+from trl import SFTConfig, SFTTrainer
 
 from oomguard import OutOfRemedies, guard_trainer
 from tests import runs, tinydevice
@@ -55,6 +60,40 @@ def test_the_trainer(on_ranks, tmp_path, sharded):
     torch.testing.assert_close([first, second], expected, rtol=1e-5, atol=1e-5)
     assert other_ooms > 0 and ooms == (other_ooms if sharded else 0)
     assert "Rank 1" in report and "in evaluation" in report and report.count("Result: exact.") == 2
+
+
+def fine_tune(directory, room=None):
+    """With `room`, the run is guarded and rank 1 has only that many bytes."""
+    with launched() as rank:
+        model = trainers.llama(layers=4).float()
+        rows = [{"input_ids": ids} for ids in torch.randint(2, trainers.VOCABULARY, (96, 24)).tolist()]
+        words = Tokenizer(WordLevel({str(word): word for word in range(trainers.VOCABULARY)}, "0"))
+        tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="1")
+        AcceleratorState._reset_state(reset_partial_state=True)
+        options = {"per_device_train_batch_size": 16, "num_train_epochs": 1, "logging_steps": 1}
+        options |= {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "ddp_backend": "gloo"}
+        options |= {"optim": "sgd", "learning_rate": 0.1, "save_strategy": "no", "disable_tqdm": True}
+        arguments = SFTConfig(str(directory), **options)
+        trainer = SFTTrainer(
+            model, arguments, train_dataset=Dataset.from_list(rows), processing_class=tokenizer
+        )
+        guard = room and guard_trainer(trainer)
+        with tinydevice.free(room) if room and rank == 1 else nullcontext():
+            needed = tinydevice.needed_by(trainer.train)
+        names = ("loss", "entropy", "mean_token_accuracy", "num_tokens")
+        logs = [[entry[name] for name in names] for entry in trainer.state.log_history if "loss" in entry]
+        return (
+            [local(parameter) for parameter in model.parameters()],
+            logs,
+        ), guard.stats if guard else needed
+
+
+def test_trl_which_gathers_its_metrics_inside_the_step(on_ranks, tmp_path):
+    plain = on_ranks(fine_tune, tmp_path)
+    guarded = on_ranks(fine_tune, tmp_path, plain[1][1] - 400_000)  # The layers' activations take more.
+
+    torch.testing.assert_close([run[0] for run in guarded], [run[0] for run in plain], rtol=1e-5, atol=1e-6)
+    assert guarded[1][1].ooms and all(stats.exact for _, stats in guarded)
 
 
 class HopelessOnOneRank(Trainer):

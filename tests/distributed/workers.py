@@ -22,8 +22,8 @@ _groups_made = itertools.count()
 
 
 class Workers:
-    def __init__(self, count):
-        self._count, self._processes, self._pipes = count, [], []
+    def __init__(self, count, start_method="spawn"):
+        self._count, self._start_method, self._processes, self._pipes = count, start_method, [], []
         self._calls = itertools.count()
 
     def call(self, directory, function, args, kwargs):
@@ -48,7 +48,7 @@ class Workers:
         self._processes, self._pipes = [], []
 
     def _start(self):
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context(self._start_method)
         for rank in range(self._count):
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(rank, self._count, theirs), daemon=True)
@@ -74,12 +74,16 @@ def _serve(rank, count, pipe):
 
 
 @contextmanager
-def process_group():
+def process_group(backend="gloo"):
     """Keeps the group from run to run until an error breaks it. A hang ends as an error after a minute."""
     if not dist.is_initialized():
         store = dist.FileStore(f"{_place['prefix']}-{next(_groups_made)}", -1)
         dist.init_process_group(
-            "gloo", store=store, rank=_place["rank"], world_size=_place["count"], timeout=timedelta(minutes=1)
+            backend,
+            store=store,
+            rank=_place["rank"],
+            world_size=_place["count"],
+            timeout=timedelta(minutes=1),
         )
     try:
         yield _place["rank"]

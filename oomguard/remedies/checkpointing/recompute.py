@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import torch
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from oomguard.batches import tensors
+from oomguard.introspection.collectives import current_listener
 from oomguard.introspection.tensors import (
     is_expanded,
     is_plain,
@@ -26,6 +28,8 @@ from oomguard.remedies.checkpointing.blocks import Block
 _SMALL_ELEMENTS = 2**16
 _SAMPLED_VALUES = 1024
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# The hook for saved tensors that is in force directly inside the innermost `BlockCall`.
+_own_hook: ContextVar[object] = ContextVar("own_hook", default=None)
 
 
 class CannotCheckpoint(RemedyFailed):
@@ -68,6 +72,7 @@ class BlockCall:
         self._versions: dict[int, tuple[Tensor, int]] = {}
         self._sample: list[Tensor] | None = None
         self._errors: list[Exception] = []
+        self._first_collective = current_listener().position
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._state = state = BlockState((args, tuple(kwargs.items())), self._block)
@@ -85,6 +90,9 @@ class BlockCall:
             self._first_run = None
         if self._errors:
             raise self._errors.pop()
+        if current_listener().position != self._first_collective and _is_in_models_own_checkpoint():
+            # That one's recomputation could stop at this block, and leave out what the other ranks send.
+            self._refuse("it has a collective, and the model's own checkpointing surrounds it")
         return output
 
     def release(self) -> None:
@@ -93,14 +101,17 @@ class BlockCall:
 
     def _either_run(self, *inputs: Tensor) -> Any:
         first_run, self._first_run = self._first_run, None
-        if first_run is None:
-            return self._run_again(inputs)
+        token = _own_hook.set(_saving_hook())
         try:
-            return first_run()
+            return self._run_again(inputs) if first_run is None else first_run()
         except Exception as error:
+            if first_run is None:
+                raise
             # Raised once `checkpoint` has returned, since in torch 2.11 an error leaves its hooks on.
             self._errors.append(error)
             return None
+        finally:
+            _own_hook.reset(token)
 
     def _watch(self, tensors: list[Tensor], first_owned: int, args: Any, kwargs: Any) -> Any:
         """Run the block, and keep the earlier value of each tensor that it overwrites."""
@@ -123,7 +134,10 @@ class BlockCall:
     def _run_again(self, inputs: tuple[Tensor, ...]) -> None:
         if self._state is None:
             self._refuse("its backward pass came after the guarded step that ran its forward pass")
-        with self._state.restored([*map(self._as_it_was, range(len(inputs)), inputs)]) as (args, kwargs):
+        with (
+            self._state.restored([*map(self._as_it_was, range(len(inputs)), inputs)]) as (args, kwargs),
+            current_listener().recomputing(self._first_collective),
+        ):
             if self._sample is None:
                 self._forward(*args, **dict(kwargs))
             else:
@@ -155,6 +169,16 @@ class BlockCall:
         if self._on_refusal is not None:
             self._on_refusal(reason, torn)
         raise CannotCheckpoint(f"the block {self._block.name} cannot be checkpointed: {reason}", torn=torn)
+
+
+def _saving_hook() -> object:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return None if hooks is None else hooks[0]
+
+
+def _is_in_models_own_checkpoint() -> bool:
+    hook = _saving_hook()
+    return hook is not _own_hook.get() and getattr(hook, "__module__", None) == checkpoint.__module__
 
 
 def _is_statistic(buffer: Tensor) -> bool:
