@@ -26,7 +26,6 @@ from oomguard.optimizer.state_tensors import has_state_on_host
 from oomguard.options import REMEDIES, Options
 from oomguard.patching import weakly
 from oomguard.remedies import Planner, RemedyScope
-from oomguard.reporting.advice import checkpoints_itself
 from oomguard.reporting.failure import Failure
 from oomguard.reporting.journal import Journal
 from oomguard.reporting.report import summary
@@ -211,21 +210,21 @@ class Core:
             if outcome is not None:
                 self.journal.batch_done(step, training, outcome.sizes, self._remedies_of(run), run.device)
                 self.stopper.note_fit(run, outcome.sizes[0])
-                if run.plan.remedies:
-                    self._withhold_advice(run)
+                if self.journal.stats.remedies:
+                    self._note_advice(run, outcome.sizes)
             if run.failed_plans and not all(plan.is_probe for plan in run.failed_plans):
                 self.leaks.after_oom()
             self.leaks.observe(run.device, training, step)
             self._update_watch.report()
             self._publish_report()
 
-    def _withhold_advice(self, run: BatchRun) -> None:
-        withheld, sizes = self.journal.withheld_advice, run.plan.sizes
-        if len(sizes) > 1 and run.split_caveat() is not None:
-            withheld.add("split")
-        is_new = "checkpointing" in run.plan.remedies and self.journal.batches_by_remedy["checkpointing"] == 1
-        if is_new and checkpoints_itself(self.model_index.modules):
-            withheld.add("checkpointing")
+    def _note_advice(self, run: BatchRun, sizes: Sequence[int]) -> None:
+        """The options apply to training too, so they are advised for evaluation only if that is all."""
+        journal = self.journal
+        if run.context.training or journal.stats.micro_batch_size is None:
+            journal.advice.note_remedies(journal.stats.remedies, self.model_index.modules)
+            if len(sizes) > 1:
+                journal.advice.note_split(sizes, self.options.micro_batch_size, run.split_caveat() is None)
 
     def _remedies_of(self, run: BatchRun) -> tuple[str, ...]:
         """Those of its plan, and "offload" also for optimizer state on the host."""

@@ -16,7 +16,6 @@ from oomguard.memory.device import release
 from oomguard.memory.metrics import ListStates
 from oomguard.memory.neighbours import wait_for_neighbours
 from oomguard.memory.recognise import is_oom
-from oomguard.reporting import advice
 from oomguard.reporting.failure import Failure
 from oomguard.stopping import Stopper
 
@@ -45,7 +44,7 @@ class UpdateWatch:
 
     def note_oom(self, error: BaseException) -> None:
         self._failure = self._count(error, "optimizer step")
-        self._context.journal.optimizer_advice = advice.for_optimizers(self._context.model_index.optimizers)
+        self._context.journal.advice.note_optimizer_oom(self._context.model_index.optimizers)
 
     def wait(self) -> bool:
         """Wait for another process to free memory, once for each update. True if it has."""

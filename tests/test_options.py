@@ -36,6 +36,8 @@ from tests.runs import network
         ({"wait": float("nan")}, "0 or more"),
         ({"host_limit": "12G"}, "12GiB"),
         ({"host_limit": 0}, "above 0"),
+        ({"host_limit": 0.8}, "not a share"),
+        ({"host_limit": "1e999"}, "12GiB"),
         ({"on_failure": "ignore"}, '"raise" or "skip"'),
         ({"checkpoint_dir": 3}, "path of a directory"),
         ({"checkpoint_dir": "$NOT_SET_ANYWHERE/run"}, "NOT_SET_ANYWHERE, which is not set"),

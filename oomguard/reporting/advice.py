@@ -1,21 +1,59 @@
-"""Leave out of the report the advice that is followed already, or that would change the result."""
+"""How to avoid the OOMs next time, without what is followed already or would change the result."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 
 from torch import nn
 from torch.optim import Optimizer
 
+from oomguard.options import REMEDIES
+from oomguard.remedies import remedy_class
+from oomguard.remedies.base import SPLIT
+
 # How Transformers, diffusers, timm and MONAI say that a module checkpoints itself.
-_CHECKPOINTING_FLAGS = ("gradient_checkpointing", "grad_checkpointing", "use_checkpoint")
+_CHECKPOINTING_FLAGS = (
+    "activation_checkpointing",
+    "gradient_checkpointing",
+    "grad_checkpointing",
+    "use_checkpoint",
+)
 
 
-def checkpoints_itself(modules: Iterable[nn.Module]) -> bool:
+class Advice:
+    """Collects the settings that would have spared this run its OOMs."""
+
+    def __init__(self) -> None:
+        self._helps: dict[str, bool] = {}  # By remedy that was needed, whether its advice would help.
+        self._smallest_split: int | None = None
+        self._for_optimizers = ""
+
+    def note_remedies(self, remedies: Sequence[str], modules: Iterable[nn.Module]) -> None:
+        for name in set(remedies) - self._helps.keys() - {SPLIT}:
+            self._helps[name] = name != "checkpointing" or not _checkpoints_itself(modules)
+
+    def note_split(self, sizes: Sequence[int], micro_batch_size: int | None, is_exact: bool) -> None:
+        if micro_batch_size is None or len(sizes) > math.ceil(sum(sizes) / micro_batch_size):
+            self._smallest_split = min(sizes[0], self._smallest_split or sizes[0])
+            self._helps[SPLIT] = is_exact and self._helps.get(SPLIT, True)
+
+    def note_optimizer_oom(self, optimizers: Sequence[Optimizer]) -> None:
+        self._for_optimizers = _for_optimizers(optimizers)
+
+    def settings(self) -> list[str]:
+        helpful = (remedy_class(name) for name in REMEDIES if self._helps.get(name))
+        settings = [remedy.advice.format(smallest_micro_batch=self._smallest_split) for remedy in helpful]
+        if self._for_optimizers and "offload" not in self._helps:
+            settings.append(self._for_optimizers)
+        return settings
+
+
+def _checkpoints_itself(modules: Iterable[nn.Module]) -> bool:
     return any(vars(module).get(flag) is True for module in modules for flag in _CHECKPOINTING_FLAGS)
 
 
-def for_optimizers(optimizers: Sequence[Optimizer]) -> str:
+def _for_optimizers(optimizers: Sequence[Optimizer]) -> str:
     """The settings with which these optimizers would need fewer temporaries, if there are any."""
     settings = []
     for group in (group for one in optimizers for group in one.param_groups if not group.get("fused")):

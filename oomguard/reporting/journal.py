@@ -12,6 +12,7 @@ import torch
 from oomguard.caveats import SKIPPED_EVALUATION, SKIPPED_TRAINING, Caveat, Level, Verdict, verdict_of
 from oomguard.log import logger
 from oomguard.remedies import Plan
+from oomguard.reporting.advice import Advice
 from oomguard.reporting.failure import Failure
 from oomguard.reporting.history import History
 
@@ -53,9 +54,7 @@ class Journal:
         self.ooms_by_phase: Counter[str] = Counter()
         self.batches_by_remedy: Counter[str] = Counter()
         self.seconds_lost = 0.0
-        self.smallest_split: int | None = None
-        self.withheld_advice: set[str] = set()  # The remedies whose advice would not help this run.
-        self.optimizer_advice = ""
+        self.advice = Advice()
         self.caveats: dict[str, Level] = {}  # By their text, in order.
         self.ended_by: str | None = None  # The name of the error that the last batch or run ended with.
         self.recounted: list[str] = []
@@ -76,8 +75,6 @@ class Journal:
             if remedy not in stats.remedies:
                 self.history.mark(step, remedy)
         stats.remedies = remedies
-        if len(sizes) > 1:
-            self.smallest_split = min(sizes[0], self.smallest_split or sizes[0])
         if training:
             stats.micro_batch_size = sizes[0]
         self.history.add_batch(step, sizes[0], device)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from oomguard.options import REMEDIES
 from oomguard.remedies import remedy_class
 from oomguard.reporting.journal import Journal, Stats, describe_recounted
 
@@ -79,11 +78,7 @@ def _listed(journal: Journal, *levels: str) -> str:
 
 
 def _advice(journal: Journal) -> str:
-    helpful = (name for name in REMEDIES if name not in journal.withheld_advice)
-    used = (remedy_class(name) for name in helpful if journal.batches_by_remedy[name])
-    settings = [remedy.advice.format(smallest_micro_batch=journal.smallest_split) for remedy in used]
-    if journal.optimizer_advice and not journal.batches_by_remedy["offload"]:
-        settings.append(journal.optimizer_advice)
-    if journal.ooms_by_phase["evaluation"] and not settings and not journal.withheld_advice:
+    settings = journal.advice.settings()
+    if journal.ooms_by_phase["evaluation"] and not settings:
         settings.append("use a smaller evaluation batch")
     return f"To avoid it next time: {'; '.join(settings)}." if settings and journal.stats.ooms else ""

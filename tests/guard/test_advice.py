@@ -39,16 +39,19 @@ def test_a_variable_that_takes_the_room_is_named(device):
     assert stop.value.diagnosis.cause == "variable" and model.weight.grad is not None
 
 
-def test_the_advised_micro_batch_size_avoids_the_ooms(device):
+def test_the_advised_micro_batch_size_avoids_the_ooms(device, caplog):
     model, batches = runs.network(), runs.padded_batches(3, 32)
     first = runs.train(model, batches, guard={}, limit=runs.room_for(8, model, batches[0]))
     size = int(first.guard.report().partition("micro_batch_size=")[2].strip("."))
+    caplog.clear()
 
     second = runs.train(
         model, batches, guard={"micro_batch_size": size}, limit=runs.room_for(8, model, batches[0])
     )
 
-    assert first.guard.stats.ooms and not second.guard.stats.ooms and second.guard.stats.exact
+    # Only the check, which tries more rows first, still runs out of memory.
+    assert first.guard.stats.ooms and not runs.warnings_in(caplog)
+    assert second.guard.stats.exact and "To avoid" not in second.guard.report()
 
 
 @pytest.mark.parametrize("momentum", [0.1, None])
@@ -63,6 +66,7 @@ def test_the_size_that_made_the_run_inexact_is_not_advised(device, caplog, momen
     assert ("eval mode" in " ".join(runs.warnings_in(caplog))) == (momentum is not None)
 
 
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 @pytest.mark.parametrize("is_on", [False, True])
 def test_checkpointing_is_advised_only_if_it_is_off(device, is_on):
     model = trainers.llama(layers=2).train()
@@ -95,3 +99,20 @@ def test_an_optimizer_is_offered_only_settings_that_it_lacks(device, kind, optio
 
     assert guard.stats.ooms == 1
     assert f"optimizer {offered}" in guard.report() if offered else "To avoid" not in guard.report()
+
+
+def test_a_misspelt_field_in_batch_dim_is_named_and_nothing_is_cut(device, caplog):
+    model, batch = nn.Linear(4, 4), {"x": torch.randn(8, 4), "prototypes": torch.randn(8, 4)}
+    guard = oomguard.Guard(model, batch_dim={"prototype": None}, micro_batch_size=4)
+
+    with pytest.raises(oomguard.OutOfRemedies, match="Did you mean 'prototypes'"):
+        guard.run(lambda part: model(part["x"]) @ part["prototypes"].T, batch)
+
+
+def test_a_state_that_lacks_a_key_is_refused_by_its_name():
+    guard = oomguard.Guard(nn.Linear(1, 1))
+    state = guard.state_dict()
+    del state["stats"]["ooms"]
+
+    with pytest.raises(ValueError, match=r"lacks `stats\.ooms`"):
+        guard.load_state_dict(state)

@@ -2,6 +2,7 @@
 
 import pickle
 
+import lightning.pytorch as L
 import numpy
 import pytest
 import torch
@@ -13,6 +14,19 @@ from tests.distributed.workers import process_group
 from tests.integrations import modules, trainers
 
 MIB = 2**20
+
+
+class Limit(L.Callback):
+    """Sets the limit after the first batch, since Lightning frees cuBLAS's workspaces when a run begins."""
+
+    def __init__(self, room):
+        self.room = room
+
+    def on_validation_batch_end(self, trainer, pl_module, outputs, batch, batch_idx, *_):
+        if batch_idx == 0:
+            tinydevice.set_capacity(tinydevice.live() + self.room)
+
+    on_predict_batch_end = on_validation_batch_end
 
 
 @pytest.mark.any_device(default_device=False)
@@ -45,8 +59,7 @@ def test_lightnings_predictions_do_not_pile_up_on_the_device(device):
     plain = modules.trainer_with().predict(module, modules.loader(batches))
     guard = oomguard.OOMGuard()
 
-    with device.free(4 * MIB):
-        guarded = modules.trainer_with(guard).predict(module, modules.loader(batches))
+    guarded = modules.trainer_with(guard, Limit(4 * MIB)).predict(module, modules.loader(batches))
 
     torch.testing.assert_close(guarded, plain, **runs.EXACT)
 
@@ -68,14 +81,15 @@ class Ranks(modules.Tagger):
 @pytest.mark.cuda
 @pytest.mark.emulated
 @pytest.mark.parametrize("in_forward", [False, True])
-@pytest.mark.parametrize("count", [18, 64], ids=["compute", "states"])
+@pytest.mark.parametrize("count", [12, 48], ids=["compute", "states"])
 def test_metrics_move_to_the_host(device, caplog, count, in_forward):
     module, batches = Ranks(in_forward), runs.padded_batches(count, 32)
     plain = modules.trainer_with().validate(module, modules.loader(batches), verbose=False)
     guard = oomguard.OOMGuard()
 
-    with device.free(3 * MIB):
-        guarded = modules.trainer_with(guard).validate(module, modules.loader(batches), verbose=False)
+    guarded = modules.trainer_with(guard, Limit(3 * MIB)).validate(
+        module, modules.loader(batches), verbose=False
+    )
 
     assert guard.stats.ooms and "CPU memory" in " ".join(runs.warnings_in(caplog))
     assert guarded[0] == pytest.approx(plain[0], abs=1e-6)

@@ -19,7 +19,7 @@ ROOM = 2**20
 
 
 def ask_for_too_much():
-    torch.empty(64 * ROOM, dtype=torch.uint8, device=tinydevice.DEVICE)
+    torch.empty(128 * ROOM, dtype=torch.uint8, device=tinydevice.DEVICE)
 
 
 def failing_in(hook, step=2, before=lambda module: None):
@@ -130,12 +130,12 @@ def test_a_hook_before_training_is_explained_too(device, tmp_path, hook):
 @pytest.mark.emulated
 def test_a_model_that_cannot_move_to_the_device(device):
     module = modules.Tagger()
-    module.table = torch.nn.Embedding(2**15, 2**9)
+    module.table = torch.nn.Embedding(2**16, 2**9)
 
     with pytest.raises(oomguard.OutOfRemedies, match="the model's move to the device") as stop:
         modules.fit(module, runs.padded_batches(1, 4), oomguard.OOMGuard(), limit=memory_limit("24MiB"))
 
-    assert stop.value.diagnosis.cause == "model_too_large" and "weights need 64" in str(stop.value)
+    assert stop.value.diagnosis.cause == "model_too_large" and "weights need 128" in str(stop.value)
 
 
 class Generates(modules.Tagger):

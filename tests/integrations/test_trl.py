@@ -100,8 +100,9 @@ JOBS = {
 @pytest.mark.parametrize("name", JOBS)
 def test_the_weights_and_the_logs_are_those_without_a_limit(device, tmp_path, name):
     job = JOBS[name]()
-    plain, trainer = job.trainer(tmp_path), job.trainer(tmp_path)
+    plain = job.trainer(tmp_path)
     needed = device.needed_by(plain.train)
+    trainer = job.trainer(tmp_path)  # Only now, since that sets the seed for GRPO's sampling.
     guard = oomguard.guard_trainer(trainer)
 
     with device.free(needed * (0.75 if name == "grpo" else 0.4)):
