@@ -9,6 +9,7 @@ from tests.distributed.workers import Workers
 
 pytest_plugins = ["tests.cuda.selection"]
 
+os.environ["USE_HUB_KERNELS"] = "0"  # On CUDA, Transformers would download kernels for some layers.
 torch.set_num_threads(1)  # The models are tiny, and the tests run side by side.
 
 

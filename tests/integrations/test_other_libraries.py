@@ -54,7 +54,7 @@ def sentence_trainer(directory, loss):
 def test_sentence_transformers(device, tmp_path, loss, remedy):
     sizes = {"hidden_size": 16, "intermediate_size": 256, "num_hidden_layers": 1, "num_attention_heads": 2}
     rates = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, "max_position_embeddings": 32}
-    config = transformers.BertConfig(vocab_size=32, hidden_act="relu", **sizes, **rates)
+    config = transformers.BertConfig(vocab_size=32, **sizes, **rates)
     transformers.BertModel(config).save_pretrained(tmp_path / "encoder")
     tokenizer().save_pretrained(tmp_path / "encoder")
     plain, trainer = sentence_trainer(tmp_path, loss), sentence_trainer(tmp_path, loss)
