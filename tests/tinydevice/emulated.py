@@ -8,8 +8,9 @@ from tests import emucuda
 class EmulatedAllocator:
     def td_install(self):
         """cuBLAS takes a workspace on each thread at its first use there, which no test should count."""
-        layer = torch.nn.Linear(2, 2, device="cuda")
-        layer(torch.ones(2, 2, device="cuda", requires_grad=True)).sum().backward()
+        ones = torch.ones(2, 2, device="cuda", requires_grad=True)
+        with torch.enable_grad():
+            torch.nn.functional.linear(ones, ones, ones[0]).sum().backward()
 
     def td_live(self):
         return _requested_bytes()["current"]
