@@ -399,3 +399,15 @@ def test_a_scripted_model(device):
 
     torch.testing.assert_close(runs.gradients(scripted), runs.gradients(model), **EXACT)
     assert guard.stats.ooms
+
+
+def test_a_lazy_registry_within_the_steps_reach_stays_unloaded():
+    class Registry(dict):
+        def values(self):
+            raise AssertionError("This would import every model.")
+
+    registry, model = Registry(scale=2.0), torch.nn.Linear(1, 1)
+
+    oomguard.Guard(model).backward(lambda rows: model(rows).sum() * registry["scale"], torch.ones(1, 1))
+
+    assert model.bias.grad == 2
