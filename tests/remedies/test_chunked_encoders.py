@@ -207,7 +207,12 @@ def with_an_outer_total(model, tokens):
     return contrast(model(tokens, lambda embeddings: total.add_(embeddings.detach().mean(0))) + total)
 
 
-@pytest.mark.parametrize("loss", [with_a_callback, with_an_outer_total])
+def with_a_number(model, tokens):
+    seen = []
+    return contrast(model(tokens, lambda embeddings: seen.append(embeddings.mean(0)[0].item()))) * sum(seen)
+
+
+@pytest.mark.parametrize("loss", [with_a_callback, with_an_outer_total, with_a_number])
 def test_what_a_module_hands_on_beside_its_output_is_of_the_whole_batch(loss):
     assert_chunked_exactly(one_tower(Reporting, loss), share=1 / 3, **ONLY_CHUNKING)
 
@@ -253,6 +258,58 @@ class Mixing(nn.Module):
     def forward(self, tokens):
         hidden = self.up(self.embed(tokens)).tanh()
         return self.down(hidden * hidden.mean(0)).mean(1)
+
+
+class Cell(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.calls = nn.Linear(16, 16), nn.Linear(16, 16), 0
+
+    def forward(self, state):
+        self.calls += 1
+        return self.second(self.first(state))
+
+
+def test_a_module_that_changes_its_state_and_runs_many_times_does_not_restart_the_step_for_ever():
+    def loss(model, tokens):
+        attempts.append(None)
+        assert len(attempts) < 20
+        state = model["tower"](tokens)
+        return contrast(state) + sum(model["cell"](state[:2].detach()).mean() for _ in range(140))
+
+    attempts, model = [], nn.ModuleDict({"tower": Tower(16, 2), "cell": Cell()}).double()
+
+    assert_chunked_exactly(Workload(model, small_towers().batch[0], loss), 1 / 2, 1, **ONLY_CHUNKING)
+
+
+def test_a_number_that_switches_mixing_on_is_checked_at_once():
+    class Mixup(Tower):
+        def forward(self, tokens, share):
+            embeddings = super().forward(tokens)
+            return embeddings + share * embeddings.flip(0)
+
+    def loss(model, tokens):
+        return contrast(model(tokens, 0.0)) + contrast(model(tokens, 0.3))
+
+    assert_chunked_exactly(one_tower(Mixup, loss), share=1 / 3, **ONLY_CHUNKING)
+
+
+def test_parameters_that_the_step_has_computed():
+    def loss(model, tokens):
+        fast = {name: 0.9 * parameter for name, parameter in model.named_parameters()}
+        return contrast(torch.func.functional_call(model, fast, (tokens,)))
+
+    assert_chunked_exactly(one_tower(Tower, loss), share=0.8, **ONLY_CHUNKING)
+
+
+def test_a_joined_output_keeps_its_order_in_memory():
+    class Transposed(Tower):
+        def forward(self, tokens):
+            return self.layers[1](self.layers[0](self.embed(tokens))).mT
+
+    workload = one_tower(Transposed, lambda model, tokens: contrast(model(tokens).mT.view(len(tokens), -1)))
+
+    assert_chunked_exactly(workload, share=1 / 2, **ONLY_CHUNKING)
 
 
 def test_the_diagnosis_says_why_a_module_could_not_be_chunked():
@@ -307,6 +364,30 @@ def test_a_large_output_is_right_when_the_step_uses_it(uses_tokens):
     workload = Workload(WithTokens(16, 2).double(), small_towers().batch, loss)
 
     assert_chunked_exactly(workload, **ONLY_CHUNKING)
+
+
+def reversing_the_gradient(outputs):
+    outputs["tokens"].register_hook(torch.neg)
+    return 0
+
+
+def with_a_penalty(outputs):
+    (gradient,) = torch.autograd.grad(outputs["pooled"].square().sum(), outputs["tokens"], create_graph=True)
+    return gradient.square().mean()
+
+
+def in_torchscript(outputs):
+    return torch.jit.trace(lambda hidden: hidden.square().mean(), torch.ones(1))(outputs["tokens"])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("extra", [reversing_the_gradient, with_a_penalty, in_torchscript])
+def test_an_output_that_another_is_computed_from(extra):
+    def loss(model, tokens):
+        outputs = model(tokens)
+        return extra(outputs) + contrast(outputs["pooled"])
+
+    assert_chunked_exactly(one_tower(WithTokens, loss), share=0.7, steps=1, **ONLY_CHUNKING)
 
 
 def test_the_model_is_left_as_it_was():

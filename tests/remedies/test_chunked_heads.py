@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import oomguard
 from tests import runs, tinydevice
@@ -163,6 +164,35 @@ def test_a_step_that_needs_the_logits_whole_gets_the_right_values(name):
     guarded = workload.train(2, guard={"remedies": ["chunking"]}, limit=workload.share(0.95))
 
     guarded.assert_same_as(workload.train(2))
+    assert guarded.guard.stats.ooms and guarded.guard.stats.verdict == "exact"
+
+
+def with_a_checkpoint(model, tokens):
+    return flat(model(tokens), tokens) + checkpoint(
+        flat, model(tokens[:, :32]), tokens[:, :32], use_reentrant=False
+    )
+
+
+def with_torchscript(model, tokens):
+    logits = model(tokens)
+    return flat(logits, tokens) + torch.jit.trace(lambda one: one.mean(), torch.ones(1))(logits[:, :8])
+
+
+def with_a_bias_that_is_updated(model, tokens):
+    bias = torch.zeros(VOCABULARY).double()
+    loss = flat(model(tokens) + bias, tokens)
+    bias.data[::2] += 1  # As moving averages are often written. It leaves the version as it was.
+    return loss
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("loss", [with_a_checkpoint, with_torchscript, with_a_bias_that_is_updated])
+def test_a_step_that_lazy_logits_would_miss_or_break(loss):
+    workload = Workload(GPT(), text(), loss)
+
+    guarded = workload.train(1, guard={"remedies": ["chunking"]}, limit=workload.share(0.95))
+
+    guarded.assert_same_as(workload.train(1))
     assert guarded.guard.stats.ooms and guarded.guard.stats.verdict == "exact"
 
 

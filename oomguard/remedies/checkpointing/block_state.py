@@ -95,7 +95,8 @@ class BlockState(Saver):
         for module in root.modules():
             self.save_attributes(module, _UNNAMED, _BOOKKEEPING)
             for parameter in module.parameters(recurse=False):  # A GAN's step may freeze them for one pass.
-                self.generators.append((Handle.on(parameter, "requires_grad"), parameter.requires_grad))
+                if parameter.is_leaf:  # Under `functional_call` it may be any tensor.
+                    self.generators.append((Handle.on(parameter, "requires_grad"), parameter.requires_grad))
             kind: type = type(module)
             for namespace, name in _shared_containers(kind):
                 self.save(namespace.get(name), _UNNAMED)

@@ -20,11 +20,13 @@ class Effects(OperatorMode):
 
     Attributes:
         draws: How many values random operators have returned.
+        numbers_read: The floats that have gone from a tensor to Python, as by `item`.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.draws = 0
+        self.numbers_read: set[str] = set()
         self._new: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
     def has_left_tensors(self) -> bool:
@@ -39,6 +41,8 @@ class Effects(OperatorMode):
         if any(storage not in self._new for storage in _storages(_written(op, args, kwargs))):
             raise NotChunkable("it writes to its arguments, or to another tensor that outlives the call")
         result = self.run_higher_order(op, args, kwargs)
+        if op is torch.ops.aten._local_scalar_dense.default and isinstance(result, float):
+            self.numbers_read.add(repr(result))
         if op is torch.ops.aten.lift_fresh.default:  # This is all that `torch.tensor` shows.
             self._new.update(_storages(result))
         if torch.Tag.nondeterministic_seeded in op.tags and "dropout_state" not in op.__name__:

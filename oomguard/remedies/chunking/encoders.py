@@ -30,9 +30,18 @@ from oomguard.patching import routed
 from oomguard.remedies.checkpointing import exempting
 from oomguard.remedies.checkpointing.blocks import Block
 from oomguard.remedies.checkpointing.recompute import BlockCall
-from oomguard.remedies.chunking.heads import ChunkedHeads, is_recomputed_later
+from oomguard.remedies.chunking.heads import ChunkedHeads
 from oomguard.remedies.chunking.independence import IndependenceCheck, ModuleState
-from oomguard.remedies.chunking.rows import Arguments, JoinedOutput, NotChunkable, Unused, call_on, setting
+from oomguard.remedies.chunking.logits import is_recomputed_later
+from oomguard.remedies.chunking.rows import (
+    USES_WHAT_WAS_LEFT_OUT,
+    Arguments,
+    JoinedOutput,
+    NotChunkable,
+    Unused,
+    call_on,
+    setting,
+)
 from oomguard.remedies.ladder import even_sizes
 
 _MAX_KINDS = 16  # Of calls, for each module. The oldest is forgotten, and checked again.
@@ -78,9 +87,9 @@ class Encoder:
         return any((_global_forward_hooks, _global_forward_pre_hooks, _global_backward_hooks, *inside))
 
     def settings(self) -> Hashable:
-        """Its flags, such as `training`. A change in them calls for another check."""
+        """Its flags and numbers, such as `training`. A change in them calls for another check."""
         values = (value for module in self._modules for value in vars(module).values())
-        return tuple(setting(value) for value in values if isinstance(value, bool | str))
+        return tuple(setting(value) for value in values if isinstance(value, str | int | float))
 
     def runs_whole(self, because: str) -> None:
         self.shortfall = f"`{self.block.name}` could not run in chunks, because {because}."
@@ -146,12 +155,18 @@ class ChunkedEncoders:
                 stack.callback(_PATCHING.release)
                 for encoder in filter(Encoder.may_be_independent, encoders):
                     stack.enter_context(routed(encoder.block.module, "forward", self._call, run, encoder))
-            yield
+            try:
+                yield
+            except Exception as error:
+                if run.must_restart:  # TorchScript turns a `Restart` into an error of its own.
+                    raise Restart(USES_WHAT_WAS_LEFT_OUT) from error
+                raise
+        run.is_over = True
         for encoder, path, unused in run.unused:
             if unused() is not None:  # It has outlived the step, and may be read later.
                 run.note_needed(encoder, path)
         if run.must_restart:
-            raise Restart("it uses an output of an encoder that had been left out")
+            raise Restart(USES_WHAT_WAS_LEFT_OUT)
 
     def _call(
         self, run: _Pass, encoder: Encoder, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -209,7 +224,8 @@ class ChunkedEncoders:
         encoder.verdicts[kind] = _Verdict(passes) if earlier is None else _Verdict(passes, earlier.repeats)
         if len(encoder.verdicts) > _MAX_KINDS:
             del encoder.verdicts[next(iter(encoder.verdicts))]
-        if has_changed or has_left_tensors:
+        if reason is not None and (has_changed or has_left_tensors or check.effects.numbers_read):
+            encoder.rule_out(reason)  # A step that calls it often would otherwise start again without end.
             raise Restart(f"the check of `{encoder.block.name}` has left a trace")
         return passes
 
@@ -234,7 +250,7 @@ class ChunkedEncoders:
                 joined.add(call_on(others.pop(0), run_chunk))
         except NotChunkable as error:
             encoder.refuse(str(error))
-        output = joined.build(partial(run.note_needed, encoder))
+        output = joined.build(partial(run.note_needed, encoder), partial(run.check_link, encoder))
         run.unused += [(encoder, path, unused) for path, unused in joined.unused]
         return arguments.deliver(output, result.filled)
 
@@ -250,10 +266,16 @@ class _Pass:
     thread: int = field(default_factory=threading.get_ident)
     unused: list[tuple[Encoder, Path, weakref.ref[Unused]]] = field(default_factory=list)
     must_restart: bool = False
+    is_over: bool = False
 
     def note_needed(self, encoder: Encoder, path: Path) -> None:
         encoder.needed.add(path)
         self.must_restart = True
+
+    def check_link(self, encoder: Encoder, source_was_touched: bool) -> None:
+        """A gradient that arrives before the step is over may be on its way to `autograd.grad`'s caller."""
+        if source_was_touched or not self.is_over:
+            encoder.refuse("the step relies on one of its outputs being computed from another")
 
 
 def _without_checkpointing(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -14,12 +14,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from oomguard.errors import Restart
-from oomguard.introspection.tensors import PLAIN_TENSORS, version, version_counter
+from oomguard.introspection.tensors import PLAIN_TENSORS
 from oomguard.memory.host.budget import HostBudget, why_host_cannot_help
 from oomguard.memory.host_tensors import host_copy
 from oomguard.remedies.checkpointing.blocks import Block
 from oomguard.remedies.chunking.formula import Call, Modes, Operand, with_tensors
-from oomguard.remedies.chunking.logits import UNKNOWN, LazyLogits, is_in_custom_function, loss_in_chunks
+from oomguard.remedies.chunking.logits import UNKNOWN, LazyLogits, is_recomputed_later, loss_in_chunks
+from oomguard.remedies.chunking.writes import WriteWatch
 
 _MOST_HEADS = 3  # For one vocabulary, with LoRA's. More layers of that width are a coincidence.
 _MANY_CLASSES = 2048  # A last layer this wide is a head even if no embedding has its size.
@@ -63,12 +64,6 @@ class Heads:
         return any(not self._linears.isdisjoint(module.modules()) for module in block.modules())
 
 
-def is_recomputed_later() -> bool:
-    """Whether this code runs under a checkpoint, and so must save the same tensors as it will without us."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return is_in_custom_function() or (hooks is not None and hooks[0].__module__ == "torch.utils.checkpoint")
-
-
 class ChunkedHeads(TorchFunctionMode):
     """Makes the heads' logits lazy for one call of the step.
 
@@ -81,7 +76,7 @@ class ChunkedHeads(TorchFunctionMode):
         super().__init__()
         self._heads, self._chunks, self._budget, self._keeps_logits = heads, chunks, budget, keeps_logits
         self._living = WeakIdKeyDictionary()
-        self._versions: list[tuple[Tensor, int]] = []
+        self._writes = WriteWatch()
         self._fewest_tokens, self._is_over, self._restart = 4, False, ""
         self.has_chunked = self.is_paused = self._has_deferred = False
         self.products = 0
@@ -89,17 +84,21 @@ class ChunkedHeads(TorchFunctionMode):
     @contextmanager
     def active(self) -> Iterator[None]:
         try:
-            with self:
-                yield
-            if self._restart:  # The step has caught the exception.
+            try:
+                with self:
+                    yield
+            except Exception:
+                if not self._restart:
+                    raise
+            if self._restart:  # The step may have caught the exception, or TorchScript reworded it.
                 raise Restart(self._restart)
-            if any(version(counter) != before for counter, before in self._versions):
+            if self._writes.has_seen_a_write():
                 self.give_up("the step writes to them, or to what they are made from, after using them")
             if self._living and not self._keeps_logits:
                 self.give_up("the evaluation step returns or keeps them")
             self._copy_what_they_read()
         finally:
-            self._is_over, self._versions = True, []
+            self._is_over, self._writes = True, WriteWatch()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, kwargs = UNKNOWN, kwargs or {}
@@ -122,7 +121,7 @@ class ChunkedHeads(TorchFunctionMode):
         """It is read later than the step meant to, so a write in between must be ruled out or noticed."""
         if self._is_over or (tensor.is_inference() and not isinstance(tensor, nn.Parameter)):
             return Operand(tensor.clone(), by_row)
-        self._versions.append((version_counter(tensor), version(tensor)))
+        self._writes.add(tensor)
         return Operand(tensor, by_row)
 
     def note(self, logits: LazyLogits) -> None:

@@ -112,8 +112,9 @@ class IndependenceCheck:
         tensors, size = self._copies(rows), min(chunk_rows, rows // 2)
         spans = list(dict.fromkeys([(0, size), (rows - size, rows), (rows // 2, rows // 2 + 1)]))
         draws_before = self.effects.draws
+        self.effects.numbers_read.clear()
         together = self._call(tensors, (0, rows))
-        draws_together = self.effects.draws - draws_before
+        draws_together, read_together = self.effects.draws - draws_before, set(self.effects.numbers_read)
         layout, fields = together.layout(), list(together.by_row.values())
         expected = [sampled_values(one[start:stop].contiguous() for one in fields) for start, stop in spans]
         del together, fields
@@ -123,6 +124,8 @@ class IndependenceCheck:
                 raise NotChunkable("the shape or kind of its output depends on the other samples")
             found = sampled_values(one.contiguous() for one in apart.by_row.values())
             self._require_close("output", list(map(distance, values, found)), self._mode.tolerance.gradient)
+        if self.effects.numbers_read != read_together:
+            raise NotChunkable("it hands a number about its whole batch to Python")
         if rows in self._mode.permuted:
             raise NotChunkable("it shuffles the samples")
         if rows == 2 and self.effects.draws - draws_before > 2 * draws_together:

@@ -100,6 +100,8 @@ class LazyLogits(Placeholder):
                 )
             if is_in_custom_function() or name in _NEED_THE_REAL_TENSOR:
                 self.forward_pass.give_up(f"the step uses `{name}` on them, or a custom `autograd.Function`")
+            if is_recomputed_later():
+                self.forward_pass.give_up("the step uses them under a checkpoint of its own")
         can_follow = found and all(one._can_be_followed() for one in found)
         result = self._follow(name, function, args, kwargs) if can_follow else UNKNOWN
         return self._call_on_whole(name, function, args, kwargs) if result is UNKNOWN else result
@@ -337,6 +339,12 @@ def _detached(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def is_in_custom_function() -> bool:
     """The `forward` of an `autograd.Function` runs with forward-mode gradients off, unlike `no_grad`."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def is_recomputed_later() -> bool:
+    """Whether this code runs under a checkpoint, and so must save the same tensors as it will without us."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return is_in_custom_function() or (hooks is not None and hooks[0].__module__ == "torch.utils.checkpoint")
 
 
 class _Tripwire(torch.autograd.Function):

@@ -14,9 +14,11 @@ from oomguard.batches.leaves import Path, field_name, is_atom
 from oomguard.batches.tree import build, leaves, tree_of
 from oomguard.errors import Restart
 from oomguard.introspection.tensors import PLAIN_TENSORS, is_dense
+from oomguard.remedies.chunking.links import Link, sources_of
 from oomguard.remedies.chunking.placeholder import Placeholder
 
 _MUCH_LARGER = 4  # An output field this many times the smallest is left out, until the step uses it.
+USES_WHAT_WAS_LEFT_OUT = "it uses an output of an encoder that had been left out"
 
 
 class NotChunkable(Exception):
@@ -93,8 +95,9 @@ class Arguments:
 
 
 def setting(value: Any) -> object:
-    """What of a value may switch between two ways to compute: a flag, a name, or else only its type."""
-    return value if isinstance(value, bool | str) else type(value)
+    """What of a value may switch between two ways to compute: a flag, a name, a 0 or a 1, or its type."""
+    is_switch = isinstance(value, str) or (isinstance(value, int | float) and value in (0, 1))
+    return value if is_switch else type(value)
 
 
 def call_on(piece: Piece, forward: Callable[..., Any]) -> Result:
@@ -140,7 +143,7 @@ class Unused(Placeholder):
 
     def on_use(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.on_needed()
-        raise Restart("it uses an output of an encoder that had been left out")
+        raise Restart(USES_WHAT_WAS_LEFT_OUT)
 
 
 class JoinedOutput:
@@ -163,12 +166,17 @@ class JoinedOutput:
             # A view, such as the first token's hidden state, would keep all the others alive.
             parts.append(tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor)
 
-    def build(self, on_needed: Callable[[Path], None]) -> Any:
+    def build(self, on_needed: Callable[[Path], None], report: Callable[[bool], None]) -> Any:
+        """`report` is for each `Link`."""
         first, joined = self._first, dict[int, Any]()
+        kept = {id(first.by_row[path]): first.by_row[path] for path in self._parts}.values()
         for path in list(self._parts):
             parts = self._parts.pop(path)
             if id(first.by_row[path]) not in joined:
-                joined[id(first.by_row[path])] = torch.cat(parts)
+                joined[id(first.by_row[path])] = _joined(parts)
+        sources = {id(one): sources_of(one, kept) for one in kept}
+        for key in sorted(filter(sources.get, sources), key=lambda key: len(sources[key])):
+            joined[key] = Link.apply(report, joined[key], *(joined[id(one)] for one in sources[key]))  # type: ignore[no-untyped-call]
         for path, leaf in leaves(first.tree):
             if path in first.others:
                 joined[id(leaf)] = first.others[path]
@@ -181,3 +189,13 @@ class JoinedOutput:
                     unused.requires_grad_(leaf.requires_grad)
                 self.unused.append((path, weakref.ref(unused)))
         return build(first.tree, lambda leaf: joined[id(leaf)])
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    """With the dimensions in the same order in memory, which the step's `view` may rely on."""
+    first = parts[0]
+    if first.is_contiguous():
+        return torch.cat(parts)
+    order = sorted(range(first.ndim), key=lambda dim: (dim > 0 or len(first) > 1, -first.stride(dim)))
+    joined = torch.cat([part.permute(order) for part in parts], order.index(0))
+    return joined.permute([order.index(dim) for dim in range(first.ndim)])
