@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from oomguard.distributed import unwrapped
 from oomguard.distributed.control_group import ControlGroup
+from oomguard.distributed.restarts import forget_addresses
 from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies, append_line
 from oomguard.introspection.tensors import parameters_of
 from oomguard.memory.host import HostWatch
@@ -130,6 +131,8 @@ class StopHandler(ABC):
         group, directory = self.control_group, str(self._target_directory())
         own = group.together(lambda: self.lineage.next_label(self._counters(), self._model()))
         label = group.share(own)[0]
+        if group.rank == 0:
+            forget_addresses()
         if earlier := group.share(_same_checkpoint(directory, label) if group.rank == 0 else None)[0]:
             return Written(earlier, remark=_NO_FURTHER)
         self.lineage.run, self.lineage.latest = label.run, label.name
