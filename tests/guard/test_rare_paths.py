@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch_geometric.data import Batch, Data
 from transformers import BatchEncoding
 
+import oomguard
 from oomguard import Guard, OutOfRemedies
 from oomguard.rollback.buffers import LARGE_BYTES_IN_ALL
 from tests import runs
