@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from lightning.pytorch.callbacks import WeightAveraging
+from torch.utils.data import DataLoader
 
 import oomguard
 from oomguard.testing import memory_limit
@@ -89,6 +90,38 @@ def test_resuming_after_a_hook_is_unchecked_and_here_the_same(device, tmp_path, 
 
     modules.assert_same_fit(resumed, modules.fit(module, batches, validation=batches[:1], **options))
     assert guard.stats.verdict == "unchecked" and "not known to be exact" in str(error)
+
+
+class Plateaus(modules.Tagger):
+    """It draws random numbers at both ends of an epoch, and halves its learning rate after each."""
+
+    def on_train_epoch_end(self):
+        torch.rand(3)
+
+    on_train_epoch_start = on_train_epoch_end
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        halves = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0, threshold=0.9)
+        return {"optimizer": optimizer, "lr_scheduler": halves, "monitor": "loss"}
+
+
+@pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_train_epoch_end"])
+def test_resuming_between_epochs_loses_no_epoch_shuffle_or_schedule(device, tmp_path, hook):
+    module, rows = Plateaus(), list(zip(*runs.padded_batches(1, 12)[0], strict=True))
+
+    def fit(*callbacks, checkpoint=None):
+        torch.manual_seed(0 if checkpoint is None else 1)
+        trainer = modules.trainer_with(*callbacks, max_epochs=4, accumulate_grad_batches=2)
+        trainer.fit(copy.deepcopy(module), DataLoader(rows, 4, shuffle=True), ckpt_path=checkpoint)
+        return trainer
+
+    with device.free(ROOM), pytest.raises(oomguard.OutOfRemedies) as stop:
+        fit(failing_in(hook, step=4), oomguard.OOMGuard(checkpoint_dir=tmp_path))
+    resumed = fit(guard := oomguard.OOMGuard(), checkpoint=stop.value.checkpoint)
+
+    modules.assert_same_fit(resumed, fit())
+    assert guard.stats.verdict == "unchecked"
 
 
 def test_the_checkpoint_has_the_trained_weights_and_not_their_average(device, tmp_path):

@@ -99,7 +99,7 @@ def test_the_sanity_check_writes_none(tmp_path, device):
     assert "training had not begun" in str(error) and not contents(tmp_path)
 
 
-def test_a_stop_between_epochs_is_admitted(tmp_path, caplog):
+def test_a_stop_between_epochs_is_admitted(tmp_path):
     class Sampling(parts.Learner):
         def on_train_epoch_end(self):
             inputs = next(iter(shuffled()))[1]
@@ -107,9 +107,9 @@ def test_a_stop_between_epochs_is_admitted(tmp_path, caplog):
             OOMGuard.of(self).run(self.network, inputs)
 
     error, fit = Fit(tmp_path, module=Sampling).stop(), Fit(tmp_path)
-    fit.run(fit.guard(), checkpoint=error.checkpoint)
+    fit.run(guard := fit.guard(), checkpoint=error.checkpoint)
 
-    assert "between two epochs" in str(error) and "between two epochs" in runs.warnings_in(caplog)[0]
+    assert guard.stats.verdict == "unchecked" and "between two epochs" in guard.report()
     assert len(fit.seen) == 2 * parts.SAMPLES
 
 

@@ -16,7 +16,7 @@ from oomguard.memory.host_tensors import host_copy
 from oomguard.resuming.checkpoint import Resumption
 from oomguard.resuming.cursor import Cursor
 from oomguard.resuming.gradients import PendingStep
-from oomguard.resuming.randomness import States, storable
+from oomguard.resuming.randomness import Generators, States, storable
 from oomguard.resuming.seeking import is_stateful
 
 _RELOADED = ("lr_schedulers", "callbacks")
@@ -33,7 +33,7 @@ class EpochPosition:
     def __init__(self, trainer: Any, follows: bool, patches: ExitStack) -> None:
         self._trainer, self._loop, self._patches = trainer, FitLoop(trainer), patches
         self._cursor: Cursor | None = None
-        self._before_validation: States = {}
+        self._before_hooks: States = {}  # Of validation, or of an epoch's start or end. These run again.
         self._resumption: Resumption | None = None
         self._checkpoint: Mapping[str, Any] = {}
         self.pending_step: PendingStep | None = None
@@ -41,16 +41,19 @@ class EpochPosition:
         if follows:
             patches.enter_context(self._loop.reading_through(self._follow))
             patches.enter_context(self._loop.before_validation(self._note_rng_state))
+            patches.enter_context(self._loop.before_epoch_hooks(self._note_rng_state))
 
     def describe(self, redo_batch: bool) -> dict[str, Any]:
         """Return this rank's position as plain data: at the batch in use, or just after it."""
         assert self._cursor is not None
         cursor, loop = self._cursor, self._loop
-        epoch_is_over = loop.is_last_batch and not redo_batch
+        edge = loop.edge
+        epoch_is_over = edge == "end" or (edge is None and loop.is_last_batch and not redo_batch)
         # Nothing is to be gained from reading a whole epoch again, unless the loader keeps a state.
-        needs_loader = not epoch_is_over or any(map(is_stateful, cursor.loaders))
-        random = self._before_validation if self._trainer.validating else cursor.generators.capture()
+        needs_loader = edge != "start" and (not epoch_is_over or any(map(is_stateful, cursor.loaders)))
+        random = self._before_hooks if self._trainer.validating or edge else cursor.generators.capture()
         return {
+            "edge": edge,
             "redo_batch": redo_batch,
             "bookmark": cursor.bookmark(cursor.fetched - 1 - loop.prefetched) if needs_loader else None,
             "random": storable(random),
@@ -60,7 +63,7 @@ class EpochPosition:
     def load(self, checkpoint: dict[str, Any], resumption: Resumption) -> None:
         self._resumption = resumption
         self._checkpoint = {key: checkpoint[key] for key in _RELOADED}
-        if resumption.own:
+        if resumption.own and resumption.own.get("edge") != "start":
             self._loop.drop_loader_states(checkpoint)
 
     def training_starts(self) -> None:
@@ -73,15 +76,18 @@ class EpochPosition:
             return
         # The hooks at the epoch's start run again, because they may set things that no checkpoint holds.
         # Their changes to what the checkpoint does hold are undone, since it includes them already.
-        undo_hooks = ExitStack()
-        undo_hooks.callback(self._loop.reload, checkpoint)
-        undo_hooks.enter_context(_unchanged(self._trainer.lightning_module, self._trainer.optimizers))
+        undo_hooks, edge = ExitStack(), resumption.own.get("edge")
+        if edge == "start":
+            self._restore_random(resumption)
+        else:
+            undo_hooks.callback(self._loop.reload, checkpoint)
+            undo_hooks.enter_context(_unchanged(self._trainer.lightning_module, self._trainer.optimizers))
 
         def resume() -> None:
             undo_hooks.close()
             self._resume(resumption)
 
-        self._patches.enter_context(self._loop.restarting(resume))
+        self._patches.enter_context(self._loop.restarting(resume, edge))
 
     def batch_ended(self) -> None:
         if self.pending_step is not None:
@@ -94,10 +100,13 @@ class EpochPosition:
         self._loop.restore(own["loop"])
         self._patches.enter_context(self._loop.continuing_sums(own["loop"], self.pending_step is not None))
         self._open_loader(resumption)
-        if not own["redo_batch"]:
-            assert self._cursor is not None
-            self._cursor.generators.restore(own["random"])
-            self._loop.finish_batch()
+        if not own["redo_batch"] and own.get("edge") != "start":
+            self._restore_random(resumption)
+            if own.get("edge") is None:
+                self._loop.finish_batch()
+
+    def _restore_random(self, resumption: Resumption) -> None:
+        Generators(self._trainer.strategy.root_device, self._loop.loaders).restore(resumption.own["random"])
 
     def _open_loader(self, resumption: Resumption) -> None:
         bookmark = resumption.own["bookmark"]
@@ -121,7 +130,7 @@ class EpochPosition:
 
     def _note_rng_state(self) -> None:
         if self._cursor is not None:
-            self._before_validation = self._cursor.generators.capture()
+            self._before_hooks = self._cursor.generators.capture()
 
 
 @contextmanager

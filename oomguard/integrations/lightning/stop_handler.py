@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from oomguard.caveats import Caveat
 from oomguard.core import Core
 from oomguard.errors import OutOfRemedies
 from oomguard.integrations.lightning.internals.fit_loop import FitLoop
@@ -24,7 +25,8 @@ KEY = "oomguard"
 # These write what `torch.save` does, but build it in memory first or finish too late, so they are bypassed.
 _PLAIN_PLUGINS = ("TorchCheckpointIO", "AsyncCheckpointIO")
 
-_BETWEEN_EPOCHS = "the run stopped in a hook between two epochs, where only Lightning's own state is saved."
+_HOOKS_RUN_AGAIN = Caveat("unchecked", "The run stopped between two epochs, and the hooks there run again.")
+_NO_EPOCH = "the run stopped in a hook outside any epoch, where only Lightning's own state is saved."
 _OWN_FETCHING = "`training_step(dataloader_iter)` fetches its own batches, so their place is not known."
 _SWAPPED = (
     "the run stopped in validation, for which a hook had changed the weights (as for a moving average). "
@@ -87,7 +89,8 @@ class LightningStopHandler(StopHandler):
         if not self._trains:
             return
         # Lightning cannot load a sharded checkpoint whose optimizers have no state yet.
-        if self._trainer.sanity_checking or (self._trainer.global_step == 0 and not self._saves_one_file()):
+        is_early = self._loop.edge == "start" or not self._saves_one_file()
+        if self._trainer.sanity_checking or (self._trainer.global_step == 0 and is_early):
             obstacle = "training had not begun"
         elif self._target_directory() is None:
             obstacle = obstacle or "the Trainer's checkpointing is off and no checkpoint_dir is set"
@@ -98,7 +101,7 @@ class LightningStopHandler(StopHandler):
 
     def _counters(self) -> object:
         trainer, loop = self._trainer, self._loop
-        stage = loop.is_in_epoch, trainer.validating
+        stage = loop.is_in_epoch, trainer.validating, *filter(None, [loop.edge])
         return trainer.global_step, trainer.current_epoch, loop.batches.processed, stage
 
     def _write_checkpoint(self, directory: str, label: Label) -> Written:
@@ -125,10 +128,14 @@ class LightningStopHandler(StopHandler):
 
     def _checkpoint(self) -> dict[str, Any]:
         trainer, batches, in_epoch = self._trainer, self._loop.batches, self._loop.is_in_epoch
-        no_position = _BETWEEN_EPOCHS if not in_epoch else _OWN_FETCHING if self._loop.step_fetches else None
+        no_position = _OWN_FETCHING if self._loop.step_fetches else None
+        if self._loop.edge is None:
+            no_position = no_position if in_epoch else _NO_EPOCH
+        elif self.journal is not None:
+            self.journal.add(_HOOKS_RUN_AGAIN)
         redo = in_epoch and trainer.training and batches.processed == batches.completed
         unstepped, caveat = self._unfinished_work() if redo else (None, self._undo_validation_hooks())
-        in_window = batches.processed % trainer.accumulate_grad_batches > 0
+        in_window = in_epoch and batches.processed % trainer.accumulate_grad_batches > 0
         keeps_gradients = unstepped is not None or in_window or not self._module.automatic_optimization
         checkpoint = self.control_group.together(lambda: self._loop.dump(redo))
         checkpoint[KEY] = make_record(

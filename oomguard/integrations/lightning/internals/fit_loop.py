@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import Any, Literal
+
+import torch
 
 from oomguard.integrations.lightning.internals.steps import module_of
-from oomguard.patching import patched
+from oomguard.patching import patched, routed
+
+Edge = Literal["start", "end"]
 
 _SUMS = ("value", "cumulated_batch_size")
 
@@ -51,6 +55,21 @@ class FitLoop:
 
         return patched(self._epoch.val_loop, "run", act_and_run)
 
+    @contextmanager
+    def before_epoch_hooks(self, action: Callable[[], None]) -> Iterator[None]:
+        """Call `action` before the hooks at each epoch's start, and before those at its end."""
+
+        def act_and_count(count: Callable[[], None]) -> None:
+            action()
+            count()
+
+        epochs = self._fit.epoch_progress
+        with (
+            routed(epochs, "increment_ready", act_and_count),
+            routed(epochs, "increment_processed", act_and_count),
+        ):
+            yield
+
     @staticmethod
     def may_prefetch(loader: Any) -> bool:
         return math.inf in loader.limits
@@ -68,6 +87,14 @@ class FitLoop:
         """False in the hooks at an epoch's start and end."""
         epochs = self._fit.epoch_progress.total
         return bool(epochs.started > epochs.processed)
+
+    @property
+    def edge(self) -> Edge | None:
+        """Whether the hooks at an epoch's start are running, or those at its end."""
+        epochs = self._fit.epoch_progress.total
+        if epochs.ready > epochs.started:
+            return "start"
+        return "end" if epochs.processed > epochs.completed else None
 
     @property
     def batches(self) -> Any:
@@ -98,12 +125,20 @@ class FitLoop:
             progress["current"][stage] -= excess
             progress["total"][stage] -= excess
         progress["is_last_batch"] &= not redo_batch
+        for epochs in checkpoint["loops"]["fit_loop"]["epoch_progress"].values():
+            if self.edge is not None:  # It counts as under way, since its hooks must run again.
+                epochs.update(started=epochs["ready"], processed=epochs["completed"])
+        if self.edge == "start":  # The counts are still those of the epoch before.
+            progress.update(current=dict.fromkeys(progress["current"], 0), is_last_batch=False)
         return checkpoint
 
     def unsaved(self, epoch_is_over: bool) -> dict[str, Any]:
         """Return the state that a schedule may depend on, and that Lightning's checkpoint leaves out."""
         results, validation = self._epoch._results, self._epoch.val_loop._combined_loader
         metrics = dict(self._trainer._logger_connector._callback_metrics)
+        if epoch_is_over:
+            with suppress(torch.OutOfMemoryError):  # Computing them may be what has stopped the run.
+                metrics |= results.metrics(on_step=False)["callback"]
         sums = {
             key: {name: getattr(metric, name) for name in _SUMS if hasattr(metric, name)}
             for key, metric in results.items()
@@ -115,7 +150,7 @@ class FitLoop:
                 getattr(loader, "_iterator", None) is not None
                 for loader in (() if validation is None else validation.flattened)
             ],
-            "metrics": metrics | (results.metrics(on_step=False)["callback"] if epoch_is_over else {}),
+            "metrics": metrics,
             "sums": sums | self._sums.get(self._trainer.current_epoch, {}),
         }
 
@@ -134,7 +169,7 @@ class FitLoop:
         module_of(trainer, "trainer.call")._call_callbacks_load_state_dict(trainer, checkpoint)
 
     @contextmanager
-    def restarting(self, resume: Callable[[], None]) -> Iterator[None]:
+    def restarting(self, resume: Callable[[], None], edge: Edge | None) -> Iterator[None]:
         """Enter this from `on_train_start`. The epoch starts as any other, but keeps its progress.
 
         `resume` is called after the epoch's hooks, in place of opening the loader. Lightning's own restart
@@ -152,7 +187,8 @@ class FitLoop:
             resume()
 
         with ExitStack() as once:
-            once.enter_context(patched(self._epoch, "reset", lambda: None))
+            if edge != "start":
+                once.enter_context(patched(self._epoch, "reset", lambda: None))
             once.enter_context(patched(self._epoch, "on_run_start", start))
             yield
 
