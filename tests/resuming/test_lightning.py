@@ -68,7 +68,7 @@ def test_it_can_stop_at_every_batch_in_turn(tmp_path, caplog, loader):
 
     metrics = fit.finish_and_compare(error)
     torch.testing.assert_close(metrics, fit.trainer.callback_metrics)  # The mean over the last epoch.
-    assert len(list(tmp_path.iterdir())) == 8 and not warnings_in(caplog)
+    assert len(list(tmp_path.iterdir())) == 6 and not warnings_in(caplog)  # Two stops got no further.
 
 
 def test_the_other_namespace_resumed_by_the_other_callback(tmp_path):
