@@ -81,10 +81,18 @@ class _Compute:
                 if (results := self.results()) is not None:
                     results.note_oom(error)
                     results.note_move()
-        value = self._twin_on_host(gathers.again()).compute(*args, **kwargs)
-        value = tree_map_only(Tensor, lambda tensor: tensor.to(metric.device), value)
-        if metric.compute_with_cache:
-            metric._computed = value
+        return self._on_host(gathers.again(), args, kwargs)
+
+    def _on_host(self, gather: Callable[..., list[Tensor]], args: Any, kwargs: Any) -> Any:
+        metric, twin = self._metric, _twin_on_host(self._metric)
+        twin.dist_sync_fn = gather
+        before = dict(vars(twin))
+        value = twin.compute(*args, **kwargs)
+        # It may also leave results in attributes, and caches its value in one.
+        left = {name: one for name, one in vars(twin).items() if name not in twin._defaults}
+        left = {name: one for name, one in left.items() if one is not before.get(name, before)}
+        value, left = tree_map_only(Tensor, lambda tensor: tensor.to(metric.device), (value, left))
+        vars(metric).update(left)
         return value
 
     def _list_items(self) -> Iterator[Tensor]:
@@ -93,18 +101,26 @@ class _Compute:
 
     def _host_has_room(self, error: Exception) -> bool:
         """For a copy of the states and their concatenation, and for the request that failed."""
-        states = [one for one in tree_leaves(self._metric.metric_state) if isinstance(one, Tensor)]
+        held = tree_leaves((self._metric.metric_state, [*self._metric.parameters()]))
+        states = [one for one in held if isinstance(one, Tensor)]
         budget = HostBudget() if (results := self.results()) is None else results.budget
         return budget.take(2 * sum(one.nbytes for one in states) + (figures(error).asked or 0))
 
-    def _twin_on_host(self, gather: Callable[..., list[Tensor]]) -> Any:
-        """A copy with tensors of its own. It shares its submodules, such as a feature extractor."""
-        twin = copy.copy(self._metric)
-        for name in (*twin._defaults, "_buffers"):
-            vars(twin)[name] = tree_map_only(Tensor, Tensor.cpu, getattr(twin, name))
-        plain = {name: value.cpu() for name, value in vars(twin).items() if isinstance(value, Tensor)}
-        vars(twin).update(plain, _device=CPU, dist_sync_fn=gather)
-        return twin
+
+def _twin_on_host(module: Any) -> Any:
+    """A copy with tensors of its own. So are its submodules, since a `compute` may run a network."""
+    twin = copy.copy(module)
+    own = vars(twin)
+    plain = [name for name, value in own.items() if isinstance(value, Tensor)]
+    for name in (*own.get("_defaults", ()), *plain, "_buffers"):
+        own[name] = tree_map_only(Tensor, Tensor.cpu, own[name])
+    own["_parameters"] = tree_map_only(Tensor, lambda one: one.detach().cpu(), own["_parameters"])
+    own["_modules"] = {
+        name: one if one is None else _twin_on_host(one) for name, one in twin._modules.items()
+    }
+    if "_device" in own:
+        own["_device"] = CPU
+    return twin
 
 
 class _Gathers:

@@ -118,6 +118,40 @@ def test_a_value_computed_on_the_host_comes_back(device):
     torch.testing.assert_close(value, spearman(0)[0])
 
 
+class Scored(torchmetrics.Metric):
+    """Its `compute` runs a network, and leaves a second result in an attribute."""
+
+    def __init__(self):
+        super().__init__()
+        self.add_state("rows", [], "cat")
+        self.network = torch.nn.Linear(1, 4)
+
+    def update(self, rows):
+        self.rows.append(rows)
+
+    def compute(self):
+        scores = self.network(torch.cat(self.rows))
+        self.largest = scores.max()
+        return scores.mean()
+
+
+@pytest.mark.cuda
+@pytest.mark.emulated
+def test_a_compute_on_the_host_has_its_network_and_keeps_its_attributes(device):
+    metric, plain = Scored().cuda(), Scored().cuda()
+    plain.load_state_dict(metric.state_dict())
+    guard = oomguard.Guard(torch.nn.ModuleList([metric]))
+    for rows in torch.randn(8, 2**16, 1).cuda():
+        guard.run(lambda batch: metric.update(batch), rows)
+        plain.update(rows)
+
+    with device.free(MIB):
+        value = metric.compute()
+
+    assert guard.stats.ooms and metric.network.weight.is_cuda
+    torch.testing.assert_close((value, metric.largest), (plain.compute(), plain.largest))
+
+
 def spearman_on_a_rank(rooms):
     with process_group() as rank:
         value, ooms = spearman(rank, rooms[rank])
