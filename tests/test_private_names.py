@@ -42,6 +42,7 @@ def owners():
         (torch.ops.aten.add.Tensor, "_op _schema"),
         (x, "_backward_hooks _base _indices _post_accumulate_grad_hooks _values _version"),
         ((x + x).grad_fn, "_input_metadata _saved_alpha _sequence_nr _set_sequence_nr"),
+        (x.sort().values.grad_fn, "_saved_dim _saved_self_sym_sizes"),
         ((x * x).grad_fn, "_saved_other _saved_self"),
         (
             F.nll_loss(x, torch.arange(2)).grad_fn,

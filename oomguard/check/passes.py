@@ -12,7 +12,7 @@ from torch import Tensor
 
 from oomguard.batches import Batch
 from oomguard.check.findings import AGREES, Finding
-from oomguard.check.watchers import CarriedState
+from oomguard.check.watchers import CarriedState, ranked_lengths
 from oomguard.comparing.differences import Difference, distance, gradient_distances, sampled_values
 from oomguard.comparing.repeatable import Repeatable
 from oomguard.context import RunContext, Span
@@ -120,6 +120,7 @@ class Passes:
         self._step, self._transaction, self.mode = step, step.transaction, mode
         self.with_gradients = with_gradients
         self._loss_scale: float | None = None
+        self.ranked: dict[int, set[int]] = {}  # By the rows of a piece, the lengths that its loss has sorted.
 
     def run(self, spans: Sequence[Span], weigh: Weigh | None = None, redraw: bool = False) -> PassResult:
         """Call the step on each span of rows. With `redraw`, the RNG states are not rolled back first."""
@@ -184,6 +185,10 @@ class Passes:
             return Finding("not run", _IS_BLURRED)
         return self._try_counters(span, whole, pieces)
 
+    def ranks_its_rows(self) -> bool:
+        """Whether the loss has sorted as many values as it had rows, in every piece and in the whole."""
+        return all(rows in lengths for rows, lengths in self.ranked.items())
+
     def _try_counters(self, span: Span, whole: PassResult, pieces: PassResult) -> Finding:
         """A counter of calls runs faster in a split batch. See whether the loss would ever depend on it."""
         calls, loss = len(pieces.summaries), whole.summaries[0].loss
@@ -228,6 +233,7 @@ class Passes:
             output = self._step.forward(data)
         graph = graph_of(output, rows, lambda: data, recording)
         del output  # The backward pass frees what the graph holds, and this may hold the logits too.
+        self.ranked[rows] = ranked_lengths(graph.top)
         if self.with_gradients and graph.top.requires_grad:
             if self._loss_scale is None:
                 self._loss_scale = _FP16_LOSS_SCALE if torch.float16 in self.mode.dtypes else 1.0

@@ -27,6 +27,7 @@ _MAX_ROW_SETS = 4  # How many sets of rows to compare, while some term of the lo
 SILENT_TERM = "it could not compare every term of the loss"
 _NOT_FINITE = "the loss was not finite on a few rows"
 _ONLY_SOME_CUTS = "an uneven cut changed the gradients ({}), and half precision may hide that in the real one"
+_RANKS_ITS_ROWS = "the loss sorts its samples, so that one batch may agree by chance and the next one differ"
 _FINER_THAN_THE_CUT = "the step takes its rows in groups, and two micro-batches did not fit together"
 
 
@@ -252,6 +253,8 @@ class SplitCheck:
             apart, weights = self._run_apart(passes, spans, together.summaries[0])
             self._facts.pairs_rows |= passes.mode.permuted >= {b - a for a, b in (span, *spans)}
             finding = AGREES if self._task.only_learns else passes.judge(span, together, apart, weights)
+            if finding.result == "agrees" and not self._task.only_learns and passes.ranks_its_rows():
+                finding = Finding("unclear", _RANKS_ITS_ROWS)
         for result in ("differs", "unclear"):
             if self._on_any_rank(finding.result == result):
                 finding = finding if finding.result == result else ON_ANOTHER_RANK[result]

@@ -12,10 +12,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from oomguard.introspection.model_index import ModelIndex
 from oomguard.introspection.operators import OperatorMode, uncompiled
+from oomguard.introspection.tensors import nodes_below
 from oomguard.rollback.attributes import Attributes
 
 # From the error that BatchNorm raises on a micro-batch of one.
 SINGLE_SAMPLE = "Expected more than 1 value per channel"
+_RANKING = ("SortBackward", "TopkBackward", "KthvalueBackward")
 
 
 class BatchNormWatch:
@@ -48,6 +50,15 @@ def _mark(norm: nn.Module) -> tuple[int, int]:
     counter = norm._buffers["num_batches_tracked"]
     assert counter is not None
     return id(counter), counter._version
+
+
+def ranked_lengths(loss: Tensor) -> set[int]:
+    """The lengths of the dimensions along which the values behind this loss were sorted or ranked."""
+    lengths = set()
+    for node in nodes_below([loss.grad_fn]):
+        if type(node).__name__.startswith(_RANKING) and (shape := node._saved_self_sym_sizes):
+            lengths.add(shape[(node._saved_dim + 2**63) % 2**64 - 2**63])  # torch gives it without its sign.
+    return lengths
 
 
 class CarriedState(OperatorMode):

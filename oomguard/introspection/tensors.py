@@ -23,12 +23,16 @@ def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
 
 def leaves_of(nodes: Sequence[Any]) -> Iterator[Tensor]:
     """The tensors that a backward pass from these autograd nodes gives a gradient."""
+    return (node.variable for node in nodes_below(nodes) if type(node).__name__ == "AccumulateGrad")
+
+
+def nodes_below(nodes: Sequence[Any]) -> Iterator[Any]:
+    """These autograd nodes, and all that a backward pass from them reaches."""
     pending = [node for node in nodes if node is not None]
     seen = set(pending)
     while pending:
         node = pending.pop()
-        if type(node).__name__ == "AccumulateGrad":
-            yield node.variable
+        yield node
         for child, _ in node.next_functions:
             if child is not None and child not in seen:
                 seen.add(child)

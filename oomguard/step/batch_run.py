@@ -170,6 +170,8 @@ class BatchRun:
         """Why splitting this batch would or might change the result."""
         if norms := self.batch_norms_in_use():
             return split_changes_result(describe_batch_norm(norms[0], self.context.model_index))
+        if self.step.coupling is not None:
+            return split_changes_result(self.step.coupling)
         return self.profile.findings.caveat()
 
     def batch_norms_in_use(self) -> list[nn.Module]:

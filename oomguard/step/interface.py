@@ -27,6 +27,8 @@ class Step:
     logged: Callable[[], Mapping[str, Any]] = dict
     # Its collator puts all the chosen rows before all the rejected ones.
     is_paired: bool = False
+    # Why its loss couples the samples, where a check might not notice. It follows the word "because".
+    coupling: str | None = None
     # The framework only hands the output to hooks, so a field that cannot be joined may never be read.
     may_be_unread: bool = False
 

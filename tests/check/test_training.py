@@ -39,6 +39,23 @@ def hardest(model, batch):
     return losses.topk(min(len(losses), 12)).values.mean()
 
 
+def quantiles(model, batch):
+    """As in DPO's "aot" loss. While model and reference rank the rows alike, any cut gives the same."""
+    own = scores(model, batch)
+    return F.softplus(own.sort(0).values - own.detach().mul(0.5).sort(0).values).mean()
+
+
+def sorted_in_each_row(model, batch):
+    return model(batch[0]).sort(-1).values[..., 0].mean()
+
+
+@pytest.mark.parametrize(("loss", "verdict"), [(quantiles, "unchecked"), (sorted_in_each_row, "exact")])
+def test_a_loss_that_sorts_its_samples_cannot_pass_by_chance(loss, verdict):
+    guarded = train(network(), padded_batches(1, 16), loss=loss, guard={"micro_batch_size": 4})
+
+    assert guarded.guard.stats.verdict == verdict
+
+
 def recording(loss, sizes):
     return lambda model, batch: sizes.append(len(batch[0])) or loss(model, batch)
 

@@ -113,6 +113,16 @@ def test_the_weights_and_the_logs_are_those_without_a_limit(device, tmp_path, na
     assert logs_of(trainer) == [pytest.approx(one, rel=1e-4, abs=1e-5) for one in logs_of(plain)]
 
 
+def test_a_split_of_ktos_batch_is_never_called_exact(tmp_path):
+    sizes = {"per_device_train_batch_size": 4, "max_steps": 1, "eval_strategy": "no"}
+    trainer = Job("KTO", model(), texts(*PAIRS, count=4), **sizes).trainer(tmp_path)
+    guard = oomguard.guard_trainer(trainer, micro_batch_size=2)
+
+    trainer.train()
+
+    assert guard.stats.verdict == "inexact" and "KL term" in guard.report()
+
+
 def test_an_oom_in_grpos_generation_is_named_and_its_way_out_works(device, tmp_path):
     def job(generated):
         given, sizes = {"reward_funcs": variety}, {"per_device_train_batch_size": 4, "eval_strategy": "no"}

@@ -16,7 +16,7 @@ from oomguard.core import Core
 from oomguard.errors import Diagnosis
 from oomguard.integrations.accelerate.transfer import moved_or_left
 from oomguard.integrations.transformers.internals import Internals
-from oomguard.integrations.transformers.trl import TrlLogs, is_paired
+from oomguard.integrations.transformers.trl import TrlLogs, coupling, is_paired
 from oomguard.loss.labels import IGNORED_LABEL
 from oomguard.step.batch_run import hints_for
 from oomguard.step.interface import Step
@@ -69,6 +69,7 @@ class PredictionStep:
         guarded = Step(
             logs.noting(forward), origin, join=self._join, show=_by_name, is_paired=self._is_paired
         )
+        guarded.coupling = coupling(self._trainer)
         outcome = self._core().evaluate(guarded, inputs)
         with self._core().bookkeeping():
             logs.fold(outcome)

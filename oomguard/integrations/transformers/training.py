@@ -18,7 +18,7 @@ from transformers import Trainer
 from oomguard.core import Core
 from oomguard.integrations.accelerate.transfer import moved_or_left
 from oomguard.integrations.transformers.internals import Internals
-from oomguard.integrations.transformers.trl import TrlLogs, is_paired
+from oomguard.integrations.transformers.trl import TrlLogs, coupling, is_paired
 from oomguard.memory.readback import Scalars
 from oomguard.patching import patched
 from oomguard.step.interface import Backward, Step
@@ -59,7 +59,7 @@ class TrainingStep:
             inputs = self._internals.prepare(inputs, partial(moved_or_left, core=self._core))
         logs = TrlLogs(trainer)
         forward = logs.noting(lambda micro_batch: self._forward(model, micro_batch, *args, **kwargs))
-        step = Step(forward, trainer.compute_loss, is_paired=is_paired(trainer))
+        step = Step(forward, trainer.compute_loss, is_paired=is_paired(trainer), coupling=coupling(trainer))
         backward = Backward(
             lambda loss: accelerator.backward(loss, **self._backward_options),
             scaler=accelerator.scaler,

@@ -15,6 +15,7 @@ from oomguard.loss.labels import IGNORED_LABEL
 from oomguard.step.interface import Outcome
 
 _PAIRING = {"DataCollatorForPreference", "DataCollatorForVisionPreference"}
+_KTO = 'KTO estimates its KL term from the whole batch. Its `loss_type="apo_zero_unpaired"` has no such term.'
 _MASKS = ("labels", "completion_mask", "tool_mask")
 _OVER_TOKENS = re.compile(r"entropy|kl|mean_token_accuracy|logits/.*|.*clip_ratio(/.*_mean)?")
 _EXTREME = re.compile(r"(?<![a-z])(min|max)(?![a-z])")
@@ -27,6 +28,12 @@ def is_paired(trainer: Any) -> bool:
     trainers = (kind for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.trainer."))
     is_pairing = any(kind.__name__ in ("DPOTrainer", "RewardTrainer") for kind in trainers)
     return is_pairing or bool(class_names(trainer.data_collator) & _PAIRING)
+
+
+def coupling(trainer: Any) -> str | None:
+    """KTO's estimate is 0 at first and often later, so a check of the split may agree by chance."""
+    is_kto = "KTOTrainer" in class_names(trainer) and getattr(trainer, "calculate_KL", False)
+    return _KTO if is_kto else None
 
 
 class TrlLogs:
