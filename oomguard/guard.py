@@ -138,7 +138,9 @@ class Guard(BaseGuard):
         if self._scaler is not None and closure is None and not _has_gradients(optimizer):
             return None  # The batch was skipped, and the scaler would raise at having nothing to check.
         with self._stop_handler.in_call, self._core.stepping(self._inner(optimizer), self._scaler):
-            return self._step(optimizer, closure)
+            result = self._step(optimizer, closure)
+        self._stop_handler.window_has_closed()
+        return result
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | self._stop_handler.state_dict()

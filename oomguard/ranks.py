@@ -6,10 +6,15 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 from oomguard.caveats import Caveat
-from oomguard.errors import OutOfRemedies
+from oomguard.errors import CannotRecover, OutOfRemedies
 from oomguard.remedies import BatchSize
 
 _NOTHING = nullcontext()
+
+# Writes the last checkpoint and adds the outcome to the error. The second argument says why it may not.
+Save = Callable[[OutOfRemedies, str | None], None]
+NO_AGREEMENT = "the ranks could not agree on the stop"
+LEFT_TO_ANOTHER_RANK = "another rank has seen to it"  # The error has that rank's outcome already.
 
 
 class Ranks:
@@ -17,11 +22,17 @@ class Ranks:
 
     Under FSDP2 the ranks are `in_lockstep`: they make the same attempts, and their gradients mix in every
     backward pass. `agree_on`, `any` and `least` are then collectives, which all ranks must call in one order.
+
+    Under DDP a rank `can_save_alone`. While it `is_saving_alone`, the others wait in a collective, and it can
+    `ask` each for its part of the checkpoint.
     """
 
     rank = 0
     count = 1
     in_lockstep = False
+    can_save_alone = False
+    is_saving_alone = False
+    has_first_ranks_buffers = True
 
     def batch(self, training: bool, after_buffer_sync: Callable[[], None]) -> AbstractContextManager[object]:
         """Surrounds all attempts at one batch."""
@@ -72,9 +83,17 @@ class Ranks:
         """The smallest `number` among the ranks that are in lockstep with this one."""
         return number
 
-    def stop(self, error: OutOfRemedies) -> OutOfRemedies:
-        """Make the other ranks stop too, and return the error to raise."""
+    def stop(self, error: OutOfRemedies, obstacle: str | None, save: Save) -> OutOfRemedies:
+        """Call `save` once, make the other ranks stop too, and return the error to raise."""
+        save(error, obstacle)
         return error
+
+    def answer_with(self, answer: Callable[[str], bytes | None]) -> None:
+        """`answer` is called on a thread of its own, and again for as long as it returns None."""
+
+    def ask(self, question: str) -> list[bytes]:
+        """Every rank's answer, this one's too. Raises `CannotRecover` if one does not come."""
+        raise CannotRecover(NO_AGREEMENT)
 
     def reason_to_stop(self, error: BaseException) -> OutOfRemedies | None:
         """If `error` is this rank's sign that another has stopped, the error to raise instead."""

@@ -13,7 +13,7 @@ from oomguard.memory.leaks import LeakWatch
 from oomguard.memory.recognise import is_oom
 from oomguard.optimizer import HostState
 from oomguard.patching import weakly
-from oomguard.ranks import Ranks
+from oomguard.ranks import LEFT_TO_ANOTHER_RANK, Ranks, Save
 from oomguard.remedies import Plan
 from oomguard.reporting.diagnosis import Situation, diagnose
 from oomguard.reporting.failure import Failure
@@ -24,7 +24,6 @@ from oomguard.step.runner import Runner
 
 _TORN = "the weights or the optimizer are partly updated"
 _IN_MID_BATCH = "the run stopped in the middle of a batch"
-NO_AGREEMENT = "the ranks could not agree on the stop"
 
 
 class StopReason(NamedTuple):
@@ -39,6 +38,7 @@ class Stopper:
     """Builds the `OutOfRemedies` that ends a run.
 
     Attributes:
+        before_stop: Is called before the ranks decide who writes the last checkpoint.
         on_stop: Gets each error before it is raised, with the reason why no checkpoint may be written, if
             there is one. This is where an adapter writes the last checkpoint.
     """
@@ -48,7 +48,8 @@ class Stopper:
     ) -> None:
         self._host_state = host_state
         self._model_index, self._ranks, self._leaks = model_index, ranks, leaks
-        self.on_stop: Callable[[OutOfRemedies, str | None], None] = lambda error, why_not_saved: None
+        self.before_stop: Callable[[], None] = lambda: None
+        self.on_stop: Save = lambda error, why_not_saved: None
         self.explainer = ErrorExplainer(weakly(self.from_other_rank))
         # By kind of batch and micro-batch size, the elements of the largest sample that has fitted.
         self._fitted: dict[tuple[bool, int], int] = {}
@@ -61,7 +62,7 @@ class Stopper:
         """Another rank's stop, if that is all that `error` means."""
         stop = None if isinstance(error, OutOfRemedies) else self._ranks.reason_to_stop(error)
         if stop is not None:
-            self.on_stop(stop, NO_AGREEMENT)
+            self.on_stop(stop, LEFT_TO_ANOTHER_RANK)
         return stop
 
     def after_batch(self, runner: Runner, reason: StopReason) -> OutOfRemedies:
@@ -106,10 +107,8 @@ class Stopper:
 
     def stop(self, lines: Sequence[str], diagnosis: Diagnosis, why_not_saved: str | None) -> OutOfRemedies:
         error = OutOfRemedies("oomguard: " + "\n".join(filter(None, lines)), diagnosis)
-        if self._ranks.count > 1:
-            error, why_not_saved = self._ranks.stop(error), why_not_saved or NO_AGREEMENT
-        self.on_stop(error, why_not_saved)
-        return error
+        self.before_stop()
+        return self._ranks.stop(error, why_not_saved, self.on_stop)
 
     def _headline(self, failure: Failure) -> str:
         origin = f", in {failure.origin}" if failure.origin else ""

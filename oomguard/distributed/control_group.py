@@ -19,14 +19,14 @@ T = TypeVar("T")
 class ControlGroup:
     """A control group is a separate gloo group, which neither waits for the device nor needs its memory.
 
-    Every rank must build one at the same point, and make the same calls.
+    Every rank must build one at the same point, and make the same calls. With no model, a rank is alone.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module | None) -> None:
         self.rank, self.count = 0, 1
         self._sent: Any = None
         self._flag = host_zeros([1], torch.uint8)
-        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        if model is not None and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             self._group = _side_group(model)
             self.rank, self.count = self._group.rank(), self._group.size()
 

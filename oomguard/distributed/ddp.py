@@ -20,9 +20,11 @@ from torch.nn.parallel import DistributedDataParallel
 from oomguard.distributed import internals
 from oomguard.distributed.job import IndependentRanks
 from oomguard.distributed.reduction import Reduction, needs_memory
-from oomguard.errors import CannotRecover
+from oomguard.distributed.saving import SavingAlone
+from oomguard.errors import CannotRecover, OutOfRemedies
 from oomguard.memory.recognise import is_oom
 from oomguard.patching import patched
+from oomguard.ranks import Save
 
 
 class DDPRanks(IndependentRanks):
@@ -41,6 +43,8 @@ class DDPRanks(IndependentRanks):
         self._buffers_due = False
         self._broadcasts_made = self._broadcasts_asked = 0
         self._broadcasts_twice = False
+        self.has_first_ranks_buffers = self.rank == 0
+        self.can_save_alone = 1 < self.count == wrapper.process_group.size()
 
     @contextmanager
     def batch(self, training: bool, after_buffer_sync: Callable[[], None]) -> Iterator[None]:
@@ -95,12 +99,24 @@ class DDPRanks(IndependentRanks):
             self._catch_up_with_forward()
         if self._reduction.is_owed or (skipped and self._syncs_gradients):
             self._reduction.send()
+        self.has_first_ranks_buffers = self.rank == 0
 
     def close(self) -> None:
         for _, handle in self._hooks:
             handle.remove()
         self._hooks.clear()
         super().close()
+
+    def _save_as_first(self, error: OutOfRemedies, obstacle: str | None, save: Save) -> None:
+        """Its weights are whole, since it has made no step that waits for a collective to finish."""
+        if not self.can_save_alone:
+            return super()._save_as_first(error, obstacle, save)
+        if any(
+            name in self._wrapper.parameters_to_ignore for name, _ in self._wrapper.module.named_parameters()
+        ):
+            obstacle = obstacle or "each rank has parameters of its own, which DDP ignores"
+        with SavingAlone(), patched(self, "is_saving_alone", True):
+            return save(error, obstacle)
 
     def _hook_parameters(self) -> None:
         """Note which gradients the reducer has taken. With bucket views, their versions do not tell."""
@@ -124,6 +140,7 @@ class DDPRanks(IndependentRanks):
                 raise needs_memory("broadcast of buffers") from error
             raise
         self._broadcasts_made += 1
+        self.has_first_ranks_buffers = True
         self._broadcasts_twice |= self._broadcasts_made > 1
         if self._broadcasts_made == 1 and self._buffers_due:
             after()  # A retry must start from rank 0's buffers, not from this rank's older ones.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -15,12 +15,15 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from oomguard.distributed import internals
 from oomguard.distributed.job import DistributedRanks
+from oomguard.distributed.saving import SavingTogether
+from oomguard.distributed.store_channel import DO_NOT_SAVE, WAIT_SECONDS
 from oomguard.distributed.unsupported import refuse
 from oomguard.distributed.votes import Occasion, Status, Votes
-from oomguard.errors import CannotRecover, OutOfRemedies, Restart
+from oomguard.errors import CannotRecover, OutOfRemedies, Restart, append_line
 from oomguard.introspection.collectives import CollectiveListener
 from oomguard.log import logger
 from oomguard.memory.recognise import classify
+from oomguard.ranks import Save
 from oomguard.remedies import BatchSize
 
 
@@ -41,6 +44,7 @@ class FSDPRanks(DistributedRanks):
         super().__init__()
         self._votes = Votes()
         self._failed_here = True
+        self._is_between_attempts = False  # After one that has failed on all ranks.
         self._kinds_run: set[bool] = set()  # Training, evaluation or both, once an attempt has been complete.
         self._training = True
         if self.rank == 0:
@@ -61,12 +65,15 @@ class FSDPRanks(DistributedRanks):
             internals.intercepting(self._groups, gather, scatter),
             register_module_forward_pre_hook(self._refuse_unguarded_module) if is_first else nullcontext(),
         ):
-            yield
+            try:
+                yield
+            finally:
+                self._is_between_attempts = False
 
     @contextmanager
     def attempt(self, native: bool, whole: bool) -> Iterator[None]:
         votes = self._votes
-        votes.status = Status.FINE
+        votes.status, self._is_between_attempts = Status.FINE, False
         try:
             with votes:
                 yield
@@ -87,6 +94,7 @@ class FSDPRanks(DistributedRanks):
 
     def before_retry(self) -> None:
         internals.reset(self._modules)
+        self._is_between_attempts = True
 
     def agree_on(self, size: BatchSize) -> BatchSize:
         """The heaviest of the ranks' batches. Each cuts its own into the same number of micro-batches."""
@@ -101,10 +109,31 @@ class FSDPRanks(DistributedRanks):
     def least(self, number: int) -> int:
         return -self._votes.go_on(Occasion.DECISION, -number)[0]
 
-    def stop(self, error: OutOfRemedies) -> OutOfRemedies:
-        # All ranks give up together, and the one that ran out of memory knows why.
-        from_culprit = None if self._failed_here else self._channel.read_stop(expected=True)
-        return from_culprit or super().stop(error)
+    def stop(self, error: OutOfRemedies, obstacle: str | None, save: Save) -> OutOfRemedies:
+        if self._votes.has_another_stopped:
+            return self._follow(self._channel.read_stop(wait=WAIT_SECONDS), error, save)
+        if not self._is_between_attempts or (agreed := self._agree_to_stop(error, obstacle)) is None:
+            return super().stop(error, obstacle, save)
+        error, obstacle = agreed
+        with SavingTogether(self._votes):
+            save(error, obstacle)
+        if obstacle is not None:
+            append_line(error, DO_NOT_SAVE)
+        return error
+
+    def _agree_to_stop(
+        self, error: OutOfRemedies, obstacle: str | None
+    ) -> tuple[OutOfRemedies, str | None] | None:
+        """If all have given up, the error of one that ran out of memory itself, and any rank's obstacle."""
+        with suppress(RuntimeError):  # The others have not come, or the connections are broken.
+            self._channel.leave_reason(error, obstacle)
+            ballot = [self.rank if applies else -1 for applies in (self._failed_here, obstacle is not None)]
+            if (agreed := self._votes.agree_to_stop(*ballot, 0)) is not None:
+                culprit, hindered, _ = agreed
+                if culprit >= 0 and not self._failed_here:
+                    error = self._channel.reason_of(culprit)[0]
+                return error, None if hindered < 0 else self._channel.reason_of(hindered)[1]
+        return None
 
     def _refuse_unguarded_module(self, module: nn.Module, _: object) -> None:
         if isinstance(module, FSDPModule) and module not in self._modules:

@@ -150,6 +150,10 @@ class Collective:
         are_dense = all(map(is_dense, (*self.sent, *self.received)))
         self.can_be_kept = name in KEPT_OPERATORS and are_dense and not is_coalesced
 
+    def kind(self) -> str:
+        """A description that is the same on all ranks, even if each calls it on a group of its own."""
+        return f"{self.name} on {self._group.group_desc}"
+
     def signature(self) -> tuple[object, ...]:
         shapes = [(tensor.shape, tensor.dtype) for tensor in (*self.sent, *self.received)]
         # These are the root and the split sizes.

@@ -12,11 +12,11 @@ from torch import nn
 
 from oomguard.caveats import Caveat
 from oomguard.distributed import internals
-from oomguard.distributed.store_channel import StoreChannel
+from oomguard.distributed.store_channel import DO_NOT_SAVE, StoreChannel
 from oomguard.distributed.tape import CANNOT_SPLIT, Tape
-from oomguard.errors import CannotRecover, OutOfRemedies
+from oomguard.errors import CannotRecover, OutOfRemedies, append_line
 from oomguard.log import logger
-from oomguard.ranks import Ranks
+from oomguard.ranks import LEFT_TO_ANOTHER_RANK, NO_AGREEMENT, Ranks, Save
 
 
 class DistributedRanks(Ranks):
@@ -39,9 +39,37 @@ class DistributedRanks(Ranks):
         )
         return timeout / 2
 
-    def stop(self, error: OutOfRemedies) -> OutOfRemedies:
-        self._channel.post_stop(error)
+    def stop(self, error: OutOfRemedies, obstacle: str | None, save: Save) -> OutOfRemedies:
+        """The others stay blocked until the checkpoint is whole, or the launcher would end its writer."""
+        if self.count == 1:
+            return super().stop(error, obstacle, save)
+        if not self._channel.is_first_to_stop():
+            first = self._channel.read_stop(wait=internals.shortest_timeout().total_seconds())
+            return self._follow(first, error, save)
+        try:
+            self._save_as_first(error, obstacle, save)
+        finally:
+            self._channel.post_stop(error)
+        if obstacle is not None or self.in_lockstep:
+            append_line(error, DO_NOT_SAVE)
         return error
+
+    def _save_as_first(self, error: OutOfRemedies, obstacle: str | None, save: Save) -> None:
+        save(error, obstacle or NO_AGREEMENT)
+
+    def _follow(self, first: OutOfRemedies | None, own: OutOfRemedies, save: Save) -> OutOfRemedies:
+        """Stop with the error of the rank that was first to give up. This rank's own goes to its log."""
+        if first is None:
+            append_line(own, DO_NOT_SAVE)
+            return super().stop(own, NO_AGREEMENT, save)
+        logger.error(str(own))
+        return super().stop(first, LEFT_TO_ANOTHER_RANK, save)
+
+    def answer_with(self, answer: Callable[[str], bytes | None]) -> None:
+        self._channel.questions.answer = answer
+
+    def ask(self, question: str) -> list[bytes]:
+        return self._channel.questions.ask(question)
 
     def reason_to_stop(self, error: BaseException) -> OutOfRemedies | None:
         return self._channel.read_stop() if isinstance(error, RuntimeError) else None

@@ -8,16 +8,22 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch.distributed as dist
 
 from oomguard.distributed import internals
+from oomguard.distributed.questions import Questions
 from oomguard.errors import Diagnosis, OutOfRemedies
 from oomguard.log import logger
 
 _POLL_SECONDS = 1.0
 # How long a rank waits for a stop's reason to be posted, or read.
-_WAIT_SECONDS = 5.0
+WAIT_SECONDS = 5.0
+DO_NOT_SAVE = (
+    "Do not save the weights that this rank has in memory. The stop has broken off the ranks' work, so they "
+    "may hold a step that is unfinished, or that was made with unreduced gradients."
+)
 
 
 class StoreChannel:
@@ -29,37 +35,46 @@ class StoreChannel:
         self._store = internals.store_section(f"oomguard/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}")
         self._store_is_gone = False
         self._store.set(f"summary/{self._rank}", "")
-        self._stop: dict[str, str] | None = None
+        self._stop: dict[str, Any] | None = None
+        self.questions = Questions(self._store, self._rank, self._count)
         self._reading = threading.Lock()
         self._closed = threading.Event()
         # A rank may be blocked outside the guard, where only a thread can tell it why, and free it.
         self._watcher = threading.Thread(target=self._watch, name="oomguard-store-channel", daemon=True)
         self._watcher.start()
 
+    def is_first_to_stop(self) -> bool:
+        """True on only one of the ranks that give up. That one must call `post_stop`."""
+        with self._tolerating_lost_store():
+            return bool(self._store.add("stopping", 1) == 1)
+        return True
+
     def post_stop(self, error: OutOfRemedies) -> None:
         """Store the reason, then wake the ranks that are waiting for this one in a collective."""
-        text = str(error).removeprefix("oomguard: ")
-        stop = {"text": f"rank {self._rank} cannot go on, so every rank stops: {text}"}
         with self._reading, self._tolerating_lost_store():
-            self._stop = stop | {"cause": error.diagnosis.cause, "diagnosis": error.diagnosis.text}
-            self._store.compare_set("stop", "", json.dumps(self._stop))
+            self._stop = self._notice_of(error)
+            self._store.set("stop", json.dumps(self._stop))
             self._store.add("readers", 1)
         self._disconnect()
 
     def known_stop(self) -> OutOfRemedies | None:
-        stop = self._stop
-        if stop is None:
-            return None
-        diagnosis = Diagnosis(stop["cause"], stop["diagnosis"])  # type: ignore[arg-type]
-        return OutOfRemedies(f"oomguard: {stop['text']}", diagnosis)
+        return None if self._stop is None else _error_from(self._stop, DO_NOT_SAVE)
 
-    def read_stop(self, expected: bool = False) -> OutOfRemedies | None:
-        deadline = time.monotonic() + _WAIT_SECONDS * expected
-        while not self._read() and time.monotonic() < deadline:
+    def read_stop(self, wait: float = 0.0) -> OutOfRemedies | None:
+        deadline = time.monotonic() + wait
+        while not self._read() and not self._store_is_gone and time.monotonic() < deadline:
             time.sleep(0.02)
         if self._stop is not None:
             self._disconnect()
         return self.known_stop()
+
+    def leave_reason(self, error: OutOfRemedies, obstacle: str | None) -> None:
+        """For a stop that all ranks come to by themselves, which leaves the connections as they are."""
+        self._store.set(f"reason/{self._rank}", json.dumps([self._notice_of(error), obstacle]))
+
+    def reason_of(self, rank: int) -> tuple[OutOfRemedies, str | None]:
+        notice, obstacle = json.loads(self._store.get(f"reason/{rank}"))
+        return _error_from(notice), obstacle
 
     def publish(self, summary: str) -> None:
         if not self._store_is_gone:
@@ -77,7 +92,16 @@ class StoreChannel:
     def close(self) -> None:
         self._closed.set()
         if self._watcher is not threading.current_thread():
-            self._watcher.join(_WAIT_SECONDS)
+            self._watcher.join(WAIT_SECONDS)
+
+    def _notice_of(self, error: OutOfRemedies) -> dict[str, Any]:
+        text = str(error).removeprefix("oomguard: ")
+        return {
+            "text": f"rank {self._rank} cannot go on, so every rank stops: {text}",
+            "cause": error.diagnosis.cause,
+            "diagnosis": error.diagnosis.text,
+            "checkpoint": error.checkpoint,
+        }
 
     @contextmanager
     def _tolerating_lost_store(self) -> Iterator[None]:
@@ -91,14 +115,14 @@ class StoreChannel:
         with self._reading, self._tolerating_lost_store():
             if self._stop is None and self._store.check(["stop"]):
                 self._stop = stop = json.loads(self._store.get("stop"))
-                logger.error(f"oomguard (rank {self._rank}): {stop['text']}")
+                logger.error(f"oomguard (rank {self._rank}): {stop['text']}\n{DO_NOT_SAVE}")
                 self._store.add("readers", 1)
         return self._stop is not None
 
     def _disconnect(self) -> None:
         self._break_connections()
         # Rank 0 hosts the store, and may exit as soon as it has raised.
-        deadline = time.monotonic() + _WAIT_SECONDS * (self._rank == 0)
+        deadline = time.monotonic() + WAIT_SECONDS * (self._rank == 0)
         with self._tolerating_lost_store():
             while time.monotonic() < deadline and self._store.add("readers", 0) < self._count:
                 time.sleep(0.02)
@@ -113,3 +137,10 @@ class StoreChannel:
             if self._read():
                 self._break_connections()
                 return
+            with self._tolerating_lost_store():
+                self.questions.listen()
+
+
+def _error_from(notice: dict[str, Any], *more_lines: str) -> OutOfRemedies:
+    message = "\n".join([f"oomguard: {notice['text']}", *more_lines])
+    return OutOfRemedies(message, Diagnosis(notice["cause"], notice["diagnosis"]), notice["checkpoint"])

@@ -35,6 +35,8 @@ class Occasion(IntEnum):
     OTHER_COLLECTIVE = 3
     DECISION = 4
     END = 5
+    SAVING = 6
+    STOP = 7
 
 
 class PeerOutOfMemory(torch.OutOfMemoryError):
@@ -56,6 +58,7 @@ class Votes(CollectiveListener):
         self._rank, self._count = dist.get_rank(), dist.get_world_size()
         self._maxima = Maxima(6)
         self.status = Status.FINE
+        self.has_another_stopped = False
         self._culprit = 0
 
     def collective(self, operator: Any, arguments: Sequence[Any], launch: Callable[[], Any]) -> Any:
@@ -67,11 +70,20 @@ class Votes(CollectiveListener):
         highest, lowest, *numbers = self._cast(Status.FINE, [occasion, -occasion, first, second, third], None)
         if self.status is not Status.FINE:
             raise self.error()
+        if highest == Occasion.STOP:
+            self.has_another_stopped = True
+            raise CannotRecover("Another rank has given up.")
         if highest != -lowest:
             raise CannotRecover(
                 "The ranks are not running the same layers in the same order, which FSDP2 requires of them."
             )
         return numbers
+
+    def agree_to_stop(self, *numbers: int) -> list[int] | None:
+        """As `go_on`, but returns None unless every rank has come to stop."""
+        ballot = [Occasion.STOP, -Occasion.STOP, *numbers]
+        highest, lowest, *largest = self._cast(Status.FINE, ballot, _FAILED_RANK_PATIENCE)
+        return largest if self.status is Status.FINE and highest == -lowest else None
 
     def fail(self, status: Status) -> None:
         self._cast(status, [0] * 5, _FAILED_RANK_PATIENCE)

@@ -75,10 +75,13 @@ class Resumption:
         if self._journal is not None:
             self._journal.resumed_inexactly(why)
 
-    def restore(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> PendingStep | None:
-        """Restore the gradients, or return a `PendingStep` that will. Close that after its batch."""
+    def warn_of_caveats(self) -> None:
         for caveat in filter(None, self._caveats):
             self.warn_inexact(caveat)
+
+    def restore(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> PendingStep | None:
+        """Restore the gradients, or return a `PendingStep` that will. Close that after its batch."""
+        self.warn_of_caveats()
         parameters, gradients = trained(model, optimizers), self._gradients
 
         def restore_once() -> None:

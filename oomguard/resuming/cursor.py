@@ -12,6 +12,7 @@ import pickle
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -96,6 +97,12 @@ class Cursor:
             "fetches": [fetch.as_data() for fetch in fetches],
             "fingerprint": batch and batch.fingerprint(),
         }
+
+    def bookmark_later(self, index: int) -> Callable[[], dict[str, Any]]:
+        """Return a function that gives this `bookmark` even after the cursor has moved on. This is cheap."""
+        frozen = object.__new__(Cursor)
+        vars(frozen).update(vars(self), _recent=self._recent.copy(), _restarts=self._restarts.copy())
+        return partial(frozen.bookmark, index)
 
     def go_to(self, bookmark: Mapping[str, Any], warn_inexact: Callable[[str], None]) -> None:
         """Have the next epoch begin at the bookmark. `warn_inexact` is called if the batch there differs."""

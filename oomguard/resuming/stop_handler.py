@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from torch import nn
 from torch.optim import Optimizer
 
+from oomguard.core import Core
 from oomguard.distributed import unwrapped
 from oomguard.distributed.control_group import ControlGroup
 from oomguard.distributed.restarts import forget_addresses
@@ -19,11 +20,15 @@ from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies, append_line
 from oomguard.introspection.tensors import parameters_of
 from oomguard.memory.host import HostWatch
 from oomguard.memory.host_tensors import release_reserve
+from oomguard.patching import patched, weakly
+from oomguard.ranks import LEFT_TO_ANOTHER_RANK, Ranks
+from oomguard.resuming.checkpoint import make_record
 from oomguard.resuming.finding import last_checkpoints
 from oomguard.resuming.labels import Label, Lineage
 from oomguard.resuming.publishing import Written
 from oomguard.resuming.storage import Directory
 from oomguard.resuming.weights_mark import WeightsMark
+from oomguard.resuming.windows import Place, Windows, WindowStart
 from oomguard.step.evaluation import bytes_of
 
 _NO_FURTHER = (
@@ -57,6 +62,14 @@ class StopHandler(ABC):
         self._checking = threading.Lock()
         self._weights: WeightsMark | None = None
         self.lineage = Lineage()
+        self._ranks = Ranks()
+        self._windows: Windows | None = None
+
+    def serve(self, core: Core) -> None:
+        """Write the last checkpoint when this core stops the run."""
+        core.stopper.on_stop, core.stopper.before_stop = weakly(self.on_stop), weakly(self._before_stop)
+        self._ranks = core.ranks
+        self._windows = Windows(core) if self._repeats_windows() else None
 
     @cached_property
     def control_group(self) -> ControlGroup:
@@ -64,6 +77,7 @@ class StopHandler(ABC):
 
     def before_training(self, batch: Any) -> None:
         """Stop all ranks at the same batch, if any of them is short of host memory."""
+        self.note_window()
         if self._host_limit is None:
             return
         group = self.control_group
@@ -82,6 +96,13 @@ class StopHandler(ABC):
         if self._diagnosis is not None and stops_alone:
             self._stop(self._diagnosis, None)
 
+    def note_window(self) -> None:
+        """If the run is between two windows, remember its place."""
+        if self._windows is None or not self._trains or self._target_directory() is None:
+            return
+        if (stage := self._stage_between_windows(self._windows.latest)) is not None:
+            self._windows.note(self._counters(), stage, self._place)
+
     def mark_weights(self, optimizers: Sequence[Optimizer]) -> None:
         """Call when training begins, and after each optimizer step."""
         self._weights = WeightsMark(parameters_of(*optimizers))
@@ -98,6 +119,8 @@ class StopHandler(ABC):
 
     def on_stop(self, error: OutOfRemedies, obstacle: str | None = None) -> None:
         """Write the last checkpoint unless there is an `obstacle`, and add the outcome to the error."""
+        if obstacle == LEFT_TO_ANOTHER_RANK:
+            return
         if obstacle is None:
             release_reserve()
             try:
@@ -127,9 +150,44 @@ class StopHandler(ABC):
     def _write_checkpoint(self, directory: str, label: Label) -> Written:
         """All ranks call this together. The checkpoint must hold the label's entry, and the lineage's."""
 
+    @abstractmethod
+    def _stage_between_windows(self, latest: WindowStart | None) -> str | None:
+        """None inside a window. Otherwise a word that tells apart the points with the same counters."""
+
+    @abstractmethod
+    def _place(self) -> Place:
+        """Describe the point between two windows at which the run is."""
+
+    def _repeats_windows(self) -> bool:
+        """Whether a stop's checkpoint may be one that repeats the open window."""
+        return self._ranks.can_save_alone
+
+    def _start_to_repeat(self) -> WindowStart | None:
+        """If this rank saves alone, the point from which the checkpoint goes on."""
+        return self._windows.start_to_repeat() if self._windows and self._ranks.is_saving_alone else None
+
+    def _record_at(self, start: WindowStart) -> dict[str, Any]:
+        assert self._windows is not None
+        caveat = self._windows.caveat(start)
+        record = make_record(self._model(), [], self.control_group, dict, with_gradients=False, caveat=caveat)
+        return record | {"ranks": self._windows.of_all_ranks(start)}
+
+    def _before_stop(self) -> None:
+        if self._windows is not None:
+            with suppress(Exception):  # It must not hide why the run stopped, and the last start will do.
+                self.note_window()  # The batch may have failed before it came to the guard.
+                self._windows.wait_for_the_last_step()
+
     def _leave_checkpoint(self) -> Written:
+        if not self._ranks.is_saving_alone:
+            return self._write_if_further(self._counters())
+        start = self._start_to_repeat()
+        with patched(self, "control_group", ControlGroup(None)):
+            return self._write_if_further(self._counters() if start is None else start.counters)
+
+    def _write_if_further(self, counters: object) -> Written:
         group, directory = self.control_group, str(self._target_directory())
-        own = group.together(lambda: self.lineage.next_label(self._counters(), self._model()))
+        own = group.together(lambda: self.lineage.next_label(counters, self._model()))
         label = group.share(own)[0]
         if group.rank == 0:
             forget_addresses()

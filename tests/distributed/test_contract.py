@@ -18,6 +18,7 @@ NAMES = {
         "_C._distributed_c10d._create_work_from_future",
         "distributed.ProcessGroup._device_types",
         "distributed.ProcessGroup._get_backend",
+        "distributed.ProcessGroup.group_desc",
         "distributed.ProcessGroup.unbox",
         "distributed.ProcessGroupGloo._Options._timeout",
         "distributed.Work.unbox",

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.parallel import DistributedDataParallel
-from transformers import PreTrainedTokenizerFast, Trainer
+from transformers import PreTrainedTokenizerFast
 from trl import SFTConfig, SFTTrainer
 
 from oomguard import OutOfRemedies, guard_trainer
@@ -96,17 +96,11 @@ def test_trl_which_gathers_its_metrics_inside_the_step(on_ranks, tmp_path):
     assert guarded[1][1].ooms and all(stats.exact for _, stats in guarded)
 
 
-class HopelessOnOneRank(Trainer):
-    def compute_loss(self, *args, **kwargs):
-        torch.empty(2**26 * self.args.process_index * self.state.global_step)
-        return super().compute_loss(*args, **kwargs)
-
-
-def stop(directory, kind, options):
+def stop(directory, options):
     with pytest.raises(OutOfRemedies) as stopped, launched() as rank:
         model = trainers.llama()
         sizes = {"per_device_train_batch_size": 2, "ddp_backend": "gloo"}
-        trainer = trainers.trainer_for(model, trainers.samples(model, 16), directory, kind=kind, **sizes)
+        trainer = trainers.trainer_for(model, trainers.samples(model, 16), directory, **sizes)
         guard_trainer(trainer, checkpoint_dir=directory, **options[rank])
         with tinydevice.free(2**24):
             trainer.train()
@@ -116,14 +110,9 @@ def stop(directory, kind, options):
 def test_one_rank_s_host_limit_stops_both_with_one_checkpoint(on_ranks, tmp_path):
     limits = [{"host_limit": "1TiB"}, {"host_limit": "64MiB"}]
 
-    for message, checkpoint in on_ranks(stop, tmp_path, Trainer, limits):
+    for message, checkpoint in on_ranks(stop, tmp_path, limits):
         assert "host memory runs out on rank 1" in message
         assert {"optimizer.pt", "oomguard.pt", "rng_state_1.pth"} <= set(os.listdir(checkpoint))
-
-
-def test_a_rank_that_cannot_go_on_stops_the_other(on_ranks, tmp_path):
-    for message, checkpoint in on_ranks(stop, tmp_path, HopelessOnOneRank, [{}, {}]):
-        assert "rank 1" in message and checkpoint is None
 
 
 def shard(model, mesh):

@@ -66,7 +66,7 @@ class Sharded(OwnMasks):
 
 class SharedFit(Fit):
     def run(self, *callbacks, **options):
-        strategy = ModelParallelStrategy(2, 1) if self.module is Sharded else DDPStrategy()
+        strategy = ModelParallelStrategy(2, 1) if issubclass(self.module, Sharded) else DDPStrategy()
         self.options |= {"strategy": strategy, "devices": 2}
         return super().run(*callbacks, **options)
 
@@ -128,7 +128,9 @@ def stop_without_a_checkpoint(directory, host):
         return str(error), error.checkpoint
 
 
-@pytest.mark.parametrize(("host", "why"), [(True, "writing it failed on rank 0"), (False, "could not agree")])
+@pytest.mark.parametrize(
+    ("host", "why"), [(True, "writing it failed on rank 0"), (False, "writing it failed")]
+)
 def test_every_rank_learns_why_there_is_no_checkpoint(tmp_path, on_ranks, host, why):
     (tmp_path / "file").touch()
 

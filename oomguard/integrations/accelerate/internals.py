@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
+
+from accelerate.state import PartialState
 
 from oomguard.patching import patched
 
@@ -15,6 +18,16 @@ def prepared_loaders(accelerator: Any) -> list[Any]:
 def without_loaders(accelerator: Any) -> AbstractContextManager[None]:
     """Have `save_state` and `load_state` leave the loaders out."""
     return patched(accelerator, "_dataloaders", [])
+
+
+@contextmanager
+def as_main_process(accelerator: Any) -> Iterator[None]:
+    """Have this rank write what only the main process would."""
+    with ExitStack() as stack:
+        for state in (PartialState(), accelerator.state):  # All objects of each class share their attributes.
+            stack.enter_context(patched(state, "process_index", 0))
+            stack.enter_context(patched(state, "local_process_index", 0))
+        yield
 
 
 def drops_last(loader: Any) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from oomguard.resuming.gradients import PendingStep
 from oomguard.resuming.labels import Label
 from oomguard.resuming.loop import LoopStopHandler
 from oomguard.resuming.randomness import storable
+from oomguard.resuming.windows import STEP_WAS_PENDING, Place, WindowStart
 
 _NO_LOADER = (
     "the batches did not come from a loader that `accelerator.prepare` returned, so the guard does not know "
@@ -89,10 +90,19 @@ class AccelerateStopHandler(LoopStopHandler):
             self._pending_step.close()
             self._pending_step = None
 
+    def window_has_closed(self) -> None:
+        if self._accelerator.sync_gradients:
+            super().window_has_closed()
+
     def _write(self, label: Label, path: Path) -> str | None:
-        record = self._record(self._current_progress()) | label.entry()
+        start = self._start_to_repeat()
+        record = self._record() if start is None else self._record_at(start)
+        record |= {"guard": self._guard_state(start), **label.entry()}
         caveat: str | None = record["caveat"]
-        with self._only_this_folder():
+        with (
+            self._only_this_folder(),
+            internals.as_main_process(self._accelerator) if start else nullcontext(),
+        ):
             # Unlike safetensors, `torch.save` copies nothing, and fails with an error when memory is short.
             self.control_group.together(lambda: self._accelerator.save_state(path, safe_serialization=False))
         if self.control_group.rank == 0:
@@ -114,10 +124,9 @@ class AccelerateStopHandler(LoopStopHandler):
         self._pending_step = resumption.restore(core.model_index.model, core.model_index.optimizers)
         return self._rest(record["place"], record["epoch"], record["done"], resumption)
 
-    def _record(self, progress: _Progress) -> dict[str, Any]:
-        model_index, cursor = self._core.model_index, loaders.cursor_of(self._loader)
-        followed = cursor is not None
-        done = not self.in_call.depth and (progress.position is None or progress.steps > 0)
+    def _record(self) -> dict[str, Any]:
+        model_index, progress = self._core.model_index, self._current_progress()
+        followed, done = loaders.cursor_of(self._loader) is not None, self._is_done(progress)
         unstepped = None if done or progress.steps else self._core.unstepped
         if self._pending_step is not None:
             unstepped = self._pending_step.take_over() or unstepped
@@ -126,13 +135,44 @@ class AccelerateStopHandler(LoopStopHandler):
             model_index.model,
             model_index.optimizers,
             self.control_group,
-            partial(self._own_position, progress),
+            lambda: self._own_position(progress)(),
             with_gradients=not half_done,
             unstepped=unstepped,
             caveat=(HALF_DONE if half_done else None) if followed else _NO_LOADER,
         )
-        return record | {
-            "guard": self._guard_state(),
+        return record | self._shared_position(progress)
+
+    def _is_done(self, progress: _Progress) -> bool:
+        return not self.in_call.depth and (progress.position is None or progress.steps > 0)
+
+    def _stage_between_windows(self, latest: WindowStart | None) -> str | None:
+        progress = self._current_progress()
+        done = self._is_done(progress)
+        # A rank that fetches nothing cannot tell one batch from the next, and all must note the same points.
+        is_in_batch = progress.backwards and not done and not loaders.dispatches(self._loader)
+        if is_in_batch or super()._stage_between_windows(latest) is None:
+            return None
+        return "after a batch" if done else "before a batch"
+
+    def _place(self) -> Place:
+        progress, followed = self._current_progress(), loaders.cursor_of(self._loader) is not None
+        caveat = _NO_LOADER if not followed else STEP_WAS_PENDING if self._pending_step else None
+        follows_a_step = self._stepped_after == self._core.batches_trained
+        own, shared = self._own_position(progress), self._shared_position(progress)
+        if progress.backwards and not shared["done"]:
+            shared["caveat"] = HALF_DONE
+        return Place(lambda: own() | {"shared": shared}, {}, follows_a_step, caveat)
+
+    def _record_at(self, start: WindowStart) -> dict[str, Any]:
+        """Only the first rank is sure to know the batch's index, since it may fetch for all."""
+        record = super()._record_at(start)
+        shared: list[dict[str, Any]] = [own.pop("shared") for own in record["ranks"]]
+        return record | shared[0]
+
+    def _shared_position(self, progress: _Progress) -> dict[str, Any]:
+        cursor = loaders.cursor_of(self._loader)
+        followed, done = cursor is not None, self._is_done(progress)
+        return {
             "batches_trained": self._core.batches_trained,
             # An index of None is past the epoch's last batch.
             "place": (progress.position or (self._loader.iteration - 1, None)) if followed else None,
@@ -183,15 +223,20 @@ class AccelerateStopHandler(LoopStopHandler):
         has_ended = self._loader.end_of_dataloader and self._loader.iteration != self._epoch
         return self._epoch is not None and not has_ended
 
-    def _own_position(self, progress: _Progress) -> dict[str, Any]:
+    def _own_position(self, progress: _Progress) -> Callable[[], dict[str, Any]]:
+        """The function gives this rank's position as it is now, whenever it is called."""
         loader, cursor = self._loader, loaders.cursor_of(self._loader)
         if cursor is None:
-            return {}
-        own = {"random": storable(cursor.rng_state())}
-        if progress.position is not None:
-            own["bookmark"] = cursor.bookmark(progress.position[1] * loaders.fetches_per_batch(loader))
-            own["on_arrival"] = storable(loaders.random_on_arrival(loader))
-        return own
+            return dict
+        random, on_arrival = cursor.rng_state(), loaders.random_on_arrival(loader)
+        if progress.position is None:
+            return lambda: {"random": storable(random)}
+        bookmark = cursor.bookmark_later(progress.position[1] * loaders.fetches_per_batch(loader))
+        return lambda: {
+            "random": storable(random),
+            "bookmark": bookmark(),
+            "on_arrival": storable(on_arrival),
+        }
 
     @contextmanager
     def _only_this_folder(self) -> Iterator[None]:

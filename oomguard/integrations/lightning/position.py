@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from operator import itemgetter
 from typing import Any
@@ -40,11 +40,9 @@ class EpochPosition:
         patches.callback(self.batch_ended)
         if follows:
             patches.enter_context(self._loop.reading_through(self._follow))
-            patches.enter_context(self._loop.before_validation(self._note_rng_state))
-            patches.enter_context(self._loop.before_epoch_hooks(self._note_rng_state))
 
-    def describe(self, redo_batch: bool) -> dict[str, Any]:
-        """Return this rank's position as plain data: at the batch in use, or just after it."""
+    def describe(self, redo_batch: bool, may_sync: bool = True) -> Callable[[], dict[str, Any]]:
+        """Note this rank's position, at the batch in use or just after it. Call the result for the data."""
         assert self._cursor is not None
         cursor, loop = self._cursor, self._loop
         edge = loop.edge
@@ -52,12 +50,14 @@ class EpochPosition:
         # Nothing is to be gained from reading a whole epoch again, unless the loader keeps a state.
         needs_loader = edge != "start" and (not epoch_is_over or any(map(is_stateful, cursor.loaders)))
         random = self._before_hooks if self._trainer.validating or edge else cursor.generators.capture()
-        return {
+        bookmark = cursor.bookmark_later(cursor.fetched - 1 - loop.prefetched) if needs_loader else None
+        unsaved = loop.unsaved(epoch_is_over, may_sync)
+        return lambda: {
             "edge": edge,
             "redo_batch": redo_batch,
-            "bookmark": cursor.bookmark(cursor.fetched - 1 - loop.prefetched) if needs_loader else None,
+            "bookmark": None if bookmark is None else bookmark(),
             "random": storable(random),
-            "loop": loop.unsaved(epoch_is_over),
+            "loop": unsaved,
         }
 
     def load(self, checkpoint: dict[str, Any], resumption: Resumption) -> None:
@@ -128,7 +128,8 @@ class EpochPosition:
         waits = self._resumption is not None and bool(self._resumption.own)
         return _TrackedLoader(loader, self._cursor, waits)
 
-    def _note_rng_state(self) -> None:
+    def note_rng_state(self) -> None:
+        """Call this before validation, and before the hooks at an epoch's start and end."""
         if self._cursor is not None:
             self._before_hooks = self._cursor.generators.capture()
 

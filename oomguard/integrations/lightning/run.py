@@ -98,7 +98,7 @@ class Run(BaseRun):
             trainer.strategy.model, [], self._options, self._journal, "mixed" in str(trainer.precision)
         )
         core.step_number = lambda: int(trainer.global_step)
-        core.stopper.on_stop = self.stop_handler.on_stop
+        self.stop_handler.serve(core)
         return core
 
     def _hook_obstacle(self) -> str | None:

@@ -54,11 +54,8 @@ class Run(BaseRun):
     def __init__(self, trainer: Any, guard: GuardOfRuns[Run], training: bool) -> None:
         _refuse_unsupported(trainer)
         super().__init__(guard)
-        self._trainer = trainer
-        self._training, self._stop_handler = (
-            training,
-            TrainerStopHandler(trainer, guard, self._options, training),
-        )
+        self._trainer, self._training = trainer, training
+        self._stop_handler = TrainerStopHandler(trainer, guard, self._journal, self._options, training)
         self._prediction = PredictionStep(trainer, self.core)
         self._optimizer: Any = None
         self._route(trainer, "prediction_step", self._prediction_step)
@@ -76,7 +73,7 @@ class Run(BaseRun):
         model = trainer.model_wrapped if self._training else trainer.model
         core = Core(model, [], self._options, self._journal, trainer.accelerator.mixed_precision != "no")
         core.step_number = lambda: int(trainer.state.global_step)
-        core.stopper.on_stop = self._stop_handler.on_stop
+        self._stop_handler.serve(core)
         return core
 
     def _hook_obstacle(self) -> str | None:

@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import torch.distributed as dist
+
+from oomguard.integrations.accelerate.internals import as_main_process
 from oomguard.patching import patched, routed
 
 
@@ -84,6 +87,23 @@ class Internals:
         with (
             patched(trainer, "_save_optimizer_and_scheduler", saving),
             patched(trainer, "_load_optimizer_and_scheduler", loading),
+        ):
+            yield
+
+    def after_loading_rng_state(self, action: Callable[[], None]) -> AbstractContextManager[None]:
+        def load(original: Callable[..., None], *args: Any) -> None:
+            original(*args)
+            action()
+
+        return routed(self._trainer, "_load_rng_state", load)
+
+    @contextmanager
+    def saving_alone(self) -> Iterator[None]:
+        """Have this rank write a whole checkpoint, as only the first would."""
+        with (
+            as_main_process(self._trainer.accelerator),
+            patched(dist, "get_rank", lambda group=None: 0),  # `save_pretrained` asks for itself.
+            patched(self._trainer, "store_flos", lambda: None),  # It takes a collective.
         ):
             yield
 

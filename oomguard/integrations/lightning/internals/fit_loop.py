@@ -57,16 +57,16 @@ class FitLoop:
 
     @contextmanager
     def before_epoch_hooks(self, action: Callable[[], None]) -> Iterator[None]:
-        """Call `action` before the hooks at each epoch's start, and before those at its end."""
+        """Call `action` before the hooks at each epoch's start and end, once `edge` says which it is."""
 
-        def act_and_count(count: Callable[[], None]) -> None:
-            action()
+        def count_and_act(count: Callable[[], None]) -> None:
             count()
+            action()
 
         epochs = self._fit.epoch_progress
         with (
-            routed(epochs, "increment_ready", act_and_count),
-            routed(epochs, "increment_processed", act_and_count),
+            routed(epochs, "increment_ready", count_and_act),
+            routed(epochs, "increment_processed", count_and_act),
         ):
             yield
 
@@ -116,12 +116,12 @@ class FitLoop:
     def leave_evaluation_mode(self) -> None:
         self._epoch.val_loop._on_evaluation_model_train()
 
-    def dump(self, redo_batch: bool) -> dict[str, Any]:
-        """Return Lightning's checkpoint, with the batch that is in use counted wholly or not at all."""
+    def dump(self, redo_batch: bool, batches_done: int) -> dict[str, Any]:
+        """Return Lightning's checkpoint, with this many of the epoch's batches counted, and each wholly."""
         checkpoint: dict[str, Any] = self._trainer._checkpoint_connector.dump_checkpoint(False)
         progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
-        for stage in ("ready", "started", "completed"):
-            excess = progress["current"][stage] - progress["current"]["processed"]
+        for stage in ("ready", "started", "processed", "completed"):
+            excess = progress["current"][stage] - batches_done
             progress["current"][stage] -= excess
             progress["total"][stage] -= excess
         progress["is_last_batch"] &= not redo_batch
@@ -132,13 +132,18 @@ class FitLoop:
             progress.update(current=dict.fromkeys(progress["current"], 0), is_last_batch=False)
         return checkpoint
 
-    def unsaved(self, epoch_is_over: bool) -> dict[str, Any]:
-        """Return the state that a schedule may depend on, and that Lightning's checkpoint leaves out."""
+    def unsaved(self, epoch_is_over: bool, may_sync: bool) -> dict[str, Any]:
+        """Return the state that a schedule may depend on, and that Lightning's checkpoint leaves out.
+
+        Computing the epoch's metrics may take collectives. Unless `may_sync`, the last batch's stand in.
+        """
         results, validation = self._epoch._results, self._epoch.val_loop._combined_loader
         metrics = dict(self._trainer._logger_connector._callback_metrics)
         if epoch_is_over:
             with suppress(torch.OutOfMemoryError):  # Computing them may be what has stopped the run.
-                metrics |= results.metrics(on_step=False)["callback"]
+                metrics |= (
+                    results.metrics(on_step=False)["callback"] if may_sync else self._last_logged_for_epoch()
+                )
         sums = {
             key: {name: getattr(metric, name) for name in _SUMS if hasattr(metric, name)}
             for key, metric in results.items()
@@ -152,6 +157,20 @@ class FitLoop:
             ],
             "metrics": metrics,
             "sums": sums | self._sums.get(self._trainer.current_epoch, {}),
+        }
+
+    def monitors_an_epoch_metric(self) -> bool:
+        """Whether a scheduler or a callback goes by a value that training logs for the whole epoch."""
+        watchers = (*self._trainer.lr_scheduler_configs, *self._trainer.callbacks)
+        return any(getattr(one, "monitor", None) in list(self._last_logged_for_epoch()) for one in watchers)
+
+    def _last_logged_for_epoch(self) -> dict[str, Any]:
+        results = self._epoch._results
+        return {
+            name: metric._forward_cache
+            for _, metric in results.valid_items()
+            if metric.meta.on_epoch
+            for name in results._forked_name(metric, on_step=False)
         }
 
     # Restarting.
@@ -210,7 +229,7 @@ class FitLoop:
         trainer, validation = self._trainer, self._epoch.val_loop
         self._fit._last_train_dl_reload_epoch = unsaved["loader_epoch"]
         device = trainer.strategy.root_device
-        metrics = {name: value.to(device) for name, value in unsaved["metrics"].items()}
+        metrics = {name: value.to(device) for name, value in unsaved["metrics"].items() if value is not None}
         trainer._logger_connector._callback_metrics.update(metrics)
         if any(unsaved["validation_workers"]):
             trainer.validating = True
