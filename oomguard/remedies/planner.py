@@ -183,7 +183,15 @@ class Planner:
         exact = (name for name, remedy in self._remedies.items() if name != SPLIT and remedy.caveat is None)
         highest = {name: levels for name in exact if (levels := self._levels(name, request))}
         quick = {name: self._remedies[name].stages()[0] for name in list(highest)[:1]}
-        return [quick, highest][: bool(quick) + (quick != highest)]
+        # A level that replaces another remedy can need more memory than the one below it.
+        together = {
+            name: level - bool(self._remedies[name].replaces(level)) for name, level in highest.items()
+        }
+        return [
+            levels
+            for levels, before in ((quick, {}), (together, quick), (highest, together))
+            if levels != before
+        ]
 
     def untried(self, request: Request) -> list[str]:
         """Sentences on the remedies that were not allowed, or could not be used."""
