@@ -96,7 +96,7 @@ class Chunking(Remedy):
         with ExitStack() as stack:
             if self._heads.weights:
                 stack.enter_context(exempting(self._heads.are_in))
-                stack.enter_context(heads.active())
+            stack.enter_context(heads.active())
             nests = level == self.levels()
             stack.enter_context(self._chunked.forward(self._encoders, 2**level, nests, heads, device))
             yield

@@ -185,6 +185,7 @@ class ChunkedEncoders:
             alone = partial(_without_checkpointing, forward)
             if self._is_independent(run, encoder, forward if run.nests else alone, arguments, sizes[0]):
                 self._used.add(encoder)
+                run.heads.follows_encoder = True
                 return self._in_chunks(run, encoder, forward if run.nests else alone, arguments, sizes)
         finally:
             run.heads.is_paused = False

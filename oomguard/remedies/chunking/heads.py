@@ -1,4 +1,7 @@
-"""Finds a language model's output layer, and has it return logits that are computed in chunks of tokens."""
+"""Finds a language model's output layer, and has it return logits that are computed in chunks of tokens.
+
+A contrastive loss's scores, of each embedding against all the others, are such logits too.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from oomguard.errors import Restart
-from oomguard.introspection.tensors import PLAIN_TENSORS
+from oomguard.introspection.tensors import PLAIN_TENSORS, is_dense
 from oomguard.memory.host.budget import HostBudget, why_host_cannot_help
 from oomguard.memory.host_tensors import host_copy
 from oomguard.remedies.checkpointing.blocks import Block
@@ -24,7 +27,8 @@ from oomguard.remedies.chunking.writes import WriteWatch
 
 _MOST_HEADS = 3  # For one vocabulary, with LoRA's. More layers of that width are a coincidence.
 _MANY_CLASSES = 2048  # A last layer this wide is a head even if no embedding has its size.
-_PRODUCTS = (Tensor.__matmul__, Tensor.matmul, torch.matmul)
+_MANY_SCORES = 4  # For each embedding, this many times its length.
+_PRODUCTS = (Tensor.__matmul__, Tensor.matmul, torch.matmul, Tensor.mm, torch.mm)
 
 
 class Heads:
@@ -33,8 +37,9 @@ class Heads:
     Attributes:
         weights: By `id`. An embedding's counts too, since a model may multiply by it directly.
         defers: The logits may be computed only when they are used.
+        defers_scores: So may the scores between embeddings.
         chunks_loss: The cross-entropy of ordinary logits may be computed in chunks.
-        shortfall: Why one of those two is false.
+        shortfall: Why one of those is false.
     """
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
@@ -56,7 +61,7 @@ class Heads:
         self.weights: dict[int, Any] = {id(one): one for one in weights if type(one) in PLAIN_TENSORS}
         self._linears = {one for one in self._modules if isinstance(one, nn.Linear)}
         self.vocabulary = max((one.out_features for one in self._linears), default=0)
-        self.defers = self.chunks_loss = True
+        self.defers = self.defers_scores = self.chunks_loss = True
         self.shortfall: str | None = None
 
     def are_in(self, block: Block) -> bool:
@@ -69,6 +74,7 @@ class ChunkedHeads(TorchFunctionMode):
 
     Attributes:
         is_paused: An encoder is running, whose output must be real.
+        follows_encoder: An encoder has run in chunks, so a large product may be one of its embeddings.
         products: How often a head has run, lazily or not.
     """
 
@@ -78,7 +84,8 @@ class ChunkedHeads(TorchFunctionMode):
         self._living = WeakIdKeyDictionary()
         self._writes = WriteWatch()
         self._fewest_tokens, self._is_over, self._restart = 4, False, ""
-        self.has_chunked = self.is_paused = self._has_deferred = False
+        self.has_chunked = self.is_paused = self.follows_encoder = False
+        self._has_deferred = self._has_deferred_scores = False
         self.products = 0
 
     @contextmanager
@@ -107,7 +114,7 @@ class ChunkedHeads(TorchFunctionMode):
                 result = self._linear(*args, **kwargs)
             elif func in _PRODUCTS and len(args) == 2 and not kwargs and type(args[1]) is Tensor:
                 is_head = id(args[1]._base) in self._heads.weights and args[1].ndim == 2
-                result = self._linear(args[0], args[1].t()) if is_head else UNKNOWN
+                result = self._linear(args[0], args[1].t()) if is_head else self._scores(*args)
             elif func is F.cross_entropy:
                 result = self._cross_entropy(args[0], args[1], kwargs)
         return func(*args, **kwargs) if result is UNKNOWN else result
@@ -129,9 +136,12 @@ class ChunkedHeads(TorchFunctionMode):
 
     def give_up(self, because: str) -> NoReturn:
         heads = self._heads
-        heads.chunks_loss &= self._has_deferred
-        heads.defers = False
-        heads.shortfall = f"The logits could not be computed in chunks, because {because}."
+        if self._has_deferred_scores:  # If a head was at fault, the next attempt will show it.
+            heads.defers_scores, what = False, "scores between the samples"
+        else:
+            heads.chunks_loss &= self._has_deferred
+            heads.defers, what = False, "logits"
+        heads.shortfall = f"The {what} could not be computed in chunks, because {because}."
         self._restart = "its logits are needed whole"
         raise Restart(self._restart)
 
@@ -144,7 +154,23 @@ class ChunkedHeads(TorchFunctionMode):
         self._fewest_tokens = max(self._fewest_tokens, min(weight.shape) // 8)
         if not (self._heads.defers and hidden.ndim > 1 and self._is_worth_chunking(hidden.shape[:-1])):
             return UNKNOWN
-        self.has_chunked = self._has_deferred = True
+        self._has_deferred = True
+        return self._lazy_product(hidden, weight, bias)
+
+    def _scores(self, queries: Tensor, columns: Tensor) -> Any:
+        are_matrices = all(
+            type(one) is Tensor and is_dense(one) and one.ndim == 2 for one in (queries, columns)
+        )
+        if not (self.follows_encoder and self._heads.defers_scores and are_matrices):
+            return UNKNOWN
+        is_large = min(len(queries), columns.shape[1]) >= _MANY_SCORES * len(columns)
+        if not (is_large and queries.is_floating_point() and self._is_worth_chunking(queries.shape[:1])):
+            return UNKNOWN
+        self._has_deferred_scores = True
+        return self._lazy_product(queries, columns.t(), None)
+
+    def _lazy_product(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> LazyLogits:
+        self.has_chunked = True
         row = hidden.new_zeros(1, hidden.shape[-1]).requires_grad_(hidden.requires_grad)
         sample = F.linear(row, weight[:1], None if bias is None else bias[:1])
         shared = [self.operand(one, by_row=False) for one in (weight, bias) if one is not None]
