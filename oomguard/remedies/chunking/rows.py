@@ -196,6 +196,6 @@ def _joined(parts: list[Tensor]) -> Tensor:
     first = parts[0]
     if first.is_contiguous():
         return torch.cat(parts)
-    order = sorted(range(first.ndim), key=lambda dim: (dim > 0 or len(first) > 1, -first.stride(dim)))
+    order = sorted(range(first.ndim), key=lambda dim: (dim > 0 or len(first) > 1, -first.stride()[dim]))
     joined = torch.cat([part.permute(order) for part in parts], order.index(0))
     return joined.permute([order.index(dim) for dim in range(first.ndim)])
