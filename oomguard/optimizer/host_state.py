@@ -143,6 +143,7 @@ class HostState:
         """Keep the first so many eighths on the host. Returns whether any tensor has left the device."""
         has_left = False
         for optimizer in optimizers:
+            tensors.adopt_replacements(optimizer)
             found = (tensor for _, tensor in tensors.state_tensors(optimizer))
             movable = [tensor for tensor in found if tensors.is_on_host(tensor) or tensors.can_leave(tensor)]
             may_move, held = bool(movable) and self.may_move(optimizer), 0

@@ -90,6 +90,7 @@ class HostOffload:
     def borrow_state(self) -> bool:
         """Let the action use the state that lives on the host. False if there is none."""
         for optimizer in filter(state_tensors.has_state_on_host, self._optimizers):
+            state_tensors.adopt_replacements(optimizer)
             for parameter, tensor in state_tensors.state_tensors(optimizer):
                 if state_tensors.is_on_host(tensor):
                     content = self.on_host[tensor.untyped_storage()] = state_tensors.take_content(tensor)

@@ -24,11 +24,13 @@ from oomguard.memory.host.budget import HostBudget, why_host_cannot_help
 from oomguard.memory.host_tensors import read_bytes, write_bytes
 from oomguard.memory.recognise import is_oom
 
-# These two belong to no guard, since an optimizer may outlive its guard and get another.
+# These belong to no guard, since an optimizer may outlive its guard and get another.
 # For each tensor on the host: the same tensor on its device, with an empty storage.
 _empty_twins = WeakIdKeyDictionary()
 # For each optimizer with such tensors: the hook that returns them before a step that no guard protects.
 _hooks: WeakKeyDictionary[Optimizer, RemovableHandle] = WeakKeyDictionary()
+# And the keys of its state, such as "exp_avg", whose tensors belong on the device.
+_device_keys: WeakKeyDictionary[Optimizer, set[object]] = WeakKeyDictionary()
 
 
 def has_state_on_host(optimizer: Optimizer) -> bool:
@@ -68,6 +70,25 @@ def leave_on_host(optimizer: Optimizer, tensor: Tensor, content: Tensor) -> None
     twin.untyped_storage().resize_(0)
     if optimizer not in _hooks:
         _hooks[optimizer] = optimizer.register_step_pre_hook(_return_all)
+        _device_keys[optimizer] = {
+            key for _, key, one in _entries(optimizer) if one.is_cuda or is_on_host(one)
+        }
+
+
+def adopt_replacements(optimizer: Optimizer) -> None:
+    """A tensor computed from state on the host, such as `zeros_like(exp_avg)`, belongs on the device."""
+    for parameter, key, tensor in _entries(optimizer) if has_state_on_host(optimizer) else ():
+        if tensor.is_cpu and not is_on_host(tensor) and key in _device_keys[optimizer]:
+            content = tensor.clone()
+            tensor.data = torch.empty_like(content, device=parameter.device)
+            leave_on_host(optimizer, tensor, content)
+
+
+def _entries(optimizer: Optimizer) -> list[tuple[Tensor, object, Tensor]]:
+    """The state tensors that are directly under a key, each after its parameter and that key."""
+    plain = {id(tensor): owner for owner, tensor in state_tensors(optimizer)}
+    states = (state for state in optimizer.state.values() if isinstance(state, dict))
+    return [(plain[id(one)], key, one) for state in states for key, one in state.items() if id(one) in plain]
 
 
 def move_to_host(optimizer: Optimizer, tensor: Tensor) -> None:
@@ -101,6 +122,7 @@ def note_return(optimizer: Optimizer) -> None:
 
 
 def _return_all(optimizer: Optimizer, *_: object) -> None:
+    adopt_replacements(optimizer)
     for _owner, tensor in state_tensors(optimizer):
         if is_on_host(tensor):
             move_to_device(tensor)

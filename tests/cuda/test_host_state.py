@@ -131,6 +131,19 @@ def test_hooks_schedulers_and_the_scaler_see_one_step():
     torch.testing.assert_close(train(guarded=True), train(guarded=False), **IDENTICAL)
 
 
+def test_state_that_is_replaced_by_tensors_computed_from_it():
+    def train(guarded):
+        run = Run(guarded=guarded)
+        with room() if guarded else nullcontext():
+            run.train(2)
+            assert ("cpu" in run.devices_of_state()) == guarded
+            for state in run.optimizer.state.values():
+                state.update(exp_avg=torch.zeros_like(state["exp_avg"]), exp_avg_sq=state["exp_avg_sq"] / 2)
+            return run.train(2).model
+
+    runs.assert_same_weights(train(guarded=True), train(guarded=False), **IDENTICAL)
+
+
 def test_a_step_without_the_guard_gets_the_state_back():
     run = Run().train(2, room())
     run.guard = None
