@@ -37,7 +37,7 @@ def measure(quick):
     }
     for name, (build, cures) in list(cases.items())[3 if quick else 0 :]:
         workload = build()
-        row = partial(_row, name, workload, needed := workload.needed(), steps=3 if quick else 40)
+        row = partial(_row, name, workload, needed := workload.needed(), steps=3 if quick else 24)
         for cure, applied in cures.items():
             cured = applied(workload)
             yield row(cure, cured, cured.needed(), guarded=False)

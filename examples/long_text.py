@@ -15,8 +15,8 @@ import transformers
 import oomguard
 
 CONFIG = transformers.LlamaConfig(
-    vocab_size=8192,
-    hidden_size=256,
+    vocab_size=16384,
+    hidden_size=128,
     intermediate_size=512,
     num_hidden_layers=12,
     num_attention_heads=2,
@@ -47,12 +47,12 @@ def finetune(model, batches, guarded):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--free", default="96MiB", help="the memory left beside the weights")
+    parser.add_argument("--free", default="70MiB", help="the memory left beside the weights")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("This example needs a CUDA device, since offloading frees nothing on a CPU.")
     model = transformers.LlamaForCausalLM(CONFIG)
-    batches = torch.randint(CONFIG.vocab_size, (args.steps, 4, 512), device="cuda")
+    batches = torch.randint(CONFIG.vocab_size, (args.steps, 2, 256), device="cuda")
 
     finetune(copy.deepcopy(model).cuda(), batches, guarded=False)
     print(

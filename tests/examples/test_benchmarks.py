@@ -38,3 +38,12 @@ def test_the_peers_are_told_apart_from_an_exact_run(device):
 def test_the_guard_adds_no_more_waits_than_it_may():
     for row in measured("waits"):
         assert row["waits added"] <= row["allowed"], row
+
+
+@pytest.mark.cuda
+@pytest.mark.emulated
+def test_the_guard_trains_whole_batches_in_less_memory_than_they_need():
+    rows = measured("whole_batches")
+    least = {row["workload"]: row for row in rows if "the least" in row["method"]}
+    assert float(least["AdamW"]["memory"]) < 0.4
+    assert least["AdamW"]["KiB to the host"] != "0"

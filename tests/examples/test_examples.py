@@ -47,3 +47,12 @@ def test_hydra_with_options_from_the_command_line(tmp_path):
 
 def test_large_images(tmp_path):
     assert "3 of 3 batches checkpointed" in recovered("large_images.py", tmp_path)
+
+
+@pytest.mark.cuda
+@pytest.mark.emulated  # On a GPU, cuBLAS and the kernels take other amounts of the room.
+def test_long_text_needs_all_four_remedies_and_has_the_same_losses(tmp_path):
+    printed = recovered("long_text.py", tmp_path, "--steps", 2)
+    assert "with split, checkpointing, chunking, offload" in printed
+    losses = list(map(float, re.findall(r"step \d: loss (\S+)", printed)))
+    assert losses[2:] == pytest.approx(losses[:2], abs=2e-5)
