@@ -92,7 +92,8 @@ class Stopper:
         if failure is None:
             return self.stop([str(error)], Diagnosis(), why_not_saved)
         diagnosis = self._diagnose(failure)
-        return self.stop([self._headline(failure), str(error), diagnosis.text], diagnosis, why_not_saved)
+        reason = str(error) if failure.hook is None or error.torn else ""  # It would blame the optimizer.
+        return self.stop([self._headline(failure), reason, diagnosis.text], diagnosis, why_not_saved)
 
     def after_bookkeeping(self, failure: Failure) -> OutOfRemedies:
         diagnosis = self._diagnose(failure)
@@ -102,8 +103,7 @@ class Stopper:
     def outside_step(self, failure: Failure, place: Place, why_not_saved: str | None) -> OutOfRemedies:
         diagnosis = self._diagnose(failure, place=place)
         reason = "That is outside the step, where the guard cannot try again."
-        lines = [self._headline(failure), reason, diagnosis.text, place.way_out]
-        return self.stop(lines, diagnosis, why_not_saved)
+        return self.stop([self._headline(failure), reason, diagnosis.text], diagnosis, why_not_saved)
 
     def stop(self, lines: Sequence[str], diagnosis: Diagnosis, why_not_saved: str | None) -> OutOfRemedies:
         error = OutOfRemedies("oomguard: " + "\n".join(filter(None, lines)), diagnosis)
@@ -147,7 +147,7 @@ class Stopper:
             shortfalls=shortfalls,
             tokens=tokens,
             batch=() if run is None or run.size is None else run.batch.tensors(),
-            place=place,
+            place=Place.within_step(failure.hook) if failure.hook and place is None else place,
             state_obstacle=self._host_state.obstacle(self._model_index.optimizers),
         )
         return diagnose(situation, self._leaks)

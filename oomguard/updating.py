@@ -44,7 +44,8 @@ class UpdateWatch:
 
     def note_oom(self, error: BaseException) -> None:
         self._failure = self._count(error, "optimizer step")
-        self._context.journal.advice.note_optimizer_oom(self._context.model_index.optimizers)
+        if self._failure.hook is None:
+            self._context.journal.advice.note_optimizer_oom(self._context.model_index.optimizers)
 
     def wait(self) -> bool:
         """Wait for another process to free memory, once for each update. True if it has."""

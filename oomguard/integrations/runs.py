@@ -5,13 +5,15 @@ from __future__ import annotations
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from typing import Any, ClassVar, Generic, TypeVar
 
+from torch import nn
 from torch.optim import Optimizer
 
 from oomguard.caveats import Caveat
 from oomguard.core import Core
+from oomguard.distributed import ranks_for
 from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies, append_line
 from oomguard.guard import BaseGuard
 from oomguard.log import logger
@@ -21,7 +23,7 @@ from oomguard.optimizer.state_tensors import loading
 from oomguard.options import Options
 from oomguard.reporting.failure import Failure
 from oomguard.reporting.journal import Journal
-from oomguard.reporting.places import Place
+from oomguard.reporting.places import Framework, Place
 
 _DROPPED = Caveat(
     "inexact", "A backward pass outside the guard was interrupted, so the gradients were dropped."
@@ -32,10 +34,18 @@ def _interrupted(place: Place) -> Caveat:
     return Caveat("unchecked", f"The run stopped in {place.name}, which a resumed run may not finish.")
 
 
+def _from_other_rank(error: BaseException) -> OutOfRemedies | None:
+    """For a rank that has no core yet, another rank's stop, if that is all that `error` means."""
+    if not isinstance(error, OutOfRemedies):
+        with suppress(RuntimeError), closing(ranks_for(nn.Module())) as ranks:  # The store may be gone.
+            return ranks.reason_to_stop(error)
+    return None
+
+
 class BaseRun(ABC):
     """A run is one call of a Trainer. It holds the patches that route the Trainer's steps through a core."""
 
-    _RUN_CALL: ClassVar[str]  # How a hook reaches the guard's `run`.
+    _FRAMEWORK: ClassVar[Framework]
 
     def __init__(self, guard: GuardOfRuns[Any]) -> None:
         self._guard, self._options, self._journal = guard, guard._options, guard._journal
@@ -62,10 +72,10 @@ class BaseRun(ABC):
         """
         if classify(error) is Kind.OOM or isinstance(error, CannotRecover):
             return self._stop_outside_step(error)
-        return None if self._core is None else self._core.stopper.from_other_rank(error)
+        return _from_other_rank(error) if self._core is None else self._core.stopper.from_other_rank(error)
 
     def _stop_outside_step(self, error: BaseException) -> OutOfRemedies:
-        place, frames, core = Place.of(error, self._RUN_CALL), error.__traceback__, self.core()
+        place, frames, core = Place.of(error, self._FRAMEWORK), error.__traceback__, self.core()
         failure = Failure.of(error, core.step_number(), place.name, training=True)
         error.__traceback__ = frames  # The user needs the lines, and the checkpoint needs the room.
         traceback.clear_frames(frames)
@@ -115,6 +125,22 @@ class GuardOfRuns(BaseGuard, Generic[RunT]):
     def _prepare(self, options: Options) -> None:
         self._options, self._journal = options, Journal()
         self._run: RunT | None = None
+
+    def _stop_without_run(
+        self, error: BaseException, model: nn.Module, step: int, framework: Framework
+    ) -> OutOfRemedies | None:
+        """Explain an OOM from before the framework has set the guard up, or after it has torn it down."""
+        if classify(error) is not Kind.OOM:
+            return _from_other_rank(error)
+        place, frames = Place.of(error, framework), error.__traceback__
+        failure = Failure.of(error, step, place.name, training=True)
+        error.__traceback__ = frames
+        self._journal.oom(failure, 0.0)
+        core = Core(model, [], self._options, self._journal)
+        with closing(core.ranks):
+            stop = core.stopper.outside_step(failure, place, None)
+        append_line(stop, "No checkpoint was written, because no run was under way.")
+        return stop
 
     def _end_run(self, reports: bool) -> None:
         if self._run is None:

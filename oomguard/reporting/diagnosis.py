@@ -50,7 +50,7 @@ class Situation:
     tokens: int = 0  # In the smallest micro-batch tried, if its largest integer field holds tokens.
     state_obstacle: str | None = ""  # Why the optimizers' state cannot live on the host. None if it can.
     batch: Sequence[Tensor] = ()
-    place: Place | None = None  # Where memory ran out, if that was outside a guarded step.
+    place: Place | None = None  # Where memory ran out, if that was in a hook or outside a guarded step.
 
 
 class _Evidence:
@@ -77,8 +77,9 @@ def diagnose(situation: Situation, leaks: LeakWatch) -> Diagnosis:
     try:
         evidence = _Evidence(situation, leaks)
         cause, explanation = _explain(evidence)
-        lines = dict.fromkeys([_facts(evidence), *explanation, *situation.shortfalls])
-        return Diagnosis(cause, "\n".join(lines))
+        ways_out = situation.shortfalls if situation.place is None else [situation.place.way_out]
+        lines = dict.fromkeys([_facts(evidence), *explanation, *ways_out])
+        return Diagnosis(cause, "\n".join(filter(None, lines)))
     except Exception as error:  # A dead device or a full host must not replace the error being explained.
         reason = f"{type(error).__name__}: {error}".splitlines()[0]
         return Diagnosis("unknown", f"Cause: unknown. Memory could not be inspected ({reason}).")

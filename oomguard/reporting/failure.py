@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import traceback
 from dataclasses import dataclass
+from itertools import chain
+from types import CodeType
 
 import torch
 
@@ -12,6 +14,8 @@ from oomguard.introspection.objects import OWN_FOLDER
 from oomguard.memory.recognise import amounts, figures
 
 LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, OWN_FOLDER)
+# Lightning calls these in the middle of a step or an update, whose own needs are then not the cause.
+_HOOKS_WITHIN = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
 
 
 @dataclass(frozen=True)
@@ -24,14 +28,18 @@ class Failure:
     training: bool
     batch: str
     origin: str  # The file and line, outside torch and the guard, that asked for the memory.
+    hook: CodeType | None = None  # The hook within a step or an update that asked for it.
 
     @classmethod
     def of(cls, error: BaseException, step: int, phase: str, training: bool, batch: str = "") -> Failure:
         """This removes the traceback from `error`, since its frames hold the failed attempt's tensors."""
         lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
         outside = [f"{file}:{line}" for file, line in lines if not file.startswith(LIBRARIES)]
+        # An update's operators are retried where they fail, so their callers are not in the traceback yet.
+        frames = chain(traceback.walk_tb(error.__traceback__), traceback.walk_stack(None))
+        hook = next((frame.f_code for frame, _ in frames if frame.f_code.co_name in _HOOKS_WITHIN), None)
         drop_tracebacks(error)
-        return cls(error, step, phase, training, batch, outside[-1] if outside else "")
+        return cls(error, step, phase, training, batch, outside[-1] if outside else "", hook)
 
     def device(self, otherwise: torch.device) -> torch.device:
         """The GPU that the error names. With a model on several, that need not be the first."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import traceback
+from collections.abc import Mapping
 from types import CodeType
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ _COLLECTED = (
     "Reduce each batch's logits with `preprocess_logits_for_metrics`, or set `batch_eval_metrics=True`, or "
     "lower `per_device_eval_batch_size`."
 )
+_BEFORE_AND_AFTER = "Keep its data on the host, and let the steps move each batch to the device."
+_WITHIN_STEP = "Let it work on one tensor at a time, or on copies on the host."
 # By the name of a function that was running, the way out. The innermost such function decides.
 _WAYS_OUT = {
     "_generate_and_score_completions": (
@@ -21,13 +24,31 @@ _WAYS_OUT = {
         "Or generate with a vLLM server."
     ),
     "evaluation_loop": _COLLECTED,
-    "training_step": (
-        "Run its forward and backward passes through `guard.backward(loss_fn, batch)`, and its update "
-        "through `guard.step(optimizer)`."
-    ),
     "_sync_dist": "Build the metric with `thresholds=` or another option that keeps its state small.",
 }
+# These call the user's own functions, such as `compute_metrics`, which are then the place.
+_CALLING_OUT = ("evaluation_loop", "_calculate_rewards")
 _MOVING = ("model_to_device", "prepare_model", "_move_model_to_device")
+
+
+class Framework(NamedTuple):
+    """The ways out that differ between frameworks."""
+
+    run_call: str  # How the user's code reaches the guard's `run`.
+    ways_out: Mapping[str, str] = {}  # For the user's own functions, by their names.
+
+
+TRAINER = Framework("oomguard.Guard(model).run")
+LIGHTNING = Framework(
+    "OOMGuard.of(pl_module).run",
+    {
+        "training_step": (
+            "Run its forward and backward passes through `guard.backward(loss_fn, batch)`, and its update "
+            "through `guard.step(optimizer)`."
+        ),
+        **dict.fromkeys(("prepare_data", "setup", "teardown"), _BEFORE_AND_AFTER),
+    },
+)
 
 
 class Place(NamedTuple):
@@ -35,30 +56,42 @@ class Place(NamedTuple):
 
     name: str
     way_out: str
-    moves_the_model: bool
-    is_in_backward: bool
+    moves_the_model: bool = False
+    is_in_backward: bool = False
 
     @classmethod
-    def of(cls, error: BaseException, run_call: str) -> Place:
-        """`run_call` is how the user's code reaches the guard's `run` in this framework."""
+    def of(cls, error: BaseException, framework: Framework) -> Place:
         stack = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
         names = [code.co_name for code in stack]
-        is_in_backward = "_engine_run_backward" in names
         if not set(names).isdisjoint(_MOVING):
-            return cls("the model's move to the device", "", True, False)
-        for code in reversed(stack):
-            if code.co_name in _WAYS_OUT:
-                return cls(_name(code), _WAYS_OUT[code.co_name], False, is_in_backward)
-            if _is_hook(code):
-                break
-        else:
-            outside = [one for one in stack if not one.co_filename.startswith(LIBRARIES)] or stack
-            code = next((one for one in stack if is_users(one.co_filename)), outside[-1])
-        way_out = (
-            f"Have the guard run that work in micro-batches, with `{run_call}(fn, batch)`, or give it fewer "
-            "samples at once."
+            return cls("the model's move to the device", "", moves_the_model=True)
+        code, way_out = _blamed(stack, framework)
+        way_out = way_out or (
+            f"Have the guard run that work in micro-batches, with `{framework.run_call}(fn, batch)`, or give "
+            "it fewer samples at once."
         )
-        return cls(_name(code), way_out, False, is_in_backward)
+        return cls(_name(code), way_out, is_in_backward="_engine_run_backward" in names)
+
+    @classmethod
+    def within_step(cls, hook: CodeType) -> Place:
+        return cls(_name(hook), _WITHIN_STEP)
+
+
+def _blamed(stack: list[CodeType], framework: Framework) -> tuple[CodeType, str | None]:
+    """The function to name, and its way out if it has one of its own."""
+    users = None  # The outermost of the user's functions so far.
+    for code in reversed(stack):
+        if code.co_name in _CALLING_OUT and users is not None:
+            return users, None
+        if code.co_name in _WAYS_OUT:
+            return code, _WAYS_OUT[code.co_name]
+        if code.co_name in framework.ways_out and is_users(code.co_filename):
+            return code, framework.ways_out[code.co_name]
+        if _is_hook(code):
+            return code, None
+        users = code if is_users(code.co_filename) else users
+    outside = [one for one in stack if not one.co_filename.startswith(LIBRARIES)] or stack
+    return users or outside[-1], None
 
 
 def _is_hook(code: CodeType) -> bool:

@@ -123,6 +123,24 @@ def test_every_lightning_rank_stops(on_ranks, kind, on_failure):
     assert all("rank 1" in message for message in on_ranks(stop_in_lightning, kind, on_failure))
 
 
+def stop_in_a_hook(hook):
+    def ask_for_too_much(self, trainer, *_, **__):
+        if trainer.global_rank == 1:
+            with tinydevice.free(0):
+                torch.empty(2**25, device=tinydevice.DEVICE)
+
+    previews = type("Previews", (Callback,), {hook: ask_for_too_much})()
+    options = {"devices": 2, "strategy": "ddp", "use_distributed_sampler": False, "max_epochs": 2}
+    with pytest.raises(OutOfRemedies) as stop, launched():
+        fit(Synced(), runs.padded_batches(2, 4), previews, OOMGuard(), **options)
+    return str(stop.value)
+
+
+@pytest.mark.parametrize("hook", ["setup", "on_fit_start", "on_train_batch_end", "on_train_epoch_end"])
+def test_an_oom_in_a_hook_on_one_rank_stops_both(on_ranks, hook):
+    assert all("`ask_for_too_much`" in one and "rank 1" in one for one in on_ranks(stop_in_a_hook, hook))
+
+
 def accelerator_for(kind):
     accelerator = fresh_accelerator(gradient_accumulation_steps=2)
     if kind == "fsdp":  # On a CPU, Accelerate would quietly choose DDP.

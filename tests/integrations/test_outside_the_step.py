@@ -159,6 +159,36 @@ def test_a_hook_before_training_is_explained_too(device, tmp_path, hook):
     assert "training had not begun" in str(error) and error.checkpoint is None
 
 
+def test_a_hook_before_the_guards_own_setup_is_explained(device, tmp_path):
+    class Loads(L.Callback):
+        def setup(self, *_, **__):
+            ask_for_too_much()
+
+    error, guard = stopped_fit(modules.Tagger(), runs.padded_batches(1, 4), tmp_path, Loads())
+
+    assert "setup`" in str(error) and "on the host" in str(error) and guard.stats.ooms == 1
+
+
+class Norms(L.Callback):
+    def on_before_optimizer_step(self, *_):
+        ask_for_too_much()
+
+
+class Peeks(L.Callback):
+    def on_before_backward(self, *_):
+        ask_for_too_much()
+
+
+@pytest.mark.parametrize(
+    ("kind", "hook"), [(Norms, "on_before_optimizer_step"), (Peeks, "on_before_backward")]
+)
+def test_a_hook_within_the_step_is_blamed_and_not_the_model(device, tmp_path, kind, hook):
+    error, guard = stopped_fit(modules.Tagger(), runs.padded_batches(1, 2), tmp_path, kind())
+
+    assert f"{hook}` needs more than the room" in str(error) and "one tensor at a time" in str(error)
+    assert "optimizer with less state" not in str(error) and "fused" not in guard.report()
+
+
 @pytest.mark.cuda
 @pytest.mark.emulated
 def test_a_model_that_cannot_move_to_the_device(device):
@@ -229,6 +259,20 @@ def test_the_trainer_saves_no_step_that_it_has_not_counted(device, tmp_path):
     error = stopped_train(model, trainers.samples(model, 64), tmp_path, "on_optimizer_step")
 
     assert error.checkpoint is None and "had not yet counted" in str(error)
+
+
+def test_compute_metrics_is_blamed_and_not_the_collected_logits(device, tmp_path):
+    def judge(predictions):
+        ask_for_too_much()
+
+    model = trainers.llama()
+    trainer = trainers.trainer_for(model, None, tmp_path, given={"compute_metrics": judge})
+    oomguard.guard_trainer(trainer)
+
+    with device.free(4 * ROOM), pytest.raises(oomguard.OutOfRemedies, match="in `judge`") as stop:
+        trainer.evaluate(trainers.samples(model, 4))
+
+    assert "preprocess_logits_for_metrics" not in str(stop.value)
 
 
 def test_the_way_out_for_the_trainers_callbacks_works(device, tmp_path):

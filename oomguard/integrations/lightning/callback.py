@@ -19,6 +19,7 @@ from oomguard.integrations.runs import GuardOfRuns
 from oomguard.log import logger
 from oomguard.options import DEFAULT_REMEDIES, Options, Splitter
 from oomguard.patching import weakly
+from oomguard.reporting.places import LIGHTNING
 from oomguard.reporting.report import Feed, summary
 from oomguard.step.interface import Step
 
@@ -157,6 +158,8 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
         if self._run is not None and trainer.training:
             self._tell_if_training_is_unguarded()
         stop = None if self._run is None else self._run.stop_behind(exception)
+        if self._run is None and not has_workers(trainer):
+            stop = self._stop_without_run(exception, pl_module, trainer.global_step, LIGHTNING)
         self._journal.died(stop or exception)
         super().on_exception(trainer, pl_module, exception)
         self._end_run(reports=trainer.is_global_zero)

@@ -22,6 +22,7 @@ from oomguard.integrations.lightning.transfer import Transfer
 from oomguard.integrations.runs import BaseRun, GuardOfRuns
 from oomguard.loss.outputs import loss_of
 from oomguard.patching import patched, routed
+from oomguard.reporting.places import LIGHTNING
 from oomguard.step.interface import Backward, Outcome, Step
 from oomguard.stopping import ErrorExplainer
 
@@ -31,7 +32,7 @@ _EVALUATION_STEPS = ("validation_step", "test_step", "predict_step")
 class Run(BaseRun):
     """A run patches the Trainer's own objects and never the module, which stays safe to pickle and copy."""
 
-    _RUN_CALL = "OOMGuard.of(pl_module).run"
+    _FRAMEWORK = LIGHTNING
     stop_handler: LightningStopHandler  # The callback sets it, since several callbacks share one.
 
     def __init__(self, trainer: Any, guard: GuardOfRuns[Run]) -> None:

@@ -24,6 +24,7 @@ from oomguard.integrations.transformers.stop_handler import TrainerStopHandler
 from oomguard.integrations.transformers.training import TrainingStep, refuse_step
 from oomguard.options import GivenOptions, Options, is_url
 from oomguard.patching import routed
+from oomguard.reporting.places import TRAINER
 from oomguard.reporting.report import figures
 from oomguard.resuming.storage import local_folder
 from oomguard.stopping import ErrorExplainer
@@ -49,7 +50,7 @@ def guard_trainer(trainer: Trainer, **options: Unpack[GivenOptions]) -> TrainerG
 class Run(BaseRun):
     """A run patches the Trainer's own objects and never the model, which stays safe to save and copy."""
 
-    _RUN_CALL = "oomguard.Guard(model).run"
+    _FRAMEWORK = TRAINER
 
     def __init__(self, trainer: Any, guard: GuardOfRuns[Run], training: bool) -> None:
         _refuse_unsupported(trainer)
