@@ -13,6 +13,7 @@ from oomguard.errors import CannotRecover
 from oomguard.introspection.writes import counting_writes
 from oomguard.log import logger
 from oomguard.memory.device import release
+from oomguard.memory.metrics import ListStates
 from oomguard.memory.neighbours import wait_for_neighbours
 from oomguard.memory.recognise import Kind, classify, figures
 from oomguard.remedies import Plan, remedy_class
@@ -226,8 +227,9 @@ class RetryLoop:
     def _move_results(self, at_least: int = 1) -> bool:
         run, context = self._run, self._context
         with context.lock:
-            metrics = [run.transaction.metrics_lists()] if run.has_begun else []
-            has_moved = context.results.make_room(metrics, at_least)
+            in_model = context.model_index.metrics  # There may have been no room to begin a transaction.
+            lists = run.transaction.metrics_lists() if run.has_begun else ListStates.of(in_model)
+            has_moved = context.results.make_room([lists], at_least)
         if has_moved := context.ranks.any(has_moved):
             release(run.device)
             self._forget_failures()
