@@ -28,7 +28,7 @@ class Failure:
     training: bool
     batch: str
     origin: str  # The file and line, outside torch and the guard, that asked for the memory.
-    hook: CodeType | None = None  # The hook within a step or an update that asked for it.
+    hook: str | None = None  # The hook within a step or an update that asked for it.
 
     @classmethod
     def of(cls, error: BaseException, step: int, phase: str, training: bool, batch: str = "") -> Failure:
@@ -37,7 +37,8 @@ class Failure:
         outside = [f"{file}:{line}" for file, line in lines if not file.startswith(LIBRARIES)]
         # An update's operators are retried where they fail, so their callers are not in the traceback yet.
         frames = chain(traceback.walk_tb(error.__traceback__), traceback.walk_stack(None))
-        hook = next((frame.f_code for frame, _ in frames if frame.f_code.co_name in _HOOKS_WITHIN), None)
+        codes = (frame.f_code for frame, _ in frames)
+        hook = next((name_of(code) for code in codes if code.co_name in _HOOKS_WITHIN), None)
         drop_tracebacks(error)
         return cls(error, step, phase, training, batch, outside[-1] if outside else "", hook)
 
@@ -47,11 +48,16 @@ class Failure:
         return otherwise if index is None or not torch.cuda.is_initialized() else torch.device("cuda", index)
 
     def describe(self) -> str:
-        phase = self.phase if self.training else "evaluation"
+        phase = self.hook or (self.phase if self.training else "evaluation")
         details = "; ".join(filter(None, (self.batch and f"batch of {self.batch}", amounts(self.error))))
         elsewhere = f" on rank {self.error.rank}" if hasattr(self.error, "rank") else ""
         headline = f"out of memory{elsewhere} in {phase} at step {self.step}"
         return f"{headline} ({details})" if details else headline
+
+
+def name_of(code: CodeType) -> str:
+    name: str = getattr(code, "co_qualname", code.co_name)  # Python 3.10 knows no class name here.
+    return f"`{name.rpartition('<locals>.')[2]}`"
 
 
 def drop_tracebacks(error: BaseException) -> None:

@@ -8,7 +8,7 @@ from types import CodeType
 from typing import NamedTuple
 
 from oomguard.introspection.objects import is_users
-from oomguard.reporting.failure import LIBRARIES
+from oomguard.reporting.failure import LIBRARIES, name_of
 
 _COLLECTED = (
     "Reduce each batch's logits with `preprocess_logits_for_metrics`, or set `batch_eval_metrics=True`, or "
@@ -70,11 +70,11 @@ class Place(NamedTuple):
             f"Have the guard run that work in micro-batches, with `{framework.run_call}(fn, batch)`, or give "
             "it fewer samples at once."
         )
-        return cls(_name(code), way_out, is_in_backward="_engine_run_backward" in names)
+        return cls(name_of(code), way_out, is_in_backward="_engine_run_backward" in names)
 
     @classmethod
-    def within_step(cls, hook: CodeType) -> Place:
-        return cls(_name(hook), _WITHIN_STEP)
+    def within_step(cls, hook: str) -> Place:
+        return cls(hook, _WITHIN_STEP)
 
 
 def _blamed(stack: list[CodeType], framework: Framework) -> tuple[CodeType, str | None]:
@@ -96,9 +96,4 @@ def _blamed(stack: list[CodeType], framework: Framework) -> tuple[CodeType, str 
 
 def _is_hook(code: CodeType) -> bool:
     """A framework's private classes have such names too, for the methods that call the real hooks."""
-    return code.co_name.startswith("on_") and not _name(code).startswith("`_")
-
-
-def _name(code: CodeType) -> str:
-    name: str = getattr(code, "co_qualname", code.co_name)  # Python 3.10 knows no class name here.
-    return f"`{name.rpartition('<locals>.')[2]}`"
+    return code.co_name.startswith("on_") and not name_of(code).startswith("`_")

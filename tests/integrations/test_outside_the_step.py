@@ -185,7 +185,7 @@ class Peeks(L.Callback):
 def test_a_hook_within_the_step_is_blamed_and_not_the_model(device, tmp_path, kind, hook):
     error, guard = stopped_fit(modules.Tagger(), runs.padded_batches(1, 2), tmp_path, kind())
 
-    assert f"{hook}` needs more than the room" in str(error) and "one tensor at a time" in str(error)
+    assert f"{hook}` at step 0" in str(error) and "one tensor at a time" in str(error)
     assert "optimizer with less state" not in str(error) and "fused" not in guard.report()
 
 
