@@ -37,7 +37,7 @@ def owners():
         (torch.Tensor, "_make_wrapper_subclass"),
         (x.untyped_storage(), "_cdata"),
         (torch.utils, "_pytree"),
-        (torch.ops.aten, "_foreach_add_ _unsafe_view"),
+        (torch.ops.aten, "_foreach_add_ _local_scalar_dense _unsafe_view"),
         (torch, "_foreach_add_ _foreach_copy_ _foreach_mul_"),
         (torch.ops.aten.add.Tensor, "_op _schema"),
         (x, "_backward_hooks _base _indices _post_accumulate_grad_hooks _values _version"),

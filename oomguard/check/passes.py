@@ -187,7 +187,7 @@ class Passes:
 
     def ranks_its_rows(self) -> bool:
         """Whether the loss has sorted as many values as it had rows, in every piece and in the whole."""
-        return all(rows in lengths for rows, lengths in self.ranked.items())
+        return bool(self.ranked) and all(rows in lengths for rows, lengths in self.ranked.items())
 
     def _try_counters(self, span: Span, whole: PassResult, pieces: PassResult) -> Finding:
         """A counter of calls runs faster in a split batch. See whether the loss would ever depend on it."""
