@@ -105,7 +105,7 @@ class StopHandler(ABC):
 
     def mark_weights(self, optimizers: Sequence[Optimizer]) -> None:
         """Call when training begins, and after each optimizer step."""
-        self._weights = WeightsMark(parameters_of(*optimizers))
+        self._weights = WeightsMark(parameters_of(*optimizers), self._weights)
 
     def hook_obstacle(self) -> str | None:
         """Why no checkpoint may be written, now that a hook has been interrupted."""

@@ -18,14 +18,19 @@ _version = attrgetter("_version")
 
 
 class WeightsMark:
-    """Keeps every parameter's version and a few values. Taking a mark does not wait for the device."""
+    """Keeps every parameter's version and a few values. Taking a mark does not wait for the device.
 
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
+    It takes over the memory of the `previous` mark, so that only the first one allocates.
+    """
+
+    def __init__(self, parameters: Sequence[Tensor], previous: WeightsMark | None) -> None:
         self._parameters, self._versions = parameters, list(map(_version, parameters))
         self._values: Tensor | None = None
         with suppress(RuntimeError), torch.no_grad():  # The device may be full. The versions must do then.
             if samples := self._samples():  # Sharded parameters give none.
-                self._values = torch.cat(samples)
+                kept = None if previous is None else previous._values
+                fits = kept is not None and len(kept) == sum(map(len, samples))
+                self._values = torch.cat(samples, out=kept if fits else None)
 
     def has_changed(self) -> bool:
         if list(map(_version, self._parameters)) != self._versions:

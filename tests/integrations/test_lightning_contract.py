@@ -67,6 +67,7 @@ CONTRACT = {
     "trainer._logger_connector._callback_metrics": None,
     "trainer._logger_connector.should_update_logs": None,
     "trainer._results.log": None,
+    "trainer._run_stage": "",
     "trainer.lightning_module._current_fx_name": None,
     "trainer.precision_plugin._after_closure": "model optimizer",
 }
