@@ -23,7 +23,7 @@ class WeightsMark:
     It takes over the memory of the `previous` mark, so that only the first one allocates.
     """
 
-    def __init__(self, parameters: Sequence[Tensor], previous: WeightsMark | None) -> None:
+    def __init__(self, parameters: Sequence[Tensor], previous: WeightsMark | None = None) -> None:
         self._parameters, self._versions = parameters, list(map(_version, parameters))
         self._values: Tensor | None = None
         with suppress(RuntimeError), torch.no_grad():  # The device may be full. The versions must do then.
