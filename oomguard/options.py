@@ -11,8 +11,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, NoReturn, Protocol, TypedDict, runtime_checkable
 
-import fsspec  # type: ignore[import-untyped]
-
 from oomguard.log import logger
 from oomguard.units import parse_bytes
 
@@ -151,6 +149,8 @@ def directory_from(name: str, value: object) -> str | None:
 
 def _warn_unless_back_end_loads(url: str) -> None:
     """A stop may come days later. This only imports the back end, and connects to nothing."""
+    import fsspec  # type: ignore[import-untyped]
+
     try:
         for link in url.split("::"):
             fsspec.get_filesystem_class(link.partition("://")[0])

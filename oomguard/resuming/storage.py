@@ -9,8 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-import fsspec  # type: ignore[import-untyped]
-
 from oomguard.options import is_url
 
 
@@ -18,6 +16,8 @@ class Directory:
     """This is a directory of checkpoints, which need not exist. Names are relative to it."""
 
     def __init__(self, location: str) -> None:
+        import fsspec  # type: ignore[import-untyped]  # Here, so that importing the package does not load it.
+
         self.is_url = is_url(location)
         self.location = location.rstrip("/") if self.is_url else str(Path(location).absolute())
         if self.is_url:

@@ -66,6 +66,7 @@ CONTRACT = {
     "trainer._checkpoint_connector.dump_checkpoint": "weights_only",
     "trainer._logger_connector._callback_metrics": None,
     "trainer._logger_connector.should_update_logs": None,
+    "trainer._results._forked_name": "result_metric on_step",
     "trainer._results.log": None,
     "trainer._run_stage": "",
     "trainer.lightning_module._current_fx_name": None,
