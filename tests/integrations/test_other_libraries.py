@@ -1,11 +1,12 @@
 """sentence-transformers' trainer, MONAI under Lightning, diffusers under Accelerate, and a vision model."""
 
 import copy
+import os
 from contextlib import nullcontext
+from unittest import mock
 
 import diffusers
 import lightning.pytorch as L
-import monai
 import pytest
 import sentence_transformers as st
 import torch
@@ -18,6 +19,9 @@ import oomguard
 from tests import runs, tinydevice
 from tests.integrations import loops, modules, trainers
 from tests.integrations.texts import texts, tokenizer
+
+with mock.patch.dict(os.environ):  # MONAI enlarges cuBLAS's workspaces, for every later test too.
+    import monai
 
 pytestmark = pytest.mark.any_device(default_device=False)
 

@@ -65,6 +65,10 @@ class TrainerStopHandler(StopHandler):
         self.note_window()
         super().before_evaluation(batch)
 
+    def mark_weights(self, optimizers: Sequence[Optimizer]) -> None:
+        if self._directory or self._trainer.args.save_strategy != "no":
+            super().mark_weights(optimizers)
+
     def optimizer_has_stepped(self, optimizers: Sequence[Optimizer]) -> None:
         self._stepped_at = self._step_number()
         self.mark_weights(optimizers)
@@ -75,8 +79,8 @@ class TrainerStopHandler(StopHandler):
         return super().hook_obstacle()
 
     def on_stop(self, error: OutOfRemedies, obstacle: str | None = None) -> None:
-        if self._trains and self._target_directory() is not None:
-            super().on_stop(error, obstacle)
+        if self._trains:
+            super().on_stop(error, _NOT_WANTED if self._target_directory() is None else obstacle)
 
     def _target_directory(self) -> str | None:
         saves = self._trainer.args.save_strategy != "no"
