@@ -26,6 +26,7 @@ from oomguard.resuming.stop_handler import StopHandler
 from oomguard.resuming.windows import Place, WindowStart
 
 _RECORD = "window"
+_NOT_WANTED = 'save_strategy is "no" and no checkpoint_dir is set'
 
 
 class TrainerStopHandler(StopHandler):
