@@ -28,6 +28,9 @@ _WAYS_OUT = {
 }
 # These call the user's own functions, such as `compute_metrics`, which are then the place.
 _CALLING_OUT = ("evaluation_loop", "_calculate_rewards")
+_IN_A_LIBRARY = (
+    "That is a library's own code, so leave it more room: free other memory, or use a smaller batch."
+)
 _MOVING = ("model_to_device", "prepare_model", "_move_model_to_device")
 
 
@@ -90,8 +93,10 @@ def _blamed(stack: list[CodeType], framework: Framework) -> tuple[CodeType, str 
         if _is_hook(code):
             return code, None
         users = code if is_users(code.co_filename) else users
+    if users is not None:
+        return users, None
     outside = [one for one in stack if not one.co_filename.startswith(LIBRARIES)] or stack
-    return users or outside[-1], None
+    return outside[-1], _IN_A_LIBRARY
 
 
 def _is_hook(code: CodeType) -> bool:

@@ -31,6 +31,9 @@ from oomguard.resuming.weights_mark import WeightsMark
 from oomguard.resuming.windows import Place, Windows, WindowStart
 from oomguard.step.evaluation import bytes_of
 
+_NOT_FROM_RANK_ZERO = (
+    "Another rank than 0 wrote it, so it lacks what only rank 0 holds, such as a moving average kept there."
+)
 _NO_FURTHER = (
     "The run has got no further than that checkpoint, so no new one was written. Unless something changes, "
     "a restart will stop here again."
@@ -133,6 +136,8 @@ class StopHandler(ABC):
                 append_line(error, f"The last consistent state is saved in {error.checkpoint}")
                 if remark is not None:
                     append_line(error, remark)
+                if self._ranks.is_saving_alone and self._ranks.rank != 0:
+                    append_line(error, _NOT_FROM_RANK_ZERO)
                 if caveat is not None:
                     append_line(error, f"Going on from it is not exact: {caveat}")
                 return

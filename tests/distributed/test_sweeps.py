@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests import tinydevice
 from tests.cuda.selection import SLOW_ON_CUDA
 from tests.distributed.jobs import Job, sweep, twice_loss, with_penalty
 
@@ -42,7 +43,7 @@ def test_ddp_is_exact_or_stops_while_it_sets_itself_up(on_ranks, batch):
 @pytest.mark.parametrize(
     ("job", "batch", "stride"),
     [
-        (Job("fsdp", batches=2), 1, 1),
+        (Job("fsdp", batches=2), 1, 1 if tinydevice.DEVICE == "cuda" else 3),  # One full sweep is enough.
         pytest.param(Job("fsdp", batches=1), 0, 3, marks=SLOW_ON_CUDA),
         pytest.param(
             Job("fsdp", batches=2, window=2, loss=with_penalty, wrapping={"reshard_after_forward": False}),

@@ -1,6 +1,5 @@
 """Lightning, Accelerate and the Trainer on the emulated GPU: refused allocations, large batches and waits."""
 
-import traceback
 from contextlib import ExitStack, nullcontext
 from functools import partial
 
@@ -123,7 +122,8 @@ def test_any_allocation_of_the_trainer_may_fail(tmp_path, fp16, atol, steps):
 
     def sums_the_losses(error):
         """The Trainer's own loop does that, between the calls that the guard surrounds."""
-        return traceback.extract_tb(error.__traceback__)[-1].name in ("_run_epoch", "_inner_training_loop")
+        is_named = "_run_epoch`" in str(error) or "_inner_training_loop`" in str(error)
+        return is_named and "library's own code" in str(error)
 
     assert sweep(run, atol, sums_the_losses) > 50
 
