@@ -219,7 +219,7 @@ class Core:
             self._publish_report()
 
     def _note_advice(self, run: BatchRun, sizes: Sequence[int]) -> None:
-        """The options apply to training too, so they are advised for evaluation only if that is all."""
+        """A setting would also apply to training, so evaluation counts only in a run that does not train."""
         journal = self.journal
         if run.context.training or journal.stats.micro_batch_size is None:
             journal.advice.note_remedies(journal.stats.remedies, self.model_index.modules)

@@ -94,10 +94,8 @@ class Batch:
             except (RuntimeError, MemoryError) as error:  # This runs just after an OOM.
                 if not is_oom(error):
                     raise
-                self.rows, self.refusal = (
-                    None,
-                    "The batch cannot be cut: there was no room to read its layout.",
-                )
+                self.rows = None
+                self.refusal = "The batch cannot be cut: there was no room to read its layout."
         return self
 
     def loads(self) -> Sequence[int]:

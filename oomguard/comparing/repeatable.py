@@ -122,14 +122,9 @@ class Repeatable(OperatorMode):
         is_plain = self._device.type == "cpu" or (self._device.type == "cuda" and not uses_cudnn)
         return SINGLE if is_plain else ROUGH_SINGLE
 
-    @contextmanager
-    def observed_by(self, observer: Callable[[Any, Any], None]) -> Iterator[None]:
+    def observed_by(self, observer: Callable[[Any, Any], None]) -> patched:
         """Show it each operator and its arguments. A second mode would double the cost of each operator."""
-        self._observer = observer
-        try:
-            yield
-        finally:
-            self._observer = None
+        return patched(self, "_observer", observer)
 
     @contextmanager
     def jittered(self, sign: int) -> Iterator[None]:

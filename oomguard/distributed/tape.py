@@ -16,6 +16,7 @@ from oomguard.distributed.payloads import Payload
 from oomguard.errors import CannotRecover, Restart
 from oomguard.introspection.collectives import CollectiveListener
 from oomguard.memory.recognise import is_oom
+from oomguard.patching import patched
 from oomguard.units import format_bytes
 
 MAX_KEPT_BYTES = 512 * 2**20  # For one batch.
@@ -84,14 +85,9 @@ class Tape(CollectiveListener):
         finally:
             self._forward_thread = None
 
-    @contextmanager
-    def own(self) -> Iterator[None]:
+    def own(self) -> patched:
         """Surrounds DDP's own collectives, which the guard has it make only once."""
-        before, self._is_own = self._is_own, True
-        try:
-            yield
-        finally:
-            self._is_own = before
+        return patched(self, "_is_own", True)
 
     @contextmanager
     def recomputing(self, position: int) -> Iterator[None]:

@@ -34,6 +34,14 @@ def _interrupted(place: Place) -> Caveat:
     return Caveat("unchecked", f"The run stopped in {place.name}, which a resumed run may not finish.")
 
 
+def _located(error: BaseException, framework: Framework, step: int) -> tuple[Place, Failure]:
+    """Unlike an error that is retried, this one keeps its traceback, since the user needs the lines."""
+    place, frames = Place.of(error, framework), error.__traceback__
+    failure = Failure.of(error, step, place.name, training=True)
+    error.__traceback__ = frames
+    return place, failure
+
+
 def _from_other_rank(error: BaseException) -> OutOfRemedies | None:
     """For a rank that has no core yet, another rank's stop, if that is all that `error` means."""
     if not isinstance(error, OutOfRemedies):
@@ -75,10 +83,9 @@ class BaseRun(ABC):
         return _from_other_rank(error) if self._core is None else self._core.stopper.from_other_rank(error)
 
     def _stop_outside_step(self, error: BaseException) -> OutOfRemedies:
-        place, frames, core = Place.of(error, self._FRAMEWORK), error.__traceback__, self.core()
-        failure = Failure.of(error, core.step_number(), place.name, training=True)
-        error.__traceback__ = frames  # The user needs the lines, and the checkpoint needs the room.
-        traceback.clear_frames(frames)
+        core = self.core()
+        place, failure = _located(error, self._FRAMEWORK, core.step_number())
+        traceback.clear_frames(error.__traceback__)  # The checkpoint needs the room.
         if (obstacle := self._hook_obstacle()) is None:
             self._journal.add(_DROPPED if place.is_in_backward else _interrupted(place))
         if place.is_in_backward:
@@ -132,9 +139,7 @@ class GuardOfRuns(BaseGuard, Generic[RunT]):
         """Explain an OOM from before the framework has set the guard up, or after it has torn it down."""
         if classify(error) is not Kind.OOM:
             return _from_other_rank(error)
-        place, frames = Place.of(error, framework), error.__traceback__
-        failure = Failure.of(error, step, place.name, training=True)
-        error.__traceback__ = frames
+        place, failure = _located(error, framework, step)
         self._journal.oom(failure, 0.0)
         core = Core(model, [], self._options, self._journal)
         with closing(core.ranks):

@@ -22,7 +22,7 @@ from oomguard.resuming.labels import LINEAGE_KEY, Label
 from oomguard.resuming.publishing import Written, publish
 from oomguard.resuming.randomness import Generators, storable
 from oomguard.resuming.stop_handler import StopHandler
-from oomguard.resuming.windows import Place, WindowStart
+from oomguard.resuming.windows import ResumePlace, WindowStart
 from oomguard.stopping import ErrorExplainer
 
 
@@ -144,9 +144,9 @@ class LoopStopHandler(StopHandler):
             return "training" if self._is_training else "evaluation"
         return None
 
-    def _place(self) -> Place:
+    def _place(self) -> ResumePlace:
         random = Generators(self._core.model_index.device()).capture()
-        return Place(
+        return ResumePlace(
             lambda: {"random": storable(random)}, {}, self._stepped_after == self._core.batches_trained
         )
 

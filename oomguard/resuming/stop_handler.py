@@ -28,7 +28,7 @@ from oomguard.resuming.labels import Label, Lineage
 from oomguard.resuming.publishing import Written
 from oomguard.resuming.storage import Directory
 from oomguard.resuming.weights_mark import WeightsMark
-from oomguard.resuming.windows import Place, Windows, WindowStart
+from oomguard.resuming.windows import ResumePlace, Windows, WindowStart
 from oomguard.step.evaluation import bytes_of
 
 _NOT_FROM_RANK_ZERO = (
@@ -160,7 +160,7 @@ class StopHandler(ABC):
         """None inside a window. Otherwise a word that tells apart the points with the same counters."""
 
     @abstractmethod
-    def _place(self) -> Place:
+    def _place(self) -> ResumePlace:
         """Describe the point between two windows at which the run is."""
 
     def _repeats_windows(self) -> bool:

@@ -35,7 +35,7 @@ _BUFFERS = (
 
 
 @dataclass
-class Place:
+class ResumePlace:
     """A framework's description of a point between two windows.
 
     Attributes:
@@ -54,7 +54,7 @@ class Place:
 class WindowStart:
     key: str  # The same on all ranks.
     counters: object
-    place: Place
+    place: ResumePlace
     batches_trained: int
     weights: WeightsMark
     is_computed: torch.cuda.Event | None
@@ -72,7 +72,7 @@ class Windows:
     def latest(self) -> WindowStart | None:
         return self._starts[-1] if self._starts else None
 
-    def note(self, counters: object, stage: str, describe: Callable[[], Place]) -> None:
+    def note(self, counters: object, stage: str, describe: Callable[[], ResumePlace]) -> None:
         key, index = repr((counters, stage)), self._core.model_index
         if self._starts and self._starts[-1].key == key:
             return

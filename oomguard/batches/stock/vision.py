@@ -43,7 +43,7 @@ class _Shares(NamedTuple):
 
 def names_in(fields: Mapping[str, Any]) -> set[str]:
     """The fields that this layout cuts."""
-    return {name for medium in _media_in(fields) for name in medium[:3]} & fields.keys()
+    return {name for one in _media_in(fields) for name in (one.pixels, one.grid, one.beside)} & fields.keys()
 
 
 def _media_in(fields: Mapping[str, Any]) -> list[_Medium]:

@@ -24,7 +24,7 @@ from oomguard.resuming.gradients import PendingStep
 from oomguard.resuming.labels import Label
 from oomguard.resuming.loop import LoopStopHandler
 from oomguard.resuming.randomness import storable
-from oomguard.resuming.windows import STEP_WAS_PENDING, Place, WindowStart
+from oomguard.resuming.windows import STEP_WAS_PENDING, ResumePlace, WindowStart
 
 _NO_LOADER = (
     "the batches did not come from a loader that `accelerator.prepare` returned, so the guard does not know "
@@ -154,14 +154,14 @@ class AccelerateStopHandler(LoopStopHandler):
             return None
         return "after a batch" if done else "before a batch"
 
-    def _place(self) -> Place:
+    def _place(self) -> ResumePlace:
         progress, followed = self._current_progress(), loaders.cursor_of(self._loader) is not None
         caveat = _NO_LOADER if not followed else STEP_WAS_PENDING if self._pending_step else None
         follows_a_step = self._stepped_after == self._core.batches_trained
         own, shared = self._own_position(progress), self._shared_position(progress)
         if progress.backwards and not shared["done"]:
             shared["caveat"] = HALF_DONE
-        return Place(lambda: own() | {"shared": shared}, {}, follows_a_step, caveat)
+        return ResumePlace(lambda: own() | {"shared": shared}, {}, follows_a_step, caveat)
 
     def _record_at(self, start: WindowStart) -> dict[str, Any]:
         """Only the first rank is sure to know the batch's index, since it may fetch for all."""

@@ -20,7 +20,7 @@ from oomguard.resuming.checkpoint import HALF_DONE, Resumption, file_name, make_
 from oomguard.resuming.labels import LINEAGE_KEY, Label
 from oomguard.resuming.publishing import Written, publish, unique_name
 from oomguard.resuming.stop_handler import StopHandler
-from oomguard.resuming.windows import STEP_WAS_PENDING, Place, WindowStart
+from oomguard.resuming.windows import STEP_WAS_PENDING, ResumePlace, WindowStart
 
 KEY = "oomguard"
 # These write what `torch.save` does, but build it in memory first or finish too late, so they are bypassed.
@@ -28,6 +28,7 @@ _PLAIN_PLUGINS = ("TorchCheckpointIO", "AsyncCheckpointIO")
 
 _HOOKS_RUN_AGAIN = Caveat("unchecked", "The run stopped between two epochs, and the hooks there run again.")
 _NO_EPOCH = "the run stopped in a hook outside any epoch, where only Lightning's own state is saved."
+_NOT_WANTED = "the Trainer's checkpointing is off and no checkpoint_dir is set"
 _OWN_FETCHING = "`training_step(dataloader_iter)` fetches its own batches, so their place is not known."
 _EPOCH_METRIC = (
     "a scheduler or a callback monitors a training metric of the whole epoch, which one rank cannot compute "
@@ -87,7 +88,7 @@ class LightningStopHandler(StopHandler):
 
     def hook_obstacle(self) -> str | None:
         if not self._may_write:
-            return "the Trainer's checkpointing is off and no checkpoint_dir is set"
+            return _NOT_WANTED
         self._undo_validation_hooks()
         return super().hook_obstacle()
 
@@ -99,7 +100,7 @@ class LightningStopHandler(StopHandler):
         if self._trainer.sanity_checking or (self._trainer.global_step == 0 and is_early):
             obstacle = obstacle or "training had not begun"
         elif self._target_directory() is None:
-            obstacle = obstacle or "the Trainer's checkpointing is off and no checkpoint_dir is set"
+            obstacle = obstacle or _NOT_WANTED
         super().on_stop(error, obstacle)
 
     def _validation_starts(self) -> None:
@@ -162,11 +163,11 @@ class LightningStopHandler(StopHandler):
         is_open = then["step"] == trainer.global_step and then["batches"] != batches.processed
         return None if is_open and then["edge"] is None else "fit"
 
-    def _place(self) -> Place:
+    def _place(self) -> ResumePlace:
         trainer, loop, edge = self._trainer, self._loop, self._loop.edge
         redo, batches = trainer.training and edge is None, loop.batches.processed
         shared = {"step": trainer.global_step, "batches": batches, "edge": edge, "redo": redo}
-        place = Place(self.position.describe(redo, may_sync=False), shared)
+        place = ResumePlace(self.position.describe(redo, may_sync=False), shared)
         epoch_is_over = edge == "end" or (trainer.validating and loop.is_last_batch)
         latest = self._windows.latest if self._windows else None
         if latest is None or latest.place.shared["step"] == trainer.global_step:

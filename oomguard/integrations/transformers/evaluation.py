@@ -36,7 +36,7 @@ class PredictionStep:
 
     def __init__(self, trainer: Any, core: Callable[[], Core]) -> None:
         self._trainer, self._core, self._internals = trainer, core, Internals(trainer)
-        self._is_paired = is_paired(trainer)
+        self._is_paired, self._coupling = is_paired(trainer), coupling(trainer)
 
     def run(
         self,
@@ -65,11 +65,15 @@ class PredictionStep:
             ):
                 return _Prediction(step(model, micro_batch, prediction_loss_only, *args, **kwargs), share)
 
-        logs, origin = TrlLogs(self._trainer), self._trainer.compute_loss
+        logs = TrlLogs(self._trainer)
         guarded = Step(
-            logs.noting(forward), origin, join=self._join, show=_by_name, is_paired=self._is_paired
+            logs.noting(forward),
+            self._trainer.compute_loss,
+            join=self._join,
+            show=_by_name,
+            is_paired=self._is_paired,
+            coupling=self._coupling,
         )
-        guarded.coupling = coupling(self._trainer)
         outcome = self._core().evaluate(guarded, inputs)
         with self._core().bookkeeping():
             logs.fold(outcome)

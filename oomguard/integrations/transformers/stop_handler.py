@@ -23,7 +23,7 @@ from oomguard.resuming.labels import Label
 from oomguard.resuming.publishing import Written, publish
 from oomguard.resuming.randomness import Generators, storable
 from oomguard.resuming.stop_handler import StopHandler
-from oomguard.resuming.windows import Place, WindowStart
+from oomguard.resuming.windows import ResumePlace, WindowStart
 
 _RECORD = "window"
 _NOT_WANTED = 'save_strategy is "no" and no checkpoint_dir is set'
@@ -123,9 +123,9 @@ class TrainerStopHandler(StopHandler):
             return stage
         return None if latest.place.shared["is_at_batch"] else stage
 
-    def _place(self) -> Place:
+    def _place(self) -> ResumePlace:
         random, shared = Generators(self._trainer.args.device).capture(), {"is_at_batch": self._is_training}
-        return Place(lambda: shared | {"random": storable(random)}, shared)
+        return ResumePlace(lambda: shared | {"random": storable(random)}, shared)
 
     def _restore_rng_state(self) -> None:
         if self._resumption is not None:

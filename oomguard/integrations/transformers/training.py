@@ -30,6 +30,7 @@ class TrainingStep:
     def __init__(self, trainer: Any, core: Callable[[], Core]) -> None:
         self._trainer, self._core, self._internals = trainer, core, Internals(trainer)
         self._owner: Any = next(filter(_calls_backward, type(trainer).__mro__))
+        self._is_paired, self._coupling = is_paired(trainer), coupling(trainer)
         self._backward_options: dict[str, Any] = {}
         # For each call on this batch, the loss returned and the loss backpropagated. They may differ.
         self._reports: list[tuple[Tensor, Tensor]] = []
@@ -59,7 +60,7 @@ class TrainingStep:
             inputs = self._internals.prepare(inputs, partial(moved_or_left, core=self._core))
         logs = TrlLogs(trainer)
         forward = logs.noting(lambda micro_batch: self._forward(model, micro_batch, *args, **kwargs))
-        step = Step(forward, trainer.compute_loss, is_paired=is_paired(trainer), coupling=coupling(trainer))
+        step = Step(forward, trainer.compute_loss, is_paired=self._is_paired, coupling=self._coupling)
         backward = Backward(
             lambda loss: accelerator.backward(loss, **self._backward_options),
             scaler=accelerator.scaler,
