@@ -79,6 +79,7 @@ def _listed(journal: Journal, *levels: str) -> str:
 
 def _advice(journal: Journal) -> str:
     settings = journal.advice.settings()
-    if journal.ooms_by_phase["evaluation"] and not settings:
+    # Splitting an evaluation batch can itself make a run inexact, as in weight averaging's BatchNorm pass.
+    if journal.ooms_by_phase["evaluation"] and not settings and journal.stats.verdict != "inexact":
         settings.append("use a smaller evaluation batch")
     return f"To avoid it next time: {'; '.join(settings)}." if settings and journal.stats.ooms else ""

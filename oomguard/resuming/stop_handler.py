@@ -32,7 +32,7 @@ from oomguard.resuming.windows import ResumePlace, Windows, WindowStart
 from oomguard.step.evaluation import bytes_of
 
 _NOT_FROM_RANK_ZERO = (
-    "Another rank than 0 wrote it, so it lacks what only rank 0 holds, such as a moving average kept there."
+    "A rank other than 0 wrote it, so it lacks what only rank 0 holds, such as a moving average kept there."
 )
 _NO_FURTHER = (
     "The run has got no further than that checkpoint, so no new one was written. Unless something changes, "
@@ -136,7 +136,7 @@ class StopHandler(ABC):
                 append_line(error, f"The last consistent state is saved in {error.checkpoint}")
                 if remark is not None:
                     append_line(error, remark)
-                if self._ranks.is_saving_alone and self._ranks.rank != 0:
+                if self._ranks.is_saving_alone and self._ranks.rank != 0 and remark != _NO_FURTHER:
                     append_line(error, _NOT_FROM_RANK_ZERO)
                 if caveat is not None:
                     append_line(error, f"Going on from it is not exact: {caveat}")

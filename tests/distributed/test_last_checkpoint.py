@@ -103,6 +103,7 @@ def test_a_ddp_rank_saves_alone(on_ranks, tmp_path, failing):
     on_ranks(finish_loop, setup, directory, one_checkpoint(results, directory))
     assert sum("Do not save the weights" in message for message, _ in results) == 1  # The one that was woken.
     assert not any("not exact" in message for message, _ in results)
+    assert failing != [1] or all("what only rank 0 holds" in message for message, _ in results)
 
 
 def test_buffers_that_hold_part_of_the_open_window_are_a_caveat(on_ranks, tmp_path):
@@ -286,7 +287,7 @@ def test_accelerate(on_ranks, tmp_path, loader):
     on_ranks(finish_accelerate, directory, loader, checkpoint)
 
 
-def run_trainer(directory, sharded, guarded=True, fails_at=None, checkpoint=None):
+def run_trainer(directory, sharded, guarded=True, fails_at=None, checkpoint=None, saves=True):
     torch.manual_seed(0)
     model, calls = trainers.llama(dropout=0.3).float(), []
     options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_train_epochs": 2}
@@ -304,13 +305,19 @@ def run_trainer(directory, sharded, guarded=True, fails_at=None, checkpoint=None
 
     trainer.model.lm_head.register_forward_hook(fail)
     if guarded:
-        oomguard.guard_trainer(trainer, checkpoint_dir=directory, **parts.NO_REMEDIES)
+        oomguard.guard_trainer(trainer, checkpoint_dir=directory if saves else None, **parts.NO_REMEDIES)
     trainer.train(resume_from_checkpoint=checkpoint)
     return [local(parameter) for parameter in trainer.model.parameters()]
 
 
-def stop_trainer(directory, sharded, batch):
-    return stopped(launched, partial(run_trainer, directory, sharded, fails_at=batch))
+def stop_trainer(directory, sharded, batch, saves=True):
+    return stopped(launched, partial(run_trainer, directory, sharded, fails_at=batch, saves=saves))
+
+
+def test_each_rank_of_a_trainer_that_saves_nothing_says_so_once(on_ranks, tmp_path):
+    for message, checkpoint in on_ranks(promptly, stop_trainer, tmp_path, False, 3, False):
+        assert checkpoint is None and "rank 1" in message
+        assert message.count("No checkpoint was written") == 1 and "save_strategy" in message
 
 
 def finish_trainer(directory, sharded, checkpoint):

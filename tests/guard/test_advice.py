@@ -66,6 +66,16 @@ def test_the_size_that_made_the_run_inexact_is_not_advised(device, caplog, momen
     assert ("eval mode" in " ".join(runs.warnings_in(caplog))) == (momentum is not None)
 
 
+def test_a_smaller_batch_is_not_advised_for_an_evaluation_that_it_made_inexact(device):
+    model = nn.Sequential(nn.BatchNorm1d(runs.POSITIONS, momentum=None), runs.network()).double()
+    guard, ((inputs, _),) = oomguard.Guard(model, **runs.ONLY_SPLIT), runs.padded_batches(1, 64)
+
+    with device.free(inputs.nbytes * 4):
+        guard.run(lambda rows: model(rows).mean((1, 2)), inputs)
+
+    assert guard.stats.ooms and guard.stats.verdict == "inexact" and "To avoid" not in guard.report()
+
+
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 @pytest.mark.parametrize("is_on", [False, True])
 def test_checkpointing_is_advised_only_if_it_is_off(device, is_on):

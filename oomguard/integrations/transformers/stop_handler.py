@@ -67,7 +67,7 @@ class TrainerStopHandler(StopHandler):
         super().before_evaluation(batch)
 
     def mark_weights(self, optimizers: Sequence[Optimizer]) -> None:
-        if self._directory or self._trainer.args.save_strategy != "no":
+        if self._target_directory() is not None:
             super().mark_weights(optimizers)
 
     def optimizer_has_stepped(self, optimizers: Sequence[Optimizer]) -> None:
@@ -75,13 +75,18 @@ class TrainerStopHandler(StopHandler):
         self.mark_weights(optimizers)
 
     def hook_obstacle(self) -> str | None:
+        if self._target_directory() is None:
+            return _NOT_WANTED
         if self._stepped_at == self._step_number():
             return "the optimizer had made a step that the Trainer and its scheduler had not yet counted"
         return super().hook_obstacle()
 
     def on_stop(self, error: OutOfRemedies, obstacle: str | None = None) -> None:
-        if self._trains:
-            super().on_stop(error, _NOT_WANTED if self._target_directory() is None else obstacle)
+        if not self._trains:
+            return
+        if self._target_directory() is None:
+            obstacle = obstacle or _NOT_WANTED
+        super().on_stop(error, obstacle)
 
     def _target_directory(self) -> str | None:
         saves = self._trainer.args.save_strategy != "no"
