@@ -11,8 +11,8 @@ LENGTHS = [3, 7, 2, 5]
 SPANS = [(0, 1), (1, 3), (2, 4), (0, 4)]
 
 
-def laid_out(data, **hints):
-    return Batch(data).look_closer(Hints(**hints))
+def laid_out(data):
+    return Batch(data).look_closer(Hints())
 
 
 @pytest.mark.parametrize("with_offsets", [False, True])

@@ -157,4 +157,4 @@ def test_the_split_check_may_offload_to_fit():
     guarded = workload.train(2, guard={"remedies": ["split"]}, limit=workload.share(0.6))
 
     guarded.assert_same_as(workload.train(2), rtol=1e-5, atol=1e-7)
-    assert tinydevice.failures() and guarded.guard.stats.verdict == "exact"
+    assert tinydevice.failures() and guarded.guard.stats.ooms and guarded.guard.stats.verdict == "exact"

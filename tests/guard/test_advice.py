@@ -22,6 +22,7 @@ def test_a_batch_that_cannot_be_cut_is_not_called_one_sample(device):
     followed = runs.train(model, batches, loss, guard=options, limit=runs.room_for(8, model, batch))
 
     assert "one sample" not in str(stop.value) and "batch_dim" in str(stop.value)
+    assert followed.guard.stats.ooms
     followed.assert_same_as(runs.train(model, batches, loss))
 
 

@@ -96,10 +96,10 @@ def test_metrics_move_to_the_host(device, caplog, count, in_forward):
     assert isinstance(pickle.loads(pickle.dumps(module)).metrics["BinaryAUROC"], torchmetrics.Metric)
 
 
-def spearman(seed, room=None, options=None):
+def spearman(seed, room=None):
     generator, device = torch.Generator().manual_seed(seed), tinydevice.DEVICE
     model = torch.nn.Module()
-    model.metric = torchmetrics.SpearmanCorrCoef(**options or {})
+    model.metric = torchmetrics.SpearmanCorrCoef()
     guard = oomguard.Guard(model.to(device))
     for _ in range(8):
         x, noise = torch.randn(2, 2**14, generator=generator).to(device)

@@ -12,7 +12,6 @@ import sentence_transformers as st
 import torch
 import torch.nn.functional as F
 import transformers
-from accelerate.state import AcceleratorState, GradientState
 from sentence_transformers.sentence_transformer import losses
 
 import oomguard
@@ -27,23 +26,9 @@ pytestmark = pytest.mark.any_device(default_device=False)
 
 
 def sentence_trainer(directory, loss):
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
+    options = {"per_device_train_batch_size": 32, "per_device_eval_batch_size": 64, "eval_strategy": "epoch"}
+    arguments = trainers.arguments_for(st.SentenceTransformerTrainingArguments, directory, **options)
     model = st.SentenceTransformer(str(directory / "encoder"), device=tinydevice.DEVICE).double()
-    arguments = st.SentenceTransformerTrainingArguments(
-        str(directory),
-        per_device_train_batch_size=32,
-        per_device_eval_batch_size=64,
-        num_train_epochs=1,
-        eval_strategy="epoch",
-        learning_rate=0.01,
-        adam_epsilon=1e-3,
-        logging_steps=1,
-        save_strategy="no",
-        use_cpu=tinydevice.DEVICE == "cpu",
-        disable_tqdm=True,
-    )
-    arguments._n_gpu = min(arguments.n_gpu, 1)
     data = texts("anchor", "positive", count=64)
     if loss is losses.CosineSimilarityLoss:
         data = data.add_column("score", torch.linspace(0, 1, 64).tolist())

@@ -64,9 +64,8 @@ def test_a_callback_is_named_and_its_way_out_works(device, tmp_path):
 
     assert "on_train_batch_end` at step 2" in str(error) and "OOMGuard.of(pl_module).run" in str(error)
     assert error.__cause__.__traceback__ is not None
-    assert (
-        error.diagnosis.cause == "outside_step" or tinydevice.DEVICE == "cuda"
-    )  # Its cache dwarfs the room.
+    # On CUDA the allocator's cache dwarfs this test's room, and is blamed as fragmentation.
+    assert error.diagnosis.cause == "outside_step" or tinydevice.DEVICE == "cuda"
     assert "1 OOM caught" in guard.report() and "did not finish (OutOfRemedies)" in guard.report()
     assert device.failures() > failures
     modules.assert_same_fit(guarded, modules.fit(module, batches, unlimited))
@@ -285,9 +284,9 @@ def test_the_way_out_for_the_trainers_callbacks_works(device, tmp_path):
             scores.append(score.cpu())
 
     plain = trainers.fit(model, data, tmp_path, given={"callbacks": [Scores()]})
-    limit = device.free(4 * ROOM)
+    limit, failures = device.free(4 * ROOM), device.failures()
     guarded = trainers.fit(model, data, tmp_path, guard={}, limit=limit, given={"callbacks": [Scores()]})
 
-    assert device.failures()
+    assert device.failures() > failures
     runs.assert_same_weights(guarded.model, plain.model)
     torch.testing.assert_close(scores[2:], scores[:2], **trainers.CLOSE)

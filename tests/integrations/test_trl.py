@@ -9,10 +9,10 @@ import transformers
 import trl
 import trl.kernels.chunked_logprob
 import trl.trainer.utils
-from accelerate.state import AcceleratorState, GradientState
 
 import oomguard
-from tests import runs, tinydevice
+from tests import runs
+from tests.integrations import trainers
 from tests.integrations.texts import texts, tokenizer
 
 pytestmark = [
@@ -48,24 +48,13 @@ class Job:
         self.network, self.data, self.given, self.arguments = network, data, given or {}, arguments
 
     def trainer(self, directory):
-        AcceleratorState._reset_state(reset_partial_state=True)
-        GradientState._reset_state()
         defaults = {
-            "per_device_train_batch_size": 16,
             "per_device_eval_batch_size": 32,
-            "num_train_epochs": 1,
             "eval_strategy": "epoch",
             "gradient_checkpointing": True,
-            "learning_rate": 0.01,
-            "adam_epsilon": 1e-3,
-            "logging_steps": 1,
-            "save_strategy": "no",
             "bf16": False,
-            "use_cpu": tinydevice.DEVICE == "cpu",
-            "disable_tqdm": True,
         }
-        arguments = self.config(str(directory), **defaults | self.arguments)
-        arguments._n_gpu = min(arguments.n_gpu, 1)
+        arguments = trainers.arguments_for(self.config, directory, **defaults | self.arguments)
         torch.manual_seed(0)
         task = "SEQ_CLS" if self.kind is trl.RewardTrainer else "CAUSAL_LM"
         return self.kind(
@@ -109,6 +98,7 @@ def test_the_weights_and_the_logs_are_those_without_a_limit(device, tmp_path, na
         trainer.train()
 
     assert guard.stats.ooms and guard.stats.exact and "split" in guard.stats.remedies, guard.report()
+    assert name == "grpo" or "in evaluation" in guard.report()  # GRPO's generation would not fit then.
     runs.assert_same_weights(trainer.model, plain.model, rtol=0, atol=1e-5)
     assert logs_of(trainer) == [pytest.approx(one, rel=1e-4, abs=1e-5) for one in logs_of(plain)]
 

@@ -91,8 +91,8 @@ def room_to_evaluate(rows, model):
         return tinydevice.free(tinydevice.needed_by(lambda: model(**batch)))
 
 
-def trainer_for(model, data, directory, *, kind=transformers.Trainer, given=None, reset=True, **arguments):
-    """A Trainer for a copy of `model`. `given` goes to the Trainer, and the rest to its arguments."""
+def arguments_for(kind, directory, reset=True, **arguments):
+    """Training arguments of this class, for one quiet epoch on the tests' device."""
     if reset:
         AcceleratorState._reset_state(reset_partial_state=True)
         GradientState._reset_state()
@@ -102,14 +102,20 @@ def trainer_for(model, data, directory, *, kind=transformers.Trainer, given=None
         "num_train_epochs": 1,
         "learning_rate": 0.01,
         "adam_epsilon": 1e-3,  # Or Adam turns the rounding of a gradient that should be 0 into a full step.
-        "max_grad_norm": 0.1,
         "logging_steps": 1,
         "save_strategy": "no",
         "use_cpu": tinydevice.DEVICE == "cpu",
         "disable_tqdm": True,
     }
-    arguments = transformers.Seq2SeqTrainingArguments(str(directory), **defaults | arguments)
+    arguments = kind(str(directory), **defaults | arguments)
     arguments._n_gpu = min(arguments.n_gpu, 1)  # With several, the Trainer would take DataParallel.
+    return arguments
+
+
+def trainer_for(model, data, directory, *, kind=transformers.Trainer, given=None, **arguments):
+    """A Trainer for a copy of `model`. `given` goes to the Trainer, and the rest to its arguments."""
+    arguments = {"max_grad_norm": 0.1} | arguments
+    arguments = arguments_for(transformers.Seq2SeqTrainingArguments, directory, **arguments)
     return kind(model=copy.deepcopy(model), args=arguments, train_dataset=data, **(given or {}))
 
 
