@@ -59,7 +59,9 @@ def repeats() -> Backoff:
 
 
 def split_changes_result(because: str) -> Caveat:
-    return Caveat.of("inexact", f"Splitting the batch changes the result, because {because}")
+    text, _, advice = because.partition(". ")
+    text = f"Splitting the batch changes the result, because {text.removesuffix('.')}."
+    return Caveat("split_differs", text, advice)
 
 
 class Findings:
@@ -85,7 +87,7 @@ class Findings:
             return split_changes_result(self.inexact_reason)
         text = f"The guard could not check that splitting keeps the result, because {self._doubt}."
         advice = "It does if the loss is a sum or a mean over independent samples."
-        return None if self._doubt is None else Caveat("unchecked", text, advice)
+        return None if self._doubt is None else Caveat("split_unchecked", text, advice)
 
     def enter(self, case: CheckedCase, cut: Cut) -> Finding | None:
         """Make this the case that `caveat` is about, and return what its last check found."""

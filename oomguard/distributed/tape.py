@@ -26,7 +26,7 @@ CANNOT_SPLIT = (
 )
 _WAY_OUT = "Use a smaller batch on every rank, or move the collective out of the step."
 _SENT_OTHER_VALUES = Caveat(
-    "inexact",
+    "collective_differs",
     "A repeated step computed other values for a collective than those that the other ranks had been sent.",
     "Chunking does that where it makes new random draws, as for dropout. So does a step that is not "
     "repeatable. Use a smaller batch, or leave the remedy out.",

@@ -26,12 +26,12 @@ from oomguard.reporting.journal import Journal
 from oomguard.reporting.places import Framework, Place
 
 _DROPPED = Caveat(
-    "inexact", "A backward pass outside the guard was interrupted, so the gradients were dropped."
+    "resume_differs", "A backward pass outside the guard was interrupted, so the gradients were dropped."
 )
 
 
 def _interrupted(place: Place) -> Caveat:
-    return Caveat("unchecked", f"The run stopped in {place.name}, which a resumed run may not finish.")
+    return Caveat("resume_unchecked", f"The run stopped in {place.name}, which a resumed run may not finish.")
 
 
 def _located(error: BaseException, framework: Framework, step: int) -> tuple[Place, Failure]:

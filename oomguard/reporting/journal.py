@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from oomguard.caveats import SKIPPED_EVALUATION, SKIPPED_TRAINING, Caveat, Level, Verdict, verdict_of
+from oomguard.caveats import SKIPPED_EVALUATION, SKIPPED_TRAINING, UNCODED, Caveat, Level, Verdict, verdict_of
 from oomguard.log import logger
 from oomguard.remedies import Plan
 from oomguard.reporting.advice import Advice
@@ -33,6 +34,7 @@ class Stats:
         exact: Whether the verdict is "exact".
         verdict: "exact", "unchecked" or "inexact": the worst of any training batch.
         caveats: The reasons, as short sentences, including notes about evaluation and logged values.
+        caveat_codes: The code of each of the `caveats`, for programs.
     """
 
     ooms: int = 0
@@ -42,6 +44,14 @@ class Stats:
     exact: bool = True
     verdict: Verdict = "exact"
     caveats: tuple[str, ...] = ()
+    caveat_codes: tuple[str, ...] = ()
+
+
+class Recorded(NamedTuple):
+    """What is stored of a caveat beside its text."""
+
+    level: Level
+    code: str
 
 
 class Journal:
@@ -55,7 +65,7 @@ class Journal:
         self.batches_by_remedy: Counter[str] = Counter()
         self.seconds_lost = 0.0
         self.advice = Advice()
-        self.caveats: dict[str, Level] = {}  # By their text, in order.
+        self.caveats: dict[str, Recorded] = {}  # By their text, in order.
         self.ended_by: str | None = None  # The name of the error that the last batch or run ended with.
         self.recounted: list[str] = []
         self.skips_in_a_row = 0
@@ -108,7 +118,7 @@ class Journal:
         for caveat in caveats:
             if not self._record(caveat):
                 continue
-            notes = list(self.caveats.values()).count("note")
+            notes = self._count("note")
             if caveat.level != "note" or notes <= MAX_WARNINGS:
                 self._warn(str(caveat))
             elif notes == MAX_WARNINGS + 1:
@@ -116,7 +126,9 @@ class Journal:
 
     def note(self, sentences: str) -> None:
         """Add a note, which says that an output or a logged value may differ from the whole batch's."""
-        self.add(Caveat.of("note", sentences))
+        self.add(
+            Caveat("value_left_out", *re.split(r"(?<=\.) ", sentences[0].upper() + sentences[1:], maxsplit=1))
+        )
 
     def left_on_host(self, failure: Failure) -> None:
         self.oom(failure, 0.0)
@@ -141,7 +153,9 @@ class Journal:
         self._warn(f'{failure.describe()}. Nothing made it fit, so it is skipped (on_failure="skip").')
 
     def resumed_inexactly(self, why: str) -> None:
-        self._record(Caveat.of("inexact", f"Resuming was not exact: {why}"))
+        self._record(
+            Caveat("resume_differs", f"Resuming was not exact: {why.partition('. ')[0].removesuffix('.')}.")
+        )
 
     def died(self, error: BaseException) -> None:
         """Until a later batch succeeds, the report says that the run did not finish."""
@@ -176,14 +190,16 @@ class Journal:
             "micro_batch_size": stats.micro_batch_size,
             "remedies": list(stats.remedies),
             "skipped_batches": stats.skipped_batches,
-            "caveats": [{"level": level, "text": text} for text, level in self.caveats.items()],
+            "caveats": [{"text": text, **recorded._asdict()} for text, recorded in self.caveats.items()],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         stats = self.stats
         stats.ooms, stats.skipped_batches = state["ooms"], state["skipped_batches"]
         stats.micro_batch_size, stats.remedies = state["micro_batch_size"], tuple(state["remedies"])
-        self.caveats = {caveat["text"]: caveat["level"] for caveat in state["caveats"]}
+        self.caveats = {
+            one["text"]: Recorded(one["level"], one.get("code", UNCODED)) for one in state["caveats"]
+        }
         self._update_verdict()
 
     def take_over(self, copies: Sequence[Journal]) -> None:
@@ -197,21 +213,28 @@ class Journal:
         stats.skipped_batches += sum(copy.stats.skipped_batches - stats.skipped_batches for copy in copies)
         stats.micro_batch_size, stats.remedies = main.stats.micro_batch_size, main.stats.remedies
         vars(self).update(vars(main), stats=stats, prefix=self.prefix, ooms_by_phase=phases)
-        self.caveats = {text: level for copy in copies for text, level in copy.caveats.items()}
+        self.caveats = {text: recorded for copy in copies for text, recorded in copy.caveats.items()}
         self._update_verdict()
 
     def _record(self, caveat: Caveat) -> bool:
         """Store a caveat, and return whether it is new."""
-        if caveat.text in self.caveats or list(self.caveats.values()).count(caveat.level) >= MAX_CAVEATS:
+        if caveat.text in self.caveats or self._count(caveat.level) >= MAX_CAVEATS:
             return False
-        self.caveats[caveat.text] = caveat.level
+        self.caveats[caveat.text] = Recorded(caveat.level, caveat.code)
         self.revision += 1
         self._update_verdict()
         return True
 
+    def _count(self, level: Level) -> int:
+        return sum(one.level == level for one in self.caveats.values())
+
     def _update_verdict(self) -> None:
         stats = self.stats
-        stats.verdict, stats.caveats = verdict_of(self.caveats.values()), tuple(self.caveats)
+        stats.verdict = verdict_of(one.level for one in self.caveats.values())
+        stats.caveats, stats.caveat_codes = (
+            tuple(self.caveats),
+            tuple(one.code for one in self.caveats.values()),
+        )
         stats.exact = stats.verdict == "exact"
 
     def _warn(self, message: str) -> None:

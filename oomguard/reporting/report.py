@@ -72,7 +72,7 @@ def _result(journal: Journal) -> str:
 
 def _listed(journal: Journal, *levels: str) -> str:
     """The first few caveats of these levels."""
-    texts = [text for text, level in journal.caveats.items() if level in levels]
+    texts = [text for text, recorded in journal.caveats.items() if recorded.level in levels]
     more = len(texts) - _MAX_REPORTED
     return " ".join(texts[:_MAX_REPORTED]) + (f" `stats.caveats` has {more} more." if more > 0 else "")
 

@@ -83,7 +83,7 @@ def _copy(state: Tensor | list[Any]) -> Any:
 
 
 MOVED_TWICE = Caveat(
-    "inexact",
+    "state_not_restored",
     "The step changes the learning rate each time it is called, and has been called again for one batch.",
     "Step the scheduler outside the step, or compute the rate from the loop's own count.",
 )

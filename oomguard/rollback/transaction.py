@@ -147,7 +147,7 @@ class Transaction:
 
 def state_was_lost(attribute: str) -> Caveat:
     return Caveat(
-        "inexact",
+        "state_not_restored",
         f"The failed attempt overwrote the state in `{attribute}`, which was too large to back up, so a "
         "batch started from the wrong state.",
         "It is backed up from now on.",
@@ -156,7 +156,7 @@ def state_was_lost(attribute: str) -> Caveat:
 
 def _was_not_restored(name: str) -> Caveat:
     return Caveat(
-        "unchecked",
+        "injection_state_left",
         f"`{name}` could not be restored when an attempt was rolled back.",
         "If the step adds to it or draws from it, the batch has done so twice. Keep such state in a small "
         "tensor or a buffer, and take data from the batch alone.",
@@ -165,7 +165,7 @@ def _was_not_restored(name: str) -> Caveat:
 
 def _was_left_on_purpose(name: str) -> Caveat:
     return Caveat(
-        "unchecked",
+        "injection_state_left",
         f"Every retry failed while `{name}` was restored, so it was left as the failed attempts changed it.",
         "To inject a fault, count the calls on the model itself or in a local variable.",
     )
@@ -173,7 +173,7 @@ def _was_left_on_purpose(name: str) -> Caveat:
 
 def _was_left_to_threads(name: str) -> Caveat:
     return Caveat(
-        "note",
+        "threads_share_state",
         f"`{name}` was not restored for a repeated call, since another thread was in `run` too.",
         "It may count some samples twice. Return such values from the step instead.",
     )

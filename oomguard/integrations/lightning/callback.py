@@ -28,7 +28,7 @@ _UNGUARDED_TRAINING = (
     "To guard training, take `guard = OOMGuard.of(self)` in `training_step`, and call "
     "`guard.backward(loss_fn, batch)` and `guard.step(optimizer)`."
 )
-_MISSING_WORKER = Caveat.of("unchecked", "A worker ended without passing on what its guard had seen.")
+_MISSING_WORKER = Caveat("worker_missing", "A worker ended without passing on what its guard had seen.")
 
 
 class OOMGuard(GuardOfRuns[Run], StoppingCallback):

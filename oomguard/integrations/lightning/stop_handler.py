@@ -26,7 +26,9 @@ KEY = "oomguard"
 # These write what `torch.save` does, but build it in memory first or finish too late, so they are bypassed.
 _PLAIN_PLUGINS = ("TorchCheckpointIO", "AsyncCheckpointIO")
 
-_HOOKS_RUN_AGAIN = Caveat("unchecked", "The run stopped between two epochs, and the hooks there run again.")
+_HOOKS_RUN_AGAIN = Caveat(
+    "resume_unchecked", "The run stopped between two epochs, and the hooks there run again."
+)
 _NO_EPOCH = "the run stopped in a hook outside any epoch, where only Lightning's own state is saved."
 _NOT_WANTED = "the Trainer's checkpointing is off and no checkpoint_dir is set"
 _OWN_FETCHING = "`training_step(dataloader_iter)` fetches its own batches, so their place is not known."

@@ -221,7 +221,7 @@ class ChunkedEncoders:
             encoder.runs_whole(reason)
             if earlier is not None and earlier.passes:
                 text = f"`{encoder.block.name}` ran in chunks until a repeated check found that {reason}"
-                self.caveat = Caveat("unchecked", f"{text}.", "It runs whole from now on.")
+                self.caveat = Caveat("chunking_unchecked", f"{text}.", "It runs whole from now on.")
         encoder.verdicts[kind] = _Verdict(passes) if earlier is None else _Verdict(passes, earlier.repeats)
         if len(encoder.verdicts) > _MAX_KINDS:
             del encoder.verdicts[next(iter(encoder.verdicts))]
