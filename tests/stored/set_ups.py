@@ -23,13 +23,17 @@ DATA = [
 SPLIT_AND_STOP = {1: 2, 9: 0}
 
 
+class CallLogger(list):
+    """A guard leaves an object of such a name alone, so it keeps the calls of failed attempts too."""
+
+
 class Run:
     """`options` is None for an unguarded run. Each method trains, and returns the model."""
 
     def __init__(self, directory, options=None, room=(), checkpoint=None):
         self.directory, self.room, self.checkpoint = str(directory), dict(room), checkpoint
         self.options = None if options is None else {"wait": 0, "checkpoint_dir": self.directory} | options
-        self.guard, self.batches, self.sizes = None, 0, []
+        self.guard, self.batches, self.sizes = None, 0, CallLogger()
         AcceleratorState._reset_state(reset_partial_state=True)
         GradientState._reset_state()
         torch.manual_seed(1 if checkpoint is None else 2)  # A resumed run must not rely on its own seed.
@@ -61,6 +65,9 @@ class Run:
             for name, parameter in self.model.named_parameters():
                 parameter.grad = saved["gradients"].get(name)
             self.batches = saved.get("batches_done", saved["batches_trained"])
+            if saved["unstepped"] is not None:
+                self.guard.step()
+                self.optimizer.zero_grad()
         for batch in batches[self.batches :]:
             self.backward(batch, torch.Tensor.backward)
             self.batches += 1

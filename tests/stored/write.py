@@ -1,11 +1,12 @@
 """Write a guard's state and each framework's last checkpoint with a released oomguard.
 
-Those in `d486b32/` come from that commit's source, in the environment of `make test-oldest`, so that every
-supported version of the frameworks can read them:
+Each folder comes from the source of the commit that names it, in the environment of `make test-oldest`, so
+that every supported version of the frameworks can read it:
 
-    PYTHONPATH=<a checkout of d486b32> .venv-oldest/bin/python tests/stored/write.py tests/stored/d486b32
+    PYTHONPATH=<a checkout of 5703e21> .venv-oldest/bin/python tests/stored/write.py tests/stored/5703e21
 
-Never write them again with a later commit. Give a later format a folder of its own.
+`d486b32/` has only the stops inside a window. Never write a folder again with a later commit. Give a later
+format a folder of its own.
 """
 
 import json
@@ -14,6 +15,7 @@ import sys
 import tarfile
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
 from set_ups import DATA, FRAMEWORKS, SPLIT_AND_STOP, Run
@@ -47,14 +49,34 @@ def anonymous(entry):
     return entry.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
 
 
+def room_for_updates(count):
+    """SGD runs out of memory after this many updates, before it has changed anything."""
+    module = sys.modules[torch.optim.SGD.__module__]
+    update, updates = module.sgd, iter(range(count))
+
+    def failing(*args, **kwargs):
+        if next(updates, None) is None:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+        update(*args, **kwargs)
+
+    return mock.patch.object(module, "sgd", failing)
+
+
+def write_stop(archive, framework, folder, room):
+    try:
+        getattr(Run(folder, {}, room), framework)()
+    except oomguard.OutOfRemedies as error:
+        archive.add(error.checkpoint, f"{folder}/{Path(error.checkpoint).name}", filter=anonymous)
+    else:
+        sys.exit(f"The {folder} run did not stop.")
+
+
 def write_checkpoints(archive):
+    """Each framework stops once inside a window, and once in the optimizer step that ends it."""
     for framework in FRAMEWORKS:
-        try:
-            getattr(Run(framework, {}, SPLIT_AND_STOP), framework)()
-        except oomguard.OutOfRemedies as error:
-            archive.add(error.checkpoint, f"{framework}/{Path(error.checkpoint).name}", filter=anonymous)
-        else:
-            sys.exit(f"The {framework} run did not stop.")
+        write_stop(archive, framework, framework, SPLIT_AND_STOP)
+        with room_for_updates(4):
+            write_stop(archive, framework, f"{framework}-pending", {1: 2})
 
 
 if __name__ == "__main__":
