@@ -1,16 +1,19 @@
-"""Generated models with state, and losses: the weights are equal, or the guard says that they may not be."""
+"""Generated steps that count, append, log and write, and generated models with state at any depth."""
 
 import copy
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torchmetrics import MeanMetric
 
 from oomguard import Guard, OutOfRemedies
+from tests.scenarios import base, harness, table
 
 ROWS, FEATURES = 8, 4
 # A loss changes at the third batch, and the check is first repeated four split batches after the first.
@@ -28,6 +31,10 @@ generated = settings(
 
 class Helper:
     pass
+
+
+class CallLogger(list):
+    """The guard leaves an object of such a name alone, so it keeps the calls of failed attempts too."""
 
 
 HOLDERS = {
@@ -140,7 +147,7 @@ def run(model, loss, validates_first, fault, device, options):
             torch.randn(ROWS, FEATURES, generator=generator).double(),
             torch.randint(3, (ROWS,), generator=generator),
         )
-        calls = []
+        calls = CallLogger()
 
         def step(part, index=index, calls=calls):
             calls.append(None)
@@ -153,11 +160,11 @@ def run(model, loss, validates_first, fault, device, options):
         device.fail_in(None)
         (guard or optimizer).step()
         optimizer.zero_grad()
-    return list(model.parameters()), guard
+    return [*model.parameters(), torch.as_tensor(model.first.owner().value)], guard
 
 
 def compare(device, state, loss, validates_first, fault, options):
-    """Whether the weights are equal, and the guard. Raises `OutOfRemedies` if the run stops."""
+    """Whether the weights and the state are equal, and the guard. Raises `OutOfRemedies` if the run stops."""
     device.reset()
     device.set_smallest(1)
     torch.manual_seed(0)
@@ -170,14 +177,13 @@ def compare(device, state, loss, validates_first, fault, options):
 
 faults = st.tuples(st.integers(0, 4), st.integers(0, 7))
 retried_whole = st.tuples(faults, st.sampled_from([{"remedies": []}, {"remedies": ["checkpointing"]}]))
-split = st.one_of(
-    st.tuples(faults, st.just({})),
-    st.tuples(st.none(), st.builds(dict, micro_batch_size=st.sampled_from([1, 2, 3, 4]))),
-)
+by_default = st.tuples(faults, st.just({}))
+split = st.tuples(st.none(), st.builds(dict, micro_batch_size=st.sampled_from([1, 2, 3, 4])))
+any_way = retried_whole | by_default | split
 
 
 @generated
-@given(states, st.sampled_from([separable, coupled, stacked, changing]), st.booleans(), retried_whole | split)
+@given(states, st.sampled_from([separable, coupled, stacked, changing]), st.booleans(), any_way)
 def test_the_weights_are_equal_or_the_guard_says_so(device, state, loss, validates_first, how):
     try:
         are_equal, guard = compare(device, state, loss, validates_first, *how)
@@ -187,12 +193,135 @@ def test_the_weights_are_equal_or_the_guard_says_so(device, state, loss, validat
 
 
 @generated
-@given(states.filter(lambda state: state.size <= LARGEST_RESTORED), st.booleans(), st.data())
-def test_caution_does_not_pass_for_correctness(device, state, validates_first, data):
-    # A buffer is part of the result, even if the step never reads it.
-    may_split = not state.is_read and state.holder != "buffer"
-    how = data.draw(retried_whole | split if may_split else retried_whole)
-
+@given(states.filter(lambda state: state.size <= LARGEST_RESTORED), st.booleans(), retried_whole | by_default)
+def test_caution_does_not_pass_for_correctness(device, state, validates_first, how):
     are_equal, guard = compare(device, state, separable, validates_first, *how)
 
     assert are_equal and guard.stats.exact, guard.stats.caveats
+
+
+LOSSES = {
+    "mean": F.cross_entropy,
+    "sum": lambda scores, y: F.cross_entropy(scores, y, reduction="sum") / 8,
+    "root": lambda scores, y: F.cross_entropy(scores, y).sqrt(),
+    "centred": lambda scores, y: F.cross_entropy(scores - scores.mean(0), y),
+}
+# Each takes a tensor with one number for each sample.
+COUNTED = {"calls": lambda rows: 1, "samples": len, "total": lambda rows: rows.sum().item()}
+APPENDED = {
+    "mean": lambda rows: [rows.mean()],
+    "number": lambda rows: [rows.mean().item()],
+    "tensor": lambda rows: [rows.clone()],
+    "rows": lambda rows: rows.tolist(),
+}
+LOGGED = {"mean": torch.mean, "sum": torch.sum, "max": torch.max, "median": torch.median}
+ACTIONS = [
+    *(("count", place, amount) for place in ("module", "helper", "closure") for amount in COUNTED),
+    *(("append", what) for what in APPENDED),
+    *(("report", what) for what in LOGGED),
+    *(("report", "metric"), ("write", "a"), ("write", "w")),
+]
+
+
+class Acting(base.Scenario):
+    """Its step acts on the inputs before the forward pass, and on the scores after it."""
+
+    batches = 2
+    before = after = ()  # A method's name and its arguments, for each action.
+    loss_name, injection = "mean", None
+
+    def build(self):
+        self.total, self.helper, self.kept = 0, SimpleNamespace(total=0), []
+        self.sizes, self.calls, self.mean = [], 0, MeanMetric()
+        total = 0
+
+        def add(amount):
+            nonlocal total
+            total += amount
+            return total
+
+        self.add = add
+
+    def state(self):
+        return super().state() | {"add": self.add(0)}
+
+    def before_batch(self, index, batch):
+        self.index = index
+
+    def step(self, batch):
+        self.inject(len(batch["y"]))
+        self.act(self.before, batch["x"][:, 0, 0], "inputs")
+        scores = self.net(batch["x"])
+        self.act(self.after, scores.detach()[:, 0], "scores")
+        return LOSSES[self.loss_name](scores, batch["y"])
+
+    def inject(self, size):
+        if self.injection == "sizes":
+            self.sizes.append(size)
+            if self.is_guarded and size > base.ROWS // 2:
+                raise table.oom()
+        elif self.injection == "calls":
+            self.calls += 1
+            if self.is_guarded and self.calls == 2:
+                raise table.oom()
+
+    def act(self, actions, rows, source):
+        for name, *arguments in actions:
+            getattr(self, name)(rows, source, *arguments)
+
+    def count(self, rows, source, place, amount):
+        if place == "closure":
+            self.add(COUNTED[amount](rows))
+        else:
+            (self if place == "module" else self.helper).total += COUNTED[amount](rows)
+
+    def append(self, rows, source, what):
+        self.kept += APPENDED[what](rows)
+
+    def report(self, rows, source, what):
+        if what == "metric":
+            self.mean.update(rows.mean())
+        else:
+            self.log(f"{what} of {source}", LOGGED[what](rows), on_step=True, batch_size=len(rows))
+
+    def write(self, rows, source, mode):
+        name = source if mode == "a" else f"{source}-{self.index}"
+        with open(self.folder / f"{name}.txt", mode) as file:
+            file.writelines(f"{value:.4f}\n" for value in rows.tolist())
+
+
+actions = st.sampled_from(ACTIONS)
+steps = st.fixed_dictionaries(
+    {
+        "stage": st.sampled_from(["train", "validate"]),
+        "loss_name": st.sampled_from(list(LOSSES)),
+        "before": st.lists(actions, max_size=1),
+        "after": st.lists(actions, min_size=1, max_size=3, unique=True),
+        "injection": st.sampled_from([None, None, None, "sizes", "calls"]),
+    }
+)
+
+
+def names_logged(run):
+    return {path[1] for path in run.seen if path[0] == "logged"}
+
+
+@pytest.mark.any_device(default_device=False)
+@pytest.mark.parametrize("framework", ["guard", "lightning"])
+@settings(generated, max_examples=40)
+@given(steps)
+def test_all_is_equal_or_the_run_stops(device, tmp_path_factory, monkeypatch, framework, step):
+    """Only a value that training logs may be left out, and only what injects the OOM may be left."""
+    monkeypatch.chdir(folder := tmp_path_factory.mktemp("step"))  # A stop may leave a checkpoint.
+    injection, kinds = step["injection"], {action[0] for action in step["before"] + step["after"]}
+    scenario = type("Step", (Acting,), step | {"fault": base.Raised() if injection else base.Room(0.7)})
+
+    run, plain = harness.run_both(scenario, framework, folder)
+
+    if run.error:
+        assert "write" in kinds or injection == "sizes", f"The whole batch can fit: {run.error}"
+        harness.assert_stopped(run, plain, injecting=[injection])
+    else:
+        missing = names_logged(plain) - names_logged(run) if step["stage"] == "train" else set()
+        left_out = [name for name in missing if name.startswith(("max", "median"))]
+        harness.assert_equal(run, plain, left_out=left_out, injecting=[injection] if injection else [])
