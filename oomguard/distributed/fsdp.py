@@ -62,7 +62,7 @@ class FSDPRanks(DistributedRanks):
         scatter = partial(_Voted, self._votes, Occasion.SCATTER, _scatter_in_place)
         is_first = training not in self._kinds_run
         with (
-            internals.intercepting(self._groups, gather, scatter),
+            internals.intercepting(self._modules, self._groups, gather, scatter),
             register_module_forward_pre_hook(self._refuse_unguarded_module) if is_first else nullcontext(),
         ):
             try:

@@ -246,9 +246,12 @@ def is_tensor_parallel(model: nn.Module) -> bool:
 
 
 @contextmanager
-def intercepting(groups: Sequence[Any], gather: Any, scatter: Any) -> Iterator[None]:
+def intercepting(modules: Sequence[Any], groups: Sequence[Any], gather: Any, scatter: Any) -> Iterator[None]:
     """Pass each group's collectives through `gather(own)` and `scatter(own)`, with gradient sync on."""
     with ExitStack() as stack:
+        for shared in {module._get_fsdp_state()._state_ctx for module in modules}:
+            # Only a last backward waits for the stream that reduces, and the guard reads `.grad` after each.
+            stack.enter_context(patched(shared, "is_last_backward", True))
         for group in groups:
             stack.enter_context(patched(group, "_all_gather_comm", gather(group._all_gather_comm)))
             stack.enter_context(patched(group, "_reduce_scatter_comm", scatter(group._reduce_scatter_comm)))

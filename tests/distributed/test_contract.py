@@ -40,7 +40,7 @@ NAMES = {
         "reducer.prepare_for_backward",
         "reducer.prepare_for_forward",
     ],
-    "FSDP2 state": ["_device", "_is_root"],
+    "FSDP2 state": ["_device", "_is_root", "_state_ctx.is_last_backward"],
     "FSDP2 group": [
         "_all_gather_comm",
         "_reduce_scatter_comm",
