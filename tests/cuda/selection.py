@@ -79,3 +79,20 @@ def _tensors_on_the_device(request):
         return
     with torch.device("cuda"):
         yield
+
+
+@pytest.fixture
+def device_asserts():
+    """For a test that hands a kernel a bad index on purpose."""
+
+
+@pytest.fixture(autouse=True)
+def _no_device_side_assert(request):
+    """One test's assert must not fail all the later ones, nor pass because its error was caught."""
+    if not emucuda.active():
+        yield
+        return
+    with emucuda.counting() as added:
+        yield
+    emucuda.clear_assert()
+    assert not added["asserts"] or "device_asserts" in request.fixturenames, "A kernel has asserted."

@@ -21,6 +21,7 @@ COUNTERS = (
     "frees",
     "allocations",
     "refusals",
+    "asserts",
 )
 _PROCESS = ctypes.CDLL(None)  # The runtime is preloaded, so its functions are among the process's own.
 
@@ -76,6 +77,11 @@ def fail_in(n):
 def set_smallest(size):
     """Hide allocations of fewer bytes from `fail_in`, the tensor limit and the `allocations` counter."""
     _call("emu_set_smallest", size)
+
+
+def clear_assert():
+    """Make CUDA usable again after a device-side assert. On a GPU, only a new process can."""
+    _call("emu_clear_assert")
 
 
 def counters():

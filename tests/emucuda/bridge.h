@@ -14,6 +14,8 @@ constexpr int64_t NO_LIMIT = -1;
 
 extern "C" {
 Frame* emu_frame();
+// A kernel's assertion has failed, so from now on CUDA's calls do too.
+void emu_assert();
 int64_t emu_tensor_limit(int device);
 // Counts a request to torch's allocator, and says whether to refuse it.
 bool emu_refuses(int64_t size, bool past_tensor_limit);

@@ -6,6 +6,7 @@
 #include <cuda_runtime_api.h>
 
 #include "../bridge.h"
+#include "assertions.h"
 #include "host_computation.h"
 #include "journal.h"
 #include "randomness.h"
@@ -37,6 +38,8 @@ class Wrapper final : public c10::OperatorKernel {
 
   // The arguments are at the top of the stack, and the results take their place.
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+    // Not left to the host code, since CUB would remember an error for good, past `emu_clear_assert`.
+    raise_if_asserted();
     // An outer operator has launched a kernel already, and so will compute it all.
     if (emu_frame()->launched) return original_.callBoxed(op, keys, stack);
 
@@ -55,8 +58,13 @@ class Wrapper final : public c10::OperatorKernel {
     std::optional<Stack> planned;
     if (!outcome.gave_up) planned.emplace(stack->begin() + base, stack->end());
     stack->resize(base);
-    for (IValue& result : HostComputation(op, arguments, std::move(planned)).run(draw)) {
-      stack->push_back(std::move(result));
+    try {
+      for (IValue& result : HostComputation(op, arguments, std::move(planned)).run(draw)) {
+        stack->push_back(std::move(result));
+      }
+    } catch (const c10::Error& error) {
+      assert_as_on_a_gpu(op, error);
+      throw;
     }
   }
 

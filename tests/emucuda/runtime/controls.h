@@ -26,6 +26,12 @@ void emu_fail_in(int64_t n) { allocation_to_refuse = n < 0 ? NEVER : counters[AL
 void emu_set_smallest(int64_t bytes) { smallest_counted = bytes; }
 void emu_set_tensor_limit(int64_t device, int64_t bytes) { tensor_limits[device] = bytes; }
 int64_t emu_tensor_limit(int device) { return tensor_limits[device].value_or(NO_LIMIT); }
+void emu_clear_assert() { has_asserted = false; }
+
+void emu_assert() {
+  ++counters[ASSERTS];
+  has_asserted = true;
+}
 
 bool emu_refuses(int64_t size, bool past_tensor_limit) {
   if (size == 0 || size < smallest_counted) return false;

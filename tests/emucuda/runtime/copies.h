@@ -10,6 +10,7 @@
 extern "C" {
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind, cudaStream_t) {
+  if (has_asserted) return cudaErrorAssert;
   std::lock_guard lock(memory_mutex);
   const cudaMemoryType target = memory_type(to);
   const cudaMemoryType source = memory_type(from);
@@ -43,6 +44,7 @@ cudaError_t cudaMemcpyPeerAsync(void* to, int, const void* from, int, size_t siz
 }
 
 cudaError_t cudaMemset(void* to, int value, size_t size) {
+  if (has_asserted) return cudaErrorAssert;
   if (!frame.launched) memset(to, value, size);
   return cudaSuccess;
 }

@@ -68,12 +68,14 @@ void return_to_card(const Block& block) {
 extern "C" {
 
 cudaError_t cudaMalloc(void** address, size_t size) {
+  if (has_asserted) return cudaErrorAssert;
   std::lock_guard lock(memory_mutex);
   const Block block{size, current_device};
   return take_from_card(block) ? map_block(address, block) : fail(cudaErrorMemoryAllocation);
 }
 
 cudaError_t cudaFree(void* address) {
+  if (has_asserted) return cudaErrorAssert;
   std::lock_guard lock(memory_mutex);
   const auto found = blocks().extract(address);
   if (!found) return cudaSuccess;
@@ -85,6 +87,7 @@ cudaError_t cudaFree(void* address) {
 }
 
 cudaError_t cudaHostAlloc(void** address, size_t size, unsigned) {
+  if (has_asserted) return cudaErrorAssert;
   std::lock_guard lock(memory_mutex);
   return map_block(address, {size, PINNED});
 }
@@ -104,6 +107,7 @@ cudaError_t cudaHostUnregister(void* address) {
 }
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+  if (has_asserted) return cudaErrorAssert;
   std::lock_guard lock(memory_mutex);
   const int card = card_of(current_device);
   *free = free_bytes(card);

@@ -32,11 +32,13 @@ enum Counter {
   FREES,
   ALLOCATIONS,
   REFUSALS,
+  ASSERTS,
   NUMBER_OF_COUNTERS,
 };
 
 std::atomic<int64_t> counters[NUMBER_OF_COUNTERS];
 std::atomic<bool> has_context[MAX_DEVICES];
+std::atomic<bool> has_asserted;  // Unlike `last_error`, this holds for all threads, and reading it leaves it.
 thread_local Frame frame;
 thread_local int current_device;
 thread_local cudaError_t last_error;
