@@ -94,6 +94,7 @@ KEPT_OPERATORS = {
     "allgather_": (1, 0),
     "_allgather_base_": (1, 0),
     "gather_": (1, 0),
+    "gather_into_tensor_": (1, 0),  # Since torch 2.14.
     "scatter_": (1, 0),
     "reduce_scatter_": (1, 0),
     "_reduce_scatter_base_": (1, 0),
@@ -119,7 +120,7 @@ _LAST_STAGE = torch.DispatchKey.BackendSelect  # Of the dispatcher. torch leaves
 def report_collectives() -> object:
     """From now on, pass each collective to its thread's listener. A dispatch mode slows every operator."""
     library = torch.library.Library("c10d", "IMPL")
-    for name in (*KEPT_OPERATORS, *OTHER_OPERATORS):
+    for name in filter(functools.partial(hasattr, torch.ops.c10d), (*KEPT_OPERATORS, *OTHER_OPERATORS)):
         operator = getattr(torch.ops.c10d, name).default
         kernel = torch.compiler.disable(functools.partial(_report, operator))
         library.impl(operator, kernel, _LAST_STAGE.name, with_keyset=True)

@@ -38,15 +38,31 @@ class Payload:
         for tensor, copy in zip(tensors, self._arrived(), strict=True):
             if has_same_values(tensor, copy):
                 continue
-            compare = _are_close_objects if is_pickle and tensor.dtype == torch.uint8 else _are_close
+            if is_pickle:
+                compare = _are_close_objects if tensor.dtype == torch.uint8 else _are_close
+            else:
+                compare = _are_close_counts if _is_count(tensor) else _are_close
             if not compare(host_copy(tensor), copy):
                 return False
         return True
+
+    def has_same_counts_as(self, tensors: Sequence[Tensor]) -> bool:
+        pairs = zip(tensors, self._arrived(), strict=True)
+        return all(has_same_values(tensor, copy) for tensor, copy in pairs if _is_count(tensor))
 
     def _arrived(self) -> list[Tensor]:
         for position in self._positions:
             position.wait()
         return self._copies
+
+
+def _is_count(tensor: Tensor) -> bool:
+    return tensor.numel() == 1 and tensor.dtype in (torch.int32, torch.int64)
+
+
+def _are_close_counts(one: Tensor, other: Tensor) -> bool:
+    """Rounding can break a tie the other way, and so move a count such as that of the right tokens."""
+    return _are_close(float(one), float(other))
 
 
 def _are_close(one: Any, other: Any) -> bool:

@@ -156,6 +156,8 @@ class Tape(CollectiveListener):
         if not entry.sent.is_close_to(call.sent, is_pickle=internals.is_sending_objects()):
             self.caveat = _SENT_OTHER_VALUES
             self._sizes_may_differ |= not all(tensor.is_floating_point() for tensor in call.sent)
+        elif not entry.sent.has_same_counts_as(call.sent):
+            self._sizes_may_differ = True  # A count may announce a size, for which close is not enough.
         entry.received.write_to(call.received)
         return call.finished_result()
 

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import oomguard
-from oomguard.distributed import tape
+from oomguard.distributed import internals, tape
 from oomguard.distributed.internals import collectives_launched
 from tests import runs, tinydevice
 from tests.distributed.jobs import (
@@ -265,3 +265,68 @@ def test_uneven_inputs_under_join(on_ranks, batch, allocation):
     _, stats = on_ranks(fail_under_join, batch, allocation)
 
     assert stats.ooms == 1 and stats.exact
+
+
+def sends_a_count(counts, announces, model, batch):
+    dist.all_reduce(torch.tensor(next(counts), device=tinydevice.DEVICE))
+    loss = runs.token_loss(model, batch)
+    if announces:
+        dist.broadcast(loss.detach().clone(), 0)
+    return loss
+
+
+def retry_with_a_moved_count(gap, announces=False):
+    job = Job(loss=partial(sends_a_count, count(1000, gap), announces), options={"strict": False})
+    with process_group():
+        expected, _ = job.run(guarded=False)
+        job.loss = partial(sends_a_count, count(1000, gap), announces)
+        found, guard = job.run(guarded=True, around=Refusal(2, 3))
+        assert_same(found, expected)
+        return guard.stats
+
+
+@pytest.mark.parametrize(("gap", "verdict"), [(1, "exact"), (100, "inexact")])
+def test_a_count_may_move_as_far_as_rounding_takes_it(on_ranks, gap, verdict):
+    _, stats = on_ranks(retry_with_a_moved_count, gap)
+
+    assert stats.ooms == 1 and stats.verdict == verdict
+
+
+def why_a_moved_size_stops():
+    with pytest.raises(oomguard.OutOfRemedies) as stop:
+        retry_with_a_moved_count(1, announces=True)
+    return str(stop.value)
+
+
+def test_a_count_that_may_have_announced_a_size_may_not_move(on_ranks):
+    assert all("other sizes to send" in message for message in on_ranks(why_a_moved_size_stops))
+
+
+def gather_into_one_tensor_in_two_attempts():
+    """gloo does not have this collective, so the launch is a stand-in."""
+    launches, found = [], []
+
+    class WithoutNccl(tape.Tape):
+        def collective(self, operator, arguments, launch):
+            def stand_in():
+                launches.append(arguments[0].fill_(7))
+                return internals.Collective(operator, arguments).finished_result()
+
+            return super().collective(operator, arguments, stand_in)
+
+    kept = WithoutNccl()
+    with process_group() as rank, kept:
+        internals.report_collectives()
+        for _ in range(2):
+            kept.rewind(is_whole=True, may_send_in_backward=True)
+            everyones = torch.zeros(2, device="cuda")
+            with kept.forward():
+                dist.gather_single(torch.ones(1, device="cuda"), everyones if rank else None, dst=1)
+            found.append(everyones.tolist())
+    return len(launches), found, kept.caveat
+
+
+@pytest.mark.cuda
+@pytest.mark.emulated
+def test_a_gather_into_one_tensor_is_made_once(on_ranks):
+    assert on_ranks(gather_into_one_tensor_in_two_attempts) == [(1, [[n, n]] * 2, None) for n in (0, 7)]

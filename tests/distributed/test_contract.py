@@ -72,17 +72,20 @@ def missing_names():
         ]
 
 
+@pytest.mark.any_device
 def test_torch_still_has_what_the_protocols_use(on_ranks):
     missing = on_ranks(missing_names)[0]
 
     assert not missing, f"torch {torch.__version__} no longer has {missing}. Adapt oomguard/distributed/."
 
 
+@pytest.mark.any_device  # The CUDA build is the newer torch.
 def test_every_collective_operator_is_listened_to():
     names = torch._C._dispatch_get_all_op_names()
     operators = {name.removeprefix("c10d::") for name in names if name.startswith("c10d::")}
+    listed = {*internals.KEPT_OPERATORS, *internals.OTHER_OPERATORS}
 
-    assert operators - {"check_for_nan"} == {*internals.KEPT_OPERATORS, *internals.OTHER_OPERATORS}
+    assert operators - listed <= {"check_for_nan"} and listed - operators <= {"gather_into_tensor_"}
 
 
 @pytest.mark.cuda
