@@ -1,6 +1,7 @@
 """TRL's trainers, unmodified, with LoRA and gradient checkpointing."""
 
 import copy
+import inspect
 
 import peft
 import pytest
@@ -131,3 +132,30 @@ def test_an_oom_in_grpos_generation_is_named_and_its_way_out_works(device, tmp_p
 
     assert "_generate_and_score_completions" in str(stop.value) and stop.value.checkpoint
     assert small.state.global_step == 2 and guards[1].stats.exact
+
+
+@pytest.mark.cuda
+@pytest.mark.emulated
+def test_trls_own_offloading_is_off_while_the_guard_runs(device, tmp_path, caplog):
+    network, data = model(), texts("prompt", "completion")
+    options = {"gradient_checkpointing": False, "eval_strategy": "no"}
+    plain = Job("SFT", network, data, **options).trainer(tmp_path)
+    needed = device.needed_by(plain.train)
+    trainer = Job("SFT", network, data, activation_offloading=True, **options).trainer(tmp_path)
+    guard, own = oomguard.guard_trainer(trainer), trainer.maybe_activation_offload_context
+
+    with device.free(needed * 0.4):
+        trainer.train()
+
+    assert guard.stats.ooms and guard.stats.exact, guard.report()
+    runs.assert_same_weights(trainer.model, plain.model, rtol=0, atol=1e-5)
+    assert trainer.maybe_activation_offload_context is own and not own.tracker
+    trainer.train()
+    assert sum("activation_offloading" in line for line in runs.warnings_in(caplog)) == 1
+
+
+@pytest.mark.parametrize("name", ["SFT", "DPO", "KTO", "Reward"])
+def test_trl_still_keeps_its_offloading_where_the_guard_looks(name):
+    source = inspect.getsource(getattr(trl, f"{name}Trainer").training_step)
+
+    assert "with self.maybe_activation_offload_context:" in source, "Update the Trainer's internals.py."

@@ -29,6 +29,11 @@ from oomguard.reporting.report import figures
 from oomguard.resuming.storage import local_folder
 from oomguard.stopping import ErrorExplainer
 
+_TRL_OFFLOADING_IS_OFF = (
+    "TRL's `activation_offloading` is off while the guard runs, because a step cannot be repeated under it. "
+    'The guard\'s own remedies, of which "offload" does the same job, come on when memory runs short.'
+)
+
 
 def guard_trainer(trainer: Trainer, **options: Unpack[GivenOptions]) -> TrainerGuard:
     """Let this Trainer's `train`, `evaluate` and `predict` survive running out of memory.
@@ -91,6 +96,9 @@ class Run(BaseRun):
         self._route(self._trainer, "training_step", self._training_step)
         self._route(self._trainer, "log", self._log)
         self._route(self._trainer.accelerator, "clip_grad_norm_", self._clip)
+        if (internals := Internals(self._trainer)).trl_offloads_activations():
+            self._patches.enter_context(internals.without_trl_offloading())
+            self._journal.warn_once(_TRL_OFFLOADING_IS_OFF)
 
     def _route(self, owner: object, name: str, through: Callable[..., Any]) -> None:
         self._patches.enter_context(routed(owner, name, through))

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch.distributed as dist
 
 from oomguard.integrations.accelerate.internals import as_main_process
 from oomguard.patching import patched, routed
+
+_TRL_OFFLOADING = "maybe_activation_offload_context"
 
 
 class Internals:
@@ -43,6 +45,14 @@ class Internals:
         """The lists, by name, to which TRL's trainers add for each batch: one set for each mode."""
         modes = getattr(self._trainer, "_metrics", None)
         return [one for one in modes.values() if isinstance(one, dict)] if isinstance(modes, dict) else []
+
+    def trl_offloads_activations(self) -> bool:
+        context = getattr(self._trainer, _TRL_OFFLOADING, None)
+        return context is not None and not isinstance(context, nullcontext)
+
+    def without_trl_offloading(self) -> AbstractContextManager[None]:
+        """Its hooks keep a failed attempt's tensors, and hand each back only once, and only in backward."""
+        return patched(self._trainer, _TRL_OFFLOADING, nullcontext())
 
     def count_items(self, inputs: Any) -> Any:
         """Return an evaluation batch's `num_items_in_batch`, or None. This may run a collective."""
