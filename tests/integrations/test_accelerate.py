@@ -1,9 +1,10 @@
 import pytest
 import torch
-from accelerate import DataLoaderConfiguration
+from accelerate import DataLoaderConfiguration, data_loader
 from accelerate.tracking import GeneralTracker
 
 from oomguard import AccelerateGuard
+from oomguard.integrations.accelerate.internals import calling_loader
 from tests import runs
 from tests.integrations.loops import accelerated, fresh_accelerator
 from tests.integrations.modules import loader
@@ -88,3 +89,16 @@ def test_accelerate_still_has_the_private_names_that_resuming_uses():
     changed = "Accelerate has changed. Adapt oomguard/integrations/accelerate/internals.py."
     assert getattr(accelerator, "_dataloaders", None) == [prepared], changed
     assert all(hasattr(prepared, name) for name in ("_drop_last", "base_dataloader", "slice_fn")), changed
+
+
+@pytest.mark.parametrize("dispatches", [False, True])
+def test_a_prepared_loader_still_moves_its_batches_where_the_guard_looks(monkeypatch, dispatches):
+    accelerator = fresh_accelerator(dataloader_config=DataLoaderConfiguration(dispatch_batches=dispatches))
+    prepared, callers = accelerator.prepare(loader([torch.ones(2)])), []
+    monkeypatch.setattr(
+        data_loader, "send_to_device", lambda batch, *_, **__: callers.append(calling_loader()) or batch
+    )
+
+    list(prepared)
+
+    assert callers == [prepared] and prepared.skip_batches == 0

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Callable
-from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,12 +12,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import Unpack
 
+from oomguard.core import Core
 from oomguard.distributed.unsupported import refuse_unsupported_accelerator
 from oomguard.guard import Guard
+from oomguard.integrations.accelerate.internals import prepared_loaders
 from oomguard.integrations.accelerate.loaders import RestOfEpoch
 from oomguard.integrations.accelerate.stop_handler import AccelerateStopHandler
 from oomguard.integrations.accelerate.transfer import protect_transfers
 from oomguard.options import GivenOptions
+from oomguard.patching import weakly
 from oomguard.reporting.report import REPEATED_EVERY, Feed
 from oomguard.resuming.storage import local_folder
 
@@ -54,7 +57,8 @@ class AccelerateGuard(Guard):
         self._steps = 0
         super().__init__(model, optimizer, accelerator.scaler, **options)
         self._feed = Feed(self.stats)
-        protect_transfers(self, attrgetter("_core"))
+        # Held weakly, since the accelerator may hold this guard, which could then never be freed.
+        weakref.finalize(self, protect_transfers(weakly(self._loaders), weakly(self._own_core)))
 
     def backward(self, fn: Callable[[Any], Any], batch: Any) -> Any:
         output = super().backward(fn, batch)
@@ -105,6 +109,12 @@ class AccelerateGuard(Guard):
 
     def _mixed_precision(self) -> bool:
         return bool(self._accelerator.mixed_precision != "no")
+
+    def _loaders(self) -> list[Any]:
+        return prepared_loaders(self._accelerator)
+
+    def _own_core(self) -> Core:
+        return self._core
 
     def _track(self) -> None:
         trackers = self._accelerator.trackers

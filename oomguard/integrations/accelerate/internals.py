@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
+from accelerate import data_loader
 from accelerate.state import PartialState
 
 from oomguard.patching import patched
@@ -13,6 +15,14 @@ from oomguard.patching import patched
 
 def prepared_loaders(accelerator: Any) -> list[Any]:
     return list(accelerator._dataloaders)
+
+
+def calling_loader() -> Any:
+    """The prepared loader whose `__iter__` this call comes from. `active_dataloader` is only the newest."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals is not vars(data_loader):
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals.get("self")
 
 
 def without_loaders(accelerator: Any) -> AbstractContextManager[None]:

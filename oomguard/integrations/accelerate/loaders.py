@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from accelerate.data_loader import SkipBatchSampler
 
 from oomguard.integrations.accelerate import internals
 from oomguard.resuming.cursor import Cursor
@@ -48,6 +49,13 @@ def from_bookmark(loader: Any, cursor: Cursor, done: bool, random: States | None
 
 def is_prepared(accelerator: Any, loader: Any) -> bool:
     return any(loader is prepared for prepared in internals.prepared_loaders(accelerator))
+
+
+def comes_from(loader: Any, prepared: Any) -> bool:
+    """Whether it is that loader, or what `skip_first_batches` makes of it."""
+    samplers = loader.sampler, loader.batch_sampler
+    skips = loader.skip_batches or any(isinstance(one, SkipBatchSampler) for one in samplers)
+    return loader is prepared or (bool(skips) and loader.dataset is getattr(prepared, "dataset", None))
 
 
 def follow_all(accelerator: Any) -> None:

@@ -15,7 +15,7 @@ from typing_extensions import Unpack
 from oomguard.core import Core
 from oomguard.distributed.unsupported import refuse, refuse_unsupported_accelerator
 from oomguard.integrations.accelerate.guard import inner_optimizer
-from oomguard.integrations.accelerate.transfer import end_protection, protect_transfers
+from oomguard.integrations.accelerate.transfer import protect_transfers
 from oomguard.integrations.runs import BaseRun, GuardOfRuns
 from oomguard.integrations.transformers.collecting import collecting_for
 from oomguard.integrations.transformers.evaluation import PredictionStep
@@ -68,8 +68,7 @@ class Run(BaseRun):
         self._patches.enter_context(collecting_for(self.core))
         if trainer.preprocess_logits_for_metrics is not None:
             self._route(trainer, "preprocess_logits_for_metrics", self._with_room)
-        protect_transfers(self, Run.core)
-        self._patches.callback(end_protection, self)
+        self._patches.callback(protect_transfers(self._loaders, self.core))
         self._patches.enter_context(Internals(trainer).counting_items_within(self._bookkeeping))
         if training:
             self._patch_training()
@@ -84,6 +83,11 @@ class Run(BaseRun):
 
     def _hook_obstacle(self) -> str | None:
         return self._stop_handler.hook_obstacle()
+
+    def _loaders(self) -> list[Any]:
+        """Those of the Trainer's own loops."""
+        handler = self._trainer.callback_handler
+        return [handler.train_dataloader, handler.eval_dataloader]
 
     def _with_room(self, function: Callable[..., Any], /, *args: Any) -> Any:
         return self.core().results.with_room(partial(function, *args))
