@@ -12,6 +12,9 @@ REPEATED_EVERY = 50
 
 
 def figures(stats: Stats) -> dict[str, int]:
+    """There are none while the guard has had nothing to do, so that the logs stay as they would be."""
+    if not (stats.ooms or stats.remedies):
+        return {}
     named = {"oomguard/ooms": stats.ooms, "oomguard/micro_batch_size": stats.micro_batch_size}
     return {name: value for name, value in named.items() if value is not None}
 

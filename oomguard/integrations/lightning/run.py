@@ -196,7 +196,8 @@ class Run(BaseRun):
 def _refuse_unsupported(trainer: Any) -> None:
     refuse_unsupported_strategy(trainer.strategy)
     for name in ("training_step", *_EVALUATION_STEPS):
-        if "dataloader_iter" in inspect.signature(getattr(trainer.lightning_module, name)).parameters:
+        step = getattr(trainer.lightning_module, name)  # A module may switch one off with None.
+        if step is not None and "dataloader_iter" in inspect.signature(step).parameters:
             raise ValueError(
                 f"oomguard cannot retry `{name}(dataloader_iter)`, which fetches its own batches. Let it "
                 "take a batch, or remove the guard."
