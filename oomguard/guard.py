@@ -38,10 +38,12 @@ class BaseGuard:
 
     @property
     def stats(self) -> Stats:
+        self._journal.catch_up()
         return self._journal.stats
 
     def report(self) -> str:
         """Say what happened, what it cost, whether the result is exact, and how to avoid the OOMs."""
+        self._journal.catch_up()
         return report(
             self._journal, self._other_ranks if self._core is None else self._core.ranks.summaries()
         )
@@ -88,6 +90,7 @@ class Guard(BaseGuard):
         self._journal = Journal()
         optimizers = [] if optimizer is None else [self._inner(optimizer)]
         self._core = Core(model, optimizers, parsed, self._journal, self._mixed_precision())
+        self._journal.share_with(self._core.ranks)
         for one in optimizers:
             weakref.finalize(self, self._core.host_state.protect_loading(one))
         self._stop_handler = self._make_stop_handler(model)
@@ -177,6 +180,7 @@ def _end_of_run(core: weakref.ref[Core], journal: Journal, error_at_start: int) 
     if (error := _uncaught_error()) is not None and id(error) != error_at_start:
         journal.died(error)
     if journal.ooms_by_phase:
+        journal.catch_up()
         logger.info(report(journal, {}))
 
 

@@ -106,5 +106,12 @@ class Ranks:
         """What the other ranks have published."""
         return {}
 
+    def share(self, caveat: Caveat) -> None:
+        """Tell the other ranks, whose result depends on this one's. It waits for none of them."""
+
+    def shared(self) -> list[Caveat]:
+        """What other ranks have shared since the last call."""
+        return []
+
     def close(self) -> None:
         """Remove whatever was attached to the model."""

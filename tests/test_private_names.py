@@ -66,7 +66,9 @@ def private_attributes(tree):
     own = {node.attr for node in attributes if getattr(node.value, "id", None) == "self"}
     own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
     return (
-        {node.attr for node in attributes if node.attr[0] == "_" and node.attr[1] != "_"} - own - {"_replace"}
+        {node.attr for node in attributes if node.attr[0] == "_" and node.attr[1] != "_"}
+        - own
+        - {"_asdict", "_replace"}
     )
 
 

@@ -24,7 +24,7 @@ class DistributedRanks(Ranks):
 
     def __init__(self) -> None:
         self.rank, self.count = dist.get_rank(), dist.get_world_size()
-        self._channel = StoreChannel()
+        self._channel = StoreChannel(type(self).__name__)
         weakref.finalize(self, self._channel.close)  # Its thread must not outlive a job that is collected.
         if self.count > 1:
             internals.report_collectives()
@@ -79,6 +79,12 @@ class DistributedRanks(Ranks):
 
     def summaries(self) -> dict[int, str]:
         return self._channel.summaries()
+
+    def share(self, caveat: Caveat) -> None:
+        self._channel.share(caveat)
+
+    def shared(self) -> list[Caveat]:
+        return self._channel.shared()
 
     def close(self) -> None:
         self._channel.close()

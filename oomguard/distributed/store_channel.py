@@ -12,6 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from oomguard.caveats import Caveat
 from oomguard.distributed import internals
 from oomguard.distributed.questions import Questions
 from oomguard.errors import Diagnosis, OutOfRemedies
@@ -29,12 +30,18 @@ DO_NOT_SAVE = (
 class StoreChannel:
     """A store channel passes messages between ranks through the process group's key-value store."""
 
-    def __init__(self) -> None:
+    def __init__(self, kind: str = "") -> None:
+        """The n-th channel of a `kind` on one rank shares its caveats with the n-th on every other."""
         self._rank, self._count = dist.get_rank(), dist.get_world_size()
         # torchrun's store outlives its workers, and a restart must not find the previous workers' stop.
         self._store = internals.store_section(f"oomguard/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}")
         self._store_is_gone = False
         self._store.set(f"summary/{self._rank}", "")
+        # The store outlives a guard too, and an earlier run's caveats are not this one's.
+        self._caveats = f"caveats/{kind}/{self._store.add(f'channels/{kind}/{self._rank}', 1)}"
+        self._caveats_read = 0
+        self._news: list[Caveat] = []
+        self._fetching, self._process = threading.RLock(), os.getpid()
         self._stop: dict[str, Any] | None = None
         self.questions = Questions(self._store, self._rank, self._count)
         self._reading = threading.Lock()
@@ -89,6 +96,20 @@ class StoreChannel:
                     found[rank] = self._store.get(f"summary/{rank}").decode()
         return {rank: summary for rank, summary in found.items() if summary}
 
+    def share(self, caveat: Caveat) -> None:
+        if not self._store_is_gone:
+            with self._tolerating_lost_store():
+                key = f"{self._caveats}/{self._store.add(self._caveats, 1)}"
+                self._store.set(key, json.dumps([self._rank, caveat.code, caveat.text]))
+
+    def shared(self) -> list[Caveat]:
+        if os.getpid() != self._process:
+            return []  # A loader's forked worker must not talk over its parent's connection.
+        with self._fetching:
+            self._fetch_caveats()
+            news, self._news = self._news, []
+        return news
+
     def close(self) -> None:
         self._closed.set()
         if self._watcher is not threading.current_thread():
@@ -110,6 +131,16 @@ class StoreChannel:
             yield
         except RuntimeError:
             self._store_is_gone = True
+
+    def _fetch_caveats(self) -> None:
+        with self._fetching, self._tolerating_lost_store():
+            while not self._store_is_gone:
+                if not self._store.check([key := f"{self._caveats}/{self._caveats_read + 1}"]):
+                    return
+                rank, code, text = json.loads(self._store.get(key))
+                self._caveats_read += 1
+                if rank != self._rank:
+                    self._news.append(Caveat(code, text))
 
     def _read(self) -> bool:
         with self._reading, self._tolerating_lost_store():
@@ -134,6 +165,7 @@ class StoreChannel:
 
     def _watch(self) -> None:
         while not self._closed.wait(_POLL_SECONDS) and not self._store_is_gone:
+            self._fetch_caveats()  # The store may be gone by the time that they are asked for.
             if self._read():
                 self._break_connections()
                 return

@@ -65,6 +65,7 @@ class BaseRun(ABC):
         """The core is built on first use, when the Trainer has wrapped the model."""
         if self._core is None:
             self._core = self._guard._core = self._build_core()
+            self._journal.share_with(self._core.ranks)
             self._core.load_remedies_state(self._guard._learned)
         return self._core
 
@@ -150,6 +151,7 @@ class GuardOfRuns(BaseGuard, Generic[RunT]):
     def _end_run(self, reports: bool) -> None:
         if self._run is None:
             return
+        self._journal.catch_up()
         self._learned = self._remedies_state()
         self._other_ranks = {} if self._core is None else self._core.ranks.summaries()
         run, self._run, self._core = self._run, None, None

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
+import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -32,7 +33,7 @@ class Stats:
         remedies: The remedies of the last training batch, or of the last batch if there was no training.
         skipped_batches: Batches dropped under `on_failure="skip"`.
         exact: Whether the verdict is "exact".
-        verdict: "exact", "unchecked" or "inexact": the worst of any training batch.
+        verdict: "exact", "unchecked" or "inexact": the worst of any training batch, on any rank.
         caveats: The reasons, as short sentences, including notes about evaluation and logged values.
         caveat_codes: The code of each of the `caveats`, for programs.
     """
@@ -54,8 +55,18 @@ class Recorded(NamedTuple):
     code: str
 
 
+class Peers(Protocol):
+    """The other ranks of a job, which all have one verdict. See `Ranks`."""
+
+    def share(self, caveat: Caveat) -> None: ...
+
+    def shared(self) -> list[Caveat]: ...
+
+
 class Journal:
     """Counts OOMs, remedies and caveats, derives the verdict, and logs what the user should know."""
+
+    _peers: weakref.ref[Peers] | None = None  # Weak, since a journal may outlive the model that they hold.
 
     def __init__(self) -> None:
         self.stats = Stats()
@@ -72,6 +83,27 @@ class Journal:
         # Counts the changes that are worth telling other ranks and trackers about.
         self.revision = 0
         self._warned: set[str] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_peers": None}
+
+    def share_with(self, peers: Peers) -> None:
+        self._peers = weakref.ref(peers)
+
+    def announce(self, *caveats: Caveat) -> None:
+        """Tell the other ranks of those that are new and bear on the verdict. `add` does that too.
+
+        If this comes before a batch's gradients are sent, no rank ends the batch without knowing.
+        """
+        for caveat in caveats:
+            if caveat.level != "note" and self._is_new(caveat) and (peers := self._peers and self._peers()):
+                peers.share(caveat)
+
+    def catch_up(self) -> None:
+        """Take in the other ranks' caveats. They have warned of them, so this rank does not."""
+        if (peers := self._peers and self._peers()) and (news := peers.shared()):
+            self.caveats = self.caveats | {one.text: Recorded(one.level, one.code) for one in news}
+            self._update_verdict()
 
     def batch_done(
         self, step: int, training: bool, sizes: Sequence[int], remedies: tuple[str, ...], device: torch.device
@@ -126,9 +158,8 @@ class Journal:
 
     def note(self, sentences: str) -> None:
         """Add a note, which says that an output or a logged value may differ from the whole batch's."""
-        self.add(
-            Caveat("value_left_out", *re.split(r"(?<=\.) ", sentences[0].upper() + sentences[1:], maxsplit=1))
-        )
+        text, *advice = re.split(r"(?<=\.) ", sentences[0].upper() + sentences[1:], maxsplit=1)
+        self.add(Caveat("value_left_out", text, "".join(advice)))
 
     def left_on_host(self, failure: Failure) -> None:
         self.oom(failure, 0.0)
@@ -184,6 +215,7 @@ class Journal:
         )
 
     def state_dict(self) -> dict[str, Any]:
+        self.catch_up()
         stats = self.stats
         return {
             "ooms": stats.ooms,
@@ -218,12 +250,16 @@ class Journal:
 
     def _record(self, caveat: Caveat) -> bool:
         """Store a caveat, and return whether it is new."""
-        if caveat.text in self.caveats or self._count(caveat.level) >= MAX_CAVEATS:
+        if not self._is_new(caveat):
             return False
+        self.announce(caveat)
         self.caveats[caveat.text] = Recorded(caveat.level, caveat.code)
         self.revision += 1
         self._update_verdict()
         return True
+
+    def _is_new(self, caveat: Caveat) -> bool:
+        return caveat.text not in self.caveats and self._count(caveat.level) < MAX_CAVEATS
 
     def _count(self, level: Level) -> int:
         return sum(one.level == level for one in self.caveats.values())

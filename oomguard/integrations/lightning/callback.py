@@ -195,6 +195,6 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
             logger.warning(_UNGUARDED_TRAINING)
 
     def _log_figures(self, trainer: Any, due: bool) -> None:
-        if (due or self.stats.ooms) and (figures := self._feed.news(repeat=due)):
+        if (due or self._journal.stats.ooms) and (figures := self._feed.news(repeat=due)):
             for destination in trainer.loggers:
                 destination.log_metrics(dict(figures), step=self._running().internals.logger_step)
