@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import inspect
 import sys
-from contextlib import AbstractContextManager, nullcontext
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import dropwhile
 from typing import Any
 
 import torch
@@ -36,9 +39,69 @@ class OperatorMode(TorchDispatchMode):
         return op(*args, **kwargs)
 
 
-def uncompiled() -> AbstractContextManager[object]:
+class Entry:
+    """One `uncompiled` block that is under way. It has no effect while `compiled_within` lifts it."""
+
+    def __init__(self) -> None:
+        self.thread, self.lifts = threading.get_ident(), 0
+
+
+class _Stance:
+    """The one owner of the compiler's stance, which all threads share. Any entry that counts makes it eager.
+
+    If each block put back the stance that it had found, two that overlap would leave it eager for good.
+    """
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.lock = threading.RLock()
+        self._is_eager, self._undo = False, ExitStack()
+
+    def settle(self) -> None:
+        """Call this under the lock, after any change to the entries."""
+        is_needed = any(not entry.lifts for entry in self.entries) and "torch._dynamo" in sys.modules
+        if is_needed and not self._is_eager:
+            self._undo.enter_context(torch.compiler.set_stance("force_eager"))
+        elif self._is_eager and not is_needed:
+            self._undo.close()
+        self._is_eager = is_needed
+
+
+_STANCE = _Stance()
+
+
+@contextmanager
+def uncompiled() -> Iterator[Entry]:
     """Run compiled code eagerly, since it would otherwise be one opaque operator and one autograd node."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    entry = Entry()
+    try:
+        with _STANCE.lock:
+            _STANCE.entries.append(entry)
+            _STANCE.settle()
+        yield entry
+    finally:
+        with _STANCE.lock:
+            _STANCE.entries.remove(entry)
+            _STANCE.settle()
+
+
+@contextmanager
+def compiled_within(entry: Entry) -> Iterator[None]:
+    """Lift this entry and those nested in it. The caller may be autograd's thread, working for its owner."""
+    threads, lifted = (entry.thread, threading.get_ident()), list[Entry]()
+    try:
+        with _STANCE.lock:
+            since = dropwhile(lambda one: one is not entry, _STANCE.entries)
+            lifted = [one for one in since if one.thread in threads]
+            for one in lifted:
+                one.lifts += 1
+            _STANCE.settle()
+        yield
+    finally:
+        with _STANCE.lock:
+            for one in lifted:
+                one.lifts -= 1
+            _STANCE.settle()
 
 
 def wraps_cuda_graphs(module: nn.Module) -> bool:

@@ -23,6 +23,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from oomguard.errors import CannotRecover
+from oomguard.introspection.operators import uncompiled
 from oomguard.introspection.tensors import PLAIN_TENSORS
 from oomguard.memory.recognise import is_oom
 from oomguard.optimizer.backup import Backup
@@ -112,7 +113,7 @@ class OperatorRetry(TorchDispatchMode, TorchFunctionMode):
 
     def _enter_modes(self) -> None:
         self._may_be_offloaded |= self._offload.borrow_state()
-        self._modes.enter_context(torch.compiler.set_stance("force_eager"))  # Or operators would be hidden.
+        self._modes.enter_context(uncompiled())  # Or operators would be hidden.
         for mode in (TorchFunctionMode, TorchDispatchMode):
             mode.__enter__(self)
             self._modes.push(partial(mode.__exit__, self))

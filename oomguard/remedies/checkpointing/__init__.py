@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.checkpoint import CheckpointError
 
+from oomguard.introspection.operators import Entry, compiled_within, uncompiled
 from oomguard.patching import patched, routed
 from oomguard.remedies.base import Plan, Remedy, RemedyScope
 from oomguard.remedies.checkpointing.blocks import Block, Span, find_blocks, layers_of, named_blocks
@@ -78,10 +79,9 @@ class Checkpointing(Remedy):
         try:
             with ExitStack() as stack:
                 # Compiled code would miss the patches, or be compiled again for each choice of blocks.
-                eager: Any = torch.compiler.set_stance("force_eager")
-                stack.enter_context(eager)
+                eager = stack.enter_context(uncompiled())
                 for module in _innermost(self.blocks):
-                    stack.enter_context(routed(module, "forward", _as_compiled, eager.prev.stance))
+                    stack.enter_context(routed(module, "forward", _as_compiled, eager))
                 _patch(self.blocks[:level], calls, stack)
                 yield
         except CheckpointError as error:
@@ -109,11 +109,11 @@ def _innermost(blocks: list[Block]) -> list[nn.Module]:
     return [module for module in whole if len(patchable.intersection(module.modules())) == 1]
 
 
-def _as_compiled(stance: str, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def _as_compiled(eager: Entry, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """Keep compiled what a block compiles by itself. Eager FlexAttention would hold all its scores."""
     if is_in_torch_dispatch_mode():  # The guard is watching the operators, which compiling would hide.
         return forward(*args, **kwargs)
-    with torch.compiler.set_stance(stance):
+    with compiled_within(eager):
         return forward(*args, **kwargs)
 
 
