@@ -7,6 +7,7 @@ from typing import Protocol
 
 from oomguard.context import Again
 from oomguard.errors import CannotRecover
+from oomguard.introspection.recompiles import room_to_compile
 from oomguard.reporting.failure import Failure
 from oomguard.step.batch_run import BatchRun
 from oomguard.step.interface import Outcome
@@ -43,7 +44,7 @@ class Runner(Protocol):
 def run_plan(runner: Runner) -> Outcome | Again:
     """Run the batch once, with the remedies of its current plan."""
     plan = runner.run.plan
-    passes = runner.run_whole if len(plan.sizes) == 1 else runner.run_split
+    passes = runner.run_whole if len(plan.sizes) == 1 else room_to_compile(plan.sizes)(runner.run_split)
     if not plan.levels:
         return passes()
     with runner.run.remedies_on(plan.levels):
