@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple
 
 from oomguard.introspection.model_index import ModelIndex
 from oomguard.memory.results import Results
@@ -13,12 +13,8 @@ from oomguard.options import Options
 from oomguard.ranks import Ranks
 from oomguard.remedies import Planner
 from oomguard.reporting.journal import Journal
-from oomguard.rollback.buffers import Buffers
-from oomguard.rollback.plain_data import PlainDataCache
-
-T = TypeVar("T")
-
-Span = tuple[int, int]  # The first row of a micro-batch, and the row after its last.
+from oomguard.snapshot.walk import ModelCache
+from oomguard.split.subject import Attempter
 
 
 @dataclass
@@ -30,19 +26,11 @@ class RunContext:
     model_index: ModelIndex
     ranks: Ranks
     journal: Journal
-    plain_data: PlainDataCache
+    model_cache: ModelCache
     results: Results
     # Held around the planner and the journal, since several threads may evaluate.
     lock: threading.RLock
-    # These two are each kind's own. A buffer that evaluation leaves alone may well change in training.
-    planner: Planner
-    buffers: Buffers
-
-
-class Attempter(Protocol):
-    """Rolls the batch back and calls `action` as an attempt of its own. Returns its result, or its error."""
-
-    def __call__(self, action: Callable[[], T]) -> T | Exception: ...
+    planner: Planner  # Each kind has its own.
 
 
 class Again(NamedTuple):

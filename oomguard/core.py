@@ -29,8 +29,7 @@ from oomguard.remedies import Planner, RemedyScope
 from oomguard.reporting.failure import Failure
 from oomguard.reporting.journal import Journal
 from oomguard.reporting.report import summary
-from oomguard.rollback.buffers import Buffers
-from oomguard.rollback.plain_data import PlainDataCache
+from oomguard.snapshot.walk import ModelCache
 from oomguard.step.attempt import run_batch
 from oomguard.step.batch_run import BatchRun, StepProfile
 from oomguard.step.concurrency import CallSlot, ConcurrencyLimiter
@@ -94,14 +93,13 @@ class Core:
         self._lock, self._limiter = threading.RLock(), ConcurrencyLimiter()
         note_move = partial(journal.warn_once, _RESULTS_ARE_ON_HOST)
         self.results = Results(HostBudget(options.host_limit), weakly(self._note_results_oom), note_move)
-        plain_data = PlainDataCache(model_index)
-        shared = options, model_index, self.ranks, journal, plain_data, self.results, self._lock
+        shared = options, model_index, self.ranks, journal, ModelCache(model_index), self.results, self._lock
         self._contexts = {}
         for kind, training in (("training", True), ("evaluation", False)):
             planner = Planner(
                 RemedyScope(model_index, options, training, mixed_precision, self.ranks.in_lockstep)
             )
-            self._contexts[kind] = RunContext(training, *shared, planner, Buffers(model_index))
+            self._contexts[kind] = RunContext(training, *shared, planner)
         self._profiles: dict[Hashable, StepProfile] = {}
         self._update_watch = UpdateWatch(self._contexts["training"], self.stopper, lambda: weak.step_number())
         self._updates = GuardedUpdates(self._update_watch.note_oom, self._update_watch.wait, self.host_state)
@@ -201,7 +199,7 @@ class Core:
                 self._record(run, outcome)
                 return outcome
             finally:
-                run.close(has_run=outcome is not None)
+                run.close()
             raise self.stopper.after_batch(runner, reason)
 
     def _record(self, run: BatchRun, outcome: Outcome | None) -> None:

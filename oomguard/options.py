@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, NoReturn, Protocol, TypedDict, runtime_checkable
 
+from oomguard.caveats import Strict
 from oomguard.log import logger
 from oomguard.units import parse_bytes
 
@@ -41,7 +42,7 @@ class GivenOptions(TypedDict, total=False):
     split: Splitter | None
     blocks: Sequence[str] | str | None
     batch_dim: int | Sequence[Any] | Mapping[str, Any]
-    strict: bool | Literal["verified"]
+    strict: Strict
     wait: float
     host_limit: int | str | None
     on_failure: Literal["raise", "skip"]
@@ -61,7 +62,7 @@ class Options:
     blocks: Sequence[str] | None = None
     # One dimension, or a list or mapping that mirrors the batch. `None` marks a field all samples share.
     batch_dim: Any = 0
-    strict: bool | Literal["verified"] = False
+    strict: Strict = "auto"
     wait: float = 120
     host_limit: int | str | None = None
     on_failure: str = "raise"
@@ -86,8 +87,8 @@ class Options:
         self._check_sizes()
         if not isinstance(self.grow, bool):
             _refuse("grow", self.grow, "True or False")
-        if not isinstance(self.strict, bool) and self.strict != "verified":
-            _refuse("strict", self.strict, 'True or False, or "verified"')
+        if not isinstance(self.strict, bool) and self.strict not in ("auto", "verified"):
+            _refuse("strict", self.strict, '"auto", True, False or "verified"')
         if not callable(self.weighting) and self.weighting not in WEIGHTINGS:
             allowed = f"{_listed(WEIGHTINGS)}, or a function from a batch to its loss's denominator"
             _refuse("weighting", self.weighting, allowed)

@@ -97,6 +97,14 @@ def unknown_fields(batch: Any, batch_dim: Mapping[Any, Any]) -> list[str]:
     return [f"{name!r}, which is no field of this batch{guess}" for name, guess in guesses.items()]
 
 
+def dimensions_in(batch_dim: Any) -> list[int]:
+    """All the dimensions in `batch_dim`. An output's fields may have their samples in any of them."""
+    if batch_dim is None or isinstance(batch_dim, int):
+        return [] if batch_dim is None else [batch_dim]
+    entries = batch_dim.values() if isinstance(batch_dim, Mapping) else batch_dim
+    return list(dict.fromkeys(dim for entry in entries for dim in dimensions_in(entry)))
+
+
 def _misspelt(batch_dim: Mapping[Any, Any], keys: Sequence[Any]) -> dict[str, str | None]:
     """The names that match no field, each with the unnamed field that it resembles, if there is one."""
     fields, named = list(map(str, keys)), list(map(str, batch_dim))

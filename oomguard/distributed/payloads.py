@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
-from oomguard.comparing.differences import distance, sampled_values
 from oomguard.memory.host_tensors import has_same_values, host_copy
 from oomguard.memory.readback import StreamPosition
 from oomguard.memory.recognise import is_oom
+from oomguard.split.differences import distance, sampled_values
 
 # Chunks sum in another order, as some GPU kernels do, and float32 may have been computed in TF32 or bf16.
 _ROUNDING, _ROUNDING_IN_FLOAT64 = 2e-2, 1e-6

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import gc
-import inspect
 import weakref
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain
-from operator import is_not, methodcaller
+from operator import attrgetter, is_not, methodcaller
 from typing import Any
 
 import torch
@@ -16,24 +15,26 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from oomguard.introspection.devices import CPU, accelerators_of, declared_devices, execution_device
-from oomguard.introspection.objects import PLAIN_TYPES, TORCHS_ATTRIBUTES, is_metric
+from oomguard.introspection.objects import is_metric
 from oomguard.introspection.tensors import parameters_of
 
 _values, _is_set = methodcaller("values"), partial(is_not, None)
+_hook_tables_of = attrgetter("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 class ModelIndex:
     """Lists of a model's modules and their contents, made again only when a layer is added or removed.
 
     Walking `model.modules()` for each batch would cost several percent. The "custom" modules are the model
-    and those submodules whose code is not torch's. `member_tables` has the `_parameters`, `_modules` and
-    `_buffers` of each of those in turn.
+    and those submodules whose code is not torch's. `member_tables` has the `_parameters` and `_modules`
+    of each of those in turn.
     """
 
     _trained: tuple[list[int], list[Tensor]] | None
-    _stateful: tuple[list[int], list[tuple[nn.Module, str]]] | None
+    _hook_tables: tuple[int, list[dict[int, Any]]] | None
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer] = ()) -> None:
         self.model = model
@@ -72,24 +73,12 @@ class ModelIndex:
             self._trained = identities, self.parameters()
         return self._trained[1]
 
-    def stateful_attributes(self) -> list[tuple[nn.Module, str]]:
-        """The attributes that hold, or may come to hold, something that can change in place.
-
-        It returns the same list until a module gains or loses an attribute.
-        """
-        counts = list(map(len, self.attribute_tables))
-        if self._stateful is None or counts != self._stateful[0]:
-            custom = set(self.custom_modules)
-            modules = (module for module in self.modules if not is_metric(module))
-            named = ((m, name) for m in modules for name in [*vars(m)] if name not in TORCHS_ATTRIBUTES)
-            self._stateful = counts, [(m, n) for m, n in named if may_change(vars(m).get(n), m in custom)]
-        return self._stateful[1]
-
-    def forget_attributes(self) -> None:
-        self._stateful = None
-
     def hook_tables(self) -> list[dict[int, Any]]:
-        return [table for m in self.modules for table in (m._forward_pre_hooks, m._forward_hooks) if table]
+        """The tables that hold, or have held, a module's hooks. torch numbers all hooks in order."""
+        if self._hook_tables is None or self._hook_tables[0] != RemovableHandle.next_id:
+            tables = chain.from_iterable(map(_hook_tables_of, self.modules))
+            self._hook_tables = RemovableHandle.next_id, list(filter(None, tables))
+        return self._hook_tables[1]
 
     def training_batch_norms(self) -> list[nn.Module]:
         """The layers that would normalise a sample by the other samples of its batch."""
@@ -137,11 +126,13 @@ class ModelIndex:
         self.wrappers = [module for module in modules if "training" not in vars(module)]
         self.buffer_tables = [module._buffers for module in modules]
         self.custom_modules = [self.model, *filter(_is_custom, modules[1:])]
-        self.member_tables = [t for m in self.custom_modules for t in (m._parameters, m._modules, m._buffers)]
+        self.member_tables = [t for m in self.custom_modules for t in (m._parameters, m._modules)]
+        self.custom_classes = list(dict.fromkeys(map(type, self.custom_modules)))
         self.lazy: list[Any] = [module for module in modules if isinstance(module, LazyModuleMixin)]
         self.metrics = list(filter(is_metric, modules))
         embeddings = (module for module in modules if isinstance(module, nn.Embedding | nn.EmbeddingBag))
         self.rescaling_embeddings = [embedding for embedding in embeddings if embedding.max_norm is not None]
+        self._trained = self._hook_tables = None
         # The hooks of an unpickled model were numbered by another process, and may look new.
         self.earlier_hooks = set(chain.from_iterable(self.hook_tables()))
         self._parameter_tables = [module._parameters for module in modules]
@@ -149,7 +140,6 @@ class ModelIndex:
         self._children = self._list_children()
         self._batch_norms = [module for module in modules if isinstance(module, _BatchNorm)]
         self._offloading = list(filter(declared_devices, modules))
-        self._trained = self._stateful = None
 
     def _list_children(self) -> list[Any]:
         return gc.get_referents(*self._submodule_tables)  # Their values, several times as fast as a loop.
@@ -158,11 +148,3 @@ class ModelIndex:
 def _is_custom(module: nn.Module) -> bool:
     kinds = (kind for kind in type(module).__mro__ if issubclass(kind, nn.Module))
     return not is_metric(module) and not all(kind.__module__.startswith("torch.") for kind in kinds)
-
-
-def may_change(value: object, is_in_custom_module: bool) -> bool:
-    if isinstance(value, tuple):
-        return not PLAIN_TYPES.issuperset(map(type, value))
-    if type(value) in PLAIN_TYPES:  # A number becomes a tensor as soon as one is added to it.
-        return is_in_custom_module and not isinstance(value, str | bool)
-    return not inspect.isroutine(value)

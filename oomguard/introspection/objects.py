@@ -1,9 +1,8 @@
-"""Questions about Python objects: their kind, whose code they are, and what a function can reach."""
+"""Questions about Python objects: their kind, and whose code they are."""
 
 from __future__ import annotations
 
 import functools
-import gc
 import inspect
 import os
 import sys
@@ -22,28 +21,6 @@ _NOT_THE_USERS = (OWN_FOLDER, sysconfig.get_path("stdlib") + os.sep, "<frozen")
 def is_users(file: str) -> bool:
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
     return not is_installed and not file.startswith(_NOT_THE_USERS)
-
-
-def within_reach_of(function: Any) -> list[Any]:
-    """Whatever a callable is bound to, closes over or names. Any other object reaches only itself."""
-    if isinstance(function, functools.partial):
-        return [*function.args, *function.keywords.values(), *within_reach_of(function.func)]
-    if inspect.ismethod(function):
-        return [function.__self__, *within_reach_of(function.__func__)]
-    if not inspect.isfunction(function):
-        return [function]
-    # Unlike `cell_contents`, this skips the variables that have no value yet.
-    closed_over = gc.get_referents(*(function.__closure__ or ()))
-    named = [namespace[name] for namespace, name in global_names(function)]
-    return [*closed_over, *(function.__defaults__ or ()), *named]
-
-
-def global_names(function: Any) -> list[tuple[dict[str, Any], str]]:
-    """Each global that a function or its decorators name, with the namespace that holds it."""
-    if not inspect.isfunction(function):
-        return []
-    functions = filter(inspect.isfunction, dict.fromkeys((function, inspect.unwrap(function))))
-    return [(f.__globals__, name) for f in functions for name in f.__code__.co_names if name in f.__globals__]
 
 
 PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})

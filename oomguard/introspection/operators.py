@@ -5,15 +5,19 @@ from __future__ import annotations
 import inspect
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from itertools import dropwhile
 from typing import Any
 
 import torch
 from torch import nn
 from torch._ops import HigherOrderOperator
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+
+Run = Callable[[Any, Any, dict[str, Any]], Any]  # Runs an operator on its arguments and keyword arguments.
+Observer = Callable[[Run, Any, Any, dict[str, Any]], Any]  # Gets a `Run`, and what to call it with.
 
 
 class OperatorMode(TorchDispatchMode):
@@ -37,6 +41,52 @@ class OperatorMode(TorchDispatchMode):
 
     def run_higher_order(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return op(*args, **kwargs)
+
+
+class _Watch(OperatorMode):
+    """The one dispatch mode of all observers, since each further mode would cost as much again."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.chain: Run = lambda op, args, kwargs: op(*args, **kwargs)
+
+    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if _hides_its_parts(op):
+            with self:
+                if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+        return self.chain(op, args, kwargs)
+
+
+@contextmanager
+def watching(*observers: Observer) -> Iterator[None]:
+    """Pass each operator through these observers, the last one first. Compiled code runs eagerly."""
+    with ExitStack() as stack:
+        if not isinstance(watch := _get_current_dispatch_mode(), _Watch):
+            stack.enter_context(uncompiled())
+            watch = stack.enter_context(_Watch())
+        stack.callback(setattr, watch, "chain", watch.chain)
+        for observer in observers:
+            watch.chain = partial(observer, watch.chain)
+        yield
+
+
+@cache
+def name_of(op: Any) -> str:
+    """The same for every overload, and for the version in place: "add" for `aten.add_.Tensor`."""
+    return str(op.overloadpacket.__name__.strip("_"))
+
+
+def arguments_of(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """An operator's arguments by name, with the defaults of those that were not given."""
+    named = {argument.name: argument.default_value for argument in op._schema.arguments}
+    return named | dict(zip(named, args, strict=False)) | kwargs
+
+
+@cache
+def _hides_its_parts(op: Any) -> bool:
+    """In inference mode these arrive whole, and would hide a denominator or an index."""
+    return "loss" in name_of(op) or name_of(op) in ("kl_div", "nanmean", "one_hot", "take_along_dim")
 
 
 class Entry:

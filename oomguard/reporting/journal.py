@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -78,7 +77,6 @@ class Journal:
         self.advice = Advice()
         self.caveats: dict[str, Recorded] = {}  # By their text, in order.
         self.ended_by: str | None = None  # The name of the error that the last batch or run ended with.
-        self.recounted: list[str] = []
         self.skips_in_a_row = 0
         # Counts the changes that are worth telling other ranks and trackers about.
         self.revision = 0
@@ -156,11 +154,6 @@ class Journal:
             elif notes == MAX_WARNINGS + 1:
                 self._warn("further notes on outputs and logged values are only listed in `stats.caveats`.")
 
-    def note(self, sentences: str) -> None:
-        """Add a note, which says that an output or a logged value may differ from the whole batch's."""
-        text, *advice = re.split(r"(?<=\.) ", sentences[0].upper() + sentences[1:], maxsplit=1)
-        self.add(Caveat("value_left_out", text, "".join(advice)))
-
     def left_on_host(self, failure: Failure) -> None:
         self.oom(failure, 0.0)
         self.warn_once(
@@ -191,14 +184,6 @@ class Journal:
     def died(self, error: BaseException) -> None:
         """Until a later batch succeeds, the report says that the run did not finish."""
         self.ended_by = type(error).__name__
-
-    def counted_twice(self, attributes: Sequence[str]) -> None:
-        """Log the model's counters that were not restored, as info: they may count attempts on purpose."""
-        room = MAX_WARNINGS - len(self.recounted)
-        public = [name for name in attributes if "._" not in f".{name}"]  # The others are a library's.
-        if new := [name for name in public if name not in self.recounted][:room]:
-            self.recounted += new
-            logger.info(f"{self.prefix}{describe_recounted(new)}")
 
     def warn_once(self, message: str, topic: str | None = None) -> None:
         """Warn of something that does not change the result, once for each topic."""
@@ -275,11 +260,3 @@ class Journal:
 
     def _warn(self, message: str) -> None:
         logger.warning(self.prefix + message)
-
-
-def describe_recounted(attributes: Sequence[str]) -> str:
-    names = ", ".join(f"`{name}`" for name in attributes)
-    return (
-        f"the step changes the model's {names}, and an attempt that was rolled back has done so too. Keep "
-        "counts in a buffer, a metric or any other object that the model holds, which the guard restores."
-    )

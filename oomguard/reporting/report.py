@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from oomguard.remedies import remedy_class
-from oomguard.reporting.journal import Journal, Stats, describe_recounted
+from oomguard.reporting.journal import Journal, Stats
 
 # Besides each change, a loop's loggers get the figures at this interval, so that their curves go on.
 REPEATED_EVERY = 50
@@ -43,9 +43,8 @@ def report(journal: Journal, other_ranks: Mapping[int, str]) -> str:
 
 
 def summary(journal: Journal) -> str:
-    recounted = f"Note: {describe_recounted(journal.recounted)}" if journal.recounted else ""
     notes = f"Outputs and logged values: {listed}" if (listed := _listed(journal, "note")) else ""
-    lines = [_what_happened(journal), _cost(journal), _result(journal), notes, recounted, _advice(journal)]
+    lines = [_what_happened(journal), _cost(journal), _result(journal), notes, _advice(journal)]
     return "\n  ".join(filter(None, lines))
 
 

@@ -31,7 +31,7 @@ def first_attempt(runner: Runner) -> Outcome | Again:
     run.choose_plan()
     run.prepare_attempt(is_first=True)
     with ranks.attempt(run.is_native, len(run.plan.sizes) == 1):
-        run.begin_transaction()
+        run.begin()
         with counting_writes(run.device):
             result = run_plan(runner)
         ranks.end_attempt(isinstance(result, Outcome))

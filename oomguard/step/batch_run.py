@@ -1,12 +1,12 @@
-"""One batch, through all the attempts at it: its plan, its transaction, and calling the user's step on it."""
+"""One batch, through all the attempts at it: its plan, its snapshot, and calling the user's step on it."""
 
 from __future__ import annotations
 
 import sys
 import time
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -15,31 +15,35 @@ from typing import Any
 from torch import nn
 
 from oomguard.backoff import Backoff
-from oomguard.batches import Batch, Hints, cloned, join
+from oomguard.batches import Batch, Hints, cloned
 from oomguard.batches.layout import unknown_fields
 from oomguard.caveats import Caveat
-from oomguard.check.cuts import RejectedCuts
-from oomguard.check.findings import Findings, split_changes_result
-from oomguard.check.output_check import OutputFindings
-from oomguard.check.watchers import SINGLE_SAMPLE, BatchNormWatch, counts_its_calls, describe_batch_norm
-from oomguard.context import RunContext, Span
+from oomguard.context import RunContext
 from oomguard.errors import CannotRecover, Restart
 from oomguard.introspection.devices import CPU
 from oomguard.introspection.model_index import ModelIndex
-from oomguard.loss.weights import LossProfile
 from oomguard.memory.metrics import protect_compute
-from oomguard.memory.readback import Scalars
 from oomguard.optimizer import HostState
 from oomguard.remedies import BatchSize, Plan, Request, SplitLimits, remedy_class
 from oomguard.remedies.ladder import even_sizes
 from oomguard.reporting.failure import Failure, drop_tracebacks
-from oomguard.rollback.gradients import Gradients, are_used_in_backward
-from oomguard.rollback.outside import OutsideSearch
-from oomguard.rollback.side_effects import SideEffects
-from oomguard.rollback.transaction import Transaction, state_was_lost
+from oomguard.snapshot.files import FileWatch
+from oomguard.snapshot.flags import RevertedFlags
+from oomguard.snapshot.gradients import Gradients, are_used_in_backward
+from oomguard.snapshot.side_effects import SideEffects
+from oomguard.snapshot.snapshot import Snapshot
+from oomguard.snapshot.walk import Reach
+from oomguard.split.batch_norm import SINGLE_SAMPLE, BatchNormWatch, counts_its_calls, describe_batch_norm
+from oomguard.split.calls import Span
+from oomguard.split.findings import Findings, split_changes_result
+from oomguard.split.observers import HostMeter
 from oomguard.step.concurrency import CallSlot
+from oomguard.step.cuts import RejectedCuts, is_asked_for
+from oomguard.step.injection import InjectionProfile, InjectionState
 from oomguard.step.interface import Step
 from oomguard.step.placement import HostInputs, LengthsOnHost, Placement, is_placed
+
+Around = Callable[[Any], AbstractContextManager[object]]  # Surrounds a call of the step, given its batch.
 
 
 @dataclass
@@ -47,10 +51,12 @@ class StepProfile:
     """What the guard has learned about one step function. Training and evaluation each have one."""
 
     uses_cuda_graphs: bool = False
-    loss: LossProfile = field(default_factory=LossProfile)
     findings: Findings = field(default_factory=Findings)
-    outputs: OutputFindings = field(default_factory=OutputFindings)
-    outside: OutsideSearch = field(default_factory=OutsideSearch)
+    reach: Reach = field(default_factory=Reach)
+    injection: InjectionProfile = field(default_factory=InjectionProfile)
+    host: HostMeter = field(default_factory=HostMeter)  # What one micro-batch needs on a CPU.
+    # For so many more batches, the micro-batches run forward once more beforehand, to total the loss.
+    batches_to_count: int = 0
     host_inputs: HostInputs = field(default_factory=HostInputs)
     # When a split batch that has not failed is next watched as closely as a retry is.
     thorough: Backoff = field(default_factory=Backoff)
@@ -60,10 +66,6 @@ class StepProfile:
     batches_to_offload: int = 0
     # The ids of the parameters that the step writes to.
     written_parameters: set[int] = field(default_factory=set)
-    # The attributes whose lost tensors have been watched once, to see whether the step reads them.
-    watched_attributes: set[str] = field(default_factory=set)
-    # The fields of the output whose values `join` has compared once.
-    compared_outputs: set[str] = field(default_factory=set)
 
 
 class SplitIsForbidden(CannotRecover):
@@ -81,7 +83,11 @@ class BatchRun:
 
     Attributes:
         batch, size: The batch as it arrived, and its size. `choose_plan` sets them.
-        transaction: `begin_transaction` sets it, after which `has_begun` is true.
+        snapshot, gradients, files: What a rollback needs. `begin` sets them, after which `has_begun` is true.
+        is_checking: The last call was the check's, and not one on a real micro-batch.
+        was_injected: The last OOM came from a `raise` in the user's code.
+        difference: Why a split would change this batch's result, though it may not that of others.
+        notes: The values that the last attempt has left out.
         is_native: This attempt is the first, on the whole batch, and runs as it would without a guard.
         is_thorough: Every pass is watched for side effects: after an OOM, and now and then in a split batch.
         phase: What the attempt is doing, for messages.
@@ -90,10 +96,15 @@ class BatchRun:
     """
 
     batch: Batch
-    transaction: Transaction
+    snapshot: Snapshot
+    gradients: Gradients
+    files: FileWatch
     size: BatchSize | None = None
     plan = Plan((1,))
     has_begun = is_thorough = _has_looked_closer = False
+    step_is_running = is_checking = was_injected = False
+    difference: str | None = None
+    before_step: Callable[[], None] | None = None
     is_native = True
     phase = "forward"
     side_effects: SideEffects | None = None
@@ -118,7 +129,18 @@ class BatchRun:
         self._kept_errors: list[Exception] = []
         self.failures: list[Failure] = []
         self.failed_plans: list[Plan] = []
+        self.notes: list[Caveat] = []
+        self.injection = InjectionState(profile.injection)
         self.attempt_began = time.perf_counter()
+
+    @cached_property
+    def flags(self) -> RevertedFlags:
+        return RevertedFlags()
+
+    @property
+    def shares_state(self) -> bool:
+        """Another thread is evaluating too, so what changes may not be this call's doing."""
+        return self.slot.was_shared and not self.context.training
 
     @cached_property
     def rejected_cuts(self) -> RejectedCuts:
@@ -146,9 +168,9 @@ class BatchRun:
             if len(self.plan.sizes) in limits.refused:
                 self.rejected_cuts.raise_own_error(whole_was_tried=False)
                 raise CannotRecover(str(self.rejected_cuts.explain()))
-            if limits.is_forbidden:
-                forbids = f"The batch must be split, and strict={options.strict!r} forbids that."
-                raise SplitIsForbidden(f"{forbids} {self.split_caveat()}")
+            caveat = self._caveat_of_plan() if limits.is_forbidden else None
+            if caveat is not None and caveat.is_forbidden_by(options.strict):
+                raise SplitIsForbidden(self._explain_forbidden(caveat))
 
     def look_closer(self) -> None:
         """Find the samples of a stock layout, once. A batch that will run whole is spared that wait."""
@@ -172,7 +194,19 @@ class BatchRun:
             return split_changes_result(describe_batch_norm(norms[0], self.context.model_index))
         if self.step.coupling is not None:
             return split_changes_result(self.step.coupling)
+        if self.difference is not None and self.profile.findings.inexact_reason is None:
+            return split_changes_result(self.difference)
         return self.profile.findings.caveat()
+
+    def obstacle_to_splitting(self) -> str | None:
+        """Why this batch must stay whole whatever `strict` says, as sentences."""
+        if (file := self.profile.findings.written_file) is not None:
+            return (
+                f"The step writes a file ({file}), and each micro-batch would write it again, so it is never "
+                "split. Return the values and write them outside the step, as a `BasePredictionWriter` does."
+            )
+        has_fixed_size = self.context.options.micro_batch_size is not None
+        return None if has_fixed_size else self.context.ranks.obstacle_to_splitting()
 
     def batch_norms_in_use(self) -> list[nn.Module]:
         """The BatchNorm layers in training mode that the step runs. If in doubt, a layer counts as run."""
@@ -198,7 +232,7 @@ class BatchRun:
 
     def prepare_attempt(self, is_first: bool) -> None:
         """Decide how closely the next attempt is watched."""
-        self.phase, self.attempt_began = "forward", time.perf_counter()
+        self.phase, self.attempt_began, self.notes = "forward", time.perf_counter(), []
         self.is_native = is_first and len(self.plan.sizes) == 1
         if self.is_native and self.plan.is_probe and self.context.training:
             # Hooks that use gradients during backward cannot be undone, so a probe holds them back.
@@ -206,38 +240,56 @@ class BatchRun:
         if not self.is_native and not self.is_thorough:
             self.is_thorough = bool(self.failures) or self.profile.thorough.due()
 
-    def begin_transaction(self) -> None:
+    def begin(self) -> None:
         """Save what an attempt may change. Not sooner, since FSDP2 swaps parameters as the batch begins."""
-        context, profile, model_index = self.context, self.profile, self.context.model_index
-        trained = (model_index.trained_parameters(), self.batch.tensors()) if context.training else ([], [])
-        outside = profile.outside.run(self.step.origin or self.step.forward, model_index.metrics)
-        if outside.metrics:
-            protect_compute(outside.metrics, context.results)
-        self.transaction = Transaction(
-            model_index,
-            context.plain_data.up_to_date(),
-            None if self.slot.had_company and not context.training else context.buffers,
-            Gradients(*trained),
-            self.batch,
-            outside,
-            self.devices,
-            profile.findings.carried,
+        context, step = self.context, self.step
+        trained = (
+            (context.model_index.trained_parameters(), self.batch.tensors()) if context.training else ([], [])
         )
+        self.gradients = Gradients(*trained)
+        origin = step.origin or step.forward
+        self.snapshot = Snapshot(context.model_cache, origin, step.state, self.profile.reach, self.devices)
+        self.snapshot.left_alone, self.files = self.injection, FileWatch(self.snapshot.open_files)
+        if self.snapshot.metrics:
+            protect_compute(self.snapshot.metrics, context.results)
         self.has_begun = True
 
     def save_buffers(self) -> None:
         if self.has_begun:
-            self.transaction.save_buffers()
+            self.snapshot.save_buffers()
+
+    def release(self) -> None:
+        """Drop the attempt's gradients, and the tensors that it has put into the user's batch."""
+        self._note_written_file()
+        self.gradients.drop()
+        self.batch.drop_additions()
+
+    def refuse_to_repeat(self) -> None:
+        """Raise if the step has done what no snapshot holds a copy for."""
+        if (changed := self.batch.changed_field()) is not None:
+            raise CannotRecover(
+                f"The step changed {changed} of its batch in place, so a retry would see other data. "
+                "Work on a copy (`x = x / 255`, not `x /= 255`), or set `micro_batch_size`."
+            )
+        if self.files.written and (file := self.files.appended) is not None:
+            raise CannotRecover(
+                f"The failed attempt has already appended to a file ({file}), so a retry would write those "
+                "rows twice. Write them outside the step, or after all else in it."
+            )
 
     def restore(self) -> None:
-        """Put the model back as it was before the batch."""
-        if self.slot.was_shared:
-            self.transaction.share_with_threads(self.context.training)
-        self.transaction.restore()
+        """Put everything back as it was before the batch, the RNG states too."""
+        self.restore_state()
+        if self.slot.was_shared:  # Another thread's draws must not be repeated.
+            self.snapshot.random.forget(torchs_too=not self.context.training)
+        self.snapshot.random.restore()
 
-    def restore_plain_values(self, restores: bool) -> None:
-        if self.has_begun:
-            self.transaction.restore_plain_values(restores)
+    def restore_state(self, kept: Collection[str] = ()) -> None:
+        was_interrupted, self.step_is_running = self.step_is_running, False
+        if self.shares_state:
+            self.context.journal.add(*map(_left_to_threads, sorted(self.snapshot.changes())))
+        else:
+            self.flags.note(self.snapshot.restore(kept, was_interrupted), self.is_checking, was_interrupted)
 
     @contextmanager
     def remedies_on(self, levels: Mapping[str, int]) -> Iterator[None]:
@@ -252,26 +304,26 @@ class BatchRun:
     def watch_side_effects(self) -> SideEffects:
         """From now on, raise if the step does what no retry can undo."""
         if self.side_effects is None:
-            parameters, written = self.transaction.gradients.parameters, self.profile.written_parameters
+            parameters, written = self.gradients.parameters, self.profile.written_parameters
             self.side_effects = SideEffects(self.context.model_index, parameters, written)
         return self.side_effects
 
     def caveats(self) -> list[Caveat]:
         """The caveats of the attempt that has just succeeded."""
-        split = self.split_caveat() if len(self.plan.sizes) > 1 else None
-        others = [remedy_class(name).caveat for name in self.plan.levels]
-        return [*self.lasting_caveats(), *filter(None, [split, *others, self.context.ranks.caveat()])]
+        if not self.is_native and not self.shares_state:
+            self.snapshot.confirm()
+        others = [self._caveat_of_plan(), *(remedy_class(name).caveat for name in self.plan.levels)]
+        found = [*self.lasting_caveats(), *filter(None, [*others, self.context.ranks.caveat()])]
+        return [*found, *self.notes, *self.injection.caveats()]
 
     def lasting_caveats(self) -> list[Caveat]:
         """The caveats that hold even if this batch is rolled back."""
-        findings, found = self.profile.findings, list[Caveat]()
-        if self.has_begun and not self.is_native:
-            found += self.transaction.caveats()
-            found += map(state_was_lost, sorted(self.transaction.attributes.lost & findings.carried))
-        if self.plan.levels:
-            found += self.context.planner.found_caveats(self.plan)
+        findings = self.profile.findings
+        found = self.context.planner.found_caveats(self.plan) if self.plan.levels else []
         if findings.affects_earlier_batches and findings.inexact_reason is not None:
-            found.append(split_changes_result(findings.inexact_reason))
+            options = self.context.options
+            is_chosen = options.micro_batch_size is not None and options.strict == "auto"
+            found.append(replace(split_changes_result(findings.inexact_reason), is_chosen=is_chosen))
         return found
 
     def keep(self, error: Exception) -> None:
@@ -279,7 +331,7 @@ class BatchRun:
         traceback.clear_frames(error.__traceback__)
         self._kept_errors.append(error)
 
-    def close(self, has_run: bool) -> None:
+    def close(self) -> None:
         """Clean up after the batch, whether it succeeded or not."""
         for error in self._kept_errors:
             if error is not sys.exc_info()[1]:  # Its frames would hold this batch in a reference cycle.
@@ -287,23 +339,27 @@ class BatchRun:
         if self.placement is not None:
             self.placement.finish()
         if self.has_begun:
-            self.transaction.close(has_run)
+            self._note_written_file()
+            self.snapshot.close()
+            if "flags" in vars(self):
+                self.flags.set_again()
 
     # Calling the step.
 
     def call_on_whole(self) -> Any:
+        self.is_checking, rows = False, self.batch.rows or 1
         if self.plan.is_probe and self._copies_inputs():  # A probe must never be what ends the run.
-            return self.call(cloned(self.batch.whole()))
-        return self.call(self.batch.data if self.is_native else self.batch.whole())
+            return self._call(cloned(self.batch.whole()), rows, may_write=True)
+        return self._call(self.batch.data if self.is_native else self.batch.whole(), rows, may_write=True)
 
-    def call_on_rows(self, start: int, stop: int) -> Any:
+    def call_on_rows(self, start: int, stop: int, around: Around | None = None) -> Any:
         """Raises `Restart` when BatchNorm is first seen to run, since that may call for another remedy."""
-        self.phase = "forward"
+        self.phase, self.is_checking = "forward", False
         unseen = [] if self.batch_norms_in_use() else self.context.model_index.training_batch_norms()
         watch, data = BatchNormWatch(unseen), self.batch.cut(start, stop)
         copy = Batch(cloned(data), self.context.options.batch_dim) if self._copies_inputs() else None
         try:
-            output = self.call(data if copy is None else copy.data)
+            output = self._call(data if copy is None else copy.data, stop - start, around=around)
             if copy is not None:
                 self.profile.changes_batch = copy.changed_field() is not None
         except Exception as error:
@@ -314,11 +370,12 @@ class BatchRun:
             raise Restart("the step runs BatchNorm in training mode")
         return output
 
-    def call_on_copy(self, data: Any) -> Any:
+    def call_on_copy(self, data: Any, rows: int, around: Around | None = None) -> Any:
         """For a pass that will be rolled back, which must leave the batch as it is."""
-        return self.call(data if self.transaction.gradients.reach_the_inputs else cloned(data))
+        self.is_checking = True
+        return self._call(data if self.gradients.reach_the_inputs else cloned(data), rows, around=around)
 
-    def call(self, data: Any) -> Any:
+    def _call(self, data: Any, rows: int, may_write: bool = False, around: Around | None = None) -> Any:
         """Move `data` to the device, and call the user's step on it."""
         self.phase, host_inputs = "transfer", self.profile.host_inputs
         if self.step.place is not None:
@@ -327,8 +384,9 @@ class BatchRun:
             self.placement = self.placement or Placement(self.batch.tensors(), self.devices, host_inputs)
             data = self.placement.place(data)
         self.phase = "forward"
+        self.injection.calls.append(rows)
         if self.is_native and not self._levels_on and not host_inputs.lengths:
-            return self._call_step(data)
+            return self._call_step(data, may_write)
         with ExitStack() as stack:
             if self.side_effects is not None:
                 stack.enter_context(self.side_effects.forward(self.is_thorough))
@@ -336,33 +394,55 @@ class BatchRun:
                 stack.enter_context(self.context.planner.around_forward(self._levels_on, self.device))
             if host_inputs.lengths:
                 stack.enter_context(LengthsOnHost())
-            self.transaction.learning_rates.observe()
-            return self._call_step(data)
+            if around is not None:
+                stack.enter_context(around(data))
+            return self._call_step(data, may_write)
 
-    def join(
-        self, outputs: Sequence[Any], scalars: Scalars, whole_values: Mapping[str, float] | None = None
-    ) -> Any:
-        batch_dim, note = self.context.options.batch_dim, self.context.journal.note
-        known = scalars, self.profile.compared_outputs, whole_values, self.batch.joiner(self.spans())
-        return join(outputs, self.sizes(), batch_dim, note, *known, self.step.may_be_unread)
-
-    def _call_step(self, data: Any) -> Any:
-        self.transaction.step_begins()
-        with self.context.ranks.forward():
+    def _call_step(self, data: Any, may_write: bool) -> Any:
+        self.step_is_running = True  # It stays so after an error, which may leave the step's hooks on.
+        with self.context.ranks.forward(), self.files.watching(may_write):
+            if self.before_step is not None:
+                self.before_step()
             output = self.step.forward(data)
-        self.transaction.step_has_returned()
+        self.step_is_running = False
         return output
+
+    def _note_written_file(self) -> None:
+        self.profile.findings.written_file = self.profile.findings.written_file or self.files.written
 
     def _copies_inputs(self) -> bool:
         """Whether the step gets a copy of its batch. Not if that would cut off the inputs' gradients."""
-        return self.profile.changes_batch and not self.transaction.gradients.reach_the_inputs
+        return self.profile.changes_batch and not self.gradients.reach_the_inputs
 
     def _split_limits(self) -> SplitLimits:
-        if self.context.ranks.obstacle_to_splitting() and self.context.options.micro_batch_size is None:
+        if self.obstacle_to_splitting():
             return SplitLimits(is_exact=False, smallest=self.batch.rows or 1)
         if (caveat := self.split_caveat()) is None:
-            is_exact = not self.profile.outputs.postponed
-            return SplitLimits(is_exact, refused=self.rejected_cuts.refused())
+            return SplitLimits(refused=self.rejected_cuts.refused())
         needs_two = any(isinstance(norm, nn.BatchNorm1d) for norm in self.batch_norms_in_use())
         is_forbidden = caveat.is_forbidden_by(self.context.options.strict)
         return SplitLimits(False, is_forbidden, 1 + needs_two, self.rejected_cuts.refused())
+
+    def _caveat_of_plan(self) -> Caveat | None:
+        """That of its split. `micro_batch_size` accepts it for that size, and for no finer split."""
+        if len(self.plan.sizes) == 1 or (caveat := self.split_caveat()) is None:
+            return None
+        options, cut = self.context.options, (sum(self.plan.sizes), len(self.plan.sizes))
+        return replace(caveat, is_chosen=options.strict == "auto" and is_asked_for(options, cut))
+
+    def _explain_forbidden(self, caveat: Caveat) -> str:
+        strict = self.context.options.strict
+        if strict != "auto":
+            return f"The batch must be split, and strict={strict!r} forbids that. {caveat}"
+        return (
+            f"Only a split could make the batch fit. {caveat} To accept that, set strict=False, or choose "
+            "the split yourself with `micro_batch_size`."
+        )
+
+
+def _left_to_threads(name: str) -> Caveat:
+    return Caveat(
+        "threads_share_state",
+        f"`{name}` was not restored for a repeated call, since another thread was in `run` too.",
+        "It may count some samples twice. Return such values from the step instead.",
+    )

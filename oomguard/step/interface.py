@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 from torch.amp import GradScaler
+
+from oomguard.batches.leaves import Path
 
 
 @dataclass
@@ -19,24 +22,24 @@ class Step:
     origin: object = None
     # Moves a micro-batch to the device, where the framework has its own way to.
     place: Callable[[Any], Any] | None = None
-    # For a framework that knows what the outputs of evaluation mean. `join` gets each micro-batch's output,
-    # the whole batch's numbers by name, and the usual way to join. `show` names an output's fields.
-    join: Callable[[Sequence[Any], Mapping[str, float], Callable[[Sequence[Any]], Any]], Any] | None = None
-    show: Callable[[Any], Any] | None = None
-    # By name, the numbers that the last call has logged.
-    logged: Callable[[], Mapping[str, Any]] = dict
+    # What the step may change beyond the model and its own variables, by name, such as schedulers.
+    state: Mapping[str, Any] = field(default_factory=dict)
+    # Pads the micro-batches' outputs to one shape, for a framework that knows how.
+    align: Callable[[Sequence[Any]], Sequence[Any]] | None = None
+    # What the last call has logged. A key's first item is the name.
+    logged: Callable[[], Mapping[tuple[str, int], Any]] = dict
+    # Whether the value at this path is only a log, or is never read, so that a split batch may leave it out.
+    is_optional: Callable[[Path], bool] = lambda path: False
     # Its collator puts all the chosen rows before all the rejected ones.
     is_paired: bool = False
     # Why its loss couples the samples, where a check might not notice. It follows the word "because".
     coupling: str | None = None
-    # The framework only hands the output to hooks, so a field that cannot be joined may never be read.
-    may_be_unread: bool = False
 
     @property
     def key(self) -> Hashable:
         """The same for every lambda that one line of a loop makes."""
         function = self.origin or self.forward
-        function = getattr(function, "func", function)
+        function = inspect.unwrap(getattr(function, "func", function))  # type: ignore[arg-type]
         return getattr(function, "__code__", None) or type(function).__qualname__
 
 
@@ -50,6 +53,8 @@ class Backward:
     # These two are called once a batch, however it is cut and however often it fails.
     after_first_forward: Callable[[], None] | None = None
     with_whole_loss: Callable[[Tensor], None] | None = None
+    # Whether those two run hooks of the user's, whose changes a rollback must keep.
+    runs_hooks: bool = False
 
 
 @dataclass
@@ -58,9 +63,16 @@ class Outcome:
 
     output: Any
     sizes: Sequence[int]
-    # For a split training batch: each micro-batch's own loss, and whether it had anything to learn from.
-    micro_batch_losses: Sequence[float] = ()
-    counted: Sequence[bool] = ()
-    loss: float = 0.0  # And the whole batch's.
-    # For a split evaluation batch: the whole batch's value of each logged number, where it is known.
-    whole_values: Mapping[str, float] = field(default_factory=dict)
+    # For a split batch: the whole batch's value of all that is logged, or None where it is left out.
+    logged: Mapping[tuple[str, int], Any] = field(default_factory=dict)
+
+
+def loss_of(output: Any) -> Tensor | None:
+    """A training step returns its loss, a mapping with a "loss" key, or None."""
+    loss = output.get("loss") if isinstance(output, Mapping) else output
+    if output is None or isinstance(loss, Tensor):
+        return loss
+    raise TypeError(
+        f"The step returned a {type(output).__name__} with no loss tensor. Return the loss, a mapping "
+        'with a "loss" key, or None to skip the batch.'
+    )

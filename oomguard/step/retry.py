@@ -5,9 +5,10 @@ from __future__ import annotations
 import gc
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TypeVar
 
-from oomguard.check.watchers import CarriedState
+from oomguard.caveats import SKIPPED_TRAINING
 from oomguard.context import Again
 from oomguard.errors import CannotRecover
 from oomguard.introspection.writes import counting_writes
@@ -18,7 +19,11 @@ from oomguard.memory.neighbours import wait_for_neighbours
 from oomguard.memory.recognise import Kind, classify, figures
 from oomguard.remedies import Plan, remedy_class
 from oomguard.reporting.failure import Failure
+from oomguard.snapshot.changes import Change
+from oomguard.snapshot.flags import signals_held_back
+from oomguard.split.observers import activations_dropped
 from oomguard.step.batch_run import SplitIsForbidden
+from oomguard.step.injection import is_counter, was_raised_by_user
 from oomguard.step.interface import Outcome
 from oomguard.step.runner import Runner, commit, run_plan
 from oomguard.step.triage import is_from_the_step, refuse_to_repeat_cuda_graphs, triage
@@ -29,6 +34,8 @@ T = TypeVar("T")
 MAX_RESTARTS = 1000
 # With `on_failure="skip"`, this many batches in a row may be dropped.
 MAX_SKIPS_IN_A_ROW = 10
+# How many counters are tried as the cause of an injected OOM, and for how many calls in a row one may raise.
+_MAX_COUNTERS = _MAX_INJECTED = 8
 
 
 class NothingFits(CannotRecover):
@@ -66,7 +73,7 @@ class RetryLoop:
     def _retry(self, last_resorts: Iterator[bool]) -> Outcome | Again | Failure:
         try:
             self._run.choose_plan()
-            return self._attempt(self._run_plan)
+            return self._attempt(partial(run_plan, self._runner))
         except SplitIsForbidden:
             if not self._run.failed_plans or not next(last_resorts, False):
                 raise
@@ -83,33 +90,20 @@ class RetryLoop:
         run.prepare_attempt(is_first=False)
         with ranks.attempt(run.is_native, len(run.plan.sizes) == 1):
             if run.has_begun:
-                run.transaction.refuse_changed_batch()
+                run.refuse_to_repeat()
                 run.restore()
-                self._context.journal.counted_twice(sorted(run.transaction.attributes.numbers_on_the_model()))
             else:
-                run.begin_transaction()
-            with counting_writes(run.device), run.transaction.watching_flags():
+                run.begin()
+            with counting_writes(run.device), run.flags.watching():
                 result = action()
             ranks.end_attempt(isinstance(result, Outcome))
-        return result
-
-    def _run_plan(self) -> Outcome | Again:
-        """Where the rollback has lost a tensor, also watch once whether the step reads that attribute."""
-        attributes, profile = self._run.transaction.attributes, self._run.profile
-        if len(self._run.plan.sizes) > 1 or attributes.lost <= profile.watched_attributes:
-            return run_plan(self._runner)
-        watch = CarriedState(attributes, None)
-        with watch.watching():
-            result = run_plan(self._runner)
-        profile.findings.note_state_in(watch.found(None) & attributes.lost)
-        profile.watched_attributes |= attributes.lost
         return result
 
     def _release(self) -> None:
         """Free what the last attempt holds. Allocates nothing."""
         run = self._run
         if run.has_begun:
-            run.transaction.release()
+            run.release()
             self._runner.release()
         self._context.ranks.before_retry()
         if run.failures and run.profile.uses_cuda_graphs:
@@ -130,7 +124,7 @@ class RetryLoop:
             """The remedies that change the numbers are on, so that the check sees what is trained on."""
             levels = self._run.plan.levels.items()
             inexact = {name: level for name, level in levels if remedy_class(name).caveat}
-            with self._runner.checking(), self._run.remedies_on(inexact):
+            with signals_held_back(), self._runner.checking(), self._run.remedies_on(inexact):
                 return action()
 
         while True:
@@ -161,6 +155,8 @@ class RetryLoop:
     def _choose_remedy(self, failure: Failure) -> bool:
         """Free memory and have the planner pick what to change. False if it has nothing left."""
         run, runner = self._run, self._runner
+        if run.was_injected:
+            self._find_injecting_counter()
         if runner.holds_the_memory(failure) and runner.make_room():
             return True
         asked, is_alone = figures(failure.error).asked, not self._context.ranks.in_lockstep
@@ -189,6 +185,40 @@ class RetryLoop:
             self._offload_optimizer_state()
         return following is not None
 
+    def _find_injecting_counter(self) -> None:
+        """The step has raised the OOM itself. Leave the counter alone that decides when it does, if any."""
+        run = self._run
+        if run.injection.counters or self._context.ranks.in_lockstep or not (counters := self._counters()):
+            return
+        rows, calls, noted = run.injection.calls[-1], len(run.injection.calls), run.snapshot.left_changes()
+
+        def raises() -> bool:
+            try:
+                with activations_dropped():
+                    run.call_on_copy(run.batch.cut(0, rows) if run.batch.rows else run.batch.whole(), rows)
+            except Exception as error:
+                return classify(error) is not None and was_raised_by_user(error)
+            return False
+
+        def gets_past(name: str, counter: Change) -> bool:
+            run.injection.counters = {name}
+            counter.write(counter.new)
+            return not all(self._attempt(raises) for _ in range(_MAX_INJECTED))
+
+        found = None
+        if self._attempt(raises):
+            found = next((name for name, one in counters.items() if gets_past(name, one)), None)
+        run.injection.counters = set()
+        self._attempt(lambda: None)
+        run.injection.counters = {found} if found else set()
+        del run.injection.calls[calls:]  # These calls were none of the user's business.
+        for change in [*noted, *([counters[found]] if found else [])]:
+            change.write(change.new)
+
+    def _counters(self) -> dict[str, Change]:
+        changes = self._run.snapshot.changes().items() if self._run.has_begun else ()
+        return dict([(name, change) for name, change in changes if is_counter(change)][:_MAX_COUNTERS])
+
     def _changes_result(self, plan: Plan) -> bool:
         added = plan.levels.keys() - self._run.plan.levels.keys()
         splits_inexactly = len(plan.sizes) > 1 and self._run.split_caveat() is not None
@@ -204,12 +234,12 @@ class RetryLoop:
         if self._toggle_split_only():
             yield True
             self._toggle_split_only()
-        # The OOM may be a fault that the step injects on its nth call, by a counter that is being restored.
-        if ranks.any(run.has_begun and bool(run.transaction.attributes.changed_plain_values())):
+        # The step may provoke a real OOM on its nth call, by a counter that is being restored.
+        if ranks.any(bool(counters := self._counters())):
             self._forget_failures()
-            run.restore_plain_values(False)
+            earlier, run.injection.counters = run.injection.counters, run.injection.counters | counters.keys()
             yield True
-            run.restore_plain_values(True)
+            run.injection.counters = earlier
         while run.slot.wait_for_stalled(wait):
             self._forget_failures()
             yield True
@@ -222,13 +252,22 @@ class RetryLoop:
         """Offload what the runner holds, collected results, or optimizer state. False if none is left."""
         if has_made_room := self._runner.make_room():
             self._forget_failures()
-        return has_made_room or self._move_results() or self._offload_optimizer_state()
+        return (
+            has_made_room or self._move_results() or self._offload_optimizer_state() or self._move_snapshot()
+        )
+
+    def _move_snapshot(self) -> bool:
+        """The guard's own copies must never be what ends a run."""
+        run = self._run
+        if has_moved := self._context.ranks.any(run.has_begun and run.snapshot.move_to_host()):
+            self._forget_failures()
+        return has_moved
 
     def _move_results(self, at_least: int = 1) -> bool:
         run, context = self._run, self._context
         with context.lock:
-            in_model = context.model_index.metrics  # There may have been no room to begin a transaction.
-            lists = run.transaction.metrics_lists() if run.has_begun else ListStates.of(in_model)
+            in_model = context.model_index.metrics  # There may have been no room to take a snapshot.
+            lists = run.snapshot.metrics_lists() if run.has_begun else ListStates.of(in_model)
             has_moved = context.results.make_room([lists], at_least)
         if has_moved := context.ranks.any(has_moved):
             release(run.device)
@@ -269,6 +308,8 @@ class RetryLoop:
             rejection, may_skip = run.rejected_cuts.explain(), not run.rejected_cuts.may_hide_an_error
             if obstacle := self._context.ranks.obstacle_to_splitting():
                 reason, may_skip = f"{reason} {obstacle}", False
+            elif obstacle := run.obstacle_to_splitting():
+                reason = f"{reason} {obstacle}"
             reason = run.batch.refusal or rejection or reason
             kind = CannotRecover if rejection and len(run.plan.sizes) == 1 else NothingFits
         if self._context.options.on_failure != "skip" or not may_skip:
@@ -276,6 +317,7 @@ class RetryLoop:
         if journal.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
             raise kind(f"{reason} The {MAX_SKIPS_IN_A_ROW} batches before it were skipped already.")
         roll_back_for_good(self._runner)
+        journal.announce(*[SKIPPED_TRAINING] * self._context.training)
         self._runner.finish(skipped=True)
         journal.skipped(self._first_failure or failure)
         journal.add(*run.lasting_caveats())

@@ -26,7 +26,7 @@ class Runner(Protocol):
         """Surrounds each attempt of a check."""
 
     def release(self) -> None:
-        """Let go of whatever an unfinished attempt holds beyond its transaction. Allocates nothing."""
+        """Let go of whatever an unfinished attempt holds beyond its gradients. Allocates nothing."""
 
     def holds_the_memory(self, failure: Failure) -> bool:
         """Whether tensors that the runner holds took the memory, so that `make_room` is the cure."""
@@ -57,10 +57,12 @@ def commit(runner: Runner, recovered_from: Failure | None = None) -> None:
     strict, caveats = context.options.strict, run.caveats()
     for caveat in caveats:
         if caveat.is_forbidden_by(strict):
-            raise CannotRecover(f"strict={strict!r} does not let the run go on. {caveat}")
+            way_out = " To accept that, set strict=False." if strict == "auto" else ""
+            raise CannotRecover(f"strict={strict!r} does not let the run go on. {caveat}{way_out}")
+    context.journal.announce(*caveats)
     runner.finish(skipped=False)
-    if len(run.plan.sizes) > 1:
-        run.profile.findings.note_split_batch()
+    if len(run.plan.sizes) > 1 and run.profile.findings.latest is not None:
+        run.profile.findings.latest.was_trained_in = True
     with context.lock:
         run.plan = context.planner.succeeded(run.request(), run.plan)
     if recovered_from is not None:

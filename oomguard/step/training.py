@@ -2,34 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from oomguard.batches import detached, tensors
-from oomguard.check.checker import Checker
-from oomguard.check.passes import CheckedStep
-from oomguard.context import Again, Span
-from oomguard.introspection.operators import uncompiled
+from oomguard.batches import detached
+from oomguard.batches.leaves import Path
+from oomguard.context import Again
 from oomguard.introspection.tensors import without_subclass
-from oomguard.loss.graph import NO_LOSS, LossSummary
-from oomguard.loss.labels import UnevenPadding
-from oomguard.loss.outputs import graph_of, joined_with_loss, loss_of
-from oomguard.loss.recording import Recording
-from oomguard.loss.weights import MicroBatchWeights, given_weights
 from oomguard.memory.device import drop_failed_backward
-from oomguard.memory.readback import Scalars
 from oomguard.optimizer import GuardedUpdates
 from oomguard.reporting.failure import Failure
-from oomguard.rollback.gradients import GradientHooks, are_used_in_backward, has_own_optimizer
-from oomguard.rollback.side_effects import hooks_took_gradients
+from oomguard.snapshot.gradients import (
+    ADDED_IN_HALF_PRECISION,
+    GradientHooks,
+    are_used_in_backward,
+    has_own_optimizer,
+)
+from oomguard.snapshot.side_effects import hooks_took_gradients
+from oomguard.split.calls import LOGGED, LOSS, OUTPUT, ROWS, Call, Span
+from oomguard.split.formula import MEAN, MayBeClamped, Total, Undetermined, Way, guess
+from oomguard.split.graph import with_graph_of, without_nan
+from oomguard.split.observers import NeedsActivations, activations_dropped
+from oomguard.split.weights import Slopes, Weighted, loss_parts
 from oomguard.step.batch_run import BatchRun
-from oomguard.step.interface import Backward, Outcome
+from oomguard.step.interface import Backward, Outcome, loss_of
+from oomguard.step.micro_batches import MicroBatches
 
+# After a loss's shortcut has failed, its micro-batches are counted first for this many batches.
+_COUNTED_BATCHES = 50
+# Under a loss scale, gradients that need a correction outside this range may have overflowed or underflowed.
+_SCALED_CORRECTIONS = (0.5, 16.0)
 # Batches for which the window's earlier gradients stay on the host, once that has made one fit.
 _OFFLOADED_BATCHES = 256
 _NOTHING = nullcontext()
@@ -39,8 +46,7 @@ class Training:
     """The `Runner` of a training batch. It keeps the batch's gradients apart until it has succeeded."""
 
     _hooks: GradientHooks | None = None
-    _checker: Checker | None = None
-    _padding: UnevenPadding | None = None
+    _carries = False  # The last attempt has kept sums in float32.
     _hooks_have_run = False
     _counts_first = False  # An earlier attempt could not weight its micro-batches as they went by.
 
@@ -62,23 +68,23 @@ class Training:
         return Outcome(detached(output), [run.batch.rows or 1])
 
     def run_split(self) -> Outcome | Again:
-        run, spans, scalars, outputs = self.run, self.run.spans(), Scalars(), list[Any]()
-        known_padding = run.profile.findings.uneven_padding
-        self._padding = self._padding or UnevenPadding(run.batch.tensors(), known_padding)
+        run, parts = self.run, self._parts
+        has_no_shortcut = (
+            run.profile.findings.latest is not None and parts.rules.loss and not parts.rules.shortcut
+        )
+        # Ranks in lockstep mix their gradients as they go, so that no correction is possible at the end.
+        counts = (
+            self._counts_first
+            or run.profile.batches_to_count
+            or has_no_shortcut
+            or run.context.ranks.in_lockstep
+        )
         with torch.enable_grad(), self._watching():
-            weights = self._prepare_weights(spans)
-            if isinstance(weights, Again):
-                return weights
-            with uncompiled() if weights.differ_by_term else _NOTHING:
-                for span in spans:
-                    if again := self._train_on(span, weights, outputs, scalars):
-                        return again
-            run.transaction.gradients.scale(weights.correction)
+            joined = self._in_two_passes(run.spans()) if counts else self._in_one_pass(run.spans())
+        if isinstance(joined, Again):
+            return joined
         self._end_passes()
-        output = joined_with_loss(outputs, weights.loss, lambda each: run.join(each, scalars))
-        losses = [summary.loss for summary in weights.summaries]
-        counted = list(map(any, weights.final.of_micro_batches))
-        return Outcome(output, run.sizes(), losses, counted, weights.loss)
+        return Outcome(joined[OUTPUT], run.sizes(), joined[LOGGED])
 
     @contextmanager
     def checking(self) -> Iterator[None]:
@@ -86,11 +92,12 @@ class Training:
             yield
 
     def release(self) -> None:
+        self._parts.release()
         if self.run.phase == "backward":
             drop_failed_backward(self.run.devices)
         if (scaler := self._backward.scaler) is not None and getattr(scaler, "_growth_tracker", True) is None:
             scaler._scale = None  # It creates both together, but only asks whether it has `_scale`.
-        if self._hooks_have_run and are_used_in_backward(self.run.transaction.gradients.parameters):
+        if self._hooks_have_run and are_used_in_backward(self.run.gradients.parameters):
             raise hooks_took_gradients(torn=True)
         self._hooks_have_run = False
 
@@ -99,12 +106,12 @@ class Training:
 
     def make_room(self) -> bool:
         run = self.run
-        has_any = run.has_begun and bool(run.transaction.gradients.offloadable())
+        has_any = run.has_begun and (bool(run.gradients.offloadable()) or self._carries)
         if self._offloads or not run.context.ranks.any(has_any):
             return False
         self._offloads = True
         if has_any:
-            run.transaction.gradients.offload(run.host_state.budget)
+            run.gradients.offload(run.host_state.budget)
         return True
 
     def finish(self, skipped: bool) -> None:
@@ -123,91 +130,154 @@ class Training:
 
     def abort(self) -> None:
         if self.run.has_begun:
-            self.run.transaction.gradients.drop()
+            self.run.gradients.drop()
             self._merge_gradients()
 
     # Micro-batches.
 
-    def _prepare_weights(self, spans: Sequence[Span]) -> MicroBatchWeights | Again:
-        """Most losses are weighted as the micro-batches go by. The others take a pass that only counts."""
-        run, context, profile = self.run, self.run.context, self.run.profile.loss
-        known = given_weights(context.options.weighting, run.batch, spans)
-        # The correction at the end would be wrong once ranks in lockstep have mixed their gradients.
-        counts = known is None and (self._counts_first or profile.counts_first or context.ranks.in_lockstep)
-        if counts:
-            with uncompiled():
-                summaries = list(map(self._count, spans))
-            changed = run.transaction.changed()
-            run.transaction.restore()
-            example = next((summary for summary in summaries if not summary.is_empty), summaries[0])
-            if again := self._require_check(example, summaries, changed):
-                return again
-            known, difference = profile.counted_weights(example, summaries, context.ranks.any)
-            if again := self._note_difference(difference):
-                return again
-        return MicroBatchWeights(profile, spans[-1][1], known, counts, self._backward.scaler is not None)
+    @cached_property
+    def _parts(self) -> MicroBatches:
+        return MicroBatches(self.run, partial(self._backpropagate_call, backward=Tensor.backward))
 
-    def _count(self, span: Span) -> LossSummary:
-        with Recording() as recording:
-            output = self.run.call_on_rows(*span)
-        return graph_of(output, span[1] - span[0], partial(self.run.batch.cut, *span), recording).summary
+    def _in_one_pass(self, spans: Sequence[Span]) -> Again | dict[str, Any]:
+        """Weight each micro-batch by its count over an estimate of the total, and correct that at the end.
 
-    def _train_on(
-        self, span: Span, weights: MicroBatchWeights, outputs: list[Any], scalars: Scalars
-    ) -> Again | None:
-        """Run one micro-batch forward and backward, and add its output to `outputs`."""
-        run = self.run
-        output = run.call_on_rows(*span)
-        outputs.append(detached(output))
-        if isinstance(outputs[-1], Mapping):
-            scalars.prefetch(tensors(outputs[-1]))  # Joining reads them. They arrive with the loss.
-        graph = graph_of(output, span[1] - span[0], partial(run.batch.cut, *span))
-        self._after_first_forward()
-        summary = graph.summary
-        if weights.awaits_check(summary) and (again := self._require_check(summary, [summary])):
-            return again
-        own, is_last = weights.add(summary), span[1] == run.batch.rows
-        if own is None or (is_last and not weights.conclude()):
-            self._counts_first = True
-            return Again("its micro-batches must be counted before they can be weighted")
-        if is_last:
-            if again := self._note_difference(weights.difference):
+        Weighting by the raw count instead would overflow fp16.
+        """
+        parts, used, estimate = self._parts, list[float](), 0.0
+        loss, correction = None, 1.0
+        parts.begin_pass()
+        for span in spans:
+            call = parts.forward(span, parts.needs_trace)
+            self._after_first_forward()
+            if span is spans[0] and (again := parts.require_check(call)):
                 return again
-            if any(one.signature != NO_LOSS for one in weights.summaries) and self._backward.with_whole_loss:
-                self._with_whole_loss(torch.full_like(graph.top, weights.loss))
-        # A loss without a graph is an error in `backward`, unless it only says that there are no targets.
-        if graph.top.requires_grad or summary.loss != 0:
-            with graph.weighted(own) as top:
-                self._backpropagate(top, self._backward.run)
-        return None
+            shortcut, earlier = parts.rules.shortcut, parts.calls[:1]
+            if call.loss is None and all(one.loss is None for one in earlier):
+                parts.finish(call, span is spans[-1])
+                continue
+            if shortcut is None or len(used) < len(parts.calls) or (count := shortcut.count(call)) is None:
+                return self._count_first(for_a_while=shortcut is not None)
+            estimate = estimate or (count * spans[-1][1] / call.rows if shortcut.counts else 1.0)
+            used.append(count and count / estimate)
+            if span is spans[-1]:
+                if (weights := shortcut.weights(calls := [*parts.calls, call])) is None:
+                    return self._count_first(for_a_while=True)
+                correction, loss = sum(weights) / sum(used), _weighted_loss(calls, weights)
+                is_extreme = not _SCALED_CORRECTIONS[0] <= correction <= _SCALED_CORRECTIONS[1]
+                if is_extreme and self._backward.scaler is not None:
+                    return self._count_first(for_a_while=False)
+            self._train_on(call, _whole_call(call, used[-1]), loss, span is spans[-1])
+        self.run.gradients.conclude(1.0 if abs(correction - 1) < 1e-14 else correction)
+        return parts.join(loss)
 
-    def _require_check(
-        self, example: LossSummary, summaries: Sequence[LossSummary], changed: set[str] | None = None
-    ) -> Again | None:
-        """Called once a micro-batch has run, so that a batch that cannot fit costs no check."""
-        run = self.run
-        assert self._padding is not None
-        run.profile.findings.note_uneven_padding(self._padding.so_far())
-        self._checker = self._checker or Checker(run.profile.findings, run.profile.loss)
-        step = CheckedStep(
-            run.context,
-            run.batch,
-            run.transaction,
-            run.request(),
-            run.smallest_micro_batch(),
-            run.remedies_on,
-            forward=run.call_on_copy,
-            backward=partial(self._backpropagate, backward=Tensor.backward),
+    def _in_two_passes(self, spans: Sequence[Span]) -> Again | dict[str, Any]:
+        """Run the micro-batches forward to total the loss, and then again with the same random numbers."""
+        run, parts = self.run, self._parts
+        parts.begin_pass()
+        for span in spans:
+            call = parts.forward(span, traces=True)
+            if span is spans[0] and (again := parts.require_check(call)):
+                return again
+            parts.finish(call, span is spans[-1])
+        counted = list(parts.calls)
+        if isinstance(slopes := self._slopes(counted), Again):
+            return slopes
+        # Where the shortcut holds, the second pass needs no trace, and compiled code stays compiled.
+        shortcut = parts.rules.shortcut if len(counted) == len(spans) else None
+        weights = shortcut and shortcut.weights(counted)
+        run.profile.batches_to_count = (
+            max(run.profile.batches_to_count - 1, 0) if weights else _COUNTED_BATCHES
         )
-        changed = run.transaction.changed() if changed is None else changed
-        return self._checker.require(step, run.spans(), example, summaries, changed, run.split_caveat)
+        run.restore()
+        parts.begin_pass()
+        failures: dict[Path, str] = {}
+        for index, span in enumerate(spans):
+            call = parts.forward(span, traces=parts.needs_trace or not weights)
+            self._after_first_forward()
+            try:
+                weighted = (
+                    slopes.weigh(call)
+                    if slopes and not weights
+                    else _whole_call(call, weights[index] if weights else 0.0)
+                )
+            except Undetermined as reason:
+                failures[LOSS,], weighted = str(reason), _whole_call(call, call.rows / spans[-1][1])
+            is_last = span is spans[-1]
+            self._train_on(call, weighted, slopes.loss if slopes and is_last else None, is_last)
+        run.gradients.conclude(1.0)
+        others = counted if len(counted) < len(spans) else ()
+        return parts.resolve(failures) or parts.join(slopes.loss if slopes else None, others)
 
-    def _note_difference(self, reason: str | None) -> Again | None:
-        findings = self.run.profile.findings
-        if reason is None or findings.inexact_reason is not None:
-            return None
-        findings.mark_inexact(reason)
-        return Again("splitting has turned out to change the result")
+    def _count_first(self, for_a_while: bool) -> Again:
+        self._counts_first = True
+        self.run.profile.batches_to_count = _COUNTED_BATCHES * for_a_while
+        return Again("its micro-batches must be counted before they can be weighted")
+
+    def _slopes(self, counted: list[Call]) -> Slopes | Again | None:
+        """None if the step returns no loss. Calls whose count is in doubt are merged in `counted`."""
+        parts, failures, slopes = self._parts, dict[Path, str](), None
+        has_loss = {call.loss is not None for call in counted}
+        while True in has_loss and slopes is None and not failures:
+            try:
+                if False in has_loss:
+                    raise Undetermined("is None for some micro-batches and not for others")
+                formula = parts.rules.loss or guess(loss_parts(counted))
+                slopes = Slopes(
+                    formula, counted, None if parts.trust == "guess" else parts.rules.tolerance.loss
+                )
+            except Undetermined as reason:
+                if not isinstance(reason, MayBeClamped) or not self._merge(
+                    counted, counted.index(reason.call)
+                ):
+                    failures[LOSS,] = str(reason)
+        if again := parts.resolve(failures):
+            return again
+        if failures:  # The split is known to differ, and goes ahead.
+            return Slopes(Total((Way(MEAN, ROWS),)), counted, None)
+        return slopes
+
+    def _merge(self, counted: list[Call], index: int) -> bool:
+        """Count these rows together with their neighbours, which shows a count that was clamped."""
+        if self.run.context.ranks.in_lockstep:
+            return False
+        first = min(index, len(counted) - 2)
+        try:
+            with activations_dropped():
+                merged = self._parts.call((counted[first].span[0], counted[first + 1].span[1]), None)
+        except NeedsActivations:
+            return False
+        counted[first : first + 2] = [merged]
+        return True
+
+    def _train_on(self, call: Call, weighted: Weighted, whole_loss: float | None, is_last: bool) -> None:
+        if whole_loss is not None and call.loss is not None and self._backward.with_whole_loss is not None:
+            self._with_whole_loss(torch.full_like(call.tensor, whole_loss))
+        self._backpropagate_call(call, weighted, self._backward.run)
+        self._parts.finish(call, is_last)
+        done, gradients = len(self._parts.calls), self.run.gradients
+        is_due = is_last or done % ADDED_IN_HALF_PRECISION == 0
+        if is_due and len(self.run.plan.sizes) > ADDED_IN_HALF_PRECISION:
+            self._carries |= gradients.are_aside and gradients.has_half_precision()
+            if self._carries:
+                gradients.carry(on_host=self._offloads)
+
+    def _backpropagate_call(
+        self, call: Call, weighted: Weighted, backward: Callable[[Tensor], object]
+    ) -> None:
+        if call.loss is None:
+            return
+        call.read()  # The one wait for the device, which the backward pass then keeps busy.
+        loss = without_subclass(call.tensor)
+        if (top := weighted.loss(loss)) is None:
+            # A loss without a graph is an error in `backward`, unless it only says that there are no targets.
+            if loss.requires_grad or call.loss.is_empty:
+                return
+            top = loss
+        elif self.run.context.ranks.in_lockstep:
+            top = with_graph_of(top, loss)
+        with without_nan(weighted.empty()):
+            self._backpropagate(top, backward)
 
     # Gradients and hooks.
 
@@ -217,7 +287,7 @@ class Training:
         if run.is_native:
             return _NOTHING
         if self._hooks is None:
-            parameters = run.transaction.gradients.parameters
+            parameters = run.gradients.parameters
             if run.is_thorough and any(map(has_own_optimizer, parameters)):
                 raise hooks_took_gradients(torn=False)
             run.watch_side_effects()
@@ -225,7 +295,7 @@ class Training:
         return _NOTHING if run.context.ranks.reduces_during_backward else self._hooks.muted()
 
     def _backpropagate(self, loss: Tensor, backward: Callable[[Tensor], object]) -> None:
-        run, gradients = self.run, self.run.transaction.gradients
+        run, gradients = self.run, self.run.gradients
         run.phase = "backward"
         if run.context.ranks.reduces_during_backward:
             gradients.merge()  # An earlier attempt may have set them aside.
@@ -244,11 +314,11 @@ class Training:
         if self.run.side_effects is not None:
             self.run.side_effects.compare_samples()
         # Only while the earlier gradients are set aside does `.grad` hold this batch's alone.
-        if self._hooks is not None and self.run.transaction.gradients.are_aside:
+        if self._hooks is not None and self.run.gradients.are_aside:
             self._hooks.call_before_accumulation()
 
     def _merge_gradients(self) -> None:
-        gradients = self.run.transaction.gradients
+        gradients = self.run.gradients
         if gradients.has_earlier and gradients.merging_allocates:
             self._updates.run(gradients.merge, self.run.context.model_index.optimizers)
         else:
@@ -257,11 +327,31 @@ class Training:
     def _after_first_forward(self) -> None:
         if self._backward.after_first_forward is not None:
             if self.run.has_begun:
-                self.run.transaction.gradients.merge()  # It may zero those that a check has set aside.
-            self._backward.after_first_forward()
+                self.run.gradients.merge()  # It may zero those that a check has set aside.
+            with self._keeping_changes():
+                self._backward.after_first_forward()
             self._backward.after_first_forward = None
 
     def _with_whole_loss(self, loss: Tensor) -> None:
         if self._backward.with_whole_loss is not None:
-            self._backward.with_whole_loss(loss)
+            with self._keeping_changes():
+                self._backward.with_whole_loss(loss)
             self._backward.with_whole_loss = None
+
+    def _keeping_changes(self) -> AbstractContextManager[None]:
+        return (
+            self.run.snapshot.keeping_changes()
+            if self._backward.runs_hooks and self.run.has_begun
+            else _NOTHING
+        )
+
+
+def _whole_call(call: Call, weight: float) -> Weighted:
+    return Weighted([(call.loss, weight)] if call.loss is not None and call.loss.needs_grad else [])
+
+
+def _weighted_loss(calls: Sequence[Call], weights: Sequence[float]) -> float:
+    calls[-1].read()
+    return sum(
+        weight * part.node.number for weight, part in zip(weights, loss_parts(calls), strict=True) if weight
+    )

@@ -8,14 +8,15 @@ from functools import partial
 
 import torch
 
-from oomguard.check.watchers import SINGLE_SAMPLE
 from oomguard.context import Again
 from oomguard.errors import CannotRecover, Restart
 from oomguard.memory.device import still_works
 from oomguard.memory.recognise import Kind, classify
 from oomguard.remedies import RemedyFailed, remedy_class
 from oomguard.reporting.failure import Failure
+from oomguard.split.batch_norm import SINGLE_SAMPLE
 from oomguard.step.batch_run import BatchRun
+from oomguard.step.injection import was_raised_by_user
 
 # Errors that may or may not be OOMs are retried this often for one batch.
 MAX_AMBIGUOUS = 3
@@ -36,7 +37,7 @@ def triage(run: BatchRun, error: Exception) -> Again | Failure | None:
             "Only single samples fit, and BatchNorm cannot train on one. Put it in eval mode, or use "
             "GroupNorm."
         ) from None
-    is_steps_own = kind is None and run.has_begun and run.transaction.step_is_running
+    is_steps_own = kind is None and run.step_is_running
     if is_steps_own and run.rejected_cuts.suspects(error):
         run.keep(error)
         examine = partial(run.rejected_cuts.examine, error, run.spans(), run.call_on_copy, run.device)
@@ -78,6 +79,8 @@ def _is_worth_retrying(run: BatchRun) -> bool:
 
 
 def _record(run: BatchRun, error: Exception) -> Failure:
+    run.was_injected = was_raised_by_user(error)
+    run.profile.injection.raises |= run.was_injected
     shape = "unknown shape" if run.size is None else run.batch.describe()
     failure = Failure.of(error, run.step_number, run.phase, run.context.training, shape)
     run.failures.append(failure)

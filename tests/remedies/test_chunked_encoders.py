@@ -412,3 +412,28 @@ def test_on_a_cpu_offload_says_that_it_cannot_help():
 
     with pytest.raises(oomguard.OutOfRemedies, match=r'"offload" could not be used: .* share one memory'):
         workload.train(1, guard={"remedies": ["offload"]}, limit=workload.share(1 / 4))
+
+
+def test_many_chunks_in_bf16_add_up_as_accurately_as_the_whole_batch():
+    model = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 2))
+    batch = torch.rand(512, 24, 8)
+
+    def loss(model, batch):
+        features = model(batch).float().mean(1)
+        return features.mean() + features.var(0).sum()
+
+    def gradient(dtype, limited=False):
+        own, rows = copy.deepcopy(model).to(dtype), batch.to(dtype)
+        if limited:
+            guard = oomguard.Guard(own, **ONLY_CHUNKING)
+            with tinydevice.free(tinydevice.needed_by(lambda: loss(own, rows)) // 24):
+                guard.backward(partial(loss, own), rows)
+            assert guard.stats.ooms and guard.stats.remedies == ("chunking",)
+        else:
+            loss(own, rows).backward()
+        return torch.cat([one.grad.flatten().float() for one in own.parameters()])
+
+    exact = gradient(torch.float32)
+    whole, chunked = ((gradient(torch.bfloat16, limited) - exact).norm() for limited in (False, True))
+
+    assert chunked < 1.2 * whole

@@ -44,8 +44,9 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
         split: An object with `size(batch)` and `cut(batch, start, stop)`, for batches of any layout.
         blocks: Class names or module paths of the blocks to checkpoint. Found automatically if None.
         batch_dim: The dimension of the samples: one for all fields, or one for each.
-        strict: Stop, instead of warning, when the result would be inexact. "verified" also stops when it
-            would be unchecked.
+        strict: By default the guard stops sooner than choose anything that changes the result. False only
+            warns. True also stops for the split that `micro_batch_size` asks for, and "verified" also when
+            the result would be unchecked.
         wait: Seconds to wait for memory that another process is seen to hold.
         host_limit: "auto" or a size, to watch the host's memory as `HostMemoryGuard` does.
         on_failure: "raise", or "skip" to drop a batch that cannot fit.
@@ -64,7 +65,7 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
         split: Splitter | None = None,
         blocks: Sequence[str] | str | None = None,
         batch_dim: int | Sequence[Any] | Mapping[str, Any] = 0,
-        strict: bool | Literal["verified"] = False,
+        strict: bool | Literal["auto", "verified"] = "auto",
         wait: float = 120,
         host_limit: int | str | None = None,
         on_failure: Literal["raise", "skip"] = "raise",

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from oomguard.batches import weighted_mean
-from oomguard.integrations.lightning.internals.steps import step_value, with_step_value
-from oomguard.memory.readback import Scalars
+from oomguard.integrations.lightning.internals import results as internals
 from oomguard.patching import patched
 from oomguard.step.interface import Outcome
+
+Key = tuple[str, int]  # A logged name, and how often the same call of the step has logged it before.
 
 
 class _Call(NamedTuple):
@@ -27,53 +26,62 @@ class _Call(NamedTuple):
     value: Any
     step_value: Any
     options: dict[str, Any]
-    micro_batch: int = 0  # The index of the micro-batch that made the call.
 
 
 class HeldLogs:
-    """This class collects one step method's `self.log` calls, and combines those of its micro-batches."""
+    """Collects one step method's `self.log` calls, and makes those of the attempt that succeeds."""
 
-    def __init__(self, note: Callable[[str], None]) -> None:
-        self._note = note
-        # One list for each call of the step. Those of the attempt that succeeded come last.
-        self._passes: list[list[_Call]] = []
+    def __init__(self) -> None:
+        self._calls: list[_Call] = []  # Of the last call of the step.
+        self._seen: dict[Key, _Call] = {}  # The latest of each, in any call on this batch.
         self._last_synced: list[_Call] | None = None
         self._synced_vary = False
-        self._scalars = Scalars()
+        self._left_out: dict[str, int] = {}  # The last epoch in which each name has missed a batch.
 
     def begin_batch(self) -> None:
-        self._passes, self._scalars = [], Scalars()
+        self._calls, self._seen = [], {}
 
     def call_step(self, results: Any, step: Callable[[Any], Any], micro_batch: Any) -> Any:
         """Return `step(micro_batch)`, and keep what it logs from reaching Lightning's `results`."""
-        self._passes.append([])
-        with nullcontext() if results is None else patched(results, "log", self._hold):
-            output = step(micro_batch)
-        if (
-            len(self._passes) > 1
-        ):  # The batch may be split, so copy the values to the host along with the loss.
-            self._scalars.prefetch(call.step_value for calls in self._passes[-2:] for call in calls)
-        return output
+        self._calls = []
+        if results is None:
+            return step(micro_batch)
+        with patched(results, "log", self._hold), patched(results, "metrics", partial(self._read, results)):
+            if results:
+                return step(micro_batch)
+            with internals.passing_for_filled(results):
+                return step(micro_batch)
 
-    def latest(self) -> dict[str, Tensor]:
-        """Return what the step last logged, except metrics, minima and maxima, which need no check."""
-        counts = Counter(call.name for call in self._passes[-1])
-        calls = (
-            call
-            for call in self._passes[-1]
-            if counts[call.name] == 1 and _reduction(call) in ("mean", "sum")
-        )
-        return {_label(call): call.value for call in calls if isinstance(call.value, Tensor)}
+    def latest(self) -> dict[Key, dict[str, Any]]:
+        """What the last call has logged. A metric keeps its own state, and adds only its step value."""
+        turns, found = Counter[str](), {}
+        for call in self._calls:
+            turns[call.name] += 1
+            self._seen[key := (call.name, turns[call.name])] = call
+            is_used = isinstance(call.value, Tensor) or call.options["on_step"]
+            found[key] = {
+                "value": call.step_value if is_used else None,
+                "batch_size": call.options["batch_size"],
+            }
+        return found
 
-    def release(self, results: Any, outcome: Outcome) -> None:
-        passes, self._passes = self._passes[-len(outcome.sizes) :], []
-        calls = passes[0] if len(passes) == 1 else [self._combine(c, outcome) for c in _matched(passes)]
+    def is_synced(self, key: Key) -> bool:
+        return bool(self._seen[key].options["sync_dist"])
+
+    def release(self, trainer: Any, results: Any, outcome: Outcome) -> None:
+        calls, epoch = self._calls, trainer.current_epoch
+        if len(outcome.sizes) > 1:
+            joined = (self._joined(trainer, self._seen[key], one) for key, one in outcome.logged.items())
+            calls = list(filter(None, joined))
+        self.begin_batch()
         synced = [call for call in calls if call.options["sync_dist"]]
         if self._last_synced is not None and (synced or self._last_synced):
             self._synced_vary |= [call.name for call in synced] != [call.name for call in self._last_synced]
         self._last_synced = synced
         for call in calls:
-            _log(results, call)
+            # A mean over the other batches would pass for the epoch's.
+            if not (self._left_out.get(call.name) == epoch and call.options["on_epoch"]):
+                _log(results, call)
 
     def repeat_synced(self, results: Any) -> bool:
         """For a skipped batch, repeat the last one's synced logs, for which the other ranks are waiting."""
@@ -85,101 +93,38 @@ class HeldLogs:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _hold(self, hook: str, name: str, value: Any, **options: Any) -> None:
-        own = value if isinstance(value, Tensor) else step_value(value)
-        self._passes[-1].append(
+        own = value if isinstance(value, Tensor) else internals.step_value(value)
+        self._calls.append(
             _Call(hook, name, value, own.detach() if isinstance(own, Tensor) else own, options)
         )
 
-    def _combine(self, logged: Sequence[_Call], outcome: Outcome) -> _Call:
-        last = logged[-1]
-        options = last.options | {"batch_size": _batch_size(logged, outcome.sizes)}
-        if not all(isinstance(call.step_value, Tensor) for call in logged):
-            return last._replace(options=options)
-        value = self._reduce(logged, outcome)
-        whole = value if isinstance(last.value, Tensor) else last.value
-        return _Call(last.hook, last.name, whole, value, options)
+    def _read(self, results: Any, on_step: bool) -> Any:
+        """Show a step that reads `trainer.callback_metrics` what it has logged so far."""
+        held = internals.empty_like(results)
+        for call in self._calls:
+            _log(held, call)
+        found = type(results).metrics(results, on_step)
+        for kind, values in held.metrics(on_step).items():
+            found[kind].update(values)
+        return found
 
-    def _reduce(self, logged: Sequence[_Call], outcome: Outcome) -> Tensor:
-        last = logged[-1]
-        if _label(last) in outcome.whole_values:
-            return torch.full_like(last.step_value, outcome.whole_values[_label(last)])
-        numbers = self._scalars.read_all([call.step_value for call in logged])
-        if _is_the_loss(numbers, outcome):
-            return torch.full_like(last.step_value, outcome.loss)
-        logged = self._without_empty_micro_batches(logged, numbers, outcome)
-        values = [call.step_value for call in logged]
-        if (how := _reduction(last)) in ("sum", "min", "max"):
-            reduced: Tensor = getattr(torch.stack(values), how)()
-            return reduced
-        wide = torch.float32 if values[0].is_mps else torch.float64  # MPS has no float64.
-        values = [value if value.is_floating_point() else value.to(wide) for value in values]
-        mean: Tensor = weighted_mean(values, [outcome.sizes[call.micro_batch] for call in logged])
-        return mean
-
-    def _without_empty_micro_batches(
-        self, logged: Sequence[_Call], numbers: Sequence[Any], outcome: Outcome
-    ) -> Sequence[_Call]:
-        """A mean over a micro-batch with no targets is NaN, where the whole batch's would not be."""
-        kept = [call for call, number in zip(logged, numbers, strict=True) if not _has_nan(number)]
-        if not kept or len(kept) == len(logged):
-            return logged
-        dropped = {call.micro_batch for call in logged} - {call.micro_batch for call in kept}
-        if not outcome.counted or any(outcome.counted[index] for index in dropped):
-            self._note(
-                f"{logged[0].name!r} was NaN for some micro-batches, as a mean over no targets is. The "
-                "logged value leaves them out."
-            )
-        return kept
-
-
-def _label(call: _Call) -> str:
-    return f"the logged {call.name!r}"
-
-
-def _reduction(call: _Call) -> str:
-    return str(getattr(call.options["reduce_fx"], "__name__", call.options["reduce_fx"])).lower()
+    def _joined(self, trainer: Any, call: _Call, whole: dict[str, Any] | None) -> _Call | None:
+        is_metric = not isinstance(call.value, Tensor)
+        if whole is None and not is_metric:
+            self._left_out[call.name] = trainer.current_epoch
+            internals.forget(trainer, call.hook, call.name)
+            return None
+        if whole is None:  # Its state is right, and so is its value for the epoch.
+            return call._replace(step_value=None)
+        options = call.options | {"batch_size": whole["batch_size"]}
+        return _Call(
+            call.hook, call.name, call.value if is_metric else whole["value"], whole["value"], options
+        )
 
 
 def _log(results: Any, call: _Call) -> None:
     if isinstance(call.value, Tensor):
         results.log(call.hook, call.name, call.value, **call.options)
     else:
-        with with_step_value(call.value, call.step_value):
+        with internals.with_step_value(call.value, call.step_value):
             results.log(call.hook, call.name, call.value, **call.options)
-
-
-def _matched(passes: Sequence[Sequence[_Call]]) -> list[list[_Call]]:
-    """Group the micro-batches' calls by name, and by their order where a step logs one name twice."""
-    groups: dict[tuple[str, int], list[_Call]] = {}
-    for index, calls in enumerate(passes):
-        turns: Counter[str] = Counter()
-        for call in calls:
-            turns[call.name] += 1
-            groups.setdefault((call.name, turns[call.name]), []).append(call._replace(micro_batch=index))
-    return list(groups.values())
-
-
-def _has_nan(number: Any) -> bool:
-    return bool(number.isnan().any()) if isinstance(number, Tensor) else math.isnan(number)
-
-
-def _is_the_loss(numbers: Sequence[Any], outcome: Outcome) -> bool:
-    if len(numbers) != len(outcome.micro_batch_losses) or outcome.output is None:
-        return False
-    if not all(isinstance(number, float) for number in numbers):
-        return False
-    # `loss.item()` is logged in float32.
-    pairs = zip(numbers, outcome.micro_batch_losses, strict=True)
-    return all(math.isclose(a, b, rel_tol=2e-7) or (math.isnan(a) and math.isnan(b)) for a, b in pairs)
-
-
-def _batch_size(logged: Sequence[_Call], sizes: Sequence[int]) -> int | None:
-    """Add up a `batch_size` that the step took from its micro-batch. A fixed number stays as it is."""
-    given = [call.options["batch_size"] for call in logged]
-    if given[0] is None:
-        return None
-    if len({int(size) for size in given}) > 1:
-        return int(sum(given))
-    rows = {sizes[call.micro_batch] for call in logged}
-    is_per_micro_batch = len(rows) == 1 and given[0] % min(rows) == 0 and given[0] != sum(sizes)
-    return int(sum(given) if is_per_micro_batch else given[0])

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from oomguard.batches import detached
+from oomguard.batches.leaves import Path
 from oomguard.core import Core
 from oomguard.distributed.unsupported import refuse_unsupported_strategy
 from oomguard.errors import Diagnosis
@@ -20,10 +21,10 @@ from oomguard.integrations.lightning.logs import HeldLogs
 from oomguard.integrations.lightning.stop_handler import LightningStopHandler
 from oomguard.integrations.lightning.transfer import Transfer
 from oomguard.integrations.runs import BaseRun, GuardOfRuns
-from oomguard.loss.outputs import loss_of
 from oomguard.patching import patched, routed
 from oomguard.reporting.places import LIGHTNING
-from oomguard.step.interface import Backward, Outcome, Step
+from oomguard.split.calls import LOGGED, OUTPUT
+from oomguard.step.interface import Backward, Outcome, Step, loss_of
 from oomguard.stopping import ErrorExplainer
 
 _EVALUATION_STEPS = ("validation_step", "test_step", "predict_step")
@@ -47,7 +48,7 @@ class Run(BaseRun):
         )
         self._clips_as_torch = self._plugin.clip_grad_by_norm.__qualname__.startswith("Precision.")
         self._optimizers: list[Optimizer] = []
-        self._logs = {name: HeldLogs(self._journal.note) for name in ("training_step", *_EVALUATION_STEPS)}
+        self._logs = {name: HeldLogs() for name in ("training_step", *_EVALUATION_STEPS)}
         self._transfer = Transfer(trainer, self.core)
         self._patch()
 
@@ -72,7 +73,9 @@ class Run(BaseRun):
             scaler=getattr(plugin, "scaler", None),
             after_first_forward=zero_grad,
         )
-        if self.internals.overriders()["on_before_backward"]:
+        overriders = self.internals.overriders()
+        backward.runs_hooks = bool(overriders["on_before_zero_grad"] or overriders["on_before_backward"])
+        if overriders["on_before_backward"]:
             backward.with_whole_loss = lambda loss: plugin.pre_backward(loss / window, module)
         outcome = self._logged("training_step", step, core.train, batch, backward)
         if outcome is None:
@@ -149,12 +152,13 @@ class Run(BaseRun):
         logs, results = self._logs[name], self.internals.results
         logs.begin_batch()
         forward = partial(logs.call_step, results, step.forward)
-        logged = Step(forward, step.origin or step.forward, step.place, logged=logs.latest)
-        logged.may_be_unread = name != "predict_step" or not self.trainer.predict_loop.return_predictions
+        schedulers = {"lr_schedulers": [config.scheduler for config in self._strategy.lr_scheduler_configs]}
+        logged = Step(forward, step.origin or step.forward, step.place, schedulers, logged=logs.latest)
+        logged.is_optional = partial(self._is_optional, name, step.origin is not None)
         outcome = execute(logged, *args)
         with self._bookkeeping():
             if outcome is not None:
-                logs.release(results, outcome)
+                logs.release(self.trainer, results, outcome)
                 return outcome
             others_wait = (
                 results is not None and self.core().ranks.count > 1 and not logs.repeat_synced(results)
@@ -167,6 +171,18 @@ class Run(BaseRun):
             )
             raise self.core().stopper.stop([reason], Diagnosis(), None)
         return None
+
+    def _is_optional(self, name: str, is_step_method: bool, path: Path) -> bool:
+        """A split batch may leave out an output that nothing reads, and a value that training only logs."""
+        if path[0] == OUTPUT:
+            return is_step_method and not self.internals.reads_outputs(name)
+        if path[0] != LOGGED or name != "training_step":
+            return False
+        watchers = (*self.trainer.callbacks, *self._strategy.lr_scheduler_configs)
+        monitored = {str(getattr(one, "monitor", None)) for one in watchers}
+        is_monitored = any(path[1][0] + ending in monitored for ending in ("", "_step", "_epoch"))
+        # The other ranks would wait for a synced value.
+        return not is_monitored and not (self.core().ranks.count > 1 and self._logs[name].is_synced(path[1]))
 
     def _optimizer_step(
         self, original: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any

@@ -12,7 +12,7 @@ from oomguard.errors import Diagnosis
 from oomguard.integrations.lightning.internals.steps import is_overridden
 from oomguard.memory.recognise import is_oom
 from oomguard.reporting.failure import Failure
-from oomguard.rollback.outside import RandomState
+from oomguard.snapshot.random import RandomState
 
 _HOOKS = ("transfer_batch_to_device", "on_after_batch_transfer")
 

@@ -41,11 +41,6 @@ class Internals:
             self._trainer, "_prepare_inputs", lambda data: data if data is micro_batch else prepare(data)
         )
 
-    def trl_metrics(self) -> list[dict[str, list[float]]]:
-        """The lists, by name, to which TRL's trainers add for each batch: one set for each mode."""
-        modes = getattr(self._trainer, "_metrics", None)
-        return [one for one in modes.values() if isinstance(one, dict)] if isinstance(modes, dict) else []
-
     def trl_offloads_activations(self) -> bool:
         context = getattr(self._trainer, _TRL_OFFLOADING, None)
         return context is not None and not isinstance(context, nullcontext)

@@ -18,7 +18,7 @@ from transformers import Trainer
 from oomguard.core import Core
 from oomguard.integrations.accelerate.transfer import moved_or_left
 from oomguard.integrations.transformers.internals import Internals
-from oomguard.integrations.transformers.trl import TrlLogs, coupling, is_paired
+from oomguard.integrations.transformers.trl import coupling, is_log, is_paired
 from oomguard.memory.readback import Scalars
 from oomguard.patching import patched
 from oomguard.step.interface import Backward, Step
@@ -58,9 +58,13 @@ class TrainingStep:
         if self._owner is Trainer:
             self._enter_training_mode(model)
             inputs = self._internals.prepare(inputs, partial(moved_or_left, core=self._core))
-        logs = TrlLogs(trainer)
-        forward = logs.noting(lambda micro_batch: self._forward(model, micro_batch, *args, **kwargs))
-        step = Step(forward, trainer.compute_loss, is_paired=self._is_paired, coupling=self._coupling)
+        step = Step(
+            lambda micro_batch: self._forward(model, micro_batch, *args, **kwargs),
+            trainer.compute_loss,
+            is_optional=is_log,
+            is_paired=self._is_paired,
+            coupling=self._coupling,
+        )
         backward = Backward(
             lambda loss: accelerator.backward(loss, **self._backward_options),
             scaler=accelerator.scaler,
@@ -68,7 +72,6 @@ class TrainingStep:
         self._reports, self._scalars = [], Scalars()
         outcome = self._core().train(step, inputs, backward)
         with self._core().bookkeeping():
-            logs.fold(outcome)
             if outcome is not None and outcome.output is not None:
                 return self._as_reported(outcome.output, len(outcome.sizes))
             # The Trainer's filter keeps NaN out of the logged mean, which a 0 would lower.

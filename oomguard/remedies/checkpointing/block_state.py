@@ -6,9 +6,7 @@ run must see what the first saw, and leave no trace.
 
 from __future__ import annotations
 
-import functools
 import inspect
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -18,9 +16,11 @@ from torch import Tensor, nn
 
 from oomguard.introspection.devices import accelerators_of
 from oomguard.introspection.generators import Handle, device_generator, python_generators
-from oomguard.introspection.objects import TORCHS_ATTRIBUTES, global_names, within_reach_of
+from oomguard.introspection.objects import TORCHS_ATTRIBUTES, is_array
 from oomguard.remedies.checkpointing.blocks import Block
-from oomguard.rollback.objects import Limits, Place, Saved, SavedLength, Saver, StandIn, resolved
+from oomguard.snapshot.containers import Limits, Place, Saved, SavedLength, StandIn, as_it_is, resolved
+from oomguard.snapshot.tensors import SMALL_BYTES
+from oomguard.snapshot.variables import CALLABLES, CodeSaver
 
 # An encoder-decoder's key-value cache is 6 deep. Anything longer is a table, and is taken to be constant.
 _LIMITS = Limits(depth=8, length=4096, opened_length=4096, values=100_000)
@@ -42,11 +42,11 @@ class _Slot(StandIn):
         return self._tensors[self._index]
 
 
-class BlockState(Saver):
+class BlockState(CodeSaver):
     """The contents of every container that the arguments and the modules reach, and of random generators."""
 
     def __init__(self, arguments: tuple[Any, ...], block: Block) -> None:
-        super().__init__(_LIMITS)
+        super().__init__(_LIMITS, block.globals)
         self._tensors: list[Tensor] = []
         # `checkpoint` keeps torch's generators only for the host and for the devices of the inputs, which
         # Accelerate moves to the block's device inside `forward`.
@@ -62,6 +62,7 @@ class BlockState(Saver):
         self.first_owned = len(self._tensors)  # From here on, the tensors are the modules' own.
         for module in block.modules():
             self._save_module(module, root_hooks_run=block.span is not None)
+        self.save_globals()
         self.containers = [saved for saved in self.containers if not isinstance(saved, SavedLength)]
 
     def take_tensors(self) -> list[Tensor]:
@@ -97,18 +98,27 @@ class BlockState(Saver):
             for parameter in module.parameters(recurse=False):  # A GAN's step may freeze them for one pass.
                 if parameter.is_leaf:  # Under `functional_call` it may be any tensor.
                     self.generators.append((Handle.on(parameter, "requires_grad"), parameter.requires_grad))
-            kind: type = type(module)
-            for namespace, name in _shared_containers(kind):
-                self.save(namespace.get(name), _UNNAMED)
+            self._found.add_package(type(module).__module__)  # Its layers may share a list of losses.
+            self._found.add_class(type(module))
             if module is not root or root_hooks_run:
                 for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
-                    self._save_hook(hook)
+                    self.save_callable(hook)  # It may fill a list of features to distil.
 
-    def _save_hook(self, hook: object) -> None:
-        for value in within_reach_of(hook):  # Such as a list of features to distil.
-            if _is_data(value) or isinstance(value, nn.Module) or value is hook:
-                self.save_attributes(value, _UNNAMED, _BOOKKEEPING)
-            self.save(value, _UNNAMED)
+    def _save_new(self, value: Any, place: Place, depth: int) -> Any:
+        is_variable = place.holder is not None and place.holder.view is as_it_is
+        if isinstance(value, CALLABLES):
+            self.save_callable(value, depth)
+        elif is_variable and isinstance(value, nn.Module):
+            self._save_owner(value, depth)
+        elif not (is_variable and is_array(value) and value.nbytes > SMALL_BYTES):  # It may be a dataset.
+            return super()._save_new(value, place, depth)
+        return value
+
+    def _save_owner(self, owner: Any, depth: int) -> None:
+        if depth and not isinstance(owner, nn.Module):
+            self.save(owner, _UNNAMED, depth + 1)
+        else:
+            self.save_attributes(owner, _UNNAMED, _BOOKKEEPING)
 
 
 def _restore(containers: list[Saved], generators: list[tuple[Handle, Any]]) -> None:
@@ -116,21 +126,6 @@ def _restore(containers: list[Saved], generators: list[tuple[Handle, Any]]) -> N
         saved.write_back(saved.changes())
     for handle, state in generators:
         handle.set(state)
-
-
-@functools.lru_cache(maxsize=1024)
-def _shared_containers(kind: type) -> list[tuple[Any, str]]:
-    """The containers that a module class holds or its methods name, such as a list of auxiliary losses.
-
-    They are given by namespace and name, since a user may start a new list for each step.
-    """
-    names: list[tuple[Any, str]] = []
-    for base in kind.__mro__:
-        if not base.__module__.startswith(("torch.", "builtins")):
-            for name, member in vars(base).items():
-                if not name.startswith("__"):
-                    names += [(vars(base), name), *global_names(member)]
-    return [(space, name) for space, name in names if isinstance(space[name], dict | list | deque)]
 
 
 def _is_data(value: object) -> bool:

@@ -6,11 +6,13 @@ import fnmatch
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 import torch
 from torch import nn
+
+from oomguard.snapshot.variables import Globals
 
 Span = tuple[int, int]
 _HOLDERS = (nn.ModuleList, nn.ModuleDict)  # These have no forward of their own.
@@ -29,6 +31,7 @@ class Block:
     layers: Sequence[nn.Module] = ()  # The layers in the span.
     writes: bool | None = None  # Whether it changes its inputs in place. None until it has run.
     verified: bool = False  # A recomputation has been seen to give the forward pass's output.
+    globals: Globals = field(default_factory=Globals)  # Those that its code names.
 
     @property
     def name(self) -> str:

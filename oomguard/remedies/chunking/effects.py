@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils._pytree import tree_leaves
 
-from oomguard.introspection.operators import OperatorMode
+from oomguard.introspection.operators import Run
 from oomguard.introspection.tensors import PLAIN_TENSORS, is_dense
 from oomguard.remedies.chunking.rows import NotChunkable
 
 
-class Effects(OperatorMode):
+class Effects:
     """Refuses collectives and writes to older tensors before they happen, and notes new tensors and draws.
 
     Attributes:
@@ -24,7 +24,6 @@ class Effects(OperatorMode):
     """
 
     def __init__(self) -> None:
-        super().__init__()
         self.draws = 0
         self.numbers_read: set[str] = set()
         self._new: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
@@ -35,12 +34,13 @@ class Effects(OperatorMode):
             gc.collect()
         return bool(self._new)
 
-    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def __call__(self, run: Run, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if "c10d" in op.namespace:
             raise NotChunkable("it communicates with other ranks")
         if any(storage not in self._new for storage in _storages(_written(op, args, kwargs))):
             raise NotChunkable("it writes to its arguments, or to another tensor that outlives the call")
-        result = self.run_higher_order(op, args, kwargs)
+        result = run(op, args, kwargs)
+        self._new.update(_storages(result) - _storages((args, kwargs)))
         if op is torch.ops.aten._local_scalar_dense.default and isinstance(result, float):
             self.numbers_read.add(repr(result))
         if op is torch.ops.aten.lift_fresh.default:  # This is all that `torch.tensor` shows.
@@ -48,11 +48,6 @@ class Effects(OperatorMode):
         if torch.Tag.nondeterministic_seeded in op.tags and "dropout_state" not in op.__name__:
             drawn = tree_leaves(result)[0]
             self.draws += drawn.numel() if isinstance(drawn, Tensor) else 0
-        return result
-
-    def run_higher_order(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        result = op(*args, **kwargs)
-        self._new.update(_storages(result) - _storages((args, kwargs)))
         return result
 
 

@@ -31,7 +31,7 @@ from oomguard.remedies.checkpointing import exempting
 from oomguard.remedies.checkpointing.blocks import Block
 from oomguard.remedies.checkpointing.recompute import BlockCall
 from oomguard.remedies.chunking.heads import ChunkedHeads
-from oomguard.remedies.chunking.independence import IndependenceCheck, ModuleState
+from oomguard.remedies.chunking.independence import EncoderSubject, ModuleState
 from oomguard.remedies.chunking.logits import is_recomputed_later
 from oomguard.remedies.chunking.rows import (
     USES_WHAT_WAS_LEFT_OUT,
@@ -42,7 +42,10 @@ from oomguard.remedies.chunking.rows import (
     call_on,
     setting,
 )
+from oomguard.remedies.chunking.sums import sum_in_float32
 from oomguard.remedies.ladder import even_sizes
+from oomguard.snapshot.gradients import ADDED_IN_HALF_PRECISION
+from oomguard.split.findings import repeats
 
 _MAX_KINDS = 16  # Of calls, for each module. The oldest is forgotten, and checked again.
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -52,10 +55,10 @@ _PATCHING = threading.Lock()
 
 @dataclass
 class _Verdict:
-    """What the last check of one kind of call has found. It is repeated after 4, 16, 64, then 128 calls."""
+    """What the last check of one kind of call has found."""
 
     passes: bool
-    repeats: Backoff = field(default_factory=lambda: Backoff(skipped=4, longest_gap=128))
+    repeats: Backoff = field(default_factory=repeats)
 
 
 class Encoder:
@@ -72,7 +75,6 @@ class Encoder:
         self._norms = [one for one in self._modules if isinstance(one, _BatchNorm)]
         self.verdicts: dict[Hashable, _Verdict] = {}
         self.needed: set[Path] = set()
-        self.rows_that_fit = 2**31
         self.shortfall: str | None = None
         self.has_left_tensors = self._is_ruled_out = False
 
@@ -133,13 +135,15 @@ class ChunkedEncoders:
         self.caveat: Caveat | None = None
         self._used: set[Encoder] = set()
         self._calls: weakref.WeakSet[BlockCall] = weakref.WeakSet()
+        self._hooks = ExitStack()
 
     @contextmanager
     def attempt(self) -> Iterator[set[Encoder]]:
         """Yields the encoders that have run in chunks."""
         self._used = set()
         try:
-            yield self._used
+            with self._hooks:
+                yield self._used
         finally:
             for call in list(self._calls):
                 call.release()
@@ -183,7 +187,7 @@ class ChunkedEncoders:
         run.heads.is_paused = True
         try:
             alone = partial(_without_checkpointing, forward)
-            if self._is_independent(run, encoder, forward if run.nests else alone, arguments, sizes[0]):
+            if self._is_independent(run, encoder, forward if run.nests else alone, arguments):
                 self._used.add(encoder)
                 run.heads.follows_encoder = True
                 return self._in_chunks(run, encoder, forward if run.nests else alone, arguments, sizes)
@@ -192,22 +196,21 @@ class ChunkedEncoders:
         return forward(*args, **kwargs)
 
     def _is_independent(
-        self, run: _Pass, encoder: Encoder, forward: Callable[..., Any], arguments: Arguments, chunk_rows: int
+        self, run: _Pass, encoder: Encoder, forward: Callable[..., Any], arguments: Arguments
     ) -> bool:
         kind = arguments.kind(), encoder.settings(), torch.is_grad_enabled()
         earlier, is_second_look = encoder.verdicts.get(kind), encoder.has_left_tensors
         if earlier is not None and not is_second_look and not earlier.repeats.due():
             return earlier.passes
         state, products, reason = ModuleState(encoder.block), run.heads.products, None
-        check = IndependenceCheck(forward, encoder.block, arguments, encoder.rows_that_fit)
+        check = EncoderSubject(forward, encoder.block, arguments)
         try:
-            check.run(self._model_index, run.device, chunk_rows)
+            check.require_independence(self._model_index, run.device)
         except NotChunkable as error:
             reason = str(error)
         finally:
             if has_changed := state.has_changed():
                 state.undo()
-        encoder.rows_that_fit = check.rows_that_fit
         has_left_tensors = check.effects.has_left_tensors()
         encoder.has_left_tensors = has_left_tensors and not (is_second_look or has_changed or reason)
         if encoder.has_left_tensors:
@@ -251,6 +254,8 @@ class ChunkedEncoders:
                 joined.add(call_on(others.pop(0), run_chunk))
         except NotChunkable as error:
             encoder.refuse(str(error))
+        if len(sizes) > ADDED_IN_HALF_PRECISION:
+            sum_in_float32(joined.parts(), encoder.block.parameters(), self._hooks)
         output = joined.build(partial(run.note_needed, encoder), partial(run.check_link, encoder))
         run.unused += [(encoder, path, unused) for path, unused in joined.unused]
         return arguments.deliver(output, result.filled)

@@ -3,30 +3,39 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+import traceback
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from oomguard.comparing.differences import HALF, distance, gradient_distances, percent, sampled_values
-from oomguard.comparing.repeatable import QUANTILES, CheckPrecision
+from oomguard.batches.leaves import field_name
 from oomguard.errors import CannotRecover, Restart
 from oomguard.introspection.generators import handle_of
 from oomguard.introspection.model_index import ModelIndex
+from oomguard.introspection.operators import watching
 from oomguard.introspection.tensors import is_dense, version
 from oomguard.memory.recognise import is_oom
 from oomguard.remedies.checkpointing.block_state import BlockState
 from oomguard.remedies.checkpointing.blocks import Block
 from oomguard.remedies.chunking.effects import Effects
 from oomguard.remedies.chunking.rows import Arguments, NotChunkable, Result, call_on
-from oomguard.rollback.gradients import GradientHooks
-from oomguard.rollback.outside import RandomState
+from oomguard.snapshot.gradients import GradientHooks
+from oomguard.snapshot.random import RandomState
+from oomguard.split.calls import OUTPUT, Call, Span
+from oomguard.split.check import Check, describe_error
+from oomguard.split.differences import sampled_values
+from oomguard.split.formula import SUM, Total, Way
+from oomguard.split.observers import check_indices
+from oomguard.split.repeatable import CheckPrecision
+from oomguard.split.rules import Layout, Rules
+from oomguard.split.subject import Task, Weigh
 
-Span = tuple[int, int]
-# A ReLU that rounding flips changes a gradient far more than it changes an output.
-_GRADIENT_SLACK = 100
+T = TypeVar("T")
+
+_VALUES_OF_A_ROW = 64  # That are compared.
+_ROWS_WITH_GRADIENTS = 3
 
 
 class ModuleState(BlockState):
@@ -53,123 +62,128 @@ class ModuleState(BlockState):
         return pickle.dumps((list(map(version, self._watched)), sampled_values(readable)))
 
 
-class IndependenceCheck:
-    """Compares the outputs of as many rows as fit with those of a chunk, and the gradients of three rows.
+class EncoderSubject:
+    """One call of a module as a `Subject` of the check. Its loss is a fixed pattern times its output.
 
     Attributes:
-        rows_that_fit: How many rows ran together without gradients. A later check starts from there.
         effects: What the module has done besides returning its output.
     """
 
-    def __init__(
-        self, forward: Callable[..., Any], block: Block, arguments: Arguments, rows_that_fit: int
-    ) -> None:
+    def __init__(self, forward: Callable[..., Any], block: Block, arguments: Arguments) -> None:
         self._forward, self._block, self._arguments = forward, block, arguments
-        self.rows_that_fit = min(rows_that_fit, arguments.rows)
         self.effects = Effects()
+        self._gradients: list[list[float]] = []
+        # Of each call: its rows, the layout of its output, its draws, and the floats that went to Python.
+        self._calls: list[tuple[int, Any, int, frozenset[str]]] = []
 
-    def run(self, model_index: ModelIndex, device: torch.device, chunk_rows: int) -> None:
+    def require_independence(self, model_index: ModelIndex, device: torch.device) -> None:
         """Raises `NotChunkable`. An OOM on two rows fails the attempt."""
-        precision, needs_gradients = CheckPrecision(model_index, device), torch.is_grad_enabled()
         own = (handle_of(value) for one in self._block.module.modules() for value in vars(one).values())
-        self._random = RandomState([device, *model_index.devices()], list(filter(None, own)))
-        compare_outputs = partial(self._compare_outputs, chunk_rows=chunk_rows)
-        while True:
-            try:
-                with precision.repeatable() as self._mode:
-                    compare_outputs(2)  # Most modules that cannot be chunked fail cheaply here.
-                    self._on_most_rows(self.rows_that_fit, compare_outputs)
-                    if needs_gradients:
-                        self._on_most_rows(min(3, self._arguments.rows), self._compare_gradients)
-                if self.effects.draws:  # Another outcome may switch on a part that mixes the samples.
-                    with precision.repeatable(QUANTILES[1]) as self._mode:
-                        compare_outputs(2)
-                return
-            except (NotChunkable, Restart, CannotRecover):
-                raise
-            except Exception as error:
-                if precision.allow_autocast():
-                    continue
-                if is_oom(error):
-                    raise
-                reason = f"{type(error).__name__}: {error}".splitlines()[0]
-                raise NotChunkable(f"it raised an error on a few rows ({reason})") from None
-            finally:
-                self._random.restore()
-
-    def _on_most_rows(self, rows: int, compare: Callable[[int], None]) -> None:
-        while rows > 2:
-            try:
-                return compare(rows)
-            except RuntimeError as error:
-                if not is_oom(error):
-                    raise
-            rows //= 4
-        return compare(2)
-
-    @torch.no_grad()
-    def _compare_outputs(self, rows: int, chunk_rows: int) -> None:
-        tensors, size = self._copies(rows), min(chunk_rows, rows // 2)
-        spans = list(dict.fromkeys([(0, size), (rows - size, rows), (rows // 2, rows // 2 + 1)]))
-        draws_before = self.effects.draws
-        self.effects.numbers_read.clear()
-        together = self._call(tensors, (0, rows))
-        draws_together, read_together = self.effects.draws - draws_before, set(self.effects.numbers_read)
-        layout, fields = together.layout(), list(together.by_row.values())
-        expected = [sampled_values(one[start:stop].contiguous() for one in fields) for start, stop in spans]
-        del together, fields
-        for span, values in zip(spans, expected, strict=True):
-            apart = self._call(tensors, span)
-            if apart.layout() != layout:
-                raise NotChunkable("the shape or kind of its output depends on the other samples")
-            found = sampled_values(one.contiguous() for one in apart.by_row.values())
-            self._require_close("output", list(map(distance, values, found)), self._mode.tolerance.gradient)
-        if self.effects.numbers_read != read_together:
-            raise NotChunkable("it hands a number about its whole batch to Python")
-        if rows in self._mode.permuted:
-            raise NotChunkable("it shuffles the samples")
-        if rows == 2 and self.effects.draws - draws_before > 2 * draws_together:
-            raise NotChunkable("it draws random numbers that all its samples share")
-        self.rows_that_fit = rows if rows > 2 else self.rows_that_fit
-
-    def _compare_gradients(self, rows: int) -> None:
-        tensors = self._copies(rows)
-        leaves = [one for one in (*self._block.parameters(), *tensors) if one.requires_grad]
-        with GradientHooks(leaves).muted():
-            together, *apart = (
-                self._gradients(tensors, leaves, span) for span in ((0, rows), (0, 1), (1, rows))
+        random = self._random = RandomState([device, *model_index.devices()], list(filter(None, own)))
+        rows, trains = self._arguments.rows, torch.is_grad_enabled()
+        first = min(_ROWS_WITH_GRADIENTS, rows - 1)
+        task = Task(
+            spans=[(0, first), (first, rows)],
+            smallest=1,
+            trains=trains,
+            precision=CheckPrecision(model_index, device),
+            random=lambda: random,
+            compares_all_rows=True,
+            may_take_groups=False,
+        )
+        check = Check(self, task, Rules(loss=Total((Way(SUM),)), loss_is_given=True), _attempt)
+        try:
+            finding = check.run()
+        finally:
+            random.restore()
+        if finding.result == "not run" and check.error is not None:
+            if is_oom(check.error):
+                raise check.error
+            raise NotChunkable(f"it raised an error on a few rows ({describe_error(check.error)})")
+        if finding.result != "agrees":
+            raise NotChunkable(
+                "a sample's output or gradient depends on the other samples, or on their order"
             )
-        summed = [[sum(pair) for pair in zip(*pieces, strict=True)] for pieces in zip(*apart, strict=True)]
-        limit = min(_GRADIENT_SLACK * self._mode.tolerance.gradient, 2 * HALF.gradient)
-        self._require_close("gradient", gradient_distances(together, summed), limit)
+        self._require_same_effects()
 
-    def _gradients(self, tensors: Sequence[Tensor], leaves: list[Tensor], span: Span) -> list[list[float]]:
-        outputs = [one for one in self._call(tensors, span).by_row.values() if one.requires_grad]
-        if not outputs:
-            return []
-        given = [_pattern(one, span[0]) for one in outputs]
-        # The graph may go on into the step's, through a tensor that the step has put on the module.
-        gradients = torch.autograd.grad(outputs, leaves, given, retain_graph=True, materialize_grads=True)
-        return sampled_values(one.to_dense().contiguous() for one in gradients)
-
-    def _copies(self, rows: int) -> list[Tensor]:
-        cut = ((one[:rows] if self._arguments.has_rows(one) else one, one) for one in self._arguments.tensors)
-        return [part.detach().clone().requires_grad_(whole.requires_grad) for part, whole in cut]
-
-    def _call(self, tensors: Sequence[Tensor], span: Span) -> Result:
-        pairs = zip(tensors, self._arguments.tensors, strict=True)
-        own = [copy[slice(*span)] if self._arguments.has_rows(whole) else copy for copy, whole in pairs]
-        with self.effects:
-            result = call_on(self._arguments.piece(span[1] - span[0], own), self._forward)
+    def call(self, span: Span, weigh: Weigh | None, data: Any = None, kept: Collection[str] = ()) -> Call:
+        arguments, draws = self._arguments, self.effects.draws
+        parts = [one[slice(*span)] if arguments.has_rows(one) else one for one in arguments.tensors]
+        tensors = [
+            one.detach().clone().requires_grad_(one.requires_grad and weigh is not None) for one in parts
+        ]
+        self.effects.numbers_read.clear()
+        with torch.set_grad_enabled(weigh is not None), watching(check_indices, self.effects):
+            result = call_on(arguments.piece(span[1] - span[0], tensors), self._forward)
         if self._random.python_has_drawn():
             raise NotChunkable(
                 "it draws from Python's or NumPy's random numbers, which its samples may share"
             )
-        return result
+        self._calls.append(
+            (result.rows, result.layout(), self.effects.draws - draws, frozenset(self.effects.numbers_read))
+        )
+        call = Call(span, lambda: None, None)
+        call.keep(OUTPUT, {field_name(path): _thinned(one) for path, one in result.by_row.items()})
+        if weigh is not None:
+            self._add_gradients(result, tensors, span)
+        call.release()
+        return call
 
-    def _require_close(self, what: str, gaps: Sequence[float], limit: float) -> None:
-        if (gap := max(gaps, default=0.0)) > limit:
-            raise NotChunkable(f"a sample's {what} depends on the other samples (by {percent(gap)})")
+    def take_gradients(self) -> list[list[float]]:
+        found, self._gradients = self._gradients, []
+        return found or [[]]
+
+    def layout(self, spans: Sequence[Span]) -> Layout:
+        return Layout()
+
+    def _add_gradients(self, result: Result, tensors: Sequence[Tensor], span: Span) -> None:
+        """Those of the parameters add up. Of an argument with rows, the sum over its rows is compared."""
+        outputs = [one for one in result.by_row.values() if one.requires_grad]
+        leaves = [one for one in (*self._block.parameters(), *tensors) if one.requires_grad]
+        if not outputs or not leaves:
+            return
+        given = [_pattern(one, span[0]) for one in outputs]
+        with GradientHooks(leaves).muted():
+            # The graph may go on into the step's, through a tensor that the step has put on the module.
+            gradients = torch.autograd.grad(outputs, leaves, given, retain_graph=True, materialize_grads=True)
+        with_rows = {
+            id(copy)
+            for copy, one in zip(tensors, self._arguments.tensors, strict=True)
+            if self._arguments.has_rows(one)
+        }
+        pairs = zip(leaves, gradients, strict=True)
+        found = sampled_values(
+            (one.sum(0) if id(leaf) in with_rows else one.to_dense()).contiguous() for leaf, one in pairs
+        )
+        earlier = self._gradients or [[0.0] * len(values) for values in found]
+        self._gradients = [
+            list(map(sum, zip(*pair, strict=True))) for pair in zip(earlier, found, strict=True)
+        ]
+
+    def _require_same_effects(self) -> None:
+        rows, layouts, draws, numbers = zip(*self._calls, strict=True)
+        if len(set(layouts)) > 1:
+            raise NotChunkable("the shape or kind of its output depends on the other samples")
+        if len(set(numbers)) > 1:
+            raise NotChunkable("it hands a number about its whole batch to Python")
+        fewest, most = rows.index(min(rows)), rows.index(max(rows))
+        if draws[fewest] * rows[most] > draws[most] * rows[fewest]:
+            raise NotChunkable("it draws random numbers that all its samples share")
+
+
+def _attempt(action: Callable[[], T]) -> T | Exception:
+    try:
+        return action()
+    except (NotChunkable, Restart, CannotRecover):
+        raise
+    except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # They hold the call's tensors.
+        return error
+
+
+def _thinned(output: Tensor) -> Tensor:
+    values = output.detach().reshape(len(output), -1)
+    return values[:, :: values.shape[1] // _VALUES_OF_A_ROW | 1].clone()
 
 
 def _pattern(output: Tensor, first_row: int) -> Tensor:

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from oomguard.introspection.placeholder import Placeholder, name_of, names
 from oomguard.introspection.tensors import PLAIN_TENSORS, users_of, version
 from oomguard.remedies.chunking.formula import (
     Call,
@@ -28,7 +29,6 @@ from oomguard.remedies.chunking.formula import (
     parts_of,
     with_tensors,
 )
-from oomguard.remedies.chunking.placeholder import Placeholder, name_of, names
 
 _MAX_PARTS = 64  # Of one formula.
 _ELEMENTWISE = names(

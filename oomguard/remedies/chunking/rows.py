@@ -13,9 +13,9 @@ from torch import Tensor
 from oomguard.batches.leaves import Path, field_name, is_atom
 from oomguard.batches.tree import build, leaves, tree_of
 from oomguard.errors import Restart
+from oomguard.introspection.placeholder import Placeholder
 from oomguard.introspection.tensors import PLAIN_TENSORS, is_dense
 from oomguard.remedies.chunking.links import Link, sources_of
-from oomguard.remedies.chunking.placeholder import Placeholder
 
 _MUCH_LARGER = 4  # An output field this many times the smallest is left out, until the step uses it.
 USES_WHAT_WAS_LEFT_OUT = "it uses an output of an encoder that had been left out"
@@ -165,6 +165,9 @@ class JoinedOutput:
             tensor = result.by_row[path]
             # A view, such as the first token's hidden state, would keep all the others alive.
             parts.append(tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor)
+
+    def parts(self) -> list[Tensor]:
+        return [part for parts in self._parts.values() for part in parts]
 
     def build(self, on_needed: Callable[[Path], None], report: Callable[[bool], None]) -> Any:
         """`report` is for each `Link`."""

@@ -9,7 +9,7 @@ oom_guard:
   split: null
   blocks: null
   batch_dim: 0
-  strict: false
+  strict: auto
   wait: 120
   host_limit: null
   on_failure: raise

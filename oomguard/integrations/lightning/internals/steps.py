@@ -19,7 +19,7 @@ from oomguard.patching import patched, routed
 StepFunction = Callable[[Any], Any]
 
 _BACKWARD_HOOKS = ("on_before_backward", "on_after_backward")
-_HOOKS = (*_BACKWARD_HOOKS, "on_before_optimizer_step")
+_HOOKS = (*_BACKWARD_HOOKS, "on_before_zero_grad", "on_before_optimizer_step")
 _get_hooks = attrgetter(*_HOOKS)
 
 
@@ -40,6 +40,15 @@ class Internals:
             self._hooks = hooks
             self._overriders = {hook: [one for one in owners if is_overridden(one, hook)] for hook in _HOOKS}
         return self._overriders
+
+    def reads_outputs(self, step: str) -> bool:
+        """Whether anything but Lightning's own callbacks is given what this step method returns."""
+        if step == "predict_step":
+            return True
+        hook = f"on_{step.removesuffix('_step').replace('training', 'train')}_batch_end"
+        methods = (getattr(owner, hook) for owner in (self._module, *self._trainer.callbacks))
+        packages = {str(getattr(method, "__module__", "")).partition(".")[0] for method in methods}
+        return not packages <= {"lightning", "pytorch_lightning", "oomguard"}
 
     def replacing_closure(
         self,
@@ -133,15 +142,6 @@ def module_of(trainer: Any, name: str) -> Any:
     suffix = ".trainer.trainer"
     origin = next(base.__module__ for base in type(trainer).__mro__ if base.__module__.endswith(suffix))
     return import_module(f"{origin.removesuffix(suffix)}.{name}")
-
-
-def step_value(metric: Any) -> Any:
-    """Return a torchmetrics object's last result, which is what Lightning logs for it on a step."""
-    return metric._forward_cache
-
-
-def with_step_value(metric: Any, value: Any) -> AbstractContextManager[None]:
-    return patched(metric, "_forward_cache", value)
 
 
 def is_overridden(owner: object, hook: str) -> bool:

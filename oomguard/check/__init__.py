@@ -1,1 +1,0 @@
-"""Check that splitting a batch keeps its result, by running the same rows together and apart."""

@@ -1,1 +1,0 @@
-"""Save state and restore it, for retries, the split check and checkpointed blocks."""

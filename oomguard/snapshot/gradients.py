@@ -1,0 +1,191 @@
+"""Keep one batch's gradients apart from those of the earlier batches in its window."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import compress, repeat
+from operator import attrgetter, is_not
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oomguard.introspection.tensors import gradients_of
+from oomguard.memory.host.budget import HostBudget
+from oomguard.memory.host_tensors import host_copy, host_zeros
+
+ADDED_IN_HALF_PRECISION = 4  # Gradients of micro-batches or chunks. More are added up in float32.
+_ADDED_AT_ONCE = 2**12  # Elements. A CPU makes a copy in float32 of what it adds.
+
+
+class Gradients:
+    """The gradients of one batch. Between `set_aside` and `merge`, `.grad` holds only the current attempt's.
+
+    A backward pass that fails halfway has reached some parameters and not others. With the earlier
+    gradients out of its way, dropping the rest undoes it. `inputs` are the batch's tensors, which may
+    collect gradients too.
+    """
+
+    def __init__(self, parameters: list[Tensor], inputs: Sequence[Tensor]) -> None:
+        self._constant_inputs = [tensor for tensor in inputs if not tensor.requires_grad]
+        self.reach_the_inputs = len(self._constant_inputs) < len(inputs)
+        if self.reach_the_inputs:
+            parameters = parameters + [one for one in inputs if one.requires_grad and one.is_leaf]
+        self.parameters = parameters
+        self.are_aside = False
+        self._earlier: dict[int, Tensor] = {}
+        self._offloaded: set[int] = set()
+        self._sums: dict[int, Tensor] = {}  # In float32, of the micro-batches' half-precision gradients.
+
+    @property
+    def has_earlier(self) -> bool:
+        return bool(self._earlier)
+
+    def set_aside(self) -> None:
+        if self.are_aside:
+            return
+        self.are_aside = True
+        gradients = list(map(attrgetter("grad"), self.parameters))
+        self._earlier = dict(compress(enumerate(gradients), map(is_not, gradients, repeat(None))))
+        for index in self._earlier:
+            self.parameters[index].grad = None
+
+    def offloadable(self) -> list[int]:
+        """The earlier gradients whose memory offloading would free: not views of a larger buffer."""
+        return [
+            index
+            for index, gradient in self._earlier.items()
+            if index not in self._offloaded
+            and type(gradient) is Tensor
+            and gradient.layout == torch.strided
+            and gradient.untyped_storage().nbytes() == gradient.nbytes
+        ]
+
+    def offload(self, budget: HostBudget) -> None:
+        """Move the earlier gradients to the host, for a run that has no room for a second set."""
+        for index in self.offloadable():
+            if budget.take(self._earlier[index].nbytes):
+                self._earlier[index] = host_copy(self._earlier[index])
+                self._offloaded.add(index)
+
+    def drop(self) -> None:
+        self._sums = {}
+        if self.are_aside:
+            for parameter in self.parameters:
+                parameter.grad = None
+        for tensor in self._constant_inputs:
+            if tensor.requires_grad and tensor.is_leaf:  # The step has set it, as for a gradient penalty.
+                tensor.requires_grad_(False).grad = None
+
+    @torch.no_grad()
+    def carry(self, on_host: bool) -> None:
+        """Move half-precision gradients into sums in float32. Adding many in 16 bits loses small ones."""
+        for index, parameter in enumerate(self.parameters):
+            gradient = parameter.grad
+            if gradient is None or gradient.element_size() > 2 or gradient.is_sparse:
+                continue
+            if on_host and type(gradient) is Tensor:
+                if index not in self._sums:
+                    self._sums[index] = host_zeros(gradient.shape, torch.float32)
+                sums, addition = self._sums[index].view(-1), host_copy(gradient).view(-1)
+                for part, added in zip(
+                    sums.split(_ADDED_AT_ONCE), addition.split(_ADDED_AT_ONCE), strict=True
+                ):
+                    part.add_(added)
+            else:
+                self._sums[index] = (
+                    self._sums[index].add_(gradient) if index in self._sums else gradient.float()
+                )
+            parameter.grad = None
+
+    def has_half_precision(self) -> bool:
+        return any(gradient.element_size() <= 2 for gradient in gradients_of(self.parameters))
+
+    @torch.no_grad()
+    def conclude(self, factor: float) -> None:
+        """Scale this batch's gradients, and round the sums in float32 once."""
+        if factor != 1 and (gradients := gradients_of(self.parameters)):
+            torch._foreach_mul_(gradients, factor)
+        while self._sums:
+            index, total = self._sums.popitem()
+            parameter = self.parameters[index]
+            parameter.grad = torch.empty_like(parameter).copy_(total.mul_(factor))
+
+    @property
+    def merging_allocates(self) -> bool:
+        return bool(self._offloaded) or any(gradient.is_sparse for gradient in self._earlier.values())
+
+    def merge(self) -> None:
+        """Add the new gradients into the earlier ones, and make those `.grad` again."""
+        if self._earlier:
+            self._add_earlier()
+        self.are_aside, self._earlier, self._offloaded = False, {}, set()
+
+    @torch.no_grad()
+    def _add_earlier(self) -> None:
+        sums, additions = [], []
+        for index, earlier in self._earlier.items():
+            parameter = self.parameters[index]
+            new = parameter.grad
+            if index in self._offloaded:
+                parameter.grad = torch.empty_like(parameter, dtype=earlier.dtype).copy_(earlier)
+                if new is not None:
+                    parameter.grad.add_(new)  # At once, so that the two sets are never both whole.
+            elif new is not None and earlier.is_sparse:
+                parameter.grad = new + earlier
+            else:
+                parameter.grad = earlier
+                if new is not None:
+                    sums.append(earlier)
+                    additions.append(new)
+        if sums:
+            torch._foreach_add_(sums, additions)
+
+
+class GradientHooks:
+    """Holds back the user's hooks on parameters, so that they see a batch's gradient once and whole."""
+
+    def __init__(self, parameters: Sequence[Any]) -> None:
+        self._before = [parameter for parameter in parameters if parameter._backward_hooks]
+        self.after = [parameter for parameter in parameters if parameter._post_accumulate_grad_hooks]
+        self._reached: list[Any] = []
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        # Autograd holds these very dictionaries, so they are emptied and not replaced.
+        tables = [p._backward_hooks for p in self._before]
+        tables += [p._post_accumulate_grad_hooks for p in self.after]
+        saved = [table.copy() for table in tables]
+        for table in tables:
+            table.clear()
+        try:
+            yield
+        finally:
+            for table, hooks in zip(tables, saved, strict=True):
+                table.update(hooks)
+
+    @torch.no_grad()
+    def call_before_accumulation(self) -> None:
+        self._reached = [parameter for parameter in self.after if parameter.grad is not None]
+        for parameter in self._before:
+            for hook in list(parameter._backward_hooks.values()) if parameter.grad is not None else ():
+                replacement = hook(parameter.grad)
+                if replacement is not None:
+                    parameter.grad = replacement
+
+    @torch.no_grad()
+    def call_after_accumulation(self) -> None:
+        for parameter in reversed(self._reached):
+            for hook in list(parameter._post_accumulate_grad_hooks.values()):
+                hook(parameter)
+
+
+def are_used_in_backward(parameters: Sequence[Any]) -> bool:
+    """Whether a hook or an optimizer gets each gradient as soon as it is there."""
+    return any(p._post_accumulate_grad_hooks or has_own_optimizer(p) for p in parameters)
+
+
+def has_own_optimizer(parameter: Tensor) -> bool:
+    """Whether `_apply_optimizer_in_backward` has given it an optimizer, whose hook cannot be held back."""
+    return "_in_backward_optimizers" in vars(parameter)

@@ -1,0 +1,257 @@
+"""A `Snapshot` holds the state from before one batch, says what has changed since, and restores it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.utils.hooks import RemovableHandle
+
+from oomguard.errors import CannotRecover
+from oomguard.introspection.objects import PLAIN_TYPES, TORCHS_ATTRIBUTES
+from oomguard.introspection.writes import count_pending_writes
+from oomguard.memory.metrics import ListStates
+from oomguard.memory.recognise import is_oom
+from oomguard.snapshot.changes import Change, change_of, changes_in
+from oomguard.snapshot.containers import Place, Saved, is_container
+from oomguard.snapshot.random import RandomState
+from oomguard.snapshot.tensors import LostTensor, SmallTensors
+from oomguard.snapshot.variables import Globals
+from oomguard.snapshot.walk import ModelCache, Reach, Walk
+
+_WAY_OUT = "Set `micro_batch_size` so that no attempt fails, or make that change outside the step."
+
+
+class Snapshot:
+    """The state of a model, of the `step` that runs it, and of the `others`, which are given by name.
+
+    A healthy batch only builds it and calls `close`. It is interpreted after a failure, or in a split batch.
+
+    Attributes:
+        left_alone: Gives the names of the changes that are neither reported nor undone, given all changes.
+    """
+
+    def __init__(
+        self,
+        model: ModelCache,
+        step: object,
+        others: Mapping[str, Any],
+        reach: Reach,
+        devices: Sequence[torch.device],
+    ) -> None:
+        self._arguments, self._reach = (model, step, others, reach, devices), reach
+        self.left_alone: Callable[[Sequence[Change]], set[str]] = lambda changes: set()
+        self._by_hooks: dict[str, Change] = {}
+        self._unsaved: Walk | None = None
+        self._first_new_hook = RemovableHandle.next_id  # torch numbers its hooks in order.
+        self._is_review = reach.reviews.due()
+        if self._is_review:
+            reach.globals = Globals()  # The user's code may have gained a global.
+        self._walk = walk = Walk(reach, {}, self._is_review)
+        walk.save_model(model)
+        walk.save_step(step)
+        for name, value in others.items():
+            walk.save(value, Place(None, name))
+        for optimizer_index, optimizer in enumerate(model.index.optimizers):
+            for index, group in enumerate(optimizer.param_groups):
+                place = Place(None, f"optimizers[{optimizer_index}].param_groups[{index}]")
+                walk.containers.append(Saved(group, None, place, group.copy()))
+        self._seen_ids, reach.other_models = set(walk.seen), walk.other_models
+        walk.seen.clear()  # It would keep large tensors alive.
+        self._wrappers = [(module, module.training) for module in model.index.wrappers]
+        self._members = list(map(len, model.index.member_tables))
+        self._lazy = self._still_lazy = list(filter(_is_waiting, model.index.lazy))
+        self.random = RandomState(devices, [handle for handle, _ in walk.generators])
+        try:
+            self._small = self._copy_small_tensors()
+        except RuntimeError as error:
+            if not is_oom(error):
+                raise
+            reach.copies_on_host = True
+            self._small = self._copy_small_tensors()
+
+    @property
+    def metrics(self) -> list[Any]:
+        return self._walk.metrics
+
+    @property
+    def open_files(self) -> list[object]:
+        return self._walk.files
+
+    def changes(self) -> dict[str, Change]:
+        """By name, all that differs from before the batch. This waits for a GPU if the step holds tensors."""
+        found, changes = dict[str, Change](), self._all_changes()
+        for change in changes:
+            name = change.place.name
+            if name in found and change.kind == "assigned" and found[name].kind == "written":
+                change.old = found[name].old  # The tensor was written to, and then replaced.
+            found[name] = change
+        skipped = self._left_alone(changes) | self._by_hooks.keys()
+        return {name: change for name, change in found.items() if name not in skipped}
+
+    def left_changes(self) -> list[Change]:
+        """The changes that `left_alone` names."""
+        names = self._left_alone(changes := self._all_changes())
+        return [change for change in changes if change.place.name in names]
+
+    def restore(self, kept: Collection[str] = (), was_interrupted: bool = False) -> list[Change]:
+        """Undo every change but the `kept` ones, and return those undone. RNG states are left as they are."""
+        count_pending_writes()
+        self._refuse_what_has_no_copy()
+        changes = self._all_changes()
+        skipped, undone = {*kept, *self._left_alone(changes)}, list[Change]()
+        for change in changes:
+            if change.place.name in skipped:
+                continue
+            if change.undo is None:
+                raise CannotRecover(
+                    f"The step changed `{change.place.name}`, which is large and had not changed before, so "
+                    f"there is no copy to restore. {_WAY_OUT}"
+                )
+            change.undo()
+            undone.append(change)
+        for module, training in self._wrappers:
+            module.training = training
+        # An interrupted step had no chance to remove its hooks, and a changed flag may stand for a new hook.
+        if was_interrupted or undone:
+            self._remove_new_hooks()
+        for change in self._by_hooks.values():
+            change.write(change.new)
+        if not all(map(_is_waiting, self._still_lazy)):
+            # A lazy layer keeps its new parameters, so later draws must follow those that initialised them.
+            self._still_lazy, self.random = list(filter(_is_waiting, self._lazy)), self.random.now()
+        return [change for change in undone if change.place.name not in self._by_hooks]
+
+    @contextmanager
+    def keeping_changes(self) -> Iterator[None]:
+        """Surround a framework's hook that runs once in the middle of a batch. Its changes stay."""
+        inner = Snapshot(*self._arguments)
+        yield
+        for name, change in inner.changes().items():
+            change.new = change.new.detach().clone() if change.kind == "written" else change.new
+            self._by_hooks[name] = change
+
+    def save_buffers(self) -> None:
+        """Make the buffers' present values the ones to restore, as after DDP has broadcast them."""
+        for copy, is_buffer in self._small:
+            if is_buffer:
+                copy.save()
+
+    def move_to_host(self) -> bool:
+        """Free what the copies hold on the device, for later batches too. False if that is nothing."""
+        if self._reach.copies_on_host or not (self._small or self._reach.replaced):
+            return False
+        self._reach.copies_on_host = True
+        for copy, _ in self._small:
+            copy.move_to_host()
+        return True
+
+    def metrics_lists(self) -> ListStates:
+        """The metrics' list states, and the saved copies of those lists."""
+        holders = (
+            (saved, saved.place.holder) for saved in self._walk.containers if type(saved.owner) is list
+        )
+        own = set(map(id, self.metrics))
+        found = [(holder.owner, saved) for saved, holder in holders if holder and id(holder.owner) in own]
+        return ListStates(
+            (metric, items) for metric, saved in found for items in (saved.owner, saved.contents)
+        )
+
+    def confirm(self) -> None:
+        """Raise if the attempt that has just succeeded followed a rollback that has proved incomplete."""
+        self._refuse_what_has_no_copy()
+        for tables in self._walk.models:
+            for module, key in tables.contents.changing:
+                if isinstance(value := vars(module).get(key), LostTensor):
+                    value.on_use(len, (), {})
+
+    def close(self) -> None:
+        """Learn which large tensors the step writes to or replaces. This waits for a GPU only in a review."""
+        reach, replaced = self._reach, set[str]()
+        for large in self._walk.large:
+            name = large.place.name
+            if large.is_replaced():
+                replaced.add(name)
+            elif not reach.is_written.get(name):
+                compares = large.has_copy or large.is_on_host
+                reach.is_written[name] = bool(large.written()) if compares else large.has_new_version()
+        reach.replaced = replaced
+
+    def _left_alone(self, changes: Sequence[Change]) -> set[str]:
+        return self.left_alone([change for change in changes if change.place.name not in self._by_hooks])
+
+    def _copy_small_tensors(self) -> list[tuple[SmallTensors, bool]]:
+        every = [*(tables.contents.groups for tables in self._walk.models), self._walk.groups]
+        on_host = self._reach.copies_on_host
+        return [
+            (SmallTensors(tensors, places, on_host), is_buffer)
+            for groups in every
+            for (_, _, is_buffer), (tensors, places) in groups.items()
+        ]
+
+    def _all_changes(self) -> list[Change]:
+        """The written tensors come first, since they are found by identity and not by their place."""
+        walk, kept = self._walk, self._modules_that_keep_their_state()
+        written = [one for copy, _ in self._small for one in copy.written()]
+        written += [one for large in walk.large for one in large.written()]
+        for one in written:
+            if one.place.name in self._reach.is_written or one.before is None:
+                self._reach.is_written[one.place.name] = True
+        suspects = [*walk.containers, *(saved for tables in walk.models for saved in tables.suspects())]
+        suspects.sort(key=lambda saved: saved.view is not None)  # An assignment overrides a change inside.
+        lists = {id(saved.owner): saved.contents for saved in suspects if type(saved.contents) is list}
+        changes = [*map(change_of, written)]
+        for saved in (one for one in suspects if id(one.owner) not in kept):
+            changes += changes_in(saved, lambda items: lists.get(id(items), items))
+        return changes
+
+    def _modules_that_keep_their_state(self) -> set[int]:
+        """The ids of the modules that have gained a parameter or a layer, and of their buffer tables."""
+        index = self._walk.models[0].contents.index
+        grown, sizes = list(self._lazy), list(map(len, index.member_tables))
+        if sizes != self._members:
+            differ = [now != before for now, before in zip(sizes, self._members, strict=False)]
+            grown += [one for at, one in enumerate(index.custom_modules) if any(differ[2 * at : 2 * at + 2])]
+        return {id(one) for module in grown for one in (module, module._buffers)}
+
+    def _refuse_what_has_no_copy(self) -> None:
+        for saved in self._walk.iterators:
+            if saved.changes():
+                raise CannotRecover(
+                    f"The step drew from the iterator `{saved.place.name}`, so running it again would skip "
+                    "that data. Draw it in the loop, and pass it to the step as a part of the batch."
+                )
+        if self._unsaved is None:
+            self._unsaved = self._save_what_was_missed()
+        elif changed := next((saved for saved in self._unsaved.containers if saved.changes()), None):
+            raise CannotRecover(
+                f"The step changed `{changed.place.name}`, which was not backed up. {_WAY_OUT}"
+            )
+
+    def _save_what_was_missed(self) -> Walk:
+        """A container may have replaced a flag between two batches. That matters if a retry changes it."""
+        walk, (model, *_) = Walk(None, dict.fromkeys(self._seen_ids)), self._arguments
+        tables = self._walk.models[0]
+        for module, before in zip(tables.contents.modules, tables.before, strict=True):
+            for key in before.keys() - TORCHS_ATTRIBUTES - {"_defaults", "_persistent", "_reductions"}:
+                value = before[key]
+                if type(value) not in PLAIN_TYPES and id(value) not in self._seen_ids and is_container(value):
+                    walk.save(value, Place(tables.saved(module), key))
+        if walk.containers:
+            model.forget()
+        return walk
+
+    def _remove_new_hooks(self) -> None:
+        index = self._walk.models[0].contents.index
+        new = set(range(self._first_new_hook, RemovableHandle.next_id)) - index.earlier_hooks
+        for table in index.hook_tables():
+            for key in new.intersection(table):
+                del table[key]
+
+
+def _is_waiting(module: Any) -> bool:
+    """Whether a lazy layer has yet to make its parameters. Once it has, it changes its class."""
+    return isinstance(module, LazyModuleMixin) and bool(module.has_uninitialized_params())  # type: ignore[misc]

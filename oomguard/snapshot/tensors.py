@@ -1,0 +1,193 @@
+"""Save the values of the tensors that a step may write to in place, and notice such writes."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from operator import attrgetter
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+from torch._utils import _flatten_dense_tensors
+
+from oomguard.errors import CannotRecover
+from oomguard.introspection.placeholder import Placeholder
+from oomguard.introspection.tensors import sampled, version
+from oomguard.memory.host_tensors import has_same_values, host_copy, host_zeros
+from oomguard.memory.readback import StreamPosition
+from oomguard.snapshot.containers import Place, StandIn
+
+# Tensors up to this size are copied before every batch. Most larger ones never change (masks, position
+# tables, quantised weights), and are copied only once they have been seen to.
+SMALL_BYTES = 64 * 1024
+_FINGERPRINT_VALUES = 256
+_shape, _grad_fn = attrgetter("shape"), attrgetter("grad_fn")
+
+
+class Written(NamedTuple):
+    """A tensor that the step has written to, and its earlier values. They are None if there is no copy."""
+
+    tensor: Tensor
+    place: Place
+    before: Tensor | None
+    had_graph: bool = False
+
+    def undo(self) -> None:
+        assert self.before is not None
+        overwrite(self.tensor, self.before)
+        if self.tensor.grad_fn is not None and not self.had_graph and self.tensor._base is None:
+            self.tensor.detach_()  # After `total += loss`, it holds the failed attempt's activations.
+
+
+class SmallTensors:
+    """A copy of many small tensors of one device and dtype, made by one kernel unless it is `on_host`."""
+
+    def __init__(self, tensors: Sequence[Tensor], places: Sequence[Place], on_host: bool) -> None:
+        self.tensors, self.places, self._on_host = tensors, places, on_host
+        self.save()
+
+    def save(self) -> None:
+        self._shapes, self._graphs = list(map(_shape, self.tensors)), list(map(_grad_fn, self.tensors))
+        self._copy = self._read()
+
+    def move_to_host(self) -> None:
+        self._copy, self._on_host = host_copy(self._copy), True
+
+    def written(self) -> list[Written]:
+        """This waits for the device once."""
+        shapes = list(map(_shape, self.tensors))
+        now, before = host_copy(self._read()), host_copy(self._copy)
+        if shapes == self._shapes and has_same_values(now, before):
+            return []
+        olds = map(Tensor.view, before.split([shape.numel() for shape in self._shapes]), self._shapes)
+        news = map(Tensor.view, now.split([shape.numel() for shape in shapes]), shapes)
+        return [
+            Written(tensor, place, old, graph is not None)
+            for tensor, place, old, new, graph in zip(
+                self.tensors, self.places, olds, news, self._graphs, strict=True
+            )
+            if not has_same_values(old, new)
+        ]
+
+    def _read(self) -> Tensor:
+        with _unobserved():
+            if self._on_host:
+                return _flat_on_host(self.tensors)
+            flat: Tensor = _flatten_dense_tensors(self.tensors)
+            return flat.clone() if len(self.tensors) == 1 else flat  # One tensor alone is only viewed.
+
+
+class LargeTensor:
+    """Notices a write to one large tensor, which it does not keep alive. A copy of it is kept on the host."""
+
+    def __init__(self, tensor: Tensor, place: Place, copies: bool, keeps_alive: bool = False) -> None:
+        self.place, self.has_copy, self.is_on_host = place, copies, tensor.is_cpu
+        self._is_attribute = not keeps_alive and place.holder is not None and place.holder.view is not None
+        self._tensor: Callable[[], Tensor | None] = (lambda: tensor) if keeps_alive else weakref.ref(tensor)
+        self.save()
+
+    def save(self) -> None:
+        tensor = self._tensor()
+        assert tensor is not None
+        self._version, self._had_graph = version(tensor), tensor.grad_fn is not None
+        # A write through `.data` or in inference mode moves no version, and shows only in the values.
+        self._values = _HostValues(tensor if self.has_copy else _fingerprint(tensor))
+
+    def is_replaced(self) -> bool:
+        """Whether the attribute or the variable that held it now holds something else."""
+        if not self._is_attribute or self.place.holder is None:
+            return False
+        tensor = self._tensor()
+        return tensor is None or self.place.holder.container().get(self.place.key) is not tensor
+
+    def has_new_version(self) -> bool:
+        return (tensor := self._tensor()) is not None and version(tensor) != self._version
+
+    def written(self) -> list[Written]:
+        """This waits for the device."""
+        if (tensor := self._tensor()) is None:
+            return []
+        if self.has_copy:
+            before = self._values.read()
+            return (
+                []
+                if has_same_values(tensor, before)
+                else [Written(tensor, self.place, before, self._had_graph)]
+            )
+        is_same = not self.has_new_version() and has_same_values(_fingerprint(tensor), self._values.read())
+        return [] if is_same else [Written(tensor, self.place, None)]
+
+
+class WeakTensor(StandIn):
+    """Stands in for a large tensor that the step replaces, such as an attention map, to let it be freed."""
+
+    def __init__(self, tensor: Tensor, place: Place, copies: bool) -> None:
+        self._tensor, self._form = weakref.ref(tensor), (tensor.shape, tensor.dtype, tensor.device)
+        self._place, self._values = place, _HostValues(tensor) if copies else None
+        self._substitute: Tensor | None = None
+
+    def resolve(self) -> Tensor:
+        if (tensor := self._tensor()) is not None:
+            return tensor
+        if self._values is not None:
+            tensor = self._values.read().to(self._form[2], copy=True)
+        else:
+            tensor = self._substitute = LostTensor.shaped(*self._form)
+            tensor.attribute = self._place.name
+        self._tensor = weakref.ref(tensor)
+        return tensor
+
+
+class LostTensor(Placeholder):
+    """Takes the place of a tensor that a failed attempt has replaced. A retry may only replace it again."""
+
+    attribute: str
+
+    def on_use(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> NoReturn:
+        raise CannotRecover(
+            f"The failed attempt replaced the tensor in `{self.attribute}`, which was too large to back up, "
+            "and the step reads it. Keep such a state in a buffer, or on the model itself."
+        )
+
+
+def overwrite(tensor: Tensor, values: Tensor) -> None:
+    with _unobserved(), torch.inference_mode(tensor.is_inference()):
+        if tensor.shape != values.shape:  # As an observer for quantisation does on its first batch.
+            tensor.resize_(values.shape)
+        tensor.data.copy_(values)  # Not a change that autograd should count.
+
+
+class _HostValues:
+    """A copy of a tensor on the host. From a GPU it is only queued, and waited for when it is read."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        with _unobserved():
+            self._copy = tensor.detach().to("cpu", non_blocking=True) if tensor.is_cuda else host_copy(tensor)
+        self._position = StreamPosition(tensor.device) if tensor.is_cuda else None
+
+    def read(self) -> Tensor:
+        if self._position is not None:
+            self._position.wait()
+        return self._copy
+
+
+def _fingerprint(tensor: Tensor) -> Tensor:
+    with _unobserved():
+        return sampled(tensor, _FINGERPRINT_VALUES)
+
+
+def _flat_on_host(tensors: Sequence[Tensor]) -> Tensor:
+    sizes = [tensor.numel() for tensor in tensors]
+    flat = host_zeros([sum(sizes)], tensors[0].dtype)
+    for part, tensor in zip(flat.split(sizes), tensors, strict=True):
+        part.view(tensor.shape).copy_(tensor)
+    return flat
+
+
+@contextmanager
+def _unobserved() -> Iterator[None]:
+    """Neither autograd nor the check's dispatch mode should see the guard's own copies."""
+    with torch.no_grad(), torch._C._DisableTorchDispatch():
+        yield

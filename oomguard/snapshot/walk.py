@@ -1,0 +1,365 @@
+"""Find and save all that a step can reach: its models, its own variables, and whatever those hold.
+
+Most of what a model holds never changes: configs, lists of names, buffers' identities. Walking that in Python
+would be most of a healthy step's cost. So it is walked once, into a `ModelContents`, and for each batch only
+compared by identity, which is done in C. Only what has been seen to change is walked for each batch.
+"""
+
+from __future__ import annotations
+
+import gc
+import itertools
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from itertools import chain
+from operator import is_
+from types import GeneratorType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import UninitializedBuffer
+
+from oomguard.backoff import Backoff
+from oomguard.introspection.model_index import ModelIndex
+from oomguard.introspection.objects import PLAIN_TYPES, TORCHS_ATTRIBUTES, is_metric
+from oomguard.introspection.tensors import PLAIN_TENSORS, is_dense, is_expanded, without_subclass
+from oomguard.snapshot.containers import Limits, Place, Saved, as_it_is, is_container
+from oomguard.snapshot.files import is_open_file
+from oomguard.snapshot.tensors import SMALL_BYTES, LargeTensor, WeakTensor
+from oomguard.snapshot.variables import CALLABLES, CodeSaver, Globals, runs_users_code
+
+LIMITS = Limits(depth=8, length=1024, opened_length=32, values=20_000)
+# A large tensor is copied in a step's first batch and now and then, up to this in all, to see if it changes.
+_TRIAL_BYTES = 512 * 2**20
+_DATA_NAMES = ("dataset", "datasets", "loader", "loaders")  # A list of samples may serve as either.
+_STOCK_CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set)
+_NEVER_CHANGED = (TORCHS_ATTRIBUTES - {"_buffers"}) | {"_defaults", "_persistent", "_reductions"}
+_WRAPPERS = ("torch.nn.parallel", "torch.distributed", "torch._dynamo")
+
+Attribute = tuple[nn.Module, str]
+# The tensors of one device and dtype with their places, by those two and by whether they are buffers.
+Groups = dict[tuple[torch.device, torch.dtype, bool], tuple[list[Tensor], list[Place]]]
+
+
+class Reach:
+    """What the batches so far have shown about the state that one step function reaches.
+
+    Attributes:
+        is_written: By name, whether the step writes to a large tensor.
+        replaced: The names of the large tensors that the step replaced in its last batch.
+        copies_on_host: The device has had no room for the copies.
+    """
+
+    def __init__(self) -> None:
+        self.globals, self.reviews = Globals(), Backoff()
+        self.other_models: dict[int, ModelCache] = {}
+        self.is_written: dict[str, bool] = {}
+        self.replaced: set[str] = set()
+        self.copies_on_host = False
+
+
+class ModelCache:
+    """Holds the latest `ModelContents` of one model, and replaces them when they are out of date."""
+
+    def __init__(self, index: ModelIndex, name: str = "") -> None:
+        self.index, self._name = index, name
+        self._changes: Counter[tuple[str, str]] = Counter()
+        self._latest: ModelContents | None = None
+
+    def up_to_date(self) -> ModelContents:
+        latest = self._latest
+        if latest is None or not latest.is_current():
+            if latest is not None:
+                self._changes.update((self.index.path_of(m), name) for m, name in latest.changed_attributes())
+            # One change says little, since moving a model replaces every buffer.
+            changing = {key for key, count in self._changes.items() if count > 1}
+            latest = self._latest = ModelContents(self.index, self._name, changing)
+        return latest
+
+    def forget(self) -> None:
+        self._latest = None
+
+
+class ModelContents:
+    """The saved containers of one model that do not change. Threads share this object, so nor does it.
+
+    Attributes:
+        changing: The attributes that must be walked for each batch.
+        seen: By id, the modules and all that is saved here, for another walk to skip.
+    """
+
+    def __init__(self, index: ModelIndex, name: str, changing: set[tuple[str, str]]) -> None:
+        self.index, self.modules, self._name = index, index.modules, name
+        self.positions, self.tables = index.positions, index.attribute_tables
+        self.seen: dict[int, Any] = {id(module): module for module in self.modules}
+        self.changing: list[Attribute] = []
+        self.containers: list[Saved] = []
+        self.groups: Groups = {}
+        self._lengths = list(map(len, self.tables))
+        self._constant: dict[Attribute, _Identities] = {}
+        plain, custom = list[Attribute](), set(map(id, index.custom_modules))
+        for module in (one for one in self.modules if not type(one).__module__.startswith(_WRAPPERS)):
+            is_custom, path = id(module) in custom, index.path_of(module)
+            for key, value in list(vars(module).items()):
+                if key in _NEVER_CHANGED or (key == "_buffers" and not (value or is_custom)):
+                    continue
+                is_state = is_metric(module) and key in module._defaults
+                if is_state or (path, key) in changing or module in index.lazy:
+                    self.changing.append((module, key))
+                elif type(value) not in PLAIN_TYPES:
+                    self._add(module, key)
+                elif is_custom:  # A number becomes a tensor as soon as one is added to it.
+                    plain.append((module, key))
+        self._plain, self._plain_places = plain, _tables_and_names(plain)
+        self._all = _Identities(list(self._constant), self.containers)
+        # Another thread may have written since the copies were made, and `_all` would vouch for them.
+        self._is_reusable = not any(saved.changes() for saved in self.containers)
+
+    def place_of(self, module: nn.Module) -> Place:
+        return Place(None, ".".join(filter(None, (self._name, self.index.path_of(module)))))
+
+    def is_current(self) -> bool:
+        return (
+            self._is_reusable
+            and self.index.modules is self.modules
+            and list(map(len, self.tables)) == self._lengths
+            and PLAIN_TYPES.issuperset(map(type, map(dict.get, *self._plain_places)))
+            and self._all.are_unchanged()
+        )
+
+    def have_containers_changed(self) -> bool:
+        return not self._all.are_unchanged()
+
+    def changed_attributes(self) -> list[Attribute]:
+        changed = [attribute for attribute, held in self._constant.items() if not held.are_unchanged()]
+        return changed + [(m, key) for m, key in self._plain if type(vars(m).get(key)) not in PLAIN_TYPES]
+
+    def _add(self, module: nn.Module, key: str) -> None:
+        walk, known = Walk(None, self.seen), len(self.seen)
+        walk.save_attribute(Saved(module, vars, self.place_of(module), {}), key, vars(module)[key])
+        if walk.must_be_repeated or walk.generators or not all(map(_is_fully_saved, walk.containers)):
+            for _ in range(len(self.seen) - known):
+                self.seen.popitem()
+            self.changing.append((module, key))
+            return
+        self.containers += walk.containers
+        self._constant[module, key] = _Identities([(module, key)], walk.containers)
+        for kind, (tensors, places) in walk.groups.items():
+            own = self.groups.setdefault(kind, ([], []))
+            own[0].extend(tensors)
+            own[1].extend(places)
+
+
+class ModuleTables:
+    """A copy of the `__dict__` of each module of one model. Most get their `Saved` only after a failure."""
+
+    def __init__(self, contents: ModelContents) -> None:
+        self.contents, self.before = contents, list(map(dict.copy, contents.tables))
+        self._saved: dict[int, Saved] = {}
+
+    def saved(self, module: nn.Module) -> Saved:
+        if id(module) not in self._saved:
+            before = self.before[self.contents.positions[id(module)]]
+            self._saved[id(module)] = Saved(module, vars, self.contents.place_of(module), before)
+        return self._saved[id(module)]
+
+    def suspects(self) -> list[Saved]:
+        """The modules and the containers that may have changed."""
+        contents = self.contents
+        found = [
+            self.saved(module)
+            for module, now, before in zip(contents.modules, contents.tables, self.before, strict=True)
+            if len(now) != len(before) or not all(map(is_, now.values(), before.values()))
+        ]
+        return found + contents.containers if contents.have_containers_changed() else found
+
+
+class Walk(CodeSaver):
+    """Saves what some values hold. Without a `reach` it only finds out whether they need a walk each time.
+
+    Attributes:
+        groups: The small tensors, which it has yet to copy.
+        must_be_repeated: It has met something that a `ModelContents` cannot stand for.
+    """
+
+    def __init__(self, reach: Reach | None, seen: dict[int, Any], reviews: bool = False) -> None:
+        super().__init__(LIMITS, Globals() if reach is None else reach.globals, seen)
+        self.models: list[ModuleTables] = []
+        self.groups: Groups = {}
+        self.large: list[LargeTensor] = []
+        self.iterators: list[Saved] = []
+        self.files: list[object] = []
+        self.metrics: list[Any] = []
+        self.other_models: dict[int, ModelCache] = {}
+        self.must_be_repeated = False
+        self._reach, self._reviews, self._room = reach, reviews, _TRIAL_BYTES
+
+    def save_model(self, cache: ModelCache) -> None:
+        contents = cache.up_to_date()
+        self.models.append(tables := ModuleTables(contents))
+        self.metrics += contents.index.metrics
+        self.seen.update(contents.seen)
+        self._most_seen += len(contents.seen)
+        for module, key in contents.changing:
+            saved = tables.saved(module)
+            if type(value := saved.contents.get(key)) not in PLAIN_TYPES:
+                saved.contents[key] = self.save_attribute(saved, key, value)
+        for hook in chain.from_iterable(map(dict.values, contents.index.hook_tables())):
+            if runs_users_code(hook):  # It may be the method of a callback, which is otherwise not saved.
+                self.save_callable(hook)
+            elif not isinstance(hook, CALLABLES):
+                self.save(hook, Place(None, type(hook).__name__))
+
+    def save_attribute(self, module: Saved, key: str, value: Any) -> Any:
+        if key == "_buffers":  # They go by the names that they have as attributes.
+            if type(value) is dict or type(value) is OrderedDict:
+                self._fill(Saved(value, as_it_is, module.place, dict(value)), 0)
+            else:  # A scripted module's buffers can only be written to.
+                for name, buffer in value.items():
+                    self.save(buffer, Place(Saved(value, as_it_is, module.place, {}), name))
+        elif type(value) is list and is_metric(module.owner) and id(value) not in self.seen:
+            # At any length, since a metric's `forward` empties its lists.
+            self.seen[id(value)] = value
+            self.containers.append(Saved(value, None, Place(module, key), value[:]))
+        else:
+            return self.save(value, Place(module, key))
+        return value
+
+    def save_step(self, function: Any) -> None:
+        """Save the variables of a step, the object whose method it is, and the globals that they name."""
+        self.save_callable(function)
+        for kind in self.models[0].contents.index.custom_classes:
+            self._found.add_class(kind)
+        self.save_globals()
+
+    def save(self, value: Any, place: Place, depth: int = 1) -> Any:
+        is_data = isinstance(place.key, str) and place.key.endswith(_DATA_NAMES)
+        is_skipped = is_data and isinstance(value, list | tuple | dict | Tensor)
+        return value if is_skipped else super().save(value, place, depth)
+
+    def _save_new(self, value: Any, place: Place, depth: int) -> Any:
+        if isinstance(value, CALLABLES):
+            if self._reach is None:
+                self.must_be_repeated |= runs_users_code(value)
+            else:
+                self.save_callable(value, depth)
+        elif isinstance(value, nn.Module):
+            self._save_other_model(value, place)
+        elif is_open_file(value):
+            self.files.append(value)
+            self.must_be_repeated = True
+        elif hasattr(type(value), "__next__"):
+            self._save_iterator(value, place)
+        else:
+            if self._reach is not None and type(value).__module__ != "builtins" and is_container(value):
+                self._found.add_class(type(value))
+            return super()._save_new(value, place, depth)
+        return value
+
+    def _save_owner(self, owner: Any, depth: int) -> None:
+        """That of the step itself is saved whatever its kind, and may be a Trainer."""
+        place = Place(None, type(owner).__name__)
+        if depth or isinstance(owner, nn.Module):
+            self.save(owner, place, depth + 1)
+        elif not isinstance(owner, type) and not type(owner).__module__.startswith(("oomguard", "builtins")):
+            self._found.add_class(type(owner))
+            self.save_attributes(owner, place)
+
+    def _save_other_model(self, module: nn.Module, place: Place) -> None:
+        """Save a model that the guard was not given, such as a teacher or a metric."""
+        self.must_be_repeated = True
+        if self._reach is None or isinstance(module, torch.jit.ScriptModule):
+            return
+        if any(id(child) in self.seen for child in module.children()):  # Such as a wrapper of the model.
+            if not type(module).__module__.startswith(_WRAPPERS):
+                self.save_attributes(module, place, _NEVER_CHANGED)
+            for name, child in module.named_children():
+                self.save(child, Place(None, f"{place.name}.{name}"))
+            return
+        cache = self._reach.other_models.get(id(module)) or ModelCache(ModelIndex(module), place.name)
+        cache.index.refresh()
+        self.other_models[id(module)] = cache
+        self.save_model(cache)
+
+    def _save_iterator(self, iterator: Any, place: Place) -> None:
+        """An iterator cannot be restored, but the attributes of a loader's show that it has moved."""
+        is_wrapper = isinstance(iterator, GeneratorType | itertools.cycle | enumerate)
+        self.must_be_repeated = True
+        for one in gc.get_referents(iterator) if is_wrapper else [iterator]:
+            if hasattr(type(one), "__next__") and hasattr(one, "__dict__") and not hasattr(one, "write"):
+                self.iterators.append(Saved(one, vars, place, vars(one).copy()))
+
+    def _keep_array(self, array: Any, place: Place) -> Any:
+        tensor = _as_tensor(array)
+        if tensor is None:
+            return array
+        if tensor.nbytes <= SMALL_BYTES:
+            is_buffer = place.holder is not None and place.holder.view is as_it_is
+            tensors, places = self.groups.setdefault((tensor.device, tensor.dtype, is_buffer), ([], []))
+            tensors.append(tensor)
+            places.append(place)
+            return array
+        self.must_be_repeated = True
+        return array if self._reach is None else self._keep_large(self._reach, array, tensor, place)
+
+    def _keep_large(self, reach: Reach, array: Any, tensor: Tensor, place: Place) -> Any:
+        name = place.name
+        is_written, is_replaced = reach.is_written.get(name), name in reach.replaced
+        is_trial = (is_written is None or self._reviews) and not is_replaced and tensor.nbytes <= self._room
+        self._room -= tensor.nbytes * (is_trial and not is_written)
+        self.large.append(LargeTensor(tensor, place, bool(is_written or is_trial), tensor is not array))
+        if tensor is not array or not (is_replaced or reach.copies_on_host):
+            return array
+        # A layer's own attribute mostly holds its last output. Anywhere else it may be a recurrent state.
+        holder = None if place.holder is None else place.holder.owner
+        is_in_layer = isinstance(holder, nn.Module) and holder is not self.models[0].contents.index.model
+        if is_in_layer and is_replaced:
+            return WeakTensor(tensor, place, copies=False)
+        return WeakTensor(tensor, place, copies=True) if reach.copies_on_host and is_replaced else array
+
+
+class _Identities:
+    """Remembers, by identity, what some attributes and the saved containers under them hold now."""
+
+    def __init__(self, attributes: Sequence[Attribute], saved: Sequence[Saved]) -> None:
+        self._places = _tables_and_names(attributes)
+        self._owners = [one.owner for one in saved if one.view is vars]
+        self._containers = [one.container() for one in saved]
+        self._mappings = [container for container in self._containers if isinstance(container, dict)]
+        self._lengths, self._items = list(map(len, self._containers)), list(self._read())
+
+    def are_unchanged(self) -> bool:
+        return list(map(len, self._containers)) == self._lengths and all(map(is_, self._read(), self._items))
+
+    def _read(self) -> Iterable[Any]:
+        return chain(
+            map(dict.get, *self._places),
+            map(vars, self._owners),
+            chain.from_iterable(self._containers),
+            chain.from_iterable(map(dict.values, self._mappings)),
+        )
+
+
+def _as_tensor(array: Any) -> Tensor | None:
+    """A plain tensor that shares the array's memory. None if no step could write to it in place."""
+    if not isinstance(array, Tensor):
+        with suppress(TypeError, ValueError):  # torch has no such dtype, or no negative strides.
+            return torch.from_numpy(array) if array.flags.writeable else None
+        return None
+    if isinstance(array, UninitializedBuffer) or type(tensor := without_subclass(array)) not in PLAIN_TENSORS:
+        return None
+    is_usable = is_dense(tensor) and not (tensor.is_meta or tensor.is_quantized or is_expanded(tensor))
+    return tensor if is_usable and not (tensor.requires_grad and tensor.is_leaf) else None
+
+
+def _is_fully_saved(saved: Saved) -> bool:
+    """A long list or a set is not looked into, and may hold tensors that must not be kept alive."""
+    if type(saved) is not Saved or type(saved.container()) not in _STOCK_CONTAINERS:
+        return False
+    return LIMITS.opens(saved.contents) or PLAIN_TYPES.issuperset(map(type, saved.contents))
+
+
+def _tables_and_names(attributes: Sequence[Attribute]) -> tuple[list[Any], list[Any]]:
+    return [vars(module) for module, _ in attributes], [name for _, name in attributes]

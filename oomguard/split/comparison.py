@@ -1,0 +1,332 @@
+"""Run one set of rows together and apart, and judge what differs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from oomguard.batches.leaves import Path
+from oomguard.snapshot.random import RandomState
+from oomguard.split.calls import LOSS, STATE, Call, Span, union
+from oomguard.split.differences import HALF, Values, gradient_distances, percent
+from oomguard.split.findings import AGREES, Finding
+from oomguard.split.formula import Undetermined, reductions
+from oomguard.split.graph import ranked_lengths
+from oomguard.split.learn import Comparer
+from oomguard.split.repeatable import Repeatable
+from oomguard.split.rules import Concatenated, Number, Rules, name_of
+from oomguard.split.subject import Subject, Task
+from oomguard.split.weights import Slopes, Weighted, loss_parts, shortcut_for
+
+Gaps = dict[tuple[Path, int], float]
+GRADIENTS = ("gradients",)
+_FP16_LOSS_SCALE = 64.0  # Large enough that small gradients do not vanish, and too small to overflow any.
+_BLURRED = 0.3  # Where rounding alone moves the gradients by more than this, their agreement proves nothing.
+_UNRELATED = 0.2  # Gradients that differ by this much have little to do with each other.
+_COUPLED = (
+    "the loss of some samples together is not what their separate losses add up to{}. Either it couples the "
+    "samples of a batch, as a contrastive loss or a statistic over the batch does, or the guard cannot see "
+    "its denominator. Use a loss that is a formula of sums and means over samples or tokens, or give "
+    "`weighting` a function that returns the denominator."
+)
+_VALUE_DIFFERS = (
+    "{name} is not the same for some samples together as for those samples apart{{}}. Keep a value for each "
+    "sample, and reduce it outside the step."
+)
+_CARRIES_STATE = (
+    "each call of the step reads what the last one left in {}, such as a hidden state, so a micro-batch "
+    "would get that of other samples. Keep it in the batch, with a row for each sample."
+)
+_SHUFFLES = (
+    "the step pairs each sample with a random other, as mixup does, and a micro-batch has fewer to choose "
+    "from. Mix the samples in the loader."
+)
+_IS_RANDOM = "the step gives another result each time, from a source other than torch's random numbers"
+_IS_BLURRED = "rounding alone changes the gradients too much for a comparison"
+_RANKS_ITS_ROWS = "the loss sorts its samples, so that one batch may agree by chance and the next one differ"
+
+
+@dataclass
+class Comparison:
+    """What running some rows together and apart has shown."""
+
+    spans: Sequence[Span]
+    finding: Finding = AGREES
+    terms: list[set[int]] = field(default_factory=list)  # Of each piece, the loss's leaves that have a value.
+    has_gradients: bool = False
+    are_unrelated: bool = False
+    draws_uniformly: bool = False
+    is_half_precision: bool = False
+
+
+class Comparator:
+    """Runs the subject under a repeatable `mode`, and teaches the `rules`.
+
+    `is_first` says that no comparison of this check has agreed so far, so that earlier rules may be outdated.
+    """
+
+    def __init__(self, subject: Subject, task: Task, rules: Rules, mode: Repeatable, is_first: bool) -> None:
+        self._subject, self._task, self._rules, self._mode = subject, task, rules, mode
+        self._any, self._is_first = task.on_any_rank, is_first
+
+    def compare(self, spans: Sequence[Span], gradients: bool) -> Comparison:
+        task, rules, span = self._task, self._rules, union(spans)
+        whole = self._together(span, gradients)
+        rules.tolerance = self._mode.tolerance
+        apart = self._apart(whole, spans, self._slopes(whole.call) if gradients else None)
+        rules.shares_python_rng = all(whole.random.has_same_python_state(one) for one in apart.random)
+        gaps = self._gaps(whole, apart.calls, [], learns=True)
+        if gradients:
+            slopes = self._slopes(whole.call)
+            is_new = slopes is not None and not apart.were_weighted_by(slopes)
+            if self._any(is_new):  # The first pass has only shown how the pieces must be weighted.
+                apart = self._apart(whole, spans, slopes)
+            gaps |= _gradient_gaps(whole.gradients, apart.gradients)
+        result = Comparison(spans, terms=list(map(self._terms_with_values, apart.calls)))
+        result.has_gradients = any(
+            one and math.isfinite(abs(one)) for values in whole.gradients for one in values
+        )
+        result.draws_uniformly, result.is_half_precision = (
+            self._mode.has_drawn_uniformly,
+            self._mode.tolerance is HALF,
+        )
+        result.are_unrelated = _are_unrelated(gaps) or not task.trains
+        if rules.loss is not None and (result.has_gradients or any(result.terms) or self._is_first):
+            rules.shortcut = shortcut_for(rules.loss, whole.call, apart.calls)
+        if task.only_learns:
+            rules.wrong |= {path: _describe(gap) for (path, _), gap in self._exceeding(gaps).items()}
+            return result
+        result.finding = self._judge(whole, gaps, gradients)
+        if (carried := self._carried_state(whole)) is not None:
+            result.finding, result.are_unrelated = Finding("differs", _CARRIES_STATE.format(carried)), False
+        elif whole.shuffles_its_rows and all(apart.shuffle_their_rows):
+            result.finding, result.are_unrelated = Finding("differs", _SHUFFLES), False
+        elif result.finding == AGREES and whole.ranks_its_rows and all(apart.rank_their_rows):
+            result.finding = Finding("unclear", _RANKS_ITS_ROWS)
+        return result
+
+    def follows_order(self, span: Span, orders: Iterator[Any]) -> tuple[bool, bool]:
+        """Whether the result, and whether the single numbers, change with each other order of these rows."""
+        task, rules = self._task, self._rules
+        first, *others = (self._together(span, task.trains, data) for data in orders)
+        if self._mode.still_random or not rules.shares_python_rng:
+            return False, False
+        gaps = [self._gaps(first, [one.call], one.gradients, learns=False) for one in others]
+        # Returned arrays follow their rows, so only the single numbers say anything.
+        numbers = {(LOSS,), *(path for path, rule in rules.by_path.items() if isinstance(rule, Number))}
+        limit = 100 * self._mode.tolerance.loss
+        numbers_follow = all(
+            any(gap > limit for key, gap in one.items() if key[0] in numbers) for one in gaps
+        )
+        return all(map(_are_unrelated, gaps)) if task.trains else numbers_follow, numbers_follow
+
+    def _together(self, span: Span, gradients: bool, data: Any = None, redraw: bool = False) -> _Together:
+        if not redraw:
+            self._task.random().restore()
+        self._mode.permuted.clear()
+        ranked: set[int] = set()
+
+        def weigh(call: Call) -> Weighted:
+            ranked.update(ranked_lengths(call.tensor) if call.loss is not None else ())
+            return Weighted(
+                [(call.loss, _loss_scale(self._mode))] if call.loss and call.loss.needs_grad else []
+            )
+
+        call = self._subject.call(span, weigh if gradients else None, data)
+        sampled = self._subject.take_gradients() if gradients else []
+        return _Together(
+            call, sampled, self._task.random().now(), call.rows in self._mode.permuted, call.rows in ranked
+        )
+
+    def _apart(self, whole: _Together, spans: Sequence[Span], slopes: Slopes | None) -> _Apart:
+        apart = _Apart()
+        trains = bool(whole.gradients) and not self._any(slopes is None)
+
+        def weigh(call: Call) -> Weighted:
+            assert slopes is not None
+            apart.rank_their_rows.append(call.loss is not None and call.rows in ranked_lengths(call.tensor))
+            apart.weights.append(_weigh(slopes, call))
+            return Weighted(
+                [(node, weight * _loss_scale(self._mode)) for node, weight in apart.weights[-1].terms]
+            )
+
+        for span in spans:
+            self._task.random().restore()  # What Python draws for the batch is the same in each piece.
+            self._mode.permuted.clear()
+            apart.calls.append(self._subject.call(span, weigh if trains else None))
+            apart.shuffle_their_rows.append(span[1] - span[0] in self._mode.permuted)
+            apart.random.append(self._task.random().now())
+        apart.gradients = self._subject.take_gradients() if trains else []
+        return apart
+
+    def _slopes(self, whole: Call) -> Slopes | None:
+        try:
+            return None if self._rules.loss is None else Slopes(self._rules.loss, [whole], None)
+        except Undetermined:
+            return None
+
+    def _gaps(
+        self, whole: _Together, calls: Sequence[Call], gradients: Sequence[Values], learns: bool
+    ) -> Gaps:
+        layout = self._subject.layout([call.span for call in calls])
+        comparer = Comparer(self._rules, whole.call, calls, layout, learns, relearns=self._is_first)
+        return comparer.compare() | (_gradient_gaps(whole.gradients, gradients) if gradients else {})
+
+    def _terms_with_values(self, call: Call) -> set[int]:
+        if self._rules.loss is None:
+            return set()
+        try:
+            found = enumerate(reductions(self._rules.loss, loss_parts([call])))
+            return {at for at, (_, (part,)) in found if part.node.needs_grad and not part.node.is_empty}
+        except Undetermined:
+            return set()
+
+    # Judging a comparison.
+
+    def _limit(self, path: Path) -> float:
+        tolerance = self._rules.tolerance
+        return {GRADIENTS: tolerance.gradient, (LOSS,): tolerance.loss}.get(path, tolerance.value)
+
+    def _exceeding(self, gaps: Gaps, noises: Sequence[Gaps] = (), factor: float = 0) -> Gaps:
+        """The gaps that exceed the tolerance plus `factor` times the largest noise in their place."""
+        return {
+            key: gap
+            for key, gap in gaps.items()
+            if gap == math.inf
+            or gap > self._limit(key[0]) + factor * max([0.0, *(n.get(key, 0.0) for n in noises)])
+        }
+
+    def _judge(self, whole: _Together, gaps: Gaps, gradients: bool) -> Finding:
+        """Where the two differ, run the rows together again, to rule out randomness and rounding."""
+        task, rules, span = self._task, self._rules, whole.call.span
+        suspects = {
+            key: gap
+            for key, gap in self._exceeding(gaps).items()
+            if key[0] not in rules.wrong or not task.is_optional(key[0])
+        }
+        if not self._any(bool(suspects)):
+            return AGREES
+
+        def noise(redraw: bool = False) -> Gaps:
+            again = self._together(span, gradients, redraw=redraw)
+            return self._gaps(whole, [again.call], again.gradients, learns=False)
+
+        repeat = noise(redraw=not rules.shares_python_rng)
+        unexplained = self._exceeding(suspects, [repeat], 100)
+        noisy = {
+            key
+            for key in suspects
+            if self._mode.still_random or (key in self._exceeding(repeat) and key not in unexplained)
+        }
+        if any(key[0] in (GRADIENTS, (LOSS,)) for key in noisy):
+            noisy |= {key for key, gap in suspects.items() if gap < math.inf}
+        wrong = {key: gap for key, gap in suspects.items() if key not in noisy}
+        if self._any(bool(wrong)):
+            rounding = []
+            for sign in (1, -1):  # One of the two flips whatever rounding has flipped, such as a ReLU at 0.
+                with self._mode.jittered(sign):
+                    rounding.append(noise())
+            wrong = self._exceeding(wrong, rounding, 2)
+        optional = {key: suspects[key] for key in (*wrong, *noisy) if task.is_optional(key[0])}
+        rules.wrong |= {
+            path: _describe(gap) for (path, _), gap in (wrong | optional).items() if path != GRADIENTS
+        }
+        if required := {key: gap for key, gap in wrong.items() if key not in optional}:
+            return _explain(required, gaps)
+        if noisy - optional.keys():
+            return Finding("unclear", _IS_RANDOM)
+        is_blurred = max([0.0, *(gap for key, gap in gaps.items() if key[0] == GRADIENTS)]) > _BLURRED
+        return Finding("not run", _IS_BLURRED) if is_blurred else AGREES
+
+    def _carried_state(self, whole: _Together) -> str | None:
+        """The name of a state with a row for each sample that one call leaves and the next one reads."""
+        rules, changes = self._rules.by_path, whole.call.changes
+        with_rows = {
+            path[1] for path, rule in rules.items() if path[0] == STATE and isinstance(rule, Concatenated)
+        }
+        names = [name for name in changes if name in with_rows and changes[name].kind != "appended"]
+        if not self._any(bool(names)):
+            return None
+        for kept in ((), names):
+            self._task.random().restore()
+            again = self._subject.call(whole.call.span, None, kept=kept)
+        gaps = self._exceeding(self._gaps(whole, [again], [], learns=False))
+        return (
+            name_of((STATE, names[0]))
+            if names and any(not self._task.is_optional(path) for path, _ in gaps)
+            else None
+        )
+
+
+class _Together(NamedTuple):
+    """One call on all the rows of a comparison. `random` has the RNG states after it."""
+
+    call: Call
+    gradients: list[list[float]]
+    random: RandomState
+    shuffles_its_rows: bool
+    ranks_its_rows: bool
+
+
+@dataclass
+class _Apart:
+    """The calls on the pieces of a comparison, with the same facts about each."""
+
+    calls: list[Call] = field(default_factory=list)
+    gradients: list[list[float]] = field(default_factory=list)
+    weights: list[Weighted] = field(default_factory=list)
+    random: list[RandomState] = field(default_factory=list)
+    shuffle_their_rows: list[bool] = field(default_factory=list)
+    rank_their_rows: list[bool] = field(default_factory=list)
+
+    def were_weighted_by(self, slopes: Slopes) -> bool:
+        right = (_weigh(slopes, call) for call in self.calls)
+        return bool(self.weights) and all(map(Weighted.is_close_to, self.weights, right))
+
+
+def _weigh(slopes: Slopes, call: Call) -> Weighted:
+    try:
+        return slopes.weigh(call)
+    except Undetermined:
+        return Weighted([])
+
+
+def _loss_scale(mode: Repeatable) -> float:
+    return _FP16_LOSS_SCALE if torch.float16 in mode.dtypes else 1.0
+
+
+def _gradient_gaps(expected: Sequence[Values], found: Sequence[Values]) -> Gaps:
+    found = found or [[] for _ in expected]
+    return {(GRADIENTS, at): gap for at, gap in enumerate(gradient_distances(expected, found))}
+
+
+def _are_unrelated(gaps: Gaps) -> bool:
+    """Whether most gradients are far apart."""
+    found = sorted(gap for (path, _), gap in gaps.items() if path == GRADIENTS and gap)
+    return bool(found) and found[len(found) // 2] > _UNRELATED
+
+
+def _describe(gap: float) -> str:
+    how = f"by {percent(gap)}" if gap < math.inf else "in shape or kind"
+    return f"is not the same for some samples together as for those samples apart (it differs {how})"
+
+
+def _explain(wrong: Gaps, gaps: Gaps) -> Finding:
+    def largest(path: Path) -> str:
+        return percent(min(max((gap for key, gap in gaps.items() if key[0] == path), default=0.0), 1.0))
+
+    paths = [path for path, _ in wrong]
+    if GRADIENTS in paths or (LOSS,) in paths:
+        has_gradients = any(path == GRADIENTS for path, _ in gaps)
+        size = f"the loss differs by {largest((LOSS,))}"
+        return Finding(
+            "differs",
+            _COUPLED,
+            f"{size}, and the gradients by {largest(GRADIENTS)}" if has_gradients else size,
+        )
+    size = f"it differs by {largest(paths[0])}" if wrong[next(iter(wrong))] < math.inf else ""
+    return Finding("differs", _VALUE_DIFFERS.format(name=name_of(paths[0])), size)

@@ -1,0 +1,352 @@
+"""The one way in which a number of a split batch becomes the whole batch's.
+
+A traced number is a formula over reductions, such as a sum divided by a count. Each reduction is totalled
+over the micro-batches, and the formula is applied once to those totals. The check runs some rows together and
+apart, which shows how each one adds up.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from oomguard.memory.recognise import is_oom
+from oomguard.split.calls import ROWS, Call
+from oomguard.split.trace import Node
+
+OWN = "own"  # The count of a mean whose operator shows it.
+# Ways to total a reduction. "mean" also needs the key of a count.
+SAME, PER_ROW, SUM, COUNT, SUM_OF_CHANGES = "same", "per row", "sum", "count", "sum of changes"
+MEAN, MAX, MIN, RECIPROCAL = "mean", "max", "min", "reciprocal of a sum"
+_NEARLY_AS_GOOD = 3  # A way fits as well as the best one if its error is within this factor.
+
+
+class Undetermined(Exception):
+    """The micro-batches' values do not give the whole batch's. The message is the end of a sentence."""
+
+
+class MayBeClamped(Undetermined):
+    """A divisor of 1 from Python may stand for a count of 0, as in `max(1, count)`."""
+
+    def __init__(self, call: Call) -> None:
+        super().__init__("is divided by a count that may have been clamped to 1")
+        self.call = call
+
+
+class Way(NamedTuple):
+    name: str
+    count_key: Hashable = None
+
+
+class Part(NamedTuple):
+    """One call's value of a number. `before` is the value that the step found there, if it is a state."""
+
+    node: Node
+    call: Call
+    before: Tensor | None = None
+
+    def operand(self, index: int) -> Part:
+        return Part(self.node.operands[index], self.call)
+
+    def count_by(self, key: Hashable) -> float:
+        if key != OWN:
+            return self.call.count(key)
+        return float(self.node.count) if self.node.kind else 0.0 if self.node.is_empty else math.nan
+
+
+@dataclass(eq=False)
+class Total:
+    """A leaf of a formula.
+
+    Attributes:
+        ways: All the ways that have fitted so far. Where they disagree, the total is undetermined.
+        is_certain: It is a reduction over the rows, so its kind says how it adds up.
+        is_silent: It has been 0 or NaN so far, which shows nothing.
+    """
+
+    ways: tuple[Way, ...]
+    is_certain: bool = False
+    is_silent: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    """An operator that is applied to the totals of its operands."""
+
+    op: str
+    operands: tuple[Formula, ...]
+
+
+Formula = Total | Operation
+
+
+# Applying a formula.
+
+
+def reductions(formula: Formula, parts: Sequence[Part]) -> Iterator[tuple[Total, Sequence[Part]]]:
+    """Each leaf of the formula, with the parts that have it."""
+    if isinstance(formula, Total):
+        yield formula, parts
+    elif alike := _alike(formula.op, parts):
+        for index, operand in enumerate(formula.operands):
+            yield from reductions(operand, [part.operand(index) for part in alike])
+
+
+def evaluate(formula: Formula, parts: Sequence[Part], totals: dict[Total, Tensor]) -> Tensor:
+    if isinstance(formula, Total):
+        return totals[formula]
+    if not (alike := _alike(formula.op, parts)):
+        return parts[0].node.value
+    operands = enumerate(formula.operands)
+    return alike[0].node.compute(
+        [evaluate(one, [p.operand(i) for p in alike], totals) for i, one in operands]
+    )
+
+
+def totals_of(formula: Formula, parts: Sequence[Part], tolerance: float | None) -> dict[Total, Tensor]:
+    """With a `tolerance` of None it takes the likeliest way, and else insists that all ways agree."""
+    found = dict(reductions(formula, parts))
+    awake = [
+        total for total, own in found.items() if total.is_silent and not all(p.node.is_empty for p in own)
+    ]
+    if awake and tolerance is not None:
+        for total in awake:
+            total.is_silent = False  # One check is all that this asks for.
+        raise Undetermined("had no value on the rows that were compared")
+    return {total: _total(total, own, tolerance) for total, own in found.items()}
+
+
+def share_of(total: Total, part: Part, everyone: Sequence[Part]) -> float:
+    """The derivative of the total by one part's value. `everyone` may be another cut of the same rows."""
+    name, key = total.ways[0]
+    if name in (SUM, COUNT, PER_ROW, SUM_OF_CHANGES):
+        return 1.0
+    key = key if name == MEAN else ROWS
+    if count := sum(one.count_by(key) for one in everyone):
+        return part.count_by(key) / count
+    return part.call.rows / sum(one.call.rows for one in everyone)
+
+
+def _alike(op: str, parts: Sequence[Part]) -> list[Part]:
+    """The parts that apply this operator. One without targets may have returned early, and is left out."""
+    alike = [part for part in parts if part.node.op == op]
+    is_ragged = len({part.node.signature for part in alike}) > 1
+    if is_ragged or any(part.node.op != op and not part.node.is_empty for part in parts):
+        raise Undetermined("is computed differently for different micro-batches")
+    return alike
+
+
+def _total(total: Total, parts: Sequence[Part], tolerance: float | None) -> Tensor:
+    if len({part.node.shape for part in parts}) > 1:
+        raise Undetermined("has another shape in each micro-batch")
+    if len(parts) == 1:
+        return parts[0].node.value
+    if tolerance is None:
+        found = (_combined(way, parts) for way in (*total.ways, Way(MEAN, ROWS)))
+        return next(value for value in found if value is not None)
+    is_constant = total.ways[0].name == SAME and _combined(Way(SAME), parts) is not None
+    if Way(COUNT) in total.ways and not is_constant:
+        is_explained = Way(PER_ROW) in total.ways and _combined(Way(PER_ROW), parts) is not None
+        if not is_explained and (doubtful := next(filter(_may_be_clamped, parts), None)) is not None:
+            raise MayBeClamped(doubtful.call)
+    ways = [way for way in total.ways if way.name != COUNT or not is_constant]
+    values = [value for way in ways if (value := _combined(way, parts)) is not None]
+    if not values or any(_misfit(values[0], other, parts) > tolerance for other in values[1:]):
+        raise Undetermined("adds up in a way that the compared rows did not show")
+    return values[0]
+
+
+def _combined(way: Way, parts: Sequence[Part]) -> Tensor | None:
+    """None if this way does not apply to these values."""
+    values, before = [part.node.value for part in parts], parts[0].before
+    if way.name == SAME:
+        return values[0] if all(map(_are_equal, values[1:], values)) else None
+    if way.name == PER_ROW:
+        each = [value / part.call.rows for value, part in zip(values, parts, strict=True)]
+        return _sum(values) if all(map(torch.allclose, each[1:], each)) else None
+    if way.name == MEAN:
+        counts = [part.count_by(way.count_key) for part in parts]
+        if not sum(counts) > 0:
+            return None if math.isnan(sum(counts)) else values[0]
+        weighted = [value * count for value, count in zip(values, counts, strict=True) if count]
+        return _sum(weighted) / sum(counts)
+    if way.name == SUM_OF_CHANGES:
+        return None if before is None else before + _sum([value - before for value in values])
+    if way.name == RECIPROCAL:
+        return 1 / _sum([1 / value for value in values])
+    if way.name in (MAX, MIN):
+        filled = [value for value in values if not value.isnan().all()] or values
+        return torch.stack(filled).amax(0) if way.name == MAX else torch.stack(filled).amin(0)
+    return _sum(values)
+
+
+def _may_be_clamped(part: Part) -> bool:
+    return part.node.kind == "divisor" and part.node.number == 1
+
+
+def _sum(values: Sequence[Tensor]) -> Tensor:
+    return sum(values[1:], values[0])
+
+
+def _are_equal(one: Tensor, other: Tensor) -> bool:
+    return torch.equal(one, other) or torch.allclose(one, other, rtol=0, atol=0, equal_nan=True)
+
+
+# Learning a formula.
+
+
+def fit(
+    whole: Part, parts: Sequence[Part], earlier: Formula | None, tolerance: float
+) -> tuple[Formula, float]:
+    """The formula by which the parts give the whole, and its largest error. `earlier` narrows the choice."""
+    if not whole.node.op:
+        return _fit_total(whole, parts, earlier, tolerance)
+    alike = [part for part in parts if part.node.signature == whole.node.signature]
+    others = [part.node for part in parts if part.node.signature != whole.node.signature]
+    if not alike or not all(node.is_empty for node in others):
+        return _fit_total(whole, parts, earlier, tolerance)
+    known = earlier.operands if isinstance(earlier, Operation) and earlier.op == whole.node.op else ()
+    operands, errors, grows = [], [0.0], False
+    for index, operand in enumerate(whole.node.operands):
+        own = known[index] if len(known) == len(whole.node.operands) else None
+        formula, error = fit(whole.operand(index), [part.operand(index) for part in alike], own, tolerance)
+        operands.append(formula)
+        errors.append(error)
+        # A loop over the samples leaves a longer formula for more rows, so its result is one reduction.
+        grows |= error > tolerance and any(part.node.operands[index].size != operand.size for part in alike)
+    error = max(errors) if _can_be_computed(whole.node) else math.inf
+    is_lopsided = any(node.op == whole.node.op for node in others)
+    if is_lopsided or error == math.inf or (error > tolerance and (grows or whole.node.kind)):
+        total, own_error = _fit_total(whole, parts, earlier, tolerance)
+        if is_lopsided or own_error <= error:
+            return total, own_error
+    return Operation(whole.node.op, tuple(operands)), error
+
+
+def errors_of(formula: Formula, whole: Part, parts: Sequence[Part]) -> list[float]:
+    """For each leaf, how far the parts' total is from the whole's value."""
+    try:
+        apart = dict(reductions(formula, parts))
+        together = dict(reductions(formula, [whole]))
+    except Undetermined:
+        return [math.inf]
+    return [_error(one.ways[0], own[0], apart[one]) if one in apart else 0.0 for one, own in together.items()]
+
+
+def guess(parts: Sequence[Part]) -> Formula:
+    """The formula that the parts alone suggest, for when no rows could be run together."""
+    first = next((part for part in parts if not part.node.is_empty), parts[0]).node
+    alike = [part for part in parts if part.node.signature == first.signature]
+    is_over_rows = first.kind in (SUM, MEAN, MAX, MIN) and not (first.op and first.operands[0].op)
+    if first.op and not is_over_rows and all(part.node.is_empty or part in alike for part in parts):
+        indices = range(len(first.operands))
+        return Operation(first.op, tuple(guess([part.operand(index) for part in alike]) for index in indices))
+    is_constant = _combined(Way(SAME), parts) is not None
+    if not first.shape and not first.needs_grad and all(p.node.number == p.call.rows for p in parts):
+        return Total((Way(PER_ROW),))
+    if is_constant and (first.needs_grad or first.kind not in (SUM, MEAN)):
+        return Total((Way(SAME), Way(MEAN, ROWS)), is_certain=parts[0].before is None)
+    return Total((_usual_way(first, parts),), is_certain=bool(first.kind))
+
+
+def _fit_total(
+    whole: Part, parts: Sequence[Part], earlier: Formula | None, tolerance: float
+) -> tuple[Total, float]:
+    if any(part.node.shape != whole.node.shape for part in parts):
+        return Total((Way(MEAN, ROWS),)), math.inf
+    known = earlier if isinstance(earlier, Total) else None
+    is_silent = all(part.node.is_empty for part in (whole, *parts))
+    if known is not None and (is_silent or not known.is_silent):
+        errors = {way: _error(way, whole, parts) for way in known.ways}
+        return _best(errors, tolerance, known), min(errors.values())
+    usual = _usual_way(whole.node, parts)
+    if whole.node.kind == "random":
+        return Total((Way(MEAN, ROWS),), is_certain=True), 0.0
+    is_over_rows = whole.node.kind in (SUM, MEAN, MAX, MIN) and _adds_up(OWN, whole, parts)
+    if is_over_rows and (error := _error(usual, whole, parts)) <= tolerance:
+        return Total((usual,), is_certain=True, is_silent=is_silent), error
+    errors = {way: _error(way, whole, parts) for way in _candidates(whole, parts)}
+    if min(errors.values()) > tolerance:
+        return Total((usual,), is_certain=is_over_rows), _error(usual, whole, parts)
+    like = Total((), is_silent=is_silent and whole.node.needs_grad)
+    return _best(errors, tolerance, like), min(errors.values())
+
+
+def _best(errors: dict[Way, float], tolerance: float, like: Total) -> Total:
+    limit = min(tolerance, max(_NEARLY_AS_GOOD * min(errors.values()), tolerance / 100))
+    ways = tuple(way for way, error in errors.items() if error <= limit)
+    return Total(ways or like.ways, like.is_certain, like.is_silent)
+
+
+def _candidates(whole: Part, parts: Sequence[Part]) -> Iterator[Way]:
+    """The likeliest first."""
+    yield Way(SAME)
+    is_plain = not (whole.node.shape or whole.node.needs_grad or whole.node.op)
+    if is_plain and whole.before is None:
+        yield Way(PER_ROW)
+    yield Way(COUNT if any(part.node.kind == "divisor" for part in (whole, *parts)) else SUM)
+    yield Way(SUM_OF_CHANGES)
+    yield from (Way(MEAN, key) for key in whole.call.count_keys() if _adds_up(key, whole, parts))
+    if not whole.node.needs_grad:
+        yield from (Way(MAX), Way(MIN), *[Way(RECIPROCAL)] * is_plain)
+
+
+def _usual_way(node: Node, parts: Sequence[Part]) -> Way:
+    if node.kind in (SUM, MAX, MIN):
+        return Way(node.kind)
+    if node.kind == "divisor":
+        return Way(SUM)
+    if parts[0].before is not None and not node.kind:
+        return Way(SUM_OF_CHANGES)
+    return Way(MEAN, OWN if node.kind == MEAN else ROWS)
+
+
+def _adds_up(key: Hashable, whole: Part, parts: Sequence[Part]) -> bool:
+    counts = [part.count_by(key) for part in parts]
+    return min(counts) >= 0 and math.isclose(whole.count_by(key), sum(counts), rel_tol=1e-4)
+
+
+def _error(way: Way, whole: Part, parts: Sequence[Part]) -> float:
+    if any(part.node.shape != whole.node.shape for part in parts):
+        return math.inf
+    found = parts[0].node.value if len(parts) == 1 else _combined(way, parts)
+    if found is None:
+        return math.inf
+    if way.name == COUNT:  # Each divisor of 1 may stand for 0.
+        found = torch.clamp(whole.node.value, found - sum(map(_may_be_clamped, parts)), found)
+    return _misfit(whole.node.value, found, parts, whole.node.epsilon)
+
+
+def _misfit(expected: Tensor, found: Tensor, parts: Sequence[Part], epsilon: float = 0.0) -> float:
+    """The difference beyond the rounding of the result, relative to what the step has computed or added."""
+    is_known, before = expected.isfinite(), parts[0].before
+    origin = 0.0 if before is None else before.nan_to_num(0.0, 0.0, 0.0)
+
+    def size(values: Tensor) -> float:
+        return float(torch.where(is_known, values, 0.0).norm())
+
+    difference = size(found - expected) - 4 * max(epsilon, parts[0].node.epsilon) * size(expected)
+    if not difference > 0:
+        return 0.0 if difference <= 0 else math.inf
+    # Values of both signs cancel, and leave their rounding behind.
+    typical = sum(size((part.node.value - origin).nan_to_num(0.0, 0.0, 0.0)) for part in parts) / len(parts)
+    return difference / (max(size(expected - origin), typical) or difference)
+
+
+def _can_be_computed(node: Node) -> bool:
+    """Whether its operator gives the same in float64 on the host. One that rounds on purpose does not."""
+    try:
+        computed = node.compute([operand.value for operand in node.operands])
+    except (RuntimeError, AttributeError, TypeError) as error:
+        if is_oom(error):
+            raise
+        return False
+    margin = max(8 * node.epsilon, 1e-5) * sum(
+        float(one.value.abs().nan_to_num(0.0, 0.0).sum()) for one in node.operands
+    )
+    return torch.allclose(computed, node.value, rtol=max(8 * node.epsilon, 1e-5), atol=margin, equal_nan=True)

@@ -1,0 +1,268 @@
+"""Join all that the micro-batches have returned, logged and changed into what the whole batch would have."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from torch import Tensor
+
+from oomguard.batches import libraries
+from oomguard.batches.containers import Branch, is_cache
+from oomguard.batches.leaves import Path, is_number
+from oomguard.batches.tree import Link, build, tree_of
+from oomguard.batches.unjoined import Unjoined
+from oomguard.introspection.objects import is_array
+from oomguard.snapshot.containers import ABSENT
+from oomguard.split import formula as formulas
+from oomguard.split.calls import LOGGED, LOSS, OUTPUT, STATE, Call
+from oomguard.split.fields import (
+    LONG_LIST,
+    Field,
+    are_twins,
+    by_layout,
+    chained,
+    concatenated,
+    find_read,
+    is_constant,
+    is_numeric,
+    number_like,
+    part_of,
+)
+from oomguard.split.formula import SAME, Part, Total, Undetermined, Way
+from oomguard.split.rules import Concatenated, Layout, Number, Rule, Rules, name_of
+from oomguard.split.weights import loss_parts
+
+
+class Joiner:
+    """Joins the values of `calls` by the `rules`.
+
+    `trust` is "rules" to insist on them, "certain" to go by what the values themselves show where there is no
+    rule, and "guess" for a split that is known to differ anyway.
+
+    Attributes:
+        failures: By path, why each value could not be joined. It holds an `Unjoined` in its place.
+        others: Calls on another cut of the same rows, which may show a number that these leave open.
+    """
+
+    def __init__(
+        self,
+        rules: Rules,
+        calls: Sequence[Call],
+        layout: Layout,
+        trust: str = "rules",
+        loss: float | None = None,
+    ) -> None:
+        self._rules, self._calls, self._layout, self._trust = rules, calls, layout, trust
+        self.failures: dict[Path, str] = {}
+        self.others: Sequence[Call] = ()
+        # The numbers so far that a later one may be a twin of: their value in each call, and their total.
+        self._numbers: dict[Path, tuple[list[float], float | None]] = {}
+        if any(call.loss is not None for call in calls):
+            self._numbers[LOSS,] = [part.node.number for part in loss_parts(self._everyone())], loss
+
+    def join(self) -> dict[str, Any]:
+        """The whole batch's output, and by name its logged values and its state."""
+        calls, align = self._calls, self._layout.align
+        joined: dict[str, Any] = {STATE: {}, LOGGED: {}}
+        for key in (STATE, LOGGED):
+            names = dict.fromkeys(name for call in self._everyone() for name in call.values[key])
+            for name in sorted(names, key=lambda name: len(str(name))) if key == STATE else names:
+                joined[key][name] = self._join(self._named_field(key, name))
+        outputs = [call.values[OUTPUT] for call in calls]
+        trees = list(map(tree_of, outputs if align is None else align(outputs)))
+        joined[OUTPUT] = self._join(Field((OUTPUT,), trees, self._whole_of(OUTPUT)))
+        return joined
+
+    def _everyone(self) -> Sequence[Call]:
+        return self._calls
+
+    def _whole_of(self, key: str, name: Any = None, unchanged: Any = ABSENT) -> Any:
+        return ABSENT
+
+    def _named_field(self, key: str, name: Any) -> Field:
+        before = unchanged = ABSENT
+        if key == STATE:
+            change = next(call.changes[name] for call in self._everyone() if name in call.changes)
+            before = change.old
+            unchanged = {"appended": [], "entries": {}}.get(change.kind, before)
+        values = [tree_of(call.values[key].get(name, unchanged)) for call in self._calls]
+        return Field((key, name), values, self._whole_of(key, name, unchanged), before)
+
+    def _join(self, field: Field) -> Any:
+        if any(isinstance(value, Link) for value in (*field.values, field.whole)):
+            whole, *values = (
+                one.original if isinstance(one, Link) else one for one in (field.whole, *field.values)
+            )
+            field = field._replace(values=values, whole=whole)
+        try:
+            return self._apply(self._rule_for(field), field)
+        except Undetermined as reason:
+            self.failures[field.path] = str(reason)
+            return Unjoined(f"In a split batch, {name_of(field.path)} {reason}.")
+
+    def _rule_for(self, field: Field) -> Rule:
+        rule, path = self._rules.by_path.get(field.path), field.path
+        if path in self._rules.wrong and self._trust != "guess":
+            raise Undetermined(self._rules.wrong[path])
+        if path in self._rules.began_at_zero and field.before and self._trust == "rules":
+            raise Undetermined("began at 0 in the check")
+        if rule is None and self._trust == "rules" and not is_constant(field.values, empty_only=True):
+            raise Undetermined("was not among the values that were compared")
+        if rule is None or (rule == "constant" and path in self._rules.wrong):
+            return self._guess(field)
+        return rule
+
+    def _apply(self, rule: Rule, field: Field) -> Any:
+        values = field.values
+        if isinstance(rule, Number):
+            return self._join_numbers(rule, field)
+        if isinstance(rule, Concatenated):
+            return concatenated(rule, values, self._layout)
+        if rule == "constant":
+            if not is_constant(values):
+                raise Undetermined("differs between the micro-batches, and is neither a count nor a mean")
+            return build(values[0])
+        if rule == "library":
+            if (library := libraries.of(values[0])) is None or len(set(map(type, values))) > 1:
+                raise Undetermined("is of another type in some micro-batches")
+            try:
+                return library.join(values, next(iter(self._layout.dims), 0))
+            except libraries.Unsplittable as reason:
+                raise Undetermined(str(reason)) from None
+        if not all(isinstance(value, Branch) for value in values):
+            raise Undetermined("is of another type in some micro-batches")
+        return self._join_members(field) if rule == "members" else chained(values, rule == "merged")
+
+    def _join_members(self, field: Field) -> Any:
+        members = [dict(zip(one.keys, one.children, strict=True)) for one in field.values]
+        whole = (
+            dict(zip(field.whole.keys, field.whole.children, strict=True))
+            if isinstance(field.whole, Branch)
+            else {}
+        )
+        before = field.before if isinstance(field.before, Mapping) else {}
+        keys = dict.fromkeys(key for one in (whole, *members) for key in one)
+        is_entries = field.path[0] == STATE and len(field.path) == 2 and field.values[0].type is dict
+        if not is_entries and any(len(one) < len(keys) for one in members):
+            raise Undetermined("has other entries in some micro-batches than in others")
+        joined = []
+        for key in keys:
+            # An entry that a call has not changed is as it was. A new count began at 0.
+            is_count = any(type(one.get(key)) in (int, float) for one in members)
+            old = before.get(key, 0 if is_entries and is_count else ABSENT)
+            values = [one[key] if key in one else tree_of(old) for one in members]
+            own = whole.get(key, tree_of(old)) if field.whole is not ABSENT else ABSENT
+            joined.append(self._join(Field((*field.path, key), values, own, old)))
+        return dict(zip(keys, joined, strict=True)) if is_entries else field.values[0].rebuild(joined)
+
+    # Numbers.
+
+    def _join_numbers(self, rule: Number, field: Field) -> Any:
+        if not all(map(is_numeric, field.values)):
+            raise Undetermined("is of another type in some micro-batches, or is missing there")
+        parts = self._parts(field, rule.read)
+        own = [part.node.number for part in self._parts(field, None)] if not parts[0].node.shape else []
+        twin, total = self._numbers.get(rule.twin or (), ([], None))
+        if total is not None and are_twins(own, twin):
+            return number_like(field.values, total)
+        if rule.formula is None:
+            raise Undetermined(f"no longer equals {name_of(rule.twin or (LOSS,))}")
+        if (
+            isinstance(rule.formula, Total)
+            and rule.formula.ways == (Way(SAME),)
+            and is_constant(field.values)
+        ):
+            value = field.values[-1]
+        else:
+            value = number_like(field.values, self._evaluate(rule, field, parts))
+        if own and field.path[0] == STATE:
+            self._numbers[field.path] = own, float(value)
+        return value
+
+    def _evaluate(self, rule: Number, field: Field, parts: Sequence[Part]) -> Tensor:
+        assert rule.formula is not None
+        tolerance = None if self._trust == "guess" else self._rules.tolerance.value / 10
+        try:
+            return formulas.evaluate(rule.formula, parts, formulas.totals_of(rule.formula, parts, tolerance))
+        except Undetermined:
+            if self._trust == "guess":
+                return formulas.totals_of(Total(()), self._parts(field, None), None).popitem()[1]
+            if not self.others:
+                raise
+        other = Joiner(self._rules, self.others, self._layout, self._trust)
+        with suppress(LookupError, TypeError):
+            values = [_at(call.values, field.path) for call in self.others]
+            return other._evaluate(
+                rule, field := field._replace(values=values), other._parts(field, rule.read)
+            )
+        raise Undetermined("is missing in some micro-batches")
+
+    def _parts(self, field: Field, read: tuple[int, bool] | None) -> list[Part]:
+        return [
+            part_of(call, field, value, read) for call, value in zip(self._calls, field.values, strict=True)
+        ]
+
+    # Where no rows could be run together.
+
+    def _guess(self, field: Field) -> Rule:
+        values, rows = field.values, [call.rows for call in self._calls]
+        if all(isinstance(value, Branch) for value in values):
+            lengths = [len(value.children) for value in values]
+            may_hold_samples = values[0].is_sequence and not is_cache(values[0].type)
+            are_samples = lengths == rows and (issubclass(values[0].type, list) or values[0].plain)
+            has_rows_inside = any(getattr(one, "shape", ())[:1] == (rows[0],) for one in values[0].children)
+            if may_hold_samples and (len(set(lengths)) > 1 or (are_samples and not has_rows_inside)):
+                return "chained"
+            return "constant" if is_constant(values, empty_only=lengths[0] <= LONG_LIST) else "members"
+        if all(map(is_array, values)) and not all(map(is_number, values)):
+            ndim = max(value.ndim for value in values)
+            if self._layout.join is not None and by_layout(values, self._layout) is not None:
+                return Concatenated(None, ndim)
+            full = [
+                (value.shape, size) for value, size in zip(values, rows, strict=True) if value.ndim == ndim
+            ]
+            dims = [dim % ndim for dim in (*self._layout.dims, *range(ndim)) if -ndim <= dim < ndim]
+            following = [dim for dim in dims if all(shape[dim] == size for shape, size in full)]
+            varying = [dim for dim in dims if len({shape[dim] for shape, _ in full}) > 1]
+            is_state = is_array(field.before) and field.before.shape == values[0].shape
+            if not is_state and (following or varying or not is_constant(values)):
+                return Concatenated((following or varying or [0])[0], ndim)
+        if not all(map(is_numeric, values)):
+            return "constant" if libraries.of(values[0]) is None else "library"
+        return self._guess_number(field)
+
+    def _guess_number(self, field: Field) -> Number:
+        parts = self._parts(field, None)
+        own = [part.node.number for part in parts] if not parts[0].node.shape else []
+        if are_twins(own, self._numbers.get((LOSS,), ([], None))[0]):
+            return Number(None, (LOSS,))
+        read = find_read([(part, value) for part, value in zip(parts, field.values, strict=True)], field)
+        parts = self._parts(field, read)
+        formula = formulas.guess(parts)
+        # A Python number that has grown by the number of rows may count samples, or calls of one sample.
+        grown = [] if parts[0].before is None or not own else [one - float(parts[0].before) for one in own]
+        is_open = grown == [call.rows for call in self._calls] and not is_array(field.values[0])
+        leaves = formulas.reductions(formula, parts)
+        is_known = all(
+            total.is_certain or parts[0].before is not None or total.ways[0].name != formulas.MEAN
+            for total, _ in leaves
+        )
+        if self._trust != "guess" and (is_open or not is_known):
+            raise Undetermined("could not be compared, since two samples never fitted together")
+        return Number(formula, read=read)
+
+
+def concatenate(batches: Sequence[Any], dims: Sequence[int]) -> Any:
+    """Join batches of one row each into one batch."""
+    calls = [Call((row, row + 1), lambda: None, None) for row in range(len(batches))]
+    for call, batch in zip(calls, batches, strict=True):
+        call.values[OUTPUT] = batch
+    return Joiner(Rules(), calls, Layout(dims), trust="guess").join()[OUTPUT]
+
+
+def _at(values: Any, path: Path) -> Any:
+    for key in path:
+        values = values[key]
+    return values

@@ -1,0 +1,181 @@
+"""Learn the rule of each value from some rows together and apart, and measure how well it holds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from oomguard.batches import libraries
+from oomguard.batches.containers import Branch
+from oomguard.batches.leaves import Path
+from oomguard.batches.tree import build, tree_of
+from oomguard.introspection.objects import is_array
+from oomguard.snapshot.containers import ABSENT
+from oomguard.split import formula as formulas
+from oomguard.split.calls import LOSS, OUTPUT, STATE, Call
+from oomguard.split.differences import gap_between
+from oomguard.split.fields import (
+    LONG_LIST,
+    Field,
+    are_twins,
+    by_layout,
+    find_read,
+    is_constant,
+    is_empty,
+    is_numeric,
+    part_of,
+    with_rows,
+)
+from oomguard.split.formula import SAME, Formula, Part, Total, Undetermined, Way
+from oomguard.split.join import Joiner
+from oomguard.split.rules import Concatenated, Layout, Number, Rule, Rules
+from oomguard.split.weights import loss_parts
+
+MAX_RULES = 4096
+
+
+class Comparer(Joiner):
+    """Measures how far the joined values of `calls` are from those of `whole`, a call on all their rows.
+
+    If it `learns`, it first fits each value's rule to these calls, and `relearns` where an old one fails.
+
+    Attributes:
+        gaps: The relative difference of each value, and of each leaf of a formula, by its path and position.
+    """
+
+    def __init__(
+        self,
+        rules: Rules,
+        whole: Call,
+        calls: Sequence[Call],
+        layout: Layout,
+        learns: bool,
+        relearns: bool = False,
+    ) -> None:
+        self._whole, self._learns, self._relearns = whole, learns, relearns
+        super().__init__(rules, calls, layout, loss=0.0)
+        self.gaps: dict[tuple[Path, int], float] = {}
+
+    def compare(self) -> dict[tuple[Path, int], float]:
+        rules, (whole, *parts) = self._rules, loss_parts(self._everyone())
+        if (LOSS,) in self._numbers:
+            if self._learns and not rules.loss_is_given:
+                rules.loss = self._fit(whole, parts, rules.loss, rules.tolerance.loss)
+            self._note_errors((LOSS,), rules.loss, whole, parts)
+        self.join()
+        return self.gaps | {(path, 0): math.inf for path in self.failures}
+
+    def _everyone(self) -> Sequence[Call]:
+        return [self._whole, *self._calls]
+
+    def _whole_of(self, key: str, name: Any = None, unchanged: Any = ABSENT) -> Any:
+        return tree_of(
+            self._whole.values[key] if name is None else self._whole.values[key].get(name, unchanged)
+        )
+
+    def _rule_for(self, field: Field) -> Rule:
+        if not self._learns:
+            return self._rules.by_path.get(field.path, "constant")
+        rule = self._learn(field)
+        if len(self._rules.by_path) < MAX_RULES and not (rule == "constant" and is_empty(field.whole)):
+            self._rules.by_path[field.path] = rule
+        return rule
+
+    def _apply(self, rule: Rule, field: Field) -> Any:
+        if isinstance(rule, Number) and all(map(is_numeric, (field.whole, *field.values))):
+            return self._compare_numbers(rule, field)
+        joined = (
+            build(field.values[0])
+            if len(field.values) == 1 and rule != "members"
+            else super()._apply(rule, field)
+        )
+        if rule != "members":
+            self.gaps[field.path, 0] = gap_between(build(field.whole), joined, self._rules.tolerance)
+        return None
+
+    def _compare_numbers(self, rule: Number, field: Field) -> None:
+        whole, *parts = self._all_parts(field, None)
+        own = [] if whole.node.shape else [part.node.number for part in (whole, *parts)]
+        if not are_twins(own, self._numbers.get(rule.twin or (), ([], None))[0]):
+            whole, *parts = self._all_parts(field, rule.read)
+            self._note_errors(field.path, rule.formula, whole, parts)
+            if own and field.path[0] == STATE:
+                self._numbers[field.path] = own, 0.0
+
+    def _note_errors(self, path: Path, formula: Formula | None, whole: Part, parts: Sequence[Part]) -> None:
+        errors = [math.inf] if formula is None else formulas.errors_of(formula, whole, parts)
+        self.gaps |= {(path, position): error for position, error in enumerate(errors)}
+
+    def _all_parts(self, field: Field, read: tuple[int, bool] | None) -> list[Part]:
+        return [part_of(self._whole, field, field.whole, read), *self._parts(field, read)]
+
+    def _learn(self, field: Field) -> Rule:
+        whole, values = field.whole, field.values
+        if all(isinstance(value, Branch) for value in (whole, *values)):
+            is_long = len(whole.children) > LONG_LIST
+            if is_constant([whole, *values], empty_only=not is_long):
+                return "constant"
+            if sum(len(value.children) for value in values) != len(whole.children):
+                return "members"
+            if whole.is_sequence:
+                return "chained"
+            return (
+                "merged"
+                if whole.type is dict and sum(bool(one.children) for one in values) > 1
+                else "members"
+            )
+        if all(map(is_array, (whole, *values))) and any(value.shape != whole.shape for value in values):
+            laid_out = None if self._layout.join is None else by_layout(values, self._layout)
+            if laid_out is not None and laid_out.shape == whole.shape:
+                return Concatenated(None, whole.ndim)
+            for dim in range(whole.ndim):
+                with suppress(Undetermined):
+                    if (
+                        sum(one.shape[dim] for one in with_rows(Concatenated(dim, whole.ndim), values))
+                        == whole.shape[dim]
+                    ):
+                        return Concatenated(dim, whole.ndim)
+            return Concatenated(0, whole.ndim)
+        if all(map(is_numeric, (whole, *values))):
+            return self._learn_number(field)
+        return "constant" if libraries.of(whole) is None else "library"
+
+    def _learn_number(self, field: Field) -> Number:
+        rules, earlier = self._rules, self._rules.by_path.get(field.path)
+        earlier = earlier if isinstance(earlier, Number) else Number(None)
+        plain = self._all_parts(field, None)
+        if (
+            plain[0].node.shape
+            and is_constant([field.whole, *field.values])
+            and bool((field.whole != 0).any())
+        ):
+            return Number(Total((Way(SAME),), is_certain=True))
+        if type(field.before) in (int, float) and (field.before or field.path not in rules.by_path):
+            (rules.began_at_zero.discard if field.before else rules.began_at_zero.add)(field.path)
+        own = [] if plain[0].node.shape else [part.node.number for part in plain]
+        is_loss = field.path in ((OUTPUT,), (OUTPUT, "loss"))
+        twins = [path for path, (numbers, _) in self._numbers.items() if are_twins(own, numbers)]
+        is_telling = is_loss or len(set(own)) > 1
+        twin = earlier.twin if earlier.twin in twins else twins[0] if twins and is_telling else None
+        if twin == (LOSS,):
+            return Number(None, twin)
+        best: tuple[float, Number] | None = None
+        for read in dict.fromkeys(
+            [find_read(list(zip(plain, (field.whole, *field.values), strict=True)), field), None]
+        ):
+            whole, *parts = self._all_parts(field, read)
+            known = earlier.formula if earlier.read == read else None
+            formula = self._fit(whole, parts, known, rules.tolerance.value)
+            error = max(formulas.errors_of(formula, whole, parts), default=0.0)
+            if best is None or (best[0] > rules.tolerance.value and error < best[0]):
+                best = error, Number(formula, twin, read)
+        assert best is not None
+        return best[1] if twin is None or best[0] <= rules.tolerance.value else Number(None, twin)
+
+    def _fit(self, whole: Part, parts: Sequence[Part], earlier: Formula | None, tolerance: float) -> Formula:
+        formula, error = formulas.fit(whole, parts, earlier, tolerance)
+        if error > tolerance and earlier is not None and self._relearns:
+            return formulas.fit(whole, parts, None, tolerance)[0]
+        return formula

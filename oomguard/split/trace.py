@@ -1,0 +1,316 @@
+"""Record how one call of a step computes its numbers, as formulas over sums, means and constants."""
+
+from __future__ import annotations
+
+import functools
+from collections import deque
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oomguard.introspection.operators import Run, arguments_of, name_of
+from oomguard.introspection.tensors import is_dense, overrides_dispatch, without_subclass
+
+MAX_FORMULA = 200  # Operators and operands. A longer formula is taken as one unknown number.
+MAX_ELEMENTS = 256  # A formula may pass through short vectors, such as a sum for each class.
+_REMEMBERED_READS, _REMEMBERED_COUNTS = 256, 32
+# A Python number in these may follow the batch, as `len(x)` does. In any other it is a setting.
+_ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "true_divide"}
+_COPIES = {"clone", "to", "to_copy", "contiguous"}
+_REARRANGES = {"stack", "cat", "select", "slice", "dot"}
+_KINDS = {"nansum": "sum", "count_nonzero": "sum", "amax": "max", "amin": "min"}
+_KINDS |= {kind: kind for kind in ("sum", "mean", "max", "min")}
+_BY_REDUCTION_ARGUMENT = {1: "mean", 2: "sum"}
+
+
+class Node:
+    """A number or a short vector that one call of the step has computed, and how it did.
+
+    Attributes:
+        source: The tensor, with its autograd graph, or the Python number.
+        kind: "sum", "mean", "max" or "min" if it reduces `count` values to each of its own. "random" for a
+            draw, "divisor" for a Python number that something is divided by, and otherwise "".
+        epsilon: The relative rounding of its dtype.
+        op: The name of the operator that has computed it from its `operands`, if those are known.
+    """
+
+    op = ""
+    operands: Sequence[Node] = ()
+    signature: Hashable = ""  # Two nodes with the same signature differ only in their operands' values.
+    size = 1
+    _had_grad = False
+
+    def __init__(self, source: Any, kind: str = "", count: Any = 0.0) -> None:
+        self.source, self.kind, self.count = source, kind, count
+        self.shape: tuple[int, ...] = () if _is_single(source) else tuple(source.shape)
+        self.epsilon = _epsilon_of(source)
+        self.values: list[Any] | None = None if isinstance(source, Tensor) or self.shape else [source]
+
+    @functools.cached_property
+    def value(self) -> Tensor:
+        """In float64, on the host."""
+        if self.values is not None:
+            return torch.tensor(self.values, dtype=torch.float64, device="cpu").view(self.shape)
+        source = self.source.detach() if isinstance(self.source, Tensor) else self.source
+        return torch.as_tensor(source, device="cpu").to(torch.float64).reshape(self.shape)
+
+    @property
+    def number(self) -> float:
+        return float(self.value if self.values is None else self.values[0])
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it is what a micro-batch without targets gives: 0, or NaN."""
+        if self.shape:
+            return not self.value.nan_to_num().any()
+        return not self.number or self.number != self.number
+
+    @property
+    def needs_grad(self) -> bool:
+        return self._had_grad or (isinstance(self.source, Tensor) and self.source.requires_grad)
+
+    def flat(self) -> Tensor:
+        with torch._C._DisableTorchDispatch():
+            return without_subclass(self.source).detach().reshape(-1)
+
+    def release(self) -> None:
+        """Keep only the values, which must have been read."""
+        self._had_grad, self.source = self.needs_grad, None
+
+    def computed_by(self, name: str, operands: Sequence[Node], args: Any, kwargs: dict[str, Any]) -> Node:
+        """`args` has an `_Operand` in the place of each operand."""
+        size = 1 + sum(operand.size for operand in operands)
+        if size <= MAX_FORMULA:
+            self.op, self.operands, self.size, self._arguments = name, operands, size, (args, kwargs)
+            self.signature = name, repr((args, kwargs)), *(operand.shape for operand in operands)
+        return self
+
+    def compute(self, operands: Sequence[Tensor]) -> Tensor:
+        """Run its operator on other values, which are in float64 on the host."""
+        if self.op == "detach":
+            return operands[0].detach()
+
+        def filled(argument: Any) -> Any:
+            if isinstance(argument, list):
+                return list(map(filled, argument))
+            return argument.like(operands[argument.index]) if isinstance(argument, _Operand) else argument
+
+        args, kwargs = self._arguments
+        result = getattr(torch.ops.aten, self.op)(*filled(args), **kwargs)
+        value: Tensor = result[0] if isinstance(result, tuple) else result
+        return value.to(torch.float64).reshape(self.shape)
+
+    def plus(self, start: float, result: Node) -> Node:
+        """The node of a `result` that Python has computed by adding this one to `start`."""
+        return Node(result.number).computed_by(
+            "add", [Node(start), self], [_Operand(0, 0), _Operand(1, 0)], {}
+        )
+
+    def walk(self) -> Iterator[Node]:
+        yield self
+        for operand in self.operands:
+            yield from operand.walk()
+
+
+class _Operand:
+    """Marks the place of an operand among an operator's arguments."""
+
+    def __init__(self, index: int, original: Any) -> None:
+        self.index, self._shape = index, getattr(original, "shape", ())
+        self._is_bool = getattr(original, "dtype", None) is torch.bool
+
+    def __repr__(self) -> str:
+        return "_"
+
+    def like(self, value: Tensor) -> Tensor:
+        return (value.bool() if self._is_bool else value).reshape(self._shape)
+
+
+class Trace:
+    """An observer of operators that gives each number its `Node`.
+
+    Attributes:
+        reads: The nodes that have gone to Python, as by `item`, each with its value.
+        counts: The latest numbers that may be a denominator.
+    """
+
+    def __init__(self) -> None:
+        self.reads: deque[tuple[float, Node]] = deque(maxlen=_REMEMBERED_READS)
+        self.counts: deque[Any] = deque(maxlen=_REMEMBERED_COUNTS)
+        # By address and length, so that all views of a number share its node. Each keeps its tensor alive.
+        self._nodes: dict[tuple[int, int], tuple[Tensor, Node]] = {}
+        self._in_storage: dict[int, list[tuple[int, int]]] = {}
+
+    def node_of(self, tensor: Tensor) -> Node:
+        if not _is_small(tensor):
+            return Node(tensor)
+        _, node = self._nodes.get(_key(tensor)) or (None, None)
+        if node is None:
+            return self._remember(tensor, Node(tensor))
+        function = type(tensor.grad_fn)
+        if node.op == "detach" and function.__name__ == "_DDPSinkBackward":
+            return node.operands[0]
+        is_fused = hasattr(function, "_forward_cls") and function.__name__ != "_DDPSinkBackward"
+        if tensor.requires_grad and (not node.needs_grad or (is_fused and node.op)):
+            return self._remember(tensor, Node(tensor))  # Its gradient does not follow the formula.
+        return _detached(tensor, node) if node.needs_grad and not tensor.requires_grad else node
+
+    def __call__(self, run: Run, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        role, is_in_place = _role_of(op)
+        operands, marked = self._operands(op, role, args, kwargs) if role else ((), None)
+        if is_in_place and self._nodes:
+            self._freeze(args[0])
+        result = run(op, args, kwargs)
+        if not role:
+            return result
+        if role == "reads":
+            if operands and isinstance(result, int | float) and not isinstance(result, bool):
+                self.reads.append((result, operands[0]))
+                self.counts.extend([result] * (result % 1 == 0))
+            return result
+        first = result[0] if isinstance(result, tuple) else result
+        if not _is_small(first) or (not is_in_place and _key(first) in self._nodes):
+            return result
+        if role == "copies":
+            if operands and (first.is_floating_point() or not args[0].is_floating_point()):
+                is_cut_off = operands[0].needs_grad and not torch.is_grad_enabled()
+                self._remember(first, _detached(first, operands[0]) if is_cut_off else operands[0])
+        elif role != "computes" or operands:
+            node = self._new_node(op, role, args, kwargs, result)
+            if operands:
+                node.computed_by(
+                    name_of(op), operands, marked, {k: v for k, v in kwargs.items() if k != "dtype"}
+                )
+            self._remember(first, node)
+        return result
+
+    def _operands(self, op: Any, role: str, args: Any, kwargs: dict[str, Any]) -> tuple[Sequence[Node], Any]:
+        """The nodes of an operator's arguments, and the arguments with their places marked, if it has any."""
+        name = name_of(op)
+        if name in ("div", "true_divide") and _is_small(args[1]) and args[1].numel() == 1:
+            self.counts.append(self.node_of(args[1]))
+        first = args[0] if args else None
+        if role in ("draws", "loss") or not _is_small(
+            first[0] if isinstance(first, list) and first else first
+        ):
+            return (), None
+        flat = [one for argument in args for one in (argument if isinstance(argument, list) else [argument])]
+        tensors = [one for one in flat if isinstance(one, Tensor)]
+        if not all(map(_is_small, tensors)) or any(isinstance(one, Tensor) for one in kwargs.values()):
+            return (), None
+        if not all(one.numel() == 1 for one in tensors) and not any(
+            _key(one) in self._nodes for one in tensors
+        ):
+            return (), None
+        operands: list[Node] = []
+
+        def marked(position: int, argument: Any) -> Any:
+            if isinstance(argument, list):
+                return [marked(position, one) for one in argument]
+            if isinstance(argument, Tensor):
+                operands.append(self.node_of(argument))
+            elif position == 1 and name in _ARITHMETIC and isinstance(argument, int | float):
+                operands.append(Node(argument, "divisor" if "div" in name else ""))
+            else:
+                return argument
+            return _Operand(len(operands) - 1, argument)
+
+        return operands, [marked(*pair) for pair in enumerate(args)]
+
+    def _new_node(self, op: Any, role: str, args: Any, kwargs: dict[str, Any], result: Any) -> Node:
+        first = result[0] if isinstance(result, tuple) else result
+        if role in ("computes", "draws"):
+            return Node(first, "random" if role == "draws" else "")
+        kind, count = _KINDS.get(name_of(op), ""), args[0].numel() / first.numel()
+        if role == "loss":
+            given = arguments_of(op, args, kwargs)
+            kind = _BY_REDUCTION_ARGUMENT.get(given["reduction"], "")
+            if kind == "mean" and name_of(op).startswith("nll_loss"):
+                count = target_weight(result[1], given["target"], given["weight"], given["ignore_index"])
+        if kind == "mean" and first.numel() == 1:
+            self.counts.append(count)
+        return Node(first, kind, count)
+
+    def _remember(self, tensor: Tensor, node: Node) -> Node:
+        self._nodes[_key(tensor)] = tensor, node
+        self._in_storage.setdefault(tensor.untyped_storage().data_ptr(), []).append(_key(tensor))
+        return node
+
+    def _freeze(self, written: Any) -> None:
+        """Give each node that is about to be overwritten a copy, through which its gradient still flows."""
+        for target in written if isinstance(written, list) else [written]:
+            if not _has_address(target):
+                continue
+            address = target.untyped_storage().data_ptr()
+            for key in self._in_storage.pop(address, ()):
+                _, node = self._nodes.pop(key, (None, None))
+                if node is not None and node.source.untyped_storage().data_ptr() == address:
+                    with torch.overrides.enable_reentrant_dispatch():
+                        node.source = node.source.clone()
+
+
+def target_weight(total: Tensor, targets: Tensor, weights: Tensor | None, ignored: int) -> Tensor:
+    """What a negative log-likelihood has divided by. Half precision rounds that (301 reads as 300)."""
+    if total.element_size() >= 4:
+        return total
+    counted = targets != ignored  # Indexing with this mask would make the host wait for the device.
+    return (counted if weights is None else weights.float()[targets * counted] * counted).sum()
+
+
+def _detached(tensor: Tensor, node: Node) -> Node:
+    return Node(tensor).computed_by("detach", [node], (), {})
+
+
+@functools.cache
+def _role_of(op: Any) -> tuple[str, bool]:
+    """What an operator may mean for a formula, and whether it writes to its first argument."""
+    name, schema = name_of(op), op._schema
+    is_in_place = bool(schema.arguments and schema.arguments[0].alias_info and schema.is_mutable)
+    in_place_of = getattr(getattr(torch.ops.aten, name, None), "overloads", list)
+    is_pointwise = any(
+        torch.Tag.pointwise in getattr(getattr(torch.ops.aten, name), one).tags for one in in_place_of()
+    )
+    if name in ("item", "local_scalar_dense"):
+        return "reads", False
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        return "draws", is_in_place
+    if any(argument.name == "reduction" for argument in schema.arguments) and "backward" not in name:
+        return "loss", is_in_place
+    if name in _COPIES:
+        return "copies", False
+    is_reduction = name in _KINDS and not any(argument.name == "other" for argument in schema.arguments)
+    is_formula = op.namespace == "aten" and (is_pointwise or name in _REARRANGES | _ARITHMETIC)
+    return "reduces" if is_reduction else "computes" if is_formula else "", is_in_place
+
+
+def _key(tensor: Tensor) -> tuple[int, int]:
+    return tensor.data_ptr(), tensor.numel()
+
+
+def _has_address(value: Any) -> bool:
+    return (
+        isinstance(value, Tensor) and is_dense(value) and not overrides_dispatch(value) and not value.is_meta
+    )
+
+
+def _is_small(value: Any) -> bool:
+    if not isinstance(value, Tensor) or not 0 < value.numel() <= MAX_ELEMENTS:
+        return False
+    return is_real(value) and value.is_contiguous()
+
+
+def is_real(value: Any) -> bool:
+    """Whether it is a tensor of real numbers that can be read."""
+    return _has_address(value) and not (value.is_complex() or value.is_quantized)
+
+
+def _epsilon_of(value: Any) -> float:
+    if isinstance(value, Tensor):
+        return torch.finfo(value.dtype).eps if value.is_floating_point() else 0.0
+    return torch.finfo(torch.float32 if getattr(value, "itemsize", 8) < 8 else torch.float64).eps
+
+
+def _is_single(value: Any) -> bool:
+    return not hasattr(value, "shape") or all(size == 1 for size in value.shape)
