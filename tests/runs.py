@@ -12,6 +12,7 @@ from tests import tinydevice
 
 EXACT = {"rtol": 0, "atol": 1e-9}
 ONLY_SPLIT = {"remedies": ["split"]}
+ANY_SPLIT = ONLY_SPLIT | {"strict": False}
 POSITIONS, FEATURES, CLASSES = 40, 6, 5
 
 
@@ -99,9 +100,13 @@ def room_for(rows, model, batch, loss=token_loss):
     return tinydevice.free(needed + copy_of_part + 4 * weights)
 
 
+class CallLogger(list):
+    """The guard leaves an object of such a name alone, so it keeps the calls of failed attempts too."""
+
+
 def failing_once(device, loss, call=1):
     """The loss, with an OOM a little way into its backward pass on one call."""
-    calls = []
+    calls = CallLogger()
 
     def failing(model, batch):
         calls.append(None)

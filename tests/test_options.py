@@ -27,7 +27,7 @@ from tests.runs import network
         ({"micro_batch_size": 2, "remedies": ["checkpointing"]}, 'includes "split"'),
         ({"min_micro_batch_size": "4"}, "whole number"),
         ({"grow": "false"}, "True or False"),
-        ({"strict": 1}, "True or False"),
+        ({"strict": 1}, '"auto", True, False'),
         ({"weighting": "tokens"}, '"auto", "samples" or "sum"'),
         ({"split": len}, "size(batch) and cut(batch, start, stop)"),
         ({"blocks": []}, "class names or module paths"),

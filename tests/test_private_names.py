@@ -6,6 +6,7 @@ and are pinned here, or in `tests/distributed/test_contract.py`.
 
 import ast
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy
@@ -25,8 +26,12 @@ def owners():
     x = torch.ones(2, 2, requires_grad=True)
     graphs = Batch.from_data_list([Data(x=x)])
     return [
-        (sys, "_current_frames"),
+        (sys, "_current_frames _getframe"),
+        (tempfile, "_TemporaryFileWrapper"),
+        (tempfile.SpooledTemporaryFile(), "_file"),
         (torch, "_C"),
+        (torch._C, "_dynamo"),
+        (torch._C._dynamo.eval_frame, "_FrameAction _FrameExecStrategy"),
         (
             torch._C,
             "_DisableFuncTorch _DisableTorchDispatch _after_ADInplaceOrView_keyset _current_graph_task_id "

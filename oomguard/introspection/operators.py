@@ -14,7 +14,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch._ops import HigherOrderOperator
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode,
+    _get_current_dispatch_mode_stack,
+)
 
 Run = Callable[[Any, Any, dict[str, Any]], Any]  # Runs an operator on its arguments and keyword arguments.
 Observer = Callable[[Run, Any, Any, dict[str, Any]], Any]  # Gets a `Run`, and what to call it with.
@@ -43,12 +47,16 @@ class OperatorMode(TorchDispatchMode):
         return op(*args, **kwargs)
 
 
+def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return op(*args, **kwargs)
+
+
 class _Watch(OperatorMode):
     """The one dispatch mode of all observers, since each further mode would cost as much again."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.chain: Run = lambda op, args, kwargs: op(*args, **kwargs)
+        self.chain: Run = _run
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if _hides_its_parts(op):
@@ -68,6 +76,16 @@ def watching(*observers: Observer) -> Iterator[None]:
         stack.callback(setattr, watch, "chain", watch.chain)
         for observer in observers:
             watch.chain = partial(observer, watch.chain)
+        yield
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """Hide the operators from the present observers, which are there for the step's own."""
+    with ExitStack() as stack:
+        for watch in (one for one in _get_current_dispatch_mode_stack() if isinstance(one, _Watch)):
+            stack.callback(setattr, watch, "chain", watch.chain)
+            watch.chain = _run
         yield
 
 

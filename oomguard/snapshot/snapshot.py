@@ -45,6 +45,7 @@ class Snapshot:
         self._arguments, self._reach = (model, step, others, reach, devices), reach
         self.left_alone: Callable[[Sequence[Change]], set[str]] = lambda changes: set()
         self._by_hooks: dict[str, Change] = {}
+        self._was_restored = False
         self._unsaved: Walk | None = None
         self._first_new_hook = RemovableHandle.next_id  # torch numbers its hooks in order.
         self._is_review = reach.reviews.due()
@@ -102,17 +103,15 @@ class Snapshot:
         count_pending_writes()
         self._refuse_what_has_no_copy()
         changes = self._all_changes()
-        skipped, undone = {*kept, *self._left_alone(changes)}, list[Change]()
-        for change in changes:
-            if change.place.name in skipped:
-                continue
+        skipped = {*kept, *self._left_alone(changes)}
+        undone = [change for change in changes if change.place.name not in skipped]
+        for change in undone:
             if change.undo is None:
-                raise CannotRecover(
-                    f"The step changed `{change.place.name}`, which is large and had not changed before, so "
-                    f"there is no copy to restore. {_WAY_OUT}"
-                )
+                raise _has_no_copy(change.place)
             change.undo()
-            undone.append(change)
+        for large in self._walk.large:
+            large.watch_closely()
+        self._was_restored = True
         for module, training in self._wrappers:
             module.training = training
         # An interrupted step had no chance to remove its hooks, and a changed flag may stand for a new hook.
@@ -163,6 +162,9 @@ class Snapshot:
     def confirm(self) -> None:
         """Raise if the attempt that has just succeeded followed a rollback that has proved incomplete."""
         self._refuse_what_has_no_copy()
+        for large in self._walk.large if self._was_restored else ():
+            if not large.has_copy and large.written():
+                raise _has_no_copy(large.place)
         for tables in self._walk.models:
             for module, key in tables.contents.changing:
                 if isinstance(value := vars(module).get(key), LostTensor):
@@ -245,11 +247,18 @@ class Snapshot:
         return walk
 
     def _remove_new_hooks(self) -> None:
-        index = self._walk.models[0].contents.index
-        new = set(range(self._first_new_hook, RemovableHandle.next_id)) - index.earlier_hooks
-        for table in index.hook_tables():
-            for key in new.intersection(table):
-                del table[key]
+        new = set(range(self._first_new_hook, RemovableHandle.next_id))
+        for index in (tables.contents.index for tables in self._walk.models):
+            for table in index.hook_tables():
+                for key in new.intersection(table) - index.earlier_hooks:
+                    del table[key]
+
+
+def _has_no_copy(place: Place) -> CannotRecover:
+    return CannotRecover(
+        f"The step changed `{place.name}`, which is large and had not changed before, so there is no copy to "
+        f"restore. {_WAY_OUT}"
+    )
 
 
 def _is_waiting(module: Any) -> bool:

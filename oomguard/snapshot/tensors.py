@@ -14,7 +14,7 @@ from torch._utils import _flatten_dense_tensors
 
 from oomguard.errors import CannotRecover
 from oomguard.introspection.placeholder import Placeholder
-from oomguard.introspection.tensors import sampled, version
+from oomguard.introspection.tensors import as_bits, sampled, version
 from oomguard.memory.host_tensors import has_same_values, host_copy, host_zeros
 from oomguard.memory.readback import StreamPosition
 from oomguard.snapshot.containers import Place, StandIn
@@ -82,15 +82,12 @@ class SmallTensors:
 class LargeTensor:
     """Notices a write to one large tensor, which it does not keep alive. A copy of it is kept on the host."""
 
+    _checksum: int | None = None
+
     def __init__(self, tensor: Tensor, place: Place, copies: bool, keeps_alive: bool = False) -> None:
         self.place, self.has_copy, self.is_on_host = place, copies, tensor.is_cpu
         self._is_attribute = not keeps_alive and place.holder is not None and place.holder.view is not None
         self._tensor: Callable[[], Tensor | None] = (lambda: tensor) if keeps_alive else weakref.ref(tensor)
-        self.save()
-
-    def save(self) -> None:
-        tensor = self._tensor()
-        assert tensor is not None
         self._version, self._had_graph = version(tensor), tensor.grad_fn is not None
         # A write through `.data` or in inference mode moves no version, and shows only in the values.
         self._values = _HostValues(tensor if self.has_copy else _fingerprint(tensor))
@@ -99,8 +96,18 @@ class LargeTensor:
         """Whether the attribute or the variable that held it now holds something else."""
         if not self._is_attribute or self.place.holder is None:
             return False
+        tensor, held = self._tensor(), self.place.holder.container().get(self.place.key)
+        return tensor is None or all(one is not tensor for one in (held if type(held) is tuple else [held]))
+
+    def stand_in(self) -> WeakTensor:
         tensor = self._tensor()
-        return tensor is None or self.place.holder.container().get(self.place.key) is not tensor
+        assert tensor is not None
+        return WeakTensor(tensor, self.place, self._values if self.has_copy else None)
+
+    def watch_closely(self) -> None:
+        """From now on, notice a write to any element. The fingerprint may have missed an earlier one."""
+        if not self.has_copy and self._checksum is None and (tensor := self._tensor()) is not None:
+            self._checksum = _checksum(tensor)
 
     def has_new_version(self) -> bool:
         return (tensor := self._tensor()) is not None and version(tensor) != self._version
@@ -117,15 +124,16 @@ class LargeTensor:
                 else [Written(tensor, self.place, before, self._had_graph)]
             )
         is_same = not self.has_new_version() and has_same_values(_fingerprint(tensor), self._values.read())
+        is_same = is_same and (self._checksum is None or self._checksum == _checksum(tensor))
         return [] if is_same else [Written(tensor, self.place, None)]
 
 
 class WeakTensor(StandIn):
     """Stands in for a large tensor that the step replaces, such as an attention map, to let it be freed."""
 
-    def __init__(self, tensor: Tensor, place: Place, copies: bool) -> None:
+    def __init__(self, tensor: Tensor, place: Place, values: _HostValues | None) -> None:
         self._tensor, self._form = weakref.ref(tensor), (tensor.shape, tensor.dtype, tensor.device)
-        self._place, self._values = place, _HostValues(tensor) if copies else None
+        self._place, self._values = place, values
         self._substitute: Tensor | None = None
 
     def resolve(self) -> Tensor:
@@ -176,6 +184,12 @@ class _HostValues:
 def _fingerprint(tensor: Tensor) -> Tensor:
     with _unobserved():
         return sampled(tensor, _FINGERPRINT_VALUES)
+
+
+def _checksum(tensor: Tensor) -> int:
+    with _unobserved():
+        bits = as_bits(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
+        return int(bits.sum(dtype=bits.dtype))  # A wider sum would copy the tensor.
 
 
 def _flat_on_host(tensors: Sequence[Tensor]) -> Tensor:

@@ -45,13 +45,12 @@ class Cells(MutableMapping[str, Any]):
 
 
 class Names(MutableMapping[str, Any]):
-    """Some of the names of a module's globals or of a class, as a mapping."""
+    """Some of the names of a module's globals or of a class, as a mapping. Which ones never changes."""
 
-    def __init__(self, owner: dict[str, Any] | type) -> None:
-        self._owner = owner
+    def __init__(self, owner: dict[str, Any] | type, names: Iterable[str]) -> None:
+        self._owner, self.names = owner, tuple(dict.fromkeys(names))
         self._table = vars(owner) if isinstance(owner, type) else owner
         self.title = str(owner.__name__ if isinstance(owner, type) else owner.get("__name__", "globals"))
-        self.names: dict[str, None] = {}
 
     def __getitem__(self, name: str) -> Any:
         return self._table[name]
@@ -132,8 +131,9 @@ class Globals:
                     self._add(vars(value), (), used)
             elif not name.startswith(("__", "_abc")):
                 variables.append(name)
-        if variables:
-            self.namespaces.setdefault(id(owner), Names(owner)).names.update(dict.fromkeys(variables))
+        known = self.namespaces[id(owner)].names if id(owner) in self.namespaces else ()
+        if not set(variables).issubset(known):
+            self.namespaces[id(owner)] = Names(owner, (*known, *variables))
 
 
 class CodeSaver(Saver):
@@ -173,11 +173,15 @@ class CodeSaver(Saver):
                 self.save_callable(inner, depth)
 
     def save_globals(self) -> None:
-        """Call last, once all the functions and classes have been found."""
-        for closure in list(self._found.closures):
-            self.save(closure, Place(None, closure.__name__), 0)
-        for names in list(self._found.namespaces.values()):
-            self._fill(Saved(names, as_it_is, Place(None, names.title), dict(names)), 0)
+        """Call last. What it saves may lead to further code, which it then saves too."""
+        closures, namespaces = self._found.closures, self._found.namespaces.values()
+        while new := [one for one in (*closures, *namespaces) if id(one) not in self.seen]:
+            for one in new:
+                self.seen[id(one)] = one
+                if isinstance(one, Names):
+                    self._fill(Saved(one, as_it_is, Place(None, one.title), dict(one)), 0)
+                else:
+                    self.save_callable(one, 1)
 
 
 def runs_users_code(function: Any) -> bool:

@@ -27,12 +27,13 @@ from oomguard.introspection.objects import PLAIN_TYPES, TORCHS_ATTRIBUTES, is_me
 from oomguard.introspection.tensors import PLAIN_TENSORS, is_dense, is_expanded, without_subclass
 from oomguard.snapshot.containers import Limits, Place, Saved, as_it_is, is_container
 from oomguard.snapshot.files import is_open_file
-from oomguard.snapshot.tensors import SMALL_BYTES, LargeTensor, WeakTensor
+from oomguard.snapshot.tensors import SMALL_BYTES, LargeTensor
 from oomguard.snapshot.variables import CALLABLES, CodeSaver, Globals, runs_users_code
 
 LIMITS = Limits(depth=8, length=1024, opened_length=32, values=20_000)
 # A large tensor is copied in a step's first batch and now and then, up to this in all, to see if it changes.
 _TRIAL_BYTES = 512 * 2**20
+REPLACED_BYTES = 16 * 2**20  # In all, of the large tensors that layers replace in every batch.
 _DATA_NAMES = ("dataset", "datasets", "loader", "loaders")  # A list of samples may serve as either.
 _STOCK_CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set)
 _NEVER_CHANGED = (TORCHS_ATTRIBUTES - {"_buffers"}) | {"_defaults", "_persistent", "_reductions"}
@@ -99,7 +100,7 @@ class ModelContents:
         self.groups: Groups = {}
         self._lengths = list(map(len, self.tables))
         self._constant: dict[Attribute, _Identities] = {}
-        plain, custom = list[Attribute](), set(map(id, index.custom_modules))
+        plain, constant, custom = list[Attribute](), list[Attribute](), set(map(id, index.custom_modules))
         for module in (one for one in self.modules if not type(one).__module__.startswith(_WRAPPERS)):
             is_custom, path = id(module) in custom, index.path_of(module)
             for key, value in list(vars(module).items()):
@@ -109,9 +110,18 @@ class ModelContents:
                 if is_state or (path, key) in changing or module in index.lazy:
                     self.changing.append((module, key))
                 elif type(value) not in PLAIN_TYPES:
-                    self._add(module, key)
+                    constant.append((module, key))
                 elif is_custom:  # A number becomes a tensor as soon as one is added to it.
                     plain.append((module, key))
+        # What a changing attribute reaches is left to it, such as a config that all layers share.
+        reached = Walk(None, dict(self.seen))
+        for module, key in self.changing:
+            reached.save(vars(module)[key], Place(None, key))
+        left = reached.seen.keys() - self.seen.keys()
+        self.seen.update(reached.seen)
+        for module, key in constant:
+            self._add(module, key)
+        self.seen = {key: value for key, value in self.seen.items() if key not in left}
         self._plain, self._plain_places = plain, _tables_and_names(plain)
         self._all = _Identities(list(self._constant), self.containers)
         # Another thread may have written since the copies were made, and `_all` would vouch for them.
@@ -195,6 +205,7 @@ class Walk(CodeSaver):
         self.other_models: dict[int, ModelCache] = {}
         self.must_be_repeated = False
         self._reach, self._reviews, self._room = reach, reviews, _TRIAL_BYTES
+        self._room_for_layers = REPLACED_BYTES
 
     def save_model(self, cache: ModelCache) -> None:
         contents = cache.up_to_date()
@@ -309,15 +320,16 @@ class Walk(CodeSaver):
         is_written, is_replaced = reach.is_written.get(name), name in reach.replaced
         is_trial = (is_written is None or self._reviews) and not is_replaced and tensor.nbytes <= self._room
         self._room -= tensor.nbytes * (is_trial and not is_written)
-        self.large.append(LargeTensor(tensor, place, bool(is_written or is_trial), tensor is not array))
-        if tensor is not array or not (is_replaced or reach.copies_on_host):
-            return array
-        # A layer's own attribute mostly holds its last output. Anywhere else it may be a recurrent state.
+        # A layer's own attribute mostly holds its last output, which a reference would keep on the device.
         holder = None if place.holder is None else place.holder.owner
         is_in_layer = isinstance(holder, nn.Module) and holder is not self.models[0].contents.index.model
-        if is_in_layer and is_replaced:
-            return WeakTensor(tensor, place, copies=False)
-        return WeakTensor(tensor, place, copies=True) if reach.copies_on_host and is_replaced else array
+        is_weak = tensor is array and (is_trial or is_replaced) and (is_in_layer or reach.copies_on_host)
+        copies = bool(is_written or is_trial)
+        if is_weak and not copies:
+            copies = not is_in_layer or tensor.nbytes <= self._room_for_layers
+            self._room_for_layers -= tensor.nbytes * (copies and is_in_layer)
+        self.large.append(large := LargeTensor(tensor, place, copies, keeps_alive=tensor is not array))
+        return large.stand_in() if is_weak else array
 
 
 class _Identities:

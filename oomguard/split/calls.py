@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -63,7 +64,8 @@ class Call:
             self._scalars.prefetch(self._counts)
 
     def keep_loss(self, loss: Tensor) -> None:
-        self.graph, self.loss = LossGraph(loss), self._node_of(loss)
+        self.graph, self.loss = LossGraph(loss), copy.copy(self._node_of(loss))
+        self.loss.source = loss  # The node may stand for a tensor that this is a copy of.
         self.tensor: Tensor = loss
         self._queue([self.loss])
 
@@ -71,12 +73,12 @@ class Call:
         self._note_numbers((key,), value)
         self.values[key] = detached(value)
 
-    def keep_changes(self, changes: Mapping[str, Change], copy: Callable[[Tensor], Tensor]) -> None:
-        """`copy` is for the tensors that were written to, since they are about to be restored."""
+    def keep_changes(self, changes: Mapping[str, Change], clone: Callable[[Tensor], Tensor]) -> None:
+        """`clone` is for the tensors that were written to, since they are about to be restored."""
         self.changes = dict(changes)
         for name, change in changes.items():
             self._note_numbers((STATE, name), change.new)
-            self.values[STATE][name] = copy(change.new) if change.kind == "written" else detached(change.new)
+            self.values[STATE][name] = clone(change.new) if change.kind == "written" else detached(change.new)
             change.new = None  # It may hold the call's graph.
 
     def read(self) -> None:

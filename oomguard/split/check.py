@@ -118,6 +118,8 @@ class Check:
             if result.finding != AGREES:
                 return result.finding
             sizes = [stop - start for start, stop in result.spans]
+            if self._all_rows is not None and result.leaves != self._all_rows.leaves:
+                needed.clear()  # A loop over the samples has passed for several terms.
             compared, has_gradients = compared.union(*result.terms), has_gradients or result.has_gradients
             is_open = task.trains and (not needed <= compared or not has_gradients)
             is_open |= turn == 0 and result.draws_uniformly  # Another outcome may switch on more of the step.
@@ -177,7 +179,9 @@ class Check:
         is_settled = uneven is not None and (task.odd_rows is not None or self._values_differ())
         tries = [_Try(None, aid) for aid in task.aids[:1] or [nullcontext]]
         tries += [one._replace(is_even=True) for one in self._fewer_rows() if one.rows and one.rows % 2 == 0]
-        real = None if self._any(is_settled) else self._first_that_runs(tries, row, task.trains)
+        real, tries = None, [] if self._any(is_settled) else tries
+        while tries and (real := self._first_that_runs(tries, row, task.trains)) is None:
+            del tries[:1]  # The step has rejected these pieces too, and may take others.
         if real is not None and real.finding == AGREES:
             if uneven is not None and self._any(real.is_half_precision):
                 real.finding = Finding("unclear", _ONLY_SOME_CUTS, for_any_cut=False)

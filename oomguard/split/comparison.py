@@ -14,7 +14,7 @@ from oomguard.snapshot.random import RandomState
 from oomguard.split.calls import LOSS, STATE, Call, Span, union
 from oomguard.split.differences import HALF, Values, gradient_distances, percent
 from oomguard.split.findings import AGREES, Finding
-from oomguard.split.formula import Undetermined, reductions
+from oomguard.split.formula import Undetermined, count_leaves, reductions
 from oomguard.split.graph import ranked_lengths
 from oomguard.split.learn import Comparer
 from oomguard.split.repeatable import Repeatable
@@ -57,6 +57,7 @@ class Comparison:
     spans: Sequence[Span]
     finding: Finding = AGREES
     terms: list[set[int]] = field(default_factory=list)  # Of each piece, the loss's leaves that have a value.
+    leaves: int = 0  # How many the loss has.
     has_gradients: bool = False
     are_unrelated: bool = False
     draws_uniformly: bool = False
@@ -87,6 +88,8 @@ class Comparator:
                 apart = self._apart(whole, spans, slopes)
             gaps |= _gradient_gaps(whole.gradients, apart.gradients)
         result = Comparison(spans, terms=list(map(self._terms_with_values, apart.calls)))
+        rules.loss_graphs |= {call.graph.top for call in (whole.call, *apart.calls) if call.graph is not None}
+        result.leaves = 0 if rules.loss is None else count_leaves(rules.loss)
         result.has_gradients = any(
             one and math.isfinite(abs(one)) for values in whole.gradients for one in values
         )

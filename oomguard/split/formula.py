@@ -97,6 +97,10 @@ def reductions(formula: Formula, parts: Sequence[Part]) -> Iterator[tuple[Total,
             yield from reductions(operand, [part.operand(index) for part in alike])
 
 
+def count_leaves(formula: Formula) -> int:
+    return 1 if isinstance(formula, Total) else sum(map(count_leaves, formula.operands))
+
+
 def evaluate(formula: Formula, parts: Sequence[Part], totals: dict[Total, Tensor]) -> Tensor:
     if isinstance(formula, Total):
         return totals[formula]

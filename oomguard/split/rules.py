@@ -14,7 +14,7 @@ from torch import Tensor
 
 from oomguard.batches.leaves import Path, field_name
 from oomguard.split import formula as formulas
-from oomguard.split.calls import LOSS, OUTPUT, STATE
+from oomguard.split.calls import LOSS, OUTPUT, STATE, Call
 from oomguard.split.differences import SINGLE, Tolerance
 from oomguard.split.formula import SAME, Formula, Total
 from oomguard.split.weights import Shortcut
@@ -59,6 +59,7 @@ class Rules:
     """What the checks have learned about joining the values of one step.
 
     Attributes:
+        loss_graphs: The `top` of the graph of each loss that was compared.
         wrong: By path, how each value differs for which no rule holds.
         began_at_zero: The Python numbers in the state that were 0 in every check, which hides how they grow.
         shares_python_rng: The step draws from Python's generators once for each call, not for each sample.
@@ -67,6 +68,7 @@ class Rules:
     by_path: dict[Path, Rule] = field(default_factory=dict)
     loss: Formula | None = None
     loss_is_given: bool = False  # By the `weighting` option.
+    loss_graphs: frozenset[frozenset[str]] = frozenset()
     shortcut: Shortcut | None = None
     tolerance: Tolerance = SINGLE
     wrong: dict[Path, str] = field(default_factory=dict)
@@ -83,6 +85,12 @@ class Rules:
     @property
     def has_state(self) -> bool:
         return any(path[0] == STATE and path[1:] for path in self.by_path)
+
+    def have_seen_loss_of(self, call: Call) -> bool:
+        """A formula notices another kind of loss by itself, but a single total does not."""
+        if call.loss is None or call.graph is None or call.loss.is_empty or not isinstance(self.loss, Total):
+            return True
+        return call.graph.top in self.loss_graphs
 
     def copy(self) -> Rules:
         zeros = set(self.began_at_zero)

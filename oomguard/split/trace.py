@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 from collections import deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -48,7 +48,7 @@ class Node:
         self.epsilon = _epsilon_of(source)
         self.values: list[Any] | None = None if isinstance(source, Tensor) or self.shape else [source]
 
-    @functools.cached_property
+    @cached_property
     def value(self) -> Tensor:
         """In float64, on the host."""
         if self.values is not None:
@@ -93,12 +93,10 @@ class Node:
             return operands[0].detach()
 
         def filled(argument: Any) -> Any:
-            if isinstance(argument, list):
-                return list(map(filled, argument))
             return argument.like(operands[argument.index]) if isinstance(argument, _Operand) else argument
 
         args, kwargs = self._arguments
-        result = getattr(torch.ops.aten, self.op)(*filled(args), **kwargs)
+        result = getattr(torch.ops.aten, self.op)(*(_each(filled, one) for one in args), **kwargs)
         value: Tensor = result[0] if isinstance(result, tuple) else result
         return value.to(torch.float64).reshape(self.shape)
 
@@ -207,8 +205,6 @@ class Trace:
         operands: list[Node] = []
 
         def marked(position: int, argument: Any) -> Any:
-            if isinstance(argument, list):
-                return [marked(position, one) for one in argument]
             if isinstance(argument, Tensor):
                 operands.append(self.node_of(argument))
             elif position == 1 and name in _ARITHMETIC and isinstance(argument, int | float):
@@ -217,7 +213,7 @@ class Trace:
                 return argument
             return _Operand(len(operands) - 1, argument)
 
-        return operands, [marked(*pair) for pair in enumerate(args)]
+        return operands, [_each(partial(marked, at), argument) for at, argument in enumerate(args)]
 
     def _new_node(self, op: Any, role: str, args: Any, kwargs: dict[str, Any], result: Any) -> Node:
         first = result[0] if isinstance(result, tuple) else result
@@ -259,11 +255,15 @@ def target_weight(total: Tensor, targets: Tensor, weights: Tensor | None, ignore
     return (counted if weights is None else weights.float()[targets * counted] * counted).sum()
 
 
+def _each(function: Callable[[Any], Any], argument: Any) -> Any:
+    return list(map(function, argument)) if isinstance(argument, list) else function(argument)
+
+
 def _detached(tensor: Tensor, node: Node) -> Node:
     return Node(tensor).computed_by("detach", [node], (), {})
 
 
-@functools.cache
+@cache
 def _role_of(op: Any) -> tuple[str, bool]:
     """What an operator may mean for a formula, and whether it writes to its first argument."""
     name, schema = name_of(op), op._schema

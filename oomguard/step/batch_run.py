@@ -85,7 +85,7 @@ class BatchRun:
         batch, size: The batch as it arrived, and its size. `choose_plan` sets them.
         snapshot, gradients, files: What a rollback needs. `begin` sets them, after which `has_begun` is true.
         is_checking: The last call was the check's, and not one on a real micro-batch.
-        was_injected: The last OOM came from a `raise` in the user's code.
+        was_injected: The step has provoked the last OOM on purpose.
         difference: Why a split would change this batch's result, though it may not that of others.
         notes: The values that the last attempt has left out.
         is_native: This attempt is the first, on the whole batch, and runs as it would without a guard.

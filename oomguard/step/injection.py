@@ -13,7 +13,10 @@ from typing import Any
 
 from oomguard.caveats import Caveat
 from oomguard.introspection.objects import PLAIN_TYPES, is_metric, is_users
+from oomguard.memory.recognise import figures
 from oomguard.snapshot.changes import Change
+
+_BEYOND_ANY_DEVICE = 2**38  # Bytes.
 
 
 @dataclass
@@ -86,8 +89,10 @@ def is_counter(change: Change) -> bool:
     return change.kind != "written" and all(type(one) in PLAIN_TYPES - {float} for one in values)
 
 
-def was_raised_by_user(error: BaseException) -> bool:
-    """Whether the error came from a `raise` in the user's code, and not from an allocation."""
+def is_injected(error: BaseException) -> bool:
+    """Whether this OOM came from a `raise` in the user's code, or an allocation that is meant to fail."""
+    if (figures(error).asked or 0) >= _BEYOND_ANY_DEVICE:
+        return True
     frame = error.__traceback__
     while frame is not None and frame.tb_next is not None:
         frame = frame.tb_next

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -22,6 +23,7 @@ from oomguard.errors import CannotRecover, Restart
 from oomguard.introspection.objects import is_metric, is_users
 from oomguard.introspection.operators import Observer, watching
 from oomguard.memory.host_tensors import host_copy
+from oomguard.patching import weakly
 from oomguard.snapshot.changes import Change
 from oomguard.snapshot.tensors import SMALL_BYTES
 from oomguard.split.calls import LOGGED, LOSS, OUTPUT, STATE, Call, Span
@@ -56,7 +58,8 @@ class MicroBatches:
 
     def __init__(self, run: BatchRun, backward: Callable[[Call, Weighted], None] | None = None) -> None:
         self._run, self._backward = run, backward
-        self.checker = Checker(run, self, self.is_optional)
+        # A cycle would keep the batch and its outputs alive until a garbage collection.
+        self.checker = Checker(run, weakref.proxy(self), weakly(self.is_optional))
         self.calls: list[Call] = []
         self._code: frozenset[CodeType] = frozenset()
         self._in_turn: set[str] = set()

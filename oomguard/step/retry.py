@@ -23,7 +23,7 @@ from oomguard.snapshot.changes import Change
 from oomguard.snapshot.flags import signals_held_back
 from oomguard.split.observers import activations_dropped
 from oomguard.step.batch_run import SplitIsForbidden
-from oomguard.step.injection import is_counter, was_raised_by_user
+from oomguard.step.injection import is_counter, is_injected
 from oomguard.step.interface import Outcome
 from oomguard.step.runner import Runner, commit, run_plan
 from oomguard.step.triage import is_from_the_step, refuse_to_repeat_cuda_graphs, triage
@@ -197,7 +197,7 @@ class RetryLoop:
                 with activations_dropped():
                     run.call_on_copy(run.batch.cut(0, rows) if run.batch.rows else run.batch.whole(), rows)
             except Exception as error:
-                return classify(error) is not None and was_raised_by_user(error)
+                return classify(error) is not None and is_injected(error)
             return False
 
         def gets_past(name: str, counter: Change) -> bool:
@@ -235,11 +235,11 @@ class RetryLoop:
             yield True
             self._toggle_split_only()
         # The step may provoke a real OOM on its nth call, by a counter that is being restored.
-        if ranks.any(bool(counters := self._counters())):
-            self._forget_failures()
-            earlier, run.injection.counters = run.injection.counters, run.injection.counters | counters.keys()
+        counters = list(self._counters())
+        while ranks.any(bool(counters)):
+            earlier, run.injection.counters = run.injection.counters, {*run.injection.counters, *counters[:1]}
             yield True
-            run.injection.counters = earlier
+            run.injection.counters, counters = earlier, counters[1:]
         while run.slot.wait_for_stalled(wait):
             self._forget_failures()
             yield True

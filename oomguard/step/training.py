@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from oomguard.context import Again
 from oomguard.introspection.tensors import without_subclass
 from oomguard.memory.device import drop_failed_backward
 from oomguard.optimizer import GuardedUpdates
+from oomguard.patching import weakly
 from oomguard.reporting.failure import Failure
 from oomguard.snapshot.gradients import (
     ADDED_IN_HALF_PRECISION,
@@ -137,7 +138,7 @@ class Training:
 
     @cached_property
     def _parts(self) -> MicroBatches:
-        return MicroBatches(self.run, partial(self._backpropagate_call, backward=Tensor.backward))
+        return MicroBatches(self.run, weakly(self._backpropagate_call))
 
     def _in_one_pass(self, spans: Sequence[Span]) -> Again | dict[str, Any]:
         """Weight each micro-batch by its count over an estimate of the total, and correct that at the end.
@@ -222,6 +223,8 @@ class Training:
             try:
                 if False in has_loss:
                     raise Undetermined("is None for some micro-batches and not for others")
+                if parts.trust == "rules" and not all(map(parts.rules.have_seen_loss_of, counted)):
+                    raise Undetermined("is computed in a way that the compared rows did not show")
                 formula = parts.rules.loss or guess(loss_parts(counted))
                 slopes = Slopes(
                     formula, counted, None if parts.trust == "guess" else parts.rules.tolerance.loss
@@ -263,7 +266,7 @@ class Training:
                 gradients.carry(on_host=self._offloads)
 
     def _backpropagate_call(
-        self, call: Call, weighted: Weighted, backward: Callable[[Tensor], object]
+        self, call: Call, weighted: Weighted, backward: Callable[[Tensor], object] = Tensor.backward
     ) -> None:
         if call.loss is None:
             return

@@ -16,7 +16,7 @@ from oomguard.remedies import RemedyFailed, remedy_class
 from oomguard.reporting.failure import Failure
 from oomguard.split.batch_norm import SINGLE_SAMPLE
 from oomguard.step.batch_run import BatchRun
-from oomguard.step.injection import was_raised_by_user
+from oomguard.step.injection import is_injected
 
 # Errors that may or may not be OOMs are retried this often for one batch.
 MAX_AMBIGUOUS = 3
@@ -79,7 +79,7 @@ def _is_worth_retrying(run: BatchRun) -> bool:
 
 
 def _record(run: BatchRun, error: Exception) -> Failure:
-    run.was_injected = was_raised_by_user(error)
+    run.was_injected = is_injected(error)
     run.profile.injection.raises |= run.was_injected
     shape = "unknown shape" if run.size is None else run.batch.describe()
     failure = Failure.of(error, run.step_number, run.phase, run.context.training, shape)

@@ -5,6 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+from oomguard import Guard
+
 
 def assert_same(actual, expected):
     """Equal values in equal containers of the same types."""
@@ -24,3 +26,9 @@ def assert_same(actual, expected):
         assert_same(fields(actual), fields(expected))
     else:
         assert actual == expected
+
+
+def run_split(step, batch, size, **options):
+    """The step's output on this batch in micro-batches, and the guard's figures."""
+    guard = Guard(torch.nn.Identity(), micro_batch_size=size, **options)
+    return guard.run(step, batch), guard.stats

@@ -6,8 +6,8 @@ from tensordict import TensorDict, lazy_stack, tensorclass
 from torch.nn.utils import rnn
 from torch_geometric import data as geometric
 
-from oomguard.batches import Batch, CannotSplit, cloned, detached, join, tensors, to_device
-from tests.batches.same import assert_same
+from oomguard.batches import Batch, CannotSplit, cloned, detached, tensors, to_device
+from tests.batches.same import assert_same, run_split
 
 
 @tensorclass
@@ -56,7 +56,12 @@ def test_a_librarys_batch_is_cut_joined_and_copied(kind):
     parts = [batch.cut(0, 3), batch.cut(3, 5)]
     assert_same_tensors(parts[1][0], collate(samples[3:]))
     assert_same(parts[1][1], labels[3:])
-    for same in (batch.whole()[0], join(parts, [3, 2])[0], cloned(data), detached(data)):
+    for same in (
+        batch.whole()[0],
+        run_split(lambda part: part, (data, labels), 3)[0][0],
+        cloned(data),
+        detached(data),
+    ):
         assert_same_tensors(same, data)
     assert all(tensor.is_meta for tensor in tensors(to_device(data, "meta")))
     assert to_device(data, "cpu") is data
@@ -131,16 +136,16 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("sizes", [[2, 2], [2, 1], [1, 1], [3, 3]], ids=str)
+@pytest.mark.parametrize(("rows", "size"), [(4, 2), (3, 2), (2, 1), (6, 3)])
 @pytest.mark.parametrize("name", MODELS)
-def test_a_models_output_is_joined_with_its_cache(name, sizes):
-    model, ids, doubts = MODELS[name]().eval(), torch.randint(20, (sum(sizes), 5)), []
+def test_a_models_output_is_joined_with_its_cache(name, rows, size):
+    model, ids = MODELS[name]().eval(), torch.randint(20, (rows, 5))
 
     def step(ids):
         return detached(model(input_ids=ids, labels=ids, output_hidden_states=True))
 
-    joined, whole = join([step(part) for part in ids.split(sizes)], sizes, doubt=doubts.append), step(ids)
-    assert type(joined) is type(whole) and list(joined) == list(whole) and not doubts
+    (joined, stats), whole = run_split(step, ids, size), step(ids)
+    assert type(joined) is type(whole) and list(joined) == list(whole) and not stats.caveats
     assert joined.logits is joined["logits"] and not joined.logits.requires_grad
     torch.testing.assert_close(list(tensors(joined)), list(tensors(whole)))
     assert joined.past_key_values.get_seq_length() == whole.past_key_values.get_seq_length()

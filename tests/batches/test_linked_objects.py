@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import pytest
 import torch
 
-from oomguard.batches import Batch, CannotSplit, cloned, detached, join, tensors
+from oomguard.batches import Batch, CannotSplit, cloned, detached, tensors
+from oomguard.split.join import concatenate
 from tests.batches.test_cutting import Custom
 
 
@@ -56,7 +57,7 @@ ACTIONS = {
         batch.whole(),
     ),
     "copy": lambda data: (cloned(data), detached(data), list(tensors(data))),
-    "join": lambda data: join([data, data], [2, 2]),
+    "join": lambda data: concatenate([data, data], [0]),
 }
 
 

@@ -8,8 +8,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oomguard.batches import Batch, join
-from tests.batches.same import assert_same
+from oomguard.batches import Batch
+from tests.batches.same import assert_same, run_split
 from tests.batches.test_cutting import Frozen, Pair
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
@@ -58,7 +58,7 @@ def test_named_fields_are_always_cut_and_joined_back(collate, sizes):
     batch = Batch(collate(ids))
     parts = [batch.cut(start, stop) for start, stop in bounds(sizes)]
     assert_same(parts, [collate(ids[start:stop]) for start, stop in bounds(sizes)])
-    assert_same(join(parts, sizes), collate(ids))
+    assert_same(run_split(lambda part: part, collate(ids), max(sizes))[0], collate(ids))
 
 
 @seeded
@@ -75,7 +75,10 @@ def test_any_nesting_is_cut_rightly_or_refused(collate, sizes):
 
 @seeded
 @given(nested(clear_fields | per_sample_tensors, named | unnamed), part_sizes)
-def test_any_nesting_is_joined_from_uneven_parts(collate, sizes):
-    sizes = [*sizes, max(sizes) + 1]
-    ids = list(range(sum(sizes)))
-    assert_same(join([collate(ids[start:stop]) for start, stop in bounds(sizes)], sizes), collate(ids))
+def test_any_nesting_is_joined(collate, sizes):
+    ids = torch.arange(sum(sizes) + 1)
+
+    joined, stats = run_split(lambda part: collate(part.tolist()), ids, max(sizes))
+
+    assert_same(joined, collate(ids.tolist()))
+    assert stats.exact

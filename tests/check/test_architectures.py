@@ -121,11 +121,11 @@ SEPARABLE = {
     "experts": lambda: Residual(Layer(experts, 4)),
     "vector quantiser": lambda: Layer(quantised),
     "variational": lambda: Layer(variational, 2 * WIDTH),
+    "spectral norm": lambda: nn.Sequential(nn.utils.spectral_norm(nn.Linear(WIDTH, WIDTH)), nn.Tanh()),
+    "balanced experts": lambda: Residual(Layer(balanced_experts, 4)),
 }
 COUPLED = {
     "batch norm": lambda: AsImage(nn.Conv2d(WIDTH, WIDTH, 1), nn.BatchNorm2d(WIDTH), nn.ReLU()),
-    "spectral norm": lambda: nn.Sequential(nn.utils.spectral_norm(nn.Linear(WIDTH, WIDTH)), nn.Tanh()),
-    "balanced experts": lambda: Residual(Layer(balanced_experts, 4)),
     "experts with a capacity": lambda: Residual(Layer(experts_with_a_capacity, 4)),
     "minibatch deviation": lambda: Layer(lambda layer, x, projected: projected + x.var(0, correction=0)),
     "decorrelation": lambda: Layer(decorrelated),

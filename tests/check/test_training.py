@@ -8,10 +8,19 @@ import torch.nn.functional as F
 from torch import nn
 
 from oomguard import Guard, OutOfRemedies
-from oomguard.check import room
+from oomguard.split import observers
 from tests import runs
 from tests.guard.test_honesty import contrastive, converted, deep
-from tests.runs import ONLY_SPLIT, failing_once, network, padded_batches, room_for, token_loss, train
+from tests.runs import (
+    ONLY_SPLIT,
+    CallLogger,
+    failing_once,
+    network,
+    padded_batches,
+    room_for,
+    token_loss,
+    train,
+)
 from tests.tinydevice import DEVICE
 
 
@@ -156,7 +165,7 @@ def test_a_bad_sample_raises_its_own_error(device, whole_fits):
 
 
 def test_an_error_that_comes_only_once_is_not_swallowed():
-    sizes = []
+    sizes = CallLogger()
 
     def loss(model, batch):
         if len(sizes) == 1:
@@ -174,7 +183,7 @@ def test_mining_over_more_rows_than_two_parts_have_shows_in_the_terms():
 
 
 def test_the_check_fits_two_parts_by_checkpointing_even_if_that_is_no_remedy(device):
-    model, batches, sizes = deep(), padded_batches(2, 8), []
+    model, batches, sizes = deep(), padded_batches(2, 8), CallLogger()
 
     guarded = train(
         model, batches, recording(token_loss, sizes), guard=ONLY_SPLIT, limit=room_for(1, model, batches[0])
@@ -198,7 +207,7 @@ def test_equal_losses_alone_do_not_earn_exact(device):
 
 @pytest.mark.parametrize("smallest", [2, 3])
 def test_the_check_keeps_the_smallest_micro_batch(smallest):
-    sizes, options = [], {"micro_batch_size": 8, "min_micro_batch_size": smallest}
+    sizes, options = CallLogger(), {"micro_batch_size": 8, "min_micro_batch_size": smallest}
 
     guard = train(network(), padded_batches(1, 16), recording(token_loss, sizes), guard=options).guard
 
@@ -206,8 +215,8 @@ def test_the_check_keeps_the_smallest_micro_batch(smallest):
 
 
 def test_the_check_stays_within_the_hosts_room(monkeypatch):
-    model, batches, sizes = network(), padded_batches(1, 32), []
-    monkeypatch.setattr(room, "host_room", lambda limit: 20_000)
+    model, batches, sizes = network(), padded_batches(1, 32), CallLogger()
+    monkeypatch.setattr(observers, "host_room", lambda limit: 20_000)
 
     guard = train(model, batches, recording(token_loss, sizes), guard={"micro_batch_size": 4}).guard
 
@@ -219,7 +228,7 @@ def test_the_check_stays_within_the_hosts_room(monkeypatch):
 @pytest.mark.parametrize("strength", [0, 1e-3])
 def test_the_check_runs_without_autocast_and_training_with_it(inside, strength):
     model, (batch,) = network().float(), converted(padded_batches(1, 8), torch.float32)
-    guard, dtypes = Guard(model, micro_batch_size=4), []
+    guard, dtypes = Guard(model, micro_batch_size=4), CallLogger()
 
     def loss(part):
         with torch.autocast(DEVICE, torch.bfloat16, enabled=inside or torch.is_autocast_enabled(DEVICE)):
@@ -246,7 +255,7 @@ def test_a_step_that_needs_its_autocast_is_checked_with_it():
 
 @pytest.mark.any_device
 def test_tf32_is_off_during_the_check_alone():
-    seen = []
+    seen = CallLogger()
 
     def loss(model, batch):
         seen.append((torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32))
@@ -294,11 +303,11 @@ def test_the_check_is_repeated_at_widening_gaps():
     guard, checked = Guard(model, micro_batch_size=2), []
 
     for index in range(100):
-        sizes = []
+        sizes = CallLogger()
         guard.backward(lambda part: recording(token_loss, sizes)(model, part), batch)  # noqa: B023
         checked += [index] * (len(sizes) > 2)
 
-    assert checked == [0, 4, 20, 84]
+    assert checked == [0, 4, 21, 86]
 
 
 def test_a_term_that_has_no_value_at_first_is_checked_once_it_has():
@@ -375,15 +384,19 @@ def test_a_fused_loss_is_weighted_by_its_labels(shift):
     guarded.assert_same_as(train(model, batches, loss))
 
 
-def test_a_fused_loss_with_an_unknown_denominator_asks_for_weighting():
+@pytest.mark.parametrize(
+    ("count", "exact"), [(lambda kept: int(kept.sum()), True), (lambda kept: kept.numpy().sum(), False)]
+)
+def test_a_fused_loss_is_weighted_by_any_count_that_the_guard_can_see(count, exact):
     def loss(model, batch):
-        return Fused.apply(model(batch[0]), batch[1], int((batch[1] > 1).sum()))
+        return Fused.apply(model(batch[0]), batch[1], count(batch[1] > 1))
 
-    (caveat,) = train(
-        network(), padded_batches(1, 12), loss, guard={"micro_batch_size": 4}
-    ).guard.stats.caveats
+    model, batches = network(), padded_batches(2, 12)
 
-    assert "could not tell what the whole batch's loss is divided by" in caveat
+    guarded = train(model, batches, loss, guard={"micro_batch_size": 4})
+
+    assert guarded.guard.stats.exact == exact
+    assert (guarded.losses == pytest.approx(train(model, batches, loss).losses)) == exact
 
 
 def free_nats(model, batch):
@@ -391,15 +404,14 @@ def free_nats(model, batch):
 
 
 @pytest.mark.any_device
-def test_a_clamp_on_a_mean_is_exact_until_the_parts_fall_on_different_sides():
+def test_a_clamp_on_a_mean_is_exact_though_the_parts_fall_on_different_sides():
     model, (batch,) = network(), padded_batches(1, 8)
-    guard = Guard(model, micro_batch_size=4)
+    mean = scores(model, batch).mean().item()
+    batches, frozen = [(*batch, floor) for floor in (-10.0, mean - 1e-6, mean + 1e-6)], {"window": 3}
 
-    for floor in (-10.0, scores(model, batch).mean().item()):
-        assert guard.stats.exact
-        guard.backward(lambda part: free_nats(model, part), (*batch, floor))
+    guarded = train(model, batches, free_nats, guard={"micro_batch_size": 4, "strict": "verified"}, **frozen)
 
-    assert "clamps a mean" in guard.stats.caveats[0]
+    guarded.assert_same_as(train(model, batches, free_nats, **frozen))
 
 
 def hidden_denominator(model, batch):
@@ -411,9 +423,11 @@ def test_the_first_batch_with_padding_is_checked():
     batches = padded_batches(2, 8)
     batches[0][1].clamp_(min=0)
 
-    guard = train(network(), batches, hidden_denominator, guard={"micro_batch_size": 4}).guard
+    model = network()
 
-    assert guard.stats.verdict == "inexact"
+    guarded = train(model, batches, hidden_denominator, guard={"micro_batch_size": 4, "strict": "verified"})
+
+    guarded.assert_same_as(train(model, batches, hidden_denominator), rtol=0, atol=1e-5)
 
 
 def test_half_precision_does_not_hide_a_wrong_weight():
@@ -440,22 +454,6 @@ def test_a_policy_loss_of_zero_is_no_alarm():
     assert train(model, [batch], loss, guard={"micro_batch_size": 4}).guard.stats.exact
 
 
-@pytest.mark.parametrize(("calls", "exact"), [(0, False), (500, True)])
-def test_a_counter_of_calls_that_will_steer_the_loss_is_named(calls, exact):
-    class Loop:
-        def step(self, part):
-            self.calls += 1
-            return token_loss(model, part) * (1 if self.calls < 100 else 0.1)
-
-    model, loop = network(), Loop()
-    guard, loop.calls = Guard(model, micro_batch_size=4), calls
-
-    guard.backward(loop.step, padded_batches(1, 8)[0])
-
-    assert loop.calls == calls + 2 and guard.stats.exact == exact
-    assert exact or "`Loop.calls`" in guard.stats.caveats[0]
-
-
 def test_a_part_without_targets_that_the_step_rejects_is_avoided(device):
     def loss(model, batch):
         if (value := token_loss(model, batch)).isnan():
@@ -471,32 +469,19 @@ def test_a_part_without_targets_that_the_step_rejects_is_avoided(device):
     assert guarded.guard.stats.remedies == ("checkpointing",)
 
 
-def test_a_counter_on_the_model_that_the_check_has_moved_is_a_caveat_even_without_a_split(device):
+@pytest.mark.parametrize("remedies", [[], ["split"]])
+def test_a_step_that_moves_the_learning_rate_does_so_once(device, remedies):
     def loss(model, batch):
-        model.calls += 1
-        return token_loss(model, batch) * min(1, model.calls / 3)
-
-    model = deep()
-    model.calls = 0
-
-    stats = train(model, padded_batches(1, 8), failing_once(device, loss), guard={}).guard.stats
-
-    assert stats.remedies == ("checkpointing",) and "`calls`" in stats.caveats[0]
-
-
-@pytest.mark.parametrize("is_repeatable", [True, False])
-def test_a_step_that_moves_the_learning_rate_on_each_call_is_named(device, is_repeatable):
-    def loss(model, batch):
-        group["lr"] = 0.05 if is_repeatable else group["lr"] / 2
+        group["lr"] /= 2
         return token_loss(model, batch)
 
     model, (batch,) = network(), padded_batches(1, 8)
     optimizer, failing = torch.optim.SGD(model.parameters(), lr=0.1), failing_once(device, loss)
-    guard, (group,) = Guard(model, optimizer, remedies=[]), optimizer.param_groups
+    guard, (group,) = Guard(model, optimizer, remedies=remedies), optimizer.param_groups
 
     guard.backward(lambda part: failing(model, part), batch)
 
-    assert guard.stats.ooms == 1 and guard.stats.exact == is_repeatable
+    assert guard.stats.ooms == 1 and guard.stats.exact and group["lr"] == 0.05
 
 
 def test_a_term_that_only_a_later_micro_batch_has_is_checked_under_a_given_weighting():

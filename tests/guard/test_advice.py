@@ -60,7 +60,7 @@ def test_the_size_that_made_the_run_inexact_is_not_advised(device, caplog, momen
     model = nn.Sequential(nn.BatchNorm1d(runs.POSITIONS, momentum=momentum), runs.network()).double()
     batches = runs.padded_batches(2, 32)
 
-    run = runs.train(model, batches, guard=runs.ONLY_SPLIT, limit=runs.room_for(8, model, batches[0]))
+    run = runs.train(model, batches, guard=runs.ANY_SPLIT, limit=runs.room_for(8, model, batches[0]))
 
     assert run.guard.stats.verdict == "inexact" and "micro_batch_size" not in run.guard.report()
     # Weight averaging sets the momentum to None for the pass that collects the statistics.
@@ -69,7 +69,7 @@ def test_the_size_that_made_the_run_inexact_is_not_advised(device, caplog, momen
 
 def test_a_smaller_batch_is_not_advised_for_an_evaluation_that_it_made_inexact(device):
     model = nn.Sequential(nn.BatchNorm1d(runs.POSITIONS, momentum=None), runs.network()).double()
-    guard, ((inputs, _),) = oomguard.Guard(model, **runs.ONLY_SPLIT), runs.padded_batches(1, 64)
+    guard, ((inputs, _),) = oomguard.Guard(model, **runs.ANY_SPLIT), runs.padded_batches(1, 64)
 
     with device.free(inputs.nbytes * 4):
         guard.run(lambda rows: model(rows).mean((1, 2)), inputs)

@@ -1,6 +1,5 @@
 """State that modules keep in plain attributes is taken back with the attempt that changed it."""
 
-import copy
 from collections import deque
 from functools import partial
 
@@ -9,9 +8,19 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from oomguard import Guard
-from oomguard.rollback.buffers import LARGE_BYTES_IN_ALL, SMALL_BYTES
-from tests.runs import EXACT, FEATURES, failing_once, network, padded_batches, token_loss, train, warnings_in
+from oomguard import Guard, OutOfRemedies
+from oomguard.snapshot.tensors import SMALL_BYTES
+from tests.runs import (
+    EXACT,
+    FEATURES,
+    CallLogger,
+    failing_once,
+    network,
+    padded_batches,
+    token_loss,
+    train,
+    warnings_in,
+)
 
 pytestmark = pytest.mark.any_device
 
@@ -270,7 +279,7 @@ def test_terms_that_a_failed_forward_pass_left_in_a_layer_are_dropped(device):
     model, batches, fail = (
         nn.Sequential(Penalised(FEATURES, FEATURES), network()),
         growing_batches(),
-        [1, 0, 0],
+        CallLogger([1, 0, 0]),
     )
     model.double()[0].penalties = []
 
@@ -295,7 +304,7 @@ def test_a_hook_that_an_interrupted_step_could_not_remove(device):
         handle.remove()
         return value
 
-    model, batches, fail = network(), growing_batches(), [1, 0]
+    model, batches, fail = network(), growing_batches(), CallLogger([1, 0])
 
     guarded = train(model, batches, lambda m, b: loss(m, b, fail), guard={})
 
@@ -328,50 +337,35 @@ def test_a_hidden_state_that_parts_would_swap_calls_for_checkpointing_first(devi
     assert guarded.guard.stats.ooms == 1 and guarded.guard.stats.remedies == ("checkpointing",)
 
 
-def test_a_hidden_state_that_was_too_large_to_keep_is_admitted_once(device, caplog, monkeypatch):
-    monkeypatch.setattr("oomguard.rollback.attribute_saver.SMALL_BYTES", 0)
-    monkeypatch.setattr("oomguard.rollback.attribute_saver.LARGE_BYTES_IN_ALL", 0)
-    model, batches = nn.Sequential(Recurrent(), network()).double(), padded_batches(4, 12, 5)
-    guard, loss = Guard(model), partial(failing_once(device, token_loss, 2), model)
-    for batch in batches[:2]:
-        guard.backward(loss, batch)
-    assert not guard.stats.exact and "overwrote the state in `0.hidden`" in caplog.text
-
-    unguarded, loss = copy.deepcopy(model), partial(failing_once(device, token_loss), model)
-    ooms = guard.stats.ooms
-    torch.testing.assert_close(guard.backward(loss, batches[2]), token_loss(unguarded, batches[2]), **EXACT)
-    assert guard.stats.ooms == ooms + 1
-
-
 class LargeState(nn.Module):
     _state = None
 
     def forward(self, x):
         x = x if self._state is None else x + self._state[0]
-        self._state = x.detach().mean().repeat(LARGE_BYTES_IN_ALL // 4)
+        self._state = x.detach().mean().repeat(SMALL_BYTES)
         return x
 
 
 class LargeOutput(nn.Module):
     def forward(self, x):
-        self.kept = x.detach().mean().repeat(LARGE_BYTES_IN_ALL // 4)
+        self.kept = x.detach().mean().repeat(SMALL_BYTES)
         return x
 
 
 @pytest.mark.parametrize("remedies", [[], ["checkpointing"]])
-@pytest.mark.parametrize(("layer", "exact"), [(LargeState, False), (LargeOutput, True)])
-def test_a_whole_retry_admits_a_lost_state_and_not_a_lost_output(device, caplog, layer, exact, remedies):
-    model, batches = nn.Sequential(layer(), network()), padded_batches(3, 4)
+@pytest.mark.parametrize("fails_at", [2, 4])
+@pytest.mark.parametrize("layer", [LargeState, LargeOutput])
+def test_a_large_tensor_that_a_layer_replaces(device, layer, fails_at, remedies):
+    model, batches = nn.Sequential(layer(), network()), padded_batches(4, 4)
 
-    guarded = train(model, batches, failing_once(device, token_loss, 2), guard={"remedies": remedies})
+    guarded = train(model, batches, failing_once(device, token_loss, fails_at), guard={"remedies": remedies})
 
-    assert guarded.guard.stats.ooms == 1 and guarded.guard.stats.exact is exact
-    assert (guarded.losses == train(model, batches).losses) is exact
-    assert ("overwrote the state in `0._state`" in caplog.text) is not exact
+    guarded.assert_same_as(train(model, batches))
+    assert guarded.guard.stats.ooms == 1 and guarded.guard.stats.exact
 
 
-@pytest.mark.parametrize(("size", "verdict"), [(SMALL_BYTES, "exact"), (LARGE_BYTES_IN_ALL, "unchecked")])
-def test_a_large_tensor_that_was_written_is_restored_or_named(device, size, verdict):
+@pytest.mark.parametrize("size", [1, SMALL_BYTES])
+def test_a_tensor_that_was_written_is_restored(device, size):
     class Adding(nn.Module):
         def forward(self, x):
             self.total += x.detach().mean()
@@ -382,9 +376,16 @@ def test_a_large_tensor_that_was_written_is_restored_or_named(device, size, verd
 
     guarded = train(model, batches, failing_once(device, token_loss, 2), guard={"remedies": []})
 
-    stats, is_exact = guarded.guard.stats, verdict == "exact"
-    assert (stats.ooms, stats.verdict) == (1, verdict) and ("`0.total`" in str(stats.caveats)) is not is_exact
-    assert (guarded.losses == train(model, batches).losses) is is_exact
+    guarded.assert_same_as(train(model, batches))
+    assert guarded.guard.stats.ooms == 1 and guarded.guard.stats.exact
+
+
+def test_a_replaced_state_that_was_too_large_to_keep_stops_the_run(device, monkeypatch):
+    monkeypatch.setattr("oomguard.snapshot.walk.REPLACED_BYTES", 0)
+    model, loss = nn.Sequential(LargeState(), network()), failing_once(device, token_loss, 4)
+
+    with pytest.raises(OutOfRemedies, match=r"`0\._state`, which was too large"):
+        train(model, padded_batches(4, 4), loss, guard={})
 
 
 def test_a_hidden_state_in_a_list_makes_a_split_inexact(caplog):
@@ -413,12 +414,17 @@ def test_a_hidden_state_is_named_in_evaluation_and_a_kept_output_is_not(caplog, 
     assert guard.stats.exact is exact and ("`0.hidden`" in caplog.text) is not exact
 
 
-def test_an_evaluation_step_that_returns_nothing_runs_no_part_twice():
-    model, sizes = nn.Sequential(HooksItself(), network()), []
+def test_features_that_a_hook_collects_have_each_row_once(device):
+    model, inputs, features = network(), padded_batches(1, 12)[0][0], []
+    expected = model[:2](inputs)
+    model[1].register_forward_hook(lambda module, inputs, output: features.append(output.cpu()))
+    guard = Guard(model)
 
-    Guard(model, micro_batch_size=4).run(lambda x: sizes.append(len(model(x))), padded_batches(1, 12)[0][0])
+    with device.free(device.needed_by(lambda: network()(inputs)) // 2 + inputs.nbytes * 3), torch.no_grad():
+        guard.run(model, inputs)
 
-    assert sizes == [4, 4, 4]
+    torch.testing.assert_close(features, [expected.cpu()], **EXACT)
+    assert guard.stats.ooms and guard.stats.exact
 
 
 def halve(module, inputs, output):
@@ -426,7 +432,7 @@ def halve(module, inputs, output):
 
 
 def test_the_hooks_of_a_model_from_another_process_stay(device):
-    model, batches, fail = network(), growing_batches(), [1]
+    model, batches, fail = network(), growing_batches(), CallLogger([1])
     model[0]._forward_hooks[RemovableHandle.next_id + 1] = halve
 
     def loss(model, batch):

@@ -39,7 +39,7 @@ def static(model, graphs):
 
 
 def test_trial_sizes_leave_the_step_its_own_recompilations(device):
-    plain, (batch,), graphs = network(), padded_batches(1, 64), []
+    plain, (batch,), graphs = network(), padded_batches(1, 64), runs.CallLogger()
     model = static(copy.deepcopy(plain), graphs)
     guard = Guard(model, wait=0)
 

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from oomguard import Guard, OutOfRemedies
-from oomguard.rollback.attribute_saver import LIMITS
+from oomguard.snapshot.walk import LIMITS
 from tests.runs import ONLY_SPLIT, failing_once, network, padded_batches, token_loss, train
 
 pytestmark = pytest.mark.any_device
@@ -97,23 +97,27 @@ class RunLogger:
         self.lines = []
 
 
-def test_loggers_and_loaders_are_left_alone_and_a_batch_drawn_twice_is_named(device):
+def test_loggers_are_left_alone(device):
     def loss(model, batch):
-        learner.logger.lines.append(int(next(learner.unlabelled)))
+        learner.logger.lines.append("called")
         learner.standard_logger.setLevel(logging.ERROR + len(learner.logger.lines))
         return token_loss(model, batch)
 
     learner = Learner(failing_once(device, loss), remedies=[])
     learner.logger, learner.standard_logger = RunLogger(), logging.Logger("own")
-    learner.unlabelled = iter(DataLoader(range(9), generator=torch.Generator(torch.get_default_device())))
 
     learner.fit(padded_batches(1, 4))
 
-    assert learner.logger.lines == [0, 1] and learner.standard_logger.level == logging.ERROR + 2
-    assert (
-        learner.guard.stats.verdict == "unchecked"
-        and "`Learner.unlabelled`" in learner.guard.stats.caveats[0]
-    )
+    assert len(learner.logger.lines) == 2 and learner.standard_logger.level == logging.ERROR + 2
+    assert learner.guard.stats.exact
+
+
+def test_a_batch_that_the_failed_attempt_has_drawn_stops_the_run(device):
+    learner = Learner(failing_once(device, lambda m, b: token_loss(m, b) * next(learner.unlabelled)))
+    learner.unlabelled = iter(DataLoader(range(9), generator=torch.Generator(torch.get_default_device())))
+
+    with pytest.raises(OutOfRemedies, match=r"iterator `.*\.unlabelled`"):
+        learner.fit(padded_batches(1, 4))
 
 
 def from_a_thread(action):
@@ -187,18 +191,23 @@ def test_a_counter_that_injects_faults_is_left_alone_once_every_retry_has_failed
     learner.fit(batches)
 
     stats = learner.guard.stats
-    assert stats.ooms and stats.verdict == "unchecked" and "`Learner.injector.calls`" in str(stats.caveats)
-    assert stats.micro_batch_size == 8  # Those failures said nothing about memory.
+    assert stats.ooms and stats.caveat_codes == ("injection_state_left",) and ".calls`" in stats.caveats[0]
+    assert learner.rows == learner.meters["train"].rows == 24
 
 
-def test_such_a_counter_on_the_model_itself_costs_one_retry(device):
-    learner = Learner(remedies=[])
+def test_a_counter_that_provokes_an_impossible_allocation_is_found_at_once(device):
+    def loss(model, batch):
+        model.calls += 1
+        torch.empty(2**40 * (model.calls == 2))
+        return token_loss(model, batch)
+
+    learner = Learner(loss)
     learner.model.calls = 0
-    learner.loss = injecting(device, learner.model, {2})
 
     learner.fit(padded_batches(3, 8))
 
-    assert (learner.guard.stats.ooms, learner.guard.stats.caveats, learner.model.calls) == (1, (), 4)
+    stats = learner.guard.stats
+    assert (stats.ooms, stats.caveat_codes, stats.remedies) == (1, ("injection_state_left",), ("split",))
 
 
 def test_a_batch_that_never_fits_leaves_the_counters_as_they_were(device):

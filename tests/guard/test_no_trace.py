@@ -143,7 +143,7 @@ def test_looking_into_a_rejected_cut_runs_with_gradients_and_is_not_counted():
     model, batch = nn.Linear(6, 1), torch.randn(16, 6)
     model.seen, trains = 0, False
     Guard(model, micro_batch_size=6).run(step, batch)
-    assert model.seen == 16 + 6  # The failed attempt counts.
+    assert model.seen == 16
 
     trains = True
     with torch.no_grad():

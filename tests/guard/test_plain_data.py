@@ -13,10 +13,10 @@ import torch
 from torch import nn
 from torchmetrics import CatMetric, SumMetric
 
-from oomguard import Guard
+from oomguard import Guard, OutOfRemedies
 from oomguard.introspection.generators import python_generators
-from oomguard.rollback.objects import Saver
-from tests.runs import assert_same_weights, network, padded_batches, token_loss
+from oomguard.snapshot.containers import Saver
+from tests.runs import CallLogger, assert_same_weights, network, padded_batches, token_loss
 
 
 class Holder(nn.Module):
@@ -70,7 +70,7 @@ def test_a_change_between_batches_is_what_a_rollback_returns_to(device, change):
     model, batches = nn.Sequential(Holder(), network()), padded_batches(4, 4)
 
     def run(guarded):
-        trained, armed = copy.deepcopy(model), [guarded]
+        trained, armed = copy.deepcopy(model), CallLogger([guarded])
         holder, optimizer = trained[0], torch.optim.SGD(trained.parameters(), lr=0.1)
         guard = Guard(trained, optimizer, remedies=[])
 
@@ -113,7 +113,7 @@ def test_a_list_that_the_model_has_dropped_is_not_kept_alive():
 
 def run_with_one_oom(device, model, make_step, between=lambda index: None):
     """Four batches, of which the third fails once in its backward pass."""
-    guard, armed = Guard(model, remedies=[]), []
+    guard, armed = Guard(model, remedies=[]), CallLogger()
 
     def loss_of(batch):
         loss = token_loss(model, batch)
@@ -151,31 +151,40 @@ def test_a_write_while_the_copies_are_made_is_not_rolled_back_later(device, monk
 
 def replace_an_attribute(loser, holder):
     del loser.scale
-    holder.seen = []
+    holder.seen = [0]
 
 
-SAME_NUMBER_OF_ATTRIBUTES = {
-    "another module loses one": (lambda model: replace_an_attribute(model[1], model[0]), "exact"),
-    "the module loses one": (lambda model: replace_an_attribute(model[0], model[0]), "unchecked"),
-    "a flag becomes a list": (lambda model: setattr(model[1], "seen", []), "unchecked"),
-}
-
-
-@pytest.mark.parametrize("case", SAME_NUMBER_OF_ATTRIBUTES)
-def test_a_new_list_is_restored_or_named(device, case):
-    model, (change, verdict) = nn.Sequential(Holder(), Holder(), network()), SAME_NUMBER_OF_ATTRIBUTES[case]
+def with_a_new_list(device, change):
+    model = nn.Sequential(Holder(), Holder(), network())
     model[1].seen = False
 
     def step(loss_of, batch):
-        getattr(model[0], "seen", []).append(1)
+        (getattr(model[0], "seen", None) or model[1].seen or []).append(1)
         return loss_of(batch)
 
-    stats = run_with_one_oom(
-        device, model, lambda loss_of: partial(step, loss_of), lambda index: index == 2 and change(model)
-    )
+    run_with_one_oom(device, model, lambda loss: partial(step, loss), lambda at: at == 2 and change(model))
+    return model
 
-    assert stats.verdict == verdict
-    assert model[0].seen == [1, 1] if stats.exact else ".seen`" in stats.caveats[0]
+
+def test_a_new_list_is_restored_though_another_module_has_lost_an_attribute(device):
+    assert with_a_new_list(device, lambda model: replace_an_attribute(model[1], model[0]))[0].seen == [
+        0,
+        1,
+        1,
+    ]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda model: replace_an_attribute(model[0], model[0]), lambda model: setattr(model[1], "seen", [0])],
+)
+def test_a_new_list_that_had_no_copy_is_right_or_stops_the_run(device, change):
+    try:
+        model = with_a_new_list(device, change)
+    except OutOfRemedies as stop:
+        assert ".seen`" in str(stop)
+    else:
+        assert (model[1].seen or model[0].seen) == [0, 1, 1]
 
 
 def test_the_owner_of_the_step_may_also_be_held_by_the_model(device):

@@ -14,16 +14,26 @@ from transformers import BatchEncoding
 
 import oomguard
 from oomguard import Guard, OutOfRemedies
-from oomguard.rollback.buffers import LARGE_BYTES_IN_ALL
+from oomguard.snapshot.tensors import SMALL_BYTES
 from tests import runs
-from tests.runs import EXACT, failing_once, network, padded_batches, room_for, token_loss, train, warnings_in
+from tests.runs import (
+    EXACT,
+    CallLogger,
+    failing_once,
+    network,
+    padded_batches,
+    room_for,
+    token_loss,
+    train,
+    warnings_in,
+)
 
 pytestmark = pytest.mark.any_device
 ONE_KERNEL_ON_CUDA = pytest.mark.cpu_only("CUDA has only one attention kernel for float64.")
 
 
 def test_a_failed_try_at_growing_back_does_not_stop_a_run_with_gradient_hooks(device):
-    model, batches, calls = network(), padded_batches(40, 8), []
+    model, batches, calls = network(), padded_batches(40, 8), CallLogger()
 
     def loss(model, batch):
         calls.append(None)
@@ -77,12 +87,12 @@ def test_a_guarded_call_inside_a_step_belongs_to_the_outer_one(device):
 
 def with_large_buffer():
     model = network()
-    model.register_buffer("queue", torch.zeros(LARGE_BYTES_IN_ALL))
+    model.register_buffer("queue", torch.zeros(SMALL_BYTES))
     return model
 
 
 def enqueueing_from(first_call):
-    calls = []
+    calls = CallLogger()
 
     def loss(model, batch):
         calls.append(None)
@@ -108,14 +118,13 @@ def test_a_large_buffer_that_is_known_to_change_is_restored(device, changes_from
 def test_a_large_buffer_that_first_changes_in_a_failed_attempt_stops_the_run(device):
     loss = failing_once(device, enqueueing_from(4), 4)
 
-    with pytest.raises(OutOfRemedies, match="large buffer `queue`") as stop:
+    with pytest.raises(OutOfRemedies, match="`queue`, which is large") as stop:
         train(with_large_buffer(), padded_batches(6, 1), loss, guard={})
 
     assert isinstance(stop.value.__cause__, torch.OutOfMemoryError)
 
 
-@pytest.mark.parametrize(("fails_at", "verdict"), [(4, "unchecked"), (9, "exact")])
-def test_a_large_buffer_that_begins_to_change_through_data(device, fails_at, verdict):
+def test_a_large_buffer_that_begins_to_change_through_data(device):
     def loss(model, batch):
         if batch[2] >= 3:
             model.queue.data[7:9] += 1
@@ -123,10 +132,12 @@ def test_a_large_buffer_that_begins_to_change_through_data(device, fails_at, ver
 
     model, batches = with_large_buffer(), [(*batch, i) for i, batch in enumerate(padded_batches(10, 1))]
 
-    guarded = train(model, batches, failing_once(device, loss, fails_at), guard={"remedies": []})
+    with pytest.raises(OutOfRemedies, match="`queue`, which is large"):
+        train(model, batches, failing_once(device, loss, 4), guard={"remedies": []})
+    guarded = train(model, batches, failing_once(device, loss, 9), guard={"remedies": []})
 
-    assert (guarded.guard.stats.ooms, guarded.guard.stats.verdict) == (1, verdict)
-    assert (guarded.losses == train(model, batches, loss).losses) is (verdict == "exact")
+    guarded.assert_same_as(train(model, batches, loss))
+    assert guarded.guard.stats.ooms == 1
 
 
 @pytest.mark.parametrize("options", [{"remedies": []}, {"remedies": ["split"]}])

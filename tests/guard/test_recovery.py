@@ -17,7 +17,17 @@ from oomguard import Guard, OutOfRemedies
 from oomguard.step.retry import MAX_SKIPS_IN_A_ROW
 from oomguard.step.triage import MAX_AMBIGUOUS
 from tests import runs
-from tests.runs import EXACT, ONLY_SPLIT, network, padded_batches, room_for, token_loss, train, warnings_in
+from tests.runs import (
+    EXACT,
+    ONLY_SPLIT,
+    CallLogger,
+    network,
+    padded_batches,
+    room_for,
+    token_loss,
+    train,
+    warnings_in,
+)
 
 pytestmark = pytest.mark.any_device
 
@@ -134,7 +144,7 @@ def test_skipping_is_counted_and_bounded(device, caplog):
     ],
 )
 def test_other_errors_pass_through_untouched(error, attempts):
-    model, calls, text = network(), [], str(error)
+    model, calls, text = network(), CallLogger(), str(error)
 
     def failing(part):
         calls.append(part)

@@ -34,7 +34,7 @@ def test_format_1_loads_whole():
     guard.load_state_dict(FORMAT_1)
 
     counts = {name: value for name, value in FORMAT_1["stats"].items() if name != "inexact"}
-    stats = counts | {"caveats": [{"level": "inexact", "text": "a reason"}]}
+    stats = counts | {"caveats": [{"level": "inexact", "text": "a reason", "code": "uncoded"}]}
     assert guard.state_dict() == FORMAT_1 | {"version": 2, "stats": stats}
     assert (guard.stats.verdict, guard.stats.caveats) == ("inexact", ("a reason",))
     guard.backward(lambda part: token_loss(model, part), padded_batches(1, 16)[0])

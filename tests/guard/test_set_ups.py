@@ -12,11 +12,21 @@ from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 
 from oomguard import Guard, OOMGuard
-from oomguard.comparing.repeatable import Repeatable
+from oomguard.introspection.operators import watching
+from oomguard.split.repeatable import Repeatable
 from oomguard.step import concurrency
 from tests import runs
 from tests.integrations.modules import Tagger, loader, trainer_with
-from tests.runs import failing_once, network, padded_batches, room_for, token_loss, train, warnings_in
+from tests.runs import (
+    CallLogger,
+    failing_once,
+    network,
+    padded_batches,
+    room_for,
+    token_loss,
+    train,
+    warnings_in,
+)
 
 
 def attended(batch):
@@ -44,7 +54,7 @@ def test_a_step_with_flex_attention_is_counted_and_checked():
 
 
 def test_what_a_block_compiles_by_itself_stays_compiled_under_checkpointing(device):
-    compiled_calls = []
+    compiled_calls = CallLogger()
 
     def backend(graph, inputs):
         return lambda *tensors: compiled_calls.append(None) or graph(*tensors)
@@ -79,7 +89,7 @@ def test_the_check_leaves_cudnns_dropout_state_alone_and_zeroes_its_layers_dropo
 
     with (
         torch.library._scoped_library("aten", "IMPL") as library,
-        Repeatable(0.5, torch.device("cpu")) as draws,
+        watching(draws := Repeatable(0.5, torch.device("cpu"))),
     ):
         library.impl("_cudnn_init_dropout_state", init_dropout_state, "CPU")
         torch.ops.aten._cudnn_init_dropout_state(0.2, True, 1, dtype=torch.uint8, device="cpu")

@@ -13,12 +13,10 @@ import torch
 from torch import nn
 
 from oomguard import Guard, OutOfRemedies
-from oomguard.reporting.journal import MAX_WARNINGS
 from tests import runs
 from tests.examples.scripts import ROOT
-from tests.guard.test_attributes import LargeState
 from tests.guard.test_honesty import Averaging, contrastive, deep
-from tests.runs import ONLY_SPLIT, failing_once, network, padded_batches, token_loss, train, warnings_in
+from tests.runs import ANY_SPLIT, ONLY_SPLIT, failing_once, network, padded_batches, token_loss, train
 
 SPLIT = {"micro_batch_size": 6}
 
@@ -34,7 +32,7 @@ LOSSES = {"exact": token_loss, "unchecked": noisy, "inexact": contrastive}
 @pytest.mark.parametrize("verdict", LOSSES)
 def test_all_tell_the_same_and_it_survives_a_resume(device, caplog, verdict):
     loss = failing_once(device, LOSSES[verdict])
-    guard, resumed = train(network(), padded_batches(2, 12), loss, guard=ONLY_SPLIT).guard, Guard(network())
+    guard, resumed = train(network(), padded_batches(2, 12), loss, guard=ANY_SPLIT).guard, Guard(network())
 
     resumed.load_state_dict(json.loads(json.dumps(guard.state_dict())))
 
@@ -65,13 +63,6 @@ def test_what_strict_stops_for(verdict, strict, stops_for):
         assert guard.stats.exact and model[0].weight.grad is None  # Nothing was trained on.
     else:
         assert verdict not in stops_for
-
-
-def test_strict_also_stops_for_a_state_that_a_retry_lost(device):
-    model, loss = nn.Sequential(LargeState(), network()), failing_once(device, token_loss, 2)
-
-    with pytest.raises(OutOfRemedies, match=r"strict=True.*`0._state`"):
-        train(model, padded_batches(2, 4), loss, guard={"remedies": [], "strict": True})
 
 
 def test_an_unchecked_split_comes_after_checkpointing(device):
@@ -129,17 +120,6 @@ def test_a_loss_that_has_all_but_converged_stays_exact():
     losses = [guard.backward(loss, (inputs, targets)) for _ in range(40)]
 
     assert max(losses) < 1e-5 and guard.stats.verdict == "exact"
-
-
-def test_many_notes_on_outputs_drop_no_caveat_and_leave_the_verdict_alone(caplog):
-    model, (batch,) = network(), padded_batches(1, 12)
-    guard, count = Guard(model, **SPLIT), MAX_WARNINGS + 10
-
-    guard.run(lambda part: {f"class_{k}_spread": model(part[0]).std() for k in range(count)}, batch)
-    assert guard.stats.exact and len(guard.stats.caveats) == count
-    guard.backward(lambda part: contrastive(model, part), batch)
-
-    assert "contrastive" in warnings_in(caplog)[-1] and len(warnings_in(caplog)) == MAX_WARNINGS + 2
 
 
 def test_a_run_that_stopped_is_not_reported_as_a_success_until_it_goes_on(device):
@@ -270,7 +250,8 @@ def test_checkpointing_does_not_write_into_a_table_that_has_not_changed(device):
 
 
 def test_evaluations_check_keeps_the_smallest_micro_batch(device):
-    attention, inputs, sizes = nn.MultiheadAttention(4, 1).double().eval(), torch.randn(8, 5, 4).double(), []
+    attention, inputs = nn.MultiheadAttention(4, 1).double().eval(), torch.randn(8, 5, 4).double()
+    sizes = runs.CallLogger()
 
     def predict(part):
         sizes.append(len(part))

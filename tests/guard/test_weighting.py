@@ -46,6 +46,11 @@ def dice_per_sample(model, batch):
     return 1 - ((2 * (scores * truth).sum(1) + 1) / (scores.sum(1) + truth.sum(1) + 1)).mean()
 
 
+def batch_dice(model, batch):
+    scores, truth = model(batch[0]).sigmoid()[..., 0], (batch[1] == 1).to(batch[0].dtype)
+    return 1 - 2 * (scores * truth).sum() / (scores.sum() + truth.sum())
+
+
 def gradient_penalty(model, batch):
     inputs = batch[0].clone().requires_grad_()
     (slope,) = torch.autograd.grad(model(inputs).sum(), inputs, create_graph=True)
@@ -106,6 +111,8 @@ LOSSES = {
     "added in place": added_in_place,
     "early return": early_return,
     "dice per sample": dice_per_sample,
+    "dice over the batch": batch_dice,
+    "root of a mean": lambda m, b: m(b[0]).square().mean().sqrt(),
     "gradient penalty": gradient_penalty,
     "custom function": lambda m, b: OpaqueMean.apply(per_token(m, b)),
 }
@@ -174,7 +181,7 @@ def test_a_term_that_is_switched_on_later():
 
 @pytest.mark.parametrize("name", ["token mean", "token sum", "label smoothing", "masked mean", "mse"])
 def test_the_usual_loss_takes_no_extra_forward_pass(name):
-    model, batches, rows = runs.network(), runs.padded_batches(4, 12), []
+    model, batches, rows = runs.network(), runs.padded_batches(4, 12), runs.CallLogger()
 
     def counted(model, batch):
         rows.append(len(batch[0]))
@@ -182,8 +189,8 @@ def test_the_usual_loss_takes_no_extra_forward_pass(name):
 
     runs.train(model, batches, counted, guard={"micro_batch_size": 6})
 
-    measure, terms, gradients = [6] * (DEVICE == "cpu"), [12, 6, 6], [12, 6, 1, 5]
-    assert rows == [6, *measure, *terms, *gradients] + [6] * 8
+    values, gradients = [12, 6, 6], [6, 2, 1, 3]
+    assert rows == [6, *values, *gradients] + [6] * 8
 
 
 @pytest.mark.parametrize(
@@ -232,7 +239,7 @@ def test_targets_are_counted_again_in_pure_bf16():
     bias = nn.Linear(1, CLASSES).bfloat16()
     labels = torch.full((2, 400), -100)
     labels[0, :301], labels[1, :3] = 0, 1
-    weights = []
+    weights = runs.CallLogger()
 
     def loss(batch):
         value = F.cross_entropy(bias(torch.zeros(batch.numel(), 1).bfloat16()), batch.flatten()).float()

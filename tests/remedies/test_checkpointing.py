@@ -22,6 +22,7 @@ from oomguard.memory.device import drop_failed_backward
 from oomguard.remedies.checkpointing.blocks import find_blocks
 from tests.remedies.models import UNet, flat_net, residual_net
 from tests.remedies.simulation import planner_for, whole
+from tests.runs import CallLogger
 
 pytestmark = pytest.mark.any_device
 
@@ -386,11 +387,11 @@ def run_checkpointed(model):
 
 
 def test_hidden_state_is_refused_by_name():
-    outside = torch.Generator(torch.get_default_device())
+    outside = CallLogger([torch.Generator(torch.get_default_device())])
 
     class Hidden(Layer):
         def before(self, x):
-            return x + torch.randn(4, generator=outside)
+            return x + torch.randn(4, generator=outside[0])
 
     with pytest.raises(CannotRecover, match=r"block \S+ cannot be checkpointed.*another output.*blocks="):
         run_checkpointed(stack_of(Hidden))

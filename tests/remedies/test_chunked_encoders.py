@@ -323,7 +323,7 @@ def test_a_joined_output_keeps_its_order_in_memory():
 
 
 def test_the_diagnosis_says_why_a_module_could_not_be_chunked():
-    assert "`queries` could not run in chunks, because a sample's output depends on the other" in stop_of(
+    assert "`queries` could not run in chunks, because a sample's output or gradient" in stop_of(
         small_towers(tower=Mixing)
     )
 
@@ -415,18 +415,18 @@ def test_on_a_cpu_offload_says_that_it_cannot_help():
 
 
 def test_many_chunks_in_bf16_add_up_as_accurately_as_the_whole_batch():
-    model = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 2))
-    batch = torch.rand(512, 24, 8)
+    model = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 1), nn.Flatten(), nn.Linear(128, 2))
+    batch = torch.rand(256, 128, 8)
 
     def loss(model, batch):
-        features = model(batch).float().mean(1)
+        features = model(batch).float()
         return features.mean() + features.var(0).sum()
 
     def gradient(dtype, limited=False):
         own, rows = copy.deepcopy(model).to(dtype), batch.to(dtype)
         if limited:
             guard = oomguard.Guard(own, **ONLY_CHUNKING)
-            with tinydevice.free(tinydevice.needed_by(lambda: loss(own, rows)) // 24):
+            with tinydevice.free(tinydevice.needed_by(lambda: loss(own, rows)) // 6):
                 guard.backward(partial(loss, own), rows)
             assert guard.stats.ooms and guard.stats.remedies == ("chunking",)
         else:

@@ -14,7 +14,7 @@ from oomguard.remedies import base, planner, remedy_class
 from oomguard.reporting import advice, history
 from tests.remedies.models import residual_net
 from tests.remedies.simulation import Run
-from tests.runs import network, padded_batches, room_for, token_loss, train, warnings_in
+from tests.runs import CallLogger, network, padded_batches, room_for, token_loss, train, warnings_in
 
 
 class Spill(base.Remedy):
@@ -112,7 +112,7 @@ def test_every_remedy_has_its_words(name):
 
 
 def test_a_check_enters_both_of_a_remedys_context_managers_or_neither(device, monkeypatch):
-    model, batches, entered, seen = network(), padded_batches(1, 8), [], set()
+    model, batches, entered, seen = network(), padded_batches(1, 8), CallLogger(), CallLogger()
 
     @contextmanager
     def noting(name, *_):
@@ -123,7 +123,7 @@ def test_a_check_enters_both_of_a_remedys_context_managers_or_neither(device, mo
             entered.remove(name)
 
     def noted_loss(model, batch):
-        seen.add(tuple(entered))
+        seen.append(tuple(entered))
         return token_loss(model, batch)
 
     monkeypatch.setattr(Spill, "around_attempt", partial(noting, "attempt"))
@@ -132,4 +132,4 @@ def test_a_check_enters_both_of_a_remedys_context_managers_or_neither(device, mo
     run = train(model, batches, noted_loss, guard={"remedies": ["spill", "split"]}, limit=limit)
 
     assert run.guard.stats.remedies == ("split", "spill")
-    assert seen == {(), ("attempt", "forward")}
+    assert set(seen) == {(), ("attempt", "forward")}

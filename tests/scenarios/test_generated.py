@@ -13,6 +13,7 @@ from torch import nn
 from torchmetrics import MeanMetric
 
 from oomguard import Guard, OutOfRemedies
+from tests.runs import CallLogger
 from tests.scenarios import base, harness, table
 
 ROWS, FEATURES = 8, 4
@@ -31,10 +32,6 @@ generated = settings(
 
 class Helper:
     pass
-
-
-class CallLogger(list):
-    """The guard leaves an object of such a name alone, so it keeps the calls of failed attempts too."""
 
 
 HOLDERS = {

@@ -105,7 +105,7 @@ class BlockState(CodeSaver):
                     self.save_callable(hook)  # It may fill a list of features to distil.
 
     def _save_new(self, value: Any, place: Place, depth: int) -> Any:
-        is_variable = place.holder is not None and place.holder.view is as_it_is
+        is_variable = not self._is_in_arguments and (place.holder is None or place.holder.view is as_it_is)
         if isinstance(value, CALLABLES):
             self.save_callable(value, depth)
         elif is_variable and isinstance(value, nn.Module):

@@ -14,7 +14,7 @@ from oomguard.batches.leaves import field_name
 from oomguard.errors import CannotRecover, Restart
 from oomguard.introspection.generators import handle_of
 from oomguard.introspection.model_index import ModelIndex
-from oomguard.introspection.operators import watching
+from oomguard.introspection.operators import unwatched, watching
 from oomguard.introspection.tensors import is_dense, version
 from oomguard.memory.recognise import is_oom
 from oomguard.remedies.checkpointing.block_state import BlockState
@@ -93,7 +93,8 @@ class EncoderSubject:
         )
         check = Check(self, task, Rules(loss=Total((Way(SUM),)), loss_is_given=True), _attempt)
         try:
-            finding = check.run()
+            with unwatched():
+                finding = check.run()
         finally:
             random.restore()
         if finding.result == "not run" and check.error is not None:
