@@ -195,7 +195,7 @@ class Saver(ABC):
     def __init__(self, limits: Limits, seen: dict[int, Any] | None = None) -> None:
         self.containers: list[Saved] = []
         self.generators: list[tuple[Handle, Any]] = []
-        self.seen = {} if seen is None else seen  # By id: each value that has been met, or its stand-in.
+        self.seen = {} if seen is None else seen  # By id: each value met so far, its stand-in, or None.
         self._limits, self._most_seen = limits, len(self.seen) + limits.values
 
     @abstractmethod
@@ -211,7 +211,7 @@ class Saver(ABC):
         if type(value) in PLAIN_TYPES:
             return value
         if id(value) in self.seen:
-            return self.seen[id(value)]
+            return value if (kept := self.seen[id(value)]) is None else kept
         if depth > self._limits.depth or len(self.seen) > self._most_seen or isinstance(value, nn.Parameter):
             return value
         if isinstance(value, tuple):

@@ -14,7 +14,6 @@ from oomguard.errors import CannotRecover
 from oomguard.introspection.objects import PLAIN_TYPES, TORCHS_ATTRIBUTES
 from oomguard.introspection.writes import count_pending_writes
 from oomguard.memory.metrics import ListStates
-from oomguard.memory.recognise import is_oom
 from oomguard.snapshot.changes import Change, change_of, changes_in
 from oomguard.snapshot.containers import Place, Saved, is_container
 from oomguard.snapshot.random import RandomState
@@ -66,13 +65,7 @@ class Snapshot:
         self._members = list(map(len, model.index.member_tables))
         self._lazy = self._still_lazy = list(filter(_is_waiting, model.index.lazy))
         self.random = RandomState(devices, [handle for handle, _ in walk.generators])
-        try:
-            self._small = self._copy_small_tensors()
-        except RuntimeError as error:
-            if not is_oom(error):
-                raise
-            reach.copies_on_host = True
-            self._small = self._copy_small_tensors()
+        self._small = self._copy_small_tensors()
 
     @property
     def metrics(self) -> list[Any]:
@@ -140,13 +133,10 @@ class Snapshot:
                 copy.save()
 
     def move_to_host(self) -> bool:
-        """Free what the copies hold on the device, for later batches too. False if that is nothing."""
-        if self._reach.copies_on_host or not (self._small or self._reach.replaced):
-            return False
-        self._reach.copies_on_host = True
+        """Free what the copies hold on the device. False if they hold nothing."""
         for copy, _ in self._small:
             copy.move_to_host()
-        return True
+        return bool(self._small or self._reach.replaced)
 
     def metrics_lists(self) -> ListStates:
         """The metrics' list states, and the saved copies of those lists."""

@@ -37,7 +37,7 @@ REPLACED_BYTES = 16 * 2**20  # In all, of the large tensors that layers replace 
 _DATA_NAMES = ("dataset", "datasets", "loader", "loaders")  # A list of samples may serve as either.
 _STOCK_CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set)
 _NEVER_CHANGED = (TORCHS_ATTRIBUTES - {"_buffers"}) | {"_defaults", "_persistent", "_reductions"}
-_WRAPPERS = ("torch.nn.parallel", "torch.distributed", "torch._dynamo")
+_WRAPPERS = ("torch.nn.parallel", "torch.distributed.algorithms", "torch._dynamo")
 
 Attribute = tuple[nn.Module, str]
 # The tensors of one device and dtype with their places, by those two and by whether they are buffers.

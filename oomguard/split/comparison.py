@@ -110,6 +110,8 @@ class Comparator:
             result.finding, result.are_unrelated = Finding("differs", _SHUFFLES), False
         elif result.finding == AGREES and whole.ranks_its_rows and all(apart.rank_their_rows):
             result.finding = Finding("unclear", _RANKS_ITS_ROWS)
+        if result.finding == AGREES:  # Another cut may have differed, and parted rows that belong together.
+            rules.wrong = {path: how for path, how in rules.wrong.items() if task.is_optional(path)}
         return result
 
     def follows_order(self, span: Span, orders: Iterator[Any]) -> tuple[bool, bool]:

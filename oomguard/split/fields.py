@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Sequence
+from functools import partial
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from oomguard.batches.containers import Branch
 from oomguard.batches.leaves import Path, element_count, is_atom, is_number
@@ -96,6 +99,11 @@ def number_like(values: Sequence[Any], total: Tensor | float) -> Any:
     if is_array(like):
         return total.numpy().astype(like.dtype).reshape(like.shape)
     return type(like)(total.item())
+
+
+def is_code(value: Any) -> bool:
+    """Whether it is a function or a hook's handle, which holds nothing of the batch to join."""
+    return isinstance(value, FunctionType | MethodType | partial | RemovableHandle)
 
 
 def is_empty(value: Any) -> bool:

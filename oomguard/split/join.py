@@ -25,6 +25,7 @@ from oomguard.split.fields import (
     chained,
     concatenated,
     find_read,
+    is_code,
     is_constant,
     is_numeric,
     number_like,
@@ -65,11 +66,13 @@ class Joiner:
     def join(self) -> dict[str, Any]:
         """The whole batch's output, and by name its logged values and its state."""
         calls, align = self._calls, self._layout.align
-        joined: dict[str, Any] = {STATE: {}, LOGGED: {}}
+        joined: dict[str, Any] = {}
         for key in (STATE, LOGGED):
             names = dict.fromkeys(name for call in self._everyone() for name in call.values[key])
-            for name in sorted(names, key=lambda name: len(str(name))) if key == STATE else names:
-                joined[key][name] = self._join(self._named_field(key, name))
+            fields = [self._named_field(key, name) for name in names]
+            # Plain numbers in the state come first, since a container may hold a twin of one.
+            fields.sort(key=lambda one: key == STATE and not is_numeric(one.values[0]))
+            joined[key] = {one.path[1]: self._join(one) for one in fields}
         outputs = [call.values[OUTPUT] for call in calls]
         trees = list(map(tree_of, outputs if align is None else align(outputs)))
         joined[OUTPUT] = self._join(Field((OUTPUT,), trees, self._whole_of(OUTPUT)))
@@ -96,6 +99,8 @@ class Joiner:
                 one.original if isinstance(one, Link) else one for one in (field.whole, *field.values)
             )
             field = field._replace(values=values, whole=whole)
+        if field.path[0] == STATE and all(map(is_code, field.values)):
+            return field.values[-1]  # Each call has made its own, and the last one's is in place.
         try:
             return self._apply(self._rule_for(field), field)
         except Undetermined as reason:

@@ -117,4 +117,6 @@ def name_of(path: Path) -> str:
         return "the loss"
     if path[0] == OUTPUT:
         return f"the returned `{field_name(path[1:], root='output')}`"
-    return f"`{path[1]}`" if path[0] == STATE else f"the logged {path[1][0]!r}"
+    if path[0] == STATE:
+        return f"`{path[1]}{''.join(f'[{key!r}]' for key in path[2:] if isinstance(key, str))}`"
+    return f"the logged {path[1][0]!r}"

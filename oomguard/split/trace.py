@@ -15,7 +15,7 @@ from oomguard.introspection.tensors import is_dense, overrides_dispatch, without
 
 MAX_FORMULA = 200  # Operators and operands. A longer formula is taken as one unknown number.
 MAX_ELEMENTS = 256  # A formula may pass through short vectors, such as a sum for each class.
-_REMEMBERED_READS, _REMEMBERED_COUNTS = 256, 32
+_REMEMBERED_READS, _REMEMBERED_COUNTS = 256, 64
 # A Python number in these may follow the batch, as `len(x)` does. In any other it is a setting.
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "true_divide"}
 _COPIES = {"clone", "to", "to_copy", "contiguous"}
@@ -166,7 +166,7 @@ class Trace:
         if role == "reads":
             if operands and isinstance(result, int | float) and not isinstance(result, bool):
                 self.reads.append((result, operands[0]))
-                self.counts.extend([result] * (result % 1 == 0))
+                self.counts.append(result)
             return result
         first = result[0] if isinstance(result, tuple) else result
         if not _is_small(first) or (not is_in_place and _key(first) in self._nodes):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
@@ -39,7 +40,6 @@ from oomguard.step.batch_run import BatchRun
 from oomguard.step.checker import Checker
 from oomguard.step.interface import loss_of
 
-_METRICS_CACHES = ("._forward_cache", "._computed")  # A metric computes these again, or does without.
 _MAX_PROFILED_CALLS = 256
 _IGNORES_ITS_ARGUMENT = (
     "The step ignores its argument, and works on the loop's whole batch, so a micro-batch cannot reach it. "
@@ -63,6 +63,7 @@ class MicroBatches:
         self.calls: list[Call] = []
         self._code: frozenset[CodeType] = frozenset()
         self._in_turn: set[str] = set()
+        self._caches: set[str] = set()
 
     @property
     def rules(self) -> Rules:
@@ -138,7 +139,7 @@ class MicroBatches:
                     f"The outputs of a split batch cannot be joined: {name_of(path)} {reason}. Return a "
                     "tensor of a fixed width with one row for each sample, or a list with one entry for each."
                 )
-            if self.is_optional(path) and not str(path[1:2] and path[1]).endswith(_METRICS_CACHES):
+            if self.is_optional(path) and not self._is_cache(path):
                 run.notes.append(_left_out(path, reason))
         for name, value in joined[STATE].items():
             if name not in self._in_turn:
@@ -166,9 +167,11 @@ class MicroBatches:
 
     def is_optional(self, path: Path) -> bool:
         """Whether a run can do without this value, so that it is left out if it cannot be made right."""
-        if path[0] == LOSS or (path[0] == STATE and path[1].endswith(_METRICS_CACHES)):
-            return bool(path[0] != LOSS)
-        return len(path) > (path[0] != OUTPUT) and self._run.step.is_optional(path)
+        is_value = path[0] != LOSS and len(path) > (path[0] != OUTPUT)
+        return self._is_cache(path) or (is_value and self._run.step.is_optional(path))
+
+    def _is_cache(self, path: Path) -> bool:
+        return path[0] == STATE and path[1] in self._caches
 
     # The check's `Subject`.
 
@@ -234,6 +237,7 @@ class MicroBatches:
         run = self._run
         if looks and not run.shares_state:
             changes = run.snapshot.changes().items()
+            self._caches.update(name for name, one in changes if _is_cache(one))
             # A metric counts its updates, and the last call leaves that count as the whole batch would.
             call.keep_changes({name: one for name, one in changes if not _is_update_count(one)}, _copy)
         call.release()
@@ -256,7 +260,8 @@ class MicroBatches:
         last = self.calls[-1]
         change = next(call.changes[name] for call in reversed(self.calls) if name in call.changes)
         if has_failed and self.is_optional((STATE, name)):
-            change.write(_without_unjoined(value))
+            if name not in self._caches or is_metric(change.owner):  # A layer's cache may stay as it is.
+                change.write(_without_unjoined(value))
         elif not has_failed and not (
             name in last.changes and are_equal(tree_of(value), tree_of(last.values[STATE][name]))
         ):
@@ -295,6 +300,17 @@ def _left_out(path: Path, reason: str) -> Caveat:
         f"{what[0].upper()}{what[1:]} is left out of split batches.",
         f'It {reason}. To keep it, use a torchmetrics object, or take "split" out of `remedies`.',
     )
+
+
+def _is_cache(change: Change) -> bool:
+    """Whether a library keeps this only for its own use, and computes it again when it needs it."""
+    owner = change.owner
+    if is_metric(owner):
+        return change.place.key in ("_forward_cache", "_computed")
+    if not (type(owner).__module__.startswith("transformers.models.") and change.kind == "assigned"):
+        return False
+    # As Qwen-VL's `rope_deltas`. An attribute that a user has put on the layer is not named by its code.
+    return change.place.key in inspect.unwrap(type(owner).__init__).__code__.co_names
 
 
 def _is_update_count(change: Change) -> bool:

@@ -258,8 +258,10 @@ class RetryLoop:
 
     def _move_snapshot(self) -> bool:
         """The guard's own copies must never be what ends a run."""
-        run = self._run
-        if has_moved := self._context.ranks.any(run.has_begun and run.snapshot.move_to_host()):
+        run, reach = self._run, self._run.profile.reach
+        has_moved = not reach.copies_on_host and (not run.has_begun or run.snapshot.move_to_host())
+        reach.copies_on_host |= has_moved
+        if has_moved := self._context.ranks.any(has_moved):
             self._forget_failures()
         return has_moved
 

@@ -225,7 +225,7 @@ def sends_the_count_of_calls(calls, model, batch):
 
 def verdict_of_a_step_that_is_not_repeatable():
     with process_group():
-        job = Job(loss=partial(sends_the_count_of_calls, count()))
+        job = Job(loss=partial(sends_the_count_of_calls, count()), options={"strict": False})
         return job.run(guarded=True, around=Refusal(2, 10))[1].stats
 
 

@@ -298,4 +298,4 @@ def fail_while_saving_buffers():
 
 def test_fsdp_stays_in_step_when_one_rank_fails_before_its_first_pass(on_ranks):
     for stats in on_ranks(fail_while_saving_buffers):
-        assert stats.ooms and stats.remedies == ("split",)
+        assert stats.ooms and stats.exact

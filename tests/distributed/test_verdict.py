@@ -26,7 +26,7 @@ def only_rank_1_splits(asks):
     job = Job(loss=centred_loss, rows=24, options=SPLITS_ANYWAY)
     with process_group():
         (expected, _), _ = job.run(guarded=False)
-        (found, _), guard = job.run(guarded=True, around=short_of_memory(200_000, batches=[2]))
+        (found, _), guard = job.run(guarded=True, around=short_of_memory(200_000, batches=[3]))
         answer = {
             "stats": lambda: guard.stats.verdict == "inexact" and "split_differs" in guard.stats.caveat_codes,
             "report": lambda: "Result: not exact" in guard.report().partition("Rank ")[0],

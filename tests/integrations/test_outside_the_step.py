@@ -32,8 +32,10 @@ def failing_in(hook, step=2, before=lambda module: None):
     return type("Previews", (L.Callback,), {hook: fail})()
 
 
-def stopped_fit(module, batches, directory, *callbacks, **options):
-    guard = oomguard.OOMGuard(checkpoint_dir=directory)
+def stopped_fit(
+    module, batches, directory, *callbacks, remedies=("split", "checkpointing", "chunking"), **options
+):
+    guard = oomguard.OOMGuard(checkpoint_dir=directory, remedies=remedies)
     with pytest.raises(oomguard.OutOfRemedies) as stop:
         modules.fit(module, batches, *callbacks, guard, limit=tinydevice.free(ROOM), **options)
     return stop.value, guard
@@ -218,11 +220,11 @@ def test_outputs_that_cannot_be_joined_stop_only_a_run_that_reads_them(device, t
     guard = oomguard.OOMGuard()
 
     guarded = modules.fit(module, batches, guard, validation=validation, limit=device.free(ROOM))
-    error, _ = stopped_fit(module, batches, tmp_path, Reads(), validation=validation)
+    error, _ = stopped_fit(module, batches, tmp_path, Reads(), remedies=["split"], validation=validation)
 
     assert guard.stats.ooms
     modules.assert_same_fit(guarded, modules.fit(module, batches, validation=validation))
-    assert "on_validation_batch_end" in str(error) and "join" in str(error) and error.checkpoint
+    assert "the returned `output`" in str(error) and error.checkpoint
 
 
 def trainer_hook(hook):

@@ -323,7 +323,7 @@ def test_a_loss_that_couples_the_samples_is_reported(device, tmp_path):
             return F.cross_entropy(logits[:, 0] @ logits[:, 1].T, torch.arange(len(logits)))
 
     model = llama()
-    options = {"guard": runs.ONLY_SPLIT, "limit": room_for(6, model), "kind": Contrastive}
+    options = {"guard": runs.ANY_SPLIT, "limit": room_for(6, model), "kind": Contrastive}
 
     guard = fit(model, samples(model, 32), tmp_path, **options).guard
 

@@ -103,9 +103,7 @@ def test_generated_text_is_the_same_though_the_parts_end_at_other_lengths(device
         predict(False, device.free(2**30)),
     )
 
-    # After a row's end, beam search repeats the end token where the padding token is 0.
-    counts = (expected.predictions == END).cumsum(1) <= 1 if beams > 1 else ...
-    np.testing.assert_equal(found.predictions[counts], expected.predictions[counts])
+    np.testing.assert_equal(found.predictions, expected.predictions)
     np.testing.assert_equal(found.label_ids, expected.label_ids)
     assert found.metrics["test_loss"] == pytest.approx(expected.metrics["test_loss"], rel=1e-6)
     assert guard.stats.ooms and len(set((expected.predictions == END).argmax(1))) > 3

@@ -16,12 +16,11 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from transformers import TrainerCallback
 
 from oomguard import AccelerateGuard, Guard, OutOfRemedies, guard_trainer, last_checkpoint
-from tests import runs
+from tests import runs, stored
 from tests.integrations.loops import fresh_accelerator
 from tests.integrations.trainers import causal, samples, trainer_for
 from tests.resuming.parts import Fit, squeezing
 from tests.stored.set_ups import FRAMEWORKS, Run
-from tests.stored.test_released_formats import RELEASE
 
 each_framework = pytest.mark.parametrize("framework", FRAMEWORKS)
 
@@ -139,7 +138,7 @@ def test_the_newest_is_known_in_a_copy_and_after_the_older_are_deleted(tmp_path)
 
 @each_framework
 def test_a_run_of_the_first_release_goes_on_as_the_same_run(tmp_path, framework):
-    with tarfile.open(RELEASE / "checkpoints.tar.xz") as archive:
+    with tarfile.open(Path(stored.__file__).parent / "d486b32" / "checkpoints.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     start = Start(tmp_path / framework, batches=11 if framework == "plain" else 2)
 

@@ -16,6 +16,7 @@ from oomguard.batches.leaves import Path
 from oomguard.core import Core
 from oomguard.distributed.unsupported import refuse_unsupported_strategy
 from oomguard.errors import Diagnosis
+from oomguard.integrations.lightning.internals.results import names_for
 from oomguard.integrations.lightning.internals.steps import Internals, StepFunction, is_overridden
 from oomguard.integrations.lightning.logs import HeldLogs
 from oomguard.integrations.lightning.stop_handler import LightningStopHandler
@@ -180,7 +181,7 @@ class Run(BaseRun):
             return False
         watchers = (*self.trainer.callbacks, *self._strategy.lr_scheduler_configs)
         monitored = {str(getattr(one, "monitor", None)) for one in watchers}
-        is_monitored = any(path[1][0] + ending in monitored for ending in ("", "_step", "_epoch"))
+        is_monitored = not monitored.isdisjoint(names_for(path[1][0]))
         # The other ranks would wait for a synced value.
         return not is_monitored and not (self.core().ranks.count > 1 and self._logs[name].is_synced(path[1]))
 

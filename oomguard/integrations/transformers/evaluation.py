@@ -17,11 +17,8 @@ from oomguard.integrations.transformers.internals import Internals
 from oomguard.integrations.transformers.trl import coupling, is_paired
 from oomguard.step.interface import Step
 
-_FIELDS = (
-    "eval_loss",
-    "logits",
-    "labels",
-)  # What `prediction_step` returns. The logits may be generated tokens.
+# What `prediction_step` returns. The logits may be generated tokens.
+_FIELDS = ("eval_loss", "logits", "labels")
 
 
 class PredictionStep:
@@ -71,10 +68,17 @@ class PredictionStep:
         if not generates or not all(isinstance(output["logits"], Tensor) for output in outputs):
             return outputs
         config = self._trainer.model.generation_config
-        filler = config.eos_token_id if config.pad_token_id is None else config.pad_token_id
-        filler = filler[0] if isinstance(filler, list) else filler
-        width = max(output["logits"].shape[-1] for output in outputs)
-        padded = (F.pad(one["logits"], (0, width - one["logits"].shape[-1]), value=filler) for one in outputs)
+        end = config.eos_token_id[0] if isinstance(config.eos_token_id, list) else config.eos_token_id
+        padding = end if config.pad_token_id is None else config.pad_token_id
+        # Beam search takes a padding token of 0 for none. The Trainer then pads with it all the same.
+        filler = end if not padding and end is not None and self._internals.beams() > 1 else padding
+        parts = [output["logits"] for output in outputs]
+        lengths = [_length(part, padding) if filler != padding else part.shape[-1] for part in parts]
+        longest, width = max(lengths), max(part.shape[-1] for part in parts)
+        filled = (
+            F.pad(one[..., :n], (0, longest - n), value=filler) for one, n in zip(parts, lengths, strict=True)
+        )
+        padded = (F.pad(one, (0, width - longest), value=padding) for one in filled)
         return [output | {"logits": tokens} for output, tokens in zip(outputs, padded, strict=True)]
 
     def _skip(self, prediction_loss_only: bool) -> tuple[None, None, None]:
@@ -85,3 +89,8 @@ class PredictionStep:
             "no longer line up with the samples, or wait for this rank's."
         )
         raise self._core().stopper.stop([reason], Diagnosis(), None)
+
+
+def _length(tokens: Tensor, padding: int) -> int:
+    """Return the number of columns up to the last that holds more than padding."""
+    return int((tokens != padding).any(0).cumsum(0).argmax()) + 1

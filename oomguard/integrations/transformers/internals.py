@@ -41,6 +41,11 @@ class Internals:
             self._trainer, "_prepare_inputs", lambda data: data if data is micro_batch else prepare(data)
         )
 
+    def beams(self) -> int:
+        """Return the number of beams with which a `Seq2SeqTrainer` generates."""
+        given = getattr(self._trainer, "_gen_kwargs", {}).get("num_beams")
+        return int(given or self._trainer.model.generation_config.num_beams or 1)
+
     def trl_offloads_activations(self) -> bool:
         context = getattr(self._trainer, _TRL_OFFLOADING, None)
         return context is not None and not isinstance(context, nullcontext)

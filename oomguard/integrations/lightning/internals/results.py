@@ -42,9 +42,14 @@ def _always_true(kind: type) -> type:
     return type(kind.__name__, (kind,), {"__bool__": lambda _: True})
 
 
+def names_for(logged: str) -> list[str]:
+    """The names under which callbacks and loggers may get a logged value."""
+    return [logged, *(f"{logged}_{when}" for when in ("step", "epoch"))]
+
+
 def forget(trainer: Any, hook: str, name: str) -> None:
     """Remove a logged name, whose last value Lightning would otherwise pass on again and again."""
     trainer._results.pop(f"{hook}.{name}", None)
     for metrics in (trainer.callback_metrics, trainer.logged_metrics, trainer.progress_bar_metrics):
-        for ending in ("", "_step", "_epoch"):
-            metrics.pop(name + ending, None)
+        for key in names_for(name):
+            metrics.pop(key, None)
