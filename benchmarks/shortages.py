@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests import tinydevice
+from tests.runs import CallLogger
 
 ROWS, LENGTH, VOCABULARY, WIDTH, PADDING = 32, 32, 32, 16, -100
 
@@ -103,7 +104,7 @@ class Run:
         self.shortage, self.samples = shortage, shortage.samples
         self.model = LanguageModel(len(self.samples))
         self.optimizer = torch.optim.AdamW(self.model.parameters())
-        self.passes = self.steps = 0
+        self._passes, self.steps = CallLogger(), 0
         self.uses = Counter()
         self._base = None
         self._optimizer_fails_at = shortage.optimizer_fails_at
@@ -138,8 +139,12 @@ class Run:
             self._base = None
             tinydevice.reset()
 
+    @property
+    def passes(self):
+        return len(self._passes)
+
     def _before_forward(self, *_):
-        self.passes += 1
+        self._passes.append(None)
         if self._base is not None:
             tinydevice.set_capacity(self._base + self.shortage.capacity(self.steps))
 

@@ -75,6 +75,12 @@ class Figures:
         return self.names_fraction or (self.allowed is not None and wanted > self.allowed)
 
     @property
+    def show_a_shortage(self) -> bool:
+        """False if the request should have fitted, or if the message does not say."""
+        wanted = 2 * (self.asked or 0) + 2**25  # The allocator takes whole segments from the driver.
+        return self.is_over_fraction or (self.free is not None and self.free < wanted)
+
+    @property
     def room(self) -> int | None:
         """The bytes that the allocator could still take. A memory fraction makes that less than `free`."""
         if self.free is None or self.allowed is None or self.allocated is None:

@@ -231,9 +231,11 @@ class Saver(ABC):
         if is_array(value):
             return self._keep_array(value, place)
         if isinstance(value, dict | list | deque | set):
+            if not is_container(value):
+                return value
             if len(value) > self._limits.length and getattr(value, "maxlen", None) is None:
                 self.containers.append(SavedLength(value, place))
-            elif is_container(value):
+            else:
                 self._fill(Saved(value, None, place, _contents(value)), depth)
         elif handle := handle_of(value):
             self.generators.append((handle, handle.get()))

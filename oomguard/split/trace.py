@@ -18,6 +18,7 @@ MAX_ELEMENTS = 256  # A formula may pass through short vectors, such as a sum fo
 _REMEMBERED_READS, _REMEMBERED_COUNTS = 256, 64
 # A Python number in these may follow the batch, as `len(x)` does. In any other it is a setting.
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "true_divide"}
+FLOORS = ("clamp", "clamp_min", "maximum")
 _COPIES = {"clone", "to", "to_copy", "contiguous"}
 _REARRANGES = {"stack", "cat", "select", "slice", "dot"}
 _KINDS = {"nansum": "sum", "count_nonzero": "sum", "amax": "max", "amin": "min"}
@@ -208,12 +209,17 @@ class Trace:
             if isinstance(argument, Tensor):
                 operands.append(self.node_of(argument))
             elif position == 1 and name in _ARITHMETIC and isinstance(argument, int | float):
-                operands.append(Node(argument, "divisor" if "div" in name else ""))
+                operands.append(self._divisor(argument) if "div" in name else Node(argument))
             else:
                 return argument
             return _Operand(len(operands) - 1, argument)
 
         return operands, [_each(partial(marked, at), argument) for at, argument in enumerate(args)]
+
+    def _divisor(self, number: float) -> Node:
+        """A count that was clamped before it went to Python shows whether a 1 stands for 0."""
+        clamped = (node for value, node in reversed(self.reads) if value == number and node.op in FLOORS)
+        return next((node for node in clamped if not node.needs_grad), None) or Node(number, "divisor")
 
     def _new_node(self, op: Any, role: str, args: Any, kwargs: dict[str, Any], result: Any) -> Node:
         first = result[0] if isinstance(result, tuple) else result

@@ -31,11 +31,10 @@ from oomguard.split.formula import (
     share_of,
     totals_of,
 )
-from oomguard.split.trace import Node
+from oomguard.split.trace import FLOORS, Node
 
 _COUNT_TOLERANCE = 1e-6  # Counts may have been summed in float32.
 _LINEAR = ("add", "sub", "rsub", "neg", "sum", "mean", "stack")
-_FLOORS = ("clamp", "clamp_min", "maximum")
 
 
 class Weighted(NamedTuple):
@@ -239,7 +238,7 @@ def _epsilon_of_count(formula: Formula, parts: Sequence[Part]) -> float | None:
     others = (_form_of(one, [p.operand(at) for p in parts]) for at, one in enumerate(formula.operands) if at)
     if not 0 <= at_zero <= 1 or any(form != _Form("constant") for form in others):
         return None
-    return 0.0 if formula.op in _FLOORS else at_zero if formula.op == "add" else None
+    return 0.0 if formula.op in FLOORS else at_zero if formula.op == "add" else None
 
 
 def _is_divisor(call: Call, key: Hashable) -> bool:

@@ -192,18 +192,20 @@ class RetryLoop:
             return
         rows, calls, noted = run.injection.calls[-1], len(run.injection.calls), run.snapshot.left_changes()
 
-        def raises() -> bool:
+        def raises() -> bool | None:
+            """None for any other error, which shows nothing."""
             try:
                 with activations_dropped():
                     run.call_on_copy(run.batch.cut(0, rows) if run.batch.rows else run.batch.whole(), rows)
             except Exception as error:
-                return classify(error) is not None and is_injected(error)
+                return None if classify(error) is None else is_injected(error)
             return False
 
         def gets_past(name: str, counter: Change) -> bool:
             run.injection.counters = {name}
             counter.write(counter.new)
-            return not all(self._attempt(raises) for _ in range(_MAX_INJECTED))
+            results = (self._attempt(raises) for _ in range(_MAX_INJECTED))
+            return next((result for result in results if not result), None) is False
 
         found = None
         if self._attempt(raises):
@@ -234,8 +236,9 @@ class RetryLoop:
         if self._toggle_split_only():
             yield True
             self._toggle_split_only()
-        # The step may provoke a real OOM on its nth call, by a counter that is being restored.
-        counters = list(self._counters())
+        # The step may have an allocation refused on its nth call, by a counter that is being restored.
+        suspects = {} if figures(run.failures[-1].error).show_a_shortage else self._counters()
+        counters = [name for name, one in suspects.items() if not isinstance(one.new, bool)]
         while ranks.any(bool(counters)):
             earlier, run.injection.counters = run.injection.counters, {*run.injection.counters, *counters[:1]}
             yield True
