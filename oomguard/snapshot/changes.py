@@ -75,6 +75,8 @@ def _assignment(saved: Saved, entry: Entry, lists: Callable[[Any], Sequence[Any]
     key, old, new = entry
     place, write = Place(saved, key), partial(put, saved.container(), key)
     undo = partial(write, old)
+    if old is ABSENT and saved.view is vars:  # The class may give it a first value.
+        old = getattr(type(saved.owner), key, ABSENT)
     if type(old) is type(new) is list and len(new) > len(earlier := lists(old)):
         kept, added = new[: len(earlier)], new[len(earlier) :]
         # As in `self.losses = [*self.losses, loss]`. A metric also copies the items that it keeps.

@@ -178,7 +178,8 @@ class Comparator:
         self, whole: _Together, calls: Sequence[Call], gradients: Sequence[Values], learns: bool
     ) -> Gaps:
         layout = self._subject.layout([call.span for call in calls])
-        comparer = Comparer(self._rules, whole.call, calls, layout, learns, relearns=self._is_first)
+        relearns = self._is_first and not self._task.is_repeat
+        comparer = Comparer(self._rules, whole.call, calls, layout, learns, relearns)
         return comparer.compare() | (_gradient_gaps(whole.gradients, gradients) if gradients else {})
 
     def _terms_with_values(self, call: Call) -> set[int]:

@@ -16,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from oomguard.batches.containers import Branch
 from oomguard.batches.leaves import Path, element_count, is_atom, is_number
 from oomguard.batches.tree import Builder
-from oomguard.introspection.objects import is_array
+from oomguard.introspection.objects import PLAIN_TYPES, is_array
 from oomguard.introspection.tensors import is_dense
 from oomguard.snapshot.containers import ABSENT
 from oomguard.split.calls import Call
@@ -27,6 +27,7 @@ from oomguard.split.trace import Node, is_real
 LONG_LIST = 64  # A longer list of plain values that is the same in all calls is one constant.
 
 
+_FALSY_WHEN_EMPTY = PLAIN_TYPES | {list, tuple, dict, set}
 _ITEM_ROUNDING = 2e-7  # Lightning logs a Python number in float32.
 
 
@@ -35,6 +36,13 @@ class Field(NamedTuple):
     values: Sequence[Any]  # One for each call.
     whole: Any = ABSENT
     before: Any = ABSENT  # What the state held there before the batch.
+
+    @property
+    def had_value(self) -> bool:
+        before = self.before
+        if is_array(before):
+            return element_count(before) > 0
+        return before is not ABSENT and (bool(before) if type(before) in _FALSY_WHEN_EMPTY else True)
 
 
 def part_of(call: Call, field: Field, value: Any, read: tuple[int, bool] | None) -> Part:

@@ -210,6 +210,11 @@ def fit(
     """The formula by which the parts give the whole, and its largest error. `earlier` narrows the choice."""
     if not whole.node.op:
         return _fit_total(whole, parts, earlier, tolerance)
+    if isinstance(earlier, Total) or _is_loop(whole.node, parts):
+        # On a few rows, a finer formula may fit by chance.
+        total, error = _fit_total(whole, parts, earlier, tolerance)
+        if error <= tolerance and not total.is_silent:
+            return total, error
     alike = [part for part in parts if part.node.signature == whole.node.signature]
     others = [part.node for part in parts if part.node.signature != whole.node.signature]
     if not alike or not all(node.is_empty for node in others):
@@ -248,14 +253,22 @@ def guess(parts: Sequence[Part]) -> Formula:
     alike = [part for part in parts if part.node.signature == first.signature]
     is_over_rows = first.kind in (SUM, MEAN, MAX, MIN) and not (first.op and first.operands[0].op)
     if first.op and not is_over_rows and all(part.node.is_empty or part in alike for part in parts):
-        indices = range(len(first.operands))
-        return Operation(first.op, tuple(guess([part.operand(index) for part in alike]) for index in indices))
+        operands = [guess([part.operand(index) for part in alike]) for index in range(len(first.operands))]
+        if first.op == "div" and isinstance(operands[1], Total) and operands[1].ways == (Way(PER_ROW),):
+            operands[0] = Total((Way(SUM),), is_certain=True)  # Each sample's term may have its own divisor.
+        return Operation(first.op, tuple(operands))
     is_constant = _combined(Way(SAME), parts) is not None
     if not first.shape and not first.needs_grad and all(p.node.number == p.call.rows for p in parts):
         return Total((Way(PER_ROW),))
     if is_constant and (first.needs_grad or first.kind not in (SUM, MEAN)):
         return Total((Way(SAME), Way(MEAN, ROWS)), is_certain=parts[0].before is None)
     return Total((_usual_way(first, parts),), is_certain=bool(first.kind))
+
+
+def _is_loop(whole: Node, parts: Sequence[Part]) -> bool:
+    """Whether it is a chain of one operator, as `sum` makes, that is longer for more rows."""
+    is_chain = any(operand.op == whole.op for operand in whole.operands)
+    return is_chain and all(part.node.size < whole.size for part in parts)
 
 
 def _fit_total(
@@ -304,7 +317,7 @@ def _usual_way(node: Node, parts: Sequence[Part]) -> Way:
     if node.kind in (SUM, MAX, MIN):
         return Way(node.kind)
     if node.kind == "divisor":
-        return Way(SUM)
+        return Way(COUNT)
     if parts[0].before is not None and not node.kind:
         return Way(SUM_OF_CHANGES)
     return Way(MEAN, OWN if node.kind == MEAN else ROWS)

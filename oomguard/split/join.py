@@ -111,8 +111,8 @@ class Joiner:
         rule, path = self._rules.by_path.get(field.path), field.path
         if path in self._rules.wrong and self._trust != "guess":
             raise Undetermined(self._rules.wrong[path])
-        if path in self._rules.began_at_zero and field.before and self._trust == "rules":
-            raise Undetermined("began at 0 in the check")
+        if path in self._rules.began_empty and field.had_value and self._trust == "rules":
+            raise Undetermined("had no earlier value in the check")
         if rule is None and self._trust == "rules" and not is_constant(field.values, empty_only=True):
             raise Undetermined("was not among the values that were compared")
         if rule is None or (rule == "constant" and path in self._rules.wrong):

@@ -79,6 +79,8 @@ class Comparer(Joiner):
         if not self._learns:
             return self._rules.by_path.get(field.path, "constant")
         rule = self._learn(field)
+        if field.path[0] == STATE and rule != "members":
+            (self._rules.began_empty.discard if field.had_value else self._rules.began_empty.add)(field.path)
         if len(self._rules.by_path) < MAX_RULES and not (rule == "constant" and is_empty(field.whole)):
             self._rules.by_path[field.path] = rule
         return rule
@@ -152,8 +154,6 @@ class Comparer(Joiner):
             and bool((field.whole != 0).any())
         ):
             return Number(Total((Way(SAME),), is_certain=True))
-        if type(field.before) in (int, float) and (field.before or field.path not in rules.by_path):
-            (rules.began_at_zero.discard if field.before else rules.began_at_zero.add)(field.path)
         own = [] if plain[0].node.shape else [part.node.number for part in plain]
         is_loss = field.path in ((OUTPUT,), (OUTPUT, "loss"))
         twins = [path for path, (numbers, _) in self._numbers.items() if are_twins(own, numbers)]
@@ -176,6 +176,6 @@ class Comparer(Joiner):
 
     def _fit(self, whole: Part, parts: Sequence[Part], earlier: Formula | None, tolerance: float) -> Formula:
         formula, error = formulas.fit(whole, parts, earlier, tolerance)
-        if error > tolerance and earlier is not None and self._relearns:
+        if error > tolerance and earlier is not None and (self._relearns or error == math.inf):
             return formulas.fit(whole, parts, None, tolerance)[0]
         return formula

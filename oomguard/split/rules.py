@@ -61,7 +61,8 @@ class Rules:
     Attributes:
         loss_graphs: The `top` of the graph of each loss that was compared.
         wrong: By path, how each value differs for which no rule holds.
-        began_at_zero: The Python numbers in the state that were 0 in every check, which hides how they grow.
+        began_empty: The values in the state that were 0, None or empty in the last check, which hides how
+            they grow.
         shares_python_rng: The step draws from Python's generators once for each call, not for each sample.
     """
 
@@ -72,7 +73,7 @@ class Rules:
     shortcut: Shortcut | None = None
     tolerance: Tolerance = SINGLE
     wrong: dict[Path, str] = field(default_factory=dict)
-    began_at_zero: set[Path] = field(default_factory=set)
+    began_empty: set[Path] = field(default_factory=set)
     shares_python_rng: bool = False
 
     @property
@@ -93,8 +94,8 @@ class Rules:
         return call.graph.top in self.loss_graphs
 
     def copy(self) -> Rules:
-        zeros = set(self.began_at_zero)
-        return replace(self, by_path=dict(self.by_path), wrong=dict(self.wrong), began_at_zero=zeros)
+        empty = set(self.began_empty)
+        return replace(self, by_path=dict(self.by_path), wrong=dict(self.wrong), began_empty=empty)
 
 
 class Layout(NamedTuple):

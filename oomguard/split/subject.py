@@ -53,6 +53,7 @@ class Task:
         smallest: The fewest rows that a call may have.
         random: Gives the RNG states that each call starts from.
         compares_all_rows: Whether to begin with the values of the whole batch, without gradients.
+        is_repeat: Batches have relied on the rules, so a rule that fails is a finding, and is not replaced.
         only_learns: Splitting is known to change the result, and only the rules are needed.
         odd_rows: The smaller and the larger of the neighbouring rows that differ most in shape.
         aids: Ways to make two micro-batches fit, the quickest first.
@@ -69,6 +70,7 @@ class Task:
     precision: CheckPrecision
     random: Callable[[], RandomState]
     compares_all_rows: bool
+    is_repeat: bool = False
     only_learns: bool = False
     may_take_groups: bool = True
     odd_rows: tuple[int, int] | None = None

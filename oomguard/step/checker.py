@@ -116,6 +116,7 @@ class Checker:
             precision=CheckPrecision(context.model_index, run.device, self._any),
             # In evaluation the whole batch has just failed to fit, with no activations to drop.
             compares_all_rows=context.training and not is_repeat,
+            is_repeat=is_repeat,
             only_learns=only_learns,
             odd_rows=self._shapes.most_different_rows(),
             aids=[partial(self._aided, levels) for levels in context.planner.aids_for_a_check(run.request())],

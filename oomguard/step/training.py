@@ -15,6 +15,7 @@ from oomguard.batches.leaves import Path
 from oomguard.context import Again
 from oomguard.introspection.tensors import without_subclass
 from oomguard.memory.device import drop_failed_backward
+from oomguard.memory.recognise import is_oom
 from oomguard.optimizer import GuardedUpdates
 from oomguard.patching import weakly
 from oomguard.reporting.failure import Failure
@@ -248,7 +249,9 @@ class Training:
         try:
             with activations_dropped():
                 merged = self._parts.call((counted[first].span[0], counted[first + 1].span[1]), None)
-        except NeedsActivations:
+        except Exception as error:
+            if not (isinstance(error, NeedsActivations) or is_oom(error)):
+                raise
             return False
         counted[first : first + 2] = [merged]
         return True

@@ -310,6 +310,28 @@ class CountsInAHelper(Scenario):
         optimizer.param_groups[0]["lr"] = 0.25 / self.schedule.steps
 
 
+class CountsFromAClassAttribute(Scenario):
+    seen, batches = 0, 6
+
+    def step(self, batch):
+        self.seen += len(batch["y"])
+        return self.loss(batch)
+
+    def state(self):
+        return {"seen": self.seen}
+
+
+class AddsUpFromNone(Scenario):
+    def build(self):
+        self.total = self.labels = None
+
+    def step(self, batch):
+        total, labels = batch["x"].sum(), batch["y"]
+        self.total = total if self.total is None else self.total + total
+        self.labels = labels if self.labels is None else torch.cat([self.labels, labels])
+        return self.loss(batch)
+
+
 class CountsInAClosure(Scenario):
     def build(self):
         steps = 0
@@ -337,9 +359,9 @@ class CountsInAGlobal(Scenario):
 
 
 class CountsInTheEncoder(Contrastive):
-    """Chunks and recomputed blocks must not count."""
+    """Recomputed blocks must not count."""
 
-    frameworks = Scenario.frameworks
+    fault, frameworks = Room(0.9), Scenario.frameworks
 
     def build(self):
         self.calls = calls = SimpleNamespace(count=0)
@@ -350,6 +372,10 @@ class CountsInTheEncoder(Contrastive):
                 return super().forward(x)
 
         self.net.blocks[0][1] = Counting()
+
+
+class CountsInAnEncoderThatNeedsChunks(CountsInTheEncoder):
+    fault, right = Room(0.7), EqualOrStops()
 
 
 class AnnealsAWeight(BatchNorm):
