@@ -14,7 +14,6 @@ Strict = bool | Literal["auto", "verified"]
 # Each kind of caveat has a code, for programs to test. `docs/guarantee.md` says what each means.
 CODES: dict[str, Level] = {
     "split_differs": "inexact",
-    "state_not_restored": "inexact",
     "collective_differs": "inexact",
     "resume_differs": "inexact",
     "training_skipped": "inexact",

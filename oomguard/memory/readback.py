@@ -63,6 +63,17 @@ class HostCopy:
         return self.values()[0]
 
 
+class LaterAnswer:
+    """A boolean on a device that is read once it has arrived, and never waited for."""
+
+    def __init__(self, answer: Tensor) -> None:
+        self._copy = answer.to("cpu", non_blocking=answer.is_cuda)
+        self._arrival = torch.cuda.current_stream(answer.device).record_event() if answer.is_cuda else None
+
+    def get(self) -> bool | None:
+        return bool(self._copy) if self._arrival is None or self._arrival.query() else None
+
+
 class HostCopies:
     """A `HostCopy` of many vectors. Those on a GPU are concatenated, since each copy pins a block."""
 

@@ -48,7 +48,7 @@ def is_container(value: object) -> bool:
     """Whether a rollback restores its items or its attributes."""
     kind: type = type(value)
     if isinstance(value, dict | list | deque | set):
-        return not kind.__name__.endswith(_MACHINERY_NAMES)
+        return not _has_machinerys_name(kind)
     return is_helper(kind)
 
 
@@ -62,7 +62,12 @@ def _is_machinery(base: type) -> bool:
     package = module.partition(".")[0]
     if package in sys.stdlib_module_names:
         return base.__name__ not in _PLAIN_BASES and package != "collections"
-    return is_machinery_package(module) or base.__name__.endswith(_MACHINERY_NAMES)
+    return is_machinery_package(module) or _has_machinerys_name(base)
+
+
+def _has_machinerys_name(kind: type) -> bool:
+    """The `MetricLogger` of torchvision's training scripts, and of its many copies, is a set of meters."""
+    return kind.__name__.endswith(_MACHINERY_NAMES) and kind.__name__ != "MetricLogger"
 
 
 ABSENT: Any = object()  # There is nothing under this key.
@@ -206,6 +211,10 @@ class Saver(ABC):
         """Whether to save the attributes of this object."""
         return is_container(thing)
 
+    def _takes_whole(self, container: Any, place: Place) -> bool:
+        """Whether to save all of a container that is beyond the limits."""
+        return False
+
     def save(self, value: Any, place: Place, depth: int = 1) -> Any:
         """Save all that `value` holds. Returns what to keep in its place: itself, or a stand-in."""
         if type(value) in PLAIN_TYPES:
@@ -233,7 +242,8 @@ class Saver(ABC):
         if isinstance(value, dict | list | deque | set):
             if not is_container(value):
                 return value
-            if len(value) > self._limits.length and getattr(value, "maxlen", None) is None:
+            is_long = len(value) > self._limits.length and getattr(value, "maxlen", None) is None
+            if is_long and not self._takes_whole(value, place):
                 self.containers.append(SavedLength(value, place))
             else:
                 self._fill(Saved(value, None, place, _contents(value)), depth)
@@ -249,7 +259,9 @@ class Saver(ABC):
         """Save the items of a container, and put their stand-ins in its saved contents."""
         self.containers.append(saved)
         contents = saved.contents
-        if not PLAIN_TYPES.issuperset(map(type, _values(contents))) and self._limits.opens(contents):
+        if PLAIN_TYPES.issuperset(map(type, _values(contents))) or isinstance(contents, set):
+            return
+        if self._limits.opens(contents) or self._takes_whole(contents, saved.place):
             for key, item in contents.items() if isinstance(contents, dict) else enumerate(contents):
                 if type(item) not in PLAIN_TYPES and key not in skipped:
                     contents[key] = self.save(item, Place(saved, key), depth + 1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from oomguard.introspection.writes import count_pending_writes
 from oomguard.memory.metrics import ListStates
 from oomguard.snapshot.changes import Change, change_of, changes_in
 from oomguard.snapshot.containers import Place, Saved, is_container
+from oomguard.snapshot.iterators import position_of
 from oomguard.snapshot.random import RandomState
 from oomguard.snapshot.tensors import LostTensor, SmallTensors
 from oomguard.snapshot.variables import Globals
@@ -47,10 +48,9 @@ class Snapshot:
         self._was_restored = False
         self._unsaved: Walk | None = None
         self._first_new_hook = RemovableHandle.next_id  # torch numbers its hooks in order.
-        self._is_review = reach.reviews.due()
-        if self._is_review:
+        if is_review := reach.reviews.due():
             reach.globals = Globals()  # The user's code may have gained a global.
-        self._walk = walk = Walk(reach, {}, self._is_review)
+        self._walk = walk = Walk(reach, {}, is_review)
         walk.save_model(model)
         walk.save_step(step)
         for name, value in others.items():
@@ -66,6 +66,8 @@ class Snapshot:
         self._lazy = self._still_lazy = list(filter(_is_waiting, model.index.lazy))
         self.random = RandomState(devices, [handle for handle, _ in walk.generators])
         self._small = self._copy_small_tensors()
+        for large in walk.large if is_review else ():
+            large.watch_closely()
 
     @property
     def metrics(self) -> list[Any]:
@@ -86,10 +88,13 @@ class Snapshot:
         skipped = self._left_alone(changes) | self._by_hooks.keys()
         return {name: change for name, change in found.items() if name not in skipped}
 
-    def left_changes(self) -> list[Change]:
-        """The changes that `left_alone` names."""
-        names = self._left_alone(changes := self._all_changes())
-        return [change for change in changes if change.place.name in names]
+    def plain_changes(self) -> tuple[list[Change], list[Change]]:
+        """The changes outside tensors, which allocates nothing: the ones left alone, and the rest."""
+        changes = [one for one in self._changes_in_containers() if one.place.name not in self._by_hooks]
+        names = self.left_alone(changes)
+        return [c for c in changes if c.place.name in names], [
+            c for c in changes if c.place.name not in names
+        ]
 
     def restore(self, kept: Collection[str] = (), was_interrupted: bool = False) -> list[Change]:
         """Undo every change but the `kept` ones, and return those undone. RNG states are left as they are."""
@@ -161,16 +166,26 @@ class Snapshot:
                     value.on_use(len, (), {})
 
     def close(self) -> None:
-        """Learn which large tensors the step writes to or replaces. This waits for a GPU only in a review."""
+        """Learn which large tensors the step writes to or replaces. Only its first batch waits for a GPU."""
         reach, replaced = self._reach, set[str]()
         for large in self._walk.large:
             name = large.place.name
             if large.is_replaced():
                 replaced.add(name)
             elif not reach.is_written.get(name):
-                compares = large.has_copy or large.is_on_host
+                compares = large.is_on_host or (large.has_copy and name not in reach.is_written)
                 reach.is_written[name] = bool(large.written()) if compares else large.has_new_version()
+                with suppress(torch.OutOfMemoryError):  # The next review will do.
+                    if not compares and (answer := large.checksum_has_changed()) is not None:
+                        reach.checksums[name] = answer
+        for name, answer in list(reach.checksums.items()):
+            if (has_changed := answer.get()) is not None:
+                reach.is_written[name] |= has_changed
+                del reach.checksums[name]
         reach.replaced = replaced
+        if self._walk.on_trial:
+            with suppress(torch.OutOfMemoryError):
+                reach.opened |= self._walk.on_trial & _containers_with_changes_inside(self._all_changes())
 
     def _left_alone(self, changes: Sequence[Change]) -> set[str]:
         return self.left_alone([change for change in changes if change.place.name not in self._by_hooks])
@@ -186,16 +201,18 @@ class Snapshot:
 
     def _all_changes(self) -> list[Change]:
         """The written tensors come first, since they are found by identity and not by their place."""
-        walk, kept = self._walk, self._modules_that_keep_their_state()
         written = [one for copy, _ in self._small for one in copy.written()]
-        written += [one for large in walk.large for one in large.written()]
+        written += [one for large in self._walk.large for one in large.written()]
         for one in written:
             if one.place.name in self._reach.is_written or one.before is None:
                 self._reach.is_written[one.place.name] = True
+        return [*map(change_of, written), *self._changes_in_containers()]
+
+    def _changes_in_containers(self) -> list[Change]:
+        walk, kept, changes = self._walk, self._modules_that_keep_their_state(), list[Change]()
         suspects = [*walk.containers, *(saved for tables in walk.models for saved in tables.suspects())]
         suspects.sort(key=lambda saved: saved.view is not None)  # An assignment overrides a change inside.
         lists = {id(saved.owner): saved.contents for saved in suspects if type(saved.contents) is list}
-        changes = [*map(change_of, written)]
         for saved in (one for one in suspects if id(one.owner) not in kept):
             changes += changes_in(saved, lambda items: lists.get(id(items), items))
         return changes
@@ -210,10 +227,10 @@ class Snapshot:
         return {id(one) for module in grown for one in (module, module._buffers)}
 
     def _refuse_what_has_no_copy(self) -> None:
-        for saved in self._walk.iterators:
-            if saved.changes():
+        for iterator, place, position in self._walk.iterators:
+            if position_of(iterator) != position:
                 raise CannotRecover(
-                    f"The step drew from the iterator `{saved.place.name}`, so running it again would skip "
+                    f"The step drew from the iterator `{place.name}`, so running it again would skip "
                     "that data. Draw it in the loop, and pass it to the step as a part of the batch."
                 )
         if self._unsaved is None:
@@ -242,6 +259,19 @@ class Snapshot:
             for table in index.hook_tables():
                 for key in new.intersection(table) - index.earlier_hooks:
                     del table[key]
+
+
+def _containers_with_changes_inside(changes: Sequence[Change]) -> set[str]:
+    """The names of all that hold a change. Items that were added at the end do not count."""
+    names = set[str]()
+    for change in changes:
+        adds_entries = change.kind == "entries" and not any(key in change.old for key in change.new)
+        place: Place | None = change.place
+        while place is not None:
+            if place is not change.place or not (change.kind == "appended" or adds_entries):
+                names.add(place.name)
+            place = None if place.holder is None else place.holder.place
+    return names
 
 
 def _has_no_copy(place: Place) -> CannotRecover:

@@ -16,7 +16,7 @@ from oomguard.errors import CannotRecover
 from oomguard.introspection.placeholder import Placeholder
 from oomguard.introspection.tensors import as_bits, sampled, version
 from oomguard.memory.host_tensors import has_same_values, host_copy, host_zeros
-from oomguard.memory.readback import StreamPosition
+from oomguard.memory.readback import LaterAnswer, StreamPosition
 from oomguard.snapshot.containers import Place, StandIn
 
 # Tensors up to this size are copied before every batch. Most larger ones never change (masks, position
@@ -82,7 +82,7 @@ class SmallTensors:
 class LargeTensor:
     """Notices a write to one large tensor, which it does not keep alive. A copy of it is kept on the host."""
 
-    _checksum: int | None = None
+    _checksum: Tensor | None = None
 
     def __init__(self, tensor: Tensor, place: Place, copies: bool, keeps_alive: bool = False) -> None:
         self.place, self.has_copy, self.is_on_host = place, copies, tensor.is_cpu
@@ -105,9 +105,15 @@ class LargeTensor:
         return WeakTensor(tensor, self.place, self._values if self.has_copy else None)
 
     def watch_closely(self) -> None:
-        """From now on, notice a write to any element. The fingerprint may have missed an earlier one."""
+        """From now on, notice a write to any element, at the cost of reading them all."""
         if not self.has_copy and self._checksum is None and (tensor := self._tensor()) is not None:
             self._checksum = _checksum(tensor)
+
+    def checksum_has_changed(self) -> LaterAnswer | None:
+        """None unless it is watched closely."""
+        if self._checksum is None or (tensor := self._tensor()) is None:
+            return None
+        return LaterAnswer(self._checksum != _checksum(tensor))
 
     def has_new_version(self) -> bool:
         return (tensor := self._tensor()) is not None and version(tensor) != self._version
@@ -124,7 +130,7 @@ class LargeTensor:
                 else [Written(tensor, self.place, before, self._had_graph)]
             )
         is_same = not self.has_new_version() and has_same_values(_fingerprint(tensor), self._values.read())
-        is_same = is_same and (self._checksum is None or self._checksum == _checksum(tensor))
+        is_same = is_same and (self._checksum is None or bool(self._checksum == _checksum(tensor)))
         return [] if is_same else [Written(tensor, self.place, None)]
 
 
@@ -186,10 +192,10 @@ def _fingerprint(tensor: Tensor) -> Tensor:
         return sampled(tensor, _FINGERPRINT_VALUES)
 
 
-def _checksum(tensor: Tensor) -> int:
+def _checksum(tensor: Tensor) -> Tensor:
     with _unobserved():
         bits = as_bits(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
-        return int(bits.sum(dtype=bits.dtype))  # A wider sum would copy the tensor.
+        return bits.sum(dtype=bits.dtype)  # A wider sum would copy the tensor.
 
 
 def _flat_on_host(tensors: Sequence[Tensor]) -> Tensor:

@@ -7,14 +7,11 @@ compared by identity, which is done in C. Only what has been seen to change is w
 
 from __future__ import annotations
 
-import gc
-import itertools
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
 from operator import is_
-from types import GeneratorType
 from typing import Any
 
 import torch
@@ -23,17 +20,20 @@ from torch.nn.parameter import UninitializedBuffer
 
 from oomguard.backoff import Backoff
 from oomguard.introspection.model_index import ModelIndex
-from oomguard.introspection.objects import PLAIN_TYPES, TORCHS_ATTRIBUTES, is_metric
+from oomguard.introspection.objects import PLAIN_TYPES, TORCHS_ATTRIBUTES, is_array, is_metric
 from oomguard.introspection.tensors import PLAIN_TENSORS, is_dense, is_expanded, without_subclass
+from oomguard.memory.readback import LaterAnswer
 from oomguard.snapshot.containers import Limits, Place, Saved, as_it_is, is_container
 from oomguard.snapshot.files import is_open_file
+from oomguard.snapshot.iterators import is_iterator, position_of
 from oomguard.snapshot.tensors import SMALL_BYTES, LargeTensor
 from oomguard.snapshot.variables import CALLABLES, CodeSaver, Globals, runs_users_code
 
 LIMITS = Limits(depth=8, length=1024, opened_length=32, values=20_000)
-# A large tensor is copied in a step's first batch and now and then, up to this in all, to see if it changes.
+# A large tensor is copied in a step's first batch, up to this in all, in case that batch writes to it.
 _TRIAL_BYTES = 512 * 2**20
 REPLACED_BYTES = 16 * 2**20  # In all, of the large tensors that layers replace in every batch.
+_LONGEST, _SMALL_ITEMS = 2**20, 2**22  # The items, and the bytes in them, of a container that is tried whole.
 _DATA_NAMES = ("dataset", "datasets", "loader", "loaders")  # A list of samples may serve as either.
 _STOCK_CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set)
 _NEVER_CHANGED = (TORCHS_ATTRIBUTES - {"_buffers"}) | {"_defaults", "_persistent", "_reductions"}
@@ -49,7 +49,9 @@ class Reach:
 
     Attributes:
         is_written: By name, whether the step writes to a large tensor.
+        checksums: Whether one has changed in the last review, which finds writes that move no version.
         replaced: The names of the large tensors that the step replaced in its last batch.
+        opened: The names of the long containers inside which the step changes something.
         copies_on_host: The device has had no room for the copies.
     """
 
@@ -57,7 +59,9 @@ class Reach:
         self.globals, self.reviews = Globals(), Backoff()
         self.other_models: dict[int, ModelCache] = {}
         self.is_written: dict[str, bool] = {}
+        self.checksums: dict[str, LaterAnswer] = {}
         self.replaced: set[str] = set()
+        self.opened: set[str] = set()
         self.copies_on_host = False
 
 
@@ -191,21 +195,23 @@ class Walk(CodeSaver):
 
     Attributes:
         groups: The small tensors, which it has yet to copy.
+        on_trial: The names of the long containers that a review has saved whole, to see if that is needed.
         must_be_repeated: It has met something that a `ModelContents` cannot stand for.
     """
 
-    def __init__(self, reach: Reach | None, seen: dict[int, Any], reviews: bool = False) -> None:
+    def __init__(self, reach: Reach | None, seen: dict[int, Any], is_review: bool = False) -> None:
         super().__init__(LIMITS, Globals() if reach is None else reach.globals, seen)
         self.models: list[ModuleTables] = []
         self.groups: Groups = {}
         self.large: list[LargeTensor] = []
-        self.iterators: list[Saved] = []
+        self.iterators: list[tuple[object, Place, Hashable]] = []
         self.files: list[object] = []
         self.metrics: list[Any] = []
         self.other_models: dict[int, ModelCache] = {}
         self.must_be_repeated = False
-        self._reach, self._reviews, self._room = reach, reviews, _TRIAL_BYTES
-        self._room_for_layers = REPLACED_BYTES
+        self.on_trial: set[str] = set()
+        self._is_review = is_review
+        self._reach, self._room, self._room_for_layers = reach, _TRIAL_BYTES, REPLACED_BYTES
 
     def save_model(self, cache: ModelCache) -> None:
         contents = cache.up_to_date()
@@ -261,8 +267,9 @@ class Walk(CodeSaver):
         elif is_open_file(value):
             self.files.append(value)
             self.must_be_repeated = True
-        elif hasattr(type(value), "__next__"):
-            self._save_iterator(value, place)
+        elif is_iterator(value):
+            self.iterators.append((value, place, position_of(value)))
+            self.must_be_repeated = True
         else:
             if self._reach is not None and type(value).__module__ != "builtins" and is_container(value):
                 self._found.add_class(type(value))
@@ -294,13 +301,16 @@ class Walk(CodeSaver):
         self.other_models[id(module)] = cache
         self.save_model(cache)
 
-    def _save_iterator(self, iterator: Any, place: Place) -> None:
-        """An iterator cannot be restored, but the attributes of a loader's show that it has moved."""
-        is_wrapper = isinstance(iterator, GeneratorType | itertools.cycle | enumerate)
-        self.must_be_repeated = True
-        for one in gc.get_referents(iterator) if is_wrapper else [iterator]:
-            if hasattr(type(one), "__next__") and hasattr(one, "__dict__") and not hasattr(one, "write"):
-                self.iterators.append(Saved(one, vars, place, vars(one).copy()))
+    def _takes_whole(self, container: Any, place: Place) -> bool:
+        if self._reach is None or len(container) > _LONGEST:
+            return False
+        if place.name in self._reach.opened:
+            return True
+        # Collected outputs or a dataset would be dear to copy. Meters and sums for each class are small.
+        first = next(iter(container.values() if isinstance(container, dict) else container))
+        is_trial = self._is_review and _bytes_in(first) * len(container) <= _SMALL_ITEMS
+        self.on_trial.update([place.name] * is_trial)
+        return is_trial
 
     def _keep_array(self, array: Any, place: Place) -> Any:
         tensor = _as_tensor(array)
@@ -318,8 +328,8 @@ class Walk(CodeSaver):
     def _keep_large(self, reach: Reach, array: Any, tensor: Tensor, place: Place) -> Any:
         name = place.name
         is_written, is_replaced = reach.is_written.get(name), name in reach.replaced
-        is_trial = (is_written is None or self._reviews) and not is_replaced and tensor.nbytes <= self._room
-        self._room -= tensor.nbytes * (is_trial and not is_written)
+        is_trial = is_written is None and not is_replaced and tensor.nbytes <= self._room
+        self._room -= tensor.nbytes * is_trial
         # A layer's own attribute mostly holds its last output, which a reference would keep on the device.
         holder = None if place.holder is None else place.holder.owner
         is_in_layer = isinstance(holder, nn.Module) and holder is not self.models[0].contents.index.model
@@ -364,6 +374,12 @@ def _as_tensor(array: Any) -> Tensor | None:
         return None
     is_usable = is_dense(tensor) and not (tensor.is_meta or tensor.is_quantized or is_expanded(tensor))
     return tensor if is_usable and not (tensor.requires_grad and tensor.is_leaf) else None
+
+
+def _bytes_in(item: Any) -> int:
+    """Those of the arrays that it is or directly holds."""
+    inner = item.values() if isinstance(item, dict) else item if isinstance(item, tuple | list) else [item]
+    return sum(one.nbytes for one in inner if is_array(one) and is_dense(one))
 
 
 def _is_fully_saved(saved: Saved) -> bool:

@@ -61,7 +61,7 @@ class Call:
             self._queue(
                 [*(node for _, node in self.reads), *(c for c in self._counts if isinstance(c, Node))]
             )
-            self._scalars.prefetch(self._counts)
+            self._scalars.prefetch([*self._counts, *self._label_counts])
 
     def keep_loss(self, loss: Tensor) -> None:
         self.graph, self.loss = LossGraph(loss), copy.copy(self._node_of(loss))
@@ -138,7 +138,11 @@ class Call:
 
     @cached_property
     def _counts_from_labels(self) -> list[float]:
-        return Scalars().read_all(label_counts(self._data()))
+        return self._scalars.read_all(self._label_counts)
+
+    @cached_property
+    def _label_counts(self) -> list[Tensor]:
+        return label_counts(self._data())
 
     @cached_property
     def _given_count(self) -> float:

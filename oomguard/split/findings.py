@@ -41,7 +41,7 @@ ON_ANOTHER_RANK = {
 
 
 def repeats() -> Backoff:
-    """A check that has passed is repeated after 4, 17 and 65 more split batches, and then every 129."""
+    """A check that has passed is repeated at gaps of about 4, 16 and 64 split batches, and then 128."""
     return Backoff(skipped=4, longest_gap=128)
 
 

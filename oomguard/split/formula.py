@@ -244,7 +244,21 @@ def errors_of(formula: Formula, whole: Part, parts: Sequence[Part]) -> list[floa
         together = dict(reductions(formula, [whole]))
     except Undetermined:
         return [math.inf]
-    return [_error(one.ways[0], own[0], apart[one]) if one in apart else 0.0 for one, own in together.items()]
+    compared = apart.keys() & set(_in_use(formula, whole.node))
+    return [
+        _error(one.ways[0], own[0], apart[one]) if one in compared else 0.0 for one, own in together.items()
+    ]
+
+
+def _in_use(formula: Formula, node: Node) -> Iterator[Total]:
+    """The leaves, but for those of a term that is switched off by a factor of 0."""
+    if isinstance(formula, Total):
+        yield formula
+    elif node.op == formula.op:
+        is_off = node.op == "mul" and any(one.is_constant_zero for one in node.operands)
+        for operand, own in zip(formula.operands, node.operands, strict=True):
+            if not is_off or own.is_constant_zero:
+                yield from _in_use(operand, own)
 
 
 def guess(parts: Sequence[Part]) -> Formula:

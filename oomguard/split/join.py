@@ -56,6 +56,7 @@ class Joiner:
         loss: float | None = None,
     ) -> None:
         self._rules, self._calls, self._layout, self._trust = rules, calls, layout, trust
+        self._loss = loss
         self.failures: dict[Path, str] = {}
         self.others: Sequence[Call] = ()
         # The numbers so far that a later one may be a twin of: their value in each call, and their total.
@@ -73,6 +74,10 @@ class Joiner:
             # Plain numbers in the state come first, since a container may hold a twin of one.
             fields.sort(key=lambda one: key == STATE and not is_numeric(one.values[0]))
             joined[key] = {one.path[1]: self._join(one) for one in fields}
+        returning = [call for call in calls if call.values[OUTPUT] is not None]
+        if self._trust == "guess" and 0 < len(returning) < len(calls):  # The others have skipped their rows.
+            calls = self._calls = returning
+            self._numbers[LOSS,] = [part.node.number for part in loss_parts(calls)], self._loss
         outputs = [call.values[OUTPUT] for call in calls]
         trees = list(map(tree_of, outputs if align is None else align(outputs)))
         joined[OUTPUT] = self._join(Field((OUTPUT,), trees, self._whole_of(OUTPUT)))

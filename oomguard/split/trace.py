@@ -46,7 +46,7 @@ class Node:
     def __init__(self, source: Any, kind: str = "", count: Any = 0.0) -> None:
         self.source, self.kind, self.count = source, kind, count
         self.shape: tuple[int, ...] = () if _is_single(source) else tuple(source.shape)
-        self.epsilon = _epsilon_of(source)
+        self.epsilon, self._is_from_python = _epsilon_of(source), not isinstance(source, Tensor)
         self.values: list[Any] | None = None if isinstance(source, Tensor) or self.shape else [source]
 
     @cached_property
@@ -67,6 +67,11 @@ class Node:
         if self.shape:
             return not self.value.nan_to_num().any()
         return not self.number or self.number != self.number
+
+    @property
+    def is_constant_zero(self) -> bool:
+        """Whether it is a 0 from Python."""
+        return self._is_from_python and not self.shape and self.number == 0
 
     @property
     def needs_grad(self) -> bool:

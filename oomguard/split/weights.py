@@ -75,6 +75,7 @@ class Slopes:
         self._slopes = {total: one for total, one in zip(totals, slopes, strict=False) if one is not None}
 
     def weigh(self, call: Call) -> Weighted:
+        call.read()
         terms: list[tuple[Node, float | Tensor]] = []
         for total, (part,) in reductions(self._formula, loss_parts([call])):
             if total in self._slopes and part.node.needs_grad:

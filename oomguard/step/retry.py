@@ -5,8 +5,12 @@ from __future__ import annotations
 import gc
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import TypeVar
+
+import torch
 
 from oomguard.caveats import SKIPPED_TRAINING
 from oomguard.context import Again
@@ -61,7 +65,14 @@ class RetryLoop:
                 elif not self._choose_remedy(setback) and not next(last_resorts, False):
                     self._give_up(setback)
                     return None
-                result = self._retry(last_resorts)
+                try:
+                    result = self._retry(last_resorts)
+                except SplitIsForbidden as forbidden:
+                    if self._context.options.strict != "auto" or not self._run.failures:
+                        raise
+                    self._release()
+                    self._skip_or_raise(forbidden, self._run.failures[-1])
+                    return None
                 if isinstance(result, Outcome):
                     self._run.rejected_cuts.confirm()
                     commit(self._runner, self._first_failure)
@@ -190,7 +201,11 @@ class RetryLoop:
         run = self._run
         if run.injection.counters or self._context.ranks.in_lockstep or not (counters := self._counters()):
             return
-        rows, calls, noted = run.injection.calls[-1], len(run.injection.calls), run.snapshot.left_changes()
+        rows, calls, noted = (
+            run.injection.calls[-1],
+            len(run.injection.calls),
+            run.snapshot.plain_changes()[0],
+        )
 
         def raises() -> bool | None:
             """None for any other error, which shows nothing."""
@@ -208,18 +223,19 @@ class RetryLoop:
             return next((result for result in results if not result), None) is False
 
         found = None
-        if self._attempt(raises):
-            found = next((name for name, one in counters.items() if gets_past(name, one)), None)
-        run.injection.counters = set()
-        self._attempt(lambda: None)
+        with suppress(torch.OutOfMemoryError):  # The rollback may find no room.
+            if self._attempt(raises):
+                found = next((name for name, one in counters.items() if gets_past(name, one)), None)
+            run.injection.counters = set()
+            self._attempt(lambda: None)
         run.injection.counters = {found} if found else set()
         del run.injection.calls[calls:]  # These calls were none of the user's business.
         for change in [*noted, *([counters[found]] if found else [])]:
             change.write(change.new)
 
     def _counters(self) -> dict[str, Change]:
-        changes = self._run.snapshot.changes().items() if self._run.has_begun else ()
-        return dict([(name, change) for name, change in changes if is_counter(change)][:_MAX_COUNTERS])
+        _, changes = self._run.snapshot.plain_changes() if self._run.has_begun else ((), ())
+        return {change.place.name: change for change in islice(filter(is_counter, changes), _MAX_COUNTERS)}
 
     def _changes_result(self, plan: Plan) -> bool:
         added = plan.levels.keys() - self._run.plan.levels.keys()
@@ -237,7 +253,8 @@ class RetryLoop:
             yield True
             self._toggle_split_only()
         # The step may have an allocation refused on its nth call, by a counter that is being restored.
-        suspects = {} if figures(run.failures[-1].error).show_a_shortage else self._counters()
+        is_real = figures(run.failures[-1].error).show_a_shortage and not run.was_injected
+        suspects = {} if is_real else self._counters()
         counters = [name for name, one in suspects.items() if not isinstance(one.new, bool)]
         while ranks.any(bool(counters)):
             earlier, run.injection.counters = run.injection.counters, {*run.injection.counters, *counters[:1]}
@@ -303,7 +320,7 @@ class RetryLoop:
 
     def _give_up(self, failure: Failure) -> None:
         """Skip the batch if that is allowed, and otherwise raise."""
-        run, journal = self._run, self._context.journal
+        run = self._run
         if classify(failure.error) is Kind.AMBIGUOUS:
             raise failure.error
         kind: type[CannotRecover] = NothingFits
@@ -317,10 +334,16 @@ class RetryLoop:
                 reason = f"{reason} {obstacle}"
             reason = run.batch.refusal or rejection or reason
             kind = CannotRecover if rejection and len(run.plan.sizes) == 1 else NothingFits
-        if self._context.options.on_failure != "skip" or not may_skip:
+        if not may_skip:
             raise kind(reason)
+        self._skip_or_raise(kind(reason), failure)
+
+    def _skip_or_raise(self, stop: CannotRecover, failure: Failure) -> None:
+        run, journal = self._run, self._context.journal
+        if self._context.options.on_failure != "skip":
+            raise stop
         if journal.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
-            raise kind(f"{reason} The {MAX_SKIPS_IN_A_ROW} batches before it were skipped already.")
+            raise type(stop)(f"{stop} The {MAX_SKIPS_IN_A_ROW} batches before it were skipped already.")
         roll_back_for_good(self._runner)
         journal.announce(*[SKIPPED_TRAINING] * self._context.training)
         self._runner.finish(skipped=True)

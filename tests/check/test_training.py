@@ -496,3 +496,24 @@ def test_a_term_that_only_a_later_micro_batch_has_is_checked_under_a_given_weigh
     guarded = train(network(), batches, loss, guard={"micro_batch_size": 4, "weighting": "samples"})
 
     assert guarded.guard.stats.verdict == "inexact"
+
+
+def test_a_step_that_skips_only_some_micro_batches():
+    def loss(part):
+        return token_loss(model, part) if (part[1] != -100).any() else None
+
+    model, (batch,) = network(), padded_batches(1, 8)
+    batch[1][:4] = -100
+    guard = Guard(model, micro_batch_size=4)
+
+    assert guard.backward(loss, batch).isfinite() and guard.stats.caveat_codes == ("split_differs",)
+
+
+def test_a_batch_that_only_a_wrong_split_would_fit_may_be_skipped(device):
+    model, (batch,) = network(), padded_batches(1, 32)
+    guard = Guard(model, on_failure="skip", wait=0, **ONLY_SPLIT)
+
+    with room_for(10, model, batch, contrastive):
+        assert guard.backward(lambda part: contrastive(model, part), batch) is None
+
+    assert guard.stats.caveat_codes == ("training_skipped",) and model[0].weight.grad is None

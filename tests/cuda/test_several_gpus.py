@@ -57,7 +57,8 @@ def test_a_retry_and_a_recomputation_draw_the_same_masks_on_the_second(remedies)
 
 
 def test_a_teacher_outside_the_model_draws_the_same_masks_on_the_second():
-    model, teacher, batch, calls = nn.Linear(8, 8, device=0), Block(1), torch.randn(1, 9, 8, device=0), []
+    model, teacher, batch = nn.Linear(8, 8, device=0), Block(1), torch.randn(1, 9, 8, device=0)
+    calls = runs.CallLogger()
     torch.manual_seed(1)
     expected = teacher(batch).detach()
 
@@ -68,7 +69,7 @@ def test_a_teacher_outside_the_model_draws_the_same_masks_on_the_second():
     torch.manual_seed(1)
     Guard(model, wait=0).backward(failing_once, batch)
 
-    torch.testing.assert_close(calls, [expected] * 2, rtol=0, atol=0)
+    torch.testing.assert_close(list(calls), [expected] * 2, rtol=0, atol=0)
 
 
 def wide_on_the_second():

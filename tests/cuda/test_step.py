@@ -22,7 +22,7 @@ def run_out_of_memory():
 
 @pytest.mark.parametrize("in_backward", [False, True])
 def test_a_large_buffer_that_foreach_lerp_begins_to_update_is_restored(in_backward):
-    model, calls = nn.Linear(4, 4).cuda(), []
+    model, calls = nn.Linear(4, 4).cuda(), runs.CallLogger()
     model.register_buffer("bank", torch.zeros(2**15, device="cuda"))
     guard = Guard(model, wait=0)
 
@@ -91,14 +91,14 @@ def test_the_graph_of_a_failed_backward_pass_is_gone_when_the_retry_begins():
 
     model[0](batch).sum().backward()  # cuBLAS takes its workspaces now.
     for _ in range(20):
-        held = []
+        held = runs.CallLogger()
         model.zero_grad()
         Guard(model, wait=0, remedies=["split"]).backward(loss, batch)
         assert len(held) == 2 and held[1] <= held[0]
 
 
 def test_run_may_be_called_from_autograds_thread():
-    model, calls = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)]).cuda(), []
+    model, calls = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)]).cuda(), runs.CallLogger()
     guard = Guard(model, wait=0, remedies=["split"])
 
     def teacher(batch):
@@ -120,7 +120,7 @@ def test_run_may_be_called_from_autograds_thread():
 def test_weak_coupling_in_float32_is_found_while_tf32_is_off(balance, exact):
     def loss(batch):
         scores = model(batch[0])
-        use = scores.softmax(-1).mean((0, 1))
+        use = scores.softmax(-1).mean(0).flatten() / 200
         return F.binary_cross_entropy_with_logits(scores, batch[1]) + balance * (use * use.log()).sum()
 
     model = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 5)).cuda()

@@ -13,6 +13,7 @@ from oomguard.remedies import remedy_class
 from oomguard.remedies.offload import activations
 from tests.cuda.loops import Loop, sweep
 from tests.remedies import workloads
+from tests.runs import CallLogger
 
 pytestmark = [pytest.mark.cuda, pytest.mark.emulated, pytest.mark.usefixtures("device")]
 
@@ -57,7 +58,7 @@ def test_any_allocation_may_fail_while_a_remedy_is_on(monkeypatch, build, remedy
     loss = workload.loss
 
     def run(guarded, limit=None):
-        calls = []
+        calls = CallLogger()
 
         def failing_first(model, batch):
             calls.append(None)

@@ -420,8 +420,13 @@ def test_features_that_a_hook_collects_have_each_row_once(device):
     model[1].register_forward_hook(lambda module, inputs, output: features.append(output.cpu()))
     guard = Guard(model)
 
-    with device.free(device.needed_by(lambda: network()(inputs)) // 2 + inputs.nbytes * 3), torch.no_grad():
-        guard.run(model, inputs)
+    def step(part):
+        outputs = model(part)
+        torch.empty(2**50 * (len(part) > 4))
+        return outputs
+
+    with torch.no_grad():
+        guard.run(step, inputs)
 
     torch.testing.assert_close(features, [expected.cpu()], **EXACT)
     assert guard.stats.ooms and guard.stats.exact

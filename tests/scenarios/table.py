@@ -4,6 +4,7 @@ By default a scenario trains on three batches in 70% of the memory that it needs
 Lightning, and all that a user can see must equal an unguarded run without a limit.
 """
 
+import itertools
 import logging
 from types import SimpleNamespace
 
@@ -330,6 +331,57 @@ class AddsUpFromNone(Scenario):
         self.total = total if self.total is None else self.total + total
         self.labels = labels if self.labels is None else torch.cat([self.labels, labels])
         return self.loss(batch)
+
+
+class MetricLogger:
+    def __init__(self):
+        self.count = 0
+
+
+class CountsForEachOfManyClasses(Scenario):
+    def build(self):
+        self.meters, self.counts = [MetricLogger() for _ in range(100)], dict.fromkeys(range(5000), 0)
+
+    def step(self, batch):
+        for label in batch["y"].tolist():
+            self.meters[label].count += 1
+            self.counts[label] += 1
+        return self.loss(batch)
+
+    def state(self):
+        return {label: (self.meters[label].count, self.counts[label]) for label in range(CLASSES)}
+
+
+class DrawsFromACycle(Scenario):
+    right = Stops()
+
+    def build(self):
+        self.extra = self.endless([torch.ones(1), torch.zeros(1), torch.ones(1)])
+        for _ in range(4):
+            next(self.extra)
+
+    def endless(self, items):
+        return itertools.cycle(items)
+
+    def step(self, batch):
+        return next(self.extra).item() * self.loss(batch)
+
+    def state(self):
+        return {}
+
+
+class DrawsFromAGenerator(DrawsFromACycle):
+    def endless(self, items):
+        while True:
+            yield from items
+
+
+class ContrastiveTermSwitchedOff(Scenario):
+    right = SPLIT
+
+    def step(self, batch):
+        scores = self.net(batch["x"])
+        return F.cross_entropy(scores, batch["y"]) + 0.0 * (scores @ scores.T).logsumexp(1).mean()
 
 
 class CountsInAClosure(Scenario):
