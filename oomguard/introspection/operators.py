@@ -23,6 +23,8 @@ from torch.utils._python_dispatch import (
 Run = Callable[[Any, Any, dict[str, Any]], Any]  # Runs an operator on its arguments and keyword arguments.
 Observer = Callable[[Run, Any, Any, dict[str, Any]], Any]  # Gets a `Run`, and what to call it with.
 
+_EARLIER_FLAGS: dict[str, Any] = {}
+
 
 class OperatorMode(TorchDispatchMode):
     """A dispatch mode that hands each operator to `run`.
@@ -35,6 +37,10 @@ class OperatorMode(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        # torch's flags for "in a mode" are global, and each mode puts back those that it has found. Two that
+        # overlap on different threads would leave them set for good, unless they share one stack of those.
+        for name in [name for name in vars(self) if name.endswith("_mode_flags")]:
+            setattr(self, name, _EARLIER_FLAGS.setdefault(name, getattr(self, name)))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         run = self.run_higher_order if isinstance(op, HigherOrderOperator) else self.run

@@ -120,7 +120,7 @@ def test_run_may_be_called_from_autograds_thread():
 def test_weak_coupling_in_float32_is_found_while_tf32_is_off(balance, exact):
     def loss(batch):
         scores = model(batch[0])
-        use = scores.softmax(-1).mean(0).flatten() / 200
+        use = scores.softmax(-1).mean(0).flatten() / 200  # Too long for a formula.
         return F.binary_cross_entropy_with_logits(scores, batch[1]) + balance * (use * use.log()).sum()
 
     model = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 5)).cuda()

@@ -125,4 +125,5 @@ def test_threads_that_split_their_batches_leave_compiling_on():
     with ThreadPoolExecutor(2) as pool:
         results = list(pool.map(evaluate, range(2)))
 
+    assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()
     assert compiles() and results == [[pytest.approx(model(batch[0]).mean().item())] * 30] * 2
