@@ -1,11 +1,16 @@
-"""Keep the graphs that are compiled for micro-batches from using up the user's share of recompilations."""
+"""Keep the guard's own code, and its micro-batches, from using up the user's share of compilations."""
 
 from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # In the life of a process. Past this, a step that recompiles without end meets Dynamo's limit after all.
 MAX_EXTRA_COMPILATIONS = 32
@@ -29,6 +34,15 @@ def room_to_compile(sizes: Sequence[int]) -> Iterator[None]:
     finally:
         used = min(max(_graphs_compiled() - before, 0), lent)
         _raise_limit(used - lent)
+
+
+def never_compiled(function: _Function) -> _Function:
+    """This does what `torch.compiler.disable` does, without the seconds that importing Dynamo takes."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    vars(function)["_torchdynamo_disable"] = True
+    return function
 
 
 def _graphs_compiled() -> int:

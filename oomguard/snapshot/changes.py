@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, Literal
 
 from oomguard.introspection.objects import is_metric
-from oomguard.snapshot.containers import ABSENT, UNKNOWN, Entry, Place, Saved, put, refill, resolved
+from oomguard.snapshot.containers import ABSENT, UNKNOWN, Entry, Place, Saved, is_table, put, refill, resolved
 from oomguard.snapshot.tensors import Written, overwrite
 
 # A remedy replaces `forward` during an attempt, and the guard wraps a metric's `compute`.
@@ -65,10 +65,13 @@ def changes_in(saved: Saved, lists: Callable[[Any], Sequence[Any]]) -> Iterator[
         yield Change(saved.place, "entries", saved.contents or {}, new, write, undo, container)
     elif (added := _appended(saved, entries)) is not None:
         yield Change(saved.place, "appended", ABSENT, added, partial(_write_appended, saved), undo)
+    elif type(container) is list and is_table(container, 0) and len(container) == len(saved.contents):
+        old, new = dict(enumerate(saved.contents)), {one.key: one.new for one in entries}
+        yield Change(saved.place, "entries", old, new, partial(_write_entries, saved), undo)
     else:
         plain = set if isinstance(container, set) else list
-        old = plain(map(resolved, saved.contents))
-        yield Change(saved.place, "assigned", old, plain(container), partial(refill, container), undo)
+        before = plain(map(resolved, saved.contents))
+        yield Change(saved.place, "assigned", before, plain(container), partial(refill, container), undo)
 
 
 def _assignment(saved: Saved, entry: Entry, lists: Callable[[Any], Sequence[Any]]) -> Change:

@@ -7,7 +7,7 @@ import operator
 import sys
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, MutableMapping
+from collections.abc import Callable, Collection, Iterable, MutableMapping, Sized
 from itertools import islice, zip_longest
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ _MACHINERY = frozenset(
 _PLAIN_BASES = frozenset(
     ("object", "ABC", "Generic", "Protocol", "SimpleNamespace", "Namespace", "_AttributeHolder")
 )
+_MOST_FIELDS = 32
 _MACHINERY_NAMES = ("Loader", "Dataset", "DataModule", "Logger", "Writer")
 
 
@@ -117,6 +118,16 @@ class Place(NamedTuple):
             return str(self.key)
         outer = self.holder.place.name
         return f"{outer}.{self.key}".removeprefix(".") if self.holder.view else f"{outer}[{self.key!r}]"
+
+    @property
+    def pattern(self) -> str:
+        """Like `name`, but the same for all the items of a table, such as a meter for each class."""
+        if self.holder is None:
+            return str(self.key)
+        outer = self.holder.place.pattern
+        if self.holder.view:
+            return f"{outer}.{self.key}".removeprefix(".")
+        return f"{outer}[...]" if is_table(self.holder.contents, self.key) else f"{outer}[{self.key!r}]"
 
 
 class Saved:
@@ -273,6 +284,11 @@ class Saver(ABC):
         can_be_rebuilt = type(value) is tuple or hasattr(value, "_fields")
         has_stand_ins = any(map(operator.is_not, items, value))
         return _Tuple(type(value), items) if can_be_rebuilt and has_stand_ins else value
+
+
+def is_table(container: Sized, key: Any) -> bool:
+    """Whether its items are all of one kind, one for each class or sample, and not fields of their own."""
+    return len(container) > _MOST_FIELDS or (isinstance(container, dict) and not isinstance(key, str))
 
 
 def as_it_is(mapping: Any) -> Any:

@@ -22,11 +22,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache, update_wrapper
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from oomguard.errors import Restart
+from oomguard.introspection.recompiles import never_compiled
 from oomguard.patching import patched
 
 # What is written below these modules and functions is a log, a cache or a lock, and not a result.
@@ -44,18 +45,6 @@ _REASON = "the step writes a file"
 _CSV_WRITER = type(csv.writer(io.StringIO()))
 # `io.IOBase` is abstract, which makes it slow to test for. Its base in C is not.
 _FILE_TYPES = (*io.IOBase.__bases__, _CSV_WRITER, csv.DictWriter, tempfile._TemporaryFileWrapper)
-
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def _never_compiled(function: _Function) -> _Function:
-    """This does what `torch.compiler.disable` does, without the seconds that importing Dynamo takes."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    vars(function)["_torchdynamo_disable"] = True
-    return function
 
 
 class _Thread(threading.local):
@@ -215,7 +204,7 @@ class _Opener:
     def __reduce__(self) -> tuple[Any, ...]:
         return pkgutil.resolve_name, (self._name,)
 
-    @_never_compiled
+    @never_compiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         path, mode = _OPENERS[self._name](*args, **kwargs) if _thread.calls else (None, "")
         if not isinstance(path, str | bytes | os.PathLike) or not set(str(mode)) & set("wax+"):
@@ -317,7 +306,7 @@ class _Tap:
             self._patch.__exit__()
             self._write_through(False)
 
-    @_never_compiled
+    @never_compiled
     def __call__(self, data: Any) -> Any:
         if memoryview(data).nbytes:
             self.writes += 1

@@ -81,7 +81,7 @@ _SIGNALS = [
 def _flags_in(change: Change) -> Iterator[tuple[str, _Flag]]:
     """A flag is a bool, or a plain value in place of none, such as a signal's number."""
     holder, key = change.place
-    if change.kind == "entries":
+    if change.kind == "entries" and change.container is not None:
         found = [(change.container, key, change.old.get(key, ABSENT), new) for key, new in change.new.items()]
     elif change.kind == "assigned" and holder is not None and holder.view and key != "training":
         found = [(holder.container(), key, change.old, change.new)]

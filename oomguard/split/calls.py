@@ -19,6 +19,7 @@ from oomguard.errors import CannotRecover
 from oomguard.introspection.objects import is_array
 from oomguard.memory.readback import HostCopies, Scalars
 from oomguard.snapshot.changes import Change
+from oomguard.split.branches import Branch
 from oomguard.split.graph import Factor, LossGraph
 from oomguard.split.shapes import label_counts
 from oomguard.split.trace import Node, Trace, is_real
@@ -43,6 +44,8 @@ class Call:
 
     loss: Node | None = None
     graph: LossGraph | None = None
+    branches: frozenset[Branch] = frozenset()
+    follows_its_data = False  # It has selected rows by their values, so that other rows may show more.
 
     def __init__(
         self, span: Span, data: Callable[[], Any], trace: Trace | None, given: object = None
@@ -57,6 +60,7 @@ class Call:
         self._queued: list[tuple[list[Node], HostCopies]] = []
         self._scalars = Scalars()
         if trace is not None:
+            self.follows_its_data = trace.has_selected
             self.reads, self._counts = list(trace.reads), list(trace.counts)[::-1]
             self._queue(
                 [*(node for _, node in self.reads), *(c for c in self._counts if isinstance(c, Node))]

@@ -15,15 +15,16 @@ from typing import NamedTuple
 
 from oomguard.memory.recognise import is_oom
 from oomguard.split.calls import Span, union
-from oomguard.split.comparison import Comparator, Comparison
+from oomguard.split.comparison import Comparator, Comparison, Order
 from oomguard.split.findings import AGREES, ON_ANOTHER_RANK, Finding
-from oomguard.split.formula import Total
+from oomguard.split.formula import PER_ROW, SAME, leaves_of
 from oomguard.split.observers import activations_dropped
 from oomguard.split.repeatable import QUANTILES
 from oomguard.split.rules import Number, Rules
 from oomguard.split.subject import Aid, Attempter, Subject, Task
 
-_MAX_ROW_SETS = 4  # How many sets of rows are compared, while those so far may have agreed by chance.
+# Where in the batch each set of rows is taken, while those so far may have agreed by chance.
+_SPREAD = (0.5, 0.125, 0.875, 0.25, 0.75, 0.0, 0.375, 0.625)
 NO_ROOM = "two micro-batches of the smallest size did not fit together"
 _SILENT_TERM = "it could not compare every term of the loss"
 _ONLY_SOME_CUTS = "an uneven cut changed the gradients, and half precision may hide that in the real one"
@@ -106,9 +107,9 @@ class Check:
     def _compare_sets_of_rows(self) -> Finding:
         task, tries, compared = self._task, self._fewer_rows(), set[int]()
         needed = set[int]().union(*self._all_rows.terms) if self._all_rows else set[int]()
-        row, has_gradients = self._rows // 2, False
-        for turn in range(_MAX_ROW_SETS):
-            row = self._next_row(turn, needed - compared, row)
+        has_gradients = may_be_chance = False
+        for turn in range(len(_SPREAD)):
+            row = self._next_row(turn, needed - compared)
             result = self._first_that_runs(tries, row, task.trains, QUANTILES[turn % len(QUANTILES)])
             if result is None or result.finding.result == "differs":
                 is_too_large = result is None and (self.error is None or is_oom(self.error))
@@ -122,8 +123,10 @@ class Check:
                 needed.clear()  # A loop over the samples has passed for several terms.
             compared, has_gradients = compared.union(*result.terms), has_gradients or result.has_gradients
             is_open = task.trains and (not needed <= compared or not has_gradients)
-            is_open |= turn == 0 and result.draws_uniformly  # Another outcome may switch on more of the step.
-            is_open |= not task.is_settled() or (turn < 2 and not task.trains and self._may_fit_by_chance())
+            is_open |= turn == 0 and self._rules.draws_uniformly  # Another outcome may switch on more.
+            may_be_chance |= result.follows_its_data or self._may_fit_by_chance()
+            has_seen_all = self._all_rows is not None and self._all_rows.spans is task.spans
+            is_open |= not task.is_settled() or (may_be_chance and not has_seen_all and turn < self._rows - 2)
             if not self._any(is_open):
                 break
         if self._any(task.trains and not needed <= compared and not (has_gradients and len(needed) == 1)):
@@ -137,8 +140,10 @@ class Check:
         sizes = [rows for rows in dict.fromkeys([self._size, *powers]) if least < rows <= self._size]
         return [*map(_Try, sizes), _Try(least), *(_Try(least, aid) for aid in task.aids)]
 
-    def _next_row(self, turn: int, missing: set[int], last: int) -> int:
+    def _next_row(self, turn: int, missing: set[int]) -> int:
         """The row to cut out next: the odd one, one where terms have their values, or else any other."""
+        if (aim := self._task.aim) is not None and not (turn and self._task.is_settled()):
+            return aim[0] + int((aim[1] - aim[0]) * _SPREAD[turn])
         if turn == 0 and self._task.odd_rows is not None:
             return self._task.odd_rows[0]
         if missing and self._all_rows is not None:
@@ -146,7 +151,7 @@ class Check:
             _, (start, stop) = max(pairs, key=lambda pair: len(pair[0] & missing))
             return (start + stop - 1) // 2 if turn % 2 == 0 else stop - 1
         # It starts in the middle, where two kinds of row meet if the batch holds one after the other.
-        return last if turn == 0 else (last + max(self._rows // _MAX_ROW_SETS, self._size + 1)) % self._rows
+        return int(self._rows * _SPREAD[turn])
 
     def _first_that_runs(
         self, tries: list[_Try], row: int, gradients: bool, quantile: float = QUANTILES[0]
@@ -183,6 +188,8 @@ class Check:
         while tries and (real := self._first_that_runs(tries, row, task.trains)) is None:
             del tries[:1]  # The step has rejected these pieces too, and may take others.
         if real is not None and real.finding == AGREES:
+            if uneven is not None and self._order_in(uneven, tries[0].aid).matters is False:
+                return uneven, tries  # It has no groups, so these other rows have agreed by chance.
             if uneven is not None and self._any(real.is_half_precision):
                 real.finding = Finding("unclear", _ONLY_SOME_CUTS, for_any_cut=False)
             real.spans = [(0, 0)]
@@ -207,10 +214,9 @@ class Check:
 
     def _may_fit_by_chance(self) -> bool:
         """Whether some number has no formula, so that only these few rows vouch for its rule."""
-        formulas = (rule.formula for rule in self._rules.by_path.values() if isinstance(rule, Number))
-        return any(
-            isinstance(one, Total) and not one.is_certain and one.ways[0].name != "same" for one in formulas
-        )
+        numbers = (rule.formula for rule in self._rules.by_path.values() if isinstance(rule, Number))
+        leaves = (leaf for one in (*numbers, self._rules.loss) if one is not None for leaf in leaves_of(one))
+        return any(not leaf.is_certain and leaf.ways[0].name not in (SAME, PER_ROW) for leaf in leaves)
 
     def _pieces(self, choice: _Try, row: int) -> list[Span]:
         """Cut the chosen rows around `row`, which gets a piece of its own if there are enough."""
@@ -233,25 +239,25 @@ class Check:
 
     def _test_order(self, result: Comparison, aid: Aid, was_real_cut: bool) -> Finding:
         """The comparison's finding, unless shuffling the rows shows that the real cut may be sound."""
-        task, span = self._task, union(result.spans) if result.spans else self._task.spans[0]
-        if task.shuffles is None or span[1] - span[0] < 2:
-            return result.finding
-        shuffles = task.shuffles
-
-        def run_shuffled() -> tuple[bool, bool]:
-            with task.precision.repeatable() as mode, aid():
-                comparator = Comparator(self._subject, task, self._rules, mode, is_first=False)
-                return comparator.follows_order(span, shuffles(span))
-
-        if isinstance(found := self._attempt(run_shuffled), Exception):
-            return result.finding
-        result_follows, loss_follows = found
+        _, result_follows, loss_follows = self._order_in(result, aid)
         # If the loss depends on the order, and yet adds up over the real cut, that cut keeps the order.
         cut_keeps_it = loss_follows and self._all_rows is not None and self._all_rows.finding == AGREES
         self.rows_are_ordered = result_follows and not cut_keeps_it
         if result_follows and cut_keeps_it and not was_real_cut:
             return Finding("not run", _FINER_THAN_THE_CUT, for_any_cut=False)
         return result.finding
+
+    def _order_in(self, result: Comparison, aid: Aid) -> Order:
+        task, span = self._task, union(result.spans) if result.spans else self._task.spans[0]
+
+        def run_shuffled() -> Order:
+            assert task.shuffles is not None
+            with task.precision.repeatable() as mode, aid():
+                comparator = Comparator(self._subject, task, self._rules, mode, is_first=False)
+                return comparator.follows_order(span, task.shuffles(span))
+
+        found = self._attempt(run_shuffled) if task.shuffles is not None and span[1] - span[0] > 1 else None
+        return found if isinstance(found, Order) else Order(None, False, False)
 
     # One comparison.
 

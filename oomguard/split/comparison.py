@@ -11,10 +11,11 @@ import torch
 
 from oomguard.batches.leaves import Path
 from oomguard.snapshot.random import RandomState
+from oomguard.split.branches import in_any, in_only_some
 from oomguard.split.calls import LOSS, STATE, Call, Span, union
 from oomguard.split.differences import HALF, Values, gradient_distances, percent
 from oomguard.split.findings import AGREES, Finding
-from oomguard.split.formula import Undetermined, count_leaves, reductions
+from oomguard.split.formula import Undetermined, leaves_of, reductions
 from oomguard.split.graph import ranked_lengths
 from oomguard.split.learn import Comparer
 from oomguard.split.repeatable import Repeatable
@@ -60,8 +61,16 @@ class Comparison:
     leaves: int = 0  # How many the loss has.
     has_gradients: bool = False
     are_unrelated: bool = False
-    draws_uniformly: bool = False
+    follows_its_data: bool = False
     is_half_precision: bool = False
+
+
+class Order(NamedTuple):
+    """What other orders of the same rows have shown. `matters` is None if that could not be found out."""
+
+    matters: bool | None  # One of them changes anything.
+    decides_result: bool  # Each gives a result that has little to do with the first.
+    changes_numbers: bool  # Each changes a single number.
 
 
 class Comparator:
@@ -89,14 +98,16 @@ class Comparator:
             gaps |= _gradient_gaps(whole.gradients, apart.gradients)
         result = Comparison(spans, terms=list(map(self._terms_with_values, apart.calls)))
         rules.loss_graphs |= {call.graph.top for call in (whole.call, *apart.calls) if call.graph is not None}
-        result.leaves = 0 if rules.loss is None else count_leaves(rules.loss)
+        taken = [call.branches for call in apart.calls]
+        rules.branches |= in_any([whole.call.branches, *taken])
+        rules.mixed_branches |= in_only_some(taken)
+        rules.draws_uniformly = self._mode.has_drawn_uniformly
+        result.follows_its_data = whole.call.follows_its_data or bool(in_only_some(taken))
+        result.leaves = 0 if rules.loss is None else len(leaves_of(rules.loss))
         result.has_gradients = any(
             one and math.isfinite(abs(one)) for values in whole.gradients for one in values
         )
-        result.draws_uniformly, result.is_half_precision = (
-            self._mode.has_drawn_uniformly,
-            self._mode.tolerance is HALF,
-        )
+        result.is_half_precision = self._mode.tolerance is HALF
         result.are_unrelated = _are_unrelated(gaps) or not task.trains
         if rules.loss is not None and (result.has_gradients or any(result.terms) or self._is_first):
             rules.shortcut = shortcut_for(rules.loss, whole.call, apart.calls)
@@ -114,20 +125,21 @@ class Comparator:
             rules.wrong = {path: how for path, how in rules.wrong.items() if task.is_optional(path)}
         return result
 
-    def follows_order(self, span: Span, orders: Iterator[Any]) -> tuple[bool, bool]:
-        """Whether the result, and whether the single numbers, change with each other order of these rows."""
+    def follows_order(self, span: Span, orders: Iterator[Any]) -> Order:
         task, rules = self._task, self._rules
         first, *others = (self._together(span, task.trains, data) for data in orders)
         if self._mode.still_random or not rules.shares_python_rng:
-            return False, False
+            return Order(None, False, False)
         gaps = [self._gaps(first, [one.call], one.gradients, learns=False) for one in others]
         # Returned arrays follow their rows, so only the single numbers say anything.
         numbers = {(LOSS,), *(path for path, rule in rules.by_path.items() if isinstance(rule, Number))}
         limit = 100 * self._mode.tolerance.loss
-        numbers_follow = all(
-            any(gap > limit for key, gap in one.items() if key[0] in numbers) for one in gaps
+        changed = [{path for (path, _), gap in one.items() if gap > limit} for one in gaps]
+        numbers_follow = all(one & numbers for one in changed)
+        matters = any(one & {GRADIENTS, *numbers} for one in changed)
+        return Order(
+            matters, all(map(_are_unrelated, gaps)) if task.trains else numbers_follow, numbers_follow
         )
-        return all(map(_are_unrelated, gaps)) if task.trains else numbers_follow, numbers_follow
 
     def _together(self, span: Span, gradients: bool, data: Any = None, redraw: bool = False) -> _Together:
         if not redraw:
@@ -254,7 +266,11 @@ class Comparator:
         with_rows = {
             path[1] for path, rule in rules.items() if path[0] == STATE and isinstance(rule, Concatenated)
         }
-        names = [name for name in changes if name in with_rows and changes[name].kind != "appended"]
+        names = [
+            name
+            for name in changes
+            if changes[name].place.pattern in with_rows and changes[name].kind != "appended"
+        ]
         if not self._any(bool(names)):
             return None
         for kept in ((), names):

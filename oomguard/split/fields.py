@@ -28,11 +28,13 @@ LONG_LIST = 64  # A longer list of plain values that is the same in all calls is
 
 
 _FALSY_WHEN_EMPTY = PLAIN_TYPES | {list, tuple, dict, set}
+_LARGE_ARRAY = 2**16  # Elements. Such an array is not searched for a value other than 0.
 _ITEM_ROUNDING = 2e-7  # Lightning logs a Python number in float32.
 
 
 class Field(NamedTuple):
     path: Path
+    rule_path: Path  # The same for all the items of a table, which share one rule.
     values: Sequence[Any]  # One for each call.
     whole: Any = ABSENT
     before: Any = ABSENT  # What the state held there before the batch.
@@ -41,7 +43,7 @@ class Field(NamedTuple):
     def had_value(self) -> bool:
         before = self.before
         if is_array(before):
-            return element_count(before) > 0
+            return element_count(before) > _LARGE_ARRAY or (is_numeric(before) and bool((before != 0).any()))
         return before is not ABSENT and (bool(before) if type(before) in _FALSY_WHEN_EMPTY else True)
 
 

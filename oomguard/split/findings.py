@@ -52,6 +52,11 @@ def split_changes_result(because: str) -> Caveat:
     )
 
 
+def split_unchecked(because: str) -> Caveat:
+    text = f"The guard could not check that splitting keeps the result, because {because}."
+    return Caveat("split_unchecked", text, "It does if the loss is a sum or a mean over independent samples.")
+
+
 @dataclass
 class Case:
     """What holds for one loss, built by one piece of code, on one kind of shape."""
@@ -107,9 +112,7 @@ class Findings:
     def caveat(self) -> Caveat | None:
         if self.inexact_reason is not None:
             return split_changes_result(self.inexact_reason)
-        text = f"The guard could not check that splitting keeps the result, because {self.doubt}."
-        advice = "It does if the loss is a sum or a mean over independent samples."
-        return None if self.doubt is None else Caveat("split_unchecked", text, advice)
+        return None if self.doubt is None else split_unchecked(self.doubt)
 
     def enter(self, key: Hashable, case: Case, cut: Cut) -> None:
         """Make this the case that `caveat` is about."""

@@ -97,8 +97,12 @@ def reductions(formula: Formula, parts: Sequence[Part]) -> Iterator[tuple[Total,
             yield from reductions(operand, [part.operand(index) for part in alike])
 
 
-def count_leaves(formula: Formula) -> int:
-    return 1 if isinstance(formula, Total) else sum(map(count_leaves, formula.operands))
+def leaves_of(formula: Formula) -> list[Total]:
+    return (
+        [formula]
+        if isinstance(formula, Total)
+        else [one for own in formula.operands for one in leaves_of(own)]
+    )
 
 
 def evaluate(formula: Formula, parts: Sequence[Part], totals: dict[Total, Tensor]) -> Tensor:
@@ -159,6 +163,10 @@ def _total(total: Total, parts: Sequence[Part], tolerance: float | None) -> Tens
         if not is_explained and (doubtful := next(filter(_may_be_clamped, parts), None)) is not None:
             raise MayBeClamped(doubtful.call)
     ways = [way for way in total.ways if way.name != COUNT or not is_constant]
+    before = parts[0].before
+    if before is not None and len({_are_equal(part.node.value, before) for part in parts}) > 1:
+        # Only some calls have changed it, as with a best value so far. The others' values say nothing.
+        ways = [way for way in ways if way.name in (SUM_OF_CHANGES, MAX, MIN)]
     values = [value for way in ways if (value := _combined(way, parts)) is not None]
     if not values or any(_misfit(values[0], other, parts) > tolerance for other in values[1:]):
         raise Undetermined("adds up in a way that the compared rows did not show")
@@ -323,8 +331,21 @@ def _candidates(whole: Part, parts: Sequence[Part]) -> Iterator[Way]:
     yield Way(COUNT if any(part.node.kind == "divisor" for part in (whole, *parts)) else SUM)
     yield Way(SUM_OF_CHANGES)
     yield from (Way(MEAN, key) for key in whole.call.count_keys() if _adds_up(key, whole, parts))
-    if not whole.node.needs_grad:
-        yield from (Way(MAX), Way(MIN), *[Way(RECIPROCAL)] * is_plain)
+    # Of two values a median is the smallest, and of a few rows a ratio is often the largest.
+    is_count = whole.node.values is not None and type(whole.node.values[0]) is int
+    was_read = not whole.node.is_from_python or _is_read_or_unchanged(whole)
+    may_be_extreme = (
+        is_count or whole.node.kind or whole.node.shape or (whole.before is not None and was_read)
+    )
+    if not whole.node.needs_grad and may_be_extreme:
+        yield from (Way(MAX), Way(MIN))
+    if is_plain:
+        yield Way(RECIPROCAL)
+
+
+def _is_read_or_unchanged(part: Part) -> bool:
+    earlier = [] if part.before is None or part.node.shape else [float(part.before)]
+    return not part.node.shape and part.node.number in (*earlier, *(read for read, _ in part.call.reads))
 
 
 def _usual_way(node: Node, parts: Sequence[Part]) -> Way:

@@ -14,7 +14,7 @@ from oomguard.batches.leaves import Path, is_number
 from oomguard.batches.tree import Link, build, tree_of
 from oomguard.batches.unjoined import Unjoined
 from oomguard.introspection.objects import is_array
-from oomguard.snapshot.containers import ABSENT
+from oomguard.snapshot.containers import ABSENT, is_table
 from oomguard.split import formula as formulas
 from oomguard.split.calls import LOGGED, LOSS, OUTPUT, STATE, Call
 from oomguard.split.fields import (
@@ -34,6 +34,8 @@ from oomguard.split.fields import (
 from oomguard.split.formula import SAME, Part, Total, Undetermined, Way
 from oomguard.split.rules import Concatenated, Layout, Number, Rule, Rules, name_of
 from oomguard.split.weights import loss_parts
+
+_MAX_TWINS = 64  # The numbers in the state that a later value is compared with.
 
 
 class Joiner:
@@ -80,7 +82,7 @@ class Joiner:
             self._numbers[LOSS,] = [part.node.number for part in loss_parts(calls)], self._loss
         outputs = [call.values[OUTPUT] for call in calls]
         trees = list(map(tree_of, outputs if align is None else align(outputs)))
-        joined[OUTPUT] = self._join(Field((OUTPUT,), trees, self._whole_of(OUTPUT)))
+        joined[OUTPUT] = self._join(Field((OUTPUT,), (OUTPUT,), trees, self._whole_of(OUTPUT)))
         return joined
 
     def _everyone(self) -> Sequence[Call]:
@@ -90,13 +92,13 @@ class Joiner:
         return ABSENT
 
     def _named_field(self, key: str, name: Any) -> Field:
-        before = unchanged = ABSENT
+        before, unchanged, pattern = ABSENT, ABSENT, name
         if key == STATE:
             change = next(call.changes[name] for call in self._everyone() if name in call.changes)
-            before = change.old
+            before, pattern = change.old, change.place.pattern
             unchanged = {"appended": [], "entries": {}}.get(change.kind, before)
         values = [tree_of(call.values[key].get(name, unchanged)) for call in self._calls]
-        return Field((key, name), values, self._whole_of(key, name, unchanged), before)
+        return Field((key, name), (key, pattern), values, self._whole_of(key, name, unchanged), before)
 
     def _join(self, field: Field) -> Any:
         if any(isinstance(value, Link) for value in (*field.values, field.whole)):
@@ -109,11 +111,11 @@ class Joiner:
         try:
             return self._apply(self._rule_for(field), field)
         except Undetermined as reason:
-            self.failures[field.path] = str(reason)
+            self.failures[field.rule_path] = str(reason)
             return Unjoined(f"In a split batch, {name_of(field.path)} {reason}.")
 
     def _rule_for(self, field: Field) -> Rule:
-        rule, path = self._rules.by_path.get(field.path), field.path
+        rule, path = self._rules.by_path.get(field.rule_path), field.rule_path
         if path in self._rules.wrong and self._trust != "guess":
             raise Undetermined(self._rules.wrong[path])
         if path in self._rules.began_empty and field.had_value and self._trust == "rules":
@@ -164,7 +166,8 @@ class Joiner:
             old = before.get(key, 0 if is_entries and is_count else ABSENT)
             values = [one[key] if key in one else tree_of(old) for one in members]
             own = whole.get(key, tree_of(old)) if field.whole is not ABSENT else ABSENT
-            joined.append(self._join(Field((*field.path, key), values, own, old)))
+            rule_path = (*field.rule_path, ... if is_entries and is_table(before, key) else key)
+            joined.append(self._join(Field((*field.path, key), rule_path, values, own, old)))
         return dict(zip(keys, joined, strict=True)) if is_entries else field.values[0].rebuild(joined)
 
     # Numbers.
@@ -177,7 +180,7 @@ class Joiner:
         twin, total = self._numbers.get(rule.twin or (), ([], None))
         if total is not None and are_twins(own, twin):
             return number_like(field.values, total)
-        if rule.formula is None:
+        if rule.formula is None or (rule.twin == (LOSS,) and self._trust == "rules"):
             raise Undetermined(f"no longer equals {name_of(rule.twin or (LOSS,))}")
         if (
             isinstance(rule.formula, Total)
@@ -187,9 +190,13 @@ class Joiner:
             value = field.values[-1]
         else:
             value = number_like(field.values, self._evaluate(rule, field, parts))
-        if own and field.path[0] == STATE:
-            self._numbers[field.path] = own, float(value)
+        self._note_number(field, own, float(value) if own else 0.0)
         return value
+
+    def _note_number(self, field: Field, own: list[float], total: float) -> None:
+        is_single = field.path[0] == STATE and field.path == field.rule_path
+        if own and is_single and len(self._numbers) < _MAX_TWINS:
+            self._numbers[field.path] = own, total
 
     def _evaluate(self, rule: Number, field: Field, parts: Sequence[Part]) -> Tensor:
         assert rule.formula is not None

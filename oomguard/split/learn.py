@@ -14,6 +14,7 @@ from oomguard.batches.tree import build, tree_of
 from oomguard.introspection.objects import is_array
 from oomguard.snapshot.containers import ABSENT
 from oomguard.split import formula as formulas
+from oomguard.split.branches import in_only_some
 from oomguard.split.calls import LOSS, OUTPUT, STATE, Call
 from oomguard.split.differences import gap_between
 from oomguard.split.fields import (
@@ -56,6 +57,7 @@ class Comparer(Joiner):
     ) -> None:
         self._whole, self._learns, self._relearns = whole, learns, relearns
         super().__init__(rules, calls, layout, loss=0.0)
+        self._had_value: dict[Path, bool] = {}
         self.gaps: dict[tuple[Path, int], float] = {}
 
     def compare(self) -> dict[tuple[Path, int], float]:
@@ -65,6 +67,8 @@ class Comparer(Joiner):
                 rules.loss = self._fit(whole, parts, rules.loss, rules.tolerance.loss)
             self._note_errors((LOSS,), rules.loss, whole, parts)
         self.join()
+        rules.began_empty -= self._had_value.keys()
+        rules.began_empty |= {path for path, had_value in self._had_value.items() if not had_value}
         return self.gaps | {(path, 0): math.inf for path in self.failures}
 
     def _everyone(self) -> Sequence[Call]:
@@ -77,12 +81,12 @@ class Comparer(Joiner):
 
     def _rule_for(self, field: Field) -> Rule:
         if not self._learns:
-            return self._rules.by_path.get(field.path, "constant")
+            return self._rules.by_path.get(field.rule_path, "constant")
         rule = self._learn(field)
         if field.path[0] == STATE and rule != "members":
-            (self._rules.began_empty.discard if field.had_value else self._rules.began_empty.add)(field.path)
+            self._had_value[field.rule_path] = self._had_value.get(field.rule_path) or field.had_value
         if len(self._rules.by_path) < MAX_RULES and not (rule == "constant" and is_empty(field.whole)):
-            self._rules.by_path[field.path] = rule
+            self._rules.by_path[field.rule_path] = rule
         return rule
 
     def _apply(self, rule: Rule, field: Field) -> Any:
@@ -94,7 +98,7 @@ class Comparer(Joiner):
             else super()._apply(rule, field)
         )
         if rule != "members":
-            self.gaps[field.path, 0] = gap_between(build(field.whole), joined, self._rules.tolerance)
+            self._note_gaps(field.rule_path, [gap_between(build(field.whole), joined, self._rules.tolerance)])
         return None
 
     def _compare_numbers(self, rule: Number, field: Field) -> None:
@@ -102,13 +106,29 @@ class Comparer(Joiner):
         own = [] if whole.node.shape else [part.node.number for part in (whole, *parts)]
         if not are_twins(own, self._numbers.get(rule.twin or (), ([], None))[0]):
             whole, *parts = self._all_parts(field, rule.read)
-            self._note_errors(field.path, rule.formula, whole, parts)
-            if own and field.path[0] == STATE:
-                self._numbers[field.path] = own, 0.0
+            self._note_errors(field.rule_path, rule.formula, whole, parts)
+            self._note_number(field, own, 0.0)
 
     def _note_errors(self, path: Path, formula: Formula | None, whole: Part, parts: Sequence[Part]) -> None:
+        if path[0] == STATE and self._has_branched_on_the_batch(whole, parts):
+            formula = None
         errors = [math.inf] if formula is None else formulas.errors_of(formula, whole, parts)
-        self.gaps |= {(path, position): error for position, error in enumerate(errors)}
+        self._note_gaps(path, errors)
+
+    def _note_gaps(self, path: Path, gaps: Sequence[float]) -> None:
+        self.gaps |= {(path, at): max(gap, self.gaps.get((path, at), 0.0)) for at, gap in enumerate(gaps)}
+
+    def _has_branched_on_the_batch(self, whole: Part, parts: Sequence[Part]) -> bool:
+        """Whether Python has computed this state in calls of which some went a way that the whole did not.
+
+        A count of the batches with a high loss then adds up only by chance.
+        """
+        if not whole.node.is_from_python or whole.node.op or whole.node.kind or whole.node.shape:
+            return False
+        counts_calls = whole.before is not None and whole.node.number - float(whole.before) in (0, 1)
+        if not counts_calls or len({part.node.number for part in parts}) == 1:
+            return False
+        return bool(in_only_some([call.branches for call in self._calls]) - whole.call.branches)
 
     def _all_parts(self, field: Field, read: tuple[int, bool] | None) -> list[Part]:
         return [part_of(self._whole, field, field.whole, read), *self._parts(field, read)]
@@ -123,11 +143,10 @@ class Comparer(Joiner):
                 return "members"
             if whole.is_sequence:
                 return "chained"
-            return (
-                "merged"
-                if whole.type is dict and sum(bool(one.children) for one in values) > 1
-                else "members"
-            )
+            # Counts for each class may fall to different pieces on a few rows, and to several on more.
+            are_counts = field.path[0] == STATE and all(type(one) is int for one in whole.children)
+            is_shared_out = whole.type is dict and sum(bool(one.children) for one in values) > 1
+            return "merged" if is_shared_out and not are_counts else "members"
         if all(map(is_array, (whole, *values))) and any(value.shape != whole.shape for value in values):
             laid_out = None if self._layout.join is None else by_layout(values, self._layout)
             if laid_out is not None and laid_out.shape == whole.shape:
@@ -145,7 +164,7 @@ class Comparer(Joiner):
         return "constant" if libraries.of(whole) is None else "library"
 
     def _learn_number(self, field: Field) -> Number:
-        rules, earlier = self._rules, self._rules.by_path.get(field.path)
+        rules, earlier = self._rules, self._rules.by_path.get(field.rule_path)
         earlier = earlier if isinstance(earlier, Number) else Number(None)
         plain = self._all_parts(field, None)
         if (
@@ -167,15 +186,23 @@ class Comparer(Joiner):
         ):
             whole, *parts = self._all_parts(field, read)
             known = earlier.formula if earlier.read == read else None
-            formula = self._fit(whole, parts, known, rules.tolerance.value)
+            is_shared = (field.rule_path, 0) in self.gaps  # An earlier item of its table must fit too.
+            formula = self._fit(whole, parts, known, rules.tolerance.value, not is_shared)
             error = max(formulas.errors_of(formula, whole, parts), default=0.0)
             if best is None or (best[0] > rules.tolerance.value and error < best[0]):
                 best = error, Number(formula, twin, read)
         assert best is not None
         return best[1] if twin is None or best[0] <= rules.tolerance.value else Number(None, twin)
 
-    def _fit(self, whole: Part, parts: Sequence[Part], earlier: Formula | None, tolerance: float) -> Formula:
+    def _fit(
+        self,
+        whole: Part,
+        parts: Sequence[Part],
+        earlier: Formula | None,
+        tolerance: float,
+        may_forget: bool = True,
+    ) -> Formula:
         formula, error = formulas.fit(whole, parts, earlier, tolerance)
-        if error > tolerance and earlier is not None and (self._relearns or error == math.inf):
+        if error > tolerance and earlier is not None and may_forget and (self._relearns or error == math.inf):
             return formulas.fit(whole, parts, None, tolerance)[0]
         return formula

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from oomguard.introspection.operators import Run, arguments_of, name_of
@@ -76,6 +77,25 @@ def _indices_of(name: str, given: dict[str, Any]) -> Iterator[tuple[Tensor, int,
         yield given["index"], given["self"].numel(), None
     elif isinstance(given.get("dim"), int) and given["self"].ndim:
         yield given["index"], given["self"].shape[given["dim"]], None
+
+
+class FirstRowsOnly(TorchFunctionMode):
+    """Makes `x[:k]` take one row where k lies between the rows of this call and those of the whole batch.
+
+    Such a slice would take all of these rows, and so hide that it leaves some of the batch's out.
+    """
+
+    def __init__(self, rows: int, batch_rows: int) -> None:
+        super().__init__()
+        self._rows, self._batch_rows = rows, batch_rows
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__getitem__ and args[0].shape[:1] == (self._rows,):
+            first, *others = args[1] if type(args[1]) is tuple and args[1] else [args[1]]
+            is_head = isinstance(first, slice) and not first.start and type(first.stop) is int
+            if is_head and self._rows < first.stop < self._batch_rows:
+                return func(args[0], (slice(1), *others))
+        return func(*args, **(kwargs or {}))
 
 
 class ArgumentUse:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from oomguard.batches.leaves import Path, field_name
 from oomguard.split import formula as formulas
+from oomguard.split.branches import Branch, in_any, in_only_some
 from oomguard.split.calls import LOSS, OUTPUT, STATE, Call
 from oomguard.split.differences import SINGLE, Tolerance
 from oomguard.split.formula import SAME, Formula, Total
@@ -60,6 +61,7 @@ class Rules:
 
     Attributes:
         loss_graphs: The `top` of the graph of each loss that was compared.
+        branches, mixed_branches: Those that compared calls have taken, and that only some pieces have.
         wrong: By path, how each value differs for which no rule holds.
         began_empty: The values in the state that were 0, None or empty in the last check, which hides how
             they grow.
@@ -70,6 +72,9 @@ class Rules:
     loss: Formula | None = None
     loss_is_given: bool = False  # By the `weighting` option.
     loss_graphs: frozenset[frozenset[str]] = frozenset()
+    branches: frozenset[Branch] = frozenset()
+    mixed_branches: frozenset[Branch] = frozenset()
+    draws_uniformly: bool = False
     shortcut: Shortcut | None = None
     tolerance: Tolerance = SINGLE
     wrong: dict[Path, str] = field(default_factory=dict)
@@ -92,6 +97,11 @@ class Rules:
         if call.loss is None or call.graph is None or call.loss.is_empty or not isinstance(self.loss, Total):
             return True
         return call.graph.top in self.loss_graphs
+
+    def unseen_branches(self, calls: Sequence[Call]) -> tuple[frozenset[Branch], frozenset[Branch]]:
+        """Those of these calls that no comparison has taken, and has had in only some of its pieces."""
+        taken = [call.branches for call in calls]
+        return in_any(taken) - self.branches, in_only_some(taken) - self.mixed_branches
 
     def copy(self) -> Rules:
         empty = set(self.began_empty)

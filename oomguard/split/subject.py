@@ -61,6 +61,7 @@ class Task:
         has_room: Whether the host has room for so many times one micro-batch's peak, and its total.
         shuffles: Yields some rows in three orders, if they can be reordered.
         is_settled: Whether the rules give every value of the real micro-batches.
+        aim: The rows that have called for this check.
         on_any_rank, least: Under FSDP2 all ranks must run the same passes, so they vote on those.
     """
 
@@ -79,5 +80,6 @@ class Task:
     has_room: Callable[[float, float], bool] = lambda peaks, totals: True
     shuffles: Callable[[Span], Iterator[Any]] | None = None
     is_settled: Callable[[], bool] = lambda: True
+    aim: Span | None = None
     on_any_rank: Callable[[bool], bool] = bool
     least: Callable[[int], int] = int

@@ -46,7 +46,7 @@ class Node:
     def __init__(self, source: Any, kind: str = "", count: Any = 0.0) -> None:
         self.source, self.kind, self.count = source, kind, count
         self.shape: tuple[int, ...] = () if _is_single(source) else tuple(source.shape)
-        self.epsilon, self._is_from_python = _epsilon_of(source), not isinstance(source, Tensor)
+        self.epsilon, self.is_from_python = _epsilon_of(source), not isinstance(source, Tensor)
         self.values: list[Any] | None = None if isinstance(source, Tensor) or self.shape else [source]
 
     @cached_property
@@ -71,7 +71,7 @@ class Node:
     @property
     def is_constant_zero(self) -> bool:
         """Whether it is a 0 from Python."""
-        return self._is_from_python and not self.shape and self.number == 0
+        return self.is_from_python and not self.shape and self.number == 0
 
     @property
     def needs_grad(self) -> bool:
@@ -138,7 +138,10 @@ class Trace:
     Attributes:
         reads: The nodes that have gone to Python, as by `item`, each with its value.
         counts: The latest numbers that may be a denominator.
+        has_selected: An operator has given a result whose shape depends on the values, as a mask does.
     """
+
+    has_selected = False
 
     def __init__(self) -> None:
         self.reads: deque[tuple[float, Node]] = deque(maxlen=_REMEMBERED_READS)
@@ -163,6 +166,7 @@ class Trace:
 
     def __call__(self, run: Run, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         role, is_in_place = _role_of(op)
+        self.has_selected = self.has_selected or _selects(op, args)
         operands, marked = self._operands(op, role, args, kwargs) if role else ((), None)
         if is_in_place and self._nodes:
             self._freeze(args[0])
@@ -294,6 +298,12 @@ def _role_of(op: Any) -> tuple[str, bool]:
     is_reduction = name in _KINDS and not any(argument.name == "other" for argument in schema.arguments)
     is_formula = op.namespace == "aten" and (is_pointwise or name in _REARRANGES | _ARITHMETIC)
     return "reduces" if is_reduction else "computes" if is_formula else "", is_in_place
+
+
+def _selects(op: Any, args: Any) -> bool:
+    if name_of(op) == "index":
+        return any(one is not None and one.dtype is torch.bool for one in args[1])
+    return name_of(op).startswith(("unique", "nonzero", "masked_select"))
 
 
 def _key(tensor: Tensor) -> tuple[int, int]:

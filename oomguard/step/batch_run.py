@@ -35,7 +35,7 @@ from oomguard.snapshot.snapshot import Snapshot
 from oomguard.snapshot.walk import Reach
 from oomguard.split.batch_norm import SINGLE_SAMPLE, BatchNormWatch, counts_its_calls, describe_batch_norm
 from oomguard.split.calls import Span
-from oomguard.split.findings import Findings, split_changes_result
+from oomguard.split.findings import Findings, split_changes_result, split_unchecked
 from oomguard.split.observers import HostMeter
 from oomguard.step.concurrency import CallSlot
 from oomguard.step.cuts import RejectedCuts, is_asked_for
@@ -87,6 +87,7 @@ class BatchRun:
         is_checking: The last call was the check's, and not one on a real micro-batch.
         was_injected: The step has provoked the last OOM on purpose.
         difference: Why a split would change this batch's result, though it may not that of others.
+        doubt: Why a split of this batch is unchecked, though that of others may not be.
         notes: The values that the last attempt has left out.
         is_native: This attempt is the first, on the whole batch, and runs as it would without a guard.
         is_thorough: Every pass is watched for side effects: after an OOM, and now and then in a split batch.
@@ -104,7 +105,7 @@ class BatchRun:
     has_begun = is_thorough = _has_looked_closer = False
     step_is_running = is_checking = was_injected = False
     difference: str | None = None
-    before_step: Callable[[], None] | None = None
+    doubt: str | None = None
     is_native = True
     phase = "forward"
     side_effects: SideEffects | None = None
@@ -196,7 +197,7 @@ class BatchRun:
             return split_changes_result(self.step.coupling)
         if self.difference is not None and self.profile.findings.inexact_reason is None:
             return split_changes_result(self.difference)
-        return self.profile.findings.caveat()
+        return self.profile.findings.caveat() or (None if self.doubt is None else split_unchecked(self.doubt))
 
     def obstacle_to_splitting(self) -> str | None:
         """Why this batch must stay whole whatever `strict` says, as sentences."""
@@ -401,8 +402,6 @@ class BatchRun:
     def _call_step(self, data: Any, may_write: bool) -> Any:
         self.step_is_running = True  # It stays so after an error, which may leave the step's hooks on.
         with self.context.ranks.forward(), self.files.watching(may_write):
-            if self.before_step is not None:
-                self.before_step()
             output = self.step.forward(data)
         self.step_is_running = False
         return output

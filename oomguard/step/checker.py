@@ -11,7 +11,8 @@ from oomguard.batches.leaves import Path
 from oomguard.context import Again
 from oomguard.introspection.operators import Observer
 from oomguard.remedies import RemedyFailed
-from oomguard.split.calls import GIVEN, OUTPUT, ROWS
+from oomguard.split.branches import Branch
+from oomguard.split.calls import GIVEN, OUTPUT, ROWS, Span
 from oomguard.split.check import Check
 from oomguard.split.findings import ON_ANOTHER_RANK, Case, Cut, Finding, forget_oldest
 from oomguard.split.formula import MEAN, SUM, Total, Way
@@ -37,9 +38,10 @@ class Checker:
         self._run, self._subject, self._is_optional = run, subject, is_optional
         self._findings, self._any = run.profile.findings, run.context.ranks.any
         self._checked: dict[Cut, Case] = {}
-        self._checked_again: set[Cut] = set()
+        self._checked_again: set[tuple[Cut, bool]] = set()
         self._key: Hashable = None
         self._has_asked_schedule = False
+        self._is_prompted = False  # By something new in this batch, so earlier ones are not in doubt.
 
     @cached_property
     def _shapes(self) -> Shapes:
@@ -57,7 +59,7 @@ class Checker:
         self._run.profile.host = HostMeter()
         return [self._run.profile.host] if self._run.device.type == "cpu" else []
 
-    def require(self, loss: Hashable) -> Again | None:
+    def require(self, loss: Hashable, branches: frozenset[Branch]) -> Again | None:
         """Returns an `Again` if a check must come first, or if the plan may have to change."""
         run, findings, cut = self._run, self._findings, self._cut
         findings.padded, had_caveat = self._shapes.padded(), run.split_caveat() is not None
@@ -69,6 +71,8 @@ class Checker:
         if findings.rows_are_ordered and has_not_passed and may_refuse(run.context, cut):
             findings.refuse(cut, ROWS_ARE_ORDERED)
             return Again("this cut would separate rows that belong together")
+        if case is not None and earlier is not None and not has_not_passed and branches - case.rules.branches:
+            self._is_prompted, earlier = True, None
         is_wanted = case is None if is_inexact else earlier is None or self._is_due(earlier)
         if self._any(is_wanted and cut not in self._checked):
             is_repeat = not self._any(earlier is None or has_not_passed)
@@ -83,15 +87,17 @@ class Checker:
         return Again("splitting has turned out to have a caveat") if is_news else None
 
     def require_again(
-        self, is_needed: bool, would_help: bool, is_settled: Callable[[], bool]
+        self, is_needed: bool, would_help: bool, is_settled: Callable[[], bool], aim: Span | None = None
     ) -> Again | None:
-        """The rules have failed on this batch. It gets one more check for each cut."""
-        findings, cut = self._findings, self._cut
-        is_wanted = cut not in self._checked_again and (is_needed or (would_help and findings.rechecks.due()))
+        """The rules have failed on this batch. Each cut gets one more check, and one with an `aim`."""
+        findings, key = self._findings, (self._cut, aim is None)
+        is_wanted = key not in self._checked_again and (is_needed or (would_help and findings.rechecks.due()))
         if not self._any(is_wanted):
             return None
-        self._checked_again.add(cut)
-        return self._checking(findings.latest or Case(self._new_rules()), False, False, is_settled)
+        self._checked_again.add(key)
+        self._is_prompted = True
+        aim = None if self._run.context.ranks.in_lockstep else aim
+        return self._checking(findings.latest or Case(self._new_rules()), False, False, is_settled, aim)
 
     def _is_due(self, earlier: Finding) -> bool:
         has_asked, self._has_asked_schedule = self._has_asked_schedule, True
@@ -105,7 +111,12 @@ class Checker:
         return Rules(loss=Total((way,), is_certain=True), loss_is_given=True)
 
     def _checking(
-        self, case: Case, is_repeat: bool, only_learns: bool, is_settled: Callable[[], bool]
+        self,
+        case: Case,
+        is_repeat: bool,
+        only_learns: bool,
+        is_settled: Callable[[], bool],
+        aim: Span | None = None,
     ) -> Again:
         run, context = self._run, self._run.context
         task = Task(
@@ -124,6 +135,7 @@ class Checker:
             has_room=self._host_has_room,
             shuffles=partial(shuffles, run.batch, context) if can_shuffle(context, run.batch) else None,
             is_settled=is_settled,
+            aim=aim,
             on_any_rank=self._any,
             least=context.ranks.least,
         )
@@ -155,8 +167,7 @@ class Checker:
                 return
         if finding.result == "differs":
             findings.inexact_reason = findings.inexact_reason or str(finding)
-            # A check that this batch's own values have called for says nothing about earlier batches.
-            findings.affects_earlier_batches |= case.was_trained_in and cut not in self._checked_again
+            findings.affects_earlier_batches |= case.was_trained_in and not self._is_prompted
         case.record(finding, cut)
         findings.enter(key, case, cut)
 

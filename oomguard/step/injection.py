@@ -11,6 +11,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from oomguard.caveats import Caveat
 from oomguard.introspection.objects import PLAIN_TYPES, is_metric, is_users
 from oomguard.memory.recognise import figures
@@ -60,7 +62,7 @@ class InjectionState:
             elif name not in self.counters and not is_metric(change.owner):
                 profile.results.update([name] * (change.kind == "appended"))
                 profile.keeps_results |= _is_result(change)
-        if profile.keeps_results and not profile.raises:
+        if not profile.raises and (profile.keeps_results or len(sizes) > 1):
             sizes = set()
         self.was_mistaken |= bool(self._sizes - sizes)
         self._sizes = sizes
@@ -79,7 +81,13 @@ class InjectionState:
     def _are_sizes(self, items: Sequence[Any]) -> bool:
         """Whether each item has the rows of a later call than the item before it."""
         calls = iter(self.calls)
-        return all(any(rows in _integers_in(item) for rows in calls) for item in items)
+        if not self._profile.raises and not all(isinstance(item, int | torch.Size) for item in items):
+            return False  # A record such as `{"correct": 3, "total": 8}` is more likely a result.
+        sizes = [next((rows for rows in calls if rows in _integers_in(item)), None) for item in items]
+        # Its other numbers, such as the batch's index, are the same for each call. A count of hits is not.
+        records = (pair for pair in zip(items, sizes, strict=True) if not isinstance(pair[0], torch.Size))
+        others = {one for item, rows in records for one in enumerate(_integers_in(item)) if one[1] != rows}
+        return None not in sizes and len(others) == len(dict(others))
 
 
 def is_counter(change: Change) -> bool:
@@ -106,7 +114,9 @@ def _is_result(change: Change) -> bool:
         return any(item is not None for item in change.new)
     if change.kind == "entries":
         return any(not _counts_calls(change.old.get(key, 0), new) for key, new in change.new.items())
-    return change.kind == "assigned" and not _counts_calls(change.old, change.new)
+    if change.kind == "written":  # BatchNorm's statistics are no result.
+        return not str(change.place.key).startswith(("running_", "num_batches_tracked"))
+    return not _counts_calls(change.old, change.new)
 
 
 def _counts_calls(old: Any, new: Any) -> bool:

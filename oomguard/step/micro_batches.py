@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import inspect
-import sys
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any
 
 from torch import Tensor
@@ -21,17 +20,18 @@ from oomguard.batches.unjoined import Unjoined
 from oomguard.caveats import Caveat
 from oomguard.context import Again
 from oomguard.errors import CannotRecover, Restart
-from oomguard.introspection.objects import is_metric, is_users
+from oomguard.introspection.objects import is_metric
 from oomguard.introspection.operators import Observer, watching
 from oomguard.memory.host_tensors import host_copy
 from oomguard.patching import weakly
 from oomguard.snapshot.changes import Change
 from oomguard.snapshot.tensors import SMALL_BYTES
+from oomguard.split.branches import Branches, place_of
 from oomguard.split.calls import LOGGED, LOSS, OUTPUT, STATE, Call, Span
 from oomguard.split.differences import sampled_values
 from oomguard.split.fields import are_equal
 from oomguard.split.join import Joiner
-from oomguard.split.observers import ArgumentUse, check_indices
+from oomguard.split.observers import ArgumentUse, FirstRowsOnly, check_indices
 from oomguard.split.rules import Layout, Number, Rules, name_of
 from oomguard.split.subject import Weigh
 from oomguard.split.trace import Trace
@@ -40,7 +40,6 @@ from oomguard.step.batch_run import BatchRun
 from oomguard.step.checker import Checker
 from oomguard.step.interface import loss_of
 
-_MAX_PROFILED_CALLS = 256
 _IGNORES_ITS_ARGUMENT = (
     "The step ignores its argument, and works on the loop's whole batch, so a micro-batch cannot reach it. "
     "Write `lambda b: loss(b)`, not `lambda b: loss(batch)`."
@@ -100,8 +99,7 @@ class MicroBatches:
         if self.calls and self.rules.shares_python_rng and not run.slot.was_shared:
             run.snapshot.random.restore_python()
         guards = self.checker.observers_for_first_call() if is_first else None
-        with self._noting_code() if is_first else nullcontext():
-            return self._call(span, partial(run.call_on_rows, *span), traces or guards is not None, guards)
+        return self._call(span, partial(run.call_on_rows, *span), traces or guards is not None, guards)
 
     def finish(self, call: Call, is_last: bool) -> None:
         """Call after the backward pass. If the step is known to change nothing, only the last call looks."""
@@ -109,7 +107,8 @@ class MicroBatches:
         self.calls.append(call)
         if self.trust == "guess":  # What cannot be joined goes from call to call, as in accumulation by hand.
             norms = {id(norm._buffers) for norm in self._run.batch_norms_in_use()}
-            self._in_turn |= {path[1] for path in self.rules.wrong if path[0] == STATE}
+            wrong = {path[1] for path in self.rules.wrong if path[0] == STATE}
+            self._in_turn |= {name for name, change in call.changes.items() if change.place.pattern in wrong}
             self._in_turn |= {name for name, change in call.changes.items() if id(change.owner) in norms}
 
     def require_check(self, first: Call) -> Again | None:
@@ -118,12 +117,14 @@ class MicroBatches:
         graph = first.graph
         switched_off = frozenset(at for at, factor in enumerate(first.factors) if factor == ("multiplier", 0))
         loss: Hashable = None if graph is None else (graph.top, graph.below, switched_off)
-        if again := self.checker.require((self._code, loss)):
+        if again := self.checker.require((self._code, loss), first.branches):
             return again
         return Again("its values need a trace") if self.needs_trace and not first.is_traced else None
 
     def join(self, loss: float | None = None, others: Sequence[Call] = ()) -> Again | dict[str, Any]:
         """Leave the state as the whole batch would have, and return the output and the logged values."""
+        if again := self._require_branches():
+            return again
         run, joiner = self._run, self._joiner(loss)
         joiner.others = others
         joined = joiner.join()
@@ -143,7 +144,7 @@ class MicroBatches:
                 run.notes.append(_left_out(path, reason))
         for name, value in joined[STATE].items():
             if name not in self._in_turn:
-                self._write(name, value, any(path[:2] == (STATE, name) for path in joiner.failures))
+                self._write(name, value, {path[1] for path in joiner.failures if path[0] == STATE})
         failed_logs = {path[1] for path in joiner.failures if path[0] == LOGGED}
         joined[LOGGED] = {key: None if key in failed_logs else value for key, value in joined[LOGGED].items()}
         return joined
@@ -181,7 +182,8 @@ class MicroBatches:
         call_step = partial(
             run.call_on_copy, run.batch.cut(*span) if data is None else data, span[1] - span[0]
         )
-        call = self._call(span, call_step, traces=True, guards=[])
+        with FirstRowsOnly(span[1] - span[0], run.batch.rows or 1):
+            call = self._call(span, call_step, traces=True, guards=[])
         if weigh is not None and self._backward is not None:
             self._backward(call, weigh(call))
         self._finish(call, looks=True)
@@ -205,24 +207,22 @@ class MicroBatches:
         self, span: Span, call_step: Callable[..., Any], traces: bool, guards: Sequence[Observer] | None
     ) -> Call:
         """With `guards`, the rows may be unlike any that the step has been seen to take."""
-        run, trace = self._run, Trace() if traces else None
+        run, trace, branches = self._run, Trace() if traces else None, Branches()
 
         @contextmanager
         def observed(data: Any) -> Iterator[None]:
             use = ArgumentUse(list(tensors(data)), run.batch.tensors()) if guards is not None else None
-            observers = [
-                *filter(None, [trace, use]),
-                *([check_indices, *guards] if guards is not None else []),
-            ]
+            observers = filter(None, [trace, use, *([] if guards is None else [check_indices, *guards])])
             try:
-                with watching(*observers):
+                with watching(*observers) if traces else nullcontext(), branches:
                     yield
             finally:
                 if use is not None and use.is_ignored:
                     raise CannotRecover(_IGNORES_ITS_ARGUMENT) from None
 
-        output = call_step(observed if traces else None)
+        output = call_step(observed)
         call = Call(span, partial(run.batch.cut, *span), trace, run.context.options.weighting)
+        call.branches, self._code = frozenset(branches.taken), frozenset(branches.functions)
         if self._backward is not None and (loss := loss_of(output)) is not None:
             if loss.numel() != 1:
                 raise CannotRecover(
@@ -237,13 +237,35 @@ class MicroBatches:
         run = self._run
         if looks and not run.shares_state:
             changes = run.snapshot.changes().items()
-            self._caches.update(name for name, one in changes if _is_cache(one))
+            self._caches.update(one.place.pattern for _, one in changes if _is_cache(one))
             # A metric counts its updates, and the last call leaves that count as the whole batch would.
             call.keep_changes({name: one for name, one in changes if not _is_update_count(one)}, _copy)
         call.release()
         if run.injection.was_mistaken:
             run.injection.was_mistaken = False
             raise Restart("a list that seemed to note the batch sizes holds results")
+
+    def _require_branches(self) -> Again | None:
+        """Check again, on the rows in question, if the step has gone a way that no comparison has."""
+        if self.trust != "rules":
+            return None
+        rules, calls = self.rules, self.calls
+        new, mixed = rules.unseen_branches(calls)
+        rarest = min(new | mixed, key=lambda one: sum(one in call.branches for call in calls), default=None)
+        aim = next((call.span for call in calls if rarest in call.branches), None)
+        is_settled = lambda: not any(rules.unseen_branches(calls))  # noqa: E731
+        if again := self.checker.require_again(aim is not None, False, is_settled, aim):
+            return again
+        # What is left depends on something that a check changes, such as random numbers or precision.
+        rules.branches |= new
+        is_explained = rules.draws_uniformly or bool(self._run.injection.caveats())
+        if not self._run.context.ranks.any(bool(mixed) and not is_explained):
+            return None
+        where = place_of(next(iter(mixed))) if mixed else "another rank"
+        self._run.doubt = (
+            f"its micro-batches took different branches ({where}), and the compared rows did not"
+        )
+        return Again("its micro-batches have taken different branches")
 
     def _joiner(self, loss: float | None) -> Joiner:
         return Joiner(
@@ -256,41 +278,19 @@ class MicroBatches:
         unknown = joiner.failures.keys() - self.rules.wrong.keys()
         return not any(isinstance(self.rules.by_path.get(path), Number) for path in unknown)
 
-    def _write(self, name: str, value: Any, has_failed: bool) -> None:
+    def _write(self, name: str, value: Any, failed: Collection[str]) -> None:
         last = self.calls[-1]
         change = next(call.changes[name] for call in reversed(self.calls) if name in call.changes)
-        if has_failed and self.is_optional((STATE, name)):
-            if name not in self._caches or is_metric(change.owner):  # A layer's cache may stay as it is.
+        has_failed = change.place.pattern in failed
+        if has_failed and self.is_optional((STATE, change.place.pattern)):
+            if change.place.pattern not in self._caches or is_metric(
+                change.owner
+            ):  # A layer's cache may stay as it is.
                 change.write(_without_unjoined(value))
         elif not has_failed and not (
             name in last.changes and are_equal(tree_of(value), tree_of(last.values[STATE][name]))
         ):
             change.write(value)
-
-    @contextmanager
-    def _noting_code(self) -> Iterator[None]:
-        """Note the user's functions that run before the model does, since a lambda may choose among steps."""
-        found: list[CodeType] = []
-
-        def note(frame: FrameType, event: str, _: object) -> None:
-            if event == "call":
-                found.append(frame.f_code)
-                if len(found) > _MAX_PROFILED_CALLS or frame.f_code.co_name in (
-                    "_call_impl",
-                    "compile_wrapper",
-                    "__torch_dispatch__",
-                ):
-                    sys.setprofile(None)
-
-        with ExitStack() as stack:
-            if sys.getprofile() is None:  # A profiler comes first.
-                stack.callback(sys.setprofile, None)
-                self._run.before_step = partial(sys.setprofile, note)
-            try:
-                yield
-            finally:
-                self._run.before_step = None
-        self._code = frozenset(code for code in found if is_users(code.co_filename))
 
 
 def _left_out(path: Path, reason: str) -> Caveat:

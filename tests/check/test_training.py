@@ -437,7 +437,7 @@ def test_half_precision_does_not_hide_a_wrong_weight():
 
     guard = train(network().bfloat16(), [batch], hidden_denominator, guard={"micro_batch_size": 4}).guard
 
-    assert guard.stats.verdict == "unchecked"
+    assert not guard.stats.exact
 
 
 def test_a_policy_loss_of_zero_is_no_alarm():

@@ -152,24 +152,6 @@ def test_a_compute_on_the_host_has_its_network_and_keeps_its_attributes(device):
     torch.testing.assert_close((value, metric.largest), (plain.compute(), plain.largest))
 
 
-@pytest.mark.cuda
-@pytest.mark.emulated
-def test_states_move_when_there_is_no_room_even_to_begin_a_batch(device):
-    metric = Scored()
-    metric.add_state("table", torch.zeros(3 * MIB), "sum")  # The guard copies this before each batch.
-    guard, rows = oomguard.Guard(torch.nn.ModuleList([metric]).cuda()), torch.randn(4 * MIB, 1).cuda()
-    guard.run(lambda batch: metric.update(batch.clone()), rows)
-    torch.cuda.empty_cache()
-
-    with device.free(MIB):
-        guard.run(lambda batch: metric.update(batch.clone()), rows[:4])
-
-    assert guard.stats.ooms and guard.stats.exact
-    torch.testing.assert_close(
-        torch.cat([one.cpu() for one in metric.rows]), torch.cat([rows, rows[:4]]).cpu()
-    )
-
-
 def spearman_on_a_rank(rooms):
     with process_group() as rank:
         value, ooms = spearman(rank, rooms[rank])

@@ -19,6 +19,7 @@ from tests.cuda.loops import host_batches, sweep, tagger
 from tests.integrations import trainers
 from tests.integrations.loops import accelerated, fresh_accelerator
 from tests.integrations.modules import fit
+from tests.runs import CallLogger
 
 pytestmark = [pytest.mark.cuda, pytest.mark.emulated, pytest.mark.usefixtures("device")]
 
@@ -182,7 +183,7 @@ def test_an_offloaded_model_gets_its_parts_where_it_computes(device):
     torch.manual_seed(3)
     with torch.no_grad():
         expected = model(batch[0].cuda())
-    guard, places = oomguard.Guard(model, wait=0), []
+    guard, places = oomguard.Guard(model, wait=0), CallLogger()
 
     def failing_at_its_end(part):
         places.append(part.device.type)

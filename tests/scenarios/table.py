@@ -339,6 +339,8 @@ class MetricLogger:
 
 
 class CountsForEachOfManyClasses(Scenario):
+    right = SPLIT
+
     def build(self):
         self.meters, self.counts = [MetricLogger() for _ in range(100)], dict.fromkeys(range(5000), 0)
 
@@ -350,6 +352,53 @@ class CountsForEachOfManyClasses(Scenario):
 
     def state(self):
         return {label: (self.meters[label].count, self.counts[label]) for label in range(CLASSES)}
+
+
+class KeepsTheBestLoss(Scenario):
+    batches, right = 6, EqualOrStops()
+
+    def build(self):
+        self.best, self.patience = 100.0, 0
+
+    def step(self, batch):
+        loss = self.loss(batch)
+        self.patience = 0 if loss.item() < self.best else self.patience + 1
+        self.best = min(self.best, loss.item())
+        return loss
+
+
+class MixesOnLaterBatches(Scenario):
+    def before_batch(self, index, batch):
+        self.mixes = index == 2
+
+    def step(self, batch):
+        x, y = batch["x"], F.one_hot(batch["y"], CLASSES).double()
+        if self.mixes:
+            x, y = 0.7 * x + 0.3 * x.flip(0), 0.7 * y + 0.3 * y.flip(0)
+        return F.cross_entropy(self.net(x), y)
+
+
+class RescalesByTheLargestValue(Scenario):
+    def batch(self, index):
+        batch = super().batch(index)
+        batch["x"][3] *= 255 if index == 2 else 1
+        return batch
+
+    def step(self, batch):
+        x = batch["x"]
+        return F.cross_entropy(self.net(x / 255 if x.max() > 50 else x), batch["y"])
+
+
+class KeepsItsFirstRows(Scenario):
+    stage = "validate"
+
+    def build(self):
+        self.examples = None
+
+    def step(self, batch):
+        scores = self.net(batch["x"])
+        self.examples = scores[:6].detach()
+        return F.cross_entropy(scores, batch["y"])
 
 
 class DrawsFromACycle(Scenario):
