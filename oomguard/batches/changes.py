@@ -68,7 +68,7 @@ def _mark(array: Any) -> tuple[Any, ...]:
 def _tensor_checksum(tensor: torch.Tensor) -> tuple[Any, ...]:
     """The bits are summed, not the values: that is exact in any order, and NaN equals itself."""
     tensor = tensor.as_subclass(torch.Tensor).resolve_conj().resolve_neg()
-    bits = as_bits(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
+    bits = as_bits(tensor)
     if bits.numel() <= KEPT_WHOLE:
         return (bits.clone(),)
     # A wider sum would copy the tensor. The sample shows what a sum cannot: flips, shuffles, negation.

@@ -22,7 +22,7 @@ from oomguard.introspection.objects import is_metric
 from oomguard.introspection.tensors import parameters_of
 
 _values, _is_set = methodcaller("values"), partial(is_not, None)
-_hook_tables_of = attrgetter("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+hook_tables_of = attrgetter("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 class ModelIndex:
@@ -76,7 +76,7 @@ class ModelIndex:
     def hook_tables(self) -> list[dict[int, Any]]:
         """The tables that hold, or have held, a module's hooks. torch numbers all hooks in order."""
         if self._hook_tables is None or self._hook_tables[0] != RemovableHandle.next_id:
-            tables = chain.from_iterable(map(_hook_tables_of, self.modules))
+            tables = chain.from_iterable(map(hook_tables_of, self.modules))
             self._hook_tables = RemovableHandle.next_id, list(filter(None, tables))
         return self._hook_tables[1]
 

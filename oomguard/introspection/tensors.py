@@ -97,8 +97,9 @@ def versions_of(tensors: Iterable[Tensor]) -> list[int]:
 
 
 def as_bits(tensor: Tensor) -> Tensor:
-    """A view of the tensor as integers of the same width."""
-    return tensor.view(_INTEGERS[tensor.element_size()])
+    """A view of the tensor as integers of the same width. A complex number becomes two."""
+    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return real.view(_INTEGERS[real.element_size()])
 
 
 def sampled(tensor: Tensor, count: int, any_layout: bool = False) -> Tensor:

@@ -94,11 +94,16 @@ class FileWatch:
         self._appended: str | None = None
         self._sizes: dict[str, float] = {}  # A file that outgrows its entry holds data that a repeat adds to.
         self._opened: list[tuple[weakref.ref[Any], str, float]] = []  # Weak, so that they close as usual.
-        self._native_writes = 0
+        self._native_writes, self._has_counted = 0, False
 
-    def watching(self, may_write: bool) -> _Call:
-        """Surround one call of the step. Unless it `may_write`, a write raises `Restart` instead."""
-        return _Call(self, may_write)
+    def watching(self, may_write: bool, closely: bool = True) -> _Call:
+        """Surround one call of the step. Unless it `may_write`, a write raises `Restart` instead.
+
+        Looking for writers in native code is slow. Unless `closely`, it ends once a call has shown none.
+        """
+        counts = not may_write and (closely or not self._has_counted or self._native_writes > 0)
+        self._has_counted |= counts
+        return _Call(self, may_write, counts)
 
     @property
     def appended(self) -> str | None:
@@ -118,8 +123,8 @@ class FileWatch:
 class _Call:
     """This context manager watches one call of the step. It is a class because every healthy step uses it."""
 
-    def __init__(self, watch: FileWatch, may_write: bool) -> None:
-        self.watch, self.may_write = watch, may_write
+    def __init__(self, watch: FileWatch, may_write: bool, counts: bool) -> None:
+        self.watch, self.may_write, self._counts = watch, may_write, counts
         self.refused = self.wrote_exempt = False
 
     def __enter__(self) -> None:
@@ -131,7 +136,7 @@ class _Call:
             if not _running:
                 _install()
             _running.append(self)
-        self._counters = None if self.may_write else _Counters()
+        self._counters = _Counters() if self._counts else None
         self._outer = _thread.calls
         _thread.calls = (*self._outer, self)
 
@@ -333,9 +338,8 @@ class _Tap:
 
     def _write_through(self, on: bool) -> None:
         if self._buffers_text:
-            with patched(
-                self._binary, "flush", lambda: None
-            ):  # A flush would change the bytes of a gzip file.
+            # A flush would change the bytes of a gzip file.
+            with patched(self._binary, "flush", lambda: None):
                 self._handle.reconfigure(write_through=on)
 
 
@@ -381,11 +385,8 @@ class _Counters:
     """This holds Linux's counts of what the thread has written, which include writes from native code."""
 
     def __init__(self) -> None:
-        self._excuses, self._counts, self._sizes = (
-            self._read_excuses(),
-            self._read_counts(),
-            self._read_sizes(),
-        )
+        self._excuses, self._counts = self._read_excuses(), self._read_counts()
+        self._sizes = self._read_sizes()
 
     def show_write(self) -> bool:
         """Say whether the thread has since written to a disk, with no log or import to explain it."""

@@ -58,7 +58,7 @@ class SmallTensors:
     def written(self) -> list[Written]:
         """This waits for the device once."""
         shapes = list(map(_shape, self.tensors))
-        now, before = host_copy(self._read()), host_copy(self._copy)
+        now, before = (one.read() for one in [_HostValues(self._read()), _HostValues(self._copy)])
         if shapes == self._shapes and has_same_values(now, before):
             return []
         olds = map(Tensor.view, before.split([shape.numel() for shape in self._shapes]), self._shapes)
@@ -194,7 +194,7 @@ def _fingerprint(tensor: Tensor) -> Tensor:
 
 def _checksum(tensor: Tensor) -> Tensor:
     with _unobserved():
-        bits = as_bits(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
+        bits = as_bits(tensor)
         return bits.sum(dtype=bits.dtype)  # A wider sum would copy the tensor.
 
 

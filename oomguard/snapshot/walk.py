@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import UninitializedBuffer
 
 from oomguard.backoff import Backoff
-from oomguard.introspection.model_index import ModelIndex
+from oomguard.introspection.model_index import ModelIndex, hook_tables_of
 from oomguard.introspection.objects import PLAIN_TYPES, TORCHS_ATTRIBUTES, is_array, is_metric
 from oomguard.introspection.tensors import PLAIN_TENSORS, is_dense, is_expanded, without_subclass
 from oomguard.memory.readback import LaterAnswer
@@ -287,6 +287,10 @@ class Walk(CodeSaver):
 
     def _save_other_model(self, module: nn.Module, place: Place) -> None:
         """Save a model that the guard was not given, such as a teacher or a metric."""
+        if not (is_metric(module) or module._modules or module._buffers or any(hook_tables_of(module))):
+            self._found.add_class(type(module))
+            self.save_attributes(module, place, TORCHS_ATTRIBUTES)  # A single layer is like any helper.
+            return
         self.must_be_repeated = True
         if self._reach is None or isinstance(module, torch.jit.ScriptModule):
             return

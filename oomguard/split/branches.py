@@ -16,7 +16,7 @@ from typing import Any
 from oomguard.introspection.objects import is_users
 from oomguard.introspection.recompiles import never_compiled
 
-Branch = tuple[CodeType, int, int]  # The offsets of a conditional jump, and of what ran next.
+Turn = tuple[CodeType, int, int]  # The offsets of a conditional jump, and of what ran next.
 # Below these, the code is not the same in a check: it is compiled, or it is the guard's own.
 _OPAQUE = frozenset(("compile_wrapper", "__torch_dispatch__"))
 
@@ -30,7 +30,7 @@ class Branches:
 
     def __init__(self) -> None:
         self.functions: set[CodeType] = set()
-        self.taken: set[Branch] = set()
+        self.taken: set[Turn] = set()
         self._is_paused = False
 
     def __enter__(self) -> None:
@@ -73,15 +73,15 @@ class Branches:
         self._is_paused = event != "return"
 
 
-def in_any(calls: Iterable[frozenset[Branch]]) -> frozenset[Branch]:
+def in_any(calls: Iterable[frozenset[Turn]]) -> frozenset[Turn]:
     return frozenset().union(*calls)
 
 
-def in_only_some(calls: Sequence[frozenset[Branch]]) -> frozenset[Branch]:
+def in_only_some(calls: Sequence[frozenset[Turn]]) -> frozenset[Turn]:
     return in_any(calls).difference(frozenset.intersection(*calls))
 
 
-def place_of(branch: Branch) -> str:
+def place_of(branch: Turn) -> str:
     code, offset, _ = branch
     line = next(line for start, stop, line in code.co_lines() if start <= offset < stop)
     return f"{code.co_filename}:{line}"

@@ -19,7 +19,7 @@ from oomguard.errors import CannotRecover
 from oomguard.introspection.objects import is_array
 from oomguard.memory.readback import HostCopies, Scalars
 from oomguard.snapshot.changes import Change
-from oomguard.split.branches import Branch
+from oomguard.split.branches import Turn
 from oomguard.split.graph import Factor, LossGraph
 from oomguard.split.shapes import label_counts
 from oomguard.split.trace import Node, Trace, is_real
@@ -44,8 +44,8 @@ class Call:
 
     loss: Node | None = None
     graph: LossGraph | None = None
-    branches: frozenset[Branch] = frozenset()
-    follows_its_data = False  # It has selected rows by their values, so that other rows may show more.
+    branches: frozenset[Turn] = frozenset()
+    follows_its_data = False  # See `Trace`. Other rows may then show what these have not.
 
     def __init__(
         self, span: Span, data: Callable[[], Any], trace: Trace | None, given: object = None
@@ -60,7 +60,7 @@ class Call:
         self._queued: list[tuple[list[Node], HostCopies]] = []
         self._scalars = Scalars()
         if trace is not None:
-            self.follows_its_data = trace.has_selected
+            self.follows_its_data = trace.follows_its_data
             self.reads, self._counts = list(trace.reads), list(trace.counts)[::-1]
             self._queue(
                 [*(node for _, node in self.reads), *(c for c in self._counts if isinstance(c, Node))]
@@ -119,12 +119,12 @@ class Call:
         if not isinstance(key, tuple):
             return float(self.rows) if key == ROWS else self._given_count
         source, index = key
-        counts = getattr(self, f"_counts_from_{source}")
+        counts = self._counts_from(source)
         return float(counts[index]) if index < len(counts) else math.nan
 
     def count_keys(self) -> list[Hashable]:
         """The most telling first."""
-        sources = ((name, getattr(self, f"_counts_from_{name}")) for name in ("graph", "trace", "labels"))
+        sources = ((name, self._counts_from(name)) for name in ("graph", "trace", "labels"))
         numbered = [(name, index) for name, counts in sources for index in range(len(counts))]
         return [*[GIVEN] * callable(self._given), ROWS, *numbered]
 
@@ -132,9 +132,10 @@ class Call:
     def factors(self) -> list[Factor]:
         return [] if self.graph is None else self.graph.factors()
 
-    @cached_property
-    def _counts_from_graph(self) -> list[float]:
-        return [factor.value for factor in self.factors]
+    def _counts_from(self, source: str) -> list[float]:
+        if source == "graph":
+            return [factor.value for factor in self.factors]
+        return self._counts_from_trace if source == "trace" else self._counts_from_labels
 
     @cached_property
     def _counts_from_trace(self) -> list[float]:

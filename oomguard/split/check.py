@@ -17,7 +17,7 @@ from oomguard.memory.recognise import is_oom
 from oomguard.split.calls import Span, union
 from oomguard.split.comparison import Comparator, Comparison, Order
 from oomguard.split.findings import AGREES, ON_ANOTHER_RANK, Finding
-from oomguard.split.formula import PER_ROW, SAME, leaves_of
+from oomguard.split.formula import PER_ROW, SAME, totals_in
 from oomguard.split.observers import activations_dropped
 from oomguard.split.repeatable import QUANTILES
 from oomguard.split.rules import Number, Rules
@@ -215,7 +215,7 @@ class Check:
     def _may_fit_by_chance(self) -> bool:
         """Whether some number has no formula, so that only these few rows vouch for its rule."""
         numbers = (rule.formula for rule in self._rules.by_path.values() if isinstance(rule, Number))
-        leaves = (leaf for one in (*numbers, self._rules.loss) if one is not None for leaf in leaves_of(one))
+        leaves = (leaf for one in (*numbers, self._rules.loss) if one is not None for leaf in totals_in(one))
         return any(not leaf.is_certain and leaf.ways[0].name not in (SAME, PER_ROW) for leaf in leaves)
 
     def _pieces(self, choice: _Try, row: int) -> list[Span]:
@@ -239,11 +239,12 @@ class Check:
 
     def _test_order(self, result: Comparison, aid: Aid, was_real_cut: bool) -> Finding:
         """The comparison's finding, unless shuffling the rows shows that the real cut may be sound."""
-        _, result_follows, loss_follows = self._order_in(result, aid)
+        order = self._order_in(result, aid)
         # If the loss depends on the order, and yet adds up over the real cut, that cut keeps the order.
-        cut_keeps_it = loss_follows and self._all_rows is not None and self._all_rows.finding == AGREES
-        self.rows_are_ordered = result_follows and not cut_keeps_it
-        if result_follows and cut_keeps_it and not was_real_cut:
+        adds_up = self._all_rows is not None and self._all_rows.finding == AGREES
+        cut_keeps_it = order.changes_numbers and adds_up
+        self.rows_are_ordered = order.decides_result and not cut_keeps_it
+        if order.decides_result and cut_keeps_it and not was_real_cut:
             return Finding("not run", _FINER_THAN_THE_CUT, for_any_cut=False)
         return result.finding
 
@@ -257,7 +258,7 @@ class Check:
                 return comparator.follows_order(span, task.shuffles(span))
 
         found = self._attempt(run_shuffled) if task.shuffles is not None and span[1] - span[0] > 1 else None
-        return found if isinstance(found, Order) else Order(None, False, False)
+        return found if isinstance(found, Order) else Order()
 
     # One comparison.
 

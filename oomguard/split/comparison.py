@@ -15,7 +15,7 @@ from oomguard.split.branches import in_any, in_only_some
 from oomguard.split.calls import LOSS, STATE, Call, Span, union
 from oomguard.split.differences import HALF, Values, gradient_distances, percent
 from oomguard.split.findings import AGREES, Finding
-from oomguard.split.formula import Undetermined, leaves_of, reductions
+from oomguard.split.formula import Undetermined, reductions, totals_in
 from oomguard.split.graph import ranked_lengths
 from oomguard.split.learn import Comparer
 from oomguard.split.repeatable import Repeatable
@@ -68,9 +68,9 @@ class Comparison:
 class Order(NamedTuple):
     """What other orders of the same rows have shown. `matters` is None if that could not be found out."""
 
-    matters: bool | None  # One of them changes anything.
-    decides_result: bool  # Each gives a result that has little to do with the first.
-    changes_numbers: bool  # Each changes a single number.
+    matters: bool | None = None  # One of them changes anything.
+    decides_result: bool = False  # Each gives a result that has little to do with the first.
+    changes_numbers: bool = False  # Each changes a single number.
 
 
 class Comparator:
@@ -103,7 +103,7 @@ class Comparator:
         rules.mixed_branches |= in_only_some(taken)
         rules.draws_uniformly = self._mode.has_drawn_uniformly
         result.follows_its_data = whole.call.follows_its_data or bool(in_only_some(taken))
-        result.leaves = 0 if rules.loss is None else len(leaves_of(rules.loss))
+        result.leaves = 0 if rules.loss is None else len(totals_in(rules.loss))
         result.has_gradients = any(
             one and math.isfinite(abs(one)) for values in whole.gradients for one in values
         )
@@ -129,7 +129,7 @@ class Comparator:
         task, rules = self._task, self._rules
         first, *others = (self._together(span, task.trains, data) for data in orders)
         if self._mode.still_random or not rules.shares_python_rng:
-            return Order(None, False, False)
+            return Order()
         gaps = [self._gaps(first, [one.call], one.gradients, learns=False) for one in others]
         # Returned arrays follow their rows, so only the single numbers say anything.
         numbers = {(LOSS,), *(path for path, rule in rules.by_path.items() if isinstance(rule, Number))}
@@ -235,11 +235,9 @@ class Comparator:
 
         repeat = noise(redraw=not rules.shares_python_rng)
         unexplained = self._exceeding(suspects, [repeat], 100)
-        noisy = {
-            key
-            for key in suspects
-            if self._mode.still_random or (key in self._exceeding(repeat) and key not in unexplained)
-        }
+        # A value that differs each time, such as a duration, has no right size. A loss's noise is small.
+        varying = {key for key in self._exceeding(repeat) if key[0][0] == STATE or key not in unexplained}
+        noisy = set(suspects) if self._mode.still_random else varying & suspects.keys()
         if any(key[0] in (GRADIENTS, (LOSS,)) for key in noisy):
             noisy |= {key for key, gap in suspects.items() if gap < math.inf}
         wrong = {key: gap for key, gap in suspects.items() if key not in noisy}

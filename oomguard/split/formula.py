@@ -97,11 +97,11 @@ def reductions(formula: Formula, parts: Sequence[Part]) -> Iterator[tuple[Total,
             yield from reductions(operand, [part.operand(index) for part in alike])
 
 
-def leaves_of(formula: Formula) -> list[Total]:
+def totals_in(formula: Formula) -> list[Total]:
     return (
         [formula]
         if isinstance(formula, Total)
-        else [one for own in formula.operands for one in leaves_of(own)]
+        else [one for own in formula.operands for one in totals_in(own)]
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -12,7 +12,6 @@ from oomguard.batches import libraries
 from oomguard.batches.containers import Branch, is_cache
 from oomguard.batches.leaves import Path, is_number
 from oomguard.batches.tree import Link, build, tree_of
-from oomguard.batches.unjoined import Unjoined
 from oomguard.introspection.objects import is_array
 from oomguard.snapshot.containers import ABSENT, is_table
 from oomguard.split import formula as formulas
@@ -33,8 +32,10 @@ from oomguard.split.fields import (
 )
 from oomguard.split.formula import SAME, Part, Total, Undetermined, Way
 from oomguard.split.rules import Concatenated, Layout, Number, Rule, Rules, name_of
+from oomguard.split.unjoined import Unjoined
 from oomguard.split.weights import loss_parts
 
+Trust = Literal["rules", "certain", "guess"]
 _MAX_TWINS = 64  # The numbers in the state that a later value is compared with.
 
 
@@ -54,7 +55,7 @@ class Joiner:
         rules: Rules,
         calls: Sequence[Call],
         layout: Layout,
-        trust: str = "rules",
+        trust: Trust = "rules",
         loss: float | None = None,
     ) -> None:
         self._rules, self._calls, self._layout, self._trust = rules, calls, layout, trust

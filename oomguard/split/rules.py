@@ -14,7 +14,7 @@ from torch import Tensor
 
 from oomguard.batches.leaves import Path, field_name
 from oomguard.split import formula as formulas
-from oomguard.split.branches import Branch, in_any, in_only_some
+from oomguard.split.branches import Turn, in_any, in_only_some
 from oomguard.split.calls import LOSS, OUTPUT, STATE, Call
 from oomguard.split.differences import SINGLE, Tolerance
 from oomguard.split.formula import SAME, Formula, Total
@@ -72,8 +72,8 @@ class Rules:
     loss: Formula | None = None
     loss_is_given: bool = False  # By the `weighting` option.
     loss_graphs: frozenset[frozenset[str]] = frozenset()
-    branches: frozenset[Branch] = frozenset()
-    mixed_branches: frozenset[Branch] = frozenset()
+    branches: frozenset[Turn] = frozenset()
+    mixed_branches: frozenset[Turn] = frozenset()
     draws_uniformly: bool = False
     shortcut: Shortcut | None = None
     tolerance: Tolerance = SINGLE
@@ -98,7 +98,7 @@ class Rules:
             return True
         return call.graph.top in self.loss_graphs
 
-    def unseen_branches(self, calls: Sequence[Call]) -> tuple[frozenset[Branch], frozenset[Branch]]:
+    def unseen_branches(self, calls: Sequence[Call]) -> tuple[frozenset[Turn], frozenset[Turn]]:
         """Those of these calls that no comparison has taken, and has had in only some of its pieces."""
         taken = [call.branches for call in calls]
         return in_any(taken) - self.branches, in_only_some(taken) - self.mixed_branches

@@ -138,10 +138,10 @@ class Trace:
     Attributes:
         reads: The nodes that have gone to Python, as by `item`, each with its value.
         counts: The latest numbers that may be a denominator.
-        has_selected: An operator has given a result whose shape depends on the values, as a mask does.
+        follows_its_data: It has selected values by a mask, or applied a total to many values.
     """
 
-    has_selected = False
+    follows_its_data = False
 
     def __init__(self) -> None:
         self.reads: deque[tuple[float, Node]] = deque(maxlen=_REMEMBERED_READS)
@@ -166,7 +166,7 @@ class Trace:
 
     def __call__(self, run: Run, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         role, is_in_place = _role_of(op)
-        self.has_selected = self.has_selected or _selects(op, args)
+        self.follows_its_data = self.follows_its_data or _selects(op, args) or self._feeds_back(args)
         operands, marked = self._operands(op, role, args, kwargs) if role else ((), None)
         if is_in_place and self._nodes:
             self._freeze(args[0])
@@ -224,6 +224,14 @@ class Trace:
             return _Operand(len(operands) - 1, argument)
 
         return operands, [_each(partial(marked, at), argument) for at, argument in enumerate(args)]
+
+    def _feeds_back(self, args: Any) -> bool:
+        """Whether a total meets values that are no part of a formula, as in `x / x.max()`."""
+        sizes = [one.numel() for one in args if isinstance(one, Tensor)]
+        if 1 not in sizes or max(sizes) == 1:
+            return False
+        known = (self._nodes.get(_key(one)) for one in args if _is_small(one) and one.numel() == 1)
+        return any(node.kind for pair in known if pair is not None for node in pair[1].walk())
 
     def _divisor(self, number: float) -> Node:
         """A count that was clamped before it went to Python shows whether a 1 stands for 0."""

@@ -401,7 +401,10 @@ class BatchRun:
 
     def _call_step(self, data: Any, may_write: bool) -> Any:
         self.step_is_running = True  # It stays so after an error, which may leave the step's hooks on.
-        with self.context.ranks.forward(), self.files.watching(may_write):
+        with (
+            self.context.ranks.forward(),
+            self.files.watching(may_write, self.is_checking or self.is_thorough),
+        ):
             output = self.step.forward(data)
         self.step_is_running = False
         return output

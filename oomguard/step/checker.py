@@ -11,7 +11,7 @@ from oomguard.batches.leaves import Path
 from oomguard.context import Again
 from oomguard.introspection.operators import Observer
 from oomguard.remedies import RemedyFailed
-from oomguard.split.branches import Branch
+from oomguard.split.branches import Turn
 from oomguard.split.calls import GIVEN, OUTPUT, ROWS, Span
 from oomguard.split.check import Check
 from oomguard.split.findings import ON_ANOTHER_RANK, Case, Cut, Finding, forget_oldest
@@ -59,7 +59,7 @@ class Checker:
         self._run.profile.host = HostMeter()
         return [self._run.profile.host] if self._run.device.type == "cpu" else []
 
-    def require(self, loss: Hashable, branches: frozenset[Branch]) -> Again | None:
+    def require(self, loss: Hashable, branches: frozenset[Turn]) -> Again | None:
         """Returns an `Again` if a check must come first, or if the plan may have to change."""
         run, findings, cut = self._run, self._findings, self._cut
         findings.padded, had_caveat = self._shapes.padded(), run.split_caveat() is not None

@@ -15,8 +15,7 @@ from torch import Tensor
 from oomguard.batches import CannotSplit, tensors
 from oomguard.batches.layout import dimensions_in
 from oomguard.batches.leaves import Path
-from oomguard.batches.tree import leaves, tree_of
-from oomguard.batches.unjoined import Unjoined
+from oomguard.batches.tree import tree_of
 from oomguard.caveats import Caveat
 from oomguard.context import Again
 from oomguard.errors import CannotRecover, Restart
@@ -30,16 +29,18 @@ from oomguard.split.branches import Branches, place_of
 from oomguard.split.calls import LOGGED, LOSS, OUTPUT, STATE, Call, Span
 from oomguard.split.differences import sampled_values
 from oomguard.split.fields import are_equal
-from oomguard.split.join import Joiner
+from oomguard.split.join import Joiner, Trust
 from oomguard.split.observers import ArgumentUse, FirstRowsOnly, check_indices
 from oomguard.split.rules import Layout, Number, Rules, name_of
 from oomguard.split.subject import Weigh
 from oomguard.split.trace import Trace
+from oomguard.split.unjoined import without_unjoined
 from oomguard.split.weights import Weighted
 from oomguard.step.batch_run import BatchRun
 from oomguard.step.checker import Checker
 from oomguard.step.interface import loss_of
 
+_NOTHING = nullcontext()
 _IGNORES_ITS_ARGUMENT = (
     "The step ignores its argument, and works on the loop's whole batch, so a micro-batch cannot reach it. "
     "Write `lambda b: loss(b)`, not `lambda b: loss(batch)`."
@@ -71,7 +72,7 @@ class MicroBatches:
         return Rules() if latest is None else latest.rules
 
     @property
-    def trust(self) -> str:
+    def trust(self) -> Trust:
         """How far the `Joiner` may go beyond the rules."""
         caveat = self._run.split_caveat()
         return "rules" if caveat is None else "guess" if caveat.level == "inexact" else "certain"
@@ -208,13 +209,15 @@ class MicroBatches:
     ) -> Call:
         """With `guards`, the rows may be unlike any that the step has been seen to take."""
         run, trace, branches = self._run, Trace() if traces else None, Branches()
+        # Where the first call has met no `if`, the others run the same code.
+        may_branch = guards is not None or not self.calls or bool(self.calls[0].branches)
 
         @contextmanager
         def observed(data: Any) -> Iterator[None]:
             use = ArgumentUse(list(tensors(data)), run.batch.tensors()) if guards is not None else None
             observers = filter(None, [trace, use, *([] if guards is None else [check_indices, *guards])])
             try:
-                with watching(*observers) if traces else nullcontext(), branches:
+                with watching(*observers) if traces else _NOTHING, branches if may_branch else _NOTHING:
                     yield
             finally:
                 if use is not None and use.is_ignored:
@@ -237,7 +240,7 @@ class MicroBatches:
         run = self._run
         if looks and not run.shares_state:
             changes = run.snapshot.changes().items()
-            self._caches.update(one.place.pattern for _, one in changes if _is_cache(one))
+            self._caches.update(one.place.pattern for _, one in changes if _is_librarys_cache(one))
             # A metric counts its updates, and the last call leaves that count as the whole batch would.
             call.keep_changes({name: one for name, one in changes if not _is_update_count(one)}, _copy)
         call.release()
@@ -286,7 +289,7 @@ class MicroBatches:
             if change.place.pattern not in self._caches or is_metric(
                 change.owner
             ):  # A layer's cache may stay as it is.
-                change.write(_without_unjoined(value))
+                change.write(without_unjoined(value))
         elif not has_failed and not (
             name in last.changes and are_equal(tree_of(value), tree_of(last.values[STATE][name]))
         ):
@@ -302,7 +305,7 @@ def _left_out(path: Path, reason: str) -> Caveat:
     )
 
 
-def _is_cache(change: Change) -> bool:
+def _is_librarys_cache(change: Change) -> bool:
     """Whether a library keeps this only for its own use, and computes it again when it needs it."""
     owner = change.owner
     if is_metric(owner):
@@ -319,14 +322,3 @@ def _is_update_count(change: Change) -> bool:
 
 def _copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone() if tensor.nbytes <= SMALL_BYTES else host_copy(tensor)
-
-
-def _without_unjoined(value: Any) -> Any:
-    """Drop the items and entries that hold a value that could not be joined."""
-
-    def is_joined(item: Any) -> bool:
-        return not any(isinstance(leaf, Unjoined) for _, leaf in leaves(tree_of(item)))
-
-    if isinstance(value, dict):
-        return {key: item for key, item in value.items() if is_joined(item)}
-    return list(filter(is_joined, value)) if isinstance(value, list) else None

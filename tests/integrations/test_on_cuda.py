@@ -219,8 +219,10 @@ class OwnStep(transformers.Trainer):
 
 
 @pytest.mark.parametrize("kind", [transformers.Trainer, OwnStep])
-@pytest.mark.parametrize(("size", "waits"), [(None, 0), (4, 4)])
+@pytest.mark.parametrize(("size", "waits"), [(None, 0), (4, 5)])
 def test_the_trainer_waits_once_for_each_part(tmp_path, kind, size, waits):
+    """And once to compare the tensors that the Trainer holds."""
+
     def waits_in(guard):
         class Note(transformers.TrainerCallback):
             def on_step_end(self, *_, **__):

@@ -52,7 +52,7 @@ class ModuleState(BlockState):
         return any(saved.changes() for saved in self.containers) or self._read() != self._marks
 
     def undo(self) -> None:
-        """Only the containers. The batch's transaction restores the tensors."""
+        """Only the containers. The batch's snapshot restores the tensors."""
         for saved in self.containers:
             saved.write_back(saved.changes())
 

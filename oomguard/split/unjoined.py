@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from torch.utils._pytree import tree_leaves
 
 from oomguard.batches.leaves import CannotSplit
+from oomguard.batches.tree import leaves, tree_of
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor"
 _OTHER_USES = "getitem iter len contains bool int float index array neg abs invert eq ne lt le gt ge"
@@ -38,3 +39,14 @@ class Unjoined:
 
 for _use in (*_OTHER_USES.split(), *_ARITHMETIC.split(), *(f"r{name}" for name in _ARITHMETIC.split())):
     setattr(Unjoined, f"__{_use}__", Unjoined._refuse)
+
+
+def without_unjoined(value: Any) -> Any:
+    """Drop the items and entries that hold a value that could not be joined."""
+
+    def is_joined(item: Any) -> bool:
+        return not any(isinstance(leaf, Unjoined) for _, leaf in leaves(tree_of(item)))
+
+    if isinstance(value, dict):
+        return {key: item for key, item in value.items() if is_joined(item)}
+    return list(filter(is_joined, value)) if isinstance(value, list) else None
