@@ -24,7 +24,7 @@ from oomguard.split.rules import Number, Rules
 from oomguard.split.subject import Aid, Attempter, Subject, Task
 
 # Where in the batch each set of rows is taken, while those so far may have agreed by chance.
-_SPREAD = (0.5, 0.125, 0.875, 0.25, 0.75, 0.0, 0.375, 0.625)
+_SPREAD = (0.5, 0.125, 0.875, 0.25, 0.75, 0.0, 1.0, 0.375)
 NO_ROOM = "two micro-batches of the smallest size did not fit together"
 _SILENT_TERM = "it could not compare every term of the loss"
 _ONLY_SOME_CUTS = "an uneven cut changed the gradients, and half precision may hide that in the real one"
@@ -143,7 +143,7 @@ class Check:
     def _next_row(self, turn: int, missing: set[int]) -> int:
         """The row to cut out next: the odd one, one where terms have their values, or else any other."""
         if (aim := self._task.aim) is not None and not (turn and self._task.is_settled()):
-            return aim[0] + int((aim[1] - aim[0]) * _SPREAD[turn])
+            return min(aim[0] + int((aim[1] - aim[0]) * _SPREAD[turn]), self._rows - 1)
         if turn == 0 and self._task.odd_rows is not None:
             return self._task.odd_rows[0]
         if missing and self._all_rows is not None:
@@ -151,7 +151,7 @@ class Check:
             _, (start, stop) = max(pairs, key=lambda pair: len(pair[0] & missing))
             return (start + stop - 1) // 2 if turn % 2 == 0 else stop - 1
         # It starts in the middle, where two kinds of row meet if the batch holds one after the other.
-        return int(self._rows * _SPREAD[turn])
+        return min(int(self._rows * _SPREAD[turn]), self._rows - 1)
 
     def _first_that_runs(
         self, tries: list[_Try], row: int, gradients: bool, quantile: float = QUANTILES[0]

@@ -88,7 +88,7 @@ def test_what_a_later_check_finds_marks_the_batches_before(strict):
     guard = Guard(model, strict=strict, **SPLIT)
 
     def loss(part):
-        inputs = part[0] if index < 2 else part[0] - part[0].mean(0)  # The graph does not show this.
+        inputs = part[0] - (index >= 2) * part[0].mean(0)  # Neither a branch nor the graph shows this.
         return token_loss(model, (inputs, part[1]))
 
     try:

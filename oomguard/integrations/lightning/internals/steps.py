@@ -45,7 +45,7 @@ class Internals:
         """Whether anything but Lightning's own callbacks is given what this step method returns."""
         if step == "predict_step":
             return True
-        hook = "on_{}_batch_end".format(step.partition("_")[0].replace("training", "train"))
+        hook = f"on_{step.removesuffix('step').replace('training', 'train')}batch_end"
         methods = (getattr(owner, hook) for owner in (self._module, *self._trainer.callbacks))
         packages = {str(getattr(method, "__module__", "")).partition(".")[0] for method in methods}
         return not packages <= {"lightning", "pytorch_lightning", "oomguard"}
