@@ -20,7 +20,7 @@ from oomguard.snapshot.iterators import position_of
 from oomguard.snapshot.random import RandomState
 from oomguard.snapshot.tensors import LostTensor, SmallTensors
 from oomguard.snapshot.variables import Globals
-from oomguard.snapshot.walk import ModelCache, Reach, Walk
+from oomguard.snapshot.walk import ModelCache, Reach, Walk, is_in_buffers
 
 _WAY_OUT = "Set `micro_batch_size` so that no attempt fails, or make that change outside the step."
 
@@ -135,7 +135,10 @@ class Snapshot:
         """Make the buffers' present values the ones to restore, as after DDP has broadcast them."""
         for copy, is_buffer in self._small:
             if is_buffer:
-                copy.save()
+                copy.save_again()
+        for large in self._walk.large:
+            if is_in_buffers(large.place):
+                large.save()
 
     def move_to_host(self) -> bool:
         """Free what the copies hold on the device. False if they hold nothing."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
-from torch._utils import _flatten_dense_tensors
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from oomguard.errors import CannotRecover
 from oomguard.introspection.placeholder import Placeholder
@@ -46,11 +46,13 @@ class SmallTensors:
 
     def __init__(self, tensors: Sequence[Tensor], places: Sequence[Place], on_host: bool) -> None:
         self.tensors, self.places, self._on_host = tensors, places, on_host
-        self.save()
-
-    def save(self) -> None:
-        self._shapes, self._graphs = list(map(_shape, self.tensors)), list(map(_grad_fn, self.tensors))
+        self._shapes, self._graphs = list(map(_shape, tensors)), list(map(_grad_fn, tensors))
         self._copy = self._read()
+
+    def save_again(self) -> None:
+        """Into the same copy, since a failed allocation would leave the old values to be restored."""
+        with _unobserved(), torch.inference_mode(self._copy.is_inference()):
+            torch._foreach_copy_(_unflatten_dense_tensors(self._copy, self.tensors), list(self.tensors))
 
     def move_to_host(self) -> None:
         self._copy, self._on_host = host_copy(self._copy), True
@@ -82,13 +84,19 @@ class SmallTensors:
 class LargeTensor:
     """Notices a write to one large tensor, which it does not keep alive. A copy of it is kept on the host."""
 
-    _checksum: Tensor | None = None
+    _checksum: Tensor | None
 
     def __init__(self, tensor: Tensor, place: Place, copies: bool, keeps_alive: bool = False) -> None:
         self.place, self.has_copy, self.is_on_host = place, copies, tensor.is_cpu
         self._is_attribute = not keeps_alive and place.holder is not None and place.holder.view is not None
         self._tensor: Callable[[], Tensor | None] = (lambda: tensor) if keeps_alive else weakref.ref(tensor)
+        self.save()
+
+    def save(self) -> None:
+        if (tensor := self._tensor()) is None:
+            return
         self._version, self._had_graph = version(tensor), tensor.grad_fn is not None
+        self._checksum = None
         # A write through `.data` or in inference mode moves no version, and shows only in the values.
         self._values = _HostValues(tensor if self.has_copy else _fingerprint(tensor))
 

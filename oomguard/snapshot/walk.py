@@ -27,7 +27,7 @@ from oomguard.snapshot.containers import Limits, Place, Saved, as_it_is, is_cont
 from oomguard.snapshot.files import is_open_file
 from oomguard.snapshot.iterators import is_iterator, position_of
 from oomguard.snapshot.tensors import SMALL_BYTES, LargeTensor
-from oomguard.snapshot.variables import CALLABLES, CodeSaver, Globals, runs_users_code
+from oomguard.snapshot.variables import CALLABLES, Cells, CodeSaver, Globals, Names, runs_users_code
 
 LIMITS = Limits(depth=8, length=1024, opened_length=32, values=20_000)
 # A large tensor is copied in a step's first batch, up to this in all, in case that batch writes to it.
@@ -321,8 +321,8 @@ class Walk(CodeSaver):
         if tensor is None:
             return array
         if tensor.nbytes <= SMALL_BYTES:
-            is_buffer = place.holder is not None and place.holder.view is as_it_is
-            tensors, places = self.groups.setdefault((tensor.device, tensor.dtype, is_buffer), ([], []))
+            kind = tensor.device, tensor.dtype, is_in_buffers(place)
+            tensors, places = self.groups.setdefault(kind, ([], []))
             tensors.append(tensor)
             places.append(place)
             return array
@@ -366,6 +366,11 @@ class _Identities:
             chain.from_iterable(self._containers),
             chain.from_iterable(map(dict.values, self._mappings)),
         )
+
+
+def is_in_buffers(place: Place) -> bool:
+    holder = place.holder
+    return holder is not None and holder.view is as_it_is and not isinstance(holder.owner, Cells | Names)
 
 
 def _as_tensor(array: Any) -> Tensor | None:

@@ -24,7 +24,7 @@ from oomguard.split.rules import Number, Rules
 from oomguard.split.subject import Aid, Attempter, Subject, Task
 
 # Where in the batch each set of rows is taken, while those so far may have agreed by chance.
-_SPREAD = (0.5, 0.125, 0.875, 0.25, 0.75, 0.0, 1.0, 0.375)
+_SPREAD = (0.5, 0.125, 0.875, 0.0, 0.75, 0.25, 1.0, 0.5625)
 NO_ROOM = "two micro-batches of the smallest size did not fit together"
 _SILENT_TERM = "it could not compare every term of the loss"
 _ONLY_SOME_CUTS = "an uneven cut changed the gradients, and half precision may hide that in the real one"
@@ -142,7 +142,7 @@ class Check:
 
     def _next_row(self, turn: int, missing: set[int]) -> int:
         """The row to cut out next: the odd one, one where terms have their values, or else any other."""
-        if (aim := self._task.aim) is not None and not (turn and self._task.is_settled()):
+        if (aim := self._task.aim) is not None and turn < len(_SPREAD) // 2:
             return min(aim[0] + int((aim[1] - aim[0]) * _SPREAD[turn]), self._rows - 1)
         if turn == 0 and self._task.odd_rows is not None:
             return self._task.odd_rows[0]

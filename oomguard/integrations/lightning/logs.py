@@ -112,7 +112,7 @@ class HeldLogs:
         is_metric = not isinstance(call.value, Tensor)
         if whole is None and not is_metric:
             self._left_out[call.name] = trainer.current_epoch
-            internals.forget(trainer, call.hook, call.name)
+            internals.forget(trainer, call.hook, call.name, names_for(call.name))
             return None
         if whole is None:  # Its state is right, and so is its value for the epoch.
             return call._replace(step_value=None)
@@ -120,6 +120,11 @@ class HeldLogs:
         return _Call(
             call.hook, call.name, call.value if is_metric else whole["value"], whole["value"], options
         )
+
+
+def names_for(logged: str) -> list[str]:
+    """The names under which callbacks and loggers may get a logged value."""
+    return [logged, f"{logged}_step", f"{logged}_epoch"]
 
 
 def _log(results: Any, call: _Call) -> None:

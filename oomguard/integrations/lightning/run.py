@@ -16,9 +16,8 @@ from oomguard.batches.leaves import Path
 from oomguard.core import Core
 from oomguard.distributed.unsupported import refuse_unsupported_strategy
 from oomguard.errors import Diagnosis
-from oomguard.integrations.lightning.internals.results import names_for
 from oomguard.integrations.lightning.internals.steps import Internals, StepFunction, is_overridden
-from oomguard.integrations.lightning.logs import HeldLogs
+from oomguard.integrations.lightning.logs import HeldLogs, names_for
 from oomguard.integrations.lightning.stop_handler import LightningStopHandler
 from oomguard.integrations.lightning.transfer import Transfer
 from oomguard.integrations.runs import BaseRun, GuardOfRuns

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
@@ -42,14 +42,9 @@ def _always_true(kind: type) -> type:
     return type(kind.__name__, (kind,), {"__bool__": lambda _: True})
 
 
-def names_for(logged: str) -> list[str]:
-    """The names under which callbacks and loggers may get a logged value."""
-    return [logged, *(f"{logged}_{when}" for when in ("step", "epoch"))]
-
-
-def forget(trainer: Any, hook: str, name: str) -> None:
+def forget(trainer: Any, hook: str, name: str, keys: Sequence[str]) -> None:
     """Remove a logged name, whose last value Lightning would otherwise pass on again and again."""
     trainer._results.pop(f"{hook}.{name}", None)
     for metrics in (trainer.callback_metrics, trainer.logged_metrics, trainer.progress_bar_metrics):
-        for key in names_for(name):
+        for key in keys:
             metrics.pop(key, None)
