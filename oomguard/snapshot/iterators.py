@@ -8,7 +8,7 @@ import operator
 import warnings
 from collections.abc import Hashable
 from contextlib import suppress
-from types import GeneratorType
+from types import FrameType, GeneratorType
 from typing import Any
 
 from oomguard.introspection.objects import PLAIN_TYPES
@@ -25,6 +25,7 @@ def position_of(iterator: Any, depth: int = _MAX_WRAPPERS) -> Hashable:
     if not is_iterator(iterator) or not depth:
         return None
     held = list(vars(iterator).values()) if hasattr(iterator, "__dict__") else gc.get_referents(iterator)
+    held += gc.get_referents(*(one for one in held if type(one) is FrameType))  # Python 3.10's generators.
     held += [one for items in held if type(items) is tuple for one in items if is_iterator(one)]  # `zip`
     inner = tuple(position_of(one, depth - 1) for one in held if is_iterator(one))
     if hasattr(iterator, "__dict__") or isinstance(iterator, GeneratorType):

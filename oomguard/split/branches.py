@@ -51,7 +51,9 @@ class Branches:
         if code.co_name in _OPAQUE:
             self._is_paused, frame.f_trace_lines = True, False
             return self._until_return
-        if not is_users(code.co_filename):
+        # Dataclasses and named tuples have methods that were made from a string, as `python -c` runs one.
+        is_generated = code.co_filename == "<string>" and frame.f_globals.get("__name__") != "__main__"
+        if is_generated or not is_users(code.co_filename):
             return None
         self.functions.add(code)
         if not (jumps := _jumps_in(code)):

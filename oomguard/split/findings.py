@@ -92,7 +92,7 @@ class Findings:
         written_file: A file that the step has written, which keeps it from being split at all.
         batch_norms: Those that were seen to run in training mode.
         rows_are_ordered: The position of a row matters, so only cuts that pass are made.
-        padded: See `Shapes`.
+        padded, below_loss: See `Shapes`, and `LossGraph`.
     """
 
     def __init__(self) -> None:
@@ -104,6 +104,7 @@ class Findings:
         self.written_file: str | None = None
         self.batch_norms: WeakSet[nn.Module] = WeakSet()
         self.padded: frozenset[tuple[int, int]] = frozenset()
+        self.below_loss: frozenset[str] = frozenset()
         self.checked_shapes: dict[Hashable, None] = {}
         self.rechecks = Backoff()  # For a value that can be left out, and whose rule has failed.
         self._refused: dict[Cut, str] = {}

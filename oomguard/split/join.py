@@ -191,13 +191,13 @@ class Joiner:
             value = field.values[-1]
         else:
             value = number_like(field.values, self._evaluate(rule, field, parts))
-        self._note_number(field, own, float(value) if own else 0.0)
+        self._note_number(field, own, value)
         return value
 
-    def _note_number(self, field: Field, own: list[float], total: float) -> None:
+    def _note_number(self, field: Field, own: list[float], total: Any) -> None:
         is_single = field.path[0] == STATE and field.path == field.rule_path
         if own and is_single and len(self._numbers) < _MAX_TWINS:
-            self._numbers[field.path] = own, total
+            self._numbers[field.path] = own, float(total)
 
     def _evaluate(self, rule: Number, field: Field, parts: Sequence[Part]) -> Tensor:
         assert rule.formula is not None

@@ -115,9 +115,11 @@ class MicroBatches:
     def require_check(self, first: Call) -> Again | None:
         """Call once the first micro-batch has run forward, so that a batch that cannot fit costs no check."""
         first.read()
-        graph = first.graph
+        graph, findings = first.graph, self._run.profile.findings
+        if graph is not None and not (findings.below_loss and "chunking" in self._run.plan.levels):
+            findings.below_loss = graph.below  # A chunked head has another graph for the same loss.
         switched_off = frozenset(at for at, factor in enumerate(first.factors) if factor == ("multiplier", 0))
-        loss: Hashable = None if graph is None else (graph.top, graph.below, switched_off)
+        loss: Hashable = None if graph is None else (graph.top, findings.below_loss, switched_off)
         if again := self.checker.require((self._code, loss), first.branches):
             return again
         return Again("its values need a trace") if self.needs_trace and not first.is_traced else None
