@@ -65,6 +65,13 @@ class _Watch(OperatorMode):
         self.chain: Run = _run
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        # Up to Python 3.11, a tracer slows down all code. After that, switching it off would cost more.
+        if sys.version_info < (3, 12) and getattr(tracer := sys.gettrace(), "skips_operators", False):
+            sys.settrace(None)
+            try:
+                return self.run(op, args, kwargs)
+            finally:
+                sys.settrace(tracer)
         if _hides_its_parts(op):
             with self:
                 if (result := op.decompose(*args, **kwargs)) is not NotImplemented:

@@ -70,6 +70,8 @@ class Branches:
         frame.f_trace, frame.f_trace_lines, frame.f_trace_opcodes = on_opcode, False, True  # In this order.
         return on_opcode
 
+    vars(_on_call)["skips_operators"] = True  # The observers of operators may switch it off meanwhile.
+
     @never_compiled
     def _until_return(self, frame: FrameType, event: str, _: object) -> None:
         self._is_paused = event != "return"

@@ -107,10 +107,12 @@ class Check:
     def _compare_sets_of_rows(self) -> Finding:
         task, tries, compared = self._task, self._fewer_rows(), set[int]()
         needed = set[int]().union(*self._all_rows.terms) if self._all_rows else set[int]()
-        has_gradients = may_be_chance = False
+        has_gradients, may_be_chance, is_open = False, False, True
         for turn in range(len(_SPREAD)):
             row = self._next_row(turn, needed - compared)
-            result = self._first_that_runs(tries, row, task.trains, QUANTILES[turn % len(QUANTILES)])
+            gradients, quantile = task.trains and is_open, QUANTILES[turn % len(QUANTILES)]
+            if (result := self._first_that_runs(tries, row, gradients, quantile)) is None and not is_open:
+                break
             if result is None or result.finding.result == "differs":
                 is_too_large = result is None and (self.error is None or is_oom(self.error))
                 if is_too_large or not task.may_take_groups:
@@ -126,8 +128,9 @@ class Check:
             is_open |= turn == 0 and self._rules.draws_uniformly  # Another outcome may switch on more.
             may_be_chance |= result.follows_its_data or self._may_fit_by_chance()
             has_seen_all = self._all_rows is not None and self._all_rows.spans is task.spans
-            is_open |= not task.is_settled() or (may_be_chance and not has_seen_all and turn < self._rows - 2)
-            if not self._any(is_open):
+            is_open = self._any(is_open or not task.is_settled())
+            # Against chance alone, the values of further rows will do.
+            if not is_open and not self._any(may_be_chance and not has_seen_all and turn < self._rows - 2):
                 break
         if self._any(task.trains and not needed <= compared and not (has_gradients and len(needed) == 1)):
             return Finding("not run", _SILENT_TERM)

@@ -62,6 +62,7 @@ class MicroBatches:
         self.checker = Checker(run, weakref.proxy(self), weakly(self.is_optional))
         self.calls: list[Call] = []
         self._code: frozenset[CodeType] = frozenset()
+        self._has_branches = True
         self._in_turn: set[str] = set()
         self._caches: set[str] = set()
 
@@ -186,7 +187,7 @@ class MicroBatches:
             run.call_on_copy, run.batch.cut(*span) if data is None else data, span[1] - span[0]
         )
         with FirstRowsOnly(span[1] - span[0], run.batch.rows or 1):
-            call = self._call(span, call_step, traces=True, guards=[])
+            call = self._call(span, call_step, traces=True, guards=[], is_check=True)
         if weigh is not None and self._backward is not None:
             self._backward(call, weigh(call))
         self._finish(call, looks=True)
@@ -207,12 +208,17 @@ class MicroBatches:
         return Layout(dimensions_in(run.context.options.batch_dim), run.batch.joiner(spans), run.step.align)
 
     def _call(
-        self, span: Span, call_step: Callable[..., Any], traces: bool, guards: Sequence[Observer] | None
+        self,
+        span: Span,
+        call_step: Callable[..., Any],
+        traces: bool,
+        guards: Sequence[Observer] | None,
+        is_check: bool = False,
     ) -> Call:
         """With `guards`, the rows may be unlike any that the step has been seen to take."""
         run, trace, branches = self._run, Trace() if traces else None, Branches()
-        # Where the first call has met no `if`, the others run the same code.
-        may_branch = guards is not None or not self.calls or bool(self.calls[0].branches)
+        is_first = not self.calls and not is_check
+        may_branch = is_first or self._has_branches  # If that call has met no `if`, all run the same code.
 
         @contextmanager
         def observed(data: Any) -> Iterator[None]:
@@ -227,7 +233,9 @@ class MicroBatches:
 
         output = call_step(observed)
         call = Call(span, partial(run.batch.cut, *span), trace, run.context.options.weighting)
-        call.branches, self._code = frozenset(branches.taken), frozenset(branches.functions)
+        call.branches = frozenset(branches.taken)
+        if is_first:
+            self._code, self._has_branches = frozenset(branches.functions), bool(branches.taken)
         if self._backward is not None and (loss := loss_of(output)) is not None:
             if loss.numel() != 1:
                 raise CannotRecover(
