@@ -22,6 +22,8 @@ COUNTERS = (
     "allocations",
     "refusals",
     "asserts",
+    "bytes_read_in_place",
+    "bytes_written_in_place",
 )
 _PROCESS = ctypes.CDLL(None)  # The runtime is preloaded, so its functions are among the process's own.
 
@@ -65,7 +67,7 @@ def capacity(free, device=0):
 
 
 def set_tensor_limit(total_bytes, device=0):
-    """Refuse any allocation that would take `requested_bytes.all.current` past this. `None` lifts it."""
+    """Refuse any allocation that would take the tensors on the card past this. `None` lifts it."""
     _call("emu_set_tensor_limit", _checked(device), -1 if total_bytes is None else max(0, total_bytes))
 
 
@@ -77,6 +79,26 @@ def fail_in(n):
 def set_smallest(size):
     """Hide allocations of fewer bytes from `fail_in`, the tensor limit and the `allocations` counter."""
     _call("emu_set_smallest", size)
+
+
+def set_pin_limit(size):
+    """Refuse to pin memory that would take `registered_bytes` past this. `None` lifts it."""
+    _call("emu_set_pin_limit", -1 if size is None else size)
+
+
+def registered_bytes():
+    """The host memory that is pinned with `cudaHostRegister`."""
+    return _call("emu_registered_bytes")
+
+
+def pooled_bytes(device=0):
+    """The part of `requested_bytes.all.current` that lies in the host's memory."""
+    return _call("emu_add_to_pooled", _checked(device), 0)
+
+
+def is_on_card(tensor):
+    """False for a CUDA tensor that lies in the host's memory."""
+    return bool(_call("emu_is_on_card", tensor.untyped_storage().data_ptr()) & 0xFF)
 
 
 def clear_assert():

@@ -6,13 +6,19 @@
 
 #include <array>
 #include <bit>
+#include <mutex>
 
 #include "../bridge.h"
 
 namespace {
 
 using Allocate = c10::DataPtr (*)(c10::Allocator*, size_t);
+using BeginPool = void (*)(c10::Allocator*, c10::DeviceIndex, c10::MempoolId_t, std::function<bool(cudaStream_t)>);
+using EndPool = void (*)(c10::Allocator*, c10::DeviceIndex, c10::MempoolId_t);
 Allocate original_allocate;
+BeginPool original_begin_pool;
+EndPool original_end_pool;
+thread_local int open_pools;  // The controls stand for a full card, and so leave a `MemPool` alone.
 
 bool passes_tensor_limit(int64_t size) {
   const c10::DeviceIndex device = c10::cuda::current_device();
@@ -20,7 +26,7 @@ bool passes_tensor_limit(int64_t size) {
   if (limit == NO_LIMIT) return false;
   constexpr auto ALL_POOLS = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
   const auto stats = c10::cuda::CUDACachingAllocator::getDeviceStats(device);
-  return size > limit - stats.requested_bytes[ALL_POOLS].current;
+  return size > limit - stats.requested_bytes[ALL_POOLS].current + emu_add_to_pooled(device, 0);
 }
 
 // Asks torch's allocator on a stream that has nothing cached, while cudaMalloc fails. The allocator then
@@ -35,17 +41,40 @@ c10::DataPtr refuse(c10::Allocator* allocator, size_t size) {
 }
 
 c10::DataPtr hooked_allocate(c10::Allocator* allocator, size_t size) {
-  if (emu_refuses(size, passes_tensor_limit(size))) return refuse(allocator, size);
+  if (!open_pools && emu_refuses(size, passes_tensor_limit(size))) return refuse(allocator, size);
   return original_allocate(allocator, size);
 }
 
-// In the Itanium C++ ABI, a pointer to a virtual function starts with its offset in the table, plus one.
-size_t slot_of_allocate() {
-  const auto pointer = std::bit_cast<std::array<size_t, 2>>(&c10::Allocator::allocate);
-  return (pointer[0] - 1) / sizeof(void*);
+void count_pooled_bytes() {
+  c10::cuda::CUDACachingAllocator::attachAllocatorTraceTracker([](const auto& entry) {
+    const int sign = (entry.action_ == entry.ALLOC) - (entry.action_ == entry.FREE_COMPLETED);
+    if (sign && !emu_is_on_card(reinterpret_cast<const void*>(entry.addr_))) {
+      emu_add_to_pooled(entry.device_, sign * static_cast<int64_t>(entry.size_));
+    }
+  });
 }
 
-// Torch has no hook for this, so the allocator gets a copy of its table of virtual functions, with `allocate`
+void hooked_begin_pool(c10::Allocator* allocator, c10::DeviceIndex device, c10::MempoolId_t pool,
+                       std::function<bool(cudaStream_t)> filter) {
+  static std::once_flag first;  // The allocator has not started when this library is loaded.
+  std::call_once(first, count_pooled_bytes);
+  original_begin_pool(allocator, device, pool, std::move(filter));
+  ++open_pools;
+}
+
+void hooked_end_pool(c10::Allocator* allocator, c10::DeviceIndex device, c10::MempoolId_t pool) {
+  open_pools = std::max(open_pools - 1, 0);
+  original_end_pool(allocator, device, pool);
+}
+
+// In the Itanium C++ ABI, a pointer to a virtual function starts with its offset in the table, plus one.
+template <class Method, class Function>
+Function replace(void** table, Method method, Function replacement) {
+  const size_t slot = (std::bit_cast<std::array<size_t, 2>>(method)[0] - 1) / sizeof(void*);
+  return reinterpret_cast<Function>(std::exchange(table[slot], reinterpret_cast<void*>(replacement)));
+}
+
+// Torch has no hook for this, so the allocator gets a copy of its table of virtual functions, with some of them
 // replaced.
 void hook_allocator() {
   constexpr int HEADER_SLOTS = 2;  // An offset and the type's description come before the functions.
@@ -55,10 +84,11 @@ void hook_allocator() {
   void**& table = *reinterpret_cast<void***>(allocator);
   std::copy_n(table - HEADER_SLOTS, SLOTS, copy);
 
-  void*& entry = copy[HEADER_SLOTS + slot_of_allocate()];
-  original_allocate = reinterpret_cast<Allocate>(entry);
-  entry = reinterpret_cast<void*>(&hooked_allocate);
+  using Allocator = c10::cuda::CUDACachingAllocator::CUDAAllocator;
   table = copy + HEADER_SLOTS;
+  original_allocate = replace(table, &c10::Allocator::allocate, &hooked_allocate);
+  original_begin_pool = replace(table, &Allocator::beginAllocateToPool, &hooked_begin_pool);
+  original_end_pool = replace(table, &Allocator::endAllocateToPool, &hooked_end_pool);
 }
 
 }  // namespace

@@ -24,7 +24,8 @@ bool would_assert(const c10::OperatorHandle& op, std::string_view error) {
 }
 
 void raise_if_asserted() {
-  if (cudaPeekAtLastError() == cudaErrorAssert) C10_CUDA_CHECK(cudaErrorAssert);
+  const cudaError_t error = cudaPeekAtLastError();
+  if (error == cudaErrorAssert || error == cudaErrorIllegalAddress) C10_CUDA_CHECK(error);
 }
 
 // Call this with what a CPU kernel has raised. As on a GPU, only stderr learns what was wrong.

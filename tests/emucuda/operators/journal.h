@@ -41,6 +41,7 @@ class Journal {
   void save(const Tensor& target) {
     if (!target.defined() || !target.has_storage() || !aliases_an_argument(target)) return;
     c10::StorageImpl* storage = target.storage().unsafeGetStorageImpl();
+    if (storage->nbytes() && target.is_cuda()) emu_touch(storage->data(), 0, false, false);
     const char* bytes = static_cast<const char*>(storage->data());
     saved_.try_emplace(storage, bytes, bytes + storage->nbytes());
   }

@@ -2,6 +2,8 @@
 #pragma once
 #include <ATen/ATen.h>
 
+#include "../bridge.h"
+
 namespace {
 
 using at::Tensor;
@@ -40,6 +42,7 @@ Tensor device_copy(const Tensor& tensor, at::Device device) {
     return sparse_like(tensor, device_copy(tensor._indices(), device), device_copy(tensor._values(), device));
   }
   Tensor copy = at::empty_like(tensor, tensor.options().device(device));
+  if (copy.numel()) emu_touch(copy.const_data_ptr(), copy.nbytes(), false, true);
   host_view(copy).copy_(tensor);
   return copy;
 }

@@ -7,6 +7,7 @@
 
 #include "../bridge.h"
 #include "assertions.h"
+#include "host_access.h"
 #include "host_computation.h"
 #include "journal.h"
 #include "randomness.h"
@@ -53,6 +54,8 @@ class Wrapper final : public c10::OperatorKernel {
     if (!outcome.launched) return;
     if (!has_cpu_kernel(op)) return leave_to_caller(op, outcome);
 
+    const size_t results = outcome.gave_up ? 0 : stack->size() - base;
+    touch_all(op, arguments, c10::ArrayRef<IValue>(*stack).slice(base, results));
     journal.take_back();
     if (draw && outcome.gave_up) draw->ensure_advanced();
     std::optional<Stack> planned;

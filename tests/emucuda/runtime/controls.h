@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "cards.h"
+#include "memory.h"
 #include "state.h"
 
 namespace {
@@ -11,6 +12,7 @@ constexpr int64_t NEVER = -1;
 std::atomic<int64_t> allocation_to_refuse{NEVER};
 std::atomic<int64_t> smallest_counted{1};
 std::optional<int64_t> tensor_limits[MAX_DEVICES];
+std::atomic<int64_t> pooled[MAX_DEVICES];
 
 }  // namespace
 
@@ -26,11 +28,33 @@ void emu_fail_in(int64_t n) { allocation_to_refuse = n < 0 ? NEVER : counters[AL
 void emu_set_smallest(int64_t bytes) { smallest_counted = bytes; }
 void emu_set_tensor_limit(int64_t device, int64_t bytes) { tensor_limits[device] = bytes; }
 int64_t emu_tensor_limit(int device) { return tensor_limits[device].value_or(NO_LIMIT); }
-void emu_clear_assert() { has_asserted = false; }
+int64_t emu_add_to_pooled(int device, int64_t bytes) { return pooled[device] += bytes; }
+int64_t emu_registered_bytes() { return registered_bytes; }
+void emu_set_pin_limit(int64_t bytes) { pin_limit = bytes; }
+void emu_clear_assert() { sticky_error = cudaSuccess; }
 
 void emu_assert() {
   ++counters[ASSERTS];
-  has_asserted = true;
+  sticky_error = cudaErrorAssert;
+}
+
+bool emu_touch(const void* address, int64_t size, bool reads, bool writes) {
+  std::lock_guard lock(memory_mutex);
+  const cudaMemoryType type = memory_type(address);
+  if (type == cudaMemoryTypeHost) {
+    deliver_late_copies_to(address);
+    counters[BYTES_READ_IN_PLACE] += reads * size;
+    counters[BYTES_WRITTEN_IN_PLACE] += writes * size;
+  } else if (type == cudaMemoryTypeUnregistered) {
+    ++counters[ASSERTS];
+    sticky_error = cudaErrorIllegalAddress;
+  }
+  return type != cudaMemoryTypeUnregistered;
+}
+
+bool emu_is_on_card(const void* address) {
+  std::lock_guard lock(memory_mutex);
+  return memory_type(address) == cudaMemoryTypeDevice;
 }
 
 bool emu_refuses(int64_t size, bool past_tensor_limit) {

@@ -109,7 +109,7 @@ cudaError_t cudaRuntimeGetVersion(int* version) {
 }
 
 cudaError_t cudaDriverGetVersion(int* version) { return cudaRuntimeGetVersion(version); }
-cudaError_t cudaPeekAtLastError() { return has_asserted ? cudaErrorAssert : last_error; }
+cudaError_t cudaPeekAtLastError() { return sticky_error ? sticky_error.load() : last_error; }
 
 cudaError_t cudaGetLastError() {
   const cudaError_t error = cudaPeekAtLastError();

@@ -24,7 +24,7 @@ void copy_later(void* to, const void* from, size_t size) {
 }
 
 cudaError_t deliver_late_copies() {
-  if (has_asserted) return cudaErrorAssert;
+  if (sticky_error) return sticky_error;
   std::lock_guard lock(memory_mutex);
   for (const LateCopy& copy : late_copies())
     memcpy(copy.to, copy.content.data(), copy.content.size());

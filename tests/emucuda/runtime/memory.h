@@ -37,6 +37,20 @@ cudaMemoryType memory_type(const void* address) {
   return block->device == PINNED ? cudaMemoryTypeHost : cudaMemoryTypeDevice;
 }
 
+std::atomic<int64_t> registered_bytes, pin_limit{NO_LIMIT};
+
+bool may_pin(size_t size) { return pin_limit == NO_LIMIT || registered_bytes + int64_t(size) <= pin_limit; }
+
+// A kernel comes after the copies before it. Those to other blocks stay late, for the host to trip over.
+void deliver_late_copies_to(const void* address) {
+  const Block* block = block_containing(address);
+  const auto is_due = [&](const LateCopy& copy) { return block_containing(copy.to) == block; };
+  for (const LateCopy& copy : late_copies()) {
+    if (is_due(copy)) memcpy(copy.to, copy.content.data(), copy.content.size());
+  }
+  std::erase_if(late_copies(), is_due);
+}
+
 // mmap refuses a size of zero.
 size_t mapped_size(const Block& block) { return std::max<size_t>(block.size, 1); }
 
@@ -68,14 +82,14 @@ void return_to_card(const Block& block) {
 extern "C" {
 
 cudaError_t cudaMalloc(void** address, size_t size) {
-  if (has_asserted) return cudaErrorAssert;
+  if (sticky_error) return sticky_error;
   std::lock_guard lock(memory_mutex);
   const Block block{size, current_device};
   return take_from_card(block) ? map_block(address, block) : fail(cudaErrorMemoryAllocation);
 }
 
 cudaError_t cudaFree(void* address) {
-  if (has_asserted) return cudaErrorAssert;
+  if (sticky_error) return sticky_error;
   std::lock_guard lock(memory_mutex);
   const auto found = blocks().extract(address);
   if (!found) return cudaSuccess;
@@ -87,27 +101,32 @@ cudaError_t cudaFree(void* address) {
 }
 
 cudaError_t cudaHostAlloc(void** address, size_t size, unsigned) {
-  if (has_asserted) return cudaErrorAssert;
+  if (sticky_error) return sticky_error;
   std::lock_guard lock(memory_mutex);
-  return map_block(address, {size, PINNED});
+  return may_pin(size) ? map_block(address, {size, PINNED}) : fail(cudaErrorMemoryAllocation);
 }
 
 cudaError_t cudaFreeHost(void* address) { return cudaFree(address); }
 
 cudaError_t cudaHostRegister(void* address, size_t size, unsigned) {
   std::lock_guard lock(memory_mutex);
+  if (block_containing(address)) return fail(cudaErrorHostMemoryAlreadyRegistered);
+  if (!may_pin(size)) return fail(cudaErrorMemoryAllocation);
   blocks()[address] = {size, PINNED};
+  registered_bytes += size;
   return cudaSuccess;
 }
 
 cudaError_t cudaHostUnregister(void* address) {
   std::lock_guard lock(memory_mutex);
-  blocks().erase(address);
+  const auto found = blocks().extract(address);
+  if (!found) return fail(cudaErrorHostMemoryNotRegistered);
+  registered_bytes -= found.mapped().size;
   return deliver_late_copies();
 }
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
-  if (has_asserted) return cudaErrorAssert;
+  if (sticky_error) return sticky_error;
   std::lock_guard lock(memory_mutex);
   const int card = card_of(current_device);
   *free = free_bytes(card);

@@ -33,12 +33,15 @@ enum Counter {
   ALLOCATIONS,
   REFUSALS,
   ASSERTS,
+  BYTES_READ_IN_PLACE,
+  BYTES_WRITTEN_IN_PLACE,
   NUMBER_OF_COUNTERS,
 };
 
 std::atomic<int64_t> counters[NUMBER_OF_COUNTERS];
 std::atomic<bool> has_context[MAX_DEVICES];
-std::atomic<bool> has_asserted;  // Unlike `last_error`, this holds for all threads, and reading it leaves it.
+// Unlike `last_error`, this holds for all threads, and reading it leaves it.
+std::atomic<cudaError_t> sticky_error{cudaSuccess};
 thread_local Frame frame;
 thread_local int current_device;
 thread_local cudaError_t last_error;
