@@ -12,6 +12,7 @@ import warnings
 import torch
 
 from benchmarks.device import DEVICE
+from benchmarks.tables import markdown
 from tests import emucuda
 
 SECTIONS = [
@@ -23,11 +24,10 @@ SECTIONS = [
     "own_time",
     "scaling",
     "memory",
-    "images",
     "passes",
     "peers",
 ]
-EMULATED_SECTIONS = ["waits", "whole_batches"]  # Only the emulator counts these, and its times mean nothing.
+EMULATED_SECTIONS = ["waits", "traffic"]  # Only the emulator counts these, and its times mean nothing.
 
 
 def main():
@@ -57,12 +57,6 @@ def main():
 def hardware():
     cpu = f"{platform.machine()} CPU with {os.cpu_count()} cores, one thread"
     return f"{torch.cuda.get_device_name()}; {cpu}" if DEVICE.type == "cuda" else cpu
-
-
-def markdown(rows):
-    """Each row maps the columns' names to its cells."""
-    head, *body = ["| " + " | ".join(map(str, cells)) + " |" for cells in (rows[0], *map(dict.values, rows))]
-    return "\n".join([head, "|---" * len(rows[0]) + "|", *body])
 
 
 if __name__ == "__main__":

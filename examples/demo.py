@@ -96,6 +96,12 @@ def weights_of(model):
     return nn.utils.parameters_to_vector(model.parameters()).detach().cpu()
 
 
+def limited():
+    if torch.cuda.is_available():  # cuBLAS's workspaces take up to 64 MiB, and should not count.
+        nn.Linear(8, 8).cuda()(torch.ones(8, 8).cuda()).sum().backward()
+    return oomguard.testing.memory_limit(f"{LIMIT_MIB}MiB")
+
+
 def die(start, loader, hog):
     try:
         train(start, loader, hog)
@@ -118,11 +124,11 @@ def main(steps, plot):
 
     shortage = f"another job takes {HOG_MIB} from step {hog.steps.start} to {hog.steps.stop}"
     print(f"\n2. A limit of {LIMIT_MIB} MiB, of which {shortage}.")
-    with oomguard.testing.memory_limit(f"{LIMIT_MIB}MiB"):
+    with limited():
         die(start, loader, hog)
 
     print("\n3. The same, with callbacks=[oomguard.OOMGuard()].")
-    with oomguard.testing.memory_limit(f"{LIMIT_MIB}MiB"):
+    with limited():
         weights = train(start, loader, hog, guard)
 
     print(f"\nLargest weight difference between runs 1 and 3: {(weights - expected).abs().max():.1e}")

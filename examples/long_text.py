@@ -47,7 +47,7 @@ def finetune(model, batches, guarded):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--free", default="70MiB", help="the memory left beside the weights")
+    parser.add_argument("--free", default="52MiB", help="the memory left beside the weights")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("This example needs a CUDA device, since offloading frees nothing on a CPU.")

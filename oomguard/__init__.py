@@ -12,6 +12,7 @@ from oomguard.memory.host import watch_host_memory
 from oomguard.memory.neighbours import freest_devices
 from oomguard.memory.recognise import is_oom
 from oomguard.options import Splitter
+from oomguard.paging.block import offload
 from oomguard.reporting.journal import Stats
 from oomguard.resuming.finding import last_checkpoint
 
@@ -39,6 +40,7 @@ __all__ = [
     "guard_trainer",
     "is_oom",
     "last_checkpoint",
+    "offload",
     "testing",
     "watch_host_memory",
 ]

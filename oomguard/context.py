@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from oomguard.introspection.model_index import ModelIndex
-from oomguard.memory.results import Results
 from oomguard.options import Options
+from oomguard.paging.offloader import Offloader
 from oomguard.ranks import Ranks
 from oomguard.remedies import Planner
 from oomguard.reporting.journal import Journal
@@ -27,7 +27,7 @@ class RunContext:
     ranks: Ranks
     journal: Journal
     model_cache: ModelCache
-    results: Results
+    offloader: Offloader
     # Held around the planner and the journal, since several threads may evaluate.
     lock: threading.RLock
     planner: Planner  # Each kind has its own.

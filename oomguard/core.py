@@ -6,28 +6,33 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from oomguard.backoff import Backoff
 from oomguard.context import RunContext
 from oomguard.distributed import ranks_for, unwrapped
 from oomguard.errors import CannotRecover
 from oomguard.introspection.model_index import ModelIndex
 from oomguard.introspection.operators import uses_cuda_graphs
-from oomguard.memory.host.budget import HostBudget
+from oomguard.introspection.tensors import is_plain
+from oomguard.memory.device import known_room, release
 from oomguard.memory.leaks import LeakWatch
-from oomguard.memory.results import Results
-from oomguard.optimizer import GuardedUpdates, HostState
-from oomguard.optimizer.state_tensors import has_state_on_host
+from oomguard.memory.recognise import confirm
+from oomguard.optimizer import GuardedUpdates
 from oomguard.options import REMEDIES, Options
+from oomguard.paging.card import cards, is_away
+from oomguard.paging.offloader import Offloader
+from oomguard.paging.scope import paused
 from oomguard.patching import weakly
 from oomguard.remedies import Planner, RemedyScope
+from oomguard.reporting.advice import faster_than_offloading
 from oomguard.reporting.failure import Failure
 from oomguard.reporting.journal import Journal
+from oomguard.reporting.pace import Pace
 from oomguard.reporting.report import summary
 from oomguard.snapshot.walk import ModelCache
 from oomguard.step.attempt import run_batch
@@ -52,11 +57,7 @@ _USES_CUDA_GRAPHS = (
 )
 _STATE_IS_ON_HOST = (
     "the optimizer's state does not fit on the device, so as much of it as necessary is kept in CPU memory, "
-    "and visits the device for each step. The updates are unchanged, and it returns when there is room."
-)
-_RESULTS_ARE_ON_HOST = (
-    "memory ran short while results were collected (an evaluation's logits, or a metric's states), so they "
-    "are kept and computed in CPU memory. Their values are the same, up to rounding."
+    "where each step reads and writes it. The updates are unchanged, and it returns when there is room."
 )
 _USES_DATA_PARALLEL = (
     "the model uses nn.DataParallel. Over several GPUs the guard can split its batches, but cannot turn on "
@@ -80,30 +81,33 @@ class Core:
         mixed_precision: bool = False,
     ) -> None:
         self.options, self.journal = options, journal
-        self.ranks = ranks_for(model)
+        self.ranks = ranks_for(model, weakly(self.note_paged))
         if self.ranks.count > 1:
             journal.prefix = f"oomguard (rank {self.ranks.rank}): "
         self.model_index = model_index = ModelIndex(unwrapped(model), optimizers)
         self.leaks = LeakWatch(model_index.model)
-        self.host_state = HostState(options, self.ranks.in_lockstep)
-        self.stopper = Stopper(model_index, self.ranks, self.leaks, self.host_state)
+        self.offloader = offloader = Offloader(
+            model_index, options, self.ranks.in_lockstep, weakly(self.note_paged)
+        )
+        self.stopper = Stopper(model_index, self.ranks, self.leaks, offloader)
+        self._pace, self._room_for_nccl = Pace(journal), Backoff()
         self.batches_trained = 0
         weak = weakref.proxy(self)  # A cycle would keep the model alive until a garbage collection.
         self.step_number: Callable[[], int] = lambda: int(weak.batches_trained)
         self._lock, self._limiter = threading.RLock(), ConcurrencyLimiter()
-        note_move = partial(journal.warn_once, _RESULTS_ARE_ON_HOST)
-        self.results = Results(HostBudget(options.host_limit), weakly(self._note_results_oom), note_move)
-        shared = options, model_index, self.ranks, journal, ModelCache(model_index), self.results, self._lock
+        shared = options, model_index, self.ranks, journal, ModelCache(model_index), offloader, self._lock
         self._contexts = {}
         for kind, training in (("training", True), ("evaluation", False)):
-            planner = Planner(
-                RemedyScope(model_index, options, training, mixed_precision, self.ranks.in_lockstep)
+            scope = RemedyScope(
+                model_index, options, training, mixed_precision, self.ranks.in_lockstep, offloader.can_page
             )
+            planner = Planner(scope)
             self._contexts[kind] = RunContext(training, *shared, planner)
         self._profiles: dict[Hashable, StepProfile] = {}
         self._update_watch = UpdateWatch(self._contexts["training"], self.stopper, lambda: weak.step_number())
-        self._updates = GuardedUpdates(self._update_watch.note_oom, self._update_watch.wait, self.host_state)
+        self._updates = GuardedUpdates(self._update_watch.note_oom, self._update_watch.wait, offloader)
         self._published = 0
+        confirm(None, model_index.device())
         self._has_cuda_graphs = any(map(uses_cuda_graphs, model.modules()))
         if self._has_cuda_graphs:
             journal.warn_once(_USES_CUDA_GRAPHS)
@@ -115,10 +119,13 @@ class Core:
         if self._limiter.is_inside():
             raise RuntimeError("`backward` was called inside a guarded step. Return the loss instead.")
         self._updates.unstepped = None
-        if self.host_state.is_in_use:
-            self.host_state.before_training(self.model_index.optimizers)
-        with CallSlot(self._limiter) as slot:
-            outcome = self._run(Training(self._begin("training", step, batch, slot), backward, self._updates))
+        with CallSlot(self._limiter) as slot, paused():
+            self.offloader.before_training()
+            run = self._begin("training", step, batch, slot)
+            measure = (
+                self._pace.measuring_forward if self._pace.is_sampling and run.batch_norms_in_use() else None
+            )
+            outcome = self._run(Training(run, backward, self._updates, measure))
         self.batches_trained += 1
         return outcome
 
@@ -126,7 +133,7 @@ class Core:
         """Run one batch for its outputs. None if the batch was skipped."""
         if self._limiter.is_inside():
             return Outcome(step.forward(batch), [1])  # An OOM here is the outer step's to recover from.
-        with CallSlot(self._limiter) as slot:
+        with CallSlot(self._limiter) as slot, paused():
             return self._run(Evaluation(self._begin("evaluation", step, batch, slot)))
 
     @contextmanager
@@ -141,11 +148,11 @@ class Core:
     def in_place(self, action: Callable[[], T]) -> T:
         """Run anything that changes gradients or parameters, exactly once."""
         with self._update_watch:
-            return self._updates.run(action, self.model_index.optimizers)
+            return self._updates.run(action)
 
     def clip_grad_norm_(self, parameters: Sequence[Tensor], max_norm: float, norm_type: float) -> Tensor:
         with self._update_watch:
-            return self._updates.clip_grad_norm_(parameters, max_norm, norm_type, self.model_index.optimizers)
+            return self._updates.clip_grad_norm_(parameters, max_norm, norm_type)
 
     def bookkeeping(self) -> AbstractContextManager[object]:
         """Surrounds small operations outside any attempt. On an accelerator even a scalar can fail."""
@@ -162,17 +169,33 @@ class Core:
 
     def remedies_state(self) -> dict[str, Any]:
         state = {kind: context.planner.state_dict() for kind, context in self._contexts.items()}
-        if eighths := self.host_state.eighths_needed:
+        if eighths := self.offloader.state_eighths:
             state["training"]["optimizer_on_host"] = eighths
         return state
 
     def load_remedies_state(self, state: Mapping[str, Any]) -> None:
         for kind, learned in state.items():
             self._contexts[kind].planner.load_state_dict(learned)
-        self.host_state.resume(state.get("training", {}).get("optimizer_on_host", 0))
+        self.offloader.resume(state.get("training", {}).get("optimizer_on_host", 0))
 
-    def _note_results_oom(self, error: Exception) -> None:
-        self.journal.oom(Failure.of(error, self.step_number(), "collected results", training=True), 0.0)
+    def note_unguarded_step(self, elements: int, rows: int, is_paged: bool, met_oom: bool) -> None:
+        """A training step that does its own backward pass and update has run, perhaps under the pager."""
+        device, step = self.model_index.device(), self.step_number()
+        if is_paged or self.journal.stats.remedies:
+            self.journal.batch_done(step, True, [rows], ("offload",) * is_paged, device)
+            self.journal.advice.note_remedies(self.journal.stats.remedies, ())
+            self.leaks.observe(device, True, step)
+        self._pace.batch_done(elements, is_paged, not met_oom, lambda: None)
+        for card in cards.values():
+            card.bring_back_if_ample()
+        self.offloader.after_batch()
+
+    def close(self) -> None:
+        self.ranks.close()
+        self.offloader.close()
+
+    def note_paged(self, place: str, error: BaseException) -> None:
+        self.journal.paged(Failure.of(error, self.step_number(), place, training=True))
 
     def _begin(self, kind: str, step: Step, batch: Any, slot: CallSlot) -> BatchRun:
         with self._lock:
@@ -180,7 +203,7 @@ class Core:
                 for context in self._contexts.values():
                     context.planner.model_has_changed()
             profile = self._profiles.get(key := (step.key, kind)) or self._add_profile(key, step)
-        return BatchRun(self._contexts[kind], step, batch, profile, slot, self.step_number(), self.host_state)
+        return BatchRun(self._contexts[kind], step, batch, profile, slot, self.step_number())
 
     def _run(self, runner: Runner) -> Outcome | None:
         """Run the batch, and then record it or stop the run."""
@@ -205,16 +228,38 @@ class Core:
     def _record(self, run: BatchRun, outcome: Outcome | None) -> None:
         training, step = run.context.training, run.step_number
         with self._lock:
+            if cards:
+                self.offloader.after_batch()
             if outcome is not None:
-                self.journal.batch_done(step, training, outcome.sizes, self._remedies_of(run), run.device)
+                remedies = self._remedies_of(run)
+                self.journal.batch_done(step, training, outcome.sizes, remedies, run.device)
+                if training and run.device.type == "cuda":
+                    self.offloader.is_paging = run.plan.is_paged
+                    self._note_pace(run, "offload" in remedies)
                 self.stopper.note_fit(run, outcome.sizes[0])
                 if self.journal.stats.remedies:
                     self._note_advice(run, outcome.sizes)
             if run.failed_plans and not all(plan.is_probe for plan in run.failed_plans):
                 self.leaks.after_oom()
             self.leaks.observe(run.device, training, step)
+            # NCCL allocates at the first use of each algorithm, and outside torch's cache.
+            if self.journal.stats.ooms and self.ranks.count > 1 and self._room_for_nccl.due():
+                release(run.device)
             self._update_watch.report()
             self._publish_report()
+
+    def _note_pace(self, run: BatchRun, is_offloaded: bool) -> None:
+        def advice() -> str | None:
+            rows = run.batch.rows if run.batch_norms_in_use() else None
+            state = self.model_index.optimizers if self.offloader.state_eighths else []
+            weights = self.model_index.trained_parameters()
+            room = known_room(run.device) or 0
+            room -= sum(one.nbytes * (one.requires_grad + is_away(one)) for one in weights if is_plain(one))
+            weights_fit = room > 0 or not run.plan.is_paged
+            return faster_than_offloading(rows, room, self._pace.forward_bytes, weights_fit, state)
+
+        is_steady = not run.failures and not (run.precautions.pager and run.precautions.pager.has_met_oom)
+        self._pace.batch_done(run.batch.elements, is_offloaded, is_steady, advice)
 
     def _note_advice(self, run: BatchRun, sizes: Sequence[int]) -> None:
         """A setting would also apply to training, so evaluation counts only in a run that does not train."""
@@ -225,10 +270,12 @@ class Core:
                 journal.advice.note_split(sizes, self.options.micro_batch_size, run.split_caveat() is None)
 
     def _remedies_of(self, run: BatchRun) -> tuple[str, ...]:
-        """Those of its plan, and "offload" also for optimizer state on the host."""
-        if not (self.host_state.is_in_use and any(map(has_state_on_host, self.model_index.optimizers))):
+        """Those of its plan, and "offload" also for optimizer state on the host, or a pager that stood by."""
+        pager = run.precautions.pager
+        if self.offloader.state_eighths:
+            self.journal.warn_once(_STATE_IS_ON_HOST)
+        elif pager is None or not pager.is_open:
             return run.plan.remedies
-        self.journal.warn_once(_STATE_IS_ON_HOST)
         return tuple(name for name in REMEDIES if name in (*run.plan.remedies, "offload"))
 
     def _add_profile(self, key: Hashable, step: Step) -> StepProfile:

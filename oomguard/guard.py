@@ -20,6 +20,8 @@ from oomguard.introspection.tensors import parameters_of
 from oomguard.log import logger
 from oomguard.loss_scale import LossScale
 from oomguard.options import GivenOptions, Options
+from oomguard.paging.offloader import Offloader
+from oomguard.patching import weakly
 from oomguard.reporting.history import plot
 from oomguard.reporting.journal import Journal, Stats
 from oomguard.reporting.report import report
@@ -92,7 +94,7 @@ class Guard(BaseGuard):
         self._core = Core(model, optimizers, parsed, self._journal, self._mixed_precision())
         self._journal.share_with(self._core.ranks)
         for one in optimizers:
-            weakref.finalize(self, self._core.host_state.protect_loading(one))
+            self._page_calls_of(one, "load_state_dict")
         self._stop_handler = self._make_stop_handler(model)
         self._scale = None if self._scaler is None else LossScale(self._core, self._scaler)
         # A loop never says that it has ended, but its guard goes away or the process exits.
@@ -152,6 +154,15 @@ class Guard(BaseGuard):
         super().load_state_dict(state_dict)
         self._stop_handler.load_state_dict(state_dict)
 
+    def _page_calls_of(self, owner: object, name: str) -> None:
+        """Let a method load more than fits on the device, for as long as this guard lives."""
+        offloader, earlier = self._core.offloader, vars(owner).get(name)
+        if not offloader.can_page(self._core.model_index.device(), runs_test=False):
+            return
+        if earlier is None or isinstance(earlier, _PagedMethod):  # That of an earlier guard.
+            method = vars(owner)[name] = _PagedMethod(owner, name, offloader)
+            weakref.finalize(self, method.remove)
+
     # A framework's guard overrides these.
 
     def _make_stop_handler(self, model: nn.Module) -> LoopStopHandler:
@@ -174,9 +185,24 @@ class Guard(BaseGuard):
         return self._scaler is not None
 
 
+class _PagedMethod:
+    """It holds its owner weakly, or that would be in a cycle, and keep its memory for too long."""
+
+    def __init__(self, owner: object, name: str, offloader: Offloader) -> None:
+        self._owner, self._name, self._paging = weakref.ref(owner), name, weakly(offloader.paging)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self._paging(f"`{self._name}`"):
+            return getattr(type(owner := self._owner()), self._name)(owner, *args, **kwargs)
+
+    def remove(self) -> None:
+        if (owner := self._owner()) is not None and vars(owner).get(self._name) is self:
+            del vars(owner)[self._name]
+
+
 def _end_of_run(core: weakref.ref[Core], journal: Journal, error_at_start: int) -> None:
     if (living := core()) is not None:
-        living.ranks.close()
+        living.close()
     if (error := _uncaught_error()) is not None and id(error) != error_at_start:
         journal.died(error)
     if journal.ooms_by_phase:

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies
 from oomguard.introspection.model_index import ModelIndex
+from oomguard.memory.device import release
 from oomguard.memory.host import explain_loader_failure
 from oomguard.memory.host_tensors import release_reserve
 from oomguard.memory.leaks import LeakWatch
 from oomguard.memory.recognise import is_oom
-from oomguard.optimizer import HostState
+from oomguard.paging.offloader import Offloader
 from oomguard.patching import weakly
 from oomguard.ranks import LEFT_TO_ANOTHER_RANK, Ranks, Save
 from oomguard.remedies import Plan
@@ -43,10 +44,8 @@ class Stopper:
             there is one. This is where an adapter writes the last checkpoint.
     """
 
-    def __init__(
-        self, model_index: ModelIndex, ranks: Ranks, leaks: LeakWatch, host_state: HostState
-    ) -> None:
-        self._host_state = host_state
+    def __init__(self, model_index: ModelIndex, ranks: Ranks, leaks: LeakWatch, offloader: Offloader) -> None:
+        self._offloader = offloader
         self._model_index, self._ranks, self._leaks = model_index, ranks, leaks
         self.before_stop: Callable[[], None] = lambda: None
         self.on_stop: Save = lambda error, why_not_saved: None
@@ -107,6 +106,7 @@ class Stopper:
 
     def stop(self, lines: Sequence[str], diagnosis: Diagnosis, why_not_saved: str | None) -> OutOfRemedies:
         error = OutOfRemedies("oomguard: " + "\n".join(filter(None, lines)), diagnosis)
+        release(self._model_index.device())  # The ranks' collectives allocate outside torch's cache.
         self.before_stop()
         return self._ranks.stop(error, why_not_saved, self.on_stop)
 
@@ -133,10 +133,12 @@ class Stopper:
             sample = run.batch.describe_sample()
             integers = (one.numel() for one in run.batch.tensors() if not one.is_floating_point())
             tokens = max(integers, default=0) * rows // (run.batch.rows or rows)
+        device = failure.device(self._model_index.device())
+        shortfalls += filter(None, [self._offloader.shortfall(device)])
         situation = Situation(
             model=self._model_index.model,
             optimizers=self._model_index.optimizers,
-            device=failure.device(self._model_index.device()),
+            device=device,
             phase=failure.phase,
             training=failure.training and (place is None or bool(self._model_index.optimizers)),
             sample=sample,
@@ -148,7 +150,7 @@ class Stopper:
             tokens=tokens,
             batch=() if run is None or run.size is None else run.batch.tensors(),
             place=Place.within_step(failure.hook) if failure.hook and place is None else place,
-            state_obstacle=self._host_state.obstacle(self._model_index.optimizers),
+            why_not_offloaded=self._offloader.explain(device),
         )
         return diagnose(situation, self._leaks)
 

@@ -12,8 +12,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from oomguard.introspection.devices import indexed
-from oomguard.memory.device import memory_fraction, release
+from oomguard.memory.device import memory_fraction, release, reserved, set_memory_fraction
 from oomguard.memory.host.processes import read_counters
 from oomguard.units import parse_bytes
 
@@ -52,11 +51,9 @@ def memory_limit(free: int | str, device: torch.device | str | int | None = None
 
 
 def _limit_cuda(free: int, device: torch.device, undo: ExitStack) -> None:
-    index, earlier = indexed(device).index, memory_fraction(device)
-    _, total = torch.cuda.mem_get_info(index)
-    undo.callback(torch.cuda.set_per_process_memory_fraction, earlier, index)
-    fraction = (torch.cuda.memory_reserved(index) + free) / total
-    torch.cuda.set_per_process_memory_fraction(min(fraction, earlier), index)
+    earlier, total = memory_fraction(device), torch.cuda.get_device_properties(device).total_memory
+    undo.callback(set_memory_fraction, device, earlier)
+    set_memory_fraction(device, min((reserved(device) + free) / total, earlier))
 
 
 def _limit_mps(free: int, device: torch.device, undo: ExitStack) -> None:

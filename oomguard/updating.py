@@ -13,7 +13,6 @@ from torch.overrides import TorchFunctionMode
 from oomguard.context import RunContext
 from oomguard.errors import CannotRecover
 from oomguard.memory.device import release
-from oomguard.memory.metrics import ListStates
 from oomguard.memory.neighbours import wait_for_neighbours
 from oomguard.memory.recognise import is_oom
 from oomguard.reporting.failure import Failure
@@ -63,14 +62,17 @@ class UpdateWatch:
         on_host = torch.accelerator.current_accelerator() is None
         return _NOTHING if on_host else RetryEachCall(self._make_room_for_bookkeeping)
 
-    def _make_room_for_bookkeeping(self, error: Exception, failures: int) -> None:
+    def _make_room_for_bookkeeping(self, error: Exception, failures: int) -> AbstractContextManager[object]:
         failure = self._count(error, "logging or loss scaling")
         if failures == 1:
-            self._context.results.make_room([ListStates.of(self._context.model_index.metrics)])
+            self._context.offloader.move_results(self._context.model_index.metrics, training=True)
         if failures < 2:
             release(self._device_of(failure), collect=failures > 0)
-        elif failures > 2 or not self._wait_after(failure):
+        elif failures == 2 and self._context.offloader.can_page(self._device_of(failure)):
+            return self._context.offloader.paging(failure.phase)
+        elif failures > 3 or not self._wait_after(failure):
             raise self._stopper.after_bookkeeping(failure) from error
+        return _NOTHING
 
     def _count(self, error: BaseException, phase: str) -> Failure:
         failure = Failure.of(error, self._step_number(), phase, training=True)
@@ -88,19 +90,21 @@ class RetryEachCall(TorchFunctionMode):
     """Repeats the one torch call that ran out of memory, so the code around it need not be repeatable.
 
     For calls that write nothing before they have allocated. `make_room` gets the error and the number of
-    earlier failures of this call, and raises if there is no more to try.
+    earlier failures of this call, and raises if nothing is left. The next try runs in what it returns.
     """
 
-    def __init__(self, make_room: Callable[[Exception, int], None]) -> None:
+    def __init__(self, make_room: Callable[[Exception, int], AbstractContextManager[object]]) -> None:
         super().__init__()
         self._make_room = make_room
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        around: AbstractContextManager[object] = _NOTHING
         for failures in itertools.count():
             try:
-                return func(*args, **(kwargs or {}))
+                with around:
+                    return func(*args, **(kwargs or {}))
             except Exception as error:
                 is_collective = (getattr(func, "__module__", None) or "").startswith("torch.distributed")
                 if is_collective or not is_oom(error):
                     raise
-                self._make_room(error, failures)
+                around = self._make_room(error, failures)

@@ -4,6 +4,10 @@ import os
 import pytest
 import torch
 
+from oomguard.memory import allocator
+from oomguard.memory.host import budget
+from oomguard.paging.card import cards
+from oomguard.paging.pool import HostPool
 from tests import tinydevice
 from tests.distributed.workers import Workers
 
@@ -47,3 +51,29 @@ def on_ranks(_workers, device, tmp_path):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _allocator_as_it_was():
+    """The guard turns expandable segments on for good, and what is in the host pool stays there."""
+    yield
+    if cards and any(card.pool.counts.reserved for card in cards.values()):
+        gc.collect()
+        for card in cards.values():
+            card.tidy_up()
+    if torch.cuda.is_initialized() and allocator.expandable_segments() is not None:
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+        torch._C._accelerator_setAllocatorSettings("")  # Or they would count as turned off by the user.
+
+
+@pytest.fixture
+def full_host(monkeypatch):
+    """For a test of a stop. On a GPU, paging would otherwise finish the run."""
+    monkeypatch.setattr(HostPool, "_pin_new_segments", _refuse_to_grow)
+    for card in cards.values():
+        card.pool.trim()
+
+
+def _refuse_to_grow(pool):
+    pool.shortfall = budget.HOST_IS_FULL
+    return False

@@ -5,11 +5,13 @@ and are pinned here, or in `tests/distributed/test_contract.py`.
 """
 
 import ast
+import ctypes
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy
+import pytest
 import torch
 import torch.nn.functional as F
 import torchmetrics
@@ -19,6 +21,11 @@ import oomguard
 from tests.distributed.test_contract import NAMES as DISTRIBUTED
 
 PACKAGE = Path(oomguard.__file__).parent
+WITH_CUDA = (
+    "_cuda_hasPrimaryContext _host_emptyCache _cuda_clearCublasWorkspaces _cuda_setMemoryFraction "
+    "_cuda_beginAllocateCurrentThreadToPool _cuda_endAllocateToPool _cuda_releasePool _cuda_customAllocator "
+    "_cuda_getCurrentRawStream"
+)
 
 
 def owners():
@@ -29,23 +36,28 @@ def owners():
         (sys, "_current_frames _getframe"),
         (tempfile, "_TemporaryFileWrapper"),
         (tempfile.SpooledTemporaryFile(), "_file"),
-        (torch, "_C"),
+        (torch, "_C _lazy_clone _ops"),
+        (torch._ops, "_HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS _higher_order_ops"),
+        (torch.cuda.memory, "_snapshot"),
+        (ctypes.c_int * 1, "_type_"),
         (torch._C, "_dynamo"),
         (torch._C._dynamo.eval_frame, "_FrameAction _FrameExecStrategy"),
         (
             torch._C,
             "_DisableFuncTorch _DisableTorchDispatch _after_ADInplaceOrView_keyset _current_graph_task_id "
             "_are_functorch_transforms_active _len_torch_dispatch_stack _autograd _is_fwd_grad_enabled "
-            "_storage_Use_Count",
+            "_storage_Use_Count _is_cow_tensor _has_storage _dispatch_key_parse _IncludeDispatchKeyGuard "
+            "_ExcludeDispatchKeyGuard _dispatch_tls_is_dispatch_key_excluded "
+            "_accelerator_setAllocatorSettings",
         ),
-        (torch._C._autograd, "_top_saved_tensors_default_hooks"),
+        (torch._C._autograd, "_top_saved_tensors_default_hooks _unsafe_set_version_counter"),
         (torch.Tensor, "_make_wrapper_subclass"),
         (x.untyped_storage(), "_cdata"),
         (torch.utils, "_pytree"),
         (torch.ops.aten, "_foreach_add_ _local_scalar_dense _unsafe_view"),
         (torch, "_foreach_add_ _foreach_copy_ _foreach_mul_"),
         (torch.ops.aten.add.Tensor, "_op _schema"),
-        (x, "_backward_hooks _base _indices _post_accumulate_grad_hooks _values _version"),
+        (x, "_backward_hooks _base _indices _is_zerotensor _post_accumulate_grad_hooks _values _version"),
         ((x + x).grad_fn, "_input_metadata _saved_alpha _sequence_nr _set_sequence_nr"),
         (x.sort().values.grad_fn, "_saved_dim _saved_self_sym_sizes"),
         ((x * x).grad_fn, "_saved_other _saved_self"),
@@ -83,11 +95,13 @@ def test_the_dependencies_still_have_them():
     assert not missing, f"With torch {torch.__version__}, {missing} are gone. Adapt the code that uses them."
 
 
+@pytest.mark.cuda
+def test_a_cuda_build_still_has_its_own():
+    assert not [name for name in WITH_CUDA.split() if not hasattr(torch._C, name)]
+
+
 def test_each_is_pinned_or_in_an_internals_module():
-    pinned = {name for _, names in owners() for name in names.split()} | {
-        "_cuda_hasPrimaryContext",
-        "_host_emptyCache",
-    }  # Only with CUDA.
+    pinned = {name for _, names in owners() for name in names.split()} | set(WITH_CUDA.split())
     pinned |= {step for names in DISTRIBUTED.values() for name in names for step in name.split(".")}
     files = [path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py")]
 

@@ -11,7 +11,7 @@ from tests.runs import network
 DOCS = Path(__file__).parents[1] / "docs"
 GUARDS = {"AccelerateGuard", "FabricGuard", "Guard", "HostMemoryGuard", "OOMGuard", "guard_trainer"}
 TYPES = {"Diagnosis", "OutOfRemedies", "Splitter", "Stats", "TrainerGuard"}
-HELPERS = {"freest_devices", "is_oom", "last_checkpoint", "testing", "watch_host_memory"}
+HELPERS = {"freest_devices", "is_oom", "last_checkpoint", "offload", "testing", "watch_host_memory"}
 
 
 def test_there_are_no_others():

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from oomguard.batches.containers import attributes, opened
 from oomguard.batches.leaves import Path, is_atom
 from oomguard.batches.tree import Link, build, leaves, tree_of
 from oomguard.introspection.objects import PLAIN_TYPES, is_array
+from oomguard.introspection.tensors import extent_of, is_dense
 
 MAX_SEARCHED = 2000  # Values looked at inside one object of unknown layout, nearest first.
 _FLAT_TYPES = PLAIN_TYPES | {torch.Tensor}
@@ -70,8 +72,13 @@ def to_device(data: Any, device: torch.device | str, non_blocking: bool = False)
 
 
 def cloned(data: Any) -> Any:
-    """A copy that shares no memory and no autograd graph with `data`."""
-    return build(tree_of(data), lambda leaf: _converted(leaf, _clone))
+    """A copy that shares no memory and no autograd graph with `data`. Tensors that overlapped still do."""
+    shared = _clones_of_overlapping(tensors(data))
+
+    def clone(array: Any) -> Any:
+        return shared[id(array)] if id(array) in shared else _clone(array)
+
+    return build(tree_of(data), lambda leaf: _converted(leaf, clone))
 
 
 def detached(output: Any) -> Any:
@@ -98,6 +105,24 @@ def _contents(value: Any) -> list[tuple[Any, Any]]:
     return [] if branch.plain else list(zip(branch.keys, branch.children, strict=True))
 
 
+def _clones_of_overlapping(found: Iterable[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """By the `id` of each original. A write to `tokens[:, :-1]` must show in `tokens[:, 1:]`."""
+    groups: defaultdict[Any, dict[int, torch.Tensor]] = defaultdict(dict)
+    for tensor in found:
+        if type(tensor) is torch.Tensor and is_dense(tensor) and tensor.numel() and not tensor.is_quantized:
+            groups[tensor.untyped_storage(), tensor.dtype][id(tensor)] = tensor
+    clones = {}
+    for group in groups.values():
+        spans = sorted(map(extent_of, group.values()))
+        if any(later[0] < earlier[1] for earlier, later in pairwise(spans)):
+            start, stop = spans[0][0], max(span[1] for span in spans)
+            memory = next(iter(group.values())).detach().as_strided((stop - start,), (1,), start).clone()
+            for key, one in group.items():
+                view = memory.as_strided(one.shape, one.stride(), one.storage_offset() - start)
+                clones[key] = view.detach().requires_grad_(one.requires_grad)
+    return clones
+
+
 def _clone(array: Any) -> Any:
     if isinstance(array, torch.Tensor):
         return array.detach().clone().requires_grad_(array.requires_grad)
@@ -112,3 +137,7 @@ def _converted(leaf: Any, convert: Callable[[Any], Any]) -> Any:
     # `deepcopy` treats the entries of its memo as already copied.
     memo = {id(array): convert(array) for _, array in arrays_in(leaf)}
     return copy.deepcopy(leaf, memo) if memo else leaf
+
+
+def bytes_of(data: Any) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors(data))

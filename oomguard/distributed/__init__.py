@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -10,7 +12,7 @@ from oomguard.distributed.unsupported import refuse, refuse_unsupported
 from oomguard.ranks import Ranks
 
 
-def ranks_for(model: nn.Module) -> Ranks:
+def ranks_for(model: nn.Module, on_paged: Callable[[str, BaseException], None] = lambda *_: None) -> Ranks:
     refuse_unsupported(model)
     if not (dist.is_available() and dist.is_initialized()):
         return Ranks()
@@ -24,7 +26,7 @@ def ranks_for(model: nn.Module) -> Ranks:
     if len(wrappers) + bool(sharded) > 1:
         refuse("several DDP wrappers, or DDP beside FSDP2, under one guard")
     if wrappers:
-        return ddp.DDPRanks(wrappers[0])
+        return ddp.DDPRanks(wrappers[0], on_paged)
     if sharded:
         return fsdp.FSDPRanks(sharded)
     return job.UnwrappedRanks(model) if dist.get_world_size() > 1 else Ranks()

@@ -30,14 +30,16 @@ from oomguard.ranks import Save
 class DDPRanks(IndependentRanks):
     """The ranks of a DDP job."""
 
-    def __init__(self, wrapper: DistributedDataParallel) -> None:
+    def __init__(
+        self, wrapper: DistributedDataParallel, on_paged: Callable[[str, BaseException], None]
+    ) -> None:
         super().__init__()
-        self._wrapper = wrapper
+        self._wrapper, self._on_oom = wrapper, partial(on_paged, "DDP's rebuild of its buckets")
         self._unhooked = internals.reduced_parameters(wrapper)
         self._parameters: list[Tensor] = []
         self._hooks: list[tuple[Any, Any]] = []
         self._reached: set[int] = set()
-        self._reduction = Reduction(wrapper, self._tape, self._parameters, self._reached)
+        self._reduction = Reduction(wrapper, self._tape, self._parameters, self._reached, self._on_oom)
         self._syncs_gradients = False
         # DDP broadcasts its buffers before a forward pass if the last one synced gradients.
         self._buffers_due = False
@@ -52,7 +54,7 @@ class DDPRanks(IndependentRanks):
         self._hook_parameters()
         self._syncs_gradients = training and wrapper.require_backward_grad_sync
         self._buffers_due, self._broadcasts_made = wrapper.require_forward_param_sync, 0
-        self._reduction = Reduction(wrapper, self._tape, self._parameters, self._reached)
+        self._reduction = Reduction(wrapper, self._tape, self._parameters, self._reached, self._on_oom)
         broadcast = partial(self._broadcast_buffers, wrapper._sync_buffers, after_buffer_sync)
         try:
             with (

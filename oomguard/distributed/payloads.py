@@ -19,14 +19,21 @@ from oomguard.split.differences import distance, sampled_values
 _ROUNDING, _ROUNDING_IN_FLOAT64 = 2e-2, 1e-6
 
 
+def _queued_copy(tensor: Tensor) -> Tensor:
+    if tensor.is_cuda:
+        try:
+            return tensor.detach().to("cpu", non_blocking=True)
+        except RuntimeError as error:
+            if not is_oom(error):  # That may be a refusal to pin more, and pageable memory will do.
+                raise
+    return host_copy(tensor)
+
+
 class Payload:
     """Copies tensors to the host. From a GPU the copies are only queued, and waited for if they are read."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._copies = [
-            tensor.detach().to("cpu", non_blocking=True) if tensor.is_cuda else host_copy(tensor)
-            for tensor in tensors
-        ]
+        self._copies = list(map(_queued_copy, tensors))
         self._positions = [StreamPosition(tensor.device) for tensor in tensors[:1] if tensor.is_cuda]
 
     def write_to(self, tensors: Sequence[Tensor]) -> None:

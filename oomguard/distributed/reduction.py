@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from oomguard.distributed.tape import Tape
 from oomguard.errors import CannotRecover
 from oomguard.introspection.tensors import leaves_of
 from oomguard.memory.recognise import is_oom
+from oomguard.paging.scope import paging
 
 
 class Reduction:
@@ -31,10 +32,15 @@ class Reduction:
         tape: Tape,
         parameters: Sequence[Tensor],
         reached: set[int],
+        on_oom: Callable[[BaseException], None],
     ) -> None:
         self._reducer: Any = wrapper.reducer
         self._finds_unused = wrapper.find_unused_parameters
+        self._may_rebuild = (
+            not (wrapper._has_rebuilt_buckets or self._finds_unused) and wrapper.device_type == "cuda"
+        )
         self._tape, self._parameters, self._reached = tape, parameters, reached
+        self._on_oom = on_oom
         reached.clear()
         self.is_live = True
         self.is_owed = False
@@ -61,7 +67,7 @@ class Reduction:
             return False
         self._rebuilt = True
         try:
-            with self._tape.own():
+            with self._tape.own(), paging(self._on_oom) if self._may_rebuild else nullcontext():
                 return bool(self._reducer._rebuild_buckets())
         except RuntimeError as error:
             if is_oom(error):

@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
+from functools import partial
 from typing import Any, ClassVar, Generic, TypeVar
 
+import torch
 from torch import nn
-from torch.optim import Optimizer
 
+from oomguard.batches import tensors
 from oomguard.caveats import Caveat
 from oomguard.core import Core
 from oomguard.distributed import ranks_for
 from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies, append_line
 from oomguard.guard import BaseGuard
 from oomguard.log import logger
-from oomguard.memory.host.budget import HostBudget
+from oomguard.memory.host.budget import host_budget
 from oomguard.memory.recognise import Kind, classify
-from oomguard.optimizer.state_tensors import loading
 from oomguard.options import Options
+from oomguard.paging.caution import Caution
+from oomguard.paging.pager import Pager
+from oomguard.paging.scope import paging
 from oomguard.reporting.failure import Failure
 from oomguard.reporting.journal import Journal
 from oomguard.reporting.places import Framework, Place
@@ -50,6 +55,13 @@ def _from_other_rank(error: BaseException) -> OutOfRemedies | None:
     return None
 
 
+def size_of(batch: Any) -> tuple[int, int, int]:
+    """The elements of a batch's tensors, the most that one row has, and the rows of the first."""
+    shapes = [tensor.shape for tensor in tensors(batch) if tensor.ndim and not tensor.is_nested]
+    width = max((shape[1:].numel() for shape in shapes), default=1)
+    return sum(shape.numel() for shape in shapes) or 1, width, shapes[0][0] if shapes else 1
+
+
 class BaseRun(ABC):
     """A run is one call of a Trainer. It holds the patches that route the Trainer's steps through a core."""
 
@@ -60,6 +72,8 @@ class BaseRun(ABC):
         self._ooms_at_start = self._journal.ooms_by_phase.total()
         self._core: Core | None = None
         self._patches = ExitStack()
+        host_budget.limit(self._patches, self._options.host_limit)
+        self._cautions: defaultdict[str, Caution] = defaultdict(Caution)
 
     def core(self) -> Core:
         """The core is built on first use, when the Trainer has wrapped the model."""
@@ -106,12 +120,33 @@ class BaseRun(ABC):
     def close(self) -> None:
         self._patches.close()
         if self._core is not None:
-            self._core.ranks.close()
+            self._core.close()
 
-    def _loading(self, optimizers: Callable[[], Sequence[Optimizer]]) -> AbstractContextManager[object]:
-        """Surrounds the Trainer's loading of optimizer state, which may have to stay on the host."""
-        is_allowed = "offload" in self._options.remedies
-        return loading(optimizers, HostBudget(self._options.host_limit)) if is_allowed else nullcontext()
+    def paged(self, place: str, stays_compiled: bool = False) -> AbstractContextManager[Pager | None]:
+        """Surrounds code that runs seldom and cannot run twice, such as a hook at the end of an epoch."""
+        is_sharded = self._core is not None and self._core.ranks.in_lockstep
+        if "offload" not in self._options.remedies or is_sharded or self._device().type != "cuda":
+            return nullcontext()
+        return paging(partial(self._note_paged, place), stays_compiled=stays_compiled)
+
+    def paged_if_risky(self, place: str, batch: Any) -> AbstractContextManager[Pager | None]:
+        """Surrounds such code that runs for each batch. It is paged for a new batch, or in tight memory."""
+        return (
+            self.paged_for_size(place, *size_of(batch)[:2])
+            if self._device().type == "cuda"
+            else nullcontext()
+        )
+
+    def paged_for_size(self, place: str, elements: int, width: int) -> AbstractContextManager[Pager | None]:
+        risk = self._cautions[place].risk(elements, width, self._device())
+        return nullcontext() if risk is None else self.paged(place, stays_compiled=risk == "tight")
+
+    def _call_paged(self, place: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self.paged(place):
+            return function(*args, **kwargs)
+
+    def _note_paged(self, place: str, error: BaseException) -> None:
+        self._journal.paged(Failure.of(error, self._step_number(), place, training=True))
 
     def _bookkeeping(self) -> AbstractContextManager[object]:
         return (self._core or self.core()).bookkeeping()
@@ -119,6 +154,13 @@ class BaseRun(ABC):
     @abstractmethod
     def _hook_obstacle(self) -> str | None:
         """Why no checkpoint may be written, now that code outside the steps has been interrupted."""
+
+    @abstractmethod
+    def _device(self) -> torch.device:
+        """Where the Trainer puts the model."""
+
+    @abstractmethod
+    def _step_number(self) -> int: ...
 
     @abstractmethod
     def _build_core(self) -> Core: ...

@@ -60,7 +60,7 @@ class ModelIndex:
 
     def parameters(self) -> list[Tensor]:
         """The model's parameters, and whatever else the optimizers train, each once."""
-        own = chain.from_iterable(map(_values, filter(None, self._parameter_tables)))
+        own = chain.from_iterable(map(_values, filter(None, self.parameter_tables)))
         found: list[Any] = [*own, *parameters_of(*self.optimizers)]
         unique = dict(zip(map(id, found), found, strict=True))
         unique.pop(id(None), None)
@@ -89,7 +89,7 @@ class ModelIndex:
 
     def devices(self) -> list[torch.device]:
         """The devices on which the model computes, its first layer's first. Empty if it has no tensor."""
-        tables = filter(None, chain(self._parameter_tables, self.buffer_tables))
+        tables = filter(None, chain(self.parameter_tables, self.buffer_tables))
         tensor = next(filter(_is_set, chain.from_iterable(map(_values, tables))), None)
         if tensor is None:
             return []
@@ -135,7 +135,7 @@ class ModelIndex:
         self._trained = self._hook_tables = None
         # The hooks of an unpickled model were numbered by another process, and may look new.
         self.earlier_hooks = set(chain.from_iterable(self.hook_tables()))
-        self._parameter_tables = [module._parameters for module in modules]
+        self.parameter_tables = [module._parameters for module in modules]
         self._submodule_tables = [module._modules for module in modules]
         self._children = self._list_children()
         self._batch_norms = [module for module in modules if isinstance(module, _BatchNorm)]

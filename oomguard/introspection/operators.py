@@ -6,7 +6,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from itertools import dropwhile
 from typing import Any
@@ -18,6 +18,8 @@ from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _get_current_dispatch_mode,
     _get_current_dispatch_mode_stack,
+    _pop_mode,
+    _push_mode,
 )
 
 Run = Callable[[Any, Any, dict[str, Any]], Any]  # Runs an operator on its arguments and keyword arguments.
@@ -34,6 +36,8 @@ class OperatorMode(TorchDispatchMode):
     """
 
     supports_higher_order_operators = True
+    is_pager = False  # Even the guard's own operators need that one. See `unobserved`.
+    _last_error = ""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -44,13 +48,51 @@ class OperatorMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         run = self.run_higher_order if isinstance(op, HigherOrderOperator) else self.run
-        return run(op, args, kwargs or {})
+        try:
+            return run(op, args, kwargs or {})
+        except RuntimeError as error:
+            self._last_error = str(error)
+            raise
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        super().__exit__(kind, error, traceback)  # type: ignore[no-untyped-call]
+        # TorchScript drops the text of an error that has passed through Python, as an OOM has here.
+        if (
+            self._last_error
+            and isinstance(error, RuntimeError)
+            and str(error).rstrip().endswith("RuntimeError:")
+        ):
+            error.args = (f"{str(error).rstrip()} {self._last_error}",)
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
     def run_higher_order(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return op(*args, **kwargs)
+
+
+@contextmanager
+def without_modes(keep: Callable[[Any], bool] = lambda mode: False) -> Iterator[None]:
+    """Take this thread's dispatch modes off. What is entered meanwhile ends up beneath them."""
+    taken = []
+    while (mode := _get_current_dispatch_mode()) is not None and not keep(mode):
+        taken.append(_pop_mode())
+    try:
+        yield
+    finally:
+        for mode in reversed(taken):
+            _push_mode(mode)
+
+
+def unobserved() -> AbstractContextManager[None]:
+    """Hide the guard's own operators from every dispatch mode but the pager, which finds room for them."""
+    if torch._C._len_torch_dispatch_stack() and _is_pager(_get_current_dispatch_mode_stack()[0]):
+        return without_modes(keep=_is_pager)
+    return torch._C._DisableTorchDispatch()
+
+
+def _is_pager(mode: Any) -> bool:
+    return isinstance(mode, OperatorMode) and mode.is_pager
 
 
 def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:

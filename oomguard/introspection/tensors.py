@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -42,6 +42,7 @@ def nodes_below(nodes: Sequence[Any]) -> Iterator[Any]:
 PLAIN_TENSORS = frozenset({Tensor, nn.Parameter})
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _version = attrgetter("_version")
+is_copy_on_write: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 
 def is_dense(array: Any) -> bool:
@@ -56,7 +57,10 @@ def is_plain(tensor: Tensor) -> bool:
 
 def overrides_dispatch(tensor: Tensor) -> bool:
     """Whether it is of a subclass that runs operators its own way, and so may have no memory of its own."""
-    kind: Any = type(tensor)
+    return kind_overrides_dispatch(type(tensor))
+
+
+def kind_overrides_dispatch(kind: Any) -> bool:
     return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
@@ -119,3 +123,10 @@ def sampled(tensor: Tensor, count: int, any_layout: bool = False) -> Tensor:
     positions = torch.arange(0, tensor.numel(), step, device=tensor.device)  # `flatten` would copy it all.
     # `take` has no kernel for some dtypes, such as float8.
     return (tensor if tensor.is_complex() else as_bits(tensor)).take(positions).view(tensor.dtype)
+
+
+def extent_of(tensor: Tensor) -> tuple[int, int]:
+    """The index in its storage of a dense tensor's first element, and of the one after its last."""
+    steps = ((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    first = int(tensor.storage_offset())
+    return first, first + sum(steps) + 1

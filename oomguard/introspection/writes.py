@@ -17,7 +17,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.autograd.graph import increment_version
 
-from oomguard.introspection.tensors import PLAIN_TENSORS, is_plain, version
+from oomguard.introspection.tensors import PLAIN_TENSORS, is_copy_on_write, is_dense, is_plain, version
 
 _COUNTING_KEY = torch.DispatchKey.ADInplaceOrView  # The stage of the dispatcher that counts writes.
 _library = torch.library.Library("aten", "IMPL")
@@ -34,7 +34,7 @@ class counting_writes:
     """
 
     def __init__(self, device: torch.device) -> None:
-        _add_missing_kernels(device)
+        add_missing_kernels(device)
         self.thread = threading.get_ident()
         self.pending: list[Tensor] = []
 
@@ -81,7 +81,7 @@ def is_counted(operator: OpOverload) -> bool:
 
 
 @functools.cache
-def _add_missing_kernels(device: torch.device) -> None:
+def add_missing_kernels(device: torch.device) -> None:
     """Find out by running them which operators need a kernel on this device. On a CPU none does."""
     if device.type in ("cpu", "meta"):
         return
@@ -105,11 +105,15 @@ def _counts_its_writes(operator: OpOverload, device: torch.device) -> bool:
 def _add_kernel(operator: OpOverload) -> None:
     def kernel(keys: Any, written: list[Tensor], *args: Any, **kwargs: Any) -> None:
         counter = _innermost()
+        are_plain = bool(written) and type(written[0]) in PLAIN_TENSORS and is_dense(written[0])
         watched = counter is not None and bool(written) and type(written[0]) in PLAIN_TENSORS
         before = version(written[0]) if watched else None
         operator.redispatch(keys & torch._C._after_ADInplaceOrView_keyset, written, *args, **kwargs)
         if counter is not None and watched and version(written[0]) == before:
             counter.pending += written
+        if are_plain and not torch._C._len_torch_dispatch_stack() and is_copy_on_write(written[0]):
+            for tensor in written:  # Another thread is paging, and knows of a write only by this request.
+                tensor.data_ptr()
 
     if not operator.has_kernel_for_dispatch_key(_COUNTING_KEY):
         _library.impl(operator, kernel, _COUNTING_KEY.name, with_keyset=True)

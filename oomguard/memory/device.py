@@ -1,19 +1,51 @@
-"""Frees and reads the memory of a device. Nothing here initialises a device that is not in use yet."""
+"""Frees and reads the memory of a device. Nothing here initialises a device that is not in use yet.
+
+The figures of a GPU leave out the host pool.
+"""
 
 from __future__ import annotations
 
 import functools
 import gc
+import math
 import os
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
 
 from oomguard.introspection.devices import CPU, indexed
+from oomguard.memory.pooled import Pooled, pooled
 from oomguard.memory.recognise import Kind, classify
+
+
+class Usage(NamedTuple):
+    """Bytes on a GPU: in tensors, taken from the driver, and the most that this process could take now."""
+
+    in_use: int
+    reserved: int
+    capacity: int
+    peak: int  # The most that was ever taken from the driver or the host.
+
+
+def usage(device: torch.device) -> Usage:
+    """Never waits for the device. `reserved` and `in_use` are 0 where the allocator keeps no statistics."""
+    stats = _statistic(torch.cuda.memory_stats_as_nested_dict, device, {})
+    share, (free, total) = pooled[indexed(device).index], torch.cuda.mem_get_info(device)
+    if share.recount and stats["num_device_free"] != share.frees_seen:
+        share.frees_seen = stats["num_device_free"]
+        share.recount()
+    # The pool knows only what was requested, and not how the allocator has rounded it.
+    counted = stats.get("requested_bytes" if share.reserved else "allocated_bytes")
+    used = counted["all"]["current"] - share.in_use if counted else 0
+    taken = stats["reserved_bytes"]["all"]["current"] - share.reserved if counted else 0
+    fraction = memory_fraction(device)
+    allowed = total if fraction == 1 else int(fraction * _size_of(device))
+    return Usage(
+        used, taken, min(free + taken, allowed), stats["reserved_bytes"]["all"]["peak"] if counted else 0
+    )
 
 
 def release(device: torch.device, collect: bool = False) -> None:
@@ -60,11 +92,23 @@ def in_use(device: torch.device) -> int:
         return 0
     if device.type == "mps":
         return int(backend.current_allocated_memory())
-    return int(_statistic(backend.memory_allocated, device, 0))
+    return usage(device).in_use if _pool_of(device) else int(_statistic(backend.memory_allocated, device, 0))
+
+
+def in_pool(device: torch.device) -> int:
+    """Bytes of this device's tensors that lie in the host's memory."""
+    return 0 if (share := _pool_of(device)) is None else share.in_use
+
+
+def _pool_of(device: torch.device) -> Pooled | None:
+    has_any = device.type == "cuda" and any(share.reserved for share in pooled.values())
+    return pooled[indexed(device).index] if has_any else None
 
 
 def reserved(device: torch.device) -> int:
     """Bytes that a GPU's allocator has taken from the driver, in use or cached."""
+    if _pool_of(device):
+        return usage(device).reserved
     return int(_statistic(getattr(torch, device.type).memory_reserved, device, 0))
 
 
@@ -81,14 +125,35 @@ def known_room(device: torch.device) -> int | None:
         return None
     if device.type == "mps":
         return max(0, backend.recommended_max_memory() - in_use(device))
-    free, total = backend.mem_get_info(device)
-    allowed = total * memory_fraction(device) if device.type == "cuda" else total
-    return max(0, int(min(free + reserved(device), allowed)) - in_use(device))
+    if device.type == "cuda":
+        used, _, capacity, _ = usage(device)
+        return max(0, capacity - used)
+    return max(0, int(backend.mem_get_info(device)[0]) + reserved(device) - in_use(device))
 
 
 def memory_fraction(device: torch.device) -> float:
     """The share of a CUDA device that this process may use. cudaMallocAsync reports over 1 for no limit."""
-    return min(float(_statistic(torch.cuda.get_per_process_memory_fraction, indexed(device), 1.0)), 1.0)
+    device = indexed(device)
+    fraction = float(_statistic(torch.cuda.get_per_process_memory_fraction, device, 1.0))
+    share = pooled[device.index]
+    # torch keeps it in bytes, so reading it and setting it again may change it a little.
+    return (
+        share.fraction if math.isclose(fraction, share.raised_fraction, abs_tol=1e-9) else min(fraction, 1.0)
+    )
+
+
+def set_memory_fraction(device: torch.device, fraction: float, growth: int = 0) -> bool:
+    """Allow this share of the GPU, beside the pool and its `growth`. False if torch cannot enforce that."""
+    device = indexed(device)
+    share = pooled[device.index]
+    raised = fraction + (share.reserved + growth) / _size_of(device)
+    torch.cuda.set_per_process_memory_fraction(min(raised, 1.0), device)
+    share.fraction, share.raised_fraction = fraction, torch.cuda.get_per_process_memory_fraction(device)
+    return raised < 1 or fraction == 1
+
+
+def _size_of(device: torch.device) -> int:
+    return int(torch.cuda.get_device_properties(device).total_memory)
 
 
 def _statistic(read: Callable[[Any], Any], device: torch.device, unknown: Any) -> Any:

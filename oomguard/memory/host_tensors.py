@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils._mode_utils import no_dispatch
 
+from oomguard.introspection.operators import unobserved
+
 _kept: list[Tensor] = []
 
 
@@ -42,7 +44,7 @@ def has_same_values(tensor: Tensor, copy: Tensor) -> bool:
     """Compare bit for bit, so that NaN equals NaN. This runs on the host, since the device may be full."""
     if tensor.shape != copy.shape:
         return False
-    with torch._C._DisableTorchDispatch():
+    with unobserved():
         return torch.equal(_bytes_on_host(tensor), _bytes_on_host(copy))
 
 

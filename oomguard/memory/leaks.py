@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from oomguard.log import logger
-from oomguard.memory.device import in_use, room
+from oomguard.memory.device import in_pool, in_use, room
 from oomguard.memory.sizes import HeldSize, SizeEstimator, measure_variables, names_a_metric, trainer_of
 from oomguard.memory.trend import Trend, Trends
 from oomguard.units import format_bytes
@@ -110,7 +110,9 @@ class LeakWatch:
         estimator = SizeEstimator(device)
         sizes = measure_variables(self._model, estimator)
         if device.type != "cpu":  # Resident memory is too noisy to show a leak.
-            sizes[_UNNAMED] = HeldSize(in_use(device) - sum(size.bytes for size in sizes.values()))
+            sizes[_UNNAMED] = HeldSize(
+                in_use(device) + in_pool(device) - sum(size.bytes for size in sizes.values())
+            )
         self._trends.add(sizes, self.batches)
         return estimator.visits + len(sizes)
 

@@ -5,12 +5,15 @@ from __future__ import annotations
 import errno
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from contextlib import suppress
+from copy import copy
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 import torch
 
 from oomguard.errors import CannotRecover, OutOfRemedies
+from oomguard.memory.pooled import pooled
 from oomguard.units import format_bytes
 
 _AMOUNT = r"(\d+(?:\.\d+)?) ?(bytes|[KMGTPE]i?B|[KMGT]\b|B\b)"
@@ -18,6 +21,9 @@ _MAX_WRAPPERS = 16
 _WINDOWS_PAGING_FILE_TOO_SMALL = 1455
 # The memory that ran out was another process's, or other ranks wait inside the same collective.
 _FOREIGN_CLASSES = {"ray.exceptions.RayError", "torch.distributed.DistError"}
+_CONFIRMED, _POOLED = "oomguard_is_oom", "oomguard_pooled"  # What is noted on an error.
+_FRAGMENTED_SHARE = 0.1  # Of reserved memory. Some is lost between blocks in every run.
+_ooms_seen: dict[torch.device, int] = {}
 
 
 @dataclass(frozen=True)
@@ -81,6 +87,20 @@ class Figures:
         return self.is_over_fraction or (self.free is not None and self.free < wanted)
 
     @property
+    def show_much_cached(self) -> bool:
+        cached = self.cached or 0
+        return (
+            cached > 0
+            and self.allocated is not None
+            and cached >= _FRAGMENTED_SHARE * (self.allocated + cached)
+        )
+
+    @property
+    def show_fragmentation(self) -> bool:
+        """Whether the request would have fitted, had the cached blocks been one."""
+        return self.show_much_cached and (self.cached or 0) + (self.room or 0) >= (self.asked or 0)
+
+    @property
     def room(self) -> int | None:
         """The bytes that the allocator could still take. A memory fraction makes that less than `free`."""
         if self.free is None or self.allowed is None or self.allocated is None:
@@ -118,10 +138,12 @@ _TEXTS: tuple[tuple[Kind | None, str], ...] = (
     (None, r"unspecified launch failure|uncorrectable ECC|DEVICE_LOST|previous error during capture"),
     # A Triton kernel's on-chip memory, which does not depend on the batch.
     (None, r"out of resource:"),
+    (Kind.OOM, r"ran out of memory outside PyTorch's allocator"),  # cuDNN's attention
     # Libraries that report a failed workspace and a bad index in the same words.
     (Kind.AMBIGUOUS, r"(CU|HIP)BLAS_STATUS_(ALLOC_FAILED|NOT_INITIALIZED)"),
     (Kind.AMBIGUOUS, r"CUDNN_STATUS_(NOT_SUPPORTED|NOT_INITIALIZED|EXECUTION_FAILED|INTERNAL_ERROR\b)"),
     (Kind.AMBIGUOUS, r"Unable to find a valid cuDNN algorithm|unable to find an engine to execute"),
+    (Kind.AMBIGUOUS, r"mha_graph(\.|->)execute\(.*is_good\(\)"),
     (Kind.AMBIGUOUS, r"(CU|HIP)(FFT|SOLVER_STATUS)_INTERNAL_ERROR|insufficient resources when calling"),
     (Kind.AMBIGUOUS, r"handles_\.at\(i\) INTERNAL ASSERT FAILED|CUDA driver error: device not ready"),
     (Kind.AMBIGUOUS, r"_ERROR_OUT_OF_RESOURCES|memory space vmem"),
@@ -161,9 +183,31 @@ def classify(error: BaseException) -> Kind | None:
     return next((kind for kind in Kind if kind in kinds), None)
 
 
+def confirm(error: BaseException | None, device: torch.device) -> None:
+    """Count an ambiguous error as an OOM, if the allocator has failed since the last call of this.
+
+    A convolution swallows the OOM of each of cuDNN's plans, and then only says that it has found none.
+    """
+    if device.type == "cuda" and torch.cuda.is_initialized():
+        with suppress(RuntimeError):  # A pluggable allocator keeps no statistics.
+            before, now = _ooms_seen.get(device), torch.cuda.memory_stats_as_nested_dict(device)["num_ooms"]
+            _ooms_seen[device] = now
+            if error is not None:
+                vars(error)[_CONFIRMED] = now != (before or 0)
+
+
 def figures(error: BaseException) -> Figures:
-    """The amounts that the allocator put in this error, or in one that it wraps."""
-    return Figures.read("\n".join(str(layer) for layer in _unwrapped(error)))
+    """The amounts that the allocator put in this error, or in one that it wraps. Only the card's count."""
+    found = Figures.read("\n".join(str(layer) for layer in _unwrapped(error)))
+    share = vars(error).setdefault(_POOLED, copy(pooled.get(-1 if found.gpu is None else found.gpu)))
+    if share is None or not share.reserved or found.allocated is None or found.cached is None:
+        return found
+    return replace(
+        found,
+        allocated=max(found.allocated - share.in_use, 0),
+        cached=max(found.cached - (share.reserved - share.in_use), 0),
+        allowed=found.allowed and found.allowed - share.reserved,
+    )
 
 
 def amounts(error: BaseException) -> str:
@@ -193,7 +237,7 @@ def _must_pass_through(error: BaseException) -> bool:
 
 
 def _own_kind(error: BaseException) -> Kind | None:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or vars(error).get(_CONFIRMED):
         return Kind.OOM
     if isinstance(error, OSError):
         # By code, since the text is localised. It may be a limit on mappings rather than on memory.

@@ -46,7 +46,7 @@ class HeldSize:
 
 
 def storages(tensor: Tensor, device: torch.device) -> Iterator[tuple[int, int]]:
-    """The address and size of each storage that a tensor has on `device`."""
+    """The identity and size of each storage that a tensor has on `device`."""
     if hasattr(tensor, "__tensor_flatten__"):  # DTensor, quantised and jagged tensors wrap plain ones.
         for name in tensor.__tensor_flatten__()[0]:
             if isinstance(inner := getattr(tensor, name), Tensor):
@@ -58,7 +58,7 @@ def storages(tensor: Tensor, device: torch.device) -> Iterator[tuple[int, int]]:
     elif not torch.nn.parameter.is_lazy(tensor) and not overrides_dispatch(tensor):
         try:
             storage = tensor.untyped_storage()
-            yield storage.data_ptr(), storage.nbytes()
+            yield storage._cdata, storage.nbytes()
         except RuntimeError:  # Compressed, oneDNN and vmapped tensors show no storage.
             return
 
@@ -224,7 +224,7 @@ def _roots(model: nn.Module) -> Iterator[tuple[str, object, str]]:
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if is_users(frame.f_code.co_filename):
             scopes[frame.f_globals.get("__name__", "")] = frame.f_globals
-            yield from ((*local, f" (in {frame.f_code.co_name}())") for local in _locals(frame).items())
+            yield from ((*local, f" (in {frame.f_code.co_name}())") for local in locals_of(frame).items())
     for module, variables in scopes.items():
         if is_users(variables.get("__file__") or ""):
             yield from ((*variable, f" (a global of {module})") for variable in _public(variables))
@@ -263,7 +263,7 @@ def _of_module(path: str, module: nn.Module, seen: set[int], nesting: int) -> Na
         yield f"{path}.{name}", buffer
 
 
-def _locals(frame: FrameType) -> dict[str, Any]:
+def locals_of(frame: FrameType) -> dict[str, Any]:
     if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         return {}  # A module's top level, whose variables are its globals.
     cached = frame.f_locals
@@ -286,3 +286,14 @@ def _is_record(kind: type) -> bool:
     if file is None:
         return kind.__module__ == "__main__"  # A notebook.
     return is_users(file) or (hasattr(kind, "__dataclass_fields__") and not file.startswith(OWN_FOLDER))
+
+
+def held_by_last_traceback(model: nn.Module, device: torch.device) -> int:
+    """The bytes that a notebook's last error keeps alive beside the model, through its frames."""
+    estimator, frames = SizeEstimator(device), traceback.walk_tb(getattr(sys, "last_traceback", None))
+    values = [value for frame, _ in frames for value in locals_of(frame).values()]
+    for weight in model.parameters() if values else ():
+        estimator.measure(weight.detach())
+    return sum(
+        estimator.measure(value).bytes for value in values if issubclass(type(value), (Tensor, *_CONTAINERS))
+    )

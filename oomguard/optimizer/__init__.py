@@ -1,6 +1,5 @@
 """Makes the optimizer step, clipping and loss scaling happen exactly once, whichever allocation fails."""
 
-from oomguard.optimizer.host_state import HostState
 from oomguard.optimizer.updates import GuardedUpdates
 
-__all__ = ["GuardedUpdates", "HostState"]
+__all__ = ["GuardedUpdates"]

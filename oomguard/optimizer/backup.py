@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor, UntypedStorage
 from torch.optim import Optimizer
 
-from oomguard.memory.host.budget import HostBudget
+from oomguard.memory.host.budget import host_budget
 from oomguard.memory.host_tensors import read_bytes, write_bytes
-from oomguard.optimizer.offload import HostOffload
 
 # The most that is copied to the host before any OOM, in case one comes.
 PRECAUTION_BYTES = 256 * 2**20
@@ -21,12 +20,13 @@ class Backup:
 
     def __init__(self, is_complete: bool = True) -> None:
         self.is_complete = is_complete  # It holds everything that the action has changed.
+        self.new_storages: WeakSet[UntypedStorage] = WeakSet()  # Writes to these need no undoing.
 
     def before_write(self, storage: UntypedStorage, met_oom: bool) -> None:
         """Is called before each write to a storage that is older than the action."""
         self.is_complete = False
 
-    def restore(self, offload: HostOffload) -> bool:
+    def restore(self) -> bool:
         """Roll back, and return whether everything is now as it was before the action."""
         return self.is_complete
 
@@ -34,9 +34,8 @@ class Backup:
 class FirstStepBackup(Backup):
     """Copies what a step overwrites while it creates optimizer state, which may turn out never to fit."""
 
-    def __init__(self, optimizer: Optimizer, budget: HostBudget) -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         super().__init__()
-        self._budget = budget
         changing: list[dict[Any, Any]] = [vars(optimizer), *optimizer.param_groups]
         changing += [optimizer.state, *optimizer.state.values()]
         changing += [value for value in vars(optimizer).values() if isinstance(value, dict)]
@@ -48,20 +47,17 @@ class FirstStepBackup(Backup):
         if storage in self._originals:
             return
         self._copied_bytes += storage.nbytes()
-        if (met_oom or self._copied_bytes <= PRECAUTION_BYTES) and self._budget.take(storage.nbytes()):
+        if (met_oom or self._copied_bytes <= PRECAUTION_BYTES) and host_budget.take(storage.nbytes()):
             self._originals[storage] = read_bytes(storage)
         else:
             self.is_complete = False
             self._originals.clear()
 
-    def restore(self, offload: HostOffload) -> bool:
+    def restore(self) -> bool:
         for current, original in self._dicts:
             current.clear()
             current.update(original)
         for storage, content in self._originals.items():
-            if storage in offload.on_host:
-                offload.on_host[storage] = content
-            else:
-                write_bytes(storage, content)
+            write_bytes(storage, content)
         # A new storage that is still alive is state kept somewhere else, such as in an inner optimizer.
-        return self.is_complete and not offload.new_storages()
+        return self.is_complete and not self.new_storages

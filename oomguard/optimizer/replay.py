@@ -24,9 +24,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from oomguard.errors import CannotRecover
+from oomguard.introspection.schemas import Call, storages_in, tensors_in
 from oomguard.introspection.tensors import PLAIN_TENSORS, gradients_of, parameters_of, versions_of
 from oomguard.introspection.writes import is_counted
-from oomguard.optimizer.operators import Call, storages_in, tensors_in
 from oomguard.patching import patched
 
 Update = Callable[..., Any]  # A class's `step` as it is written, before torch adds the hooks.

@@ -21,16 +21,17 @@ from torch.optim import Optimizer
 
 from oomguard.errors import CannotRecover
 from oomguard.introspection.devices import accelerator_of
+from oomguard.introspection.model_index import ModelIndex
 from oomguard.introspection.tensors import gradients_of, parameters_of, versions_of
 from oomguard.introspection.writes import counting_writes
 from oomguard.memory.recognise import is_oom
 from oomguard.optimizer import replay
 from oomguard.optimizer.backup import Backup, FirstStepBackup
-from oomguard.optimizer.host_state import HostState
-from oomguard.optimizer.offload import OffloadPolicy
 from oomguard.optimizer.operator_retry import OperatorRetry
-from oomguard.optimizer.state_tensors import has_state_on_host
 from oomguard.options import Options
+from oomguard.paging.card import is_anything_away
+from oomguard.paging.offloader import Offloader
+from oomguard.paging.pager import Pager
 from oomguard.patching import patched
 
 T = TypeVar("T")
@@ -64,13 +65,12 @@ class _StepHistory:
 class GuardedUpdates:
     """Runs in-place actions exactly once, or raises `CannotRecover`. Actions may nest.
 
-    Where a method takes `optimizers`, their state, gradients and parameters may be offloaded meanwhile.
     Actions are kept from Dynamo, since compiled code shows neither its operators nor each of its writes.
 
     Args:
         on_oom: Is called with the first OOM in each action.
         wait: Is called before giving up, and returns whether memory came back.
-        host_state: Says whether state that does not fit may stay on the host.
+        offloader: Knows what is on the host.
 
     Attributes:
         unstepped: The optimizer whose step could not be made, if there is one.
@@ -81,9 +81,9 @@ class GuardedUpdates:
         self,
         on_oom: Callable[[BaseException], None],
         wait: Callable[[], bool] = lambda: False,
-        host_state: HostState | None = None,
+        offloader: Offloader | None = None,
     ) -> None:
-        self.host_state = host_state or HostState(Options(remedies=()))
+        self._offloader = offloader or Offloader(ModelIndex(torch.nn.Module()), Options())
         self.unstepped: Optimizer | None = None
         self.parameters_have_moved = False
         self._on_oom, self._wait = on_oom, wait
@@ -95,22 +95,25 @@ class GuardedUpdates:
     def run(
         self,
         action: Callable[[], T],
-        optimizers: Sequence[Optimizer] = (),
         backup: Backup | None = None,
-        policy: OffloadPolicy | None = None,
         completed: replay.CompletedWrites | None = None,
     ) -> T:
         """Run any action under an `OperatorRetry`, which describes the other arguments."""
         if self._retry is not None:
             return action()
+        offloader = self._offloader
         on_oom = self._report if completed is None else lambda _: None  # The bare run has reported one.
-        self._retry = OperatorRetry(
-            optimizers, on_oom, self._wait, self.host_state, backup, policy, completed
+        pager, was_short = (
+            Pager(on_oom if offloader.is_paging else lambda _: None),
+            is_anything_away(),
         )
+        retry = self._retry = OperatorRetry(on_oom, self._wait, pager, backup, completed, offloader.is_paging)
         try:
-            return self._retry.run(action)
+            return retry.run(action)
         finally:
             self._retry = None
+            if retry.has_paged and not offloader.is_paging and not was_short:  # The shortage may have passed.
+                offloader.after_paged_update()
 
     @_disable_dynamo
     def clip_grad_norm_(
@@ -118,15 +121,14 @@ class GuardedUpdates:
         parameters: Iterable[Tensor],
         max_norm: float,
         norm_type: float = 2.0,
-        optimizers: Sequence[Optimizer] = (),
     ) -> Tensor:
         """Clip as torch does. This is two actions, or a replay would measure clipped gradients."""
         parameters = list(parameters)
         gradients = gradients_of(parameters)
         if not replay.are_plain(gradients):
-            return self.run(partial(clip_grad_norm_, parameters, max_norm, norm_type), optimizers)
-        norm = self._run_bare(partial(get_total_norm, gradients, norm_type), (), optimizers)
-        self._run_bare(partial(clip_grads_with_norm_, parameters, max_norm, norm), gradients, optimizers)
+            return self.run(partial(clip_grad_norm_, parameters, max_norm, norm_type))
+        norm = self._run_bare(partial(get_total_norm, gradients, norm_type), ())
+        self._run_bare(partial(clip_grads_with_norm_, parameters, max_norm, norm), gradients)
         return norm
 
     def protecting(
@@ -153,12 +155,12 @@ class GuardedUpdates:
         written = () if replay.unscales_at_once(scaler, optimizer) else None
         # Accelerate assigns its own `optimizer.step` just before it calls the scaler.
         with _routed(optimizer, "step", self._step):
-            return self._run_bare(partial(call, optimizer, *args, **kwargs), written, [optimizer])
+            return self._run_bare(partial(call, optimizer, *args, **kwargs), written)
 
     @_disable_dynamo
     def _rescale(self, scaler: GradScaler, optimizer: Any, update: Method, *args: Any, **kwargs: Any) -> Any:
         written = () if type(scaler) in replay.SCALERS else None
-        return self._run_bare(partial(update, *args, **kwargs), written, [optimizer])
+        return self._run_bare(partial(update, *args, **kwargs), written)
 
     @_disable_dynamo
     def _step(self, optimizer: Optimizer, step: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -170,15 +172,15 @@ class GuardedUpdates:
         except CannotRecover:
             self.unstepped = optimizer
             raise
-        self.host_state.note_step(met_oom=self._ooms > ooms)
+        if self._ooms > ooms and self._offloader.is_probing:
+            self._offloader.undo_probe_or_move_state(plan_is_probe=True)
         return result
 
     def _step_retried(self, optimizer: Optimizer, step: Method, /, *args: Any, **kwargs: Any) -> Any:
         """Run a step that has other people's code in it: the optimizer's own, or only its hooks."""
         is_first = optimizer not in self._histories and not any(optimizer.state.values())
         # In a later step that code may have changed Python state, such as a counter, which nothing records.
-        backup = FirstStepBackup(optimizer, self.host_state.budget) if is_first else Backup(is_complete=False)
-        policy = self.host_state.policy_for(optimizer)
+        backup = FirstStepBackup(optimizer) if is_first else Backup(is_complete=False)
         self._history_of(optimizer)
         parameters = parameters_of(optimizer)
         versions = versions_of(parameters)
@@ -198,12 +200,12 @@ class GuardedUpdates:
 
         hooked_step = replay.with_update_routed(step, between_hooks)
         if hooked_step and replay.is_replayable(optimizer):
-            return self.run(partial(hooked_step, *args, **kwargs), [optimizer], backup)
+            return self.run(partial(hooked_step, *args, **kwargs), backup)
         if args and callable(args[0]):
             args = (partial(call_closure, args[0]), *args[1:])
         if kwargs.get("closure") is not None:
             kwargs["closure"] = partial(call_closure, kwargs["closure"])
-        return self.run(partial(step, *args, **kwargs), [optimizer], backup, policy)
+        return self.run(partial(step, *args, **kwargs), backup)
 
     def _step_builtin(
         self, update: replay.Update, optimizer: Optimizer, closure: Any = None, backup: Backup | None = None
@@ -217,14 +219,17 @@ class GuardedUpdates:
             with torch.enable_grad():
                 loss = closure()
         history, ooms, action = self._history_of(optimizer), self._ooms, partial(update, optimizer)
-        visits_device = has_state_on_host(optimizer)
-        one_at_a_time = history.one_at_a_time or visits_device
+        # A fused step has no temporaries, and uses its tensors wherever they lie.
+        is_paged = self._offloader.is_paging and not all(
+            group.get("fused") for group in optimizer.param_groups
+        )
+        one_at_a_time = history.one_at_a_time or is_paged
         with replay.one_parameter_at_a_time(optimizer) if one_at_a_time else nullcontext():
             if isinstance(backup, FirstStepBackup) or replay.creates_state(optimizer):
-                self.run(action, [optimizer], backup or FirstStepBackup(optimizer, self.host_state.budget))
+                self.run(action, backup or FirstStepBackup(optimizer))
             else:
-                written = None if history.expects_oom or visits_device else replay.written_by_step(optimizer)
-                self._run_bare(action, written, [optimizer], backup, replay.norms_needed(optimizer))
+                written = None if history.expects_oom or is_paged else replay.written_by_step(optimizer)
+                self._run_bare(action, written, backup, replay.norms_needed(optimizer))
         history.record(met_oom=self._ooms > ooms)
         return loss
 
@@ -235,14 +240,13 @@ class GuardedUpdates:
         self,
         action: Callable[[], T],
         written: Sequence[Tensor] | None,
-        optimizers: Sequence[Optimizer],
         backup: Backup | None = None,
         save_norms_of: Sequence[Tensor] = (),
     ) -> T:
         """Run an action and replay it after an OOM. `written` is `None` if it cannot be replayed."""
         device = accelerator_of(written or ())
         if written is None or self._retry is not None or device.type not in replay.PROVED_DEVICES:
-            return self.run(action, optimizers, backup)
+            return self.run(action, backup)
         versions, outside_calls, norms = versions_of(written), self._outside_calls, {}
         try:
             if save_norms_of:
@@ -256,7 +260,7 @@ class GuardedUpdates:
             self._report(error)
         completed = replay.CompletedWrites(written, versions, norms)
         backup = backup or Backup(is_complete=not completed.writes_left)
-        return self.run(action, optimizers, backup, completed=completed)
+        return self.run(action, backup, completed=completed)
 
     def _call_outside(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Call code that has its own protection, outside the current action. It is never replayed."""

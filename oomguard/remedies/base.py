@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -17,14 +17,15 @@ from oomguard.errors import CannotRecover
 from oomguard.introspection.model_index import ModelIndex
 from oomguard.options import REMEDIES, Options
 
-# The one remedy that the planner knows by name, since it changes how often the step is called.
-SPLIT = "split"
+# The remedies that the planner knows by name. One changes how often the step is called; one allows paging.
+SPLIT, OFFLOAD = "split", "offload"
 
 
 class RemedyScope(NamedTuple):
     """What a remedy may know about the run.
 
-    `mixed_precision` is true if the framework autocasts, and `is_sharded` under FSDP2.
+    `mixed_precision` is true if the framework autocasts, and `is_sharded` under FSDP2. `can_page` says
+    whether a device can be paged. Its second argument asks to try that out, if it is not yet known.
     """
 
     model_index: ModelIndex
@@ -32,6 +33,7 @@ class RemedyScope(NamedTuple):
     training: bool
     mixed_precision: bool = False
     is_sharded: bool = False
+    can_page: Callable[[torch.device, bool], bool] = lambda device, tries: False
 
 
 class Remedy(ABC):
@@ -51,6 +53,8 @@ class Remedy(ABC):
     # Whether it stays on, at level 1, from the first batch that it makes fit. The stored state keeps that.
     stays_on: ClassVar[bool] = False
     helps_evaluation: ClassVar[bool] = True
+    # Whether it is on whenever a batch is paged, since what it costs is less than what it saves the bus.
+    helps_paging: ClassVar[bool] = False
     was_idle = False  # It found nothing to do in the last attempt, so no message says that it was on.
 
     def __init__(self, scope: RemedyScope) -> None:
@@ -100,9 +104,6 @@ class Remedy(ABC):
     def model_has_changed(self) -> None:  # noqa: B027
         """Called when layers have been added or removed."""
 
-    def release(self) -> None:  # noqa: B027
-        """Called when it has been off for some batches. It frees what it keeps from batch to batch."""
-
 
 class RemedyFailed(CannotRecover):
     """A remedy found during an attempt that it would change the result.
@@ -122,12 +123,21 @@ class Plan:
     sizes: tuple[int, ...]  # The samples in each micro-batch, largest first.
     levels: Mapping[str, int] = field(default_factory=dict, hash=False)  # Of each other remedy that is on.
     is_probe: bool = False  # It is bolder than a plan that is known to fit, so its failure is not logged.
+    is_paged: bool = False
     idle: frozenset[str] = frozenset()  # Once it has run: the remedies that found nothing to do.
 
     @functools.cached_property
     def remedies(self) -> tuple[str, ...]:
-        on = levels_in_force(self.levels).keys() - self.idle
+        on = levels_in_force(self.levels).keys() - self.idle | ({OFFLOAD} if self.is_paged else set())
         return tuple(name for name in REMEDIES if name in on or (name == SPLIT and self.sizes[1:]))
+
+    def is_same_as(self, other: Plan) -> bool:
+        """Whether it has the same remedies, and as many micro-batches."""
+        return (len(self.sizes), self.levels, self.is_paged) == (
+            len(other.sizes),
+            other.levels,
+            other.is_paged,
+        )
 
     def describe(self) -> str:
         """For example "as 2 x 11 + 10 with activation checkpointing in 3 blocks"."""

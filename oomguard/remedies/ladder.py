@@ -1,4 +1,8 @@
-"""The ways to run a batch, as a ladder from the fastest to the one that needs the least memory."""
+"""The ways to run a batch, as a ladder from the fastest to the one that needs the least memory.
+
+Paging comes after all other exact remedies, and starts from the whole batch again: each micro-batch or chunk
+would fetch the weights anew. The rungs below that one are for when the host is full too.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,9 @@ from collections.abc import Set
 from itertools import pairwise
 from typing import NamedTuple
 
-from oomguard.remedies.base import SPLIT
+from oomguard.remedies.base import OFFLOAD, SPLIT
+
+PAGED = 2**20  # The depth that paging adds. It is more than all other levels together.
 
 
 class Rung(NamedTuple):
@@ -58,6 +64,13 @@ def ladder_for(
             if count not in refused:
                 rungs.append(Rung(count, size, depth, SPLIT))
     return tuple(rungs)
+
+
+@functools.lru_cache(maxsize=256)
+def with_paging(unpaged: Ladder, paged: Ladder, least_depth: int) -> Ladder:
+    """`paged` has the remedies to use beside paging, of which `least_depth` levels are always on."""
+    first, *others = (rung._replace(depth=PAGED + rung.depth) for rung in paged if rung.depth >= least_depth)
+    return *unpaged, first._replace(remedy=OFFLOAD, stage=PAGED), *others
 
 
 def end_of_stage(ladder: Ladder, index: int) -> int:

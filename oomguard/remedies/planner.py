@@ -15,12 +15,10 @@ import torch
 from oomguard.caveats import Caveat
 from oomguard.introspection.devices import CPU
 from oomguard.options import REMEDIES
-from oomguard.remedies.base import SPLIT, Plan, RemedyScope, levels_in_force, remedy_class
+from oomguard.remedies.base import OFFLOAD, SPLIT, Plan, RemedyScope, levels_in_force, remedy_class
 from oomguard.remedies.cuda_hints import CudaHints
-from oomguard.remedies.ladder import Ladder, Rung, even_sizes, ladder_for
+from oomguard.remedies.ladder import PAGED, Ladder, Rung, even_sizes, ladder_for, with_paging
 from oomguard.remedies.search import FIRST_GAP, WIDEST_GAP, Bounds, MicroBatchSize, Search
-
-_BATCHES_UNTIL_RELEASE = 32
 
 
 class BatchSize(NamedTuple):
@@ -75,7 +73,7 @@ class Planner:
     """Plans each attempt of one kind of batch: training has one planner, and evaluation another."""
 
     def __init__(self, scope: RemedyScope) -> None:
-        self._options = scope.options
+        self._options, self._can_page = scope.options, scope.can_page
         usable = (name for name in REMEDIES if scope.training or remedy_class(name).helps_evaluation)
         self._remedies = {name: remedy_class(name)(scope) for name in usable}
         self._allowed = [name for name in self._options.remedies if name in self._remedies]
@@ -86,7 +84,6 @@ class Planner:
         self._kept_on: tuple[str, ...] = ()  # The remedies that have come on for good.
         self._dropped: dict[str, str] = {}  # With the reason for each.
         self._smallest_use_split_only = False
-        self._batches_off: dict[str, int] = {}  # For each remedy that has been on, and is not yet released.
 
     @property
     def has_failed(self) -> bool:
@@ -106,9 +103,23 @@ class Planner:
         else:
             index, is_probe = self._search.next_choice(ladder, size.width, failing.failures), False
         rung = ladder[index]
+        if (is_paged := rung.depth >= PAGED) and not self._can_page(request.device, True):
+            return self.plan(request)  # Now that this is known, the ladder has no such rung.
         is_split_only = self._smallest_use_split_only and rung is ladder[-1] and rung.remedy == SPLIT
         levels = () if is_split_only else self._levels_at(rung, order, request)
-        return _plan(size.rows or 1, rung.micro_batches, levels + kept_on, is_probe)
+        return _plan(size.rows or 1, rung.micro_batches, levels + kept_on, is_probe, is_paged)
+
+    def plan_paged(self, request: Request) -> Plan | None:
+        """For a batch whose weights do not fit, so that no other plan is worth a try. None without paging."""
+        if not (self._pages(request) and self._can_page(request.device, True)):
+            return None
+        *_, last = (rung for rung in self._ladder(request, self._order(request)) if rung.depth < PAGED)
+        self._search.failed(MicroBatchSize(last.size, request.size.width, last.depth))
+        return self.plan(request)
+
+    def fitted_only_with_pager(self, request: Request, plan: Plan) -> None:
+        """The attempt has got through only because the pager stood by."""
+        self._search.failed(self._size_of(request, plan))
 
     def succeeded(self, request: Request, plan: Plan) -> Plan:
         """Learn from an attempt that fitted, and return the plan as it really ran."""
@@ -123,8 +134,6 @@ class Planner:
                     self._search.start_over(remember=Bounds())
         if self._hints is not None and request.device.type == "cuda":
             self._follow_hints(self._hints, request, plan)
-        if self._batches_off:
-            self._release_unused()
         idle = (
             frozenset(name for name in plan.levels if self._remedies[name].was_idle) if plan.levels else None
         )
@@ -141,7 +150,7 @@ class Planner:
             return self.plan(request)
         self._search.failed(self._size_of(request, plan))
         following = self.plan(request)
-        return None if (following.sizes, following.levels) == (plan.sizes, plan.levels) else following
+        return None if following.is_same_as(plan) else following
 
     def forget_failures(self, size: BatchSize) -> None:
         """Forget what was learned from this batch's failures."""
@@ -154,7 +163,7 @@ class Planner:
         Returns False if that makes no difference to the plan.
         """
         last = self._ladder(request, self._order(request))[-1]
-        can_help = last.remedy == SPLIT and last.depth > 0
+        can_help = last.remedy == SPLIT and last.depth % PAGED > 0
         self._smallest_use_split_only ^= can_help
         return can_help
 
@@ -168,7 +177,6 @@ class Planner:
 
     def around_attempt(self, levels: Mapping[str, int]) -> AbstractContextManager[None]:
         on = levels_in_force(levels).items()
-        self._batches_off |= {name: 0 for name, _ in on}
         return _nested(self._remedies[name].around_attempt(level) for name, level in on)
 
     def around_forward(self, levels: Mapping[str, int], device: torch.device) -> AbstractContextManager[None]:
@@ -215,7 +223,11 @@ class Planner:
     def goes_past(self, name: str, plan: Plan) -> bool:
         """Whether the plan uses a remedy that the user has listed after this one."""
         listed = list(self._options.remedies)
-        return name in listed and not set(plan.remedies).isdisjoint(listed[listed.index(name) + 1 :])
+        return (
+            name in listed
+            and not plan.is_paged
+            and not set(plan.remedies).isdisjoint(listed[listed.index(name) + 1 :])
+        )
 
     def state_dict(self) -> dict[str, Any]:
         bounds = self._search.bounds
@@ -242,26 +254,45 @@ class Planner:
     def _order(self, request: Request) -> list[str]:
         """The allowed remedies: those that keep the result exact as listed, then the others."""
         limits = request.split_limits()
-        priorities = {name: int(self._remedies[name].caveat is not None) for name in self._allowed}
-        priorities[SPLIT] = 0 if limits.is_exact else 2 if limits.is_forbidden else 1
-        return sorted(self._allowed, key=priorities.__getitem__)
+        return sorted(self._allowed, key=lambda name: self._priority(name, limits))
 
-    def _ladder(self, request: Request, order: list[str]) -> Ladder:
+    def _priority(self, name: str, limits: SplitLimits) -> int:
+        if name == SPLIT:
+            return 0 if limits.is_exact else 2 if limits.is_forbidden else 1
+        return int(self._remedies[name].caveat is not None)
+
+    def _pages(self, request: Request) -> bool:
+        return self._can_page(request.device, False)
+
+    def _beside_paging(self, order: list[str]) -> list[str]:
+        others = (name for name in order if name != OFFLOAD)
+        return sorted(others, key=lambda name: not self._remedies[name].helps_paging)
+
+    def _rungs(self, request: Request, order: list[str]) -> Ladder:
         options, limits = self._options, request.split_limits()
         smallest = max(limits.smallest, options.min_micro_batch_size)
         stages = tuple(
             (n, tuple(self._remedies[n].stages()) if self._levels(n, request) else ()) for n in order
         )
+        return ladder_for(request.size.rows or 1, smallest, options.micro_batch_size, limits.refused, stages)
+
+    def _ladder(self, request: Request, order: list[str]) -> Ladder:
         size = request.size
-        ladder = ladder_for(size.rows or 1, smallest, options.micro_batch_size, limits.refused, stages)
+        if self._pages(request):
+            exact = [name for name in order if not self._priority(name, request.split_limits())]
+            beside = self._beside_paging(order)
+            least = sum(self._levels(name, request) for name in beside if self._remedies[name].helps_paging)
+            ladder = with_paging(self._rungs(request, exact), self._rungs(request, beside), least)
+        else:
+            ladder = self._rungs(request, order)
         if not size.loads:
             return ladder
         weights = {samples: size.weigh(int(samples)) for samples in {rung.size for rung in ladder}}
         return tuple(rung._replace(size=weights[rung.size]) for rung in ladder)
 
     def _levels_at(self, rung: Rung, order: list[str], request: Request) -> tuple[tuple[str, int], ...]:
-        levels, depth = [], rung.depth
-        for name in order:
+        levels, depth = [], rung.depth % PAGED
+        for name in self._beside_paging(order) if rung.depth >= PAGED else order:
             if depth and name != SPLIT and (level := min(depth, self._levels(name, request))):
                 levels.append((name, level))
                 depth -= level
@@ -270,10 +301,12 @@ class Planner:
     def _size_of(self, request: Request, plan: Plan) -> MicroBatchSize:
         levels = plan.levels
         depth = sum(levels[name] for name in levels if not self._remedies[name].stays_on) if levels else 0
-        return MicroBatchSize(request.size.weigh(plan.sizes[0]), request.size.width, depth)
+        return MicroBatchSize(
+            request.size.weigh(plan.sizes[0]), request.size.width, depth + PAGED * plan.is_paged
+        )
 
     def _fewest_micro_batches(self, request: Request) -> int:
-        return 1 if self._options.micro_batch_size is None else self._ladder(request, [])[0].micro_batches
+        return 1 if self._options.micro_batch_size is None else self._rungs(request, [])[0].micro_batches
 
     def _next_to_keep_on(self, request: Request, plan: Plan) -> str | None:
         """The remedy that would stay on, if this failed plan has used up all that come before it."""
@@ -284,13 +317,6 @@ class Planner:
                 last = self._ladder(request, order[:position])[-1]
                 return name if failed.rows <= last.size and failed.depth >= last.depth else None
         return None
-
-    def _release_unused(self) -> None:
-        for name in list(self._batches_off):
-            self._batches_off[name] += 1
-            if self._batches_off[name] > _BATCHES_UNTIL_RELEASE:
-                del self._batches_off[name]
-                self._remedies[name].release()
 
     def _follow_hints(self, hints: CudaHints, request: Request, plan: Plan) -> None:
         if hints.thrashes(request.device) and self._can_split_further(request, plan):
@@ -304,13 +330,15 @@ class Planner:
         may_split = request.split_limits().is_exact and SPLIT in self._allowed
         is_only_split = not self._size_of(request, plan).depth
         return (
-            may_split and is_only_split and self._ladder(request, [SPLIT])[-1].micro_batches > len(plan.sizes)
+            may_split and is_only_split and self._rungs(request, [SPLIT])[-1].micro_batches > len(plan.sizes)
         )
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(rows: int, micro_batches: int, levels: tuple[tuple[str, int], ...], is_probe: bool) -> Plan:
-    return Plan(even_sizes(rows, micro_batches), dict(levels), is_probe)
+def _plan(
+    rows: int, micro_batches: int, levels: tuple[tuple[str, int], ...], is_probe: bool, is_paged: bool = False
+) -> Plan:
+    return Plan(even_sizes(rows, micro_batches), dict(levels), is_probe, is_paged)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from bisect import bisect
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from oomguard.remedies.ladder import Ladder, Rung, end_of_stage, stride_from
+from oomguard.remedies.ladder import PAGED, Ladder, Rung, end_of_stage, stride_from
 
 REMEMBERED = 64  # Fits, and failures. With mixed sequence lengths, there is about one for each size.
 # Memory is assumed to grow at least as width**1, and as a lower power once the run contradicts that.
@@ -30,7 +30,9 @@ class MicroBatchSize(NamedTuple):
         """Whether this needs at least as much memory, if that grows between width**`power` and width**2."""
         stretch = self.width / other.width
         per_row = stretch**power if stretch > 1 else stretch * stretch
-        return self.rows * per_row >= other.rows and self.depth <= other.depth
+        # What fits without paging would fit with it, in any number of rows.
+        rows = min(self.rows, other.rows) if self.depth < PAGED <= other.depth else other.rows
+        return self.rows * per_row >= rows and self.depth <= other.depth
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,8 @@ class Advice:
         self._helps: dict[str, bool] = {}  # By remedy that was needed, whether its advice would help.
         self._smallest_split: int | None = None
         self._for_optimizers = ""
+        self.first: str | None = None  # If there is such a thing to do, any other advice may be needless.
+        self.instead_of_offloading: str | None = None
 
     def note_remedies(self, remedies: Sequence[str], modules: Iterable[nn.Module]) -> None:
         for name in set(remedies) - self._helps.keys() - {SPLIT}:
@@ -42,11 +44,30 @@ class Advice:
         self._for_optimizers = _for_optimizers(optimizers)
 
     def settings(self) -> list[str]:
+        if self.first is not None:
+            return [self.first]
         helpful = (remedy_class(name) for name in REMEDIES if self._helps.get(name))
         settings = [remedy.advice.format(smallest_micro_batch=self._smallest_split) for remedy in helpful]
+        if self.instead_of_offloading is not None:
+            settings.insert(0, self.instead_of_offloading)
         if self._for_optimizers and "offload" not in self._helps:
             settings.append(self._for_optimizers)
         return settings
+
+
+def faster_than_offloading(
+    rows: int | None, room: int, forward_bytes: int, weights_fit: bool, optimizers: Sequence[Optimizer]
+) -> str | None:
+    """`rows` are given if BatchNorm keeps them together, and `optimizers` if their state is on the host."""
+    if not weights_fit:
+        return "keep the weights in lower precision, or use larger batches, since each one fetches them anew"
+    # The backward pass and the gaps between blocks take about half as much again.
+    if rows and 2 <= (size := int(rows * room / (1.5 * max(forward_bytes, 1)))) < rows:
+        return f"set micro_batch_size={size}, if BatchNorm's statistics may come from that many samples"
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    if any("fused" in group and not group["fused"] for group in groups):
+        return "give the optimizer fused=True, which reads its state only once"
+    return None
 
 
 def _checkpoints_itself(modules: Iterable[nn.Module]) -> bool:

@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from oomguard.errors import Cause, Diagnosis
+from oomguard.memory.allocator import expandable_segments
 from oomguard.memory.device import known_room
+from oomguard.memory.host.budget import HOST_IS_FULL
 from oomguard.memory.leaks import LeakWatch
 from oomguard.memory.neighbours import neighbours
 from oomguard.memory.recognise import Figures, Kind, classify, figures
@@ -21,7 +23,6 @@ from oomguard.reporting.holdings import Holdings, steps_taken
 from oomguard.reporting.places import Place
 from oomguard.units import format_bytes
 
-_FRAGMENTED_SHARE = 0.1  # Of reserved memory. Some is lost between blocks in every run.
 _CROWDING_SHARE = 0.2  # What a leak or another process must hold to be blamed for a size that never fitted.
 _WORKING_SHARE = 0.1  # A model that leaves less than this much of its own size cannot run any sample.
 _NAMED_SHARE = 0.1  # Of the memory in use. A variable that holds this much is named.
@@ -48,7 +49,7 @@ class Situation:
     error: BaseException | None = None
     shortfalls: list[str] = field(default_factory=list)  # Sentences on why a remedy did not free more.
     tokens: int = 0  # In the smallest micro-batch tried, if its largest integer field holds tokens.
-    state_obstacle: str | None = ""  # Why the optimizers' state cannot live on the host. None if it can.
+    why_not_offloaded: str | None = ""  # Why the host could not take the model. None if it could.
     batch: Sequence[Tensor] = ()
     place: Place | None = None  # Where memory ran out, if that was in a hook or outside a guarded step.
 
@@ -58,7 +59,9 @@ class _Evidence:
 
     def __init__(self, situation: Situation, leaks: LeakWatch) -> None:
         self.situation, device = situation, situation.device
-        state_can_leave = situation.state_obstacle is None
+        # A host that a step has filled may well have had room for the state.
+        is_filled_by_step = situation.why_not_offloaded == HOST_IS_FULL and situation.phase == "forward"
+        state_can_leave = situation.why_not_offloaded is None or is_filled_by_step
         self.held = Holdings(
             situation.model, situation.optimizers, device, situation.training, state_can_leave
         )
@@ -77,7 +80,7 @@ def diagnose(situation: Situation, leaks: LeakWatch) -> Diagnosis:
     try:
         evidence = _Evidence(situation, leaks)
         cause, explanation = _explain(evidence)
-        ways_out = situation.shortfalls if situation.place is None else [situation.place.way_out]
+        ways_out = [*situation.shortfalls, *([] if situation.place is None else [situation.place.way_out])]
         lines = dict.fromkeys([_facts(evidence), *explanation, *ways_out])
         return Diagnosis(cause, "\n".join(filter(None, lines)))
     except Exception as error:  # A dead device or a full host must not replace the error being explained.
@@ -153,21 +156,16 @@ def _other_process(evidence: _Evidence) -> tuple[int, Cause, list[str]] | None:
 def _fragmentation(evidence: _Evidence) -> tuple[int, Cause, list[str]] | None:
     oom = evidence.oom
     cached = oom.cached or 0
-    if not _much_is_cached(oom) or cached + (oom.room or 0) < (oom.asked or 0):
+    if not oom.show_fragmentation:
         return None
     reserved, allocated = format_bytes((oom.allocated or 0) + cached), format_bytes(oom.allocated or 0)
     cause = f"{reserved} is reserved and only {allocated} allocated, but no free block is large enough."
     return cached, "fragmentation", [f"Cause: fragmentation. {cause}", _allocator_advice()]
 
 
-def _much_is_cached(oom: Figures) -> bool:
-    cached = oom.cached or 0
-    return cached > 0 and oom.allocated is not None and cached >= _FRAGMENTED_SHARE * (oom.allocated + cached)
-
-
 def _allocator_advice() -> str:
     settings = (os.environ.get(name, "") for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))
-    if any("expandable_segments:True" in setting for setting in settings):
+    if expandable_segments() or any("expandable_segments:True" in setting for setting in settings):
         return "expandable_segments is already on: pad batches to a few fixed shapes, so blocks are reused."
     return "Start the run with PYTORCH_ALLOC_CONF=expandable_segments:True in its environment."
 
@@ -192,13 +190,16 @@ def _model_too_large(evidence: _Evidence) -> tuple[Cause, list[str]]:
     parts, ways = "weights", ["a smaller model", "weights in lower precision"]
     if held.gradients:
         parts = "weights and gradients"
+    if held.gradients > _WORKING_SHARE * held.weights:
         ways += ["fewer trainable parameters (freeze layers, or LoRA)", "sharding over devices with FSDP2"]
     if held.state:
         parts = f"weights, gradients and {held.optimizer_names} state"
         ways.insert(0, "an optimizer with less state (SGD, Adafactor, an 8-bit one)")
     needs = f"Its {parts} need {format_bytes(held.model)} at any batch size, and leave no room to run."
     lines = [f"Cause: the model is too large. {needs}", f"Use {', '.join(ways)}, or a larger device."]
-    if held.state and (obstacle := evidence.situation.state_obstacle):
+    if (held.state or evidence.situation.device.type == "cuda") and (
+        obstacle := evidence.situation.why_not_offloaded
+    ):
         lines.append(obstacle)
     return "model_too_large", [*lines, *_asides(evidence)]
 
@@ -266,6 +267,6 @@ def _asides(evidence: _Evidence) -> list[str]:
         lines.append(f"Other live tensors hold {size}: keep data and copies on the host.")
     if evidence.others is not None and evidence.others.matter(evidence.oom):
         lines.append(f"Other processes also hold {evidence.others}.")
-    if _much_is_cached(evidence.oom):
+    if evidence.oom.show_much_cached:
         lines.append(f"Much memory is also reserved and unallocated. {_allocator_advice()}")
     return lines

@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from oomguard.introspection.tensors import parameters_of
-from oomguard.memory.device import in_use
+from oomguard.memory.device import in_pool, in_use
 from oomguard.memory.sizes import SizeEstimator, measure_variables, storages
 
 # Copies of each parameter that torch's optimizers keep, before their options add more.
@@ -57,8 +57,8 @@ class Holdings:
         self.still_needed = self.model - allocated
         visible = max(_size(gc.get_objects(), device), allocated)
         self.others = visible - allocated  # The other tensors that Python holds.
-        # What torch holds by itself: cuBLAS's workspaces, autograd's graphs, DDP's buckets.
-        self.internal = 0 if device.type == "cpu" else max(0, in_use(device) - visible)  # A CPU has no count.
+        # What torch itself holds: cuBLAS's workspaces, autograd's graphs, DDP's buckets. A CPU has no count.
+        self.internal = 0 if device.type == "cpu" else max(0, in_use(device) + in_pool(device) - visible)
         self.live = visible + self.internal
         self._model, self._device = model, device
         states = (value for optimizer in optimizers for value in _state_of(optimizer))

@@ -16,10 +16,11 @@ from oomguard.remedies import Plan
 from oomguard.reporting.advice import Advice
 from oomguard.reporting.failure import Failure
 from oomguard.reporting.history import History
+from oomguard.units import format_bytes
 
+PAGED_STEP = "a paged step"
 MAX_WARNINGS = 50  # For notes, and for warnings that are not caveats. Every other caveat is logged.
 MAX_CAVEATS = 1000  # Of each level.
-MAX_NAMED = 4
 
 
 @dataclass
@@ -74,6 +75,7 @@ class Journal:
         self.ooms_by_phase: Counter[str] = Counter()
         self.batches_by_remedy: Counter[str] = Counter()
         self.seconds_lost = 0.0
+        self.slowdown = ""  # What offloading was last measured to cost.
         self.advice = Advice()
         self.caveats: dict[str, Recorded] = {}  # By their text, in order.
         self.ended_by: str | None = None  # The name of the error that the last batch or run ended with.
@@ -162,11 +164,28 @@ class Journal:
             topic="transfer",
         )
 
-    def outputs_left_on_host(self, names: Sequence[str]) -> None:
+    def paged(self, failure: Failure) -> None:
+        """The pager has met an OOM, in code that does not run again. A remedy announces itself."""
+        self.oom(failure, 0.0)
+        if failure.phase != PAGED_STEP:
+            self.warn_once(
+                f"{failure.describe()}. Paging tensors to CPU memory, which leaves the result unchanged. "
+                "Later OOMs there are counted, and not logged.",
+                topic=failure.phase,
+            )
+
+    def held_by_traceback(self, size: int, asked: int | None) -> None:
+        if size and size >= (asked or 0):
+            self.advice.first = (
+                f"free the {format_bytes(size)} that the last error's traceback holds, with "
+                "`traceback.clear_frames(sys.last_traceback)`"
+            )
+            self.warn_once(f"to have more room, {self.advice.first}.", topic="traceback")
+
+    def results_moved(self) -> None:
         self.warn_once(
-            f"the micro-batches fit on the device, but their joined {', '.join(names[:MAX_NAMED])} did "
-            "not, and is returned as a CPU tensor.",
-            topic="outputs",
+            "memory ran short, so what earlier batches have left (logits, metric states, or gradients) is "
+            "kept in CPU memory. They are still CUDA tensors, with the same values."
         )
 
     def skipped(self, failure: Failure) -> None:

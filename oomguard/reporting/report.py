@@ -60,6 +60,8 @@ def _cost(journal: Journal) -> str:
     costs = [f"{journal.seconds_lost:.2f} s in failed attempts"] if journal.ooms_by_phase else []
     for remedy, count in journal.batches_by_remedy.items():
         costs.append(f"{count} of {journal.history.batches} batches {remedy_class(remedy).participle}")
+    if journal.slowdown:
+        costs.append(journal.slowdown)
     if journal.stats.skipped_batches:
         costs.append(f"{journal.stats.skipped_batches} skipped")
     return f"Cost: {'; '.join(costs)}." if costs else ""

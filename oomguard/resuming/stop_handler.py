@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from torch import nn
 from torch.optim import Optimizer
 
+from oomguard.batches import bytes_of
 from oomguard.core import Core
 from oomguard.distributed import unwrapped
 from oomguard.distributed.control_group import ControlGroup
@@ -29,7 +30,6 @@ from oomguard.resuming.publishing import Written
 from oomguard.resuming.storage import Directory
 from oomguard.resuming.weights_mark import WeightsMark
 from oomguard.resuming.windows import ResumePlace, Windows, WindowStart
-from oomguard.step.evaluation import bytes_of
 
 _NOT_FROM_RANK_ZERO = (
     "A rank other than 0 wrote it, so it lacks what only rank 0 holds, such as a moving average kept there."

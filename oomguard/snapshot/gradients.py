@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress, repeat
 from operator import attrgetter, is_not
@@ -12,11 +12,8 @@ import torch
 from torch import Tensor
 
 from oomguard.introspection.tensors import gradients_of
-from oomguard.memory.host.budget import HostBudget
-from oomguard.memory.host_tensors import host_copy, host_zeros
 
 ADDED_IN_HALF_PRECISION = 4  # Gradients of micro-batches or chunks. More are added up in float32.
-_ADDED_AT_ONCE = 2**12  # Elements. A CPU makes a copy in float32 of what it adds.
 
 
 class Gradients:
@@ -35,7 +32,6 @@ class Gradients:
         self.parameters = parameters
         self.are_aside = False
         self._earlier: dict[int, Tensor] = {}
-        self._offloaded: set[int] = set()
         self._sums: dict[int, Tensor] = {}  # In float32, of the micro-batches' half-precision gradients.
 
     @property
@@ -51,23 +47,11 @@ class Gradients:
         for index in self._earlier:
             self.parameters[index].grad = None
 
-    def offloadable(self) -> list[int]:
-        """The earlier gradients whose memory offloading would free: not views of a larger buffer."""
+    def offloadable(self) -> list[Tensor]:
+        """The earlier gradients that have memory of their own: not views of a larger buffer."""
         return [
-            index
-            for index, gradient in self._earlier.items()
-            if index not in self._offloaded
-            and type(gradient) is Tensor
-            and gradient.layout == torch.strided
-            and gradient.untyped_storage().nbytes() == gradient.nbytes
+            gradient for gradient in self._earlier.values() if gradient.is_cuda and gradient._base is None
         ]
-
-    def offload(self, budget: HostBudget) -> None:
-        """Move the earlier gradients to the host, for a run that has no room for a second set."""
-        for index in self.offloadable():
-            if budget.take(self._earlier[index].nbytes):
-                self._earlier[index] = host_copy(self._earlier[index])
-                self._offloaded.add(index)
 
     def drop(self) -> None:
         self._sums = {}
@@ -79,24 +63,21 @@ class Gradients:
                 tensor.requires_grad_(False).grad = None
 
     @torch.no_grad()
-    def carry(self, on_host: bool) -> None:
-        """Move half-precision gradients into sums in float32. Adding many in 16 bits loses small ones."""
+    def carry(self, place: Callable[[list[Tensor]], object] | None) -> None:
+        """Move half-precision gradients into sums in float32. Adding many in 16 bits loses small ones.
+
+        `place` gets each new sum, and may move it to the host.
+        """
         for index, parameter in enumerate(self.parameters):
             gradient = parameter.grad
             if gradient is None or gradient.element_size() > 2 or gradient.is_sparse:
                 continue
-            if on_host and type(gradient) is Tensor:
-                if index not in self._sums:
-                    self._sums[index] = host_zeros(gradient.shape, torch.float32)
-                sums, addition = self._sums[index].view(-1), host_copy(gradient).view(-1)
-                for part, added in zip(
-                    sums.split(_ADDED_AT_ONCE), addition.split(_ADDED_AT_ONCE), strict=True
-                ):
-                    part.add_(added)
+            if index in self._sums:
+                self._sums[index].add_(gradient)
             else:
-                self._sums[index] = (
-                    self._sums[index].add_(gradient) if index in self._sums else gradient.float()
-                )
+                self._sums[index] = gradient.float()
+                if place is not None:
+                    place([self._sums[index]])
             parameter.grad = None
 
     def has_half_precision(self) -> bool:
@@ -114,13 +95,13 @@ class Gradients:
 
     @property
     def merging_allocates(self) -> bool:
-        return bool(self._offloaded) or any(gradient.is_sparse for gradient in self._earlier.values())
+        return any(gradient.is_sparse for gradient in self._earlier.values())
 
     def merge(self) -> None:
         """Add the new gradients into the earlier ones, and make those `.grad` again."""
         if self._earlier:
             self._add_earlier()
-        self.are_aside, self._earlier, self._offloaded = False, {}, set()
+        self.are_aside, self._earlier = False, {}
 
     @torch.no_grad()
     def _add_earlier(self) -> None:
@@ -128,11 +109,7 @@ class Gradients:
         for index, earlier in self._earlier.items():
             parameter = self.parameters[index]
             new = parameter.grad
-            if index in self._offloaded:
-                parameter.grad = torch.empty_like(parameter, dtype=earlier.dtype).copy_(earlier)
-                if new is not None:
-                    parameter.grad.add_(new)  # At once, so that the two sets are never both whole.
-            elif new is not None and earlier.is_sparse:
+            if new is not None and earlier.is_sparse:
                 parameter.grad = new + earlier
             else:
                 parameter.grad = earlier

@@ -5,14 +5,13 @@ from __future__ import annotations
 import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 
-import torch
 from torch import Tensor
 from torch.nn.parameter import UninitializedParameter
 
 from oomguard.errors import CannotRecover, Restart
 from oomguard.introspection.model_index import ModelIndex
+from oomguard.introspection.operators import unobserved
 from oomguard.introspection.tensors import is_plain, leaves_of, sampled, versions_of
 from oomguard.introspection.writes import count_pending_writes
 from oomguard.memory.host_tensors import has_same_values, host_copy
@@ -26,21 +25,28 @@ class SideEffects:
 
     In a steady run of split batches, it watches one forward pass of each. With `thorough` it watches every
     pass, and in the first also compares sampled values. `rewritten` has the ids of the parameters that the
-    step is known to write to, and this class adds to it.
+    step is known to write to, and this class adds to it. `weights` are those that a forward pass must not
+    change.
     """
 
-    def __init__(self, model_index: ModelIndex, parameters: Sequence[Tensor], rewritten: set[int]) -> None:
+    def __init__(
+        self,
+        model_index: ModelIndex,
+        parameters: Sequence[Tensor],
+        weights: Sequence[Tensor],
+        rewritten: set[int],
+    ) -> None:
         self._model_index, self._known, self._rewritten = model_index, parameters, rewritten
+        # An embedding with `max_norm` rescales its rows in place, and doing that twice changes nothing.
+        rescaled = {id(embedding.weight) for embedding in model_index.rescaling_embeddings}
+        self._parameters, self._weights = (
+            [p for p in listed if id(p) not in rescaled and type(p) is not UninitializedParameter]
+            for listed in (parameters, weights)
+        )
         self._suspects: set[int] = set()  # The parameters whose writes the next pass must show harmless.
         self._forwards = 0
         self._values_to_check = {"forward", "backward"}
         self._samples: list[tuple[str, HostCopies, HostCopies]] = []  # From before and after a pass.
-
-    @cached_property
-    def _parameters(self) -> list[Tensor]:
-        # An embedding with `max_norm` rescales its rows in place, and doing that twice changes nothing.
-        rescaled = {id(embedding.weight) for embedding in self._model_index.rescaling_embeddings}
-        return [p for p in self._known if id(p) not in rescaled and type(p) is not UninitializedParameter]
 
     @contextmanager
     def forward(self, thorough: bool) -> Iterator[None]:
@@ -49,11 +55,11 @@ class SideEffects:
         if not thorough and self._forwards != 2 and not self._suspects:
             yield
             return
-        gradients, versions = self._mark_gradients(), self._versions()
-        values = self._sample() if thorough and "forward" in self._values_to_check else None
-        copies = {id(p): host_copy(_values_of(p)) for p in self._parameters if id(p) in self._rewritten}
+        gradients, versions = self._mark_gradients(), _versions(self._weights)
+        values = self._sample("forward") if thorough and "forward" in self._values_to_check else None
+        copies = {id(p): host_copy(_values_of(p)) for p in self._weights if id(p) in self._rewritten}
         yield
-        if (parameter := self._first_change(gradients, self._mark_gradients())) is not None:
+        if (parameter := self._first_change("backward", gradients, self._mark_gradients())) is not None:
             raise CannotRecover(
                 f"The step itself changed the gradient of {parameter}, by calling `backward()` or "
                 "`zero_grad()`, and would do so again on each retry. Return the loss and leave both to the "
@@ -79,9 +85,10 @@ class SideEffects:
                     "of the model (`nn.ModuleList([first, second])` joins two; under DDP, wrap them "
                     "together), or freeze it."
                 )
-        versions, values = self._versions(), self._sample() if "backward" in self._values_to_check else None
+        versions = _versions(self._parameters)
+        values = self._sample("backward") if "backward" in self._values_to_check else None
         yield
-        self._refuse_changes("backward", versions, self._versions())
+        self._refuse_changes("backward", versions, _versions(self._parameters))
         self._compare_later("backward", values)
         ours = [leaf for leaf in leaves if id(leaf) in known]
         if ours and all(leaf.grad is None for leaf in ours):
@@ -98,7 +105,7 @@ class SideEffects:
 
     def _allow_only_repeatable_writes(self, versions: list[int], copies: dict[int, Tensor]) -> None:
         """Allow a write such as `logit_scale.clamp_()`, if a second pass shows that it changes no more."""
-        marks = zip(self._parameters, versions, self._versions(), strict=True)
+        marks = zip(self._weights, versions, _versions(self._weights), strict=True)
         written = {id(p): p for p, before, now in marks if before != now}
         compared = written.keys() & copies
         unchanged = {key for key in compared if has_same_values(_values_of(written[key]), copies[key])}
@@ -108,36 +115,35 @@ class SideEffects:
             self._rewritten |= changed
             raise Restart("the step has written to a parameter, and another pass must show if that matters")
         if changed := changed | (self._suspects - unchanged):
-            parameter = next(p for p in self._parameters if id(p) in changed)
-            raise _changes_weights(self._model_index.name_of(parameter))
+            parameter = next(p for p in self._weights if id(p) in changed)
+            raise WeightsChanged(self._model_index.name_of(parameter))
 
     def _compare_later(self, phase: str, values: HostCopies | None) -> None:
         if values is not None:
-            self._samples.append((phase, values, self._sample()))
+            self._samples.append((phase, values, self._sample(phase)))
             self._values_to_check.discard(phase)
 
     def _refuse_changes(self, phase: str, before: Sequence[object], after: Sequence[object]) -> None:
-        if (parameter := self._first_change(before, after)) is not None:
-            raise hooks_took_gradients(torn=True) if phase == "backward" else _changes_weights(parameter)
+        if (parameter := self._first_change(phase, before, after)) is not None:
+            raise hooks_took_gradients(torn=True) if phase == "backward" else WeightsChanged(parameter)
 
     def _mark_gradients(self) -> list[object]:
         count_pending_writes(g for p in self._parameters if (g := p.grad) is not None)
         return [None if (g := p.grad) is None else (id(g), g._version) for p in self._parameters]
 
-    def _versions(self) -> list[int]:
-        count_pending_writes(self._parameters)
-        return versions_of(self._parameters)
+    def _watched_in(self, phase: str) -> list[Tensor]:
+        return self._weights if phase == "forward" else self._parameters
 
-    def _sample(self) -> HostCopies:
+    def _sample(self, phase: str) -> HostCopies:
         """A few values of each parameter, since a write through `.data` shows only in the values."""
-        with torch._C._DisableTorchDispatch():  # The check's dispatch modes would make this far slower.
-            readable = (p if is_plain(p) and not p.is_meta else None for p in self._parameters)
+        with unobserved():  # The check's dispatch modes would make this far slower.
+            readable = (p if is_plain(p) and not p.is_meta else None for p in self._watched_in(phase))
             return HostCopies(None if p is None else sampled(p, _SAMPLED_VALUES) for p in readable)
 
-    def _first_change(self, before: Sequence[object], after: Sequence[object]) -> str | None:
+    def _first_change(self, phase: str, before: Sequence[object], after: Sequence[object]) -> str | None:
         if before == after:
             return None
-        changed = next(p for p, a, b in zip(self._parameters, before, after, strict=True) if a != b)
+        changed = next(p for p, a, b in zip(self._watched_in(phase), before, after, strict=True) if a != b)
         return self._model_index.name_of(changed)
 
 
@@ -145,12 +151,21 @@ def _values_of(parameter: Tensor) -> Tensor:
     return sampled(parameter, parameter.numel() + 1)
 
 
-def _changes_weights(parameter: str) -> CannotRecover:
-    return CannotRecover(
-        f"The step changes the weights of {parameter} (a moving average, say), and has now done so more "
-        "than once for this batch. Move that update out of the step, next to the optimizer's.",
-        torn=True,
-    )
+def _versions(parameters: Sequence[Tensor]) -> list[int]:
+    count_pending_writes(parameters)
+    return versions_of(parameters)
+
+
+class WeightsChanged(CannotRecover):
+    """The step has changed a weight twice for one batch. That stops the run unless there is a copy of it."""
+
+    def __init__(self, parameter: str) -> None:
+        super().__init__(
+            f"The step changes the weights of {parameter} (a moving average, say), and had begun to before "
+            "the guard could save them. Move that update out of the step, next to the optimizer's.",
+            torn=True,
+        )
+        self.parameter = parameter
 
 
 def hooks_took_gradients(torn: bool) -> CannotRecover:

@@ -7,13 +7,13 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils.hooks import RemovableHandle
 
 from oomguard.errors import CannotRecover
 from oomguard.introspection.objects import PLAIN_TYPES, TORCHS_ATTRIBUTES
 from oomguard.introspection.writes import count_pending_writes
-from oomguard.memory.metrics import ListStates
 from oomguard.snapshot.changes import Change, change_of, changes_in
 from oomguard.snapshot.containers import Place, Saved, is_container
 from oomguard.snapshot.iterators import position_of
@@ -72,6 +72,10 @@ class Snapshot:
     @property
     def metrics(self) -> list[Any]:
         return self._walk.metrics
+
+    def other_weights(self) -> list[Tensor]:
+        """Those of the models that the step uses beside the guard's own, such as a teacher."""
+        return [one for cache in self._walk.other_models.values() for one in cache.index.trained_parameters()]
 
     @property
     def open_files(self) -> list[object]:
@@ -145,17 +149,6 @@ class Snapshot:
         for copy, _ in self._small:
             copy.move_to_host()
         return bool(self._small or self._reach.replaced)
-
-    def metrics_lists(self) -> ListStates:
-        """The metrics' list states, and the saved copies of those lists."""
-        holders = (
-            (saved, saved.place.holder) for saved in self._walk.containers if type(saved.owner) is list
-        )
-        own = set(map(id, self.metrics))
-        found = [(holder.owner, saved) for saved, holder in holders if holder and id(holder.owner) in own]
-        return ListStates(
-            (metric, items) for metric, saved in found for items in (saved.owner, saved.contents)
-        )
 
     def confirm(self) -> None:
         """Raise if the attempt that has just succeeded followed a rollback that has proved incomplete."""

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from oomguard.errors import CannotRecover
+from oomguard.introspection.operators import unobserved
 from oomguard.introspection.placeholder import Placeholder
 from oomguard.introspection.tensors import as_bits, sampled, version
 from oomguard.memory.host_tensors import has_same_values, host_copy, host_zeros
@@ -217,5 +218,5 @@ def _flat_on_host(tensors: Sequence[Tensor]) -> Tensor:
 @contextmanager
 def _unobserved() -> Iterator[None]:
     """Neither autograd nor the check's dispatch mode should see the guard's own copies."""
-    with torch.no_grad(), torch._C._DisableTorchDispatch():
+    with torch.no_grad(), unobserved():
         yield

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oomguard.introspection.operators import Run, arguments_of, name_of
+from oomguard.introspection.operators import Run, arguments_of, name_of, unobserved
 from oomguard.introspection.tensors import is_dense, overrides_dispatch, without_subclass
 
 MAX_FORMULA = 200  # Operators and operands. A longer formula is taken as one unknown number.
@@ -78,7 +78,7 @@ class Node:
         return self._had_grad or (isinstance(self.source, Tensor) and self.source.requires_grad)
 
     def flat(self) -> Tensor:
-        with torch._C._DisableTorchDispatch():
+        with unobserved():
             return without_subclass(self.source).detach().reshape(-1)
 
     def release(self) -> None:
@@ -147,8 +147,8 @@ class Trace:
         self.reads: deque[tuple[float, Node]] = deque(maxlen=_REMEMBERED_READS)
         self.counts: deque[Any] = deque(maxlen=_REMEMBERED_COUNTS)
         # By address and length, so that all views of a number share its node. Each keeps its tensor alive.
-        self._nodes: dict[tuple[int, int], tuple[Tensor, Node]] = {}
-        self._in_storage: dict[int, list[tuple[int, int]]] = {}
+        self._nodes: dict[tuple[int, int, int], tuple[Tensor, Node]] = {}
+        self._in_storage: dict[int, list[tuple[int, int, int]]] = {}
 
     def node_of(self, tensor: Tensor) -> Node:
         if not _is_small(tensor):
@@ -254,7 +254,7 @@ class Trace:
 
     def _remember(self, tensor: Tensor, node: Node) -> Node:
         self._nodes[_key(tensor)] = tensor, node
-        self._in_storage.setdefault(tensor.untyped_storage().data_ptr(), []).append(_key(tensor))
+        self._in_storage.setdefault(tensor.untyped_storage()._cdata, []).append(_key(tensor))
         return node
 
     def _freeze(self, written: Any) -> None:
@@ -262,10 +262,10 @@ class Trace:
         for target in written if isinstance(written, list) else [written]:
             if not _has_address(target):
                 continue
-            address = target.untyped_storage().data_ptr()
-            for key in self._in_storage.pop(address, ()):
+            storage = target.untyped_storage()._cdata
+            for key in self._in_storage.pop(storage, ()):
                 _, node = self._nodes.pop(key, (None, None))
-                if node is not None and node.source.untyped_storage().data_ptr() == address:
+                if node is not None and node.source.untyped_storage()._cdata == storage:
                     with torch.overrides.enable_reentrant_dispatch():
                         node.source = node.source.clone()
 
@@ -314,8 +314,9 @@ def _selects(op: Any, args: Any) -> bool:
     return name_of(op).startswith(("unique", "nonzero", "masked_select"))
 
 
-def _key(tensor: Tensor) -> tuple[int, int]:
-    return tensor.data_ptr(), tensor.numel()
+def _key(tensor: Tensor) -> tuple[int, int, int]:
+    """Not by its address, which paging changes."""
+    return tensor.untyped_storage()._cdata, int(tensor.storage_offset()) * tensor.itemsize, tensor.numel()
 
 
 def _has_address(value: Any) -> bool:

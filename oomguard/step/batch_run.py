@@ -12,7 +12,7 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from oomguard.backoff import Backoff
 from oomguard.batches import Batch, Hints, cloned
@@ -22,15 +22,14 @@ from oomguard.context import RunContext
 from oomguard.errors import CannotRecover, Restart
 from oomguard.introspection.devices import CPU
 from oomguard.introspection.model_index import ModelIndex
-from oomguard.memory.metrics import protect_compute
-from oomguard.optimizer import HostState
+from oomguard.paging.metrics import protect_compute
 from oomguard.remedies import BatchSize, Plan, Request, SplitLimits, remedy_class
 from oomguard.remedies.ladder import even_sizes
 from oomguard.reporting.failure import Failure, drop_tracebacks
 from oomguard.snapshot.files import FileWatch
 from oomguard.snapshot.flags import RevertedFlags
 from oomguard.snapshot.gradients import Gradients, are_used_in_backward
-from oomguard.snapshot.side_effects import SideEffects
+from oomguard.snapshot.side_effects import SideEffects, WeightsChanged
 from oomguard.snapshot.snapshot import Snapshot
 from oomguard.snapshot.walk import Reach
 from oomguard.split.batch_norm import SINGLE_SAMPLE, BatchNormWatch, counts_its_calls, describe_batch_norm
@@ -42,6 +41,7 @@ from oomguard.step.cuts import RejectedCuts, is_asked_for
 from oomguard.step.injection import InjectionProfile, InjectionState
 from oomguard.step.interface import Step
 from oomguard.step.placement import HostInputs, LengthsOnHost, Placement, is_placed
+from oomguard.step.precautions import Precautions, Writes
 
 Around = Callable[[Any], AbstractContextManager[object]]  # Surrounds a call of the step, given its batch.
 
@@ -66,6 +66,7 @@ class StepProfile:
     batches_to_offload: int = 0
     # The ids of the parameters that the step writes to.
     written_parameters: set[int] = field(default_factory=set)
+    writes: Writes = field(default_factory=Writes)
 
 
 class SplitIsForbidden(CannotRecover):
@@ -119,10 +120,9 @@ class BatchRun:
         profile: StepProfile,
         slot: CallSlot,
         number: int,
-        host_state: HostState,
     ) -> None:
         self.context, self.step, self.profile, self.slot = context, step, profile, slot
-        self.step_number, self.host_state = number, host_state
+        self.step_number, self.precautions = number, Precautions(context, profile.writes)
         self._data, self._model_devices = data, context.model_index.devices()
         self.devices = self._model_devices or [CPU]
         self.device = self.devices[0]
@@ -162,6 +162,9 @@ class BatchRun:
                     context.journal.warn_once(f"`batch_dim` names {name}.")
         with context.lock:
             self.plan = context.planner.plan(self.request())
+            if not self.plan.is_paged and not context.offloader.bring_back_weights():
+                self.look_closer()
+                self.plan = context.planner.plan_paged(self.request()) or context.planner.plan(self.request())
         if options.micro_batch_size is not None and self.batch.refusal is not None:
             raise CannotRecover(f"micro_batch_size={options.micro_batch_size} is set. {self.batch.refusal}")
         if len(self.plan.sizes) > 1:
@@ -206,6 +209,8 @@ class BatchRun:
                 f"The step writes a file ({file}), and each micro-batch would write it again, so it is never "
                 "split. Return the values and write them outside the step, as a `BasePredictionWriter` does."
             )
+        if (weights := self.profile.writes.weights) is not None:
+            return f"The step changes the weights of {weights} with each call, so it is never split."
         has_fixed_size = self.context.options.micro_batch_size is not None
         return None if has_fixed_size else self.context.ranks.obstacle_to_splitting()
 
@@ -239,7 +244,12 @@ class BatchRun:
             # Hooks that use gradients during backward cannot be undone, so a probe holds them back.
             self.is_native = not are_used_in_backward(self.context.model_index.trained_parameters())
         if not self.is_native and not self.is_thorough:
-            self.is_thorough = bool(self.failures) or self.profile.thorough.due()
+            self.is_thorough = (
+                bool(self.failures) or self.profile.writes.are_known or self.profile.thorough.due()
+            )
+        assert self.size is not None
+        may_fail = not is_first or self.context.offloader.is_probing
+        self.precautions.before_attempt(self.plan, self.size, self.device, may_fail)
 
     def begin(self) -> None:
         """Save what an attempt may change. Not sooner, since FSDP2 swaps parameters as the batch begins."""
@@ -252,7 +262,7 @@ class BatchRun:
         self.snapshot = Snapshot(context.model_cache, origin, step.state, self.profile.reach, self.devices)
         self.snapshot.left_alone, self.files = self.injection, FileWatch(self.snapshot.open_files)
         if self.snapshot.metrics:
-            protect_compute(self.snapshot.metrics, context.results)
+            protect_compute(self.snapshot.metrics, context.offloader)
         self.has_begun = True
 
     def save_buffers(self) -> None:
@@ -262,12 +272,22 @@ class BatchRun:
     def release(self) -> None:
         """Drop the attempt's gradients, and the tensors that it has put into the user's batch."""
         self._note_written_file()
+        self.precautions.end_paging()
         self.gradients.drop()
         self.batch.drop_additions()
 
     def refuse_to_repeat(self) -> None:
         """Raise if the step has done what no snapshot holds a copy for."""
+        writes = self.profile.writes
+        self.precautions.undo_writes()
+        if (
+            writes.weights is not None
+            and self.precautions.has_called
+            and not self.precautions.can_undo_writes
+        ):
+            raise WeightsChanged(writes.weights)
         if (changed := self.batch.changed_field()) is not None:
+            writes.are_known = True
             raise CannotRecover(
                 f"The step changed {changed} of its batch in place, so a retry would see other data. "
                 "Work on a copy (`x = x / 255`, not `x /= 255`), or set `micro_batch_size`."
@@ -306,13 +326,22 @@ class BatchRun:
         """From now on, raise if the step does what no retry can undo."""
         if self.side_effects is None:
             parameters, written = self.gradients.parameters, self.profile.written_parameters
-            self.side_effects = SideEffects(self.context.model_index, parameters, written)
+            weights = self._weights() if self.profile.writes.weights is None else []
+            self.side_effects = SideEffects(self.context.model_index, parameters, weights, written)
         return self.side_effects
+
+    def call_only_once(self, weights: str) -> None:
+        """The step changes these weights, which is right as long as each attempt calls it once."""
+        self.profile.writes.weights, self.side_effects = weights, None
+
+    def _weights(self) -> list[Tensor]:
+        return [*self.gradients.parameters, *self.snapshot.other_weights()]
 
     def caveats(self) -> list[Caveat]:
         """The caveats of the attempt that has just succeeded."""
         if not self.is_native and not self.shares_state:
             self.snapshot.confirm()
+            self.precautions.confirm()
         others = [self._caveat_of_plan(), *(remedy_class(name).caveat for name in self.plan.levels)]
         found = [*self.lasting_caveats(), *filter(None, [*others, self.context.ranks.caveat()])]
         return [*found, *self.notes, *self.injection.caveats()]
@@ -339,19 +368,23 @@ class BatchRun:
                 drop_tracebacks(error)
         if self.placement is not None:
             self.placement.finish()
-        if self.has_begun:
-            self._note_written_file()
-            self.snapshot.close()
-            if "flags" in vars(self):
-                self.flags.set_again()
+        try:
+            if self.has_begun:
+                self._note_written_file()
+                self.snapshot.close()
+                if "flags" in vars(self):
+                    self.flags.set_again()
+        finally:
+            self.precautions.end_paging()
 
     # Calling the step.
 
-    def call_on_whole(self) -> Any:
+    def call_on_whole(self, around: Around | None = None) -> Any:
         self.is_checking, rows = False, self.batch.rows or 1
-        if self.plan.is_probe and self._copies_inputs():  # A probe must never be what ends the run.
-            return self._call(cloned(self.batch.whole()), rows, may_write=True)
-        return self._call(self.batch.data if self.is_native else self.batch.whole(), rows, may_write=True)
+        # A probe must never be what ends the run.
+        if self.plan.is_probe and not self.precautions.is_watching and self._copies_inputs():
+            return self._call(cloned(self.batch.whole()), rows, True, around)
+        return self._call(self.batch.data if self.is_native else self.batch.whole(), rows, True, around)
 
     def call_on_rows(self, start: int, stop: int, around: Around | None = None) -> Any:
         """Raises `Restart` when BatchNorm is first seen to run, since that may call for another remedy."""
@@ -386,7 +419,12 @@ class BatchRun:
             data = self.placement.place(data)
         self.phase = "forward"
         self.injection.calls.append(rows)
-        if self.is_native and not self._levels_on and not host_inputs.lengths:
+        watcher = (
+            None
+            if self.profile.uses_cuda_graphs
+            else self.precautions.watcher(self._weights, self.batch.tensors)
+        )
+        if self.is_native and not (self._levels_on or host_inputs.lengths or watcher or around):
             return self._call_step(data, may_write)
         with ExitStack() as stack:
             if self.side_effects is not None:
@@ -395,9 +433,14 @@ class BatchRun:
                 stack.enter_context(self.context.planner.around_forward(self._levels_on, self.device))
             if host_inputs.lengths:
                 stack.enter_context(LengthsOnHost())
+            if watcher is not None:
+                stack.enter_context(watcher)
             if around is not None:
                 stack.enter_context(around(data))
-            return self._call_step(data, may_write)
+            output = self._call_step(data, may_write)
+        if watcher and self.side_effects and (parameter := watcher.replaced_parameter()) is not None:
+            raise WeightsChanged(self.context.model_index.name_of(parameter))
+        return output
 
     def _call_step(self, data: Any, may_write: bool) -> Any:
         self.step_is_running = True  # It stays so after an error, which may leave the step's hooks on.

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 
 from oomguard.batches import CannotSplit
 from oomguard.batches.leaves import Path
 from oomguard.context import Again
 from oomguard.introspection.operators import Observer
+from oomguard.paging.scope import paging
 from oomguard.remedies import RemedyFailed
 from oomguard.split.branches import Turn
 from oomguard.split.calls import GIVEN, OUTPUT, ROWS, Span
@@ -20,7 +21,7 @@ from oomguard.split.observers import HostMeter
 from oomguard.split.repeatable import CheckPrecision
 from oomguard.split.rules import Concatenated, Rules
 from oomguard.split.shapes import Shapes
-from oomguard.split.subject import Attempter, Subject, Task
+from oomguard.split.subject import Aid, Attempter, Subject, Task
 from oomguard.step.batch_run import BatchRun
 from oomguard.step.cuts import ROWS_ARE_ORDERED, can_shuffle, may_refuse, shuffles
 
@@ -130,7 +131,7 @@ class Checker:
             is_repeat=is_repeat,
             only_learns=only_learns,
             odd_rows=self._shapes.most_different_rows(),
-            aids=[partial(self._aided, levels) for levels in context.planner.aids_for_a_check(run.request())],
+            aids=self._aids(),
             is_optional=self._is_optional,
             has_room=self._host_has_room,
             shuffles=partial(shuffles, run.batch, context) if can_shuffle(context, run.batch) else None,
@@ -171,10 +172,19 @@ class Checker:
         case.record(finding, cut)
         findings.enter(key, case, cut)
 
+    def _aids(self) -> list[Aid]:
+        run, offloader = self._run, self._run.context.offloader
+        ways = run.context.planner.aids_for_a_check(run.request())
+        aids: list[Aid] = [partial(self._aided, levels) for levels in ways]
+        if offloader.obstacle(run.device, runs_test=False) is None:
+            aids.append(partial(self._aided, ways[0] if ways and run.context.training else {}, is_paged=True))
+        return aids
+
     @contextmanager
-    def _aided(self, levels: Mapping[str, int]) -> Iterator[None]:
+    def _aided(self, levels: Mapping[str, int], is_paged: bool = False) -> Iterator[None]:
+        paged = paging(at_once=True) if is_paged else nullcontext()
         try:
-            with self._run.remedies_on(levels):
+            with paged, self._run.remedies_on(levels):
                 yield
         except RemedyFailed as failure:
             if failure.torn:

@@ -5,59 +5,15 @@ from __future__ import annotations
 import math
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import Any
 
-import torch
-
-from oomguard.batches import tensors, to_device
-from oomguard.batches.leaves import Path, field_name
-from oomguard.batches.tree import build, leaves, tree_of
+from oomguard.batches import bytes_of, tensors
 from oomguard.context import Again
-from oomguard.errors import CannotRecover
 from oomguard.memory.recognise import figures, is_oom
 from oomguard.reporting.failure import Failure
 from oomguard.split.calls import LOGGED, OUTPUT, Call
 from oomguard.step.batch_run import BatchRun
 from oomguard.step.interface import Outcome
 from oomguard.step.micro_batches import MicroBatches
-
-
-class OffloadedOutputs:
-    """Moves each micro-batch's output to the host, and remembers where its fields were."""
-
-    def __init__(self) -> None:
-        self._devices: dict[Path, torch.device] = {}
-
-    def offload(self, output: Any) -> Any:
-        for path, leaf in leaves(tree_of(output)):
-            if (tensor := next(tensors(leaf), None)) is not None:
-                self._devices[path] = tensor.device
-                self._devices.setdefault(_without_positions(path), tensor.device)
-        return to_device(output, "cpu")
-
-    def bring_back(self, joined: Any) -> tuple[Any, list[str]]:
-        """Move each field back to its device, the smallest first. Also names those that do not fit."""
-        tree = tree_of(joined)
-        placed, left_on_host = {}, []
-        for path, leaf in sorted(leaves(tree), key=lambda field: bytes_of(field[1])):
-            device = self._devices.get(path) or self._devices.get(_without_positions(path))
-            try:
-                placed[id(leaf)] = leaf if device is None else to_device(leaf, device)
-            except RuntimeError as error:
-                if not is_oom(error):
-                    raise
-                left_on_host.append(field_name(path, root="output"))
-        return build(tree, lambda leaf: placed.get(id(leaf), leaf)), left_on_host
-
-
-def bytes_of(output: Any) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors(output))
-
-
-def _without_positions(path: Path) -> Path:
-    """Joining chains lists of samples, so the joined list has positions that no micro-batch's had."""
-    return tuple(... if isinstance(key, int) else key for key in path)
-
 
 # Batches for which outputs are collected on the host, once that has made one fit.
 _OFFLOADED_BATCHES = 32
@@ -72,7 +28,7 @@ class Evaluation:
 
     def __init__(self, run: BatchRun) -> None:
         self.run = run
-        self._offloaded = OffloadedOutputs() if run.profile.batches_to_offload else None
+        self._offloads = run.profile.batches_to_offload > 0
 
     def run_whole(self) -> Outcome:
         self._output_bytes, self._is_joining = 0, False
@@ -89,13 +45,17 @@ class Evaluation:
             parts.finish(call, span is spans[-1])
             self._hold_output(call)
         self._is_joining = True
-        if isinstance(joined := parts.join(), Again):
+        # The joined outputs go to the card if they fit there.
+        with (
+            run.context.offloader.paging("the joining of outputs", at_once=True)
+            if self._offloads
+            else nullcontext()
+        ):
+            joined = parts.join()
+        if isinstance(joined, Again):
             self._is_joining = False
             return joined
-        output = (
-            joined[OUTPUT] if self._offloaded is None else self._bring_back(joined[OUTPUT], self._offloaded)
-        )
-        return Outcome(output, run.sizes(), joined[LOGGED])
+        return Outcome(joined[OUTPUT], run.sizes(), joined[LOGGED])
 
     def checking(self) -> AbstractContextManager[object]:
         return nullcontext()
@@ -109,14 +69,14 @@ class Evaluation:
         return self._is_joining or self._output_bytes >= (figures(failure.error).asked or math.inf)
 
     def make_room(self) -> bool:
-        if self._offloaded is not None or not self.run.context.ranks.any(self._output_bytes > 0):
+        if self._offloads or not self.run.context.ranks.any(self._output_bytes > 0):
             return False
-        self._offloaded = OffloadedOutputs()
+        self._offloads = True
         return True
 
     def finish(self, skipped: bool) -> None:
         profile = self.run.profile
-        if self._offloaded is not None and not skipped:
+        if self._offloads and not skipped:
             profile.batches_to_offload = (profile.batches_to_offload or _OFFLOADED_BATCHES) - 1
         self.run.context.ranks.finish(skipped)
 
@@ -130,15 +90,9 @@ class Evaluation:
         return MicroBatches(self.run)
 
     def _hold_output(self, call: Call) -> None:
-        if self._offloaded is not None:
-            call.values[OUTPUT] = self._offloaded.offload(call.values[OUTPUT])
-        elif self.run.device.type != "cpu":
-            self._output_bytes += bytes_of([one for one in tensors(call.values[OUTPUT]) if not one.is_cpu])
-
-    def _bring_back(self, joined: Any, offloaded: OffloadedOutputs) -> Any:
-        output, left = offloaded.bring_back(joined)
-        if left and self.run.context.ranks.count > 1:  # NCCL would fail to gather it, on this rank alone.
-            raise CannotRecover(f"The joined {left[0]} does not fit on the device. Use a smaller batch.")
-        if left:
-            self.run.context.journal.outputs_left_on_host(left)
-        return output
+        if self.run.device.type == "cuda":
+            held = [one for one in tensors(call.values[OUTPUT]) if one.is_cuda]
+            if self._offloads:
+                self.run.context.offloader.move(held, skip_census=True)
+            else:
+                self._output_bytes += bytes_of(held)

@@ -17,14 +17,16 @@ from oomguard.context import Again
 from oomguard.errors import CannotRecover
 from oomguard.introspection.writes import counting_writes
 from oomguard.log import logger
-from oomguard.memory.device import release
-from oomguard.memory.metrics import ListStates
+from oomguard.memory.allocator import defragment
+from oomguard.memory.device import in_use, release
 from oomguard.memory.neighbours import wait_for_neighbours
 from oomguard.memory.recognise import Kind, classify, figures
+from oomguard.memory.sizes import held_by_last_traceback
 from oomguard.remedies import Plan, remedy_class
 from oomguard.reporting.failure import Failure
 from oomguard.snapshot.changes import Change
 from oomguard.snapshot.flags import signals_held_back
+from oomguard.snapshot.side_effects import WeightsChanged
 from oomguard.split.observers import activations_dropped
 from oomguard.step.batch_run import SplitIsForbidden
 from oomguard.step.injection import is_counter, is_injected
@@ -36,6 +38,8 @@ T = TypeVar("T")
 
 # How often one batch may start again without an OOM. Each cut that is tried takes a few at most.
 MAX_RESTARTS = 1000
+# How often one batch may go back to the top of the ladder because room was made.
+_MAX_FRESH_STARTS = 16
 # With `on_failure="skip"`, this many batches in a row may be dropped.
 MAX_SKIPS_IN_A_ROW = 10
 # How many counters are tried as the cause of an injected OOM, and for how many calls in a row one may raise.
@@ -52,7 +56,8 @@ class RetryLoop:
     def __init__(self, runner: Runner) -> None:
         self._runner, self._run, self._context = runner, runner.run, runner.run.context
         self._first_failure: Failure | None = None  # The first that was not a probe's. It is logged.
-        self._restarts = 0
+        self._restarts = self._fresh_starts = 0
+        self._has_collected = False
 
     def recover_from(self, setback: Again | Failure) -> Outcome | None:
         """Returns None if the batch was skipped."""
@@ -173,15 +178,22 @@ class RetryLoop:
         asked, is_alone = figures(failure.error).asked, not self._context.ranks.in_lockstep
         if asked and is_alone and not run.plan.is_probe and self._move_results(at_least=asked):
             return True
-        is_states_turn = self._context.training and run.host_state.is_first_to_give_way(run.plan.is_probe)
-        if is_states_turn and self._offload_optimizer_state():
+        if self._context.training and self._afresh_if(
+            self._context.offloader.undo_probe_or_move_state(run.plan.is_probe)
+        ):
+            return True
+        if is_alone and not run.plan.is_probe and self._afresh_if(defragment(failure.error)):
+            self._first_failure = self._first_failure or failure
             return True
         gc.collect(1)  # Young cycles only, since a full collection costs many steps.
         release(failure.device(run.device))
         if run.slot.make_solitary():
             return True  # Other threads had the memory, which says nothing about this batch.
-        if not run.plan.is_probe:
-            self._first_failure = self._first_failure or failure
+        if not run.plan.is_probe and self._first_failure is None:
+            self._first_failure = failure
+            self._context.journal.held_by_traceback(
+                held_by_last_traceback(self._context.model_index.model, run.device), asked
+            )
         if run.size is None:
             return False
         run.look_closer()
@@ -190,7 +202,10 @@ class RetryLoop:
         run.failed_plans.append(run.plan)
         with self._context.lock:
             following = self._context.planner.failed(run.request(), run.plan)
-        if following is not None and self._changes_result(following):
+        if following is not None and following.is_paged and not run.plan.is_paged and not run.plan.is_probe:
+            if not self._make_room():  # Either costs far less than paging.
+                self._collect_garbage()
+        elif following is not None and self._changes_result(following):
             self._make_room()  # What could wait on the host must never be the reason for an inexact result.
         elif following is not None and self._context.planner.goes_past("offload", following):
             self._offload_optimizer_state()
@@ -287,22 +302,31 @@ class RetryLoop:
 
     def _move_results(self, at_least: int = 1) -> bool:
         run, context = self._run, self._context
-        with context.lock:
-            in_model = context.model_index.metrics  # There may have been no room to take a snapshot.
-            lists = run.snapshot.metrics_lists() if run.has_begun else ListStates.of(in_model)
-            has_moved = context.results.make_room([lists], at_least)
-        if has_moved := context.ranks.any(has_moved):
-            release(run.device)
-            self._forget_failures()
-        return has_moved
+        # There may have been no room to take a snapshot.
+        metrics = run.snapshot.metrics if run.has_begun else context.model_index.metrics
+        if has_moved := context.offloader.move_results(metrics, context.training, at_least):
+            context.journal.results_moved()
+        return self._afresh_if(context.ranks.any(has_moved))
 
     def _offload_optimizer_state(self) -> bool:
+        return self._afresh_if(self._context.offloader.move_state(self._context.training))
+
+    def _collect_garbage(self) -> bool:
+        """Only once, since each failed attempt may leave some."""
+        if self._has_collected:
+            return False
+        before, self._has_collected = in_use(self._run.device), True
+        gc.collect()
+        return self._afresh_if(in_use(self._run.device) < before)
+
+    def _afresh_if(self, has_made_room: bool) -> bool:
         """The batch then starts again from the top of the ladder, since it may need no other remedy."""
-        optimizers, training = self._context.model_index.optimizers, self._context.training
-        if has_made_room := self._run.host_state.make_room(optimizers, training):
-            release(self._run.device)
-            self._forget_failures()
-        return has_made_room
+        if not has_made_room or self._fresh_starts == _MAX_FRESH_STARTS:
+            return False
+        self._fresh_starts += 1
+        release(self._run.device)
+        self._forget_failures()
+        return True
 
     def _toggle_split_only(self) -> bool:
         with self._context.lock:
@@ -355,6 +379,11 @@ def roll_back_for_good(runner: Runner) -> None:
     """Leave everything as it was before a batch that is skipped, or at which the run stops."""
     runner.abort()
     if runner.run.has_begun:
+        runner.run.precautions.undo_writes(for_good=True)
         runner.run.restore()
-    if runner.run.side_effects is not None:
-        runner.run.side_effects.compare_samples()
+    try:
+        if runner.run.side_effects is not None:
+            runner.run.side_effects.compare_samples()
+    except WeightsChanged:
+        if not runner.run.precautions.can_undo_writes:
+            raise

@@ -64,7 +64,11 @@ def commit(runner: Runner, recovered_from: Failure | None = None) -> None:
     if len(run.plan.sizes) > 1 and run.profile.findings.latest is not None:
         run.profile.findings.latest.was_trained_in = True
     with context.lock:
-        run.plan = context.planner.succeeded(run.request(), run.plan)
+        request, pager = run.request(), run.precautions.pager
+        run.plan = context.planner.succeeded(request, run.plan)
+        run.precautions.succeeded(run.plan, request.size)
+        if pager is not None and pager.has_met_oom and not run.plan.is_paged:
+            context.planner.fitted_only_with_pager(request, run.plan)
     if recovered_from is not None:
         context.journal.recovered(recovered_from, run.plan, caveats)
     context.journal.add(*caveats)

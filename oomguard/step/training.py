@@ -14,7 +14,7 @@ from oomguard.batches import detached
 from oomguard.batches.leaves import Path
 from oomguard.context import Again
 from oomguard.introspection.tensors import without_subclass
-from oomguard.memory.device import drop_failed_backward
+from oomguard.memory.device import drop_failed_backward, release
 from oomguard.memory.recognise import is_oom
 from oomguard.optimizer import GuardedUpdates
 from oomguard.patching import weakly
@@ -31,7 +31,7 @@ from oomguard.split.formula import MEAN, MayBeClamped, Total, Undetermined, Way,
 from oomguard.split.graph import with_graph_of, without_nan
 from oomguard.split.observers import NeedsActivations, activations_dropped
 from oomguard.split.weights import Slopes, Weighted, loss_parts
-from oomguard.step.batch_run import BatchRun
+from oomguard.step.batch_run import Around, BatchRun
 from oomguard.step.interface import Backward, Outcome, loss_of
 from oomguard.step.micro_batches import MicroBatches
 
@@ -52,14 +52,16 @@ class Training:
     _hooks_have_run = False
     _counts_first = False  # An earlier attempt could not weight its micro-batches as they went by.
 
-    def __init__(self, run: BatchRun, backward: Backward, updates: GuardedUpdates) -> None:
-        self.run, self._backward, self._updates = run, backward, updates
+    def __init__(
+        self, run: BatchRun, backward: Backward, updates: GuardedUpdates, measure: Around | None
+    ) -> None:
+        self.run, self._backward, self._updates, self._measure = run, backward, updates, measure
         self._offloads = run.profile.batches_to_offload > 0
 
     def run_whole(self) -> Outcome:
         run = self.run
         with torch.enable_grad(), self._watching():
-            output = run.call_on_whole()
+            output = run.call_on_whole(self._measure)
             loss = loss_of(output)
             self._after_first_forward()
             if loss is not None:
@@ -108,12 +110,13 @@ class Training:
 
     def make_room(self) -> bool:
         run = self.run
-        has_any = run.has_begun and (bool(run.gradients.offloadable()) or self._carries)
+        can_move = run.has_begun and run.device.type == "cuda"
+        has_any = can_move and (bool(run.gradients.offloadable()) or self._carries)
         if self._offloads or not run.context.ranks.any(has_any):
             return False
         self._offloads = True
         if has_any:
-            run.gradients.offload(run.host_state.budget)
+            self._move_to_host(run.gradients.offloadable())
         return True
 
     def finish(self, skipped: bool) -> None:
@@ -127,6 +130,9 @@ class Training:
             self._merge_gradients()
             if hooks is not None and hooks.after:
                 self._updates.run(hooks.call_after_accumulation)
+        if context.ranks.count > 1 and self.run.failures:
+            # NCCL allocates at the first use of each algorithm, outside torch's cache.
+            release(self.run.device)
         with _NOTHING if hooks is None else hooks.muted():
             context.ranks.finish(skipped)
 
@@ -266,7 +272,7 @@ class Training:
         if is_due and len(self.run.plan.sizes) > ADDED_IN_HALF_PRECISION:
             self._carries |= gradients.are_aside and gradients.has_half_precision()
             if self._carries:
-                gradients.carry(on_host=self._offloads)
+                gradients.carry(self._move_to_host if self._offloads else None)
 
     def _backpropagate_call(
         self, call: Call, weighted: Weighted, backward: Callable[[Tensor], object] = Tensor.backward
@@ -311,10 +317,13 @@ class Training:
             if run.is_native and gradients.has_earlier and are_used_in_backward(gradients.parameters):
                 gradients.merge()
             if self._offloads:
-                gradients.offload(run.host_state.budget)
+                self._move_to_host(gradients.offloadable())
         with _NOTHING if run.side_effects is None else run.side_effects.backward(loss, run.is_thorough):
             # A Tensor subclass's `backward` disables `__torch_function__`, which recomputed blocks need.
             backward(loss if run.is_native and not run.plan.levels else without_subclass(loss))
+
+    def _move_to_host(self, gradients: list[Tensor]) -> None:
+        self.run.context.offloader.move(gradients, skip_census=True)
 
     def _end_passes(self) -> None:
         if self.run.side_effects is not None:
@@ -326,7 +335,7 @@ class Training:
     def _merge_gradients(self) -> None:
         gradients = self.run.gradients
         if gradients.has_earlier and gradients.merging_allocates:
-            self._updates.run(gradients.merge, self.run.context.model_index.optimizers)
+            self._updates.run(gradients.merge)
         else:
             gradients.merge()
 

@@ -11,9 +11,10 @@ import torch
 from oomguard.context import Again
 from oomguard.errors import CannotRecover, Restart
 from oomguard.memory.device import still_works
-from oomguard.memory.recognise import Kind, classify
+from oomguard.memory.recognise import Kind, classify, confirm
 from oomguard.remedies import RemedyFailed, remedy_class
 from oomguard.reporting.failure import Failure
+from oomguard.snapshot.side_effects import WeightsChanged
 from oomguard.split.batch_norm import SINGLE_SAMPLE
 from oomguard.step.batch_run import BatchRun
 from oomguard.step.injection import is_injected
@@ -26,6 +27,8 @@ def triage(run: BatchRun, error: Exception) -> Again | Failure | None:
     """None for an error that no other attempt can avoid."""
     if not is_from_the_step(run, error):
         return _triage_own(run, error)
+    if classify(error) is not None:
+        confirm(error, run.device)  # That may make it sure.
     kind = classify(error)
     if kind is Kind.OOM or (kind is Kind.AMBIGUOUS and _is_worth_retrying(run)):
         return _record(run, error)
@@ -59,10 +62,20 @@ def is_from_the_step(run: BatchRun, error: Exception) -> bool:
 def _triage_own(run: BatchRun, error: Exception) -> Again | None:
     if isinstance(error, Restart):
         return Again(str(error))
+    can_undo = run.precautions.can_undo_writes and not run.context.ranks.in_lockstep
+    if isinstance(error, WeightsChanged) and can_undo:
+        run.call_only_once(error.parameter)
+        return Again("the step changes weights, and so must be called once")
     if isinstance(error, RemedyFailed):
         # Ranks in lockstep would all have to drop the remedy, and the others may not have seen the fault.
-        if error.torn or error.name not in run.plan.levels or run.context.ranks.in_lockstep:
+        if (
+            (error.torn and not can_undo)
+            or error.name not in run.plan.levels
+            or run.context.ranks.in_lockstep
+        ):
             return None
+        if error.torn:
+            run.call_only_once("a block")
         run.context.planner.drop(error.name, error.reason)
         title = remedy_class(error.name).title
         run.context.journal.warn_once(f"{error.reason}. The run goes on without {title}.")

@@ -8,8 +8,13 @@ import torch
 
 from tests import emucuda
 
-CUDA_FOLDERS = ("cuda", "emucuda")
+CUDA_FOLDERS = ("cuda", "emucuda", "paging")
 SLOW_ON_CUDA = pytest.mark.cpu_only("The emulator has time for the main cases only.")
+
+
+def NEEDS_A_HOST(test):
+    """The test moves tensors to the host, which frees nothing on a CPU."""
+    return pytest.mark.emulated(pytest.mark.any_device(test))
 
 
 def pytest_addoption(parser):
@@ -25,7 +30,9 @@ def pytest_ignore_collect(collection_path, config):
     """`-m cuda` must work in a bare checkout, which lacks the libraries that other tests import."""
     if not config.option.markexpr.startswith("cuda") or not collection_path.match("test_*.py"):
         return None
-    if emucuda.active() and re.search(r"mark\.(any_device|emulated)", collection_path.read_text()):
+    if emucuda.active() and re.search(
+        r"mark\.(any_device|emulated)|NEEDS_A_HOST", collection_path.read_text()
+    ):
         return None
     return collection_path.parent.name not in CUDA_FOLDERS or None
 

@@ -48,9 +48,12 @@ class Run:
                 self.optimizer.zero_grad()
         return self
 
-    def devices_of_state(self):
-        states = self.optimizer.state.values()
-        return {value.device.type for state in states for value in state.values() if value.numel() > 1}
+    def has_state_on_host(self):
+        tensors = [
+            one for state in self.optimizer.state.values() for one in state.values() if one.numel() > 1
+        ]
+        assert all(tensor.is_cuda for tensor in tensors)
+        return not all(map(emucuda.is_on_card, tensors))
 
     def assert_same_as_unguarded(self, steps, optimizer=runs.adamw, **tolerance):
         plain, tolerance = Run(optimizer, guarded=False).train(steps), tolerance or IDENTICAL
@@ -72,18 +75,18 @@ OPTIMIZERS = {
 def test_from_the_first_step(name):
     run = Run(OPTIMIZERS[name]).train(3, room())
 
-    assert "cpu" in run.devices_of_state() and run.guard.stats.verdict == "exact"
+    assert run.has_state_on_host() and run.guard.stats.verdict == "exact"
     run.assert_same_as_unguarded(3, OPTIMIZERS[name])
 
 
 def test_it_leaves_in_mid_run_and_returns_with_the_memory():
     run = Run().train(2)
     run.train(3, room(-0.4))
-    assert run.guard.stats.ooms and "cpu" in run.devices_of_state()
+    assert run.guard.stats.ooms and run.has_state_on_host()
 
     run.train(14)
 
-    assert run.devices_of_state() == {"cuda"}
+    assert not run.has_state_on_host()
     run.assert_same_as_unguarded(19)
 
 
@@ -96,10 +99,10 @@ def test_it_gives_way_to_an_evaluation():
     with room(0.3):
         with torch.no_grad():
             found = run.guard.run(lambda part: run.model(part).sum(), image)
-        assert "cpu" in run.devices_of_state()
+        assert run.has_state_on_host()
     run.train(2)
 
-    assert found == expected and run.devices_of_state() == {"cuda"}
+    assert found == expected and not run.has_state_on_host()
     run.assert_same_as_unguarded(4)
 
 
@@ -136,7 +139,7 @@ def test_state_that_is_replaced_by_tensors_computed_from_it():
         run = Run(guarded=guarded)
         with room() if guarded else nullcontext():
             run.train(2)
-            assert ("cpu" in run.devices_of_state()) == guarded
+            assert (run.has_state_on_host()) == guarded
             for state in run.optimizer.state.values():
                 state.update(exp_avg=torch.zeros_like(state["exp_avg"]), exp_avg_sq=state["exp_avg_sq"] / 2)
             return run.train(2).model
@@ -180,7 +183,8 @@ def test_the_diagnosis_when_the_state_must_stay(monkeypatch, remedies):
     assert ("The host's memory was the limit" if "offload" in remedies else '"offload"') in str(stop.value)
 
 
-def test_state_that_could_leave_is_not_blamed_for_a_sample_that_is_too_large():
+def test_state_that_could_leave_is_not_blamed_for_a_sample_that_is_too_large(monkeypatch):
+    monkeypatch.setattr(budget, "host_room", lambda *_, **__: 3 * LARGE_WEIGHTS - emucuda.registered_bytes())
     run = Run(width=1024, wait=0)
     image = torch.zeros(1, 1, 1024, dtype=torch.float64, device="cuda").expand(1, 24_000, 1024)
     run.workload.batch = image, image

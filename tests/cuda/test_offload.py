@@ -110,35 +110,26 @@ def test_a_write_to_a_saved_tensor_is_still_an_error():
         workload.train(1, guard=ONLY_OFFLOAD, limit=limit)
 
 
-def test_torch_func_is_named_as_the_obstacle(caplog):
+def test_a_step_that_uses_torch_func_is_paged(caplog):
     def loss(model, batch):
         return torch.func.grad(lambda hidden: hidden.sin().sum())(batch).sum() + model(batch).square().mean()
 
-    workload = deep(loss)
-
-    with pytest.raises(oomguard.OutOfRemedies):
-        workload.train(1, guard=ONLY_OFFLOAD, limit=workload.share(1 / 4))
+    assert_offloaded_exactly(deep(loss), 1 / 4)
 
     assert "the step uses torch.func" in caplog.text
 
 
 @pytest.mark.parametrize(("ranks", "fits"), [(1, True), (8, False)])
 def test_the_hosts_room_is_shared_between_the_ranks_and_named_when_it_is_the_limit(monkeypatch, ranks, fits):
-    workload = deep()
-    room = 2 * workload.needed()
+    workload, room = deep(), 4 * 2**20  # The pool grows by 2 MiB at least.
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
-    monkeypatch.setattr(budget, "host_room", lambda *_, **__: room - pinned_bytes() + before)
-    before = pinned_bytes()
+    monkeypatch.setattr(budget, "host_room", lambda *_, **__: room - emucuda.registered_bytes())
 
     if fits:
         return assert_offloaded_exactly(workload, 1 / 4)
     with pytest.raises(oomguard.OutOfRemedies, match="The host's memory was the limit"):
         workload.train(1, guard=ONLY_OFFLOAD, limit=workload.share(1 / 4))
-    assert pinned_bytes() - before <= room / ranks
-
-
-def pinned_bytes():
-    return torch.cuda.host_memory_stats().get("active_bytes.current", 0)
+    assert not emucuda.registered_bytes()
 
 
 def test_the_count_of_a_storages_users_is_what_offloading_takes_it_for():

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from oomguard import Guard
+from oomguard.paging.card import is_away
 from oomguard.testing import memory_limit
 from tests import runs
 
@@ -52,8 +53,8 @@ def test_an_output_that_is_updated_in_place_is_joined_by_its_last_value():
     assert Guard(model, micro_batch_size=2).backward(step, torch.ones(8, 2))["step"] == seen
 
 
-@pytest.mark.parametrize(("room", "place"), [("110MiB", "cuda"), ("50MiB", "cpu")])
-def test_outputs_that_cannot_be_joined_on_the_device_are_joined_on_the_host(room, place, caplog):
+@pytest.mark.parametrize(("room", "place"), [("110MiB", "card"), ("50MiB", "host")])
+def test_outputs_that_cannot_be_joined_on_the_device_are_joined_on_the_host(room, place):
     def step(part):
         features = model(part).tanh_()  # 64 MiB for the whole batch.
         return {"features": features, "first": features[:, 0, 0].clone(), "ids": part[:, 0, 0].cpu()}
@@ -70,6 +71,5 @@ def test_outputs_that_cannot_be_joined_on_the_device_are_joined_on_the_host(room
         output = guard.run(step, inputs)
 
     torch.testing.assert_close(output, expected, check_device=False, **runs.EXACT)
-    assert [value.device.type for value in output.values()] == [place, "cuda", "cpu"]
-    assert guard.stats.ooms == ooms > 0
-    assert sum("returned as a CPU tensor" in line for line in runs.warnings_in(caplog)) == (place == "cpu")
+    assert [value.device.type for value in output.values()] == ["cuda", "cuda", "cpu"]
+    assert is_away(output["features"]) == (place == "host") and guard.stats.ooms == ooms > 0

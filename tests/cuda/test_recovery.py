@@ -64,18 +64,14 @@ def test_a_split_run_ends_with_the_same_weights(segments, window, fused):
     torch.testing.assert_close(result, expected, **EXACT)
 
 
-def test_any_capacity_is_exact_or_stops(segments):
-    model, batches, outcomes = network(), padded_batches(2), []
+def test_any_capacity_is_exact(segments):
+    model, batches, had_ooms = network(), padded_batches(2), []
     expected, _ = train(model, batches)
     for room in ("512MiB", "48MiB", "24MiB", "6MiB", "2MiB"):
-        try:
-            result, stats = train(model, batches, room)
-        except oomguard.OutOfRemedies:
-            outcomes.append("stopped")
-        else:
-            torch.testing.assert_close(result, expected, **EXACT)
-            outcomes.append("recovered" if stats.ooms else "fitted")
-    assert outcomes[:2] == ["fitted", "recovered"] and outcomes[-1] == "stopped"
+        result, stats = train(model, batches, room)
+        torch.testing.assert_close(result, expected, **EXACT)
+        had_ooms.append(stats.ooms > 0)
+    assert had_ooms == [False, True, True, True, True] and "offload" in stats.remedies
 
 
 def test_one_large_sample_is_checkpointed(segments):
@@ -92,7 +88,7 @@ def test_one_large_sample_is_checkpointed(segments):
     torch.testing.assert_close(result, expected, **EXACT)
 
 
-def test_a_sample_that_cannot_fit_stops_the_run():
+def test_a_sample_that_cannot_fit_stops_the_run(full_host):
     model, batches = network(), padded_batches(1)
     train(model, batches)  # cuBLAS takes its workspace now.
     one_long_sample = tuple(field.flatten(0, 1)[None] for field in batches[0])

@@ -83,7 +83,7 @@ def wide_on_the_second():
     return model, loss, batch
 
 
-def test_the_diagnosis_reads_the_one_that_failed():
+def test_the_diagnosis_reads_the_one_that_failed(full_host):
     model, loss, batch = wide_on_the_second()
 
     with pytest.raises(OutOfRemedies, match="Memory on cuda:1"), memory_limit("8MiB", "cuda:1"):

@@ -132,7 +132,7 @@ def test_weak_coupling_in_float32_is_found_while_tf32_is_off(balance, exact):
     assert guard.stats.exact == exact
 
 
-def test_the_diagnosis_does_not_take_torchs_workspaces_for_the_users_tensors():
+def test_the_diagnosis_does_not_take_torchs_workspaces_for_the_users_tensors(full_host):
     model, batch = nn.Linear(4, 4096).cuda(), torch.randn(1, 4096, 4).cuda()
     model(batch[:, :2]).sum().backward()
 

@@ -9,8 +9,8 @@ import torch
 from torch import nn, optim
 
 import oomguard
+from oomguard.paging import activations
 from oomguard.remedies import remedy_class
-from oomguard.remedies.offload import activations
 from tests.cuda.loops import Loop, sweep
 from tests.remedies import workloads
 from tests.runs import CallLogger
@@ -53,7 +53,7 @@ def few_rows():
     ids=["a chunked head", "chunked encoders", "offloaded activations"],
 )
 def test_any_allocation_may_fail_while_a_remedy_is_on(monkeypatch, build, remedy, atol):
-    monkeypatch.setattr(activations, "_SMALLEST_BYTES", 1)
+    monkeypatch.setattr(activations, "SMALLEST", 1)
     workload = build()
     loss = workload.loss
 

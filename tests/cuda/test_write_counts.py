@@ -5,10 +5,10 @@ import torch
 
 from oomguard import Guard
 from oomguard.introspection.operators import OperatorMode
+from oomguard.introspection.schemas import Call
 from oomguard.introspection.tensors import versions_of
 from oomguard.introspection.writes import counting_writes, foreach_writers, is_counted
 from oomguard.optimizer import replay
-from oomguard.optimizer.operators import Call
 from oomguard.optimizer.replay import PROVED_DEVICES
 from tests.update.optimizers import FORMS, forms_of
 

@@ -31,6 +31,7 @@ NAMES = {
     "DDP": [
         "_get_active_ddp_module",
         "_module_parameters",
+        "_has_rebuilt_buckets",
         "_sync_buffers",
         "require_backward_grad_sync",
         "require_forward_param_sync",

@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import oomguard
 from tests import tinydevice
 from tests.distributed.jobs import local
 from tests.distributed.workers import process_group
+from tests.paging import jobs as paging
 from tests.remedies import workloads
 
 ON_CUDA = [pytest.mark.cuda, pytest.mark.emulated]
@@ -90,3 +92,43 @@ def test_fsdp2_says_why_it_does_not_chunk(on_ranks):
     _, short = on_ranks(why_it_stops, "head", "chunking", 1 / 3, "fsdp")
 
     assert '"chunking" could not be used: under FSDP2' in short
+
+
+@pytest.mark.cuda
+@pytest.mark.emulated
+def test_fsdp2_says_why_it_does_not_page(on_ranks):
+    _, short = on_ranks(why_it_stops, "state", "offload", 1 / 8, "fsdp")
+
+    assert '"offload" cannot help, because' in short and "FSDP2" in short
+
+
+def larger_than_the_card(has_bucket_views):
+    def train(guarded):
+        with oomguard.offload() if guarded else nullcontext():
+            model = DistributedDataParallel(
+                copy.deepcopy(job.model).cuda(), gradient_as_bucket_view=has_bucket_views
+            )
+        optimizer = job.optimizer(model.parameters())
+        guard, batch = oomguard.Guard(model, optimizer, wait=0), [(one + rank).cuda() for one in job.batch]
+        for _ in range(3):
+            guard.backward(partial(job.loss, model), batch) if guarded else job.loss(model, batch).backward()
+            (guard if guarded else optimizer).step()
+            optimizer.zero_grad()
+        return paging.on_host(model), guard.stats.remedies
+
+    with process_group() as rank:
+        job = paging.full_training(layers=12)
+        expected, _ = train(guarded=False)
+        with paging.card(42 * paging.MIB) if rank == 1 else nullcontext():
+            found, remedies = train(guarded=True)
+        torch.testing.assert_close(found, expected, **paging.SAME)
+        return remedies
+
+
+@pytest.mark.cuda
+@pytest.mark.emulated
+@pytest.mark.parametrize("has_bucket_views", [False, True])
+def test_ddp_pages_a_model_that_is_larger_than_one_ranks_card(on_ranks, has_bucket_views):
+    calm, short = on_ranks(larger_than_the_card, has_bucket_views)
+
+    assert not calm and "offload" in short

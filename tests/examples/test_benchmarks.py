@@ -1,10 +1,14 @@
 """The benchmark still runs. Only its counts are checked, never its times."""
 
 import importlib
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
-from benchmarks.__main__ import SECTIONS, markdown
+from benchmarks.__main__ import SECTIONS
+from benchmarks.tables import markdown
 from tests.integrations.loops import fresh_accelerator
 
 
@@ -42,8 +46,19 @@ def test_the_guard_adds_no_more_waits_than_it_may():
 
 @pytest.mark.cuda
 @pytest.mark.emulated
-def test_the_guard_trains_whole_batches_in_less_memory_than_they_need():
-    rows = measured("whole_batches")
-    least = {row["workload"]: row for row in rows if "the least" in row["method"]}
-    assert float(least["AdamW"]["memory"]) < 0.4
-    assert least["AdamW"]["KiB to the host"] != "0"
+def test_paging_moves_little_more_than_is_missing():
+    for row in measured("traffic"):
+        assert row["same weights"] == "yes"
+        assert row["method"] != "`offload()`" or float(row["out / missing"]) < 1.2
+
+
+@pytest.mark.cuda
+@pytest.mark.emulated
+def test_the_page_for_a_gpu_goes_on_past_a_failure(tmp_path):
+    page = tmp_path / "page.md"
+    command = [sys.executable, "-m", "benchmarks.gpu", "--small", "--output", page, "missing", "pool"]
+
+    result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+
+    assert result.returncode == 1 and "**Failed:**" in page.read_text()
+    assert "| cuBLAS, float32 | yes |" in page.read_text()

@@ -183,6 +183,7 @@ def injecting(device, counter, failing_calls):
     return loss
 
 
+@pytest.mark.cpu_only("On a GPU the pager gets past the fault.")
 def test_a_counter_that_injects_faults_is_left_alone_once_every_retry_has_failed(device):
     learner, batches = Learner(), padded_batches(3, 8)
     learner.injector = SimpleNamespace(calls=0)
@@ -210,7 +211,7 @@ def test_a_counter_that_provokes_an_impossible_allocation_is_found_at_once(devic
     assert (stats.ooms, stats.caveat_codes, stats.remedies) == (1, ("injection_state_left",), ("split",))
 
 
-def test_a_batch_that_never_fits_leaves_the_counters_as_they_were(device):
+def test_a_batch_that_never_fits_leaves_the_counters_as_they_were(full_host, device):
     learner, batches = Learner(), padded_batches(1, 2, positions=2000)
 
     with pytest.raises(OutOfRemedies), device.free(40_000):

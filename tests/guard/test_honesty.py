@@ -225,9 +225,22 @@ def halving_in_place(model, batch):
     return token_loss(model, batch)
 
 
-def test_a_step_that_changed_its_batch_in_place_stops_the_run(device):
+def test_a_step_that_changed_its_batch_in_place_is_retried_on_the_original(device):
+    model, batches = network(), padded_batches(1, 8)
+
+    guarded = train(model, copy.deepcopy(batches), failing_once(device, halving_in_place), guard={})
+
+    guarded.assert_same_as(train(model, batches, halving_in_place))
+    assert guarded.guard.stats.ooms == 1
+
+
+def test_such_a_step_stops_the_run_if_it_has_never_done_that_before(device):
+    model, (batch,) = network(), padded_batches(1, 8)
+    guard, losses = Guard(model), [token_loss, failing_once(device, halving_in_place)]
+
     with pytest.raises(OutOfRemedies, match="in place"):
-        train(network(), padded_batches(1, 8), failing_once(device, halving_in_place), guard={})
+        for loss in losses:
+            guard.backward(lambda part, loss=loss: loss(model, part), batch)
 
 
 def test_the_way_out_for_such_a_step_works():
@@ -315,13 +328,21 @@ def moving_average(model, batch):
     ("loss", "reason"),
     [
         (backward_inside, r"calling `backward\(\)`"),
-        (moving_average, "changes the weights of `0.weight`"),
         (lambda m, b: OUTSIDE * token_loss(m, b), "neither the model nor the optimizer"),
     ],
 )
 def test_what_cannot_be_taken_back_stops_the_run(device, loss, reason):
     with pytest.raises(OutOfRemedies, match=reason):
         train(network(), padded_batches(1, 8), failing_once(device, loss), guard={})
+
+
+def test_a_step_that_changes_weights_is_undone_and_stays_whole(device):
+    model, batches = network(), padded_batches(3, 8)
+
+    guarded = train(model, batches, failing_once(device, moving_average), guard={})
+
+    guarded.assert_same_as(train(model, batches, moving_average))
+    assert guarded.guard.stats.ooms == 1 and guarded.guard.stats.micro_batch_size == 8
 
 
 def test_a_tensor_that_only_the_optimizer_knows_is_handled(device):

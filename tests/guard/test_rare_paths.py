@@ -157,18 +157,20 @@ def test_a_weight_that_the_step_clamps(device, highest, options):
     assert guarded.guard.stats.ooms == 1 and guarded.guard.stats.exact
 
 
-@pytest.mark.parametrize("calls", [1, 100])
-def test_a_weight_that_the_step_sets_from_its_rows_stops_a_split(calls):
+def test_a_weight_that_the_step_sets_from_its_rows_keeps_the_batch_whole():
     def loss(model, batch):
         if next(writes, False):
             with torch.no_grad():
                 model[0].bias.fill_(batch[0].mean())
         return token_loss(model, batch)
 
-    writes = iter([True] * calls)
+    model, batches, writes = network(), padded_batches(1, 8), iter([True] * 100)
 
-    with pytest.raises(OutOfRemedies, match=r"changes the weights of `0\.bias`"):
-        train(network(), padded_batches(1, 8), loss, guard={"micro_batch_size": 4})
+    train(model, batches, loss, guard={"micro_batch_size": 4}).assert_same_as(train(model, batches, loss))
+
+    writes = iter([True])
+    with pytest.raises(OutOfRemedies, match=r"changes the weights of `0\.bias`, and did not do so again"):
+        train(model, batches, loss, guard={"micro_batch_size": 4})
 
 
 class Tagged(torch.Tensor):
@@ -260,9 +262,9 @@ def test_batch_norm_that_the_guard_was_not_given_cannot_take_single_samples():
         Guard(model, micro_batch_size=1).run(lambda x: norm(model(x).mean(1)), padded_batches(1, 4)[0][0])
 
 
-def test_an_evaluation_batch_that_cannot_fit_is_skipped(device, caplog):
+def test_an_evaluation_batch_that_cannot_fit_is_skipped(full_host, device, caplog):
     model, inputs = network(), padded_batches(1, 4, 400)[0][0]
-    guard = Guard(model, on_failure="skip")
+    guard = Guard(model, on_failure="skip", wait=0)
 
     with device.free(6000):
         assert guard.run(model, inputs) is None
@@ -288,7 +290,7 @@ def test_a_step_needs_an_optimizer():
         Guard(network()).step()
 
 
-def test_a_scaler_does_not_step_for_a_skipped_batch(device):
+def test_a_scaler_does_not_step_for_a_skipped_batch(full_host, device):
     model, batch = network(), padded_batches(1, 4, 400)[0]
     guard = Guard(model, runs.adamw(model.parameters()), torch.amp.GradScaler("cpu"), on_failure="skip")
     before = {name: weight.clone() for name, weight in model.state_dict().items()}

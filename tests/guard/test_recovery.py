@@ -17,6 +17,7 @@ from oomguard import Guard, OutOfRemedies
 from oomguard.step.retry import MAX_SKIPS_IN_A_ROW
 from oomguard.step.triage import MAX_AMBIGUOUS
 from tests import runs
+from tests.cuda.selection import NEEDS_A_HOST
 from tests.runs import (
     EXACT,
     ONLY_SPLIT,
@@ -40,8 +41,8 @@ def test_the_same_weights_whatever_fits(device, rows):
 
     guarded.assert_same_as(train(model, batches, clip=0.1))
     assert (guarded.guard.stats.ooms > 0) == (rows < 30)
-    # Where two samples never fit together, no gradients can be compared.
-    assert guarded.guard.stats.verdict == ("exact" if rows > 1 else "unchecked")
+    # Where two samples never fit together, only paging lets their gradients be compared.
+    assert guarded.guard.stats.verdict == ("exact" if rows > 1 or device.DEVICE == "cuda" else "unchecked")
 
 
 def test_a_failure_halfway_through_backward_keeps_the_windows_earlier_gradients(device):
@@ -60,6 +61,7 @@ def test_a_failure_halfway_through_backward_keeps_the_windows_earlier_gradients(
     assert "1 in backward" in guarded.guard.report()
 
 
+@NEEDS_A_HOST
 def test_a_window_that_fits_without_the_guard_fits_with_it(device):
     model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(12))).double()
     batches = [torch.randn(1, 64, dtype=torch.float64) for _ in range(6)]
@@ -109,14 +111,14 @@ def test_a_sample_that_does_not_fit_stops_the_run_with_the_way_out(device):
     assert (str(copied), copied.diagnosis) == (str(stop.value), stop.value.diagnosis)
 
 
-def test_a_batch_that_cannot_be_cut_names_the_way_out(device):
+def test_a_batch_that_cannot_be_cut_names_the_way_out(full_host, device):
     model, ((inputs, labels),) = network(), padded_batches(1, 32)
 
     with pytest.raises(OutOfRemedies, match="split="), room_for(4, model, (inputs, labels)):
         Guard(model).backward(lambda b: token_loss(model, b[:2]), (inputs, labels, torch.zeros(7)))
 
 
-def test_skipping_is_counted_and_bounded(device, caplog):
+def test_skipping_is_counted_and_bounded(full_host, device, caplog):
     model, small, large = network(), padded_batches(1, 4)[0], padded_batches(1, 2, positions=4000)[0]
     guard = Guard(model, on_failure="skip")
 
@@ -291,7 +293,7 @@ def test_bf16_is_a_last_resort_that_is_announced(device, caplog):
     assert all(parameter.dtype == torch.float32 for parameter in guarded.model.parameters())
 
 
-def test_no_checkpoint_is_written_halfway_through_a_line_search(device, tmp_path):
+def test_no_checkpoint_is_written_halfway_through_a_line_search(full_host, device, tmp_path):
     model, (batch,), calls = network(), padded_batches(1, 1, positions=2000), []
     guard = Guard(model, torch.optim.LBFGS(model.parameters(), max_iter=3), checkpoint_dir=tmp_path)
 

@@ -15,7 +15,7 @@ from tests.integrations.modules import loader
 def fresh_accelerator(**options):
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
-    return Accelerator(cpu=tinydevice.DEVICE == "cpu", **options)
+    return Accelerator(**{"cpu": tinydevice.DEVICE == "cpu"} | options)
 
 
 def accelerated(model, batches, *, guard=None, limit=None, accelerator=None, optimizer=runs.adamw, **options):

@@ -29,6 +29,7 @@ class Limit(L.Callback):
     on_predict_batch_end = on_validation_batch_end
 
 
+@pytest.mark.emulated
 @pytest.mark.any_device(default_device=False)
 @pytest.mark.parametrize("concatenates", [True, False])
 def test_the_trainers_logits_move_to_the_host(device, tmp_path, concatenates):

@@ -20,6 +20,8 @@ from tests.integrations.modules import Steps, loader, trainer_with
 # Each name, from one of the objects in `live_objects`. A function has its parameters' names.
 CONTRACT = {
     "call._call_callbacks_load_state_dict": "trainer checkpoint",
+    "call._call_callback_hooks": "trainer hook_name args monitoring_callbacks kwargs",
+    "call._call_lightning_module_hook": "trainer hook_name args pl_module kwargs",
     "call._call_strategy_hook": "trainer hook_name args kwargs",
     "closure._backward_fn": None,
     "closure._step_fn": None,

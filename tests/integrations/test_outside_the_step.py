@@ -108,7 +108,7 @@ class Plateaus(modules.Tagger):
 
 
 @pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_train_epoch_end"])
-def test_resuming_between_epochs_loses_no_epoch_shuffle_or_schedule(device, tmp_path, hook):
+def test_resuming_between_epochs_loses_no_epoch_shuffle_or_schedule(full_host, device, tmp_path, hook):
     module, rows = Plateaus(), list(zip(*runs.padded_batches(1, 12)[0], strict=True))
 
     def fit(*callbacks, checkpoint=None):
@@ -183,7 +183,7 @@ class Peeks(L.Callback):
 @pytest.mark.parametrize(
     ("kind", "hook"), [(Norms, "on_before_optimizer_step"), (Peeks, "on_before_backward")]
 )
-def test_a_hook_within_the_step_is_blamed_and_not_the_model(device, tmp_path, kind, hook):
+def test_a_hook_within_the_step_is_blamed_and_not_the_model(full_host, device, tmp_path, kind, hook):
     error, guard = stopped_fit(modules.Tagger(), runs.padded_batches(1, 2), tmp_path, kind())
 
     assert f"{hook}` at step 0" in str(error) and "one tensor at a time" in str(error)
@@ -192,7 +192,7 @@ def test_a_hook_within_the_step_is_blamed_and_not_the_model(device, tmp_path, ki
 
 @pytest.mark.cuda
 @pytest.mark.emulated
-def test_a_model_that_cannot_move_to_the_device(device):
+def test_a_model_that_cannot_move_to_the_device(full_host, device):
     module = modules.Tagger()
     module.table = torch.nn.Embedding(2**16, 2**9)
 
@@ -262,7 +262,7 @@ def test_the_trainer_saves_no_step_that_it_has_not_counted(device, tmp_path):
     assert error.checkpoint is None and "had not yet counted" in str(error)
 
 
-def test_compute_metrics_is_blamed_and_not_the_collected_logits(device, tmp_path):
+def test_compute_metrics_is_blamed_and_not_the_collected_logits(full_host, device, tmp_path):
     def judge(predictions):
         ask_for_too_much()
 

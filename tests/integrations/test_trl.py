@@ -114,7 +114,7 @@ def test_a_split_of_ktos_batch_is_never_called_exact(tmp_path):
     assert guard.stats.verdict == "inexact" and "KL term" in guard.report()
 
 
-def test_an_oom_in_grpos_generation_is_named_and_its_way_out_works(device, tmp_path):
+def test_an_oom_in_grpos_generation_is_named_and_its_way_out_works(full_host, device, tmp_path):
     def job(generated):
         given, sizes = {"reward_funcs": variety}, {"per_device_train_batch_size": 4, "eval_strategy": "no"}
         data = texts("prompt", count=16)

@@ -31,10 +31,15 @@ def allocator(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "memory_stats", fake.memory_stats)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda index: (fake.free, 1000))
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda index: 300)
-    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda index: 100)
+    held = {
+        "reserved_bytes": {"all": {"current": 300, "peak": 300}},
+        "allocated_bytes": {"all": {"current": 100}},
+    }
+    monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", lambda index: held)
     monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda index: fake.fraction)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(is_integrated=False))
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda _: SimpleNamespace(is_integrated=False, total_memory=1000)
+    )
     return fake
 
 

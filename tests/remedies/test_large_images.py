@@ -1,10 +1,6 @@
-"""One image that does not fit, on an allocator that really refuses.
-
-`python -m tests.remedies.test_large_images` prints the table in docs/remedies.md.
-"""
+"""One image that does not fit, on an allocator that really refuses."""
 
 import copy
-import time
 
 import pytest
 import torch
@@ -12,9 +8,7 @@ from torch import nn
 
 from oomguard.introspection.devices import CPU
 from oomguard.remedies import BatchSize, Request
-from oomguard.remedies.checkpointing.blocks import find_blocks
-from tests import tinydevice
-from tests.remedies.models import UNet, flat_net, residual_net, separable_net
+from tests.remedies.models import flat_net, residual_net, separable_net
 from tests.remedies.simulation import blocks_of, planner_for, whole
 
 ALL = ("split", "checkpointing", "bf16")
@@ -105,29 +99,3 @@ def test_bf16_is_not_used_where_it_cannot_help(reason):
     assert not remedies.failed(request, remedies.plan(request))
     (sentence,) = remedies.untried(request)
     assert reason in sentence
-
-
-def measure(model):
-    """Memory is in step with the pixels, so the ratio of peaks is the ratio of images that fit."""
-    image, blocks, cells = torch.randn(1, 3, 256, 256), len(find_blocks(model)), []
-    for plan in (whole(), whole(blocks), whole(blocks, bf16=True)):
-        remedies = planner_for(model)
-        run = lambda: attempt(model, image, remedies, plan)  # noqa: B023, E731
-        model.zero_grad()
-        peak, start = tinydevice.needed_by(run), time.process_time()
-        run()
-        cells.append((peak, time.process_time() - start))
-    (peak, seconds), *others = cells
-    return " | ".join(f"{peak / size:.1f} | {took / seconds:.1f}" for size, took in others)
-
-
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    tinydevice.install()
-    for name, model in {
-        "12 depthwise-separable blocks": separable_net(12, 16),
-        "12 residual blocks": residual_net(12, 16),
-        "16 convolutions in a flat `Sequential`": flat_net(16, 16),
-        "U-Net, 4 levels": UNet(16, 4),
-    }.items():
-        print(f"| {name} | {measure(model)} |")

@@ -61,7 +61,7 @@ def test_persistent_workers_after_a_stop_between_epochs(tmp_path):
 def test_a_stop_in_the_optimizer_step(tmp_path):
     loop = Loop(tmp_path, network=parts.heavy_network, gradient_accumulation_steps=2)
 
-    error = loop.stop({(0, 0, "train"): partial(squeeze, parts.room_for_gradients(parts.heavy_network()))})
+    error = loop.stop({(0, 1, "train"): partial(squeeze, parts.room_for_gradients(parts.heavy_network()))})
 
     assert "in optimizer step" in str(error)
     loop.finish_and_compare(loop.stop({(0, 1, "train"): partial(squeeze, 6000)}, error.checkpoint))

@@ -138,7 +138,7 @@ def test_a_stop_in_the_optimizer_step(tmp_path, window):
     fit = Fit(tmp_path, module=module, accumulate_grad_batches=window, gradient_clip_val=0.1, max_epochs=2)
     squeeze = partial(squeezing, 0, room=parts.room_for_gradients(parts.heavy_network()))
 
-    error = fit.stop(squeeze(0))
+    error = fit.stop(squeeze(window - 1))
 
     assert "in optimizer step" in str(error) and "not exact" not in str(error)
     again = fit.stop(squeezing(0, window - 1, room=6000), checkpoint=error.checkpoint)

@@ -6,6 +6,8 @@ from tests import emucuda
 
 
 class EmulatedAllocator:
+    _pooled_at_reset = 0
+
     def td_install(self):
         """cuBLAS takes a workspace on each thread at its first use there, which no test should count."""
         ones = torch.ones(2, 2, device="cuda", requires_grad=True)
@@ -13,10 +15,14 @@ class EmulatedAllocator:
             torch.nn.functional.linear(ones, ones, ones[0]).sum().backward()
 
     def td_live(self):
-        return _requested_bytes()["current"]
+        return _requested_bytes()["current"] - emucuda.pooled_bytes()
 
     def td_peak(self):
-        return _requested_bytes()["peak"]
+        return _requested_bytes()["peak"] - self._pooled_at_reset
+
+    def td_reset_peak(self):
+        torch.cuda.reset_peak_memory_stats()
+        self._pooled_at_reset = emucuda.pooled_bytes()
 
     def td_count(self):
         return emucuda.counters()["allocations"]
@@ -30,7 +36,6 @@ class EmulatedAllocator:
     def td_fail_in(self, n):
         emucuda.fail_in(None if n < 0 else n)
 
-    td_reset_peak = staticmethod(torch.cuda.reset_peak_memory_stats)
     td_set_smallest = staticmethod(emucuda.set_smallest)
 
 

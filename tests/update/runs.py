@@ -74,7 +74,7 @@ class Sharded(Run):
 class Clipped(Run):
     def clip(self):
         if self.guarded:
-            return self.updates.clip_grad_norm_(self.weights, 0.5, optimizers=[self.optimizer])
+            return self.updates.clip_grad_norm_(self.weights, 0.5)
         return torch.nn.utils.clip_grad_norm_(self.weights, 0.5)
 
     def update(self):
@@ -90,7 +90,7 @@ class ClippedByAnyAction(Clipped):
         def action():
             return torch.nn.utils.clip_grad_norm_(self.weights, 0.5)
 
-        return self.updates.run(action, [self.optimizer]) if self.guarded else action()
+        return self.updates.run(action) if self.guarded else action()
 
 
 class Scaled(Run):

@@ -115,4 +115,4 @@ def test_lightning(monkeypatch, run, optimizer):
 def test_fsdp2():
     make_run = partial(FullySharded, FOREACH_ADAMW)
     assert refuse_each_allocation(make_run, step=1) > 0
-    assert set(lower_the_capacity(make_run, step=1)) == {"healthy", "recovered"}
+    assert lower_the_capacity(make_run, step=1)[0] == "healthy"

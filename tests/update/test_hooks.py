@@ -7,6 +7,7 @@ import torch
 from torch import optim
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from tests.cuda.selection import NEEDS_A_HOST
 from tests.update import runs
 from tests.update.harness import Run, active_modes, lower_the_capacity, refuse_each_allocation, step_with_room
 
@@ -26,11 +27,12 @@ def test_each_allocation_of_a_step_and_its_hooks(device, optimizer, run, step):
     assert refuse_each_allocation(partial(run, optimizer), step) > 0
 
 
+@NEEDS_A_HOST
 def test_a_step_and_its_hooks_go_on_with_no_room_at_all(device):
     assert set(lower_the_capacity(partial(runs.Hooked, FOREACH_ADAMW), step=2)) == {"healthy", "recovered"}
 
 
-def test_a_first_step_that_cannot_fit_rolls_back_what_its_pre_hook_wrote(device):
+def test_a_first_step_that_cannot_fit_rolls_back_what_its_pre_hook_wrote(full_host, device):
     run = runs.Hooked(FOREACH_ADAMW)
     run.prepare()
     before = [weight.tolist() for weight in run.weights]
@@ -39,7 +41,7 @@ def test_a_first_step_that_cannot_fit_rolls_back_what_its_pre_hook_wrote(device)
     assert run.hook_calls == ["before"] and [weight.tolist() for weight in run.weights] == before
 
 
-def test_a_later_step_that_cannot_fit_is_torn_once_a_pre_hook_has_run(device):
+def test_a_later_step_that_cannot_fit_is_torn_once_a_pre_hook_has_run(full_host, device):
     run = runs.FlatBuffers(partial(optim.SGD, weight_decay=0.1))  # Nothing can be offloaded.
     run.optimizer.register_step_pre_hook(lambda optimizer, *_: optimizer.param_groups[0].update(lr=0.5))
     run.train(1).prepare()

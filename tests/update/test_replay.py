@@ -8,6 +8,7 @@ from torch import optim
 
 from oomguard.errors import CannotRecover
 from oomguard.optimizer import replay
+from tests.cuda.selection import NEEDS_A_HOST
 from tests.update import runs
 from tests.update.harness import Run, refuse_each_allocation, step_with_room
 
@@ -85,6 +86,7 @@ class SmallGradients(runs.MixedDtypes):
 
 
 @pytest.mark.parametrize("foreach", [False, True])
+@NEEDS_A_HOST
 def test_adafactor_keeps_its_epsilon_while_memory_stays_short(foreach):
     make_optimizer = partial(DECAYING, lr=0.5, foreach=foreach)
     run = SmallGradients(make_optimizer).train(1)

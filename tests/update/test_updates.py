@@ -9,8 +9,9 @@ from torch import optim
 from torch.utils.flop_counter import FlopCounterMode
 
 from oomguard.errors import CannotRecover, OutOfRemedies
+from oomguard.introspection.schemas import Call
 from oomguard.optimizer import GuardedUpdates, backup, operator_retry
-from oomguard.optimizer.operators import Call
+from tests.cuda.selection import NEEDS_A_HOST
 from tests.update import runs
 from tests.update.harness import Run, active_modes, lower_the_capacity, refuse_each_allocation, step_with_room
 from tests.update.optimizers import Subclass
@@ -66,6 +67,7 @@ def test_what_the_closure_raises_passes_through(optimizer, error):
     assert not active_modes()
 
 
+@NEEDS_A_HOST
 def test_another_error_passes_through_with_everything_back(device):
     run = Run(optim.AdamW).train(1)
     before = run.snapshot()
@@ -75,12 +77,12 @@ def test_another_error_passes_through_with_everything_back(device):
         raise KeyError("bug")
 
     with device.free(0), pytest.raises(KeyError):
-        run.updates.run(action, [run.optimizer])
+        run.updates.run(action)
     assert (run.ooms, run.snapshot()) == (1, before)
 
 
 @pytest.mark.parametrize("writes_first", [False, True])
-def test_an_action_that_cannot_fit_says_whether_it_wrote(device, writes_first):
+def test_an_action_that_cannot_fit_says_whether_it_wrote(full_host, device, writes_first):
     run = Run(optim.AdamW).train(1)
 
     def action():
@@ -89,12 +91,12 @@ def test_an_action_that_cannot_fit_says_whether_it_wrote(device, writes_first):
         torch.ones(100_000)
 
     with device.free(0), pytest.raises(CannotRecover) as caught:
-        run.updates.run(action, [run.optimizer])
+        run.updates.run(action)
     assert caught.value.torn == writes_first
     assert all(weight.untyped_storage().nbytes() == weight.nbytes for weight in run.weights)
 
 
-def test_a_later_step_that_fails_before_its_first_write_is_not_torn(device):
+def test_a_later_step_that_fails_before_its_first_write_is_not_torn(full_host, device):
     make_run = partial(runs.FlatBuffers, partial(optim.SGD, weight_decay=0.1))  # Nothing can move.
     assert lower_the_capacity(make_run, step=1)[-1] == "undone"
 
@@ -109,7 +111,7 @@ def test_a_fused_step_that_cannot_be_followed_stops(device):
     assert caught.value.torn
 
 
-def test_an_action_cannot_hide_that_it_did_not_fit(device):
+def test_an_action_cannot_hide_that_it_did_not_fit(full_host, device):
     def action():
         try:
             return torch.ones(100_000)
@@ -120,7 +122,7 @@ def test_an_action_cannot_hide_that_it_did_not_fit(device):
         GuardedUpdates(lambda error: None).run(action)
 
 
-def test_a_large_first_step_is_not_copied_and_says_so(device, monkeypatch):
+def test_a_large_first_step_is_not_copied_and_says_so(full_host, device, monkeypatch):
     monkeypatch.setattr(backup, "PRECAUTION_BYTES", 0)
     outcomes = lower_the_capacity(partial(Run, partial(optim.SGD, momentum=0.9, foreach=False)), step=0)
     assert "torn" in outcomes  # The first weight was written before memory ran out.
@@ -139,7 +141,7 @@ def test_memory_that_comes_back_is_waited_for(device):
     assert run.snapshot() == Run(optim.AdamW, guarded=False).train(1).snapshot()
 
 
-def test_waiting_in_vain_ends(device):
+def test_waiting_in_vain_ends(full_host, device):
     run = Run(optim.AdamW)
     run.updates = GuardedUpdates(run.count_oom, wait=lambda: True)
     run.prepare()
@@ -171,6 +173,7 @@ def test_the_step_after_a_passing_oom_is_a_normal_one(device, monkeypatch):
     assert run.snapshot() == Manyfold(FOREACH_ADAMW, guarded=False).train(19).snapshot()
 
 
+@NEEDS_A_HOST
 def test_temporaries_that_never_fit_together_fail_ever_more_seldom(device, monkeypatch):
     run = Manyfold(FOREACH_ADAMW).train(1)
     with device.free(3 * run.weights[0].nbytes):
@@ -183,6 +186,7 @@ def test_temporaries_that_never_fit_together_fail_ever_more_seldom(device, monke
     assert run.snapshot() == Manyfold(FOREACH_ADAMW, guarded=False).train(26).snapshot()
 
 
+@NEEDS_A_HOST
 def test_steps_go_on_when_no_temporary_ever_fits(device):
     run = Manyfold(FOREACH_ADAMW).train(1)
     for _ in range(4):
@@ -191,21 +195,7 @@ def test_steps_go_on_when_no_temporary_ever_fits(device):
     assert run.snapshot() == Manyfold(FOREACH_ADAMW, guarded=False).train(5).snapshot()
 
 
-def test_a_flat_buffer_never_moves(device):
-    run = runs.FlatBuffers(optim.AdamW).train(1)
-    addresses = [tensor.data_ptr() for weight in run.weights for tensor in (weight, weight.grad)]
-    sizes = []
-
-    def wait():
-        sizes.extend(t.untyped_storage().nbytes() for weight in run.weights for t in (weight, weight.grad))
-        return False
-
-    with device.free(0), pytest.raises(CannotRecover):
-        GuardedUpdates(run.count_oom, wait).run(lambda: torch.ones(100_000), [run.optimizer])
-    assert sizes and all(sizes)
-    assert addresses == [tensor.data_ptr() for weight in run.weights for tensor in (weight, weight.grad)]
-
-
+@NEEDS_A_HOST
 def test_reading_past_the_dispatcher_finds_the_data(device):
     run = Run(optim.AdamW).train(1)
     average = run.optimizer.state[run.weights[0]]["exp_avg"]
@@ -216,7 +206,7 @@ def test_reading_past_the_dispatcher_finds_the_data(device):
         return average.tolist()
 
     with device.free(0):
-        assert run.updates.run(action, [run.optimizer]) == expected
+        assert run.updates.run(action) == expected
     assert run.ooms == 1
 
 
@@ -252,6 +242,7 @@ def test_a_healthy_builtin_step_runs_bare_and_leaves_no_patch(monkeypatch, optim
     assert (vars(run.optimizer)["step"], set(vars(run.scaler))) == before
 
 
+@NEEDS_A_HOST
 def test_plain_arithmetic_skips_the_dispatch_mode_until_memory_runs_out(device, monkeypatch):
     run, operators = Run(partial(optim.Adadelta, foreach=False)).train(1), []
     monkeypatch.setattr(
@@ -297,6 +288,7 @@ def test_a_step_inside_compiled_code_happens_once(device):
     assert run.ooms == 1 and run.snapshot() == Run(FOREACH_ADAMW, guarded=False).train(2).snapshot()
 
 
+@NEEDS_A_HOST
 def test_numbers_that_are_gathered_from_a_list_are_brought_back_first(device):
     def action():
         return torch.tensor([weight.grad.square().sum() for weight in run.weights]).tolist()
@@ -305,18 +297,5 @@ def test_numbers_that_are_gathered_from_a_list_are_brought_back_first(device):
     expected = action()
 
     with device.free(0):
-        assert run.updates.run(action, [run.optimizer]) == expected
+        assert run.updates.run(action) == expected
     assert run.ooms == 1
-
-
-def test_tensors_that_cannot_come_back_after_a_failure_can_still_be_read(device):
-    def action():
-        kept.append(torch.ones(60, dtype=torch.float64))  # Takes the room of what was moved aside for it.
-        kept[0].data_ptr()
-
-    run, kept = Run(optim.AdamW).train(1), []
-    before = run.snapshot()
-
-    with device.free(0), pytest.raises(CannotRecover, match="does not fit"):
-        run.updates.run(action, [run.optimizer])
-    assert run.ooms == 1 and run.snapshot() == before

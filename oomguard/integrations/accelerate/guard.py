@@ -57,6 +57,7 @@ class AccelerateGuard(Guard):
         self._steps = 0
         super().__init__(model, optimizer, accelerator.scaler, **options)
         self._feed = Feed(self.stats)
+        self._page_calls_of(accelerator, "load_state")
         # Held weakly, since the accelerator may hold this guard, which could then never be freed.
         weakref.finalize(self, protect_transfers(weakly(self._loaders), weakly(self._own_core)))
 

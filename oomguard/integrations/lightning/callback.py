@@ -130,7 +130,8 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
         super().setup(trainer, pl_module, stage)
         handler = self._run.stop_handler = self._shared_stop_handler(trainer)
         handler.core, handler.journal = self._run.core, self._journal
-        self._should_warn_unguarded = stage == "fit" and not pl_module.automatic_optimization
+        is_paged = trainer.strategy.root_device.type == "cuda" and "offload" in self._options.remedies
+        self._should_warn_unguarded = stage == "fit" and not (pl_module.automatic_optimization or is_paged)
         self._relay.send_at_exit(trainer, partial(self._account, trainer.global_rank))
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,18 +17,27 @@ from oomguard.batches.leaves import Path
 from oomguard.core import Core
 from oomguard.distributed.unsupported import refuse_unsupported_strategy
 from oomguard.errors import Diagnosis
+from oomguard.integrations.lightning.internals.hooks import hooks_within, may_allocate
 from oomguard.integrations.lightning.internals.steps import Internals, StepFunction, is_overridden
 from oomguard.integrations.lightning.logs import HeldLogs, names_for
 from oomguard.integrations.lightning.stop_handler import LightningStopHandler
 from oomguard.integrations.lightning.transfer import Transfer
-from oomguard.integrations.runs import BaseRun, GuardOfRuns
-from oomguard.patching import patched, routed
+from oomguard.integrations.runs import BaseRun, GuardOfRuns, size_of
+from oomguard.paging.card import bytes_moved, is_anything_away
+from oomguard.patching import patched, routed, weakly
 from oomguard.reporting.places import LIGHTNING
 from oomguard.split.calls import LOGGED, OUTPUT
 from oomguard.step.interface import Backward, Outcome, Step, loss_of
 from oomguard.stopping import ErrorExplainer
 
 _EVALUATION_STEPS = ("validation_step", "test_step", "predict_step")
+_WITHIN_A_STEP = frozenset(
+    {"on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step"}
+    | {"optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping", "lr_scheduler_step"}
+    | {"on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"}
+)
+# Its position among the arguments of `on_..._batch_start` and `on_..._batch_end`.
+_BATCH_IN_HOOK = {"start": 0, "end": 1}
 
 
 class Run(BaseRun):
@@ -49,7 +59,7 @@ class Run(BaseRun):
         self._clips_as_torch = self._plugin.clip_grad_by_norm.__qualname__.startswith("Precision.")
         self._optimizers: list[Optimizer] = []
         self._logs = {name: HeldLogs() for name in ("training_step", *_EVALUATION_STEPS)}
-        self._transfer = Transfer(trainer, self.core)
+        self._transfer = Transfer(trainer, self.core, weakly(self.paged_if_risky))
         self._patch()
 
     def core(self) -> Core:
@@ -105,6 +115,13 @@ class Run(BaseRun):
         self.stop_handler.serve(core)
         return core
 
+    def _device(self) -> torch.device:
+        device: torch.device = self._strategy.root_device
+        return device
+
+    def _step_number(self) -> int:
+        return int(self.trainer.global_step)
+
     def _hook_obstacle(self) -> str | None:
         return self.stop_handler.hook_obstacle()
 
@@ -116,12 +133,17 @@ class Run(BaseRun):
     def _patch(self) -> None:
         strategy, plugin, enter = self._strategy, self._plugin, self._patches.enter_context
         enter(self.internals.running_stage_through(self._explained))
+        enter(routed(strategy, "setup", self._call_paged, "the model's move to the device"))
         enter(routed(strategy, "setup", self._explained))
+        if self._device().type == "cuda":
+            enter(hooks_within(self.trainer, self._around_hook))
+            if not self._module.automatic_optimization:
+                enter(routed(strategy, "training_step", self._manual_step))
         enter(self.internals.replacing_closure(self._closure, self._bookkeeping))
         enter(self.internals.wrapping_clipping(self._before_optimizer_step))
         enter(patched(strategy, "batch_to_device", self._transfer))
         enter(routed(plugin, "optimizer_step", self._optimizer_step))
-        enter(routed(strategy, "load_optimizer_state_dict", self._load_optimizers))
+        enter(routed(strategy, "load_optimizer_state_dict", self._call_paged, "the loading of a checkpoint"))
         if self._clips_as_torch:
             enter(patched(plugin, "clip_grad_by_norm", self._clip_by_norm))
         for name in _EVALUATION_STEPS:
@@ -192,9 +214,28 @@ class Run(BaseRun):
         self.stop_handler.mark()
         return result
 
-    def _load_optimizers(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        with self._loading(lambda: self._strategy.optimizers):
-            original(*args, **kwargs)
+    def _around_hook(
+        self, name: str, owners: Sequence[object], args: Sequence[Any]
+    ) -> AbstractContextManager[object]:
+        """The hooks within a step or an update are repeated with it, and so are left alone."""
+        if name in _WITHIN_A_STEP or not any(
+            map(may_allocate, (getattr(owner, name, None) for owner in owners))
+        ):
+            return nullcontext()
+        if (position := _BATCH_IN_HOOK.get(name.rpartition("_batch_")[2])) is not None:
+            return self.paged_if_risky(f"`{name}`", args[position : position + 1])
+        return self.paged(f"`{name}`")
+
+    def _manual_step(self, original: Callable[..., Any], batch: Any, *others: Any, **kwargs: Any) -> Any:
+        core, stats = self.core(), self._journal.stats
+        trained, ooms, moved = core.batches_trained, stats.ooms, bytes_moved()
+        with self.paged_if_risky("`training_step`", batch):
+            output = original(batch, *others, **kwargs)
+        if core.batches_trained == trained:  # It has not used the guard.
+            elements, _, rows = size_of(batch)
+            is_paged = is_anything_away() or bytes_moved() > moved
+            core.note_unguarded_step(elements, rows, is_paged, stats.ooms > ooms)
+        return output
 
     def _before_optimizer_step(self, hooks_and_clipping: Callable[[], None]) -> None:
         by_norm = self._clips_as_torch and self.trainer.gradient_clip_algorithm != "value"

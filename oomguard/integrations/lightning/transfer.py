@@ -20,8 +20,9 @@ _HOOKS = ("transfer_batch_to_device", "on_after_batch_transfer")
 class Transfer:
     """This callable replaces the strategy's `batch_to_device`, and catches its OOMs."""
 
-    def __init__(self, trainer: Any, core: Callable[[], Core]) -> None:
+    def __init__(self, trainer: Any, core: Callable[[], Core], paged: Callable[..., Any]) -> None:
         self._trainer, self._module, self._core = trainer, trainer.lightning_module, core
+        self._paged = paged
         self._move = trainer.strategy.batch_to_device
         owners = [owner for owner in (self._module, trainer.datamodule) if owner is not None]
         self._runs_user_code = any(is_overridden(owner, hook) for owner in owners for hook in _HOOKS)
@@ -31,7 +32,8 @@ class Transfer:
         trainer = self._trainer
         self._left_on_host = None
         if not self._module.automatic_optimization and trainer.training:
-            return self._move(batch, *args, **kwargs)  # Its step runs unguarded, and needs the batch there.
+            with self._paged("transfer", batch):  # Its step runs only once, and needs the batch there.
+                return self._move(batch, *args, **kwargs)
         before = (Batch(batch), RandomState([trainer.strategy.root_device])) if self._runs_user_code else None
         try:
             return self._move(batch, *args, **kwargs)

@@ -9,13 +9,12 @@ from typing import Any
 
 import transformers.trainer
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers.trainer_pt_utils import EvalLoopContainer
 
 from oomguard.batches import tensors
 from oomguard.core import Core
-from oomguard.memory.host.budget import HostBudget
-from oomguard.memory.host_tensors import host_copy
+from oomguard.memory.recognise import is_oom
+from oomguard.paging.card import is_away
 from oomguard.patching import patched
 
 
@@ -25,32 +24,36 @@ def collecting_for(core: Callable[[], Core]) -> AbstractContextManager[None]:
 
 
 class _Container(EvalLoopContainer):
-    """It does what `eval_accumulation_steps` does, but only when memory is short."""
+    """It joins each batch to all before it. Once those are on the host, it starts a new part."""
 
     def __init__(self, core: Callable[[], Core], *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._core = core
+        self._core, self._earlier_parts = core, list[Any]()
 
     def add(self, new: Any) -> None:
-        results = self._core().results
-        results.holders.add(self)
-        # A batch's joined outputs may have stayed on the host, and only arrays can be joined with those.
-        if self.do_nested_concat and _devices(new) != _devices(self.tensors):
-            self.to_cpu_and_numpy()
-        results.with_room(partial(super().add, new))
+        core = self._core()
+        core.offloader.collectors.add(self)
+        if self.do_nested_concat and any(map(is_away, tensors(self.tensors))):
+            self._start_new_part()
+        try:
+            return super().add(new)
+        except Exception as error:
+            if not is_oom(error) or not core.offloader.move(self.collected(), skip_census=True):
+                raise
+            core.note_paged("the collecting of results", error)
+        self._start_new_part()
+        super().add(new)
 
-    def bytes_on_device(self) -> int:
-        return sum(tensor.nbytes for tensor in tensors(self.tensors))
+    def collected(self) -> list[Tensor]:
+        return list(tensors([*self._earlier_parts, self.tensors]))
 
-    def move_to_host(self, budget: HostBudget) -> bool:
-        # The new arrays are joined with the earlier ones into a copy of both.
-        earlier = sum(getattr(array, "nbytes", 0) for array in tree_leaves(self.arrays))
-        if not budget.take(2 * self.bytes_on_device() + earlier):
-            return False
-        self.tensors = tree_map_only(Tensor, host_copy, self.tensors)
-        self.to_cpu_and_numpy()
-        return True
+    def to_cpu_and_numpy(self) -> None:
+        self._start_new_part()
+        while self._earlier_parts:
+            self.tensors = self._earlier_parts.pop(0)
+            super().to_cpu_and_numpy()
 
-
-def _devices(data: Any) -> list[Any]:
-    return [tensor.device for tensor in tensors(data)]
+    def _start_new_part(self) -> None:
+        if self.tensors is not None:
+            self._earlier_parts.append(self.tensors)
+        self.tensors: Any = None

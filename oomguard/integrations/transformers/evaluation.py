@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from oomguard.core import Core
 from oomguard.errors import Diagnosis
 from oomguard.integrations.accelerate.transfer import moved_or_left
-from oomguard.integrations.transformers.internals import Internals
+from oomguard.integrations.transformers.internals import Internals, Paged
 from oomguard.integrations.transformers.trl import coupling, is_paired
 from oomguard.step.interface import Step
 
@@ -24,7 +24,8 @@ _FIELDS = ("eval_loss", "logits", "labels")
 class PredictionStep:
     """This class runs `prediction_step` through the core, and joins the losses, logits and labels."""
 
-    def __init__(self, trainer: Any, core: Callable[[], Core]) -> None:
+    def __init__(self, trainer: Any, core: Callable[[], Core], paged: Paged) -> None:
+        self._paged = paged
         self._trainer, self._core, self._internals = trainer, core, Internals(trainer)
         self._is_paired, self._coupling = is_paired(trainer), coupling(trainer)
 
@@ -40,7 +41,7 @@ class PredictionStep:
         # Raw examples become a batch first. GRPO generates there, which must see all the prompts together.
         is_raw = not isinstance(inputs, Mapping)
         if is_raw:
-            inputs = self._internals.prepare(inputs, partial(moved_or_left, core=self._core))
+            inputs = self._internals.prepare(inputs, partial(moved_or_left, core=self._core), self._paged)
         # Count once, or ranks that split differently would make different numbers of collectives.
         items = self._internals.count_items(inputs)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from functools import partial, update_wrapper
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import Trainer
 from transformers.utils.import_utils import is_sagemaker_mp_enabled
@@ -16,14 +17,14 @@ from oomguard.core import Core
 from oomguard.distributed.unsupported import refuse, refuse_unsupported_accelerator
 from oomguard.integrations.accelerate.guard import inner_optimizer
 from oomguard.integrations.accelerate.transfer import protect_transfers
-from oomguard.integrations.runs import BaseRun, GuardOfRuns
+from oomguard.integrations.runs import BaseRun, GuardOfRuns, size_of
 from oomguard.integrations.transformers.collecting import collecting_for
 from oomguard.integrations.transformers.evaluation import PredictionStep
 from oomguard.integrations.transformers.internals import Internals
 from oomguard.integrations.transformers.stop_handler import TrainerStopHandler
 from oomguard.integrations.transformers.training import TrainingStep, refuse_step
 from oomguard.options import GivenOptions, Options, is_url
-from oomguard.patching import routed
+from oomguard.patching import patched, routed
 from oomguard.reporting.places import TRAINER
 from oomguard.reporting.report import figures
 from oomguard.resuming.storage import local_folder
@@ -62,12 +63,13 @@ class Run(BaseRun):
         super().__init__(guard)
         self._trainer, self._training = trainer, training
         self._stop_handler = TrainerStopHandler(trainer, guard, self._journal, self._options, training)
-        self._prediction = PredictionStep(trainer, self.core)
+        self._prediction = PredictionStep(trainer, self.core, self.paged_if_risky)
         self._optimizer: Any = None
+        self._batch_size = (1, 1)  # Of the last batch: its elements, and the most in one row.
         self._route(trainer, "prediction_step", self._prediction_step)
         self._patches.enter_context(collecting_for(self.core))
-        if trainer.preprocess_logits_for_metrics is not None:
-            self._route(trainer, "preprocess_logits_for_metrics", self._with_room)
+        if self._device().type == "cuda":
+            self._page_what_runs_once()
         self._patches.callback(protect_transfers(self._loaders, self.core))
         self._patches.enter_context(Internals(trainer).counting_items_within(self._bookkeeping))
         if training:
@@ -89,14 +91,49 @@ class Run(BaseRun):
         handler = self._trainer.callback_handler
         return [handler.train_dataloader, handler.eval_dataloader]
 
-    def _with_room(self, function: Callable[..., Any], /, *args: Any) -> Any:
-        return self.core().results.with_room(partial(function, *args))
+    def _device(self) -> torch.device:
+        device: torch.device = self._trainer.args.device
+        return device
+
+    def _step_number(self) -> int:
+        return int(self._trainer.state.global_step)
+
+    def _page_what_runs_once(self) -> None:
+        trainer, enter = self._trainer, self._patches.enter_context
+        enter(Internals(trainer).loading_through(partial(self._call_paged, "the loading of the model")))
+        self._route(trainer.callback_handler, "call_event", self._event)
+        if trainer.compute_metrics is not None:
+            enter(
+                patched(
+                    trainer,
+                    "compute_metrics",
+                    partial(self._call_paged, "`compute_metrics`", trainer.compute_metrics),
+                )
+            )
+        if (preprocess := trainer.preprocess_logits_for_metrics) is not None:
+            enter(patched(trainer, "preprocess_logits_for_metrics", partial(self._preprocess, preprocess)))
+
+    def _event(self, call: Callable[..., Any], event: str, /, *args: Any, **kwargs: Any) -> Any:
+        hooks = (getattr(callback, event, None) for callback in self._trainer.callback_handler.callbacks)
+        if all(
+            str(getattr(hook, "__module__", "")).startswith(("transformers.", "oomguard.")) for hook in hooks
+        ):
+            return call(event, *args, **kwargs)
+        place = f"`{event}`"
+        with (
+            self.paged_for_size(place, *self._batch_size)
+            if "step" in event or event == "on_log"
+            else self.paged(place)
+        ):
+            return call(event, *args, **kwargs)
+
+    def _preprocess(self, preprocess: Callable[..., Any], logits: Any, labels: Any) -> Any:
+        with self.paged_if_risky("`preprocess_logits_for_metrics`", logits):
+            return preprocess(logits, labels)
 
     def _patch_training(self) -> None:
-        loading = partial(self._loading, lambda: [inner_optimizer(self._trainer.optimizer)])
-        self._patches.enter_context(Internals(self._trainer).loading_optimizer_within(loading))
         self._patches.enter_context(self._stop_handler.following_checkpoints())
-        self._patches.enter_context(TrainingStep(self._trainer, self.core).installed())
+        self._patches.enter_context(TrainingStep(self._trainer, self.core, self.paged_if_risky).installed())
         self._route(self._trainer, "training_step", self._training_step)
         self._route(self._trainer, "log", self._log)
         self._route(self._trainer.accelerator, "clip_grad_norm_", self._clip)
@@ -118,6 +155,8 @@ class Run(BaseRun):
     ) -> Tensor:
         trainer, core = self._trainer, self.core()
         self._stop_handler.before_training(inputs)
+        if trainer.args.device.type == "cuda":
+            self._batch_size = size_of(inputs)[:2]
         if trainer.optimizer is not self._optimizer:
             self._optimizer = trainer.optimizer
             core.model_index.optimizers = [inner_optimizer(trainer.optimizer)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch.distributed as dist
@@ -13,6 +13,14 @@ from oomguard.integrations.accelerate.internals import as_main_process
 from oomguard.patching import patched, routed
 
 _TRL_OFFLOADING = "maybe_activation_offload_context"
+_LOADERS = (
+    "_move_model_to_device",
+    "_load_from_checkpoint",
+    "_load_best_model",
+    "_load_optimizer_and_scheduler",
+)
+
+Paged = Callable[[str, Any], AbstractContextManager[object]]  # Surrounds code that runs once for a batch.
 
 
 class Internals:
@@ -21,7 +29,7 @@ class Internals:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
 
-    def prepare(self, inputs: Any, move: Callable[[Callable[[Any], Any], Any], Any]) -> Any:
+    def prepare(self, inputs: Any, move: Callable[[Callable[[Any], Any], Any], Any], paged: Paged) -> Any:
         """Run `_prepare_inputs`, as `training_step` does first. Subclasses may generate samples there.
 
         `move(own, data)` takes data to the device, where `own` is the Trainer's function for that.
@@ -32,7 +40,8 @@ class Internals:
             with patched(trainer, "_prepare_input", own):  # It calls itself for each field.
                 return move(own, data)
 
-        with patched(trainer, "_prepare_input", move_whole):
+        around = paged("the preparation of a batch", inputs) if self._generates_inputs() else nullcontext()
+        with around, patched(trainer, "_prepare_input", move_whole):
             return trainer._prepare_inputs(inputs)
 
     def already_prepared(self, micro_batch: Any) -> AbstractContextManager[None]:
@@ -70,12 +79,18 @@ class Internals:
     def counting_items_as(self, count: Any) -> AbstractContextManager[None]:
         return patched(self._trainer, "_get_num_items_in_batch", lambda batches, device: count)
 
-    def loading_optimizer_within(self, context: Callable[[], AbstractContextManager[object]]) -> patched:
-        def load(original: Callable[..., None], *args: Any) -> None:
-            with context():
-                original(*args)
+    @contextmanager
+    def loading_through(self, through: Callable[..., Any]) -> Iterator[None]:
+        """Route the methods that put weights or optimizer state on the device."""
+        with ExitStack() as stack:
+            for name in _LOADERS:
+                stack.enter_context(routed(self._trainer, name, through))
+            stack.enter_context(routed(self._trainer.accelerator, "prepare_model", through))
+            yield
 
-        return routed(self._trainer, "_load_optimizer_and_scheduler", load)
+    def _generates_inputs(self) -> bool:
+        """Whether a subclass does more to a batch than move it, as GRPO's Trainer generates there."""
+        return not type(self._trainer)._prepare_inputs.__module__.startswith("transformers.")
 
     @contextmanager
     def following_checkpoints(

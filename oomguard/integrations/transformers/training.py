@@ -17,7 +17,7 @@ from transformers import Trainer
 
 from oomguard.core import Core
 from oomguard.integrations.accelerate.transfer import moved_or_left
-from oomguard.integrations.transformers.internals import Internals
+from oomguard.integrations.transformers.internals import Internals, Paged
 from oomguard.integrations.transformers.trl import coupling, is_log, is_paired
 from oomguard.memory.readback import Scalars
 from oomguard.patching import patched
@@ -27,7 +27,8 @@ from oomguard.step.interface import Backward, Step
 class TrainingStep:
     """This class guards the `training_step` that calls `backward`. Overrides around that one run once."""
 
-    def __init__(self, trainer: Any, core: Callable[[], Core]) -> None:
+    def __init__(self, trainer: Any, core: Callable[[], Core], paged: Paged) -> None:
+        self._paged = paged
         self._trainer, self._core, self._internals = trainer, core, Internals(trainer)
         self._owner: Any = next(filter(_calls_backward, type(trainer).__mro__))
         self._is_paired, self._coupling = is_paired(trainer), coupling(trainer)
@@ -57,7 +58,7 @@ class TrainingStep:
         trainer, accelerator = self._trainer, self._trainer.accelerator
         if self._owner is Trainer:
             self._enter_training_mode(model)
-            inputs = self._internals.prepare(inputs, partial(moved_or_left, core=self._core))
+            inputs = self._internals.prepare(inputs, partial(moved_or_left, core=self._core), self._paged)
         step = Step(
             lambda micro_batch: self._forward(model, micro_batch, *args, **kwargs),
             trainer.compute_loss,

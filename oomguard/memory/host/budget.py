@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import time
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 
 from oomguard.memory.host.limits import host_room
+from oomguard.memory.pooled import pooled
 
 # One reading of the limits grants at most this much, for at most this long.
 _PORTION_BYTES = 256 * 2**20
@@ -31,37 +33,39 @@ def why_host_cannot_help(device: torch.device) -> str | None:
 class HostBudget:
     """Grants host memory in small portions, so that ranks that ask at the same moment cannot overdraw it."""
 
-    def __init__(self, host_limit: int | str | None = None) -> None:
-        self._limit = host_limit if isinstance(host_limit, int) else None
+    def __init__(self) -> None:
+        self._limits: WeakKeyDictionary[object, int] = WeakKeyDictionary()
         self._portion = self._most_room = 0
         self._expires = 0.0
-        self._refused_size = 0
 
-    @property
-    def has_refused(self) -> bool:
-        """Whether a request has been refused, and none as large has been granted since."""
-        return self._refused_size > 0
+    def limit(self, owner: object, host_limit: int | str | None) -> None:
+        """Keep to this `host_limit` option for as long as `owner` lives, or until it gives another."""
+        self._limits.pop(owner, None)
+        if isinstance(host_limit, int):
+            self._limits[owner] = host_limit
+        self._portion = 0
 
-    def take(self, size: int, held: int = 0) -> bool:
-        """Whether `size` more bytes may be filled now. The caller has `held` bytes on the host already."""
+    def take(self, size: int) -> bool:
+        """Whether `size` more bytes may be filled now."""
         if size > self._portion or time.monotonic() > self._expires:
-            self._read_limits(size, held)
+            self._read_limits(size)
         if size > self._portion:
-            self._refused_size = size
             return False
         self._portion -= size
-        if size >= self._refused_size:
-            self._refused_size = 0
         return True
 
-    def _read_limits(self, size: int, held: int) -> None:
+    def _read_limits(self, size: int) -> None:
         ranks, shared = _ranks_on_this_machine(), host_room(None, with_margin=True)
+        held = sum(share.reserved for share in pooled.values())
         self._most_room = max(self._most_room, shared + held)
         room = min(shared // ranks, self._most_room // ranks - held)
-        if self._limit is not None:  # That limit is each rank's own.
-            room = min(room, host_room(self._limit, with_margin=True))
+        if limits := list(self._limits.values()):  # Those are each rank's own.
+            room = min(room, host_room(min(limits), with_margin=True))
         self._portion = min(room, max(size, min(room // 2, _PORTION_BYTES)))
         self._expires = time.monotonic() + _PORTION_SECONDS
+
+
+host_budget = HostBudget()  # The one of this process.
 
 
 def _ranks_on_this_machine() -> int:

@@ -42,9 +42,7 @@ def find_limits(given: int | None) -> list[Limit]:
     """The given limit, or else all of the system's: which is tightest depends on what others hold."""
     system = _system_limits()
     if given is None:
-        allocation = _slurm_allocation()
-        is_unenforced = 0 < allocation < min(limit.size for limit in system)
-        return system + ([_slurm_limit(allocation)] if is_unenforced else [])
+        return system + _unenforced_limits(system)
     smallest = min((limit for limit in system if limit.kills), key=lambda limit: limit.size, default=None)
     if smallest is not None and given > smallest.size:
         logger.warning(
@@ -61,7 +59,7 @@ def host_room(given: int | None, with_margin: bool = False) -> int:
 
     The margin leaves room for the loaders' batches and for writing a checkpoint.
     """
-    uses = [(limit.size, limit.measure()) for limit in _system_limits()]
+    uses = [(limit.size, limit.measure()) for limit in find_limits(None)]
     uses += [] if given is None else [(given, UsageEstimator(given).measure())]
     return min(size - used - with_margin * min(size // 10, _LARGEST_MARGIN) for size, used in uses)
 
@@ -77,6 +75,11 @@ def _system_limits() -> list[Limit]:
         if size is not None and size < total:  # Version 1 writes "no limit" as a huge number.
             limits.append(Limit(f"the limit of cgroup {cgroup.directory}", size, cgroup.used, cgroup.used))
     return limits + (list(_ray_limits(total, cgroups)) if _ray_kills() else [])
+
+
+def _unenforced_limits(system: list[Limit]) -> list[Limit]:
+    allocation = _slurm_allocation()
+    return [_slurm_limit(allocation)] if 0 < allocation < min(limit.size for limit in system) else []
 
 
 def _can_swap(cgroups: list[Cgroup]) -> bool:

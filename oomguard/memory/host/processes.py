@@ -7,7 +7,7 @@ import gc
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -117,6 +117,9 @@ def read_counters(path: str | Path, *names: str) -> dict[str, int]:
     return counters
 
 
+OWN_CACHES: list[Callable[[], None]] = []  # Each of these frees host memory that the guard keeps for reuse.
+
+
 def give_back(room: int) -> None:
     """Return unused memory to the system. Collecting garbage can take memory, so it needs `room`."""
     # A collection writes to every container, which copies the pages still shared with forked workers.
@@ -125,6 +128,8 @@ def give_back(room: int) -> None:
         gc.collect()
     if torch.cuda.is_initialized():
         torch._C._host_emptyCache()  # Pinned buffers that wait to be used again.
+    for empty_cache in OWN_CACHES:
+        empty_cache()
     if pyarrow := sys.modules.get("pyarrow"):
         pyarrow.default_memory_pool().release_unused()
     if psutil.LINUX and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):  # Only glibc has it.

@@ -43,6 +43,7 @@ class Checkpointing(Remedy):
     offer = "it recomputes activations instead of keeping them, and the result stays the same"
     advice = "turn on the model's own activation checkpointing"
     helps_evaluation = False
+    helps_paging = True
 
     def __init__(self, scope: RemedyScope) -> None:
         super().__init__(scope)

@@ -12,7 +12,6 @@ from torch.utils.checkpoint import CheckpointError
 from oomguard.caveats import Caveat
 from oomguard.errors import Restart
 from oomguard.introspection.operators import uncompiled
-from oomguard.memory.host.budget import HostBudget
 from oomguard.remedies.base import Plan, Remedy, RemedyScope
 from oomguard.remedies.checkpointing import exempting
 from oomguard.remedies.chunking.encoders import ChunkedEncoders, Encoder, find_encoders
@@ -36,7 +35,6 @@ class Chunking(Remedy):
 
     def __init__(self, scope: RemedyScope) -> None:
         super().__init__(scope)
-        self._budget = HostBudget(scope.options.host_limit)
         self._chunked = ChunkedEncoders(scope.model_index)
 
     @functools.cached_property
@@ -92,7 +90,7 @@ class Chunking(Remedy):
 
     @contextmanager
     def around_forward(self, level: int, device: torch.device) -> Iterator[None]:
-        heads = ChunkedHeads(self._heads, 2**level, self._budget, keeps_logits=self.scope.training)
+        heads = ChunkedHeads(self._heads, 2**level, keeps_logits=self.scope.training)
         with ExitStack() as stack:
             if self._heads.weights:
                 stack.enter_context(exempting(self._heads.are_in))

@@ -18,8 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from oomguard.errors import Restart
 from oomguard.introspection.tensors import PLAIN_TENSORS, is_dense
-from oomguard.memory.host.budget import HostBudget, why_host_cannot_help
-from oomguard.memory.host_tensors import host_copy
+from oomguard.paging.card import card_of
 from oomguard.remedies.checkpointing.blocks import Block
 from oomguard.remedies.chunking.formula import Call, Modes, Operand, with_tensors
 from oomguard.remedies.chunking.logits import UNKNOWN, LazyLogits, is_recomputed_later, loss_in_chunks
@@ -78,9 +77,9 @@ class ChunkedHeads(TorchFunctionMode):
         products: How often a head has run, lazily or not.
     """
 
-    def __init__(self, heads: Heads, chunks: int, budget: HostBudget, keeps_logits: bool) -> None:
+    def __init__(self, heads: Heads, chunks: int, keeps_logits: bool) -> None:
         super().__init__()
-        self._heads, self._chunks, self._budget, self._keeps_logits = heads, chunks, budget, keeps_logits
+        self._heads, self._chunks, self._keeps_logits = heads, chunks, keeps_logits
         self._living = WeakIdKeyDictionary()
         self._writes = WriteWatch()
         self._fewest_tokens, self._is_over, self._restart = 4, False, ""
@@ -201,8 +200,8 @@ class ChunkedHeads(TorchFunctionMode):
         def copy_of(operand: Operand) -> Tensor:
             tensor = operand.tensor
             if id(tensor) not in copies:
-                has_room = not why_host_cannot_help(tensor.device) and self._budget.take(tensor.nbytes)
-                copies[id(tensor)] = host_copy(tensor) if has_room else tensor.detach().clone()
+                copy = card_of(tensor.device).pool.copy_of(tensor) if tensor.is_cuda else None
+                copies[id(tensor)] = tensor.detach().clone() if copy is None else copy
             return copies[id(tensor)]
 
         formulas = [(logits, with_tensors(logits.formula, copy_of)) for logits in list(self._living)]

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -19,6 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from oomguard.introspection.placeholder import Placeholder, name_of, names
 from oomguard.introspection.tensors import PLAIN_TENSORS, users_of, version
+from oomguard.paging.scope import paging
 from oomguard.remedies.chunking.formula import (
     Call,
     Formula,
@@ -91,6 +93,11 @@ class LazyLogits(Placeholder):
         return logits
 
     def on_use(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        # After the step nothing would catch an OOM, and these logits are known not to fit.
+        with paging() if self.has_outlived_step else nullcontext():
+            return self._use(function, args, kwargs)
+
+    def _use(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = name_of(function)
         found = [one for one in (*args, *kwargs.values()) if isinstance(one, LazyLogits)]
         if not self.has_outlived_step:
@@ -122,8 +129,7 @@ class LazyLogits(Placeholder):
         """The call's result, if it can be had without the whole logits."""
         is_first, stem = bool(args) and args[0] is self, name.strip("_")
         if function in (F.cross_entropy, F.nll_loss) and is_first and (self.ndim == 2 or self.is_transposed):
-            formula = self._on_device(self.formula)
-            return loss_in_chunks(function, formula, self._rows(), self.forward_pass, args[1], kwargs)
+            return loss_in_chunks(function, self.formula, self._rows(), self.forward_pass, args[1], kwargs)
         if self.is_transposed or "out" in kwargs or (self.has_outlived_step and name.endswith("_")):
             return UNKNOWN
         if stem in _ELEMENTWISE and not (name.endswith("_") and not name.endswith("__")):
@@ -285,16 +291,10 @@ class LazyLogits(Placeholder):
 
     # Calls that need values.
 
-    def _on_device(self, formula: Formula) -> Formula:
-        """Once the step is over, the copies that the formula reads are on the host."""
-        if not self.has_outlived_step:
-            return formula
-        return with_tensors(formula, lambda operand: operand.tensor.to(self.device))
-
     def _computed(self, formula: Formula, needs_grad: bool) -> list[Tensor]:
         size = self.forward_pass.tokens_per_chunk(math.prod(self._rows()))
         with torch.set_grad_enabled(needs_grad and not self.has_outlived_step):
-            results = computed(self._on_device(formula), size)
+            results = computed(formula, size)
             # Unlike a view of a custom function's result, these may be written to.
             return [torch.ops.aten._unsafe_view(one, (*self._rows(), *one.shape[1:])) for one in results]
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from oomguard.introspection.operators import unobserved
 from oomguard.introspection.tensors import version, version_counter
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -33,5 +34,5 @@ class WriteWatch:
 def _checksum(tensor: Tensor) -> Tensor:
     """A sum of integers is the same in any order, and needs no copy in a wider dtype."""
     integers = _INTEGERS[tensor.itemsize]
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+    with unobserved(), torch._C.DisableTorchFunction():
         return tensor.detach().view(integers).sum(dtype=integers)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, UntypedStorage
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from oomguard.introspection.tensors import PLAIN_TENSORS
+from oomguard.introspection.tensors import PLAIN_TENSORS, is_dense
 
 _aten = torch.ops.aten
 _OVER_LISTS = ("aten::_foreach_", "aten::_fused_", "aten::_amp_foreach_")
@@ -48,13 +48,16 @@ class Traits:
         self.written = [
             (i, a.name) for i, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write
         ]
+        self.resizes = any(one.is_out for one in arguments) or operator.name().startswith("aten::resize")
+        # The positions of batch norm's statistics, which it writes though its schema does not say so.
+        self.statistics = [i for i, a in enumerate(arguments) if a.name in ("running_mean", "running_var")]
         takes_lists = any(isinstance(argument.type, torch.ListType) for argument in arguments)
         self.over_lists = takes_lists and operator.name().startswith(_OVER_LISTS)
         # Its results are new storages, not views or arguments. `torch.tensor` ends in lift_fresh.
         self.allocates = not any(one.alias_info for one in results) or operator is _aten.lift_fresh.default
         self.collective = "c10d" in operator.namespace
-        is_random = torch.Tag.nondeterministic_seeded in operator.tags
-        self.repeatable = not (self.written or self.collective or is_random)
+        self.is_random = torch.Tag.nondeterministic_seeded in operator.tags
+        self.repeatable = not (self.written or self.collective or self.is_random)
         # It has written nothing when it runs out of memory. An extension's operator may have.
         self.atomic = not self.written or self.collective or operator.namespace == "aten"
 
@@ -69,8 +72,18 @@ class Call:
         self.operator, self.args, self.kwargs = operator, args, kwargs
         self.traits = _traits.get(id(operator)) or _traits.setdefault(id(operator), Traits(operator))
 
-    def run(self) -> Any:
-        return self.operator._op(*self.args, **self.kwargs)
+    def run(self, args: tuple[Any, ...] | None = None) -> Any:
+        """Call it, with other `args` if they are given."""
+        resized = self.targets() if self.traits.resizes else ()
+        layouts = [(one, one.shape, one.stride()) for one in resized if is_dense(one)]
+        try:
+            return self.operator._op(*(self.args if args is None else args), **self.kwargs)
+        except RuntimeError:
+            # torch sets the new shape before it allocates, so a retry would write past the storage's end.
+            for tensor, shape, strides in layouts:
+                if tensor.shape != shape:
+                    tensor.as_strided_(shape, strides)
+            raise
 
     def targets(self) -> list[Tensor]:
         """The tensors that the call writes to."""
@@ -88,6 +101,10 @@ class Call:
                 one.dtype != other.dtype or other.is_sparse for one, other in zip(*self.args, strict=True)
             )
         return self.targets()[0].is_cpu or any(tensor.is_sparse for tensor in tensors_in(self.args))
+
+    def run_unrolled(self, run: Callable[[Call], Any]) -> list[Tensor] | None:
+        results = [run(single) for single in self.unrolled()]
+        return tensors_in(results) if self.traits.returns else None
 
     def unrolled(self) -> Iterator[Call]:
         """Split a call over lists into one call for each position in them."""

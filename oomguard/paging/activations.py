@@ -11,9 +11,12 @@ from torch import Tensor, UntypedStorage, nn
 from torch._compile import _disable_dynamo
 
 from oomguard.introspection.tensors import is_plain, users_of, version_counter, without_subclass
-from oomguard.remedies.offload.transfers import Copy, HostPages, Transfers
+from oomguard.paging.pages import SMALLEST
+from oomguard.paging.pool import lock
+from oomguard.paging.transfers import Transfer, Transfers
 
-_SMALLEST_BYTES = 1024  # A smaller tensor would free hardly anything.
+# Each new saved tensor looks at this many of the storages that Python held, at either end of their queue.
+_LOOKED_AT_AGAIN = 8
 
 
 class _SavedStorage:
@@ -22,15 +25,15 @@ class _SavedStorage:
     def __init__(self, storage: UntypedStorage) -> None:
         self.storage: UntypedStorage | None = storage
         self.device, self.size = storage.device, storage.nbytes()
-        self.pages: HostPages | None = None
-        self.arrival: Copy | None = None
-        self.may_move = True
+        self.on_host: UntypedStorage | None = None
+        self.arrival: Transfer | None = None
+        self.may_move, self.has_travelled = True, False
         self.offloaded_before: weakref.ref[_SavedStorage] | None = None  # Backward will need that one next.
 
     def prefetch(self, transfers: Transfers) -> None:
-        if self.pages is not None:
-            self.storage, self.arrival = transfers.to_device(self.pages)
-            self.pages = None
+        if self.on_host is not None:
+            self.storage, self.arrival = transfers.to_device(self.on_host, self.device)
+            self.on_host, self.has_travelled = None, True
 
     def on_device(self, transfers: Transfers) -> UntypedStorage:
         self.prefetch(transfers)
@@ -40,11 +43,13 @@ class _SavedStorage:
             if transfers.overlaps and (following := self._next_on_host()) is not None:
                 following.prefetch(transfers)
         assert self.storage is not None
+        if self.has_travelled:
+            transfers.hand_over(self.storage)
         return self.storage
 
     def _next_on_host(self) -> _SavedStorage | None:
         following = self.offloaded_before and self.offloaded_before()
-        return following if following and following.pages is not None else None
+        return following if following and following.on_host is not None else None
 
 
 class _SavedTensor(NamedTuple):
@@ -68,18 +73,19 @@ class SavedActivations:
         # These hold weakly, so that a branch of the graph that is dropped frees its tensors.
         self._by_storage: weakref.WeakValueDictionary[int, _SavedStorage] = weakref.WeakValueDictionary()
         self._waiting: deque[weakref.ref[_SavedStorage]] = deque()
+        self._in_use: deque[weakref.ref[_SavedStorage]] = deque()  # Their turn came while Python held them.
         self._last_offloaded: weakref.ref[_SavedStorage] | None = None
         self._saved_bytes = self._offloaded_bytes = 0
 
     @_disable_dynamo
     def pack(self, tensor: Tensor) -> _SavedTensor:
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        with lock, torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             plain = without_subclass(tensor)
             if not _is_worth_moving(plain):
                 return _SavedTensor(tensor.detach(), tensor._version)
             layout = plain.storage_offset(), plain.shape, plain.stride()
             packed = _SavedTensor(version_counter(plain), plain._version, self._saved_for(plain), layout)
-            self.offload_what_is_due()
+            self._offload_what_is_due(_LOOKED_AT_AGAIN)
             return packed
 
     @_disable_dynamo
@@ -91,25 +97,37 @@ class SavedActivations:
             )
         if packed.saved is None:
             return packed.tensor
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        with lock, torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             return packed.tensor.new_empty(0).set_(packed.saved.on_device(self._transfers), *packed.layout)
 
-    def offload_what_is_due(self) -> None:
-        in_use = []
-        try:
-            while self._waiting and self._offloaded_bytes < self._share * self._saved_bytes:
-                saved = self._waiting.popleft()()
-                if saved is None or saved.storage is None or not saved.may_move:
-                    continue
-                if users_of(saved.storage):
-                    in_use.append(weakref.ref(saved))
-                else:
-                    self._offload(saved, saved.storage)
-        finally:
-            self._waiting.extendleft(reversed(in_use))
+    def offload_the_rest(self) -> None:
+        with lock, torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            self._offload_what_is_due(len(self._in_use))
+
+    def _offload_what_is_due(self, looks: int) -> None:
+        """Most storages are let go of at once. Looking at all others each time would take quadratic time."""
+        earliest = [self._in_use.popleft() for _ in range(min(looks, len(self._in_use)))]
+        latest = [self._in_use.pop() for _ in range(min(looks, len(self._in_use)))]
+        self._in_use.extendleft(reversed([one for one in earliest if self._stays_for_now(one)]))
+        self._in_use.extend(one for one in reversed(latest) if self._stays_for_now(one))
+        while self._waiting and self._is_due():
+            if self._stays_for_now(first := self._waiting.popleft()):
+                self._in_use.append(first)
+
+    def _is_due(self) -> bool:
+        return self._offloaded_bytes < self._share * self._saved_bytes
+
+    def _stays_for_now(self, reference: weakref.ref[_SavedStorage]) -> bool:
+        if (saved := reference()) is None or saved.storage is None or not saved.may_move:
+            return False
+        if users_of(saved.storage) or not self._is_due():
+            return True
+        self._offload(saved, saved.storage)
+        return False
 
     def close(self) -> None:
         self._waiting.clear()
+        self._in_use.clear()
         self._by_storage.clear()
 
     def _saved_for(self, tensor: Tensor) -> _SavedStorage:
@@ -122,10 +140,10 @@ class SavedActivations:
         return saved
 
     def _offload(self, saved: _SavedStorage, storage: UntypedStorage) -> None:
-        if (pages := self._transfers.to_host(storage)) is None:
+        if (on_host := self._transfers.to_host(storage)) is None:
             return
         del self._by_storage[id(storage)]
-        saved.storage, saved.pages, saved.offloaded_before = None, pages, self._last_offloaded
+        saved.storage, saved.on_host, saved.offloaded_before = None, on_host, self._last_offloaded
         self._last_offloaded = weakref.ref(saved)
         self._offloaded_bytes += saved.size
 
@@ -137,4 +155,4 @@ def _is_worth_moving(tensor: Tensor) -> bool:
     if tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
         return False
     is_parameter = isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
-    return not is_parameter and tensor.untyped_storage().nbytes() >= _SMALLEST_BYTES
+    return not is_parameter and tensor.untyped_storage().nbytes() >= SMALLEST

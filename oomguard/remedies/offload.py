@@ -1,20 +1,21 @@
 """The remedy "offload", which keeps what autograd saves on the host until the backward pass needs it.
 
-The same name allows the optimizer's state to live on the host. That outlasts a batch, and so is not part of
-a plan: see `optimizer/host_state.py`.
+The same name allows two more things. The optimizer's state may live on the host, which outlasts a batch: see
+`paging/offloader.py`. And the last rungs of the ladder are paged: see `ladder.py`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
-from oomguard.memory.host.budget import HOST_IS_FULL, HostBudget, why_host_cannot_help
+from oomguard.introspection.operators import uncompiled
+from oomguard.memory.host.budget import why_host_cannot_help
+from oomguard.paging.activations import SavedActivations
+from oomguard.paging.transfers import Transfers
 from oomguard.remedies.base import Plan, Remedy, RemedyFailed, RemedyScope
-from oomguard.remedies.offload.activations import SavedActivations
-from oomguard.remedies.offload.transfers import Transfers
 
 _SHARES = 16
 _LAST_LEVEL = _SHARES + 1
@@ -29,16 +30,18 @@ class Offload(Remedy):
 
     title = "offloading"
     participle = "offloaded"
-    offer = "it keeps activations and the optimizer's state in CPU memory, and the result stays the same"
+    offer = "it keeps tensors that do not fit in CPU memory, and the result stays the same"
     advice = "use a device with more memory, since offloaded tensors cross to the host at every step"
     helps_evaluation = False
 
     def __init__(self, scope: RemedyScope) -> None:
         super().__init__(scope)
-        self._transfers = Transfers(HostBudget(scope.options.host_limit))
+        self._transfers = Transfers()
 
     @classmethod
     def describe(cls, plan: Plan, level: int) -> str:
+        if plan.is_paged:
+            return "with paging to the host"
         share = "its" if level >= _SHARES else f"{level / _SHARES:.0%} of its"
         return f"with {share} activations offloaded to the host"
 
@@ -56,16 +59,15 @@ class Offload(Remedy):
         return why_host_cannot_help(device)
 
     def shortfall(self) -> str | None:
-        return HOST_IS_FULL if self._transfers.host_was_full else None
-
-    def release(self) -> None:
-        self._transfers.free_buffers()
+        return self._transfers.shortfall
 
     @contextmanager
     def around_attempt(self, level: int) -> Iterator[None]:
         self._transfers.begin(overlaps=level < _LAST_LEVEL)
         try:
-            yield
+            # A compiled graph saves all its tensors only as it returns, which may be too late.
+            with uncompiled() if level >= _SHARES else nullcontext():
+                yield
         except RuntimeError as error:
             if "saved tensor hooks" in str(error):
                 reason = "the step uses torch.func, whose activations cannot be offloaded"
@@ -80,6 +82,6 @@ class Offload(Remedy):
         try:
             with torch.autograd.graph.saved_tensors_hooks(saved.pack, saved.unpack):
                 yield
-            saved.offload_what_is_due()  # The step has let go of its variables only now.
+            saved.offload_the_rest()  # The step has let go of its variables only now.
         finally:
             saved.close()

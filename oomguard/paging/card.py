@@ -1,0 +1,443 @@
+"""Decides which storages lie on one GPU, and which in its host pool."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import OrderedDict
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from oomguard.introspection.devices import indexed
+from oomguard.introspection.tensors import version
+from oomguard.introspection.writes import add_missing_kernels
+from oomguard.memory.device import usage
+from oomguard.memory.recognise import is_oom
+from oomguard.paging.holders import Census, cuda_storages, wait_for_other_threads
+from oomguard.paging.pages import SMALLEST, Copy, Page, span_of
+from oomguard.paging.pool import HostPool, as_tensor, lock, move_to_new_block
+
+# The pager leaves this much of the card to cuDNN, NCCL and whatever else allocates unseen.
+_MARGIN_SHARE, _LARGEST_MARGIN = 1 / 32, 2**30
+# Up to this share of the card, a copy that was used lately stays before a storage does.
+_COPIES_SHARE = 1 / 4
+_LATELY = 128  # Operators.
+_PREFETCH_SHARE, _PREFETCHED_PAGES = 1 / 8, 4
+_MEASURED_EVERY = 64  # Operators. In between, only what the pager knows of is counted.
+_UNKNOWN_SHARE = 1 / 16  # A census is worth its time once this much more of the card is in unknown hands.
+_MAX_CEILINGS = 4096
+
+cards: dict[int, Card] = {}  # By index, those that anything has asked for.
+
+
+def card_of(device: torch.device) -> Card:
+    index = indexed(device).index
+    return cards.get(index) or cards.setdefault(index, Card(torch.device("cuda", index)))
+
+
+def is_anything_away() -> bool:
+    return bool(cards) and any(card.pool.counts.in_use for card in list(cards.values()))
+
+
+def bytes_moved() -> int:
+    """By all copies between a card and its pool so far."""
+    return sum(card.bytes_moved for card in cards.values())
+
+
+def is_away(tensor: Tensor) -> bool:
+    return is_anything_away() and any(one in card_of(one.device).pool for one in cuda_storages([tensor]))
+
+
+class Card:
+    """The pages of one GPU, and the room on it. Between `open` and `close` it is in a session of the pager.
+
+    A storage that is away stays away throughout a session, and operators that read it get a copy. So
+    weights that are only read cross the bus one way, and an address that was right once stays right.
+
+    Attributes:
+        ceilings: For each call that has run out of memory, the bytes in use at which it then succeeded.
+        stalls: While it is a list, it gets a pair of CUDA events around each wait for a copy.
+        limit: The bytes that the pager lets be in use: all that this process can take, less a `margin`.
+        spare: The least room that was left in this session.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.pool = device, HostPool(device)
+        self.pages: dict[int, Page] = {}  # By the `id` of their storage.
+        self.ceilings: dict[Hashable, float] = {}
+        self.stalls: list[tuple[Any, Any]] | None = None
+        self.is_open = False
+        self.session = self.bytes_moved = self.capacity = self.margin = self.limit = 0
+        self.spare = math.inf
+        # Those that could leave and those that have a copy, the least recently used first.
+        self._on_card: OrderedDict[Page, None] = OrderedDict()
+        self._copied: OrderedDict[Page, None] = OrderedDict()
+        self._page_bytes = self._copy_bytes = self._other_bytes = self._clock = 0
+        self._unknown_at_census: float = -math.inf
+        self._last_out: weakref.ref[Page] | None = None
+        self._last_in: list[weakref.ref[Page] | None] = [None, None]
+        self._stream: Any = None
+        self._side_stream: Any = None
+        self._must_synchronize = self._has_moved_older = False
+        self._made_unwatched: Iterable[UntypedStorage] = ()
+
+    @property
+    def in_use(self) -> int:
+        return self._other_bytes + self._page_bytes + self._copy_bytes
+
+    def away(self) -> list[Page]:
+        return [page for page in list(self.pages.values()) if page.is_away]
+
+    @contextmanager
+    def stalling(self) -> Iterator[None]:
+        """Surround what makes the current stream wait for the bus."""
+        if (stalls := self.stalls) is None:
+            yield
+            return
+        stream = torch.cuda.current_stream(self.device)
+        start = stream.record_event(torch.cuda.Event(enable_timing=True))
+        yield
+        stalls.append((start, stream.record_event(torch.cuda.Event(enable_timing=True))))
+
+    # Moves outside the pager.
+
+    def send_away(self, storages: Iterable[UntypedStorage], skip_census: bool = False) -> list[Page]:
+        """Move these to the host, and return those that have gone.
+
+        `skip_census` is for storages whose address no kernel keeps, such as a step's gradients and outputs.
+        """
+        with lock, torch._C._DisableTorchDispatch():
+            wanted = [one for one in storages if self._could_move(one) and one not in self.pool]
+            if not wanted or self.pool.obstacle():
+                return []
+            unknown = [one for one in wanted if id(one) not in self.pages]
+            census = Census() if unknown and not skip_census else None
+            for storage in unknown:
+                if census is None or census.may_move(storage, is_training_state=True):
+                    self.add(storage, None)
+            pages = [page for one in wanted if (page := self.pages.get(id(one))) is not None]
+            torch.cuda.synchronize(self.device)  # Another stream may be writing to them, or read them next.
+            gone = [page for page in pages if self._evict(page)]
+            torch.cuda.synchronize(self.device)
+            wait_for_other_threads()
+            return gone
+
+    def bring_back(self, pages: Iterable[Page]) -> list[Page]:
+        """Return them to the card, up to the first that does not fit. Returns those that have come."""
+        with lock:
+            wanted, returned = (
+                [page for page in pages if page.is_away and not page.is_immovable],
+                list[Page](),
+            )
+            if not wanted:
+                return []
+            census = None if self.is_open else Census()
+            torch.cuda.synchronize(self.device)
+            for page in wanted:
+                if (storage := page.storage()) is None:
+                    continue
+                if census is not None and not census.may_move(storage, is_training_state=True):
+                    page.is_immovable = True
+                    continue
+                try:
+                    with torch._C._DisableTorchDispatch():
+                        self.move_home(page)
+                except RuntimeError as error:
+                    if not is_oom(error):
+                        raise
+                    break
+                returned.append(page)
+            torch.cuda.synchronize(self.device)
+            wait_for_other_threads()
+            return returned
+
+    def bring_back_if_ample(self) -> None:
+        """For code that has no probes: all comes back if the last session left twice the room for it."""
+        if not self.is_open and 0 < 2 * self.pool.counts.in_use <= self.spare < math.inf:
+            self.bring_back(self.away())
+
+    def tidy_up(self, by_recent_peak: bool = False) -> None:
+        """Give the host back what is no longer needed."""
+        with lock:
+            if not self.is_open:
+                self.pool.trim_if_wasteful(by_recent_peak)
+            self.forget_if_unused()
+
+    def forget_if_unused(self) -> None:
+        with lock:
+            if not self.is_open and not self.pool.counts.reserved:
+                for key in [key for key, page in list(self.pages.items()) if not page.is_immovable]:
+                    self._remove(key)
+                self.ceilings, self._unknown_at_census = {}, -math.inf
+
+    # Sessions.
+
+    def open(self) -> None:
+        self.session, self.spare, self._last_out = self.session + 1, math.inf, None
+        self._stream, self._has_moved_older = torch.cuda.current_stream(self.device), False
+        add_missing_kernels(self.device)  # They show another thread's `foreach` writes.
+        if self.pool.counts.reserved:
+            self.pool.allow_for_fraction()  # The user may have set another.
+        self.pool.borrowers.add(self)
+        pages, self.is_open = list(self.pages.values()), True
+        for page in pages:
+            self.update(page)
+        self.measure()
+
+    def close(self) -> None:
+        for page in list(self.pages.values()):
+            self.drop_copy(page)  # From here on a write would go unseen.
+            if not page.is_immovable and not page.is_marked():
+                self.keep_in_place(page)
+            page.unmark()
+        self.is_open, self._made_unwatched = False, ()
+        self.pool.borrowers.discard(self)
+        if self._must_synchronize:
+            self._must_synchronize = False
+            torch.cuda.synchronize(self.device)
+
+    def adopt_later(self, storages: Iterable[UntypedStorage]) -> None:
+        """Add these to the next census. Autograd may hold them where Python cannot find them."""
+        self._made_unwatched, self._unknown_at_census = storages, -math.inf
+
+    def begin_call(self) -> None:
+        """Order all streams as one, so that a move on any of them is safe for the others."""
+        self._clock += 1
+        if self._clock % _MEASURED_EVERY == 0:
+            self.measure()
+        if torch._C._cuda_getCurrentRawStream(self.device.index) != self._stream.cuda_stream:
+            for page in list(self._copied):
+                self.drop_copy(page)
+            earlier, self._stream = self._stream, torch.cuda.current_stream(self.device)
+            self._stream.wait_stream(earlier)
+            self._must_synchronize = True
+
+    def measure(self) -> None:
+        used, _, capacity, _ = usage(self.device)
+        if capacity > 1.05 * self.capacity:
+            self.ceilings.clear()
+        self.capacity, self.margin = capacity, min(int(capacity * _MARGIN_SHARE), _LARGEST_MARGIN)
+        self.limit = capacity - self.margin
+        self._other_bytes = used - self._page_bytes - self._copy_bytes
+
+    def learn(self, call: Hashable, ceiling: float) -> None:
+        if len(self.ceilings) >= _MAX_CEILINGS:
+            self.ceilings.clear()
+        self.ceilings[call] = ceiling
+
+    # Pages.
+
+    def add(self, storage: UntypedStorage, session: int | None, tensor: Tensor | None = None) -> Page:
+        page = self.pages[id(storage)] = Page(storage, session, partial(self._remove, id(storage)))
+        self.update(page, tensor)
+        if session is None and not page.is_away:
+            self._other_bytes -= page.size
+        return page
+
+    def update(self, page: Page, tensor: Tensor | None = None) -> None:
+        """Read the page's size and place afresh, and mark it."""
+        if (storage := page.storage()) is None:
+            return
+        self._page_bytes -= page.size * (not page.is_away)
+        page.size, page.is_away = (
+            storage.nbytes(),
+            bool(self.pool.counts.reserved) and self.pool.note(storage),
+        )
+        self._page_bytes += page.size * (not page.is_away)
+        if self.is_open:
+            page.mark(tensor)
+        if page.is_away or page.is_immovable or page.size < SMALLEST:
+            self._on_card.pop(page, None)
+        else:
+            self._on_card.setdefault(page)
+
+    def touch(self, page: Page) -> None:
+        if page in self._on_card:
+            self._on_card.move_to_end(page)
+
+    def keep_in_place(self, page: Page) -> None:
+        page.is_immovable = True
+        page.unmark()  # The allocator would ignore `record_stream`.
+        self._on_card.pop(page, None)
+        self.drop_copy(page)
+
+    def move_home(self, page: Page) -> None:
+        if (storage := page.storage()) is not None and page.is_away:
+            self.drop_copy(page)
+            try:
+                move_to_new_block(storage)
+            finally:
+                self.update(page)
+            self.bytes_moved += page.size
+
+    def make_room(self, ceiling: float, keep: Collection[Page]) -> bool:
+        """Free memory until no more than `ceiling` is in use. False if nothing could be freed."""
+        if self.in_use <= ceiling:
+            return False
+        self.measure()
+        self._take_census()
+        before, moved = self.in_use, 0
+        for page in self._in_order_of_leaving(keep) if before > ceiling else ():
+            if page.is_away:
+                self.drop_copy(page)
+            else:
+                moved += self._evict(page)
+            if self.in_use <= ceiling:
+                break
+        if moved:
+            wait_for_other_threads()
+        return self.in_use < before
+
+    # Copies.
+
+    def copy_for(self, page: Page, tensor: Tensor) -> Copy | None:
+        """The copy that this tensor can use, if there is one."""
+        copy = page.copy
+        is_stale = copy is not None and copy.version not in (None, version(tensor))
+        if copy is not None and (is_stale or not copy.covers(*span_of(tensor, page.size))):
+            self.drop_copy(page)
+        return page.copy
+
+    def use_copy(self, page: Page, tensor: Tensor) -> Tensor:
+        """A tensor on the card with the same values. It is fetched if need be."""
+        copy = page.copy or self._fetch(page, *span_of(tensor, page.size))
+        if copy.version is None:
+            self._note_order(page)
+        if copy.arrival is not None:
+            with self.stalling():
+                copy.wait()
+        copy.version, copy.used_at = version(tensor), self._clock
+        self._copied.move_to_end(page)
+        return copy.view_like(tensor)
+
+    def prefetch_after(self, page: Page, ceiling: float, keep: Collection[Page]) -> None:
+        """Begin to fetch the pages that followed this one last time. Only weights may push others out."""
+        in_backward, room = _in_backward(), self.capacity * _PREFETCH_SHARE
+        keep = set(keep)
+        for _ in range(_PREFETCHED_PAGES):
+            link = page.followers[in_backward]
+            following = None if link is None else link()
+            if following is None or following in keep or not following.is_away or following.is_immovable:
+                return
+            page, room = following, room - following.size
+            if page.size > self.capacity * _COPIES_SHARE:
+                return
+            keep.add(page)
+            if page.copy is None and page.is_marked():
+                if page.is_reused:
+                    self.make_room(ceiling - page.size, keep)
+                if self.in_use + page.size > ceiling:
+                    return
+                self._fetch(page, 0, page.size, ahead=True)
+            if room < 0:
+                return
+
+    def drop_copy(self, page: Page) -> None:
+        if (copy := page.copy) is not None:
+            copy.wait()  # Or its memory would be handed on while it is still being filled.
+            page.copy = None
+            self._copied.pop(page, None)
+            self._copy_bytes -= copy.storage.nbytes()
+
+    def _fetch(self, page: Page, start: int, stop: int, ahead: bool = False) -> Copy:
+        storage = page.storage()
+        assert storage is not None
+        target = torch.empty(stop - start, dtype=torch.uint8, device=self.device)
+        copy, source = (
+            Copy(target.untyped_storage(), start, self._stream, used_at=self._clock),
+            as_tensor(storage),
+        )
+        if ahead:
+            self._side_stream = side = self._side_stream or torch.cuda.Stream(self.device)
+            side.wait_stream(self._stream)
+            with torch.cuda.stream(side):
+                target.copy_(source)
+            copy.arrival = side.record_event()
+        else:
+            with self.stalling():
+                target.copy_(source[start:stop])
+        page.mark(source)  # The copy has asked for a pointer.
+        page.copy, self._copied[page] = copy, None
+        self._copy_bytes += stop - start
+        self.bytes_moved += stop - start
+        return copy
+
+    def _note_order(self, page: Page) -> None:
+        page.fetches += 1
+        page.is_reused = page.fetches > 1 or page.session != self.session
+        if page.is_reused:
+            in_backward = _in_backward()
+            if (link := self._last_in[in_backward]) and (earlier := link()) and earlier is not page:
+                earlier.followers[in_backward] = weakref.ref(page)
+            self._last_in[in_backward] = weakref.ref(page)
+
+    # Leaving.
+
+    def _in_order_of_leaving(self, keep: Collection[Page]) -> Iterator[Page]:
+        """Dropping a copy costs nothing now, but one that was used lately is likely to be used again."""
+        for page in list(self._copied):
+            if (copy := page.copy) is not None and page not in keep:
+                are_many = copy.version is not None and self._copy_bytes > self.capacity * _COPIES_SHARE
+                if are_many or self._clock - copy.used_at > _LATELY:
+                    yield page
+        while (first := next((page for page in self._on_card if page not in keep), None)) is not None:
+            yield first
+            if first in self._on_card:  # The host has no room for it.
+                break
+        yield from (page for page in list(self._copied) if page not in keep)
+
+    def _evict(self, page: Page) -> int:
+        if (storage := page.storage()) is None or page.is_immovable or page.is_away:
+            return 0
+        if self.is_open and not page.is_marked():
+            self.keep_in_place(page)
+            return 0
+        is_older = page.session != self.session
+        if self.is_open and is_older and not self._has_moved_older:
+            torch.cuda.synchronize(self.device)  # It may be in use on a stream that the pager has not seen.
+            self._has_moved_older = self._must_synchronize = True
+        try:
+            with self.stalling():
+                self.pool.take(storage)
+        finally:
+            self.update(page)
+        if page.is_away and not is_older:  # The backward pass will need them in the opposite order.
+            page.followers[True], self._last_out = self._last_out, weakref.ref(page)
+        self.bytes_moved += page.size * page.is_away
+        return page.size * page.is_away
+
+    def _take_census(self) -> None:
+        """Find the storages that are older than the pager. They will be the first to leave."""
+        if (
+            self._other_bytes < self._unknown_at_census + self.capacity * _UNKNOWN_SHARE
+            or self.pool.obstacle()
+        ):
+            return
+        census = Census()
+        found = {
+            id(one): one for one in (*census.storages, *self._made_unwatched) if id(one) not in self.pages
+        }
+        self._made_unwatched = ()
+        for storage in reversed(found.values()):
+            may_move = self._could_move(storage) and census.may_move(storage)
+            if may_move and (page := self.add(storage, None)) in self._on_card:
+                self._on_card.move_to_end(page, last=False)
+        self._unknown_at_census = self._other_bytes
+
+    def _could_move(self, storage: UntypedStorage) -> bool:
+        return storage.device == self.device and storage.nbytes() > 0 and storage.resizable()
+
+    def _remove(self, key: int, _: object = None) -> None:
+        if (page := self.pages.pop(key, None)) is not None:
+            self.drop_copy(page)
+            self._on_card.pop(page, None)
+            self._page_bytes -= page.size * (not page.is_away)
+
+
+def _in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)

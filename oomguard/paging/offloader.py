@@ -1,0 +1,240 @@
+"""What one guard keeps in the host pool, and when that comes back."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from functools import partial
+from itertools import chain
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from oomguard.introspection.model_index import ModelIndex
+from oomguard.introspection.tensors import gradients_of
+from oomguard.memory.device import known_room
+from oomguard.memory.host.budget import host_budget, why_host_cannot_help
+from oomguard.options import Options
+from oomguard.paging.card import Card, card_of, cards, is_anything_away
+from oomguard.paging.holders import cuda_storages
+from oomguard.paging.pager import Pager
+from oomguard.paging.pages import Page
+from oomguard.paging.scope import paging
+
+# The training batches between two probes, which bring some tensors back. A failed one costs one attempt.
+_FIRST_GAP, _WIDEST_GAP = 4, 256
+_BATCHES_BETWEEN_TRIMS = 16
+_EIGHTHS = 8
+_NOT_LISTED = 'With "offload" in `remedies`, the optimizer\'s state and the weights can live in CPU memory.'
+SHARDED = (
+    "under FSDP2 only activations are offloaded, since it frees and refills its parameters by itself. For "
+    "the rest, give `fully_shard` `offload_policy=CPUOffloadPolicy()`"
+)
+
+
+class Collector(Protocol):
+    """Something that collects results from batch to batch, as the Trainer does with logits."""
+
+    def collected(self) -> Iterable[Tensor]: ...
+
+
+class Offloader:
+    """Moves what a step reads at most once: optimizer state, earlier gradients and collected results.
+
+    They are used where they lie. All leave when they are in the way, and probes then bring back ever more.
+
+    Attributes:
+        is_allowed: Whether "offload" may move the optimizer's state, and page a step.
+        state_eighths: How much of the optimizers' state the last batch had on the host, but for any probe.
+        is_paging: The last training batch was paged, and so will its update be.
+    """
+
+    def __init__(
+        self,
+        model_index: ModelIndex,
+        options: Options,
+        is_sharded: bool = False,
+        on_oom: Callable[[str, BaseException], None] = lambda place, error: None,
+    ) -> None:
+        self._model_index, self._options, self._is_sharded = model_index, options, is_sharded
+        self._on_oom = on_oom
+        host_budget.limit(self, options.host_limit)
+        self.is_allowed = "offload" in options.remedies and not is_sharded
+        self.collectors: weakref.WeakSet[Collector] = weakref.WeakSet()
+        self.is_paging = self._state_leaves_first = False
+        self.state_eighths = 0
+        self._on_trial: list[Page] = []  # What the last probe has brought back.
+        self._due_back: list[Page] = []  # What has left only for an evaluation.
+        self._portion, self._gap, self._wait, self._batches = 0, _FIRST_GAP, _FIRST_GAP, 0
+
+    @property
+    def is_probing(self) -> bool:
+        return bool(self._on_trial)
+
+    def paging(self, place: str, **how: bool) -> AbstractContextManager[Pager | None]:
+        """Page the block, whatever the remedies are. `place` names it in messages."""
+        return paging(partial(self._on_oom, place), **how)
+
+    def obstacle(self, device: torch.device, runs_test: bool = True) -> str | None:
+        """Why nothing can be paged, as the end of a sentence. Whether it is allowed plays no part."""
+        return why_host_cannot_help(device) or (
+            SHARDED if self._is_sharded else card_of(device).pool.obstacle(runs_test)
+        )
+
+    def can_page(self, device: torch.device, runs_test: bool = True) -> bool:
+        return self.is_allowed and self.obstacle(device, runs_test) is None
+
+    def explain(self, device: torch.device) -> str | None:
+        """For the diagnosis: sentences on why the host has not helped. None if nothing was in its way."""
+        if obstacle := self.obstacle(device, runs_test=False):
+            return f'"offload" cannot help, because {obstacle}.'
+        return card_of(device).pool.shortfall if self.is_allowed else _NOT_LISTED
+
+    def shortfall(self, device: torch.device) -> str | None:
+        """As `explain`, but only for a user who has listed "offload" and has a GPU."""
+        return self.explain(device) if device.type == "cuda" and "offload" in self._options.remedies else None
+
+    # Leaving.
+
+    def move(self, tensors: Iterable[Any], skip_census: bool = False) -> list[Page]:
+        """Returns the pages that have gone. See `Card.send_away`."""
+        storages, gone = cuda_storages(tensors), list[Page]()
+        for card in map(card_of, {storage.device for storage in storages}):
+            gone += card.send_away(storages, skip_census)
+        return gone
+
+    def move_state(self, training: bool) -> bool:
+        gone = self.move(self._state()) if self.is_allowed else []
+        if not training:
+            self._due_back += gone
+        elif gone:
+            self._portion, self._wait = 0, self._gap
+        return bool(gone)
+
+    def move_results(self, metrics: Iterable[Any], training: bool, at_least: int = 1) -> bool:
+        """They move only if they hold `at_least` so many bytes. In evaluation, gradients count too."""
+        tensors = [*self._results(metrics), *([] if training else self._own_gradients())]
+        on_card = (one for one in cuda_storages(tensors) if one not in card_of(one.device).pool)
+        return sum(one.nbytes() for one in on_card) >= at_least and bool(self.move(tensors))
+
+    def undo_probe_or_move_state(self, plan_is_probe: bool) -> bool:
+        """Call this after an OOM in training. True if more has left, so that no remedy is needed yet."""
+        tried, self._on_trial = self._on_trial, []
+        if tried:
+            self._gap = self._wait = min(2 * self._gap, _WIDEST_GAP)
+            self._portion = 0
+            storages = [storage for page in tried if (storage := page.storage()) is not None]
+            if [page for card in self._cards() for page in card.send_away(storages)]:
+                return True
+        return not plan_is_probe and self._eighths_away() > 0 and self.move_state(training=True)
+
+    # Coming back.
+
+    def before_training(self) -> None:
+        """Probe, if that is due."""
+        if self._state_leaves_first and any(optimizer.state for optimizer in self._model_index.optimizers):
+            self._state_leaves_first = False
+            self.move_state(training=True)
+        if self._on_trial:  # They have lasted through a batch and its update.
+            self._on_trial, self._portion, self._wait = [], 2 * self._portion, 0
+        if self.is_paging or not is_anything_away():
+            return
+        self._wait -= 1
+        wanted, self._due_back = self._due_back, []
+        if not wanted and self._wait <= 0 and self._options.grow:
+            away = [page for card in self._cards() for page in card.away() if not page.is_immovable]
+            self._portion = self._portion or sum(page.size for page in away) // _EIGHTHS
+            wanted, self._wait = list(_first_bytes(away, self._portion)), self._gap
+        self._on_trial = self._bring_back(wanted)
+
+    def bring_back_weights(self) -> bool:
+        """Bring back what a step reads again and again, such as weights. False if that does not fit."""
+        if not is_anything_away():
+            return True
+        index = self._model_index
+        buffers = (table.values() for table in index.buffer_tables)
+        own = set(map(id, cuda_storages(chain(index.trained_parameters(), *buffers))))
+        for card in self._cards():
+            away = [page for page in card.away() if not page.is_immovable]
+            needed = [page for page in away if page.is_reused or id(page.storage()) in own]
+            if needed:
+                idle = set(map(id, cuda_storages(chain(self._state(), self._own_gradients()))))
+                needed = [page for page in needed if id(page.storage()) not in idle]
+            size = sum(page.size for page in needed)
+            if needed and size > (known_room(card.device) or 0):
+                self.move_state(training=True)
+                if size > (known_room(card.device) or 0):
+                    return False
+            card.bring_back(needed)
+            if any(page.is_away and not page.is_immovable for page in needed):
+                return False
+        return True
+
+    def after_paged_update(self) -> None:
+        """All comes back if it fits. If not, the state leaves, or it would take the next batch's room."""
+        for card in self._cards():
+            card.bring_back(card.away())
+        if self.away():
+            self.move_state(training=True)
+
+    def _bring_back(self, pages: Iterable[Page]) -> list[Page]:
+        wanted = set(pages)
+        own = ((card, [page for page in card.away() if page in wanted]) for card in self._cards())
+        return [page for card, listed in own for page in card.bring_back(listed)]
+
+    def away(self) -> list[Page]:
+        return [page for card in self._cards() for page in card.away()]
+
+    def after_batch(self) -> None:
+        """Give the host back what the last batches have not needed. It is needless while `cards` is empty."""
+        self._batches += 1
+        if not self._state_leaves_first:
+            self.state_eighths = self._eighths_away()
+        for card in self._cards():
+            card.pool.borrowers.add(self)
+            if self._batches % _BATCHES_BETWEEN_TRIMS == 0:
+                card.tidy_up(by_recent_peak=True)
+
+    def close(self) -> None:
+        for card in self._cards():
+            card.pool.borrowers.discard(self)
+            card.tidy_up()
+
+    def resume(self, state_eighths: int) -> None:
+        self.state_eighths = state_eighths * self.is_allowed
+        self._state_leaves_first = self.state_eighths > 0
+
+    def _eighths_away(self) -> int:
+        if not (is_anything_away() or self._on_trial):
+            return 0
+        storages, tried = cuda_storages(self._state()), {id(page.storage()) for page in self._on_trial}
+        away = sum(one.nbytes() for one in storages if id(one) in tried or one in card_of(one.device).pool)
+        return math.ceil(_EIGHTHS * away / max(sum(one.nbytes() for one in storages), 1))
+
+    def _cards(self) -> list[Card]:
+        return [card for card in list(cards.values()) if card.pool.counts.reserved]
+
+    def _state(self) -> list[Any]:
+        states = (state for optimizer in self._model_index.optimizers for state in optimizer.state.values())
+        return [one for one in tree_leaves(list(states)) if isinstance(one, Tensor) and one.numel() > 1]
+
+    def _own_gradients(self) -> list[Tensor]:
+        """Not those that view a larger buffer, such as DDP's buckets."""
+        return [one for one in gradients_of(self._model_index.trained_parameters()) if one._base is None]
+
+    def _results(self, metrics: Iterable[Any]) -> Iterator[Any]:
+        states = (state for metric in metrics for state in metric.metric_state.values())
+        yield from (item for state in states if isinstance(state, list) for item in state)
+        for collector in self.collectors:
+            yield from collector.collected()
+
+
+def _first_bytes(pages: Iterable[Page], size: int) -> Iterator[Page]:
+    for page in pages:
+        yield page
+        if (size := size - page.size) <= 0:
+            return
