@@ -92,7 +92,8 @@ class Pace:
         else:
             factor = seconds / max(seconds - stalled, seconds / 1000)
             cost = f"an offloaded step takes {seconds:.2f} s"
-            cost += f", at least {factor:.1f} times as long as without copies"
+            if factor >= 1.1:  # Kernels that use the host's memory in place show no wait.
+                cost += f", at least {factor:.1f} times as long as without copies"
         is_first = not journal.slowdown
         journal.slowdown = f"{cost}, and copies {format_bytes(moved)}" if moved else cost
         journal.advice.instead_of_offloading = advice

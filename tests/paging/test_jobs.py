@@ -56,7 +56,7 @@ def test_a_steady_paged_step_meets_no_oom_says_its_cost_and_comes_off(caplog):
         for _ in range(4):
             next(steps)
         assert allocator_ooms() == before and "offload" in guard.stats.remedies
-    assert re.search(r"an offloaded step takes .* times as long.*To be faster, keep the weights", caplog.text)
+    assert re.search(r"an offloaded step takes [\d.]+ s.*To be faster, keep the weights", caplog.text)
 
     for _ in range(45):
         next(steps)
