@@ -45,7 +45,8 @@ def measure(name, small):
     yield row("no limit", train(plain))
     guards = []
     result = train(partial(_guarded, guards), size, case.steps)
-    yield row(f"oomguard: {', '.join(guards[0].stats.remedies)}; {guards[0].stats.verdict}", result)
+    stats = guards[0].stats
+    yield row(f"oomguard: {', '.join(stats.remedies)}; {stats.verdict}" if result else "oomguard", result)
     guards.clear()
     fitting = {cure: result for cure, make in case.cures.items() if (result := train(make, size))}
     best = min(fitting, key=lambda cure: fitting[cure][1], default="every setting")
