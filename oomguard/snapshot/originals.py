@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -80,7 +80,7 @@ class Originals(OperatorMode):
 
     def replaced_parameter(self) -> Tensor | None:
         """One in whose place the step has put a new `nn.Parameter`."""
-        return next((one for table, name, one in self._places if table.get(name, one) is not one), None)
+        return next((one for _, _, one in self._replaced_places()), None)
 
     def shows_writes(self) -> bool:
         """A single number, such as a temperature that is clamped, does not count."""
@@ -98,9 +98,8 @@ class Originals(OperatorMode):
             return any(one.was_undone and not (one.is_written or one.is_replaced) for one in self._weights)
 
     def restore_weights(self) -> None:
-        for table, name, parameter in self._places:
-            if name in table:
-                table[name] = parameter
+        for table, name, parameter in self._replaced_places():
+            table[name] = parameter
         with torch._C.DisableTorchFunction():
             for original in self._weights:
                 original.restore()
@@ -114,6 +113,10 @@ class Originals(OperatorMode):
                 original.restore()
                 if not original.tensor.is_inference():
                     torch._C._autograd._unsafe_set_version_counter((original.tensor,), (original.version,))
+
+    def _replaced_places(self) -> Iterator[tuple[Table, str, Tensor]]:
+        places = self._places
+        return ((table, name, one) for table, name, one in places if name in table and table[name] is not one)
 
     def _save(self, originals: Sequence[_Original]) -> None:
         for original in originals:
