@@ -1,8 +1,14 @@
 import gc
+from importlib.util import find_spec
 
 import pytest
 
 from oomguard.paging.card import cards
+
+# `-m cuda` must work in a bare checkout.
+collect_ignore = (
+    [] if all(map(find_spec, ["lightning", "accelerate", "transformers"])) else ["test_run_once.py"]
+)
 
 
 @pytest.fixture(autouse=True)
