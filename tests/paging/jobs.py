@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import oomguard
+from oomguard.paging.card import cards
 from oomguard.testing import memory_limit
 from tests import emucuda
 from tests.remedies import workloads
@@ -33,6 +34,8 @@ def card(size):
     """A card with this much free: a real capacity on the emulator, and a memory fraction on a GPU."""
     start_cublas()
     gc.collect()
+    for known in cards.values():
+        known.ceilings.clear()  # What did not fit on the last test's card may fit on this one.
     return emucuda.capacity(int(size)) if emucuda.active() else memory_limit(int(size), "cuda")
 
 
