@@ -14,7 +14,7 @@ from oomguard.memory.recognise import is_oom
 from oomguard.options import Splitter
 from oomguard.paging.block import offload
 from oomguard.reporting.journal import Stats
-from oomguard.resuming.finding import last_checkpoint
+from oomguard.resume.finding import last_checkpoint
 
 if TYPE_CHECKING:
     from oomguard.integrations.accelerate.guard import AccelerateGuard

@@ -118,7 +118,6 @@ class Core:
         """Add one batch's gradients to the parameters'. None if the batch was skipped."""
         if self._limiter.is_inside():
             raise RuntimeError("`backward` was called inside a guarded step. Return the loss instead.")
-        self._updates.unstepped = None
         with CallSlot(self._limiter) as slot, paused():
             self.offloader.before_training()
             run = self._begin("training", step, batch, slot)
@@ -161,11 +160,6 @@ class Core:
     def left_on_host(self, error: BaseException) -> None:
         """A framework could not move a batch to the device, so the guard will move it in micro-batches."""
         self.journal.left_on_host(Failure.of(error, self.step_number(), "transfer", training=True))
-
-    @property
-    def unstepped(self) -> Optimizer | None:
-        """The optimizer whose own step could not be made, since the last training batch."""
-        return self._updates.unstepped
 
     def remedies_state(self) -> dict[str, Any]:
         state = {kind: context.planner.state_dict() for kind, context in self._contexts.items()}

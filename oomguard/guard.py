@@ -6,6 +6,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,18 +15,18 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from typing_extensions import Unpack
 
-from oomguard import state
 from oomguard.core import Core
+from oomguard.errors import OutOfRemedies
 from oomguard.introspection.tensors import parameters_of
 from oomguard.log import logger
 from oomguard.loss_scale import LossScale
 from oomguard.options import GivenOptions, Options
-from oomguard.paging.offloader import Offloader
-from oomguard.patching import weakly
+from oomguard.patching import route_while_alive, weakly
 from oomguard.reporting.history import plot
 from oomguard.reporting.journal import Journal, Stats
 from oomguard.reporting.report import report
-from oomguard.resuming.loop import LoopStopHandler
+from oomguard.resume.formats import pack_state, read_state
+from oomguard.resume.loop import LoopAdapter
 from oomguard.step.interface import Backward, Step
 
 
@@ -55,10 +56,10 @@ class BaseGuard:
         plot(self._journal.history, path)
 
     def state_dict(self) -> dict[str, Any]:
-        return state.pack(self._journal.state_dict(), self._remedies_state())
+        return pack_state(self._journal.state_dict(), self._remedies_state())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        journal, self._learned = state.unpack(state_dict)
+        journal, self._learned = read_state(state_dict)
         if self._core is not None:
             self._core.load_remedies_state(self._learned)
         self._journal.load_state_dict(journal)
@@ -95,7 +96,7 @@ class Guard(BaseGuard):
         self._journal.share_with(self._core.ranks)
         for one in optimizers:
             self._page_calls_of(one, "load_state_dict")
-        self._stop_handler = self._make_stop_handler(model)
+        self._adapter = self._make_adapter(model)
         self._scale = None if self._scaler is None else LossScale(self._core, self._scaler)
         # A loop never says that it has ended, but its guard goes away or the process exits.
         # The core is held weakly, or a model that holds its guard could never be freed.
@@ -110,16 +111,20 @@ class Guard(BaseGuard):
         backward = Backward(self._backpropagate, self._scaler)
         if self._scale is not None:
             self._scale.before_backward()
-        with self._stop_handler.in_call:
-            self._stop_handler.before_training(batch)
+        with self._adapter.in_call:
+            self._adapter.before_training(batch)
             outcome = self._core.train(Step(fn), batch, backward)
         return None if outcome is None else outcome.output
 
     def run(self, fn: Callable[[Any], Any], batch: Any) -> Any:
         """Return `fn(batch)`, computed without gradients, in micro-batches if need be. Thread-safe."""
-        self._stop_handler.before_evaluation(batch)
-        with torch.no_grad():
-            outcome = self._core.evaluate(Step(fn), batch)
+        try:
+            self._adapter.before_evaluation(batch)
+            with torch.no_grad():
+                outcome = self._core.evaluate(Step(fn), batch)
+        except OutOfRemedies as stop:
+            self._journal.died(stop)
+            raise
         return None if outcome is None else outcome.output
 
     def clip_grad_norm_(
@@ -131,9 +136,10 @@ class Guard(BaseGuard):
             parameters, optimizers = model_index.parameters(), model_index.optimizers
         else:
             parameters, optimizers = parameters_of(optimizer), [self._inner(optimizer)]
-        if self._scale is not None:
-            return self._scale.clip_grad_norm_(parameters, optimizers, max_norm, norm_type)
-        return self._core.clip_grad_norm_(parameters, max_norm, norm_type)
+        with self._adapter.in_call:
+            if self._scale is not None:
+                return self._scale.clip_grad_norm_(parameters, optimizers, max_norm, norm_type)
+            return self._core.clip_grad_norm_(parameters, max_norm, norm_type)
 
     def step(self, optimizer: Optimizer | None = None, closure: Callable[[], Any] | None = None) -> Any:
         """Step the optimizer exactly once. A `closure` should call `backward` on this guard."""
@@ -142,31 +148,31 @@ class Guard(BaseGuard):
             raise ValueError("There is no optimizer to step. Give one to the guard, or to `step`.")
         if self._scaler is not None and closure is None and not _has_gradients(optimizer):
             return None  # The batch was skipped, and the scaler would raise at having nothing to check.
-        with self._stop_handler.in_call, self._core.stepping(self._inner(optimizer), self._scaler):
-            result = self._step(optimizer, closure)
-        self._stop_handler.window_has_closed()
+        with self._adapter.in_call:
+            if closure is not None:
+                self._adapter.before_training(None)
+            with self._core.stepping(self._inner(optimizer), self._scaler):
+                result = self._step(optimizer, closure)
+        self._adapter.has_stepped(optimizer)
         return result
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | self._stop_handler.state_dict()
+        return super().state_dict() | self._adapter.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        self._stop_handler.load_state_dict(state_dict)
+        self._adapter.load_state_dict(state_dict)
 
     def _page_calls_of(self, owner: object, name: str) -> None:
         """Let a method load more than fits on the device, for as long as this guard lives."""
-        offloader, earlier = self._core.offloader, vars(owner).get(name)
-        if not offloader.can_page(self._core.model_index.device(), runs_test=False):
-            return
-        if earlier is None or isinstance(earlier, _PagedMethod):  # That of an earlier guard.
-            method = vars(owner)[name] = _PagedMethod(owner, name, offloader)
-            weakref.finalize(self, method.remove)
+        offloader = self._core.offloader
+        if offloader.can_page(self._core.model_index.device(), runs_test=False):
+            route_while_alive(self, owner, name, partial(_call_paged, weakly(offloader.paging), f"`{name}`"))
 
     # A framework's guard overrides these.
 
-    def _make_stop_handler(self, model: nn.Module) -> LoopStopHandler:
-        return LoopStopHandler(self._core, model, self._scaler)
+    def _make_adapter(self, model: nn.Module) -> LoopAdapter:
+        return LoopAdapter(self._core, model, self._scaler)
 
     def _backpropagate(self, loss: Tensor) -> None:
         (loss if self._scaler is None else self._scaler.scale(loss)).backward()
@@ -185,19 +191,11 @@ class Guard(BaseGuard):
         return self._scaler is not None
 
 
-class _PagedMethod:
-    """It holds its owner weakly, or that would be in a cycle, and keep its memory for too long."""
-
-    def __init__(self, owner: object, name: str, offloader: Offloader) -> None:
-        self._owner, self._name, self._paging = weakref.ref(owner), name, weakly(offloader.paging)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self._paging(f"`{self._name}`"):
-            return getattr(type(owner := self._owner()), self._name)(owner, *args, **kwargs)
-
-    def remove(self) -> None:
-        if (owner := self._owner()) is not None and vars(owner).get(self._name) is self:
-            del vars(owner)[self._name]
+def _call_paged(
+    paging: Callable[[str], Any], place: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    with paging(place):
+        return method(*args, **kwargs)
 
 
 def _end_of_run(core: weakref.ref[Core], journal: Journal, error_at_start: int) -> None:

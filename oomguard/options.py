@@ -46,7 +46,7 @@ class GivenOptions(TypedDict, total=False):
     wait: float
     host_limit: int | str | None
     on_failure: Literal["raise", "skip"]
-    checkpoint_dir: str | os.PathLike[str] | None
+    checkpoint_dir: str | os.PathLike[str] | Literal[False] | None
 
 
 @dataclass
@@ -64,9 +64,9 @@ class Options:
     batch_dim: Any = 0
     strict: Strict = "auto"
     wait: float = 120
-    host_limit: int | str | None = None
+    host_limit: int | str | None = "auto"
     on_failure: str = "raise"
-    checkpoint_dir: str | None = None
+    checkpoint_dir: str | Literal[False] | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
@@ -100,8 +100,11 @@ class Options:
         self.host_limit = host_limit("host_limit", self.host_limit)
         if self.on_failure not in ON_FAILURE:
             _refuse("on_failure", self.on_failure, _listed(ON_FAILURE))
-        self.checkpoint_dir = directory_from("checkpoint_dir", self.checkpoint_dir)
-        if self.checkpoint_dir is not None and is_url(self.checkpoint_dir):
+        if str(self.checkpoint_dir).strip().lower() == "false":  # A command line gives it as text.
+            self.checkpoint_dir = False
+        else:
+            self.checkpoint_dir = directory_from("checkpoint_dir", self.checkpoint_dir)
+        if self.checkpoint_dir and is_url(self.checkpoint_dir):
             _warn_unless_back_end_loads(self.checkpoint_dir)
 
     def _check_sizes(self) -> None:

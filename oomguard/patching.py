@@ -45,4 +45,32 @@ def weakly(method: Callable[..., Any]) -> Callable[..., Any]:
     The method itself would make a cycle, which keeps the model alive until a garbage collection.
     """
     reference: Any = weakref.WeakMethod(method)
-    return lambda *args: reference()(*args)
+    return lambda *args, **kwargs: reference()(*args, **kwargs)
+
+
+def route_while_alive(holder: object, owner: object, name: str, through: Callable[..., Any]) -> None:
+    """As `routed`, for as long as `holder` lives. A method that the user has put on `owner` is left alone."""
+    if isinstance(vars(owner).get(name), _RoutedMethod | None):  # That of an earlier holder.
+        method = vars(owner)[name] = _RoutedMethod(owner, name, through)
+        weakref.finalize(holder, method.remove)
+
+
+class _RoutedMethod:
+    """It holds its owner weakly, or that would be in a cycle, and keep its memory for too long."""
+
+    def __init__(self, owner: object, name: str, through: Callable[..., Any]) -> None:
+        self._owner, self._name, self._through = weakref.ref(owner), name, through
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._through(self._own_method(), *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled or copied owner has its own method."""
+        return partial, (self._own_method().func, self._owner())
+
+    def remove(self) -> None:
+        if (owner := self._owner()) is not None and vars(owner).get(self._name) is self:
+            del vars(owner)[self._name]
+
+    def _own_method(self) -> partial[Any]:
+        return partial(getattr(type(owner := self._owner()), self._name), owner)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 from oomguard.caveats import Caveat
-from oomguard.errors import CannotRecover, OutOfRemedies
+from oomguard.errors import OutOfRemedies
 from oomguard.remedies import BatchSize
 
 _NOTHING = nullcontext()
@@ -23,8 +23,7 @@ class Ranks:
     Under FSDP2 the ranks are `in_lockstep`: they make the same attempts, and their gradients mix in every
     backward pass. `agree_on`, `any` and `least` are then collectives, which all ranks must call in one order.
 
-    Under DDP a rank `can_save_alone`. While it `is_saving_alone`, the others wait in a collective, and it can
-    `ask` each for its part of the checkpoint.
+    Under DDP a rank `can_save_alone`. While it `is_saving_alone`, the others wait in a collective.
     """
 
     rank = 0
@@ -32,7 +31,6 @@ class Ranks:
     in_lockstep = False
     can_save_alone = False
     is_saving_alone = False
-    has_first_ranks_buffers = True
 
     def batch(self, training: bool, after_buffer_sync: Callable[[], None]) -> AbstractContextManager[object]:
         """Surrounds all attempts at one batch."""
@@ -88,12 +86,8 @@ class Ranks:
         save(error, obstacle)
         return error
 
-    def answer_with(self, answer: Callable[[str], bytes | None]) -> None:
-        """`answer` is called on a thread of its own, and again for as long as it returns None."""
-
-    def ask(self, question: str) -> list[bytes]:
-        """Every rank's answer, this one's too. Raises `CannotRecover` if one does not come."""
-        raise CannotRecover(NO_AGREEMENT)
+    def meet(self) -> None:
+        """Call before waiting for the others in a save. Raises if they are in a collective instead."""
 
     def reason_to_stop(self, error: BaseException) -> OutOfRemedies | None:
         """If `error` is this rank's sign that another has stopped, the error to raise instead."""

@@ -8,6 +8,7 @@ from oomguard.memory import allocator
 from oomguard.memory.host import budget
 from oomguard.paging.card import cards
 from oomguard.paging.pool import HostPool
+from oomguard.resume import loop
 from tests import tinydevice
 from tests.distributed.workers import Workers
 
@@ -46,6 +47,12 @@ def _workers():
 def on_ranks(_workers, device, tmp_path):
     """`on_ranks(function, *args)` calls it on two gloo ranks, and returns the result of each."""
     return lambda function, *args, **kwargs: _workers.call(tmp_path, function, args, kwargs)
+
+
+@pytest.fixture(autouse=True)
+def _default_folder(tmp_path_factory, monkeypatch):
+    """A stop with no `checkpoint_dir` must not write into the checkout."""
+    monkeypatch.setattr(loop, "DEFAULT_FOLDER", str(tmp_path_factory.getbasetemp() / loop.DEFAULT_FOLDER))
 
 
 @pytest.fixture(autouse=True)

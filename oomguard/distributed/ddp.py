@@ -45,7 +45,6 @@ class DDPRanks(IndependentRanks):
         self._buffers_due = False
         self._broadcasts_made = self._broadcasts_asked = 0
         self._broadcasts_twice = False
-        self.has_first_ranks_buffers = self.rank == 0
         self.can_save_alone = 1 < self.count == wrapper.process_group.size()
 
     @contextmanager
@@ -101,7 +100,6 @@ class DDPRanks(IndependentRanks):
             self._catch_up_with_forward()
         if self._reduction.is_owed or (skipped and self._syncs_gradients):
             self._reduction.send()
-        self.has_first_ranks_buffers = self.rank == 0
 
     def close(self) -> None:
         for _, handle in self._hooks:
@@ -142,7 +140,6 @@ class DDPRanks(IndependentRanks):
                 raise needs_memory("broadcast of buffers") from error
             raise
         self._broadcasts_made += 1
-        self.has_first_ranks_buffers = True
         self._broadcasts_twice |= self._broadcasts_made > 1
         if self._broadcasts_made == 1 and self._buffers_due:
             after()  # A retry must start from rank 0's buffers, not from this rank's older ones.

@@ -15,14 +15,16 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from oomguard.distributed import internals
 from oomguard.distributed.job import DistributedRanks
+from oomguard.distributed.job_store import WAIT_SECONDS
 from oomguard.distributed.saving import SavingTogether
-from oomguard.distributed.store_channel import DO_NOT_SAVE, WAIT_SECONDS
+from oomguard.distributed.store_channel import DO_NOT_SAVE
 from oomguard.distributed.unsupported import refuse
 from oomguard.distributed.votes import Occasion, Status, Votes
 from oomguard.errors import CannotRecover, OutOfRemedies, Restart, append_line
 from oomguard.introspection.collectives import CollectiveListener
 from oomguard.log import logger
 from oomguard.memory.recognise import classify
+from oomguard.patching import patched
 from oomguard.ranks import Save
 from oomguard.remedies import BatchSize
 
@@ -115,7 +117,8 @@ class FSDPRanks(DistributedRanks):
         if not self._is_between_attempts or (agreed := self._agree_to_stop(error, obstacle)) is None:
             return super().stop(error, obstacle, save)
         error, obstacle = agreed
-        with SavingTogether(self._votes):
+        saving = SavingTogether(self._votes)
+        with saving, patched(self, "meet", partial(saving.require_all_at, "a meeting")):
             save(error, obstacle)
         if obstacle is not None:
             append_line(error, DO_NOT_SAVE)

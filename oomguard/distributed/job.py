@@ -65,12 +65,6 @@ class DistributedRanks(Ranks):
         logger.error(str(own))
         return super().stop(first, LEFT_TO_ANOTHER_RANK, save)
 
-    def answer_with(self, answer: Callable[[str], bytes | None]) -> None:
-        self._channel.questions.answer = answer
-
-    def ask(self, question: str) -> list[bytes]:
-        return self._channel.questions.ask(question)
-
     def reason_to_stop(self, error: BaseException) -> OutOfRemedies | None:
         return self._channel.read_stop() if isinstance(error, RuntimeError) else None
 

@@ -34,13 +34,13 @@ class SavingTogether(CollectiveListener):
     def __exit__(self, *error: object) -> None:
         super().__exit__(*error)
         with suppress(CannotRecover):
-            self._require_all_at("the end")
+            self.require_all_at("the end")
 
     def collective(self, operator: Any, arguments: Sequence[Any], launch: Callable[[], Any]) -> Any:
-        self._require_all_at(internals.Collective(operator, arguments).kind())
+        self.require_all_at(internals.Collective(operator, arguments).kind())
         return launch()
 
-    def _require_all_at(self, place: str) -> None:
+    def require_all_at(self, place: str) -> None:
         if self._are_in_step:
             number = zlib.crc32(place.encode())
             highest, lowest, _ = self._votes.go_on(Occasion.SAVING, number, -number)

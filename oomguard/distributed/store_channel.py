@@ -14,13 +14,10 @@ import torch.distributed as dist
 
 from oomguard.caveats import Caveat
 from oomguard.distributed import internals
-from oomguard.distributed.questions import Questions
+from oomguard.distributed.job_store import WAIT_SECONDS, Section, Watcher, job_store
 from oomguard.errors import Diagnosis, OutOfRemedies
 from oomguard.log import logger
 
-_POLL_SECONDS = 1.0
-# How long a rank waits for a stop's reason to be posted, or read.
-WAIT_SECONDS = 5.0
 DO_NOT_SAVE = (
     "Do not save the weights that this rank has in memory. The stop has broken off the ranks' work, so they "
     "may hold a step that is unfinished, or that was made with unreduced gradients."
@@ -33,22 +30,19 @@ class StoreChannel:
     def __init__(self, kind: str = "") -> None:
         """The n-th channel of a `kind` on one rank shares its caveats with the n-th on every other."""
         self._rank, self._count = dist.get_rank(), dist.get_world_size()
-        # torchrun's store outlives its workers, and a restart must not find the previous workers' stop.
-        self._store = internals.store_section(f"oomguard/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}")
+        self._job = job_store()
+        self._store = Section(self._job, "channel")
         self._store_is_gone = False
         self._store.set(f"summary/{self._rank}", "")
         # The store outlives a guard too, and an earlier run's caveats are not this one's.
-        self._caveats = f"caveats/{kind}/{self._store.add(f'channels/{kind}/{self._rank}', 1)}"
+        self._caveats = self._job.numbered(f"caveats/{kind}")
         self._caveats_read = 0
         self._news: list[Caveat] = []
         self._fetching, self._process = threading.RLock(), os.getpid()
         self._stop: dict[str, Any] | None = None
-        self.questions = Questions(self._store, self._rank, self._count)
         self._reading = threading.Lock()
-        self._closed = threading.Event()
         # A rank may be blocked outside the guard, where only a thread can tell it why, and free it.
-        self._watcher = threading.Thread(target=self._watch, name="oomguard-store-channel", daemon=True)
-        self._watcher.start()
+        self._watcher = Watcher(self._job, self._look)
 
     def is_first_to_stop(self) -> bool:
         """True on only one of the ranks that give up. That one must call `post_stop`."""
@@ -99,8 +93,8 @@ class StoreChannel:
     def share(self, caveat: Caveat) -> None:
         if not self._store_is_gone:
             with self._tolerating_lost_store():
-                key = f"{self._caveats}/{self._store.add(self._caveats, 1)}"
-                self._store.set(key, json.dumps([self._rank, caveat.code, caveat.text]))
+                key = str(self._caveats.add("count", 1))
+                self._caveats.set(key, json.dumps([self._rank, caveat.code, caveat.text]))
 
     def shared(self) -> list[Caveat]:
         if os.getpid() != self._process:
@@ -111,9 +105,7 @@ class StoreChannel:
         return news
 
     def close(self) -> None:
-        self._closed.set()
-        if self._watcher is not threading.current_thread():
-            self._watcher.join(WAIT_SECONDS)
+        self._watcher.close()
 
     def _notice_of(self, error: OutOfRemedies) -> dict[str, Any]:
         text = str(error).removeprefix("oomguard: ")
@@ -135,9 +127,9 @@ class StoreChannel:
     def _fetch_caveats(self) -> None:
         with self._fetching, self._tolerating_lost_store():
             while not self._store_is_gone:
-                if not self._store.check([key := f"{self._caveats}/{self._caveats_read + 1}"]):
+                if not self._caveats.check([key := str(self._caveats_read + 1)]):
                     return
-                rank, code, text = json.loads(self._store.get(key))
+                rank, code, text = json.loads(self._caveats.get(key))
                 self._caveats_read += 1
                 if rank != self._rank:
                     self._news.append(Caveat(code, text))
@@ -160,17 +152,14 @@ class StoreChannel:
 
     def _break_connections(self) -> None:
         # A process group that was started after this one must be left alone.
-        if dist.is_initialized() and internals.store() is self._store.underlying_store:
+        if dist.is_initialized() and internals.store() is self._job.root.underlying_store:
             internals.break_connections()
 
-    def _watch(self) -> None:
-        while not self._closed.wait(_POLL_SECONDS) and not self._store_is_gone:
-            self._fetch_caveats()  # The store may be gone by the time that they are asked for.
-            if self._read():
-                self._break_connections()
-                return
-            with self._tolerating_lost_store():
-                self.questions.listen()
+    def _look(self) -> bool:
+        self._fetch_caveats()  # The store may be gone by the time that they are asked for.
+        if has_stopped := self._read():
+            self._break_connections()
+        return has_stopped or self._store_is_gone
 
 
 def _error_from(notice: dict[str, Any], *more_lines: str) -> OutOfRemedies:

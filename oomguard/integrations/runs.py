@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from oomguard.batches import tensors
-from oomguard.caveats import Caveat
+from oomguard.caveats import cut_short
 from oomguard.core import Core
 from oomguard.distributed import ranks_for
 from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies, append_line
@@ -29,14 +29,6 @@ from oomguard.paging.scope import paging
 from oomguard.reporting.failure import Failure
 from oomguard.reporting.journal import Journal
 from oomguard.reporting.places import Framework, Place
-
-_DROPPED = Caveat(
-    "resume_differs", "A backward pass outside the guard was interrupted, so the gradients were dropped."
-)
-
-
-def _interrupted(place: Place) -> Caveat:
-    return Caveat("resume_unchecked", f"The run stopped in {place.name}, which a resumed run may not finish.")
 
 
 def _located(error: BaseException, framework: Framework, step: int) -> tuple[Place, Failure]:
@@ -100,21 +92,15 @@ class BaseRun(ABC):
     def _stop_outside_step(self, error: BaseException) -> OutOfRemedies:
         core = self.core()
         place, failure = _located(error, self._FRAMEWORK, core.step_number())
+        self._was_interrupted(error)
         traceback.clear_frames(error.__traceback__)  # The checkpoint needs the room.
-        if (obstacle := self._hook_obstacle()) is None:
-            self._journal.add(_DROPPED if place.is_in_backward else _interrupted(place))
-        if place.is_in_backward:
-            core.model_index.model.zero_grad()
+        self._journal.add(cut_short(place.name))
         if isinstance(error, CannotRecover):
             lines = [f"stopped at step {failure.step}, in {place.name}.", str(error)]
-            stop = core.stopper.stop(lines, Diagnosis(), obstacle)
+            stop = core.stopper.stop(lines, Diagnosis(), None)
         else:
             self._journal.oom(failure, 0.0)
-            stop = core.stopper.outside_step(failure, place, obstacle)
-        if stop.checkpoint is not None:
-            append_line(
-                stop, f"A run that resumes from it is not known to be exact: {place.name} was cut short."
-            )
+            stop = core.stopper.outside_step(failure, place, None)
         return stop
 
     def close(self) -> None:
@@ -152,8 +138,8 @@ class BaseRun(ABC):
         return (self._core or self.core()).bookkeeping()
 
     @abstractmethod
-    def _hook_obstacle(self) -> str | None:
-        """Why no checkpoint may be written, now that code outside the steps has been interrupted."""
+    def _was_interrupted(self, error: BaseException) -> None:
+        """Tell the adapter that this error has cut short some code outside the steps."""
 
     @abstractmethod
     def _device(self) -> torch.device:

@@ -19,7 +19,6 @@ from torch.amp import GradScaler
 from torch.nn.utils import clip_grad_norm_, clip_grads_with_norm_, get_total_norm
 from torch.optim import Optimizer
 
-from oomguard.errors import CannotRecover
 from oomguard.introspection.devices import accelerator_of
 from oomguard.introspection.model_index import ModelIndex
 from oomguard.introspection.tensors import gradients_of, parameters_of, versions_of
@@ -73,7 +72,6 @@ class GuardedUpdates:
         offloader: Knows what is on the host.
 
     Attributes:
-        unstepped: The optimizer whose step could not be made, if there is one.
         parameters_have_moved: Whether a closure is running after its step has moved them (LBFGS).
     """
 
@@ -84,7 +82,6 @@ class GuardedUpdates:
         offloader: Offloader | None = None,
     ) -> None:
         self._offloader = offloader or Offloader(ModelIndex(torch.nn.Module()), Options())
-        self.unstepped: Optimizer | None = None
         self.parameters_have_moved = False
         self._on_oom, self._wait = on_oom, wait
         self._histories: WeakKeyDictionary[Optimizer, _StepHistory] = WeakKeyDictionary()
@@ -167,11 +164,7 @@ class GuardedUpdates:
         may_run_bare = replay.is_replayable(optimizer) and not replay.has_hooks(optimizer)
         bare_step = may_run_bare and replay.with_update_routed(step, self._step_builtin)
         ooms, call = self._ooms, bare_step or partial(self._step_retried, optimizer, step)
-        try:
-            result = self._call_outside(call, *args, **kwargs)
-        except CannotRecover:
-            self.unstepped = optimizer
-            raise
+        result = self._call_outside(call, *args, **kwargs)
         if self._ooms > ooms and self._offloader.is_probing:
             self._offloader.undo_probe_or_move_state(plan_is_probe=True)
         return result

@@ -60,7 +60,6 @@ class Place(NamedTuple):
     name: str
     way_out: str
     moves_the_model: bool = False
-    is_in_backward: bool = False
 
     @classmethod
     def of(cls, error: BaseException, framework: Framework) -> Place:
@@ -73,7 +72,7 @@ class Place(NamedTuple):
             f"Have the guard run that work in micro-batches, with `{framework.run_call}(fn, batch)`, or give "
             "it fewer samples at once."
         )
-        return cls(name_of(code), way_out, is_in_backward="_engine_run_backward" in names)
+        return cls(name_of(code), way_out)
 
     @classmethod
     def within_step(cls, hook: str) -> Place:

@@ -11,22 +11,22 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import oomguard
-from oomguard.distributed import questions, store_channel
-from oomguard.resuming.gradients import whole
+from oomguard.distributed import job_store, questions
+from oomguard.resume.gradients import whole
 from tests import runs, tinydevice
 from tests.distributed.jobs import Job, assert_same, local
 from tests.distributed.test_transformers_and_fabric import force_fsdp2
 from tests.distributed.workers import launched, process_group
 from tests.integrations import trainers
-from tests.resuming import parts
-from tests.resuming.loops import Loop
-from tests.resuming.test_ranks import OwnMasks, Sharded, SharedFit, job, two_at_a_time
+from tests.resume import parts
+from tests.resume.loops import Loop
+from tests.resume.test_ranks import OwnMasks, Sharded, SharedFit, job, two_at_a_time
 
 WINDOW = 3
 
 
 def promptly(function, *args):
-    with mock.patch.object(store_channel, "_POLL_SECONDS", 0.02):
+    with mock.patch.object(job_store, "POLL_SECONDS", 0.02):
         return function(*args)
 
 
@@ -128,7 +128,7 @@ def test_no_rank_has_the_whole_state_of_a_sharded_optimizer(on_ranks, tmp_path):
 
 
 def stop_unanswered(directory):
-    silence = mock.patch("oomguard.resuming.windows.Windows._answer", lambda *_: None)
+    silence = mock.patch("oomguard.resume.keeper.Keeper._answer", lambda *_: None)
     with mock.patch.object(questions, "PATIENCE_SECONDS", 0.2), nullcontext() if dist_rank() else silence:
         return stop_loop(Job(batches=9), directory, [1])
 
@@ -175,7 +175,7 @@ def stop_and_fail_to_gather(directory):
             too_much()
         return whole(state)
 
-    with mock.patch("oomguard.resuming.loop.whole", gather):
+    with mock.patch("oomguard.resume.loop.whole", gather):
         return stop_loop(Job("fsdp", batches=9), directory, [1])
 
 
@@ -260,7 +260,7 @@ def stop_accelerate(directory, loader):
     loop, loss_of = loop_of(directory, loader), parts.loss_of
 
     def loss(model, batch):
-        if dist.get_rank() and len(loop.seen) >= 2 * 11:  # In the second epoch's second window.
+        if dist.get_rank() and len(loop.seen) >= 11:  # In the second epoch's second window.
             too_much()
         return loss_of(model, batch)
 

@@ -15,14 +15,14 @@ from typing_extensions import Unpack
 from oomguard.core import Core
 from oomguard.distributed.unsupported import refuse_unsupported_accelerator
 from oomguard.guard import Guard
+from oomguard.integrations.accelerate.checkpoints import AccelerateAdapter
 from oomguard.integrations.accelerate.internals import prepared_loaders
 from oomguard.integrations.accelerate.loaders import RestOfEpoch
-from oomguard.integrations.accelerate.stop_handler import AccelerateStopHandler
 from oomguard.integrations.accelerate.transfer import protect_transfers
 from oomguard.options import GivenOptions
-from oomguard.patching import weakly
+from oomguard.patching import route_while_alive, weakly
 from oomguard.reporting.report import REPEATED_EVERY, Feed
-from oomguard.resuming.storage import local_folder
+from oomguard.resume.storage import local_folder
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -38,7 +38,7 @@ class AccelerateGuard(Guard):
         **options: See `docs/options.md`.
     """
 
-    _stop_handler: AccelerateStopHandler
+    _adapter: AccelerateAdapter
 
     def __init__(
         self,
@@ -58,12 +58,14 @@ class AccelerateGuard(Guard):
         super().__init__(model, optimizer, accelerator.scaler, **options)
         self._feed = Feed(self.stats)
         self._page_calls_of(accelerator, "load_state")
+        if optimizer is not None:  # A second guard, as for a teacher, has no place in the epoch to add.
+            route_while_alive(self, accelerator, "save_state", weakly(self._adapter.save_state))
         # Held weakly, since the accelerator may hold this guard, which could then never be freed.
         weakref.finalize(self, protect_transfers(weakly(self._loaders), weakly(self._own_core)))
 
     def backward(self, fn: Callable[[Any], Any], batch: Any) -> Any:
         output = super().backward(fn, batch)
-        self._stop_handler.after_backward()
+        self._adapter.after_backward()
         return output
 
     def clip_grad_norm_(
@@ -77,27 +79,28 @@ class AccelerateGuard(Guard):
     def step(self, optimizer: Optimizer | None = None, closure: Callable[[], Any] | None = None) -> Any:
         """Step when the window ends, as the prepared optimizer does."""
         result = super().step(optimizer, closure)
-        self._stop_handler.after_step()
         if self._accelerator.sync_gradients:
             self._track()
             self._steps += 1
         return result
 
     def resume(self, path: str | os.PathLike[str] | None, loader: Any) -> RestOfEpoch:
-        """Restore the run that stopped with this `error.checkpoint`, and return the rest of its epoch.
+        """Restore the run from a stop or from `save_state`, and return the rest of its epoch.
 
         `loader` is the prepared training loader. The result's `epoch` is that epoch's number. With a
         `path` of None, which `last_checkpoint` gives at a job's first start, it is the whole of epoch 0.
         """
+        self._adapter.skip_taken_numbers()
         if path is None:
             return RestOfEpoch(loader, 0, 0, loader.__iter__)
         with local_folder(os.fspath(path)) as folder:
-            rest = self._stop_handler.resume(Path(folder), loader, self.load_state_dict)
+            rest = self._adapter.resume(Path(folder), loader, self.load_state_dict)
+        self._adapter.keeper.resumed_from = os.fspath(path)
         self._steps = self._core.batches_trained // self._accelerator.gradient_accumulation_steps
         return rest
 
-    def _make_stop_handler(self, model: nn.Module) -> AccelerateStopHandler:
-        return AccelerateStopHandler(self._core, model, self._accelerator)
+    def _make_adapter(self, model: nn.Module) -> AccelerateAdapter:
+        return AccelerateAdapter(self._core, model, self._accelerator)
 
     def _backpropagate(self, loss: Tensor) -> None:
         self._accelerator.backward(loss)

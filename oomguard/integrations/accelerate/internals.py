@@ -42,3 +42,11 @@ def as_main_process(accelerator: Any) -> Iterator[None]:
 
 def drops_last(loader: Any) -> bool:
     return bool(loader._drop_last)
+
+
+def registered_objects(accelerator: Any) -> list[Any]:
+    return list(accelerator._custom_objects)
+
+
+def prepared_schedulers(accelerator: Any) -> list[Any]:
+    return list(accelerator._schedulers)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 from accelerate.data_loader import SkipBatchSampler
 
 from oomguard.integrations.accelerate import internals
-from oomguard.resuming.cursor import Cursor
-from oomguard.resuming.randomness import Generators, States
+from oomguard.resume.cursor import Cursor
+from oomguard.resume.randomness import Generators, States
 
 
 class RestOfEpoch:
@@ -27,8 +28,10 @@ class RestOfEpoch:
     ) -> None:
         self._loader, self._begin = loader, begin
         self.epoch, self.batches_done = epoch, batches_done
+        self.before_first: Callable[[], None] = lambda: None
 
     def __iter__(self) -> Iterator[Any]:
+        self.before_first()
         return self._begin()
 
     def __len__(self) -> int:
@@ -38,10 +41,10 @@ class RestOfEpoch:
 def from_bookmark(loader: Any, cursor: Cursor, done: bool, random: States | None) -> Iterator[Any]:
     """Yield the loader's batches, without the first if it is `done`. Restore `random` after fetching it."""
     batches = iter(loader)
-    first = [next(batches)]
+    first = list(islice(batches, 1))
     if random is not None:
         cursor.generators.restore(random)
-    if not done:
+    if first and not done:
         yield first.pop()
     first.clear()
     yield from batches
@@ -102,6 +105,11 @@ def index_in_use(loader: Any, cursor: Cursor) -> int:
     return max(batches - (1 if loader.end_of_dataloader else 2), 0)
 
 
+def arrivals(loader: Any) -> int:
+    """A count that tells one batch from the next, on a rank that fetches nothing."""
+    return int(loader.slice_fn.count) if is_dispatched_to(loader) else 0
+
+
 def random_on_arrival(loader: Any) -> States | None:
     """Return the RNG state in which a rank that fetches nothing got the batch in use."""
     return loader.slice_fn.random if is_dispatched_to(loader) else None
@@ -113,9 +121,10 @@ class _Arrivals:
     def __init__(self, cut: Callable[..., Any], device: torch.device) -> None:
         self._cut, self._device = cut, device
         self.random: States = {}
+        self.count = 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self.random = Generators(self._device).capture()
+        self.random, self.count = Generators(self._device).capture(), self.count + 1
         return self._cut(*args, **kwargs)
 
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Mapping
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from oomguard.integrations.lightning.stop_handler import LightningStopHandler
+from oomguard.integrations.lightning.checkpoints import LightningAdapter
 from oomguard.memory.host import explain_loader_failure
 from oomguard.options import Options
 
@@ -32,74 +33,69 @@ else:
 
 
 class StoppingCallback(Callback):
-    """This callback passes Lightning's hooks to a stop handler. Of several, the first acts for all."""
+    """This callback passes Lightning's hooks to an adapter. Of several, the first acts for all."""
 
     _options: Options
-    _stop_handler: LightningStopHandler | None = None
+    _is_eager = False  # Whether its watch on host memory stops early.
+    _adapter: LightningAdapter | None = None
+    _entries_after_error: Mapping[str, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_stop_handler": None}
+        return vars(self) | {"_adapter": None, "_entries_after_error": {}}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._close_stop_handler()  # Lightning may have left the last run without calling `teardown`.
-        first, *others = _all_of(trainer)
-        if first is self:
-            options = [self._options, *(other._options for other in others)]
-            limits = [one.host_limit for one in options if one.host_limit is not None]
+        self._close_adapter()  # Lightning may have left the last run without calling `teardown`.
+        callbacks, self._entries_after_error = _all_of(trainer), {}
+        if callbacks[0] is self:
+            limits = [one._options.host_limit for one in callbacks if one._options.host_limit is not None]
             limit = min((size for size in limits if isinstance(size, int)), default=next(iter(limits), None))
-            directory = next((one.checkpoint_dir for one in options if one.checkpoint_dir), None)
-            self._stop_handler = LightningStopHandler(trainer, limit, directory)
+            given = [
+                one._options.checkpoint_dir for one in callbacks if one._options.checkpoint_dir is not None
+            ]
+            directory = next(filter(None, given), next(iter(given), None))
+            self._adapter = LightningAdapter(
+                trainer, directory, limit, any(one._is_eager for one in callbacks)
+            )
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._stop_handler is not None:
-            checkpoint.update(self._stop_handler.lineage.entry())
+        checkpoint.update(self._entries_after_error if self._adapter is None else self._adapter.entries())
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._stop_handler is not None:
-            self._stop_handler.load(checkpoint)
-
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._stop_handler is not None:
-            self._stop_handler.fit_starts()
+        if self._adapter is not None:
+            self._adapter.load(checkpoint)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._stop_handler is not None:
-            self._stop_handler.position.training_starts()
-            self._stop_handler.mark()
-
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if self._stop_handler is not None:
-            self._stop_handler.before_training(batch)
-
-    def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
-        if self._stop_handler is not None:
-            self._stop_handler.position.batch_ended()
+        if self._adapter is not None:
+            self._adapter.training_starts()
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._stop_handler is not None:
-            self._stop_handler.before_evaluation(batch)
+        if self._adapter is not None:
+            self._adapter.stops.before_evaluation(batch)
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._close_stop_handler()
+        self._close_adapter()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        # Lightning calls this instead of `teardown`.
+        # Lightning calls this instead of `teardown`, and before a `ModelCheckpoint` saves for the error.
         explain_loader_failure(exception)
-        self._close_stop_handler()
+        saves = any(getattr(one, "save_on_exception", False) for one in trainer.checkpoint_callbacks)
+        if self._adapter is not None and saves:
+            self._entries_after_error = self._adapter.entries()
+        self._close_adapter()
 
-    def _shared_stop_handler(self, trainer: Any) -> LightningStopHandler:
-        handler = _all_of(trainer)[0]._stop_handler
-        assert handler is not None
-        return handler
+    def _shared_adapter(self, trainer: Any) -> LightningAdapter:
+        adapter = _all_of(trainer)[0]._adapter
+        assert adapter is not None
+        return adapter
 
-    def _close_stop_handler(self) -> None:
-        handler, self._stop_handler = self._stop_handler, None
-        if handler is not None:
-            handler.close()
+    def _close_adapter(self) -> None:
+        adapter, self._adapter = self._adapter, None
+        if adapter is not None:
+            adapter.close()
 
 
 def _all_of(trainer: Any) -> list[StoppingCallback]:

@@ -48,10 +48,11 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
             warns. True also stops for the split that `micro_batch_size` asks for, and "verified" also when
             the result would be unchecked.
         wait: Seconds to wait for memory that another process is seen to hold.
-        host_limit: "auto" or a size, to watch the host's memory as `HostMemoryGuard` does.
+        host_limit: The host memory that the run may fill: "auto" for what the system allows, a size, or
+            None to leave it unwatched.
         on_failure: "raise", or "skip" to drop a batch that cannot fit.
-        checkpoint_dir: Where the last checkpoint goes when the run must stop. By default, the Trainer's
-            checkpoint directory.
+        checkpoint_dir: Where a checkpoint goes when the run must stop. By default, the Trainer's
+            checkpoint directory. False writes none.
     """
 
     def __init__(
@@ -67,9 +68,9 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
         batch_dim: int | Sequence[Any] | Mapping[str, Any] = 0,
         strict: bool | Literal["auto", "verified"] = "auto",
         wait: float = 120,
-        host_limit: int | str | None = None,
+        host_limit: int | str | None = "auto",
         on_failure: Literal["raise", "skip"] = "raise",
-        checkpoint_dir: str | os.PathLike[str] | None = None,
+        checkpoint_dir: str | os.PathLike[str] | Literal[False] | None = None,
     ) -> None:
         # The options are spelled out because LightningCLI reads them from this signature.
         given = {name: value for name, value in locals().items() if name != "self"}
@@ -128,14 +129,13 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
         self._end_run(reports=False)  # Lightning may have left the last run without calling `teardown`.
         self._run = Run(trainer, self)
         super().setup(trainer, pl_module, stage)
-        handler = self._run.stop_handler = self._shared_stop_handler(trainer)
-        handler.core, handler.journal = self._run.core, self._journal
+        self._run.adapter = self._shared_adapter(trainer)
+        self._run.adapter.journal = self._journal
         is_paged = trainer.strategy.root_device.type == "cuda" and "offload" in self._options.remedies
         self._should_warn_unguarded = stage == "fit" and not (pl_module.automatic_optimization or is_paged)
         self._relay.send_at_exit(trainer, partial(self._account, trainer.global_rank))
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
-        super().on_train_batch_end(trainer)
         self._tell_if_training_is_unguarded()
         if trainer.loggers:
             self._log_figures(trainer, self._running().internals.logs_this_step)

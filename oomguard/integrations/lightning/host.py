@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from typing import Literal
 
 from oomguard.integrations.lightning.base import StoppingCallback
 from oomguard.options import Options, host_limit
@@ -14,11 +15,15 @@ class HostMemoryGuard(StoppingCallback):
     Args:
         limit: Bytes, or a size such as "12GiB", for this process and its children. By default, the
             limits of the cgroup, the machine and Ray.
-        checkpoint_dir: Where the last checkpoint goes. By default, the Trainer's checkpoint directory.
+        checkpoint_dir: Where a stop's checkpoint goes. By default, the Trainer's checkpoint directory.
     """
 
+    _is_eager = True
+
     def __init__(
-        self, limit: int | str | None = None, checkpoint_dir: str | os.PathLike[str] | None = None
+        self,
+        limit: int | str | None = None,
+        checkpoint_dir: str | os.PathLike[str] | Literal[False] | None = None,
     ) -> None:
         given = {"host_limit": host_limit("limit", limit) or "auto", "checkpoint_dir": checkpoint_dir}
         self._options = Options.parse(given)

@@ -17,10 +17,10 @@ from oomguard.batches.leaves import Path
 from oomguard.core import Core
 from oomguard.distributed.unsupported import refuse_unsupported_strategy
 from oomguard.errors import Diagnosis
+from oomguard.integrations.lightning.checkpoints import LightningAdapter
 from oomguard.integrations.lightning.internals.hooks import hooks_within, may_allocate
 from oomguard.integrations.lightning.internals.steps import Internals, StepFunction, is_overridden
 from oomguard.integrations.lightning.logs import HeldLogs, names_for
-from oomguard.integrations.lightning.stop_handler import LightningStopHandler
 from oomguard.integrations.lightning.transfer import Transfer
 from oomguard.integrations.runs import BaseRun, GuardOfRuns, size_of
 from oomguard.paging.card import bytes_moved, is_anything_away
@@ -44,7 +44,7 @@ class Run(BaseRun):
     """A run patches the Trainer's own objects and never the module, which stays safe to pickle and copy."""
 
     _FRAMEWORK = LIGHTNING
-    stop_handler: LightningStopHandler  # The callback sets it, since several callbacks share one.
+    adapter: LightningAdapter  # The callback sets it, since several callbacks share one.
 
     def __init__(self, trainer: Any, guard: GuardOfRuns[Run]) -> None:
         _refuse_unsupported(trainer)
@@ -112,7 +112,7 @@ class Run(BaseRun):
             trainer.strategy.model, [], self._options, self._journal, "mixed" in str(trainer.precision)
         )
         core.step_number = lambda: int(trainer.global_step)
-        self.stop_handler.serve(core)
+        self.adapter.stops.serve(core)
         return core
 
     def _device(self) -> torch.device:
@@ -122,8 +122,8 @@ class Run(BaseRun):
     def _step_number(self) -> int:
         return int(self.trainer.global_step)
 
-    def _hook_obstacle(self) -> str | None:
-        return self.stop_handler.hook_obstacle()
+    def _was_interrupted(self, error: BaseException) -> None:
+        self.adapter.was_interrupted(error)
 
     def _explained(self, original: Callable[..., Any], *args: Any) -> Any:
         """Stop here, so that Lightning and its callbacks clean up as they do after any error."""
@@ -210,9 +210,7 @@ class Run(BaseRun):
         self, original: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any
     ) -> Any:
         with self.core().stepping(optimizer, getattr(self._plugin, "scaler", None)):
-            result = original(optimizer, *args, **kwargs)
-        self.stop_handler.mark()
-        return result
+            return original(optimizer, *args, **kwargs)
 
     def _around_hook(
         self, name: str, owners: Sequence[object], args: Sequence[Any]

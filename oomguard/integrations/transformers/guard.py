@@ -18,16 +18,17 @@ from oomguard.distributed.unsupported import refuse, refuse_unsupported_accelera
 from oomguard.integrations.accelerate.guard import inner_optimizer
 from oomguard.integrations.accelerate.transfer import protect_transfers
 from oomguard.integrations.runs import BaseRun, GuardOfRuns, size_of
+from oomguard.integrations.transformers.checkpoints import TrainerAdapter
 from oomguard.integrations.transformers.collecting import collecting_for
 from oomguard.integrations.transformers.evaluation import PredictionStep
 from oomguard.integrations.transformers.internals import Internals
-from oomguard.integrations.transformers.stop_handler import TrainerStopHandler
+from oomguard.integrations.transformers.position import is_users
 from oomguard.integrations.transformers.training import TrainingStep, refuse_step
 from oomguard.options import GivenOptions, Options, is_url
 from oomguard.patching import patched, routed
 from oomguard.reporting.places import TRAINER
 from oomguard.reporting.report import figures
-from oomguard.resuming.storage import local_folder
+from oomguard.resume.storage import local_folder
 from oomguard.stopping import ErrorExplainer
 
 _TRL_OFFLOADING_IS_OFF = (
@@ -62,7 +63,7 @@ class Run(BaseRun):
         _refuse_unsupported(trainer)
         super().__init__(guard)
         self._trainer, self._training = trainer, training
-        self._stop_handler = TrainerStopHandler(trainer, guard, self._journal, self._options, training)
+        self.adapter = TrainerAdapter(trainer, guard, self._journal, self._options, training)
         self._prediction = PredictionStep(trainer, self.core, self.paged_if_risky)
         self._optimizer: Any = None
         self._batch_size = (1, 1)  # Of the last batch: its elements, and the most in one row.
@@ -80,11 +81,11 @@ class Run(BaseRun):
         model = trainer.model_wrapped if self._training else trainer.model
         core = Core(model, [], self._options, self._journal, trainer.accelerator.mixed_precision != "no")
         core.step_number = lambda: int(trainer.state.global_step)
-        self._stop_handler.serve(core)
+        self.adapter.stops.serve(core)
         return core
 
-    def _hook_obstacle(self) -> str | None:
-        return self._stop_handler.hook_obstacle()
+    def _was_interrupted(self, error: BaseException) -> None:
+        self.adapter.keeper.distrust_gradients()
 
     def _loaders(self) -> list[Any]:
         """Those of the Trainer's own loops."""
@@ -115,9 +116,7 @@ class Run(BaseRun):
 
     def _event(self, call: Callable[..., Any], event: str, /, *args: Any, **kwargs: Any) -> Any:
         hooks = (getattr(callback, event, None) for callback in self._trainer.callback_handler.callbacks)
-        if all(
-            str(getattr(hook, "__module__", "")).startswith(("transformers.", "oomguard.")) for hook in hooks
-        ):
+        if not any(map(is_users, hooks)):
             return call(event, *args, **kwargs)
         place = f"`{event}`"
         with (
@@ -132,7 +131,7 @@ class Run(BaseRun):
             return preprocess(logits, labels)
 
     def _patch_training(self) -> None:
-        self._patches.enter_context(self._stop_handler.following_checkpoints())
+        self._patches.enter_context(self.adapter.following())
         self._patches.enter_context(TrainingStep(self._trainer, self.core, self.paged_if_risky).installed())
         self._route(self._trainer, "training_step", self._training_step)
         self._route(self._trainer, "log", self._log)
@@ -147,21 +146,20 @@ class Run(BaseRun):
     def _prediction_step(
         self, step: Callable[..., Any], /, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        self._stop_handler.before_evaluation(inputs)
+        self.adapter.stops.before_evaluation(inputs)
         return self._prediction.run(step, model, inputs, *args, **kwargs)
 
     def _training_step(
         self, outermost: Callable[..., Tensor], /, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
     ) -> Tensor:
         trainer, core = self._trainer, self.core()
-        self._stop_handler.before_training(inputs)
+        self.adapter.before_training(inputs)
         if trainer.args.device.type == "cuda":
             self._batch_size = size_of(inputs)[:2]
         if trainer.optimizer is not self._optimizer:
             self._optimizer = trainer.optimizer
             core.model_index.optimizers = [inner_optimizer(trainer.optimizer)]
             self._route(trainer.optimizer, "step", self._optimizer_step)
-            self._stop_handler.mark_weights(core.model_index.optimizers)
         loss = outermost(model, inputs, *args, **kwargs)
         if core.batches_trained == 0 and self._has_gradients():
             refuse_step(type(trainer), "runs its backward pass out of the guard's sight")
@@ -172,9 +170,7 @@ class Run(BaseRun):
         if scaler is not None and not self._has_gradients():
             return None  # The window was skipped, and the scaler would raise at having nothing to check.
         with self.core().stepping(inner_optimizer(self._optimizer), scaler):
-            result = step(*args, **kwargs)
-        self._stop_handler.optimizer_has_stepped(self.core().model_index.optimizers)
-        return result
+            return step(*args, **kwargs)
 
     def _clip(
         self, clip: Callable[..., Any], parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
@@ -217,7 +213,14 @@ class TrainerGuard(GuardOfRuns[Run]):
             return self._call(train, True, *args, **kwargs)
         kwargs.pop("resume_from_checkpoint", None)
         with local_folder(checkpoint) as folder:
-            return self._call(train, True, folder, *args[1:], **kwargs)
+            return self._call(
+                partial(self._resume_from, checkpoint, train), True, folder, *args[1:], **kwargs
+            )
+
+    def _resume_from(self, url: str, train: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        assert self._run is not None
+        self._run.adapter.keeper.resumed_from = url  # Its local copy does not outlast the run.
+        return train(*args, **kwargs)
 
     def _call(self, method: Callable[..., Any], training: bool, /, *args: Any, **kwargs: Any) -> Any:
         if self._run is not None:  # An evaluation during training.

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from oomguard.integrations.accelerate.internals import as_main_process
 from oomguard.patching import patched, routed
@@ -92,35 +95,46 @@ class Internals:
         """Whether a subclass does more to a batch than move it, as GRPO's Trainer generates there."""
         return not type(self._trainer)._prepare_inputs.__module__.startswith("transformers.")
 
-    @contextmanager
-    def following_checkpoints(
-        self, saved: Callable[[str], None], loaded: Callable[[str], None]
-    ) -> Iterator[None]:
-        """Report each resumable checkpoint's directory as it is saved or loaded, which no callback sees."""
-        trainer = self._trainer
-        save, load = trainer._save_optimizer_and_scheduler, trainer._load_optimizer_and_scheduler
+    def saving_through(self, through: Callable[..., None]) -> AbstractContextManager[None]:
+        """Route the saving of each checkpoint. `through` gets the method and its arguments."""
+        return routed(self._trainer, "_save_checkpoint", through)
 
-        def saving(output_dir: str) -> None:
-            save(output_dir)
-            saved(output_dir)
+    def after_loading(self, action: Callable[[str], None]) -> AbstractContextManager[None]:
+        """Report the directory of the checkpoint that the run resumes from, which no callback sees."""
 
-        def loading(checkpoint: str | None) -> None:
-            load(checkpoint)
+        def load(original: Callable[..., None], checkpoint: str | None) -> None:
+            original(checkpoint)
             if checkpoint is not None:
-                loaded(checkpoint)
+                action(checkpoint)
 
-        with (
-            patched(trainer, "_save_optimizer_and_scheduler", saving),
-            patched(trainer, "_load_optimizer_and_scheduler", loading),
-        ):
-            yield
+        return routed(self._trainer, "_load_optimizer_and_scheduler", load)
 
-    def after_loading_rng_state(self, action: Callable[[], None]) -> AbstractContextManager[None]:
-        def load(original: Callable[..., None], *args: Any) -> None:
-            original(*args)
-            action()
+    def loading_rng_state_through(self, through: Callable[..., None]) -> AbstractContextManager[None]:
+        return routed(self._trainer, "_load_rng_state", through)
 
-        return routed(self._trainer, "_load_rng_state", load)
+    def reporting_through(self, through: Callable[..., None]) -> AbstractContextManager[None]:
+        """Route the call that logs, evaluates and saves after each step and epoch, as `control` says."""
+        return routed(self._trainer, "_maybe_log_save_evaluate", through)
+
+    def report(self, epoch: int) -> None:
+        trainer = self._trainer
+        loss = getattr(trainer, "_tr_loss", torch.zeros((), device=trainer.args.device))
+        trainer._maybe_log_save_evaluate(
+            loss, None, trainer.model_wrapped, trainer._trial, epoch, None, time.time()
+        )
+
+    def unlogged_loss(self) -> tuple[Tensor, int] | None:
+        """The sum of the losses since the last log, and the step of that. Older versions hide the sum."""
+        with suppress(AttributeError, RuntimeError):  # The device may be full.
+            return self._trainer._tr_loss.clone(), self._trainer._globalstep_last_logged
+        return None
+
+    def restore_unlogged_loss(self, total: Tensor, since: int) -> None:
+        trainer = self._trainer
+        if hasattr(trainer, "_tr_loss"):
+            trainer._tr_loss.copy_(total)
+            trainer._globalstep_last_logged = since
+            trainer._total_loss_scalar -= float(total)  # `train_loss` is divided by this start's steps.
 
     @contextmanager
     def saving_alone(self) -> Iterator[None]:

@@ -55,7 +55,7 @@ class HostBudget:
         return True
 
     def _read_limits(self, size: int) -> None:
-        ranks, shared = _ranks_on_this_machine(), host_room(None, with_margin=True)
+        ranks, shared = ranks_on_this_machine(), host_room(None, with_margin=True)
         held = sum(share.reserved for share in pooled.values())
         self._most_room = max(self._most_room, shared + held)
         room = min(shared // ranks, self._most_room // ranks - held)
@@ -68,7 +68,7 @@ class HostBudget:
 host_budget = HostBudget()  # The one of this process.
 
 
-def _ranks_on_this_machine() -> int:
+def ranks_on_this_machine() -> int:
     """Not every launcher says, and then there is at most one rank for each GPU."""
     world = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
     return int(os.environ.get("LOCAL_WORLD_SIZE") or min(world, max(torch.cuda.device_count(), 1)))

@@ -18,6 +18,7 @@ _LARGEST_RESERVE = 0.25  # Of the limit.
 _RISES_KEPT = 1024
 _RECENT = 8
 _WARM_UP_RISES = 2  # Any run grows once or twice: the optimizer's state, the loader's first batches.
+_LAST_STRIDES = 3  # One until the next reading, one while the ranks agree, and one to spare.
 _JUMP = 4  # Times the largest recent rise.
 
 
@@ -37,10 +38,13 @@ class _Rise(NamedTuple):
 
 
 class Peaks:
-    """Records the rises from peak to peak in the use of one limit."""
+    """Records the rises from peak to peak in the use of one limit.
 
-    def __init__(self, limit: int, checkpoint_bytes: int) -> None:
-        self._limit = limit
+    If it `is_cautious`, only growth in or just before the last reserve counts. A cache may level off.
+    """
+
+    def __init__(self, limit: int, checkpoint_bytes: int, is_cautious: bool = False) -> None:
+        self._limit, self._is_cautious = limit, is_cautious
         margin = min(limit * _MARGIN, _LARGEST_MARGIN)
         self._reserve = min(margin + checkpoint_bytes, limit * _LARGEST_RESERVE)
         self._smallest_rise = margin / 8
@@ -65,13 +69,16 @@ class Peaks:
         self._peak = used
 
     def verdict(self, used: int) -> Verdict:
-        if used >= self._limit:
+        if used >= self._limit and not self._is_cautious:
             return Verdict.STOP
         stride, spare = self._stride(), self.spare(used)
         # Growth matters when it is large beside the room left: a slight creep at 98% is no emergency.
         grown = stride * (len(self._rises) - _WARM_UP_RISES)
         if grown < (self._limit - used) / 4:
             return Verdict.FINE
+        if self._is_cautious:
+            room, last = self._limit - used, max(self._reserve, _LAST_STRIDES * stride)
+            return Verdict((room <= last) + (room <= 2 * last)) if stride else Verdict.FINE
         if spare <= 2 * stride:
             return Verdict.STOP
         if spare <= grown and spare <= max(self._limit * _NEAR, 4 * stride):

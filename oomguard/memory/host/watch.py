@@ -13,6 +13,7 @@ from torch import nn
 from oomguard.errors import Cause, Diagnosis
 from oomguard.introspection.devices import CPU
 from oomguard.log import logger
+from oomguard.memory.host.budget import ranks_on_this_machine
 from oomguard.memory.host.limits import Limit, find_limits
 from oomguard.memory.host.loaders import COPIED_BY_WORKERS, FEWER_IN_FLIGHT, describe_prefetch
 from oomguard.memory.host.peaks import Peaks, Verdict
@@ -25,6 +26,7 @@ _FIRST_READINGS = 4  # Taken at every step, since no rate is known yet.
 # However near the limit, a use that is not rising is read no more often than one of these allows.
 _QUIET_CHECKS, _QUIET_SECONDS = 4, 0.1
 _BREAKDOWNS = 4
+_NEAR = 0.5  # Of a limit. Below it, a cautious watch does not look for who holds the memory.
 _MAIN = "the main process"
 _CHILDREN = "loader workers and other child processes"
 _SHARED = "shared memory"
@@ -46,12 +48,15 @@ _OWN_SHARE = 0.1
 class HostWatch:
     """Warns once as a limit on host memory nears, and says when the run must stop.
 
-    `limit` is in bytes, for this process and its children. `None` watches the system's limits.
+    Args:
+        limit: In bytes, for this process and its children. `None` watches the system's limits.
+        last_reserve: The bytes that writing a checkpoint takes. If given, the watch is cautious: it stops
+            only a run that is itself still growing, when little more than that is left.
     """
 
-    def __init__(self, limit: int | None, model: nn.Module) -> None:
-        self._limit = limit
-        self._model = model
+    def __init__(self, limit: int | None, model: nn.Module, last_reserve: int | None = None) -> None:
+        self._limit, self._model = limit, model
+        self._reserve, self._is_cautious = last_reserve, last_reserve is not None
         self._readers: list[_LimitReader] = []
         self._trends = Trends()
         self._checks = 0  # Rates count these, since the caller's step stands still during validation.
@@ -62,8 +67,10 @@ class HostWatch:
     ) -> Diagnosis | None:
         """Call at every batch boundary. A diagnosis means: write a checkpoint and stop, now."""
         if not self._readers:  # Not in `__init__`, which may run in another process.
-            limits = find_limits(self._limit)
-            self._readers = [_LimitReader(limit, _checkpoint_bytes(self._model)) for limit in limits]
+            reserve = _checkpoint_bytes(self._model) if self._reserve is None else self._reserve
+            self._readers = [
+                _LimitReader(one, reserve, self._is_cautious) for one in find_limits(self._limit)
+            ]
         self._checks += 1
         for reader in self._readers:
             if not reader.has_new_peak(self._checks):
@@ -82,13 +89,17 @@ class HostWatch:
 
     def _judge(self, reader: _LimitReader, step: int) -> Verdict:
         """Decide what a new peak calls for, after freeing all the memory that can be freed."""
-        if reader.take_breakdown_if_due(step):
+        is_near = not self._is_cautious or reader.used > reader.limit.size * _NEAR
+        if is_near and reader.take_breakdown_if_due(step):
             self._measure_variables()
         if self._called_for(reader) is Verdict.FINE:
             return Verdict.FINE
         give_back(room=reader.limit.size - reader.used)
         reader.measure()
-        return self._called_for(reader)
+        verdict = self._called_for(reader)
+        if verdict is Verdict.STOP and self._is_cautious and not reader.is_own_growth():
+            return Verdict.FINE if self._warned else Verdict.WARN
+        return verdict
 
     def _called_for(self, reader: _LimitReader) -> Verdict:
         verdict = min(reader.peaks.verdict(reader.used), Verdict.STOP if reader.limit.kills else Verdict.WARN)
@@ -108,9 +119,9 @@ class HostWatch:
 class _LimitReader:
     """Reads the use of one limit, more often the nearer the limit is and the faster the use grows."""
 
-    def __init__(self, limit: Limit, checkpoint_bytes: int) -> None:
+    def __init__(self, limit: Limit, checkpoint_bytes: int, is_cautious: bool) -> None:
         self.limit = limit
-        self.peaks = Peaks(limit.size, checkpoint_bytes)
+        self.peaks = Peaks(limit.size, checkpoint_bytes, is_cautious)
         self.used = 0
         self._read_at = 0
         self._read_time = self._due_check = self._due_time = 0.0
@@ -143,6 +154,14 @@ class _LimitReader:
         self._breakdown_used = self.used
         self._breakdowns.append(Breakdown(step, self.used, measure_holders()))
         return True
+
+    def is_own_growth(self) -> bool:
+        """Whether this job has caused at least half of the latest growth. Its ranks may leak alike."""
+        lower = (one for one in reversed(self._breakdowns) if self.used - one.used > self.limit.size / 200)
+        if (before := next(lower, None)) is None:
+            return False
+        own = measure_holders().total - before.holders.total
+        return 2 * own * ranks_on_this_machine() >= self.used - before.used
 
     def diagnose(self, step: int, attribute: tuple[str, float] | None, prefetch: Sequence[str]) -> Diagnosis:
         headline = f"host memory is at {self.limit.describe(self.used)} at step {step}"

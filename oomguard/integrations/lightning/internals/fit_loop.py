@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from typing import Any, Literal
-
-import torch
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
 
 from oomguard.integrations.lightning.internals.steps import module_of
 from oomguard.patching import patched, routed
 
-Edge = Literal["start", "end"]
-
-_SUMS = ("value", "cumulated_batch_size")
+_COUNTS = ("ready", "started", "processed", "completed")
 
 
 class FitLoop:
@@ -23,8 +19,6 @@ class FitLoop:
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._fit = trainer, trainer.fit_loop
         self._epoch = self._fit.epoch_loop
-        # By epoch, the saved sums that `self.log` has not continued from yet.
-        self._sums: dict[int, dict[str, Any]] = {}
 
     # Following the run.
 
@@ -47,28 +41,34 @@ class FitLoop:
 
     def before_validation(self, action: Callable[[], None]) -> AbstractContextManager[None]:
         """Call `action` before each validation. Any hook would run after the loaders have drawn seeds."""
-        run = self._epoch.val_loop.run
+        return routed(self._epoch.val_loop, "run", _act_first, action)
 
-        def act_and_run() -> Any:
-            action()
-            return run()
+    def before_backward(self, action: Callable[[], None]) -> AbstractContextManager[None]:
+        return routed(self._trainer.strategy, "backward", _act_first, action)
 
-        return patched(self._epoch.val_loop, "run", act_and_run)
+    def on_epoch(self, count: str, action: Callable[[], None]) -> AbstractContextManager[None]:
+        """Call `action` when an epoch has become "ready", "started", "processed" or "completed"."""
+        return routed(self._fit.epoch_progress, f"increment_{count}", _act_last, action)
 
-    @contextmanager
-    def before_epoch_hooks(self, action: Callable[[], None]) -> Iterator[None]:
-        """Call `action` before the hooks at each epoch's start and end, once `edge` says which it is."""
+    def on_batch(self, count: str, action: Callable[[], None]) -> AbstractContextManager[None]:
+        """The same for a batch. It is "ready" before its first hook, and "processed" before its last."""
+        return routed(self._epoch.batch_progress, f"increment_{count}", _act_last, action)
 
-        def count_and_act(count: Callable[[], None]) -> None:
-            count()
-            action()
+    def after_batch(self, action: Callable[[], None]) -> AbstractContextManager[None]:
+        """Call `action` after the validation and the schedulers that follow a batch."""
+        return routed(self._epoch, "on_advance_end", _act_last, action)
 
-        epochs = self._fit.epoch_progress
-        with (
-            routed(epochs, "increment_ready", count_and_act),
-            routed(epochs, "increment_processed", count_and_act),
-        ):
-            yield
+    def seeing_outputs(self, see: Callable[[Any], None]) -> AbstractContextManager[None]:
+        def run(original: Callable[..., Any], *args: Any) -> Any:
+            see(outputs := original(*args))
+            return outputs
+
+        is_automatic = self._trainer.lightning_module.automatic_optimization
+        return routed(
+            self._epoch.automatic_optimization if is_automatic else self._epoch.manual_optimization,
+            "run",
+            run,
+        )
 
     @staticmethod
     def may_prefetch(loader: Any) -> bool:
@@ -83,18 +83,9 @@ class FitLoop:
         return len(self._fit._data_fetcher.batches)
 
     @property
-    def is_in_epoch(self) -> bool:
-        """False in the hooks at an epoch's start and end."""
-        epochs = self._fit.epoch_progress.total
-        return bool(epochs.started > epochs.processed)
-
-    @property
-    def edge(self) -> Edge | None:
-        """Whether the hooks at an epoch's start are running, or those at its end."""
-        epochs = self._fit.epoch_progress.total
-        if epochs.ready > epochs.started:
-            return "start"
-        return "end" if epochs.processed > epochs.completed else None
+    def fetched(self) -> int:
+        """How many of this epoch's batches the loop has been handed."""
+        return int(self._fit._data_fetcher.fetched) - self.prefetched
 
     @property
     def batches(self) -> Any:
@@ -104,6 +95,10 @@ class FitLoop:
     @property
     def is_last_batch(self) -> bool:
         return bool(self._epoch.batch_progress.is_last_batch)
+
+    @property
+    def has_had_all_batches(self) -> bool:
+        return bool(self._epoch._num_ready_batches_reached())
 
     @property
     def loaders(self) -> list[Any]:
@@ -116,61 +111,39 @@ class FitLoop:
     def leave_evaluation_mode(self) -> None:
         self._epoch.val_loop._on_evaluation_model_train()
 
-    def dump(self, redo_batch: bool, batches_done: int) -> dict[str, Any]:
-        """Return Lightning's checkpoint, with this many of the epoch's batches counted, and each wholly."""
+    def dump(self) -> dict[str, Any]:
         checkpoint: dict[str, Any] = self._trainer._checkpoint_connector.dump_checkpoint(False)
-        progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
-        for stage in ("ready", "started", "processed", "completed"):
-            excess = progress["current"][stage] - batches_done
-            progress["current"][stage] -= excess
-            progress["total"][stage] -= excess
-        progress["is_last_batch"] &= not redo_batch
-        for epochs in checkpoint["loops"]["fit_loop"]["epoch_progress"].values():
-            if self.edge is not None:  # It counts as under way, since its hooks must run again.
-                epochs.update(started=epochs["ready"], processed=epochs["completed"])
-        if self.edge == "start":  # The counts are still those of the epoch before.
-            progress.update(current=dict.fromkeys(progress["current"], 0), is_last_batch=False)
         return checkpoint
 
-    def unsaved(self, epoch_is_over: bool, may_sync: bool) -> dict[str, Any]:
-        """Return the state that a schedule may depend on, and that Lightning's checkpoint leaves out.
-
-        Computing the epoch's metrics may take collectives. Unless `may_sync`, the last batch's stand in.
-        """
-        results, validation = self._epoch._results, self._epoch.val_loop._combined_loader
-        metrics = dict(self._trainer._logger_connector._callback_metrics)
-        if epoch_is_over:
-            with suppress(torch.OutOfMemoryError):  # Computing them may be what has stopped the run.
-                metrics |= (
-                    results.metrics(on_step=False)["callback"] if may_sync else self._last_logged_for_epoch()
-                )
-        sums = {
-            key: {name: getattr(metric, name) for name in _SUMS if hasattr(metric, name)}
-            for key, metric in results.items()
-            if metric.is_tensor and metric.meta.on_epoch and not metric.has_reset
+    def progress(self) -> dict[str, int]:
+        """The epoch, and how many batches have been trained on, in it and in all."""
+        batches = self._epoch.batch_progress
+        return {
+            "epoch": self._trainer.current_epoch,
+            "current": batches.current.processed,
+            "total": batches.total.processed,
+            "is_last_batch": batches.is_last_batch,
         }
+
+    @staticmethod
+    def set_progress(checkpoint: dict[str, Any], progress: Mapping[str, int]) -> None:
+        """Have the checkpoint count that epoch as under way, and those batches as wholly done."""
+        loop, epoch = checkpoint["loops"]["fit_loop"], progress["epoch"]
+        for counts in loop["epoch_progress"].values():
+            counts.update(ready=epoch + 1, started=epoch + 1, processed=epoch, completed=epoch)
+        batches = {kind: dict.fromkeys(_COUNTS, progress[kind]) for kind in ("current", "total")}
+        loop["epoch_loop.batch_progress"].update(batches, is_last_batch=progress["is_last_batch"])
+
+    def unsaved(self) -> dict[str, Any]:
+        """Return the state that a schedule may depend on, and that Lightning's checkpoint leaves out."""
+        validation = self._epoch.val_loop._combined_loader
         return {
             "loader_epoch": self._fit._last_train_dl_reload_epoch,
             "validation_workers": [
                 getattr(loader, "_iterator", None) is not None
                 for loader in (() if validation is None else validation.flattened)
             ],
-            "metrics": metrics,
-            "sums": sums | self._sums.get(self._trainer.current_epoch, {}),
-        }
-
-    def monitors_an_epoch_metric(self) -> bool:
-        """Whether a scheduler or a callback goes by a value that training logs for the whole epoch."""
-        watchers = (*self._trainer.lr_scheduler_configs, *self._trainer.callbacks)
-        return any(getattr(one, "monitor", None) in list(self._last_logged_for_epoch()) for one in watchers)
-
-    def _last_logged_for_epoch(self) -> dict[str, Any]:
-        results = self._epoch._results
-        return {
-            name: metric._forward_cache
-            for _, metric in results.valid_items()
-            if metric.meta.on_epoch
-            for name in results._forked_name(metric, on_step=False)
+            "metrics": dict(self._trainer._logger_connector._callback_metrics),
         }
 
     # Restarting.
@@ -188,7 +161,9 @@ class FitLoop:
         module_of(trainer, "trainer.call")._call_callbacks_load_state_dict(trainer, checkpoint)
 
     @contextmanager
-    def restarting(self, resume: Callable[[], None], edge: Edge | None) -> Iterator[None]:
+    def restarting(
+        self, before_epoch: Callable[[], None], resume: Callable[[], None], is_new_epoch: bool
+    ) -> Iterator[None]:
         """Enter this from `on_train_start`. The epoch starts as any other, but keeps its progress.
 
         `resume` is called after the epoch's hooks, in place of opening the loader. Lightning's own restart
@@ -206,24 +181,44 @@ class FitLoop:
             resume()
 
         with ExitStack() as once:
-            if edge != "start":
+            if not is_new_epoch:
                 once.enter_context(patched(self._epoch, "reset", lambda: None))
+            once.enter_context(routed(self._fit, "on_advance_start", _act_first, before_epoch))
             once.enter_context(patched(self._epoch, "on_run_start", start))
             yield
 
-    def open_loader(self, stand_in: Callable[[Any], Any], drop_first: bool) -> None:
-        fetcher, loader = self._fit._data_fetcher, self._fit._combined_loader
+    def open_loader(self, stand_in: Callable[[Any], Any], takes_first: bool) -> Any:
+        """Return the first batch, if it is to be taken out."""
+        fetcher, loader, first = self._fit._data_fetcher, self._fit._combined_loader, None
         loader.reset()  # Setting the data up has started the workers.
         type(fetcher).setup(fetcher, stand_in(loader))
         iter(fetcher)
-        if drop_first:
-            next(fetcher)
-            fetcher.fetched -= 1
+        if takes_first and (fetched := next(fetcher, None)) is not None:
+            first, fetcher.fetched = fetched[0], fetcher.fetched - 1
         self._epoch.on_run_start(fetcher)
+        return first
 
-    def finish_batch(self) -> None:
+    @contextmanager
+    def using(self, batch: Any) -> Iterator[Any]:
+        """Yield the batch on its device, for hooks that may log values of it."""
+        trainer, logs = self._trainer, self._trainer._logger_connector
+        batch = trainer.lightning_module._on_before_batch_transfer(
+            trainer.precision_plugin.convert_input(batch)
+        )
+        logs.on_batch_start(batch := trainer.strategy.batch_to_device(batch))
+        yield batch
+        logs.on_batch_end()
+
+    def finish_batch(self, validates: bool) -> None:
         """Validate if that is due, and step the schedulers that wait for it."""
-        self._epoch.on_advance_end(self._fit._data_fetcher)
+        with nullcontext() if validates else patched(self._epoch, "_should_check_val_fx", lambda _: False):
+            self._epoch.on_advance_end(self._fit._data_fetcher)
+
+    def finish_epoch(self) -> None:
+        """Step the schedulers that wait for the last epoch's end, which follows its checkpoint."""
+        epochs = self._fit.epoch_progress.current
+        with patched(epochs, "completed", epochs.completed - 1):
+            self._epoch.update_lr_schedulers("epoch", update_plateau_schedulers=True)
 
     def restore(self, unsaved: Mapping[str, Any]) -> None:
         trainer, validation = self._trainer, self._epoch.val_loop
@@ -239,18 +234,12 @@ class FitLoop:
             for loader in (loader for loader, was_started in loaders if was_started):
                 iter(loader)  # Persistent workers draw a seed only when they start.
 
-    def continuing_sums(self, unsaved: Mapping[str, Any], hold_first: bool) -> AbstractContextManager[None]:
-        """Have `self.log(on_epoch=True)` continue from the saved sums, which may hold the first batch."""
-        results, update = self._epoch._results, self._epoch._results.update_metrics
-        self._sums = {self._trainer.current_epoch: dict(unsaved["sums"])}
 
-        def continue_sum(key: str, value: Any, batch_size: int) -> None:
-            saved = self._sums.get(self._trainer.current_epoch, {}).pop(key, {})
-            if hold_first:
-                update(key, value, batch_size)
-            for name, total in saved.items():
-                setattr(results[key], name, total.to(value.device))
-            if not hold_first:
-                update(key, value, batch_size)
+def _act_first(action: Callable[[], None], original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    action()
+    return original(*args, **kwargs)
 
-        return patched(results, "update_metrics", continue_sum)
+
+def _act_last(action: Callable[[], None], original: Callable[..., None], *args: Any) -> None:
+    original(*args)
+    action()

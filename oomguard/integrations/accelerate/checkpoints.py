@@ -1,0 +1,171 @@
+"""Adds the guard's record to each `save_state` folder, writes one at a stop, and resumes from either."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from oomguard.core import Core
+from oomguard.distributed.control_group import ControlGroup
+from oomguard.guard import BaseGuard
+from oomguard.integrations.accelerate import internals, loaders
+from oomguard.integrations.accelerate.loaders import RestOfEpoch
+from oomguard.integrations.accelerate.position import LoopPosition
+from oomguard.log import logger
+from oomguard.patching import patched
+from oomguard.resume.copies import reloader
+from oomguard.resume.finding import RECORD_FILE
+from oomguard.resume.labels import Label
+from oomguard.resume.loop import LoopAdapter
+from oomguard.resume.metrics import users_variables
+from oomguard.resume.points import Position
+from oomguard.resume.publishing import Written, publish
+from oomguard.resume.record import Resumption, file_name, save
+
+_NUMBERED = re.compile(r"checkpoint_(\d+)")
+
+
+class AccelerateAdapter(LoopAdapter):
+    """A checkpoint is a `save_state` folder with one more file, which is written last."""
+
+    def __init__(self, core: Core, model: nn.Module, accelerator: Any) -> None:
+        super().__init__(core, model)
+        self._accelerator, self._loop = accelerator, LoopPosition(accelerator)
+        self._saved_in: str | None = None  # The directory that holds the loop's latest checkpoint.
+
+    def after_backward(self) -> None:
+        self._loop.after_backward()
+
+    def has_stepped(self, optimizer: Optimizer) -> None:
+        self._loop.after_step()
+        self.keeper.step_was_made()
+        if self._accelerator.sync_gradients:
+            super().has_stepped(optimizer)
+
+    def position(self) -> Position | None:
+        if not self.has_work_to_keep():
+            return None
+        return self._loop.describe(self._core.batches_trained, len(self._stepped), self.in_call.depth > 0)
+
+    def owners(self) -> Mapping[str, object]:
+        registered = enumerate(internals.registered_objects(self._accelerator))
+        return {f"registered{index}": one for index, one in registered if not isinstance(one, BaseGuard)}
+
+    def directory(self) -> str:
+        return (
+            self._numbered_directory()
+            or self._saved_in
+            or self._accelerator.project_dir
+            or super().directory()
+        )
+
+    def write(self, directory: str, label: Label, record: dict[str, Any], group: ControlGroup) -> Written:
+        name = file_name(record["ranks"][0]["batches_trained"], "")
+        if directory == self._numbered_directory():  # Accelerate expects nothing else there.
+            name = f"checkpoint_{self._accelerator.save_iteration}"
+            self._accelerator.project_configuration.iteration += 1
+        return publish(directory, name, label, partial(self._write, record | label.entry(), group), group)
+
+    def save_state(
+        self, original: Callable[..., Any], output_dir: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Stands in for the accelerator's method."""
+        accelerator = self._accelerator
+        configuration = accelerator.project_configuration
+        is_writer = (
+            accelerator.is_local_main_process
+            if configuration.save_on_each_node
+            else accelerator.is_main_process
+        )
+        if is_writer and output_dir is not None and not configuration.automatic_checkpoint_naming:
+            Path(output_dir, RECORD_FILE).unlink(missing_ok=True)  # The folder is not whole meanwhile.
+        folder = original(output_dir, *args, **kwargs)
+        self._saved_in = str(Path(folder).absolute().parent)
+        # The other ranks have written their files by the time that they give their parts.
+        entries, record = self.keeper.before_saving(self.position, [self._saved_in], is_writer)
+        if is_writer and record is not None:
+            try:
+                save(self._with_guard_state(record | entries), Path(folder, RECORD_FILE))
+            except (OSError, RuntimeError) as error:
+                logger.warning(f"oomguard: {folder} lacks the run's place in its epoch ({error!r}).")
+        return folder
+
+    def skip_taken_numbers(self) -> None:
+        """Accelerate numbers its checkpoints from 0 in every start, and refuses a number that is taken."""
+        if (directory := self._numbered_directory()) is not None and os.path.isdir(directory):
+            taken = [int(match[1]) for match in map(_NUMBERED.fullmatch, os.listdir(directory)) if match]
+            configuration = self._accelerator.project_configuration
+            configuration.iteration = max(configuration.iteration, max(taken, default=-1) + 1)
+
+    def resume(self, path: Path, loader: Any, load_guard: Callable[[Any], None]) -> RestOfEpoch:
+        accelerator, core, record = self._accelerator, self._core, _read_record(path)
+        if not loaders.is_prepared(accelerator, loader):
+            raise ValueError("This loader is not prepared. Pass what `accelerator.prepare(loader)` returned.")
+        resumption = Resumption(record, accelerator.process_index, accelerator.num_processes, core.journal)
+        with self._only_this_folder():
+            accelerator.load_state(os.fspath(path))
+        core.batches_trained, self._earlier_batches = resumption.first["batches_trained"], 0
+        load_guard(record["guard"])
+        stateful = [*self.owners().values(), *internals.prepared_schedulers(accelerator)]
+        self.keeper.resume(resumption, reloader(stateful, self.optimizers()) if resumption.reached else None)
+        rest = self._loop.return_to(resumption, loader)
+        rest.before_first = lambda: self.keeper.restore_metrics(resumption.own, users_variables())
+        if rest.epoch > resumption.first["epoch"]:  # The next epoch's start may reset them.
+            rest.before_first()
+            rest.before_first = lambda: None
+        return rest
+
+    def _begin_batch(self, batch: Any) -> None:
+        is_new_batch, is_new_epoch = self._loop.begin_batch()
+        if is_new_epoch or not self.trains:
+            self.trains = True
+            self.keeper.find_metrics(users_variables())
+        if is_new_batch:
+            self.keeper.note(self.position())
+            self._stops.before_training(batch, self._core.batches_trained)
+
+    def _position(self, is_training: bool) -> Position | None:
+        return self.position()
+
+    def _write(self, record: dict[str, Any], group: ControlGroup, path: Path) -> None:
+        accelerator, is_alone = self._accelerator, self._stops.ranks.is_saving_alone
+        with self._only_this_folder(), internals.as_main_process(accelerator) if is_alone else nullcontext():
+            # Unlike safetensors, `torch.save` copies nothing, and fails with an error when memory is short.
+            group.together(lambda: type(accelerator).save_state(accelerator, path, safe_serialization=False))
+        if group.rank == 0:
+            save(self._with_guard_state(record), path / RECORD_FILE)
+
+    def _with_guard_state(self, record: dict[str, Any]) -> dict[str, Any]:
+        return record | {"guard": self._guard_state(record["ranks"][0]["batches_trained"])}
+
+    def _numbered_directory(self) -> str | None:
+        configuration = self._accelerator.project_configuration
+        is_numbered = configuration.automatic_checkpoint_naming and configuration.project_dir is not None
+        return os.path.join(configuration.project_dir, "checkpoints") if is_numbered else None
+
+    @contextmanager
+    def _only_this_folder(self) -> Iterator[None]:
+        """Automatic naming would delete earlier checkpoints, and the loaders' states are a batch ahead."""
+        accelerator = self._accelerator
+        unnamed = dataclasses.replace(accelerator.project_configuration, automatic_checkpoint_naming=False)
+        with patched(accelerator, "project_configuration", unnamed), internals.without_loaders(accelerator):
+            yield
+
+
+def _read_record(path: Path) -> Any:
+    if not (path / RECORD_FILE).is_file():
+        raise ValueError(
+            f"{path} has no {RECORD_FILE}, so no guard wrote it, or its writer was killed. Pass what "
+            "`last_checkpoint` returns, or load other checkpoints with `accelerator.load_state`."
+        )
+    return torch.load(path / RECORD_FILE, map_location="cpu", weights_only=True)

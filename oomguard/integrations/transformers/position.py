@@ -1,0 +1,141 @@
+"""Notes each place at which a Trainer could go on, and runs what was still to come there after a resume.
+
+The Trainer itself returns to the start of the open window. It leaves out what follows a step or an epoch.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from oomguard.integrations.transformers.internals import Internals
+from oomguard.patching import routed
+from oomguard.resume.keeper import Keeper
+from oomguard.resume.points import Position
+from oomguard.resume.randomness import Generators, States, storable
+from oomguard.resume.record import Resumption
+
+# What is still to come at each place, in their order after an optimizer step.
+_STAGES = (
+    "step_end",  # The callbacks at the step's end.
+    "step_report",  # The logging, evaluation and saving that they have asked for.
+    "step_done",  # The epoch's end, if that was its last step.
+    "epoch_report",
+    "epoch_done",
+    "window",  # The fetch of the next step's batches.
+)
+_REQUESTS = ("should_log", "should_evaluate", "should_save")
+
+
+def is_users(hook: object) -> bool:
+    return not str(getattr(hook, "__module__", "")).startswith(("transformers.", "oomguard."))
+
+
+class TrainPosition:
+    """Follows one call of `train`."""
+
+    def __init__(self, trainer: Any, keeper: Keeper) -> None:
+        self._trainer, self._keeper, self._internals = trainer, keeper, Internals(trainer)
+        self.resumption: Resumption | None = None
+        self._random: States | None = None  # For the place at which the Trainer restores its own.
+        self._epoch_has_ended = self._has_metrics = False
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        handler = self._trainer.callback_handler
+        with ExitStack() as patches:
+            patches.enter_context(routed(handler, "on_train_begin", self._train_begins))
+            patches.enter_context(routed(self._trainer, "get_batch_samples", self._window_begins))
+            if any(is_users(callback.on_step_end) for callback in handler.callbacks):
+                patches.enter_context(routed(handler, "on_step_end", self._step_ends))
+            patches.enter_context(self._internals.reporting_through(self._report))
+            patches.enter_context(routed(handler, "on_epoch_end", self._epoch_ends))
+            patches.enter_context(self._internals.loading_rng_state_through(self._load_rng_state))
+            yield
+
+    def before_training_step(self) -> None:
+        if self.resumption is not None:
+            if self.resumption.own["stage"] == "training_step":
+                self._generators().restore(self.resumption.own["random"])
+            self.resumption = None
+
+    def of_a_save(self) -> Position:
+        return self._describe("epoch_done" if self._epoch_has_ended else "step_done")
+
+    def _window_begins(self, fetch: Callable[..., Any], *args: Any) -> Any:
+        trainer = self._trainer
+        if self.resumption is not None and trainer.state.global_step >= trainer.state.max_steps:
+            trainer.control.should_training_stop = True  # The Trainer would make one step too many.
+            return [], None
+        if self.resumption is not None and not self._epoch_has_ended:
+            self._keeper.restore_metrics(self.resumption.own)  # `on_epoch_begin` may have reset them.
+        elif not self._has_metrics:
+            self._keeper.find_metrics()
+        self._has_metrics, self._epoch_has_ended = True, False
+        self._keeper.note(self._describe("window"))
+        return fetch(*args)
+
+    def _step_ends(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._keeper.note(self._describe("step_end"))
+        return call(*args, **kwargs)
+
+    def _report(self, report: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if any(getattr(self._trainer.control, request) for request in _REQUESTS):
+            self._keeper.note(self._describe("epoch_report" if self._epoch_has_ended else "step_report"))
+        report(*args, **kwargs)
+
+    def _epoch_ends(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._keeper.note(self._describe("step_done"))
+        self._epoch_has_ended, self._has_metrics = True, False
+        return call(*args, **kwargs)
+
+    def _describe(self, stage: str) -> Position:
+        # Until the Trainer restores its RNG state, after it has skipped the batches, it has another.
+        random, loss = self._random or self._generators().capture(), self._internals.unlogged_loss()
+        requests = {name: getattr(self._trainer.control, name) for name in _REQUESTS}
+        data = {"stage": stage, "loss": loss, "requests": requests}
+        tick = (self._trainer.state.global_step, _STAGES.index(stage))
+        return Position(tick, 1, lambda: data | {"random": storable(random)})
+
+    # Resuming.
+
+    def _train_begins(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        trainer = self._trainer
+        trainer.control = call(*args, **kwargs)
+        if self.resumption is not None:
+            own = self.resumption.own
+            self._keeper.resume(self.resumption)
+            self._keeper.restore_metrics(own)
+            if own.get("loss") is not None:
+                self._internals.restore_unlogged_loss(*own["loss"])
+            self._generators().restore(own["random"])
+            if own["stage"] in _STAGES[:-1]:
+                self._finish(own, _STAGES.index(own["stage"]))
+            self._random = self._generators().capture()
+        return trainer.control
+
+    def _finish(self, own: Mapping[str, Any], stage: int) -> None:
+        trainer, handler, state = self._trainer, self._trainer.callback_handler, self._trainer.state
+        epoch, is_last_step = math.ceil(state.epoch) - 1, state.epoch == int(state.epoch)
+        vars(trainer.control).update(
+            own["requests"] if "report" in _STAGES[stage] else dict.fromkeys(_REQUESTS, False)
+        )
+        if stage == _STAGES.index("step_end"):
+            trainer.control = handler.on_step_end(trainer.args, state, trainer.control)
+        self._epoch_has_ended = stage > _STAGES.index("step_done")
+        self._internals.report(epoch)
+        if is_last_step and not self._epoch_has_ended:
+            trainer.control = handler.on_epoch_end(trainer.args, state, trainer.control)
+            self._internals.report(epoch)
+
+    def _load_rng_state(self, load: Callable[..., None], *args: Any) -> None:
+        random, self._random = self._random, None
+        if random is not None and self._epoch_has_ended:
+            return  # The state is right already, and `on_epoch_begin` may have drawn from it since.
+        load(*args)
+        self._generators().restore(random or {})
+
+    def _generators(self) -> Generators:
+        return Generators(self._trainer.args.device)

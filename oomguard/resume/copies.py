@@ -1,0 +1,127 @@
+"""Keeps the little that changes between two optimizer steps, and notices if the weights change too."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from operator import attrgetter, is_
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from oomguard.introspection.tensors import is_dense, version
+from oomguard.memory.host_tensors import flat_on_host, has_same_values, host_copy
+
+_SMALL_BYTES = 2**20
+_SAMPLED_VALUES = 16
+_version, _shape = attrgetter("_version"), attrgetter("shape")
+
+
+class Layout:
+    """Sorts tensors into groups that one kernel can copy, and the large or unusual ones, which none does."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors, self.shapes = tensors, list(map(_shape, tensors))
+        groups: defaultdict[object, list[int]] = defaultdict(list)
+        for index, one in enumerate(tensors):
+            is_usual = type(one) is Tensor and is_dense(one) and not (one.is_meta or one.is_quantized)
+            groups[(one.dtype, one.device) if is_usual and one.nbytes <= _SMALL_BYTES else None].append(index)
+        self.large, self.groups = groups.pop(None, []), list(groups.values())
+
+    def fits(self, tensors: Sequence[Tensor]) -> bool:
+        is_same = len(tensors) == len(self._tensors) and all(map(is_, tensors, self._tensors))
+        return is_same and list(map(_shape, tensors)) == self.shapes
+
+
+class Copies:
+    """The values that some tensors have now. Taking them does not wait for the device.
+
+    A large tensor is only referred to, since most never change, and is stale once it has been written to.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor], layout: Layout) -> None:
+        self._groups, self._shapes = layout.groups, layout.shapes
+        self._large = {index: (tensors[index], version(tensors[index])) for index in layout.large}
+        self._flat = [_flat_copy([tensors[index] for index in group]) for group in layout.groups]
+
+    def is_stale(self) -> bool:
+        return any(version(tensor) != then for tensor, then in self._large.values())
+
+    def values(self) -> list[Tensor]:
+        """In their order. The small ones are on the host, and the large ones are the tensors themselves."""
+        found = {index: tensor for index, (tensor, _) in self._large.items()}
+        for group, flat in zip(self._groups, self._flat, strict=True):
+            parts = host_copy(flat).split([self._shapes[index].numel() for index in group])
+            found |= {
+                index: host_copy(part.view(self._shapes[index]))
+                for index, part in zip(group, parts, strict=True)
+            }
+        return [found[index] for index in sorted(found)]
+
+
+def _flat_copy(tensors: list[Tensor]) -> Tensor:
+    with torch.no_grad(), suppress(RuntimeError):  # The device may be full.
+        return tensors[0].flatten().clone() if len(tensors) == 1 else _flatten_dense_tensors(tensors)
+    return flat_on_host(tensors)
+
+
+class WeightsMark:
+    """Every parameter's version, and a few values of those `sampled`, since `.data` moves no version."""
+
+    def __init__(self, parameters: Sequence[Tensor], sampled: Sequence[Tensor]) -> None:
+        self._parameters, self._sampled = parameters, sampled
+        self._versions = list(map(_version, parameters))
+        self._values: Tensor | None = None
+        with suppress(RuntimeError), torch.no_grad():  # The device may be full. The versions must do then.
+            if sampled:
+                self._values = torch.cat(list(map(_spread, sampled)))
+
+    def has_changed(self) -> bool:
+        if list(map(_version, self._parameters)) != self._versions:
+            return True
+        if self._values is None:
+            return False
+        now, then = list(map(_spread, self._sampled)), host_copy(self._values)
+        if sum(map(len, now)) != len(then):
+            return True
+        pairs = zip(now, then.split(list(map(len, now))), strict=True)
+        return not all(has_same_values(host_copy(one).to(then.dtype), kept) for one, kept in pairs)
+
+
+def worth_sampling(parameters: Sequence[Tensor]) -> list[Tensor]:
+    """Those at both ends of the trained parameters, and of the frozen ones, such as a teacher's."""
+    plain = [one for one in parameters if type(one) is nn.Parameter and one.is_floating_point()]
+    plain = [one for one in plain if one.device == plain[0].device and is_dense(one) and not one.is_meta]
+    trained, frozen = ([one for one in plain if one.requires_grad == wanted] for wanted in (True, False))
+    return list({id(one): one for one in (*trained[:2], *trained[-2:], *frozen[:1], *frozen[-1:])}.values())
+
+
+def _spread(tensor: Tensor) -> Tensor:
+    """A view of a few values from all over the tensor."""
+    step = tensor.numel() // _SAMPLED_VALUES | 1
+    return tensor.as_strided((tensor.numel() // step,), (step,))
+
+
+def holds_tensors(state: Any) -> bool:
+    return any(isinstance(leaf, Tensor) for leaf in tree_leaves(state))
+
+
+def reloader(owners: Sequence[Any], optimizers: Sequence[Optimizer]) -> Callable[[], None]:
+    """Return a function that sets the `owners`' states, and the optimizers' settings, back to these."""
+    states = [copy.deepcopy(tree_map_only(Tensor, Tensor.cpu, one.state_dict())) for one in owners]
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    settings = [{key: group[key] for key in group.keys() - {"params"}} for group in groups]
+
+    def reload() -> None:
+        for owner, state in zip(owners, states, strict=True):
+            owner.load_state_dict(copy.deepcopy(state))
+        for group, setting in zip(groups, settings, strict=True):
+            group.update(setting)
+
+    return reload

@@ -1,0 +1,193 @@
+"""A cursor follows a loader through its epoch, so that a resumed run can continue at the same batch.
+
+The order of an epoch comes from the RNG state in which the loader was opened and first read, and a batch's
+contents from that in which it was fetched. Frameworks fetch ahead, so the last few states are kept.
+"""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from oomguard.resume.randomness import Generators, States, is_loadable, storable
+from oomguard.resume.record import Resumption
+from oomguard.resume.seeking import END, FetchedBatch, Seeker, is_stateful, states_of
+
+
+@dataclass
+class _Fetch:
+    """This holds the RNG state and the loaders' states from just before one batch was fetched."""
+
+    index: int
+    random: States
+    # One for each loader that has a `state_dict`.
+    states: list[Any]
+    batch: FetchedBatch | None = None
+
+    def as_data(self) -> dict[str, Any]:
+        states = self.states if is_loadable(self.states) else []
+        return {"index": self.index, "random": storable(self.random), "states": states}
+
+
+class Cursor:
+    """A cursor sits between a framework and its loaders, and records the state before each fetch.
+
+    Args:
+        loaders: All the loaders that `begin` reads from.
+        begin: Starts an epoch, and returns its iterator.
+        kept: How many fetches may have begun since that of the batch in use, itself included.
+
+    Attributes:
+        fetched: The number of batches that this epoch has yielded.
+        openings: How often the loader has been opened in this process.
+    """
+
+    def __init__(
+        self, loaders: Sequence[Any], begin: Callable[[], Iterator[Any]], device: torch.device, kept: int
+    ) -> None:
+        self.loaders, self._begin, self._device = loaders, begin, device
+        self.generators = Generators(device, loaders)
+        self.fetched = self.openings = 0
+        self._stateful = list(filter(is_stateful, loaders))
+        self._recent: deque[_Fetch] = deque(maxlen=kept)
+        self._first: _Fetch | None = None
+        self._opening: States = {}
+        # Of several loaders, the shorter ones start over within the epoch, and shuffle anew when they do.
+        self._cycles = {operator.length_hint(loader) for loader in loaders if len(loaders) > 1} - {0}
+        self._restarts: dict[int, tuple[int, States]] = {}
+        self._epochs = 0
+        self._target: tuple[Mapping[str, Any], Resumption] | None = None
+        self._between_epochs: States | None = None
+        self._planned: dict[int, States] = {}
+        self._iterator: Callable[[], object] = lambda: None
+        self._seeker = Seeker(loaders, begin)
+
+    def open(self) -> Iterator[Any]:
+        """Start an epoch, in place of `iter(loader)`."""
+        self.generators = Generators(self._device, self.loaders)
+        self._recent.clear()
+        self.openings += 1
+        if self._target is not None:
+            return self._seek()
+        self._seeker.forget_position()
+        if self._between_epochs is not None:
+            random, self._between_epochs = self.rng_state(), None
+            self._seeker.start_workers()
+            self.generators.restore(random)
+        self._opening, self._first, self.fetched = self.generators.capture(), None, 0
+        self._epochs += 1
+        return self._follow(self._begin(), [])
+
+    def bookmark(self, index: int) -> dict[str, Any]:
+        """Return the position of this epoch's batch number `index`, which is in use, as plain data."""
+        fetches = [fetch for fetch in self._recent if fetch.index >= index]
+        batch = fetches[0].batch if fetches else None
+        return {
+            "index": index,
+            "is_first_epoch": self._epochs == 1,
+            "opening": storable(self._opening),
+            "first": self._first and self._first.as_data(),
+            "turns": {length: (at, storable(random)) for length, (at, random) in self._restarts.items()},
+            "fetches": [fetch.as_data() for fetch in fetches],
+            "fingerprint": batch and batch.fingerprint(),
+        }
+
+    def bookmark_later(self, index: int) -> Callable[[], dict[str, Any]]:
+        """Return a function that gives this `bookmark` even after the cursor has moved on. This is cheap."""
+        frozen = object.__new__(Cursor)
+        vars(frozen).update(vars(self), _recent=self._recent.copy(), _restarts=self._restarts.copy())
+        return partial(frozen.bookmark, index)
+
+    def go_to(self, bookmark: Mapping[str, Any], resumption: Resumption) -> None:
+        """Have the next epoch begin at the bookmark."""
+        self._target = (bookmark, resumption)
+
+    def go_past_epoch(self, random: States) -> None:
+        """Have the next epoch begin as it would have after another, in this RNG state or else its own."""
+        self._between_epochs, self._epochs = random, 1
+
+    def forget_position(self) -> None:
+        """Call this if a framework has given the loaders the states that they had at an epoch's end."""
+        self._seeker.note_moved_streams()
+
+    def rng_state(self) -> States:
+        """Return the RNG state from which a resumed run would continue."""
+        return self._between_epochs or self.generators.capture()
+
+    @property
+    def is_open(self) -> bool:
+        """False once the loop has let go of the epoch's iterator, as after a `break`."""
+        return self._iterator() is not None
+
+    def last_batch(self) -> Any:
+        return next((fetch.batch.batch for fetch in reversed(self._recent) if fetch.batch), None)
+
+    @property
+    def is_fetching(self) -> bool:
+        """Whether the last fetch has not come to a batch, since it failed or found the end."""
+        return bool(self._recent) and self._recent[-1].batch is None
+
+    def release(self) -> None:
+        """Drop the references to the fetched batches."""
+        self._recent.clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled or copied loader starts with no position."""
+        return Cursor, (self.loaders, self._begin, self._device, self._recent.maxlen)
+
+    def _seek(self) -> Iterator[Any]:
+        assert self._target is not None
+        (bookmark, resumption), self._target = self._target, None
+        self._opening, self._epochs = bookmark["opening"], 1 if bookmark["is_first_epoch"] else 2
+        self._first, self.fetched = bookmark["first"] and _Fetch(**bookmark["first"]), 0
+        self._restarts = dict(bookmark["turns"])
+        if not bookmark["fetches"]:
+            return self._follow(self._begin(), [])  # Another rank fetches this one's batches.
+        iterator, batch = self._seeker.seek(bookmark, self.generators, resumption)
+        if batch is END:
+            return self._follow(iterator, [])
+        here, *later = bookmark["fetches"]
+        self._planned = {fetch["index"]: fetch["random"] for fetch in later}
+        self._recent.append(_Fetch(**here, batch=FetchedBatch(batch)))
+        self.fetched = here["index"] + 1
+        return self._follow(iterator, [batch])
+
+    def _follow(self, iterator: Iterator[Any], found: list[Any]) -> Iterator[Any]:
+        """Yield the batch that seeking has `found`, if any, and then the iterator's."""
+        followed = _FetchIterator(lambda: found.pop() if found else self._fetch(iterator))
+        self._iterator = weakref.ref(followed)
+        return followed
+
+    def _fetch(self, iterator: Iterator[Any]) -> Any:
+        if self.fetched in self._planned:
+            self.generators.restore(self._planned.pop(self.fetched))
+        states = states_of(self._stateful)
+        fetch = _Fetch(self.fetched, self.generators.capture(), states)
+        if self.fetched == 0:
+            self._first = _Fetch(0, fetch.random, states)
+        for length in self._cycles:
+            if self.fetched % length == 0:
+                self._restarts[length] = (self.fetched, fetch.random)
+        if not self._recent or self._recent[-1].index < fetch.index:  # The end may be asked for twice.
+            self._recent.append(fetch)
+        batch = next(iterator)
+        fetch.batch = FetchedBatch(batch)
+        self.fetched += 1
+        return batch
+
+
+class _FetchIterator(Iterator[Any]):
+    """This iterator can continue after a loader's error, as the loader's own can and a generator cannot."""
+
+    def __init__(self, fetch: Callable[[], Any]) -> None:
+        self._fetch = fetch
+
+    def __next__(self) -> Any:
+        return self._fetch()

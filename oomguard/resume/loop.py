@@ -1,0 +1,174 @@
+"""Says where a training loop that the user writes is, and saves it."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from oomguard.core import Core
+from oomguard.distributed.control_group import ControlGroup
+from oomguard.errors import CannotRecover
+from oomguard.ranks import NO_AGREEMENT
+from oomguard.reporting.journal import Journal
+from oomguard.resume.adapter import Adapter
+from oomguard.resume.formats import pack_state
+from oomguard.resume.gradients import whole
+from oomguard.resume.keeper import Keeper
+from oomguard.resume.labels import LINEAGE_KEY, Label
+from oomguard.resume.points import NOT_BEGUN, Position
+from oomguard.resume.publishing import Written, publish
+from oomguard.resume.randomness import Generators, storable
+from oomguard.resume.record import file_name, save
+from oomguard.resume.stop import Stops
+from oomguard.stopping import ErrorExplainer
+
+DEFAULT_FOLDER = "oomguard-checkpoints"
+_METRICS_KEY = "metrics"
+
+
+class GuardedCalls:
+    """This context manager counts the nested calls of a guard, and records an error that leaves one.
+
+    There is no batch boundary inside a call, as when an optimizer's closure calls `backward`.
+    """
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal, self.depth = journal, 0
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self.depth -= 1
+        if error is not None:
+            self._journal.died(error)
+
+
+class LoopAdapter(Adapter):
+    """This is the adapter of `Guard`, and the base for a framework whose users write the loop."""
+
+    def __init__(self, core: Core, model: nn.Module, scaler: GradScaler | None = None) -> None:
+        self._core, self._model, self._scaler, self.trains = core, model, scaler, False
+        self._option = core.options.checkpoint_dir
+        self.keeper = Keeper(self, self._option)
+        self._stops = Stops(self.keeper, core.options.host_limit)
+        self._stops.serve(core)
+        self.in_call = GuardedCalls(core.journal)
+        self._earlier_batches = 0  # Those of the run's earlier starts, which the core has not counted.
+        self._stepped: set[int] = set()  # The ids of the optimizers that have stepped since the last batch.
+        self._to_restore: Mapping[str, Any] = {}
+
+    # The guard calls these.
+
+    def state_dict(self, batches_done: int | None = None) -> dict[str, Any]:
+        """Return what the guard's state must hold for a resumed run to be known as the same run."""
+        batches = self._batches_done() if batches_done is None else batches_done
+        return {LINEAGE_KEY: self.keeper.lineage.entry()[LINEAGE_KEY] | {"batches": batches}}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self.keeper.load_lineage(saved)
+        if LINEAGE_KEY in saved:
+            self._earlier_batches = saved[LINEAGE_KEY]["batches"] - self._core.batches_trained
+        self._to_restore = dict(enumerate(saved.get(_METRICS_KEY, ()))).get(self._core.ranks.rank, {})
+
+    def before_training(self, batch: Any) -> None:
+        """Call this inside `in_call`."""
+        if self.in_call.depth == 1:
+            with ErrorExplainer(self._core.stopper.from_other_rank):
+                self._begin_batch(batch)
+        self._stepped.clear()
+
+    def before_evaluation(self, batch: Any) -> None:
+        if not self.in_call.depth:
+            if self.trains:
+                self.keeper.note(self._position(is_training=False))
+            self._stops.before_evaluation(batch)
+
+    def has_stepped(self, optimizer: Optimizer) -> None:
+        self._stepped.add(id(optimizer))
+
+    # The keeper calls these.
+
+    def model(self) -> nn.Module:
+        return self._model
+
+    def optimizers(self) -> Sequence[Optimizer]:
+        return self._core.model_index.optimizers
+
+    def step_number(self) -> int:
+        return self._core.step_number()
+
+    def has_work_to_keep(self) -> bool:
+        return self.trains or bool(self._option)
+
+    def position(self) -> Position | None:
+        return None if self.trains or not self._option else self._position(is_training=False)
+
+    def prepare_to_write(self) -> None:
+        if self._core.ranks.count > 1 and not self.trains:  # A rank that only evaluates stops alone.
+            raise CannotRecover(NO_AGREEMENT)
+        if not self._option and not self._core.batches_trained:
+            raise CannotRecover(NOT_BEGUN)
+
+    def directory(self) -> str:
+        return os.path.join(os.getcwd() if os.access(".", os.W_OK) else tempfile.gettempdir(), DEFAULT_FOLDER)
+
+    def write(self, directory: str, label: Label, record: dict[str, Any], group: ControlGroup) -> Written:
+        name = file_name(record["ranks"][0]["batches_done"], ".pt")
+        return publish(directory, name, label, partial(self._write, record | label.entry(), group), group)
+
+    def _begin_batch(self, batch: Any) -> None:
+        if not self.trains or self._to_restore:
+            self.trains = True
+            self.keeper.restore_metrics(self._to_restore)
+            self._to_restore = {}
+        self.keeper.note(self._position(is_training=True))
+        self._stops.before_training(batch, self._batches_done())
+
+    def _position(self, is_training: bool) -> Position | None:
+        if self._option is False:
+            return None
+        random, done = Generators(self._core.model_index.device()).capture(), self._batches_done()
+        counts = {
+            "batches_trained": self._core.batches_trained,
+            "batches_done": done,
+            "is_training": is_training,
+        }
+        return Position(
+            (done, is_training), len(self._stepped), lambda: counts | {"random": storable(random)}
+        )
+
+    def _write(self, record: dict[str, Any], group: ControlGroup, path: Path) -> None:
+        """The user's own code loads this file, so all that it needs is in the state dicts."""
+        index, first = self._core.model_index, record["ranks"][0]
+        buffers, *_ = [own.pop("buffers") for own in record["ranks"]]
+        metrics = [{key: own.pop(key) for key in ("metrics", "counters")} for own in record["ranks"]]
+        model = whole(index.model.state_dict())
+        model.update((name, buffer) for name, buffer in buffers.items() if name in model)
+        contents = record | {
+            "model": model,
+            "optimizers": [whole(optimizer.state_dict()) for optimizer in index.optimizers],
+            "scaler": None if self._scaler is None else self._scaler.state_dict(),
+            # After evaluation has begun, the loop may or may not have reset its metrics.
+            "guard": self._guard_state(first["batches_done"])
+            | {_METRICS_KEY: metrics if first["is_training"] else []},
+            "batches_trained": first["batches_trained"],
+            "batches_done": first["batches_done"],
+        }
+        if group.rank == 0:
+            save(contents, path)
+
+    def _guard_state(self, batches_done: int) -> dict[str, Any]:
+        own = pack_state(self._core.journal.state_dict(), self._core.remedies_state())
+        return own | self.state_dict(batches_done)
+
+    def _batches_done(self) -> int:
+        return self._earlier_batches + self._core.batches_trained

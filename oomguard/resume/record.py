@@ -1,0 +1,98 @@
+"""A checkpoint holds the framework's own state, and a record of how to get back to the restart point."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from oomguard.log import logger
+from oomguard.reporting.journal import Journal
+from oomguard.resume.formats import RECORD_FORMAT, PendingStep, read_record
+from oomguard.resume.gradients import restore_gradients, trained
+from oomguard.resume.randomness import without_global_states
+
+
+def make_record(
+    ranks: Sequence[Mapping[str, Any]],
+    world_size: int,
+    gradients: Mapping[str, Tensor],
+    reached: Sequence[int] | None,
+    caveat: str | None,
+    is_from_a_stop: bool,
+) -> dict[str, Any]:
+    """Build the record.
+
+    Args:
+        ranks: Each rank's position and small state, or only the writer's if the others did not give theirs.
+        reached: The tick at which the framework's state was saved, if that is past the restart point.
+        caveat: Why resuming from here will not be exact.
+    """
+    return {
+        "version": RECORD_FORMAT,
+        "ranks": list(ranks),
+        "world_size": world_size,
+        "gradients": dict(gradients),
+        "unstepped": None,
+        "reached": reached,
+        "caveat": caveat,
+        "is_from_a_stop": is_from_a_stop,
+    }
+
+
+class Resumption:
+    """Restores what a checkpoint's record holds. `journal` is the guard's, if there is a guard.
+
+    Attributes:
+        own, first: This rank's part of the record, and that of the first rank.
+    """
+
+    def __init__(self, stored: Mapping[str, Any], rank: int, count: int, journal: Journal | None) -> None:
+        record = read_record(stored)
+        self._journal, self._unstepped, self._gradients = journal, record["unstepped"], record["gradients"]
+        self.is_from_a_stop: bool = record["is_from_a_stop"]
+        self.reached: tuple[int, ...] | None = record["reached"] and tuple(record["reached"])
+        ranks = record["ranks"]
+        self.first: Mapping[str, Any] = ranks[0]
+        self.own: Mapping[str, Any] = ranks[rank % len(ranks)]
+        if rank >= len(ranks):  # Two ranks must neither draw the same numbers nor count the same samples.
+            self.own = without_global_states({key: one for key, one in self.own.items() if key != "metrics"})
+        self._caveats = [record["caveat"]]
+        if record["world_size"] != count:
+            self._caveats.append(
+                f"the run stopped with {record['world_size']} ranks, and goes on with {count}."
+            )
+
+    def warn_inexact(self, why: str) -> None:
+        logger.warning(f"oomguard: the resumed run differs from one that never stopped: {why}")
+        if self._journal is not None:
+            self._journal.resumed_inexactly(why)
+
+    def restore(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> PendingStep | None:
+        """Restore the buffers and gradients, or return a `PendingStep`. Close that after its batch."""
+        for caveat in filter(None, self._caveats):
+            self.warn_inexact(caveat)
+        for name, buffer in model.named_buffers(remove_duplicate=False):
+            if (then := self.own.get("buffers", {}).get(name)) is not None:
+                buffer.data = buffer.data.copy_(then) if buffer.shape == then.shape else then.to(buffer)
+        restore = partial(restore_gradients, trained(model, optimizers), self._gradients)
+        self._gradients = {}
+        if self._unstepped is not None:
+            return PendingStep(model, optimizers[self._unstepped], restore)
+        restore()
+        return None
+
+
+def file_name(step: int, ending: str) -> str:
+    return f"oomguard-step{step}{ending}"
+
+
+def save(contents: Any, path: Path) -> None:
+    """Write with no copy in memory. A file object makes a full disk raise the system's own error."""
+    with path.open("wb") as file:
+        torch.save(contents, file)

@@ -1,1 +1,0 @@
-"""This package stops a run, writes its last checkpoint and resumes from it. It imports no framework."""

@@ -1,0 +1,141 @@
+import copy
+import pickle
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+from accelerate.utils import DataLoaderConfiguration, ProjectConfiguration
+from torch.utils.data import DataLoader
+
+from oomguard import AccelerateGuard, OutOfRemedies
+from tests import runs
+from tests.integrations.loops import fresh_accelerator
+from tests.integrations.modules import loader
+from tests.resume import parts
+from tests.resume.loops import Loop
+from tests.resume.parts import BATCHES, ROWS, Samples, Stream, shuffled, squeeze
+from tests.runs import warnings_in
+
+pytestmark = pytest.mark.usefixtures("device")
+
+SET_UPS = {
+    "shuffled": (shuffled, {}),
+    "seedable": (shuffled, {"use_seedable_sampler": True}),
+    "stateful": (shuffled, {"use_stateful_dataloader": True}),
+    "dispatched stream": (lambda: DataLoader(Stream(), ROWS), {}),
+    "workers": (partial(shuffled, num_workers=1), {}),
+}
+
+
+@pytest.mark.parametrize("set_up", SET_UPS)
+def test_a_loop_that_stops_again_and_again_ends_like_one_that_never_did(tmp_path, caplog, set_up):
+    loader, configuration = SET_UPS[set_up]
+    configuration, checkpoint = DataLoaderConfiguration(**configuration), None
+    loop = Loop(tmp_path, loader, gradient_accumulation_steps=3, dataloader_config=configuration)
+    places = [(0, 0), (0, 4), (0, 4), (0, 5), (0, BATCHES - 1), (1, 0), (1, 2)]
+
+    for epoch, batch in places[-1:] if set_up == "workers" else places:
+        error = loop.stop({(epoch, batch, "train"): partial(squeeze, 0)}, checkpoint)
+        checkpoint = error.checkpoint
+
+    loop.finish_and_compare(error)
+    assert not warnings_in(caplog)
+
+
+@pytest.mark.parametrize("batch", [2, None])
+def test_a_stop_in_evaluation(tmp_path, batch):
+    loop = Loop(tmp_path, evaluates=True, gradient_accumulation_steps=2)
+
+    first = loop.stop({(1, batch, "evaluate"): squeeze})
+
+    loop.finish_and_compare(loop.stop({(1, None, "evaluate"): squeeze}, first.checkpoint))
+
+
+def test_persistent_workers_after_a_stop_between_epochs(tmp_path):
+    loader = lambda: shuffled(dataset=Samples(0), num_workers=1, persistent_workers=True)  # noqa: E731
+    loop = Loop(tmp_path, loader, evaluates=True)
+
+    loop.finish_and_compare(loop.stop({(0, None, "evaluate"): squeeze}))
+
+
+def test_a_stop_in_the_optimizer_step(tmp_path):
+    loop = Loop(tmp_path, network=parts.heavy_network, gradient_accumulation_steps=2)
+
+    error = loop.stop({(0, 1, "train"): partial(squeeze, parts.room_for_gradients(parts.heavy_network()))})
+
+    assert "in optimizer step" in str(error)
+    loop.finish_and_compare(loop.stop({(0, 1, "train"): partial(squeeze, 6000)}, error.checkpoint))
+
+
+def test_numbered_checkpoints_are_left_alone_and_nothing_is_registered(tmp_path):
+    numbered = ProjectConfiguration(tmp_path / "project", automatic_checkpoint_naming=True, total_limit=1)
+    loop = Loop(tmp_path / "stops", project_config=numbered)
+
+    error = loop.stop({(0, 1, "train"): lambda: loop.accelerator.save_state(), (0, 3, "train"): squeeze})
+
+    assert [path.name for path in (tmp_path / "project" / "checkpoints").iterdir()] == ["checkpoint_0"]
+    assert error.checkpoint.startswith(str(tmp_path / "stops")) and not list(tmp_path.rglob("custom_*"))
+
+
+def guarded(tmp_path):
+    accelerator, model = fresh_accelerator(), parts.network()
+    model, optimizer, loader = accelerator.prepare(model, runs.adamw(model.parameters()), shuffled())
+    guard = AccelerateGuard(accelerator, model, optimizer, checkpoint_dir=tmp_path, **parts.NO_REMEDIES)
+    return guard, partial(parts.loss_of, model), loader
+
+
+def test_batches_from_elsewhere_are_admitted(tmp_path, caplog, device):
+    (guard, loss, loader), batch = guarded(tmp_path), next(iter(shuffled()))
+    with device.free(parts.LITTLE), pytest.raises(OutOfRemedies, match="does not know their place") as stop:
+        guard.backward(loss, batch)
+
+    rest = guard.resume(stop.value.checkpoint, loader)
+
+    assert len(rest) == len(list(rest)) == BATCHES and "The epoch starts again" in warnings_in(caplog)[0]
+    with pytest.raises(ValueError, match="This loader is not prepared"):
+        guard.resume(stop.value.checkpoint, shuffled())
+
+
+def test_a_folder_that_no_guard_wrote_is_refused(tmp_path):
+    guard, _, loader = guarded(tmp_path)
+
+    with pytest.raises(ValueError, match="no guard wrote it"):
+        guard.resume(tmp_path, loader)
+
+
+def test_a_followed_loader_can_be_pickled(tmp_path):
+    *_, loader = guarded(tmp_path)
+    list(loader)
+
+    assert len(list(pickle.loads(pickle.dumps(loader)))) == BATCHES
+
+
+@pytest.mark.parametrize("habit", ["breaks", "scores"])
+def test_the_epoch_is_the_loops_own(tmp_path, device, habit):
+    network, batches = runs.network(), runs.padded_batches(5, 2)
+
+    def train(stop=None, path=None):
+        accelerator, model = fresh_accelerator(), copy.deepcopy(network)
+        model, optimizer, data = accelerator.prepare(model, runs.adamw(model.parameters()), loader(batches))
+        guard = AccelerateGuard(accelerator, model, optimizer, checkpoint_dir=tmp_path)
+        rest = path and guard.resume(path, data)
+        for epoch in range(rest.epoch if rest else 0, 4):
+            for index, batch in enumerate(rest or data, rest.batches_done if rest else 0):
+                if habit == "breaks" and index == 3:
+                    break
+                with (
+                    accelerator.accumulate(model),
+                    device.free(6000) if (epoch, index) == stop else nullcontext(),
+                ):
+                    guard.backward(lambda part: runs.token_loss(model, part), batch)
+                    guard.step()
+                    optimizer.zero_grad()
+            rest = None
+            for batch in data if habit == "scores" else ():
+                guard.run(model, batch[0])
+        return model
+
+    with pytest.raises(OutOfRemedies) as stop:
+        train(stop=(2, 1))
+
+    runs.assert_same_weights(train(path=stop.value.checkpoint), train())
