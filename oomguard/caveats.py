@@ -58,7 +58,3 @@ def verdict_of(levels: Iterable[Level]) -> Verdict:
 
 SKIPPED_TRAINING = Caveat("training_skipped", "Training batches were skipped.", is_chosen=True)
 SKIPPED_EVALUATION = Caveat("evaluation_skipped", "Evaluation batches were skipped.")
-
-
-def cut_short(place: str) -> Caveat:
-    return Caveat("resume_unchecked", f"The run stopped in {place}, which a resumed run calls again.")

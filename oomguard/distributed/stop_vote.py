@@ -32,8 +32,11 @@ class StopVote:
     def has_failed(self) -> bool:
         return self._round >= MAX_ROUNDS
 
-    def should_stop(self, wants_to_stop: bool, place: object) -> bool:
-        """Call this at every batch. `place` must be the same on all ranks, if they are to stop there."""
+    def should_stop(self, wants_to_stop: bool, place: object, may_wait: int) -> bool:
+        """Call this at every batch. `place` must be the same on all ranks, if they are to stop there.
+
+        At a batch that is a poor place to stop, `may_wait` says by how many the ranks may pass the target.
+        """
         with self._lock:
             self._batches += 1
         if wants_to_stop and not self._has_replied and not self.has_failed:
@@ -43,7 +46,7 @@ class StopVote:
             return False
         if self._target is None and self._wait_for(lambda: self._store.check(self._of_all("reply"))):
             self._target = 1 + max(int(self._store.get(key)) for key in self._of_all("reply"))
-        if self._target is not None and self._batches < self._target and not self._is_decided():
+        if self._target is not None and self._batches < self._target + may_wait and not self._is_decided():
             return False
         is_agreed = (
             self._store.set_once(self._key("decision"), "stop" if self._meet(place) else "go") == "stop"

@@ -14,7 +14,6 @@ import torch
 from torch import nn
 
 from oomguard.batches import tensors
-from oomguard.caveats import cut_short
 from oomguard.core import Core
 from oomguard.distributed import ranks_for
 from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies, append_line
@@ -92,9 +91,8 @@ class BaseRun(ABC):
     def _stop_outside_step(self, error: BaseException) -> OutOfRemedies:
         core = self.core()
         place, failure = _located(error, self._FRAMEWORK, core.step_number())
-        self._was_interrupted(error)
+        self._was_interrupted(error, place.name)
         traceback.clear_frames(error.__traceback__)  # The checkpoint needs the room.
-        self._journal.add(cut_short(place.name))
         if isinstance(error, CannotRecover):
             lines = [f"stopped at step {failure.step}, in {place.name}.", str(error)]
             stop = core.stopper.stop(lines, Diagnosis(), None)
@@ -138,7 +136,7 @@ class BaseRun(ABC):
         return (self._core or self.core()).bookkeeping()
 
     @abstractmethod
-    def _was_interrupted(self, error: BaseException) -> None:
+    def _was_interrupted(self, error: BaseException, place: str) -> None:
         """Tell the adapter that this error has cut short some code outside the steps."""
 
     @abstractmethod

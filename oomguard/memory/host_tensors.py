@@ -29,15 +29,6 @@ def host_copy(tensor: Tensor) -> Tensor:
         return host_zeros(tensor.shape, tensor.dtype).copy_(tensor)
 
 
-def flat_on_host(tensors: Sequence[Tensor]) -> Tensor:
-    """Copy dense tensors of one dtype into one vector on the host."""
-    sizes = [tensor.numel() for tensor in tensors]
-    flat = host_zeros([sum(sizes)], tensors[0].dtype)
-    for part, tensor in zip(flat.split(sizes), tensors, strict=True):
-        part.view(tensor.shape).copy_(tensor.detach())
-    return flat
-
-
 def read_bytes(storage: UntypedStorage) -> Tensor:
     """A copy of the whole storage, on the host."""
     with no_dispatch():

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from oomguard.distributed.control_group import ControlGroup
+from oomguard.reporting.journal import Journal
 from oomguard.resume.labels import Label
 from oomguard.resume.points import Position
 from oomguard.resume.publishing import Written
@@ -20,9 +21,11 @@ class Adapter(ABC):
 
     Attributes:
         trains: Whether this run trains, so that all ranks come to the same batch boundaries.
+        journal: The guard's. `HostMemoryGuard` has none.
     """
 
     trains: bool
+    journal: Journal | None = None
 
     @abstractmethod
     def model(self) -> nn.Module:

@@ -11,16 +11,35 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._utils import _flatten_dense_tensors
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from oomguard.introspection.tensors import is_dense, version
-from oomguard.memory.host_tensors import flat_on_host, has_same_values, host_copy
+from oomguard.memory.host_tensors import has_same_values, host_copy, host_zeros
+from oomguard.memory.recognise import is_oom
 
 _SMALL_BYTES = 2**20
 _SAMPLED_VALUES = 16
 _version, _shape = attrgetter("_version"), attrgetter("shape")
+
+
+class Allocator:
+    """Gives memory for copies. That is seldom needed, since a point takes over an earlier one's."""
+
+    def __init__(self, on_oom: Callable[[BaseException], None]) -> None:
+        self._on_oom = on_oom
+
+    def __call__(self, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """It is on the host if the device is full."""
+        if device.type != "cpu":
+            try:
+                with torch.inference_mode(False):
+                    return torch.empty(count, dtype=dtype, device=device)
+            except RuntimeError as error:
+                if not is_oom(error):
+                    raise
+                self._on_oom(error)
+        return host_zeros([count], dtype)
 
 
 class Layout:
@@ -28,11 +47,13 @@ class Layout:
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._tensors, self.shapes = tensors, list(map(_shape, tensors))
-        groups: defaultdict[object, list[int]] = defaultdict(list)
+        self.groups: defaultdict[Any, list[int]] = defaultdict(list)
         for index, one in enumerate(tensors):
             is_usual = type(one) is Tensor and is_dense(one) and not (one.is_meta or one.is_quantized)
-            groups[(one.dtype, one.device) if is_usual and one.nbytes <= _SMALL_BYTES else None].append(index)
-        self.large, self.groups = groups.pop(None, []), list(groups.values())
+            self.groups[(one.dtype, one.device) if is_usual and one.nbytes <= _SMALL_BYTES else None].append(
+                index
+            )
+        self.large = self.groups.pop(None, [])
 
     def fits(self, tensors: Sequence[Tensor]) -> bool:
         is_same = len(tensors) == len(self._tensors) and all(map(is_, tensors, self._tensors))
@@ -45,10 +66,19 @@ class Copies:
     A large tensor is only referred to, since most never change, and is stale once it has been written to.
     """
 
-    def __init__(self, tensors: Sequence[Tensor], layout: Layout) -> None:
+    def __init__(
+        self, tensors: Sequence[Tensor], layout: Layout, spare: Copies | None, allocate: Allocator
+    ) -> None:
         self._groups, self._shapes = layout.groups, layout.shapes
         self._large = {index: (tensors[index], version(tensors[index])) for index in layout.large}
-        self._flat = [_flat_copy([tensors[index] for index in group]) for group in layout.groups]
+        self._small: list[list[Tensor]]
+        if spare is not None and spare._has_room_for(layout):
+            self._small = spare._small
+        else:
+            self._small = [self._room(kind, allocate) for kind in self._groups]
+        for copies, group in zip(self._small, self._groups.values(), strict=True):
+            with torch.no_grad():
+                torch._foreach_copy_(copies, [tensors[index] for index in group])
 
     def is_stale(self) -> bool:
         return any(version(tensor) != then for tensor, then in self._large.values())
@@ -56,31 +86,40 @@ class Copies:
     def values(self) -> list[Tensor]:
         """In their order. The small ones are on the host, and the large ones are the tensors themselves."""
         found = {index: tensor for index, (tensor, _) in self._large.items()}
-        for group, flat in zip(self._groups, self._flat, strict=True):
-            parts = host_copy(flat).split([self._shapes[index].numel() for index in group])
-            found |= {
-                index: host_copy(part.view(self._shapes[index]))
-                for index, part in zip(group, parts, strict=True)
-            }
+        for group, copies in zip(self._groups.values(), self._small, strict=True):
+            found.update(zip(group, map(host_copy, copies), strict=True))
         return [found[index] for index in sorted(found)]
 
+    def _has_room_for(self, layout: Layout) -> bool:
+        is_alike = self._shapes == layout.shapes and list(self._groups.items()) == list(layout.groups.items())
+        return is_alike and [one[0].device for one in self._small] == [device for _, device in self._groups]
 
-def _flat_copy(tensors: list[Tensor]) -> Tensor:
-    with torch.no_grad(), suppress(RuntimeError):  # The device may be full.
-        return tensors[0].flatten().clone() if len(tensors) == 1 else _flatten_dense_tensors(tensors)
-    return flat_on_host(tensors)
+    def _room(self, kind: tuple[torch.dtype, torch.device], allocate: Allocator) -> list[Tensor]:
+        shapes = [self._shapes[index] for index in self._groups[kind]]
+        sizes = [shape.numel() for shape in shapes]
+        with torch.inference_mode(False):
+            return list(map(Tensor.view, allocate(sum(sizes), *kind).split(sizes), shapes))
 
 
 class WeightsMark:
     """Every parameter's version, and a few values of those `sampled`, since `.data` moves no version."""
 
-    def __init__(self, parameters: Sequence[Tensor], sampled: Sequence[Tensor]) -> None:
+    def __init__(
+        self,
+        parameters: Sequence[Tensor],
+        sampled: Sequence[Tensor],
+        spare: WeightsMark | None,
+        allocate: Allocator,
+    ) -> None:
         self._parameters, self._sampled = parameters, sampled
         self._versions = list(map(_version, parameters))
         self._values: Tensor | None = None
         with suppress(RuntimeError), torch.no_grad():  # The device may be full. The versions must do then.
-            if sampled:
-                self._values = torch.cat(list(map(_spread, sampled)))
+            if samples := list(map(_spread, sampled)):
+                values = spare._values if spare is not None and spare._sampled is sampled else None
+                if values is None:
+                    values = allocate(sum(map(len, samples)), samples[0].dtype, samples[0].device)
+                self._values = torch.cat(samples, out=values)
 
     def has_changed(self) -> bool:
         if list(map(_version, self._parameters)) != self._versions:

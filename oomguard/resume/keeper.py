@@ -20,7 +20,9 @@ from oomguard.errors import CannotRecover
 from oomguard.log import logger
 from oomguard.memory.host_tensors import keep_reserve
 from oomguard.patching import weakly
+from oomguard.reporting.failure import Failure
 from oomguard.resume.adapter import Adapter
+from oomguard.resume.copies import Allocator
 from oomguard.resume.finding import Found, checkpoints_in, leave_pointer
 from oomguard.resume.formats import PendingStep
 from oomguard.resume.gradients import trained
@@ -43,6 +45,7 @@ class Keeper:
 
     Attributes:
         resumed_from: The checkpoint from which this start of the run went on, if the framework says.
+        cut_short: The hook or function that a stop has interrupted, and that a resumed run calls again.
     """
 
     def __init__(self, adapter: Adapter, directory: str | Literal[False] | None) -> None:
@@ -50,6 +53,7 @@ class Keeper:
         self._directory = directory
         self.lineage, self._time_at_start = Lineage(), 0.0
         self.resumed_from: str | None = None
+        self.cut_short: str | None = None
         self._group: ControlGroup | None = None
         self._points: Points | None = None
         self._backward_passes: Callable[[], int] = int
@@ -60,6 +64,8 @@ class Keeper:
         self._pending_step: PendingStep | None = None
         self._elsewhere: set[str] = set()  # Where the framework has saved this run.
         self._grace, self._noting = GRACE_SECONDS, threading.Lock()
+        if directory is not False:
+            keep_reserve()
 
     @property
     def group(self) -> ControlGroup:
@@ -88,8 +94,7 @@ class Keeper:
             return
         with self._noting:
             if self._points is None or self._points.is_alone != (self.group.count == 1):
-                keep_reserve()
-                self._points = Points(self._model, self.group.count == 1)
+                self._points = Points(self._model, self.group.count == 1, Allocator(weakly(self._count_oom)))
             if (latest := self._points.latest) and latest.position.tick == position.tick and not again:
                 return
             if self._catch_up is not None and position.tick >= self._catch_up[0]:
@@ -103,13 +108,17 @@ class Keeper:
         self._owners = {"model": self._model, **self.adapter.owners()}
         self._metrics = find_metrics({**self._owners, **(variables or {})})
 
-    def distrust_gradients(self) -> None:
-        """Call this when code that the guard does not run has been interrupted."""
-        self._passes_at_latest = None
+    def was_interrupted(self, place: str) -> None:
+        """Call this when a stop has cut short code that the guard does not run."""
+        self._passes_at_latest, self.cut_short = None, place
 
     def has_moved(self) -> bool:
         """Whether the weights have changed since the latest point."""
         return bool(self._points and self._points.latest and self._points.latest.weights.has_changed())
+
+    def window(self) -> object:
+        """Tells one accumulation window from the next. None if no points are noted."""
+        return self._points.start.position.tick if self._points and self._points.start else None
 
     def wait_for_the_last_step(self) -> None:
         if self._points is not None:
@@ -184,7 +193,7 @@ class Keeper:
         """
         label, record = None, None
         try:
-            self.distrust_gradients()
+            self._passes_at_latest = None
             self.note(position(), again=True)
             if self._latest_tick() is not None:
                 try:
@@ -256,6 +265,10 @@ class Keeper:
             if self._directory and is_writer:
                 with suppress(Exception):  # A stop will report what is wrong with that directory.
                     leave_pointer(self._directory, self.lineage.run, directory)
+
+    def _count_oom(self, error: BaseException) -> None:
+        if (journal := self.adapter.journal) is not None:
+            journal.oom(Failure.of(error, self.adapter.step_number(), "logging", training=True), 0.0)
 
     def _answer(self, tick: str) -> bytes | None:
         point = self._points and self._points.start_at(tick)

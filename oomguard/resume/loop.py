@@ -57,7 +57,7 @@ class LoopAdapter(Adapter):
 
     def __init__(self, core: Core, model: nn.Module, scaler: GradScaler | None = None) -> None:
         self._core, self._model, self._scaler, self.trains = core, model, scaler, False
-        self._option = core.options.checkpoint_dir
+        self._option, self.journal = core.options.checkpoint_dir, core.journal
         self.keeper = Keeper(self, self._option)
         self._stops = Stops(self.keeper, core.options.host_limit)
         self._stops.serve(core)
@@ -68,10 +68,11 @@ class LoopAdapter(Adapter):
 
     # The guard calls these.
 
-    def state_dict(self, batches_done: int | None = None) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         """Return what the guard's state must hold for a resumed run to be known as the same run."""
-        batches = self._batches_done() if batches_done is None else batches_done
-        return {LINEAGE_KEY: self.keeper.lineage.entry()[LINEAGE_KEY] | {"batches": batches}}
+        lineage, batches = self.keeper.lineage, self._batches_done()
+        run = {"run": lineage.run, "latest": lineage.latest, "batches": batches}
+        return {LINEAGE_KEY: run} if batches or self._option else {}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self.keeper.load_lineage(saved)
@@ -168,7 +169,7 @@ class LoopAdapter(Adapter):
 
     def _guard_state(self, batches_done: int) -> dict[str, Any]:
         own = pack_state(self._core.journal.state_dict(), self._core.remedies_state())
-        return own | self.state_dict(batches_done)
+        return own | {LINEAGE_KEY: self.keeper.lineage.entry()[LINEAGE_KEY] | {"batches": batches_done}}
 
     def _batches_done(self) -> int:
         return self._earlier_batches + self._core.batches_trained

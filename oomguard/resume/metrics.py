@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from oomguard.introspection.objects import TORCHS_ATTRIBUTES, is_metric, is_users
 from oomguard.memory.sizes import locals_of
-from oomguard.resume.copies import Copies, Layout
+from oomguard.resume.copies import Allocator, Copies, Layout
 from oomguard.resume.randomness import is_loadable
 
 _MAX_NESTING = 3
@@ -58,7 +58,7 @@ def _metrics_in(path: str, value: Any, nesting: int, is_owner: bool = False) -> 
 class MetricStates:
     """The states that the metrics have now. A list only grows, so its length is enough."""
 
-    def __init__(self, metrics: Mapping[str, Any]) -> None:
+    def __init__(self, metrics: Mapping[str, Any], spare: MetricStates | None, allocate: Allocator) -> None:
         self._metrics = {name: metric for name, metric in metrics.items() if metric._update_count}
         self._counts = [metric._update_count for metric in self._metrics.values()]
         self._lengths: dict[tuple[str, str], int] = {}
@@ -70,7 +70,7 @@ class MetricStates:
                 else:
                     self._lengths[name, key] = len(state)
         self._keys, values = list(tensors), list(tensors.values())
-        self.copies = Copies(values, Layout(values))
+        self.copies: Copies = Copies(values, Layout(values), spare.copies if spare else None, allocate)
 
     def as_data(self, left_out: Any = ()) -> dict[str, Any]:
         """`left_out` holds the ids of metrics that are about to be reset."""

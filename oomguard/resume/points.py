@@ -22,7 +22,7 @@ from oomguard.introspection.model_index import ModelIndex
 from oomguard.introspection.objects import TORCHS_ATTRIBUTES
 from oomguard.introspection.tensors import parameters_of
 from oomguard.memory.host_tensors import has_same_values
-from oomguard.resume.copies import Copies, Layout, WeightsMark, worth_sampling
+from oomguard.resume.copies import Allocator, Copies, Layout, WeightsMark, worth_sampling
 from oomguard.resume.metrics import MetricStates
 
 # Other ranks may be a few steps ahead on their GPUs, and Lightning notes five in a row at an epoch's end.
@@ -119,10 +119,11 @@ class Choice(NamedTuple):
 class Points:
     """One rank's latest point, and the starts of its last windows."""
 
-    def __init__(self, model: nn.Module, is_alone: bool) -> None:
-        self._index, self.is_alone = ModelIndex(model), is_alone
+    def __init__(self, model: nn.Module, is_alone: bool, allocate: Allocator) -> None:
+        self._index, self.is_alone, self._allocate = ModelIndex(model), is_alone, allocate
         self._starts: deque[Point] = deque(maxlen=1 if is_alone else _KEPT_FOR_OTHER_RANKS)
         self.latest: Point | None = None
+        self._needless: list[Point] = []
         self._parameters: Sequence[Tensor] = []
         self._marked: Sequence[Tensor] = []
         self._sampled: Sequence[Tensor] = []
@@ -143,28 +144,35 @@ class Points:
         has_gradients = may_wait and any(one.grad is not None for one in self._parameters)
         device = index.device()
         buffers = self._saved_buffers()
+        is_start = bool(position.steps or not has_gradients or not self._starts)
+        spare, allocate = self._drop_one(is_start), self._allocate
         self.latest = point = Point(
             position,
             has_gradients,
-            WeightsMark(self._marked, self._sampled),
+            WeightsMark(self._marked, self._sampled, spare.weights if spare else None, allocate),
             self._names,
-            Copies(buffers, self._layout),
-            MetricStates(metrics),
+            Copies(buffers, self._layout, spare.buffers if spare else None, allocate),
+            MetricStates(metrics, spare.metrics if spare else None, allocate),
             Counters(owners),
             torch.cuda.current_stream(device).record_event()
             if device.type == "cuda" and not self.is_alone
             else None,
         )
-        if position.steps or not has_gradients or not self._starts:
+        if is_start:
             self._starts.append(point)
+
+    @property
+    def start(self) -> Point | None:
+        """That of the open window."""
+        return self._starts[-1] if self._starts else None
 
     def start_at(self, tick: str) -> Point | None:
         return next((one for one in reversed(list(self._starts)) if repr(one.position.tick) == tick), None)
 
     def wait_for_the_last_step(self) -> None:
         """A rank whose last step still waits for another's gradients must not be the one that saves."""
-        if self._starts and (event := self._starts[-1].is_computed) is not None:
-            event.synchronize()
+        if self.start is not None and self.start.is_computed is not None:
+            self.start.is_computed.synchronize()
 
     def choose(self, has_latest_gradients: bool) -> Choice:
         """Choose the start of the open window. Raises `CannotRecover` if no point will do.
@@ -172,9 +180,9 @@ class Points:
         Where the window cannot be repeated, as after a momentum encoder's update, it is the latest point,
         with its gradients. That needs a single rank, and `.grad` as it was there.
         """
-        if self.latest is None:
+        start, latest = self.start, self.latest
+        if start is None or latest is None:
             raise CannotRecover(NOT_BEGUN)
-        start, latest = self._starts[-1], self.latest
         has_moved = start.weights.has_changed()
         if not (has_moved or start.has_gradients or start.is_stale()):
             return Choice(start, start.position.caveat)
@@ -185,6 +193,16 @@ class Points:
         if has_moved:
             raise CannotRecover(_HALF_UPDATED)
         return Choice(start, _STALE if start.is_stale() else _GRADIENTS)
+
+    def _drop_one(self, is_start: bool) -> Point | None:
+        """Return a point that the next one makes needless, for its memory."""
+        if self.latest is not None and self.latest is not self.start:
+            self._needless.append(self.latest)
+        if is_start and len(self._starts) == self._starts.maxlen:
+            self._needless.append(self._starts.popleft())
+        for point in self._needless:
+            point.position = Position((), 0, dict)  # It may hold a batch.
+        return self._needless.pop() if self._needless else None
 
     def _list_parameters(self, optimizers: Sequence[Optimizer]) -> None:
         self._index.optimizers = list(optimizers)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from oomguard.caveats import Caveat
 from oomguard.core import Core
 from oomguard.distributed.control_group import ControlGroup
 from oomguard.distributed.restarts import forget_addresses
@@ -47,7 +48,7 @@ class Stops:
     def before_training(self, batch: Any, place: object) -> None:
         """Stop all ranks here, if any is short of host memory. `place` is the same on all of them."""
         if self._host is not None:
-            self._raise(self._host.stop_together(batch, self._keeper.group, place))
+            self._raise(self._host.stop_together(batch, self._keeper.group, place, self._keeper.window()))
 
     def before_evaluation(self, batch: Any) -> None:
         """Ranks may evaluate different numbers of batches, so those that also train stop in training."""
@@ -108,6 +109,9 @@ def _leave_checkpoint(keeper: Keeper, ranks: Ranks, group: ControlGroup) -> list
     parts = group.together(
         lambda: keeper.ask(choice.point) if is_alone else keeper.gather(choice.point, group.rank == 0)
     )
+    if keeper.cut_short and adapter.journal is not None:
+        reason = f"The run stopped in {keeper.cut_short}, which a resumed run calls again."
+        adapter.journal.add(Caveat("resume_unchecked", reason))
     keeper.lineage.run, keeper.lineage.latest = label.run, label.name
     try:
         path, remark = adapter.write(directory, label, keeper.record(choice, parts, True), group)
@@ -117,6 +121,7 @@ def _leave_checkpoint(keeper: Keeper, ranks: Ranks, group: ControlGroup) -> list
     remarks = [
         remark,
         _NOT_FROM_RANK_ZERO if is_alone and ranks.rank != 0 else None,
+        keeper.cut_short and f"Going on from it is not known to be exact: {keeper.cut_short} was cut short.",
         choice.caveat and f"Going on from it is not exact: {choice.caveat}",
     ]
     return [path, *filter(None, remarks)]

@@ -16,7 +16,7 @@ from oomguard.errors import CannotRecover
 from oomguard.introspection.operators import unobserved
 from oomguard.introspection.placeholder import Placeholder
 from oomguard.introspection.tensors import as_bits, sampled, version
-from oomguard.memory.host_tensors import flat_on_host, has_same_values, host_copy
+from oomguard.memory.host_tensors import has_same_values, host_copy, host_zeros
 from oomguard.memory.readback import LaterAnswer, StreamPosition
 from oomguard.snapshot.containers import Place, StandIn
 
@@ -77,7 +77,7 @@ class SmallTensors:
     def _read(self) -> Tensor:
         with _unobserved():
             if self._on_host:
-                return flat_on_host(self.tensors)
+                return _flat_on_host(self.tensors)
             flat: Tensor = _flatten_dense_tensors(self.tensors)
             return flat.clone() if len(self.tensors) == 1 else flat  # One tensor alone is only viewed.
 
@@ -205,6 +205,14 @@ def _checksum(tensor: Tensor) -> Tensor:
     with _unobserved():
         bits = as_bits(tensor)
         return bits.sum(dtype=bits.dtype)  # A wider sum would copy the tensor.
+
+
+def _flat_on_host(tensors: Sequence[Tensor]) -> Tensor:
+    sizes = [tensor.numel() for tensor in tensors]
+    flat = host_zeros([sum(sizes)], tensors[0].dtype)
+    for part, tensor in zip(flat.split(sizes), tensors, strict=True):
+        part.view(tensor.shape).copy_(tensor)
+    return flat
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """Real shortages, stops and collectives, in a plain loop on two ranks."""
 
 import logging
-import os
 import time
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
@@ -17,6 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.nn.parallel import DistributedDataParallel
 
 import oomguard
+from oomguard.distributed import job_store
 from oomguard.distributed.internals import collectives_launched
 from oomguard.distributed.store_channel import StoreChannel
 from tests import runs, tinydevice
@@ -151,10 +151,12 @@ def outlive_the_store(restart):
     with pytest.raises(ZeroDivisionError), process_group():
         board = StoreChannel()
         if restart:
-            board._store.set("stop", '{"text": "old", "cause": "unknown", "diagnosis": ""}')
             board.close()
-            with mock.patch.dict(os.environ, TORCHELASTIC_RESTART_COUNT="1"):
-                board = StoreChannel()
+            dist.barrier()
+            board._store.set("stop", '{"text": "old", "cause": "unknown", "diagnosis": ""}')
+            job_store._current.clear()  # As in a new process.
+            board = StoreChannel()
+            assert job_store.job_store().start == 1
         else:
             board._store = mock.Mock(
                 **{f"{name}.side_effect": dist.DistNetworkError for name in ("set", "check")}

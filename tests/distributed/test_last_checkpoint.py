@@ -90,7 +90,7 @@ def stop_loop(setup, *args, **options):
 def finish_loop(setup, directory, checkpoint):
     with process_group():
         models = train(setup, directory, checkpoint=checkpoint), train(setup)
-        assert_same(*([*map(local, model.parameters())] for model in models))
+        assert_same(*([*map(local, model.state_dict().values())] for model in models))
 
 
 @pytest.mark.any_device
@@ -106,9 +106,12 @@ def test_a_ddp_rank_saves_alone(on_ranks, tmp_path, failing):
     assert failing != [1] or all("what only rank 0 holds" in message for message, _ in results)
 
 
-def test_buffers_that_hold_part_of_the_open_window_are_a_caveat(on_ranks, tmp_path):
-    for message, _ in on_ranks(promptly, stop_loop, Job(network={"synced": True}, batches=9), tmp_path, [1]):
-        assert "not exact: the model's buffers" in message
+def test_buffers_are_those_of_the_windows_start(on_ranks, tmp_path):
+    setup, directory = Job(network={"synced": True}, batches=9), tmp_path / "stops"
+
+    results = on_ranks(promptly, stop_loop, setup, directory, [1])
+
+    on_ranks(finish_loop, setup, directory, one_checkpoint(results, directory))
 
 
 def stop_with_sharded_state(directory):
@@ -144,29 +147,24 @@ def test_a_rank_that_does_not_answer_costs_the_checkpoint_and_hangs_nobody(on_ra
     assert oomguard.last_checkpoint(tmp_path / "stops") is None
 
 
-def state_before_the_fifth_batch():
+def state_before_the_open_window():
     with process_group():
-        model = train(Job("fsdp", batches=9), end=4)
-        gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
-        return [
-            {name: one.tolist() for name, one in whole(state).items()}
-            for state in (model.state_dict(), gradients)
-        ]
+        model = train(Job("fsdp", batches=9), end=WINDOW)
+        return {name: one.tolist() for name, one in whole(model.state_dict()).items()}
 
 
 def stop_fsdp2(directory):
     with mock.patch.object(Job, "_syncing", lambda *_: nullcontext()):
-        return stop_loop(Job("fsdp", batches=9), directory, [1]), state_before_the_fifth_batch()
+        return stop_loop(Job("fsdp", batches=9), directory, [1]), state_before_the_open_window()
 
 
 @pytest.mark.any_device
-def test_fsdp2_ranks_save_together_with_the_open_window(on_ranks, tmp_path):
+def test_fsdp2_ranks_save_together(on_ranks, tmp_path):
     results, (expected, _) = zip(*on_ranks(stop_fsdp2, tmp_path / "stops"), strict=True)
 
     saved = torch.load(one_checkpoint(results, tmp_path / "stops"), weights_only=True)
-    found = [{name: one.tolist() for name, one in saved[key].items()} for key in ("model", "gradients")]
-    assert_same(found, expected)
-    assert saved["batches_done"] == 4 and not any("Do not save" in message for message, _ in results)
+    assert_same({name: one.tolist() for name, one in saved["model"].items()}, expected)
+    assert saved["batches_done"] == WINDOW and not any("Do not save" in message for message, _ in results)
 
 
 def stop_and_fail_to_gather(directory):
@@ -208,8 +206,7 @@ def failing(kind, hook, epoch, *batch):
 
 
 def fit_of(directory, module, loader):
-    window = WINDOW if issubclass(module, (Replicated, Sharded)) else 1  # BatchNorm would see batches twice.
-    options = {"accumulate_grad_batches": window, "max_epochs": 2, "num_sanity_val_steps": 0}
+    options = {"accumulate_grad_batches": WINDOW, "max_epochs": 2, "num_sanity_val_steps": 0}
     return SharedFit(directory, loader, module, two_at_a_time, **options)
 
 

@@ -82,4 +82,4 @@ def uses_of_the_store_in_healthy_steps():
 
 def test_a_healthy_step_asks_the_store_nothing(on_ranks):
     for counts in on_ranks(uses_of_the_store_in_healthy_steps):
-        assert counts[0] and len(set(counts)) == 1
+        assert counts[0] and len(set(counts[1:])) == 1  # The first batch gives the run its name.

@@ -149,8 +149,17 @@ def test_no_checkpoint_holds_weights_that_a_hook_was_changing(device, tmp_path, 
 
     error, _ = stopped_fit(modules.Tagger(), runs.padded_batches(4, 4), tmp_path, hook)
 
-    assert error.checkpoint is None and "a hook had changed the weights" in str(error)
+    assert error.checkpoint is None and "the weights had been changed" in str(error)
     assert not list(tmp_path.iterdir())
+
+
+def test_no_checkpoint_holds_an_average_that_was_half_updated(device, tmp_path):
+    average = failing_in("on_train_batch_end")
+    average.state_dict = lambda: {"average": torch.ones(1)}
+
+    error, _ = stopped_fit(modules.Tagger(), runs.padded_batches(4, 4), tmp_path, average)
+
+    assert error.checkpoint is None and "may have updated the state of Previews" in str(error)
 
 
 @pytest.mark.parametrize("hook", ["on_fit_start", "on_train_start"])
@@ -259,7 +268,7 @@ def test_the_trainer_saves_no_step_that_it_has_not_counted(device, tmp_path):
 
     error = stopped_train(model, trainers.samples(model, 64), tmp_path, "on_optimizer_step")
 
-    assert error.checkpoint is None and "had not yet counted" in str(error)
+    assert error.checkpoint is None and "the weights had been changed" in str(error)
 
 
 def test_compute_metrics_is_blamed_and_not_the_collected_logits(full_host, device, tmp_path):

@@ -9,6 +9,7 @@ from oomguard.integrations.transformers.internals import Internals
 from tests.integrations.trainers import causal, samples, text, trainer_for
 
 CHANGED = "Transformers has changed. Update oomguard/integrations/transformers/internals.py."
+REPORT = "tr_loss grad_norm model trial epoch ignore_keys_for_eval start_time learning_rate"
 
 
 @pytest.mark.parametrize(
@@ -16,7 +17,8 @@ CHANGED = "Transformers has changed. Update oomguard/integrations/transformers/i
     [
         ("_prepare_inputs", ["inputs"]),
         ("_get_num_items_in_batch", ["batch_samples", "device"]),
-        ("_save_optimizer_and_scheduler", ["output_dir"]),
+        ("_load_rng_state", ["checkpoint"]),
+        ("_maybe_log_save_evaluate", REPORT.split()),
         ("_load_optimizer_and_scheduler", ["checkpoint"]),
         ("_move_model_to_device", ["model", "device"]),
         ("_load_from_checkpoint", ["resume_from_checkpoint", "model"]),
@@ -47,11 +49,11 @@ def test_checkpoints_go_where_they_are_told_and_are_seen_to(tmp_path):
     internals = Internals(trainer)
     trainer.train()
 
-    with internals.following_checkpoints(seen.append, seen.append):
+    with internals.after_loading(seen.append):
         path = internals.save_checkpoint(str(tmp_path / "elsewhere"))
         trainer.train(resume_from_checkpoint=path)
 
-    assert seen == [path, path] and path.startswith(str(tmp_path / "elsewhere")), CHANGED
+    assert seen == [path] and path.startswith(str(tmp_path / "elsewhere")), CHANGED
 
 
 def test_the_step_leaves_the_gradients_to_the_accelerator():

@@ -130,6 +130,7 @@ def stop_without_a_checkpoint(directory, host):
         trouble = leak if host else squeezing(0, 2)
         error = fit.stop(HostMemoryGuard(limit_with_room(8) if host else None), *[trouble][:rank])
         leak.kept.clear()
+        torch.distributed.destroy_process_group()  # A stop for the device has broken it.
         return str(error), error.checkpoint
 
 

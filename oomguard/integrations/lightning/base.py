@@ -36,7 +36,7 @@ class StoppingCallback(Callback):
     """This callback passes Lightning's hooks to an adapter. Of several, the first acts for all."""
 
     _options: Options
-    _is_eager = False  # Whether its watch on host memory stops early.
+    stops_early = False  # Whether its watch on host memory stops early.
     _adapter: LightningAdapter | None = None
     _entries_after_error: Mapping[str, Any] = {}
 
@@ -47,14 +47,13 @@ class StoppingCallback(Callback):
         self._close_adapter()  # Lightning may have left the last run without calling `teardown`.
         callbacks, self._entries_after_error = _all_of(trainer), {}
         if callbacks[0] is self:
-            limits = [one._options.host_limit for one in callbacks if one._options.host_limit is not None]
+            options = [self._options, *(other._options for other in callbacks[1:])]
+            limits = [one.host_limit for one in options if one.host_limit is not None]
             limit = min((size for size in limits if isinstance(size, int)), default=next(iter(limits), None))
-            given = [
-                one._options.checkpoint_dir for one in callbacks if one._options.checkpoint_dir is not None
-            ]
+            given = [one.checkpoint_dir for one in options if one.checkpoint_dir is not None]
             directory = next(filter(None, given), next(iter(given), None))
             self._adapter = LightningAdapter(
-                trainer, directory, limit, any(one._is_eager for one in callbacks)
+                trainer, directory, limit, any(one.stops_early for one in callbacks)
             )
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:

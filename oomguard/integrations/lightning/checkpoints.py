@@ -11,7 +11,6 @@ from typing import Any, Literal
 from torch import nn
 from torch.optim import Optimizer
 
-from oomguard.caveats import cut_short
 from oomguard.distributed.control_group import ControlGroup
 from oomguard.errors import CannotRecover
 from oomguard.integrations.lightning.internals.fit_loop import FitLoop
@@ -21,7 +20,6 @@ from oomguard.integrations.lightning.restart import Restart
 from oomguard.introspection.objects import class_names
 from oomguard.options import is_url
 from oomguard.patching import patched, weakly
-from oomguard.reporting.journal import Journal
 from oomguard.resume.adapter import Adapter
 from oomguard.resume.copies import holds_tensors
 from oomguard.resume.keeper import Keeper
@@ -39,11 +37,7 @@ _NOT_WANTED = "the Trainer's checkpointing is off and no checkpoint_dir is set"
 
 
 class LightningAdapter(Adapter):
-    """The callbacks of one Trainer share one adapter for each run.
-
-    Attributes:
-        journal: That of `OOMGuard`, if the Trainer has one.
-    """
+    """The callbacks of one Trainer share one adapter for each run."""
 
     def __init__(
         self,
@@ -55,7 +49,6 @@ class LightningAdapter(Adapter):
         self._trainer, self._loop, self.trains = trainer, FitLoop(trainer), trainer.state.fn == "fit"
         self.keeper = Keeper(self, directory)
         self.stops = Stops(self.keeper, host_limit, is_eager)
-        self.journal: Journal | None = None
         self._patches = ExitStack()
         self._patches.callback(self.keeper.close)
         self._position: FitPosition | None = None
@@ -106,10 +99,10 @@ class LightningAdapter(Adapter):
             self.keeper.resume(self._without_position)
             self._without_position = None
 
-    def was_interrupted(self, error: BaseException) -> None:
+    def was_interrupted(self, error: BaseException, place: str) -> None:
         frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
         self._cut_short = running_hook(self._trainer, frames)
-        self.keeper.distrust_gradients()
+        self.keeper.was_interrupted(place)
 
     # The keeper calls these.
 
@@ -153,8 +146,7 @@ class LightningAdapter(Adapter):
         if trainer.validating:
             self._undo_validation_hooks()
         elif (hook := self._cut_short or self._position.hook_under_way()) is not None:
-            if self._cut_short is None and self.journal is not None:  # The hook has used the guard.
-                self.journal.add(cut_short(f"`{hook.name}`"))
+            self.keeper.was_interrupted(self.keeper.cut_short or f"`{hook.name}`")  # It may use the guard.
             for callback in (one for one in hook.reached if not isinstance(one, nn.Module)):
                 if may_allocate(getattr(callback, hook.name)) and _has_tensor_state(callback):
                     name = type(callback).__name__

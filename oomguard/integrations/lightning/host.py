@@ -18,7 +18,7 @@ class HostMemoryGuard(StoppingCallback):
         checkpoint_dir: Where a stop's checkpoint goes. By default, the Trainer's checkpoint directory.
     """
 
-    _is_eager = True
+    stops_early = True
 
     def __init__(
         self,

@@ -122,8 +122,8 @@ class Run(BaseRun):
     def _step_number(self) -> int:
         return int(self.trainer.global_step)
 
-    def _was_interrupted(self, error: BaseException) -> None:
-        self.adapter.was_interrupted(error)
+    def _was_interrupted(self, error: BaseException, place: str) -> None:
+        self.adapter.was_interrupted(error, place)
 
     def _explained(self, original: Callable[..., Any], *args: Any) -> Any:
         """Stop here, so that Lightning and its callbacks clean up as they do after any error."""

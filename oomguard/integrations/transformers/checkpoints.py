@@ -41,7 +41,7 @@ class TrainerAdapter(Adapter):
     def __init__(
         self, trainer: Any, guard: BaseGuard, journal: Journal, options: Options, trains: bool
     ) -> None:
-        self._trainer, self._guard, self._journal, self.trains = trainer, guard, journal, trains
+        self._trainer, self._guard, self.journal, self.trains = trainer, guard, journal, trains
         self._internals = Internals(trainer)
         self.keeper = Keeper(self, options.checkpoint_dir)
         self.stops = Stops(self.keeper, options.host_limit)
@@ -141,7 +141,7 @@ class TrainerAdapter(Adapter):
             self.keeper.load_lineage(state)
             if (record := state.get(_RECORD)) and record["ranks"]:
                 self._position.resumption = Resumption(
-                    record, args.process_index, args.world_size, self._journal
+                    record, args.process_index, args.world_size, self.journal
                 )
 
     def _path_in(self, directory: str) -> str:

@@ -84,8 +84,8 @@ class Run(BaseRun):
         self.adapter.stops.serve(core)
         return core
 
-    def _was_interrupted(self, error: BaseException) -> None:
-        self.adapter.keeper.distrust_gradients()
+    def _was_interrupted(self, error: BaseException, place: str) -> None:
+        self.adapter.keeper.was_interrupted(place)
 
     def _loaders(self) -> list[Any]:
         """Those of the Trainer's own loops."""

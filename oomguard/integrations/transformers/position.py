@@ -48,7 +48,7 @@ class TrainPosition:
         with ExitStack() as patches:
             patches.enter_context(routed(handler, "on_train_begin", self._train_begins))
             patches.enter_context(routed(self._trainer, "get_batch_samples", self._window_begins))
-            if any(is_users(callback.on_step_end) for callback in handler.callbacks):
+            if any(is_users(getattr(type(callback), "on_step_end", None)) for callback in handler.callbacks):
                 patches.enter_context(routed(handler, "on_step_end", self._step_ends))
             patches.enter_context(self._internals.reporting_through(self._report))
             patches.enter_context(routed(handler, "on_epoch_end", self._epoch_ends))

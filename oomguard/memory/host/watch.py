@@ -60,12 +60,17 @@ class HostWatch:
         self._readers: list[_LimitReader] = []
         self._trends = Trends()
         self._checks = 0  # Rates count these, since the caller's step stands still during validation.
-        self._warned = False
+        self._warned, self._ahead = False, 0
 
     def check(
-        self, step: int, batch_bytes: Callable[[], int], loaders: Callable[[], Sequence[Any]] = tuple
+        self,
+        step: int,
+        batch_bytes: Callable[[], int],
+        loaders: Callable[[], Sequence[Any]] = tuple,
+        ahead: int = 0,
     ) -> Diagnosis | None:
-        """Call at every batch boundary. A diagnosis means: write a checkpoint and stop, now."""
+        """Call before each batch. A diagnosis means: write a checkpoint and stop within `ahead` batches."""
+        self._ahead = ahead
         if not self._readers:  # Not in `__init__`, which may run in another process.
             reserve = _checkpoint_bytes(self._model) if self._reserve is None else self._reserve
             self._readers = [
@@ -102,7 +107,8 @@ class HostWatch:
         return verdict
 
     def _called_for(self, reader: _LimitReader) -> Verdict:
-        verdict = min(reader.peaks.verdict(reader.used), Verdict.STOP if reader.limit.kills else Verdict.WARN)
+        used = reader.used + int(self._ahead * reader.peaks.rate)
+        verdict = min(reader.peaks.verdict(used), Verdict.STOP if reader.limit.kills else Verdict.WARN)
         return Verdict.FINE if verdict is Verdict.WARN and self._warned else verdict
 
     def _attribute(self, reader: _LimitReader) -> tuple[str, float] | None:

@@ -11,6 +11,6 @@ oom_guard:
   batch_dim: 0
   strict: auto
   wait: 120
-  host_limit: null
+  host_limit: auto
   on_failure: raise
   checkpoint_dir: null

@@ -81,9 +81,8 @@ def logged_metrics(trainer: Any) -> set[int]:
 
 
 def _as_data(meta: Any, sums: tuple[Any, ...]) -> dict[str, Any]:
-    reduction = next(
-        (name for name in ("max", "min", "sum") if getattr(meta, f"is_{name}_reduction")), "mean"
-    )
+    kinds = {"max": meta.is_max_reduction, "min": meta.is_min_reduction, "sum": meta.is_sum_reduction}
+    reduction = next(filter(kinds.get, kinds), "mean")
     sync = {"sync_dist": meta.sync.should, "rank_zero_only": meta.sync.rank_zero_only}
     options = {name: getattr(meta, name) for name in _OPTIONS} | sync | {"reduce_fx": reduction}
     totals = {name: total.detach() for name, total in zip(_SUMS, sums, strict=False) if total is not None}
