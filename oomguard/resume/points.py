@@ -142,7 +142,6 @@ class Points:
         self._list_parameters(optimizers)
         may_wait = position.steps < max(len(optimizers), 1)
         has_gradients = may_wait and any(one.grad is not None for one in self._parameters)
-        device = index.device()
         buffers = self._saved_buffers()
         is_start = bool(position.steps or not has_gradients or not self._starts)
         spare, allocate = self._drop_one(is_start), self._allocate
@@ -154,9 +153,7 @@ class Points:
             Copies(buffers, self._layout, spare.buffers if spare else None, allocate),
             MetricStates(metrics, spare.metrics if spare else None, allocate),
             Counters(owners),
-            torch.cuda.current_stream(device).record_event()
-            if device.type == "cuda" and not self.is_alone
-            else None,
+            None if self.is_alone else _event_on(index.device()),
         )
         if is_start:
             self._starts.append(point)
@@ -232,6 +229,10 @@ class Points:
             self._names = [name for name, is_saved in named if is_saved]
             self._layout = Layout(list(compress(buffers, self._is_saved)))
         return list(compress(buffers, self._is_saved))
+
+
+def _event_on(device: torch.device) -> torch.cuda.Event | None:
+    return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
 
 def _is_same(now: Tensor | None, then: Tensor) -> bool:
