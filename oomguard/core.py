@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -31,7 +32,7 @@ from oomguard.patching import weakly
 from oomguard.remedies import Planner, RemedyScope
 from oomguard.reporting.advice import faster_than_offloading
 from oomguard.reporting.failure import Failure
-from oomguard.reporting.journal import Journal
+from oomguard.reporting.journal import PAGING, Journal
 from oomguard.reporting.pace import Pace
 from oomguard.reporting.report import summary
 from oomguard.snapshot.walk import ModelCache
@@ -80,7 +81,7 @@ class Core:
         journal: Journal,
         mixed_precision: bool = False,
     ) -> None:
-        self.options, self.journal = options, journal
+        self.options, self.journal, journal.has_run = options, journal, True
         self.ranks = ranks_for(model, weakly(self.note_paged))
         if self.ranks.count > 1:
             journal.prefix = f"oomguard (rank {self.ranks.rank}): "
@@ -95,17 +96,14 @@ class Core:
         weak = weakref.proxy(self)  # A cycle would keep the model alive until a garbage collection.
         self.step_number: Callable[[], int] = lambda: int(weak.batches_trained)
         self._lock, self._limiter = threading.RLock(), ConcurrencyLimiter()
-        shared = options, model_index, self.ranks, journal, ModelCache(model_index), offloader, self._lock
-        self._contexts = {}
-        for kind, training in (("training", True), ("evaluation", False)):
-            scope = RemedyScope(
-                model_index, options, training, mixed_precision, self.ranks.in_lockstep, offloader.can_page
-            )
-            planner = Planner(scope)
-            self._contexts[kind] = RunContext(training, *shared, planner)
+        self._model_cache, self._mixed_precision = ModelCache(model_index), mixed_precision
+        self._contexts = {
+            kind: self.new_context(kind == "training", options, journal)
+            for kind in ("training", "evaluation")
+        }
         self._profiles: dict[Hashable, StepProfile] = {}
         self._update_watch = UpdateWatch(self._contexts["training"], self.stopper, lambda: weak.step_number())
-        self._updates = GuardedUpdates(self._update_watch.note_oom, self._update_watch.wait, offloader)
+        self.updates = GuardedUpdates(self._update_watch.note_oom, self._update_watch.wait, offloader)
         self._published = 0
         confirm(None, model_index.device())
         self._has_cuda_graphs = any(map(uses_cuda_graphs, model.modules()))
@@ -113,6 +111,17 @@ class Core:
             journal.warn_once(_USES_CUDA_GRAPHS)
         if model_index.data_parallel_wrappers():
             journal.warn_once(_USES_DATA_PARALLEL)
+
+    def new_context(self, training: bool, options: Options, journal: Journal) -> RunContext:
+        """One whose planner has learned nothing yet."""
+        index, ranks, offloader = self.model_index, self.ranks, self.offloader
+        scope = RemedyScope(index, options, training, self._mixed_precision, ranks.in_lockstep)
+        planner = Planner(
+            scope._replace(can_page=offloader.can_page) if "offload" in options.remedies else scope
+        )
+        return RunContext(
+            training, options, index, ranks, journal, self._model_cache, offloader, self._lock, planner
+        )
 
     def train(self, step: Step, batch: Any, backward: Backward) -> Outcome | None:
         """Add one batch's gradients to the parameters'. None if the batch was skipped."""
@@ -124,7 +133,7 @@ class Core:
             measure = (
                 self._pace.measuring_forward if self._pace.is_sampling and run.batch_norms_in_use() else None
             )
-            outcome = self._run(Training(run, backward, self._updates, measure))
+            outcome = self._run(Training(run, backward, self.updates, measure))
         self.batches_trained += 1
         return outcome
 
@@ -140,18 +149,18 @@ class Core:
         """In this block, a step of the optimizer or its scaler is applied exactly once, despite any OOM."""
         if optimizer not in (known := self.model_index.optimizers):
             self.model_index.optimizers = [*known, optimizer]
-        with self._update_watch, self._updates.protecting(optimizer, scaler):
+        with self._update_watch, self.updates.protecting(optimizer, scaler):
             yield
         self._publish_report()
 
     def in_place(self, action: Callable[[], T]) -> T:
         """Run anything that changes gradients or parameters, exactly once."""
         with self._update_watch:
-            return self._updates.run(action)
+            return self.updates.run(action)
 
     def clip_grad_norm_(self, parameters: Sequence[Tensor], max_norm: float, norm_type: float) -> Tensor:
         with self._update_watch:
-            return self._updates.clip_grad_norm_(parameters, max_norm, norm_type)
+            return self.updates.clip_grad_norm_(parameters, max_norm, norm_type)
 
     def bookkeeping(self) -> AbstractContextManager[object]:
         """Surrounds small operations outside any attempt. On an accelerator even a scalar can fail."""
@@ -176,13 +185,16 @@ class Core:
         """A training step that does its own backward pass and update has run, perhaps under the pager."""
         device, step = self.model_index.device(), self.step_number()
         if is_paged or self.journal.stats.remedies:
-            self.journal.batch_done(step, True, [rows], ("offload",) * is_paged, device)
+            self.journal.batch_done(step, True, [rows], {"offload": 1, PAGING: 1} if is_paged else {}, device)
             self.journal.advice.note_remedies(self.journal.stats.remedies, ())
             self.leaks.observe(device, True, step)
-        self._pace.batch_done(elements, is_paged, not met_oom, lambda: None)
+        self._pace.batch_done(elements, ("offload",) * is_paged, 0.0, not met_oom, lambda: None)
         for card in cards.values():
             card.bring_back_if_ample()
         self.offloader.after_batch()
+
+    def uses_cuda_graphs(self, step: Step) -> bool:
+        return self._has_cuda_graphs or uses_cuda_graphs(step.origin or step.forward)
 
     def close(self) -> None:
         self.ranks.close()
@@ -207,10 +219,11 @@ class Core:
                 outcome = run_batch(runner)
             except BaseException as error:
                 self.journal.add(*run.lasting_caveats())
+                self.journal.seconds_lost += (time.perf_counter() - run.began) * bool(run.failures)
                 if not isinstance(error, CannotRecover):
                     runner.abort()  # After Ctrl-C in a notebook, the loop may be run on too.
                     raise
-                is_torn = error.torn or self._updates.parameters_have_moved
+                is_torn = error.torn or self.updates.parameters_have_moved
                 reason = StopReason(str(error), is_torn, isinstance(error, NothingFits))
             else:
                 self._record(run, outcome)
@@ -224,12 +237,14 @@ class Core:
         with self._lock:
             if cards:
                 self.offloader.after_batch()
+            lost = (time.perf_counter() if outcome is None else run.attempt_began) - run.began
+            self.journal.seconds_lost += lost
             if outcome is not None:
-                remedies = self._remedies_of(run)
-                self.journal.batch_done(step, training, outcome.sizes, remedies, run.device)
-                if training and run.device.type == "cuda":
+                levels = self._levels_of(run)
+                self.journal.batch_done(step, training, outcome.sizes, levels, run.device)
+                if training:
                     self.offloader.is_paging = run.plan.is_paged
-                    self._note_pace(run, "offload" in remedies)
+                    self._note_pace(run, list(levels), lost)
                 self.stopper.note_fit(run, outcome.sizes[0])
                 if self.journal.stats.remedies:
                     self._note_advice(run, outcome.sizes)
@@ -242,7 +257,7 @@ class Core:
             self._update_watch.report()
             self._publish_report()
 
-    def _note_pace(self, run: BatchRun, is_offloaded: bool) -> None:
+    def _note_pace(self, run: BatchRun, remedies: Sequence[str], lost: float) -> None:
         def advice() -> str | None:
             rows = run.batch.rows if run.batch_norms_in_use() else None
             state = self.model_index.optimizers if self.offloader.state_eighths else []
@@ -253,7 +268,7 @@ class Core:
             return faster_than_offloading(rows, room, self._pace.forward_bytes, weights_fit, state)
 
         is_steady = not run.failures and not (run.precautions.pager and run.precautions.pager.has_met_oom)
-        self._pace.batch_done(run.batch.elements, is_offloaded, is_steady, advice)
+        self._pace.batch_done(run.batch.elements, remedies, lost, is_steady, advice)
 
     def _note_advice(self, run: BatchRun, sizes: Sequence[int]) -> None:
         """A setting would also apply to training, so evaluation counts only in a run that does not train."""
@@ -263,19 +278,24 @@ class Core:
             if len(sizes) > 1:
                 journal.advice.note_split(sizes, self.options.micro_batch_size, run.split_caveat() is None)
 
-    def _remedies_of(self, run: BatchRun) -> tuple[str, ...]:
+    def _levels_of(self, run: BatchRun) -> dict[str, int]:
         """Those of its plan, and "offload" also for optimizer state on the host, or a pager that stood by."""
-        pager = run.precautions.pager
-        if self.offloader.state_eighths:
+        plan, pager, has_state_on_host = run.plan, run.precautions.pager, self.offloader.state_eighths
+        is_paged = plan.is_paged or (pager is not None and pager.is_open)
+        if not (plan.remedies or is_paged or has_state_on_host):
+            return {}
+        if has_state_on_host:
             self.journal.warn_once(_STATE_IS_ON_HOST)
-        elif pager is None or not pager.is_open:
-            return run.plan.remedies
-        return tuple(name for name in REMEDIES if name in (*run.plan.remedies, "offload"))
+        on = (*plan.remedies, *["offload"] * bool(is_paged or has_state_on_host))
+        levels = {"split": len(plan.sizes), **plan.levels}
+        return {name: levels.get(name, 1) for name in REMEDIES if name in on} | (
+            {PAGING: 1} if is_paged else {}
+        )
 
     def _add_profile(self, key: Hashable, step: Step) -> StepProfile:
-        if is_graphed := uses_cuda_graphs(step.origin or step.forward):
+        if is_graphed := self.uses_cuda_graphs(step):
             self.journal.warn_once(_USES_CUDA_GRAPHS)
-        self._profiles[key] = StepProfile(uses_cuda_graphs=is_graphed or self._has_cuda_graphs)
+        self._profiles[key] = StepProfile(uses_cuda_graphs=is_graphed)
         if len(self._profiles) > MAX_STEP_FUNCTIONS:
             del self._profiles[next(iter(self._profiles))]
         return self._profiles[key]

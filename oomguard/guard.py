@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,18 +22,21 @@ from oomguard.log import logger
 from oomguard.loss_scale import LossScale
 from oomguard.options import GivenOptions, Options
 from oomguard.patching import route_while_alive, weakly
+from oomguard.reporting.figures import status
 from oomguard.reporting.history import plot
 from oomguard.reporting.journal import Journal, Stats
 from oomguard.reporting.report import report
 from oomguard.resume.formats import pack_state, read_state
 from oomguard.resume.loop import LoopAdapter
 from oomguard.step.interface import Backward, Step
+from oomguard.unguarded import NoAdapter, PlainCore
 
 
 class BaseGuard:
     """Every guard inherits its statistics, its report and its stored state from this class."""
 
     _journal: Journal
+    _options: Options
     # A Trainer's guard has a core only during a run, and keeps what the last one knew in between.
     _core: Core | None = None
     _learned: Mapping[str, Any] = {}
@@ -44,16 +47,27 @@ class BaseGuard:
         self._journal.catch_up()
         return self._journal.stats
 
+    @property
+    def status(self) -> str:
+        """A few words for a progress bar on the remedies that are on. It is empty if none is."""
+        return status(self._journal)
+
     def report(self) -> str:
         """Say what happened, what it cost, whether the result is exact, and how to avoid the OOMs."""
+        if not self._options.enabled:
+            return "oomguard: this guard is off (enabled=False)."
         self._journal.catch_up()
         return report(
             self._journal, self._other_ranks if self._core is None else self._core.ranks.summaries()
         )
 
-    def plot(self, path: str | os.PathLike[str]) -> None:
-        """Draw memory and micro-batch size over the steps. The file's ending gives the format."""
-        plot(self._journal.history, path)
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """Draw memory and micro-batch size over the steps, into a file or else a figure that is returned."""
+        return plot(self._journal.history, path)
+
+    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
+        """IPython and notebooks show a guard as its report."""
+        printer.text(self.report())
 
     def state_dict(self) -> dict[str, Any]:
         return pack_state(self._journal.state_dict(), self._remedies_state())
@@ -78,7 +92,9 @@ class Guard(BaseGuard):
         **options: See `docs/options.md`.
     """
 
-    _core: Core
+    _core: Core  # Only if it is enabled.
+    _calls: Core | PlainCore
+    _adapter: LoopAdapter | NoAdapter = NoAdapter()
 
     def __init__(
         self,
@@ -87,20 +103,17 @@ class Guard(BaseGuard):
         scaler: GradScaler | None = None,
         **options: Unpack[GivenOptions],
     ) -> None:
-        parsed = Options.parse(options)
+        self._options = parsed = Options.parse(options)
         self._optimizer = optimizer
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._journal = Journal()
         optimizers = [] if optimizer is None else [self._inner(optimizer)]
-        self._core = Core(model, optimizers, parsed, self._journal, self._mixed_precision())
-        self._journal.share_with(self._core.ranks)
-        for one in optimizers:
-            self._page_calls_of(one, "load_state_dict")
-        self._adapter = self._make_adapter(model)
-        self._scale = None if self._scaler is None else LossScale(self._core, self._scaler)
-        # A loop never says that it has ended, but its guard goes away or the process exits.
-        # The core is held weakly, or a model that holds its guard could never be freed.
-        weakref.finalize(self, _end_of_run, weakref.ref(self._core), self._journal, id(_uncaught_error()))
+        if parsed.enabled:
+            self._calls = self._core = Core(model, optimizers, parsed, self._journal, self._mixed_precision())
+            self._protect(model, optimizers)
+        else:
+            self._calls = PlainCore(model, optimizers)
+        self._scale = None if self._scaler is None else LossScale(self._calls, self._scaler)
 
     def backward(self, fn: Callable[[Any], Any], batch: Any) -> Any:
         """Run `fn(batch)` and its backward pass, in micro-batches if it does not fit whole.
@@ -113,7 +126,7 @@ class Guard(BaseGuard):
             self._scale.before_backward()
         with self._adapter.in_call:
             self._adapter.before_training(batch)
-            outcome = self._core.train(Step(fn), batch, backward)
+            outcome = self._calls.train(Step(fn), batch, backward)
         return None if outcome is None else outcome.output
 
     def run(self, fn: Callable[[Any], Any], batch: Any) -> Any:
@@ -121,7 +134,7 @@ class Guard(BaseGuard):
         try:
             self._adapter.before_evaluation(batch)
             with torch.no_grad():
-                outcome = self._core.evaluate(Step(fn), batch)
+                outcome = self._calls.evaluate(Step(fn), batch)
         except OutOfRemedies as stop:
             self._journal.died(stop)
             raise
@@ -131,7 +144,7 @@ class Guard(BaseGuard):
         self, max_norm: float, norm_type: float = 2.0, optimizer: Optimizer | None = None
     ) -> Tensor | None:
         """Clip all gradients, or only `optimizer`'s, after unscaling them. Returns their norm."""
-        model_index = self._core.model_index
+        model_index = self._calls.model_index
         if optimizer is None:
             parameters, optimizers = model_index.parameters(), model_index.optimizers
         else:
@@ -139,7 +152,7 @@ class Guard(BaseGuard):
         with self._adapter.in_call:
             if self._scale is not None:
                 return self._scale.clip_grad_norm_(parameters, optimizers, max_norm, norm_type)
-            return self._core.clip_grad_norm_(parameters, max_norm, norm_type)
+            return self._calls.clip_grad_norm_(parameters, max_norm, norm_type)
 
     def step(self, optimizer: Optimizer | None = None, closure: Callable[[], Any] | None = None) -> Any:
         """Step the optimizer exactly once. A `closure` should call `backward` on this guard."""
@@ -151,7 +164,7 @@ class Guard(BaseGuard):
         with self._adapter.in_call:
             if closure is not None:
                 self._adapter.before_training(None)
-            with self._core.stepping(self._inner(optimizer), self._scaler):
+            with self._calls.stepping(self._inner(optimizer), self._scaler):
                 result = self._step(optimizer, closure)
         self._adapter.has_stepped(optimizer)
         return result
@@ -170,6 +183,16 @@ class Guard(BaseGuard):
             route_while_alive(self, owner, name, partial(_call_paged, weakly(offloader.paging), f"`{name}`"))
 
     # A framework's guard overrides these.
+
+    def _protect(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        """Set up all that a guard does without being called."""
+        self._journal.share_with(self._core.ranks)
+        for one in optimizers:
+            self._page_calls_of(one, "load_state_dict")
+        self._adapter = self._make_adapter(model)
+        # A loop never says that it has ended, but its guard goes away or the process exits.
+        # The core is held weakly, or a model that holds its guard could never be freed.
+        weakref.finalize(self, _end_of_run, weakref.ref(self._core), self._journal, id(_uncaught_error()))
 
     def _make_adapter(self, model: nn.Module) -> LoopAdapter:
         return LoopAdapter(self._core, model, self._scaler)

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from oomguard.core import Core
 from oomguard.introspection.tensors import gradients_of, parameters_of
+from oomguard.unguarded import PlainCore
 
 
 class _State(NamedTuple):
@@ -42,7 +43,7 @@ class _EarlyUpdate(NamedTuple):
 class LossScale:
     """Unscales, clips and steps, and updates the scale once for all optimizers of one backward pass."""
 
-    def __init__(self, core: Core, scaler: GradScaler) -> None:
+    def __init__(self, core: Core | PlainCore, scaler: GradScaler) -> None:
         self.scaler, self._core = scaler, core
         self._update_due: Optimizer | None = None  # The optimizer whose step put off the scale's update.
         self._early: _EarlyUpdate | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import json
 import math
 import os
 import re
@@ -19,6 +20,9 @@ DEFAULT_REMEDIES = ("split", "checkpointing", "chunking", "offload")
 REMEDIES = (*DEFAULT_REMEDIES, "bf16")
 WEIGHTINGS = ("auto", "samples", "sum")
 ON_FAILURE = ("raise", "skip")
+# Flags, environment variables and quoted YAML give every value as text.
+_NOT_TEXT = ("enabled", "micro_batch_size", "min_micro_batch_size", "grow", "split", "strict", "wait")
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
 @runtime_checkable
@@ -34,6 +38,7 @@ class Splitter(Protocol):
 class GivenOptions(TypedDict, total=False):
     """These are the keyword options as a user may give them. `docs/options.md` says what each one means."""
 
+    enabled: bool
     remedies: Sequence[str] | str
     micro_batch_size: int | None
     min_micro_batch_size: int
@@ -53,6 +58,7 @@ class GivenOptions(TypedDict, total=False):
 class Options:
     """These are the options with their defaults, checked and converted to plain Python values."""
 
+    enabled: bool = True
     remedies: Sequence[str] = DEFAULT_REMEDIES
     micro_batch_size: int | None = None
     min_micro_batch_size: int = 1
@@ -76,17 +82,26 @@ class Options:
             raise TypeError(f"oomguard has no option {name!r}.{hint} The options are: {', '.join(known)}.")
         return cls(**given)
 
+    @staticmethod
+    def enabled_in(given: Mapping[str, Any]) -> bool:
+        return _from_text(given.get("enabled")) is not False
+
     def __post_init__(self) -> None:
+        for name in _NOT_TEXT:
+            setattr(self, name, _from_text(getattr(self, name)))
         self.remedies = _names("remedies", self.remedies)
         if not set(self.remedies) <= set(REMEDIES) or len(set(self.remedies)) < len(self.remedies):
             _refuse("remedies", self.remedies, f"a list of {_listed(REMEDIES)}, each at most once")
-        if self.blocks is not None:
+        if _from_text(self.blocks) is None:
+            self.blocks = None
+        else:
             self.blocks = _names("blocks", self.blocks)
             if not self.blocks:
                 _refuse("blocks", self.blocks, "class names or module paths, or None to have them found")
         self._check_sizes()
-        if not isinstance(self.grow, bool):
-            _refuse("grow", self.grow, "True or False")
+        for name in ("enabled", "grow"):
+            if not isinstance(getattr(self, name), bool):
+                _refuse(name, getattr(self, name), "True or False")
         if not isinstance(self.strict, bool) and self.strict not in ("auto", "verified"):
             _refuse("strict", self.strict, '"auto", True, False or "verified"')
         if not callable(self.weighting) and self.weighting not in WEIGHTINGS:
@@ -100,7 +115,7 @@ class Options:
         self.host_limit = host_limit("host_limit", self.host_limit)
         if self.on_failure not in ON_FAILURE:
             _refuse("on_failure", self.on_failure, _listed(ON_FAILURE))
-        if str(self.checkpoint_dir).strip().lower() == "false":  # A command line gives it as text.
+        if _from_text(self.checkpoint_dir) is False:
             self.checkpoint_dir = False
         else:
             self.checkpoint_dir = directory_from("checkpoint_dir", self.checkpoint_dir)
@@ -120,9 +135,10 @@ class Options:
 
 
 def host_limit(name: str, value: int | str | None) -> int | str | None:
-    word = str(value).strip().lower()
-    if value is None or word in ("auto", "none"):  # YAML reads `None` as text.
-        return None if word == "none" else word
+    if value is None or _from_text(value) is None:
+        return None
+    if str(value).strip().lower() == "auto":
+        return "auto"
     allowed = '"auto", None, or a size above 0 such as "12GiB". A number counts bytes, and is not a share'
     return parse_bytes(value, name) or _refuse(name, value, allowed)
 
@@ -133,7 +149,7 @@ def is_url(location: str) -> bool:
 
 def directory_from(name: str, value: object) -> str | None:
     """Read a directory as a config file gives it, where no shell expands it and `None` is only a word."""
-    if value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null")):
+    if _from_text(value) is None:
         return None
     if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip():
         _refuse(name, value, "the path of a directory, a URL, or None")
@@ -165,10 +181,22 @@ def _warn_unless_back_end_loads(url: str) -> None:
         )
 
 
+def _from_text(value: Any) -> Any:
+    """Read a word such as "false", a number or a list. Any other value stays as it is."""
+    if not isinstance(value, str):
+        return value
+    if (word := value.strip().lower()) in _WORDS:
+        return _WORDS[word]
+    try:
+        return json.loads(value)
+    except ValueError:
+        return value
+
+
 def _names(name: str, value: object) -> tuple[str, ...]:
     """Read a list of names, or one string with commas between them, as a command line gives."""
     if isinstance(value, str):
-        value = value.split(",")
+        value = [name.strip(" '\"") for name in value.strip().strip("[]").split(",")] if value != "[]" else []
     if isinstance(value, Iterable) and not isinstance(value, Mapping):
         items = list(value)
         if all(isinstance(item, str) and item.strip() for item in items):
@@ -177,6 +205,7 @@ def _names(name: str, value: object) -> tuple[str, ...]:
 
 
 def _dimensions(value: Any, nested: bool = False) -> Any:
+    value = _from_text(value)
     if _is_integer(value) or (nested and value is None):
         return value
     if isinstance(value, Mapping):

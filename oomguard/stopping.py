@@ -11,7 +11,7 @@ from oomguard.memory.device import release
 from oomguard.memory.host import explain_loader_failure
 from oomguard.memory.host_tensors import release_reserve
 from oomguard.memory.leaks import LeakWatch
-from oomguard.memory.recognise import is_oom
+from oomguard.memory.recognise import figures, is_oom
 from oomguard.paging.offloader import Offloader
 from oomguard.patching import weakly
 from oomguard.ranks import LEFT_TO_ANOTHER_RANK, Ranks, Save
@@ -121,7 +121,7 @@ class Stopper:
         self, failure: Failure, run: BatchRun | None = None, place: Place | None = None
     ) -> Diagnosis:
         sample, rows, fitted_before, untried = "", 1, False, list[str]()
-        shortfalls, tokens = list[str](), 0
+        shortfalls, tokens, outlier = list[str](), 0, None
         if run is not None and run.size is not None:
             shortfalls += run.context.planner.shortfalls()
             rows = run.failed_plans[-1].sizes[0] if run.failed_plans else 1
@@ -129,7 +129,9 @@ class Stopper:
                 training == run.context.training and size >= rows and elements >= _sample_elements(run)
                 for (training, size), elements in self._fitted.items()
             )
-            untried += run.context.planner.untried(run.request())
+            outlier = run.batch.outlier()
+            # Halving the activations is no cure for one sample that is several times the others.
+            untried += run.context.planner.untried(run.request(), only_exact=outlier is not None)
             sample = run.batch.describe_sample()
             integers = (one.numel() for one in run.batch.tensors() if not one.is_floating_point())
             tokens = max(integers, default=0) * rows // (run.batch.rows or rows)
@@ -148,6 +150,8 @@ class Stopper:
             error=failure.error,
             shortfalls=shortfalls,
             tokens=tokens,
+            outlier=outlier,
+            fixed_request=None if run is None else _fixed_request(run),
             batch=() if run is None or run.size is None else run.batch.tensors(),
             place=Place.within_step(failure.hook) if failure.hook and place is None else place,
             why_not_offloaded=self._offloader.explain(device),
@@ -177,6 +181,14 @@ class ErrorExplainer:
 
 def _sample_elements(run: BatchRun) -> int:
     return run.batch.elements // (run.batch.rows or 1)
+
+
+def _fixed_request(run: BatchRun) -> str | None:
+    """The line at which the whole batch and a far smaller micro-batch have failed to get the same bytes."""
+    if len(run.failed_plans) < 2 or run.failed_plans[0].sizes[0] < 2 * run.failed_plans[-1].sizes[0]:
+        return None
+    first, last = ((one.origin, figures(one.error).asked) for one in (run.failures[0], run.failures[-1]))
+    return last[0] if first == last and last[1] else None
 
 
 def _tried(plans: Sequence[Plan]) -> str:

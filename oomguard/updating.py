@@ -76,7 +76,7 @@ class UpdateWatch:
 
     def _count(self, error: BaseException, phase: str) -> Failure:
         failure = Failure.of(error, self._step_number(), phase, training=True)
-        self._context.journal.oom(failure, 0.0)
+        self._context.journal.oom(failure)
         return failure
 
     def _wait_after(self, failure: Failure) -> bool:

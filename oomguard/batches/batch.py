@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import operator
+import statistics
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -20,6 +22,8 @@ from oomguard.introspection.objects import PLAIN_TYPES
 from oomguard.memory.recognise import is_oom
 from oomguard.options import Splitter
 
+_COMPARED_SAMPLES = 4096
+_OUTLIER = 3  # Times the median.
 DESCRIBED_FIELDS = 4
 DESCRIBED_NAME = 40
 REMEMBERED_LAYOUTS = 1024
@@ -144,6 +148,24 @@ class Batch:
         ]
         more = len(shapes) - len(named)
         return ", ".join(named) + (f" and {more} more" if more else "")
+
+    def outlier(self) -> str | None:
+        """Name the sample and the field that are far larger than in the other samples, if there are such."""
+        try:
+            rows = range(min(self.rows or 0, _COMPARED_SAMPLES))
+            samples = [Batch(self.cut(row, row + 1))._watch.arrays for row in rows]
+        except (CannotSplit, RuntimeError, MemoryError):
+            return None
+        found = []
+        for arrays in zip(*samples, strict=False):
+            sizes = [math.prod(array.shape) for _, array in arrays]
+            row, usual = sizes.index(max(sizes)), statistics.median_low(sizes)
+            path, array = arrays[row]
+            if sizes[row] > _OUTLIER * max(usual, 1):
+                times = f"{sizes[row] / max(usual, 1):.0f} times the usual size"
+                text = f"sample {row} of the batch, whose `{field_name(path)}` is {_shape(array)}, {times}"
+                found.append((sizes[row], text))
+        return max(found)[1] if found else None
 
     def describe_sample(self) -> str:
         """Describe the first sample, or the whole batch if the sample cannot be cut out."""

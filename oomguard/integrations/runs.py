@@ -60,6 +60,7 @@ class BaseRun(ABC):
 
     def __init__(self, guard: GuardOfRuns[Any]) -> None:
         self._guard, self._options, self._journal = guard, guard._options, guard._journal
+        self._journal.has_run = True
         self._ooms_at_start = self._journal.ooms_by_phase.total()
         self._core: Core | None = None
         self._patches = ExitStack()
@@ -97,7 +98,7 @@ class BaseRun(ABC):
             lines = [f"stopped at step {failure.step}, in {place.name}.", str(error)]
             stop = core.stopper.stop(lines, Diagnosis(), None)
         else:
-            self._journal.oom(failure, 0.0)
+            self._journal.oom(failure)
             stop = core.stopper.outside_step(failure, place, None)
         return stop
 
@@ -167,7 +168,7 @@ class GuardOfRuns(BaseGuard, Generic[RunT]):
         if classify(error) is not Kind.OOM:
             return _from_other_rank(error)
         place, failure = _located(error, framework, step)
-        self._journal.oom(failure, 0.0)
+        self._journal.oom(failure)
         core = Core(model, [], self._options, self._journal)
         with closing(core.ranks):
             stop = core.stopper.outside_step(failure, place, None)

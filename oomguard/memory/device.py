@@ -95,6 +95,14 @@ def in_use(device: torch.device) -> int:
     return usage(device).in_use if _pool_of(device) else int(_statistic(backend.memory_allocated, device, 0))
 
 
+def peak(device: torch.device) -> int:
+    """The most bytes that tensors have held on a GPU, or 0 on another device."""
+    if device.type != "cuda" or _started_backend(device) is None:
+        return 0
+    highest = int(_statistic(torch.cuda.max_memory_allocated, device, 0))
+    return min(highest, usage(device).capacity) if _pool_of(device) else highest  # It counts the pool too.
+
+
 def in_pool(device: torch.device) -> int:
     """Bytes of this device's tensors that lie in the host's memory."""
     return 0 if (share := _pool_of(device)) is None else share.in_use

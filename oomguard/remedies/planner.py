@@ -93,7 +93,7 @@ class Planner:
         size, failing = request.size, self._failing.get(request.size)
         names = self._kept_on if failing is None else (*self._kept_on, *failing.kept_on)
         # A resumed run may have moved to a device on which one of them cannot be used.
-        kept_on = tuple((name, 1) for name in names if self._obstacle(name, request) is None) if names else ()
+        kept_on = tuple((name, 1) for name in names if self.obstacle(name, request) is None) if names else ()
         if failing is None and not self._search.bounds.fails:
             return _plan(size.rows or 1, self._fewest_micro_batches(request), kept_on, self._search.growing)
         order = self._order(request)
@@ -201,12 +201,12 @@ class Planner:
             if levels != before
         ]
 
-    def untried(self, request: Request) -> list[str]:
+    def untried(self, request: Request, only_exact: bool = False) -> list[str]:
         """Sentences on the remedies that were not allowed, or could not be used."""
         sentences = []
         for name, remedy in self._remedies.items():
-            obstacle = self._obstacle(name, request)
-            if name not in self._allowed and obstacle is None:
+            obstacle = self.obstacle(name, request)
+            if name not in self._allowed and obstacle is None and not (only_exact and remedy.caveat):
                 sentences.append(f'Add "{name}" to `remedies`: {remedy.offer}.')
             elif name in self._allowed and obstacle is not None:
                 sentences.append(f'"{name}" could not be used: {obstacle}.')
@@ -243,13 +243,14 @@ class Planner:
         self._kept_on = tuple(name for name in self._allowed if state.get(name))
         self._failing.clear()
 
-    def _obstacle(self, name: str, request: Request) -> str | None:
+    def obstacle(self, name: str, request: Request) -> str | None:
+        """Why this remedy cannot be used, as the end of a sentence."""
         return self._dropped.get(name) or self._remedies[name].obstacle(request.device)
 
     def _levels(self, name: str, request: Request) -> int:
         """How many rungs a remedy adds to the ladder. One that stays on adds none."""
         remedy = self._remedies[name]
-        return 0 if remedy.stays_on or self._obstacle(name, request) else remedy.levels()
+        return 0 if remedy.stays_on or self.obstacle(name, request) else remedy.levels()
 
     def _order(self, request: Request) -> list[str]:
         """The allowed remedies: those that keep the result exact as listed, then the others."""
@@ -313,7 +314,7 @@ class Planner:
         order, failed = self._order(request), self._size_of(request, plan)
         for position, name in enumerate(order):
             is_waiting = self._remedies[name].stays_on and name not in plan.levels
-            if is_waiting and not self._obstacle(name, request):
+            if is_waiting and not self.obstacle(name, request):
                 last = self._ladder(request, order[:position])[-1]
                 return name if failed.rows <= last.size and failed.depth >= last.depth else None
         return None

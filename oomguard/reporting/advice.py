@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 
 from torch import nn
 from torch.optim import Optimizer
@@ -26,7 +27,7 @@ class Advice:
 
     def __init__(self) -> None:
         self._helps: dict[str, bool] = {}  # By remedy that was needed, whether its advice would help.
-        self._smallest_split: int | None = None
+        self._splits: Counter[int] = Counter()  # Batches by their micro-batch size.
         self._for_optimizers = ""
         self.first: str | None = None  # If there is such a thing to do, any other advice may be needless.
         self.instead_of_offloading: str | None = None
@@ -37,17 +38,21 @@ class Advice:
 
     def note_split(self, sizes: Sequence[int], micro_batch_size: int | None, is_exact: bool) -> None:
         if micro_batch_size is None or len(sizes) > math.ceil(sum(sizes) / micro_batch_size):
-            self._smallest_split = min(sizes[0], self._smallest_split or sizes[0])
+            self._splits[sizes[0]] += 1
             self._helps[SPLIT] = is_exact and self._helps.get(SPLIT, True)
 
     def note_optimizer_oom(self, optimizers: Sequence[Optimizer]) -> None:
         self._for_optimizers = _for_optimizers(optimizers)
 
-    def settings(self) -> list[str]:
+    def settings(self, batches_by_remedy: Mapping[str, int], batches: int) -> list[str]:
+        """A setting applies to every batch, so it is given only if most of them needed about that much."""
         if self.first is not None:
             return [self.first]
-        helpful = (remedy_class(name) for name in REMEDIES if self._helps.get(name))
-        settings = [remedy.advice.format(smallest_micro_batch=self._smallest_split) for remedy in helpful]
+        smallest = min(self._splits, default=0)
+        alike = sum(count for size, count in self._splits.items() if size <= 2 * smallest)
+        needed = {**batches_by_remedy, SPLIT: alike}
+        common = (name for name in REMEDIES if self._helps.get(name) and 2 * needed.get(name, 0) >= batches)
+        settings = [remedy_class(name).advice.format(smallest_micro_batch=smallest) for name in common]
         if self.instead_of_offloading is not None:
             settings.insert(0, self.instead_of_offloading)
         if self._for_optimizers and "offload" not in self._helps:

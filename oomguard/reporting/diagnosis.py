@@ -51,6 +51,8 @@ class Situation:
     tokens: int = 0  # In the smallest micro-batch tried, if its largest integer field holds tokens.
     why_not_offloaded: str | None = ""  # Why the host could not take the model. None if it could.
     batch: Sequence[Tensor] = ()
+    outlier: str | None = None  # The sample that is far larger than the batch's others.
+    fixed_request: str | None = None  # The line that asked for as much for a far smaller micro-batch.
     place: Place | None = None  # Where memory ran out, if that was in a hook or outside a guarded step.
 
 
@@ -111,6 +113,8 @@ def _explain(evidence: _Evidence) -> tuple[Cause, list[str]]:
             "other process or fragmentation was seen to take its room.",
             *_variables(evidence),
         ]
+    if situation.fixed_request and not situation.outlier:
+        return _fixed_need(evidence)
     return _sample_too_large(evidence)
 
 
@@ -222,6 +226,15 @@ def _outside_step(evidence: _Evidence, place: Place) -> tuple[Cause, list[str]]:
     return "outside_step", [cause, *_asides(evidence)]
 
 
+def _fixed_need(evidence: _Evidence) -> tuple[Cause, list[str]]:
+    asked, line = format_bytes(evidence.oom.asked or 0), evidence.situation.fixed_request
+    return "model_too_large", [
+        f"Cause: the step asks for {asked} at {line}, whatever the size of the micro-batch.",
+        "Make that tensor smaller or compute it in pieces, or use a larger device.",
+        *_asides(evidence),
+    ]
+
+
 def _sample_too_large(evidence: _Evidence) -> tuple[Cause, list[str]]:
     situation = evidence.situation
     what = f"one sample ({situation.sample}) is too large"
@@ -231,6 +244,9 @@ def _sample_too_large(evidence: _Evidence) -> tuple[Cause, list[str]]:
         advice = "Let the guard cut the batch, or use a smaller batch or a larger device."
     elif situation.rows_tried > 1:
         what = f"the smallest micro-batch tried ({situation.rows_tried} of {situation.sample}) is too large"
+    elif situation.outlier:
+        what = f"{situation.outlier}, is too large"
+        advice = "Cap that field's size in the dataset, or leave such samples out, or use a larger device."
     lines = [
         f"Cause: {what} for the room that the model leaves.",
         *_logits(evidence),

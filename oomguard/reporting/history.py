@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import io
 import os
 import time
 from collections import deque
 from itertools import cycle
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from oomguard.introspection.devices import CPU
 from oomguard.memory.device import in_use
 from oomguard.options import REMEDIES
 from oomguard.remedies import remedy_class
@@ -46,6 +48,7 @@ class History:
         self.points: list[Point] = []
         self.batches, self._stride = 0, 1
         self._memory, self._next_reading = 0, 0.0
+        self.device, self.highest = CPU, 0  # The last batch's device, and the highest reading.
 
     def mark(self, step: int, kind: str) -> None:
         self.events.append(Event(step, kind))
@@ -54,19 +57,26 @@ class History:
         if self.batches % self._stride == 0:
             if time.monotonic() >= self._next_reading:
                 self._memory, self._next_reading = in_use(device), time.monotonic() + _READING_SECONDS
+                self.device, self.highest = device, max(self.highest, self._memory)
             self.points.append(Point(step, self._memory, micro_batch_size))
             if len(self.points) >= MAX_POINTS:
                 self.points, self._stride = self.points[::2], 2 * self._stride
         self.batches += 1
 
 
-def plot(history: History, path: str | os.PathLike[str]) -> None:
+def plot(history: History, path: str | os.PathLike[str] | None) -> Any:
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
         raise ImportError("Plotting needs matplotlib: install it, or oomguard's `plot` extra.") from error
 
-    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    class NotebookFigure(Figure):
+        def _repr_png_(self) -> bytes:
+            """A notebook shows a plain `Figure` only once pyplot has been used."""
+            self.savefig(image := io.BytesIO(), format="png")
+            return image.getvalue()
+
+    figure = NotebookFigure(figsize=(8, 4.5), layout="constrained")
     memory, size = figure.subplots(2, sharex=True)
     steps = [point.step for point in history.points]
     memory.plot(steps, [point.memory / 2**20 for point in history.points])
@@ -86,4 +96,4 @@ def plot(history: History, path: str | os.PathLike[str]) -> None:
             size.scatter(marked, heights, c=colour, marker=marker, label=label, transform=along_the_bottom)
     if history.events:
         figure.legend(loc="outside upper center", ncols=3, frameon=False)
-    figure.savefig(path)
+    return figure if path is None else figure.savefig(path)

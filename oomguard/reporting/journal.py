@@ -19,6 +19,7 @@ from oomguard.reporting.history import History
 from oomguard.units import format_bytes
 
 PAGED_STEP = "a paged step"
+PAGING = "paging"  # Among the levels. To the user it is the last level of "offload".
 MAX_WARNINGS = 50  # For notes, and for warnings that are not caveats. Every other caveat is logged.
 MAX_CAVEATS = 1000  # Of each level.
 
@@ -74,7 +75,11 @@ class Journal:
         self.history = History()
         self.ooms_by_phase: Counter[str] = Counter()
         self.batches_by_remedy: Counter[str] = Counter()
-        self.seconds_lost = 0.0
+        self.has_run = False
+        self.levels: Mapping[str, int] = {}  # Of the last batch's remedies. Splitting's counts micro-batches.
+        self._most_drastic: tuple[int | None, dict[str, int]] | None = None
+        self.seconds_lost = 0.0  # In failed attempts and checks.
+        self.seconds_slower, self.slowdown_factor = 0.0, 1.0  # Of the steps with a remedy, beside the others.
         self.slowdown = ""  # What offloading was last measured to cost.
         self.advice = Advice()
         self.caveats: dict[str, Recorded] = {}  # By their text, in order.
@@ -106,12 +111,16 @@ class Journal:
             self._update_verdict()
 
     def batch_done(
-        self, step: int, training: bool, sizes: Sequence[int], remedies: tuple[str, ...], device: torch.device
+        self, step: int, training: bool, sizes: Sequence[int], levels: Mapping[str, int], device: torch.device
     ) -> None:
         stats = self.stats
         self.skips_in_a_row, self.ended_by = 0, None
         if not training and stats.micro_batch_size is not None:
             return
+        remedies = tuple(name for name in levels if name != PAGING)
+        if levels or self._most_drastic is None:
+            self._note_drastic(sizes, levels)
+        self.levels = levels
         for remedy in remedies:
             self.batches_by_remedy[remedy] += 1
             if remedy not in stats.remedies:
@@ -121,10 +130,14 @@ class Journal:
             stats.micro_batch_size = sizes[0]
         self.history.add_batch(step, sizes[0], device)
 
-    def oom(self, failure: Failure, seconds: float) -> None:
+    def take_most_drastic(self) -> tuple[int | None, Mapping[str, int]]:
+        """The smallest split and the highest levels since the last call, or else the last batch's levels."""
+        found, self._most_drastic = self._most_drastic, None
+        return found or (None, self.levels)
+
+    def oom(self, failure: Failure) -> None:
         self.stats.ooms += 1
         self.ooms_by_phase[failure.phase if failure.training else "evaluation"] += 1
-        self.seconds_lost += seconds
         self.history.mark(failure.step, "oom")
         self.revision += 1
         logger.debug(f"{self.prefix}an attempt failed in {failure.phase} at step {failure.step}.")
@@ -157,7 +170,7 @@ class Journal:
                 self._warn("further notes on outputs and logged values are only listed in `stats.caveats`.")
 
     def left_on_host(self, failure: Failure) -> None:
-        self.oom(failure, 0.0)
+        self.oom(failure)
         self.warn_once(
             f"{failure.describe()}. The batch stays on the host, and the guard moves one micro-batch at a "
             "time. Code that uses such a batch outside the guard must move what it needs.",
@@ -166,7 +179,7 @@ class Journal:
 
     def paged(self, failure: Failure) -> None:
         """The pager has met an OOM, in code that does not run again. A remedy announces itself."""
-        self.oom(failure, 0.0)
+        self.oom(failure)
         if failure.phase != PAGED_STEP:
             self.warn_once(
                 f"{failure.describe()}. Paging tensors to CPU memory, which leaves the result unchanged. "
@@ -210,6 +223,9 @@ class Journal:
             self._warned.add(topic or message)
             self._warn(message)
 
+    def still_working(self, step: int, seconds: float, doing: str) -> None:
+        logger.info(f"{self.prefix}still at step {step} after {seconds:.0f} s, and {doing}.")
+
     def failed_while_split(self, sizes: Sequence[int]) -> None:
         how = Plan(tuple(sizes)).describe()
         self._warn(
@@ -251,6 +267,11 @@ class Journal:
         vars(self).update(vars(main), stats=stats, prefix=self.prefix, ooms_by_phase=phases)
         self.caveats = {text: recorded for copy in copies for text, recorded in copy.caveats.items()}
         self._update_verdict()
+
+    def _note_drastic(self, sizes: Sequence[int], levels: Mapping[str, int]) -> None:
+        smallest, highest = self._most_drastic or (None, {})
+        highest.update({name: max(level, highest.get(name, 0)) for name, level in levels.items()})
+        self._most_drastic = min(sizes[0], smallest or sizes[0]) if sizes[1:] else smallest, highest
 
     def _record(self, caveat: Caveat) -> bool:
         """Store a caveat, and return whether it is new."""

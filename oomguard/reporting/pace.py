@@ -1,10 +1,10 @@
-"""Measures how much offloading slows the steps down, and says so."""
+"""Measures how much the remedies slow the steps down. For offloading, it says so."""
 
 from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from statistics import median
 from typing import Any
@@ -24,7 +24,7 @@ _REPEATED_ABOVE = 10
 
 
 class Pace:
-    """Compares the time from one training batch to the next, for each element, with and without offloading.
+    """Compares the time from one training batch to the next, for each element, with and without remedies.
 
     A run that has never fitted has nothing to compare with. There it measures the GPU's waits for the bus.
 
@@ -35,18 +35,32 @@ class Pace:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._seconds = {kind: deque[float](maxlen=_REMEMBERED) for kind in (False, True)}
+        self._plain, self._remedied = (deque[float](maxlen=_REMEMBERED) for _ in range(2))
+        self._remedied_elements = 0  # Those whose extra time is not yet counted.
         self._last: float | None = None
         self._offloaded = self._moved = self.forward_bytes = 0
         self._next_sample = _FIRST_SAMPLE
         self.is_sampling = False
 
     def batch_done(
-        self, elements: int, is_offloaded: bool, is_steady: bool, advice: Callable[[], str | None]
+        self,
+        elements: int,
+        remedies: Sequence[str],
+        lost: float,
+        is_steady: bool,
+        advice: Callable[[], str | None],
     ) -> None:
-        """A batch is not `steady` if it had a failed attempt. `advice` gives the faster way, if any."""
+        """`lost` are the seconds of its failed attempts and checks. `advice` gives the faster way, if any."""
         before, self._last = self._last, time.perf_counter()
-        if is_steady and before is not None:
-            self._seconds[is_offloaded].append((self._last - before) / elements)
+        is_offloaded = "offload" in remedies
+        self._remedied_elements += elements * bool(remedies)
+        if before is not None:
+            each = (self._last - before - lost) / max(elements, 1)
+            (self._remedied if remedies else self._plain).append(each)
+            if is_steady:
+                self._seconds[is_offloaded].append(each)
+            if remedies or self._journal.slowdown_factor != 1:
+                self._compare(bool(remedies))
         if not (is_offloaded or self.is_sampling):
             return
         if self.is_sampling and before is not None:
@@ -72,6 +86,16 @@ class Pace:
         with watching(count):
             yield
 
+    def _compare(self, is_remedied: bool) -> None:
+        journal = self._journal
+        if not is_remedied:
+            journal.slowdown_factor = 1.0
+        elif self._plain:
+            usual, remedied = median(self._plain), median(self._remedied)
+            journal.slowdown_factor = remedied / usual
+            journal.seconds_slower += self._remedied_elements * max(remedied - usual, 0)
+            self._remedied_elements = 0
+
     def _end_sample(self) -> float:
         """Returns the seconds for which the busiest GPU has waited."""
         self.is_sampling, longest = False, 0.0
@@ -91,7 +115,7 @@ class Pace:
             cost = f"an offloaded step takes {factor:.1f} times as long as the others"
         else:
             factor = seconds / max(seconds - stalled, seconds / 1000)
-            cost = f"an offloaded step takes {seconds:.2f} s"
+            cost, journal.slowdown_factor = f"an offloaded step takes {seconds:.2f} s", factor
             if factor >= 1.1:  # Kernels that use the host's memory in place show no wait.
                 cost += f", at least {factor:.1f} times as long as without copies"
         is_first = not journal.slowdown

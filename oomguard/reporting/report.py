@@ -1,42 +1,23 @@
-"""What the guard says about a whole run: a short summary, and its figures for a framework's loggers."""
+"""What the guard says about a whole run."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
 from oomguard.remedies import remedy_class
-from oomguard.reporting.journal import Journal, Stats
-
-# Besides each change, a loop's loggers get the figures at this interval, so that their curves go on.
-REPEATED_EVERY = 50
-
-
-def figures(stats: Stats) -> dict[str, int]:
-    """There are none while the guard has had nothing to do, so that the logs stay as they would be."""
-    if not (stats.ooms or stats.remedies):
-        return {}
-    named = {"oomguard/ooms": stats.ooms, "oomguard/micro_batch_size": stats.micro_batch_size}
-    return {name: value for name, value in named.items() if value is not None}
-
-
-class Feed:
-    """Keeps a logger from getting the same figures at every step."""
-
-    def __init__(self, stats: Stats) -> None:
-        self._stats = stats
-        self._sent: dict[str, int] = {}
-
-    def news(self, repeat: bool) -> dict[str, int] | None:
-        """The figures, if they have changed or are to be repeated."""
-        before, self._sent = self._sent, figures(self._stats)
-        return dict(self._sent) if repeat or self._sent != before else None
-
+from oomguard.reporting.journal import Journal
 
 _VERDICTS = {"exact": "exact", "unchecked": "unchecked", "inexact": "not exact"}
 _MAX_REPORTED = 10
+_NO_RUN = (
+    "this guard has guarded no run. If a library has copied its callbacks, ask the copy: "
+    "`OOMGuard.of(module).report()`."
+)
 
 
 def report(journal: Journal, other_ranks: Mapping[int, str]) -> str:
+    if not (journal.has_run or journal.stats.ooms or journal.caveats):
+        return journal.prefix + _NO_RUN
     lines = [journal.prefix + summary(journal)]
     lines += [f"Rank {rank}: {text}" for rank, text in sorted(other_ranks.items())]
     return "\n".join(lines)
@@ -57,7 +38,11 @@ def _what_happened(journal: Journal) -> str:
 
 
 def _cost(journal: Journal) -> str:
-    costs = [f"{journal.seconds_lost:.2f} s in failed attempts"] if journal.ooms_by_phase else []
+    seconds, has_cost = (
+        journal.seconds_lost + journal.seconds_slower,
+        journal.ooms_by_phase or journal.batches_by_remedy,
+    )
+    costs = [f"{seconds:.2f} s in failed attempts, checks and slower steps"] if has_cost else []
     for remedy, count in journal.batches_by_remedy.items():
         costs.append(f"{count} of {journal.history.batches} batches {remedy_class(remedy).participle}")
     if journal.slowdown:
@@ -82,7 +67,7 @@ def _listed(journal: Journal, *levels: str) -> str:
 
 
 def _advice(journal: Journal) -> str:
-    settings = journal.advice.settings()
+    settings = journal.advice.settings(journal.batches_by_remedy, journal.history.batches)
     # Splitting an evaluation batch can itself make a run inexact, as in weight averaging's BatchNorm pass.
     if journal.ooms_by_phase["evaluation"] and not settings and journal.stats.verdict != "inexact":
         settings.append("use a smaller evaluation batch")

@@ -268,7 +268,7 @@ class Keeper:
 
     def _count_oom(self, error: BaseException) -> None:
         if (journal := self.adapter.journal) is not None:
-            journal.oom(Failure.of(error, self.adapter.step_number(), "logging", training=True), 0.0)
+            journal.oom(Failure.of(error, self.adapter.step_number(), "logging", training=True))
 
     def _answer(self, tick: str) -> bytes | None:
         point = self._points and self._points.start_at(tick)

@@ -122,11 +122,11 @@ class HostMeter:
     """Measures the CPU tensors that operators return, since a host that runs out kills the process."""
 
     def __init__(self) -> None:
-        self._peak = self._total = self._alive = 0
+        self.peak = self._total = self._alive = 0
 
     def has_room(self, limit: int | str | None, peaks: float, totals: float = 0) -> bool:
         """A pass without activations needs the peak of the bytes, and one with them at most the total."""
-        needed = _SAFETY_FACTOR * (peaks * self._peak + totals * self._total)
+        needed = _SAFETY_FACTOR * (peaks * self.peak + totals * self._total)
         return not needed or needed <= host_room(limit if isinstance(limit, int) else None)
 
     def __call__(self, run: Run, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -136,7 +136,7 @@ class HostMeter:
                 storage = tensor.untyped_storage()
                 self._total += (size := storage.nbytes())
                 self._alive += size
-                self._peak = max(self._peak, self._alive)
+                self.peak = max(self.peak, self._alive)
                 weakref.finalize(storage, self._remove, size)
         return result
 

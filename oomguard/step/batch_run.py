@@ -43,6 +43,8 @@ from oomguard.step.interface import Step
 from oomguard.step.placement import HostInputs, LengthsOnHost, Placement, is_placed
 from oomguard.step.precautions import Precautions, Writes
 
+SIGN_OF_LIFE_SECONDS = 10.0  # How often a recovery that takes long says so.
+
 Around = Callable[[Any], AbstractContextManager[object]]  # Surrounds a call of the step, given its batch.
 
 
@@ -132,7 +134,7 @@ class BatchRun:
         self.failed_plans: list[Plan] = []
         self.notes: list[Caveat] = []
         self.injection = InjectionState(profile.injection)
-        self.attempt_began = time.perf_counter()
+        self.began = self.attempt_began = self._sign_of_life = time.perf_counter()
 
     @cached_property
     def flags(self) -> RevertedFlags:
@@ -238,7 +240,8 @@ class BatchRun:
 
     def prepare_attempt(self, is_first: bool) -> None:
         """Decide how closely the next attempt is watched."""
-        self.phase, self.attempt_began, self.notes = "forward", time.perf_counter(), []
+        self.phase, self.notes = "forward", []
+        self.attempt_began = self.began if is_first else time.perf_counter()
         self.is_native = is_first and len(self.plan.sizes) == 1
         if self.is_native and self.plan.is_probe and self.context.training:
             # Hooks that use gradients during backward cannot be undone, so a probe holds them back.
@@ -411,6 +414,8 @@ class BatchRun:
 
     def _call(self, data: Any, rows: int, may_write: bool = False, around: Around | None = None) -> Any:
         """Move `data` to the device, and call the user's step on it."""
+        if self.attempt_began > self.began:
+            self._show_life()
         self.phase, host_inputs = "transfer", self.profile.host_inputs
         if self.step.place is not None:
             data = self.step.place(data)
@@ -441,6 +446,16 @@ class BatchRun:
         if watcher and self.side_effects and (parameter := watcher.replaced_parameter()) is not None:
             raise WeightsChanged(self.context.model_index.name_of(parameter))
         return output
+
+    def _show_life(self) -> None:
+        if (now := time.perf_counter()) - self._sign_of_life >= SIGN_OF_LIFE_SECONDS:
+            doing = (
+                "checking that a split gives the same result"
+                if self.is_checking
+                else f"trying it {self.plan.describe()}"
+            )
+            self.context.journal.still_working(self.step_number, now - self.began, doing)
+            self._sign_of_life = now
 
     def _call_step(self, data: Any, may_write: bool) -> Any:
         self.step_is_running = True  # It stays so after an error, which may leave the step's hooks on.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import time
 from functools import partial
 
 import torch
@@ -97,7 +96,7 @@ def _record(run: BatchRun, error: Exception) -> Failure:
     shape = "unknown shape" if run.size is None else run.batch.describe()
     failure = Failure.of(error, run.step_number, run.phase, run.context.training, shape)
     run.failures.append(failure)
-    run.context.journal.oom(failure, time.perf_counter() - run.attempt_began)
+    run.context.journal.oom(failure)
     return failure
 
 

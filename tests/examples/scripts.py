@@ -11,10 +11,10 @@ ROOT = Path(__file__).parents[2]
 needs_a_real_limit = pytest.mark.skipif(sys.platform != "linux", reason="only Linux can limit a CPU's memory")
 
 
-def python(*arguments, cwd, **environment):
-    """Everything that a successful run printed."""
+def python(*arguments, cwd, status=0, **environment):
+    """Everything that a run printed. It must exit with this status."""
     environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)} | environment
     merged = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8"}
     done = subprocess.run([sys.executable, *map(str, arguments)], cwd=cwd, env=environment, **merged)
-    assert done.returncode == 0, done.stdout
+    assert done.returncode == status, done.stdout
     return done.stdout

@@ -32,6 +32,7 @@ class Rows:
 
 
 PLAIN = {
+    "enabled": False,
     "remedies": ["checkpointing", "split", "bf16"],
     "micro_batch_size": 8,
     "min_micro_batch_size": 2,
@@ -120,6 +121,15 @@ def test_hydra_command_line(from_hydra):
 @pytest.mark.parametrize(("name", "value"), OTHER_FORMS)
 def test_hydra_takes_each_form_of_a_value(from_hydra, name, value):
     assert options_of(from_hydra(f"callbacks.oom_guard.{name}={typed(value)}")) == Options(**{name: value})
+
+
+def test_hydra_takes_every_option_as_text_from_the_environment(from_hydra, monkeypatch):
+    for name, value in PLAIN.items():
+        monkeypatch.setenv(name.upper(), typed(value))
+
+    guard = from_hydra(config={name: f"${{oc.env:{name.upper()}}}" for name in PLAIN})
+
+    assert options_of(guard) == Options(**PLAIN)
 
 
 def test_hydra_shows_the_allowed_values(from_hydra, capsys):

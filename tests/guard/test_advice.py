@@ -1,5 +1,8 @@
 """The diagnosis and the report say what is true, and their advice helps when it is followed."""
 
+import re
+import time
+
 import pytest
 import torch
 from torch import nn
@@ -53,6 +56,64 @@ def test_the_advised_micro_batch_size_avoids_the_ooms(device, caplog):
     # Only the check, which tries more rows first, still runs out of memory.
     assert first.guard.stats.ooms and not runs.warnings_in(caplog)
     assert second.guard.stats.exact and "To avoid" not in second.guard.report()
+
+
+def test_one_long_batch_in_six_gets_no_size_that_would_split_the_other_five(device):
+    model, batches = runs.network(), runs.padded_batches(6, 16, positions=4)
+    batches[3] = runs.padded_batches(1, 16)[0]
+
+    guard = runs.train(model, batches, guard={}, limit=runs.room_for(4, model, batches[3])).guard
+
+    assert "1 of 6 batches split" in guard.report() and "micro_batch_size" not in guard.report()
+
+
+def test_the_cost_includes_the_checks(device, monkeypatch):
+    """On this clock, each call of the step takes a second."""
+
+    def loss(model, batch):
+        calls.append(None)
+        return runs.token_loss(model, batch)
+
+    model, (batch,), calls = runs.network(), runs.padded_batches(1, 32), runs.CallLogger()
+    monkeypatch.setattr(time, "perf_counter", lambda: float(len(calls)))
+
+    guard = runs.train(model, [batch], loss, guard={}, limit=runs.room_for(8, model, batch)).guard
+
+    needed = -(-32 // guard.stats.micro_batch_size)
+    seconds = float(re.search(r"Cost: (\S+) s", guard.report())[1])
+    assert seconds == len(calls) - needed > guard.stats.ooms
+
+
+def test_a_crowded_image_among_four_is_named_and_capping_it_helps(device):
+    def overlaps(batch):
+        return sum(torch.cdist(*[model(one["boxes"])] * 2).mean() for one in batch[1]) / len(batch[1])
+
+    def batch_with(*counts):
+        return torch.randn(len(counts), 3, 8, 8), [{"boxes": torch.randn(count, 4)} for count in counts]
+
+    model, crowded, capped = nn.Linear(4, 4), batch_with(9, 12, 2000, 7), batch_with(9, 12, 100, 7)
+    guard = oomguard.Guard(model, wait=0)
+
+    with device.free(2**22):
+        with pytest.raises(oomguard.OutOfRemedies, match=r"sample 2 of the batch.*boxes.*2000 x 4") as stop:
+            guard.backward(overlaps, crowded)
+        guard.backward(overlaps, capped)
+
+    assert "bf16" not in str(stop.value) and model.weight.grad is not None
+
+
+def test_a_need_that_does_not_depend_on_the_batch_is_traced_to_its_line(device):
+    def penalized(rows):
+        return model(rows).mean() + (model.weight @ model.weight.T).square().mean()
+
+    model = nn.Linear(4, 2048)
+    line = f"test_advice.py:{penalized.__code__.co_firstlineno + 1}"
+
+    with device.free(2**22), pytest.raises(oomguard.OutOfRemedies, match="whatever the size") as stop:
+        oomguard.Guard(model, wait=0).backward(penalized, torch.randn(8, 4))
+
+    assert f"asks for 16.0 MiB at {line}" in re.sub(r"\S*/", "", str(stop.value))
+    assert "crop" not in str(stop.value)
 
 
 @pytest.mark.parametrize("momentum", [0.1, None])

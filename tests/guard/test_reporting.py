@@ -69,7 +69,7 @@ def test_the_history_stays_bounded_over_a_million_steps():
     journal, error = Journal(), MemoryError()
 
     for step in range(1_000_000):
-        journal.batch_done(step, True, (8,), (), torch.device("cpu"))
+        journal.batch_done(step, True, (8,), {}, torch.device("cpu"))
         if step % 100 == 0:
             journal.oom(Failure(error, step, "forward", True, "", ""), 0.0)
 

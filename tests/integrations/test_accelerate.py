@@ -71,8 +71,8 @@ def test_figures_reach_the_trackers(device):
         model, batches, guard={}, limit=room_for(5, model, batches[0]), accelerator=accelerator
     ).guard.stats
 
-    assert logged[-1] == {"oomguard/ooms": stats.ooms, "oomguard/micro_batch_size": stats.micro_batch_size}
-    assert stats.ooms
+    assert logged[-1]["oomguard/ooms"] == stats.ooms > 0
+    assert logged[-1]["oomguard/micro_batch_size"] <= stats.micro_batch_size < 16
 
 
 def test_an_unprepared_optimizer_is_refused():

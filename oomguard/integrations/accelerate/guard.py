@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,10 +19,11 @@ from oomguard.integrations.accelerate.checkpoints import AccelerateAdapter
 from oomguard.integrations.accelerate.internals import prepared_loaders
 from oomguard.integrations.accelerate.loaders import RestOfEpoch
 from oomguard.integrations.accelerate.transfer import protect_transfers
-from oomguard.options import GivenOptions
+from oomguard.options import GivenOptions, Options
 from oomguard.patching import route_while_alive, weakly
-from oomguard.reporting.report import REPEATED_EVERY, Feed
+from oomguard.reporting.figures import Feed
 from oomguard.resume.storage import local_folder
+from oomguard.unguarded import NoAdapter
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -38,7 +39,7 @@ class AccelerateGuard(Guard):
         **options: See `docs/options.md`.
     """
 
-    _adapter: AccelerateAdapter
+    _adapter: AccelerateAdapter | NoAdapter
 
     def __init__(
         self,
@@ -47,7 +48,8 @@ class AccelerateGuard(Guard):
         optimizer: Optimizer | None = None,
         **options: Unpack[GivenOptions],
     ) -> None:
-        refuse_unsupported_accelerator(accelerator)
+        if Options.enabled_in(options):
+            refuse_unsupported_accelerator(accelerator)
         if optimizer is not None and inner_optimizer(optimizer) is optimizer:
             raise ValueError(
                 "This optimizer is not prepared, so it would step in the middle of a window. Build the "
@@ -56,10 +58,13 @@ class AccelerateGuard(Guard):
         self._accelerator = accelerator
         self._steps = 0
         super().__init__(model, optimizer, accelerator.scaler, **options)
-        self._feed = Feed(self.stats)
+        self._feed = Feed(self._journal)
+        if isinstance(self._adapter, NoAdapter):
+            return
         self._page_calls_of(accelerator, "load_state")
         if optimizer is not None:  # A second guard, as for a teacher, has no place in the epoch to add.
             route_while_alive(self, accelerator, "save_state", weakly(self._adapter.save_state))
+            route_while_alive(self, accelerator, "log", weakly(self._log))
         # Held weakly, since the accelerator may hold this guard, which could then never be freed.
         weakref.finalize(self, protect_transfers(weakly(self._loaders), weakly(self._own_core)))
 
@@ -90,9 +95,15 @@ class AccelerateGuard(Guard):
         `loader` is the prepared training loader. The result's `epoch` is that epoch's number. With a
         `path` of None, which `last_checkpoint` gives at a job's first start, it is the whole of epoch 0.
         """
-        self._adapter.skip_taken_numbers()
+        if not isinstance(self._adapter, NoAdapter):
+            self._adapter.skip_taken_numbers()
         if path is None:
             return RestOfEpoch(loader, 0, 0, loader.__iter__)
+        if isinstance(self._adapter, NoAdapter):
+            raise ValueError(
+                f"A guard with enabled=False cannot return to the place in its epoch at which {path} was "
+                "saved. Turn the guard on, start in an empty folder, or call `accelerator.load_state`."
+            )
         with local_folder(os.fspath(path)) as folder:
             rest = self._adapter.resume(Path(folder), loader, self.load_state_dict)
         self._adapter.keeper.resumed_from = os.fspath(path)
@@ -120,9 +131,12 @@ class AccelerateGuard(Guard):
     def _own_core(self) -> Core:
         return self._core
 
+    def _log(self, log: Callable[..., None], /, values: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
+        log(self._feed.added_to(values), *args, **kwargs)
+
     def _track(self) -> None:
         trackers = self._accelerator.trackers
-        figures = trackers and self._feed.news(repeat=self._steps % REPEATED_EVERY == 0)
+        figures = trackers and self._feed.own_row(self._steps)
         if not figures or not self._accelerator.is_main_process:
             return
         for tracker in trackers:

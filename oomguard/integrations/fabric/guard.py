@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from torch import Tensor, nn
@@ -13,8 +13,9 @@ from oomguard.distributed import unwrapped
 from oomguard.distributed.unsupported import refuse_unsupported_strategy
 from oomguard.guard import Guard
 from oomguard.integrations.fabric import internals
-from oomguard.options import GivenOptions
-from oomguard.reporting.report import REPEATED_EVERY, Feed
+from oomguard.options import GivenOptions, Options
+from oomguard.patching import route_while_alive, weakly
+from oomguard.reporting.figures import Feed
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
@@ -37,14 +38,17 @@ class FabricGuard(Guard):
         optimizer: Optimizer | None = None,
         **options: Unpack[GivenOptions],
     ) -> None:
-        refuse_unsupported_strategy(fabric.strategy)
+        if Options.enabled_in(options):
+            refuse_unsupported_strategy(fabric.strategy)
         self._fabric = fabric
         self._wrappers = internals.module_wrappers(model) or _refuse_not_set_up("model")
         if self._wrappers[0] is unwrapped(model):
             model = internals.wrapped_module(self._wrappers[0])
         scaler = getattr(fabric.strategy.precision, "scaler", None)
         super().__init__(model, optimizer, scaler, **options)
-        self._steps, self._feed = 0, Feed(self.stats)
+        self._steps, self._feed = 0, Feed(self._journal)
+        if self._options.enabled and optimizer is not None:
+            route_while_alive(self, fabric, "log_dict", weakly(self._log_dict))
 
     def backward(self, fn: Callable[[Any], Any], batch: Any) -> Any:
         with internals.allowing_plain_backward(self._wrappers):
@@ -52,10 +56,16 @@ class FabricGuard(Guard):
 
     def step(self, optimizer: Optimizer | None = None, closure: Callable[[], Any] | None = None) -> Any:
         result = super().step(optimizer, closure)
-        if figures := self._feed.news(repeat=self._steps % REPEATED_EVERY == 0):
-            self._fabric.log_dict(figures, step=self._steps)
+        if figures := self._feed.own_row(self._steps):
+            for logger in self._fabric.loggers:
+                logger.log_metrics(figures, step=self._steps)
         self._steps += 1
         return result
+
+    def _log_dict(
+        self, log: Callable[..., None], /, metrics: Mapping[str, Any], step: int | None = None
+    ) -> None:
+        log(self._feed.added_to(metrics), step)
 
     def _backpropagate(self, loss: Tensor) -> None:
         self._fabric.backward(loss)

@@ -46,7 +46,7 @@ class StoppingCallback(Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._close_adapter()  # Lightning may have left the last run without calling `teardown`.
         callbacks, self._entries_after_error = _all_of(trainer), {}
-        if callbacks[0] is self:
+        if callbacks and callbacks[0] is self:
             options = [self._options, *(other._options for other in callbacks[1:])]
             limits = [one.host_limit for one in options if one.host_limit is not None]
             limit = min((size for size in limits if isinstance(size, int)), default=next(iter(limits), None))
@@ -80,7 +80,8 @@ class StoppingCallback(Callback):
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         # Lightning calls this instead of `teardown`, and before a `ModelCheckpoint` saves for the error.
-        explain_loader_failure(exception)
+        if self._options.enabled:
+            explain_loader_failure(exception)
         saves = any(getattr(one, "save_on_exception", False) for one in trainer.checkpoint_callbacks)
         if self._adapter is not None and saves:
             self._entries_after_error = self._adapter.entries()
@@ -98,4 +99,4 @@ class StoppingCallback(Callback):
 
 
 def _all_of(trainer: Any) -> list[StoppingCallback]:
-    return [callback for callback in trainer.callbacks if isinstance(callback, StoppingCallback)]
+    return [one for one in trainer.callbacks if isinstance(one, StoppingCallback) and one._options.enabled]

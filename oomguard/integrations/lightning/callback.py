@@ -14,13 +14,13 @@ from oomguard.caveats import Caveat
 from oomguard.integrations.lightning.base import StoppingCallback
 from oomguard.integrations.lightning.internals.launcher import has_workers
 from oomguard.integrations.lightning.relay import Account, Relay
-from oomguard.integrations.lightning.run import Run
+from oomguard.integrations.lightning.run import PlainRun, Run
 from oomguard.integrations.runs import GuardOfRuns
 from oomguard.log import logger
 from oomguard.options import DEFAULT_REMEDIES, Options, Splitter
 from oomguard.patching import weakly
 from oomguard.reporting.places import LIGHTNING
-from oomguard.reporting.report import Feed, summary
+from oomguard.reporting.report import summary
 from oomguard.step.interface import Step
 
 _UNGUARDED_TRAINING = (
@@ -35,6 +35,7 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
     """This callback lets `fit`, `validate`, `test` and `predict` survive running out of memory.
 
     Args:
+        enabled: False turns the guard off. Its methods then make the plain calls.
         remedies: The names of what the guard may do to fit a batch. `docs/remedies.md` describes each.
         micro_batch_size: Never run more samples at once than this.
         min_micro_batch_size: Never split below this.
@@ -55,9 +56,12 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
             checkpoint directory. False writes none.
     """
 
+    _plain_run: PlainRun | None = None
+
     def __init__(
         self,
         *,
+        enabled: bool = True,
         remedies: Sequence[str] | str = DEFAULT_REMEDIES,
         micro_batch_size: int | None = None,
         min_micro_batch_size: int = 1,
@@ -75,13 +79,12 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
         # The options are spelled out because LightningCLI reads them from this signature.
         given = {name: value for name, value in locals().items() if name != "self"}
         self._prepare(Options.parse(given))
-        self._feed = Feed(self.stats)
-        self._should_warn_unguarded = True
+        self._should_warn_unguarded = False
         self._relay = Relay(weakly(self._take_over))
 
     def __getstate__(self) -> dict[str, Any]:
         kept = {"_learned": self._remedies_state(), "_relay": self._relay.address}
-        return super().__getstate__() | {"_run": None, "_core": None} | kept
+        return super().__getstate__() | {"_run": None, "_plain_run": None, "_core": None} | kept
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _relay=Relay(weakly(self._take_over), state.get("_relay")))
@@ -126,6 +129,9 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
     # Lightning's hooks.
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if not self._options.enabled:
+            self._plain_run = PlainRun(trainer)
+            return
         self._end_run(reports=False)  # Lightning may have left the last run without calling `teardown`.
         self._run = Run(trainer, self)
         super().setup(trainer, pl_module, stage)
@@ -137,23 +143,20 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         self._tell_if_training_is_unguarded()
-        if trainer.loggers:
-            self._log_figures(trainer, self._running().internals.logs_this_step)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._running().core().leaks.epoch_ended()
-
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        self._log_figures(trainer, due=False)
-
-    def on_test_end(self, trainer: Any, pl_module: Any) -> None:
-        self._log_figures(trainer, due=False)
+        if self._run is not None:
+            self._run.core().leaks.epoch_ended()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().teardown(trainer, pl_module, stage)
+        self._plain_run = None
         self._end_run(reports=trainer.is_global_zero)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._plain_run = None
+        if not self._options.enabled:
+            return
         # Lightning calls this instead of `teardown`. Under `ddp_spawn` it does so only in the parent.
         if has_workers(trainer):
             self._relay.collect(trainer.num_devices)
@@ -180,10 +183,10 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
         if not is_complete:
             self._journal.add(_MISSING_WORKER)
 
-    def _running(self) -> Run:
-        if self._run is None:
+    def _running(self) -> Run | PlainRun:
+        if (run := self._run or self._plain_run) is None:
             raise RuntimeError("The guard is not in a run. Use it from within the Trainer's steps.")
-        return self._run
+        return run
 
     def _one_optimizer(self, optimizer: Optimizer | None) -> Optimizer:
         chosen = optimizer or self._running().trainer.lightning_module.optimizers()
@@ -195,8 +198,3 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
         if self._should_warn_unguarded:
             self._should_warn_unguarded = False
             logger.warning(_UNGUARDED_TRAINING)
-
-    def _log_figures(self, trainer: Any, due: bool) -> None:
-        if (due or self._journal.stats.ooms) and (figures := self._feed.news(repeat=due)):
-            for destination in trainer.loggers:
-                destination.log_metrics(dict(figures), step=self._running().internals.logger_step)

@@ -16,6 +16,7 @@ class HostMemoryGuard(StoppingCallback):
         limit: Bytes, or a size such as "12GiB", for this process and its children. By default, the
             limits of the cgroup, the machine and Ray.
         checkpoint_dir: Where a stop's checkpoint goes. By default, the Trainer's checkpoint directory.
+        enabled: False turns it off.
     """
 
     stops_early = True
@@ -24,6 +25,7 @@ class HostMemoryGuard(StoppingCallback):
         self,
         limit: int | str | None = None,
         checkpoint_dir: str | os.PathLike[str] | Literal[False] | None = None,
+        enabled: bool = True,
     ) -> None:
         given = {"host_limit": host_limit("limit", limit) or "auto", "checkpoint_dir": checkpoint_dir}
-        self._options = Options.parse(given)
+        self._options = Options.parse(given | {"enabled": enabled})

@@ -25,10 +25,12 @@ from oomguard.integrations.lightning.transfer import Transfer
 from oomguard.integrations.runs import BaseRun, GuardOfRuns, size_of
 from oomguard.paging.card import bytes_moved, is_anything_away
 from oomguard.patching import patched, routed, weakly
+from oomguard.reporting.figures import next_row, status
 from oomguard.reporting.places import LIGHTNING
 from oomguard.split.calls import LOGGED, OUTPUT
 from oomguard.step.interface import Backward, Outcome, Step, loss_of
 from oomguard.stopping import ErrorExplainer
+from oomguard.unguarded import PlainCore
 
 _EVALUATION_STEPS = ("validation_step", "test_step", "predict_step")
 _WITHIN_A_STEP = frozenset(
@@ -60,6 +62,7 @@ class Run(BaseRun):
         self._optimizers: list[Optimizer] = []
         self._logs = {name: HeldLogs() for name in ("training_step", *_EVALUATION_STEPS)}
         self._transfer = Transfer(trainer, self.core, weakly(self.paged_if_risky))
+        self._module_logs = False
         self._patch()
 
     def core(self) -> Core:
@@ -148,6 +151,21 @@ class Run(BaseRun):
             enter(patched(plugin, "clip_grad_by_norm", self._clip_by_norm))
         for name in _EVALUATION_STEPS:
             enter(routed(strategy, name, self._evaluation_step, name))
+        if self.trainer.loggers:
+            enter(self.internals.adding_to_rows(self._figures))
+        if (bar := self.trainer.progress_bar_callback) is not None:
+            enter(routed(bar, "get_metrics", self._bar_metrics))
+
+    def _figures(self, is_row_empty: bool) -> dict[str, float]:
+        """They get rows of their own only as long as the module has logged nothing."""
+        self._module_logs |= not is_row_empty
+        return {} if is_row_empty and self._module_logs else next_row(self._journal)
+
+    def _bar_metrics(
+        self, original: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any
+    ) -> dict[str, Any]:
+        metrics = original(*args, **kwargs)
+        return {**metrics, "oomguard": words} if (words := status(self._journal)) else metrics
 
     def _closure(
         self,
@@ -246,6 +264,23 @@ class Run(BaseRun):
     def _clip_by_norm(self, optimizer: Optimizer, max_norm: float) -> None:
         parameters: list[Tensor] = list(self._plugin.main_params(optimizer))
         self.core().clip_grad_norm_(parameters, max_norm, 2.0)
+
+
+class PlainRun:
+    """Serves the calls of a module with manual optimization, for a guard with `enabled=False`."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer, self._core = trainer, PlainCore(trainer.lightning_module, [])
+
+    def core(self) -> PlainCore:
+        return self._core
+
+    def train(self, step: Step, batch: Any) -> Any:
+        return self._core.train(step, batch, Backward(self.trainer.lightning_module.manual_backward)).output
+
+    @torch.no_grad()
+    def infer(self, fn: Callable[[Any], Any], batch: Any) -> Any:
+        return self._core.evaluate(Step(fn), batch).output
 
 
 def _refuse_unsupported(trainer: Any) -> None:

@@ -41,7 +41,7 @@ class Transfer:
             if not is_oom(error):
                 raise
             failure = Failure.of(error, trainer.global_step, "transfer", trainer.training)
-        self._core().journal.oom(failure, 0.0)
+        self._core().journal.oom(failure)
         if before is not None:
             batch = self._roll_back(*before, failure)
         self._left_on_host = (batch, partial(self._move_micro_batch, args, kwargs))

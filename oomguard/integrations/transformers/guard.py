@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Trainer
+from transformers import ProgressCallback, Trainer
 from transformers.utils.import_utils import is_sagemaker_mp_enabled
 from typing_extensions import Unpack
 
@@ -26,11 +26,12 @@ from oomguard.integrations.transformers.position import is_users
 from oomguard.integrations.transformers.training import TrainingStep, refuse_step
 from oomguard.options import GivenOptions, Options, is_url
 from oomguard.patching import patched, routed
+from oomguard.reporting.figures import next_row, status
 from oomguard.reporting.places import TRAINER
-from oomguard.reporting.report import figures
 from oomguard.resume.storage import local_folder
 from oomguard.stopping import ErrorExplainer
 
+GUARDED_METHODS = ("train", "evaluate", "predict")
 _TRL_OFFLOADING_IS_OFF = (
     "TRL's `activation_offloading` is off while the guard runs, because a step cannot be repeated under it. "
     'The guard\'s own remedies, of which "offload" does the same job, come on when memory runs short.'
@@ -49,9 +50,16 @@ def guard_trainer(trainer: Trainer, **options: Unpack[GivenOptions]) -> TrainerG
             f"`guard_trainer` takes a transformers.Trainer, and got a {type(trainer).__name__}. For "
             "Lightning's Trainer, add `oomguard.OOMGuard()` to its callbacks."
         )
-    if isinstance(getattr(getattr(trainer.train, "func", None), "__self__", None), TrainerGuard):
+    if has_guard(trainer):
         raise ValueError("This Trainer has a guard already. Call `guard_trainer` once for each Trainer.")
-    return TrainerGuard(trainer, Options.parse(options))
+    guard = TrainerGuard(trainer, Options.parse(options))
+    for name in GUARDED_METHODS:
+        setattr(trainer, name, guard.guarded(name, getattr(trainer, name)))
+    return guard
+
+
+def has_guard(trainer: Trainer) -> bool:
+    return isinstance(getattr(getattr(trainer.train, "func", None), "__self__", None), TrainerGuard)
 
 
 class Run(BaseRun):
@@ -66,6 +74,7 @@ class Run(BaseRun):
         self.adapter = TrainerAdapter(trainer, guard, self._journal, self._options, training)
         self._prediction = PredictionStep(trainer, self.core, self.paged_if_risky)
         self._optimizer: Any = None
+        self._status = ""  # What the progress bar shows.
         self._batch_size = (1, 1)  # Of the last batch: its elements, and the most in one row.
         self._route(trainer, "prediction_step", self._prediction_step)
         self._patches.enter_context(collecting_for(self.core))
@@ -163,7 +172,15 @@ class Run(BaseRun):
         loss = outermost(model, inputs, *args, **kwargs)
         if core.batches_trained == 0 and self._has_gradients():
             refuse_step(type(trainer), "runs its backward pass out of the guard's sight")
+        if (words := status(self._journal)) != self._status:
+            self._show_on_bar(words)
         return loss
+
+    def _show_on_bar(self, words: str) -> None:
+        self._status = words
+        for callback in self._trainer.callback_handler.callbacks:
+            if isinstance(callback, ProgressCallback) and callback.training_bar is not None:
+                callback.training_bar.set_postfix_str(words and f"oomguard: {words}", refresh=False)
 
     def _optimizer_step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         scaler = self._trainer.accelerator.scaler
@@ -187,7 +204,7 @@ class Run(BaseRun):
 
     def _log(self, log: Callable[..., None], /, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs or "train_loss" in logs:
-            logs.update(figures(self._journal.stats))
+            logs.update(next_row(self._journal))
         log(logs, *args, **kwargs)
 
     def _has_gradients(self) -> bool:
@@ -198,13 +215,16 @@ class TrainerGuard(GuardOfRuns[Run]):
     """This is what `guard_trainer` returns. It wraps three methods, and patches more only while they run."""
 
     def __init__(self, trainer: Trainer, options: Options) -> None:
-        _refuse_unsupported(trainer)
+        if options.enabled:
+            _refuse_unsupported(trainer)
         self._trainer = trainer
         self._prepare(options)
-        for name in ("train", "evaluate", "predict"):
-            method = getattr(trainer, name)
-            call = partial(self._train, method) if name == "train" else partial(self._call, method, False)
-            setattr(trainer, name, update_wrapper(call, method))
+
+    def guarded(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap one of the Trainer's `GUARDED_METHODS`."""
+        is_training = name == "train" and self._options.enabled
+        call = partial(self._train, method) if is_training else partial(self._call, method, False)
+        return update_wrapper(call, method)
 
     def _train(self, train: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The Trainer resumes only from a local folder, so it gets a copy of a checkpoint at a URL."""
@@ -223,7 +243,7 @@ class TrainerGuard(GuardOfRuns[Run]):
         return train(*args, **kwargs)
 
     def _call(self, method: Callable[..., Any], training: bool, /, *args: Any, **kwargs: Any) -> Any:
-        if self._run is not None:  # An evaluation during training.
+        if self._run is not None or not self._options.enabled:  # The first is an evaluation during training.
             return method(*args, **kwargs)
         run = self._run = Run(self._trainer, self, training)
         try:

@@ -1,6 +1,7 @@
 # Only _target_ is needed. The defaults are listed so that the command line can override them without a "+".
 oom_guard:
   _target_: oomguard.OOMGuard
+  enabled: true
   remedies: [split, checkpointing, chunking, offload]
   micro_batch_size: null
   min_micro_batch_size: 1

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from importlib import import_module
@@ -113,13 +113,21 @@ class Internals:
         """Weight averaging ends with an epoch that only updates BatchNorm's statistics."""
         return bool(self._trainer.fit_loop.epoch_loop.automatic_optimization._skip_backward)
 
-    @property
-    def logger_step(self) -> int:
-        return int(self._trainer.fit_loop.epoch_loop._batches_that_stepped)
+    def adding_to_rows(self, figures: Callable[[bool], Mapping[str, float]]) -> AbstractContextManager[None]:
+        """Add `figures(is_empty)` to each row that the loggers get at the run's step."""
+        connector = self._trainer._logger_connector
 
-    @property
-    def logs_this_step(self) -> bool:
-        return bool(self._trainer._logger_connector.should_update_logs)
+        def log_metrics(
+            original: Callable[..., None], metrics: Mapping[str, Any], step: int | None = None
+        ) -> None:
+            added = (
+                figures(not metrics) if step is None else {}
+            )  # Evaluation's batches count their own steps.
+            original({**metrics, **added}, step)
+            for name in added:  # `trainer.logged_metrics` stays as it would be without a guard.
+                connector._logged_metrics.pop(name, None)
+
+        return routed(connector, "log_metrics", log_metrics)
 
     def _call_strategy(self, hook: str, *args: Any) -> Any:
         # `self.log` goes by the running hook's name, which Lightning does not reset after an error.
