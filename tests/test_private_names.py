@@ -6,6 +6,7 @@ and are pinned here, or in `tests/distributed/test_contract.py`.
 
 import ast
 import ctypes
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -33,6 +34,7 @@ def owners():
     x = torch.ones(2, 2, requires_grad=True)
     graphs = Batch.from_data_list([Data(x=x)])
     return [
+        (os, "_exit"),
         (sys, "_current_frames _getframe"),
         (tempfile, "_TemporaryFileWrapper"),
         (tempfile.SpooledTemporaryFile(), "_file"),

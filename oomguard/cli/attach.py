@@ -1,0 +1,121 @@
+"""Runs in the script's own process: gives each Trainer a guard, and pages all other code."""
+
+from __future__ import annotations
+
+import atexit
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+
+from oomguard.cli.check import Check
+from oomguard.cli.own_loop import faster_way, is_in_guard, replace_method, users_line
+from oomguard.log import logger
+from oomguard.memory.host.budget import host_budget
+from oomguard.memory.recognise import amounts
+from oomguard.options import Options
+from oomguard.paging.scope import current_pager, paging, paused
+
+_LIGHTNING_METHODS = ("fit", "validate", "test", "predict")
+_ATTRIBUTE = "_oomguard"  # Of a Transformers Trainer: the guard that the command has given it.
+_attachment: Attachment | None = None
+
+
+def catch_up(request: Mapping[str, Any]) -> None:
+    """The import hook calls this whenever torch or a Trainer has been imported."""
+    global _attachment
+    _attachment = _attachment or Attachment(request["options"], request["results"])
+    _attachment.patch_trainers()
+
+
+class Attachment:
+    """Lasts as long as the process. `results` is the folder of a check, and None for a run."""
+
+    def __init__(self, flags: Mapping[str, Any], results: str | None) -> None:
+        self._flags, self._options = flags, Options.parse(flags)
+        self._check = None if results is None else Check(results)
+        self._patched: set[type] = set()
+        self._said: set[str] = set()
+        if self._options.enabled and "offload" in self._options.remedies:
+            host_budget.limit(self, self._options.host_limit)
+            scope = ExitStack()
+            scope.enter_context(paging(self._note_oom))
+            atexit.register(scope.close)
+        if self._check is None:
+            self._restore_backward = replace_method(torch.autograd, "backward", self._first_backward)
+
+    def patch_trainers(self) -> None:
+        for module in ("lightning.pytorch", "pytorch_lightning"):
+            for name in _LIGHTNING_METHODS if (kind := self._new_trainer_in(module)) else ():
+                replace_method(kind, name, self._lightning_call)
+        if kind := self._new_trainer_in("transformers.trainer"):
+            from oomguard.integrations.transformers.guard import GUARDED_METHODS
+
+            for name in GUARDED_METHODS:
+                replace_method(kind, name, partial(self._transformers_call, name))
+
+    def _new_trainer_in(self, module: str) -> type | None:
+        kind: type | None = getattr(sys.modules.get(module), "Trainer", None)
+        if kind is None or kind in self._patched:
+            return None
+        self._patched.add(kind)
+        return kind
+
+    def _lightning_call(self, method: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        from oomguard.integrations.lightning.callback import OOMGuard
+
+        guard = next((one for one in trainer.callbacks if isinstance(one, OOMGuard)), None)
+        if guard is None:  # If `configure_callbacks` returns one, Lightning puts that in its place.
+            trainer.callbacks.insert(0, guard := OOMGuard(**self._flags))
+            vars(guard)[_ATTRIBUTE] = True
+        self._say_who_guards(_ATTRIBUTE in vars(guard), trainer.is_global_zero)
+        if self._check is not None:
+            self._check.prepare_lightning(trainer)
+        with paused():
+            return method(trainer, *args, **kwargs)
+
+    def _transformers_call(
+        self, name: str, method: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        from oomguard.integrations.transformers.guard import TrainerGuard, has_guard
+
+        call: Callable[..., Any] = partial(method, trainer)
+        if not has_guard(trainer):
+            if _ATTRIBUTE not in vars(trainer):
+                vars(trainer)[_ATTRIBUTE] = TrainerGuard(trainer, self._options)
+            call = vars(trainer)[_ATTRIBUTE].guarded(name, call)
+        self._say_who_guards(not has_guard(trainer), trainer.is_world_process_zero())
+        if self._check is not None and name == "train":
+            self._check.prepare_transformers(trainer)
+        with paused():
+            return call(*args, **kwargs)
+
+    def _say_who_guards(self, is_added: bool, is_main_process: bool) -> None:
+        if is_added and self._check is not None:
+            self._check.note_added_guard()
+        if is_main_process and is_added and self._options.enabled:
+            self._say_once("the Trainer has been given a guard.")
+        elif is_main_process and self._flags and not is_added:
+            self._say_once("the Trainer has a guard already, so the command's options do not apply to it.")
+
+    def _first_backward(self, backward: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        self._restore_backward()
+        if not is_in_guard():
+            is_paged = current_pager() is not None and torch.cuda.is_initialized()
+            state = "is protected by paging alone, which is slow" if is_paged else "cannot be paged here"
+            self._say_once(f"the loop at {users_line()} has no guard, and {state}. {faster_way()}")
+        backward(*args, **kwargs)
+
+    def _note_oom(self, error: BaseException) -> None:
+        logger.warning(
+            f"oomguard: out of memory at {users_line()} ({amounts(error)}). Paging tensors to CPU memory, "
+            "which leaves the result unchanged."
+        )
+
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            logger.info(f"oomguard: {text}")

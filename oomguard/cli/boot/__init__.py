@@ -1,0 +1,1 @@
+"""The commands put this folder on `PYTHONPATH`, so that Python imports its `sitecustomize` at start-up."""

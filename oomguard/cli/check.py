@@ -1,0 +1,124 @@
+"""Runs in the script's own process for `oomguard check`: holds it at its first batches, to rehearse."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from oomguard.cli.own_loop import faster_way, is_in_guard, line_of, replace_method, users_line
+from oomguard.cli.rehearsal import Rehearsal
+from oomguard.cli.table import RESULT_FILE, Result
+from oomguard.core import Core
+from oomguard.introspection.schemas import tensors_in
+from oomguard.memory.host.budget import why_host_cannot_help
+from oomguard.optimizer.replay import is_replayable
+from oomguard.paging.card import card_of
+from oomguard.paging.scope import current_pager
+from oomguard.step.interface import Backward, Outcome, Step
+
+_SECONDS_TO_BE_ENDED = 60  # After these, the command must be gone, and the script ends by itself.
+
+
+class _HasEvaluated(BaseException):
+    """Ends an evaluation that the check itself has begun."""
+
+
+class Check:
+    """Takes the place of `Core.train` and `Core.evaluate`, and ends the script before anything trains."""
+
+    def __init__(self, folder: str) -> None:
+        self._file, self._result = Path(folder, RESULT_FILE), Result()
+        self._has_evaluated = self._is_in_step = self._evaluates_itself = False
+        replace_method(Core, "train", self._train)
+        replace_method(Core, "evaluate", self._evaluate)
+        replace_method(torch.autograd, "backward", self._backward)
+
+    def note_added_guard(self) -> None:
+        self._result.needs_command = True
+
+    def prepare_lightning(self, trainer: Any) -> None:
+        trainer.num_sanity_val_steps = 1
+
+    def prepare_transformers(self, trainer: Any) -> None:
+        from transformers import TrainerCallback
+
+        def on_train_begin(*_: Any, **__: Any) -> None:
+            self._evaluates_itself = True
+            with suppress(_HasEvaluated):
+                trainer.evaluate()
+
+        if trainer.eval_dataset is not None and not self._has_evaluated:
+            trainer.add_callback(
+                type("EvaluateFirst", (TrainerCallback,), {"on_train_begin": on_train_begin})
+            )
+
+    def _evaluate(self, evaluate: Callable[..., Outcome | None], core: Core, step: Step, batch: Any) -> Any:
+        if self._is_in_step:
+            return Outcome(step.forward(batch), [1])
+        self._is_in_step = True
+        try:
+            if not self._has_evaluated:
+                self._has_evaluated = True
+                Rehearsal(core, step, batch, None).add_to(self._result)
+                self._write()
+            if self._evaluates_itself:
+                self._evaluates_itself = False
+                raise _HasEvaluated
+            return evaluate(core, step, batch)
+        finally:
+            self._is_in_step = False
+
+    def _train(self, _: object, core: Core, step: Step, batch: Any, backward: Backward) -> NoReturn:
+        self._is_in_step, result = True, self._result
+        Rehearsal(core, step, batch, backward).add_to(result)
+        for optimizer in (one for one in core.model_index.optimizers if not is_replayable(one)):
+            where = line_of(inspect.unwrap(type(optimizer).step)) or users_line()
+            result.notes.append(
+                f"{where}: {type(optimizer).__name__} is not one of torch's optimizers that the guard can "
+                "replay, so its step is watched, and may take about three times as long."
+            )
+        result.unchecked += [] if self._has_evaluated else ["evaluation, since none came before training"]
+        result.unchecked.append("the optimizer's step and the memory of its state; callbacks; later batches")
+        self._finish()
+
+    def _backward(self, backward: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
+        """Outside a guarded step, this is a loop that has no guard."""
+        if self._is_in_step:
+            return backward(tensors, *args, **kwargs)
+        result, device = self._result, next(iter(tensors_in([tensors])), torch.empty(0)).device
+        obstacle = why_host_cannot_help(device) or card_of(device).pool.obstacle()
+        if not obstacle and current_pager() is None:
+            obstacle = 'the guard is off, or "offload" is not among the remedies'
+        state = f"cannot be paged, because {obstacle}" if obstacle else "is paged under `oomguard run`"
+        result.notes += f"{users_line()}: this loop has no guard, and {state}. {faster_way()}".splitlines()
+        result.unchecked.append("a retry and the remedies, which need a guard around the step")
+        result.needs_command |= not is_in_guard()
+        result.dangers += ["an OOM in its loop would end it"] if obstacle else []
+        self._finish()
+
+    def _write(self) -> None:
+        draft = self._file.with_suffix(f".{os.getpid()}")
+        draft.write_text(json.dumps(asdict(self._result)))
+        draft.replace(self._file)
+
+    def _finish(self) -> NoReturn:
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        if dist.is_available() and dist.is_initialized():
+            with suppress(RuntimeError):  # A rank that has passed the barrier may have been ended already.
+                dist.barrier()
+        self._result.is_final = True
+        self._write()
+        time.sleep(_SECONDS_TO_BE_ENDED)
+        os._exit(1)

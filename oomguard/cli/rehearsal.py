@@ -1,0 +1,286 @@
+"""Runs one batch through the real retry loop several times, and refuses each attempt until a remedy is on."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from oomguard.batches import Batch, cloned
+from oomguard.caveats import Caveat, verdict_of
+from oomguard.cli.own_loop import line_of, users_line
+from oomguard.cli.table import Result
+from oomguard.context import RunContext
+from oomguard.core import Core
+from oomguard.errors import CannotRecover
+from oomguard.introspection.operators import Run, arguments_of, name_of, watching
+from oomguard.introspection.schemas import Call, storages_in
+from oomguard.log import logger
+from oomguard.memory.device import in_use, peak
+from oomguard.options import Options
+from oomguard.paging.scope import paused
+from oomguard.patching import patched
+from oomguard.remedies import Plan, remedy_class
+from oomguard.remedies.base import OFFLOAD, SPLIT
+from oomguard.reporting.journal import PAGING, Journal
+from oomguard.split.observers import HostMeter
+from oomguard.step.attempt import run_batch
+from oomguard.step.batch_run import BatchRun, StepProfile
+from oomguard.step.concurrency import CallSlot, ConcurrencyLimiter
+from oomguard.step.evaluation import Evaluation
+from oomguard.step.interface import Backward, Step
+from oomguard.step.retry import roll_back_for_good
+from oomguard.step.training import Training
+from oomguard.testing import memory_limit
+from oomguard.units import format_bytes
+
+_TIMED_RUNS = 3  # The quickest counts.
+_SLOW = 3  # Times the batch as it is.
+_RESULTS = {"exact": "exact", "unchecked": "unchecked", "inexact": "not exact"}
+
+Fits = Callable[[Plan], bool]
+
+
+@dataclass
+class Trial:
+    """One row of the table. Without a `plan`, the batch could not run that way."""
+
+    plan: Plan | None = None
+    caveats: list[Caveat] = field(default_factory=list)
+    reason: str = ""  # Why there is no plan.
+    met_oom: bool = False
+    memory: int = 0
+    seconds: float = float("inf")
+
+
+class Rehearsal:
+    """Nothing that it does is learned or counted. `backward` is None for an evaluation batch."""
+
+    def __init__(self, core: Core, step: Step, batch: Any, backward: Backward | None) -> None:
+        self._core, self._step, self._batch, self._backward = core, step, batch, backward
+        self._kind = "evaluation" if backward is None else "training"
+        self._device = core.model_index.device()
+        # The first of the user's lines at which the step does each of some things.
+        self._lines: dict[str, str] = {}
+        self._run: BatchRun | None = None
+
+    def add_to(self, result: Result) -> None:
+        self._core.model_index.refresh()
+        with patched(logger, "disabled", True), paused():
+            as_it_is, remedies = self._try(self._core.options, lambda plan: True, self._finding_lines), {}
+            for name in self._remedy_names():
+                remedies[name] = self._try_remedy(name, as_it_is)
+            after_oom = self._try_oom(as_it_is, {name for name, trial in remedies.items() if trial.plan})
+        trials = {"as it is": as_it_is, "after an OOM": after_oom, **remedies}
+        title = f"{self._kind.capitalize()}: a batch of {Batch(self._batch).describe()} on {self._device}"
+        result.tables[title] = [self._row(name, trial, name in remedies) for name, trial in trials.items()]
+        result.notes += self._notes(trials, as_it_is)
+        if after_oom.plan is None:
+            result.dangers.append(f"an OOM in {self._kind} would stop it")
+
+    # Trials.
+
+    def _remedy_names(self) -> list[str]:
+        allowed = self._core.options.remedies
+        names = [name for name in allowed if self._backward or remedy_class(name).helps_evaluation]
+        return names + [PAGING] * (OFFLOAD in allowed)
+
+    def _try_remedy(self, name: str, as_it_is: Trial) -> Trial:
+        """It runs alone, and even where it is not exact."""
+        options = self._core.options
+        names = [OFFLOAD if name == PAGING else name, *[SPLIT] * (options.micro_batch_size is not None)]
+        options = replace(options, remedies=list(dict.fromkeys(names)), strict=False)
+        if name != PAGING:
+            trial = self._try(options, lambda plan: name in plan.remedies and not plan.is_paged, name=name)
+            is_idle = trial.plan is not None and name not in trial.plan.remedies
+            return Trial(reason="it finds nothing to do in this step") if is_idle else trial
+        if obstacle := self._core.offloader.obstacle(self._device):
+            return Trial(reason=obstacle)
+        # The pager moves only what does not fit, so it gets half of the room that the batch has taken.
+        room = max(as_it_is.memory - in_use(self._device), 0) // 2
+        with memory_limit(room, self._device) if as_it_is.plan and not as_it_is.met_oom else nullcontext():
+            return self._try(options, lambda plan: plan.is_paged)
+
+    def _try_oom(self, as_it_is: Trial, useful: set[str]) -> Trial:
+        """The batch does not fit until a remedy that does something is on. A real OOM has shown that too."""
+        if (usual := as_it_is.plan) is None or as_it_is.met_oom:
+            return as_it_is
+        return self._try(
+            self._core.options,
+            lambda plan: (
+                not plan.is_same_as(usual) and (plan.is_paged or not useful.isdisjoint(plan.remedies))
+            ),
+        )
+
+    def _try(
+        self,
+        options: Options,
+        fits: Fits,
+        around_first: Callable[[], AbstractContextManager[object]] = nullcontext,
+        name: str | None = None,
+    ) -> Trial:
+        """Each rank runs as many batches as the others, whatever becomes of them."""
+        options = replace(options, wait=0, on_failure="raise", grow=False)
+        context = self._core.new_context(self._backward is not None, options, Journal())
+        trial, meter = Trial(), HostMeter()
+        profile = StepProfile(uses_cuda_graphs=self._core.uses_cuda_graphs(self._step))
+        is_measured_by_hand = self._device.type != "cuda"
+        arounds: list[AbstractContextManager[object]]
+        arounds = [around_first(), *[nullcontext()] * _TIMED_RUNS, *[watching(meter)] * is_measured_by_hand]
+        for index, around in enumerate(arounds):
+            seconds, reason = self._run_once(context, profile, fits, around)
+            assert self._run is not None
+            trial.met_oom |= bool(self._run.failures)
+            if reason is not None:
+                trial.reason = trial.reason or self._obstacle_to(name) or reason
+                if self._core.ranks.count == 1:
+                    break
+            elif 0 < index <= _TIMED_RUNS:
+                trial.seconds, trial.memory = min(trial.seconds, seconds), peak(self._device)
+                trial.plan, trial.caveats = self._run.plan, self._run.caveats()
+        if is_measured_by_hand:
+            trial.memory = meter.peak + sum(one.nbytes() for one in storages_in(self._held()))
+        return replace(trial, plan=None) if trial.reason else trial
+
+    def _run_once(
+        self, context: RunContext, profile: StepProfile, fits: Fits, around: AbstractContextManager[object]
+    ) -> tuple[float, str | None]:
+        """Returns the seconds, and why the run would stop, if it would."""
+        core, reason = self._core, None
+
+        def forward(batch: Any) -> Any:
+            output = self._step.forward(batch)
+            if not run.is_checking and not fits(run.plan):  # Only now, so that the retry has most to undo.
+                raise torch.OutOfMemoryError("This rehearses running out of memory.")
+            return output
+
+        step = replace(self._step, forward=forward, origin=self._step.origin or self._step.forward)
+        self._run = None
+        for parameter in core.model_index.parameters() if self._backward else ():
+            parameter.grad = None
+        with CallSlot(ConcurrencyLimiter()) as slot:
+            run = self._run = BatchRun(context, step, cloned(self._batch), profile, slot, core.step_number())
+            runner = (
+                Training(run, replace(self._backward), core.updates, None)
+                if self._backward
+                else Evaluation(run)
+            )
+            if self._device.type == "cuda":
+                torch.cuda.reset_peak_memory_stats(self._device)
+            began = self._now()
+            with core.ranks.batch(context.training, run.save_buffers), around:
+                try:
+                    run_batch(runner)
+                except CannotRecover as stop:
+                    reason = str(stop)
+                    self._roll_back(runner)
+                finally:
+                    run.close()
+        return self._now() - began, reason
+
+    def _roll_back(self, runner: Training | Evaluation) -> None:
+        try:
+            roll_back_for_good(runner)
+        except CannotRecover:  # Nothing trains on these weights.
+            runner.abort()
+        runner.finish(skipped=True)
+
+    def _now(self) -> float:
+        if self._device.type != "cpu":
+            torch.accelerator.synchronize(self._device)
+        return time.perf_counter()
+
+    def _held(self) -> Iterator[torch.Tensor]:
+        yield from self._core.model_index.parameters()
+        yield from Batch(self._batch).tensors()
+
+    def _obstacle_to(self, name: str | None) -> str | None:
+        run = self._run
+        if name is None or run is None or run.size is None:
+            return None
+        if name == SPLIT:
+            is_single = run.batch.rows == 1 and "the batch has one sample"
+            return run.batch.refusal or run.obstacle_to_splitting() or is_single or None
+        return run.context.planner.obstacle(name, run.request())
+
+    # The user's lines.
+
+    @contextmanager
+    def _finding_lines(self) -> Iterator[None]:
+        """Notes where the step does what keeps a batch whole. The guard's messages name no line for these."""
+        weights, is_on = set(map(id, storages_in(self._core.model_index.parameters()))), True
+
+        def note(what: str) -> None:
+            if is_on and self._run is not None and self._run.step_is_running and what not in self._lines:
+                self._lines[what] = ""  # Finding the line may open files.
+                self._lines[what] = users_line()
+
+        def observe(run: Run, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            if "batch_norm" in name_of(op) and arguments_of(op, args, kwargs).get("training", True):
+                note("BatchNorm")
+            elif written := set(map(id, storages_in(Call(op, args, kwargs).targets()))):
+                assert self._run is not None
+                if written & weights:
+                    note("changes the weights")
+                elif self._run.size and written & set(map(id, storages_in(self._run.batch.tensors()))):
+                    note("of its batch in place")
+            return run(op, args, kwargs)
+
+        def audit(event: str, args: tuple[Any, ...]) -> None:
+            if event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR):
+                note("a file")
+
+        sys.addaudithook(audit)
+        try:
+            with watching(observe):
+                yield
+        finally:
+            is_on = False
+
+    def _line_for(self, text: str) -> str:
+        """That of the deed which this message of the guard's is about, or else of the step."""
+        step = self._step.origin or self._step.forward
+        functions = (inspect.unwrap(getattr(step, "func", step)), self._core.model_index.model.forward)  # type: ignore[arg-type]
+        deeds = (line for what, line in self._lines.items() if what in text)
+        return next(filter(None, (*deeds, *map(line_of, functions))), None) or users_line()
+
+    # The table.
+
+    def _row(self, name: str, trial: Trial, is_remedy: bool) -> list[str]:
+        if trial.plan is None:
+            is_brief = is_remedy and not trial.reason.endswith(".")
+            return [
+                name,
+                "no help" if is_remedy else "stops",
+                "",
+                "",
+                trial.reason if is_brief else "see below",
+            ]
+        result = _RESULTS[verdict_of(caveat.level for caveat in trial.caveats)]
+        how = trial.plan.describe() + ", after a real OOM" * (trial.met_oom and name == "as it is")
+        return [name, result, format_bytes(trial.memory), f"{1000 * trial.seconds:,.1f} ms", how]
+
+    def _notes(self, trials: dict[str, Trial], as_it_is: Trial) -> list[str]:
+        """Each text is given once, with the rows that it is about."""
+        rows: dict[str, list[str]] = {}
+        for name, trial in trials.items():
+            for text in [*map(str, trial.caveats), *[trial.reason] * trial.reason.endswith(".")]:
+                rows.setdefault(text, []).append(name)
+        notes = [
+            f"{self._line_for(text)} ({self._kind}, {', '.join(names)}): {text}"
+            for text, names in rows.items()
+        ]
+        after_oom = trials["after an OOM"]
+        if after_oom.plan and (factor := after_oom.seconds / as_it_is.seconds) > _SLOW:
+            line = self._line_for(" ".join(rows))
+            notes.append(
+                f"{line} ({self._kind}, after an OOM): The step is slow, at {factor:.0f} times as long."
+            )
+        return notes
