@@ -63,6 +63,16 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     assert "__builtins__" in names, "no block has run"
 
 
+def test_each_recipe_names_scenarios_that_exist():
+    rows = [line for line in (ROOT / "docs/recipes.md").read_text().splitlines() if line.startswith("| ")]
+    for row in rows[1:]:
+        links = re.findall(r"\[(`[^]]*)\]\(\.\./(tests/[^)]*)\)", row)
+        assert links, row
+        for names, file in links:
+            defined = re.findall(r"^(?:class|def) (\w+)", (ROOT / file).read_text(), re.MULTILINE)
+            assert set(re.findall(r"\w+", names)) <= set(defined), row
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
     prose = BLOCK.sub("", page.read_text())

@@ -23,6 +23,7 @@ from tests.scenarios.base import (
     WHOLE,
     WIDTH,
     Accepted,
+    Encoder,
     EqualOrStops,
     InjectionLeft,
     LeftOut,
@@ -206,6 +207,41 @@ class Mixup(Scenario):
         partner = torch.randperm(len(x), device=x.device)
         scores = self.net(0.7 * x + 0.3 * x[partner])
         return 0.7 * F.cross_entropy(scores, y) + 0.3 * F.cross_entropy(scores, y[partner])
+
+
+class MixupBeforeTheStep(Scenario):
+    """Each sample then carries its own mixed target."""
+
+    right = SPLIT
+
+    def before_batch(self, index, batch):
+        partner, targets = torch.arange(ROWS).roll(index + 1), F.one_hot(batch["y"], CLASSES).double()
+        batch.update(
+            {name: 0.7 * rows + 0.3 * rows[partner] for name, rows in (("x", batch["x"]), ("y", targets))}
+        )
+
+
+class Teacher(Scenario):
+    right, frameworks = SPLIT, EVERY_FRAMEWORK
+
+    def build(self):
+        self.teacher = Encoder().requires_grad_(False)
+
+    def step(self, batch):
+        with torch.no_grad():
+            targets = self.teacher(batch["x"]).softmax(-1)
+        return self.loss(batch) + F.kl_div(
+            self.net(batch["x"]).log_softmax(-1), targets, reduction="batchmean"
+        )
+
+
+class MomentumEncoderMovedAfterTheStep(Teacher):
+    frameworks = Scenario.frameworks
+
+    @torch.no_grad()
+    def after_batch(self, optimizer):
+        for slow, fast in zip(self.teacher.parameters(), self.net.parameters(), strict=True):
+            slow.lerp_(fast, 0.1)
 
 
 class PaddedToTheLargest(Scenario):
