@@ -71,7 +71,7 @@ def test_the_history_stays_bounded_over_a_million_steps():
     for step in range(1_000_000):
         journal.batch_done(step, True, (8,), {}, torch.device("cpu"))
         if step % 100 == 0:
-            journal.oom(Failure(error, step, "forward", True, "", ""), 0.0)
+            journal.oom(Failure(error, step, "forward", True, "", ""))
 
     assert len(journal.history.points) < MAX_POINTS and len(journal.history.events) == MAX_EVENTS
     assert journal.history.points[0].step == 0 and journal.history.points[-1].step > 990_000
