@@ -14,7 +14,6 @@ _NOTHING = nullcontext()
 # Writes the last checkpoint and adds the outcome to the error. The second argument says why it may not.
 Save = Callable[[OutOfRemedies, str | None], None]
 NO_AGREEMENT = "the ranks could not agree on the stop"
-LEFT_TO_ANOTHER_RANK = "another rank has seen to it"  # The error has that rank's outcome already.
 
 
 class Ranks:

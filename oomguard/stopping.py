@@ -14,7 +14,7 @@ from oomguard.memory.leaks import LeakWatch
 from oomguard.memory.recognise import figures, is_oom
 from oomguard.paging.offloader import Offloader
 from oomguard.patching import weakly
-from oomguard.ranks import LEFT_TO_ANOTHER_RANK, Ranks, Save
+from oomguard.ranks import Ranks, Save
 from oomguard.remedies import Plan
 from oomguard.reporting.diagnosis import Situation, diagnose
 from oomguard.reporting.failure import Failure
@@ -59,10 +59,7 @@ class Stopper:
 
     def from_other_rank(self, error: BaseException) -> OutOfRemedies | None:
         """Another rank's stop, if that is all that `error` means."""
-        stop = None if isinstance(error, OutOfRemedies) else self._ranks.reason_to_stop(error)
-        if stop is not None:
-            self.on_stop(stop, LEFT_TO_ANOTHER_RANK)
-        return stop
+        return None if isinstance(error, OutOfRemedies) else self._ranks.reason_to_stop(error)
 
     def after_batch(self, runner: Runner, reason: StopReason) -> OutOfRemedies:
         run, text, why_not_saved = runner.run, reason.text, _TORN if reason.is_torn else None
@@ -99,10 +96,10 @@ class Stopper:
         reason = "There is no room even for a scalar, such as a logged value or the loss scale."
         return self.stop([self._headline(failure), reason, diagnosis.text], diagnosis, _IN_MID_BATCH)
 
-    def outside_step(self, failure: Failure, place: Place, why_not_saved: str | None) -> OutOfRemedies:
+    def outside_step(self, failure: Failure, place: Place) -> OutOfRemedies:
         diagnosis = self._diagnose(failure, place=place)
         reason = "That is outside the step, where the guard cannot try again."
-        return self.stop([self._headline(failure), reason, diagnosis.text], diagnosis, why_not_saved)
+        return self.stop([self._headline(failure), reason, diagnosis.text], diagnosis, None)
 
     def stop(self, lines: Sequence[str], diagnosis: Diagnosis, why_not_saved: str | None) -> OutOfRemedies:
         error = OutOfRemedies("oomguard: " + "\n".join(filter(None, lines)), diagnosis)

@@ -74,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
         )
         for name, (value, meaning) in _FLAGS.items():
             own.add_argument(f"--{name.replace('_', '-')}", metavar=value, help=meaning)
-            if "_" in name:
+            if "_" in name:  # As the Trainer's users write their flags.
                 own.add_argument(f"--{name}", help=argparse.SUPPRESS)
     return parser
 

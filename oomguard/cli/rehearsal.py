@@ -30,6 +30,7 @@ from oomguard.patching import patched
 from oomguard.remedies import Plan, remedy_class
 from oomguard.remedies.base import OFFLOAD, SPLIT
 from oomguard.reporting.journal import PAGING, Journal
+from oomguard.reporting.report import VERDICT_WORDS
 from oomguard.split.observers import HostMeter
 from oomguard.step.attempt import run_batch
 from oomguard.step.batch_run import BatchRun, StepProfile
@@ -43,7 +44,6 @@ from oomguard.units import format_bytes
 
 _TIMED_RUNS = 3  # The quickest counts.
 _SLOW = 3  # Times the batch as it is.
-_RESULTS = {"exact": "exact", "unchecked": "unchecked", "inexact": "not exact"}
 
 Fits = Callable[[Plan], bool]
 
@@ -263,7 +263,7 @@ class Rehearsal:
                 "",
                 trial.reason if is_brief else "see below",
             ]
-        result = _RESULTS[verdict_of(caveat.level for caveat in trial.caveats)]
+        result = VERDICT_WORDS[verdict_of(caveat.level for caveat in trial.caveats)]
         how = trial.plan.describe() + ", after a real OOM" * (trial.met_oom and name == "as it is")
         return [name, result, format_bytes(trial.memory), f"{1000 * trial.seconds:,.1f} ms", how]
 

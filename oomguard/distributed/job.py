@@ -16,7 +16,7 @@ from oomguard.distributed.store_channel import DO_NOT_SAVE, StoreChannel
 from oomguard.distributed.tape import CANNOT_SPLIT, Tape
 from oomguard.errors import CannotRecover, OutOfRemedies, append_line
 from oomguard.log import logger
-from oomguard.ranks import LEFT_TO_ANOTHER_RANK, NO_AGREEMENT, Ranks, Save
+from oomguard.ranks import NO_AGREEMENT, Ranks, Save
 
 
 class DistributedRanks(Ranks):
@@ -63,7 +63,7 @@ class DistributedRanks(Ranks):
             append_line(own, DO_NOT_SAVE)
             return super().stop(own, NO_AGREEMENT, save)
         logger.error(str(own))
-        return super().stop(first, LEFT_TO_ANOTHER_RANK, save)
+        return first  # It has that rank's checkpoint already.
 
     def reason_to_stop(self, error: BaseException) -> OutOfRemedies | None:
         return self._channel.read_stop() if isinstance(error, RuntimeError) else None

@@ -28,6 +28,7 @@ from oomguard.paging.scope import paging
 from oomguard.reporting.failure import Failure
 from oomguard.reporting.journal import Journal
 from oomguard.reporting.places import Framework, Place
+from oomguard.resume.adapter import Adapter
 
 
 def _located(error: BaseException, framework: Framework, step: int) -> tuple[Place, Failure]:
@@ -57,6 +58,7 @@ class BaseRun(ABC):
     """A run is one call of a Trainer. It holds the patches that route the Trainer's steps through a core."""
 
     _FRAMEWORK: ClassVar[Framework]
+    adapter: Adapter
 
     def __init__(self, guard: GuardOfRuns[Any]) -> None:
         self._guard, self._options, self._journal = guard, guard._options, guard._journal
@@ -99,7 +101,7 @@ class BaseRun(ABC):
             stop = core.stopper.stop(lines, Diagnosis(), None)
         else:
             self._journal.oom(failure)
-            stop = core.stopper.outside_step(failure, place, None)
+            stop = core.stopper.outside_step(failure, place)
         return stop
 
     def close(self) -> None:
@@ -131,7 +133,7 @@ class BaseRun(ABC):
             return function(*args, **kwargs)
 
     def _note_paged(self, place: str, error: BaseException) -> None:
-        self._journal.paged(Failure.of(error, self._step_number(), place, training=True))
+        self._journal.paged(Failure.of(error, self.adapter.step_number(), place, training=True))
 
     def _bookkeeping(self) -> AbstractContextManager[object]:
         return (self._core or self.core()).bookkeeping()
@@ -143,9 +145,6 @@ class BaseRun(ABC):
     @abstractmethod
     def _device(self) -> torch.device:
         """Where the Trainer puts the model."""
-
-    @abstractmethod
-    def _step_number(self) -> int: ...
 
     @abstractmethod
     def _build_core(self) -> Core: ...
@@ -171,7 +170,7 @@ class GuardOfRuns(BaseGuard, Generic[RunT]):
         self._journal.oom(failure)
         core = Core(model, [], self._options, self._journal)
         with closing(core.ranks):
-            stop = core.stopper.outside_step(failure, place, None)
+            stop = core.stopper.outside_step(failure, place)
         append_line(stop, "No checkpoint was written, because no run was under way.")
         return stop
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from oomguard.remedies import remedy_class
 from oomguard.reporting.journal import Journal
 
-_VERDICTS = {"exact": "exact", "unchecked": "unchecked", "inexact": "not exact"}
+VERDICT_WORDS = {"exact": "exact", "unchecked": "unchecked", "inexact": "not exact"}
 _MAX_REPORTED = 10
 _NO_RUN = (
     "this guard has guarded no run. If a library has copied its callbacks, ask the copy: "
@@ -53,7 +53,7 @@ def _cost(journal: Journal) -> str:
 
 
 def _result(journal: Journal) -> str:
-    verdict = f"{_VERDICTS[journal.stats.verdict]}. {_listed(journal, 'inexact', 'unchecked')}".strip()
+    verdict = f"{VERDICT_WORDS[journal.stats.verdict]}. {_listed(journal, 'inexact', 'unchecked')}".strip()
     if journal.ended_by is None:
         return f"Result: {verdict}"
     return f"Result: the run did not finish ({journal.ended_by}). Its steps until then: {verdict}"

@@ -93,7 +93,7 @@ class PendingStep:
     """
 
     def __init__(self, model: nn.Module, optimizer: Optimizer, restore: Callable[[], None]) -> None:
-        self._model, self._optimizer, self._restore = model, optimizer, restore
+        self._model, self._restore = model, restore
         self._buffers = {name: buffer.to("cpu", copy=True) for name, buffer in model.named_buffers()}
         self._hook = optimizer.register_step_pre_hook(self._before_step)
         self._pending = True

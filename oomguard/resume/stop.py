@@ -14,7 +14,7 @@ from oomguard.errors import CannotRecover, OutOfRemedies, append_line
 from oomguard.introspection.objects import class_names
 from oomguard.memory.host_tensors import release_reserve
 from oomguard.patching import patched, weakly
-from oomguard.ranks import LEFT_TO_ANOTHER_RANK, Ranks
+from oomguard.ranks import Ranks
 from oomguard.resume.host import HostCheck
 from oomguard.resume.keeper import Keeper
 
@@ -68,7 +68,7 @@ class Stops:
             keeper.wait_for_the_last_step()
 
     def _on_stop(self, error: OutOfRemedies, obstacle: str | None) -> None:
-        if obstacle != LEFT_TO_ANOTHER_RANK and self._keeper.adapter.has_work_to_keep():
+        if self._keeper.adapter.has_work_to_keep():
             stop(error, self._keeper, self.ranks, obstacle)
 
 

@@ -72,7 +72,7 @@ def test_a_trainer_gets_a_guard(tmp_path, framework):
 
 
 def test_a_trainer_keeps_the_guard_that_it_has(tmp_path):
-    printed = oomguard("run", "--micro-batch-size=2", JOB, "lightning", "--guard", cwd=tmp_path)
+    printed = oomguard("run", "--micro_batch_size=2", JOB, "lightning", "--guard", cwd=tmp_path)
 
     assert "has a guard already" in printed and "has been given" not in printed
 

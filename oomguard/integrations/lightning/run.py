@@ -122,9 +122,6 @@ class Run(BaseRun):
         device: torch.device = self._strategy.root_device
         return device
 
-    def _step_number(self) -> int:
-        return int(self.trainer.global_step)
-
     def _was_interrupted(self, error: BaseException, place: str) -> None:
         self.adapter.was_interrupted(error, place)
 

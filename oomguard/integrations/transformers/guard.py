@@ -66,6 +66,7 @@ class Run(BaseRun):
     """A run patches the Trainer's own objects and never the model, which stays safe to save and copy."""
 
     _FRAMEWORK = TRAINER
+    adapter: TrainerAdapter
 
     def __init__(self, trainer: Any, guard: GuardOfRuns[Run], training: bool) -> None:
         _refuse_unsupported(trainer)
@@ -80,7 +81,7 @@ class Run(BaseRun):
         self._patches.enter_context(collecting_for(self.core))
         if self._device().type == "cuda":
             self._page_what_runs_once()
-        self._patches.callback(protect_transfers(self._loaders, self.core))
+        self._patches.callback(protect_transfers(self.adapter.loaders, self.core))
         self._patches.enter_context(Internals(trainer).counting_items_within(self._bookkeeping))
         if training:
             self._patch_training()
@@ -96,17 +97,9 @@ class Run(BaseRun):
     def _was_interrupted(self, error: BaseException, place: str) -> None:
         self.adapter.keeper.was_interrupted(place)
 
-    def _loaders(self) -> list[Any]:
-        """Those of the Trainer's own loops."""
-        handler = self._trainer.callback_handler
-        return [handler.train_dataloader, handler.eval_dataloader]
-
     def _device(self) -> torch.device:
         device: torch.device = self._trainer.args.device
         return device
-
-    def _step_number(self) -> int:
-        return int(self._trainer.state.global_step)
 
     def _page_what_runs_once(self) -> None:
         trainer, enter = self._trainer, self._patches.enter_context
