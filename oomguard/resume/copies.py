@@ -126,11 +126,15 @@ class WeightsMark:
             return True
         if self._values is None:
             return False
-        now, then = list(map(_spread, self._sampled)), host_copy(self._values)
-        if sum(map(len, now)) != len(then):
-            return True
-        pairs = zip(now, then.split(list(map(len, now))), strict=True)
-        return not all(has_same_values(host_copy(one).to(then.dtype), kept) for one, kept in pairs)
+        # One value at a time, since copying a strided view would allocate on a device that may be full.
+        then, values = (
+            host_copy(self._values),
+            [one for tensor in self._sampled for one in _spread(tensor.detach())],
+        )
+        now = host_zeros([len(values)], then.dtype)
+        for target, value in zip(now, values, strict=True):
+            target.copy_(host_copy(value))
+        return not has_same_values(now, then)
 
 
 def worth_sampling(parameters: Sequence[Tensor]) -> list[Tensor]:
