@@ -7,12 +7,12 @@ import pytest
 from accelerate.utils import DataLoaderConfiguration, ProjectConfiguration
 from torch.utils.data import DataLoader
 
-from oomguard import AccelerateGuard, OutOfRemedies
+from oomguard import AccelerateGuard, OutOfRemedies, last_checkpoint
 from tests import runs
 from tests.integrations.loops import fresh_accelerator
 from tests.integrations.modules import loader
 from tests.resume import parts
-from tests.resume.loops import Loop
+from tests.resume.loops import Loop, Script, kill
 from tests.resume.parts import BATCHES, ROWS, Samples, Stream, shuffled, squeeze
 from tests.runs import warnings_in
 
@@ -75,6 +75,18 @@ def test_numbered_checkpoints_are_left_alone_and_nothing_is_registered(tmp_path)
 
     assert [path.name for path in (tmp_path / "project" / "checkpoints").iterdir()] == ["checkpoint_0"]
     assert error.checkpoint.startswith(str(tmp_path / "stops")) and not list(tmp_path.rglob("custom_*"))
+
+
+@pytest.mark.parametrize("limit", [1, 2])
+def test_kills_during_saves_leave_the_last_whole_checkpoint(tmp_path, limit):
+    script, folder = Script(tmp_path, "report save", limit=limit), tmp_path / "checkpoints"
+
+    for _ in range(2):
+        script.kill((1, "save"), lambda: script.accelerator.register_save_state_pre_hook(kill))
+        assert last_checkpoint(tmp_path) == str(folder / "checkpoint_0")
+
+    script.finish_and_compare()
+    assert sorted(path.name for path in folder.iterdir()) == ["checkpoint_3", "checkpoint_4"][-limit:]
 
 
 def guarded(tmp_path):

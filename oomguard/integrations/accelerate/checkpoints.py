@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -24,7 +25,7 @@ from oomguard.integrations.accelerate.position import LoopPosition
 from oomguard.log import logger
 from oomguard.patching import patched
 from oomguard.resume.copies import reloader
-from oomguard.resume.finding import RECORD_FILE
+from oomguard.resume.finding import RECORD_FILE, checkpoints_in
 from oomguard.resume.labels import Label
 from oomguard.resume.loop import LoopAdapter
 from oomguard.resume.metrics import users_variables
@@ -89,7 +90,8 @@ class AccelerateAdapter(LoopAdapter):
         )
         if is_writer and output_dir is not None and not configuration.automatic_checkpoint_naming:
             Path(output_dir, RECORD_FILE).unlink(missing_ok=True)  # The folder is not whole meanwhile.
-        folder = original(output_dir, *args, **kwargs)
+        with patched(configuration, "total_limit", None):  # Accelerate would delete before it writes.
+            folder = original(output_dir, *args, **kwargs)
         self._saved_in = str(Path(folder).absolute().parent)
         # The other ranks have written their files by the time that they give their parts.
         entries, record = self.keeper.before_saving(self.position, [self._saved_in], is_writer)
@@ -98,6 +100,8 @@ class AccelerateAdapter(LoopAdapter):
                 save(self._with_guard_state(record | entries), Path(folder, RECORD_FILE))
             except (OSError, RuntimeError) as error:
                 logger.warning(f"oomguard: {folder} lacks the run's place in its epoch ({error!r}).")
+        if is_writer and configuration.automatic_checkpoint_naming and configuration.total_limit is not None:
+            _keep_at_most(configuration.total_limit, Path(folder))
         return folder
 
     def skip_taken_numbers(self) -> None:
@@ -160,6 +164,19 @@ class AccelerateAdapter(LoopAdapter):
         unnamed = dataclasses.replace(accelerator.project_configuration, automatic_checkpoint_naming=False)
         with patched(accelerator, "project_configuration", unnamed), internals.without_loaders(accelerator):
             yield
+
+
+def _keep_at_most(limit: int, newest: Path) -> None:
+    """Delete what cannot be resumed from, and then the oldest. The last whole checkpoint always stays."""
+    whole = [Path(one.path).name for one in checkpoints_in(str(newest.parent))]
+    numbers = {
+        match[0]: int(match[1]) for match in map(_NUMBERED.fullmatch, os.listdir(newest.parent)) if match
+    }
+    names = sorted(numbers, key=lambda name: (name == newest.name, name in whole, numbers[name]))
+    for name in names[: -max(limit, 1)]:
+        if name not in whole[-1:]:
+            (newest.parent / name / RECORD_FILE).unlink(missing_ok=True)  # A kill may leave half of the rest.
+            shutil.rmtree(newest.parent / name, ignore_errors=True)
 
 
 def _read_record(path: Path) -> Any:
