@@ -9,10 +9,10 @@ from __future__ import annotations
 import operator
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -36,6 +36,11 @@ class _Fetch:
         return {"index": self.index, "random": storable(self.random), "states": states}
 
 
+class Listener(Protocol):
+    def loader_was_closed(self) -> None:
+        """The loop has let go of an epoch's iterator: at its end, or by a `break` or an error."""
+
+
 class Cursor:
     """A cursor sits between a framework and its loaders, and records the state before each fetch.
 
@@ -50,11 +55,16 @@ class Cursor:
     """
 
     def __init__(
-        self, loaders: Sequence[Any], begin: Callable[[], Iterator[Any]], device: torch.device, kept: int
+        self,
+        loaders: Sequence[Any],
+        begin: Callable[[], Iterator[Any]],
+        device: torch.device,
+        kept: int,
     ) -> None:
         self.loaders, self._begin, self._device = loaders, begin, device
         self.generators = Generators(device, loaders)
         self.fetched = self.openings = 0
+        self.listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
         self._stateful = list(filter(is_stateful, loaders))
         self._recent: deque[_Fetch] = deque(maxlen=kept)
         self._first: _Fetch | None = None
@@ -162,7 +172,7 @@ class Cursor:
     def _follow(self, iterator: Iterator[Any], found: list[Any]) -> Iterator[Any]:
         """Yield the batch that seeking has `found`, if any, and then the iterator's."""
         followed = _FetchIterator(lambda: found.pop() if found else self._fetch(iterator))
-        self._iterator = weakref.ref(followed)
+        self._iterator = weakref.ref(followed, partial(_tell_closed, self.listeners))
         return followed
 
     def _fetch(self, iterator: Iterator[Any]) -> Any:
@@ -181,6 +191,11 @@ class Cursor:
         fetch.batch = FetchedBatch(batch)
         self.fetched += 1
         return batch
+
+
+def _tell_closed(listeners: Iterable[Listener], _: object) -> None:
+    for listener in list(listeners):
+        listener.loader_was_closed()
 
 
 class _FetchIterator(Iterator[Any]):

@@ -63,7 +63,7 @@ class Keeper:
         self._catch_up: tuple[tuple[int, ...], Callable[[], None]] | None = None
         self._pending_step: PendingStep | None = None
         self._elsewhere: set[str] = set()  # Where the framework has saved this run.
-        self._grace, self._noting = GRACE_SECONDS, threading.Lock()
+        self._grace, self._noting = GRACE_SECONDS, threading.RLock()  # A finalizer may note.
         if directory is not False:
             keep_reserve()
 

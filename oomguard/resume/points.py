@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from enum import IntEnum
 from itertools import chain, compress
 from operator import methodcaller
 from typing import Any, NamedTuple
@@ -36,6 +37,14 @@ _GRADIENTS = "the gradients that had been collected before the open window began
 _STALE = "a large buffer or metric state holds batches already that run again."
 
 
+class Ending(IntEnum):
+    """A place in the code at an epoch's end, in a loop that can run that code only from its beginning."""
+
+    BEGINS = 0  # It is about to reset the metrics.
+    GOES_ON = 1  # A run that stops here goes on from the beginning.
+    IS_SAVED = 2  # The loop's own checkpoint goes on from here, but no later one does.
+
+
 @dataclass
 class Position:
     """A framework's description of a place between two batches.
@@ -52,6 +61,7 @@ class Position:
     describe: Callable[[], dict[str, Any]]
     spent_metrics: Collection[int] = ()
     caveat: str | None = None
+    ending: Ending | None = None
 
 
 class Counters:
@@ -93,6 +103,7 @@ class Point:
     metrics: MetricStates
     counters: Counters
     is_computed: torch.cuda.Event | None
+    metrics_before_reset: dict[str, Any] | None = None  # A reset empties the lists that `metrics` refers to.
 
     def is_stale(self) -> bool:
         return self.buffers.is_stale() or self.metrics.copies.is_stale()
@@ -103,7 +114,7 @@ class Point:
         with _beside_the_step(self.is_computed):
             pairs = zip(self.buffer_names, self.buffers.values(), strict=True)
             buffers = {name: then for name, then in pairs if not _is_same(now.get(name), then)}
-            metrics = self.metrics.as_data(self.position.spent_metrics)
+            metrics = self.metrics_before_reset or self.metrics.as_data(self.position.spent_metrics)
             kept = {"buffers": buffers, "metrics": metrics, "counters": self.counters.since_changed()}
             return self.position.describe() | kept
 
@@ -123,6 +134,7 @@ class Points:
         self._index, self.is_alone, self._allocate = ModelIndex(model), is_alone, allocate
         self._starts: deque[Point] = deque(maxlen=1 if is_alone else _KEPT_FOR_OTHER_RANKS)
         self.latest: Point | None = None
+        self._is_latest_saved = False
         self._needless: list[Point] = []
         self._parameters: Sequence[Tensor] = []
         self._marked: Sequence[Tensor] = []
@@ -143,7 +155,9 @@ class Points:
         may_wait = position.steps < max(len(optimizers), 1)
         has_gradients = may_wait and any(one.grad is not None for one in self._parameters)
         buffers = self._saved_buffers()
-        is_start = bool(position.steps or not has_gradients or not self._starts)
+        is_closed = bool(position.steps or not has_gradients)
+        is_start = (is_closed and position.ending in (None, Ending.BEGINS)) or not self._starts
+        self._is_latest_saved = is_closed and position.ending is Ending.IS_SAVED
         spare, allocate = self._drop_one(is_start), self._allocate
         self.latest = point = Point(
             position,
@@ -157,6 +171,8 @@ class Points:
         )
         if is_start:
             self._starts.append(point)
+        if position.ending is Ending.BEGINS and (start := self._starts[-1]).metrics_before_reset is None:
+            start.metrics_before_reset = start.metrics.as_data()
 
     @property
     def start(self) -> Point | None:
@@ -177,7 +193,7 @@ class Points:
         Where the window cannot be repeated, as after a momentum encoder's update, it is the latest point,
         with its gradients. That needs a single rank, and `.grad` as it was there.
         """
-        start, latest = self.start, self.latest
+        start, latest = self.latest if self._is_latest_saved else self.start, self.latest
         if start is None or latest is None:
             raise CannotRecover(NOT_BEGUN)
         has_moved = start.weights.has_changed()
@@ -199,6 +215,7 @@ class Points:
             self._needless.append(self._starts.popleft())
         for point in self._needless:
             point.position = Position((), 0, dict)  # It may hold a batch.
+            point.metrics_before_reset = None
         return self._needless.pop() if self._needless else None
 
     def _list_parameters(self, optimizers: Sequence[Optimizer]) -> None:

@@ -51,9 +51,50 @@ def test_a_stop_in_evaluation(tmp_path, batch):
     loop.finish_and_compare(loop.stop({(1, None, "evaluate"): squeeze}, first.checkpoint))
 
 
+@pytest.mark.parametrize(
+    ("ending", "place"),
+    [
+        ("decay report average evaluate", "evaluate"),
+        ("evaluate adapt decay report save evaluate2", "evaluate2"),
+        ("decay report rescore save", "rescore"),
+    ],
+)
+@pytest.mark.parametrize("batches", [None, 3, 4])  # A `break` after 4 leaves a window open.
+def test_the_code_at_an_epochs_end_counts_once(tmp_path, ending, place, batches):
+    script = Script(tmp_path, ending, gradient_accumulation_steps=3)
+    script.batches = batches
+
+    for epoch in (0, 1, 1, 2):
+        script.stop((epoch, place))
+
+    script.finish_and_compare()
+
+
+def test_an_epochs_end_that_runs_again_can_be_saved(tmp_path):
+    script = Script(tmp_path, "decay report evaluate save", limit=1)
+
+    script.stop((0, "evaluate"))
+    script.kill((1, 0))
+
+    assert last_checkpoint(tmp_path).endswith("checkpoint_1")
+    script.finish_and_compare()
+
+
+def test_an_epochs_end_that_has_changed_the_weights_is_admitted(tmp_path):
+    script = Script(tmp_path, "shrink evaluate")
+
+    assert "is not exact: the code at the epoch's end" in str(script.stop((0, "evaluate")))
+
+    script.run()
+    assert not script.guard.stats.exact
+
+
+def persistent():
+    return shuffled(dataset=Samples(0), num_workers=1, persistent_workers=True)
+
+
 def test_persistent_workers_after_a_stop_between_epochs(tmp_path):
-    loader = lambda: shuffled(dataset=Samples(0), num_workers=1, persistent_workers=True)  # noqa: E731
-    loop = Loop(tmp_path, loader, evaluates=True)
+    loop = Loop(tmp_path, persistent, evaluates=True)
 
     loop.finish_and_compare(loop.stop({(0, None, "evaluate"): squeeze}))
 

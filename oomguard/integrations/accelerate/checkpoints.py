@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import os
 import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.scheduler import AcceleratedScheduler
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from oomguard.core import Core
 from oomguard.distributed.control_group import ControlGroup
@@ -24,16 +27,18 @@ from oomguard.integrations.accelerate.loaders import RestOfEpoch
 from oomguard.integrations.accelerate.position import LoopPosition
 from oomguard.log import logger
 from oomguard.patching import patched
-from oomguard.resume.copies import reloader
+from oomguard.resume.copies import holds_tensors, reloader
 from oomguard.resume.finding import RECORD_FILE, checkpoints_in
 from oomguard.resume.labels import Label
 from oomguard.resume.loop import LoopAdapter
 from oomguard.resume.metrics import users_variables
-from oomguard.resume.points import Position
+from oomguard.resume.points import Ending, Position
 from oomguard.resume.publishing import Written, publish
+from oomguard.resume.randomness import is_loadable
 from oomguard.resume.record import Resumption, file_name, save
 
 _NUMBERED = re.compile(r"checkpoint_(\d+)")
+_SCHEDULERS = (LRScheduler, AcceleratedScheduler)
 
 
 class AccelerateAdapter(LoopAdapter):
@@ -41,8 +46,10 @@ class AccelerateAdapter(LoopAdapter):
 
     def __init__(self, core: Core, model: nn.Module, accelerator: Any) -> None:
         super().__init__(core, model)
-        self._accelerator, self._loop = accelerator, LoopPosition(accelerator)
+        self._accelerator, self._loop = accelerator, LoopPosition(accelerator, self)
         self._saved_in: str | None = None  # The directory that holds the loop's latest checkpoint.
+        # The schedulers' states and the optimizers' settings at the last epoch's end, under its number.
+        self._schedules: dict[int, Any] = {}
 
     def after_backward(self) -> None:
         self._loop.after_backward()
@@ -53,10 +60,22 @@ class AccelerateAdapter(LoopAdapter):
         if self._accelerator.sync_gradients:
             super().has_stepped(optimizer)
 
-    def position(self) -> Position | None:
+    def loader_was_closed(self) -> None:
+        """Note the last place from which all the code at an epoch's end is still to come."""
+        if (epoch := self._loop.end_epoch()) is None:
+            return
+        self.trains = True
+        with suppress(Exception):  # An error may be leaving the loop, after which the device is unusable.
+            if epoch in self._schedules:
+                self._set_back(self._schedules[epoch])
+            self._schedules = self._schedules_now(epoch)
+            self.keeper.note(self.position(Ending.BEGINS))
+
+    def position(self, ending: Ending = Ending.GOES_ON) -> Position | None:
         if not self.has_work_to_keep():
             return None
-        return self._loop.describe(self._core.batches_trained, len(self._stepped), self.in_call.depth > 0)
+        is_in_call = self.in_call.depth > 0
+        return self._loop.describe(self._core.batches_trained, len(self._stepped), is_in_call, ending)
 
     def owners(self) -> Mapping[str, object]:
         registered = enumerate(internals.registered_objects(self._accelerator))
@@ -94,7 +113,8 @@ class AccelerateAdapter(LoopAdapter):
             folder = original(output_dir, *args, **kwargs)
         self._saved_in = str(Path(folder).absolute().parent)
         # The other ranks have written their files by the time that they give their parts.
-        entries, record = self.keeper.before_saving(self.position, [self._saved_in], is_writer)
+        position = partial(self.position, Ending.IS_SAVED)
+        entries, record = self.keeper.before_saving(position, [self._saved_in], is_writer)
         if is_writer and record is not None:
             try:
                 save(self._with_guard_state(record | entries), Path(folder, RECORD_FILE))
@@ -120,8 +140,11 @@ class AccelerateAdapter(LoopAdapter):
             accelerator.load_state(os.fspath(path))
         core.batches_trained, self._earlier_batches = resumption.first["batches_trained"], 0
         load_guard(record["guard"])
-        stateful = [*self.owners().values(), *internals.prepared_schedulers(accelerator)]
-        self.keeper.resume(resumption, reloader(stateful, self.optimizers()) if resumption.reached else None)
+        stateful, optimizers = [*self.owners().values(), *self._schedulers()], self.optimizers()
+        self._schedules = record.get("schedules", {})
+        if self._schedules:  # These are set back at the epoch's end instead.
+            stateful, optimizers = [one for one in stateful if not isinstance(one, _SCHEDULERS)], []
+        self.keeper.resume(resumption, reloader(stateful, optimizers) if resumption.reached else None)
         rest = self._loop.return_to(resumption, loader)
         rest.before_first = lambda: self.keeper.restore_metrics(resumption.own, users_variables())
         if rest.epoch > resumption.first["epoch"]:  # The next epoch's start may reset them.
@@ -141,6 +164,31 @@ class AccelerateAdapter(LoopAdapter):
     def _position(self, is_training: bool) -> Position | None:
         return self.position()
 
+    def _schedulers(self) -> list[Any]:
+        registered = [one for one in self.owners().values() if isinstance(one, _SCHEDULERS)]
+        return [*internals.prepared_schedulers(self._accelerator), *registered]
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [
+            group for one in internals.prepared_optimizers(self._accelerator) for group in one.param_groups
+        ]
+
+    def _schedules_now(self, epoch: int) -> dict[int, Any]:
+        """Empty unless they are plain data. Others are loaded again once the run has caught up."""
+        schedules = {
+            "schedulers": [one.state_dict() for one in self._schedulers()],
+            "groups": [{key: group[key] for key in group.keys() - {"params"}} for group in self._groups()],
+        }
+        is_plain = not holds_tensors(schedules) and is_loadable(schedules)
+        return {epoch: copy.deepcopy(schedules)} if is_plain else {}
+
+    def _set_back(self, schedules: Mapping[str, Any]) -> None:
+        for scheduler, state in zip(self._schedulers(), schedules["schedulers"], strict=False):
+            scheduler.load_state_dict(state)
+            internals.allow_step(scheduler)
+        for group, settings in zip(self._groups(), schedules["groups"], strict=False):
+            group.update(settings)
+
     def _write(self, record: dict[str, Any], group: ControlGroup, path: Path) -> None:
         accelerator, is_alone = self._accelerator, self._stops.ranks.is_saving_alone
         with self._only_this_folder(), internals.as_main_process(accelerator) if is_alone else nullcontext():
@@ -150,7 +198,10 @@ class AccelerateAdapter(LoopAdapter):
             save(self._with_guard_state(record), path / RECORD_FILE)
 
     def _with_guard_state(self, record: dict[str, Any]) -> dict[str, Any]:
-        return record | {"guard": self._guard_state(record["ranks"][0]["batches_trained"])}
+        first = record["ranks"][0]
+        repeats_an_end = record["reached"] is not None and first["epoch"] in self._schedules
+        schedules = self._schedules if repeats_an_end else {}
+        return record | {"guard": self._guard_state(first["batches_trained"]), "schedules": schedules}
 
     def _numbered_directory(self) -> str | None:
         configuration = self._accelerator.project_configuration

@@ -48,5 +48,14 @@ def registered_objects(accelerator: Any) -> list[Any]:
     return list(accelerator._custom_objects)
 
 
+def prepared_optimizers(accelerator: Any) -> list[Any]:
+    return list(accelerator._optimizers)
+
+
 def prepared_schedulers(accelerator: Any) -> list[Any]:
     return list(accelerator._schedulers)
+
+
+def allow_step(scheduler: Any) -> None:
+    """torch warns of a scheduler's first step unless its optimizer has stepped in this process."""
+    getattr(scheduler, "scheduler", scheduler).optimizer._opt_called = True
