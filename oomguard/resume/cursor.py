@@ -48,6 +48,7 @@ class Cursor:
         loaders: All the loaders that `begin` reads from.
         begin: Starts an epoch, and returns its iterator.
         kept: How many fetches may have begun since that of the batch in use, itself included.
+        is_primed: Whether the framework has made the first epoch's iterator already.
 
     Attributes:
         fetched: The number of batches that this epoch has yielded.
@@ -60,6 +61,7 @@ class Cursor:
         begin: Callable[[], Iterator[Any]],
         device: torch.device,
         kept: int,
+        is_primed: bool = False,
     ) -> None:
         self.loaders, self._begin, self._device = loaders, begin, device
         self.generators = Generators(device, loaders)
@@ -77,7 +79,7 @@ class Cursor:
         self._between_epochs: States | None = None
         self._planned: dict[int, States] = {}
         self._iterator: Callable[[], object] = lambda: None
-        self._seeker = Seeker(loaders, begin)
+        self._seeker = Seeker(loaders, begin, is_primed)
 
     def open(self) -> Iterator[Any]:
         """Start an epoch, in place of `iter(loader)`."""
@@ -89,7 +91,7 @@ class Cursor:
         self._seeker.forget_position()
         if self._between_epochs is not None:
             random, self._between_epochs = self.rng_state(), None
-            self._seeker.start_workers()
+            self._seeker.pass_first_opening()
             self.generators.restore(random)
         self._opening, self._first, self.fetched = self.generators.capture(), None, 0
         self._epochs += 1

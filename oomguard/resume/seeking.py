@@ -39,8 +39,8 @@ END = object()
 class Seeker:
     """A seeker reaches a bookmark by loading a loader's state, or else by reading the epoch again."""
 
-    def __init__(self, loaders: Sequence[Any], begin: Callable[[], Iterator[Any]]) -> None:
-        self._loaders, self._begin = loaders, begin
+    def __init__(self, loaders: Sequence[Any], begin: Callable[[], Iterator[Any]], is_primed: bool) -> None:
+        self._loaders, self._begin, self._is_primed = loaders, begin, is_primed
         self._moved_streams: list[Any] = []
 
     def seek(
@@ -50,8 +50,14 @@ class Seeker:
         here, expected = bookmark["fetches"][0], bookmark["fingerprint"]
         if expected is None:
             logger.warning(_UNCHECKED)
+        # Loading a state discards this iterator, and no other has drawn what it has.
+        primed = self._begin() if self._is_primed and bookmark["is_first_epoch"] else None
         for start in self._starts(bookmark):
-            iterator = self._open(bookmark, start, generators)
+            if primed is not None and not start["states"]:
+                iterator = primed
+            else:
+                iterator = self._open(bookmark, start, generators)
+            generators.restore(start["random"])
             batch = _fast_forward(iterator, start["index"], bookmark, generators)
             if batch is not END and expected in (None, FetchedBatch(batch).fingerprint()):
                 return iterator, batch
@@ -68,9 +74,9 @@ class Seeker:
         resumption.warn_inexact(_NOT_THE_SAME.format(index=here["index"]))
         return iterator, batch
 
-    def start_workers(self) -> None:
-        """Persistent workers draw a seed when they start, which only the first epoch does."""
-        if self._has_persistent_workers():
+    def pass_first_opening(self) -> None:
+        """It draws other numbers than later ones: a seed for persistent workers, or none if it is primed."""
+        if self._is_primed or self._has_persistent_workers():
             self._begin()
 
     def note_moved_streams(self) -> None:
@@ -88,20 +94,24 @@ class Seeker:
         reachable = len(self._loaders) == 1 and not (self._streams() and self._has_persistent_workers())
         # A loader's state may leave something out, so it is used only where the batch can be checked.
         quick = reachable and here["states"] and here["index"] > 0 and bookmark["fingerprint"]
-        return [here, bookmark["first"]] if quick else [bookmark["first"]]
+        starts = [here, bookmark["first"]] if quick else [bookmark["first"]]
+        if not (self._is_primed and bookmark["first"]["states"]):
+            return starts
+        as_it_is = {**bookmark["first"], "states": []}
+        # A state brings new workers, which later epochs would keep in place of the primed ones.
+        keeps_workers = bookmark["is_first_epoch"] and self._has_persistent_workers()
+        return [as_it_is] if keeps_workers else [*starts, as_it_is]
 
     def _open(
         self, bookmark: Mapping[str, Any], start: Mapping[str, Any], generators: Generators
     ) -> Iterator[Any]:
         if not bookmark["is_first_epoch"]:
-            self.start_workers()
+            self.pass_first_opening()
         for loader, state in zip(filter(is_stateful, self._loaders), start["states"], strict=False):
             loader.load_state_dict(copy.deepcopy(state))
             self.note_moved_streams()
         generators.restore(bookmark["opening"])
-        iterator = self._begin()
-        generators.restore(start["random"])
-        return iterator
+        return self._begin()
 
     def _streams(self) -> list[Any]:
         components = components_of(self._loaders)

@@ -125,11 +125,11 @@ class Script:
     def __init__(self, directory, ending, loader=parts.shuffled, validation=None, limit=None, **options):
         self.directory, self.ending, self.limit, self.options = directory, ending.split(), limit, options
         self.loader, self.validation = loader, validation or (lambda _: parts.shuffled())
-        self.results, self.batches = {}, None
+        self.results, self.batches, self.seed_of_restarts = {}, None, 2
 
     def run(self, at=(), guarded=True):
         path = last_checkpoint(self.directory) if guarded else None
-        parts.seed(1 if path is None else 2)
+        parts.seed(1 if path is None else self.seed_of_restarts)
         project = ProjectConfiguration(
             self.directory, automatic_checkpoint_naming=True, total_limit=self.limit
         )

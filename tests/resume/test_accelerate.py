@@ -1,4 +1,5 @@
 import copy
+import gc
 import pickle
 from contextlib import nullcontext
 from functools import partial
@@ -89,8 +90,33 @@ def test_an_epochs_end_that_has_changed_the_weights_is_admitted(tmp_path):
     assert not script.guard.stats.exact
 
 
+STATEFUL = {"dataloader_config": DataLoaderConfiguration(use_stateful_dataloader=True)}
+
+
+@pytest.fixture
+def quick_workers(monkeypatch):
+    """A loader that the garbage collector frees waits this long for each worker."""
+    monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.05)
+    yield
+    gc.collect()
+
+
 def persistent():
     return shuffled(dataset=Samples(0), num_workers=1, persistent_workers=True)
+
+
+@pytest.mark.parametrize(
+    "loader", [shuffled, SET_UPS["dispatched stream"][0], SET_UPS["workers"][0], persistent]
+)
+def test_a_stateful_loader_is_opened_as_it_is_prepared(tmp_path, quick_workers, loader):
+    script = Script(tmp_path, "save", loader, **STATEFUL)
+    script.seed_of_restarts = 1  # The first epoch's order may be drawn before the guard is built.
+
+    script.stop((0, 3))
+    script.kill((1, 1))
+    script.stop((2, 3))
+
+    script.finish_and_compare()
 
 
 def test_persistent_workers_after_a_stop_between_epochs(tmp_path):

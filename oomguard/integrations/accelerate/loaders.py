@@ -13,6 +13,7 @@ from accelerate.data_loader import SkipBatchSampler
 from oomguard.integrations.accelerate import internals
 from oomguard.resume.cursor import Cursor
 from oomguard.resume.randomness import Generators, States
+from oomguard.resume.seeking import is_stateful
 
 
 class RestOfEpoch:
@@ -74,7 +75,8 @@ def follow(loader: Any, device: torch.device) -> Cursor:
     if (cursor := cursor_of(loader)) is not None:
         return cursor
     base = loader.base_dataloader
-    cursor = Cursor([base], partial(type(base).__iter__, base), device, kept=2 * fetches_per_batch(loader))
+    begin, kept = partial(type(base).__iter__, base), 2 * fetches_per_batch(loader)
+    cursor = Cursor([base], begin, device, kept, is_primed=is_stateful(base))  # `prepare` asks for its state.
     vars(base)["__iter__"] = cursor.open
     if is_dispatched_to(loader):
         loader.slice_fn = _Arrivals(loader.slice_fn, device)
