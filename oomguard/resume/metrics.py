@@ -33,7 +33,7 @@ def find_metrics(owners: Mapping[str, object]) -> dict[str, Any]:
 def users_variables() -> dict[str, object]:
     """The variables of the user's functions that are running, and of their modules."""
     variables: dict[str, object] = {}
-    for frame, _ in traceback.walk_stack(inspect.currentframe()) if "torchmetrics" in sys.modules else ():
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if is_users(frame.f_code.co_filename):
             variables |= frame.f_globals | locals_of(frame)  # The outermost one counts.
     return {f"`{name}`": variables[name] for name in sorted(variables) if not name.startswith("_")}

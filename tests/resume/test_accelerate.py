@@ -119,6 +119,25 @@ def test_a_stateful_loader_is_opened_as_it_is_prepared(tmp_path, quick_workers, 
     script.finish_and_compare()
 
 
+@pytest.mark.parametrize(
+    ("validation", "options"),
+    [
+        (lambda accelerator: accelerator.prepare(persistent()), {}),
+        (lambda _: persistent(), {}),
+        (lambda accelerator: accelerator.prepare(shuffled()), STATEFUL),
+    ],
+    ids=["prepared", "not prepared", "stateful"],
+)
+def test_an_evaluation_loader_is_opened_for_the_first_time_once(tmp_path, quick_workers, validation, options):
+    script = Script(tmp_path, "evaluate save", validation=validation, **options)
+
+    for place in [(0, "evaluate"), (1, 2), (1, 4), (1, "evaluate")]:
+        script.stop(place)
+    script.kill((2, 1))
+
+    script.finish_and_compare()
+
+
 def test_persistent_workers_after_a_stop_between_epochs(tmp_path):
     loop = Loop(tmp_path, persistent, evaluates=True)
 

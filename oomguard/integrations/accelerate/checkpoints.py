@@ -7,7 +7,7 @@ import dataclasses
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -146,17 +146,23 @@ class AccelerateAdapter(LoopAdapter):
             stateful, optimizers = [one for one in stateful if not isinstance(one, _SCHEDULERS)], []
         self.keeper.resume(resumption, reloader(stateful, optimizers) if resumption.reached else None)
         rest = self._loop.return_to(resumption, loader)
-        rest.before_first = lambda: self.keeper.restore_metrics(resumption.own, users_variables())
+        opened = resumption.own.get("opened", ())
+        rest.before_first = partial(self._restore_variables, resumption.own, opened)
         if rest.epoch > resumption.first["epoch"]:  # The next epoch's start may reset them.
             rest.before_first()
-            rest.before_first = lambda: None
+            rest.before_first = lambda: self._loop.find_others(users_variables(), opened)
         return rest
+
+    def _restore_variables(self, own: Mapping[str, Any], opened: Collection[str]) -> None:
+        self.keeper.restore_metrics(own, variables := users_variables())
+        self._loop.find_others(variables, opened)
 
     def _begin_batch(self, batch: Any) -> None:
         is_new_batch, is_new_epoch = self._loop.begin_batch()
         if is_new_epoch or not self.trains:
             self.trains = True
-            self.keeper.find_metrics(users_variables())
+            self.keeper.find_metrics(variables := users_variables())
+            self._loop.find_others(variables)
         if is_new_batch:
             self.keeper.note(self.position())
             self._stops.before_training(batch, self._core.batches_trained)

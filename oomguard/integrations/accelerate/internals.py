@@ -44,6 +44,12 @@ def drops_last(loader: Any) -> bool:
     return bool(loader._drop_last)
 
 
+def keeps_an_iterator(loader: Any) -> bool:
+    """Whether one is left from an earlier pass, as with persistent workers or torchdata's loader."""
+    attributes = vars(loader)
+    return attributes.get("_iterator") is not None and not attributes.get("_initial_iter_for_state_dict")
+
+
 def registered_objects(accelerator: Any) -> list[Any]:
     return list(accelerator._custom_objects)
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import islice
 from typing import Any
 
 import torch
 from accelerate.data_loader import SkipBatchSampler
+from torch.utils.data import DataLoader
 
 from oomguard.integrations.accelerate import internals
 from oomguard.resume.cursor import Cursor
@@ -49,6 +50,22 @@ def from_bookmark(loader: Any, cursor: Cursor, done: bool, random: States | None
         yield first.pop()
     first.clear()
     yield from batches
+
+
+def others(accelerator: Any, training: Any, variables: Mapping[str, object]) -> dict[str, Any]:
+    """The loop's other loaders, each under a name that it has in every start of the job."""
+    prepared = enumerate(internals.prepared_loaders(accelerator))
+    named = {f"prepared{index}": one.base_dataloader for index, one in prepared if one is not training}
+    return {name: one for name, one in (named | {**variables}).items() if issubclass(type(one), DataLoader)}
+
+
+def pass_first_opening(loader: Any, device: torch.device) -> None:
+    """It draws other numbers than later ones, such as a seed for persistent workers."""
+    if not internals.keeps_an_iterator(loader):
+        generators = Generators(device, [loader])
+        random = generators.capture()
+        type(loader).__iter__(loader)
+        generators.restore(random)
 
 
 def is_prepared(accelerator: Any, loader: Any) -> bool:

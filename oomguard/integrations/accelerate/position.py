@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from oomguard.integrations.accelerate import loaders
+from oomguard.integrations.accelerate import internals, loaders
 from oomguard.integrations.accelerate.loaders import RestOfEpoch
 from oomguard.resume.cursor import Cursor, Listener
 from oomguard.resume.points import Ending, Position
@@ -54,6 +54,7 @@ class LoopPosition:
         self._batch = _Batch()
         self._epochs: dict[Cursor, _Epoch] = {}
         self._guard_steps = False  # A loop may step the optimizer by itself.
+        self._others: Mapping[str, Any] = {}  # Such as the evaluation's loader.
         self._has_ended = False  # From `end_epoch` to the next training batch.
         loaders.follow_all(accelerator)
 
@@ -69,6 +70,13 @@ class LoopPosition:
 
     def after_step(self) -> None:
         self._batch.has_stepped = self._guard_steps = True
+
+    def find_others(self, variables: Mapping[str, object], opened: Collection[str] = ()) -> None:
+        """Find the other loaders. Those that an earlier start had `opened` go on as if this one had."""
+        self._others = weakref.WeakValueDictionary(loaders.others(self._accelerator, self.loader, variables))
+        for name, loader in self._others.items():
+            if name in opened:
+                loaders.pass_first_opening(loader, self._accelerator.device)
 
     def end_epoch(self) -> int | None:
         """Call when a loader is closed. If the code at a training epoch's end begins, returns its number."""
@@ -92,6 +100,7 @@ class LoopPosition:
         if cursor is None:
             return Position(tick, steps, lambda: data | {"place": None}, caveat=_NO_LOADER)
         data["place"] = batch.place or (loader.iteration - 1, None)  # That is past the epoch's last batch.
+        data["opened"] = [name for name, one in self._others.items() if internals.keeps_an_iterator(one)]
         random = {"random": cursor.rng_state(), "on_arrival": loaders.random_on_arrival(loader)}
         bookmark = batch.place and cursor.bookmark_later(batch.place[1] * loaders.fetches_per_batch(loader))
         position = Position(
