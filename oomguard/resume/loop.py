@@ -79,6 +79,8 @@ class LoopAdapter(Adapter):
         if LINEAGE_KEY in saved:
             self._earlier_batches = saved[LINEAGE_KEY]["batches"] - self._core.batches_trained
         self._to_restore = dict(enumerate(saved.get(_METRICS_KEY, ()))).get(self._core.ranks.rank, {})
+        if self._stopped_in_evaluation():
+            self.keeper.restore_metrics(self._to_restore)
 
     def before_training(self, batch: Any) -> None:
         """Call this inside `in_call`."""
@@ -89,6 +91,9 @@ class LoopAdapter(Adapter):
 
     def before_evaluation(self, batch: Any) -> None:
         if not self.in_call.depth:
+            if self._stopped_in_evaluation():
+                own, self._to_restore = self._to_restore, {}
+                self.keeper.restore_metrics(own)
             if self.trains:
                 self.keeper.note(self._position(is_training=False))
             self._stops.before_evaluation(batch)
@@ -129,10 +134,14 @@ class LoopAdapter(Adapter):
     def _begin_batch(self, batch: Any) -> None:
         if not self.trains or self._to_restore:
             self.trains = True
-            self.keeper.restore_metrics(self._to_restore)
+            # If the loop has left out that evaluation, it may have begun the next epoch. So a reset stands.
+            self.keeper.restore_metrics({} if self._stopped_in_evaluation() else self._to_restore)
             self._to_restore = {}
         self.keeper.note(self._position(is_training=True))
         self._stops.before_training(batch, self._batches_done())
+
+    def _stopped_in_evaluation(self) -> bool:
+        return not self._to_restore.get("is_training", True)
 
     def _position(self, is_training: bool) -> Position | None:
         if self._option is False:
@@ -151,16 +160,17 @@ class LoopAdapter(Adapter):
         """The user's own code loads this file, so all that it needs is in the state dicts."""
         index, first = self._core.model_index, record["ranks"][0]
         buffers, *_ = [own.pop("buffers") for own in record["ranks"]]
-        metrics = [{key: own.pop(key) for key in ("metrics", "counters")} for own in record["ranks"]]
+        metrics = [
+            {key: own.pop(key) for key in ("metrics", "counters")} | {"is_training": own["is_training"]}
+            for own in record["ranks"]
+        ]
         model = whole(index.model.state_dict())
         model.update((name, buffer) for name, buffer in buffers.items() if name in model)
         contents = record | {
             "model": model,
             "optimizers": [whole(optimizer.state_dict()) for optimizer in index.optimizers],
             "scaler": None if self._scaler is None else self._scaler.state_dict(),
-            # After evaluation has begun, the loop may or may not have reset its metrics.
-            "guard": self._guard_state(first["batches_done"])
-            | {_METRICS_KEY: metrics if first["is_training"] else []},
+            "guard": self._guard_state(first["batches_done"]) | {_METRICS_KEY: metrics},
             "batches_trained": first["batches_trained"],
             "batches_done": first["batches_done"],
         }

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torchmetrics
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 from torch.utils.data import DataLoader
@@ -156,6 +157,43 @@ def test_a_plain_guards_checkpoint_is_enough_to_go_on_exactly(tmp_path, device):
     plain_run(expected := plain_set_up(1), batches)
     runs.assert_same_weights(model, expected[0])
     assert scaler.state_dict() == expected[2].state_dict() and guard.stats.ooms and saved["unstepped"] is None
+
+
+@pytest.mark.parametrize(
+    ("restart", "expected"),
+    [
+        ("train", 3),
+        ("reset evaluate train", 3),  # A loop that resets as it enters the epoch, and then evaluates again.
+        ("evaluate reset train", 1),  # The next epoch begins.
+        ("reset train", 1),
+    ],
+)
+def test_a_plain_guards_metrics_return_after_a_stop_in_evaluation(tmp_path, device, restart, expected):
+    def start():
+        model, batch = parts.network(), next(iter(shuffled()))
+        model[0].rows = rows = torchmetrics.SumMetric()
+        guard = Guard(model, runs.adamw(model.parameters()), checkpoint_dir=tmp_path, **NO_REMEDIES)
+
+        def train():
+            guard.backward(partial(parts.loss_of, model), batch)
+            guard.step()
+            model.zero_grad()
+            rows.update(parts.ROWS)
+
+        evaluate = partial(guard.run, model, batch[1])
+        return guard, rows, {"train": train, "evaluate": evaluate, "reset": rows.reset}
+
+    _, _, do = start()
+    do["train"](), do["train"]()
+    with device.free(parts.LITTLE), pytest.raises(OutOfRemedies, match="in evaluation") as stop:
+        do["evaluate"]()
+
+    guard, rows, do = start()
+    guard.load_state_dict(torch.load(stop.value.checkpoint, weights_only=True)["guard"])
+    for name in restart.split():
+        do[name]()
+
+    assert rows.compute() == expected * parts.ROWS
 
 
 def test_a_step_that_fails_is_made_again_from_its_window(tmp_path):
