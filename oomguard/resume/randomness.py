@@ -51,6 +51,8 @@ def components_of(loaders: Sequence[Any]) -> Iterator[tuple[str, Any]]:
     """Yield the loaders, with their samplers, datasets and collators."""
     level = [(f"loader{index}", loader) for index, loader in enumerate(loaders)]
     for _ in range(_MAX_DEPTH):
+        if not level:
+            return
         yield from level
         owners = [(path, getattr(component, "__dict__", {})) for path, component in level]
         level = [
