@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
+from torch.autograd import backward  # By its own name, or the commands would take it for the script's loop.
 
 from oomguard.memory.device import memory_fraction, release, reserved, set_memory_fraction
 from oomguard.memory.host.processes import read_counters
@@ -106,7 +107,7 @@ def _warm_up() -> None:
     if len(_mmap_thresholds) <= 2:  # Under an outer limit this is done, and might not fit.
         with torch.inference_mode(False), torch.enable_grad():
             square = torch.ones(512, 512, device="cpu", requires_grad=True)
-            (square @ square).sum().backward()
+            backward((square @ square).sum())
 
 
 def _check_enforced() -> None:

@@ -48,7 +48,8 @@ def owners():
             torch._C,
             "_DisableFuncTorch _DisableTorchDispatch _after_ADInplaceOrView_keyset _current_graph_task_id "
             "_are_functorch_transforms_active _len_torch_dispatch_stack _autograd _is_fwd_grad_enabled "
-            "_storage_Use_Count _is_cow_tensor _has_storage _dispatch_key_parse _IncludeDispatchKeyGuard "
+            "_storage_Use_Count _is_cow_tensor _has_storage _dispatch_key_parse "
+            "_dispatch_tls_is_dispatch_key_included _dispatch_tls_set_dispatch_key_included "
             "_ExcludeDispatchKeyGuard _dispatch_tls_is_dispatch_key_excluded "
             "_accelerator_setAllocatorSettings",
         ),

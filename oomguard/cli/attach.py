@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import atexit
 import sys
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from oomguard.cli.check import Check
 from oomguard.cli.own_loop import faster_way, is_in_guard, replace_method, users_line
+from oomguard.introspection.objects import class_names
 from oomguard.log import logger
 from oomguard.memory.host.budget import host_budget
 from oomguard.memory.recognise import amounts
 from oomguard.options import Options
 from oomguard.paging.scope import current_pager, paging, paused
 
+T = TypeVar("T")
+
 _LIGHTNING_METHODS = ("fit", "validate", "test", "predict")
-_ATTRIBUTE = "_oomguard"  # Of a Transformers Trainer: the guard that the command has given it.
+_ATTRIBUTE = "_oomguard"  # Of a Trainer: its `id`, and the guard that the command has given it.
 _attachment: Attachment | None = None
 
 
@@ -67,15 +70,23 @@ class Attachment:
     def _lightning_call(self, method: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
         from oomguard.integrations.lightning.callback import OOMGuard
 
-        guard = next((one for one in trainer.callbacks if isinstance(one, OOMGuard)), None)
-        if guard is None:  # If `configure_callbacks` returns one, Lightning puts that in its place.
-            trainer.callbacks.insert(0, guard := OOMGuard(**self._flags))
-            vars(guard)[_ATTRIBUTE] = True
-        self._say_who_guards(_ATTRIBUTE in vars(guard), trainer.is_global_zero)
-        if self._check is not None:
-            self._check.prepare_lightning(trainer)
-        with paused():
-            return method(trainer, *args, **kwargs)
+        own = next((one for one in trainer.callbacks if isinstance(one, OOMGuard)), None)
+        # The Tuner's search needs its OOMs, and puts the weights back afterwards.
+        is_search = any(
+            "BatchSizeFinder" in class_names(one) and vars(one).get("_early_exit")
+            for one in trainer.callbacks
+        )
+        with ExitStack() as stack:
+            if own is None and not (is_search and self._check is None):
+                guard = _guard_of(trainer, lambda: OOMGuard(**self._flags))
+                stack.enter_context(_among_callbacks(trainer, guard))
+                self._say_who_guards(True, trainer.is_global_zero)
+            elif own is not None and own is not vars(trainer).get(_ATTRIBUTE, (None, None))[1]:
+                self._say_who_guards(False, trainer.is_global_zero)
+            if self._check is not None:
+                self._check.prepare_lightning(trainer)
+            with paused():
+                return method(trainer, *args, **kwargs)
 
     def _transformers_call(
         self, name: str, method: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any
@@ -84,9 +95,7 @@ class Attachment:
 
         call: Callable[..., Any] = partial(method, trainer)
         if not has_guard(trainer):
-            if _ATTRIBUTE not in vars(trainer):
-                vars(trainer)[_ATTRIBUTE] = TrainerGuard(trainer, self._options)
-            call = vars(trainer)[_ATTRIBUTE].guarded(name, call)
+            call = _guard_of(trainer, lambda: TrainerGuard(trainer, self._options)).guarded(name, call)
         self._say_who_guards(not has_guard(trainer), trainer.is_world_process_zero())
         if self._check is not None and name == "train":
             self._check.prepare_transformers(trainer)
@@ -95,7 +104,7 @@ class Attachment:
 
     def _say_who_guards(self, is_added: bool, is_main_process: bool) -> None:
         if is_added and self._check is not None:
-            self._check.note_added_guard()
+            self._check.note_need_of_command()
         if is_main_process and is_added and self._options.enabled:
             self._say_once("the Trainer has been given a guard.")
         elif is_main_process and self._flags and not is_added:
@@ -110,6 +119,8 @@ class Attachment:
         backward(*args, **kwargs)
 
     def _note_oom(self, error: BaseException) -> None:
+        if self._check is not None:
+            self._check.note_need_of_command()
         logger.warning(
             f"oomguard: out of memory at {users_line()} ({amounts(error)}). Paging tensors to CPU memory, "
             "which leaves the result unchanged."
@@ -119,3 +130,24 @@ class Attachment:
         if text not in self._said:
             self._said.add(text)
             logger.info(f"oomguard: {text}")
+
+
+def _guard_of(trainer: Any, make: Callable[[], T]) -> T:
+    """One guard serves all calls of a Trainer. A copy of the Trainer gets its own."""
+    if vars(trainer).get(_ATTRIBUTE, (None, None))[0] != id(trainer):
+        vars(trainer)[_ATTRIBUTE] = id(trainer), make()
+    guard: T = vars(trainer)[_ATTRIBUTE][1]
+    return guard
+
+
+@contextmanager
+def _among_callbacks(trainer: Any, guard: Any) -> Iterator[None]:
+    """Only for the call, since the script may take its callbacks by their index. Checkpoints stay last.
+
+    If `configure_callbacks` returns a guard, Lightning puts that one in its place.
+    """
+    trainer.callbacks.insert(len(trainer.callbacks) - len(trainer.checkpoint_callbacks), guard)
+    try:
+        yield
+    finally:
+        trainer.callbacks[:] = [one for one in trainer.callbacks if one is not guard]

@@ -7,7 +7,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -15,12 +15,14 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from oomguard.cli.own_loop import faster_way, is_in_guard, line_of, replace_method, users_line
 from oomguard.cli.rehearsal import Rehearsal
-from oomguard.cli.table import RESULT_FILE, Result
+from oomguard.cli.table import NEEDS_COMMAND_FILE, RESULT_FILE, Result
 from oomguard.core import Core
 from oomguard.introspection.schemas import tensors_in
+from oomguard.introspection.tensors import parameters_of
 from oomguard.memory.host.budget import why_host_cannot_help
 from oomguard.optimizer.replay import is_replayable
 from oomguard.paging.card import card_of
@@ -28,6 +30,7 @@ from oomguard.paging.scope import current_pager
 from oomguard.step.interface import Backward, Outcome, Step
 
 _SECONDS_TO_BE_ENDED = 60  # After these, the command must be gone, and the script ends by itself.
+_VALIDATION_ENDS = ("on_validation_batch_end", "on_validation_epoch_end", "on_validation_end")
 
 
 class _HasEvaluated(BaseException):
@@ -42,10 +45,15 @@ class Check:
         self._has_evaluated = self._is_in_step = self._evaluates_itself = False
         replace_method(Core, "train", self._train)
         replace_method(Core, "evaluate", self._evaluate)
-        replace_method(torch.autograd, "backward", self._backward)
+        for name in ("backward", "grad"):
+            replace_method(torch.autograd, name, self._differentiate)
+        register_optimizer_step_pre_hook(
+            lambda optimizer, *_: self._outside_a_guard(parameters_of(optimizer))
+        )
 
-    def note_added_guard(self) -> None:
-        self._result.needs_command = True
+    def note_need_of_command(self) -> None:
+        """As a file, since another process may be the one that rehearses."""
+        self._file.with_name(NEEDS_COMMAND_FILE).touch()
 
     def prepare_lightning(self, trainer: Any) -> None:
         trainer.num_sanity_val_steps = 1
@@ -72,6 +80,7 @@ class Check:
                 self._has_evaluated = True
                 Rehearsal(core, step, batch, None).add_to(self._result)
                 self._write()
+            _mute_end_of_sanity_check(core.model_index.model)
             if self._evaluates_itself:
                 self._evaluates_itself = False
                 raise _HasEvaluated
@@ -92,18 +101,20 @@ class Check:
         result.unchecked.append("the optimizer's step and the memory of its state; callbacks; later batches")
         self._finish()
 
-    def _backward(self, backward: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
-        """Outside a guarded step, this is a loop that has no guard."""
-        if self._is_in_step:
-            return backward(tensors, *args, **kwargs)
-        result, device = self._result, next(iter(tensors_in([tensors])), torch.empty(0)).device
+    def _differentiate(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs) if self._is_in_step else self._outside_a_guard([args, kwargs])
+
+    def _outside_a_guard(self, tensors: Sequence[Any]) -> NoReturn:
+        """The script has begun to train in a loop that has no guard."""
+        result, device = self._result, next(iter(tensors_in(tensors)), torch.empty(0)).device
         obstacle = why_host_cannot_help(device) or card_of(device).pool.obstacle()
         if not obstacle and current_pager() is None:
             obstacle = 'the guard is off, or "offload" is not among the remedies'
         state = f"cannot be paged, because {obstacle}" if obstacle else "is paged under `oomguard run`"
         result.notes += f"{users_line()}: this loop has no guard, and {state}. {faster_way()}".splitlines()
         result.unchecked.append("a retry and the remedies, which need a guard around the step")
-        result.needs_command |= not is_in_guard()
+        if not is_in_guard():
+            self.note_need_of_command()
         result.dangers += ["an OOM in its loop would end it"] if obstacle else []
         self._finish()
 
@@ -122,3 +133,10 @@ class Check:
         self._write()
         time.sleep(_SECONDS_TO_BE_ENDED)
         os._exit(1)
+
+
+def _mute_end_of_sanity_check(module: Any) -> None:
+    """Lightning's hooks there may save the untrained model as the best, or need what training logs."""
+    with suppress(AttributeError, RuntimeError):  # Lightning's error for a module that has no Trainer.
+        for owner in (module, *module.trainer.callbacks) if module.trainer.sanity_checking else ():
+            vars(owner).update(dict.fromkeys(_VALIDATION_ENDS, lambda *_, **__: None))

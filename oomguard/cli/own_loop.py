@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
+from oomguard import unguarded
 from oomguard.introspection.objects import is_users
 
 # By the module that a loop's backward pass goes through.
@@ -32,9 +33,12 @@ def faster_way() -> str:
 
 
 def is_in_guard() -> bool:
-    """Whether the caller runs within a guard's call, or a guarded Trainer's."""
-    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
-    return any(name.startswith("oomguard.") and not name.startswith(f"{__package__}.") for name in modules)
+    """Whether the caller runs within the call of an enabled guard, or of a Trainer that has one."""
+    modules = {str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None)}
+    own = {
+        name for name in modules if name.startswith("oomguard.") and not name.startswith(f"{__package__}.")
+    }
+    return bool(own) and unguarded.__name__ not in own
 
 
 def users_line() -> str:

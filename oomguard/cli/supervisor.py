@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from oomguard.cli.table import RESULT_FILE, Result
+from oomguard.cli.table import NEEDS_COMMAND_FILE, RESULT_FILE, Result
 
 _POLL_SECONDS = 0.1
 
@@ -37,6 +37,7 @@ def supervise(command: Sequence[str], environment: Callable[[str], Mapping[str, 
             status = script.poll()
             _end(script)
         result = _read(folder)
+        result.needs_command = Path(folder, NEEDS_COMMAND_FILE).exists()
     if not result.is_final:
         result.script_has_ended(status)
     if os.environ.get("RANK", "0") == "0" or not result.is_protected:  # Each rank of a launcher has one.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from dataclasses import dataclass, field
 
-RESULT_FILE = "result.json"
+RESULT_FILE, NEEDS_COMMAND_FILE = "result.json", "needs-command"
 _HEADER = ["", "result", "memory", "time", "how it runs"]
 _WIDTH = 110
 

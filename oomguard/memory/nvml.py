@@ -42,9 +42,8 @@ def read_card(uuid: str) -> Card | None:
 
 def visible_uuids() -> list[str]:
     """The UUID of each CUDA index, or nothing without NVML. Does not start CUDA in this process."""
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    entries = None if listed is None else [entry.strip() for entry in listed.split(",")]
-    if torch.cuda.is_initialized() and "MIG-" not in (listed or ""):
+    entries = _listed()
+    if torch.cuda.is_initialized() and not any(entry.startswith("MIG-") for entry in entries or ()):
         count = torch.cuda.device_count()
         return [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
     uuids, models = _installed()
@@ -54,6 +53,16 @@ def visible_uuids() -> list[str]:
         return by_bus
     # Unlike NVML, CUDA counts the fastest model first, and only CUDA knows which that is.
     return _ask_cuda_in_a_child() or by_bus
+
+
+def has_visible_card() -> bool:
+    uuids, entries = _installed()[0], _listed()
+    return bool(uuids if entries is None else _select(entries, uuids))
+
+
+def _listed() -> list[str] | None:
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return None if listed is None else [entry.strip() for entry in listed.split(",")]
 
 
 @contextmanager

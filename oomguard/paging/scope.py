@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, _pop_
 from oomguard.introspection.operators import OperatorMode, uncompiled, without_modes
 from oomguard.introspection.schemas import Call
 from oomguard.introspection.tensors import kind_overrides_dispatch
+from oomguard.memory.nvml import has_visible_card
 from oomguard.paging import unseen
 from oomguard.paging.card import cards, is_anything_away
 from oomguard.paging.pager import Pager
@@ -123,8 +124,8 @@ def _current() -> _Paging | None:
 
 @cache
 def _has_cuda() -> bool:
-    """Unlike `is_available`, this leaves the process free to fork."""
-    return torch.cuda.device_count() > 0
+    """This leaves the process free to fork. torch's own count asks CUDA wherever it cannot use NVML."""
+    return (torch.backends.cuda.is_built() and has_visible_card()) or torch.cuda.device_count() > 0
 
 
 def _leave_in_child() -> None:

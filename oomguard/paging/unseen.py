@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -25,11 +25,18 @@ _SAVERS = ("torch.serialization", "safetensors", "huggingface_hub", "transformer
 _scopes: list[FindPager] = []
 
 
-def tensors_from_data(find_pager: FindPager) -> AbstractContextManager[None]:
+@contextmanager
+def tensors_from_data(find_pager: FindPager) -> Iterator[None]:
     """`torch.tensor` builds its result on the CPU, and hides the copy to the GPU from dispatch modes."""
     _register(find_pager)
-    included: AbstractContextManager[None] = _C._IncludeDispatchKeyGuard(_C._dispatch_key_parse(_STAGE))
-    return included
+    key = _C._dispatch_key_parse(_STAGE)
+    was_included = _C._dispatch_tls_is_dispatch_key_included(key)
+    # torch's own guard would put back every key, though the pager may end inside another mode's block.
+    _C._dispatch_tls_set_dispatch_key_included(key, True)
+    try:
+        yield
+    finally:
+        _C._dispatch_tls_set_dispatch_key_included(key, was_included)
 
 
 @cache

@@ -247,7 +247,11 @@ class Journal:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         stats = self.stats
-        stats.ooms, stats.skipped_batches = state["ooms"], state["skipped_batches"]
+        # Lightning's Tuner loads a state from before the OOMs of its own trials.
+        stats.ooms, stats.skipped_batches = (
+            max(state["ooms"], self.ooms_by_phase.total()),
+            state["skipped_batches"],
+        )
         stats.micro_batch_size, stats.remedies = state["micro_batch_size"], tuple(state["remedies"])
         self.caveats = {
             one["text"]: Recorded(one["level"], one.get("code", UNCODED)) for one in state["caveats"]

@@ -48,6 +48,9 @@ def lightning(net, samples, arguments):
         def validation_step(self, batch):
             self.log("val_loss", self.net(**batch)["loss"])
 
+        def on_validation_epoch_end(self):
+            torch.save(self.state_dict(), "best.pt")
+
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9)
 
@@ -58,8 +61,10 @@ def lightning(net, samples, arguments):
         callbacks.append(OOMGuard(micro_batch_size=8))
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
     trainer = L.Trainer(max_epochs=1, devices=arguments.devices, callbacks=callbacks, **quiet)
+    before = list(trainer.callbacks)
     with limit(arguments):
         trainer.fit(Module(), DataLoader(samples, 32), DataLoader(samples[:8], 8))
+    assert trainer.callbacks == before
 
 
 def trainer(net, samples, arguments):
@@ -89,6 +94,13 @@ def loop(net, samples, arguments):
                 net(**batch)["loss"].backward()  # The loop's line.
             (guard or optimizer).step()
             optimizer.zero_grad()
+
+
+def functional(net, samples, arguments):
+    for batch in DataLoader(samples, 32):
+        gradients = torch.autograd.grad(net(**batch)["loss"], net.parameters())
+        for parameter, gradient in zip(net.parameters(), gradients, strict=True):
+            parameter.data -= 0.1 * gradient
 
 
 if __name__ == "__main__":

@@ -54,6 +54,11 @@ def test_a_loop_that_has_neither_a_guard_nor_paging_is_not_protected(tmp_path):
     assert "Not checked: a retry" in printed and not files_in(tmp_path)
 
 
+def test_a_loop_that_never_calls_backward_is_held_too(tmp_path):
+    assert "has no guard" in oomguard("check", JOB, "functional", cwd=tmp_path, status=1)
+    assert not files_in(tmp_path)
+
+
 @pytest.mark.cuda
 @pytest.mark.emulated
 def test_paging_is_rehearsed_and_protects_a_loop(tmp_path):

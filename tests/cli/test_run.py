@@ -91,6 +91,15 @@ def test_a_loop_is_paged_and_told_the_faster_way(tmp_path):
     torch.testing.assert_close(weights(tmp_path), expected, rtol=0, atol=0)
 
 
+@pytest.mark.cuda
+@pytest.mark.emulated
+def test_the_script_may_still_fork_before_it_uses_cuda(tmp_path):
+    child = "os._exit(int(torch.ones(1).cuda().item()) - 1)"
+    (tmp_path / "forks.py").write_text(f"import os, torch\nos.fork() or {child}\nprint(os.wait()[1])")
+
+    assert oomguard("run", "forks.py", cwd=tmp_path) == "0\n"
+
+
 @needs_a_real_limit
 def test_a_hydra_app(tmp_path):
     app = [ROOT / "examples/hydra_app/train.py", "callbacks=default", "samples=192", "batch_size=96"]

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import oomguard
 from oomguard.paging.card import card_of, is_away
@@ -205,6 +206,18 @@ def test_a_write_that_the_pager_does_not_see_leaves_no_stale_copy(writer):
             thread.join()
 
         assert (tensor * 2)[0] == 10
+
+
+def test_a_guard_inside_the_block_leaves_another_dispatch_mode_working():
+    model, rows = torch.nn.Linear(8, 8, bias=False).cuda(), torch.ones(4, 8).cuda()
+    guard = oomguard.Guard(model)
+
+    with oomguard.offload():
+        with FlopCounterMode(display=False) as counter:
+            guard.run(model, rows)
+        assert guard.run(lambda part: part + torch.tensor(1, device="cuda"), rows).sum() == 64
+
+    assert counter.get_total_flops() == 2 * 4 * 8 * 8
 
 
 def test_a_thread_may_read_what_moves():
