@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,31 @@ def make_record(
         "caveat": caveat,
         "is_from_a_stop": is_from_a_stop,
     }
+
+
+class Ending:
+    """Follows a request to end the run early, which no framework's checkpoint holds.
+
+    It stands after a restart if it was a verdict on the run's results, as early stopping's is. Any other may
+    be about this start alone, as at a time limit, and a restart that obeyed it would never train again.
+    """
+
+    def __init__(self, limits: Callable[[], tuple[Any, ...]]) -> None:
+        self._limits = limits
+        self._request: dict[str, Any] | None = None
+
+    def look(self, is_asked: bool, is_verdict: bool) -> dict[str, Any] | None:
+        """Return the request for the record. `is_verdict` says what it is if it is new since last time."""
+        new = {"limits": self._limits(), "is_verdict": is_verdict} if is_asked else None
+        self._request = new and (self._request or new)
+        return self._request
+
+    def resume(self, resumption: Resumption) -> bool:
+        """Whether it stands. A stop has only interrupted the ending, but other limits ask for more work."""
+        request = resumption.first.get("ending")
+        if request and request["limits"] == self._limits():
+            self._request = request if request["is_verdict"] or resumption.is_from_a_stop else None
+        return self._request is not None
 
 
 class Resumption:

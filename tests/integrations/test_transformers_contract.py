@@ -32,6 +32,11 @@ def test_private_methods_keep_their_parameters(name, parameters):
     assert list(inspect.signature(getattr(Trainer, name)).parameters) == ["self", *parameters], CHANGED
 
 
+@pytest.mark.skipif(not hasattr(Trainer, "_finalize_training"), reason="Its loop is still one method.")
+def test_the_loop_keeps_its_parts():
+    assert hasattr(Trainer, "_run_epoch"), CHANGED
+
+
 def test_evaluation_divides_by_the_count_that_it_is_given(tmp_path):
     trainer = trainer_for(causal(), None, tmp_path)
     batch, internals = text(trainer.model, 4), Internals(trainer)

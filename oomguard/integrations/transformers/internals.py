@@ -116,6 +116,10 @@ class Internals:
         """Route the call that logs, evaluates and saves after each step and epoch, as `control` says."""
         return routed(self._trainer, "_maybe_log_save_evaluate", through)
 
+    def without_epochs(self) -> AbstractContextManager[None]:
+        """Older versions have no such method, and find each epoch empty instead."""
+        return patched(self._trainer, "_run_epoch", lambda *_, **__: None)
+
     def report(self, epoch: int) -> None:
         trainer = self._trainer
         loss = getattr(trainer, "_tr_loss", torch.zeros((), device=trainer.args.device))

@@ -5,17 +5,21 @@ The Trainer itself returns to the start of the open window. It leaves out what f
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from typing import Any
 
+from transformers.trainer_callback import ExportableState
+
 from oomguard.integrations.transformers.internals import Internals
-from oomguard.patching import routed
+from oomguard.patching import patched, routed
 from oomguard.resume.keeper import Keeper
 from oomguard.resume.points import Position
 from oomguard.resume.randomness import Generators, States, storable
-from oomguard.resume.record import Resumption
+from oomguard.resume.record import Ending, Resumption
 
 # What is still to come at each place, in their order after an optimizer step.
 _STAGES = (
@@ -26,7 +30,7 @@ _STAGES = (
     "epoch_done",
     "window",  # The fetch of the next step's batches.
 )
-_REQUESTS = ("should_log", "should_evaluate", "should_save")
+_REPORTS = ("should_log", "should_evaluate", "should_save")
 
 
 def is_users(hook: object) -> bool:
@@ -40,12 +44,15 @@ class TrainPosition:
         self._trainer, self._keeper, self._internals = trainer, keeper, Internals(trainer)
         self.resumption: Resumption | None = None
         self._random: States | None = None  # For the place at which the Trainer restores its own.
-        self._epoch_has_ended = self._has_metrics = False
+        self._epoch_has_ended = self._has_metrics = self._is_judging = False
+        self._ending = Ending(lambda: (trainer.state.max_steps,))
+        self._leaves_epoch = False  # Whether the resumed epoch has only its end to come.
+        self._patches = ExitStack()
 
     @contextmanager
     def following(self) -> Iterator[None]:
         handler = self._trainer.callback_handler
-        with ExitStack() as patches:
+        with self._patches as patches:
             patches.enter_context(routed(handler, "on_train_begin", self._train_begins))
             patches.enter_context(routed(self._trainer, "get_batch_samples", self._window_begins))
             if any(is_users(getattr(type(callback), "on_step_end", None)) for callback in handler.callbacks):
@@ -62,18 +69,20 @@ class TrainPosition:
             self.resumption = None
 
     def of_a_save(self) -> Position:
-        return self._describe("epoch_done" if self._epoch_has_ended else "step_done")
+        position = self._describe("epoch_done" if self._epoch_has_ended else "step_done")
+        self._is_judging = False  # To stop upon a save is to pause.
+        return position
 
     def _window_begins(self, fetch: Callable[..., Any], *args: Any) -> Any:
-        trainer = self._trainer
-        if self.resumption is not None and trainer.state.global_step >= trainer.state.max_steps:
-            trainer.control.should_training_stop = True  # The Trainer would make one step too many.
-            return [], None
-        if self.resumption is not None and not self._epoch_has_ended:
-            self._keeper.restore_metrics(self.resumption.own)  # `on_epoch_begin` may have reset them.
-        elif not self._has_metrics:
-            self._keeper.find_metrics()
+        if not self._has_metrics:
+            if self.resumption is None or self._epoch_has_ended:
+                self._keeper.find_metrics()
+            else:
+                self._keeper.restore_metrics(self.resumption.own)  # `on_epoch_begin` may have reset them.
         self._has_metrics, self._epoch_has_ended = True, False
+        if self._leaves_epoch:  # The Trainer would make a step before it looked at its `control`.
+            self._leaves_epoch, self._trainer.control.should_epoch_stop = False, True
+            return [], None
         self._keeper.note(self._describe("window"))
         return fetch(*args)
 
@@ -82,9 +91,12 @@ class TrainPosition:
         return call(*args, **kwargs)
 
     def _report(self, report: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        if any(getattr(self._trainer.control, request) for request in _REQUESTS):
+        self._look_for_ending()
+        if any(getattr(self._trainer.control, request) for request in _REPORTS):
             self._keeper.note(self._describe("epoch_report" if self._epoch_has_ended else "step_report"))
-        report(*args, **kwargs)
+        with patched(self, "_is_judging", True):
+            report(*args, **kwargs)
+            self._look_for_ending()
 
     def _epoch_ends(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._keeper.note(self._describe("step_done"))
@@ -94,10 +106,31 @@ class TrainPosition:
     def _describe(self, stage: str) -> Position:
         # Until the Trainer restores its RNG state, after it has skipped the batches, it has another.
         random, loss = self._random or self._generators().capture(), self._internals.unlogged_loss()
-        requests = {name: getattr(self._trainer.control, name) for name in _REQUESTS}
-        data = {"stage": stage, "loss": loss, "requests": requests}
+        control = self._trainer.control
+        data = {
+            "stage": stage,
+            "loss": loss,
+            "requests": {name: getattr(control, name) for name in _REPORTS},
+            "leaves_epoch": control.should_epoch_stop and stage != "window",
+            "ending": None if stage == "window" else self._look_for_ending(),
+        }
+        states = {key: deepcopy(one.state().get("attributes", {})) for key, one in self._stateful().items()}
         tick = (self._trainer.state.global_step, _STAGES.index(stage))
-        return Position(tick, 1, lambda: data | {"random": storable(random)})
+        # The Trainer asks only that these states can be written as JSON.
+        return Position(tick, 1, lambda: data | {"random": storable(random), "callbacks": json.dumps(states)})
+
+    def _look_for_ending(self) -> dict[str, Any] | None:
+        return self._ending.look(self._trainer.control.should_training_stop, self._is_judging)
+
+    def _stateful(self) -> dict[str, Any]:
+        """The callbacks that export a state, by class and number, since a resume may change their order."""
+        found: dict[str, Any] = {}
+        for one in self._trainer.callback_handler.callbacks:
+            if isinstance(one, ExportableState):
+                found[f"{type(one).__name__} {sum(type(other) is type(one) for other in found.values())}"] = (
+                    one
+                )
+        return found
 
     # Resuming.
 
@@ -108,19 +141,42 @@ class TrainPosition:
             own = self.resumption.own
             self._keeper.resume(self.resumption)
             self._keeper.restore_metrics(own)
+            self._restore_callbacks(own)
             if own.get("loss") is not None:
                 self._internals.restore_unlogged_loss(*own["loss"])
             self._generators().restore(own["random"])
+            control, state = trainer.control, trainer.state
+            control.should_training_stop |= self._ending.resume(self.resumption)
+            control.should_training_stop |= state.global_step >= state.max_steps
+            control.should_epoch_stop = own.get("leaves_epoch", False)
             if own["stage"] in _STAGES[:-1]:
                 self._finish(own, _STAGES.index(own["stage"]))
             self._random = self._generators().capture()
+            self._obey_control()
         return trainer.control
+
+    def _restore_callbacks(self, own: Mapping[str, Any]) -> None:
+        """Even if the Trainer is told to, it restores only their state at the save, which may be later."""
+        states = json.loads(own.get("callbacks", "{}"))
+        for key, callback in self._stateful().items():
+            for name, value in states.get(key, {}).items():
+                setattr(callback, name, value)
+
+    def _obey_control(self) -> None:
+        control, handler = self._trainer.control, self._trainer.callback_handler
+        self._leaves_epoch = control.should_training_stop or (
+            control.should_epoch_stop and not self._epoch_has_ended
+        )
+        if control.should_training_stop and self._epoch_has_ended:  # The Trainer would begin another.
+            self._patches.enter_context(self._internals.without_epochs())
+            for hook in ("on_epoch_begin", "on_epoch_end"):
+                self._patches.enter_context(patched(handler, hook, lambda *_, **__: control))
 
     def _finish(self, own: Mapping[str, Any], stage: int) -> None:
         trainer, handler, state = self._trainer, self._trainer.callback_handler, self._trainer.state
         epoch, is_last_step = math.ceil(state.epoch) - 1, state.epoch == int(state.epoch)
         vars(trainer.control).update(
-            own["requests"] if "report" in _STAGES[stage] else dict.fromkeys(_REQUESTS, False)
+            own["requests"] if "report" in _STAGES[stage] else dict.fromkeys(_REPORTS, False)
         )
         if stage == _STAGES.index("step_end"):
             trainer.control = handler.on_step_end(trainer.args, state, trainer.control)

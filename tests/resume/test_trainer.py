@@ -1,0 +1,144 @@
+"""A Transformers Trainer's script, ended and restarted, finishes like an unguarded one that never ended."""
+
+from contextlib import suppress
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import IterableDataset
+from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
+
+from oomguard import OutOfRemedies, guard_trainer, last_checkpoint
+from tests import runs
+from tests.integrations.trainers import arguments_for
+from tests.resume import parts
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(worker processes in total|use of fork).*")
+
+EACH_STEP = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
+EACH_EPOCH = {"eval_strategy": "epoch", "save_strategy": "epoch"}
+each_strategy = pytest.mark.parametrize("strategy", [EACH_STEP, EACH_EPOCH], ids=["steps", "epoch"])
+each_end = pytest.mark.parametrize("end", ["stop", "kill"])
+ACCUMULATION = "gradient_accumulation_steps"
+
+
+def rows(count):
+    return [{"labels": index, "inputs": parts.Samples(0)[index][1]} for index in range(count)]
+
+
+class Stream(IterableDataset):
+    """Each pass has its own order, by the epoch's number and by the global generator."""
+
+    def __init__(self, count):
+        self.rows, self.epoch = rows(count), 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return (self.rows[index] for index in torch.randperm(len(self.rows)).roll(self.epoch).tolist())
+
+
+class Killed(BaseException):
+    pass
+
+
+class Network(nn.Module):
+    def __init__(self, fails):
+        super().__init__()
+        self.layers, self.fails = parts.network(), fails
+
+    def forward(self, labels, inputs):
+        if self.fails():
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+        return {"loss": parts.loss_of(self.layers, (labels, inputs))}
+
+
+class Job(TrainerCallback):
+    """An epoch has three steps, unless `data` or the arguments say otherwise."""
+
+    def __init__(self, data=lambda: rows(12), held_out=lambda: rows(4), callbacks=list, **arguments):
+        self.data, self.held_out, self.callbacks = data, held_out, callbacks
+        self.arguments = {"num_train_epochs": 3, "per_device_train_batch_size": parts.ROWS} | arguments
+
+    def start(self, folder, end=None, guarded=True):
+        """`end` is "kill" to die after the first save, or "stop" to run out of memory."""
+        checkpoint, self.end, self.forwards = last_checkpoint(folder), end, 0
+        parts.seed(1 if checkpoint is None else 2)
+        fixed = {"prediction_loss_only": True, "dataloader_pin_memory": False, "seed": 1 + bool(checkpoint)}
+        arguments = arguments_for(TrainingArguments, folder, data_seed=0, **fixed, **self.arguments)
+        given = {"train_dataset": self.data(), "eval_dataset": self.held_out()}
+        trainer = Trainer(Network(self.fails), arguments, callbacks=[*self.callbacks(), self], **given)
+        if guarded:
+            guard_trainer(trainer, **parts.NO_REMEDIES)
+        trainer.train(resume_from_checkpoint=checkpoint)
+        return trainer
+
+    def fails(self):
+        """Each start gets two steps or evaluations further, so that it stops in both."""
+        self.forwards += 1
+        return self.end == "stop" and self.forwards > 2 * self.arguments.get(ACCUMULATION, 1)
+
+    def on_save(self, *_, **__):
+        if self.end == "kill":
+            raise Killed
+
+    def assert_survives(self, tmp_path, end):
+        """End every start in that way until one finishes, and then start once more."""
+        expected = self.start(tmp_path / "whole", guarded=False)
+        finished, starts = None, 0
+        while finished is None and (starts := starts + 1) < 40:
+            with suppress(Killed, OutOfRemedies):
+                finished = self.start(tmp_path / "job", end)
+        assert 2 < starts < 40
+        for trainer in (finished, self.start(tmp_path / "job")):
+            torch.testing.assert_close(trainer.model.state_dict(), expected.model.state_dict(), **runs.EXACT)
+            torch.testing.assert_close(history_of(trainer), history_of(expected))
+        return expected
+
+
+def history_of(trainer):
+    names = ("step", "epoch", "loss", "eval_loss", "eval_other_loss")
+    entries = (entry for entry in trainer.state.log_history if "train_loss" not in entry)
+    return [{name: entry[name] for name in names if name in entry} for entry in entries]
+
+
+def early_stopping(**arguments):
+    """No gain is large enough, so the fourth evaluation ends the run."""
+    callbacks = lambda: [EarlyStoppingCallback(3, early_stopping_threshold=9.0)]  # noqa: E731
+    return Job(callbacks=callbacks, metric_for_best_model="loss", num_train_epochs=6, **arguments)
+
+
+@each_end
+@each_strategy
+@pytest.mark.parametrize("restores", [False, True])
+def test_early_stopping_keeps_its_count_and_its_decision(tmp_path, strategy, end, restores):
+    job = early_stopping(
+        restore_callback_states_from_checkpoint=restores, load_best_model_at_end=restores, **strategy
+    )
+
+    assert job.assert_survives(tmp_path, end).state.global_step == (4 if strategy is EACH_STEP else 12)
+
+
+def test_a_run_that_stopped_early_goes_on_if_it_is_given_another_length(tmp_path):
+    job = early_stopping(**EACH_STEP)
+    job.start(tmp_path)
+    job.callbacks, job.arguments["max_steps"] = list, 6
+
+    assert job.start(tmp_path).state.global_step == 6
+
+
+class Asking(TrainerCallback):
+    def __init__(self, request, *steps):
+        self.request, self.steps = request, steps
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step in self.steps:
+            setattr(control, self.request, True)
+
+
+@each_strategy
+def test_a_run_that_paused_itself_goes_on(tmp_path, strategy):
+    job = Job(callbacks=lambda: [Asking("should_training_stop", 4)], **strategy)
+
+    assert [job.start(tmp_path).state.global_step for _ in range(2)] == [4, 9]
