@@ -23,6 +23,7 @@ REPORT = "tr_loss grad_norm model trial epoch ignore_keys_for_eval start_time le
         ("_move_model_to_device", ["model", "device"]),
         ("_load_from_checkpoint", ["resume_from_checkpoint", "model"]),
         ("_load_best_model", []),
+        ("_evaluate", ["trial", "ignore_keys_for_eval", "skip_scheduler"]),
         ("_get_output_dir", ["trial"]),
         ("_save_checkpoint", ["model", "trial"]),
     ],
@@ -34,7 +35,23 @@ def test_private_methods_keep_their_parameters(name, parameters):
 
 @pytest.mark.skipif(not hasattr(Trainer, "_finalize_training"), reason="Its loop is still one method.")
 def test_the_loop_keeps_its_parts():
+    start = inspect.signature(Trainer._init_training_state).parameters
+
     assert hasattr(Trainer, "_run_epoch"), CHANGED
+    assert {"resume_from_checkpoint", "num_update_steps_per_epoch"} <= start.keys(), CHANGED
+
+
+@pytest.mark.filterwarnings("ignore:.*(worker processes in total|use of fork).*")
+def test_persistent_workers_are_seen_to_start(tmp_path):
+    model, workers = causal(), {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
+    trainer = trainer_for(model, None, tmp_path, given={"eval_dataset": samples(model, 2)}, **workers)
+    internals = Internals(trainer)
+    trainer.get_eval_dataloader()
+    assert internals.persistent_loaders() and not internals.started_workers(), CHANGED
+
+    trainer.evaluate()
+
+    assert internals.started_workers() == internals.persistent_loaders().keys(), CHANGED
 
 
 def test_evaluation_divides_by_the_count_that_it_is_given(tmp_path):

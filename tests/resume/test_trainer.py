@@ -1,5 +1,6 @@
 """A Transformers Trainer's script, ended and restarted, finishes like an unguarded one that never ended."""
 
+import itertools
 from contextlib import suppress
 
 import pytest
@@ -63,7 +64,7 @@ class Job(TrainerCallback):
 
     def start(self, folder, end=None, guarded=True):
         """`end` is "kill" to die after the first save, or "stop" to run out of memory."""
-        checkpoint, self.end, self.forwards = last_checkpoint(folder), end, 0
+        checkpoint, self.end, self.forwards = last_checkpoint(folder), end, itertools.count(1)
         parts.seed(1 if checkpoint is None else 2)
         fixed = {"prediction_loss_only": True, "dataloader_pin_memory": False, "seed": 1 + bool(checkpoint)}
         arguments = arguments_for(TrainingArguments, folder, data_seed=0, **fixed, **self.arguments)
@@ -76,8 +77,7 @@ class Job(TrainerCallback):
 
     def fails(self):
         """Each start gets two steps or evaluations further, so that it stops in both."""
-        self.forwards += 1
-        return self.end == "stop" and self.forwards > 2 * self.arguments.get(ACCUMULATION, 1)
+        return self.end == "stop" and next(self.forwards) > 2 * self.arguments.get(ACCUMULATION, 1)
 
     def on_save(self, *_, **__):
         if self.end == "kill":
@@ -142,3 +142,41 @@ def test_a_run_that_paused_itself_goes_on(tmp_path, strategy):
     job = Job(callbacks=lambda: [Asking("should_training_stop", 4)], **strategy)
 
     assert [job.start(tmp_path).state.global_step for _ in range(2)] == [4, 9]
+
+
+@each_end
+@each_strategy
+def test_epochs_that_a_callback_cuts_short(tmp_path, strategy, end):
+    Job(callbacks=lambda: [Asking("should_epoch_stop", 2, 4)], **strategy).assert_survives(tmp_path, end)
+
+
+@each_end
+@each_strategy
+@pytest.mark.parametrize(("count", "window"), [(12, 1), (10, 2)])
+def test_a_stream_goes_on_in_its_pass(tmp_path, strategy, end, count, window):
+    Job(lambda: Stream(count), max_steps=7, **{ACCUMULATION: window}, **strategy).assert_survives(
+        tmp_path, end
+    )
+
+
+@each_end
+@each_strategy
+def test_the_evaluation_at_the_start_is_made_once(tmp_path, strategy, end):
+    Job(eval_on_start=True, **strategy | {"eval_steps": 3}).assert_survives(tmp_path, end)
+
+
+@pytest.mark.parametrize(
+    ("end", "strategy", "held_out"),
+    [
+        ("kill", {"save_strategy": "steps", "save_steps": 2}, lambda: None),
+        ("kill", EACH_EPOCH, lambda: {"other": rows(4)}),
+        ("stop", EACH_EPOCH, lambda: rows(4)),
+    ],
+    ids=["within epochs", "named evaluation", "stops"],
+)
+def test_persistent_workers_draw_their_seed_once(tmp_path, monkeypatch, end, strategy, held_out):
+    # A loader that is collected as garbage waits this long for its worker, and then ends it.
+    monkeypatch.setattr(torch.utils.data._utils, "MP_STATUS_CHECK_INTERVAL", 0.1)
+    workers = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
+
+    Job(lambda: rows(8), held_out, **workers, **strategy).assert_survives(tmp_path, end)

@@ -18,7 +18,7 @@ from oomguard.distributed.control_group import ControlGroup
 from oomguard.errors import CannotRecover
 from oomguard.guard import BaseGuard
 from oomguard.integrations.accelerate.guard import inner_optimizer
-from oomguard.integrations.transformers.internals import Internals
+from oomguard.integrations.transformers.internals import Internals, Place
 from oomguard.integrations.transformers.position import TrainPosition, is_users
 from oomguard.options import Options
 from oomguard.patching import patched
@@ -55,6 +55,7 @@ class TrainerAdapter(Adapter):
             closing(self.keeper),
             self._position.following(),
             self._internals.saving_through(self._save),
+            self._internals.starting_at(self._start),
             self._internals.after_loading(self._load),
         ):
             yield
@@ -133,16 +134,22 @@ class TrainerAdapter(Adapter):
             except OSError:  # A mounted bucket cannot rename.
                 shutil.copyfile(draft, draft.with_name(RECORD_FILE))
 
+    def _start(self, checkpoint: str | None, length: int, reckoned: Place) -> Place:
+        resumption = None if checkpoint is None else self._resumption_in(_state_in(checkpoint))
+        return self._position.start(resumption, length, reckoned)
+
     def _load(self, checkpoint: str) -> None:
         self.keeper.resumed_from = self.keeper.resumed_from or str(checkpoint)
-        if os.path.exists(path := os.path.join(checkpoint, RECORD_FILE)):
-            state, args = torch.load(path, map_location="cpu", weights_only=True), self._trainer.args
+        if state := _state_in(checkpoint):
             self._guard.load_state_dict(state)
             self.keeper.load_lineage(state)
-            if (record := state.get(_RECORD)) and record["ranks"]:
-                self._position.resumption = Resumption(
-                    record, args.process_index, args.world_size, self.journal
-                )
+            self._position.resumption = self._resumption_in(state)
+
+    def _resumption_in(self, state: Mapping[str, Any]) -> Resumption | None:
+        if (record := state.get(_RECORD)) and record["ranks"]:
+            args = self._trainer.args
+            return Resumption(record, args.process_index, args.world_size, self.journal)
+        return None
 
     def _path_in(self, directory: str) -> str:
         return os.path.join(directory, f"checkpoint-{self.step_number()}")
@@ -150,3 +157,8 @@ class TrainerAdapter(Adapter):
     def _place(self) -> object:
         """An evaluation adds to the log, and may step a scheduler."""
         return len(self._trainer.state.log_history)
+
+
+def _state_in(checkpoint: str) -> Any:
+    path = os.path.join(checkpoint, RECORD_FILE)
+    return torch.load(path, map_location="cpu", weights_only=True) if os.path.exists(path) else {}

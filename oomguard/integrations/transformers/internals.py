@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -22,7 +23,9 @@ _LOADERS = (
     "_load_best_model",
     "_load_optimizer_and_scheduler",
 )
+_ABOUT_THE_START = ("resume_from_checkpoint", "num_update_steps_per_epoch")
 
+Place = tuple[int, int]  # An epoch, and how many of its optimizer steps have been made.
 Paged = Callable[[str, Any], AbstractContextManager[object]]  # Surrounds code that runs once for a batch.
 
 
@@ -108,6 +111,45 @@ class Internals:
                 action(checkpoint)
 
         return routed(self._trainer, "_load_optimizer_and_scheduler", load)
+
+    def starting_at(self, choose: Callable[[str | None, int, Place], Place]) -> AbstractContextManager[None]:
+        """The run starts at `choose(checkpoint, steps in an epoch, the Trainer's choice)`.
+
+        Older versions make that choice in the middle of their loop, and keep it.
+        """
+        trainer = self._trainer
+
+        def initialize(original: Callable[..., Place], *args: Any, **kwargs: Any) -> Place:
+            given = inspect.signature(type(trainer)._init_training_state).bind(trainer, *args, **kwargs)
+            (epoch, batches), window = original(*args, **kwargs), trainer.args.gradient_accumulation_steps
+            checkpoint, length = (given.arguments[name] for name in _ABOUT_THE_START)
+            epoch, steps = choose(checkpoint, length, (epoch, batches // window))
+            return epoch, steps * window
+
+        is_there = hasattr(trainer, "_init_training_state")
+        return routed(trainer, "_init_training_state", initialize) if is_there else nullcontext()
+
+    def without_next_evaluation(self) -> AbstractContextManager[object]:
+        once = ExitStack()
+        once.enter_context(patched(self._trainer, "_evaluate", lambda *_, **__: once.close()))
+        return once
+
+    def persistent_loaders(self) -> dict[str, Any]:
+        """torch's loaders inside those that the Trainer keeps, if their workers outlast a pass."""
+        kept = {f"eval {key}": one for key, one in getattr(self._trainer, "_eval_dataloaders", {}).items()}
+        kept["train"] = self._trainer.callback_handler.train_dataloader
+        return {
+            name: getattr(one, "base_dataloader", one)
+            for name, one in kept.items()
+            if getattr(one, "persistent_workers", False)
+        }
+
+    def started_workers(self) -> set[str]:
+        return {
+            name
+            for name, one in self.persistent_loaders().items()
+            if getattr(one, "_iterator", None) is not None
+        }
 
     def loading_rng_state_through(self, through: Callable[..., None]) -> AbstractContextManager[None]:
         return routed(self._trainer, "_load_rng_state", through)
