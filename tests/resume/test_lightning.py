@@ -11,6 +11,7 @@ import pytorch_lightning
 import torch
 from lightning.pytorch.callbacks import (
     Checkpoint,
+    EarlyStopping,
     EMAWeightAveraging,
     GradientAccumulationScheduler,
     ModelCheckpoint,
@@ -23,7 +24,7 @@ from oomguard import HostMemoryGuard, OOMGuard, last_checkpoint
 from oomguard.resume import seeking
 from tests.resume import parts
 from tests.resume.parts import BATCHES, ROWS, SAMPLES, Fit, Learner, Samples, Stream, shuffled, squeezing
-from tests.runs import assert_same_weights, warnings_in
+from tests.runs import EXACT, assert_same_weights, warnings_in
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -449,3 +450,90 @@ def test_a_checkpoint_that_is_saved_for_an_error_resumes_exactly(tmp_path):
 
     assert "step=4" in path
     fit.finish_and_compare(SimpleNamespace(checkpoint=path))
+
+
+class Killed(Exception):
+    pass
+
+
+class Killing(ModelCheckpoint):
+    kills = False
+
+    def _save_checkpoint(self, trainer, path):
+        super()._save_checkpoint(trainer, path)
+        if self.kills:
+            raise Killed
+
+
+def killed_after_each_save(fit, folder, **saving):
+    """Restart until a start finishes, and then twice more. Returns each one's module and Trainer."""
+    finished, kills = [], 0
+    fit.options["enable_checkpointing"] = True
+    while len(finished) < 3 and kills < 30:
+        (saver := Killing(save_last=bool(finished), **saving)).kills = not finished
+        try:
+            finished.append((fit.run(fit.guard(), saver, checkpoint=last_checkpoint(folder)), fit.trainer))
+        except Killed:
+            kills += 1
+    fit.options["enable_checkpointing"] = False
+    assert 1 < kills < 30
+    return finished
+
+
+def early_stopping(**options):
+    """No gain is large enough, so the third check ends the run."""
+    return lambda: [EarlyStopping("validation", min_delta=9, patience=2, **options)]
+
+
+class Converging(Measured):
+    def on_validation_epoch_end(self):
+        self.trainer.should_stop |= self.current_epoch == 1
+
+
+@pytest.mark.parametrize(
+    ("module", "callbacks", "options"),
+    [
+        (Measured, early_stopping(), {}),
+        (Measured, early_stopping(), {"val_check_interval": 3}),
+        (Measured, early_stopping(), {"min_epochs": 4}),
+        (Learner, early_stopping(check_on_train_epoch_end=True), {}),
+        (Converging, list, {"val_check_interval": 3}),
+    ],
+)
+@pytest.mark.parametrize("at_epochs_end", [False, True])
+def test_a_run_that_has_decided_to_stop_early_does(tmp_path, module, callbacks, options, at_epochs_end):
+    fit = Fit(None, shuffled, module, validation, callbacks, max_epochs=6, num_sanity_val_steps=0, **options)
+    saving = {"dirpath": tmp_path, "save_on_train_epoch_end": at_epochs_end}
+    expected, steps = fit.run(), fit.trainer.global_step
+
+    for resumed, trainer in killed_after_each_save(fit, tmp_path, **saving):
+        assert trainer.global_step == steps < 6 * BATCHES
+        torch.testing.assert_close(resumed.state_dict(), expected.state_dict(), **EXACT)
+
+
+@pytest.mark.parametrize("epoch", [1, 2])
+def test_a_validation_that_runs_again_counts_once_against_the_patience(tmp_path, epoch):
+    class Failing(Learner):
+        def on_validation_end(self):
+            super().on_validation_end()
+            if self.current_epoch == epoch:
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    callbacks = early_stopping(check_on_train_epoch_end=False)
+    fit = Fit(tmp_path, shuffled, Failing, validation, callbacks, max_epochs=6)
+    error, fit.module = fit.stop(), Learner
+
+    fit.finish_and_compare(error)
+
+
+def test_a_run_that_paused_itself_or_is_given_more_epochs_goes_on(tmp_path):
+    class Pausing(Converging):
+        def on_train_batch_end(self, *_):
+            self.trainer.should_stop |= self.global_step == 3
+
+    def steps_with(epochs):
+        fit = Fit(None, shuffled, Pausing, validation, enable_checkpointing=True, max_epochs=epochs)
+        fit.run(fit.guard(), ModelCheckpoint(tmp_path), checkpoint=last_checkpoint(tmp_path))
+        return fit.trainer.global_step
+
+    assert list(map(steps_with, (3, 3, 3, 4))) == [3, 2 * BATCHES, 2 * BATCHES, 4 * BATCHES]

@@ -20,10 +20,12 @@ from oomguard.integrations.lightning.internals.hooks import (
     running_hook,
 )
 from oomguard.integrations.lightning.internals.sums import EpochSums, logged_metrics
+from oomguard.introspection.objects import class_names
 from oomguard.resume.cursor import Cursor
 from oomguard.resume.keeper import Keeper
 from oomguard.resume.points import Position
 from oomguard.resume.randomness import is_loadable, storable
+from oomguard.resume.record import Ending
 from oomguard.resume.seeking import is_stateful
 
 # What is still to come at each place, in their order between two batches.
@@ -37,7 +39,7 @@ STAGES = (
     "batch",  # The batch that has been fetched.
     "end",  # The hooks at the epoch's end.
 )
-BATCH_END = "on_train_batch_end"
+BATCH_END, EPOCH_END = "on_train_batch_end", "on_train_epoch_end"
 _OWN_FETCHING = "`training_step(dataloader_iter)` fetches its own batches, so their place is not known."
 
 
@@ -53,6 +55,8 @@ class FitPosition:
         self.loop, self.sums = FitLoop(trainer), EpochSums(trainer)
         self.cursor: Cursor | None = None
         self.is_resuming = False
+        self.ending = Ending(lambda: (trainer.max_epochs, trainer.max_steps))
+        self._stoppers = [one for one in trainer.callbacks if "EarlyStopping" in class_names(one)]
         self.until_epoch_ends = patches.enter_context(ExitStack())
         self._passed: str | None = None  # The last stage that the run has come to.
         self._step_at_backward: int | None = None
@@ -63,8 +67,8 @@ class FitPosition:
             self.loop.on_epoch("ready", self._epoch_starts),
             self.loop.on_batch("ready", self._batch_starts),
             self.loop.on_batch("completed", keeper.step_was_made),
-            self.loop.before_validation(lambda: self._reach("validation")),
-            self.loop.after_batch(lambda: self._pass("between")),
+            self.loop.before_validation(lambda: self.reach("validation")),
+            self.loop.after_batch(lambda: self.pass_by("between")),
             self.loop.on_epoch("processed", self._epoch_ends),
             self.loop.on_epoch("completed", self._epoch_is_done),
         ):
@@ -75,7 +79,7 @@ class FitPosition:
             self._patches.enter_context(self.loop.before_backward(self._gradients_begin))
         if self._has_batch_hooks():  # A stop in the user's hooks must not depend on what they have done.
             self._patches.enter_context(self.loop.seeing_outputs(self._keep_outputs))
-            self._patches.enter_context(self.loop.on_batch("processed", lambda: self._reach("batch_end")))
+            self._patches.enter_context(self.loop.on_batch("processed", lambda: self.reach("batch_end")))
 
     def follow(self, loader: Any) -> TrackedLoader:
         kept = 2 if self.loop.may_prefetch(loader) else 1
@@ -83,6 +87,14 @@ class FitPosition:
         # A combined loader yields each batch with its index, and with that of its loader.
         self.cursor = Cursor(loader.flattened, lambda: map(itemgetter(0), loader), device, kept)
         return TrackedLoader(loader, self.cursor, lambda: self.is_resuming)
+
+    def pass_by(self, stage: str) -> None:
+        self._look_for_ending()
+        self._passed = stage
+
+    def reach(self, stage: str) -> None:
+        self.pass_by(stage)
+        self._keeper.note(self._describe(stage))
 
     def batch_in_use(self) -> Any:
         return self.cursor and self.cursor.last_batch()
@@ -111,9 +123,9 @@ class FitPosition:
             return self._describe("batch_end" if self._has_batch_hooks(len(done)) else "validation", done)
         if hook.name == "on_validation_end" and self._passed == "validation":
             return self._describe("validated", done, logged_metrics(self._trainer))
-        if hook.name == "on_train_epoch_end" and monitors(hook.reached[-1]):
+        if hook.name == EPOCH_END and monitors(hook.reached[-1]):
             return self._after_epoch(has_stepped_schedulers=False)
-        return self._describe("end", done) if hook.name == "on_train_epoch_end" else None
+        return self._describe("end", done) if hook.name == EPOCH_END else None
 
     def hook_under_way(self) -> RunningHook | None:
         frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
@@ -121,14 +133,14 @@ class FitPosition:
 
     def _epoch_starts(self) -> None:
         self._has_metrics = False
-        self._reach("start")
+        self.reach("start")
 
     def _batch_starts(self) -> None:
         if not self._has_metrics:
             self._has_metrics = True
             self._keeper.find_metrics()
         self._outputs.clear()
-        self._reach("batch")
+        self.reach("batch")
         self._gradients_begin()
 
     def _gradients_begin(self) -> None:
@@ -136,11 +148,11 @@ class FitPosition:
 
     def _epoch_ends(self) -> None:
         self.until_epoch_ends.enter_context(self.sums.with_those_not_logged_again())
-        self._reach("end")
+        self.reach("end")
 
     def _epoch_is_done(self) -> None:
         self.until_epoch_ends.close()
-        self._pass("epoch_done")
+        self.pass_by("epoch_done")
 
     def _keep_outputs(self, outputs: Any) -> None:
         self._outputs = [outputs]
@@ -150,18 +162,18 @@ class FitPosition:
             may_allocate(getattr(one, BATCH_END)) for one in owners_of(self._trainer, BATCH_END)[first:]
         )
 
-    def _pass(self, stage: str) -> None:
-        self._passed = stage
-
-    def _reach(self, stage: str) -> None:
-        self._passed = stage
-        self._keeper.note(self._describe(stage))
+    def _look_for_ending(self) -> dict[str, Any] | None:
+        has_run_out = any(one.stopped_epoch or one.stopping_reason.value for one in self._stoppers)
+        is_verdict = self._passed == "validation" or (self._passed == "end" and has_run_out)
+        return self.ending.look(self._trainer.should_stop, is_verdict)
 
     def _after_epoch(self, has_stepped_schedulers: bool) -> Position | None:
         """`max_steps` or a timer may end an epoch early. A run that is given more goes on within it."""
         epoch = self._trainer.current_epoch - has_stepped_schedulers
         if not self.loop.has_had_all_batches:
-            return self._describe("between", epoch=epoch)
+            return self._describe(
+                "between", list(map(key_of, owners_of(self._trainer, EPOCH_END))), (), epoch
+            )
         stage = "start" if has_stepped_schedulers else "epoch_done"
         return self._describe(stage, (), logged_metrics(self._trainer), epoch + 1)
 
@@ -188,6 +200,7 @@ class FitPosition:
         random = {} if stage == "batch" else cursor.generators.capture()  # The bookmark has that batch's.
         unsaved, sums = loop.unsaved(), dict if is_new_epoch else self.sums.describe()
         outputs = self._outputs if stage == "batch_end" else []
+        ending, stoppers = self._look_for_ending(), {key_of(one): one.state_dict() for one in self._stoppers}
 
         def describe() -> dict[str, Any]:
             kept = detached(list(outputs))
@@ -198,6 +211,8 @@ class FitPosition:
                 "random": storable(random),
                 "loop": unsaved | {"sums": sums()},
                 "done": list(done),
+                "ending": ending,
+                "stoppers": {key: state for key, state in stoppers.items() if is_loadable(state)},
                 "outputs": kept if kept and is_loadable(kept) else [],
             }
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from oomguard.batches import to_device
 from oomguard.integrations.lightning.internals.hooks import call_hook, muted
-from oomguard.integrations.lightning.position import BATCH_END, STAGES, FitPosition, TrackedLoader
+from oomguard.integrations.lightning.position import BATCH_END, EPOCH_END, STAGES, FitPosition, TrackedLoader
 from oomguard.introspection.objects import class_names
 from oomguard.introspection.tensors import is_dense
 from oomguard.memory.host_tensors import host_copy
@@ -39,6 +39,7 @@ class Restart:
     ) -> None:
         self._trainer, self._position, self._loop, self._keeper = trainer, position, position.loop, keeper
         self._resumption, self._own = resumption, resumption.own
+        checkpoint["callbacks"].update(self._own.get("stoppers", {}))  # A check that runs again counts once.
         self._checkpoint = {key: checkpoint[key] for key in _RELOADED}
         self._stage = self._own["stage"]
         self._is_new_epoch = self._stage in STAGES[:2]
@@ -62,6 +63,9 @@ class Restart:
                 self._loop.finish_epoch()
             self._restore_state()
             self._restore_random()
+            if self._loop.is_done:
+                self._position.reach("start")  # For a checkpoint that is saved as training ends.
+                raise StopIteration  # Lightning's way out of its loop.
             return
         # The hooks at the epoch's start run again, because they may set things that no checkpoint holds.
         # Their changes to what the checkpoint does hold are undone, since it includes them already.
@@ -95,17 +99,20 @@ class Restart:
             if stage == "batch_end":
                 self._resumption.warn_inexact(_NO_OUTPUTS)
         if stage == "validated":
+            self._position.pass_by("validation")
             trainer.validating = True
             with muted(trainer, "on_validation_end", done), torch.no_grad():
                 call_hook(trainer, "on_validation_end")
             trainer.training = True
-        if stage == "end":
-            self._position.until_epoch_ends.enter_context(muted(trainer, "on_train_epoch_end", done))
+        if stage == "end" or (stage == "between" and done and trainer.should_stop):
+            self._position.until_epoch_ends.enter_context(muted(trainer, EPOCH_END, done))
         elif stage != "between":
             self._loop.finish_batch(validates=stage != "validated")
 
     def _restore_state(self) -> None:
-        trainer, states = self._trainer, self._checkpoint["callbacks"]
+        trainer, noted = self._trainer, self._own.get("stoppers", {})
+        states = {key: state for key, state in self._checkpoint["callbacks"].items() if key not in noted}
+        trainer.should_stop |= self._position.ending.resume(self._resumption)
         self._keeper.resume(self._resumption, lambda: _reload_callbacks(trainer, states))
         self._keeper.restore_metrics(self._own)
         self._position.is_resuming = False

@@ -101,6 +101,10 @@ class FitLoop:
         return bool(self._epoch._num_ready_batches_reached())
 
     @property
+    def is_done(self) -> bool:
+        return bool(self._fit.done)
+
+    @property
     def loaders(self) -> list[Any]:
         """The loaders of the loop that is running."""
         combined = self._trainer._active_loop._combined_loader
