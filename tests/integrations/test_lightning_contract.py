@@ -68,6 +68,7 @@ CONTRACT = {
     "logged.meta.sync.should": None,
     "logged.value": None,
     "metric._forward_cache": None,
+    "saver._should_remove_checkpoint": "trainer previous current",
     "torch_loader._iterator": None,
     "trainer._active_loop._combined_loader": None,
     "trainer._checkpoint_connector.dump_checkpoint": "weights_only",
@@ -96,6 +97,7 @@ def live_objects(trainer):
         combined=fit._combined_loader,
         logged=epoch._results["training_step.loss"],
         metric=torchmetrics.MeanMetric(),
+        saver=module_of(trainer, "callbacks").ModelCheckpoint(),
         torch_loader=trainer.train_dataloader,
     )
 

@@ -1,9 +1,11 @@
 import copy
 import logging
+import os
 import random
 from functools import partial, partialmethod
 from types import SimpleNamespace
 
+import fsspec
 import lightning.pytorch as L
 import numpy as np
 import pytest
@@ -20,7 +22,7 @@ from torch.utils.data import DataLoader, Sampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchmetrics import MeanMetric
 
-from oomguard import HostMemoryGuard, OOMGuard, last_checkpoint
+from oomguard import HostMemoryGuard, OOMGuard, OutOfRemedies, last_checkpoint
 from oomguard.resume import seeking
 from tests.resume import parts
 from tests.resume.parts import BATCHES, ROWS, SAMPLES, Fit, Learner, Samples, Stream, shuffled, squeezing
@@ -537,3 +539,41 @@ def test_a_run_that_paused_itself_or_is_given_more_epochs_goes_on(tmp_path):
         return fit.trainer.global_step
 
     assert list(map(steps_with, (3, 3, 3, 4))) == [3, 2 * BATCHES, 2 * BATCHES, 4 * BATCHES]
+
+
+class Scoring(Learner):
+    def on_train_epoch_end(self):
+        self.log("score", [3.0, 1.0, 4.0, 2.0, 5.0][self.current_epoch])
+
+
+@pytest.mark.parametrize("store", ["", "memory://"])
+def test_the_best_checkpoints_outlast_a_new_version_of_the_logs(tmp_path, device, store):
+    def start(version, *squeeze):
+        saver = ModelCheckpoint(f"{store}{tmp_path}/version_{version}", monitor="score", save_top_k=2)
+        fit.run(fit.guard(), saver, *squeeze, checkpoint=last_checkpoint(tmp_path / "stops"))
+        return saver
+
+    fit = Fit(tmp_path / "stops", module=Scoring, enable_checkpointing=True, max_epochs=5)
+    for version, epoch in enumerate((2, 3)):
+        with pytest.raises(OutOfRemedies):
+            start(version, squeezing(epoch, 1))
+
+    saver = start(2)
+
+    best = {path.partition("version_")[2]: float(score) for path, score in saver.best_k_models.items()}
+    assert best == {"0/epoch=1-step=14.ckpt": 1, "2/epoch=3-step=28.ckpt": 2}
+    assert saver.best_model_score == 1 and "epoch=1" in saver.best_model_path
+    files, root = fsspec.core.url_to_fs(f"{store}{tmp_path}/version_0")
+    assert len(files.ls(root)) == 2  # Another job may have resumed from these, so none is deleted.
+
+
+def test_a_best_checkpoint_that_is_gone_does_not_keep_others_from_being_saved(tmp_path):
+    fit = Fit(tmp_path / "stops", module=Scoring, enable_checkpointing=True, max_epochs=3)
+    first, second = (ModelCheckpoint(tmp_path / name, monitor="score") for name in "ab")
+    error = fit.stop(first, squeezing(2, 1))
+    os.remove(first.best_model_path)
+
+    with pytest.warns(UserWarning, match="dirpath has changed"):
+        fit.run(fit.guard(), second, checkpoint=error.checkpoint)
+
+    assert os.path.exists(second.best_model_path)

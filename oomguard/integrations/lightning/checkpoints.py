@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -83,6 +84,8 @@ class LightningAdapter(Adapter):
         self.keeper.resumed_from = trainer.ckpt_path and str(trainer.ckpt_path)
         if KEY in checkpoint and "lr_schedulers" in checkpoint:
             resumption = Resumption(checkpoint[KEY], trainer.global_rank, trainer.world_size, self.journal)
+            for saver in trainer.checkpoint_callbacks:
+                self._keep_the_best(saver, checkpoint["callbacks"].get(saver.state_key, {}))
             if "stage" not in resumption.own:
                 self._without_position = resumption
                 return
@@ -175,6 +178,17 @@ class LightningAdapter(Adapter):
                 save(checkpoint, path)
 
         return publish(directory, name, label, write, group)
+
+    def _keep_the_best(self, saver: Any, state: dict[str, Any]) -> None:
+        """A restart logs into a new version's folder, and `ModelCheckpoint` would begin its ranking anew."""
+        if "ModelCheckpoint" not in class_names(saver) or "best_k_models" not in state:
+            return
+        best, has_moved = state["best_model_path"], state["dirpath"] != saver.dirpath
+        paths = {best, *state["best_k_models"]}
+        elsewhere = {one for one in paths if has_moved or not one.startswith(os.path.join(saver.dirpath, ""))}
+        self._patches.enter_context(self._loop.never_deleting(saver, elsewhere))  # Other jobs may need them.
+        if has_moved and (not best or saver.file_exists(best, self._trainer)):
+            state.update(dirpath=saver.dirpath, last_model_path="")
 
     def _check_host(self) -> None:
         self.stops.before_training(

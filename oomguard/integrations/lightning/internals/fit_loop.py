@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -157,6 +157,11 @@ class FitLoop:
         """The loaders' saved states are past the batch that failed, and Lightning would load them."""
         checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)
 
+    @staticmethod
+    def never_deleting(saver: Any, paths: Collection[str]) -> AbstractContextManager[None]:
+        """Have this `ModelCheckpoint` leave these files alone when it has better ones."""
+        return routed(saver, "_should_remove_checkpoint", _unless_among, paths)
+
     def reload(self, checkpoint: Mapping[str, Any]) -> None:
         """Load the state of the schedulers and the callbacks again."""
         trainer = self._trainer
@@ -247,3 +252,7 @@ def _act_first(action: Callable[[], None], original: Callable[..., Any], *args: 
 def _act_last(action: Callable[[], None], original: Callable[..., None], *args: Any) -> None:
     original(*args)
     action()
+
+
+def _unless_among(paths: Collection[str], should_remove: Callable[..., bool], *args: Any) -> bool:
+    return args[1] not in paths and should_remove(*args)
