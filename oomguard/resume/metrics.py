@@ -7,21 +7,23 @@ import sys
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
 
-from oomguard.introspection.objects import TORCHS_ATTRIBUTES, is_metric, is_users
+from oomguard.introspection.objects import TORCHS_ATTRIBUTES, is_instance, is_metric, is_users
 from oomguard.memory.sizes import locals_of
 from oomguard.resume.copies import Allocator, Copies, Layout
 from oomguard.resume.randomness import is_loadable
 
 _MAX_NESTING = 3
+_NUMBERS = (int, float, bool)
 _MAX_ITEMS = 256  # A longer container holds data, and not metrics.
 
 
 def find_metrics(owners: Mapping[str, object]) -> dict[str, Any]:
-    """The metrics in these objects, each under a name that it has in every start of the job."""
+    """The metrics and trackers in these objects, each under a name that it has in every start of the job."""
     found: dict[int, tuple[str, Any]] = {}
     for name, owner in owners.items() if "torchmetrics" in sys.modules else ():
         with suppress(Exception):  # These are the user's objects, which must not end a healthy run.
@@ -43,7 +45,7 @@ def _metrics_in(path: str, value: Any, nesting: int, is_owner: bool = False) -> 
     kind = type(value)
     held: Any = ()
     if issubclass(kind, nn.Module):
-        yield from (named for named in value.named_modules(prefix=path) if is_metric(named[1]))
+        yield from _modules_in(path, value)
         held = [(name, vars(value)[name]) for name in sorted(vars(value).keys() - TORCHS_ATTRIBUTES)]
     elif issubclass(kind, dict | list | tuple):
         held = (
@@ -55,18 +57,61 @@ def _metrics_in(path: str, value: Any, nesting: int, is_owner: bool = False) -> 
         yield from _metrics_in(f"{path}.{name}", item, nesting - 1)
 
 
+def _modules_in(path: str, module: nn.Module) -> Iterator[tuple[str, Any]]:
+    return (
+        (name, one) for name, one in module.named_modules(prefix=path) if is_metric(one) or _is_tracker(one)
+    )
+
+
+def _is_tracker(value: object) -> bool:
+    """It is no metric itself, but a list that gains a copy of one at each `increment`."""
+    return is_instance(value, "torchmetrics", "MetricTracker")
+
+
+def _with_tracked(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    trackers = ((name, one) for name, one in metrics.items() if _is_tracker(one))
+    return {**metrics, **{path: one for named in trackers for path, one in _modules_in(*named)}}
+
+
+@cache
+def _settings_of(kind: type) -> frozenset[str]:
+    """The attributes that every metric has, and those that are named after its arguments."""
+    codes = (getattr(vars(base).get("__init__"), "__code__", None) for base in kind.__mro__)
+    names = [name for code in filter(None, codes) for name in inspect.getargs(code).args]
+    return frozenset({*vars(sys.modules["torchmetrics"].CatMetric()), *names, *(f"_{one}" for one in names)})
+
+
+def _undeclared(metric: Any) -> dict[str, Any]:
+    """The numbers and tensors that it keeps beside its declared states, as `MinMaxMetric` its extremes."""
+    kind: type = type(metric)
+    held = vars(metric)
+    keys = held.keys() - _settings_of(kind) - getattr(metric, "_defaults", {}).keys()
+    return {key: held[key] for key in sorted(keys) if type(held[key]) in (*_NUMBERS, Tensor)}
+
+
 class MetricStates:
     """The states that the metrics have now. A list only grows, so its length is enough."""
 
     def __init__(self, metrics: Mapping[str, Any], spare: MetricStates | None, allocate: Allocator) -> None:
-        self._metrics = {name: metric for name, metric in metrics.items() if metric._update_count}
-        self._counts = [metric._update_count for metric in self._metrics.values()]
+        self._metrics = _with_tracked(metrics)
+        self._counts: dict[str, int] = {}
         self._lengths: dict[tuple[str, str], int] = {}
+        self._numbers: dict[tuple[str, str], Any] = {}
         tensors = {}
         for name, metric in self._metrics.items():
-            for key in metric._defaults:
-                if isinstance(state := getattr(metric, key), Tensor):
+            held = _undeclared(metric)
+            if _is_tracker(metric):
+                self._counts[name] = metric.n_steps
+            elif metric._update_count or is_instance(
+                metric, "torchmetrics.wrappers.abstract", "WrapperMetric"
+            ):
+                self._counts[name] = metric._update_count  # A wrapper does not count there.
+                held |= {key: getattr(metric, key) for key in metric._defaults}
+            for key, state in held.items():
+                if isinstance(state, Tensor):
                     tensors[name, key] = state
+                elif type(state) in _NUMBERS:
+                    self._numbers[name, key] = state
                 else:
                     self._lengths[name, key] = len(state)
         self._keys, values = list(tensors), list(tensors.values())
@@ -74,33 +119,59 @@ class MetricStates:
 
     def as_data(self, left_out: Any = ()) -> dict[str, Any]:
         """`left_out` holds the ids of metrics that are about to be reset."""
-        states: dict[tuple[str, str], Any] = dict(zip(self._keys, self.copies.values(), strict=True))
+        values = self._numbers | dict(zip(self._keys, self.copies.values(), strict=True))
         for (name, key), length in self._lengths.items():
             items = getattr(self._metrics[name], key)[:length]
             if all(type(item) is Tensor for item in items) or is_loadable(items):
-                states[name, key] = items
-        return {
-            name: {"updates": count, "states": {key: states[name, key] for key in metric._defaults}}
-            for (name, metric), count in zip(self._metrics.items(), self._counts, strict=True)
-            if id(metric) not in left_out and all((name, key) in states for key in metric._defaults)
+                values[name, key] = items
+        data: dict[str, Any] = {
+            name: {
+                "updates": self._counts.get(name, 0),
+                "states": {},
+                "others": {},
+                "is_spent": id(one) in left_out,
+            }
+            for name, one in self._metrics.items()
         }
+        for (name, key), value in values.items():
+            if key not in getattr(self._metrics[name], "_defaults", ()):
+                data[name]["others"][key] = value
+            elif not data[name]["is_spent"]:
+                data[name]["states"][key] = value
+        return {name: one for name, one in data.items() if one["states"] or one["others"] or one["is_spent"]}
 
 
 def restore_metrics(metrics: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
     """A metric that is not saved had had no update. One that has other states now is another metric."""
-    for name, metric in metrics.items():
+    for name in filter(saved.__contains__, metrics):
+        if _is_tracker(tracker := metrics[name]):
+            while tracker.n_steps < saved[name]["updates"]:
+                tracker.increment()
+            while tracker.n_steps > saved[name]["updates"]:
+                delattr(tracker, str(tracker.n_steps))  # `del` would rename the metric that it copies.
+    metrics = _with_tracked(metrics)
+    for metric in filter(is_metric, metrics.values()):  # First, since a wrapper resets what it wraps.
         metric.reset()
-        states = saved[name]["states"] if name in saved else {}
-        if states.keys() == metric._defaults.keys() and name in saved:
-            in_lists = "cpu" if metric.compute_on_cpu else metric.device
-            for key, state in states.items():
-                is_list = isinstance(state, list)
-                setattr(
-                    metric,
-                    key,
-                    [_on(in_lists, one) for one in state] if is_list else _on(metric.device, state),
-                )
-            metric._update_count = saved[name]["updates"]
+    known = [(metric, saved[name]) for name, metric in metrics.items() if name in saved]
+    for metric, own in known:
+        if own["states"]:
+            if own["states"].keys() != getattr(metric, "_defaults", {}).keys():
+                continue
+            _set_states(metric, own["states"])
+            metric._update_count = own["updates"]
+        for key, value in own.get("others", {}).items():
+            like = now if isinstance(now := vars(metric).get(key), Tensor) else metric
+            setattr(metric, key, _on(getattr(like, "device", "cpu"), value))
+    for metric, own in known:
+        if own.get("is_spent"):  # What it wraps is reset with it, and some of its own outlasts that.
+            metric.reset()
+
+
+def _set_states(metric: Any, states: Mapping[str, Any]) -> None:
+    in_lists = "cpu" if metric.compute_on_cpu else metric.device
+    for key, state in states.items():
+        is_list = isinstance(state, list)
+        setattr(metric, key, [_on(in_lists, one) for one in state] if is_list else _on(metric.device, state))
 
 
 def _on(device: Any, value: Any) -> Any:

@@ -20,7 +20,8 @@ from lightning.pytorch.callbacks import (
 )
 from torch.utils.data import DataLoader, Sampler
 from torchdata.stateful_dataloader import StatefulDataLoader
-from torchmetrics import MeanMetric
+from torchmetrics import MeanMetric, MetricTracker, MinMaxMetric
+from torchmetrics.wrappers import Running
 
 from oomguard import HostMemoryGuard, OOMGuard, OutOfRemedies, last_checkpoint
 from oomguard.resume import seeking
@@ -577,3 +578,48 @@ def test_a_best_checkpoint_that_is_gone_does_not_keep_others_from_being_saved(tm
         fit.run(fit.guard(), second, checkpoint=error.checkpoint)
 
     assert os.path.exists(second.best_model_path)
+
+
+class Wrapped(Learner):
+    """Each of these wrappers keeps something outside the states that it declares."""
+
+    def __init__(self):
+        super().__init__()
+        self.running, self.extremes = Running(MeanMetric(), 5), MinMaxMetric(MeanMetric())
+        self.trained, self.validated = (MetricTracker(MeanMetric(), maximize=False) for _ in range(2))
+        self.register_buffer("results", torch.zeros(3, 6))
+
+    def on_train_epoch_start(self):
+        self.trained.increment()
+
+    def on_validation_start(self):
+        self.validated.increment()
+
+    def on_train_batch_end(self, outputs, *args):
+        super().on_train_batch_end(outputs, *args)
+        for metric in (self.running, self.extremes, self.trained):
+            metric.update(outputs["loss"])
+
+    def validation_step(self, batch):
+        self.validated.update(parts.loss_of(self.network, batch))
+
+    def on_train_epoch_end(self):
+        sums = [tracker.compute_all().sum() for tracker in (self.trained, self.validated)]
+        results = [self.running.compute(), *self.extremes.compute().values(), *sums]
+        self.results[self.current_epoch] = torch.stack(results)
+        self.extremes.reset()
+
+
+@pytest.mark.parametrize("end", ["stop", "kill"])
+def test_metric_wrappers_go_on(tmp_path, end):
+    options = {"val_check_interval": 4, "num_sanity_val_steps": 0, "accumulate_grad_batches": 2}
+    fit = Fit(tmp_path, module=Wrapped, validation=validation, **options)
+
+    if end == "stop":
+        first = fit.stop(squeezing(1, 5))
+        fit.finish_and_compare(
+            fit.stop(squeezing(2, 1, "on_validation_batch_start"), checkpoint=first.checkpoint)
+        )
+    else:
+        resumed, _ = killed_after_each_save(fit, tmp_path, dirpath=tmp_path, save_on_train_epoch_end=True)[0]
+        torch.testing.assert_close(resumed.results, fit.run().results)
