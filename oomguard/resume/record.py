@@ -17,6 +17,8 @@ from oomguard.resume.formats import RECORD_FORMAT, PendingStep, read_record
 from oomguard.resume.gradients import restore_gradients, trained
 from oomguard.resume.randomness import without_global_states
 
+_STATISTICS = "track_running_stats"  # A norm layer's, which Lightning freezes with its weights.
+
 
 def make_record(
     ranks: Sequence[Mapping[str, Any]],
@@ -68,6 +70,36 @@ class Ending:
         if request and request["limits"] == self._limits():
             self._request = request if request["is_verdict"] or resumption.is_from_a_stop else None
         return self._request is not None
+
+
+class Freezing:
+    """Follows which parts of the model are frozen, which a callback may change and no checkpoint holds.
+
+    Only changes since training began are saved, so a script that starts with other parts frozen keeps that.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        norms = {name: one for name, one in model.named_modules() if _STATISTICS in vars(one)}
+        self._owners: dict[str, Any] = dict(model.named_parameters()) | norms
+        self._switches = [_STATISTICS if name in norms else "requires_grad" for name in self._owners]
+        self._at_start = self._read()
+
+    def changes(self) -> dict[str, bool]:
+        if (now := self._read()) == self._at_start:
+            return {}
+        return {
+            name: is_on
+            for name, is_on, was_on in zip(self._owners, now, self._at_start, strict=True)
+            if is_on != was_on
+        }
+
+    def restore(self, changes: Mapping[str, bool]) -> None:
+        for (name, owner), switch in zip(self._owners.items(), self._switches, strict=True):
+            if name in changes:
+                setattr(owner, switch, changes[name])
+
+    def _read(self) -> list[bool]:
+        return list(map(getattr, self._owners.values(), self._switches))
 
 
 class Resumption:

@@ -12,6 +12,7 @@ import pytest
 import pytorch_lightning
 import torch
 from lightning.pytorch.callbacks import (
+    BackboneFinetuning,
     Checkpoint,
     EarlyStopping,
     EMAWeightAveraging,
@@ -623,3 +624,23 @@ def test_metric_wrappers_go_on(tmp_path, end):
     else:
         resumed, _ = killed_after_each_save(fit, tmp_path, dirpath=tmp_path, save_on_train_epoch_end=True)[0]
         torch.testing.assert_close(resumed.results, fit.run().results)
+
+
+class Unfreezing(BackboneFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.backbone, train_bn=False)
+
+
+class Finetuned(Learner):
+    backbone = property(lambda self: self.network[:3])
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.network[-1].parameters(), lr=0.01)
+
+
+@pytest.mark.filterwarnings("ignore:The provided params to be frozen")
+@pytest.mark.parametrize("place", [(1, 3), (2, 0), (2, 3)])
+def test_what_a_callback_has_unfrozen_stays_so(tmp_path, place):
+    fit = Fit(tmp_path, module=Finetuned, callbacks=lambda: [Unfreezing(1)], max_epochs=4)
+
+    fit.finish_and_compare(fit.stop(squeezing(*place)))

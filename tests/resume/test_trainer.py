@@ -180,3 +180,12 @@ def test_persistent_workers_draw_their_seed_once(tmp_path, monkeypatch, end, str
     workers = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
 
     Job(lambda: rows(8), held_out, **workers, **strategy).assert_survives(tmp_path, end)
+
+
+def test_what_a_callback_has_frozen_stays_so(tmp_path):
+    class Freezing(TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            if state.global_step == 2:
+                model.layers[1].requires_grad_(False)
+
+    Job(callbacks=lambda: [Freezing()], **EACH_EPOCH).assert_survives(tmp_path, "kill")

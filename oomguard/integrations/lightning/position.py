@@ -25,7 +25,7 @@ from oomguard.resume.cursor import Cursor
 from oomguard.resume.keeper import Keeper
 from oomguard.resume.points import Position
 from oomguard.resume.randomness import is_loadable, storable
-from oomguard.resume.record import Ending
+from oomguard.resume.record import Ending, Freezing
 from oomguard.resume.seeking import is_stateful
 
 # What is still to come at each place, in their order between two batches.
@@ -55,6 +55,7 @@ class FitPosition:
         self.loop, self.sums = FitLoop(trainer), EpochSums(trainer)
         self.cursor: Cursor | None = None
         self.is_resuming = False
+        self.freezing: Freezing | None = None
         self.ending = Ending(lambda: (trainer.max_epochs, trainer.max_steps))
         self._stoppers = [one for one in trainer.callbacks if "EarlyStopping" in class_names(one)]
         self.until_epoch_ends = patches.enter_context(ExitStack())
@@ -75,6 +76,7 @@ class FitPosition:
             patches.enter_context(patch)
 
     def training_starts(self) -> None:
+        self.freezing = Freezing(self._trainer.lightning_module)
         if not self._trainer.lightning_module.automatic_optimization:
             self._patches.enter_context(self.loop.before_backward(self._gradients_begin))
         if self._has_batch_hooks():  # A stop in the user's hooks must not depend on what they have done.
@@ -199,6 +201,7 @@ class FitPosition:
         bookmark = cursor.bookmark_later(cursor.fetched - 1 - loop.prefetched) if needs_loader else None
         random = {} if stage == "batch" else cursor.generators.capture()  # The bookmark has that batch's.
         unsaved, sums = loop.unsaved(), dict if is_new_epoch else self.sums.describe()
+        freezing = self.freezing and self.freezing.changes()
         outputs = self._outputs if stage == "batch_end" else []
         ending, stoppers = self._look_for_ending(), {key_of(one): one.state_dict() for one in self._stoppers}
 
@@ -212,6 +215,7 @@ class FitPosition:
                 "loop": unsaved | {"sums": sums()},
                 "done": list(done),
                 "ending": ending,
+                "freezing": freezing or {},
                 "stoppers": {key: state for key, state in stoppers.items() if is_loadable(state)},
                 "outputs": kept if kept and is_loadable(kept) else [],
             }

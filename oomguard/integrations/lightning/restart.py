@@ -115,6 +115,8 @@ class Restart:
         trainer.should_stop |= self._position.ending.resume(self._resumption)
         self._keeper.resume(self._resumption, lambda: _reload_callbacks(trainer, states))
         self._keeper.restore_metrics(self._own)
+        assert self._position.freezing is not None
+        self._position.freezing.restore(self._own.get("freezing", {}))
         self._position.is_resuming = False
 
     def _restore_random(self) -> None:

@@ -19,7 +19,7 @@ from oomguard.patching import patched, routed
 from oomguard.resume.keeper import Keeper
 from oomguard.resume.points import Position
 from oomguard.resume.randomness import Generators, States, storable
-from oomguard.resume.record import Ending, Resumption
+from oomguard.resume.record import Ending, Freezing, Resumption
 
 # What is still to come at each place, in their order after an optimizer step.
 _STAGES = (
@@ -54,6 +54,7 @@ class TrainPosition:
         self._ending = Ending(lambda: (trainer.state.max_steps,))
         self._leaves_epoch = False  # Whether the resumed epoch has only its end to come.
         self._patches = ExitStack()
+        self._freezing: Freezing | None = None
         self._epoch: _Epoch | None = None  # The one in which the next step is made, if the Trainer says.
         self._opening: States = {}  # In which that epoch's loader was opened.
         self._idle_workers: set[str] = set()  # Those that had drawn their seed before the restart.
@@ -151,6 +152,7 @@ class TrainPosition:
             "epoch": self._epoch and tuple(self._epoch),
             "workers": sorted(self._idle_workers | self._internals.started_workers()),
             "loss": loss,
+            "freezing": self._freezing.changes() if self._freezing else {},
             "logs": len(self._trainer.state.log_history),
             "requests": {name: getattr(control, name) for name in _REPORTS},
             "leaves_epoch": control.should_epoch_stop and stage != "window",
@@ -183,11 +185,13 @@ class TrainPosition:
     def _train_begins(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
         trainer.control = call(*args, **kwargs)
+        self._freezing = Freezing(trainer.model)
         if self.resumption is not None:
             own = self.resumption.own
             self._keeper.resume(self.resumption)
             self._keeper.restore_metrics(own)
             self._restore_callbacks(own)
+            self._freezing.restore(own.get("freezing", {}))
             self._opening, self._idle_workers = own.get("opening", {}), set(own.get("workers", ()))
             if own.get("loss") is not None:
                 self._internals.restore_unlogged_loss(*own["loss"])
