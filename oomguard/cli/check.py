@@ -7,7 +7,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -15,14 +15,12 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from oomguard.cli.own_loop import faster_way, is_in_guard, line_of, replace_method, users_line
 from oomguard.cli.rehearsal import Rehearsal
 from oomguard.cli.table import NEEDS_COMMAND_FILE, RESULT_FILE, Result
 from oomguard.core import Core
 from oomguard.introspection.schemas import tensors_in
-from oomguard.introspection.tensors import parameters_of
 from oomguard.memory.host.budget import why_host_cannot_help
 from oomguard.optimizer.replay import is_replayable
 from oomguard.paging.card import card_of
@@ -47,9 +45,6 @@ class Check:
         replace_method(Core, "evaluate", self._evaluate)
         for name in ("backward", "grad"):
             replace_method(torch.autograd, name, self._differentiate)
-        register_optimizer_step_pre_hook(
-            lambda optimizer, *_: self._outside_a_guard(parameters_of(optimizer))
-        )
 
     def note_need_of_command(self) -> None:
         """As a file, since another process may be the one that rehearses."""
@@ -102,11 +97,10 @@ class Check:
         self._finish()
 
     def _differentiate(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs) if self._is_in_step else self._outside_a_guard([args, kwargs])
-
-    def _outside_a_guard(self, tensors: Sequence[Any]) -> NoReturn:
-        """The script has begun to train in a loop that has no guard."""
-        result, device = self._result, next(iter(tensors_in(tensors)), torch.empty(0)).device
+        """Outside a guarded step, the script has begun to train in a loop that has no guard."""
+        if self._is_in_step:
+            return function(*args, **kwargs)
+        result, device = self._result, next(iter(tensors_in([args, kwargs])), torch.empty(0)).device
         obstacle = why_host_cannot_help(device) or card_of(device).pool.obstacle()
         if not obstacle and current_pager() is None:
             obstacle = 'the guard is off, or "offload" is not among the remedies'

@@ -19,7 +19,7 @@ import psutil
 
 from oomguard.cli.table import NEEDS_COMMAND_FILE, RESULT_FILE, Result
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS, _CLEAN_UP_SECONDS = 0.1, 2
 
 
 def supervise(command: Sequence[str], environment: Callable[[str], Mapping[str, str]]) -> int:
@@ -61,3 +61,4 @@ def _end(script: subprocess.Popen[bytes]) -> None:
             with suppress(psutil.NoSuchProcess):
                 if "resource_tracker" not in " ".join(process.cmdline()):
                     process.kill()
+        psutil.wait_procs(descendants, _CLEAN_UP_SECONDS)  # Or its warnings would follow the table.

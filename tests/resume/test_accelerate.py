@@ -90,6 +90,19 @@ def test_an_epochs_end_that_has_changed_the_weights_is_admitted(tmp_path):
     assert not script.guard.stats.exact
 
 
+def test_an_evaluation_inside_the_epoch_that_cannot_run_again_is_admitted(tmp_path):
+    script = Script(tmp_path, "save")
+    train = script.train
+    script.train = lambda batch: (train(batch), parts.squeeze(), script.evaluate())
+
+    with pytest.raises(OutOfRemedies, match="is not exact: an evaluation inside the epoch"):
+        script.run()
+
+    script.train = train
+    script.run()
+    assert not script.guard.stats.exact
+
+
 STATEFUL = {"dataloader_config": DataLoaderConfiguration(use_stateful_dataloader=True)}
 
 

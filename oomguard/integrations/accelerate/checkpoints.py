@@ -38,6 +38,7 @@ from oomguard.resume.randomness import is_loadable
 from oomguard.resume.record import Resumption, file_name, save
 
 _NUMBERED = re.compile(r"checkpoint_(\d+)")
+_BODY_CUT_SHORT = "an evaluation inside the epoch was cut short, and the run goes on with the next batch."
 _SCHEDULERS = (LRScheduler, AcceleratedScheduler)
 
 
@@ -168,7 +169,9 @@ class AccelerateAdapter(LoopAdapter):
             self._stops.before_training(batch, self._core.batches_trained)
 
     def _position(self, is_training: bool) -> Position | None:
-        return self.position()
+        if (position := self.position()) is not None and not is_training and self._loop.is_past_a_batch():
+            position.caveat = _BODY_CUT_SHORT
+        return position
 
     def _schedulers(self) -> list[Any]:
         registered = [one for one in self.owners().values() if isinstance(one, _SCHEDULERS)]

@@ -86,6 +86,10 @@ class LoopPosition:
         self._has_ended = self._epochs[cursor].opening == cursor.openings
         return self._epochs[cursor].number if self._has_ended else None
 
+    def is_past_a_batch(self) -> bool:
+        """Whether the loop is in the rest of its body, which a resumed run cannot enter halfway."""
+        return self._batch.place is not None and self._batch.has_gradients
+
     def describe(self, batches_trained: int, steps: int, is_in_call: bool, ending: Ending) -> Position | None:
         """None in the middle of a batch. `ending` counts only if the epoch has ended."""
         loader, cursor, batch = self.loader, loaders.cursor_of(self.loader), self._current()
