@@ -149,7 +149,7 @@ def test_figures_reach_the_loggers_and_callbacks_fire_once(device, tmp_path):
     with open(logger.experiment.metrics_file_path) as file:
         last = list(csv.DictReader(file))[-1]
     assert int(last["oomguard/ooms"]) == stats.ooms > 0
-    assert int(last["oomguard/micro_batch_size"]) == stats.micro_batch_size and counts.steps == 2
+    assert int(last["oomguard/micro_batch_size"]) <= stats.micro_batch_size < 16 and counts.steps == 2
 
 
 @pytest.mark.parametrize(

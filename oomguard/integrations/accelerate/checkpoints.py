@@ -7,6 +7,7 @@ import dataclasses
 import os
 import re
 import shutil
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
@@ -18,6 +19,7 @@ from accelerate.scheduler import AcceleratedScheduler
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils._pytree import tree_leaves
 
 from oomguard.core import Core
 from oomguard.distributed.control_group import ControlGroup
@@ -27,18 +29,18 @@ from oomguard.integrations.accelerate.loaders import RestOfEpoch
 from oomguard.integrations.accelerate.position import LoopPosition
 from oomguard.log import logger
 from oomguard.patching import patched
-from oomguard.resume.copies import holds_tensors, reloader
+from oomguard.resume.copies import reloader
 from oomguard.resume.finding import RECORD_FILE, checkpoints_in
 from oomguard.resume.labels import Label
 from oomguard.resume.loop import LoopAdapter
 from oomguard.resume.metrics import users_variables
 from oomguard.resume.points import Ending, Position
 from oomguard.resume.publishing import Written, publish
-from oomguard.resume.randomness import is_loadable
 from oomguard.resume.record import Resumption, file_name, save
 
 _NUMBERED = re.compile(r"checkpoint_(\d+)")
 _BODY_CUT_SHORT = "an evaluation inside the epoch was cut short, and the run goes on with the next batch."
+_PLAIN = frozenset({int, float, bool, str, type(None), Counter})  # `MultiStepLR` has a `Counter`.
 _SCHEDULERS = (LRScheduler, AcceleratedScheduler)
 
 
@@ -188,7 +190,7 @@ class AccelerateAdapter(LoopAdapter):
             "schedulers": [one.state_dict() for one in self._schedulers()],
             "groups": [{key: group[key] for key in group.keys() - {"params"}} for group in self._groups()],
         }
-        is_plain = not holds_tensors(schedules) and is_loadable(schedules)
+        is_plain = _PLAIN.issuperset(map(type, tree_leaves(schedules)))
         return {epoch: copy.deepcopy(schedules)} if is_plain else {}
 
     def _set_back(self, schedules: Mapping[str, Any]) -> None:

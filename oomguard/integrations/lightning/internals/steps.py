@@ -120,9 +120,12 @@ class Internals:
         def log_metrics(
             original: Callable[..., None], metrics: Mapping[str, Any], step: int | None = None
         ) -> None:
-            added = (
-                figures(not metrics) if step is None else {}
-            )  # Evaluation's batches count their own steps.
+            # With a `step`, it is a batch of an evaluation, which counts its own steps.
+            added, trainer = figures(not metrics) if step is None else {}, self._trainer
+            if not metrics:  # Lightning would add the epoch to a row that the run itself does not have.
+                for logger in trainer.loggers if added else ():
+                    logger.log_metrics(dict(added), step=trainer.fit_loop.epoch_loop._batches_that_stepped)
+                return
             original({**metrics, **added}, step)
             for name in added:  # `trainer.logged_metrics` stays as it would be without a guard.
                 connector._logged_metrics.pop(name, None)
