@@ -63,6 +63,7 @@ class Keeper:
         self._catch_up: tuple[tuple[int, ...], Callable[[], None]] | None = None
         self._pending_step: PendingStep | None = None
         self._elsewhere: set[str] = set()  # Where the framework has saved this run.
+        self.allocate = Allocator(weakly(self._count_oom))
         self._grace, self._noting = GRACE_SECONDS, threading.RLock()  # A finalizer may note.
         if directory is not False:
             keep_reserve()
@@ -94,7 +95,7 @@ class Keeper:
             return
         with self._noting:
             if self._points is None or self._points.is_alone != (self.group.count == 1):
-                self._points = Points(self._model, self.group.count == 1, Allocator(weakly(self._count_oom)))
+                self._points = Points(self._model, self.group.count == 1, self.allocate)
             if (latest := self._points.latest) and latest.position.tick == position.tick and not again:
                 return
             if self._catch_up is not None and position.tick >= self._catch_up[0]:

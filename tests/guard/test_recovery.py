@@ -77,7 +77,8 @@ def test_a_window_that_fits_without_the_guard_fits_with_it(device):
 
 def test_repeated_failures_leave_no_memory_behind(device, caplog):
     model, (batch,) = network(), padded_batches(1, 32)
-    guard, limit = Guard(model, **ONLY_SPLIT), room_for(4, model, batch)
+    # A restart point would keep a few sampled weights.
+    guard, limit = Guard(model, checkpoint_dir=False, **ONLY_SPLIT), room_for(4, model, batch)
     gc.disable()
     try:
         with limit:

@@ -6,7 +6,7 @@ import inspect
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from oomguard.integrations.accelerate.internals import as_main_process
 from oomguard.patching import patched, routed
+from oomguard.resume.copies import Allocator
 
 _TRL_OFFLOADING = "maybe_activation_offload_context"
 _LOADERS = (
@@ -169,11 +170,12 @@ class Internals:
             loss, None, trainer.model_wrapped, trainer._trial, epoch, None, time.time()
         )
 
-    def unlogged_loss(self) -> tuple[Tensor, int] | None:
+    def unlogged_loss(self, allocate: Allocator) -> tuple[Tensor, int] | None:
         """The sum of the losses since the last log, and the step of that. Older versions hide the sum."""
-        with suppress(AttributeError, RuntimeError):  # The device may be full.
-            return self._trainer._tr_loss.clone(), self._trainer._globalstep_last_logged
-        return None
+        if (total := getattr(self._trainer, "_tr_loss", None)) is None:
+            return None
+        copy = allocate(1, total.dtype, total.device).view(total.shape).copy_(total)
+        return copy, self._trainer._globalstep_last_logged
 
     def restore_unlogged_loss(self, total: Tensor, since: int) -> None:
         trainer = self._trainer

@@ -145,7 +145,8 @@ class TrainPosition:
 
     def _describe(self, stage: str) -> Position:
         # Until the Trainer restores its RNG state, after it has skipped the batches, it has another.
-        random, loss = self._random or self._generators().capture(), self._internals.unlogged_loss()
+        random = self._random or self._generators().capture()
+        loss = self._internals.unlogged_loss(self._keeper.allocate)
         control = self._trainer.control
         data = {
             "stage": stage,
