@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from itertools import repeat
+from tempfile import TemporaryDirectory
 
 import lightning as L
 from accelerate import Accelerator
@@ -75,8 +76,9 @@ def _accelerate(model, batch):
 @contextmanager
 def _lightning(callback, model, batch):
     with (
+        TemporaryDirectory() as folder,  # Without one, this Trainer's guard would note no restart point.
         _fitting(model, batch) as unguarded,
-        _fitting(model, batch, getattr(oomguard, callback)()) as guarded,
+        _fitting(model, batch, getattr(oomguard, callback)(checkpoint_dir=folder)) as guarded,
     ):
         yield unguarded, guarded
 
