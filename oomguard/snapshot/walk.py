@@ -2,7 +2,7 @@
 
 Most of what a model holds never changes: configs, lists of names, buffers' identities. Walking that in Python
 would be most of a healthy step's cost. So it is walked once, into a `ModelContents`, and for each batch only
-compared, by versions and identities. Only what has been seen to change is walked for each batch.
+compared by identity, which is done in C. Only what has been seen to change is walked for each batch.
 """
 
 from __future__ import annotations
@@ -10,13 +10,12 @@ from __future__ import annotations
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
-from itertools import chain, compress, count
-from operator import is_, ne
+from itertools import chain
+from operator import is_
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C._dynamo.guards import dict_version  # It changes with each write, and is cheap to read.
 from torch.nn.parameter import UninitializedBuffer
 
 from oomguard.backoff import Backoff
@@ -89,7 +88,7 @@ class ModelCache:
 
 
 class ModelContents:
-    """The saved containers of one model that do not change. Threads share this object.
+    """The saved containers of one model that do not change. Threads share this object, so nor does it.
 
     Attributes:
         changing: The attributes that must be walked for each batch.
@@ -127,19 +126,10 @@ class ModelContents:
         for module, key in constant:
             self._add(module, key)
         self.seen = {key: value for key, value in self.seen.items() if key not in left}
-        self._plain, self._all = plain, _Identities([], self.containers)
-        # By a module's position: the names that must stay plain, and the values that must stay the same.
-        self._expected = [(list[str](), dict[str, Any]()) for _ in self.modules]
-        for module, key in plain:
-            self._expected[self.positions[id(module)]][0].append(key)
-        for module, key in self._constant:
-            self._expected[self.positions[id(module)]][1][key] = vars(module).get(key)
-        # A lasting copy of these would keep their activations alive.
-        self._copied_each_time = {self.positions[id(module)] for module, _ in self.changing}
-        self._copies = [-1] * len(self.tables), [dict[str, Any]()] * len(self.tables)  # With their versions.
+        self._plain, self._plain_places = plain, _tables_and_names(plain)
+        self._all = _Identities(list(self._constant), self.containers)
         # Another thread may have written since the copies were made, and `_all` would vouch for them.
         self._is_reusable = not any(saved.changes() for saved in self.containers)
-        self._update_copies()
 
     def place_of(self, module: nn.Module) -> Place:
         return Place(None, ".".join(filter(None, (self._name, self.index.path_of(module)))))
@@ -149,30 +139,9 @@ class ModelContents:
             self._is_reusable
             and self.index.modules is self.modules
             and list(map(len, self.tables)) == self._lengths
-            and self._update_copies()
+            and PLAIN_TYPES.issuperset(map(type, map(dict.get, *self._plain_places)))
             and self._all.are_unchanged()
         )
-
-    def copies_of_tables(self) -> list[dict[str, Any]]:
-        """Each module's `__dict__`, as it was when `is_current` last said so. Most are shared by batches."""
-        copies = self._copies[1].copy()
-        for position in self._copied_each_time:
-            copies[position] = self.tables[position].copy()
-        return copies
-
-    def _update_copies(self) -> bool:
-        """Copy the `__dict__`s that have been written to. False if one holds other than is expected."""
-        versions, (known, copies), are_expected = list(map(dict_version, self.tables)), self._copies, True
-        if versions != known:
-            copies = copies.copy()
-            for position in compress(count(), map(ne, versions, known)):
-                table, (plain, constant) = self.tables[position].copy(), self._expected[position]
-                are_expected &= PLAIN_TYPES.issuperset(map(type, map(table.get, plain)))
-                are_expected &= all(map(is_, map(table.get, constant), constant.values()))
-                copies[position] = {} if position in self._copied_each_time else table
-            self._is_reusable &= are_expected
-            self._copies = versions, copies
-        return are_expected
 
     def have_containers_changed(self) -> bool:
         return not self._all.are_unchanged()
@@ -201,7 +170,7 @@ class ModuleTables:
     """A copy of the `__dict__` of each module of one model. Most get their `Saved` only after a failure."""
 
     def __init__(self, contents: ModelContents) -> None:
-        self.contents, self.before = contents, contents.copies_of_tables()
+        self.contents, self.before = contents, list(map(dict.copy, contents.tables))
         self._saved: dict[int, Saved] = {}
 
     def saved(self, module: nn.Module) -> Saved:
@@ -381,33 +350,22 @@ class _Identities:
     """Remembers, by identity, what some attributes and the saved containers under them hold now."""
 
     def __init__(self, attributes: Sequence[Attribute], saved: Sequence[Saved]) -> None:
-        self._tables, self._names = [vars(one) for one, _ in attributes], [name for _, name in attributes]
+        self._places = _tables_and_names(attributes)
         self._owners = [one.owner for one in saved if one.view is vars]
         self._containers = [one.container() for one in saved]
         self._mappings = [container for container in self._containers if isinstance(container, dict)]
-        # An `OrderedDict` can change its order and keep its version.
-        self._others = [one for one in self._containers if type(one) not in (dict, defaultdict)]
-        # From Python 3.12 on, filling an empty dict with `update` changes only its length, not its version.
-        self._versions, self._lengths = (
-            list(map(dict_version, self._mappings)),
-            list(map(len, self._containers)),
-        )
-        self._items, self._entries = list(self._read()), list(self._read_mappings())
+        self._lengths, self._items = list(map(len, self._containers)), list(self._read())
 
     def are_unchanged(self) -> bool:
-        if list(map(len, self._containers)) != self._lengths or not all(map(is_, self._read(), self._items)):
-            return False
-        if (versions := list(map(dict_version, self._mappings))) != self._versions:
-            if not all(map(is_, self._read_mappings(), self._entries)):
-                return False
-            self._versions = versions
-        return True
+        return list(map(len, self._containers)) == self._lengths and all(map(is_, self._read(), self._items))
 
     def _read(self) -> Iterable[Any]:
-        return chain(map(dict.get, self._tables, self._names), map(vars, self._owners), *self._others)
-
-    def _read_mappings(self) -> Iterable[Any]:
-        return chain(*self._mappings, *map(dict.values, self._mappings))
+        return chain(
+            map(dict.get, *self._places),
+            map(vars, self._owners),
+            chain.from_iterable(self._containers),
+            chain.from_iterable(map(dict.values, self._mappings)),
+        )
 
 
 def is_in_buffers(place: Place) -> bool:
@@ -438,3 +396,7 @@ def _is_fully_saved(saved: Saved) -> bool:
     if type(saved) is not Saved or type(saved.container()) not in _STOCK_CONTAINERS:
         return False
     return LIMITS.opens(saved.contents) or PLAIN_TYPES.issuperset(map(type, saved.contents))
+
+
+def _tables_and_names(attributes: Sequence[Attribute]) -> tuple[list[Any], list[Any]]:
+    return [vars(module) for module, _ in attributes], [name for _, name in attributes]
