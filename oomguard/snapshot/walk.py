@@ -3,6 +3,8 @@
 Most of what a model holds never changes: configs, lists of names, buffers' identities. Walking that in Python
 would be most of a healthy step's cost. So it is walked once, into a `ModelContents`, and for each batch only
 compared by identity, which is done in C. Only what has been seen to change is walked for each batch.
+
+A dict's version would be quicker to compare, but on Python 3.13 it misses assignments to attributes.
 """
 
 from __future__ import annotations

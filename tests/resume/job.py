@@ -184,7 +184,8 @@ class Start:
                     start.log("epoch", state.epoch, start.network.epoch_scores())
 
             def on_log(self, args, state, control, logs, **_):
-                for name in logs.keys() & {"loss", "eval_loss"}:
+                has_sum = hasattr(Trainer, "_init_training_state")  # Older ones hide the unlogged loss.
+                for name in logs.keys() & {"eval_loss", *["loss"] * has_sum}:
                     start.log("epoch", f"{name} {state.epoch}", round(logs[name], 3))
 
             def on_prediction_step(self, *_, **__):

@@ -20,6 +20,10 @@ EACH_STEP = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps"
 EACH_EPOCH = {"eval_strategy": "epoch", "save_strategy": "epoch"}
 each_strategy = pytest.mark.parametrize("strategy", [EACH_STEP, EACH_EPOCH], ids=["steps", "epoch"])
 each_end = pytest.mark.parametrize("end", ["stop", "kill"])
+needs_a_recent_trainer = pytest.mark.skipif(
+    not hasattr(Trainer, "_init_training_state"),
+    reason="Its loop is one method, which hides its place and its loss.",
+)
 ACCUMULATION = "gradient_accumulation_steps"
 
 
@@ -146,6 +150,7 @@ def test_a_run_that_paused_itself_goes_on(tmp_path, strategy):
 
 @each_end
 @each_strategy
+@needs_a_recent_trainer
 def test_epochs_that_a_callback_cuts_short(tmp_path, strategy, end):
     Job(callbacks=lambda: [Asking("should_epoch_stop", 2, 4)], **strategy).assert_survives(tmp_path, end)
 
@@ -153,6 +158,7 @@ def test_epochs_that_a_callback_cuts_short(tmp_path, strategy, end):
 @each_end
 @each_strategy
 @pytest.mark.parametrize(("count", "window"), [(12, 1), (10, 2)])
+@needs_a_recent_trainer
 def test_a_stream_goes_on_in_its_pass(tmp_path, strategy, end, count, window):
     Job(lambda: Stream(count), max_steps=7, **{ACCUMULATION: window}, **strategy).assert_survives(
         tmp_path, end
@@ -161,6 +167,7 @@ def test_a_stream_goes_on_in_its_pass(tmp_path, strategy, end, count, window):
 
 @each_end
 @each_strategy
+@needs_a_recent_trainer
 def test_the_evaluation_at_the_start_is_made_once(tmp_path, strategy, end):
     Job(eval_on_start=True, **strategy | {"eval_steps": 3}).assert_survives(tmp_path, end)
 
