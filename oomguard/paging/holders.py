@@ -28,7 +28,8 @@ _LOWEST_ADDRESS = 2**32
 _ARRAY_KIND = type(ctypes.Array)
 _MOST_NESTING = 4  # Of containers that hold only numbers, which the garbage collector does not list.
 _LARGEST_TABLE = 2**15  # Bytes of a tensor that may list addresses for a kernel.
-_LONGEST_WAIT = 1.0
+_LONGEST_WAIT, _PAUSE = 1.0, 1e-4  # Seconds.
+_SLEEPS_IN_ONE_CALL = 32  # After more, a thread at the same place is taken to be in a later call.
 
 
 def cuda_storages(tensors: Iterable[Any]) -> list[UntypedStorage]:
@@ -122,17 +123,23 @@ def _addresses_in(objects: list[Any]) -> Iterator[int]:
 def wait_for_other_threads() -> None:
     """Call this after storages have moved, and before their old memory is used again.
 
-    Another thread may have read an old address, and not yet launched its kernel. It has, once it sleeps or
-    has gone on to other Python code.
+    Another thread may have read an old address, and not yet launched its kernel. It has, once it has gone on
+    to other Python code, or stays asleep while the interpreter's lock is free. An operator may take that
+    lock several times.
     """
     if threading.active_count() == 1:
         return
     own, deadline = threading.current_thread(), time.monotonic() + _LONGEST_WAIT
     places = {thread: _place_of(thread) for thread in threading.enumerate() if thread is not own}
-    for thread, place in places.items():
-        while _is_running(thread) and _place_of(thread) == place and time.monotonic() < deadline:
-            # This keeps the interpreter's lock, for which the thread will wait.
-            ctypes.PyDLL(None).usleep(100)
+    first = last = {thread: _activity_of(thread) for thread in places}
+    while last and time.monotonic() < deadline:
+        time.sleep(_PAUSE)
+        now = {thread: _activity_of(thread) for thread in last if _place_of(thread) == places[thread]}
+        last = {
+            thread: (is_running, sleeps)
+            for thread, (is_running, sleeps) in now.items()
+            if (is_running or sleeps != last[thread][1]) and sleeps - first[thread][1] < _SLEEPS_IN_ONE_CALL
+        }
 
 
 def _place_of(thread: threading.Thread) -> object:
@@ -140,8 +147,11 @@ def _place_of(thread: threading.Thread) -> object:
     return frame and (id(frame), frame.f_lasti)
 
 
-def _is_running(thread: threading.Thread) -> bool:
+def _activity_of(thread: threading.Thread) -> tuple[bool, int]:
+    """Whether it is running, and how often it has gone to sleep."""
     try:
-        return psutil.Process(thread.native_id).status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+        process = psutil.Process(thread.native_id)
+        is_running = process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+        return is_running, process.num_ctx_switches().voluntary
     except psutil.Error:
-        return False
+        return False, 0

@@ -18,6 +18,7 @@ from oomguard.introspection.schemas import Call
 from oomguard.introspection.tensors import is_copy_on_write, is_dense
 from oomguard.memory.recognise import figures, is_oom
 from oomguard.paging.card import Card, cards
+from oomguard.paging.holders import wait_for_other_threads
 from oomguard.paging.operators import Habits, Undo, on_gpu, undo_for
 from oomguard.paging.pages import SMALLEST, Page, span_of
 
@@ -125,6 +126,7 @@ class Operation:
             for page in returning:
                 if card.in_use + page.size <= ceiling:
                     card.move_home(page)
+                    wait_for_other_threads()
             self._fetch_into(args, ceiling if fits else None)
         except torch.OutOfMemoryError:
             if fits:  # Otherwise it reads the rest in place.

@@ -29,6 +29,7 @@ Tensor host_view(const Tensor& tensor) {
   const auto options = tensor.options().device(at::kCPU);
   if (tensor.numel() == 0) return at::empty(tensor.sizes(), options);
   void* data = const_cast<void*>(tensor.const_data_ptr());
+  emu_touch(data, 0, false, false);  // Another thread may have moved it since the launch, by a late copy.
   Tensor view = at::from_blob(data, tensor.sizes(), tensor.strides(), options);
   view._set_conj(tensor.is_conj());
   view._set_neg(tensor.is_neg());
