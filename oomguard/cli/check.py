@@ -90,7 +90,7 @@ class Check:
             where = line_of(inspect.unwrap(type(optimizer).step)) or users_line()
             result.notes.append(
                 f"{where}: {type(optimizer).__name__} is not one of torch's optimizers that the guard can "
-                "replay, so its step is watched, and may take about three times as long."
+                "replay, so its step is watched, and may take two to four times as long."
             )
         result.unchecked += [] if self._has_evaluated else ["evaluation, since none came before training"]
         result.unchecked.append("the optimizer's step and the memory of its state; callbacks; later batches")

@@ -47,7 +47,7 @@ def make_record(
     }
 
 
-class Ending:
+class EarlyStop:
     """Follows a request to end the run early, which no framework's checkpoint holds.
 
     It stands after a restart if it was a verdict on the run's results, as early stopping's is. Any other may

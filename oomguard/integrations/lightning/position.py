@@ -25,7 +25,7 @@ from oomguard.resume.cursor import Cursor
 from oomguard.resume.keeper import Keeper
 from oomguard.resume.points import Position
 from oomguard.resume.randomness import is_loadable, storable
-from oomguard.resume.record import Ending, Freezing
+from oomguard.resume.record import EarlyStop, Freezing
 from oomguard.resume.seeking import is_stateful
 
 # What is still to come at each place, in their order between two batches.
@@ -56,7 +56,7 @@ class FitPosition:
         self.cursor: Cursor | None = None
         self.is_resuming = False
         self.freezing: Freezing | None = None
-        self.ending = Ending(lambda: (trainer.max_epochs, trainer.max_steps))
+        self.ending = EarlyStop(lambda: (trainer.max_epochs, trainer.max_steps))
         self._stoppers = [one for one in trainer.callbacks if "EarlyStopping" in class_names(one)]
         self.until_epoch_ends = patches.enter_context(ExitStack())
         self._passed: str | None = None  # The last stage that the run has come to.

@@ -19,7 +19,7 @@ from oomguard.patching import patched, routed
 from oomguard.resume.keeper import Keeper
 from oomguard.resume.points import Position
 from oomguard.resume.randomness import Generators, States, storable
-from oomguard.resume.record import Ending, Freezing, Resumption
+from oomguard.resume.record import EarlyStop, Freezing, Resumption
 
 # What is still to come at each place, in their order after an optimizer step.
 _STAGES = (
@@ -51,7 +51,7 @@ class TrainPosition:
         self.resumption: Resumption | None = None
         self._random: States | None = None  # For the place at which the Trainer restores its own.
         self._epoch_has_ended = self._is_open = self._is_judging = False
-        self._ending = Ending(lambda: (trainer.state.max_steps,))
+        self._ending = EarlyStop(lambda: (trainer.state.max_steps,))
         self._leaves_epoch = False  # Whether the resumed epoch has only its end to come.
         self._patches = ExitStack()
         self._freezing: Freezing | None = None
@@ -176,9 +176,8 @@ class TrainPosition:
         found: dict[str, Any] = {}
         for one in self._trainer.callback_handler.callbacks:
             if isinstance(one, ExportableState):
-                found[f"{type(one).__name__} {sum(type(other) is type(one) for other in found.values())}"] = (
-                    one
-                )
+                number = sum(type(other) is type(one) for other in found.values())
+                found[f"{type(one).__name__} {number}"] = one
         return found
 
     # Resuming.
