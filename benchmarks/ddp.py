@@ -31,7 +31,8 @@ def _rank(rank, folder, rounds):
     networks = {"transformer": transformer, "BatchNorm net": batch_norm_net}
     rows = [{"network": name, **_compare(*build(), rounds)} for name, build in networks.items()]
     torch.save(rows, folder / f"rows{rank}.pt")
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # A thread of gloo that frees a tensor while Python shuts down aborts the process.
 
 
 def _compare(model, batch, rounds):

@@ -565,7 +565,9 @@ def compare_ddp_with_one_process(rank, store):
 
     # The detour through device 0 checks a copy between devices.
     assert_close(wrapped.module.weight.grad.to(0).cpu(), model.weight.grad)
-    torch.distributed.destroy_process_group()
+    torch.distributed.barrier()
+    # A thread of gloo that frees a tensor while Python shuts down aborts the process.
+    os._exit(0)
 
 
 def test_ddp_on_gloo(tmp_path):
