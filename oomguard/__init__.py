@@ -6,21 +6,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from oomguard import testing
+from oomguard.diagnostics.host_watch import watch_host_memory
+from oomguard.diagnostics.journal import Stats
+from oomguard.diagnostics.neighbours import freest_devices
+from oomguard.diagnostics.recognise import is_oom
 from oomguard.errors import Diagnosis, OutOfRemedies
 from oomguard.guard import Guard
-from oomguard.memory.host import watch_host_memory
-from oomguard.memory.neighbours import freest_devices
-from oomguard.memory.recognise import is_oom
 from oomguard.options import Splitter
-from oomguard.paging.block import offload
-from oomguard.reporting.journal import Stats
-from oomguard.resume.finding import last_checkpoint
+from oomguard.paging.scope import offload
+from oomguard.resume.files import last_checkpoint
 
 if TYPE_CHECKING:
     from oomguard.integrations.accelerate.guard import AccelerateGuard
     from oomguard.integrations.fabric.guard import FabricGuard
-    from oomguard.integrations.lightning.callback import OOMGuard
-    from oomguard.integrations.lightning.host import HostMemoryGuard
+    from oomguard.integrations.lightning.callback import HostMemoryGuard, OOMGuard
     from oomguard.integrations.transformers.guard import TrainerGuard, guard_trainer
 
 __version__ = "0.1.0"
@@ -49,7 +48,7 @@ __all__ = [
 _ADAPTERS = {
     "AccelerateGuard": "accelerate.guard",
     "FabricGuard": "fabric.guard",
-    "HostMemoryGuard": "lightning.host",
+    "HostMemoryGuard": "lightning.callback",
     "OOMGuard": "lightning.callback",
     "TrainerGuard": "transformers.guard",
     "guard_trainer": "transformers.guard",

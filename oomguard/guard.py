@@ -15,21 +15,20 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from typing_extensions import Unpack
 
-from oomguard.core import Core
+from oomguard.diagnostics.history import plot
+from oomguard.diagnostics.journal import Journal, Stats
+from oomguard.diagnostics.report import report, status
+from oomguard.engine.context import Backward, Step
+from oomguard.engine.core import Core
+from oomguard.engine.disabled import NoAdapter, PlainCore
+from oomguard.engine.loss_scale import LossScale
 from oomguard.errors import OutOfRemedies
-from oomguard.introspection.tensors import parameters_of
 from oomguard.log import logger
-from oomguard.loss_scale import LossScale
 from oomguard.options import GivenOptions, Options
 from oomguard.patching import route_while_alive, weakly
-from oomguard.reporting.figures import status
-from oomguard.reporting.history import plot
-from oomguard.reporting.journal import Journal, Stats
-from oomguard.reporting.report import report
 from oomguard.resume.formats import pack_state, read_state
 from oomguard.resume.loop import LoopAdapter
-from oomguard.step.interface import Backward, Step
-from oomguard.unguarded import NoAdapter, PlainCore
+from oomguard.tensors import parameters_of
 
 
 class BaseGuard:

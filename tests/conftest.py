@@ -4,8 +4,8 @@ import os
 import pytest
 import torch
 
-from oomguard.memory import allocator
-from oomguard.memory.host import budget
+from oomguard.diagnostics import host_limits
+from oomguard.diagnostics.device import expandable_segments
 from oomguard.paging.card import cards
 from oomguard.paging.pool import HostPool
 from oomguard.resume import loop
@@ -68,7 +68,7 @@ def _allocator_as_it_was():
         gc.collect()
         for card in cards.values():
             card.tidy_up()
-    if torch.cuda.is_initialized() and allocator.expandable_segments() is not None:
+    if torch.cuda.is_initialized() and expandable_segments() is not None:
         torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
         torch._C._accelerator_setAllocatorSettings("")  # Or they would count as turned off by the user.
 
@@ -82,5 +82,5 @@ def full_host(monkeypatch):
 
 
 def _refuse_to_grow(pool):
-    pool.shortfall = budget.HOST_IS_FULL
+    pool.shortfall = host_limits.HOST_IS_FULL
     return False

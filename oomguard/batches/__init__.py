@@ -1,8 +1,8 @@
 """Measures, cuts and copies batches and outputs. Nothing here depends on training."""
 
 from oomguard.batches.batch import Batch
+from oomguard.batches.collators import Hints
 from oomguard.batches.copies import bytes_of, cloned, detached, tensors, to_device
-from oomguard.batches.leaves import CannotSplit
-from oomguard.batches.stock import Hints
+from oomguard.batches.tree import CannotSplit
 
 __all__ = ["Batch", "CannotSplit", "Hints", "bytes_of", "cloned", "detached", "tensors", "to_device"]

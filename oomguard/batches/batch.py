@@ -11,15 +11,12 @@ from typing import Any
 
 from torch import Tensor
 
-from oomguard.batches import stock
-from oomguard.batches.changes import Watch
-from oomguard.batches.containers import Branch
-from oomguard.batches.copies import tensors
+from oomguard.batches import collators
+from oomguard.batches.copies import Watch, tensors
 from oomguard.batches.layout import Cut, lay_out
-from oomguard.batches.leaves import CannotSplit, element_count, field_name
-from oomguard.batches.tree import Builder, build, tree_of
-from oomguard.introspection.objects import PLAIN_TYPES
-from oomguard.memory.recognise import is_oom
+from oomguard.batches.tree import Branch, Builder, CannotSplit, build, element_count, field_name, tree_of
+from oomguard.diagnostics.recognise import is_oom
+from oomguard.objects import PLAIN_TYPES
 from oomguard.options import Splitter
 
 _COMPARED_SAMPLES = 4096
@@ -49,7 +46,7 @@ class Batch:
 
     rows: int | None = None
     refusal: str | None = None
-    layout: stock.StockLayout | None = None
+    layout: collators.StockLayout | None = None
     _cut: Cut | None = None
     _versions: list[int] | None = None
 
@@ -87,11 +84,11 @@ class Batch:
     def _watch(self) -> Watch:
         return Watch(self._tree, self._versions)
 
-    def look_closer(self, hints: stock.Hints) -> Batch:
+    def look_closer(self, hints: collators.Hints) -> Batch:
         """Look for a stock layout, which may change `rows`. This may wait for the device."""
         if self._split is None and self._batch_dim == 0:
             try:
-                if (layout := stock.find(self._tree, hints)) is not None:
+                if (layout := collators.find(self._tree, hints)) is not None:
                     self.layout, self.rows, self._cut, self.refusal = layout, layout.rows, layout.cut, None
             except CannotSplit as refusal:
                 self.rows, self.refusal = None, str(refusal)

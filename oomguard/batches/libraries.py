@@ -10,8 +10,8 @@ from typing import Any, Protocol
 import torch
 from torch.nn.utils import rnn
 
-from oomguard.batches.leaves import Path
-from oomguard.introspection.objects import is_array, is_instance
+from oomguard.batches.tree import Path
+from oomguard.objects import is_array, is_instance
 
 
 class Library(Protocol):

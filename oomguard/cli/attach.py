@@ -13,10 +13,10 @@ import torch
 
 from oomguard.cli.check import Check
 from oomguard.cli.own_loop import faster_way, is_in_guard, replace_method, users_line
-from oomguard.introspection.objects import class_names
+from oomguard.diagnostics.host_limits import host_budget
+from oomguard.diagnostics.recognise import amounts
 from oomguard.log import logger
-from oomguard.memory.host.budget import host_budget
-from oomguard.memory.recognise import amounts
+from oomguard.objects import class_names
 from oomguard.options import Options
 from oomguard.paging.scope import current_pager, paging, paused
 

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
-from oomguard import unguarded
-from oomguard.introspection.objects import is_users
+from oomguard.engine import disabled
+from oomguard.objects import is_users
 
 # By the module that a loop's backward pass goes through.
 _GUARDS = {
@@ -38,7 +38,7 @@ def is_in_guard() -> bool:
     own = {
         name for name in modules if name.startswith("oomguard.") and not name.startswith(f"{__package__}.")
     }
-    return bool(own) and unguarded.__name__ not in own
+    return bool(own) and disabled.__name__ not in own
 
 
 def users_line() -> str:

@@ -15,30 +15,27 @@ import torch
 
 from oomguard.batches import Batch, cloned
 from oomguard.caveats import Caveat, verdict_of
+from oomguard.cli.check import Result
 from oomguard.cli.own_loop import line_of, users_line
-from oomguard.cli.table import Result
-from oomguard.context import RunContext
-from oomguard.core import Core
+from oomguard.diagnostics.device import in_use, peak
+from oomguard.diagnostics.journal import PAGING, Journal
+from oomguard.diagnostics.report import VERDICT_WORDS
+from oomguard.engine.batch_run import BatchRun, StepProfile
+from oomguard.engine.concurrency import CallSlot, ConcurrencyLimiter
+from oomguard.engine.context import Backward, RunContext, Step
+from oomguard.engine.core import Core
+from oomguard.engine.evaluation import Evaluation
+from oomguard.engine.retry import roll_back_for_good, run_batch
+from oomguard.engine.training import Training
 from oomguard.errors import CannotRecover
-from oomguard.introspection.operators import Run, arguments_of, name_of, watching
-from oomguard.introspection.schemas import Call, storages_in
 from oomguard.log import logger
-from oomguard.memory.device import in_use, peak
+from oomguard.operators import Call, Run, arguments_of, name_of, storages_in, watching
 from oomguard.options import Options
 from oomguard.paging.scope import paused
 from oomguard.patching import patched
 from oomguard.remedies import Plan, remedy_class
 from oomguard.remedies.base import OFFLOAD, SPLIT
-from oomguard.reporting.journal import PAGING, Journal
-from oomguard.reporting.report import VERDICT_WORDS
-from oomguard.split.observers import HostMeter
-from oomguard.step.attempt import run_batch
-from oomguard.step.batch_run import BatchRun, StepProfile
-from oomguard.step.concurrency import CallSlot, ConcurrencyLimiter
-from oomguard.step.evaluation import Evaluation
-from oomguard.step.interface import Backward, Step
-from oomguard.step.retry import roll_back_for_good
-from oomguard.step.training import Training
+from oomguard.split.check import HostMeter
 from oomguard.testing import memory_limit
 from oomguard.units import format_bytes
 

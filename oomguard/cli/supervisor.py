@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from oomguard.cli.table import NEEDS_COMMAND_FILE, RESULT_FILE, Result
+from oomguard.cli.check import NEEDS_COMMAND_FILE, RESULT_FILE, Result
 
 _POLL_SECONDS, _CLEAN_UP_SECONDS = 0.1, 2
 

@@ -36,15 +36,16 @@ class ControlGroup:
         self._shares = 0
         if self.count > 1:
             # These imports are not at the top, because some builds of torch have no `torch.distributed`.
-            from oomguard.distributed import internals, job_store, questions, stop_vote
+            from oomguard.distributed import internals
+            from oomguard.distributed.store import WAIT_SECONDS, Questions, StopVote, Watcher, job_store
 
-            job = job_store.job_store()
+            job = job_store()
             self._store = job.numbered(f"control/{members[0]}")
             self._patience = internals.shortest_timeout().total_seconds()
-            self._patience_at_exit = job_store.WAIT_SECONDS
-            self.questions = questions.Questions(self._store, self.rank, self.count)
-            self.vote = stop_vote.StopVote(self._store, self.rank, self.count)
-            watcher = job_store.Watcher(job, partial(_listen, self.questions, self.vote))
+            self._patience_at_exit = WAIT_SECONDS
+            self.questions = Questions(self._store, self.rank, self.count)
+            self.vote = StopVote(self._store, self.rank, self.count)
+            watcher = Watcher(job, partial(_listen, self.questions, self.vote))
             self._close = weakref.finalize(self, watcher.close)
 
     def close(self) -> None:

@@ -13,19 +13,17 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from oomguard.diagnostics.recognise import classify
 from oomguard.distributed import internals
 from oomguard.distributed.job import DistributedRanks
-from oomguard.distributed.job_store import WAIT_SECONDS
-from oomguard.distributed.saving import SavingTogether
-from oomguard.distributed.store_channel import DO_NOT_SAVE
+from oomguard.distributed.ranks import Save
+from oomguard.distributed.store import DO_NOT_SAVE, WAIT_SECONDS
 from oomguard.distributed.unsupported import refuse
-from oomguard.distributed.votes import Occasion, Status, Votes
+from oomguard.distributed.votes import Occasion, SavingTogether, Status, Votes
 from oomguard.errors import CannotRecover, OutOfRemedies, Restart, append_line
-from oomguard.introspection.collectives import CollectiveListener
 from oomguard.log import logger
-from oomguard.memory.recognise import classify
+from oomguard.operators import CollectiveListener
 from oomguard.patching import patched
-from oomguard.ranks import Save
 from oomguard.remedies import BatchSize
 
 

@@ -21,11 +21,11 @@ from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
-from oomguard.introspection.collectives import current_listener
-from oomguard.introspection.objects import is_instance
-from oomguard.introspection.tensors import is_dense
-from oomguard.memory.host_tensors import host_zeros
+from oomguard.objects import is_instance
+from oomguard.operators import current_listener
+from oomguard.paging.host_tensors import host_zeros
 from oomguard.patching import patched
+from oomguard.tensors import is_dense
 
 _UNUSED_TAG = 0x00DEAD
 

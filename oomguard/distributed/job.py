@@ -12,11 +12,11 @@ from torch import nn
 
 from oomguard.caveats import Caveat
 from oomguard.distributed import internals
-from oomguard.distributed.store_channel import DO_NOT_SAVE, StoreChannel
+from oomguard.distributed.ranks import NO_AGREEMENT, Ranks, Save
+from oomguard.distributed.store import DO_NOT_SAVE, StoreChannel
 from oomguard.distributed.tape import CANNOT_SPLIT, Tape
 from oomguard.errors import CannotRecover, OutOfRemedies, append_line
 from oomguard.log import logger
-from oomguard.ranks import NO_AGREEMENT, Ranks, Save
 
 
 class DistributedRanks(Ranks):

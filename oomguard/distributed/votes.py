@@ -2,17 +2,72 @@
 
 from __future__ import annotations
 
+import zlib
+from array import array
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from enum import IntEnum
+from functools import lru_cache
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from oomguard.distributed.maxima import Maxima
+from oomguard.distributed import internals
 from oomguard.errors import CannotRecover, Restart
-from oomguard.introspection.collectives import CollectiveListener
+from oomguard.operators import CollectiveListener
+
+# Find the largest of a few numbers over n ranks in log2(n) rounds. gloo's all-reduce takes 2(n - 1).
+
+_TAG = 0
+
+
+@lru_cache(maxsize=1)
+def _side_group(world: object) -> Any:
+    """Return a gloo group for these messages alone, so that they never wait for the device.
+
+    There is one for each `world`, since a process may end its group and start another.
+    """
+    return internals.host_backend(dist.new_group(backend="gloo"))
+
+
+class Maxima:
+    """In each round a rank sends the largest numbers that it knows of to the rank 1, 2, 4, ... places on.
+
+    Some reach it twice, which does not change a maximum. So the number of ranks need be no power of two.
+    """
+
+    def __init__(self, length: int) -> None:
+        self._group = _side_group(dist.group.WORLD)
+        rank, count = dist.get_rank(), dist.get_world_size()
+        distances = [2**power for power in range((count - 1).bit_length())]
+        self._outgoing = [_Message((rank + distance) % count, length) for distance in distances]
+        self._incoming = [_Message((rank - distance) % count, length) for distance in distances]
+
+    def over_ranks(self, numbers: Sequence[int], timeout: timedelta | None) -> list[int]:
+        """All ranks must call this. Without a `timeout`, the group's own applies."""
+        largest, limit = list(numbers), () if timeout is None else (timeout,)
+        # gloo sends only once the receiver has said that it is ready, so all rounds say that at the start.
+        arrivals = [self._group.recv([one.tensor], one.peer, _TAG) for one in self._incoming]
+        departures = []
+        for outgoing, incoming, arrival in zip(self._outgoing, self._incoming, arrivals, strict=True):
+            outgoing.numbers[:] = array("q", largest)
+            departures.append(self._group.send([outgoing.tensor], outgoing.peer, _TAG))
+            arrival.wait(*limit)
+            largest = list(map(max, largest, incoming.numbers))
+        for departure in departures:
+            departure.wait(*limit)
+        return largest
+
+
+class _Message:
+    """`numbers` and `tensor` share their memory, which does not come from torch's allocator."""
+
+    def __init__(self, peer: int, length: int) -> None:
+        self.peer, self.numbers = peer, array("q", [0] * length)
+        self.tensor = torch.frombuffer(self.numbers, dtype=torch.int64)
+
 
 # A rank that has failed waits this long for the others to reach their next vote.
 _FAILED_RANK_PATIENCE = timedelta(seconds=120)
@@ -100,3 +155,42 @@ class Votes(CollectiveListener):
         first, *rest = self._maxima.over_ranks([status * self._count + self._rank, *numbers], timeout)
         self.status, self._culprit = Status(first // self._count), first % self._count
         return rest
+
+
+# Keep a framework's collectives from hanging the job while it writes the checkpoint of a device OOM.
+
+
+class SavingAlone(CollectiveListener):
+    """The other ranks wait in another collective. So a barrier is left out, and any other is refused."""
+
+    def collective(self, operator: Any, arguments: Sequence[Any], launch: Callable[[], Any]) -> Any:
+        call = internals.Collective(operator, arguments)
+        if call.name != "barrier":
+            raise CannotRecover(
+                f"saving takes a collective (`{call.name}`), and the other ranks are in a step"
+            )
+        return call.finished_result()
+
+
+class SavingTogether(CollectiveListener):
+    """Gathering shards takes device memory. A rank that runs out of it comes to another collective."""
+
+    def __init__(self, votes: Votes) -> None:
+        self._votes, self._are_in_step = votes, True
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__(*error)
+        with suppress(CannotRecover):
+            self.require_all_at("the end")
+
+    def collective(self, operator: Any, arguments: Sequence[Any], launch: Callable[[], Any]) -> Any:
+        self.require_all_at(internals.Collective(operator, arguments).kind())
+        return launch()
+
+    def require_all_at(self, place: str) -> None:
+        if self._are_in_step:
+            number = zlib.crc32(place.encode())
+            highest, lowest, _ = self._votes.go_on(Occasion.SAVING, number, -number)
+            self._are_in_step = highest == -lowest
+        if not self._are_in_step:
+            raise CannotRecover("writing it failed on some of the ranks, probably for lack of device memory")

@@ -14,21 +14,20 @@ import torch
 from torch import nn
 
 from oomguard.batches import tensors
-from oomguard.core import Core
+from oomguard.diagnostics.diagnosis import Failure, Framework, Place
+from oomguard.diagnostics.host_limits import host_budget
+from oomguard.diagnostics.journal import Journal
+from oomguard.diagnostics.recognise import Kind, classify
 from oomguard.distributed import ranks_for
+from oomguard.engine.core import Core
 from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies, append_line
 from oomguard.guard import BaseGuard
 from oomguard.log import logger
-from oomguard.memory.host.budget import host_budget
-from oomguard.memory.recognise import Kind, classify
 from oomguard.options import Options
-from oomguard.paging.caution import Caution
+from oomguard.paging.offloader import Caution
 from oomguard.paging.pager import Pager
 from oomguard.paging.scope import paging
-from oomguard.reporting.failure import Failure
-from oomguard.reporting.journal import Journal
-from oomguard.reporting.places import Framework, Place
-from oomguard.resume.adapter import Adapter
+from oomguard.resume.keeper import Adapter
 
 
 def _located(error: BaseException, framework: Framework, step: int) -> tuple[Place, Failure]:

@@ -18,9 +18,9 @@ import psutil
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from oomguard.introspection.tensors import is_dense, overrides_dispatch
-from oomguard.memory.sizes import locals_of
+from oomguard.diagnostics.leaks import locals_of
 from oomguard.paging.pool import address_of, as_tensor
+from oomguard.tensors import is_dense, overrides_dispatch
 
 # Their arrays may view a tensor's memory, with an address that Python cannot see.
 _KEEP_ADDRESSES = ("cupy", "numba.cuda.cudadrv.devicearray", "pycuda", "tensorrt", "warp", "exllamav2")

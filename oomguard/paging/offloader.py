@@ -6,24 +6,68 @@ import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import partial, update_wrapper
 from itertools import chain
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from oomguard.introspection.model_index import ModelIndex
-from oomguard.introspection.tensors import gradients_of
-from oomguard.memory.device import known_room
-from oomguard.memory.host.budget import host_budget, why_host_cannot_help
+from oomguard.diagnostics.device import known_room, usage
+from oomguard.diagnostics.host_limits import host_budget, why_host_cannot_help
+from oomguard.model_index import ModelIndex
 from oomguard.options import Options
-from oomguard.paging.card import Card, card_of, cards, is_anything_away
+from oomguard.paging.card import Card, Page, card_of, cards, is_anything_away
 from oomguard.paging.holders import cuda_storages
 from oomguard.paging.pager import Pager
-from oomguard.paging.pages import Page
 from oomguard.paging.scope import paging
+from oomguard.tensors import gradients_of
+
+# Tells when code that runs for each batch, and cannot run twice, is worth the cost of the pager.
+
+_LARGER = 1.05
+_TIGHT = 0.8  # Of the memory that this process could take.
+
+Risk = Literal["new", "tight"]
+
+
+class Caution:
+    """Follows the batches of one piece of code."""
+
+    def __init__(self) -> None:
+        self._elements = self._width = -1.0
+        self._in_use: int | None = None  # Before the last batch.
+        self._working = self._peak = 0
+
+    def is_new(self, elements: int, width: int) -> bool:
+        """Whether this batch is the first, or larger than any before, in all or for each sample."""
+        return elements > self._elements or width > self._width
+
+    def note(self, elements: int, width: int) -> None:
+        self._elements, self._width = (
+            max(self._elements, elements * _LARGER),
+            max(self._width, width * _LARGER),
+        )
+
+    def is_tight(self, device: torch.device) -> bool:
+        """Whether a batch that needs as much as any before would nearly fill the card."""
+        in_use, reserved, capacity, peak = usage(device)
+        is_short = is_anything_away()
+        if self._in_use is not None:
+            # The peak counts only if it is new, and the cache may have been emptied.
+            most = peak if peak != self._peak and not is_short else reserved
+            self._working = max(self._working, min(most, capacity) - self._in_use)
+        self._in_use, self._peak = in_use, peak
+        return is_short or in_use + self._working > _TIGHT * capacity
+
+    def risk(self, elements: int, width: int, device: torch.device) -> Risk | None:
+        is_tight = self.is_tight(device)
+        if self.is_new(elements, width):
+            self.note(elements, width)
+            return "new"
+        return "tight" if is_tight else None
+
 
 # The training batches between two probes, which bring some tensors back. A failed one costs one attempt.
 _FIRST_GAP, _WIDEST_GAP = 4, 256
@@ -238,3 +282,32 @@ def _first_bytes(pages: Iterable[Page], size: int) -> Iterator[Page]:
         yield page
         if (size := size - page.size) <= 0:
             return
+
+
+# Pages a torchmetrics object's `compute`, which may need many times the memory of its states.
+
+
+def protect_compute(metrics: Iterable[Any], offloader: Offloader) -> None:
+    """Copies and pickles of a metric leave the new `compute` out."""
+    for metric in metrics:
+        if isinstance(metric.compute, _Compute):
+            metric.compute.offloader = weakref.ref(offloader)
+        elif metric._defaults and metric.device.type == "cuda":
+            metric.compute = _Compute(metric, offloader)
+
+
+class _Compute:
+    """Stands in for a metric's `compute`. It outlives the run, as the metric's states do."""
+
+    def __init__(self, metric: Any, offloader: Offloader) -> None:
+        update_wrapper(self, metric.compute)
+        self._metric, self._compute, self.offloader = metric, metric.compute, weakref.ref(offloader)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        metric = self._metric
+        # In `forward` it sees one batch alone, and an OOM is the step's to recover from.
+        if not metric._should_unsync or metric._computed is not None or metric.device.type != "cuda":
+            return self._compute(*args, **kwargs)
+        offloader = self.offloader()
+        with paging() if offloader is None else offloader.paging("a metric's `compute`"):
+            return self._compute(*args, **kwargs)

@@ -8,25 +8,97 @@ printing it are right at any moment, and only slower. This is not managed memory
 from __future__ import annotations
 
 import bisect
+import ctypes
+import mmap
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
 
+from oomguard.diagnostics.device import allocator_settings, memory_fraction, set_memory_fraction
+from oomguard.diagnostics.host_limits import HOST_IS_FULL, OWN_CACHES, host_budget, why_host_cannot_help
+from oomguard.diagnostics.recognise import Kind, classify, figures, pooled
 from oomguard.log import logger
-from oomguard.memory import allocator
-from oomguard.memory.device import memory_fraction, set_memory_fraction
-from oomguard.memory.host.budget import HOST_IS_FULL, host_budget, why_host_cannot_help
-from oomguard.memory.host.processes import OWN_CACHES
-from oomguard.memory.pooled import pooled
-from oomguard.memory.recognise import Kind, classify, figures
-from oomguard.paging import pinned
+
+# Pins host memory with the CUDA runtime that torch has loaded, and gives it back to the system.
+
+_PORTABLE_AND_MAPPED = 3
+_NEEDED = ("valloc", "cudaHostRegister", "cudaPointerGetAttributes")
+
+
+class _PointerAttributes(ctypes.Structure):
+    """`cudaPointerAttributes`, with room for the fields that later versions add."""
+
+    _fields_ = (
+        ("type", ctypes.c_int),
+        ("device", ctypes.c_int),
+        ("on_device", ctypes.c_void_p),
+        ("on_host", ctypes.c_void_p),
+        ("reserved", ctypes.c_char * 256),
+    )
+
+
+@cache
+def _process() -> Any:
+    return ctypes.CDLL(None)
+
+
+def is_supported() -> bool:
+    return sys.platform == "linux" and all(hasattr(_process(), name) for name in _NEEDED)
+
+
+@cache
+def allocator() -> Any:
+    """An allocator for a `MemPool`. Its segments are not yet pinned, and are freed only by `free`.
+
+    Both functions must be C's: one in Python would deadlock with a thread that reads memory statistics.
+    They ignore the arguments that they do not know, and `getpid` stands for doing nothing.
+    """
+    functions = _process().valloc, _process().getpid
+    bindings: Any = torch._C
+    return bindings._cuda_customAllocator(*(ctypes.cast(one, ctypes.c_void_p).value for one in functions))
+
+
+def pin(segment: range) -> bool:
+    """False if the system refuses, or if the GPU would see this memory at another address."""
+    address, size = segment.start, len(segment)
+    _advise(address, size, mmap.MADV_HUGEPAGE)  # Such pages are pinned far sooner.
+    _advise(address, size, mmap.MADV_DONTFORK)  # Linux would copy pinned pages for each DataLoader worker.
+    with torch._C._DisableTorchDispatch():  # torch's threads get the pages sooner than the driver's one.
+        torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=torch.uint8)[
+            :: mmap.PAGESIZE
+        ].zero_()
+    pointer, seen = ctypes.c_void_p(address), _PointerAttributes()
+    if not _succeeds("cudaHostRegister", pointer, ctypes.c_size_t(size), _PORTABLE_AND_MAPPED):
+        return False
+    return _succeeds("cudaPointerGetAttributes", ctypes.byref(seen), pointer) and seen.on_device == address
+
+
+def free(segment: range) -> None:
+    """Call this once no kernel uses the segment any more, whether or not it was pinned."""
+    address, size = segment.start, len(segment)
+    _succeeds("cudaHostUnregister", ctypes.c_void_p(address))
+    _advise(address, size, mmap.MADV_DOFORK)
+    _advise(address, size, mmap.MADV_DONTNEED)  # malloc may keep the pages for itself.
+    _process().free(ctypes.c_void_p(address))
+
+
+def _advise(address: int, size: int, advice: int) -> None:
+    _process().madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), advice)
+
+
+def _succeeds(function: str, *arguments: Any) -> bool:
+    if has_failed := bool(getattr(_process(), function)(*arguments)):
+        _process().cudaGetLastError()  # Or torch would blame the next kernel.
+    return not has_failed
+
 
 T = TypeVar("T")
 
@@ -152,7 +224,7 @@ class HostPool:
                 _C._cuda_clearCublasWorkspaces()
             torch.cuda.empty_cache()
             for segment in unpinned:
-                pinned.free(segment)
+                free(segment)
             self._free_what_has_gone()
             self.counts.recount = self._free_what_has_gone if self._segments else None
 
@@ -173,7 +245,7 @@ class HostPool:
 
     def _new_pool(self) -> Any:
         with torch.cuda.device(self.device):
-            return torch.cuda.MemPool(pinned.allocator())
+            return torch.cuda.MemPool(allocator())
 
     def _pinned_block(self, size: int) -> UntypedStorage | None:
         """The only place where the pool grows. Nothing touches a new segment until it is pinned."""
@@ -216,7 +288,7 @@ class HostPool:
                 self.shortfall = HOST_IS_FULL
                 return False
             with torch.cuda.device(self.device):
-                if not pinned.pin(segment):
+                if not pin(segment):
                     self.shortfall = _CANNOT_PIN
                     return False
             self.shortfall = None
@@ -231,7 +303,7 @@ class HostPool:
             if gone:
                 torch.cuda.synchronize(self.device)
             for segment in gone:
-                pinned.free(segment)
+                free(segment)
 
     def _keep(self, segments: Iterable[range]) -> None:
         self._segments = sorted(segments, key=_start)
@@ -286,9 +358,9 @@ class HostPool:
 
     def _prove(self) -> str | None:
         """Try a copy and a product. This takes nothing from the card, which is full by now."""
-        if not pinned.is_supported():
+        if not is_supported():
             return "paging needs Linux, and a build of torch that uses NVIDIA's CUDA runtime"
-        if allocator.settings() is None:
+        if allocator_settings() is None:
             return "paging needs torch's own caching allocator"
         if (block := self._pinned_block(2**16)) is None:
             is_final = self.shortfall == _CANNOT_PIN

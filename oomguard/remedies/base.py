@@ -14,7 +14,7 @@ import torch
 
 from oomguard.caveats import Caveat
 from oomguard.errors import CannotRecover
-from oomguard.introspection.model_index import ModelIndex
+from oomguard.model_index import ModelIndex
 from oomguard.options import REMEDIES, Options
 
 # The remedies that the planner knows by name. One changes how often the step is called; one allows paging.

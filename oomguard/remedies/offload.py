@@ -11,10 +11,9 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 
-from oomguard.introspection.operators import uncompiled
-from oomguard.memory.host.budget import why_host_cannot_help
-from oomguard.paging.activations import SavedActivations
-from oomguard.paging.transfers import Transfers
+from oomguard.diagnostics.host_limits import why_host_cannot_help
+from oomguard.operators import uncompiled
+from oomguard.paging.activations import SavedActivations, Transfers
 from oomguard.remedies.base import Plan, Remedy, RemedyFailed, RemedyScope
 
 _SHARES = 16

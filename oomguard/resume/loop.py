@@ -13,22 +13,19 @@ from torch import nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from oomguard.core import Core
+from oomguard.diagnostics.journal import Journal
 from oomguard.distributed.control_group import ControlGroup
+from oomguard.distributed.ranks import NO_AGREEMENT
+from oomguard.engine.core import Core
+from oomguard.engine.stopping import ErrorExplainer
 from oomguard.errors import CannotRecover
-from oomguard.ranks import NO_AGREEMENT
-from oomguard.reporting.journal import Journal
-from oomguard.resume.adapter import Adapter
+from oomguard.resume.files import LINEAGE_KEY, Label, Written, publish
 from oomguard.resume.formats import pack_state
-from oomguard.resume.gradients import whole
-from oomguard.resume.keeper import Keeper
-from oomguard.resume.labels import LINEAGE_KEY, Label
+from oomguard.resume.keeper import Adapter, Keeper
 from oomguard.resume.points import NOT_BEGUN, Position
-from oomguard.resume.publishing import Written, publish
 from oomguard.resume.randomness import Generators, storable
-from oomguard.resume.record import file_name, save
+from oomguard.resume.record import file_name, save, whole
 from oomguard.resume.stop import Stops
-from oomguard.stopping import ErrorExplainer
 
 DEFAULT_FOLDER = "oomguard-checkpoints"
 _METRICS_KEY = "metrics"

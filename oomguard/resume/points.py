@@ -5,31 +5,354 @@ The weights have not changed since then, so a later checkpoint needs only what w
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import copy
+import inspect
+import sys
+import traceback
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cache
 from itertools import chain, compress
-from operator import methodcaller
+from operator import attrgetter, is_, methodcaller
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from oomguard.diagnostics.leaks import locals_of
+from oomguard.diagnostics.recognise import is_oom
 from oomguard.errors import CannotRecover
-from oomguard.introspection.model_index import ModelIndex
-from oomguard.introspection.objects import TORCHS_ATTRIBUTES
-from oomguard.introspection.tensors import parameters_of
-from oomguard.memory.host_tensors import has_same_values
-from oomguard.resume.copies import Allocator, Copies, Layout, WeightsMark, worth_sampling
-from oomguard.resume.metrics import MetricStates
+from oomguard.model_index import ModelIndex
+from oomguard.objects import TORCHS_ATTRIBUTES, is_instance, is_metric, is_users
+from oomguard.paging.host_tensors import has_same_values, host_copy, host_zeros
+from oomguard.resume.randomness import is_loadable
+from oomguard.tensors import is_dense, parameters_of, version
+
+# Keeps the little that changes between two optimizer steps, and notices if the weights change too.
+
+_SMALL_BYTES = 2**20
+_SAMPLED_VALUES = 16
+_version, _shape = attrgetter("_version"), attrgetter("shape")
+
+
+class Allocator:
+    """Gives memory for copies. That is seldom needed, since a point takes over an earlier one's."""
+
+    def __init__(self, on_oom: Callable[[BaseException], None]) -> None:
+        self._on_oom = on_oom
+
+    def __call__(self, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """It is on the host if the device is full."""
+        if device.type != "cpu":
+            try:
+                with torch.inference_mode(False):
+                    return torch.empty(count, dtype=dtype, device=device)
+            except RuntimeError as error:
+                if not is_oom(error):
+                    raise
+                self._on_oom(error)
+        return host_zeros([count], dtype)
+
+
+class Layout:
+    """Sorts tensors into groups that one kernel can copy, and the large or unusual ones, which none does."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors, self.shapes = tensors, list(map(_shape, tensors))
+        self.groups: defaultdict[Any, list[int]] = defaultdict(list)
+        for index, one in enumerate(tensors):
+            is_usual = type(one) is Tensor and is_dense(one) and not (one.is_meta or one.is_quantized)
+            self.groups[(one.dtype, one.device) if is_usual and one.nbytes <= _SMALL_BYTES else None].append(
+                index
+            )
+        self.large = self.groups.pop(None, [])
+
+    def fits(self, tensors: Sequence[Tensor]) -> bool:
+        is_same = len(tensors) == len(self._tensors) and all(map(is_, tensors, self._tensors))
+        return is_same and list(map(_shape, tensors)) == self.shapes
+
+
+class Copies:
+    """The values that some tensors have now. Taking them does not wait for the device.
+
+    A large tensor is only referred to, since most never change, and is stale once it has been written to.
+    """
+
+    def __init__(
+        self, tensors: Sequence[Tensor], layout: Layout, spare: Copies | None, allocate: Allocator
+    ) -> None:
+        self._groups, self._shapes = layout.groups, layout.shapes
+        self._large = {index: (tensors[index], version(tensors[index])) for index in layout.large}
+        self._small: list[list[Tensor]]
+        if spare is not None and spare._has_room_for(layout):
+            self._small = spare._small
+        else:
+            self._small = [self._room(kind, allocate) for kind in self._groups]
+        for copies, group in zip(self._small, self._groups.values(), strict=True):
+            with torch.no_grad():
+                torch._foreach_copy_(copies, [tensors[index] for index in group])
+
+    def is_stale(self) -> bool:
+        return any(version(tensor) != then for tensor, then in self._large.values())
+
+    def values(self) -> list[Tensor]:
+        """In their order. The small ones are on the host, and the large ones are the tensors themselves."""
+        found = {index: tensor for index, (tensor, _) in self._large.items()}
+        for group, copies in zip(self._groups.values(), self._small, strict=True):
+            found.update(zip(group, map(host_copy, copies), strict=True))
+        return [found[index] for index in sorted(found)]
+
+    def _has_room_for(self, layout: Layout) -> bool:
+        is_alike = self._shapes == layout.shapes and list(self._groups.items()) == list(layout.groups.items())
+        return is_alike and [one[0].device for one in self._small] == [device for _, device in self._groups]
+
+    def _room(self, kind: tuple[torch.dtype, torch.device], allocate: Allocator) -> list[Tensor]:
+        shapes = [self._shapes[index] for index in self._groups[kind]]
+        sizes = [shape.numel() for shape in shapes]
+        with torch.inference_mode(False):
+            return list(map(Tensor.view, allocate(sum(sizes), *kind).split(sizes), shapes))
+
+
+class WeightsMark:
+    """Every parameter's version, and a few values of those `sampled`, since `.data` moves no version."""
+
+    def __init__(
+        self,
+        parameters: Sequence[Tensor],
+        sampled: Sequence[Tensor],
+        spare: WeightsMark | None,
+        allocate: Allocator,
+    ) -> None:
+        self._parameters, self._sampled = parameters, sampled
+        self._versions = list(map(_version, parameters))
+        self._values: Tensor | None = None
+        with suppress(RuntimeError), torch.no_grad():  # The device may be full. The versions must do then.
+            if samples := list(map(_spread, sampled)):
+                values = spare._values if spare is not None and spare._sampled is sampled else None
+                if values is None:
+                    values = allocate(sum(map(len, samples)), samples[0].dtype, samples[0].device)
+                self._values = torch.cat(samples, out=values)
+
+    def has_changed(self) -> bool:
+        if list(map(_version, self._parameters)) != self._versions:
+            return True
+        if self._values is None:
+            return False
+        # One value at a time, since copying a strided view would allocate on a device that may be full.
+        then, values = (
+            host_copy(self._values),
+            [one for tensor in self._sampled for one in _spread(tensor.detach())],
+        )
+        now = host_zeros([len(values)], then.dtype)
+        for target, value in zip(now, values, strict=True):
+            target.copy_(host_copy(value))
+        return not has_same_values(now, then)
+
+
+def worth_sampling(parameters: Sequence[Tensor]) -> list[Tensor]:
+    """Those at both ends of the trained parameters, and of the frozen ones, such as a teacher's."""
+    plain = [one for one in parameters if type(one) is nn.Parameter and one.is_floating_point()]
+    plain = [one for one in plain if one.device == plain[0].device and is_dense(one) and not one.is_meta]
+    trained, frozen = ([one for one in plain if one.requires_grad == wanted] for wanted in (True, False))
+    return list({id(one): one for one in (*trained[:2], *trained[-2:], *frozen[:1], *frozen[-1:])}.values())
+
+
+def _spread(tensor: Tensor) -> Tensor:
+    """A view of a few values from all over the tensor."""
+    step = tensor.numel() // _SAMPLED_VALUES | 1
+    return tensor.as_strided((tensor.numel() // step,), (step,))
+
+
+def holds_tensors(state: Any) -> bool:
+    return any(isinstance(leaf, Tensor) for leaf in tree_leaves(state))
+
+
+def reloader(owners: Sequence[Any], optimizers: Sequence[Optimizer]) -> Callable[[], None]:
+    """Return a function that sets the `owners`' states, and the optimizers' settings, back to these."""
+    states = [copy.deepcopy(tree_map_only(Tensor, Tensor.cpu, one.state_dict())) for one in owners]
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    settings = [{key: group[key] for key in group.keys() - {"params"}} for group in groups]
+
+    def reload() -> None:
+        for owner, state in zip(owners, states, strict=True):
+            owner.load_state_dict(copy.deepcopy(state))
+        for group, setting in zip(groups, settings, strict=True):
+            group.update(setting)
+
+    return reload
+
+
+# Finds a run's torchmetrics objects, and saves and restores their states, which checkpoints leave out.
+
+_MAX_NESTING = 3
+_NUMBERS = (int, float, bool)
+_MAX_ITEMS = 256  # A longer container holds data, and not metrics.
+
+
+def find_metrics(owners: Mapping[str, object]) -> dict[str, Any]:
+    """The metrics and trackers in these objects, each under a name that it has in every start of the job."""
+    found: dict[int, tuple[str, Any]] = {}
+    for name, owner in owners.items() if "torchmetrics" in sys.modules else ():
+        with suppress(Exception):  # These are the user's objects, which must not end a healthy run.
+            for path, metric in _metrics_in(name, owner, _MAX_NESTING, is_owner=True):
+                found.setdefault(id(metric), (path, metric))
+    return dict(found.values())
+
+
+def users_variables() -> dict[str, object]:
+    """The variables of the user's functions that are running, and of their modules."""
+    variables: dict[str, object] = {}
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if is_users(frame.f_code.co_filename):
+            variables |= frame.f_globals | locals_of(frame)  # The outermost one counts.
+    return {f"`{name}`": variables[name] for name in sorted(variables) if not name.startswith("_")}
+
+
+def _metrics_in(path: str, value: Any, nesting: int, is_owner: bool = False) -> Iterator[tuple[str, Any]]:
+    kind = type(value)
+    held: Any = ()
+    if issubclass(kind, nn.Module):
+        yield from _modules_in(path, value)
+        held = [(name, vars(value)[name]) for name in sorted(vars(value).keys() - TORCHS_ATTRIBUTES)]
+    elif issubclass(kind, dict | list | tuple):
+        held = (
+            () if len(value) > _MAX_ITEMS else value.items() if isinstance(value, dict) else enumerate(value)
+        )
+    elif is_owner and not issubclass(kind, type | type(sys)):
+        held = getattr(value, "__dict__", {}).items()
+    for name, item in list(held) if nesting else ():
+        yield from _metrics_in(f"{path}.{name}", item, nesting - 1)
+
+
+def _modules_in(path: str, module: nn.Module) -> Iterator[tuple[str, Any]]:
+    return (
+        (name, one) for name, one in module.named_modules(prefix=path) if is_metric(one) or _is_tracker(one)
+    )
+
+
+def _is_tracker(value: object) -> bool:
+    """It is no metric itself, but a list that gains a copy of one at each `increment`."""
+    return is_instance(value, "torchmetrics", "MetricTracker")
+
+
+def _with_tracked(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    trackers = ((name, one) for name, one in metrics.items() if _is_tracker(one))
+    return {**metrics, **{path: one for named in trackers for path, one in _modules_in(*named)}}
+
+
+@cache
+def _settings_of(kind: type) -> frozenset[str]:
+    """The attributes that every metric has, and those that are named after its arguments."""
+    codes = (getattr(vars(base).get("__init__"), "__code__", None) for base in kind.__mro__)
+    names = [name for code in filter(None, codes) for name in inspect.getargs(code).args]
+    return frozenset({*vars(sys.modules["torchmetrics"].CatMetric()), *names, *(f"_{one}" for one in names)})
+
+
+def _undeclared(metric: Any) -> dict[str, Any]:
+    """The numbers and tensors that it keeps beside its declared states, as `MinMaxMetric` its extremes."""
+    kind: type = type(metric)
+    held = vars(metric)
+    keys = held.keys() - _settings_of(kind) - getattr(metric, "_defaults", {}).keys()
+    return {key: held[key] for key in sorted(keys) if type(held[key]) in (*_NUMBERS, Tensor)}
+
+
+class MetricStates:
+    """The states that the metrics have now. A list only grows, so its length is enough."""
+
+    def __init__(self, metrics: Mapping[str, Any], spare: MetricStates | None, allocate: Allocator) -> None:
+        self._metrics = _with_tracked(metrics)
+        self._counts: dict[str, int] = {}
+        self._lengths: dict[tuple[str, str], int] = {}
+        self._numbers: dict[tuple[str, str], Any] = {}
+        tensors = {}
+        for name, metric in self._metrics.items():
+            held = _undeclared(metric)
+            if _is_tracker(metric):
+                self._counts[name] = metric.n_steps
+            elif metric._update_count or is_instance(
+                metric, "torchmetrics.wrappers.abstract", "WrapperMetric"
+            ):
+                self._counts[name] = metric._update_count  # A wrapper does not count there.
+                held |= {key: getattr(metric, key) for key in metric._defaults}
+            for key, state in held.items():
+                if isinstance(state, Tensor):
+                    tensors[name, key] = state
+                elif type(state) in _NUMBERS:
+                    self._numbers[name, key] = state
+                else:
+                    self._lengths[name, key] = len(state)
+        self._keys, values = list(tensors), list(tensors.values())
+        self.copies: Copies = Copies(values, Layout(values), spare.copies if spare else None, allocate)
+
+    def as_data(self, left_out: Any = ()) -> dict[str, Any]:
+        """`left_out` holds the ids of metrics that are about to be reset."""
+        values = self._numbers | dict(zip(self._keys, self.copies.values(), strict=True))
+        for (name, key), length in self._lengths.items():
+            items = getattr(self._metrics[name], key)[:length]
+            if all(type(item) is Tensor for item in items) or is_loadable(items):
+                values[name, key] = items
+        data: dict[str, Any] = {
+            name: {
+                "updates": self._counts.get(name, 0),
+                "states": {},
+                "others": {},
+                "is_spent": id(one) in left_out,
+            }
+            for name, one in self._metrics.items()
+        }
+        for (name, key), value in values.items():
+            if key not in getattr(self._metrics[name], "_defaults", ()):
+                data[name]["others"][key] = value
+            elif not data[name]["is_spent"]:
+                data[name]["states"][key] = value
+        return {name: one for name, one in data.items() if one["states"] or one["others"] or one["is_spent"]}
+
+
+def restore_metrics(metrics: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+    """A metric that is not saved had had no update. One that has other states now is another metric."""
+    for name in filter(saved.__contains__, metrics):
+        if _is_tracker(tracker := metrics[name]):
+            while tracker.n_steps < saved[name]["updates"]:
+                tracker.increment()
+            while tracker.n_steps > saved[name]["updates"]:
+                delattr(tracker, str(tracker.n_steps))  # `del` would rename the metric that it copies.
+    metrics = _with_tracked(metrics)
+    for metric in filter(is_metric, metrics.values()):  # First, since a wrapper resets what it wraps.
+        metric.reset()
+    known = [(metric, saved[name]) for name, metric in metrics.items() if name in saved]
+    for metric, own in known:
+        if own["states"]:
+            if own["states"].keys() != getattr(metric, "_defaults", {}).keys():
+                continue
+            _set_states(metric, own["states"])
+            metric._update_count = own["updates"]
+        for key, value in own.get("others", {}).items():
+            like = now if isinstance(now := vars(metric).get(key), Tensor) else metric
+            setattr(metric, key, _on(getattr(like, "device", "cpu"), value))
+    for metric, own in known:
+        if own.get("is_spent"):  # What it wraps is reset with it, and some of its own outlasts that.
+            metric.reset()
+
+
+def _set_states(metric: Any, states: Mapping[str, Any]) -> None:
+    in_lists = "cpu" if metric.compute_on_cpu else metric.device
+    for key, state in states.items():
+        is_list = isinstance(state, list)
+        setattr(metric, key, [_on(in_lists, one) for one in state] if is_list else _on(metric.device, state))
+
+
+def _on(device: Any, value: Any) -> Any:
+    return value.to(device, copy=True) if isinstance(value, Tensor) else value
+
 
 # Other ranks may be a few steps ahead on their GPUs, and Lightning notes five in a row at an epoch's end.
 _KEPT_FOR_OTHER_RANKS = 7
 _values = methodcaller("values")
-_NUMBERS = frozenset({int, float, bool})
 
 NOT_BEGUN = "training had not begun"
 _HALF_UPDATED = "the weights had been changed by a batch or a hook that did not finish"

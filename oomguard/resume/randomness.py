@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.utils.data import Sampler
 
-from oomguard.introspection.generators import Handle, handle_of, python_generators, torch_generators
-from oomguard.introspection.objects import is_array
-from oomguard.memory.host_tensors import host_copy
+from oomguard.objects import is_array
+from oomguard.paging.host_tensors import host_copy
+from oomguard.snapshot.rng import Handle, handle_of, python_generators, torch_generators
 
 # The attributes that lead from a loader to whatever else may hold a generator.
 _COMPONENTS = ("sampler", "batch_sampler", "dataset", "collate_fn")

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import functools
+import gc
+import itertools
 import operator
 import sys
+import warnings
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, MutableMapping, Sized
+from collections.abc import Callable, Collection, Hashable, Iterable, MutableMapping, Sized
+from contextlib import suppress
 from itertools import islice, zip_longest
+from types import FrameType, GeneratorType
 from typing import Any, NamedTuple
 
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from oomguard.introspection.generators import Handle, handle_of
-from oomguard.introspection.objects import PLAIN_TYPES, Slots, is_array, slot_names
+from oomguard.objects import PLAIN_TYPES, Slots, is_array, slot_names
+from oomguard.snapshot.rng import Handle, handle_of
 
 # The objects of these packages run the loop, feed it or record it, which cannot be rolled back.
 _MACHINERY = frozenset(
@@ -330,3 +335,37 @@ def _is_same(old: Any, new: Any) -> bool:
     if isinstance(old, tuple):
         return len(old) == len(new) and all(map(_is_same, old, new))
     return type(old) in PLAIN_TYPES and bool(old == new)
+
+
+# An iterator of data cannot be put back, but it shows that it has moved.
+
+_MAX_WRAPPERS = 4
+
+
+def is_iterator(value: object) -> bool:
+    return hasattr(type(value), "__next__") and not hasattr(value, "write")
+
+
+def position_of(iterator: Any, depth: int = _MAX_WRAPPERS) -> Hashable:
+    """It differs once an item is drawn, unless that is a plain value, as in a count of the step's calls."""
+    if not is_iterator(iterator) or not depth:
+        return None
+    held = list(vars(iterator).values()) if hasattr(iterator, "__dict__") else gc.get_referents(iterator)
+    held += gc.get_referents(*(one for one in held if type(one) is FrameType))  # Python 3.10's generators.
+    held += [one for items in held if type(items) is tuple for one in items if is_iterator(one)]  # `zip`
+    inner = tuple(position_of(one, depth - 1) for one in held if is_iterator(one))
+    if hasattr(iterator, "__dict__") or isinstance(iterator, GeneratorType):
+        return inner, *(one if type(one) in PLAIN_TYPES else id(one) for one in held)
+    sources = (one for one in held if isinstance(one, list | tuple) and one)
+    if all(type(items[0]) in PLAIN_TYPES for items in sources):
+        return inner
+    return inner, _place_in_cycle(iterator), operator.length_hint(iterator)
+
+
+def _place_in_cycle(iterator: Any) -> Hashable:
+    """Once its source has run out, only its pickle shows that. From Python 3.14 on, it has none."""
+    if isinstance(iterator, itertools.cycle):
+        with warnings.catch_warnings(), suppress(TypeError):
+            warnings.simplefilter("ignore", DeprecationWarning)
+            return operator.length_hint(iterator.__reduce__()[1][0])
+    return None

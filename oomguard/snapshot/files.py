@@ -26,8 +26,8 @@ from typing import Any
 
 import torch
 
+from oomguard.compiling import never_compiled
 from oomguard.errors import Restart
-from oomguard.introspection.recompiles import never_compiled
 from oomguard.patching import patched
 
 # What is written below these modules and functions is a log, a cache or a lock, and not a result.

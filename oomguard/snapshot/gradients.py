@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oomguard.introspection.tensors import gradients_of
+from oomguard.tensors import gradients_of
 
 ADDED_IN_HALF_PRECISION = 4  # Gradients of micro-batches or chunks. More are added up in float32.
 

@@ -10,12 +10,10 @@ from torch import Tensor
 from torch.nn.parameter import UninitializedParameter
 
 from oomguard.errors import CannotRecover, Restart
-from oomguard.introspection.model_index import ModelIndex
-from oomguard.introspection.operators import unobserved
-from oomguard.introspection.tensors import is_plain, leaves_of, sampled, versions_of
-from oomguard.introspection.writes import count_pending_writes
-from oomguard.memory.host_tensors import has_same_values, host_copy
-from oomguard.memory.readback import HostCopies
+from oomguard.model_index import ModelIndex
+from oomguard.operators import unobserved
+from oomguard.paging.host_tensors import has_same_values, host_copy
+from oomguard.tensors import HostCopies, count_pending_writes, is_plain, leaves_of, sampled, versions_of
 
 _SAMPLED_VALUES = 16
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, MutableMapping
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from oomguard.introspection.objects import is_users
+from oomguard.objects import is_users
 from oomguard.snapshot.containers import Limits, Place, Saved, Saver, as_it_is, is_machinery_package
 
 CALLABLES = (FunctionType, MethodType, functools.partial)

@@ -21,15 +21,21 @@ from torch import Tensor, nn
 from torch.nn.parameter import UninitializedBuffer
 
 from oomguard.backoff import Backoff
-from oomguard.introspection.model_index import ModelIndex, hook_tables_of
-from oomguard.introspection.objects import PLAIN_TYPES, TORCHS_ATTRIBUTES, is_array, is_metric
-from oomguard.introspection.tensors import PLAIN_TENSORS, is_dense, is_expanded, without_subclass
-from oomguard.memory.readback import LaterAnswer
-from oomguard.snapshot.containers import Limits, Place, Saved, as_it_is, is_container
+from oomguard.model_index import ModelIndex, hook_tables_of
+from oomguard.objects import PLAIN_TYPES, TORCHS_ATTRIBUTES, is_array, is_metric
+from oomguard.snapshot.containers import (
+    Limits,
+    Place,
+    Saved,
+    as_it_is,
+    is_container,
+    is_iterator,
+    position_of,
+)
 from oomguard.snapshot.files import is_open_file
-from oomguard.snapshot.iterators import is_iterator, position_of
 from oomguard.snapshot.tensors import SMALL_BYTES, LargeTensor
 from oomguard.snapshot.variables import CALLABLES, Cells, CodeSaver, Globals, Names, runs_users_code
+from oomguard.tensors import PLAIN_TENSORS, LaterAnswer, is_dense, is_expanded, without_subclass
 
 LIMITS = Limits(depth=8, length=1024, opened_length=32, values=20_000)
 # A large tensor is copied in a step's first batch, up to this in all, in case that batch writes to it.

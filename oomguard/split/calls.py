@@ -3,26 +3,190 @@
 from __future__ import annotations
 
 import copy
+import dis
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import islice
+from types import CodeType, FrameType
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from oomguard.batches import detached
-from oomguard.batches.leaves import Path, element_count
-from oomguard.batches.tree import build, leaves, tree_of
+from oomguard.batches import Batch, detached, tensors
+from oomguard.batches.tree import Branch, Path, build, element_count, leaves, tree_of
+from oomguard.compiling import never_compiled
 from oomguard.errors import CannotRecover
-from oomguard.introspection.objects import is_array
-from oomguard.memory.readback import HostCopies, Scalars
-from oomguard.snapshot.changes import Change
-from oomguard.split.branches import Turn
-from oomguard.split.graph import Factor, LossGraph
-from oomguard.split.shapes import label_counts
-from oomguard.split.trace import Node, Trace, is_real
+from oomguard.objects import is_array, is_users
+from oomguard.snapshot.snapshot import Change
+from oomguard.split.trace import Factor, LossGraph, Node, Trace, is_real
+from oomguard.tensors import HostCopies, HostCopy, Scalars, is_plain
+
+# Record which way each `if` in the user's code goes during one call of the step.
+#
+# A check vouches only for the code that it has run. A step may mix its samples on some batches, change with
+# the epoch, or branch on a value of its whole batch, and nothing but its branches need show that.
+
+Turn = tuple[CodeType, int, int]  # The offsets of a conditional jump, and of what ran next.
+# Below these, the code is not the same in a check: it is compiled, or it is the guard's own.
+_OPAQUE = frozenset(("compile_wrapper", "__torch_dispatch__"))
+
+
+class Branches:
+    """A context manager that traces this thread. It gives way to a debugger, and then records nothing.
+
+    Attributes:
+        functions: The user's functions that have run.
+    """
+
+    def __init__(self) -> None:
+        self.functions: set[CodeType] = set()
+        self.taken: set[Turn] = set()
+        self._is_paused = False
+
+    def __enter__(self) -> None:
+        self._is_tracing = sys.gettrace() is None
+        if self._is_tracing:
+            sys._getframe().f_trace_opcodes = True  # Python 3.12 traces none unless this comes first.
+            sys.settrace(self._on_call)
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_tracing and sys.gettrace() == self._on_call:  # Or the step has started a debugger.
+            sys.settrace(None)
+
+    @never_compiled
+    def _on_call(self, frame: FrameType, *_: object) -> Callable[..., Any] | None:
+        if self._is_paused:
+            return None
+        code = frame.f_code
+        if code.co_name in _OPAQUE:
+            self._is_paused, frame.f_trace_lines = True, False
+            return self._until_return
+        # Dataclasses and named tuples have methods that were made from a string, as `python -c` runs one.
+        is_generated = code.co_filename == "<string>" and frame.f_globals.get("__name__") != "__main__"
+        if is_generated or not is_users(code.co_filename):
+            return None
+        self.functions.add(code)
+        if not (jumps := _jumps_in(code)):
+            return None
+        taken, last = self.taken, -1
+
+        def on_opcode(frame: FrameType, *_: object) -> None:
+            """Returning None leaves it in place."""
+            nonlocal last
+            if last in jumps:
+                taken.add((code, last, frame.f_lasti))
+            last = frame.f_lasti
+
+        frame.f_trace, frame.f_trace_lines, frame.f_trace_opcodes = on_opcode, False, True  # In this order.
+        return on_opcode
+
+    vars(_on_call)["skips_operators"] = True  # The observers of operators may switch it off meanwhile.
+
+    @never_compiled
+    def _until_return(self, frame: FrameType, event: str, _: object) -> None:
+        self._is_paused = event != "return"
+
+
+def in_any(calls: Iterable[frozenset[Turn]]) -> frozenset[Turn]:
+    return frozenset().union(*calls)
+
+
+def in_only_some(calls: Sequence[frozenset[Turn]]) -> frozenset[Turn]:
+    return in_any(calls).difference(frozenset.intersection(*calls))
+
+
+def place_of(branch: Turn) -> str:
+    code, offset, _ = branch
+    line = next(line for start, stop, line in code.co_lines() if start <= offset < stop)
+    return f"{code.co_filename}:{line}"
+
+
+@lru_cache(maxsize=4096)
+def _jumps_in(code: CodeType) -> frozenset[int]:
+    """The offsets of its conditional jumps. A long one is traced at its prefix."""
+    instructions = list(dis.get_instructions(code))
+    jumps = {one.offset for one in instructions if "JUMP" in one.opname and "_IF_" in one.opname}
+    prefixes = {one.offset for one in instructions if one.opname == "EXTENDED_ARG"}
+    return frozenset(jumps | (prefixes & {offset - 2 for offset in jumps}))
+
+
+# Find how the rows of a batch differ in shape and padding, which is where a split most often goes wrong.
+
+IGNORED_LABEL = -100
+_MAX_FIELDS = 8
+_SAMPLED_POSITIONS = 64
+
+
+def label_counts(batch: Any) -> list[Tensor]:
+    """Count the labels that are not ignored in each int64 field, with and without each row's first."""
+    kept = [field != IGNORED_LABEL for field in _fields(batch) if field.dtype is torch.int64]
+    return [labels.sum() for field in kept for labels in (field, field[..., 1:] if field.ndim > 1 else field)]
+
+
+class Shapes:
+    """The kind of shape that a batch has. Build it before a forward pass, so that the two share one wait.
+
+    Without uneven padding, a mean over tokens looks like a mean over rows. Without samples of different
+    shapes, a step that pads to its largest looks like one that does not. `padded` has the index and the
+    padding value of each field that earlier batches have shown to be padded unevenly.
+    """
+
+    def __init__(self, batch: Batch, padded: frozenset[tuple[int, int]]) -> None:
+        self._batch, self._padded, self._answers = batch, padded, {}
+        for index, field in enumerate(_fields(batch.tensors())):
+            markers = [IGNORED_LABEL] * (field.dtype is torch.int64) + [0] * (field.ndim == 2)
+            markers = [marker for marker in markers if (index, marker) not in padded]
+            thinned = _thinned(field) if markers else field
+            for marker in markers:
+                marks = thinned == marker
+                self._answers[index, marker] = HostCopy((marks != marks[0]).any())
+        self._ragged = dict(_ragged_fields(tree_of(batch.whole()), batch.rows))
+        self.form: Hashable = frozenset(self._ragged), bool(batch.loads())  # What shows without a wait.
+
+    def padded(self) -> frozenset[tuple[int, int]]:
+        return self._padded | {key for key, answer in self._answers.items() if answer.item()}
+
+    def kind(self) -> Hashable:
+        return self.padded(), self.form
+
+    def most_different_rows(self) -> tuple[int, int] | None:
+        """The smaller and the larger of the two neighbouring samples that differ most. None if none do."""
+        fields = [*self._ragged.values(), *filter(None, [self._batch.loads()])]
+        if not fields:
+            return None
+        sizes = max(fields, key=lambda sizes: max(sizes) - min(sizes))
+        first = max(range(len(sizes) - 1), key=lambda row: abs(sizes[row] - sizes[row + 1]))
+        return (first, first + 1) if sizes[first] <= sizes[first + 1] else (first + 1, first)
+
+
+def _ragged_fields(tree: Any, rows: int | None, path: Path = ()) -> Iterator[tuple[Path, list[int]]]:
+    """The elements of each sample, for each field of a list of samples in which their shapes differ."""
+    if not isinstance(tree, Branch) or tree.plain:
+        return
+    if not tree.is_sequence or len(tree.children) != rows:
+        for key, child in zip(tree.keys, tree.children, strict=True):
+            yield from _ragged_fields(child, rows, (*path, key))
+        return
+    samples = [{inner: one for inner, one in leaves(child) if is_array(one)} for child in tree.children]
+    for inner in samples[0]:
+        if all(inner in one for one in samples) and len({one[inner].shape for one in samples}) > 1:
+            yield (*path, *inner), [element_count(one[inner]) for one in samples]
+
+
+def _thinned(field: Tensor) -> Tensor:
+    """A view of a few positions in each row, the last among them. This runs when memory is short."""
+    count = round(_SAMPLED_POSITIONS ** (1 / max(field.ndim - 1, 1)))
+    steps = [(size, -(-size // count)) for size in field.shape[1:]]
+    return field[(slice(None), *(slice((size - 1) % step, None, step) for size, step in steps))]
+
+
+def _fields(batch: Any) -> list[Tensor]:
+    return [one for one in tensors(batch) if is_plain(one) and one.ndim and one.numel()][:_MAX_FIELDS]
+
 
 Span = tuple[int, int]  # The first row of a micro-batch, and the row after its last.
 

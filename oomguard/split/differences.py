@@ -10,11 +10,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from oomguard.batches.copies import arrays_in
-from oomguard.batches.leaves import is_atom, is_number
-from oomguard.batches.tree import leaves, tree_of
-from oomguard.introspection.objects import is_array
-from oomguard.introspection.tensors import is_dense, sampled
-from oomguard.memory.readback import HostCopies, HostCopy
+from oomguard.batches.tree import is_atom, is_number, leaves, tree_of
+from oomguard.objects import is_array
+from oomguard.tensors import HostCopies, HostCopy, is_dense, sampled
 
 _SAMPLED_VALUES = 256
 _MAX_COMPARED = 1024  # Fields of one output.

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from oomguard.memory.recognise import is_oom
+from oomguard.diagnostics.recognise import is_oom
 from oomguard.split.calls import ROWS, Call
 from oomguard.split.trace import Node
 

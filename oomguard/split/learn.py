@@ -8,18 +8,17 @@ from contextlib import suppress
 from typing import Any
 
 from oomguard.batches import libraries
-from oomguard.batches.containers import Branch
-from oomguard.batches.leaves import Path
-from oomguard.batches.tree import build, tree_of
-from oomguard.introspection.objects import is_array
+from oomguard.batches.tree import Branch, Path, build, tree_of
+from oomguard.objects import is_array
 from oomguard.snapshot.containers import ABSENT
 from oomguard.split import formula as formulas
-from oomguard.split.branches import in_only_some
-from oomguard.split.calls import LOSS, OUTPUT, STATE, Call
+from oomguard.split.calls import LOSS, OUTPUT, STATE, Call, in_only_some
 from oomguard.split.differences import gap_between
-from oomguard.split.fields import (
+from oomguard.split.formula import SAME, Formula, Part, Total, Undetermined, Way
+from oomguard.split.join import (
     LONG_LIST,
     Field,
+    Joiner,
     are_twins,
     by_layout,
     find_read,
@@ -29,8 +28,6 @@ from oomguard.split.fields import (
     part_of,
     with_rows,
 )
-from oomguard.split.formula import SAME, Formula, Part, Total, Undetermined, Way
-from oomguard.split.join import Joiner
 from oomguard.split.rules import Concatenated, Layout, Number, Rule, Rules
 from oomguard.split.weights import loss_parts
 

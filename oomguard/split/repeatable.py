@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oomguard.introspection.model_index import ModelIndex
-from oomguard.introspection.operators import Run, arguments_of, name_of, watching
-from oomguard.introspection.tensors import PLAIN_TENSORS, is_dense
+from oomguard.model_index import ModelIndex
+from oomguard.operators import Run, arguments_of, name_of, watching
 from oomguard.patching import patched
 from oomguard.split.differences import DOUBLE, HALF, ROUGH_SINGLE, SINGLE, Tolerance
+from oomguard.tensors import PLAIN_TENSORS, is_dense
 
 # What uniform random numbers become. The second makes `rand() < 0.15` pick some targets.
 QUANTILES = (0.5, 0.01)

@@ -14,7 +14,6 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from oomguard.introspection.tensors import without_subclass
 from oomguard.split.calls import ROWS, Call
 from oomguard.split.formula import (
     COUNT,
@@ -32,6 +31,7 @@ from oomguard.split.formula import (
     totals_of,
 )
 from oomguard.split.trace import FLOORS, Node
+from oomguard.tensors import without_subclass
 
 _COUNT_TOLERANCE = 1e-6  # Counts may have been summed in float32.
 _LINEAR = ("add", "sub", "rsub", "neg", "sum", "mean", "stack")

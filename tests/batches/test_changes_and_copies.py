@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from oomguard.batches import Batch, cloned, detached, tensors, to_device
-from oomguard.introspection.tensors import sampled
+from oomguard.tensors import sampled
 from tests.batches.same import assert_same
 from tests.batches.test_cutting import COLLATORS, Custom, CustomSplitter, sample
 from tests.batches.test_linked_objects import calls_made_by

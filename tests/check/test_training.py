@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from oomguard import Guard, OutOfRemedies
-from oomguard.split import observers
+from oomguard.split import check
 from tests import runs
 from tests.guard.test_honesty import contrastive, converted, deep
 from tests.runs import (
@@ -216,7 +216,7 @@ def test_the_check_keeps_the_smallest_micro_batch(smallest):
 
 def test_the_check_stays_within_the_hosts_room(monkeypatch):
     model, batches, sizes = network(), padded_batches(1, 32), CallLogger()
-    monkeypatch.setattr(observers, "host_room", lambda limit: 20_000)
+    monkeypatch.setattr(check, "host_room", lambda limit: 20_000)
 
     guard = train(model, batches, recording(token_loss, sizes), guard={"micro_batch_size": 4}).guard
 

@@ -36,8 +36,8 @@ with {limit}:
         guard.backward(lambda part: model(part).mean(), batch)
 torch.testing.assert_close(model[0].weight.grad, sum(parts))
 assert guard.stats.ooms
-assert oomguard.memory.device.known_room(torch.device("cuda")) > 0
-assert oomguard.memory.device.allocation_retries(torch.device("cuda")) >= 0
+assert oomguard.diagnostics.device.known_room(torch.device("cuda")) > 0
+assert oomguard.diagnostics.device.allocation_retries(torch.device("cuda")) >= 0
 """
 
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn, optim
 
 import oomguard
-from oomguard.memory.host import budget
+from oomguard.diagnostics import host_limits
 from tests import emucuda, runs, tinydevice
 from tests.integrations import modules, trainers
 from tests.integrations.loops import fresh_accelerator
@@ -173,7 +173,7 @@ def test_resuming_on_the_same_small_device():
 
 @pytest.mark.parametrize("remedies", [["split", "checkpointing"], ["offload"]])
 def test_the_diagnosis_when_the_state_must_stay(monkeypatch, remedies):
-    monkeypatch.setattr(budget, "host_room", lambda *_, **__: 1000)
+    monkeypatch.setattr(host_limits, "host_room", lambda *_, **__: 1000)
     run = Run(width=1024, remedies=remedies, wait=0)
 
     with pytest.raises(oomguard.OutOfRemedies) as stop:
@@ -184,7 +184,9 @@ def test_the_diagnosis_when_the_state_must_stay(monkeypatch, remedies):
 
 
 def test_state_that_could_leave_is_not_blamed_for_a_sample_that_is_too_large(monkeypatch):
-    monkeypatch.setattr(budget, "host_room", lambda *_, **__: 3 * LARGE_WEIGHTS - emucuda.registered_bytes())
+    monkeypatch.setattr(
+        host_limits, "host_room", lambda *_, **__: 3 * LARGE_WEIGHTS - emucuda.registered_bytes()
+    )
     run = Run(width=1024, wait=0)
     image = torch.zeros(1, 1, 1024, dtype=torch.float64, device="cuda").expand(1, 24_000, 1024)
     run.workload.batch = image, image

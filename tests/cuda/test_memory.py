@@ -7,11 +7,11 @@ import pytest
 import torch
 from torch import nn
 
-from oomguard.memory.device import in_use, known_room, release, still_works
-from oomguard.memory.leaks import LeakWatch
-from oomguard.memory.neighbours import freest_devices, neighbours, wait_for_neighbours
-from oomguard.memory.recognise import Figures, Kind, classify, figures
-from oomguard.reporting.diagnosis import Situation, diagnose
+from oomguard.diagnostics.device import in_use, known_room, release, still_works
+from oomguard.diagnostics.diagnosis import Situation, diagnose
+from oomguard.diagnostics.leaks import LeakWatch
+from oomguard.diagnostics.neighbours import freest_devices, neighbours, wait_for_neighbours
+from oomguard.diagnostics.recognise import Figures, Kind, classify, figures
 from oomguard.testing import memory_limit
 
 pytestmark = pytest.mark.cuda

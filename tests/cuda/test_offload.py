@@ -7,8 +7,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import oomguard
-from oomguard.introspection.tensors import users_of
-from oomguard.memory.host import budget
+from oomguard.diagnostics import host_limits
+from oomguard.tensors import users_of
 from tests import emucuda, tinydevice
 from tests.remedies.workloads import Workload
 
@@ -123,7 +123,7 @@ def test_a_step_that_uses_torch_func_is_paged(caplog):
 def test_the_hosts_room_is_shared_between_the_ranks_and_named_when_it_is_the_limit(monkeypatch, ranks, fits):
     workload, room = deep(), 4 * 2**20  # The pool grows by 2 MiB at least.
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
-    monkeypatch.setattr(budget, "host_room", lambda *_, **__: room - emucuda.registered_bytes())
+    monkeypatch.setattr(host_limits, "host_room", lambda *_, **__: room - emucuda.registered_bytes())
 
     if fits:
         return assert_offloaded_exactly(workload, 1 / 4)

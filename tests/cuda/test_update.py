@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from oomguard.optimizer import GuardedUpdates
+from oomguard.engine.optimizer_step import GuardedUpdates
 from oomguard.testing import memory_limit
 
 pytestmark = pytest.mark.cuda

@@ -4,12 +4,10 @@ import pytest
 import torch
 
 from oomguard import Guard
-from oomguard.introspection.operators import OperatorMode
-from oomguard.introspection.schemas import Call
-from oomguard.introspection.tensors import versions_of
-from oomguard.introspection.writes import counting_writes, foreach_writers, is_counted
-from oomguard.optimizer import replay
-from oomguard.optimizer.replay import PROVED_DEVICES
+from oomguard.engine import optimizer_retry
+from oomguard.engine.optimizer_retry import PROVED_DEVICES
+from oomguard.operators import Call, OperatorMode
+from oomguard.tensors import counting_writes, foreach_writers, is_counted, versions_of
 from tests.update.optimizers import FORMS, forms_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:This instance was constructed with")
@@ -17,7 +15,10 @@ DEVICES = [pytest.param(name, marks=[pytest.mark.cuda] * (name == "cuda")) for n
 UNFUSED = [form for form in FORMS if form != "fused"]  # A fused kernel is followed by its step counters.
 OTHER_SETTINGS = {"maximize": True, "nesterov": True, "momentum": 0.9, "weight_decay": 0.1, "t0": 0}
 OTHER_SETTINGS["decoupled_weight_decay"] = True
-REPLAYED = [*forms_of(replay.REPLAYABLE, UNFUSED), *forms_of(replay.REPLAYABLE, UNFUSED, OTHER_SETTINGS)]
+REPLAYED = [
+    *forms_of(optimizer_retry.REPLAYABLE, UNFUSED),
+    *forms_of(optimizer_retry.REPLAYABLE, UNFUSED, OTHER_SETTINGS),
+]
 
 
 def after_one_step(make_optimizer, on):
@@ -27,7 +28,7 @@ def after_one_step(make_optimizer, on):
         weight.grad = torch.randn_like(weight)
     optimizer = make_optimizer(weights)
     optimizer.step()
-    return optimizer, replay.written_by_step(optimizer)
+    return optimizer, optimizer_retry.written_by_step(optimizer)
 
 
 def assert_each_write_is_counted(make_optimizer, on):
@@ -109,7 +110,7 @@ def test_a_step_may_still_write_unseen_to_what_autograd_has_saved(size):
 def test_a_device_without_this_proof_is_never_replayed(monkeypatch):
     optimizer, _ = after_one_step(torch.optim.AdamW, "cpu")
     modes = []
-    monkeypatch.setattr(replay, "PROVED_DEVICES", ())
+    monkeypatch.setattr(optimizer_retry, "PROVED_DEVICES", ())
     sqrt = torch.Tensor.sqrt
     monkeypatch.setattr(
         torch.Tensor, "sqrt", lambda x: modes.append(torch._C._len_torch_dispatch_stack()) or sqrt(x)

@@ -16,9 +16,9 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.nn.parallel import DistributedDataParallel
 
 import oomguard
-from oomguard.distributed import job_store
+from oomguard.distributed import store
 from oomguard.distributed.internals import collectives_launched
-from oomguard.distributed.store_channel import StoreChannel
+from oomguard.distributed.store import StoreChannel
 from tests import runs, tinydevice
 from tests.distributed.jobs import Job, Network, assert_same, short_of_memory
 from tests.distributed.workers import process_group
@@ -107,7 +107,7 @@ def test_a_stop_wakes_the_ranks_of_a_group_whose_backend_was_not_named(on_ranks)
 
 
 def seconds_waited(wait):
-    with mock.patch("oomguard.step.retry.wait_for_neighbours", return_value=False) as waiting:
+    with mock.patch("oomguard.engine.retry.wait_for_neighbours", return_value=False) as waiting:
         run_until_stopped(Job(options={"wait": wait}), 6_000)
     return [call.args[1] for call in waiting.call_args_list]
 
@@ -154,9 +154,9 @@ def outlive_the_store(restart):
             board.close()
             dist.barrier()
             board._store.set("stop", '{"text": "old", "cause": "unknown", "diagnosis": ""}')
-            job_store._current.clear()  # As in a new process.
+            store._current.clear()  # As in a new process.
             board = StoreChannel()
-            assert job_store.job_store().start == 1
+            assert store.job_store().start == 1
         else:
             board._store = mock.Mock(
                 **{f"{name}.side_effect": dist.DistNetworkError for name in ("set", "check")}

@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import oomguard
-from oomguard.distributed import job_store, questions
-from oomguard.resume.gradients import whole
+from oomguard.distributed import store
+from oomguard.resume.record import whole
 from tests import runs, tinydevice
 from tests.distributed.jobs import Job, assert_same, local
 from tests.distributed.test_transformers_and_fabric import force_fsdp2
@@ -26,7 +26,7 @@ WINDOW = 3
 
 
 def promptly(function, *args):
-    with mock.patch.object(job_store, "POLL_SECONDS", 0.02):
+    with mock.patch.object(store, "POLL_SECONDS", 0.02):
         return function(*args)
 
 
@@ -132,7 +132,7 @@ def test_no_rank_has_the_whole_state_of_a_sharded_optimizer(on_ranks, tmp_path):
 
 def stop_unanswered(directory):
     silence = mock.patch("oomguard.resume.keeper.Keeper._answer", lambda *_: None)
-    with mock.patch.object(questions, "PATIENCE_SECONDS", 0.2), nullcontext() if dist_rank() else silence:
+    with mock.patch.object(store, "ANSWER_SECONDS", 0.2), nullcontext() if dist_rank() else silence:
         return stop_loop(Job(batches=9), directory, [1])
 
 

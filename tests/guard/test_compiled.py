@@ -9,16 +9,15 @@ import pytest
 import torch
 from torch._dynamo import config
 
-from oomguard import Guard
-from oomguard.introspection import recompiles
-from oomguard.introspection.operators import compiled_within, uncompiled
+from oomguard import Guard, compiling
+from oomguard.operators import compiled_within, uncompiled
 from tests import runs
 from tests.runs import network, padded_batches, room_for, token_loss
 
 
 @pytest.fixture(autouse=True)
 def _fresh_compiler(monkeypatch):
-    monkeypatch.setattr(recompiles, "_extra", 0)
+    monkeypatch.setattr(compiling, "_extra", 0)
     torch.compiler.reset()
     with config.patch(recompile_limit=2):
         yield
@@ -63,7 +62,7 @@ def test_the_limit_is_left_alone_where_nothing_is_compiled():
 
 
 def test_a_step_that_recompiles_without_end_still_meets_the_limit(monkeypatch):
-    monkeypatch.setattr(recompiles, "MAX_EXTRA_COMPILATIONS", 3)
+    monkeypatch.setattr(compiling, "MAX_EXTRA_COMPILATIONS", 3)
     guard = Guard(model := static(network(), []), micro_batch_size=2)
 
     with pytest.raises(torch._dynamo.exc.FailOnRecompileLimitHit):

@@ -14,8 +14,8 @@ from torch import nn
 from torchmetrics import CatMetric, SumMetric
 
 from oomguard import Guard, OutOfRemedies
-from oomguard.introspection.generators import python_generators
 from oomguard.snapshot.containers import Saver
+from oomguard.snapshot.rng import python_generators
 from tests.runs import CallLogger, assert_same_weights, network, padded_batches, token_loss
 
 

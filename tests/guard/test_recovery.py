@@ -14,8 +14,7 @@ from torch import nn
 
 import oomguard
 from oomguard import Guard, OutOfRemedies
-from oomguard.step.retry import MAX_SKIPS_IN_A_ROW
-from oomguard.step.triage import MAX_AMBIGUOUS
+from oomguard.engine.retry import MAX_AMBIGUOUS, MAX_SKIPS_IN_A_ROW
 from tests import runs
 from tests.cuda.selection import NEEDS_A_HOST
 from tests.runs import (

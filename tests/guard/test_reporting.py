@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from oomguard import Guard
-from oomguard.reporting.failure import Failure
-from oomguard.reporting.history import MAX_EVENTS, MAX_POINTS
-from oomguard.reporting.journal import Journal
+from oomguard.diagnostics.diagnosis import Failure
+from oomguard.diagnostics.history import MAX_EVENTS, MAX_POINTS
+from oomguard.diagnostics.journal import Journal
 from tests.runs import network, padded_batches, room_for, token_loss, train
 
 # As users have it in their checkpoints. It must load in every later release.

@@ -12,9 +12,9 @@ from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 
 from oomguard import Guard, OOMGuard
-from oomguard.introspection.operators import watching
+from oomguard.engine import concurrency
+from oomguard.operators import watching
 from oomguard.split.repeatable import Repeatable
-from oomguard.step import concurrency
 from tests import runs
 from tests.integrations.modules import Tagger, loader, trainer_with
 from tests.runs import (

@@ -4,8 +4,8 @@ import os
 import psutil
 import pytest
 
-from oomguard.memory.host import limits
-from oomguard.memory.host.processes import give_back, measure_holders
+from oomguard.diagnostics import host_limits
+from oomguard.diagnostics.host_limits import give_back, measure_holders
 from tests.host.parts import MIB, CgroupTree
 
 
@@ -35,7 +35,7 @@ def lines(caplog):
 def cgroups(tmp_path, monkeypatch):
     """Cgroups made of plain files, in place of the machine's, and no Ray or Slurm."""
     tree = CgroupTree(tmp_path)
-    monkeypatch.setattr(limits, "PROC", tmp_path)
+    monkeypatch.setattr(host_limits, "PROC", tmp_path)
     for name in [name for name in os.environ if name.startswith(("RAY_", "SLURM_", "LOCAL_WORLD_SIZE"))]:
         monkeypatch.delenv(name)
     return tree

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from oomguard.memory.host import watch_host_memory
+from oomguard.diagnostics.host_watch import watch_host_memory
 from tests.host.parts import MIB, fresh_pages
 
 KILLED = """
 import copy, os, signal, time
-from oomguard.memory.host import watch_host_memory
+from oomguard.memory.host.block import watch_host_memory
 from oomguard.memory.host.processes import measure_holders
 
 class Row:

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from oomguard import Guard, OutOfRemedies
-from oomguard.memory.host import limits
-from oomguard.memory.host.processes import give_back, measure_holders
+from oomguard.diagnostics import host_limits
+from oomguard.diagnostics.host_limits import give_back, measure_holders
 from tests.host.parts import MIB, Hoarder
 
 LIMIT = 4000  # MiB. The reserve is 120 of them.
@@ -37,7 +37,7 @@ class Job:
 
 @pytest.fixture(autouse=True)
 def _steps_take_their_time(monkeypatch):
-    monkeypatch.setattr(limits, "_LONGEST_PAUSE", 0)
+    monkeypatch.setattr(host_limits, "_LONGEST_PAUSE", 0)
 
 
 @pytest.mark.parametrize("per_step", [1, 8, 40])

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from oomguard.memory.host import explain_loader_failure, watch_host_memory
+from oomguard.diagnostics.host_watch import explain_loader_failure, watch_host_memory
 
 pytestmark = pytest.mark.timeout(60)
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oomguard.memory.host.peaks import Peaks, Verdict
+from oomguard.diagnostics.host_watch import Peaks, Verdict
 
 LIMIT = 100_000
 

@@ -13,7 +13,7 @@ import torch
 import torchmetrics
 
 from oomguard.integrations.lightning import internals
-from oomguard.integrations.lightning.internals.steps import module_of
+from oomguard.integrations.lightning.internals import module_of
 from tests import runs
 from tests.integrations.modules import Steps, loader, trainer_with
 

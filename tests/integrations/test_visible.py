@@ -12,7 +12,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import oomguard
-from oomguard.step import batch_run
+from oomguard.engine import batch_run
 from tests import runs
 from tests.integrations import trainers
 from tests.integrations.loops import fresh_accelerator

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from oomguard.memory.leaks import LeakWatch
-from oomguard.reporting.diagnosis import Situation, diagnose
+from oomguard.diagnostics.diagnosis import Situation, diagnose
+from oomguard.diagnostics.leaks import LeakWatch
 from tests.memory.texts import MIB, cuda_oom
 
 CPU = torch.device("cpu")

@@ -9,10 +9,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torchmetrics.classification import BinaryAUROC
 
-from oomguard.memory import leaks
-from oomguard.memory.leaks import LeakWatch
-from oomguard.memory.sizes import SizeEstimator, measure_variables
-from oomguard.memory.trend import Trends
+from oomguard.diagnostics import leaks
+from oomguard.diagnostics.leaks import LeakWatch, SizeEstimator, Trends, measure_variables
 
 CPU = torch.device("cpu")
 KIB, MIB = 2**10, 2**20

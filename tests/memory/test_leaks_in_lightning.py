@@ -5,7 +5,7 @@ import pytest
 import torch
 from torchmetrics.classification import BinaryAUROC
 
-from oomguard.memory.leaks import LeakWatch
+from oomguard.diagnostics.leaks import LeakWatch
 
 CPU = torch.device("cpu")
 MIB = 2**20

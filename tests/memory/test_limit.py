@@ -9,10 +9,10 @@ import pytest
 import torch
 from torch import nn
 
-from oomguard.memory.device import in_use, known_room, release, still_works
-from oomguard.memory.leaks import LeakWatch
-from oomguard.memory.recognise import is_oom
-from oomguard.reporting.diagnosis import Situation, diagnose
+from oomguard.diagnostics.device import in_use, known_room, release, still_works
+from oomguard.diagnostics.diagnosis import Situation, diagnose
+from oomguard.diagnostics.leaks import LeakWatch
+from oomguard.diagnostics.recognise import is_oom
 from oomguard.testing import memory_limit
 
 CPU = torch.device("cpu")

@@ -8,9 +8,8 @@ import pynvml
 import pytest
 import torch
 
-from oomguard.memory import nvml
-from oomguard.memory.neighbours import freest_devices, neighbours, wait_for_neighbours
-from oomguard.memory.recognise import Figures, figures
+from oomguard.diagnostics.neighbours import freest_devices, neighbours, wait_for_neighbours
+from oomguard.diagnostics.recognise import Figures, figures
 from tests.memory.texts import GIB, REJECTED, async_oom, cuda_oom
 
 CUDA = torch.device("cuda", 0)
@@ -104,7 +103,7 @@ def clock(monkeypatch):
         fake.on_tick()
 
     monkeypatch.setattr(
-        "oomguard.memory.neighbours.time", SimpleNamespace(monotonic=lambda: fake.now, sleep=sleep)
+        "oomguard.diagnostics.neighbours.time", SimpleNamespace(monotonic=lambda: fake.now, sleep=sleep)
     )
     return fake
 
@@ -149,7 +148,7 @@ def test_a_hidden_card_has_no_index_and_an_unreadable_one_comes_last(driver, cap
 
 
 def test_cuda_is_asked_for_its_order_only_among_different_models(driver, monkeypatch):
-    monkeypatch.setattr(nvml, "_PRINT_UUIDS", "print('ab\\naa\\ncc\\ndd')")
+    monkeypatch.setattr("oomguard.diagnostics.neighbours._PRINT_UUIDS", "print('ab\\naa\\ncc\\ndd')")
     assert freest_devices(1) == [1]
     driver.gpus[1].name = "B200"
     assert freest_devices(1) == [0]

@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from oomguard.diagnostics.recognise import Figures, Kind, amounts, classify, is_oom
 from oomguard.errors import OutOfRemedies
-from oomguard.memory.recognise import Figures, Kind, amounts, classify, is_oom
 from tests.memory.texts import GIB, MIB, REJECTED, async_oom, cuda_oom
 
 OOMS = [

@@ -8,8 +8,7 @@ import random
 
 from torch import nn
 
-from oomguard.introspection.devices import CPU
-from oomguard.introspection.model_index import ModelIndex
+from oomguard.model_index import CPU, ModelIndex
 from oomguard.options import Options
 from oomguard.remedies import BatchSize, Plan, Planner, RemedyScope, Request, SplitLimits
 

@@ -17,9 +17,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 from torch_geometric.data import Data
 
+from oomguard.diagnostics.device import drop_failed_backward
 from oomguard.errors import CannotRecover
-from oomguard.memory.device import drop_failed_backward
-from oomguard.remedies.checkpointing.blocks import find_blocks
+from oomguard.remedies.blocks import find_blocks
 from tests.remedies.models import UNet, flat_net, residual_net
 from tests.remedies.simulation import planner_for, whole
 from tests.runs import CallLogger

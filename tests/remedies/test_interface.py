@@ -8,10 +8,11 @@ from types import ModuleType
 import pytest
 import torch
 
-from oomguard import Guard, OutOfRemedies, core, options
-from oomguard.memory.host_tensors import host_copy
+from oomguard import Guard, OutOfRemedies, options
+from oomguard.diagnostics import history, journal, report
+from oomguard.engine import core
+from oomguard.paging.host_tensors import host_copy
 from oomguard.remedies import base, planner, remedy_class
-from oomguard.reporting import advice, figures, history
 from tests.remedies.models import residual_net
 from tests.remedies.simulation import Run
 from tests.runs import CallLogger, network, padded_batches, room_for, token_loss, train, warnings_in
@@ -50,7 +51,7 @@ def _installed(monkeypatch):
     module = ModuleType("oomguard.remedies.spill")
     module.Spill = type("Spill", (Spill,), {"__module__": module.__name__})
     monkeypatch.setitem(sys.modules, module.__name__, module)
-    for user in (options, base, planner, history, advice, figures, core):
+    for user in (options, base, planner, history, journal, report, core):
         monkeypatch.setattr(user, "REMEDIES", (*user.REMEDIES, "spill"))
     yield
     remedy_class.cache_clear()

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from oomguard.introspection.devices import CPU
+from oomguard.model_index import CPU
 from oomguard.remedies import BatchSize, Request
 from tests.remedies.models import flat_net, residual_net, separable_net
 from tests.remedies.simulation import blocks_of, planner_for, whole

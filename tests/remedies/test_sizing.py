@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from oomguard.remedies import BatchSize, Plan, Request, SplitLimits
-from oomguard.remedies.search import REMEMBERED
+from oomguard.remedies.ladder import REMEMBERED
 from tests.remedies.simulation import SHAPES, Run, blocks_of, ratios, up_to
 
 ALL = ("split", "checkpointing", "bf16")

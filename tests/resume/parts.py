@@ -13,8 +13,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from oomguard import OOMGuard, OutOfRemedies
-from oomguard.memory.host.processes import give_back, measure_holders
-from oomguard.resume.gradients import whole
+from oomguard.diagnostics.host_limits import give_back, measure_holders
+from oomguard.resume.record import whole
 from tests import runs, tinydevice
 from tests.host.parts import MIB, fresh_pages
 from tests.integrations.modules import trainer_with

@@ -25,7 +25,7 @@ from torchmetrics import MeanMetric, MetricTracker, MinMaxMetric
 from torchmetrics.wrappers import Running
 
 from oomguard import HostMemoryGuard, OOMGuard, OutOfRemedies, last_checkpoint
-from oomguard.resume import seeking
+from oomguard.resume import cursor
 from tests.resume import parts
 from tests.resume.parts import BATCHES, ROWS, SAMPLES, Fit, Learner, Samples, Stream, shuffled, squeezing
 from tests.runs import EXACT, assert_same_weights, warnings_in
@@ -104,7 +104,7 @@ def test_a_loader_with_a_state_is_not_read_again(tmp_path):
 
 def test_a_long_fast_forward_shows_its_progress(tmp_path, caplog, monkeypatch):
     fit = Fit(tmp_path, max_epochs=1)
-    monkeypatch.setattr(seeking, "PROGRESS_SECONDS", 0)
+    monkeypatch.setattr(cursor, "PROGRESS_SECONDS", 0)
     caplog.set_level(logging.INFO, "oomguard")
 
     fit.run(fit.guard(), checkpoint=fit.stop(squeezing(0, 5)).checkpoint)

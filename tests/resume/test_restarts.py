@@ -19,8 +19,7 @@ from lightning.pytorch.loggers import CSVLogger
 from transformers import TrainerCallback
 
 from oomguard import AccelerateGuard, Guard, OutOfRemedies, guard_trainer, last_checkpoint
-from oomguard.resume import publishing
-from oomguard.resume.storage import Directory
+from oomguard.resume.files import Directory
 from tests import runs, stored
 from tests.integrations.loops import fresh_accelerator
 from tests.integrations.trainers import causal, samples, trainer_for
@@ -211,7 +210,7 @@ def test_a_disk_that_cannot_rename_keeps_the_checkpoint(tmp_path, monkeypatch, f
         patch.setattr(Path, "replace", refuse)
         patch.setattr(Directory, "upload", Directory.upload if can_copy else refuse)
         error = stop_after(3, framework, tmp_path)
-    monkeypatch.setattr(publishing, "_ABANDONED_SECONDS", -1)
+    monkeypatch.setattr("oomguard.resume.files._ABANDONED_SECONDS", -1)
     assert len(os.listdir(tmp_path)) == 1 and (last_checkpoint(tmp_path) == error.checkpoint) == can_copy
     stop_at_once(tmp_path)  # It clears away what killed processes have left.
 

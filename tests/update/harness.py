@@ -6,8 +6,8 @@ import gc
 import torch
 from torch.utils._pytree import tree_flatten
 
+from oomguard.engine.optimizer_step import GuardedUpdates
 from oomguard.errors import CannotRecover
-from oomguard.optimizer import GuardedUpdates
 from tests import tinydevice
 
 SHAPES = ((8, 6), (5, 4), (6, 7))

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import optim
 
+from oomguard.engine import optimizer_retry
 from oomguard.errors import CannotRecover
-from oomguard.optimizer import replay
 from tests.cuda.selection import NEEDS_A_HOST
 from tests.update import runs
 from tests.update.harness import Run, refuse_each_allocation, step_with_room
@@ -56,7 +56,7 @@ def test_a_change_after_healthy_steps_is_noticed(device, on_class):
     assert run.snapshot() == Run(optim.AdamW, guarded=False).train(3).snapshot()
 
 
-@pytest.mark.parametrize("kind", sorted(replay.REPLAYABLE, key=repr))
+@pytest.mark.parametrize("kind", sorted(optimizer_retry.REPLAYABLE, key=repr))
 def test_everything_that_a_step_looks_up_is_known(kind):
     names = set()
 
@@ -67,13 +67,13 @@ def test_everything_that_a_step_looks_up_is_known(kind):
 
     run = Run(Watched, guarded=False)
     run.prepare()
-    step = replay.with_update_routed(run.optimizer.step, lambda update, optimizer: update(optimizer))
+    step = optimizer_retry.with_update_routed(run.optimizer.step, lambda update, optimizer: update(optimizer))
     names.clear()
     step()
 
     assert "_init_group" in names
     hooks = {"__class__", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"}
-    assert names - hooks - {"_warned_capturable_if_run_uncaptured"} <= replay.STEP_ATTRIBUTES
+    assert names - hooks - {"_warned_capturable_if_run_uncaptured"} <= optimizer_retry.STEP_ATTRIBUTES
 
 
 class SmallGradients(runs.MixedDtypes):

@@ -8,9 +8,10 @@ import torch
 from torch import optim
 from torch.utils.flop_counter import FlopCounterMode
 
+from oomguard.engine import optimizer_retry
+from oomguard.engine.optimizer_step import GuardedUpdates
 from oomguard.errors import CannotRecover, OutOfRemedies
-from oomguard.introspection.schemas import Call
-from oomguard.optimizer import GuardedUpdates, backup, operator_retry
+from oomguard.operators import Call
 from tests.cuda.selection import NEEDS_A_HOST
 from tests.update import runs
 from tests.update.harness import Run, active_modes, lower_the_capacity, refuse_each_allocation, step_with_room
@@ -123,7 +124,7 @@ def test_an_action_cannot_hide_that_it_did_not_fit(full_host, device):
 
 
 def test_a_large_first_step_is_not_copied_and_says_so(full_host, device, monkeypatch):
-    monkeypatch.setattr(backup, "PRECAUTION_BYTES", 0)
+    monkeypatch.setattr(optimizer_retry, "PRECAUTION_BYTES", 0)
     outcomes = lower_the_capacity(partial(Run, partial(optim.SGD, momentum=0.9, foreach=False)), step=0)
     assert "torn" in outcomes  # The first weight was written before memory ran out.
     assert outcomes[-1] == "undone"
@@ -234,7 +235,7 @@ def test_a_healthy_builtin_step_runs_bare_and_leaves_no_patch(monkeypatch, optim
     scheduler = optim.lr_scheduler.StepLR(run.optimizer, 1)
     run.train(1)
     before = vars(run.optimizer)["step"], set(vars(run.scaler))
-    monkeypatch.setattr("oomguard.optimizer.updates.OperatorRetry", None)
+    monkeypatch.setattr("oomguard.engine.optimizer_step.OperatorRetry", None)
     with warnings.catch_warnings(), run.updates.protecting(run.optimizer, run.scaler):
         warnings.simplefilter("error")
         run.train(2)
@@ -246,7 +247,7 @@ def test_a_healthy_builtin_step_runs_bare_and_leaves_no_patch(monkeypatch, optim
 def test_plain_arithmetic_skips_the_dispatch_mode_until_memory_runs_out(device, monkeypatch):
     run, operators = Run(partial(optim.Adadelta, foreach=False)).train(1), []
     monkeypatch.setattr(
-        operator_retry, "Call", lambda op, *rest: operators.append(op.name()) or Call(op, *rest)
+        optimizer_retry, "Call", lambda op, *rest: operators.append(op.name()) or Call(op, *rest)
     )
 
     run.train(1)

@@ -12,18 +12,17 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import Unpack
 
-from oomguard.core import Core
+from oomguard.diagnostics.report import Feed
 from oomguard.distributed.unsupported import refuse_unsupported_accelerator
+from oomguard.engine.core import Core
+from oomguard.engine.disabled import NoAdapter
 from oomguard.guard import Guard
 from oomguard.integrations.accelerate.checkpoints import AccelerateAdapter
 from oomguard.integrations.accelerate.internals import prepared_loaders
-from oomguard.integrations.accelerate.loaders import RestOfEpoch
-from oomguard.integrations.accelerate.transfer import protect_transfers
+from oomguard.integrations.accelerate.loaders import RestOfEpoch, protect_transfers
 from oomguard.options import GivenOptions, Options
 from oomguard.patching import route_while_alive, weakly
-from oomguard.reporting.figures import Feed
-from oomguard.resume.storage import local_folder
-from oomguard.unguarded import NoAdapter
+from oomguard.resume.files import local_folder
 
 if TYPE_CHECKING:
     from accelerate import Accelerator

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any
 
 import torch
+from accelerate import data_loader
 from accelerate.data_loader import SkipBatchSampler
 from torch.utils.data import DataLoader
 
+from oomguard.batches import to_device
+from oomguard.diagnostics.recognise import is_oom
+from oomguard.engine.core import Core
 from oomguard.integrations.accelerate import internals
-from oomguard.resume.cursor import Cursor
+from oomguard.integrations.accelerate.internals import calling_loader
+from oomguard.resume.cursor import Cursor, is_stateful
 from oomguard.resume.randomness import Generators, States
-from oomguard.resume.seeking import is_stateful
 
 
 class RestOfEpoch:
@@ -151,3 +157,75 @@ def _prepare_and_follow(accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     loader = type(accelerator).prepare_data_loader(accelerator, *args, **kwargs)
     follow(loader, accelerator.device)
     return loader
+
+
+# A batch that does not fit on the device stays on the host, and is moved one micro-batch at a time.
+
+
+@dataclass(eq=False)
+class _Protection:
+    """One guard's claim on the OOMs of its loaders."""
+
+    loaders: Callable[[], Sequence[Any]]
+    core: Callable[[], Core]
+
+
+class _SendOrLeave:
+    """Stands in for `send_to_device`, which a loader calls inside a generator that an OOM would end for good.
+
+    All loaders share that function, so for one that no guard has claimed, this does just what it does.
+    """
+
+    def __init__(self, send: Callable[..., Any]) -> None:
+        self.send = send
+
+    def __call__(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self.send(batch, *args, **kwargs)
+        except Exception as error:
+            if not is_oom(error) or (core := _core_for(calling_loader())) is None:
+                raise
+            core.left_on_host(error)
+        return to_device(batch, "cpu")  # Some containers move in place, one field after another.
+
+
+_protections: list[_Protection] = []  # The newest is last.
+_lock = threading.RLock()  # A garbage collection may end a protection at any time.
+
+
+def protect_transfers(loaders: Callable[[], Sequence[Any]], core: Callable[[], Core]) -> Callable[[], None]:
+    """Catch the OOMs of these prepared loaders, until the function that this returns is called."""
+    protection = _Protection(loaders, core)
+    with _lock:
+        _protections.append(protection)
+        if not isinstance(data_loader.send_to_device, _SendOrLeave):
+            data_loader.send_to_device = _SendOrLeave(data_loader.send_to_device)
+
+    def end() -> None:
+        with _lock:
+            _protections.remove(protection)
+            if not _protections and isinstance(data_loader.send_to_device, _SendOrLeave):
+                data_loader.send_to_device = data_loader.send_to_device.send
+
+    return end
+
+
+def moved_or_left(move: Callable[[Any], Any], batch: Any, core: Callable[[], Core]) -> Any:
+    """Return `move(batch)`, or the batch on the host if that runs out of memory."""
+    try:
+        return move(batch)
+    except Exception as error:
+        if not is_oom(error):
+            raise
+        core().left_on_host(error)
+    return to_device(batch, "cpu")  # Some containers move in place, one field after another.
+
+
+def _core_for(loader: Any) -> Core | None:
+    # Ranks that share out the first rank's batches need them on the device for that.
+    if loader is None or dispatches(loader):
+        return None
+    for protection in _protections[::-1]:
+        if any(comes_from(loader, own) for own in protection.loaders()):
+            return protection.core()
+    return None

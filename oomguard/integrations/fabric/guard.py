@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import Unpack
 
+from oomguard.diagnostics.report import Feed
 from oomguard.distributed import unwrapped
 from oomguard.distributed.unsupported import refuse_unsupported_strategy
 from oomguard.guard import Guard
 from oomguard.integrations.fabric import internals
 from oomguard.options import GivenOptions, Options
 from oomguard.patching import route_while_alive, weakly
-from oomguard.reporting.figures import Feed
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric

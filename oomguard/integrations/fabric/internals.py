@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from oomguard.introspection.objects import class_names
+from oomguard.objects import class_names
 from oomguard.patching import patched
 
 

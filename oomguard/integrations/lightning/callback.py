@@ -3,25 +3,206 @@
 from __future__ import annotations
 
 import os
+import pickle
+import secrets
+import shutil
+import sys
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any, Literal
+from importlib import import_module
+from importlib.util import find_spec
+from multiprocessing.util import Finalize
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from weakref import WeakValueDictionary
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from oomguard.caveats import Caveat
-from oomguard.integrations.lightning.base import StoppingCallback
-from oomguard.integrations.lightning.internals.launcher import has_workers
-from oomguard.integrations.lightning.relay import Account, Relay
+from oomguard.diagnostics.diagnosis import LIGHTNING
+from oomguard.diagnostics.host_watch import explain_loader_failure
+from oomguard.diagnostics.journal import Journal
+from oomguard.diagnostics.report import summary
+from oomguard.engine.context import Step
+from oomguard.integrations.lightning import internals
+from oomguard.integrations.lightning.checkpoints import LightningAdapter
+from oomguard.integrations.lightning.internals import has_workers
 from oomguard.integrations.lightning.run import PlainRun, Run
 from oomguard.integrations.runs import GuardOfRuns
 from oomguard.log import logger
-from oomguard.options import DEFAULT_REMEDIES, Options, Splitter
+from oomguard.options import DEFAULT_REMEDIES, Options, Splitter, host_limit
 from oomguard.patching import weakly
-from oomguard.reporting.places import LIGHTNING
-from oomguard.reporting.report import summary
-from oomguard.step.interface import Step
+
+# Both callbacks derive from this base, which either of Lightning's two namespaces accepts as its own.
+
+
+def _installed_callbacks() -> tuple[type, ...]:
+    names = [name for name in ("pytorch_lightning", "lightning.pytorch") if find_spec(name.partition(".")[0])]
+    if not names:
+        raise ImportError("This needs Lightning: install `lightning`, or oomguard's `lightning` extra.")
+    # Importing a namespace sends both namespaces' messages to its own logger, past the user's settings.
+    shared = sys.modules.get("lightning_utilities.core.rank_zero")
+    users_logger = getattr(shared, "log", None) if sys.modules.keys() & names else None
+    callbacks = tuple(import_module(name).Callback for name in names)
+    if users_logger is not None:
+        vars(shared)["log"] = users_logger
+    return callbacks[::-1]
+
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback
+else:
+    Callback = type("Callback", _installed_callbacks(), {"__module__": __name__})
+
+
+class StoppingCallback(Callback):
+    """This callback passes Lightning's hooks to an adapter. Of several, the first acts for all."""
+
+    _options: Options
+    stops_early = False  # Whether its watch on host memory stops early.
+    _adapter: LightningAdapter | None = None
+    _entries_after_error: Mapping[str, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_adapter": None, "_entries_after_error": {}}
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._close_adapter()  # Lightning may have left the last run without calling `teardown`.
+        callbacks, self._entries_after_error = _all_of(trainer), {}
+        if callbacks and callbacks[0] is self:
+            options = [self._options, *(other._options for other in callbacks[1:])]
+            limits = [one.host_limit for one in options if one.host_limit is not None]
+            limit = min((size for size in limits if isinstance(size, int)), default=next(iter(limits), None))
+            given = [one.checkpoint_dir for one in options if one.checkpoint_dir is not None]
+            directory = next(filter(None, given), next(iter(given), None))
+            self._adapter = LightningAdapter(
+                trainer, directory, limit, any(one.stops_early for one in callbacks)
+            )
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint.update(self._entries_after_error if self._adapter is None else self._adapter.entries())
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._adapter is not None:
+            self._adapter.load(checkpoint)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._adapter is not None:
+            self._adapter.training_starts()
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._adapter is not None:
+            self._adapter.stops.before_evaluation(batch)
+
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._close_adapter()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        # Lightning calls this instead of `teardown`, and before a `ModelCheckpoint` saves for the error.
+        if self._options.enabled:
+            explain_loader_failure(exception)
+        saves = any(getattr(one, "save_on_exception", False) for one in trainer.checkpoint_callbacks)
+        if self._adapter is not None and saves:
+            self._entries_after_error = self._adapter.entries()
+        self._close_adapter()
+
+    def _shared_adapter(self, trainer: Any) -> LightningAdapter:
+        adapter = _all_of(trainer)[0]._adapter
+        assert adapter is not None
+        return adapter
+
+    def _close_adapter(self) -> None:
+        adapter, self._adapter = self._adapter, None
+        if adapter is not None:
+            adapter.close()
+
+
+def _all_of(trainer: Any) -> list[StoppingCallback]:
+    return [one for one in trainer.callbacks if isinstance(one, StoppingCallback) and one._options.enabled]
+
+
+# Under `ddp_spawn` the workers' guards are copies. A relay takes what they saw back to the original.
+#
+# Each worker leaves a file as it exits, since Lightning returns nothing from a worker that raises, and
+# nothing from any but the first.
+
+
+class Account(NamedTuple):
+    """This is what one worker's guard knew at its end."""
+
+    rank: int
+    journal: Journal
+    learned: Mapping[str, Any]
+    other_ranks: Mapping[int, str]
+
+
+class Relay:
+    """Each guard has one. `receive` gets the workers' accounts by rank, and whether none is missing.
+
+    `original` is the address of the guard that this one was copied from, if it is a copy.
+    """
+
+    def __init__(self, receive: Callable[[list[Account], bool], None], original: str | None = None) -> None:
+        self._receive, self._original, self._process = receive, original, os.getpid()
+        self._take_new_address()
+
+    def send_at_exit(self, trainer: Any, account: Callable[[], Account]) -> None:
+        """Call this as a run begins. It does nothing unless this process is such a worker."""
+        address = self._original if os.getpid() == self._process else self.address  # A fork makes no copy.
+        if address is not None and internals.has_workers(trainer):
+            Finalize(None, _send, (address, account), exitpriority=0)  # A forked worker skips `atexit`.
+            internals.add_to_results(trainer, _Arrival(address, trainer.num_devices))
+
+    def collect(self, workers: int) -> None:
+        """Call this in the parent, once the workers have ended."""
+        folder = _folder(self.address)
+        accounts = [pickle.loads(file.read_bytes()) for file in folder.glob("*.pickle")]
+        shutil.rmtree(folder, ignore_errors=True)
+        del _RELAYS[self.address]
+        self._take_new_address()  # Other users have seen this one, and could put a folder of theirs there.
+        self._receive(sorted(accounts, key=lambda account: account.rank), len(accounts) >= workers)
+
+    def _take_new_address(self) -> None:
+        self.address = secrets.token_hex(16)
+        _RELAYS[self.address] = self
+
+
+_RELAYS: WeakValueDictionary[str, Relay] = WeakValueDictionary()
+
+
+class _Arrival:
+    """Unpickling this tells the relay that its workers have ended. Lightning has no hook for that."""
+
+    def __init__(self, address: str, workers: int) -> None:
+        self._arguments = address, workers
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, self._arguments
+
+
+def _arrive(address: str, workers: int) -> None:
+    if (relay := _RELAYS.get(address)) is not None:
+        relay.collect(workers)
+
+
+def _send(address: str, account: Callable[[], Account]) -> None:
+    with suppress(OSError):  # The parent then says that an account is missing.
+        _folder(address).mkdir(mode=0o700, exist_ok=True)
+        draft = _folder(address) / str(os.getpid())
+        draft.write_bytes(pickle.dumps(account()))
+        draft.rename(draft.with_suffix(".pickle"))
+
+
+def _folder(address: str) -> Path:
+    return Path(tempfile.gettempdir(), f"oomguard-{address}")
+
 
 _UNGUARDED_TRAINING = (
     "oomguard: this module optimizes manually and does not use the guard, so only its evaluation is guarded. "
@@ -198,3 +379,28 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
         if self._should_warn_unguarded:
             self._should_warn_unguarded = False
             logger.warning(_UNGUARDED_TRAINING)
+
+
+# `HostMemoryGuard` is the Lightning callback that only watches host memory.
+
+
+class HostMemoryGuard(StoppingCallback):
+    """This callback warns as host memory fills, and stops the run with a checkpoint before it is killed.
+
+    Args:
+        limit: Bytes, or a size such as "12GiB", for this process and its children. By default, the
+            limits of the cgroup, the machine and Ray.
+        checkpoint_dir: Where a stop's checkpoint goes. By default, the Trainer's checkpoint directory.
+        enabled: False turns it off.
+    """
+
+    stops_early = True
+
+    def __init__(
+        self,
+        limit: int | str | None = None,
+        checkpoint_dir: str | os.PathLike[str] | Literal[False] | None = None,
+        enabled: bool = True,
+    ) -> None:
+        given = {"host_limit": host_limit("limit", limit) or "auto", "checkpoint_dir": checkpoint_dir}
+        self._options = Options.parse(given | {"enabled": enabled})

@@ -14,19 +14,14 @@ from torch.optim import Optimizer
 
 from oomguard.distributed.control_group import ControlGroup
 from oomguard.errors import CannotRecover
-from oomguard.integrations.lightning.internals.fit_loop import FitLoop
-from oomguard.integrations.lightning.internals.hooks import RunningHook, key_of, may_allocate, running_hook
-from oomguard.integrations.lightning.position import FitPosition
-from oomguard.integrations.lightning.restart import Restart
-from oomguard.introspection.objects import class_names
+from oomguard.integrations.lightning.internals import FitLoop, RunningHook, key_of, may_allocate, running_hook
+from oomguard.integrations.lightning.position import FitPosition, Restart
+from oomguard.objects import class_names
 from oomguard.options import is_url
 from oomguard.patching import patched, weakly
-from oomguard.resume.adapter import Adapter
-from oomguard.resume.copies import holds_tensors
-from oomguard.resume.keeper import Keeper
-from oomguard.resume.labels import Label
-from oomguard.resume.points import NOT_BEGUN, Position
-from oomguard.resume.publishing import Written, publish, unique_name
+from oomguard.resume.files import Label, Written, publish, unique_name
+from oomguard.resume.keeper import Adapter, Keeper
+from oomguard.resume.points import NOT_BEGUN, Position, holds_tensors
 from oomguard.resume.record import Resumption, file_name, save
 from oomguard.resume.stop import Stops
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from oomguard.integrations.lightning.internals import results as internals
+from oomguard.engine.context import Outcome
+from oomguard.integrations.lightning import internals as internals
 from oomguard.patching import patched
-from oomguard.step.interface import Outcome
 
 Key = tuple[str, int]  # A logged name, and how often the same call of the step has logged it before.
 

@@ -13,23 +13,20 @@ from transformers import ProgressCallback, Trainer
 from transformers.utils.import_utils import is_sagemaker_mp_enabled
 from typing_extensions import Unpack
 
-from oomguard.core import Core
+from oomguard.diagnostics.diagnosis import TRAINER
+from oomguard.diagnostics.report import next_row, status
 from oomguard.distributed.unsupported import refuse, refuse_unsupported_accelerator
+from oomguard.engine.core import Core
+from oomguard.engine.stopping import ErrorExplainer
 from oomguard.integrations.accelerate.guard import inner_optimizer
-from oomguard.integrations.accelerate.transfer import protect_transfers
+from oomguard.integrations.accelerate.loaders import protect_transfers
 from oomguard.integrations.runs import BaseRun, GuardOfRuns, size_of
-from oomguard.integrations.transformers.checkpoints import TrainerAdapter
-from oomguard.integrations.transformers.collecting import collecting_for
-from oomguard.integrations.transformers.evaluation import PredictionStep
+from oomguard.integrations.transformers.checkpoints import TrainerAdapter, is_users
 from oomguard.integrations.transformers.internals import Internals
-from oomguard.integrations.transformers.position import is_users
-from oomguard.integrations.transformers.training import TrainingStep, refuse_step
+from oomguard.integrations.transformers.steps import PredictionStep, TrainingStep, collecting_for, refuse_step
 from oomguard.options import GivenOptions, Options, is_url
 from oomguard.patching import patched, routed
-from oomguard.reporting.figures import next_row, status
-from oomguard.reporting.places import TRAINER
-from oomguard.resume.storage import local_folder
-from oomguard.stopping import ErrorExplainer
+from oomguard.resume.files import local_folder
 
 GUARDED_METHODS = ("train", "evaluate", "predict")
 _TRL_OFFLOADING_IS_OFF = (

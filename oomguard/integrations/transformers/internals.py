@@ -15,7 +15,7 @@ from torch import Tensor
 
 from oomguard.integrations.accelerate.internals import as_main_process
 from oomguard.patching import patched, routed
-from oomguard.resume.copies import Allocator
+from oomguard.resume.points import Allocator
 
 _TRL_OFFLOADING = "maybe_activation_offload_context"
 _LOADERS = (

@@ -1,0 +1,302 @@
+"""`Core` puts the guard's components together. `Guard` and every framework adapter call one."""
+
+from __future__ import annotations
+
+import threading
+import time
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from oomguard.backoff import Backoff
+from oomguard.diagnostics.device import known_room, release
+from oomguard.diagnostics.diagnosis import Failure
+from oomguard.diagnostics.journal import PAGING, Journal, faster_than_offloading
+from oomguard.diagnostics.leaks import LeakWatch
+from oomguard.diagnostics.recognise import confirm
+from oomguard.diagnostics.report import summary
+from oomguard.distributed import ranks_for, unwrapped
+from oomguard.engine.batch_run import BatchRun, StepProfile
+from oomguard.engine.concurrency import CallSlot, ConcurrencyLimiter
+from oomguard.engine.context import Backward, Outcome, RunContext, Step
+from oomguard.engine.evaluation import Evaluation
+from oomguard.engine.optimizer_step import GuardedUpdates
+from oomguard.engine.pace import Pace
+from oomguard.engine.retry import NothingFits, Runner, run_batch
+from oomguard.engine.stopping import Stopper, StopReason
+from oomguard.engine.training import Training
+from oomguard.engine.updating import UpdateWatch
+from oomguard.errors import CannotRecover
+from oomguard.model_index import ModelIndex
+from oomguard.operators import uses_cuda_graphs
+from oomguard.options import REMEDIES, Options
+from oomguard.paging.card import cards, is_away
+from oomguard.paging.offloader import Offloader
+from oomguard.paging.scope import paused
+from oomguard.patching import weakly
+from oomguard.remedies import Planner, RemedyScope
+from oomguard.snapshot.walk import ModelCache
+from oomguard.tensors import is_plain
+
+T = TypeVar("T")
+
+# Step functions whose profiles are remembered. The oldest is forgotten, and learned again.
+MAX_STEP_FUNCTIONS = 64
+_USES_CUDA_GRAPHS = (
+    'the step uses CUDA graphs (as torch.compile\'s "reduce-overhead" and "max-autotune" modes do), which '
+    "cannot safely be run again after an OOM. On a GPU, an OOM in the step will stop the run. Compile in "
+    'the default mode, or with "max-autotune-no-cudagraphs".'
+)
+_STATE_IS_ON_HOST = (
+    "the optimizer's state does not fit on the device, so as much of it as necessary is kept in CPU memory, "
+    "where each step reads and writes it. The updates are unchanged, and it returns when there is room."
+)
+_USES_DATA_PARALLEL = (
+    "the model uses nn.DataParallel. Over several GPUs the guard can split its batches, but cannot turn on "
+    "activation checkpointing. Use DistributedDataParallel."
+)
+
+
+class Core:
+    """Guards the batches and the optimizer steps of one model.
+
+    Attributes:
+        step_number: Gives the number by which messages name the current step.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        options: Options,
+        journal: Journal,
+        mixed_precision: bool = False,
+    ) -> None:
+        self.options, self.journal, journal.has_run = options, journal, True
+        self.ranks = ranks_for(model, weakly(self.note_paged))
+        if self.ranks.count > 1:
+            journal.prefix = f"oomguard (rank {self.ranks.rank}): "
+        self.model_index = model_index = ModelIndex(unwrapped(model), optimizers)
+        self.leaks = LeakWatch(model_index.model)
+        self.offloader = offloader = Offloader(
+            model_index, options, self.ranks.in_lockstep, weakly(self.note_paged)
+        )
+        self.stopper = Stopper(model_index, self.ranks, self.leaks, offloader)
+        self._pace, self._room_for_nccl = Pace(journal), Backoff()
+        self.batches_trained = 0
+        weak = weakref.proxy(self)  # A cycle would keep the model alive until a garbage collection.
+        self.step_number: Callable[[], int] = lambda: int(weak.batches_trained)
+        self._lock, self._limiter = threading.RLock(), ConcurrencyLimiter()
+        self._model_cache, self._mixed_precision = ModelCache(model_index), mixed_precision
+        self._contexts = {
+            kind: self.new_context(kind == "training", options, journal)
+            for kind in ("training", "evaluation")
+        }
+        self._profiles: dict[Hashable, StepProfile] = {}
+        self._update_watch = UpdateWatch(self._contexts["training"], self.stopper, lambda: weak.step_number())
+        self.updates = GuardedUpdates(self._update_watch.note_oom, self._update_watch.wait, offloader)
+        self._published = 0
+        confirm(None, model_index.device())
+        self._has_cuda_graphs = any(map(uses_cuda_graphs, model.modules()))
+        if self._has_cuda_graphs:
+            journal.warn_once(_USES_CUDA_GRAPHS)
+        if model_index.data_parallel_wrappers():
+            journal.warn_once(_USES_DATA_PARALLEL)
+
+    def new_context(self, training: bool, options: Options, journal: Journal) -> RunContext:
+        """One whose planner has learned nothing yet."""
+        index, ranks, offloader = self.model_index, self.ranks, self.offloader
+        scope = RemedyScope(index, options, training, self._mixed_precision, ranks.in_lockstep)
+        planner = Planner(
+            scope._replace(can_page=offloader.can_page) if "offload" in options.remedies else scope
+        )
+        return RunContext(
+            training, options, index, ranks, journal, self._model_cache, offloader, self._lock, planner
+        )
+
+    def train(self, step: Step, batch: Any, backward: Backward) -> Outcome | None:
+        """Add one batch's gradients to the parameters'. None if the batch was skipped."""
+        if self._limiter.is_inside():
+            raise RuntimeError("`backward` was called inside a guarded step. Return the loss instead.")
+        with CallSlot(self._limiter) as slot, paused():
+            self.offloader.before_training()
+            run = self._begin("training", step, batch, slot)
+            measure = (
+                self._pace.measuring_forward if self._pace.is_sampling and run.batch_norms_in_use() else None
+            )
+            outcome = self._run(Training(run, backward, self.updates, measure))
+        self.batches_trained += 1
+        return outcome
+
+    def evaluate(self, step: Step, batch: Any) -> Outcome | None:
+        """Run one batch for its outputs. None if the batch was skipped."""
+        if self._limiter.is_inside():
+            return Outcome(step.forward(batch), [1])  # An OOM here is the outer step's to recover from.
+        with CallSlot(self._limiter) as slot, paused():
+            return self._run(Evaluation(self._begin("evaluation", step, batch, slot)))
+
+    @contextmanager
+    def stepping(self, optimizer: Optimizer, scaler: GradScaler | None) -> Iterator[None]:
+        """In this block, a step of the optimizer or its scaler is applied exactly once, despite any OOM."""
+        if optimizer not in (known := self.model_index.optimizers):
+            self.model_index.optimizers = [*known, optimizer]
+        with self._update_watch, self.updates.protecting(optimizer, scaler):
+            yield
+        self._publish_report()
+
+    def in_place(self, action: Callable[[], T]) -> T:
+        """Run anything that changes gradients or parameters, exactly once."""
+        with self._update_watch:
+            return self.updates.run(action)
+
+    def clip_grad_norm_(self, parameters: Sequence[Tensor], max_norm: float, norm_type: float) -> Tensor:
+        with self._update_watch:
+            return self.updates.clip_grad_norm_(parameters, max_norm, norm_type)
+
+    def bookkeeping(self) -> AbstractContextManager[object]:
+        """Surrounds small operations outside any attempt. On an accelerator even a scalar can fail."""
+        return self._update_watch.bookkeeping()
+
+    def left_on_host(self, error: BaseException) -> None:
+        """A framework could not move a batch to the device, so the guard will move it in micro-batches."""
+        self.journal.left_on_host(Failure.of(error, self.step_number(), "transfer", training=True))
+
+    def remedies_state(self) -> dict[str, Any]:
+        state = {kind: context.planner.state_dict() for kind, context in self._contexts.items()}
+        if eighths := self.offloader.state_eighths:
+            state["training"]["optimizer_on_host"] = eighths
+        return state
+
+    def load_remedies_state(self, state: Mapping[str, Any]) -> None:
+        for kind, learned in state.items():
+            self._contexts[kind].planner.load_state_dict(learned)
+        self.offloader.resume(state.get("training", {}).get("optimizer_on_host", 0))
+
+    def note_unguarded_step(self, elements: int, rows: int, is_paged: bool, met_oom: bool) -> None:
+        """A training step that does its own backward pass and update has run, perhaps under the pager."""
+        device, step = self.model_index.device(), self.step_number()
+        if is_paged or self.journal.stats.remedies:
+            self.journal.batch_done(step, True, [rows], {"offload": 1, PAGING: 1} if is_paged else {}, device)
+            self.journal.advice.note_remedies(self.journal.stats.remedies, ())
+            self.leaks.observe(device, True, step)
+        self._pace.batch_done(elements, ("offload",) * is_paged, 0.0, not met_oom, lambda: None)
+        for card in cards.values():
+            card.bring_back_if_ample()
+        self.offloader.after_batch()
+
+    def uses_cuda_graphs(self, step: Step) -> bool:
+        return self._has_cuda_graphs or uses_cuda_graphs(step.origin or step.forward)
+
+    def close(self) -> None:
+        self.ranks.close()
+        self.offloader.close()
+
+    def note_paged(self, place: str, error: BaseException) -> None:
+        self.journal.paged(Failure.of(error, self.step_number(), place, training=True))
+
+    def _begin(self, kind: str, step: Step, batch: Any, slot: CallSlot) -> BatchRun:
+        with self._lock:
+            if self.model_index.refresh():
+                for context in self._contexts.values():
+                    context.planner.model_has_changed()
+            profile = self._profiles.get(key := (step.key, kind)) or self._add_profile(key, step)
+        return BatchRun(self._contexts[kind], step, batch, profile, slot, self.step_number())
+
+    def _run(self, runner: Runner) -> Outcome | None:
+        """Run the batch, and then record it or stop the run."""
+        run, outcome = runner.run, None
+        with self.stopper.explainer, self.ranks.batch(run.context.training, run.save_buffers):
+            try:
+                outcome = run_batch(runner)
+            except BaseException as error:
+                self.journal.add(*run.lasting_caveats())
+                self.journal.seconds_lost += (time.perf_counter() - run.began) * bool(run.failures)
+                if not isinstance(error, CannotRecover):
+                    runner.abort()  # After Ctrl-C in a notebook, the loop may be run on too.
+                    raise
+                is_torn = error.torn or self.updates.parameters_have_moved
+                reason = StopReason(str(error), is_torn, isinstance(error, NothingFits))
+            else:
+                self._record(run, outcome)
+                return outcome
+            finally:
+                run.close()
+            raise self.stopper.after_batch(runner, reason)
+
+    def _record(self, run: BatchRun, outcome: Outcome | None) -> None:
+        training, step = run.context.training, run.step_number
+        with self._lock:
+            if cards:
+                self.offloader.after_batch()
+            lost = (time.perf_counter() if outcome is None else run.attempt_began) - run.began
+            self.journal.seconds_lost += lost
+            if outcome is not None:
+                levels = self._levels_of(run)
+                self.journal.batch_done(step, training, outcome.sizes, levels, run.device)
+                if training:
+                    self.offloader.is_paging = run.plan.is_paged
+                    self._note_pace(run, list(levels), lost)
+                self.stopper.note_fit(run, outcome.sizes[0])
+                if self.journal.stats.remedies:
+                    self._note_advice(run, outcome.sizes)
+            if run.failed_plans and not all(plan.is_probe for plan in run.failed_plans):
+                self.leaks.after_oom()
+            self.leaks.observe(run.device, training, step)
+            # NCCL allocates at the first use of each algorithm, and outside torch's cache.
+            if self.journal.stats.ooms and self.ranks.count > 1 and self._room_for_nccl.due():
+                release(run.device)
+            self._update_watch.report()
+            self._publish_report()
+
+    def _note_pace(self, run: BatchRun, remedies: Sequence[str], lost: float) -> None:
+        def advice() -> str | None:
+            rows = run.batch.rows if run.batch_norms_in_use() else None
+            state = self.model_index.optimizers if self.offloader.state_eighths else []
+            weights = self.model_index.trained_parameters()
+            room = known_room(run.device) or 0
+            room -= sum(one.nbytes * (one.requires_grad + is_away(one)) for one in weights if is_plain(one))
+            weights_fit = room > 0 or not run.plan.is_paged
+            return faster_than_offloading(rows, room, self._pace.forward_bytes, weights_fit, state)
+
+        is_steady = not run.failures and not (run.precautions.pager and run.precautions.pager.has_met_oom)
+        self._pace.batch_done(run.batch.elements, remedies, lost, is_steady, advice)
+
+    def _note_advice(self, run: BatchRun, sizes: Sequence[int]) -> None:
+        """A setting would also apply to training, so evaluation counts only in a run that does not train."""
+        journal = self.journal
+        if run.context.training or journal.stats.micro_batch_size is None:
+            journal.advice.note_remedies(journal.stats.remedies, self.model_index.modules)
+            if len(sizes) > 1:
+                journal.advice.note_split(sizes, self.options.micro_batch_size, run.split_caveat() is None)
+
+    def _levels_of(self, run: BatchRun) -> dict[str, int]:
+        """Those of its plan, and "offload" also for optimizer state on the host, or a pager that stood by."""
+        plan, pager, has_state_on_host = run.plan, run.precautions.pager, self.offloader.state_eighths
+        is_paged = plan.is_paged or (pager is not None and pager.is_open)
+        if not (plan.remedies or is_paged or has_state_on_host):
+            return {}
+        if has_state_on_host:
+            self.journal.warn_once(_STATE_IS_ON_HOST)
+        on = (*plan.remedies, *["offload"] * bool(is_paged or has_state_on_host))
+        levels = {"split": len(plan.sizes), **plan.levels}
+        return {name: levels.get(name, 1) for name in REMEDIES if name in on} | (
+            {PAGING: 1} if is_paged else {}
+        )
+
+    def _add_profile(self, key: Hashable, step: Step) -> StepProfile:
+        if is_graphed := self.uses_cuda_graphs(step):
+            self.journal.warn_once(_USES_CUDA_GRAPHS)
+        self._profiles[key] = StepProfile(uses_cuda_graphs=is_graphed)
+        if len(self._profiles) > MAX_STEP_FUNCTIONS:
+            del self._profiles[next(iter(self._profiles))]
+        return self._profiles[key]
+
+    def _publish_report(self) -> None:
+        if self.journal.revision != self._published:
+            self._published = self.journal.revision
+            self.ranks.publish(summary(self.journal))

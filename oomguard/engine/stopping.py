@@ -1,0 +1,194 @@
+"""End a run that cannot go on: say where, what was tried and why, and tell the other ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from oomguard.diagnostics.device import release
+from oomguard.diagnostics.diagnosis import Failure, Place, Situation, diagnose
+from oomguard.diagnostics.host_watch import explain_loader_failure
+from oomguard.diagnostics.leaks import LeakWatch
+from oomguard.diagnostics.recognise import figures, is_oom
+from oomguard.distributed.ranks import Ranks, Save
+from oomguard.engine.batch_run import BatchRun
+from oomguard.engine.retry import Runner, roll_back_for_good
+from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies
+from oomguard.model_index import ModelIndex
+from oomguard.paging.host_tensors import release_reserve
+from oomguard.paging.offloader import Offloader
+from oomguard.patching import weakly
+from oomguard.remedies import Plan
+
+_TORN = "the weights or the optimizer are partly updated"
+_IN_MID_BATCH = "the run stopped in the middle of a batch"
+
+
+class StopReason(NamedTuple):
+    """What is kept of a `CannotRecover`, whose traceback would hold the failed attempt's tensors."""
+
+    text: str
+    is_torn: bool
+    nothing_fits: bool
+
+
+class Stopper:
+    """Builds the `OutOfRemedies` that ends a run.
+
+    Attributes:
+        before_stop: Is called before the ranks decide who writes the last checkpoint.
+        on_stop: Gets each error before it is raised, with the reason why no checkpoint may be written, if
+            there is one. This is where an adapter writes the last checkpoint.
+    """
+
+    def __init__(self, model_index: ModelIndex, ranks: Ranks, leaks: LeakWatch, offloader: Offloader) -> None:
+        self._offloader = offloader
+        self._model_index, self._ranks, self._leaks = model_index, ranks, leaks
+        self.before_stop: Callable[[], None] = lambda: None
+        self.on_stop: Save = lambda error, why_not_saved: None
+        self.explainer = ErrorExplainer(weakly(self.from_other_rank))
+        # By kind of batch and micro-batch size, the elements of the largest sample that has fitted.
+        self._fitted: dict[tuple[bool, int], int] = {}
+
+    def note_fit(self, run: BatchRun, size: int) -> None:
+        key = (run.context.training, size)
+        self._fitted[key] = max(self._fitted.get(key, 0), _sample_elements(run))
+
+    def from_other_rank(self, error: BaseException) -> OutOfRemedies | None:
+        """Another rank's stop, if that is all that `error` means."""
+        return None if isinstance(error, OutOfRemedies) else self._ranks.reason_to_stop(error)
+
+    def after_batch(self, runner: Runner, reason: StopReason) -> OutOfRemedies:
+        run, text, why_not_saved = runner.run, reason.text, _TORN if reason.is_torn else None
+        release_reserve()
+        try:
+            roll_back_for_good(runner)
+        except (CannotRecover, RuntimeError, MemoryError) as setback:
+            if not isinstance(setback, CannotRecover) and not is_oom(setback):
+                raise
+            if isinstance(setback, CannotRecover) and setback.torn:
+                why_not_saved, text = _TORN, f"{text} {setback}"
+            why_not_saved = why_not_saved or "the failed attempt could not be rolled back"
+        if not run.failures:
+            headline = f"stopped at step {run.step_number}{self._where()}."
+            return self.stop([headline, text], Diagnosis(), why_not_saved)
+        failure = run.failures[-1]
+        diagnosis = self._diagnose(failure, run)
+        cause = diagnosis.text if reason.nothing_fits else ""
+        lines = [self._headline(failure), _tried(run.failed_plans), text, cause]
+        error = self.stop(lines, diagnosis, why_not_saved)
+        error.__cause__ = failure.error
+        return error
+
+    def after_update(self, failure: Failure | None, error: CannotRecover) -> OutOfRemedies:
+        why_not_saved = _TORN if error.torn else None
+        if failure is None:
+            return self.stop([str(error)], Diagnosis(), why_not_saved)
+        diagnosis = self._diagnose(failure)
+        reason = str(error) if failure.hook is None or error.torn else ""  # It would blame the optimizer.
+        return self.stop([self._headline(failure), reason, diagnosis.text], diagnosis, why_not_saved)
+
+    def after_bookkeeping(self, failure: Failure) -> OutOfRemedies:
+        diagnosis = self._diagnose(failure)
+        reason = "There is no room even for a scalar, such as a logged value or the loss scale."
+        return self.stop([self._headline(failure), reason, diagnosis.text], diagnosis, _IN_MID_BATCH)
+
+    def outside_step(self, failure: Failure, place: Place) -> OutOfRemedies:
+        diagnosis = self._diagnose(failure, place=place)
+        reason = "That is outside the step, where the guard cannot try again."
+        return self.stop([self._headline(failure), reason, diagnosis.text], diagnosis, None)
+
+    def stop(self, lines: Sequence[str], diagnosis: Diagnosis, why_not_saved: str | None) -> OutOfRemedies:
+        error = OutOfRemedies("oomguard: " + "\n".join(filter(None, lines)), diagnosis)
+        release(self._model_index.device())  # The ranks' collectives allocate outside torch's cache.
+        self.before_stop()
+        return self._ranks.stop(error, why_not_saved, self.on_stop)
+
+    def _headline(self, failure: Failure) -> str:
+        origin = f", in {failure.origin}" if failure.origin else ""
+        return f"{failure.describe()}{self._where()}{origin}."
+
+    def _where(self) -> str:
+        return f" on rank {self._ranks.rank}" if self._ranks.count > 1 else ""
+
+    def _diagnose(
+        self, failure: Failure, run: BatchRun | None = None, place: Place | None = None
+    ) -> Diagnosis:
+        sample, rows, fitted_before, untried = "", 1, False, list[str]()
+        shortfalls, tokens, outlier = list[str](), 0, None
+        if run is not None and run.size is not None:
+            shortfalls += run.context.planner.shortfalls()
+            rows = run.failed_plans[-1].sizes[0] if run.failed_plans else 1
+            fitted_before = any(
+                training == run.context.training and size >= rows and elements >= _sample_elements(run)
+                for (training, size), elements in self._fitted.items()
+            )
+            outlier = run.batch.outlier()
+            # Halving the activations is no cure for one sample that is several times the others.
+            untried += run.context.planner.untried(run.request(), only_exact=outlier is not None)
+            sample = run.batch.describe_sample()
+            integers = (one.numel() for one in run.batch.tensors() if not one.is_floating_point())
+            tokens = max(integers, default=0) * rows // (run.batch.rows or rows)
+        device = failure.device(self._model_index.device())
+        shortfalls += filter(None, [self._offloader.shortfall(device)])
+        situation = Situation(
+            model=self._model_index.model,
+            optimizers=self._model_index.optimizers,
+            device=device,
+            phase=failure.phase,
+            training=failure.training and (place is None or bool(self._model_index.optimizers)),
+            sample=sample,
+            rows_tried=None if run is not None and run.size is not None and run.batch.rows is None else rows,
+            fitted_before=fitted_before,
+            untried=untried,
+            error=failure.error,
+            shortfalls=shortfalls,
+            tokens=tokens,
+            outlier=outlier,
+            fixed_request=None if run is None else _fixed_request(run),
+            batch=() if run is None or run.size is None else run.batch.tensors(),
+            place=Place.within_step(failure.hook) if failure.hook and place is None else place,
+            why_not_offloaded=self._offloader.explain(device),
+        )
+        return diagnose(situation, self._leaks)
+
+
+class ErrorExplainer:
+    """Logs why a data loader failed. If an error only means that another rank has stopped, raises that."""
+
+    def __init__(self, stop_behind: Callable[[BaseException], OutOfRemedies | None]) -> None:
+        self._stop_behind = stop_behind
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is not None:
+            self.explain(error)
+
+    def explain(self, error: BaseException) -> None:
+        if isinstance(error, Exception) and not isinstance(error, OutOfRemedies):
+            explain_loader_failure(error)
+            if (stop := self._stop_behind(error)) is not None:
+                raise stop from error
+
+
+def _sample_elements(run: BatchRun) -> int:
+    return run.batch.elements // (run.batch.rows or 1)
+
+
+def _fixed_request(run: BatchRun) -> str | None:
+    """The line at which the whole batch and a far smaller micro-batch have failed to get the same bytes."""
+    if len(run.failed_plans) < 2 or run.failed_plans[0].sizes[0] < 2 * run.failed_plans[-1].sizes[0]:
+        return None
+    first, last = ((one.origin, figures(one.error).asked) for one in (run.failures[0], run.failures[-1]))
+    return last[0] if first == last and last[1] else None
+
+
+def _tried(plans: Sequence[Plan]) -> str:
+    if not plans:
+        return ""
+    first, last = plans[0].describe(), plans[-1].describe()
+    if first == last:
+        return f"Tried it {first}."
+    return f"Tried it {len(plans)} times, first {first} and last {last}."

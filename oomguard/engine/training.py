@@ -1,0 +1,371 @@
+"""The forward and backward passes of a training batch, whole or in weighted micro-batches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oomguard.batches import detached
+from oomguard.batches.tree import Path
+from oomguard.diagnostics.device import drop_failed_backward, release
+from oomguard.diagnostics.diagnosis import Failure
+from oomguard.diagnostics.recognise import is_oom
+from oomguard.engine.batch_run import Around, BatchRun
+from oomguard.engine.context import Again, Backward, Outcome, loss_of
+from oomguard.engine.micro_batches import MicroBatches
+from oomguard.engine.optimizer_step import GuardedUpdates
+from oomguard.patching import weakly
+from oomguard.snapshot.gradients import (
+    ADDED_IN_HALF_PRECISION,
+    GradientHooks,
+    are_used_in_backward,
+    has_own_optimizer,
+)
+from oomguard.snapshot.side_effects import hooks_took_gradients
+from oomguard.split.calls import LOGGED, LOSS, OUTPUT, ROWS, Call, Span
+from oomguard.split.check import NeedsActivations, activations_dropped
+from oomguard.split.formula import MEAN, MayBeClamped, Total, Undetermined, Way, guess
+from oomguard.split.trace import with_graph_of, without_nan
+from oomguard.split.weights import Slopes, Weighted, loss_parts
+from oomguard.tensors import without_subclass
+
+# After a loss's shortcut has failed, its micro-batches are counted first for this many batches.
+_COUNTED_BATCHES = 50
+# Under a loss scale, gradients that need a correction outside this range may have overflowed or underflowed.
+_SCALED_CORRECTIONS = (0.5, 16.0)
+# Batches for which the window's earlier gradients stay on the host, once that has made one fit.
+_OFFLOADED_BATCHES = 256
+_NOTHING = nullcontext()
+
+
+class Training:
+    """The `Runner` of a training batch. It keeps the batch's gradients apart until it has succeeded."""
+
+    _hooks: GradientHooks | None = None
+    _carries = False  # The last attempt has kept sums in float32.
+    _hooks_have_run = False
+    _counts_first = False  # An earlier attempt could not weight its micro-batches as they went by.
+
+    def __init__(
+        self, run: BatchRun, backward: Backward, updates: GuardedUpdates, measure: Around | None
+    ) -> None:
+        self.run, self._backward, self._updates, self._measure = run, backward, updates, measure
+        self._offloads = run.profile.batches_to_offload > 0
+
+    def run_whole(self) -> Outcome:
+        run = self.run
+        with torch.enable_grad(), self._watching():
+            output = run.call_on_whole(self._measure)
+            loss = loss_of(output)
+            self._after_first_forward()
+            if loss is not None:
+                self._with_whole_loss(loss)
+                self._hooks_have_run = run.is_native or run.context.ranks.reduces_during_backward
+                self._backpropagate(loss, self._backward.run)
+        self._end_passes()
+        return Outcome(detached(output), [run.batch.rows or 1])
+
+    def run_split(self) -> Outcome | Again:
+        run, parts = self.run, self._parts
+        has_no_shortcut = (
+            run.profile.findings.latest is not None and parts.rules.loss and not parts.rules.shortcut
+        )
+        # Ranks in lockstep mix their gradients as they go, so that no correction is possible at the end.
+        counts = (
+            self._counts_first
+            or run.profile.batches_to_count
+            or has_no_shortcut
+            or run.context.ranks.in_lockstep
+        )
+        with torch.enable_grad(), self._watching():
+            joined = self._in_two_passes(run.spans()) if counts else self._in_one_pass(run.spans())
+        if isinstance(joined, Again):
+            return joined
+        self._end_passes()
+        return Outcome(joined[OUTPUT], run.sizes(), joined[LOGGED])
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        with torch.enable_grad(), self._watching():
+            yield
+
+    def release(self) -> None:
+        self._parts.release()
+        if self.run.phase == "backward":
+            drop_failed_backward(self.run.devices)
+        if (scaler := self._backward.scaler) is not None and getattr(scaler, "_growth_tracker", True) is None:
+            scaler._scale = None  # It creates both together, but only asks whether it has `_scale`.
+        if self._hooks_have_run and are_used_in_backward(self.run.gradients.parameters):
+            raise hooks_took_gradients(torn=True)
+        self._hooks_have_run = False
+
+    def holds_the_memory(self, failure: Failure) -> bool:
+        return False
+
+    def make_room(self) -> bool:
+        run = self.run
+        can_move = run.has_begun and run.device.type == "cuda"
+        has_any = can_move and (bool(run.gradients.offloadable()) or self._carries)
+        if self._offloads or not run.context.ranks.any(has_any):
+            return False
+        self._offloads = True
+        if has_any:
+            self._move_to_host(run.gradients.offloadable())
+        return True
+
+    def finish(self, skipped: bool) -> None:
+        context, profile, hooks = self.run.context, self.run.profile, self._hooks
+        if skipped:
+            self._after_first_forward()  # Or the last window's gradients would be applied again.
+            hooks = GradientHooks(context.model_index.trained_parameters())
+        else:
+            if self._offloads:
+                profile.batches_to_offload = (profile.batches_to_offload or _OFFLOADED_BATCHES) - 1
+            self._merge_gradients()
+            if hooks is not None and hooks.after:
+                self._updates.run(hooks.call_after_accumulation)
+        if context.ranks.count > 1 and self.run.failures:
+            # NCCL allocates at the first use of each algorithm, outside torch's cache.
+            release(self.run.device)
+        with _NOTHING if hooks is None else hooks.muted():
+            context.ranks.finish(skipped)
+
+    def abort(self) -> None:
+        if self.run.has_begun:
+            self.run.gradients.drop()
+            self._merge_gradients()
+
+    # Micro-batches.
+
+    @cached_property
+    def _parts(self) -> MicroBatches:
+        return MicroBatches(self.run, weakly(self._backpropagate_call))
+
+    def _in_one_pass(self, spans: Sequence[Span]) -> Again | dict[str, Any]:
+        """Weight each micro-batch by its count over an estimate of the total, and correct that at the end.
+
+        Weighting by the raw count instead would overflow fp16.
+        """
+        parts, used, estimate = self._parts, list[float](), 0.0
+        loss, correction = None, 1.0
+        parts.begin_pass()
+        for span in spans:
+            call = parts.forward(span, parts.needs_trace)
+            self._after_first_forward()
+            if span is spans[0] and (again := parts.require_check(call)):
+                return again
+            shortcut, earlier = parts.rules.shortcut, parts.calls[:1]
+            if call.loss is None and all(one.loss is None for one in earlier):
+                parts.finish(call, span is spans[-1])
+                continue
+            if shortcut is None or len(used) < len(parts.calls) or (count := shortcut.count(call)) is None:
+                return self._count_first(for_a_while=shortcut is not None)
+            estimate = estimate or (count * spans[-1][1] / call.rows if shortcut.counts else 1.0)
+            used.append(count and count / estimate)
+            if span is spans[-1]:
+                if (weights := shortcut.weights(calls := [*parts.calls, call])) is None:
+                    return self._count_first(for_a_while=True)
+                correction, loss = sum(weights) / sum(used), _weighted_loss(calls, weights)
+                is_extreme = not _SCALED_CORRECTIONS[0] <= correction <= _SCALED_CORRECTIONS[1]
+                if is_extreme and self._backward.scaler is not None:
+                    return self._count_first(for_a_while=False)
+            self._train_on(call, _whole_call(call, used[-1]), loss, span is spans[-1])
+        self.run.gradients.conclude(1.0 if abs(correction - 1) < 1e-14 else correction)
+        return parts.join(loss)
+
+    def _in_two_passes(self, spans: Sequence[Span]) -> Again | dict[str, Any]:
+        """Run the micro-batches forward to total the loss, and then again with the same random numbers."""
+        run, parts = self.run, self._parts
+        parts.begin_pass()
+        for span in spans:
+            call = parts.forward(span, traces=True)
+            if span is spans[0] and (again := parts.require_check(call)):
+                return again
+            parts.finish(call, span is spans[-1])
+        counted = list(parts.calls)
+        if isinstance(slopes := self._slopes(counted), Again):
+            return slopes
+        # Where the shortcut holds, the second pass needs no trace, and compiled code stays compiled.
+        shortcut = parts.rules.shortcut if len(counted) == len(spans) else None
+        weights = shortcut and shortcut.weights(counted)
+        run.profile.batches_to_count = (
+            max(run.profile.batches_to_count - 1, 0) if weights else _COUNTED_BATCHES
+        )
+        run.restore()
+        parts.begin_pass()
+        failures: dict[Path, str] = {}
+        for index, span in enumerate(spans):
+            call = parts.forward(span, traces=parts.needs_trace or not weights)
+            self._after_first_forward()
+            try:
+                weighted = (
+                    slopes.weigh(call)
+                    if slopes and not weights
+                    else _whole_call(call, weights[index] if weights else 0.0)
+                )
+            except Undetermined as reason:
+                failures[LOSS,], weighted = str(reason), _whole_call(call, call.rows / spans[-1][1])
+            is_last = span is spans[-1]
+            self._train_on(call, weighted, slopes.loss if slopes and is_last else None, is_last)
+        run.gradients.conclude(1.0)
+        others = counted if len(counted) < len(spans) else ()
+        return parts.resolve(failures) or parts.join(slopes.loss if slopes else None, others)
+
+    def _count_first(self, for_a_while: bool) -> Again:
+        self._counts_first = True
+        self.run.profile.batches_to_count = _COUNTED_BATCHES * for_a_while
+        return Again("its micro-batches must be counted before they can be weighted")
+
+    def _slopes(self, counted: list[Call]) -> Slopes | Again | None:
+        """None if the step returns no loss. Calls whose count is in doubt are merged in `counted`."""
+        parts, failures, slopes = self._parts, dict[Path, str](), None
+        has_loss = {call.loss is not None for call in counted}
+        while True in has_loss and slopes is None and not failures:
+            try:
+                if False in has_loss:
+                    raise Undetermined("is None for some micro-batches and not for others")
+                if parts.trust == "rules" and not all(map(parts.rules.have_seen_loss_of, counted)):
+                    raise Undetermined("is computed in a way that the compared rows did not show")
+                formula = parts.rules.loss or guess(loss_parts(counted))
+                slopes = Slopes(
+                    formula, counted, None if parts.trust == "guess" else parts.rules.tolerance.loss
+                )
+            except Undetermined as reason:
+                if not isinstance(reason, MayBeClamped) or not self._merge(
+                    counted, counted.index(reason.call)
+                ):
+                    failures[LOSS,] = str(reason)
+        if again := parts.resolve(failures):
+            return again
+        if failures:  # The split is known to differ, and goes ahead.
+            return Slopes(Total((Way(MEAN, ROWS),)), counted, None)
+        return slopes
+
+    def _merge(self, counted: list[Call], index: int) -> bool:
+        """Count these rows together with their neighbours, which shows a count that was clamped."""
+        if self.run.context.ranks.in_lockstep:
+            return False
+        first = min(index, len(counted) - 2)
+        try:
+            with activations_dropped():
+                merged = self._parts.call((counted[first].span[0], counted[first + 1].span[1]), None)
+        except Exception as error:
+            if not (isinstance(error, NeedsActivations) or is_oom(error)):
+                raise
+            return False
+        counted[first : first + 2] = [merged]
+        return True
+
+    def _train_on(self, call: Call, weighted: Weighted, whole_loss: float | None, is_last: bool) -> None:
+        if whole_loss is not None and call.loss is not None and self._backward.with_whole_loss is not None:
+            self._with_whole_loss(torch.full_like(call.tensor, whole_loss))
+        self._backpropagate_call(call, weighted, self._backward.run)
+        self._parts.finish(call, is_last)
+        done, gradients = len(self._parts.calls), self.run.gradients
+        is_due = is_last or done % ADDED_IN_HALF_PRECISION == 0
+        if is_due and len(self.run.plan.sizes) > ADDED_IN_HALF_PRECISION:
+            self._carries |= gradients.are_aside and gradients.has_half_precision()
+            if self._carries:
+                gradients.carry(self._move_to_host if self._offloads else None)
+
+    def _backpropagate_call(
+        self, call: Call, weighted: Weighted, backward: Callable[[Tensor], object] = Tensor.backward
+    ) -> None:
+        if call.loss is None:
+            return
+        call.read()  # The one wait for the device, which the backward pass then keeps busy.
+        loss = without_subclass(call.tensor)
+        if (top := weighted.loss(loss)) is None:
+            # A loss without a graph is an error in `backward`, unless it only says that there are no targets.
+            if loss.requires_grad or call.loss.is_empty:
+                return
+            top = loss
+        elif self.run.context.ranks.in_lockstep:
+            top = with_graph_of(top, loss)
+        with without_nan(weighted.empty()):
+            self._backpropagate(top, backward)
+
+    # Gradients and hooks.
+
+    def _watching(self) -> AbstractContextManager[None]:
+        """On any attempt but a native one, watch the step's side effects and hold back its gradient hooks."""
+        run = self.run
+        if run.is_native:
+            return _NOTHING
+        if self._hooks is None:
+            parameters = run.gradients.parameters
+            if run.is_thorough and any(map(has_own_optimizer, parameters)):
+                raise hooks_took_gradients(torn=False)
+            run.watch_side_effects()
+            self._hooks = GradientHooks(parameters)
+        return _NOTHING if run.context.ranks.reduces_during_backward else self._hooks.muted()
+
+    def _backpropagate(self, loss: Tensor, backward: Callable[[Tensor], object]) -> None:
+        run, gradients = self.run, self.run.gradients
+        run.phase = "backward"
+        if run.context.ranks.reduces_during_backward:
+            gradients.merge()  # An earlier attempt may have set them aside.
+        else:
+            gradients.set_aside()
+            # In a native attempt, a hook that reads `.grad` must find the window's sum there.
+            if run.is_native and gradients.has_earlier and are_used_in_backward(gradients.parameters):
+                gradients.merge()
+            if self._offloads:
+                self._move_to_host(gradients.offloadable())
+        with _NOTHING if run.side_effects is None else run.side_effects.backward(loss, run.is_thorough):
+            # A Tensor subclass's `backward` disables `__torch_function__`, which recomputed blocks need.
+            backward(loss if run.is_native and not run.plan.levels else without_subclass(loss))
+
+    def _move_to_host(self, gradients: list[Tensor]) -> None:
+        self.run.context.offloader.move(gradients, skip_census=True)
+
+    def _end_passes(self) -> None:
+        if self.run.side_effects is not None:
+            self.run.side_effects.compare_samples()
+        # Only while the earlier gradients are set aside does `.grad` hold this batch's alone.
+        if self._hooks is not None and self.run.gradients.are_aside:
+            self._hooks.call_before_accumulation()
+
+    def _merge_gradients(self) -> None:
+        gradients = self.run.gradients
+        if gradients.has_earlier and gradients.merging_allocates:
+            self._updates.run(gradients.merge)
+        else:
+            gradients.merge()
+
+    def _after_first_forward(self) -> None:
+        if self._backward.after_first_forward is not None:
+            if self.run.has_begun:
+                self.run.gradients.merge()  # It may zero those that a check has set aside.
+            with self._keeping_changes():
+                self._backward.after_first_forward()
+            self._backward.after_first_forward = None
+
+    def _with_whole_loss(self, loss: Tensor) -> None:
+        if self._backward.with_whole_loss is not None:
+            with self._keeping_changes():
+                self._backward.with_whole_loss(loss)
+            self._backward.with_whole_loss = None
+
+    def _keeping_changes(self) -> AbstractContextManager[None]:
+        return (
+            self.run.snapshot.keeping_changes()
+            if self._backward.runs_hooks and self.run.has_begun
+            else _NOTHING
+        )
+
+
+def _whole_call(call: Call, weight: float) -> Weighted:
+    return Weighted([(call.loss, weight)] if call.loss is not None and call.loss.needs_grad else [])
+
+
+def _weighted_loss(calls: Sequence[Call], weights: Sequence[float]) -> float:
+    calls[-1].read()
+    return sum(
+        weight * part.node.number for weight, part in zip(weights, loss_parts(calls), strict=True) if weight
+    )

@@ -1,0 +1,407 @@
+"""Intercept the operators that a step runs, and find out whether it uses CUDA graphs."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache, partial
+from itertools import dropwhile
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode,
+    _get_current_dispatch_mode_stack,
+    _pop_mode,
+    _push_mode,
+    is_traceable_wrapper_subclass,
+)
+
+from oomguard.tensors import PLAIN_TENSORS, is_dense
+
+# Tells what an ATen operator reads and writes, and splits one over lists into one for each tensor.
+
+_aten = torch.ops.aten
+_OVER_LISTS = ("aten::_foreach_", "aten::_fused_", "aten::_amp_foreach_")
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """The tensors in nested lists, tuples and dicts. A DTensor stands for its local shard."""
+    found: list[Tensor] = []
+    for value in values:
+        if type(value) in PLAIN_TENSORS:
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(value)
+        elif isinstance(value, dict):
+            found += tensors_in(value.values())
+        elif is_traceable_wrapper_subclass(value):
+            found += tensors_in(getattr(value, name) for name in value.__tensor_flatten__()[0])
+        elif isinstance(value, Tensor) and not torch.nn.parameter.is_lazy(value):
+            found.append(value)
+    return found
+
+
+def storages_in(values: Iterable[Any]) -> list[UntypedStorage]:
+    """The storages of `tensors_in(values)`. Sparse tensors have none, and are left out."""
+    return [tensor.untyped_storage() for tensor in tensors_in(values) if tensor.layout is torch.strided]
+
+
+class Traits:
+    """What an operator's name and schema say about it."""
+
+    def __init__(self, operator: OpOverload) -> None:
+        arguments, results = operator._schema.arguments, operator._schema.returns
+        self.operator, self.returns = operator, bool(results)
+        # The position and name of each argument that it writes to.
+        self.written = [
+            (i, a.name) for i, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write
+        ]
+        self.resizes = any(one.is_out for one in arguments) or operator.name().startswith("aten::resize")
+        # The positions of batch norm's statistics, which it writes though its schema does not say so.
+        self.statistics = [i for i, a in enumerate(arguments) if a.name in ("running_mean", "running_var")]
+        takes_lists = any(isinstance(argument.type, torch.ListType) for argument in arguments)
+        self.over_lists = takes_lists and operator.name().startswith(_OVER_LISTS)
+        # Its results are new storages, not views or arguments. `torch.tensor` ends in lift_fresh.
+        self.allocates = not any(one.alias_info for one in results) or operator is _aten.lift_fresh.default
+        self.collective = "c10d" in operator.namespace
+        self.is_random = torch.Tag.nondeterministic_seeded in operator.tags
+        self.repeatable = not (self.written or self.collective or self.is_random)
+        # It has written nothing when it runs out of memory. An extension's operator may have.
+        self.atomic = not self.written or self.collective or operator.namespace == "aten"
+
+
+_traits: dict[int, Traits] = {}  # By the operator's `id`, since its own hash is a Python call.
+
+
+class Call:
+    """One call of an operator, with its arguments."""
+
+    def __init__(self, operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.operator, self.args, self.kwargs = operator, args, kwargs
+        self.traits = _traits.get(id(operator)) or _traits.setdefault(id(operator), Traits(operator))
+
+    def run(self, args: tuple[Any, ...] | None = None) -> Any:
+        """Call it, with other `args` if they are given."""
+        resized = self.targets() if self.traits.resizes else ()
+        layouts = [(one, one.shape, one.stride()) for one in resized if is_dense(one)]
+        try:
+            return self.operator._op(*(self.args if args is None else args), **self.kwargs)
+        except RuntimeError:
+            # torch sets the new shape before it allocates, so a retry would write past the storage's end.
+            for tensor, shape, strides in layouts:
+                if tensor.shape != shape:
+                    tensor.as_strided_(shape, strides)
+            raise
+
+    def targets(self) -> list[Tensor]:
+        """The tensors that the call writes to."""
+        return tensors_in(
+            self.args[position] if position < len(self.args) else self.kwargs.get(name)
+            for position, name in self.traits.written
+        )
+
+    def may_fail_midway(self) -> bool:
+        """Whether it allocates between its writes to a list: for sparse tensors, or to cast on a CPU."""
+        if not self.traits.written:
+            return False
+        if self.operator is _aten._foreach_add_.List:  # Common, and takes no number to cast.
+            return any(
+                one.dtype != other.dtype or other.is_sparse for one, other in zip(*self.args, strict=True)
+            )
+        return self.targets()[0].is_cpu or any(tensor.is_sparse for tensor in tensors_in(self.args))
+
+    def run_unrolled(self, run: Callable[[Call], Any]) -> list[Tensor] | None:
+        results = [run(single) for single in self.unrolled()]
+        return tensors_in(results) if self.traits.returns else None
+
+    def unrolled(self) -> Iterator[Call]:
+        """Split a call over lists into one call for each position in them."""
+        split = [
+            type(value) is list or argument.name == "scalars"
+            for argument, value in zip(self.operator._schema.arguments, self.args, strict=False)
+        ]
+        for index in range(max(len(value) for value in self.args if type(value) is list)):
+            pairs = zip(self.args, split, strict=True)
+            args = [value[index : index + 1] if is_split else value for value, is_split in pairs]
+            yield Call(self.operator, tuple(args), self.kwargs)
+
+
+Run = Callable[[Any, Any, dict[str, Any]], Any]  # Runs an operator on its arguments and keyword arguments.
+Observer = Callable[[Run, Any, Any, dict[str, Any]], Any]  # Gets a `Run`, and what to call it with.
+
+_EARLIER_FLAGS: dict[str, Any] = {}
+
+
+class OperatorMode(TorchDispatchMode):
+    """A dispatch mode that hands each operator to `run`.
+
+    Higher-order operators, such as FlexAttention and `torch.cond`, have no schema or tags, and go to
+    `run_higher_order`. A plain dispatch mode would make them raise an error.
+    """
+
+    supports_higher_order_operators = True
+    is_pager = False  # Even the guard's own operators need that one. See `unobserved`.
+    _last_error = ""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        # torch's flags for "in a mode" are global, and each mode puts back those that it has found. Two that
+        # overlap on different threads would leave them set for good, unless they share one stack of those.
+        for name in [name for name in vars(self) if name.endswith("_mode_flags")]:
+            setattr(self, name, _EARLIER_FLAGS.setdefault(name, getattr(self, name)))
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        run = self.run_higher_order if isinstance(op, HigherOrderOperator) else self.run
+        try:
+            return run(op, args, kwargs or {})
+        except RuntimeError as error:
+            self._last_error = str(error)
+            raise
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        super().__exit__(kind, error, traceback)  # type: ignore[no-untyped-call]
+        # TorchScript drops the text of an error that has passed through Python, as an OOM has here.
+        if (
+            self._last_error
+            and isinstance(error, RuntimeError)
+            and str(error).rstrip().endswith("RuntimeError:")
+        ):
+            error.args = (f"{str(error).rstrip()} {self._last_error}",)
+
+    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def run_higher_order(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return op(*args, **kwargs)
+
+
+@contextmanager
+def without_modes(keep: Callable[[Any], bool] = lambda mode: False) -> Iterator[None]:
+    """Take this thread's dispatch modes off. What is entered meanwhile ends up beneath them."""
+    taken = []
+    while (mode := _get_current_dispatch_mode()) is not None and not keep(mode):
+        taken.append(_pop_mode())
+    try:
+        yield
+    finally:
+        for mode in reversed(taken):
+            _push_mode(mode)
+
+
+def unobserved() -> AbstractContextManager[None]:
+    """Hide the guard's own operators from every dispatch mode but the pager, which finds room for them."""
+    if torch._C._len_torch_dispatch_stack() and _is_pager(_get_current_dispatch_mode_stack()[0]):
+        return without_modes(keep=_is_pager)
+    return torch._C._DisableTorchDispatch()
+
+
+def _is_pager(mode: Any) -> bool:
+    return isinstance(mode, OperatorMode) and mode.is_pager
+
+
+def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return op(*args, **kwargs)
+
+
+class _Watch(OperatorMode):
+    """The one dispatch mode of all observers, since each further mode would cost as much again."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.chain: Run = _run
+
+    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        # Up to Python 3.11, a tracer slows down all code. After that, switching it off would cost more.
+        if sys.version_info < (3, 12) and getattr(tracer := sys.gettrace(), "skips_operators", False):
+            sys.settrace(None)
+            try:
+                return self.run(op, args, kwargs)
+            finally:
+                sys.settrace(tracer)
+        if _hides_its_parts(op):
+            with self:
+                if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+        return self.chain(op, args, kwargs)
+
+
+@contextmanager
+def watching(*observers: Observer) -> Iterator[None]:
+    """Pass each operator through these observers, the last one first. Compiled code runs eagerly."""
+    with ExitStack() as stack:
+        if not isinstance(watch := _get_current_dispatch_mode(), _Watch):
+            stack.enter_context(uncompiled())
+            watch = stack.enter_context(_Watch())
+        stack.callback(setattr, watch, "chain", watch.chain)
+        for observer in observers:
+            watch.chain = partial(observer, watch.chain)
+        yield
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """Hide the operators from the present observers, which are there for the step's own."""
+    with ExitStack() as stack:
+        for watch in (one for one in _get_current_dispatch_mode_stack() if isinstance(one, _Watch)):
+            stack.callback(setattr, watch, "chain", watch.chain)
+            watch.chain = _run
+        yield
+
+
+@cache
+def name_of(op: Any) -> str:
+    """The same for every overload, and for the version in place: "add" for `aten.add_.Tensor`."""
+    return str(op.overloadpacket.__name__.strip("_"))
+
+
+def arguments_of(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """An operator's arguments by name, with the defaults of those that were not given."""
+    named = {argument.name: argument.default_value for argument in op._schema.arguments}
+    return named | dict(zip(named, args, strict=False)) | kwargs
+
+
+@cache
+def _hides_its_parts(op: Any) -> bool:
+    """In inference mode these arrive whole, and would hide a denominator or an index."""
+    return "loss" in name_of(op) or name_of(op) in ("kl_div", "nanmean", "one_hot", "take_along_dim")
+
+
+class Entry:
+    """One `uncompiled` block that is under way. It has no effect while `compiled_within` lifts it."""
+
+    def __init__(self) -> None:
+        self.thread, self.lifts = threading.get_ident(), 0
+
+
+class _Stance:
+    """The one owner of the compiler's stance, which all threads share. Any entry that counts makes it eager.
+
+    If each block put back the stance that it had found, two that overlap would leave it eager for good.
+    """
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.lock = threading.RLock()
+        self._is_eager, self._undo = False, ExitStack()
+
+    def settle(self) -> None:
+        """Call this under the lock, after any change to the entries."""
+        is_needed = any(not entry.lifts for entry in self.entries) and "torch._dynamo" in sys.modules
+        if is_needed and not self._is_eager:
+            self._undo.enter_context(torch.compiler.set_stance("force_eager"))
+        elif self._is_eager and not is_needed:
+            self._undo.close()
+        self._is_eager = is_needed
+
+
+_STANCE = _Stance()
+
+
+@contextmanager
+def uncompiled() -> Iterator[Entry]:
+    """Run compiled code eagerly, since it would otherwise be one opaque operator and one autograd node."""
+    entry = Entry()
+    try:
+        with _STANCE.lock:
+            _STANCE.entries.append(entry)
+            _STANCE.settle()
+        yield entry
+    finally:
+        with _STANCE.lock:
+            _STANCE.entries.remove(entry)
+            _STANCE.settle()
+
+
+@contextmanager
+def compiled_within(entry: Entry) -> Iterator[None]:
+    """Lift this entry and those nested in it. The caller may be autograd's thread, working for its owner."""
+    threads, lifted = (entry.thread, threading.get_ident()), list[Entry]()
+    try:
+        with _STANCE.lock:
+            since = dropwhile(lambda one: one is not entry, _STANCE.entries)
+            lifted = [one for one in since if one.thread in threads]
+            for one in lifted:
+                one.lifts += 1
+            _STANCE.settle()
+        yield
+    finally:
+        with _STANCE.lock:
+            for one in lifted:
+                one.lifts -= 1
+            _STANCE.settle()
+
+
+def wraps_cuda_graphs(module: nn.Module) -> bool:
+    """Whether it came from `make_graphed_callables`, or from `torch.compile` in a mode that uses them."""
+    is_graphed = "make_graphed_callables" in getattr(module.forward, "__qualname__", "")
+    return is_graphed or _is_configured_for_graphs(vars(module).get("dynamo_ctx"))
+
+
+def uses_cuda_graphs(thing: Any) -> bool:
+    """Like `wraps_cuda_graphs`, but also for a function, or a module of which only a method is compiled."""
+    if isinstance(thing, nn.Module):
+        methods = [value for value in vars(thing).values() if inspect.isroutine(value)]
+        return wraps_cuda_graphs(thing) or any(map(uses_cuda_graphs, [thing.forward, *methods]))
+    # On a compiled function, this closes over the object that holds the compiler's settings.
+    read_config = getattr(thing, "get_compiler_config", None)
+    contexts = inspect.getclosurevars(read_config).nonlocals if inspect.isfunction(read_config) else {}
+    return any(map(_records_graphs, contexts.values()))
+
+
+def _is_configured_for_graphs(context: Any) -> bool:
+    return bool((getattr(context, "compiler_config", None) or {}).get("triton.cudagraphs"))
+
+
+def _records_graphs(context: Any) -> bool:
+    backend = getattr(context, "callback", None)
+    while (inner := getattr(backend, "_torchdynamo_orig_backend", None)) is not None:
+        backend = inner
+    return _is_configured_for_graphs(context) or getattr(backend, "compiler_name", None) == "cudagraphs"
+
+
+# Say who is told of a thread's collectives. `distributed/` has the listeners, and what tells them.
+
+_listening: list[tuple[int, CollectiveListener]] = []  # With the thread of each. The innermost is last.
+
+
+class CollectiveListener:
+    """Inside its `with` block, a listener gets the collectives of this thread and of its backward passes.
+
+    Attributes:
+        position: How many collectives the attempt has made that the other ranks would not make again.
+    """
+
+    position = 0
+
+    def __enter__(self) -> None:
+        _listening.append((threading.get_ident(), self))
+
+    def __exit__(self, *_: object) -> None:
+        _listening.remove((threading.get_ident(), self))
+
+    def collective(self, operator: Any, arguments: Sequence[Any], launch: Callable[[], Any]) -> Any:
+        """Return the operator's result, which `launch` gets from the other ranks."""
+        return launch()
+
+    def recomputing(self, position: int) -> AbstractContextManager[object]:
+        """Surrounds code that the guard runs a second time. The first time, it began at `position`."""
+        return nullcontext()
+
+
+_NOBODY = CollectiveListener()
+
+
+def current_listener() -> CollectiveListener:
+    """On a GPU, backward runs on a thread of its own, which takes the newest listener."""
+    thread, listeners = threading.get_ident(), _listening[::-1]
+    for owner, listener in listeners:
+        if owner == thread:
+            return listener
+    return listeners[0][1] if listeners and torch._C._current_graph_task_id() != -1 else _NOBODY

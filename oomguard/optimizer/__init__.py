@@ -1,5 +1,0 @@
-"""Makes the optimizer step, clipping and loss scaling happen exactly once, whichever allocation fails."""
-
-from oomguard.optimizer.updates import GuardedUpdates
-
-__all__ = ["GuardedUpdates"]

@@ -1,0 +1,149 @@
+"""Save and restore the states of random generators."""
+
+from __future__ import annotations
+
+import ctypes
+import pickle
+import random
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+
+from oomguard.model_index import gpus_in_use
+from oomguard.objects import is_instance
+
+# Read and set the state of a random generator, whichever library it is from.
+
+_MT19937_BYTES = 4 * 624 + 4  # Its key, and its position in that.
+
+
+class Handle(NamedTuple):
+    """Two functions that read and set one piece of state."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+    @classmethod
+    def on(cls, owner: object, attribute: str) -> Handle:
+        return cls(partial(getattr, owner, attribute), partial(setattr, owner, attribute))
+
+
+def handle_of(value: Any) -> Handle | None:
+    """The handle on a generator's RNG state, or None if the value is no generator or has no state."""
+    if isinstance(value, torch.Generator):
+        return Handle(value.clone_state, partial(_set_torch, value))  # `get_state` would allocate a tensor.
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return Handle(value.getstate, value.setstate)
+    if is_instance(value, "numpy.random", "RandomState"):
+        return Handle(partial(value.get_state, legacy=False), value.set_state)
+    if is_instance(value, "numpy.random", "Generator"):
+        return Handle.on(value.bit_generator, "state")
+    return None
+
+
+@cache
+def torch_generators(*devices: torch.device) -> dict[str, Handle]:
+    """torch's global generators by name: "torch" for the CPU's, then such as "cuda" and "cuda:1"."""
+    host = torch.default_generator
+    handles = {"torch": Handle(host.clone_state, partial(_set_torch, host))}
+    for device in dict.fromkeys(devices):
+        if device.type not in ("cpu", "meta"):
+            handles[str(device) if device.type in handles else device.type] = device_generator(device)
+    return handles
+
+
+def device_generator(device: torch.device) -> Handle:
+    backend = torch.get_device_module(device)
+
+    def get() -> Any:
+        with torch._C._DisableFuncTorch():  # Inside `torch.func`, the state would be a tensor with no data.
+            return backend.get_rng_state(device)
+
+    def put(state: torch.Tensor) -> None:
+        with torch._C._DisableFuncTorch():
+            backend.set_rng_state(state.cpu(), device)
+
+    return Handle(get, put)
+
+
+def python_generators() -> dict[str, Handle]:
+    """The global generators of Python and NumPy, whose states take far longer to read than torch's."""
+    return _python_generators(sys.modules.get("numpy.random"))
+
+
+@cache
+def _python_generators(numpy_random: Any) -> dict[str, Handle]:
+    handles = {"python": Handle(random.getstate, random.setstate)}
+    if numpy_random is not None:
+        handles["numpy"] = Handle(_NumpyState(numpy_random.mtrand._rand).get, numpy_random.set_state)
+    return handles
+
+
+class _NumpyState:
+    """Reads NumPy's global RNG state, which is slow, only if the memory that holds it has changed."""
+
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+        self._last: tuple[bytes | None, Any] = None, None
+
+    def get(self) -> Any:
+        memory, (last_memory, state) = self._memory(), self._last
+        if memory is None or memory != last_memory:
+            state = self._generator.get_state(legacy=False)
+            self._last = memory if memory == self._memory() else None, state  # Another thread may have drawn.
+        return state
+
+    def _memory(self) -> bytes | None:
+        generator, bits = self._generator, self._generator._bit_generator
+        if type(bits).__name__ != "MT19937":
+            return None
+        # The generator's own fields, after Python's header, hold the second of a pair of normal draws.
+        header, size = object.__basicsize__, type(generator).__basicsize__
+        own = ctypes.string_at(id(generator) + header, size - header)
+        return own + ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
+
+
+def _set_torch(generator: torch.Generator, state: torch.Generator | torch.Tensor) -> None:
+    generator.set_state(state.get_state() if isinstance(state, torch.Generator) else state.cpu())
+
+
+class RandomState:
+    """The global RNG states at one moment, and those of `others`, which are a step's own generators."""
+
+    def __init__(self, devices: Sequence[torch.device], others: Sequence[Handle] = ()) -> None:
+        self._devices, self._others = devices, others
+        # The step may also draw on a GPU that holds none of the model's parameters, such as a teacher's.
+        self._torch = [(one, one.get()) for one in torch_generators(*devices, *gpus_in_use()).values()]
+        self._python = [(one, one.get()) for one in python_generators().values()]
+        for handle in others:
+            state = handle.get()
+            (self._torch if isinstance(state, torch.Generator) else self._python).append((handle, state))
+
+    def now(self) -> RandomState:
+        """The present state of the same generators."""
+        return RandomState(self._devices, self._others)
+
+    def has_same_python_state(self, other: RandomState) -> bool:
+        """Compare the generators of Python and NumPy, by their pickles since NumPy's state holds an array."""
+        others = dict(other._python)  # NumPy's may be missing from one, since it is imported on first use.
+        pairs = ((state, others[handle]) for handle, state in self._python if handle in others)
+        return all(pickle.dumps(own) == pickle.dumps(theirs) for own, theirs in pairs)
+
+    def python_has_drawn(self) -> bool:
+        return not self.has_same_python_state(self.now())
+
+    def forget(self, torchs_too: bool) -> None:
+        """Make `restore` leave every generator alone except torch's, or those too."""
+        self._python, self._torch = [], [] if torchs_too else self._torch
+
+    def restore(self) -> None:
+        self.restore_python()
+        for handle, state in self._torch:
+            handle.set(state)
+
+    def restore_python(self) -> None:
+        for handle, state in self._python:
+            handle.set(state)
