@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-OWN_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
+OWN_FOLDER = f"{Path(__file__).parent}{os.sep}"
 _NOT_THE_USERS = (OWN_FOLDER, sysconfig.get_path("stdlib") + os.sep, "<frozen")
 
 
