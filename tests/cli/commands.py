@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from tests.examples.scripts import python
+from tests.project.scripts import python
 
 JOB = Path(__file__).with_name("job.py")
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.cli.commands import JOB, line_with, oomguard, python
-from tests.examples.scripts import ROOT, needs_a_real_limit
+from tests.project.scripts import ROOT, needs_a_real_limit
 from tests.runs import EXACT
 
 SHOWS_ITSELF = """

@@ -5,9 +5,9 @@ from functools import partial
 import pytest
 from torch import optim
 
-from tests.update import runs
-from tests.update.harness import Run, refuse_each_allocation
-from tests.update.optimizers import CLASSES, forms_of
+from tests.optimizer import runs
+from tests.optimizer.harness import Run, refuse_each_allocation
+from tests.optimizer.optimizers import CLASSES, forms_of
 
 pytestmark = [
     pytest.mark.any_device,

@@ -7,7 +7,7 @@ from torch import nn
 from oomguard import Guard
 from tests import emucuda, runs
 from tests.cuda.loops import host_batches, tagger
-from tests.guard.test_weighting import LOSSES
+from tests.splitting.test_weighting import LOSSES
 
 pytestmark = [pytest.mark.cuda, pytest.mark.emulated]
 

@@ -8,7 +8,7 @@ from oomguard.engine import optimizer_retry
 from oomguard.engine.optimizer_retry import PROVED_DEVICES
 from oomguard.operators import Call, OperatorMode
 from oomguard.tensors import counting_writes, foreach_writers, is_counted, versions_of
-from tests.update.optimizers import FORMS, forms_of
+from tests.optimizer.optimizers import FORMS, forms_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:This instance was constructed with")
 DEVICES = [pytest.param(name, marks=[pytest.mark.cuda] * (name == "cuda")) for name in PROVED_DEVICES]

@@ -11,7 +11,7 @@ import torch
 
 from tests import runs
 from tests.distributed.workers import launched
-from tests.examples.scripts import ROOT, python
+from tests.project.scripts import ROOT, python
 
 pytestmark = [
     pytest.mark.timeout(400),

@@ -5,7 +5,7 @@ import re
 import huggingface_hub
 import pytest
 
-from tests.examples.scripts import ROOT, needs_a_real_limit, python
+from tests.project.scripts import ROOT, needs_a_real_limit, python
 
 FILES = [
     "config.json",

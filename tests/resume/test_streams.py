@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from tests.examples.scripts import ROOT, needs_a_real_limit, python
+from tests.project.scripts import ROOT, needs_a_real_limit, python
 from tests.resume.parts import ROWS, SAMPLES, Fit, Learner, Samples, squeezing
 from tests.runs import warnings_in
 

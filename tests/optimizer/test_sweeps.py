@@ -9,9 +9,9 @@ from torch import optim
 
 from tests import tinydevice
 from tests.cuda.selection import NEEDS_A_HOST
-from tests.update import runs
-from tests.update.harness import Run, lower_the_capacity, refuse_each_allocation, step_with_room
-from tests.update.optimizers import Subclass
+from tests.optimizer import runs
+from tests.optimizer.harness import Run, lower_the_capacity, refuse_each_allocation, step_with_room
+from tests.optimizer.optimizers import Subclass
 
 pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.filterwarnings("ignore:Sparse invariant checks")]
 

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 from oomguard.diagnostics.recognise import Figures, Kind, amounts, classify, is_oom
 from oomguard.errors import OutOfRemedies
-from tests.memory.texts import GIB, MIB, REJECTED, async_oom, cuda_oom
+from tests.diagnosis.texts import GIB, MIB, REJECTED, async_oom, cuda_oom
 
 OOMS = [
     "CUDA out of memory. Tried to allocate 2.00 GiB",

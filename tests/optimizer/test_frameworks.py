@@ -14,8 +14,8 @@ from torch import optim
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from tests.update import runs
-from tests.update.harness import Run, lower_the_capacity, refuse_each_allocation
+from tests.optimizer import runs
+from tests.optimizer.harness import Run, lower_the_capacity, refuse_each_allocation
 
 pytestmark = pytest.mark.usefixtures("device")
 FOREACH_ADAMW = partial(optim.AdamW, foreach=True)

@@ -10,7 +10,6 @@ from torch import nn
 from oomguard import Guard, OutOfRemedies
 from oomguard.split import check
 from tests import runs
-from tests.guard.test_honesty import contrastive, converted, deep
 from tests.runs import (
     ONLY_SPLIT,
     CallLogger,
@@ -21,6 +20,7 @@ from tests.runs import (
     token_loss,
     train,
 )
+from tests.splitting.test_coupling import contrastive, converted, deep
 from tests.tinydevice import DEVICE
 
 

@@ -13,7 +13,7 @@ from lightning.pytorch.cli import LightningCLI
 import oomguard
 from oomguard.options import Options
 from tests import runs
-from tests.examples.scripts import ROOT
+from tests.project.scripts import ROOT
 
 
 def targets_in(batch):

@@ -14,9 +14,9 @@ from torch import nn
 
 from oomguard import Guard, OutOfRemedies
 from tests import runs
-from tests.examples.scripts import ROOT
-from tests.guard.test_honesty import Averaging, contrastive, deep
+from tests.project.scripts import ROOT
 from tests.runs import ANY_SPLIT, ONLY_SPLIT, failing_once, network, padded_batches, token_loss, train
+from tests.splitting.test_coupling import Averaging, contrastive, deep
 
 SPLIT = {"micro_batch_size": 6}
 

@@ -8,7 +8,7 @@ import oomguard
 from tests.integrations import trainers
 from tests.runs import network
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[2] / "docs"
 GUARDS = {"AccelerateGuard", "FabricGuard", "Guard", "HostMemoryGuard", "OOMGuard", "guard_trainer"}
 TYPES = {"Diagnosis", "OutOfRemedies", "Splitter", "Stats", "TrainerGuard"}
 HELPERS = {"freest_devices", "is_oom", "last_checkpoint", "offload", "testing", "watch_host_memory"}

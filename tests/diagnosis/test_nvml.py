@@ -10,7 +10,7 @@ import torch
 
 from oomguard.diagnostics.neighbours import freest_devices, neighbours, wait_for_neighbours
 from oomguard.diagnostics.recognise import Figures, figures
-from tests.memory.texts import GIB, REJECTED, async_oom, cuda_oom
+from tests.diagnosis.texts import GIB, REJECTED, async_oom, cuda_oom
 
 CUDA = torch.device("cuda", 0)
 RESERVED = 10

@@ -4,7 +4,7 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from tests.update.harness import Run, active_modes
+from tests.optimizer.harness import Run, active_modes
 
 
 class LateGradient(Run):

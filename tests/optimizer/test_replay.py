@@ -9,8 +9,8 @@ from torch import optim
 from oomguard.engine import optimizer_retry
 from oomguard.errors import CannotRecover
 from tests.cuda.selection import NEEDS_A_HOST
-from tests.update import runs
-from tests.update.harness import Run, refuse_each_allocation, step_with_room
+from tests.optimizer import runs
+from tests.optimizer.harness import Run, refuse_each_allocation, step_with_room
 
 pytestmark = [pytest.mark.any_device, pytest.mark.usefixtures("device")]
 

@@ -12,7 +12,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 import oomguard
 from tests.integrations.loops import fresh_accelerator
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 

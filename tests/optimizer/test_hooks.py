@@ -8,8 +8,14 @@ from torch import optim
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from tests.cuda.selection import NEEDS_A_HOST
-from tests.update import runs
-from tests.update.harness import Run, active_modes, lower_the_capacity, refuse_each_allocation, step_with_room
+from tests.optimizer import runs
+from tests.optimizer.harness import (
+    Run,
+    active_modes,
+    lower_the_capacity,
+    refuse_each_allocation,
+    step_with_room,
+)
 
 pytestmark = pytest.mark.any_device
 

@@ -5,11 +5,11 @@ import torch
 import torch.nn.functional as F
 
 from oomguard import Guard, OOMGuard, OutOfRemedies
-from tests.check.test_training import in_groups_of, scores
-from tests.guard.test_honesty import contrastive
-from tests.guard.test_weighting import LOSSES, mask
 from tests.integrations.modules import Tagger, loader, trainer_with
 from tests.runs import EXACT, network, padded_batches, token_loss, warnings_in
+from tests.splitting.test_check import in_groups_of, scores
+from tests.splitting.test_coupling import contrastive
+from tests.splitting.test_weighting import LOSSES, mask
 
 
 def hits(model, batch):

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.examples.scripts import ROOT, needs_a_real_limit, python
+from tests.project.scripts import ROOT, needs_a_real_limit, python
 
 pytestmark = needs_a_real_limit
 

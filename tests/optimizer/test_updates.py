@@ -13,9 +13,15 @@ from oomguard.engine.optimizer_step import GuardedUpdates
 from oomguard.errors import CannotRecover, OutOfRemedies
 from oomguard.operators import Call
 from tests.cuda.selection import NEEDS_A_HOST
-from tests.update import runs
-from tests.update.harness import Run, active_modes, lower_the_capacity, refuse_each_allocation, step_with_room
-from tests.update.optimizers import Subclass
+from tests.optimizer import runs
+from tests.optimizer.harness import (
+    Run,
+    active_modes,
+    lower_the_capacity,
+    refuse_each_allocation,
+    step_with_room,
+)
+from tests.optimizer.optimizers import Subclass
 
 pytestmark = pytest.mark.any_device
 

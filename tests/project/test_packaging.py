@@ -12,7 +12,7 @@ import pytest
 
 import oomguard
 from tests.cli.commands import JOB
-from tests.examples.scripts import ROOT, needs_a_real_limit, python
+from tests.project.scripts import ROOT, needs_a_real_limit, python
 
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir", "--quiet"]
 

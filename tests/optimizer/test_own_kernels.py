@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from oomguard.errors import CannotRecover
-from tests.update.harness import Run
+from tests.optimizer.harness import Run
 
 
 @torch.library.custom_op("tests::momentum_step", mutates_args=["weight", "momentum"])

@@ -6,7 +6,7 @@ from torch import nn
 
 from oomguard.diagnostics.diagnosis import Situation, diagnose
 from oomguard.diagnostics.leaks import LeakWatch
-from tests.memory.texts import MIB, cuda_oom
+from tests.diagnosis.texts import MIB, cuda_oom
 
 CPU = torch.device("cpu")
 OFFER = 'Add "bf16" to `remedies`.'
