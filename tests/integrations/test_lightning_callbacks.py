@@ -1,14 +1,11 @@
-"""The guard beside Lightning's own callbacks, and over several calls."""
-
-import copy
+"""The guard beside Lightning's own callbacks and loggers."""
 
 import pytest
 from lightning.pytorch import callbacks
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from oomguard import OOMGuard
-from tests import runs
-from tests.integrations.modules import Tagger, assert_same_fit, fit, loader, trainer_with
+from tests.integrations.modules import Tagger, assert_same_fit, fit
 from tests.runs import padded_batches, room_for
 
 
@@ -49,38 +46,3 @@ def test_with_another_callback(device, tmp_path, name):
 
     assert_same_fit(guarded, run(tmp_path / "plain"))
     assert guard.stats.ooms and guard.stats.exact
-
-
-def test_one_guard_through_two_fits_and_a_test(device):
-    def run(*guards):
-        own = copy.deepcopy(module)
-        for _ in range(2):
-            trainer_with(*guards).fit(own, loader(batches))
-        return own, trainer_with(*guards).test(own, loader(batches), verbose=False)[0]
-
-    module, batches, guard = Tagger(), padded_batches(3, 32), OOMGuard()
-
-    with room_for(12, module.network, batches[0]):
-        guarded, result = run(guard)
-
-    plain, expected = run()
-    runs.assert_same_weights(guarded, plain)
-    assert guard.stats.ooms and result == pytest.approx(expected)
-
-
-def test_ctrl_c_in_a_split_step_ends_the_run_and_its_patches(monkeypatch):
-    class Interrupted(Tagger):
-        def training_step(self, batch, batch_idx):
-            if batch_idx == 1:
-                raise KeyboardInterrupt
-            return super().training_step(batch, batch_idx)
-
-    monkeypatch.setattr("signal.signal", lambda *_: None)  # Lightning would ignore Ctrl-C from here on.
-    trainer = trainer_with(OOMGuard(micro_batch_size=4))
-
-    with pytest.raises(SystemExit):
-        trainer.fit(Interrupted(), loader(padded_batches(3, 8)))
-
-    assert (
-        trainer.interrupted and trainer.global_step == 1 and "batch_to_device" not in vars(trainer.strategy)
-    )

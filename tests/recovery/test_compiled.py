@@ -7,12 +7,21 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from torch import nn
 from torch._dynamo import config
 
 from oomguard import Guard, compiling
 from oomguard.operators import compiled_within, uncompiled
 from tests import runs
-from tests.runs import network, padded_batches, room_for, token_loss
+from tests.runs import (
+    CallLogger,
+    failing_once,
+    network,
+    padded_batches,
+    room_for,
+    token_loss,
+    train,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -126,3 +135,30 @@ def test_threads_that_split_their_batches_leave_compiling_on():
 
     assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()
     assert compiles() and results == [[pytest.approx(model(batch[0]).mean().item())] * 30] * 2
+
+
+def test_what_a_block_compiles_by_itself_stays_compiled_under_checkpointing(device):
+    compiled_calls = CallLogger()
+
+    def backend(graph, inputs):
+        return lambda *tensors: compiled_calls.append(None) or graph(*tensors)
+
+    class Block(nn.Module):
+        activation = staticmethod(torch.compile(lambda x: x.tanh(), backend=backend))
+
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(runs.FEATURES, 8), nn.Linear(8, runs.FEATURES)
+
+        def forward(self, x):
+            return self.second(self.activation(self.first(x)))
+
+    model, batches = nn.Sequential(Block(), Block(), network()).double(), padded_batches(1, 1)
+    plain = train(model, batches)
+    compiled_calls.clear()
+
+    guarded = train(model, batches, failing_once(device, token_loss), guard={})
+
+    guarded.assert_same_as(plain)
+    assert guarded.guard.stats.remedies == ("checkpointing",)
+    assert len(compiled_calls) >= 2 * 3  # The failed attempt, the retry and its recomputation.

@@ -10,6 +10,7 @@ import threading
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import oomguard
@@ -322,3 +323,59 @@ def test_a_branch_that_was_waiting_in_a_failed_backward_pass_is_let_go(device):
 
     # The branch is half a megabyte. The recovery may also free what earlier tests have left.
     assert len(held) == 2 and held[1] <= held[0]
+
+
+def test_a_guarded_call_inside_a_step_belongs_to_the_outer_one(device):
+    model, teacher, batch = network(), network(), padded_batches(1, 16)[0]
+    guard, expected = Guard(model, **runs.ONLY_SPLIT), network()
+    expected.load_state_dict(model.state_dict())
+    F.mse_loss(expected(batch[0]), teacher(batch[0]).detach()).backward()
+
+    with room_for(6, model, batch):
+        guard.backward(lambda part: F.mse_loss(model(part[0]), guard.run(teacher, part[0])), batch)
+
+    torch.testing.assert_close(runs.gradients(model), runs.gradients(expected), **EXACT)
+    assert guard.stats.ooms
+    with pytest.raises(RuntimeError, match="inside a guarded step"):
+        guard.backward(lambda part: guard.backward(lambda inner: token_loss(model, inner), part), batch)
+
+
+def test_an_evaluation_batch_that_cannot_fit_is_skipped(full_host, device, caplog):
+    model, inputs = network(), padded_batches(1, 4, 400)[0][0]
+    guard = Guard(model, on_failure="skip", wait=0)
+
+    with device.free(6000):
+        assert guard.run(model, inputs) is None
+
+    assert guard.stats.skipped_batches == 1 and guard.stats.exact and "skipped" in warnings_in(caplog)[0]
+
+
+@pytest.mark.parametrize(
+    ("loss", "options", "error", "message"),
+    [
+        (lambda m, b: [token_loss(m, b)], {}, TypeError, "returned a list with no loss"),
+        (lambda m, b: m(b[0]).mean((1, 2)), {}, OutOfRemedies, "Reduce it to a single number"),
+        (token_loss, {"weighting": lambda batch: -1}, OutOfRemedies, "a count of 0 or more"),
+    ],
+)
+def test_a_step_that_returns_the_wrong_thing_is_told_so(loss, options, error, message):
+    with pytest.raises(error, match=message):
+        train(network(), padded_batches(1, 4), loss, guard={"micro_batch_size": 2, **options})
+
+
+def test_a_step_needs_an_optimizer():
+    with pytest.raises(ValueError, match="no optimizer to step"):
+        Guard(network()).step()
+
+
+def test_a_scaler_does_not_step_for_a_skipped_batch(full_host, device):
+    model, batch = network(), padded_batches(1, 4, 400)[0]
+    guard = Guard(model, runs.adamw(model.parameters()), torch.amp.GradScaler("cpu"), on_failure="skip")
+    before = {name: weight.clone() for name, weight in model.state_dict().items()}
+    with device.free(6000):
+        guard.backward(lambda part: token_loss(model, part), batch)
+
+    guard.step()
+
+    torch.testing.assert_close(model.state_dict(), before, **EXACT)
+    assert guard.stats.skipped_batches == 1

@@ -14,15 +14,24 @@ import torch
 import transformers
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 from torch_geometric.data import Data
 
 from oomguard.diagnostics.device import drop_failed_backward
 from oomguard.errors import CannotRecover
 from oomguard.remedies.blocks import find_blocks
+from tests import runs
 from tests.remedies.models import UNet, flat_net, residual_net
 from tests.remedies.simulation import planner_for, whole
-from tests.runs import CallLogger
+from tests.runs import (
+    CallLogger,
+    failing_once,
+    network,
+    padded_batches,
+    token_loss,
+    warnings_in,
+)
 
 pytestmark = pytest.mark.any_device
 
@@ -497,3 +506,30 @@ def test_distributed_wrappers(one_rank, wrapper):
     found, *_ = train(wrapped, on_random(6, 4), EVERY_BLOCK)
     found = [gradient.full_tensor() if wrapper == "FSDP2" else gradient for gradient in found.values()]
     torch.testing.assert_close(found, list(expected.values()), rtol=0, atol=1e-12)
+
+
+ONE_KERNEL_ON_CUDA = pytest.mark.cpu_only("CUDA has only one attention kernel for float64.")
+
+
+def with_a_jacobian(model, batch):
+    outputs, pull_back = torch.func.vjp(model[-1], batch[0])
+    return token_loss(model[-1], batch) + pull_back(torch.ones_like(outputs))[0].square().mean()
+
+
+def with_a_setting_that_backward_lacks(model, batch):
+    with sdpa_kernel(SDPBackend.MATH):
+        return token_loss(model, batch)
+
+
+@pytest.mark.parametrize(
+    "loss", [with_a_jacobian, pytest.param(with_a_setting_that_backward_lacks, marks=ONE_KERNEL_ON_CUDA)]
+)
+def test_a_step_that_cannot_be_checkpointed_is_split_instead(device, caplog, loss):
+    layers = (nn.TransformerEncoderLayer(runs.FEATURES, 2, 8, 0.0, batch_first=True) for _ in range(2))
+    model, batches = nn.Sequential(*layers, network()).double(), padded_batches(3, 16)
+    options = {"remedies": ["checkpointing", "split"]}
+
+    guarded = runs.train(model, batches, failing_once(device, loss), guard=options)
+
+    guarded.assert_same_as(runs.train(model, batches, loss))
+    assert guarded.guard.stats.ooms == 1 and "without activation checkpointing" in warnings_in(caplog)[0]

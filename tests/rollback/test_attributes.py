@@ -465,3 +465,46 @@ def test_outputs_that_layers_keep_cost_a_healthy_step_no_memory(device):
     guarded, plain = (device.needed_by(partial(train, model, batches, guard=guard)) for guard in ({}, None))
 
     assert guarded <= plain + 1024
+
+
+def test_a_counter_that_the_loss_depends_on_advances_once_a_batch():
+    model = network()
+    model.calls = 0
+
+    def annealed(model, batch):
+        model.calls += 1
+        return token_loss(model, batch) + 0.01 * model.calls * model(batch[0]).square().mean()
+
+    batches = padded_batches(3, 12)
+    guarded = train(model, batches, annealed, guard={"micro_batch_size": 6, "strict": "verified"})
+
+    guarded.assert_same_as(train(model, batches, annealed))
+    assert guarded.model.calls == 3
+
+
+def test_a_number_on_the_model_does_not_see_a_failed_attempt(device):
+    model = network()
+    model.rows, model.labels = 0, []
+
+    def counting(model, batch):
+        model.rows += len(batch[0])
+        model.labels.extend(batch[1][:, 0].tolist())
+        return token_loss(model, batch)
+
+    trained = train(model, padded_batches(1, 1), failing_once(device, counting), guard={})
+
+    assert trained.guard.stats.ooms and (trained.model.rows, len(trained.model.labels)) == (1, 1)
+
+
+def test_train_and_eval_modes_go_back(device):
+    def loss(model, batch):
+        assert model.training
+        model.eval()
+        return failing(model, batch)
+
+    model, batches, failing = network(), padded_batches(1, 1), failing_once(device, token_loss)
+
+    guarded = train(model, batches, loss, guard={})
+
+    guarded.assert_same_as(train(model, batches))
+    assert guarded.guard.stats.ooms == 1

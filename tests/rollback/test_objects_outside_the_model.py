@@ -10,12 +10,22 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import torchmetrics
 from torch import nn
 from torch.utils.data import DataLoader
 
+import oomguard
 from oomguard import Guard, OutOfRemedies
 from oomguard.snapshot.walk import LIMITS
-from tests.runs import ONLY_SPLIT, failing_once, network, padded_batches, token_loss, train
+from tests.runs import (
+    ONLY_SPLIT,
+    failing_once,
+    network,
+    padded_batches,
+    room_for,
+    token_loss,
+    train,
+)
 
 pytestmark = pytest.mark.any_device
 
@@ -218,3 +228,30 @@ def test_a_batch_that_never_fits_leaves_the_counters_as_they_were(full_host, dev
         learner.fit(batches)
 
     assert learner.rows == 0 and learner.guard.stats.caveats == ()
+
+
+def test_metrics_outside_the_model_count_each_sample_once(device):
+    model, batches = network(), padded_batches(3, 16)
+    metrics = {"rows": torchmetrics.SumMetric(), "labels": torchmetrics.CatMetric()}
+
+    def loss(model, batch):
+        metrics["rows"].update(len(batch[0]))
+        metrics["labels"].update(batch[1][:, 0])
+        return token_loss(model, batch)
+
+    guard = train(model, batches, loss, guard={}, limit=room_for(7, model, batches[0])).guard
+
+    assert guard.stats.ooms and metrics["rows"].compute() == 48
+    assert metrics["labels"].compute().tolist() == torch.cat([labels[:, 0] for _, labels in batches]).tolist()
+
+
+def test_a_lazy_registry_within_the_steps_reach_stays_unloaded():
+    class Registry(dict):
+        def values(self):
+            raise AssertionError("This would import every model.")
+
+    registry, model = Registry(scale=2.0), torch.nn.Linear(1, 1)
+
+    oomguard.Guard(model).backward(lambda rows: model(rows).sum() * registry["scale"], torch.ones(1, 1))
+
+    assert model.bias.grad == 2

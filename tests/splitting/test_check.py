@@ -6,9 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 
 from oomguard import Guard, OutOfRemedies
+from oomguard.operators import watching
 from oomguard.split import check
+from oomguard.split.repeatable import Repeatable
 from tests import runs
 from tests.runs import (
     ONLY_SPLIT,
@@ -19,8 +22,9 @@ from tests.runs import (
     room_for,
     token_loss,
     train,
+    warnings_in,
 )
-from tests.splitting.test_coupling import contrastive, converted, deep
+from tests.splitting.models import contrastive, converted, deep
 from tests.tinydevice import DEVICE
 
 
@@ -517,3 +521,55 @@ def test_a_batch_that_only_a_wrong_split_would_fit_may_be_skipped(device):
         assert guard.backward(lambda part: contrastive(model, part), batch) is None
 
     assert guard.stats.caveat_codes == ("training_skipped",) and model[0].weight.grad is None
+
+
+def attended(batch):
+    """FlexAttention has no backward pass on a CPU, so it comes before the weights."""
+    heads = batch[0][:, None]
+    return flex_attention(heads, heads, heads)[:, 0], batch[1]
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_a_step_with_flex_attention_is_counted_and_checked():
+    def two_terms(model, batch):
+        return token_loss(model, attended(batch)) + model(batch[0]).square().mean()
+
+    def contrastive(model, batch):
+        features = model(attended(batch)[0]).mean(1)
+        return F.cross_entropy(20 * features @ features.T, torch.arange(len(features)))
+
+    model, batches, options = network(), padded_batches(2, 12), {"micro_batch_size": 6}
+
+    guarded = train(model, batches, two_terms, guard=options)
+
+    guarded.assert_same_as(train(model, batches, two_terms))
+    assert "Result: exact." in guarded.guard.report()
+    assert not train(model, batches, contrastive, guard=options).guard.stats.exact
+
+
+def test_the_check_leaves_cudnns_dropout_state_alone_and_zeroes_its_layers_dropout():
+    seen = []
+
+    def init_dropout_state(dropout, train, seed, **options):
+        seen.append(dropout)
+        return torch.empty(1, dtype=torch.uint8)
+
+    with (
+        torch.library._scoped_library("aten", "IMPL") as library,
+        watching(draws := Repeatable(0.5, torch.device("cpu"))),
+    ):
+        library.impl("_cudnn_init_dropout_state", init_dropout_state, "CPU")
+        torch.ops.aten._cudnn_init_dropout_state(0.2, True, 1, dtype=torch.uint8, device="cpu")
+
+    assert seen == [0.2] and not draws.still_random
+
+
+def test_a_check_that_the_step_rejects_is_a_warning_that_quotes_the_error(caplog):
+    def only_six(model, batch):
+        assert len(batch[0]) == 6, "six rows, please"
+        return token_loss(model, batch)
+
+    train(network(), padded_batches(2, 12), only_six, guard={"micro_batch_size": 6})
+
+    (warning,) = warnings_in(caplog)
+    assert "could not check" in warning and "AssertionError: six rows, please" in warning

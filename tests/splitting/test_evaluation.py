@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from oomguard import Guard, OOMGuard, OutOfRemedies
 from tests.integrations.modules import Tagger, loader, trainer_with
 from tests.runs import EXACT, network, padded_batches, token_loss, warnings_in
+from tests.splitting.models import contrastive
 from tests.splitting.test_check import in_groups_of, scores
-from tests.splitting.test_coupling import contrastive
 from tests.splitting.test_weighting import LOSSES, mask
 
 

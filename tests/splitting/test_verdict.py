@@ -16,7 +16,7 @@ from oomguard import Guard, OutOfRemedies
 from tests import runs
 from tests.project.scripts import ROOT
 from tests.runs import ANY_SPLIT, ONLY_SPLIT, failing_once, network, padded_batches, token_loss, train
-from tests.splitting.test_coupling import Averaging, contrastive, deep
+from tests.splitting.models import Averaging, contrastive, deep
 
 SPLIT = {"micro_batch_size": 6}
 

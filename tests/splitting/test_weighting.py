@@ -10,7 +10,15 @@ from torch import nn
 import oomguard
 from tests import runs
 from tests.cuda.selection import SLOW_ON_CUDA
-from tests.runs import CLASSES, EXACT, ONLY_SPLIT, token_loss
+from tests.runs import (
+    CLASSES,
+    EXACT,
+    ONLY_SPLIT,
+    network,
+    padded_batches,
+    token_loss,
+    train,
+)
 from tests.tinydevice import DEVICE
 
 pytestmark = pytest.mark.any_device
@@ -261,3 +269,31 @@ def test_a_mapping_is_returned_with_its_other_values_joined():
 
     torch.testing.assert_close(output, step(batch), **EXACT)
     assert list(output) == ["logits", "loss"] and not output["logits"].requires_grad
+
+
+@pytest.mark.parametrize("rare_rows", [[11], [0, 10, 11], [2, 3, 7]])
+def test_a_term_that_only_some_parts_have_is_right_or_reported(rare_rows):
+    def loss(model, batch):
+        rare = batch[0][batch[1][:, 0] == 4]
+        return token_loss(model, batch) + (model(rare).square().mean() if len(rare) else 0)
+
+    model, batches = network(), padded_batches(2, 12)
+    for _, labels in batches:
+        labels[:, 0] = 4 * torch.isin(torch.arange(12), torch.tensor(rare_rows))
+
+    guarded = train(model, batches, loss, guard={"micro_batch_size": 6})
+
+    if guarded.guard.stats.caveat_codes != ("split_differs",):
+        guarded.assert_same_as(train(model, batches, loss))
+
+
+def test_a_ratio_of_two_terms_is_not_taken_for_a_count_with_an_epsilon():
+    def balanced(model, batch):
+        first, second = 500 * model(batch[0]).abs().mean(), model(batch[0]).square().mean()
+        return second + first * (second / first).detach()
+
+    for _ in range(6):
+        model, batches = network(), padded_batches(1, 16)
+        guarded = train(model, batches, balanced, guard={"micro_batch_size": 8, "strict": "verified"})
+
+        guarded.assert_same_as(train(model, batches, balanced))
