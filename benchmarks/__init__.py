@@ -1,1 +1,1 @@
-"""What the guard costs. `docs/performance.md` has the method and the figures."""
+"""What the guard costs. `benchmarks/README.md` has the method and the figures."""

@@ -1,4 +1,4 @@
-"""Composer's automatic micro-batching, patched to run on a CPU. See `docs/performance.md` to install it."""
+"""Composer's automatic micro-batching, patched to run on a CPU. See `benchmarks/README.md` to install it."""
 
 import sys
 from importlib.util import find_spec

@@ -1,4 +1,4 @@
-"""Controls for an emulated GPU, on which PyTorch's real CUDA build runs. See docs/emulator.md.
+"""Controls for an emulated GPU, on which PyTorch's real CUDA build runs. See README.md here.
 
 Start a program with `python -m tests.emucuda`. Outside the emulator, everything but `active` raises.
 """

@@ -31,7 +31,7 @@ def prepend(variable, path):
 def main():
     total_bytes, devices, arguments = parse(sys.argv[1:])
     if not build.has_requirements():
-        sys.exit("emucuda needs the CUDA 13 build of torch, and nvidia-cuda-crt. See docs/emulator.md.")
+        sys.exit("emucuda needs torch for CUDA 13, and nvidia-cuda-crt. See tests/emucuda/README.md.")
     runtime, operators = build.runtime(), build.operators()
 
     cards.create()

@@ -14,6 +14,7 @@ from tests.integrations.loops import fresh_accelerator
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+OTHER_PAGES = ["CONTRIBUTING.md", "CHANGELOG.md", "benchmarks/README.md", "tests/emucuda/README.md"]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -73,7 +74,9 @@ def test_each_recipe_names_scenarios_that_exist():
             assert set(re.findall(r"\w+", names)) <= set(defined), row
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, *(ROOT / name for name in OTHER_PAGES)], ids=lambda page: str(page.relative_to(ROOT))
+)
 def test_the_links_lead_somewhere(page):
     prose = BLOCK.sub("", page.read_text())
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):

@@ -8,7 +8,7 @@ import oomguard
 from tests.integrations import trainers
 from tests.runs import network
 
-DOCS = Path(__file__).parents[2] / "docs"
+REFERENCE = Path(__file__).parents[2] / "docs/reference.md"
 GUARDS = {"AccelerateGuard", "FabricGuard", "Guard", "HostMemoryGuard", "OOMGuard", "guard_trainer"}
 TYPES = {"Diagnosis", "OutOfRemedies", "Splitter", "Stats", "TrainerGuard"}
 HELPERS = {"freest_devices", "is_oom", "last_checkpoint", "offload", "testing", "watch_host_memory"}
@@ -21,9 +21,7 @@ def test_there_are_no_others():
 @pytest.mark.parametrize("name", dir(oomguard))
 def test_each_exists_and_is_documented(name):
     assert getattr(oomguard, name)
-    assert any(
-        f"`{name}" in page.read_text() or f".{name}(" in page.read_text() for page in DOCS.glob("*.md")
-    )
+    assert f"`{name}" in REFERENCE.read_text()
 
 
 def test_the_types_are_those_that_users_receive(tmp_path):

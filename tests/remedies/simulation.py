@@ -1,6 +1,6 @@
 """The guard's retry loop over a device that is only a formula, and the workloads that sizing is judged on.
 
-`python -m tests.remedies.simulation` prints the table in docs/remedies.md.
+`python -m tests.remedies.simulation` prints its table in benchmarks/README.md.
 """
 
 import itertools
