@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from itertools import dropwhile
 from typing import Any, TypeVar
 
 import torch
+from torch import nn
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -61,3 +64,96 @@ def _raise_limit(wanted: int) -> int:
             _extra += granted
             config.recompile_limit += granted
     return granted
+
+
+class EagerBlock:
+    """One `uncompiled` block that is under way. It has no effect while `compiled_within` lifts it."""
+
+    def __init__(self) -> None:
+        self.thread, self.lifts = threading.get_ident(), 0
+
+
+class _Stance:
+    """The one owner of the compiler's stance, which all threads share. Any entry that counts makes it eager.
+
+    If each block put back the stance that it had found, two that overlap would leave it eager for good.
+    """
+
+    def __init__(self) -> None:
+        self.entries: list[EagerBlock] = []
+        self.lock = threading.RLock()
+        self._is_eager, self._undo = False, ExitStack()
+
+    def settle(self) -> None:
+        """Call this under the lock, after any change to the entries."""
+        is_needed = any(not entry.lifts for entry in self.entries) and "torch._dynamo" in sys.modules
+        if is_needed and not self._is_eager:
+            self._undo.enter_context(torch.compiler.set_stance("force_eager"))
+        elif self._is_eager and not is_needed:
+            self._undo.close()
+        self._is_eager = is_needed
+
+
+_STANCE = _Stance()
+
+
+@contextmanager
+def uncompiled() -> Iterator[EagerBlock]:
+    """Run compiled code eagerly, since it would otherwise be one opaque operator and one autograd node."""
+    entry = EagerBlock()
+    try:
+        with _STANCE.lock:
+            _STANCE.entries.append(entry)
+            _STANCE.settle()
+        yield entry
+    finally:
+        with _STANCE.lock:
+            _STANCE.entries.remove(entry)
+            _STANCE.settle()
+
+
+@contextmanager
+def compiled_within(entry: EagerBlock) -> Iterator[None]:
+    """Lift this entry and those nested in it. The caller may be autograd's thread, working for its owner."""
+    threads, lifted = (entry.thread, threading.get_ident()), list[EagerBlock]()
+    try:
+        with _STANCE.lock:
+            since = dropwhile(lambda one: one is not entry, _STANCE.entries)
+            lifted = [one for one in since if one.thread in threads]
+            for one in lifted:
+                one.lifts += 1
+            _STANCE.settle()
+        yield
+    finally:
+        with _STANCE.lock:
+            for one in lifted:
+                one.lifts -= 1
+            _STANCE.settle()
+
+
+def wraps_cuda_graphs(module: nn.Module) -> bool:
+    """Whether it came from `make_graphed_callables`, or from `torch.compile` in a mode that uses them."""
+    is_graphed = "make_graphed_callables" in getattr(module.forward, "__qualname__", "")
+    return is_graphed or _is_configured_for_graphs(vars(module).get("dynamo_ctx"))
+
+
+def uses_cuda_graphs(thing: Any) -> bool:
+    """Like `wraps_cuda_graphs`, but also for a function, or a module of which only a method is compiled."""
+    if isinstance(thing, nn.Module):
+        methods = [value for value in vars(thing).values() if inspect.isroutine(value)]
+        return wraps_cuda_graphs(thing) or any(map(uses_cuda_graphs, [thing.forward, *methods]))
+    # On a compiled function, this closes over the object that holds the compiler's settings.
+    read_config = getattr(thing, "get_compiler_config", None)
+    contexts = inspect.getclosurevars(read_config).nonlocals if inspect.isfunction(read_config) else {}
+    return any(map(_records_graphs, contexts.values()))
+
+
+def _is_configured_for_graphs(context: Any) -> bool:
+    return bool((getattr(context, "compiler_config", None) or {}).get("triton.cudagraphs"))
+
+
+def _records_graphs(context: Any) -> bool:
+    backend = getattr(context, "callback", None)
+    while (inner := getattr(backend, "_torchdynamo_orig_backend", None)) is not None:
+        backend = inner
+    return _is_configured_for_graphs(context) or getattr(backend, "compiler_name", None) == "cudagraphs"

@@ -261,7 +261,7 @@ _METADATA = names(
 P = TypeVar("P", bound="Placeholder")
 
 
-def name_of(function: Callable[..., Any]) -> str:
+def function_name(function: Callable[..., Any]) -> str:
     """The name of a torch function, a tensor's method, or the attribute that is being read."""
     name = getattr(function, "__name__", "")
     return str(function.__self__.__name__ if name == "__get__" else name)  # type: ignore[attr-defined]
@@ -283,7 +283,7 @@ class Placeholder(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if name_of(func) in _METADATA:
+        if function_name(func) in _METADATA:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
         return _first(cls, args, kwargs).on_use(func, args, kwargs or {})

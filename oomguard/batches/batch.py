@@ -12,8 +12,8 @@ from typing import Any
 from torch import Tensor
 
 from oomguard.batches import collators
-from oomguard.batches.copies import Watch, tensors
-from oomguard.batches.layout import Cut, lay_out
+from oomguard.batches.copies import ChangeDetector, tensors
+from oomguard.batches.layout import Cutter, lay_out
 from oomguard.batches.tree import Branch, Builder, CannotSplit, build, element_count, field_name, tree_of
 from oomguard.diagnostics.recognise import is_oom
 from oomguard.objects import PLAIN_TYPES
@@ -41,13 +41,13 @@ class Batch:
         rows: The number of samples, or None if the batch cannot be cut.
         refusal: Why it cannot be cut, and the way out.
         elements: The number of elements in its tensors and arrays; at least 1.
-        layout: Its stock layout, if `look_closer` has found one.
+        layout: Its stock layout, if `detect_layout` has found one.
     """
 
     rows: int | None = None
     refusal: str | None = None
     layout: collators.StockLayout | None = None
-    _cut: Cut | None = None
+    _cut: Cutter | None = None
     _versions: list[int] | None = None
 
     def __init__(self, data: Any, batch_dim: Any = 0, split: Splitter | None = None) -> None:
@@ -81,10 +81,10 @@ class Batch:
         return tree_of(self._source)
 
     @cached_property
-    def _watch(self) -> Watch:
-        return Watch(self._tree, self._versions)
+    def _watch(self) -> ChangeDetector:
+        return ChangeDetector(self._tree, self._versions)
 
-    def look_closer(self, hints: collators.Hints) -> Batch:
+    def detect_layout(self, hints: collators.Hints) -> Batch:
         """Look for a stock layout, which may change `rows`. This may wait for the device."""
         if self._split is None and self._batch_dim == 0:
             try:
@@ -197,7 +197,7 @@ def _copy_if_flat(data: Any) -> tuple[Any, tuple[Any, ...], list[Tensor]] | None
     return None if any(map(Tensor.is_inference, values)) else (copy, names, values)
 
 
-def _ask(split: Splitter, tree: Any) -> tuple[int, Cut]:
+def _ask(split: Splitter, tree: Any) -> tuple[int, Cutter]:
     """Get the layout from the user's splitter. It gets new containers each time, so it may change them."""
     name = f"The batch cannot be cut: `split=` is a {type(split).__name__}, whose size(batch)"
     try:

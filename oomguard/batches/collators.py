@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from oomguard.batches.layout import Cut, lay_out, refuse
+from oomguard.batches.layout import Cutter, lay_out, refuse
 from oomguard.batches.tree import Branch, build
 from oomguard.objects import is_array
 
@@ -63,7 +63,7 @@ class Rows(StockLayout):
         self._tree, self._left_whole = tree, left_whole
 
     @cached_property
-    def _laid_out(self) -> tuple[int, Cut]:
+    def _laid_out(self) -> tuple[int, Cutter]:
         return lay_out(self._tree, dict.fromkeys(self._left_whole))
 
     @property

@@ -148,7 +148,7 @@ KEPT_WHOLE = 1024  # An array of up to this many elements is its own checksum.
 SAMPLED = 256  # About this many elements of a larger one are kept beside its sum.
 
 
-class Watch:
+class ChangeDetector:
     """Records the version or a checksum of each array in a tree. That never waits for the device.
 
     Give `versions` if the tree holds only tensors, and their versions were read earlier.

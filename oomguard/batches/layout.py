@@ -169,7 +169,7 @@ _WAY_OUT = (
     "Give `batch_dim=` the dimension of the samples in each field (None for a field that they all share), "
     "or give `split=` an object with size(batch) and cut(batch, start, stop)."
 )
-Cut = Callable[[int, int], Any]  # Takes the start and the stop of a micro-batch.
+Cutter = Callable[[int, int], Any]  # Takes the start and the stop of a micro-batch.
 _FieldCut = Callable[[int, int, Builder], Any]
 
 # The names of fields that index into others, by their number of dimensions. Their length can match
@@ -259,7 +259,7 @@ def _misspelt(batch_dim: Mapping[Any, Any], keys: Sequence[Any]) -> dict[str, st
     return {name: unnamed[found[0]] if found else None for name, found in near.items()}
 
 
-def lay_out(tree: Any, batch_dim: Any) -> tuple[int, Cut]:
+def lay_out(tree: Any, batch_dim: Any) -> tuple[int, Cutter]:
     """The number of samples in a batch's tree, and a function that cuts it. Reads shapes, never values."""
     rows, cut = _lay_out(_Field(tree, batch_dim, ()))
     return rows, lambda start, stop: cut(start, stop, Builder())

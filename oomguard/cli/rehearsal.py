@@ -35,7 +35,7 @@ from oomguard.paging.scope import paused
 from oomguard.patching import patched
 from oomguard.remedies import Plan, remedy_class
 from oomguard.remedies.base import OFFLOAD, SPLIT
-from oomguard.split.check import HostMeter
+from oomguard.split.observers import HostMeter
 from oomguard.testing import memory_limit
 from oomguard.units import format_bytes
 

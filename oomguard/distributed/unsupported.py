@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 
 from torch import nn
 
+from oomguard.compiling import wraps_cuda_graphs
 from oomguard.objects import class_names
-from oomguard.operators import wraps_cuda_graphs
 
 # These go by class name, so that none of these libraries has to be imported.
 _WRAPPERS = {

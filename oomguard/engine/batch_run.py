@@ -36,14 +36,16 @@ from oomguard.snapshot.side_effects import SideEffects, WeightsChanged
 from oomguard.snapshot.snapshot import RevertedFlags, Snapshot
 from oomguard.snapshot.walk import Reach
 from oomguard.split.calls import Span
-from oomguard.split.check import (
+from oomguard.split.findings import (
     SINGLE_SAMPLE,
     BatchNormWatch,
-    HostMeter,
+    Findings,
     counts_its_calls,
     describe_batch_norm,
+    split_changes_result,
+    split_unchecked,
 )
-from oomguard.split.rules import Findings, split_changes_result, split_unchecked
+from oomguard.split.observers import HostMeter
 
 SIGN_OF_LIFE_SECONDS = 10.0  # How often a recovery that takes long says so.
 
@@ -185,7 +187,7 @@ class BatchRun:
         if self._has_looked_closer:
             return
         context, batch = self.context, self.batch
-        batch.look_closer(hints_for(context.model_index, self.step.is_paired, context.ranks.in_lockstep))
+        batch.detect_layout(hints_for(context.model_index, self.step.is_paired, context.ranks.in_lockstep))
         self.size = context.ranks.agree_on(BatchSize(batch.rows, batch.elements, tuple(batch.loads())))
         self.plan, self._has_looked_closer = replace(self.plan, sizes=(self.size.rows or 1,)), True
 

@@ -14,12 +14,13 @@ from oomguard.engine.cuts import ROWS_ARE_ORDERED, can_shuffle, may_refuse, shuf
 from oomguard.operators import Observer
 from oomguard.paging.scope import paging
 from oomguard.remedies import RemedyFailed
-from oomguard.split.calls import GIVEN, OUTPUT, ROWS, Shapes, Span, Turn
-from oomguard.split.check import Check, HostMeter
-from oomguard.split.comparison import Aid, Attempter, Subject, Task
-from oomguard.split.formula import MEAN, SUM, Total, Way
-from oomguard.split.repeatable import CheckPrecision
-from oomguard.split.rules import ON_ANOTHER_RANK, Case, Concatenated, Cut, Finding, Rules, forget_oldest
+from oomguard.split.calls import GIVEN, OUTPUT, ROWS, Jump, Span
+from oomguard.split.check import Check
+from oomguard.split.comparison import Attempter, CheckRequest, MemorySaver, Subject
+from oomguard.split.findings import ON_ANOTHER_RANK, Case, Cut, Finding, Shapes, forget_oldest
+from oomguard.split.formula import MEAN, SUM, Reduction, Total
+from oomguard.split.observers import CheckPrecision, HostMeter
+from oomguard.split.rules import Concatenated, Rules
 
 _OTHER_CUTS_PASS = "this cut changed the result, though other cuts did not"
 _TIME_MAJOR = (
@@ -56,7 +57,7 @@ class Checker:
         self._run.profile.host = HostMeter()
         return [self._run.profile.host] if self._run.device.type == "cpu" else []
 
-    def require(self, loss: Hashable, branches: frozenset[Turn]) -> Again | None:
+    def require(self, loss: Hashable, branches: frozenset[Jump]) -> Again | None:
         """Returns an `Again` if a check must come first, or if the plan may have to change."""
         run, findings, cut = self._run, self._findings, self._cut
         findings.padded, had_caveat = self._shapes.padded(), run.split_caveat() is not None
@@ -104,7 +105,11 @@ class Checker:
         weighting = self._run.context.options.weighting
         if weighting == "auto" or not self._run.context.training:
             return Rules()
-        way = Way(SUM) if weighting == "sum" else Way(MEAN, ROWS if weighting == "samples" else GIVEN)
+        way = (
+            Reduction(SUM)
+            if weighting == "sum"
+            else Reduction(MEAN, ROWS if weighting == "samples" else GIVEN)
+        )
         return Rules(loss=Total((way,), is_certain=True), loss_is_given=True)
 
     def _checking(
@@ -116,7 +121,7 @@ class Checker:
         aim: Span | None = None,
     ) -> Again:
         run, context = self._run, self._run.context
-        task = Task(
+        task = CheckRequest(
             random=lambda: run.snapshot.random,
             spans=run.spans(),
             smallest=run.smallest_micro_batch(),
@@ -140,7 +145,7 @@ class Checker:
             "its split must be checked first", partial(self._check, task, case, self._key, self._cut)
         )
 
-    def _check(self, task: Task, case: Case, key: Hashable, cut: Cut, attempt: Attempter) -> None:
+    def _check(self, task: CheckRequest, case: Case, key: Hashable, cut: Cut, attempt: Attempter) -> None:
         run, findings = self._run, self._findings
         check = Check(self._subject, task, case.rules, attempt)
         finding = check.run()
@@ -168,10 +173,10 @@ class Checker:
         case.record(finding, cut)
         findings.enter(key, case, cut)
 
-    def _aids(self) -> list[Aid]:
+    def _aids(self) -> list[MemorySaver]:
         run, offloader = self._run, self._run.context.offloader
         ways = run.context.planner.aids_for_a_check(run.request())
-        aids: list[Aid] = [partial(self._aided, levels) for levels in ways]
+        aids: list[MemorySaver] = [partial(self._aided, levels) for levels in ways]
         if offloader.obstacle(run.device, runs_test=False) is None:
             aids.append(partial(self._aided, ways[0] if ways and run.context.training else {}, is_paged=True))
         return aids

@@ -14,6 +14,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from oomguard.backoff import Backoff
+from oomguard.compiling import uses_cuda_graphs
 from oomguard.diagnostics.device import known_room, release
 from oomguard.diagnostics.diagnosis import Failure
 from oomguard.diagnostics.journal import PAGING, Journal, faster_than_offloading
@@ -33,7 +34,6 @@ from oomguard.engine.training import Training
 from oomguard.engine.updating import UpdateWatch
 from oomguard.errors import CannotRecover
 from oomguard.model_index import ModelIndex
-from oomguard.operators import uses_cuda_graphs
 from oomguard.options import REMEDIES, Options
 from oomguard.paging.card import cards, is_away
 from oomguard.paging.offloader import Offloader

@@ -15,10 +15,11 @@ from oomguard.engine.context import RunContext
 from oomguard.operators import Observer, watching
 from oomguard.options import Options
 from oomguard.split.calls import Span
-from oomguard.split.check import SINGLE_SAMPLE, HostMeter, activations_dropped, check_indices, describe_error
+from oomguard.split.check import describe_error
 from oomguard.split.comparison import Attempter
+from oomguard.split.findings import SINGLE_SAMPLE, Cut, Findings
 from oomguard.split.join import concatenate
-from oomguard.split.rules import Cut, Findings
+from oomguard.split.observers import HostMeter, activations_dropped, check_indices
 
 ROWS_ARE_ORDERED = (
     "its result depends on the order of the rows, so that a cut would separate rows that belong together "

@@ -12,7 +12,7 @@ from oomguard.diagnostics.recognise import figures, is_oom
 from oomguard.engine.batch_run import BatchRun
 from oomguard.engine.context import Again, Outcome
 from oomguard.engine.micro_batches import MicroBatches
-from oomguard.split.calls import LOGGED, OUTPUT, Call
+from oomguard.split.calls import LOGGED, OUTPUT, StepCall
 
 # Batches for which outputs are collected on the host, once that has made one fit.
 _OFFLOADED_BATCHES = 32
@@ -88,7 +88,7 @@ class Evaluation:
     def _parts(self) -> MicroBatches:
         return MicroBatches(self.run)
 
-    def _hold_output(self, call: Call) -> None:
+    def _hold_output(self, call: StepCall) -> None:
         if self.run.device.type == "cuda":
             held = [one for one in tensors(call.values[OUTPUT]) if one.is_cuda]
             if self._offloads:

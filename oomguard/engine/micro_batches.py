@@ -26,14 +26,14 @@ from oomguard.paging.host_tensors import host_copy
 from oomguard.patching import weakly
 from oomguard.snapshot.snapshot import Change
 from oomguard.snapshot.tensors import SMALL_BYTES
-from oomguard.split.calls import LOGGED, LOSS, OUTPUT, STATE, Branches, Call, Span, place_of
-from oomguard.split.check import ArgumentUse, FirstRowsOnly, check_indices
+from oomguard.split.calls import LOGGED, LOSS, OUTPUT, STATE, BranchTracer, Span, StepCall, place_of
 from oomguard.split.comparison import Weigh
 from oomguard.split.differences import sampled_values
 from oomguard.split.join import Joiner, Trust, are_equal, without_unjoined
-from oomguard.split.rules import Layout, Number, Rules, name_of
+from oomguard.split.observers import ArgumentUse, FirstRowsOnly, check_indices
+from oomguard.split.rules import NumberRule, OutputLayout, Rules, name_of
 from oomguard.split.trace import Trace
-from oomguard.split.weights import Weighted
+from oomguard.split.weights import WeightedTerms
 
 _NOTHING = nullcontext()
 _IGNORES_ITS_ARGUMENT = (
@@ -51,11 +51,13 @@ class MicroBatches:
         calls: Those of the present pass that are finished.
     """
 
-    def __init__(self, run: BatchRun, backward: Callable[[Call, Weighted], None] | None = None) -> None:
+    def __init__(
+        self, run: BatchRun, backward: Callable[[StepCall, WeightedTerms], None] | None = None
+    ) -> None:
         self._run, self._backward = run, backward
         # A cycle would keep the batch and its outputs alive until a garbage collection.
         self.checker = Checker(run, weakref.proxy(self), weakly(self.is_optional))
-        self.calls: list[Call] = []
+        self.calls: list[StepCall] = []
         self._code: frozenset[CodeType] = frozenset()
         self._has_branches = True
         self._in_turn: set[str] = set()
@@ -88,7 +90,7 @@ class MicroBatches:
         self.calls, self._in_turn = [], set()
         self._run.injection.was_mistaken = False
 
-    def forward(self, span: Span, traces: bool) -> Call:
+    def forward(self, span: Span, traces: bool) -> StepCall:
         """Call the step from the state before the batch. Its random numbers go on from the last call's."""
         run, is_first = self._run, not self.calls
         if self.calls and self.calls[-1].changes:
@@ -98,7 +100,7 @@ class MicroBatches:
         guards = self.checker.observers_for_first_call() if is_first else None
         return self._call(span, partial(run.call_on_rows, *span), traces or guards is not None, guards)
 
-    def finish(self, call: Call, is_last: bool) -> None:
+    def finish(self, call: StepCall, is_last: bool) -> None:
         """Call after the backward pass. If the step is known to change nothing, only the last call looks."""
         self._finish(call, looks=is_last or self.rules.has_state or self.trust != "rules")
         self.calls.append(call)
@@ -108,7 +110,7 @@ class MicroBatches:
             self._in_turn |= {name for name, change in call.changes.items() if change.place.pattern in wrong}
             self._in_turn |= {name for name, change in call.changes.items() if id(change.owner) in norms}
 
-    def require_check(self, first: Call) -> Again | None:
+    def require_check(self, first: StepCall) -> Again | None:
         """Call once the first micro-batch has run forward, so that a batch that cannot fit costs no check."""
         first.read()
         graph, findings = first.graph, self._run.profile.findings
@@ -120,7 +122,7 @@ class MicroBatches:
             return again
         return Again("its values need a trace") if self.needs_trace and not first.is_traced else None
 
-    def join(self, loss: float | None = None, others: Sequence[Call] = ()) -> Again | dict[str, Any]:
+    def join(self, loss: float | None = None, others: Sequence[StepCall] = ()) -> Again | dict[str, Any]:
         """Leave the state as the whole batch would have, and return the output and the logged values."""
         if again := self._require_branches():
             return again
@@ -175,7 +177,7 @@ class MicroBatches:
 
     # The check's `Subject`.
 
-    def call(self, span: Span, weigh: Weigh | None, data: Any = None, kept: Collection[str] = ()) -> Call:
+    def call(self, span: Span, weigh: Weigh | None, data: Any = None, kept: Collection[str] = ()) -> StepCall:
         run = self._run
         run.restore_state(kept)
         call_step = partial(
@@ -198,9 +200,11 @@ class MicroBatches:
         gradients.drop()
         return found or [[] for _ in gradients.parameters]
 
-    def layout(self, spans: Sequence[Span]) -> Layout:
+    def layout(self, spans: Sequence[Span]) -> OutputLayout:
         run = self._run
-        return Layout(dimensions_in(run.context.options.batch_dim), run.batch.joiner(spans), run.step.align)
+        return OutputLayout(
+            dimensions_in(run.context.options.batch_dim), run.batch.joiner(spans), run.step.align
+        )
 
     def _call(
         self,
@@ -209,9 +213,9 @@ class MicroBatches:
         traces: bool,
         guards: Sequence[Observer] | None,
         is_check: bool = False,
-    ) -> Call:
+    ) -> StepCall:
         """With `guards`, the rows may be unlike any that the step has been seen to take."""
-        run, trace, branches = self._run, Trace() if traces else None, Branches()
+        run, trace, branches = self._run, Trace() if traces else None, BranchTracer()
         is_first = not self.calls and not is_check
         may_branch = is_first or self._has_branches  # If that call has met no `if`, all run the same code.
 
@@ -227,7 +231,7 @@ class MicroBatches:
                     raise CannotRecover(_IGNORES_ITS_ARGUMENT) from None
 
         output = call_step(observed)
-        call = Call(span, partial(run.batch.cut, *span), trace, run.context.options.weighting)
+        call = StepCall(span, partial(run.batch.cut, *span), trace, run.context.options.weighting)
         call.branches = frozenset(branches.taken)
         if is_first:
             self._code, self._has_branches = frozenset(branches.functions), bool(branches.taken)
@@ -241,7 +245,7 @@ class MicroBatches:
         call.keep(LOGGED, run.step.logged())
         return call
 
-    def _finish(self, call: Call, looks: bool) -> None:
+    def _finish(self, call: StepCall, looks: bool) -> None:
         run = self._run
         if looks and not run.shares_state:
             changes = run.snapshot.changes().items()
@@ -284,7 +288,7 @@ class MicroBatches:
         joiner = self._joiner(loss)
         joiner.join()
         unknown = joiner.failures.keys() - self.rules.wrong.keys()
-        return not any(isinstance(self.rules.by_path.get(path), Number) for path in unknown)
+        return not any(isinstance(self.rules.by_path.get(path), NumberRule) for path in unknown)
 
     def _write(self, name: str, value: Any, failed: Collection[str]) -> None:
         last = self.calls[-1]

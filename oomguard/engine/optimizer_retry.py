@@ -27,12 +27,13 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from oomguard.compiling import uncompiled
 from oomguard.diagnostics.device import release
 from oomguard.diagnostics.host_limits import host_budget
 from oomguard.diagnostics.recognise import is_oom
 from oomguard.errors import CannotRecover
 from oomguard.model_index import gpus_in_use
-from oomguard.operators import Call, storages_in, tensors_in, uncompiled
+from oomguard.operators import Call, storages_in, tensors_in
 from oomguard.paging import scope
 from oomguard.paging.host_tensors import read_bytes, write_bytes
 from oomguard.paging.pager import Pager

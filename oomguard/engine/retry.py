@@ -28,7 +28,8 @@ from oomguard.log import logger
 from oomguard.remedies import Plan, RemedyFailed, remedy_class
 from oomguard.snapshot.side_effects import WeightsChanged
 from oomguard.snapshot.snapshot import Change, signals_held_back
-from oomguard.split.check import SINGLE_SAMPLE, activations_dropped
+from oomguard.split.findings import SINGLE_SAMPLE
+from oomguard.split.observers import activations_dropped
 from oomguard.tensors import counting_writes
 
 # The interface that `Training` and `Evaluation` share, and how a plan is run and committed through it.

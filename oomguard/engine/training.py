@@ -27,11 +27,11 @@ from oomguard.snapshot.gradients import (
     has_own_optimizer,
 )
 from oomguard.snapshot.side_effects import hooks_took_gradients
-from oomguard.split.calls import LOGGED, LOSS, OUTPUT, ROWS, Call, Span
-from oomguard.split.check import NeedsActivations, activations_dropped
-from oomguard.split.formula import MEAN, MayBeClamped, Total, Undetermined, Way, guess
-from oomguard.split.trace import with_graph_of, without_nan
-from oomguard.split.weights import Slopes, Weighted, loss_parts
+from oomguard.split.calls import LOGGED, LOSS, OUTPUT, ROWS, Span, StepCall
+from oomguard.split.formula import MEAN, MayBeClamped, Reduction, Total, Undetermined, guess
+from oomguard.split.graph import with_graph_of, without_nan
+from oomguard.split.observers import NeedsActivations, activations_dropped
+from oomguard.split.weights import LossDerivatives, WeightedTerms, loss_parts
 from oomguard.tensors import without_subclass
 
 # After a loss's shortcut has failed, its micro-batches are counted first for this many batches.
@@ -221,7 +221,7 @@ class Training:
         self.run.profile.batches_to_count = _COUNTED_BATCHES * for_a_while
         return Again("its micro-batches must be counted before they can be weighted")
 
-    def _slopes(self, counted: list[Call]) -> Slopes | Again | None:
+    def _slopes(self, counted: list[StepCall]) -> LossDerivatives | Again | None:
         """None if the step returns no loss. Calls whose count is in doubt are merged in `counted`."""
         parts, failures, slopes = self._parts, dict[Path, str](), None
         has_loss = {call.loss is not None for call in counted}
@@ -232,7 +232,7 @@ class Training:
                 if parts.trust == "rules" and not all(map(parts.rules.have_seen_loss_of, counted)):
                     raise Undetermined("is computed in a way that the compared rows did not show")
                 formula = parts.rules.loss or guess(loss_parts(counted))
-                slopes = Slopes(
+                slopes = LossDerivatives(
                     formula, counted, None if parts.trust == "guess" else parts.rules.tolerance.loss
                 )
             except Undetermined as reason:
@@ -243,10 +243,10 @@ class Training:
         if again := parts.resolve(failures):
             return again
         if failures:  # The split is known to differ, and goes ahead.
-            return Slopes(Total((Way(MEAN, ROWS),)), counted, None)
+            return LossDerivatives(Total((Reduction(MEAN, ROWS),)), counted, None)
         return slopes
 
-    def _merge(self, counted: list[Call], index: int) -> bool:
+    def _merge(self, counted: list[StepCall], index: int) -> bool:
         """Count these rows together with their neighbours, which shows a count that was clamped."""
         if self.run.context.ranks.in_lockstep:
             return False
@@ -261,7 +261,9 @@ class Training:
         counted[first : first + 2] = [merged]
         return True
 
-    def _train_on(self, call: Call, weighted: Weighted, whole_loss: float | None, is_last: bool) -> None:
+    def _train_on(
+        self, call: StepCall, weighted: WeightedTerms, whole_loss: float | None, is_last: bool
+    ) -> None:
         if whole_loss is not None and call.loss is not None and self._backward.with_whole_loss is not None:
             self._with_whole_loss(torch.full_like(call.tensor, whole_loss))
         self._backpropagate_call(call, weighted, self._backward.run)
@@ -274,7 +276,7 @@ class Training:
                 gradients.carry(self._move_to_host if self._offloads else None)
 
     def _backpropagate_call(
-        self, call: Call, weighted: Weighted, backward: Callable[[Tensor], object] = Tensor.backward
+        self, call: StepCall, weighted: WeightedTerms, backward: Callable[[Tensor], object] = Tensor.backward
     ) -> None:
         if call.loss is None:
             return
@@ -360,11 +362,11 @@ class Training:
         )
 
 
-def _whole_call(call: Call, weight: float) -> Weighted:
-    return Weighted([(call.loss, weight)] if call.loss is not None and call.loss.needs_grad else [])
+def _whole_call(call: StepCall, weight: float) -> WeightedTerms:
+    return WeightedTerms([(call.loss, weight)] if call.loss is not None and call.loss.needs_grad else [])
 
 
-def _weighted_loss(calls: Sequence[Call], weights: Sequence[float]) -> float:
+def _weighted_loss(calls: Sequence[StepCall], weights: Sequence[float]) -> float:
     calls[-1].read()
     return sum(
         weight * part.node.number for weight, part in zip(weights, loss_parts(calls), strict=True) if weight

@@ -15,12 +15,13 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, _pop_mode
 
 from oomguard import options
+from oomguard.compiling import uncompiled
 from oomguard.diagnostics.host_limits import host_budget
 from oomguard.diagnostics.neighbours import has_visible_card
 from oomguard.diagnostics.recognise import figures
 from oomguard.errors import OutOfRemedies, append_line
 from oomguard.log import logger
-from oomguard.operators import Call, OperatorMode, uncompiled, without_modes
+from oomguard.operators import Call, OperatorMode, without_modes
 from oomguard.paging.card import bytes_moved, cards, is_anything_away
 from oomguard.paging.pager import Pager
 from oomguard.paging.pool import address_of, lock

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.checkpoint import CheckpointError
 
-from oomguard.operators import Entry, compiled_within, uncompiled
+from oomguard.compiling import EagerBlock, compiled_within, uncompiled
 from oomguard.patching import patched, routed
 from oomguard.remedies.base import Plan, Remedy, RemedyScope
 from oomguard.remedies.blocks import Block, Span, find_blocks, layers_of, named_blocks
@@ -110,7 +110,7 @@ def _innermost(blocks: list[Block]) -> list[nn.Module]:
     return [module for module in whole if len(patchable.intersection(module.modules())) == 1]
 
 
-def _as_compiled(eager: Entry, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def _as_compiled(eager: EagerBlock, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """Keep compiled what a block compiles by itself. Eager FlexAttention would hold all its scores."""
     if is_in_torch_dispatch_mode():  # The guard is watching the operators, which compiling would hide.
         return forward(*args, **kwargs)

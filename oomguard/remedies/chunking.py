@@ -10,8 +10,8 @@ import torch
 from torch.utils.checkpoint import CheckpointError
 
 from oomguard.caveats import Caveat
+from oomguard.compiling import uncompiled
 from oomguard.errors import Restart
-from oomguard.operators import uncompiled
 from oomguard.remedies.base import Plan, Remedy, RemedyScope
 from oomguard.remedies.checkpointing import exempting
 from oomguard.remedies.encoders import ChunkedEncoders, Encoder, find_encoders

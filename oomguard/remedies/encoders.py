@@ -44,7 +44,7 @@ from oomguard.remedies.rows import (
     setting,
 )
 from oomguard.snapshot.gradients import ADDED_IN_HALF_PRECISION
-from oomguard.split.rules import repeats
+from oomguard.split.findings import repeats
 from oomguard.tensors import PLAIN_TENSORS, nodes_below
 
 # Adds up the chunks' gradients of half-precision weights in float32, as one kernel on all rows does.

@@ -26,8 +26,8 @@ from oomguard.remedies.blocks import Block
 from oomguard.tensors import (
     PLAIN_TENSORS,
     Placeholder,
+    function_name,
     is_dense,
-    name_of,
     names,
     users_of,
     version,
@@ -317,7 +317,7 @@ class LazyLogits(Placeholder):
             return self._use(function, args, kwargs)
 
     def _use(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        name = name_of(function)
+        name = function_name(function)
         found = [one for one in (*args, *kwargs.values()) if isinstance(one, LazyLogits)]
         if not self.has_outlived_step:
             if is_in_custom_function() and name == "clone":  # DDP's does this to the model's outputs.

@@ -11,8 +11,8 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 
+from oomguard.compiling import uncompiled
 from oomguard.diagnostics.host_limits import why_host_cannot_help
-from oomguard.operators import uncompiled
 from oomguard.paging.activations import SavedActivations, Transfers
 from oomguard.remedies.base import Plan, Remedy, RemedyFailed, RemedyScope
 

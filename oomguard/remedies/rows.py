@@ -23,13 +23,13 @@ from oomguard.remedies.blocks import Block
 from oomguard.remedies.recompute import BlockState
 from oomguard.snapshot.gradients import GradientHooks
 from oomguard.snapshot.rng import RandomState, handle_of
-from oomguard.split.calls import OUTPUT, Call, Span
-from oomguard.split.check import Check, check_indices, describe_error
-from oomguard.split.comparison import Task, Weigh
+from oomguard.split.calls import OUTPUT, Span, StepCall
+from oomguard.split.check import Check, describe_error
+from oomguard.split.comparison import CheckRequest, Weigh
 from oomguard.split.differences import sampled_values
-from oomguard.split.formula import SUM, Total, Way
-from oomguard.split.repeatable import CheckPrecision
-from oomguard.split.rules import Layout, Rules
+from oomguard.split.formula import SUM, Reduction, Total
+from oomguard.split.observers import CheckPrecision, check_indices
+from oomguard.split.rules import OutputLayout, Rules
 from oomguard.tensors import PLAIN_TENSORS, Placeholder, is_dense, version
 
 # Notices when a step relies on one output of an encoder being computed from another.
@@ -359,7 +359,7 @@ class EncoderSubject:
         random = self._random = RandomState([device, *model_index.devices()], list(filter(None, own)))
         rows, trains = self._arguments.rows, torch.is_grad_enabled()
         first = min(_ROWS_WITH_GRADIENTS, rows - 1)
-        task = Task(
+        task = CheckRequest(
             spans=[(0, first), (first, rows)],
             smallest=1,
             trains=trains,
@@ -368,7 +368,7 @@ class EncoderSubject:
             compares_all_rows=True,
             may_take_groups=False,
         )
-        check = Check(self, task, Rules(loss=Total((Way(SUM),)), loss_is_given=True), _attempt)
+        check = Check(self, task, Rules(loss=Total((Reduction(SUM),)), loss_is_given=True), _attempt)
         try:
             with unwatched():
                 finding = check.run()
@@ -384,7 +384,7 @@ class EncoderSubject:
             )
         self._require_same_effects()
 
-    def call(self, span: Span, weigh: Weigh | None, data: Any = None, kept: Collection[str] = ()) -> Call:
+    def call(self, span: Span, weigh: Weigh | None, data: Any = None, kept: Collection[str] = ()) -> StepCall:
         arguments, draws = self._arguments, self.effects.draws
         parts = [one[slice(*span)] if arguments.has_rows(one) else one for one in arguments.tensors]
         tensors = [
@@ -400,7 +400,7 @@ class EncoderSubject:
         self._calls.append(
             (result.rows, result.layout(), self.effects.draws - draws, frozenset(self.effects.numbers_read))
         )
-        call = Call(span, lambda: None, None)
+        call = StepCall(span, lambda: None, None)
         call.keep(OUTPUT, {field_name(path): _thinned(one) for path, one in result.by_row.items()})
         if weigh is not None:
             self._add_gradients(result, tensors, span)
@@ -411,8 +411,8 @@ class EncoderSubject:
         found, self._gradients = self._gradients, []
         return found or [[]]
 
-    def layout(self, spans: Sequence[Span]) -> Layout:
-        return Layout()
+    def layout(self, spans: Sequence[Span]) -> OutputLayout:
+        return OutputLayout()
 
     def _add_gradients(self, result: Result, tensors: Sequence[Tensor], span: Span) -> None:
         """Those of the parameters add up. Of an argument with rows, the sum over its rows is compared."""

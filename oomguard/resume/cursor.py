@@ -20,7 +20,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from oomguard.batches.copies import Watch, arrays_in
+from oomguard.batches.copies import ChangeDetector, arrays_in
 from oomguard.batches.tree import Branch, tree_of
 from oomguard.log import logger
 from oomguard.objects import PLAIN_TYPES, is_instance
@@ -172,7 +172,7 @@ class FetchedBatch:
 
     def __init__(self, batch: Any) -> None:
         self.batch, self._tree = batch, tree_of(batch)
-        self._watch = Watch(self._tree)
+        self._watch = ChangeDetector(self._tree)
 
     def fingerprint(self) -> str | None:
         """Return a digest, or None if the batch was changed in place or holds nothing readable."""

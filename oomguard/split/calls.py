@@ -1,4 +1,4 @@
-"""A `Call` holds all that can be seen of one call of the step: its loss, output, logs and changed state."""
+"""A `StepCall` records one call of the step: its loss, output, logs and changed state."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import copy
 import dis
 import math
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import islice
@@ -16,26 +16,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oomguard.batches import Batch, detached, tensors
-from oomguard.batches.tree import Branch, Path, build, element_count, leaves, tree_of
+from oomguard.batches import detached, tensors
+from oomguard.batches.tree import Path, build, element_count, leaves, tree_of
 from oomguard.compiling import never_compiled
 from oomguard.errors import CannotRecover
 from oomguard.objects import is_array, is_users
 from oomguard.snapshot.snapshot import Change
-from oomguard.split.trace import Factor, LossGraph, Node, Trace, is_real
-from oomguard.tensors import HostCopies, HostCopy, Scalars, is_plain
+from oomguard.split.graph import Factor, LossGraph
+from oomguard.split.trace import Node, Trace, is_real
+from oomguard.tensors import HostCopies, Scalars, is_plain
 
 # Record which way each `if` in the user's code goes during one call of the step.
 #
 # A check vouches only for the code that it has run. A step may mix its samples on some batches, change with
 # the epoch, or branch on a value of its whole batch, and nothing but its branches need show that.
 
-Turn = tuple[CodeType, int, int]  # The offsets of a conditional jump, and of what ran next.
+Jump = tuple[CodeType, int, int]  # The offsets of a conditional jump, and of what ran next.
 # Below these, the code is not the same in a check: it is compiled, or it is the guard's own.
 _OPAQUE = frozenset(("compile_wrapper", "__torch_dispatch__"))
 
 
-class Branches:
+class BranchTracer:
     """A context manager that traces this thread. It gives way to a debugger, and then records nothing.
 
     Attributes:
@@ -44,7 +45,7 @@ class Branches:
 
     def __init__(self) -> None:
         self.functions: set[CodeType] = set()
-        self.taken: set[Turn] = set()
+        self.taken: set[Jump] = set()
         self._is_paused = False
 
     def __enter__(self) -> None:
@@ -91,15 +92,15 @@ class Branches:
         self._is_paused = event != "return"
 
 
-def in_any(calls: Iterable[frozenset[Turn]]) -> frozenset[Turn]:
+def in_any(calls: Iterable[frozenset[Jump]]) -> frozenset[Jump]:
     return frozenset().union(*calls)
 
 
-def in_only_some(calls: Sequence[frozenset[Turn]]) -> frozenset[Turn]:
+def in_only_some(calls: Sequence[frozenset[Jump]]) -> frozenset[Jump]:
     return in_any(calls).difference(frozenset.intersection(*calls))
 
 
-def place_of(branch: Turn) -> str:
+def place_of(branch: Jump) -> str:
     code, offset, _ = branch
     line = next(line for start, stop, line in code.co_lines() if start <= offset < stop)
     return f"{code.co_filename}:{line}"
@@ -118,73 +119,15 @@ def _jumps_in(code: CodeType) -> frozenset[int]:
 
 IGNORED_LABEL = -100
 _MAX_FIELDS = 8
-_SAMPLED_POSITIONS = 64
 
 
 def label_counts(batch: Any) -> list[Tensor]:
     """Count the labels that are not ignored in each int64 field, with and without each row's first."""
-    kept = [field != IGNORED_LABEL for field in _fields(batch) if field.dtype is torch.int64]
+    kept = [field != IGNORED_LABEL for field in first_fields(batch) if field.dtype is torch.int64]
     return [labels.sum() for field in kept for labels in (field, field[..., 1:] if field.ndim > 1 else field)]
 
 
-class Shapes:
-    """The kind of shape that a batch has. Build it before a forward pass, so that the two share one wait.
-
-    Without uneven padding, a mean over tokens looks like a mean over rows. Without samples of different
-    shapes, a step that pads to its largest looks like one that does not. `padded` has the index and the
-    padding value of each field that earlier batches have shown to be padded unevenly.
-    """
-
-    def __init__(self, batch: Batch, padded: frozenset[tuple[int, int]]) -> None:
-        self._batch, self._padded, self._answers = batch, padded, {}
-        for index, field in enumerate(_fields(batch.tensors())):
-            markers = [IGNORED_LABEL] * (field.dtype is torch.int64) + [0] * (field.ndim == 2)
-            markers = [marker for marker in markers if (index, marker) not in padded]
-            thinned = _thinned(field) if markers else field
-            for marker in markers:
-                marks = thinned == marker
-                self._answers[index, marker] = HostCopy((marks != marks[0]).any())
-        self._ragged = dict(_ragged_fields(tree_of(batch.whole()), batch.rows))
-        self.form: Hashable = frozenset(self._ragged), bool(batch.loads())  # What shows without a wait.
-
-    def padded(self) -> frozenset[tuple[int, int]]:
-        return self._padded | {key for key, answer in self._answers.items() if answer.item()}
-
-    def kind(self) -> Hashable:
-        return self.padded(), self.form
-
-    def most_different_rows(self) -> tuple[int, int] | None:
-        """The smaller and the larger of the two neighbouring samples that differ most. None if none do."""
-        fields = [*self._ragged.values(), *filter(None, [self._batch.loads()])]
-        if not fields:
-            return None
-        sizes = max(fields, key=lambda sizes: max(sizes) - min(sizes))
-        first = max(range(len(sizes) - 1), key=lambda row: abs(sizes[row] - sizes[row + 1]))
-        return (first, first + 1) if sizes[first] <= sizes[first + 1] else (first + 1, first)
-
-
-def _ragged_fields(tree: Any, rows: int | None, path: Path = ()) -> Iterator[tuple[Path, list[int]]]:
-    """The elements of each sample, for each field of a list of samples in which their shapes differ."""
-    if not isinstance(tree, Branch) or tree.plain:
-        return
-    if not tree.is_sequence or len(tree.children) != rows:
-        for key, child in zip(tree.keys, tree.children, strict=True):
-            yield from _ragged_fields(child, rows, (*path, key))
-        return
-    samples = [{inner: one for inner, one in leaves(child) if is_array(one)} for child in tree.children]
-    for inner in samples[0]:
-        if all(inner in one for one in samples) and len({one[inner].shape for one in samples}) > 1:
-            yield (*path, *inner), [element_count(one[inner]) for one in samples]
-
-
-def _thinned(field: Tensor) -> Tensor:
-    """A view of a few positions in each row, the last among them. This runs when memory is short."""
-    count = round(_SAMPLED_POSITIONS ** (1 / max(field.ndim - 1, 1)))
-    steps = [(size, -(-size // count)) for size in field.shape[1:]]
-    return field[(slice(None), *(slice((size - 1) % step, None, step) for size, step in steps))]
-
-
-def _fields(batch: Any) -> list[Tensor]:
+def first_fields(batch: Any) -> list[Tensor]:
     return [one for one in tensors(batch) if is_plain(one) and one.ndim and one.numel()][:_MAX_FIELDS]
 
 
@@ -197,7 +140,7 @@ ROWS, GIVEN = "rows", "given"
 _MAX_NUMBERS = 1024  # In one value. Further ones get no formula.
 
 
-class Call:
+class StepCall:
     """One call of the step on the rows of `span`, which `data` returns. `given` is the `weighting` option.
 
     Attributes:
@@ -208,7 +151,7 @@ class Call:
 
     loss: Node | None = None
     graph: LossGraph | None = None
-    branches: frozenset[Turn] = frozenset()
+    branches: frozenset[Jump] = frozenset()
     follows_its_data = False  # See `Trace`. Other rows may then show what these have not.
 
     def __init__(

@@ -5,225 +5,29 @@ Training steps, evaluation steps and the encoders that are chunked are each a `S
 
 from __future__ import annotations
 
-import functools
 import math
-import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
-
-from oomguard.diagnostics.host_limits import host_room
 from oomguard.diagnostics.recognise import is_oom
-from oomguard.model_index import ModelIndex
-from oomguard.operators import Run, arguments_of, name_of
 from oomguard.split.calls import Span, union
-from oomguard.split.comparison import Aid, Attempter, Comparator, Comparison, Order, Subject, Task
-from oomguard.split.formula import PER_ROW, SAME, totals_in
-from oomguard.split.repeatable import QUANTILES
-from oomguard.split.rules import AGREES, ON_ANOTHER_RANK, Finding, Number, Rules
-from oomguard.tensors import PLAIN_TENSORS, is_dense
-
-# BatchNorm in training mode is known to couple the samples, so it spares a step the check.
-
-# From the error that BatchNorm raises on a micro-batch of one.
-SINGLE_SAMPLE = "Expected more than 1 value per channel"
-
-
-class BatchNormWatch:
-    """Tells which BatchNorm layers have run since it was built. Each counts its calls, even when compiled."""
-
-    def __init__(self, norms: Sequence[nn.Module]) -> None:
-        self._before = {norm: _mark(norm) for norm in norms}
-
-    def have_run(self) -> list[nn.Module]:
-        return [norm for norm, before in self._before.items() if _mark(norm) != before]
-
-
-def describe_batch_norm(norm: nn.Module, model_index: ModelIndex) -> str:
-    way_out = "Put it in eval mode, or use GroupNorm or LayerNorm."
-    if norm.momentum is None:  # Weight averaging's last pass, whose whole purpose is those statistics.
-        way_out = "Collect its statistics on a device with room for the whole batch."
-    return (
-        f"BatchNorm (the {type(norm).__name__} layer {model_index.path_of(norm)!r}) is in training mode, "
-        f"and takes its statistics from each micro-batch instead of the whole batch. {way_out}"
-    )
-
-
-def counts_its_calls(norm: nn.Module) -> bool:
-    counter = norm._buffers.get("num_batches_tracked")
-    is_counting = norm.training and bool(norm.track_running_stats)
-    return is_counting and counter is not None and not counter.is_inference()
-
-
-def _mark(norm: nn.Module) -> tuple[int, int]:
-    counter = norm._buffers["num_batches_tracked"]
-    assert counter is not None
-    return id(counter), counter._version
-
-
-# Observers of a step's operators, for calls on rows that no check has vouched for yet.
-
-# An estimate of host memory misses what operators use inside, and what grows faster than the number of rows.
-_SAFETY_FACTOR = 2
-_ALONG_A_DIMENSION = (
-    "index_select",
-    "index_add",
-    "index_copy",
-    "index_fill",
-    "index_reduce",
-    "gather",
-    "scatter",
+from oomguard.split.comparison import (
+    Attempter,
+    CheckRequest,
+    Comparator,
+    Comparison,
+    MemorySaver,
+    Order,
+    Subject,
 )
-_BY_SEVERAL = ("index", "index_put", "index_put_impl", "unsafe_index", "unsafe_index_put")
-
-
-def check_indices(run: Run, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Raise an `IndexError` as a CPU does. On a GPU, an index out of range would end the whole process.
-
-    Some rows may be all that a step can index into, as with a graph's nodes and its edges.
-    """
-    if _takes_indices(op):
-        for indices, size, ignored in _indices_of(name_of(op), arguments_of(op, args, kwargs)):
-            if (
-                not indices.is_cpu
-                and indices.numel()
-                and type(indices) in PLAIN_TENSORS
-                and not indices.is_meta
-            ):
-                indices = indices if ignored is None else indices.masked_fill(indices == ignored, 0)
-                lowest, highest = torch.stack(torch.aminmax(indices)).tolist()
-                may_be_negative = name_of(op) in (*_BY_SEVERAL, "take", "put", "index_fill")
-                if highest >= size or lowest < -size * may_be_negative:
-                    index = highest if highest >= size else lowest
-                    raise IndexError(f"index {index} is out of bounds for a dimension of size {size}")
-    return run(op, args, kwargs)
-
-
-@functools.cache
-def _takes_indices(op: Any) -> bool:
-    name = name_of(op)
-    is_lookup = name.startswith(("embedding", "nll_loss", *_ALONG_A_DIMENSION))
-    return (is_lookup or name in (*_BY_SEVERAL, "take", "put")) and "backward" not in name
-
-
-def _indices_of(name: str, given: dict[str, Any]) -> Iterator[tuple[Tensor, int, int | None]]:
-    """Each tensor of indices, the size of what it indexes, and the index that is skipped."""
-    if name in _BY_SEVERAL:
-        dim = 0
-        for indices in given["indices"]:
-            is_mask = indices is not None and indices.dtype in (torch.bool, torch.uint8)
-            if indices is not None and not is_mask and not given["self"].is_cpu:
-                yield indices.to(given["self"].device), given["self"].shape[dim], None
-            dim += indices.ndim if is_mask else 1
-    elif name.startswith("nll_loss"):
-        yield given["target"], given["self"].shape[min(1, given["self"].ndim - 1)], given["ignore_index"]
-    elif name.startswith("embedding"):
-        yield given["indices"], len(given["weight" if "weight" in given else "self"]), None
-    elif name in ("take", "put"):
-        yield given["index"], given["self"].numel(), None
-    elif isinstance(given.get("dim"), int) and given["self"].ndim:
-        yield given["index"], given["self"].shape[given["dim"]], None
-
-
-class FirstRowsOnly(TorchFunctionMode):
-    """Makes `x[:k]` take one row where k lies between the rows of this call and those of the whole batch.
-
-    Such a slice would take all of these rows, and so hide that it leaves some of the batch's out.
-    """
-
-    def __init__(self, rows: int, batch_rows: int) -> None:
-        super().__init__()
-        self._rows, self._batch_rows = rows, batch_rows
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.__getitem__ and args[0].shape[:1] == (self._rows,):
-            first, *others = args[1] if type(args[1]) is tuple and args[1] else [args[1]]
-            is_head = isinstance(first, slice) and not first.start and type(first.stop) is int
-            if is_head and self._rows < first.stop < self._batch_rows:
-                return func(args[0], (slice(1), *others))
-        return func(*args, **(kwargs or {}))
-
-
-class ArgumentUse:
-    """Notices a step that works on the loop's whole batch, and not on the micro-batch that it was given."""
-
-    def __init__(self, given: Sequence[Tensor], whole: Sequence[Tensor]) -> None:
-        self._given = set(map(id, given))
-        self._whole = set(map(id, whole)) - self._given
-        self._uses_given = self._uses_whole = False
-
-    @property
-    def is_ignored(self) -> bool:
-        return self._uses_whole and not self._uses_given
-
-    def __call__(self, run: Run, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not self._uses_given:
-            used = set(map(id, tree_leaves((args, kwargs))))
-            self._uses_given = not used.isdisjoint(self._given)
-            self._uses_whole |= not used.isdisjoint(self._whole)
-        return run(op, args, kwargs)
-
-
-class HostMeter:
-    """Measures the CPU tensors that operators return, since a host that runs out kills the process."""
-
-    def __init__(self) -> None:
-        self.peak = self._total = self._alive = 0
-
-    def has_room(self, limit: int | str | None, peaks: float, totals: float = 0) -> bool:
-        """A pass without activations needs the peak of the bytes, and one with them at most the total."""
-        needed = _SAFETY_FACTOR * (peaks * self.peak + totals * self._total)
-        return not needed or needed <= host_room(limit if isinstance(limit, int) else None)
-
-    def __call__(self, run: Run, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        result = run(op, args, kwargs)
-        for tensor in () if _returns_a_view(op) else result if isinstance(result, tuple | list) else [result]:
-            if type(tensor) in PLAIN_TENSORS and tensor.is_cpu and is_dense(tensor):
-                storage = tensor.untyped_storage()
-                self._total += (size := storage.nbytes())
-                self._alive += size
-                self.peak = max(self.peak, self._alive)
-                weakref.finalize(storage, self._remove, size)
-        return result
-
-    def _remove(self, size: int) -> None:
-        self._alive -= size
-
-
-@functools.cache
-def _returns_a_view(op: Any) -> bool:
-    return any(one.alias_info for one in op._schema.returns)
-
-
-class NeedsActivations(Exception):
-    """The step ran backward on dropped activations. Its own class keeps this apart from the step's errors."""
-
-
-@contextmanager
-def activations_dropped() -> Iterator[None]:
-    """Let a forward pass build its graph, which shows the loss's denominators, but save no large tensor."""
-
-    def pack(tensor: Tensor) -> Tensor | None:
-        # Counts and targets stay, since the denominators are read from them.
-        is_kept = tensor.numel() <= 1 or not (tensor.is_floating_point() and tensor.ndim > 1)
-        return tensor.detach() if is_kept else None
-
-    def unpack(kept: Tensor | None) -> Tensor:
-        if kept is None and torch._C._current_graph_task_id() != -1:
-            raise NeedsActivations("the step computes gradients itself, which needs its activations")
-        return torch.empty(0, device="cpu") if kept is None else kept
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-        yield
-
+from oomguard.split.findings import AGREES, ON_ANOTHER_RANK, Finding
+from oomguard.split.formula import PER_ROW, SAME, totals_in
+from oomguard.split.observers import QUANTILES, activations_dropped
+from oomguard.split.rules import NumberRule, Rules
 
 # Where in the batch each set of rows is taken, while those so far may have agreed by chance.
 _SPREAD = (0.5, 0.125, 0.875, 0.0, 0.75, 0.25, 1.0, 0.5625)
@@ -237,7 +41,7 @@ class _Try(NamedTuple):
     """One way to compare: on so many rows, or on two real micro-batches for None, and with what help."""
 
     rows: int | None
-    aid: Aid = nullcontext
+    aid: MemorySaver = nullcontext
     is_even: bool = False
 
 
@@ -254,7 +58,7 @@ class Check:
         error: The last error of a try.
     """
 
-    def __init__(self, subject: Subject, task: Task, rules: Rules, attempt: Attempter) -> None:
+    def __init__(self, subject: Subject, task: CheckRequest, rules: Rules, attempt: Attempter) -> None:
         self._subject, self._task, self._rules, self._attempt = subject, task, rules, attempt
         self._any, self._rows = task.on_any_rank, task.spans[-1][1]
         self._size = task.least(task.spans[0][1])
@@ -419,7 +223,7 @@ class Check:
 
     def _may_fit_by_chance(self) -> bool:
         """Whether some number has no formula, so that only these few rows vouch for its rule."""
-        numbers = (rule.formula for rule in self._rules.by_path.values() if isinstance(rule, Number))
+        numbers = (rule.formula for rule in self._rules.by_path.values() if isinstance(rule, NumberRule))
         leaves = (leaf for one in (*numbers, self._rules.loss) if one is not None for leaf in totals_in(one))
         return any(not leaf.is_certain and leaf.ways[0].name not in (SAME, PER_ROW) for leaf in leaves)
 
@@ -442,7 +246,7 @@ class Check:
 
     # Phase 3.
 
-    def _test_order(self, result: Comparison, aid: Aid, was_real_cut: bool) -> Finding:
+    def _test_order(self, result: Comparison, aid: MemorySaver, was_real_cut: bool) -> Finding:
         """The comparison's finding, unless shuffling the rows shows that the real cut may be sound."""
         order = self._order_in(result, aid)
         # If the loss depends on the order, and yet adds up over the real cut, that cut keeps the order.
@@ -453,7 +257,7 @@ class Check:
             return Finding("not run", _FINER_THAN_THE_CUT, for_any_cut=False)
         return result.finding
 
-    def _order_in(self, result: Comparison, aid: Aid) -> Order:
+    def _order_in(self, result: Comparison, aid: MemorySaver) -> Order:
         task, span = self._task, union(result.spans) if result.spans else self._task.spans[0]
 
         def run_shuffled() -> Order:
@@ -468,7 +272,11 @@ class Check:
     # One comparison.
 
     def _compare(
-        self, spans: Sequence[Span], gradients: bool, aid: Aid = nullcontext, quantile: float = QUANTILES[0]
+        self,
+        spans: Sequence[Span],
+        gradients: bool,
+        aid: MemorySaver = nullcontext,
+        quantile: float = QUANTILES[0],
     ) -> Comparison:
         """If any rank finds "differs" or "unclear", all do. The rules learn only from rows that agree."""
         task, rules, is_first = self._task, self._rules.copy(), not self._has_agreed

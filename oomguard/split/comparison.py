@@ -12,24 +12,25 @@ import torch
 
 from oomguard.batches.tree import Path
 from oomguard.snapshot.rng import RandomState
-from oomguard.split.calls import LOSS, STATE, Call, Span, in_any, in_only_some, union
+from oomguard.split.calls import LOSS, STATE, Span, StepCall, in_any, in_only_some, union
 from oomguard.split.differences import HALF, Values, gradient_distances, percent
+from oomguard.split.findings import AGREES, Finding
 from oomguard.split.formula import Undetermined, reductions, totals_in
-from oomguard.split.learn import Comparer
-from oomguard.split.repeatable import CheckPrecision, Repeatable
-from oomguard.split.rules import AGREES, Concatenated, Finding, Layout, Number, Rules, name_of
-from oomguard.split.trace import ranked_lengths
-from oomguard.split.weights import Slopes, Weighted, loss_parts, shortcut_for
+from oomguard.split.graph import ranked_lengths
+from oomguard.split.learn import RuleLearner
+from oomguard.split.observers import CheckPrecision, Repeatable
+from oomguard.split.rules import Concatenated, NumberRule, OutputLayout, Rules, name_of
+from oomguard.split.weights import LossDerivatives, WeightedTerms, loss_parts, shortcut_for
 
 # What a check needs from whoever asks for it.
 
 T = TypeVar("T")
 
 
-Aid = Callable[[], AbstractContextManager[object]]
+MemorySaver = Callable[[], AbstractContextManager[object]]
 
 
-Weigh = Callable[[Call], Weighted]
+Weigh = Callable[[StepCall], WeightedTerms]
 
 
 class Attempter(Protocol):
@@ -41,7 +42,7 @@ class Attempter(Protocol):
 class Subject(Protocol):
     """Something that is to be run in parts."""
 
-    def call(self, span: Span, weigh: Weigh | None, data: Any = None, kept: Collection[str] = ()) -> Call:
+    def call(self, span: Span, weigh: Weigh | None, data: Any = None, kept: Collection[str] = ()) -> StepCall:
         """Restore the state but for the `kept` names, and run these rows, or `data` in their place.
 
         It traces the call, and runs its backward pass if `weigh` is given.
@@ -50,11 +51,11 @@ class Subject(Protocol):
     def take_gradients(self) -> list[list[float]]:
         """Return a few values of each gradient, and drop the gradients."""
 
-    def layout(self, spans: Sequence[Span]) -> Layout: ...
+    def layout(self, spans: Sequence[Span]) -> OutputLayout: ...
 
 
 @dataclass
-class Task:
+class CheckRequest:
     """What a check is asked to examine, and the means that it has.
 
     Attributes:
@@ -84,7 +85,7 @@ class Task:
     only_learns: bool = False
     may_take_groups: bool = True
     odd_rows: tuple[int, int] | None = None
-    aids: Sequence[Aid] = ()
+    aids: Sequence[MemorySaver] = ()
     is_optional: Callable[[Path], bool] = lambda path: False
     has_room: Callable[[float, float], bool] = lambda peaks, totals: True
     shuffles: Callable[[Span], Iterator[Any]] | None = None
@@ -150,7 +151,9 @@ class Comparator:
     `is_first` says that no comparison of this check has agreed so far, so that earlier rules may be outdated.
     """
 
-    def __init__(self, subject: Subject, task: Task, rules: Rules, mode: Repeatable, is_first: bool) -> None:
+    def __init__(
+        self, subject: Subject, task: CheckRequest, rules: Rules, mode: Repeatable, is_first: bool
+    ) -> None:
         self._subject, self._task, self._rules, self._mode = subject, task, rules, mode
         self._any, self._is_first = task.on_any_rank, is_first
 
@@ -203,7 +206,7 @@ class Comparator:
             return Order()
         gaps = [self._gaps(first, [one.call], one.gradients, learns=False) for one in others]
         # Returned arrays follow their rows, so only the single numbers say anything.
-        numbers = {(LOSS,), *(path for path, rule in rules.by_path.items() if isinstance(rule, Number))}
+        numbers = {(LOSS,), *(path for path, rule in rules.by_path.items() if isinstance(rule, NumberRule))}
         limit = 100 * self._mode.tolerance.loss
         changed = [{path for (path, _), gap in one.items() if gap > limit} for one in gaps]
         numbers_follow = all(one & numbers for one in changed)
@@ -218,9 +221,9 @@ class Comparator:
         self._mode.permuted.clear()
         ranked: set[int] = set()
 
-        def weigh(call: Call) -> Weighted:
+        def weigh(call: StepCall) -> WeightedTerms:
             ranked.update(ranked_lengths(call.tensor) if call.loss is not None else ())
-            return Weighted(
+            return WeightedTerms(
                 [(call.loss, _loss_scale(self._mode))] if call.loss and call.loss.needs_grad else []
             )
 
@@ -230,15 +233,15 @@ class Comparator:
             call, sampled, self._task.random().now(), call.rows in self._mode.permuted, call.rows in ranked
         )
 
-    def _apart(self, whole: _Together, spans: Sequence[Span], slopes: Slopes | None) -> _Apart:
+    def _apart(self, whole: _Together, spans: Sequence[Span], slopes: LossDerivatives | None) -> _Apart:
         apart = _Apart()
         trains = bool(whole.gradients) and not self._any(slopes is None)
 
-        def weigh(call: Call) -> Weighted:
+        def weigh(call: StepCall) -> WeightedTerms:
             assert slopes is not None
             apart.rank_their_rows.append(call.loss is not None and call.rows in ranked_lengths(call.tensor))
             apart.weights.append(_weigh(slopes, call))
-            return Weighted(
+            return WeightedTerms(
                 [(node, weight * _loss_scale(self._mode)) for node, weight in apart.weights[-1].terms]
             )
 
@@ -251,21 +254,21 @@ class Comparator:
         apart.gradients = self._subject.take_gradients() if trains else []
         return apart
 
-    def _slopes(self, whole: Call) -> Slopes | None:
+    def _slopes(self, whole: StepCall) -> LossDerivatives | None:
         try:
-            return None if self._rules.loss is None else Slopes(self._rules.loss, [whole], None)
+            return None if self._rules.loss is None else LossDerivatives(self._rules.loss, [whole], None)
         except Undetermined:
             return None
 
     def _gaps(
-        self, whole: _Together, calls: Sequence[Call], gradients: Sequence[Values], learns: bool
+        self, whole: _Together, calls: Sequence[StepCall], gradients: Sequence[Values], learns: bool
     ) -> Gaps:
         layout = self._subject.layout([call.span for call in calls])
         relearns = self._is_first and not self._task.is_repeat
-        comparer = Comparer(self._rules, whole.call, calls, layout, learns, relearns)
+        comparer = RuleLearner(self._rules, whole.call, calls, layout, learns, relearns)
         return comparer.compare() | (_gradient_gaps(whole.gradients, gradients) if gradients else {})
 
-    def _terms_with_values(self, call: Call) -> set[int]:
+    def _terms_with_values(self, call: StepCall) -> set[int]:
         if self._rules.loss is None:
             return set()
         try:
@@ -356,7 +359,7 @@ class Comparator:
 class _Together(NamedTuple):
     """One call on all the rows of a comparison. `random` has the RNG states after it."""
 
-    call: Call
+    call: StepCall
     gradients: list[list[float]]
     random: RandomState
     shuffles_its_rows: bool
@@ -367,23 +370,23 @@ class _Together(NamedTuple):
 class _Apart:
     """The calls on the pieces of a comparison, with the same facts about each."""
 
-    calls: list[Call] = field(default_factory=list)
+    calls: list[StepCall] = field(default_factory=list)
     gradients: list[list[float]] = field(default_factory=list)
-    weights: list[Weighted] = field(default_factory=list)
+    weights: list[WeightedTerms] = field(default_factory=list)
     random: list[RandomState] = field(default_factory=list)
     shuffle_their_rows: list[bool] = field(default_factory=list)
     rank_their_rows: list[bool] = field(default_factory=list)
 
-    def were_weighted_by(self, slopes: Slopes) -> bool:
+    def were_weighted_by(self, slopes: LossDerivatives) -> bool:
         right = (_weigh(slopes, call) for call in self.calls)
-        return bool(self.weights) and all(map(Weighted.is_close_to, self.weights, right))
+        return bool(self.weights) and all(map(WeightedTerms.is_close_to, self.weights, right))
 
 
-def _weigh(slopes: Slopes, call: Call) -> Weighted:
+def _weigh(slopes: LossDerivatives, call: StepCall) -> WeightedTerms:
     try:
         return slopes.weigh(call)
     except Undetermined:
-        return Weighted([])
+        return WeightedTerms([])
 
 
 def _loss_scale(mode: Repeatable) -> float:

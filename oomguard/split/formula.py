@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from oomguard.diagnostics.recognise import is_oom
-from oomguard.split.calls import ROWS, Call
+from oomguard.split.calls import ROWS, StepCall
 from oomguard.split.trace import Node
 
 OWN = "own"  # The count of a mean whose operator shows it.
@@ -33,25 +33,25 @@ class Undetermined(Exception):
 class MayBeClamped(Undetermined):
     """A divisor of 1 from Python may stand for a count of 0, as in `max(1, count)`."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: StepCall) -> None:
         super().__init__("is divided by a count that may have been clamped to 1")
         self.call = call
 
 
-class Way(NamedTuple):
+class Reduction(NamedTuple):
     name: str
     count_key: Hashable = None
 
 
-class Part(NamedTuple):
+class CallValue(NamedTuple):
     """One call's value of a number. `before` is the value that the step found there, if it is a state."""
 
     node: Node
-    call: Call
+    call: StepCall
     before: Tensor | None = None
 
-    def operand(self, index: int) -> Part:
-        return Part(self.node.operands[index], self.call)
+    def operand(self, index: int) -> CallValue:
+        return CallValue(self.node.operands[index], self.call)
 
     def count_by(self, key: Hashable) -> float:
         if key != OWN:
@@ -69,7 +69,7 @@ class Total:
         is_silent: It has been 0 or NaN so far, which shows nothing.
     """
 
-    ways: tuple[Way, ...]
+    ways: tuple[Reduction, ...]
     is_certain: bool = False
     is_silent: bool = False
 
@@ -88,7 +88,7 @@ Formula = Total | Operation
 # Applying a formula.
 
 
-def reductions(formula: Formula, parts: Sequence[Part]) -> Iterator[tuple[Total, Sequence[Part]]]:
+def reductions(formula: Formula, parts: Sequence[CallValue]) -> Iterator[tuple[Total, Sequence[CallValue]]]:
     """Each leaf of the formula, with the parts that have it."""
     if isinstance(formula, Total):
         yield formula, parts
@@ -105,7 +105,7 @@ def totals_in(formula: Formula) -> list[Total]:
     )
 
 
-def evaluate(formula: Formula, parts: Sequence[Part], totals: dict[Total, Tensor]) -> Tensor:
+def evaluate(formula: Formula, parts: Sequence[CallValue], totals: dict[Total, Tensor]) -> Tensor:
     if isinstance(formula, Total):
         return totals[formula]
     if not (alike := _alike(formula.op, parts)):
@@ -116,7 +116,7 @@ def evaluate(formula: Formula, parts: Sequence[Part], totals: dict[Total, Tensor
     )
 
 
-def totals_of(formula: Formula, parts: Sequence[Part], tolerance: float | None) -> dict[Total, Tensor]:
+def totals_of(formula: Formula, parts: Sequence[CallValue], tolerance: float | None) -> dict[Total, Tensor]:
     """With a `tolerance` of None it takes the likeliest way, and else insists that all ways agree."""
     found = dict(reductions(formula, parts))
     awake = [
@@ -129,7 +129,7 @@ def totals_of(formula: Formula, parts: Sequence[Part], tolerance: float | None) 
     return {total: _total(total, own, tolerance) for total, own in found.items()}
 
 
-def share_of(total: Total, part: Part, everyone: Sequence[Part]) -> float:
+def share_of(total: Total, part: CallValue, everyone: Sequence[CallValue]) -> float:
     """The derivative of the total by one part's value. `everyone` may be another cut of the same rows."""
     name, key = total.ways[0]
     if name in (SUM, COUNT, PER_ROW, SUM_OF_CHANGES):
@@ -140,7 +140,7 @@ def share_of(total: Total, part: Part, everyone: Sequence[Part]) -> float:
     return part.call.rows / sum(one.call.rows for one in everyone)
 
 
-def _alike(op: str, parts: Sequence[Part]) -> list[Part]:
+def _alike(op: str, parts: Sequence[CallValue]) -> list[CallValue]:
     """The parts that apply this operator. One without targets may have returned early, and is left out."""
     alike = [part for part in parts if part.node.op == op]
     is_ragged = len({part.node.signature for part in alike}) > 1
@@ -149,17 +149,17 @@ def _alike(op: str, parts: Sequence[Part]) -> list[Part]:
     return alike
 
 
-def _total(total: Total, parts: Sequence[Part], tolerance: float | None) -> Tensor:
+def _total(total: Total, parts: Sequence[CallValue], tolerance: float | None) -> Tensor:
     if len({part.node.shape for part in parts}) > 1:
         raise Undetermined("has another shape in each micro-batch")
     if len(parts) == 1:
         return parts[0].node.value
     if tolerance is None:
-        found = (_combined(way, parts) for way in (*total.ways, Way(MEAN, ROWS)))
+        found = (_combined(way, parts) for way in (*total.ways, Reduction(MEAN, ROWS)))
         return next(value for value in found if value is not None)
-    is_constant = total.ways[0].name == SAME and _combined(Way(SAME), parts) is not None
-    if Way(COUNT) in total.ways and not is_constant:
-        is_explained = Way(PER_ROW) in total.ways and _combined(Way(PER_ROW), parts) is not None
+    is_constant = total.ways[0].name == SAME and _combined(Reduction(SAME), parts) is not None
+    if Reduction(COUNT) in total.ways and not is_constant:
+        is_explained = Reduction(PER_ROW) in total.ways and _combined(Reduction(PER_ROW), parts) is not None
         if not is_explained and (doubtful := next(filter(_may_be_clamped, parts), None)) is not None:
             raise MayBeClamped(doubtful.call)
     ways = [way for way in total.ways if way.name != COUNT or not is_constant]
@@ -173,7 +173,7 @@ def _total(total: Total, parts: Sequence[Part], tolerance: float | None) -> Tens
     return values[0]
 
 
-def _combined(way: Way, parts: Sequence[Part]) -> Tensor | None:
+def _combined(way: Reduction, parts: Sequence[CallValue]) -> Tensor | None:
     """None if this way does not apply to these values."""
     values, before = [part.node.value for part in parts], parts[0].before
     if way.name == SAME:
@@ -197,7 +197,7 @@ def _combined(way: Way, parts: Sequence[Part]) -> Tensor | None:
     return _sum(values)
 
 
-def _may_be_clamped(part: Part) -> bool:
+def _may_be_clamped(part: CallValue) -> bool:
     return part.node.kind == "divisor" and part.node.number == 1
 
 
@@ -213,7 +213,7 @@ def _are_equal(one: Tensor, other: Tensor) -> bool:
 
 
 def fit(
-    whole: Part, parts: Sequence[Part], earlier: Formula | None, tolerance: float
+    whole: CallValue, parts: Sequence[CallValue], earlier: Formula | None, tolerance: float
 ) -> tuple[Formula, float]:
     """The formula by which the parts give the whole, and its largest error. `earlier` narrows the choice."""
     if not whole.node.op:
@@ -245,7 +245,7 @@ def fit(
     return Operation(whole.node.op, tuple(operands)), error
 
 
-def errors_of(formula: Formula, whole: Part, parts: Sequence[Part]) -> list[float]:
+def errors_of(formula: Formula, whole: CallValue, parts: Sequence[CallValue]) -> list[float]:
     """For each leaf, how far the parts' total is from the whole's value."""
     try:
         apart = dict(reductions(formula, parts))
@@ -269,35 +269,37 @@ def _in_use(formula: Formula, node: Node) -> Iterator[Total]:
                 yield from _in_use(operand, own)
 
 
-def guess(parts: Sequence[Part]) -> Formula:
+def guess(parts: Sequence[CallValue]) -> Formula:
     """The formula that the parts alone suggest, for when no rows could be run together."""
     first = next((part for part in parts if not part.node.is_empty), parts[0]).node
     alike = [part for part in parts if part.node.signature == first.signature]
     is_over_rows = first.kind in (SUM, MEAN, MAX, MIN) and not (first.op and first.operands[0].op)
     if first.op and not is_over_rows and all(part.node.is_empty or part in alike for part in parts):
         operands = [guess([part.operand(index) for part in alike]) for index in range(len(first.operands))]
-        if first.op == "div" and isinstance(operands[1], Total) and operands[1].ways == (Way(PER_ROW),):
-            operands[0] = Total((Way(SUM),), is_certain=True)  # Each sample's term may have its own divisor.
+        if first.op == "div" and isinstance(operands[1], Total) and operands[1].ways == (Reduction(PER_ROW),):
+            operands[0] = Total(
+                (Reduction(SUM),), is_certain=True
+            )  # Each sample's term may have its own divisor.
         return Operation(first.op, tuple(operands))
-    is_constant = _combined(Way(SAME), parts) is not None
+    is_constant = _combined(Reduction(SAME), parts) is not None
     if not first.shape and not first.needs_grad and all(p.node.number == p.call.rows for p in parts):
-        return Total((Way(PER_ROW),))
+        return Total((Reduction(PER_ROW),))
     if is_constant and (first.needs_grad or first.kind not in (SUM, MEAN)):
-        return Total((Way(SAME), Way(MEAN, ROWS)), is_certain=parts[0].before is None)
+        return Total((Reduction(SAME), Reduction(MEAN, ROWS)), is_certain=parts[0].before is None)
     return Total((_usual_way(first, parts),), is_certain=bool(first.kind))
 
 
-def _is_loop(whole: Node, parts: Sequence[Part]) -> bool:
+def _is_loop(whole: Node, parts: Sequence[CallValue]) -> bool:
     """Whether it is a chain of one operator, as `sum` makes, that is longer for more rows."""
     is_chain = any(operand.op == whole.op for operand in whole.operands)
     return is_chain and all(part.node.size < whole.size for part in parts)
 
 
 def _fit_total(
-    whole: Part, parts: Sequence[Part], earlier: Formula | None, tolerance: float
+    whole: CallValue, parts: Sequence[CallValue], earlier: Formula | None, tolerance: float
 ) -> tuple[Total, float]:
     if any(part.node.shape != whole.node.shape for part in parts):
-        return Total((Way(MEAN, ROWS),)), math.inf
+        return Total((Reduction(MEAN, ROWS),)), math.inf
     known = earlier if isinstance(earlier, Total) else None
     is_silent = all(part.node.is_empty for part in (whole, *parts))
     if known is not None and (is_silent or not known.is_silent):
@@ -305,7 +307,7 @@ def _fit_total(
         return _best(errors, tolerance, known), min(errors.values())
     usual = _usual_way(whole.node, parts)
     if whole.node.kind == "random":
-        return Total((Way(MEAN, ROWS),), is_certain=True), 0.0
+        return Total((Reduction(MEAN, ROWS),), is_certain=True), 0.0
     is_over_rows = whole.node.kind in (SUM, MEAN, MAX, MIN) and _adds_up(OWN, whole, parts)
     if is_over_rows and (error := _error(usual, whole, parts)) <= tolerance:
         return Total((usual,), is_certain=True, is_silent=is_silent), error
@@ -316,21 +318,21 @@ def _fit_total(
     return _best(errors, tolerance, like), min(errors.values())
 
 
-def _best(errors: dict[Way, float], tolerance: float, like: Total) -> Total:
+def _best(errors: dict[Reduction, float], tolerance: float, like: Total) -> Total:
     limit = min(tolerance, max(_NEARLY_AS_GOOD * min(errors.values()), tolerance / 100))
     ways = tuple(way for way, error in errors.items() if error <= limit)
     return Total(ways or like.ways, like.is_certain, like.is_silent)
 
 
-def _candidates(whole: Part, parts: Sequence[Part]) -> Iterator[Way]:
+def _candidates(whole: CallValue, parts: Sequence[CallValue]) -> Iterator[Reduction]:
     """The likeliest first."""
-    yield Way(SAME)
+    yield Reduction(SAME)
     is_plain = not (whole.node.shape or whole.node.needs_grad or whole.node.op)
     if is_plain and whole.before is None:
-        yield Way(PER_ROW)
-    yield Way(COUNT if any(part.node.kind == "divisor" for part in (whole, *parts)) else SUM)
-    yield Way(SUM_OF_CHANGES)
-    yield from (Way(MEAN, key) for key in whole.call.count_keys() if _adds_up(key, whole, parts))
+        yield Reduction(PER_ROW)
+    yield Reduction(COUNT if any(part.node.kind == "divisor" for part in (whole, *parts)) else SUM)
+    yield Reduction(SUM_OF_CHANGES)
+    yield from (Reduction(MEAN, key) for key in whole.call.count_keys() if _adds_up(key, whole, parts))
     # Of two values a median is the smallest, and of a few rows a ratio is often the largest.
     is_count = whole.node.values is not None and type(whole.node.values[0]) is int
     was_read = not whole.node.is_from_python or _is_read_or_unchanged(whole)
@@ -338,32 +340,32 @@ def _candidates(whole: Part, parts: Sequence[Part]) -> Iterator[Way]:
         is_count or whole.node.kind or whole.node.shape or (whole.before is not None and was_read)
     )
     if not whole.node.needs_grad and may_be_extreme:
-        yield from (Way(MAX), Way(MIN))
+        yield from (Reduction(MAX), Reduction(MIN))
     if is_plain:
-        yield Way(RECIPROCAL)
+        yield Reduction(RECIPROCAL)
 
 
-def _is_read_or_unchanged(part: Part) -> bool:
+def _is_read_or_unchanged(part: CallValue) -> bool:
     earlier = [] if part.before is None or part.node.shape else [float(part.before)]
     return not part.node.shape and part.node.number in (*earlier, *(read for read, _ in part.call.reads))
 
 
-def _usual_way(node: Node, parts: Sequence[Part]) -> Way:
+def _usual_way(node: Node, parts: Sequence[CallValue]) -> Reduction:
     if node.kind in (SUM, MAX, MIN):
-        return Way(node.kind)
+        return Reduction(node.kind)
     if node.kind == "divisor":
-        return Way(COUNT)
+        return Reduction(COUNT)
     if parts[0].before is not None and not node.kind:
-        return Way(SUM_OF_CHANGES)
-    return Way(MEAN, OWN if node.kind == MEAN else ROWS)
+        return Reduction(SUM_OF_CHANGES)
+    return Reduction(MEAN, OWN if node.kind == MEAN else ROWS)
 
 
-def _adds_up(key: Hashable, whole: Part, parts: Sequence[Part]) -> bool:
+def _adds_up(key: Hashable, whole: CallValue, parts: Sequence[CallValue]) -> bool:
     counts = [part.count_by(key) for part in parts]
     return min(counts) >= 0 and math.isclose(whole.count_by(key), sum(counts), rel_tol=1e-4)
 
 
-def _error(way: Way, whole: Part, parts: Sequence[Part]) -> float:
+def _error(way: Reduction, whole: CallValue, parts: Sequence[CallValue]) -> float:
     if any(part.node.shape != whole.node.shape for part in parts):
         return math.inf
     found = parts[0].node.value if len(parts) == 1 else _combined(way, parts)
@@ -374,7 +376,7 @@ def _error(way: Way, whole: Part, parts: Sequence[Part]) -> float:
     return _misfit(whole.node.value, found, parts, whole.node.epsilon)
 
 
-def _misfit(expected: Tensor, found: Tensor, parts: Sequence[Part], epsilon: float = 0.0) -> float:
+def _misfit(expected: Tensor, found: Tensor, parts: Sequence[CallValue], epsilon: float = 0.0) -> float:
     """The difference beyond the rounding of the result, relative to what the step has computed or added."""
     is_known, before = expected.isfinite(), parts[0].before
     origin = 0.0 if before is None else before.nan_to_num(0.0, 0.0, 0.0)

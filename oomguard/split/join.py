@@ -33,9 +33,9 @@ from oomguard.batches.tree import (
 from oomguard.objects import PLAIN_TYPES, is_array
 from oomguard.snapshot.containers import ABSENT, is_table
 from oomguard.split import formula as formulas
-from oomguard.split.calls import LOGGED, LOSS, OUTPUT, STATE, Call
-from oomguard.split.formula import SAME, Part, Total, Undetermined, Way
-from oomguard.split.rules import Concatenated, Layout, Number, Rule, Rules, name_of
+from oomguard.split.calls import LOGGED, LOSS, OUTPUT, STATE, StepCall
+from oomguard.split.formula import SAME, CallValue, Reduction, Total, Undetermined
+from oomguard.split.rules import Concatenated, NumberRule, OutputLayout, Rule, Rules, name_of
 from oomguard.split.trace import Node, is_real
 from oomguard.split.weights import loss_parts
 from oomguard.tensors import is_dense
@@ -65,7 +65,7 @@ class Field(NamedTuple):
         return before is not ABSENT and (bool(before) if type(before) in _FALSY_WHEN_EMPTY else True)
 
 
-def part_of(call: Call, field: Field, value: Any, read: tuple[int, bool] | None) -> Part:
+def part_of(call: StepCall, field: Field, value: Any, read: tuple[int, bool] | None) -> CallValue:
     node, before = call.node_at(field.path, value), None
     if is_numeric(field.before) and (earlier := Node(field.before)).shape == node.shape:
         before = earlier.value
@@ -78,10 +78,10 @@ def part_of(call: Call, field: Field, value: Any, read: tuple[int, bool] | None)
             node.number - start, number, rel_tol=_ITEM_ROUNDING, abs_tol=4 * node.epsilon * abs(start)
         ):
             node = source.plus(start, node) if read[1] else source
-    return Part(node, call, before)
+    return CallValue(node, call, before)
 
 
-def find_read(numbers: Sequence[tuple[Part, Any]], field: Field) -> tuple[int, bool] | None:
+def find_read(numbers: Sequence[tuple[CallValue, Any]], field: Field) -> tuple[int, bool] | None:
     """Which of the values that each call has read into Python this number is, or has been added up from."""
     nodes = [part.node for part, _ in numbers]
     if any(node.op or node.kind or node.shape for node in nodes):
@@ -175,12 +175,12 @@ def chained(branches: Sequence[Branch], has_keys: bool) -> Any:
     return merged
 
 
-def by_layout(values: Sequence[Any], layout: Layout) -> Tensor | None:
+def by_layout(values: Sequence[Any], layout: OutputLayout) -> Tensor | None:
     have_rows = all(isinstance(value, Tensor) and value.ndim and is_dense(value) for value in values)
     return layout.join(values) if have_rows and layout.join is not None else None
 
 
-def concatenated(rule: Concatenated, values: Sequence[Any], layout: Layout) -> Any:
+def concatenated(rule: Concatenated, values: Sequence[Any], layout: OutputLayout) -> Any:
     if rule.dim is None:
         if (joined := by_layout(values, layout)) is None:
             raise Undetermined("does not follow the layout of this batch")
@@ -271,15 +271,15 @@ class Joiner:
     def __init__(
         self,
         rules: Rules,
-        calls: Sequence[Call],
-        layout: Layout,
+        calls: Sequence[StepCall],
+        layout: OutputLayout,
         trust: Trust = "rules",
         loss: float | None = None,
     ) -> None:
         self._rules, self._calls, self._layout, self._trust = rules, calls, layout, trust
         self._loss = loss
         self.failures: dict[Path, str] = {}
-        self.others: Sequence[Call] = ()
+        self.others: Sequence[StepCall] = ()
         # The numbers so far that a later one may be a twin of: their value in each call, and their total.
         self._numbers: dict[Path, tuple[list[float], float | None]] = {}
         if any(call.loss is not None for call in calls):
@@ -304,7 +304,7 @@ class Joiner:
         joined[OUTPUT] = self._join(Field((OUTPUT,), (OUTPUT,), trees, self._whole_of(OUTPUT)))
         return joined
 
-    def _everyone(self) -> Sequence[Call]:
+    def _everyone(self) -> Sequence[StepCall]:
         return self._calls
 
     def _whole_of(self, key: str, name: Any = None, unchanged: Any = ABSENT) -> Any:
@@ -347,7 +347,7 @@ class Joiner:
 
     def _apply(self, rule: Rule, field: Field) -> Any:
         values = field.values
-        if isinstance(rule, Number):
+        if isinstance(rule, NumberRule):
             return self._join_numbers(rule, field)
         if isinstance(rule, Concatenated):
             return concatenated(rule, values, self._layout)
@@ -391,7 +391,7 @@ class Joiner:
 
     # Numbers.
 
-    def _join_numbers(self, rule: Number, field: Field) -> Any:
+    def _join_numbers(self, rule: NumberRule, field: Field) -> Any:
         if not all(map(is_numeric, field.values)):
             raise Undetermined("is of another type in some micro-batches, or is missing there")
         parts = self._parts(field, rule.read)
@@ -403,7 +403,7 @@ class Joiner:
             raise Undetermined(f"no longer equals {name_of(rule.twin or (LOSS,))}")
         if (
             isinstance(rule.formula, Total)
-            and rule.formula.ways == (Way(SAME),)
+            and rule.formula.ways == (Reduction(SAME),)
             and is_constant(field.values)
         ):
             value = field.values[-1]
@@ -417,7 +417,7 @@ class Joiner:
         if own and is_single and len(self._numbers) < _MAX_TWINS:
             self._numbers[field.path] = own, float(total)
 
-    def _evaluate(self, rule: Number, field: Field, parts: Sequence[Part]) -> Tensor:
+    def _evaluate(self, rule: NumberRule, field: Field, parts: Sequence[CallValue]) -> Tensor:
         assert rule.formula is not None
         tolerance = None if self._trust == "guess" else self._rules.tolerance.value / 10
         try:
@@ -435,7 +435,7 @@ class Joiner:
             )
         raise Undetermined("is missing in some micro-batches")
 
-    def _parts(self, field: Field, read: tuple[int, bool] | None) -> list[Part]:
+    def _parts(self, field: Field, read: tuple[int, bool] | None) -> list[CallValue]:
         return [
             part_of(call, field, value, read) for call, value in zip(self._calls, field.values, strict=True)
         ]
@@ -469,11 +469,11 @@ class Joiner:
             return "constant" if libraries.of(values[0]) is None else "library"
         return self._guess_number(field)
 
-    def _guess_number(self, field: Field) -> Number:
+    def _guess_number(self, field: Field) -> NumberRule:
         parts = self._parts(field, None)
         own = [part.node.number for part in parts] if not parts[0].node.shape else []
         if are_twins(own, self._numbers.get((LOSS,), ([], None))[0]):
-            return Number(None, (LOSS,))
+            return NumberRule(None, (LOSS,))
         read = find_read([(part, value) for part, value in zip(parts, field.values, strict=True)], field)
         parts = self._parts(field, read)
         formula = formulas.guess(parts)
@@ -487,15 +487,15 @@ class Joiner:
         )
         if self._trust != "guess" and (is_open or not is_known):
             raise Undetermined("could not be compared, since two samples never fitted together")
-        return Number(formula, read=read)
+        return NumberRule(formula, read=read)
 
 
 def concatenate(batches: Sequence[Any], dims: Sequence[int]) -> Any:
     """Join batches of one row each into one batch."""
-    calls = [Call((row, row + 1), lambda: None, None) for row in range(len(batches))]
+    calls = [StepCall((row, row + 1), lambda: None, None) for row in range(len(batches))]
     for call, batch in zip(calls, batches, strict=True):
         call.values[OUTPUT] = batch
-    return Joiner(Rules(), calls, Layout(dims), trust="guess").join()[OUTPUT]
+    return Joiner(Rules(), calls, OutputLayout(dims), trust="guess").join()[OUTPUT]
 
 
 def _at(values: Any, path: Path) -> Any:

@@ -12,9 +12,9 @@ from oomguard.batches.tree import Branch, Path, build, tree_of
 from oomguard.objects import is_array
 from oomguard.snapshot.containers import ABSENT
 from oomguard.split import formula as formulas
-from oomguard.split.calls import LOSS, OUTPUT, STATE, Call, in_only_some
+from oomguard.split.calls import LOSS, OUTPUT, STATE, StepCall, in_only_some
 from oomguard.split.differences import gap_between
-from oomguard.split.formula import SAME, Formula, Part, Total, Undetermined, Way
+from oomguard.split.formula import SAME, CallValue, Formula, Reduction, Total, Undetermined
 from oomguard.split.join import (
     LONG_LIST,
     Field,
@@ -28,13 +28,13 @@ from oomguard.split.join import (
     part_of,
     with_rows,
 )
-from oomguard.split.rules import Concatenated, Layout, Number, Rule, Rules
+from oomguard.split.rules import Concatenated, NumberRule, OutputLayout, Rule, Rules
 from oomguard.split.weights import loss_parts
 
 MAX_RULES = 4096
 
 
-class Comparer(Joiner):
+class RuleLearner(Joiner):
     """Measures how far the joined values of `calls` are from those of `whole`, a call on all their rows.
 
     If it `learns`, it first fits each value's rule to these calls, and `relearns` where an old one fails.
@@ -46,9 +46,9 @@ class Comparer(Joiner):
     def __init__(
         self,
         rules: Rules,
-        whole: Call,
-        calls: Sequence[Call],
-        layout: Layout,
+        whole: StepCall,
+        calls: Sequence[StepCall],
+        layout: OutputLayout,
         learns: bool,
         relearns: bool = False,
     ) -> None:
@@ -68,7 +68,7 @@ class Comparer(Joiner):
         rules.began_empty |= {path for path, had_value in self._had_value.items() if not had_value}
         return self.gaps | {(path, 0): math.inf for path in self.failures}
 
-    def _everyone(self) -> Sequence[Call]:
+    def _everyone(self) -> Sequence[StepCall]:
         return [self._whole, *self._calls]
 
     def _whole_of(self, key: str, name: Any = None, unchanged: Any = ABSENT) -> Any:
@@ -87,7 +87,7 @@ class Comparer(Joiner):
         return rule
 
     def _apply(self, rule: Rule, field: Field) -> Any:
-        if isinstance(rule, Number) and all(map(is_numeric, (field.whole, *field.values))):
+        if isinstance(rule, NumberRule) and all(map(is_numeric, (field.whole, *field.values))):
             return self._compare_numbers(rule, field)
         joined = (
             build(field.values[0])
@@ -98,7 +98,7 @@ class Comparer(Joiner):
             self._note_gaps(field.rule_path, [gap_between(build(field.whole), joined, self._rules.tolerance)])
         return None
 
-    def _compare_numbers(self, rule: Number, field: Field) -> None:
+    def _compare_numbers(self, rule: NumberRule, field: Field) -> None:
         whole, *parts = self._all_parts(field, None)
         own = [] if whole.node.shape else [part.node.number for part in (whole, *parts)]
         if not are_twins(own, self._numbers.get(rule.twin or (), ([], None))[0]):
@@ -106,7 +106,9 @@ class Comparer(Joiner):
             self._note_errors(field.rule_path, rule.formula, whole, parts)
             self._note_number(field, own, 0.0)
 
-    def _note_errors(self, path: Path, formula: Formula | None, whole: Part, parts: Sequence[Part]) -> None:
+    def _note_errors(
+        self, path: Path, formula: Formula | None, whole: CallValue, parts: Sequence[CallValue]
+    ) -> None:
         if path[0] == STATE and self._has_branched_on_the_batch(whole, parts):
             formula = None
         errors = [math.inf] if formula is None else formulas.errors_of(formula, whole, parts)
@@ -115,7 +117,7 @@ class Comparer(Joiner):
     def _note_gaps(self, path: Path, gaps: Sequence[float]) -> None:
         self.gaps |= {(path, at): max(gap, self.gaps.get((path, at), 0.0)) for at, gap in enumerate(gaps)}
 
-    def _has_branched_on_the_batch(self, whole: Part, parts: Sequence[Part]) -> bool:
+    def _has_branched_on_the_batch(self, whole: CallValue, parts: Sequence[CallValue]) -> bool:
         """Whether Python has computed this state in calls of which some went a way that the whole did not.
 
         A count of the batches with a high loss then adds up only by chance.
@@ -127,7 +129,7 @@ class Comparer(Joiner):
             return False
         return bool(in_only_some([call.branches for call in self._calls]) - whole.call.branches)
 
-    def _all_parts(self, field: Field, read: tuple[int, bool] | None) -> list[Part]:
+    def _all_parts(self, field: Field, read: tuple[int, bool] | None) -> list[CallValue]:
         return [part_of(self._whole, field, field.whole, read), *self._parts(field, read)]
 
     def _learn(self, field: Field) -> Rule:
@@ -160,24 +162,24 @@ class Comparer(Joiner):
             return self._learn_number(field)
         return "constant" if libraries.of(whole) is None else "library"
 
-    def _learn_number(self, field: Field) -> Number:
+    def _learn_number(self, field: Field) -> NumberRule:
         rules, earlier = self._rules, self._rules.by_path.get(field.rule_path)
-        earlier = earlier if isinstance(earlier, Number) else Number(None)
+        earlier = earlier if isinstance(earlier, NumberRule) else NumberRule(None)
         plain = self._all_parts(field, None)
         if (
             plain[0].node.shape
             and is_constant([field.whole, *field.values])
             and bool((field.whole != 0).any())
         ):
-            return Number(Total((Way(SAME),), is_certain=True))
+            return NumberRule(Total((Reduction(SAME),), is_certain=True))
         own = [] if plain[0].node.shape else [part.node.number for part in plain]
         is_loss = field.path in ((OUTPUT,), (OUTPUT, "loss"))
         twins = [path for path, (numbers, _) in self._numbers.items() if are_twins(own, numbers)]
         is_telling = is_loss or len(set(own)) > 1
         twin = earlier.twin if earlier.twin in twins else twins[0] if twins and is_telling else None
         if twin == (LOSS,):
-            return Number(None, twin)
-        best: tuple[float, Number] | None = None
+            return NumberRule(None, twin)
+        best: tuple[float, NumberRule] | None = None
         for read in dict.fromkeys(
             [find_read(list(zip(plain, (field.whole, *field.values), strict=True)), field), None]
         ):
@@ -187,14 +189,14 @@ class Comparer(Joiner):
             formula = self._fit(whole, parts, known, rules.tolerance.value, not is_shared)
             error = max(formulas.errors_of(formula, whole, parts), default=0.0)
             if best is None or (best[0] > rules.tolerance.value and error < best[0]):
-                best = error, Number(formula, twin, read)
+                best = error, NumberRule(formula, twin, read)
         assert best is not None
-        return best[1] if twin is None or best[0] <= rules.tolerance.value else Number(None, twin)
+        return best[1] if twin is None or best[0] <= rules.tolerance.value else NumberRule(None, twin)
 
     def _fit(
         self,
-        whole: Part,
-        parts: Sequence[Part],
+        whole: CallValue,
+        parts: Sequence[CallValue],
         earlier: Formula | None,
         tolerance: float,
         may_forget: bool = True,

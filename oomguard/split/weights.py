@@ -14,15 +14,15 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from oomguard.split.calls import ROWS, Call
+from oomguard.split.calls import ROWS, StepCall
 from oomguard.split.formula import (
     COUNT,
     MEAN,
     PER_ROW,
     SAME,
     SUM,
+    CallValue,
     Formula,
-    Part,
     Total,
     Undetermined,
     evaluate,
@@ -37,7 +37,7 @@ _COUNT_TOLERANCE = 1e-6  # Counts may have been summed in float32.
 _LINEAR = ("add", "sub", "rsub", "neg", "sum", "mean", "stack")
 
 
-class Weighted(NamedTuple):
+class WeightedTerms(NamedTuple):
     """Numbers of one call, each with the derivative of the whole batch's loss by it."""
 
     terms: list[tuple[Node, float | Tensor]]
@@ -50,7 +50,7 @@ class Weighted(NamedTuple):
     def empty(self) -> list[Tensor]:
         return [node.source for node, weight in self.terms if isinstance(weight, float) and not weight]
 
-    def is_close_to(self, other: Weighted) -> bool:
+    def is_close_to(self, other: WeightedTerms) -> bool:
         pairs = zip(self.terms, other.terms, strict=False)
         return len(self.terms) == len(other.terms) and all(
             a is b and torch.allclose(_as_tensor(own), _as_tensor(other), rtol=1e-11, atol=0, equal_nan=True)
@@ -58,10 +58,10 @@ class Weighted(NamedTuple):
         )
 
 
-class Slopes:
+class LossDerivatives:
     """The derivative of the whole batch's loss by each of its totals, from calls that cover all the rows."""
 
-    def __init__(self, formula: Formula, counted: Sequence[Call], tolerance: float | None) -> None:
+    def __init__(self, formula: Formula, counted: Sequence[StepCall], tolerance: float | None) -> None:
         parts = loss_parts(counted)
         self._formula, self._counted = formula, dict(reductions(formula, parts))
         totals = totals_of(formula, parts, tolerance)
@@ -74,7 +74,7 @@ class Slopes:
         )
         self._slopes = {total: one for total, one in zip(totals, slopes, strict=False) if one is not None}
 
-    def weigh(self, call: Call) -> Weighted:
+    def weigh(self, call: StepCall) -> WeightedTerms:
         call.read()
         terms: list[tuple[Node, float | Tensor]] = []
         for total, (part,) in reductions(self._formula, loss_parts([call])):
@@ -85,12 +85,12 @@ class Slopes:
                 )
         if not terms and call.loss is not None and call.loss.needs_grad:  # It has returned early.
             terms = [(call.loss, 0.0 if self._slopes else call.rows / self._rows)]
-        return Weighted(terms)
+        return WeightedTerms(terms)
 
 
-def loss_parts(calls: Sequence[Call]) -> list[Part]:
+def loss_parts(calls: Sequence[StepCall]) -> list[CallValue]:
     """A step that returns None for some micro-batches is taken to have found no targets in them."""
-    return [Part(call.loss or Node(0.0), call) for call in calls]
+    return [CallValue(call.loss or Node(0.0), call) for call in calls]
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class Shortcut:
     epsilon: float
     constants: tuple[int, ...]
 
-    def count(self, call: Call) -> float | None:
+    def count(self, call: StepCall) -> float | None:
         """The call's own denominator, or 1 for a sum. None if only a trace can tell what that stands for."""
         if call.graph is None or call.graph.top != self.top:
             return None
@@ -123,7 +123,7 @@ class Shortcut:
                 return None  # It may have been clamped.
         return call.count(self.counts[0])
 
-    def weights(self, calls: Sequence[Call]) -> list[float] | None:
+    def weights(self, calls: Sequence[StepCall]) -> list[float] | None:
         """The factor on each call's loss. None if the shortcut does not hold for these calls."""
         counts = [count for call in calls if (count := self.count(call)) is not None]
         constants = {
@@ -142,7 +142,7 @@ class Shortcut:
         return [count / total for count in counts]
 
 
-def shortcut_for(formula: Formula, whole: Call, calls: Sequence[Call]) -> Shortcut | None:
+def shortcut_for(formula: Formula, whole: StepCall, calls: Sequence[StepCall]) -> Shortcut | None:
     """The shortcut that gives the same as the formula for any values, if there is one."""
     everyone = [whole, *calls]
     if whole.graph is None or any(call.graph is None or call.graph.top != whole.graph.top for call in calls):
@@ -192,7 +192,7 @@ class _Form(NamedTuple):
     epsilon: float = 0.0
 
 
-def _form_of(formula: Formula, parts: Sequence[Part]) -> _Form | None:
+def _form_of(formula: Formula, parts: Sequence[CallValue]) -> _Form | None:
     """None unless it is a constant, a sum, or a linear combination of means."""
     node = parts[0].node
     if isinstance(formula, Total):
@@ -224,7 +224,7 @@ def _form_of(formula: Formula, parts: Sequence[Part]) -> _Form | None:
     return varying[0]._replace(denominators=tuple(one for form in varying for one in form.denominators))
 
 
-def _epsilon_of_count(formula: Formula, parts: Sequence[Part]) -> float | None:
+def _epsilon_of_count(formula: Formula, parts: Sequence[CallValue]) -> float | None:
     """What has been added to a count, which is 0 if it is plain or clamped. None if it is no count."""
     if _form_of(formula, parts) == _Form("sum"):
         return 0.0
@@ -242,7 +242,7 @@ def _epsilon_of_count(formula: Formula, parts: Sequence[Part]) -> float | None:
     return 0.0 if formula.op in FLOORS else at_zero if formula.op == "add" else None
 
 
-def _is_divisor(call: Call, key: Hashable) -> bool:
+def _is_divisor(call: StepCall, key: Hashable) -> bool:
     """Whether this count, which the call has, is a number that the step itself divides by."""
     return isinstance(key, tuple) and key[0] == "graph" and call.factors[key[1]].kind == "divisor"
 

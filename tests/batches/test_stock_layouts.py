@@ -12,7 +12,7 @@ SPANS = [(0, 1), (1, 3), (2, 4), (0, 4)]
 
 
 def laid_out(data):
-    return Batch(data).look_closer(Hints())
+    return Batch(data).detect_layout(Hints())
 
 
 @pytest.mark.parametrize("with_offsets", [False, True])

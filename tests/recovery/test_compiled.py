@@ -11,7 +11,7 @@ from torch import nn
 from torch._dynamo import config
 
 from oomguard import Guard, compiling
-from oomguard.operators import compiled_within, uncompiled
+from oomguard.compiling import compiled_within, uncompiled
 from tests import runs
 from tests.runs import (
     CallLogger,

@@ -10,8 +10,8 @@ from torch.nn.attention.flex_attention import flex_attention
 
 from oomguard import Guard, OutOfRemedies
 from oomguard.operators import watching
-from oomguard.split import check
-from oomguard.split.repeatable import Repeatable
+from oomguard.split import observers
+from oomguard.split.observers import Repeatable
 from tests import runs
 from tests.runs import (
     ONLY_SPLIT,
@@ -220,7 +220,7 @@ def test_the_check_keeps_the_smallest_micro_batch(smallest):
 
 def test_the_check_stays_within_the_hosts_room(monkeypatch):
     model, batches, sizes = network(), padded_batches(1, 32), CallLogger()
-    monkeypatch.setattr(check, "host_room", lambda limit: 20_000)
+    monkeypatch.setattr(observers, "host_room", lambda limit: 20_000)
 
     guard = train(model, batches, recording(token_loss, sizes), guard={"micro_batch_size": 4}).guard
 

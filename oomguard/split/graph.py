@@ -1,0 +1,151 @@
+"""Read the denominators of a loss from the top of its autograd graph."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from oomguard.tensors import HostCopy, nodes_below
+
+# Read a loss's denominators off the top of its autograd graph, which costs far less than a trace.
+
+AutogradNode = Any  # They have no common type with their `_saved_*` attributes.
+
+_MAX_NODES = 64
+_TOP_LEVELS, _TOP_WIDTH = 6, 32  # How much of the graph under the single numbers is looked at.
+_MEAN_REDUCTION = 1
+# Whether these appear depends on shapes, autocast and DDP, and not on what the loss means.
+_INCIDENTAL = {
+    *("Clone", "ToCopy", "Expand", "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "_DDPSink"),
+    *("T", "Transpose", "Permute", "Slice", "Select", "Alias", "AsStrided", "AccumulateGrad", ""),
+}
+_RANKING = ("SortBackward", "TopkBackward", "KthvalueBackward")
+
+
+class Factor(NamedTuple):
+    """A number that a part of the loss is divided or multiplied by."""
+
+    kind: str  # "mean", "divisor" or "multiplier".
+    value: float
+
+
+class LossGraph:
+    """The top of one loss's graph. It queues its copies from the device, and waits only in `factors`.
+
+    Attributes:
+        top: The kinds of operation that compute the loss from single numbers.
+        below: The kinds just under those, which tell one cross-entropy from another.
+    """
+
+    def __init__(self, loss: Tensor) -> None:
+        self._saved: list[tuple[str, HostCopy | float]] = []
+        pending, seen = deque(filter(None, [loss.grad_fn])), set[AutogradNode]()
+        # A Python number that the graph has saved cannot be read through a dispatch mode.
+        with torch._C._DisableTorchDispatch():
+            while pending and len(seen) < _MAX_NODES:
+                if (node := pending.popleft()) not in seen:
+                    seen.add(node)
+                    inputs = _inputs_of(node)
+                    self._note_factor(node, inputs)
+                    if _kind_of(node) != "CompiledFunction":
+                        pending.extend(child for _, child, size in inputs if size == 1)
+        self.top = frozenset(map(_kind_of, seen)) - _INCIDENTAL
+        self.below = frozenset(map(_kind_of, _just_below(list(seen)))) - _INCIDENTAL
+
+    def factors(self) -> list[Factor]:
+        """From the top down."""
+        return [
+            Factor(kind, float(one.item() if isinstance(one, HostCopy) else one)) for kind, one in self._saved
+        ]
+
+    def _note_factor(self, node: AutogradNode, inputs: Sequence[tuple[int, AutogradNode, int]]) -> None:
+        kind, positions = _kind_of(node), [position for position, _, _ in inputs]
+        if kind == "Div" and positions == [0]:
+            kind, saved = "divisor", node._saved_other
+        elif kind == "Mul" and len(positions) == 1:
+            kind, saved = "multiplier", node._saved_other if positions == [0] else node._saved_self
+        elif kind.startswith("NllLoss") and node._saved_reduction == _MEAN_REDUCTION:
+            kind, saved = "mean", node._saved_total_weight
+            if saved.element_size() < 4:
+                saved = target_weight(
+                    saved, node._saved_target, node._saved_weight, _signed(node._saved_ignore_index)
+                )
+        elif kind == "Mean" or getattr(node, "_saved_reduction", None) == _MEAN_REDUCTION:
+            kind, saved = "mean", inputs[0][2]
+        else:
+            return
+        self._saved.append((kind, HostCopy(saved) if isinstance(saved, Tensor) else saved))
+
+
+def ranked_lengths(loss: Tensor) -> set[int]:
+    """The lengths of the dimensions along which the values behind this loss were sorted or ranked."""
+    nodes = (node for node in nodes_below([loss.grad_fn]) if type(node).__name__.startswith(_RANKING))
+    return {shape[_signed(node._saved_dim)] for node in nodes if (shape := node._saved_self_sym_sizes)}
+
+
+@contextmanager
+def without_nan(empty: Sequence[Tensor]) -> Iterator[None]:
+    """A mean over no targets is 0/0, and its gradient would stay NaN though it is multiplied by 0."""
+    nodes = [tensor.grad_fn for tensor in empty if tensor.grad_fn is not None]
+    with ExitStack() as hooks:
+        for node in _just_below(nodes):
+            hooks.enter_context(node.register_hook(_finite))
+        yield
+
+
+def with_graph_of(top: Tensor, loss: Tensor) -> Tensor:
+    """Make a backward pass from `top` also visit `loss`, with no gradient. FSDP2 starts from a hook there."""
+    return _Visiting.apply(top, loss)  # type: ignore[no-any-return, no-untyped-call]
+
+
+class _Visiting(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, top: Tensor, loss: Tensor) -> Tensor:
+        return top.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+def _finite(gradients: Sequence[Any], _: object) -> tuple[Any, ...]:
+    return tuple(one if one is None or one.is_sparse else one.nan_to_num(0.0, 0.0, 0.0) for one in gradients)
+
+
+def _just_below(level: list[AutogradNode]) -> list[AutogradNode]:
+    found: list[AutogradNode] = []
+    for _ in range(_TOP_LEVELS):
+        found += level
+        children = (child for node in level for child, _ in node.next_functions if child is not None)
+        level = list(dict.fromkeys(children))[:_TOP_WIDTH]
+    return list(dict.fromkeys(found))
+
+
+def _kind_of(node: AutogradNode) -> str:
+    """The node's operation, such as "Mean" for `MeanBackward0`."""
+    return str(node.name()).rpartition("::")[2].partition("Backward")[0]
+
+
+def _inputs_of(node: AutogradNode) -> list[tuple[int, AutogradNode, int]]:
+    """The position, node and number of elements of each input that needs a gradient."""
+    edges = ((at, child, n) for at, (child, n) in enumerate(node.next_functions) if child is not None)
+    return [(at, child, math.prod(child._input_metadata[n].shape)) for at, child, n in edges]
+
+
+def _signed(saved: int) -> int:
+    """torch gives a saved integer without its sign."""
+    return (saved + 2**63) % 2**64 - 2**63
+
+
+def target_weight(total: Tensor, targets: Tensor, weights: Tensor | None, ignored: int) -> Tensor:
+    """What a negative log-likelihood has divided by. Half precision rounds that (301 reads as 300)."""
+    if total.element_size() >= 4:
+        return total
+    counted = targets != ignored  # Indexing with this mask would make the host wait for the device.
+    return (counted if weights is None else weights.float()[targets * counted] * counted).sum()
