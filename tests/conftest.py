@@ -6,7 +6,7 @@ import torch
 
 from oomguard.diagnostics import host_limits
 from oomguard.diagnostics.device import expandable_segments
-from oomguard.paging.card import cards
+from oomguard.paging.page_table import page_tables
 from oomguard.paging.pool import HostPool
 from oomguard.resume import loop
 from tests import tinydevice
@@ -64,10 +64,10 @@ def _seeded():
 def _allocator_as_it_was():
     """The guard turns expandable segments on for good, and what is in the host pool stays there."""
     yield
-    if cards and any(card.pool.counts.reserved for card in cards.values()):
+    if page_tables and any(table.pool.counts.reserved for table in page_tables.values()):
         gc.collect()
-        for card in cards.values():
-            card.tidy_up()
+        for table in page_tables.values():
+            table.tidy_up()
     if torch.cuda.is_initialized() and expandable_segments() is not None:
         torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
         torch._C._accelerator_setAllocatorSettings("")  # Or they would count as turned off by the user.
@@ -77,8 +77,8 @@ def _allocator_as_it_was():
 def full_host(monkeypatch):
     """For a test of a stop. On a GPU, paging would otherwise finish the run."""
     monkeypatch.setattr(HostPool, "_pin_new_segments", _refuse_to_grow)
-    for card in cards.values():
-        card.pool.trim()
+    for table in page_tables.values():
+        table.pool.trim()
 
 
 def _refuse_to_grow(pool):

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from oomguard.paging.card import card_of
+from oomguard.paging.page_table import page_table_of
 
 
 def measure(small):
-    pool = card_of(torch.device("cuda")).pool
-    if obstacle := pool.obstacle():
+    pool = page_table_of(torch.device("cuda")).pool
+    if obstacle := pool.why_unavailable():
         raise SystemExit(f"The pool cannot be used, because {obstacle}.")
 
     def values(*shape, dtype=torch.bfloat16):

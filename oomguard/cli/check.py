@@ -24,7 +24,7 @@ from oomguard.engine.context import Backward, Outcome, Step
 from oomguard.engine.core import Core
 from oomguard.engine.optimizer_retry import is_replayable
 from oomguard.operators import tensors_in
-from oomguard.paging.card import card_of
+from oomguard.paging.page_table import page_table_of
 from oomguard.paging.scope import current_pager
 
 # What `oomguard check` has found, and how it is printed.
@@ -165,7 +165,7 @@ class Check:
         if self._is_in_step:
             return function(*args, **kwargs)
         result, device = self._result, next(iter(tensors_in([args, kwargs])), torch.empty(0)).device
-        obstacle = why_host_cannot_help(device) or card_of(device).pool.obstacle()
+        obstacle = why_host_cannot_help(device) or page_table_of(device).pool.why_unavailable()
         if not obstacle and current_pager() is None:
             obstacle = 'the guard is off, or "offload" is not among the remedies'
         state = f"cannot be paged, because {obstacle}" if obstacle else "is paged under `oomguard run`"

@@ -98,7 +98,7 @@ class Rehearsal:
             trial = self._try(options, lambda plan: name in plan.remedies and not plan.is_paged, name=name)
             is_idle = trial.plan is not None and name not in trial.plan.remedies
             return Trial(reason="it finds nothing to do in this step") if is_idle else trial
-        if obstacle := self._core.offloader.obstacle(self._device):
+        if obstacle := self._core.offloader.why_unavailable(self._device):
             return Trial(reason=obstacle)
         # The pager moves only what does not fit, so it gets half of the room that the batch has taken.
         room = max(as_it_is.memory - in_use(self._device), 0) // 2

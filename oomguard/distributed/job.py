@@ -125,7 +125,7 @@ class IndependentRanks(DistributedRanks):
     def before_retry(self) -> None:
         self._batches.is_first_attempt = False
 
-    def obstacle_to_splitting(self) -> str | None:
+    def why_cannot_split(self) -> str | None:
         """The last batch decides only for a first attempt, since not every batch need have a collective."""
         batches = self._batches
         is_expected = batches.expects_collectives and batches.is_first_attempt

@@ -54,7 +54,7 @@ class Ranks:
     def before_retry(self) -> None:
         """Prepare for another attempt, or raise `CannotRecover`."""
 
-    def obstacle_to_splitting(self) -> str | None:
+    def why_cannot_split(self) -> str | None:
         """Why this batch must stay whole, as a sentence."""
         return None
 

@@ -218,7 +218,7 @@ class BatchRun:
         if (weights := self.profile.writes.weights) is not None:
             return f"The step changes the weights of {weights} with each call, so it is never split."
         has_fixed_size = self.context.options.micro_batch_size is not None
-        return None if has_fixed_size else self.context.ranks.obstacle_to_splitting()
+        return None if has_fixed_size else self.context.ranks.why_cannot_split()
 
     def batch_norms_in_use(self) -> list[nn.Module]:
         """The BatchNorm layers in training mode that the step runs. If in doubt, a layer counts as run."""

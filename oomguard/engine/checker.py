@@ -177,7 +177,7 @@ class Checker:
         run, offloader = self._run, self._run.context.offloader
         ways = run.context.planner.aids_for_a_check(run.request())
         aids: list[MemorySaver] = [partial(self._aided, levels) for levels in ways]
-        if offloader.obstacle(run.device, runs_test=False) is None:
+        if offloader.why_unavailable(run.device, runs_test=False) is None:
             aids.append(partial(self._aided, ways[0] if ways and run.context.training else {}, is_paged=True))
         return aids
 

@@ -35,8 +35,8 @@ from oomguard.engine.updating import UpdateWatch
 from oomguard.errors import CannotRecover
 from oomguard.model_index import ModelIndex
 from oomguard.options import REMEDIES, Options
-from oomguard.paging.card import cards, is_away
 from oomguard.paging.offloader import Offloader
+from oomguard.paging.page_table import is_offloaded, page_tables
 from oomguard.paging.scope import paused
 from oomguard.patching import weakly
 from oomguard.remedies import Planner, RemedyScope
@@ -185,8 +185,8 @@ class Core:
             self.journal.advice.note_remedies(self.journal.stats.remedies, ())
             self.leaks.observe(device, True, step)
         self._pace.batch_done(elements, ("offload",) * is_paged, 0.0, not met_oom, lambda: None)
-        for card in cards.values():
-            card.bring_back_if_ample()
+        for table in page_tables.values():
+            table.bring_back_if_ample()
         self.offloader.after_batch()
 
     def uses_cuda_graphs(self, step: Step) -> bool:
@@ -231,7 +231,7 @@ class Core:
     def _record(self, run: BatchRun, outcome: Outcome | None) -> None:
         training, step = run.context.training, run.step_number
         with self._lock:
-            if cards:
+            if page_tables:
                 self.offloader.after_batch()
             lost = (time.perf_counter() if outcome is None else run.attempt_began) - run.began
             self.journal.seconds_lost += lost
@@ -259,7 +259,9 @@ class Core:
             state = self.model_index.optimizers if self.offloader.state_eighths else []
             weights = self.model_index.trained_parameters()
             room = known_room(run.device) or 0
-            room -= sum(one.nbytes * (one.requires_grad + is_away(one)) for one in weights if is_plain(one))
+            room -= sum(
+                one.nbytes * (one.requires_grad + is_offloaded(one)) for one in weights if is_plain(one)
+            )
             weights_fit = room > 0 or not run.plan.is_paged
             return faster_than_offloading(rows, room, self._pace.forward_bytes, weights_fit, state)
 
@@ -277,7 +279,7 @@ class Core:
     def _levels_of(self, run: BatchRun) -> dict[str, int]:
         """Those of its plan, and "offload" also for optimizer state on the host, or a pager that stood by."""
         plan, pager, has_state_on_host = run.plan, run.precautions.pager, self.offloader.state_eighths
-        is_paged = plan.is_paged or (pager is not None and pager.is_open)
+        is_paged = plan.is_paged or (pager is not None and pager.is_active)
         if not (plan.remedies or is_paged or has_state_on_host):
             return {}
         if has_state_on_host:

@@ -92,6 +92,6 @@ class Evaluation:
         if self.run.device.type == "cuda":
             held = [one for one in tensors(call.values[OUTPUT]) if one.is_cuda]
             if self._offloads:
-                self.run.context.offloader.move(held, skip_census=True)
+                self.run.context.offloader.move(held, skip_scan=True)
             else:
                 self._output_bytes += bytes_of(held)

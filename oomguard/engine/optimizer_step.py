@@ -24,8 +24,8 @@ from oomguard.engine import optimizer_retry
 from oomguard.engine.optimizer_retry import Backup, FirstStepBackup, OperatorRetry
 from oomguard.model_index import ModelIndex, accelerator_of
 from oomguard.options import Options
-from oomguard.paging.card import is_anything_away
 from oomguard.paging.offloader import Offloader
+from oomguard.paging.page_table import is_anything_offloaded
 from oomguard.paging.pager import Pager
 from oomguard.patching import patched
 from oomguard.tensors import counting_writes, gradients_of, parameters_of, versions_of
@@ -99,7 +99,7 @@ class GuardedUpdates:
         on_oom = self._report if completed is None else lambda _: None  # The bare run has reported one.
         pager, was_short = (
             Pager(on_oom if offloader.is_paging else lambda _: None),
-            is_anything_away(),
+            is_anything_offloaded(),
         )
         retry = self._retry = OperatorRetry(on_oom, self._wait, pager, backup, completed, offloader.is_paging)
         try:

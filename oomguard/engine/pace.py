@@ -14,7 +14,7 @@ from torch import Tensor
 from oomguard.diagnostics.journal import Journal
 from oomguard.log import logger
 from oomguard.operators import Call, Run, tensors_in, watching
-from oomguard.paging.card import bytes_moved, cards
+from oomguard.paging.page_table import bytes_moved, page_tables
 from oomguard.units import format_bytes
 
 _REMEMBERED = 9  # Steps of each kind, of which the median counts. Some include an evaluation or a checkpoint.
@@ -69,8 +69,8 @@ class Pace:
         self._offloaded += is_offloaded
         if is_offloaded and self._offloaded + 1 >= self._next_sample:
             self.is_sampling, self._moved = True, bytes_moved()
-            for card in cards.values():
-                card.stalls = []
+            for table in page_tables.values():
+                table.stalls = []
 
     @contextmanager
     def measuring_forward(self, _: object) -> Iterator[None]:
@@ -98,8 +98,8 @@ class Pace:
     def _end_sample(self) -> float:
         """Returns the seconds for which the busiest GPU has waited."""
         self.is_sampling, longest = False, 0.0
-        for card in cards.values():
-            stalls, card.stalls = card.stalls or [], None
+        for table in page_tables.values():
+            stalls, table.stalls = table.stalls or [], None
             for _, end in stalls[-1:]:
                 end.synchronize()
             longest = max(

@@ -508,7 +508,7 @@ class RetryLoop:
         if run.size is not None:
             run.rejected_cuts.raise_own_error(whole_was_tried=True)
             rejection, may_skip = run.rejected_cuts.explain(), not run.rejected_cuts.may_hide_an_error
-            if obstacle := self._context.ranks.obstacle_to_splitting():
+            if obstacle := self._context.ranks.why_cannot_split():
                 reason, may_skip = f"{reason} {obstacle}", False
             elif obstacle := run.obstacle_to_splitting():
                 reason = f"{reason} {obstacle}"

@@ -324,7 +324,7 @@ class Training:
             backward(loss if run.is_native and not run.plan.levels else without_subclass(loss))
 
     def _move_to_host(self, gradients: list[Tensor]) -> None:
-        self.run.context.offloader.move(gradients, skip_census=True)
+        self.run.context.offloader.move(gradients, skip_scan=True)
 
     def _end_passes(self) -> None:
         if self.run.side_effects is not None:

@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage, nn
 from torch._compile import _disable_dynamo
 
 from oomguard.diagnostics.host_limits import HOST_IS_FULL, host_budget
-from oomguard.paging.card import SMALLEST, card_of
+from oomguard.paging.page_table import SMALLEST, page_table_of
 from oomguard.paging.pool import as_tensor, lock
 from oomguard.tensors import is_plain, users_of, version_counter, without_subclass
 
@@ -29,7 +29,7 @@ class _Lane:
     """The streams of one GPU."""
 
     def __init__(self, device: torch.device) -> None:
-        self.card = card_of(device)
+        self.card = page_table_of(device)
         self.main, self.side = torch.cuda.current_stream(device), torch.cuda.Stream(device)
 
 

@@ -18,9 +18,9 @@ from oomguard.diagnostics.device import known_room, usage
 from oomguard.diagnostics.host_limits import host_budget, why_host_cannot_help
 from oomguard.model_index import ModelIndex
 from oomguard.options import Options
-from oomguard.paging.card import Card, Page, card_of, cards, is_anything_away
-from oomguard.paging.holders import cuda_storages
+from oomguard.paging.page_table import Page, PageTable, is_anything_offloaded, page_table_of, page_tables
 from oomguard.paging.pager import Pager
+from oomguard.paging.pointers import cuda_storages
 from oomguard.paging.scope import paging
 from oomguard.tensors import gradients_of
 
@@ -53,7 +53,7 @@ class Caution:
     def is_tight(self, device: torch.device) -> bool:
         """Whether a batch that needs as much as any before would nearly fill the card."""
         in_use, reserved, capacity, peak = usage(device)
-        is_short = is_anything_away()
+        is_short = is_anything_offloaded()
         if self._in_use is not None:
             # The peak counts only if it is new, and the cache may have been emptied.
             most = peak if peak != self._peak and not is_short else reserved
@@ -123,20 +123,20 @@ class Offloader:
         """Page the block, whatever the remedies are. `place` names it in messages."""
         return paging(partial(self._on_oom, place), **how)
 
-    def obstacle(self, device: torch.device, runs_test: bool = True) -> str | None:
+    def why_unavailable(self, device: torch.device, runs_test: bool = True) -> str | None:
         """Why nothing can be paged, as the end of a sentence. Whether it is allowed plays no part."""
         return why_host_cannot_help(device) or (
-            SHARDED if self._is_sharded else card_of(device).pool.obstacle(runs_test)
+            SHARDED if self._is_sharded else page_table_of(device).pool.why_unavailable(runs_test)
         )
 
     def can_page(self, device: torch.device, runs_test: bool = True) -> bool:
-        return self.is_allowed and self.obstacle(device, runs_test) is None
+        return self.is_allowed and self.why_unavailable(device, runs_test) is None
 
     def explain(self, device: torch.device) -> str | None:
         """For the diagnosis: sentences on why the host has not helped. None if nothing was in its way."""
-        if obstacle := self.obstacle(device, runs_test=False):
+        if obstacle := self.why_unavailable(device, runs_test=False):
             return f'"offload" cannot help, because {obstacle}.'
-        return card_of(device).pool.shortfall if self.is_allowed else _NOT_LISTED
+        return page_table_of(device).pool.shortfall if self.is_allowed else _NOT_LISTED
 
     def shortfall(self, device: torch.device) -> str | None:
         """As `explain`, but only for a user who has listed "offload" and has a GPU."""
@@ -144,11 +144,11 @@ class Offloader:
 
     # Leaving.
 
-    def move(self, tensors: Iterable[Any], skip_census: bool = False) -> list[Page]:
-        """Returns the pages that have gone. See `Card.send_away`."""
+    def move(self, tensors: Iterable[Any], skip_scan: bool = False) -> list[Page]:
+        """Returns the pages that have gone. See `PageTable.send_away`."""
         storages, gone = cuda_storages(tensors), list[Page]()
-        for card in map(card_of, {storage.device for storage in storages}):
-            gone += card.send_away(storages, skip_census)
+        for card in map(page_table_of, {storage.device for storage in storages}):
+            gone += card.send_away(storages, skip_scan)
         return gone
 
     def move_state(self, training: bool) -> bool:
@@ -162,7 +162,7 @@ class Offloader:
     def move_results(self, metrics: Iterable[Any], training: bool, at_least: int = 1) -> bool:
         """They move only if they hold `at_least` so many bytes. In evaluation, gradients count too."""
         tensors = [*self._results(metrics), *([] if training else self._own_gradients())]
-        on_card = (one for one in cuda_storages(tensors) if one not in card_of(one.device).pool)
+        on_card = (one for one in cuda_storages(tensors) if one not in page_table_of(one.device).pool)
         return sum(one.nbytes() for one in on_card) >= at_least and bool(self.move(tensors))
 
     def undo_probe_or_move_state(self, plan_is_probe: bool) -> bool:
@@ -185,25 +185,25 @@ class Offloader:
             self.move_state(training=True)
         if self._on_trial:  # They have lasted through a batch and its update.
             self._on_trial, self._portion, self._wait = [], 2 * self._portion, 0
-        if self.is_paging or not is_anything_away():
+        if self.is_paging or not is_anything_offloaded():
             return
         self._wait -= 1
         wanted, self._due_back = self._due_back, []
         if not wanted and self._wait <= 0 and self._options.grow:
-            away = [page for card in self._cards() for page in card.away() if not page.is_immovable]
+            away = [page for card in self._cards() for page in card.offloaded() if not page.is_immovable]
             self._portion = self._portion or sum(page.size for page in away) // _EIGHTHS
             wanted, self._wait = list(_first_bytes(away, self._portion)), self._gap
         self._on_trial = self._bring_back(wanted)
 
     def bring_back_weights(self) -> bool:
         """Bring back what a step reads again and again, such as weights. False if that does not fit."""
-        if not is_anything_away():
+        if not is_anything_offloaded():
             return True
         index = self._model_index
         buffers = (table.values() for table in index.buffer_tables)
         own = set(map(id, cuda_storages(chain(index.trained_parameters(), *buffers))))
         for card in self._cards():
-            away = [page for page in card.away() if not page.is_immovable]
+            away = [page for page in card.offloaded() if not page.is_immovable]
             needed = [page for page in away if page.is_reused or id(page.storage()) in own]
             if needed:
                 idle = set(map(id, cuda_storages(chain(self._state(), self._own_gradients()))))
@@ -214,27 +214,27 @@ class Offloader:
                 if size > (known_room(card.device) or 0):
                     return False
             card.bring_back(needed)
-            if any(page.is_away and not page.is_immovable for page in needed):
+            if any(page.is_offloaded and not page.is_immovable for page in needed):
                 return False
         return True
 
     def after_paged_update(self) -> None:
         """All comes back if it fits. If not, the state leaves, or it would take the next batch's room."""
         for card in self._cards():
-            card.bring_back(card.away())
-        if self.away():
+            card.bring_back(card.offloaded())
+        if self.offloaded():
             self.move_state(training=True)
 
     def _bring_back(self, pages: Iterable[Page]) -> list[Page]:
         wanted = set(pages)
-        own = ((card, [page for page in card.away() if page in wanted]) for card in self._cards())
+        own = ((card, [page for page in card.offloaded() if page in wanted]) for card in self._cards())
         return [page for card, listed in own for page in card.bring_back(listed)]
 
-    def away(self) -> list[Page]:
-        return [page for card in self._cards() for page in card.away()]
+    def offloaded(self) -> list[Page]:
+        return [page for card in self._cards() for page in card.offloaded()]
 
     def after_batch(self) -> None:
-        """Give the host back what the last batches have not needed. It is needless while `cards` is empty."""
+        """Give the host back what the last batches have not needed."""
         self._batches += 1
         if not self._state_leaves_first:
             self.state_eighths = self._eighths_away()
@@ -253,14 +253,16 @@ class Offloader:
         self._state_leaves_first = self.state_eighths > 0
 
     def _eighths_away(self) -> int:
-        if not (is_anything_away() or self._on_trial):
+        if not (is_anything_offloaded() or self._on_trial):
             return 0
         storages, tried = cuda_storages(self._state()), {id(page.storage()) for page in self._on_trial}
-        away = sum(one.nbytes() for one in storages if id(one) in tried or one in card_of(one.device).pool)
+        away = sum(
+            one.nbytes() for one in storages if id(one) in tried or one in page_table_of(one.device).pool
+        )
         return math.ceil(_EIGHTHS * away / max(sum(one.nbytes() for one in storages), 1))
 
-    def _cards(self) -> list[Card]:
-        return [card for card in list(cards.values()) if card.pool.counts.reserved]
+    def _cards(self) -> list[PageTable]:
+        return [card for card in list(page_tables.values()) if card.pool.counts.reserved]
 
     def _state(self) -> list[Any]:
         states = (state for optimizer in self._model_index.optimizers for state in optimizer.state.values())

@@ -17,8 +17,16 @@ from oomguard.diagnostics.device import defragment, release
 from oomguard.diagnostics.recognise import Kind, classify, figures, is_oom
 from oomguard.model_index import indexed
 from oomguard.operators import Call
-from oomguard.paging.card import SMALLEST, Card, Page, card_of, cards, is_away, span_of
-from oomguard.paging.holders import cuda_storages, wait_for_other_threads
+from oomguard.paging.page_table import (
+    SMALLEST,
+    Page,
+    PageTable,
+    is_offloaded,
+    page_table_of,
+    page_tables,
+    span_of,
+)
+from oomguard.paging.pointers import cuda_storages, wait_for_other_threads
 from oomguard.paging.pool import lock
 from oomguard.tensors import PLAIN_TENSORS, is_copy_on_write, is_dense, overrides_dispatch
 
@@ -112,17 +120,17 @@ class Operation:
 
     _undo: Undo | None = None
 
-    def __init__(self, card: Card, call: Call, habits: Habits, tensors: list[Tensor]) -> None:
+    def __init__(self, card: PageTable, call: Call, habits: Habits, tensors: list[Tensor]) -> None:
         self._card, self._call, self._habits, self._tensors = card, call, habits, tensors
-        self._operands: dict[Page, tuple[Card, Tensor]] = {}
+        self._operands: dict[Page, tuple[PageTable, Tensor]] = {}
         self._has_any_away = False
         card.begin_call()
         for tensor in tensors:
-            owner = card if len(cards) == 1 else cards.get(tensor.get_device(), card)
+            owner = card if len(page_tables) == 1 else page_tables.get(tensor.get_device(), card)
             page = owner.pages.get(id(tensor.untyped_storage()))
-            if page is not None and owner.is_open and page not in self._operands:
+            if page is not None and owner.is_active and page not in self._operands:
                 self._operands[page] = owner, tensor
-                self._has_any_away |= page.is_away
+                self._has_any_away |= page.is_offloaded
                 if habits.shares or not (page.is_immovable or is_copy_on_write(tensor)):
                     owner.keep_in_place(page)
                 owner.touch(page)
@@ -146,7 +154,11 @@ class Operation:
                     result = self._attempt(args) if fits else self._attempt_in_pool(args)
                 except RuntimeError as error:
                     self._mark_operands()
-                    if ceiling == _IN_POOL or not can_retry(error) or (failures and card.pool.obstacle()):
+                    if (
+                        ceiling == _IN_POOL
+                        or not can_retry(error)
+                        or (failures and card.pool.why_unavailable())
+                    ):
                         raise
                     asked = figures(error).asked or 0
                 else:
@@ -191,7 +203,9 @@ class Operation:
         # A new storage that is written to will be used again, as a sum that starts from zeros is.
         written = () if self._call.traits.over_lists or is_doomed else self._written
         returning = [
-            one for one in written if one.is_away and one.session == card.session and not one.is_immovable
+            one
+            for one in written
+            if one.is_offloaded and one.session == card.session and not one.is_immovable
         ]
         if self._may_evict:
             coming = self._bytes_to_fetch() + sum(page.size for page in returning)
@@ -208,7 +222,7 @@ class Operation:
         except torch.OutOfMemoryError:
             if fits:  # Otherwise it reads the rest in place.
                 raise
-        return tuple(args), fits or card.pool.obstacle() is not None
+        return tuple(args), fits or card.pool.why_unavailable() is not None
 
     def _to_fetch(self) -> Iterator[tuple[int, Page, Tensor]]:
         """The arguments that are away, and are better read from a copy. Each comes with its position."""
@@ -217,7 +231,7 @@ class Operation:
         for position, value in enumerate(self._call.args):
             if isinstance(value, Tensor) and value.is_cuda and is_dense(value) and value.numel():
                 page = self._card.pages.get(id(value.untyped_storage()))
-                if page is None or not page.is_away or page.is_immovable or page in self._written:
+                if page is None or not page.is_offloaded or page.is_immovable or page in self._written:
                     continue
                 if not (value.is_conj() or value.is_neg() or value.is_quantized):
                     yield position, page, value
@@ -321,25 +335,25 @@ class Pager:
 
     def __init__(self, on_oom: Callable[[BaseException], None]) -> None:
         self._on_oom = on_oom
-        self.is_open = self.has_met_oom = False
+        self.is_active = self.has_met_oom = False
         self._made: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()  # While it stood by.
 
     def open(self) -> None:
         with lock, torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-            if self.is_open:
+            if self.is_active:
                 return
-            self.is_open = True
+            self.is_active = True
             _open_pagers.add(self)
-            for card in [card for card in list(cards.values()) if card.pages]:
+            for card in [card for card in list(page_tables.values()) if card.pages]:
                 self._prepared(card)
 
     def close(self) -> None:
         """What is away stays there. It leaves some room on the card for the code that comes next."""
         with lock, torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-            was_open, self.is_open = self.is_open, False
+            was_open, self.is_active = self.is_active, False
             _open_pagers.discard(self)
-            for card in list(cards.values()) if was_open and not _open_pagers else ():
-                if card.is_open:
+            for card in list(page_tables.values()) if was_open and not _open_pagers else ():
+                if card.is_active:
                     try:
                         if card.pool.counts.in_use:
                             card.make_room(card.limit, keep=())
@@ -362,8 +376,8 @@ class Pager:
             if (index := figures(error).gpu) is None:
                 raise
             self._note(error)
-            card = card_of(torch.device("cuda", index))
-            if card.pool.obstacle():
+            card = page_table_of(torch.device("cuda", index))
+            if card.pool.why_unavailable():
                 raise
         self.open()
         with lock, torch._C._DisableTorchDispatch():
@@ -383,13 +397,13 @@ class Pager:
         with torch._C.DisableTorchFunction():
             if call.traits.collective:
                 return self._communicate(call, habits)
-            if not self.is_open and (result := self._stand_by(call)) is not _FAILED:
+            if not self.is_active and (result := self._stand_by(call)) is not _FAILED:
                 return result
             tensors = on_gpu(call.kwargs.values(), on_gpu(call.args, []))
             if (device := device_of(call, tensors)) is None:
                 return call.run()
             with lock:
-                card = self._prepared(cards.get(device.index) or card_of(device))
+                card = self._prepared(page_tables.get(device.index) or page_table_of(device))
                 return Operation(card, call, habits, tensors).run(partial(self._can_retry, call, device))
 
     def _communicate(self, call: Call, habits: Habits) -> Any:
@@ -398,13 +412,13 @@ class Pager:
             return call.run()
         device, size = tensors[0].device, sum(tensor.nbytes for tensor in tensors) * habits.flattens
         buffer = partial(torch.empty, size, dtype=torch.uint8, device=device)
-        if lacks_room := is_away(self.allocating(buffer)):
+        if lacks_room := is_offloaded(self.allocating(buffer)):
             with lock:
-                card_of(device).make_room(0, keep=())
-            lacks_room = is_away(self.allocating(buffer))
-        if self.is_open:
+                page_table_of(device).make_room(0, keep=())
+            lacks_room = is_offloaded(self.allocating(buffer))
+        if self.is_active:
             with lock:
-                card = self._prepared(card_of(device))
+                card = self._prepared(page_table_of(device))
                 card.begin_call()
                 for page in filter(None, (card.pages.get(id(one.untyped_storage())) for one in tensors)):
                     card.keep_in_place(page)  # The collective goes on in the background.
@@ -429,8 +443,8 @@ class Pager:
         self.open()
         return _FAILED
 
-    def _prepared(self, card: Card) -> Card:
-        if not card.is_open:
+    def _prepared(self, card: PageTable) -> PageTable:
+        if not card.is_active:
             with torch._C._DisableTorchDispatch():
                 card.open()
         if self._made:

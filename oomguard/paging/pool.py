@@ -143,7 +143,7 @@ class HostPool:
     def __contains__(self, storage: UntypedStorage) -> bool:
         return id(storage) in self._storages
 
-    def obstacle(self, runs_test: bool = True) -> str | None:
+    def why_unavailable(self, runs_test: bool = True) -> str | None:
         """Why it cannot be used, as the end of a sentence. The first call that `runs_test` finds out."""
         with lock:
             if runs_test and not self._is_proved and self._obstacle is None:
@@ -152,7 +152,7 @@ class HostPool:
 
     def is_ready(self) -> bool:
         """False also while the host or the card is too full to try it out."""
-        return self.obstacle() is None and self._is_proved
+        return self.why_unavailable() is None and self._is_proved
 
     def allocate(self, size: int) -> UntypedStorage | None:
         """None if the host has no room."""

@@ -22,7 +22,7 @@ from oomguard.diagnostics.recognise import figures
 from oomguard.errors import OutOfRemedies, append_line
 from oomguard.log import logger
 from oomguard.operators import Call, OperatorMode, without_modes
-from oomguard.paging.card import bytes_moved, cards, is_anything_away
+from oomguard.paging.page_table import bytes_moved, is_anything_offloaded, page_tables
 from oomguard.paging.pager import Pager
 from oomguard.paging.pool import address_of, lock
 from oomguard.tensors import kind_overrides_dispatch
@@ -104,7 +104,7 @@ def _new(kind: type, *args: Any, **kwargs: Any) -> Any:
 
 def _resize(storage: UntypedStorage, size: int) -> Any:
     with lock:
-        card = cards.get(storage.device.index) if storage.is_cuda else None
+        card = page_tables.get(storage.device.index) if storage.is_cuda else None
         if card is not None and (page := card.pages.get(id(storage))) is not None:
             card.keep_in_place(page)  # Whoever frees and refills a storage, as FSDP2 does, manages it.
         try:
@@ -119,8 +119,8 @@ def _data_ptr(storage: UntypedStorage) -> int:
     caller = sys._getframe(1)
     if caller.f_globals.get("__name__") == "torch.storage":  # A `TypedStorage` passes the call on.
         caller = caller.f_back or caller
-    card = cards.get(storage.device.index) if storage.is_cuda else None
-    if card is None or not card.is_open or not caller.f_globals.get("__name__", "").startswith(_SAVERS):
+    card = page_tables.get(storage.device.index) if storage.is_cuda else None
+    if card is None or not card.is_active or not caller.f_globals.get("__name__", "").startswith(_SAVERS):
         return address_of(storage)
     with lock, _C._DisableTorchDispatch():
         page = card.pages.get(id(storage))
@@ -155,7 +155,7 @@ class _Paging(OperatorMode):
         return self.pager.run(Call(op, args, kwargs or {}))
 
     def install(self) -> None:
-        is_short = self._at_once or is_anything_away()
+        is_short = self._at_once or is_anything_offloaded()
         with ExitStack() as stack:
             if is_short or not self._stays_compiled:
                 stack.enter_context(uncompiled())  # Compiled code allocates without any operator.
@@ -204,7 +204,7 @@ def paging(
             yield mode.pager
         finally:
             mode.uninstall()
-            for card in list(cards.values()):
+            for card in list(page_tables.values()):
                 card.forget_if_unused()
 
 
@@ -273,11 +273,11 @@ def offload(host_limit: int | str | None = None) -> Iterator[None]:
         raise
     finally:
         host_budget.limit(block, None)
-        for card in list(cards.values()) if is_outermost else ():
+        for card in list(page_tables.values()) if is_outermost else ():
             card.bring_back_if_ample()
             card.tidy_up()
     if is_outermost and (moved := bytes_moved() - before):
-        away = format_bytes(sum(card.pool.counts.in_use for card in cards.values()))
+        away = format_bytes(sum(card.pool.counts.in_use for card in page_tables.values()))
         logger.info(f"oomguard: paging has moved {format_bytes(moved)}, and {away} stays in CPU memory.")
 
 
@@ -286,7 +286,7 @@ class _Block:
 
 
 def _why_not(error: BaseException) -> str | None:
-    if (card := cards.get(-1 if (index := figures(error).gpu) is None else index)) is None:
+    if (card := page_tables.get(-1 if (index := figures(error).gpu) is None else index)) is None:
         return None
-    obstacle = card.pool.obstacle()
+    obstacle = card.pool.why_unavailable()
     return f"paging could not help, because {obstacle}." if obstacle else card.pool.shortfall

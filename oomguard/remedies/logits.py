@@ -20,7 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from oomguard.errors import Restart
 from oomguard.operators import unobserved
-from oomguard.paging.card import card_of
+from oomguard.paging.page_table import page_table_of
 from oomguard.paging.scope import paging
 from oomguard.remedies.blocks import Block
 from oomguard.tensors import (
@@ -788,7 +788,7 @@ class ChunkedHeads(TorchFunctionMode):
         def copy_of(operand: Operand) -> Tensor:
             tensor = operand.tensor
             if id(tensor) not in copies:
-                copy = card_of(tensor.device).pool.copy_of(tensor) if tensor.is_cuda else None
+                copy = page_table_of(tensor.device).pool.copy_of(tensor) if tensor.is_cuda else None
                 copies[id(tensor)] = tensor.detach().clone() if copy is None else copy
             return copies[id(tensor)]
 

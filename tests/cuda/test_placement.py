@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from oomguard import Guard
-from oomguard.paging.card import is_away
+from oomguard.paging.page_table import is_offloaded
 from oomguard.testing import memory_limit
 from tests import runs
 
@@ -72,4 +72,4 @@ def test_outputs_that_cannot_be_joined_on_the_device_are_joined_on_the_host(room
 
     torch.testing.assert_close(output, expected, check_device=False, **runs.EXACT)
     assert [value.device.type for value in output.values()] == ["cuda", "cuda", "cpu"]
-    assert is_away(output["features"]) == (place == "host") and guard.stats.ooms == ooms > 0
+    assert is_offloaded(output["features"]) == (place == "host") and guard.stats.ooms == ooms > 0

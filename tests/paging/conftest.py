@@ -3,7 +3,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from oomguard.paging.card import cards
+from oomguard.paging.page_table import page_tables
 
 # `-m cuda` must work in a bare checkout.
 collect_ignore = (
@@ -16,8 +16,8 @@ def _cards_as_new():
     """A card remembers that its pool has failed."""
     yield
     gc.collect()
-    for index, card in list(cards.items()):
-        card.pool.trim()
-        card.adopt_later(())  # Its next census is due at once.
-        if card.pool.obstacle(runs_test=False):
-            del cards[index]
+    for index, table in list(page_tables.items()):
+        table.pool.trim()
+        table.adopt_later(())  # Its next census is due at once.
+        if table.pool.why_unavailable(runs_test=False):
+            del page_tables[index]

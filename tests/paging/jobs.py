@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import oomguard
-from oomguard.paging.card import cards
+from oomguard.paging.page_table import page_tables
 from oomguard.testing import memory_limit
 from tests import emucuda
 from tests.remedies import workloads
@@ -34,7 +34,7 @@ def card(size):
     """A card with this much free: a real capacity on the emulator, and a memory fraction on a GPU."""
     start_cublas()
     gc.collect()
-    for known in cards.values():
+    for known in page_tables.values():
         known.ceilings.clear()  # What did not fit on the last test's card may fit on this one.
     return emucuda.capacity(int(size)) if emucuda.active() else memory_limit(int(size), "cuda")
 

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import oomguard
-from oomguard.paging.card import card_of, is_away
+from oomguard.paging.page_table import is_offloaded, page_table_of
 from tests import emucuda, tinydevice
 from tests.cuda.loops import refusing
 from tests.paging import jobs
@@ -159,7 +159,7 @@ def test_a_tensor_whose_address_was_taken_stays_there(taken):
                 crowd()
         with oomguard.offload():
             crowd()
-            assert is_away(other) and ctypes.c_float.from_address(int(address)).value == 7
+            assert is_offloaded(other) and ctypes.c_float.from_address(int(address)).value == 7
             assert emucuda.is_on_card(kept)
 
 
@@ -179,7 +179,7 @@ def test_a_tensor_that_is_known_by_its_address_stays_there(holder):
         with oomguard.offload():
             crowd()
 
-        assert held is not None and any(map(is_away, others)) and not is_away(kept)
+        assert held is not None and any(map(is_offloaded, others)) and not is_offloaded(kept)
 
 
 def test_an_allocation_moves_nothing():
@@ -188,7 +188,7 @@ def test_an_allocation_moves_nothing():
         operand = filled(7)
         results = [torch.empty(16 * MIB, dtype=torch.uint8, device="cuda") for _ in range(4)]
 
-        assert is_away(results[-1]) and not any(map(is_away, [operand, results[0]]))
+        assert is_offloaded(results[-1]) and not any(map(is_offloaded, [operand, results[0]]))
 
 
 @pytest.mark.emulated
@@ -197,7 +197,7 @@ def test_a_write_that_the_pager_does_not_see_leaves_no_stale_copy(writer):
     with card(42 * MIB), oomguard.offload():
         tensor = filled(1)
         crowd()
-        assert is_away(tensor) and (tensor * 2)[0] == 2
+        assert is_offloaded(tensor) and (tensor * 2)[0] == 2
         if writer == "a raw kernel":
             ctypes.c_float.from_address(tensor.data_ptr()).value = 5
         else:
@@ -233,7 +233,7 @@ def test_a_thread_may_read_what_moves():
             for _ in range(8):
                 with oomguard.offload():
                     crowd()
-                assert card_of(tensor.device).bring_back(card_of(tensor.device).away())
+                assert page_table_of(tensor.device).bring_back(page_table_of(tensor.device).offloaded())
         finally:
             done.set()
             thread.join()
@@ -309,7 +309,7 @@ def test_a_triton_kernel_finds_its_memory():
         with oomguard.offload():
             tensor = filled(3)
             crowd()
-            assert is_away(tensor)
+            assert is_offloaded(tensor)
             other = filled(0, 16)
 
         assert double(tensor).mean() == 6 and not other.any()
@@ -325,11 +325,11 @@ def test_nothing_that_a_cuda_graph_may_read_moves():
         crowd()
         graph.replay()
 
-    assert not is_away(source) and result.mean() == 6
+    assert not is_offloaded(source) and result.mean() == 6
 
 
 def test_the_pool_may_grow_and_shrink_any_number_of_times():
-    pool = card_of(torch.device("cuda")).pool
+    pool = page_table_of(torch.device("cuda")).pool
     for _ in range(400):
         assert pool.allocate(1024) is not None
         pool.trim()

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import oomguard
-from oomguard.paging.card import is_away
+from oomguard.paging.page_table import is_offloaded
 from oomguard.testing import memory_limit
 from tests import emucuda, runs
 from tests.paging import jobs
@@ -61,7 +61,7 @@ def test_a_steady_paged_step_meets_no_oom_says_its_cost_and_comes_off(caplog):
     for _ in range(45):
         next(steps)
 
-    assert guard.stats.remedies == () and not any(map(is_away, model.parameters()))
+    assert guard.stats.remedies == () and not any(map(is_offloaded, model.parameters()))
     assert not emucuda.active() or not emucuda.registered_bytes()
     torch.testing.assert_close(on_host(model), job.train(54)[0])  # A probe may split its batch.
 
@@ -190,7 +190,9 @@ def test_paged_memory_that_keeps_growing_is_reported_as_a_leak(caplog):
         for _ in range(24):
             guard.backward(step, torch.ones(1, 1024, 8))
 
-    assert any(map(is_away, outputs)) and all(torch.equal(one.cpu(), outputs[0].cpu()) for one in outputs)
+    assert any(map(is_offloaded, outputs)) and all(
+        torch.equal(one.cpu(), outputs[0].cpu()) for one in outputs
+    )
     assert re.search(r"possible memory leak .*outputs", caplog.text)
 
 

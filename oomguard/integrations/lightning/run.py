@@ -33,7 +33,7 @@ from oomguard.integrations.lightning.internals import (
 )
 from oomguard.integrations.lightning.logs import HeldLogs, names_for
 from oomguard.integrations.runs import BaseRun, GuardOfRuns, size_of
-from oomguard.paging.card import bytes_moved, is_anything_away
+from oomguard.paging.page_table import bytes_moved, is_anything_offloaded
 from oomguard.patching import patched, routed, weakly
 from oomguard.snapshot.rng import RandomState
 from oomguard.split.calls import LOGGED, OUTPUT
@@ -308,7 +308,7 @@ class Run(BaseRun):
             output = original(batch, *others, **kwargs)
         if core.batches_trained == trained:  # It has not used the guard.
             elements, _, rows = size_of(batch)
-            is_paged = is_anything_away() or bytes_moved() > moved
+            is_paged = is_anything_offloaded() or bytes_moved() > moved
             core.note_unguarded_step(elements, rows, is_paged, stats.ooms > ooms)
         return output
 

@@ -27,7 +27,7 @@ from oomguard.errors import Diagnosis
 from oomguard.integrations.accelerate.loaders import moved_or_left
 from oomguard.integrations.transformers.internals import Internals, Paged
 from oomguard.objects import class_names
-from oomguard.paging.card import is_away
+from oomguard.paging.page_table import is_offloaded
 from oomguard.patching import patched
 from oomguard.split.calls import STATE
 from oomguard.tensors import Scalars
@@ -285,12 +285,12 @@ class _Container(EvalLoopContainer):
     def add(self, new: Any) -> None:
         core = self._core()
         core.offloader.collectors.add(self)
-        if self.do_nested_concat and any(map(is_away, tensors(self.tensors))):
+        if self.do_nested_concat and any(map(is_offloaded, tensors(self.tensors))):
             self._start_new_part()
         try:
             return super().add(new)
         except Exception as error:
-            if not is_oom(error) or not core.offloader.move(self.collected(), skip_census=True):
+            if not is_oom(error) or not core.offloader.move(self.collected(), skip_scan=True):
                 raise
             core.note_paged("the collecting of results", error)
         self._start_new_part()

@@ -17,7 +17,7 @@ from torch import Tensor, UntypedStorage
 from oomguard.diagnostics.device import usage
 from oomguard.diagnostics.recognise import is_oom
 from oomguard.model_index import indexed
-from oomguard.paging.holders import Census, cuda_storages, wait_for_other_threads
+from oomguard.paging.pointers import Census, cuda_storages, wait_for_other_threads
 from oomguard.paging.pool import HostPool, address_of, as_tensor, lock, move_to_new_block
 from oomguard.tensors import add_missing_kernels, extent_of, is_copy_on_write, version
 
@@ -70,8 +70,8 @@ class Page:
         "copy",
         "fetches",
         "followers",
-        "is_away",
         "is_immovable",
+        "is_offloaded",
         "is_reused",
         "session",
         "size",
@@ -80,7 +80,7 @@ class Page:
 
     def __init__(self, storage: UntypedStorage, session: int | None, on_death: Callable[[Any], None]) -> None:
         self.storage, self.size, self.session = weakref.ref(storage, on_death), 0, session
-        self.is_away = self.is_immovable = self.is_reused = False
+        self.is_offloaded = self.is_immovable = self.is_reused = False
         self.copy: Copy | None = None
         self.fetches = 0
         self.followers: list[weakref.ref[Page] | None] = [None, None]
@@ -118,28 +118,30 @@ _MEASURED_EVERY = 64  # Operators. In between, only what the pager knows of is c
 _UNKNOWN_SHARE = 1 / 16  # A census is worth its time once this much more of the card is in unknown hands.
 _MAX_CEILINGS = 4096
 
-cards: dict[int, Card] = {}  # By index, those that anything has asked for.
+page_tables: dict[int, PageTable] = {}  # By index, those that anything has asked for.
 
 
-def card_of(device: torch.device) -> Card:
+def page_table_of(device: torch.device) -> PageTable:
     index = indexed(device).index
-    return cards.get(index) or cards.setdefault(index, Card(torch.device("cuda", index)))
+    return page_tables.get(index) or page_tables.setdefault(index, PageTable(torch.device("cuda", index)))
 
 
-def is_anything_away() -> bool:
-    return bool(cards) and any(card.pool.counts.in_use for card in list(cards.values()))
+def is_anything_offloaded() -> bool:
+    return bool(page_tables) and any(card.pool.counts.in_use for card in list(page_tables.values()))
 
 
 def bytes_moved() -> int:
     """By all copies between a card and its pool so far."""
-    return sum(card.bytes_moved for card in cards.values())
+    return sum(card.bytes_moved for card in page_tables.values())
 
 
-def is_away(tensor: Tensor) -> bool:
-    return is_anything_away() and any(one in card_of(one.device).pool for one in cuda_storages([tensor]))
+def is_offloaded(tensor: Tensor) -> bool:
+    return is_anything_offloaded() and any(
+        one in page_table_of(one.device).pool for one in cuda_storages([tensor])
+    )
 
 
-class Card:
+class PageTable:
     """The pages of one GPU, and the room on it. Between `open` and `close` it is in a session of the pager.
 
     A storage that is away stays away throughout a session, and operators that read it get a copy. So
@@ -157,7 +159,7 @@ class Card:
         self.pages: dict[int, Page] = {}  # By the `id` of their storage.
         self.ceilings: dict[Hashable, float] = {}
         self.stalls: list[tuple[Any, Any]] | None = None
-        self.is_open = False
+        self.is_active = False
         self.session = self.bytes_moved = self.capacity = self.margin = self.limit = 0
         self.spare = math.inf
         # Those that could leave and those that have a copy, the least recently used first.
@@ -176,8 +178,8 @@ class Card:
     def in_use(self) -> int:
         return self._other_bytes + self._page_bytes + self._copy_bytes
 
-    def away(self) -> list[Page]:
-        return [page for page in list(self.pages.values()) if page.is_away]
+    def offloaded(self) -> list[Page]:
+        return [page for page in list(self.pages.values()) if page.is_offloaded]
 
     @contextmanager
     def stalling(self) -> Iterator[None]:
@@ -192,17 +194,17 @@ class Card:
 
     # Moves outside the pager.
 
-    def send_away(self, storages: Iterable[UntypedStorage], skip_census: bool = False) -> list[Page]:
+    def send_away(self, storages: Iterable[UntypedStorage], skip_scan: bool = False) -> list[Page]:
         """Move these to the host, and return those that have gone.
 
-        `skip_census` is for storages whose address no kernel keeps, such as a step's gradients and outputs.
+        `skip_scan` is for storages whose address no kernel keeps, such as a step's gradients and outputs.
         """
         with lock, torch._C._DisableTorchDispatch():
             wanted = [one for one in storages if self._could_move(one) and one not in self.pool]
-            if not wanted or self.pool.obstacle():
+            if not wanted or self.pool.why_unavailable():
                 return []
             unknown = [one for one in wanted if id(one) not in self.pages]
-            census = Census() if unknown and not skip_census else None
+            census = Census() if unknown and not skip_scan else None
             for storage in unknown:
                 if census is None or census.may_move(storage, is_training_state=True):
                     self.add(storage, None)
@@ -217,12 +219,12 @@ class Card:
         """Return them to the card, up to the first that does not fit. Returns those that have come."""
         with lock:
             wanted, returned = (
-                [page for page in pages if page.is_away and not page.is_immovable],
+                [page for page in pages if page.is_offloaded and not page.is_immovable],
                 list[Page](),
             )
             if not wanted:
                 return []
-            census = None if self.is_open else Census()
+            census = None if self.is_active else Census()
             torch.cuda.synchronize(self.device)
             for page in wanted:
                 if (storage := page.storage()) is None:
@@ -244,19 +246,19 @@ class Card:
 
     def bring_back_if_ample(self) -> None:
         """For code that has no probes: all comes back if the last session left twice the room for it."""
-        if not self.is_open and 0 < 2 * self.pool.counts.in_use <= self.spare < math.inf:
-            self.bring_back(self.away())
+        if not self.is_active and 0 < 2 * self.pool.counts.in_use <= self.spare < math.inf:
+            self.bring_back(self.offloaded())
 
     def tidy_up(self, by_recent_peak: bool = False) -> None:
         """Give the host back what is no longer needed."""
         with lock:
-            if not self.is_open:
+            if not self.is_active:
                 self.pool.trim_if_wasteful(by_recent_peak)
             self.forget_if_unused()
 
     def forget_if_unused(self) -> None:
         with lock:
-            if not self.is_open and not self.pool.counts.reserved:
+            if not self.is_active and not self.pool.counts.reserved:
                 for key in [key for key, page in list(self.pages.items()) if not page.is_immovable]:
                     self._remove(key)
                 self.ceilings, self._unknown_at_census = {}, -math.inf
@@ -270,7 +272,7 @@ class Card:
         if self.pool.counts.reserved:
             self.pool.allow_for_fraction()  # The user may have set another.
         self.pool.borrowers.add(self)
-        pages, self.is_open = list(self.pages.values()), True
+        pages, self.is_active = list(self.pages.values()), True
         for page in pages:
             self.update(page)
         self.measure()
@@ -281,7 +283,7 @@ class Card:
             if not page.is_immovable and not page.is_marked():
                 self.keep_in_place(page)
             page.unmark()
-        self.is_open, self._made_unwatched = False, ()
+        self.is_active, self._made_unwatched = False, ()
         self.pool.borrowers.discard(self)
         if self._must_synchronize:
             self._must_synchronize = False
@@ -321,7 +323,7 @@ class Card:
     def add(self, storage: UntypedStorage, session: int | None, tensor: Tensor | None = None) -> Page:
         page = self.pages[id(storage)] = Page(storage, session, partial(self._remove, id(storage)))
         self.update(page, tensor)
-        if session is None and not page.is_away:
+        if session is None and not page.is_offloaded:
             self._other_bytes -= page.size
         return page
 
@@ -329,15 +331,15 @@ class Card:
         """Read the page's size and place afresh, and mark it."""
         if (storage := page.storage()) is None:
             return
-        self._page_bytes -= page.size * (not page.is_away)
-        page.size, page.is_away = (
+        self._page_bytes -= page.size * (not page.is_offloaded)
+        page.size, page.is_offloaded = (
             storage.nbytes(),
             bool(self.pool.counts.reserved) and self.pool.note(storage),
         )
-        self._page_bytes += page.size * (not page.is_away)
-        if self.is_open:
+        self._page_bytes += page.size * (not page.is_offloaded)
+        if self.is_active:
             page.mark(tensor)
-        if page.is_away or page.is_immovable or page.size < SMALLEST:
+        if page.is_offloaded or page.is_immovable or page.size < SMALLEST:
             self._on_card.pop(page, None)
         else:
             self._on_card.setdefault(page)
@@ -353,7 +355,7 @@ class Card:
         self.drop_copy(page)
 
     def move_home(self, page: Page) -> None:
-        if (storage := page.storage()) is not None and page.is_away:
+        if (storage := page.storage()) is not None and page.is_offloaded:
             self.drop_copy(page)
             try:
                 move_to_new_block(storage)
@@ -369,7 +371,7 @@ class Card:
         self._take_census()
         before, moved = self.in_use, 0
         for page in self._in_order_of_leaving(keep) if before > ceiling else ():
-            if page.is_away:
+            if page.is_offloaded:
                 self.drop_copy(page)
             else:
                 moved += self._evict(page)
@@ -408,7 +410,7 @@ class Card:
         for _ in range(_PREFETCHED_PAGES):
             link = page.followers[in_backward]
             following = None if link is None else link()
-            if following is None or following in keep or not following.is_away or following.is_immovable:
+            if following is None or following in keep or not following.is_offloaded or following.is_immovable:
                 return
             page, room = following, room - following.size
             if page.size > self.capacity * _COPIES_SHARE:
@@ -478,13 +480,13 @@ class Card:
         yield from (page for page in list(self._copied) if page not in keep)
 
     def _evict(self, page: Page) -> int:
-        if (storage := page.storage()) is None or page.is_immovable or page.is_away:
+        if (storage := page.storage()) is None or page.is_immovable or page.is_offloaded:
             return 0
-        if self.is_open and not page.is_marked():
+        if self.is_active and not page.is_marked():
             self.keep_in_place(page)
             return 0
         is_older = page.session != self.session
-        if self.is_open and is_older and not self._has_moved_older:
+        if self.is_active and is_older and not self._has_moved_older:
             torch.cuda.synchronize(self.device)  # It may be in use on a stream that the pager has not seen.
             self._has_moved_older = self._must_synchronize = True
         try:
@@ -492,16 +494,16 @@ class Card:
                 self.pool.take(storage)
         finally:
             self.update(page)
-        if page.is_away and not is_older:  # The backward pass will need them in the opposite order.
+        if page.is_offloaded and not is_older:  # The backward pass will need them in the opposite order.
             page.followers[True], self._last_out = self._last_out, weakref.ref(page)
-        self.bytes_moved += page.size * page.is_away
-        return page.size * page.is_away
+        self.bytes_moved += page.size * page.is_offloaded
+        return page.size * page.is_offloaded
 
     def _take_census(self) -> None:
         """Find the storages that are older than the pager. They will be the first to leave."""
         if (
             self._other_bytes < self._unknown_at_census + self.capacity * _UNKNOWN_SHARE
-            or self.pool.obstacle()
+            or self.pool.why_unavailable()
         ):
             return
         census = Census()
@@ -522,7 +524,7 @@ class Card:
         if (page := self.pages.pop(key, None)) is not None:
             self.drop_copy(page)
             self._on_card.pop(page, None)
-            self._page_bytes -= page.size * (not page.is_away)
+            self._page_bytes -= page.size * (not page.is_offloaded)
 
 
 def _in_backward() -> bool:
