@@ -198,3 +198,20 @@ class ModelIndex:
 def _is_custom(module: nn.Module) -> bool:
     kinds = (kind for kind in type(module).__mro__ if issubclass(kind, nn.Module))
     return not is_metric(module) and not all(kind.__module__.startswith("torch.") for kind in kinds)
+
+
+_MOST_HEADS = 3  # For one vocabulary, with LoRA's. More layers of that width are a coincidence.
+_MANY_CLASSES = 2048  # A last layer this wide is a head even if no embedding has its size.
+
+
+def language_model_heads(modules: Iterable[nn.Module]) -> list[nn.Linear]:
+    """Find the layers that map a hidden state to a vocabulary, or to as many classes."""
+    modules, heads = list(modules), []
+    linears = [one for one in modules if isinstance(one, nn.Linear)]
+    sizes = {one.num_embeddings for one in modules if isinstance(one, nn.Embedding) and not one.sparse}
+    if linears and linears[-1].out_features >= max(_MANY_CLASSES, 4 * linears[-1].in_features):
+        sizes.add(linears[-1].out_features)
+    for size in sizes:
+        matching = [one for one in linears if one.in_features < one.out_features == size]
+        heads += matching if len(matching) <= _MOST_HEADS else matching[-1:]
+    return heads

@@ -17,7 +17,7 @@ from oomguard.log import logger
 from oomguard.units import parse_bytes
 
 DEFAULT_REMEDIES = ("split", "checkpointing", "chunking", "offload")
-REMEDIES = (*DEFAULT_REMEDIES, "bf16")
+REMEDIES = [*DEFAULT_REMEDIES, "bf16"]  # Each is the name of a module in `remedies/`.
 WEIGHTINGS = ("auto", "samples", "sum")
 ON_FAILURE = ("raise", "skip")
 # Flags, environment variables and quoted YAML give every value as text.

@@ -205,7 +205,7 @@ class Rehearsal:
         if name == SPLIT:
             is_single = run.batch.rows == 1 and "the batch has one sample"
             return run.batch.refusal or run.obstacle_to_splitting() or is_single or None
-        return run.context.planner.obstacle(name, run.request())
+        return run.context.planner.why_unusable(name, run.request())
 
     # The user's lines.
 

@@ -23,8 +23,8 @@ from oomguard.diagnostics.leaks import LeakWatch, SizeEstimator, measure_variabl
 from oomguard.diagnostics.neighbours import neighbours
 from oomguard.diagnostics.recognise import Figures, Kind, amounts, classify, figures
 from oomguard.errors import Cause, Diagnosis
+from oomguard.model_index import language_model_heads
 from oomguard.objects import OWN_FOLDER, is_users
-from oomguard.remedies.logits import Heads
 from oomguard.tensors import parameters_of
 from oomguard.units import format_bytes
 
@@ -512,7 +512,9 @@ def _sample_too_large(evidence: _Evidence) -> tuple[Cause, list[str]]:
 def _logits(evidence: _Evidence) -> list[str]:
     """A sentence on a language model's logits, if the request that failed was of their size."""
     situation, oom = evidence.situation, evidence.oom
-    vocabulary = Heads(list(situation.model.modules())).vocabulary
+    vocabulary = max(
+        (head.out_features for head in language_model_heads(situation.model.modules())), default=0
+    )
     size, asked = 4 * situation.tokens * vocabulary, oom.asked or 0
     taken = asked + max((oom.allocated or 0) - evidence.held.live, 0)
     # They may be in 16 bits. With their loss they are held three times, and CUDA rounds a request up.

@@ -29,7 +29,7 @@ from oomguard.errors import CannotRecover, Restart
 from oomguard.model_index import CPU, ModelIndex
 from oomguard.paging.offloader import protect_compute
 from oomguard.remedies import BatchSize, Plan, Request, SplitLimits, remedy_class
-from oomguard.remedies.ladder import even_sizes
+from oomguard.remedies.search import even_sizes
 from oomguard.snapshot.files import FileWatch
 from oomguard.snapshot.gradients import Gradients, are_used_in_backward
 from oomguard.snapshot.side_effects import SideEffects, WeightsChanged

@@ -112,9 +112,7 @@ class Core:
         """One whose planner has learned nothing yet."""
         index, ranks, offloader = self.model_index, self.ranks, self.offloader
         scope = RemedyScope(index, options, training, self._mixed_precision, ranks.in_lockstep)
-        planner = Planner(
-            scope._replace(can_page=offloader.can_page) if "offload" in options.remedies else scope
-        )
+        planner = Planner(scope, offloader.can_page, reads_allocator=not ranks.in_lockstep)
         return RunContext(
             training, options, index, ranks, journal, self._model_cache, offloader, self._lock, planner
         )

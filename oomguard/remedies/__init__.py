@@ -1,4 +1,4 @@
-"""The remedies, one module each, and the planner that decides which of them an attempt gets."""
+"""This package has a module for each remedy, and the planner that chooses among them."""
 
 from oomguard.remedies.base import Plan, RemedyFailed, RemedyScope, remedy_class
 from oomguard.remedies.planner import BatchSize, Planner, Request, SplitLimits

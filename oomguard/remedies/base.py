@@ -1,10 +1,14 @@
-"""The interface of a remedy. The name "x" in the `remedies` option is the `Remedy` in the module `x` here."""
+"""`Remedy` is the interface of a way to save memory, and `Plan` says which remedies one attempt gets.
+
+To add a remedy, write the module `oomguard/remedies/<name>.py` with one subclass of `Remedy`, and add the
+name to `REMEDIES` in `options.py`. `bf16.py` is a short example.
+"""
 
 from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -22,40 +26,39 @@ SPLIT, OFFLOAD = "split", "offload"
 
 
 class RemedyScope(NamedTuple):
-    """What a remedy may know about the run.
-
-    `mixed_precision` is true if the framework autocasts, and `is_sharded` under FSDP2. `can_page` says
-    whether a device can be paged. Its second argument asks to try that out, if it is not yet known.
-    """
+    """This is all that a remedy may know about the run."""
 
     model_index: ModelIndex
     options: Options
     training: bool
-    mixed_precision: bool = False
-    is_sharded: bool = False
-    can_page: Callable[[torch.device, bool], bool] = lambda device, tries: False
+    mixed_precision: bool = False  # The framework autocasts.
+    is_sharded: bool = False  # The model is under FSDP2.
 
 
 class Remedy(ABC):
-    """A way to run a batch in less memory. Training and evaluation each have an instance of every remedy.
+    """A remedy runs a batch in less memory. Training and evaluation each have an instance of every remedy.
 
-    A remedy has levels, numbered from 1, each of which needs less memory than the one before. The planner
-    tries the highest first, and over the next batches settles on the lowest that fits.
+    A subclass needs the four phrases, `describe`, and one of `around_attempt` and `around_forward`, which
+    turn it on. All else has a default.
+
+    A remedy has levels, numbered from 1, each of which needs less memory than the one before. A failing
+    batch tries the highest, and the next batches settle on the lowest that fits.
     """
 
     title: ClassVar[str]  # A noun, as in "The run goes on without activation checkpointing".
     participle: ClassVar[str]  # For the report, as in "3 of 10 batches checkpointed".
     offer: ClassVar[str]  # For a user who has not allowed it: 'Add "x" to `remedies`: <offer>.'
-    advice: ClassVar[str]  # After "To avoid it next time:". A format string; see `split.py`.
+    advice: ClassVar[str]  # After "To avoid it next time:". It may use {smallest_micro_batch}.
+
     # Why it changes the result, if it does. It then comes after the exact remedies. Without a caveat, the
     # split check may turn it on even where `remedies` does not list it.
     caveat: ClassVar[Caveat | None] = None
     # Whether it stays on, at level 1, from the first batch that it makes fit. The stored state keeps that.
     stays_on: ClassVar[bool] = False
     helps_evaluation: ClassVar[bool] = True
-    # Whether it is on whenever a batch is paged, since what it costs is less than what it saves the bus.
+    # Whether it is on whenever a batch is paged, since it costs less than the copies that it saves.
     helps_paging: ClassVar[bool] = False
-    was_idle = False  # It found nothing to do in the last attempt, so no message says that it was on.
+    was_idle = False  # Set this if it found nothing to do in the last attempt. No message then names it.
 
     def __init__(self, scope: RemedyScope) -> None:
         self.scope = scope
@@ -63,50 +66,49 @@ class Remedy(ABC):
     @classmethod
     @abstractmethod
     def describe(cls, plan: Plan, level: int) -> str:
-        """The words that follow "Running it" in a message, such as "in bf16"."""
-
-    def levels(self) -> int:
-        """How many levels there are. It must be quick, since it may be called for every batch."""
-        return 1
-
-    def stages(self) -> Sequence[int]:
-        """The levels that a failing batch tries in turn. The last is the highest."""
-        return (self.levels(),)
-
-    @classmethod
-    def replaces(cls, level: int) -> Sequence[str]:
-        """The remedies that would cost memory beside this level. Those that come before it are turned off."""
-        return ()
-
-    def obstacle(self, device: torch.device) -> str | None:
-        """Why it cannot help on this model and device, as the end of a sentence. None if it can."""
-        return None
-
-    def shortfall(self) -> str | None:
-        """For the diagnosis: sentences on why it has freed less memory than it might have."""
-        return None
-
-    def found_caveat(self) -> Caveat | None:
-        """Why earlier batches may not have been exact after all, if it has found a reason."""
-        return None
+        """Return the words that follow "Running it" in a message, such as "in bf16"."""
 
     def around_attempt(self, level: int) -> AbstractContextManager[object]:
-        """Surrounds all forward and backward passes of one attempt, and must leave no trace.
+        """Surround all forward and backward passes of one attempt, and leave the model as it was.
 
         An OOM while entering or leaving fails the attempt. No remedy is on during the optimizer's step.
         """
         return nullcontext()
 
     def around_forward(self, level: int, device: torch.device) -> AbstractContextManager[object]:
-        """Surrounds one call of the user's step, inside `around_attempt`."""
+        """Surround one call of the user's step, inside `around_attempt`."""
         return nullcontext()
 
+    def levels_to_try(self) -> Sequence[int]:
+        """Return the levels that a failing batch tries in turn. The last is the highest that there is.
+
+        Like `why_unusable`, this may be called for every batch, and so must be quick.
+        """
+        return (1,)
+
+    def why_unusable(self, device: torch.device) -> str | None:
+        """Say why it cannot help on this model and device, as the end of a sentence. None if it can."""
+        return None
+
+    @classmethod
+    def replaces(cls, level: int) -> Sequence[str]:
+        """Name the remedies that would cost memory beside this level. Earlier ones are turned off."""
+        return ()
+
+    def shortfall(self) -> str | None:
+        """Say why it has freed less memory than it might have, in sentences for the diagnosis."""
+        return None
+
+    def found_caveat(self) -> Caveat | None:
+        """Say why earlier batches may not have been exact after all, if it has found a reason."""
+        return None
+
     def model_has_changed(self) -> None:  # noqa: B027
-        """Called when layers have been added or removed."""
+        """Forget what is known of the model, since layers have been added or removed."""
 
 
 class RemedyFailed(CannotRecover):
-    """A remedy found during an attempt that it would change the result.
+    """A remedy raises this during an attempt if it would change the result.
 
     Unless the error is `torn`, the run goes on without that remedy.
     """
@@ -116,9 +118,17 @@ class RemedyFailed(CannotRecover):
         self.name, self.reason = name, reason
 
 
+@functools.cache
+def remedy_class(name: str) -> type[Remedy]:
+    """Return the subclass of `Remedy` that the module of this name defines."""
+    module = import_module(f"{__package__}.{name}")
+    own = (kind for kind in vars(module).values() if getattr(kind, "__module__", None) == module.__name__)
+    return next(kind for kind in own if isinstance(kind, type) and issubclass(kind, Remedy))
+
+
 @dataclass(frozen=True)
 class Plan:
-    """How to run one attempt: its micro-batch sizes and its other remedies."""
+    """A plan says how to run one attempt: in which micro-batches, and with which other remedies."""
 
     sizes: tuple[int, ...]  # The samples in each micro-batch, largest first.
     levels: Mapping[str, int] = field(default_factory=dict, hash=False)  # Of each other remedy that is on.
@@ -132,15 +142,12 @@ class Plan:
         return tuple(name for name in REMEDIES if name in on or (name == SPLIT and self.sizes[1:]))
 
     def is_same_as(self, other: Plan) -> bool:
-        """Whether it has the same remedies, and as many micro-batches."""
-        return (len(self.sizes), self.levels, self.is_paged) == (
-            len(other.sizes),
-            other.levels,
-            other.is_paged,
-        )
+        """Tell whether it has the same remedies, and as many micro-batches."""
+        has_same_remedies = self.levels == other.levels and self.is_paged == other.is_paged
+        return has_same_remedies and len(self.sizes) == len(other.sizes)
 
     def describe(self) -> str:
-        """For example "as 2 x 11 + 10 with activation checkpointing in 3 blocks"."""
+        """Return words such as "as 2 x 11 + 10 with activation checkpointing in 3 blocks"."""
         words = [remedy_class(name).describe(self, self.levels.get(name, 1)) for name in self.remedies]
         text = " ".join(words if SPLIT in self.remedies else ["whole", *words])
         start, found, rest = text.partition(" with ")
@@ -155,10 +162,3 @@ def levels_in_force(levels: Mapping[str, int]) -> dict[str, int]:
             kept.pop(replaced, None)
         kept[name] = level
     return kept
-
-
-@functools.cache
-def remedy_class(name: str) -> type[Remedy]:
-    module = import_module(f"{__package__}.{name}")
-    own = (kind for kind in vars(module).values() if getattr(kind, "__module__", None) == module.__name__)
-    return next(kind for kind in own if isinstance(kind, type) and issubclass(kind, Remedy))

@@ -1,4 +1,4 @@
-"""The remedy "bf16", which turns on autocast."""
+"""The remedy "bf16" turns on autocast."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _NOTE = (
 
 
 class Bf16(Remedy):
-    """Runs the forward pass under bf16 autocast."""
+    """This runs the forward pass under bf16 autocast, for float32 parameters without mixed precision."""
 
     title = "bf16"
     participle = "in bf16"
@@ -32,7 +32,7 @@ class Bf16(Remedy):
     def describe(cls, plan: Plan, level: int) -> str:
         return "in bf16"
 
-    def obstacle(self, device: torch.device) -> str | None:
+    def why_unusable(self, device: torch.device) -> str | None:
         if not _is_supported(device):
             return f"the device ({device}) does not support it"
         if self.scope.mixed_precision or torch.is_autocast_enabled(device.type):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
@@ -60,10 +60,10 @@ class Checkpointing(Remedy):
     def describe(cls, plan: Plan, level: int) -> str:
         return f"with activation checkpointing in {level} block{'s' * (level > 1)}"
 
-    def levels(self) -> int:
-        return len(self.blocks)
+    def levels_to_try(self) -> Sequence[int]:
+        return (len(self.blocks),)
 
-    def obstacle(self, device: torch.device) -> str | None:
+    def why_unusable(self, device: torch.device) -> str | None:
         if self._is_replicated:
             return "nn.DataParallel would run the first GPU's checkpointed blocks on every GPU"
         return None if self.blocks else "the model has no blocks of several layers; name some with `blocks=`"

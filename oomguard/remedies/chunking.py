@@ -49,13 +49,10 @@ class Chunking(Remedy):
     def describe(cls, plan: Plan, level: int) -> str:
         return f"with chunking (up to {2**level:,} chunks)"
 
-    def levels(self) -> int:
-        return _STAGES[-1]
-
-    def stages(self) -> Sequence[int]:
+    def levels_to_try(self) -> Sequence[int]:
         return _STAGES
 
-    def obstacle(self, device: torch.device) -> str | None:
+    def why_unusable(self, device: torch.device) -> str | None:
         if self.scope.is_sharded:
             return "under FSDP2 each chunk would have to gather the parameters again"
         if self._heads.weights or any(encoder.may_be_independent() for encoder in self._encoders):
@@ -95,7 +92,7 @@ class Chunking(Remedy):
             if self._heads.weights:
                 stack.enter_context(exempting(self._heads.are_in))
             stack.enter_context(heads.active())
-            nests = level == self.levels()
+            nests = level == _STAGES[-1]
             stack.enter_context(self._chunked.forward(self._encoders, 2**level, nests, heads, device))
             yield
         self.was_idle &= not heads.has_chunked

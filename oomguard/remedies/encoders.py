@@ -29,7 +29,6 @@ from oomguard.objects import is_metric
 from oomguard.patching import routed
 from oomguard.remedies.blocks import Block
 from oomguard.remedies.checkpointing import exempting
-from oomguard.remedies.ladder import even_sizes
 from oomguard.remedies.logits import ChunkedHeads, is_recomputed_later
 from oomguard.remedies.recompute import BlockCall
 from oomguard.remedies.rows import (
@@ -43,6 +42,7 @@ from oomguard.remedies.rows import (
     call_on,
     setting,
 )
+from oomguard.remedies.search import even_sizes
 from oomguard.snapshot.gradients import ADDED_IN_HALF_PRECISION
 from oomguard.split.findings import repeats
 from oomguard.tensors import PLAIN_TENSORS, nodes_below

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from oomguard.errors import Restart
+from oomguard.model_index import language_model_heads
 from oomguard.operators import unobserved
 from oomguard.paging.page_table import page_table_of
 from oomguard.paging.scope import paging
@@ -612,8 +613,6 @@ def loss_in_chunks(
     return F.nll_loss(-losses.unsqueeze(-1), is_ignored * -100, reduction=reduction)
 
 
-_MOST_HEADS = 3  # For one vocabulary, with LoRA's. More layers of that width are a coincidence.
-_MANY_CLASSES = 2048  # A last layer this wide is a head even if no embedding has its size.
 _MANY_SCORES = 4  # For each embedding, this many times its length.
 _PRODUCTS = (Tensor.__matmul__, Tensor.matmul, torch.matmul, Tensor.mm, torch.mm)
 
@@ -631,23 +630,13 @@ class Heads:
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         embeddings = [one for one in modules if isinstance(one, nn.Embedding) and not one.sparse]
-        linears = [
-            one for one in modules if isinstance(one, nn.Linear) and one.out_features > one.in_features
-        ]
-        sizes = {one.num_embeddings for one in embeddings}
-        last = next((one for one in reversed(modules) if isinstance(one, nn.Linear)), None)
-        if last is not None and last.out_features >= max(_MANY_CLASSES, 4 * last.in_features):
-            sizes.add(last.out_features)
         self._modules: set[nn.Module] = {one for one in embeddings if one.num_embeddings > one.embedding_dim}
-        for size in sizes:
-            matching = [one for one in linears if one.out_features == size]
-            self._modules.update(matching if len(matching) <= _MOST_HEADS else matching[-1:])
+        self._modules.update(language_model_heads(modules))
         weights = filter(
             lambda one: one is not None, (one._parameters.get("weight") for one in self._modules)
         )
         self.weights: dict[int, Any] = {id(one): one for one in weights if type(one) in PLAIN_TENSORS}
         self._linears = {one for one in self._modules if isinstance(one, nn.Linear)}
-        self.vocabulary = max((one.out_features for one in self._linears), default=0)
         self.defers = self.defers_scores = self.chunks_loss = True
         self.shortfall: str | None = None
 

@@ -1,7 +1,10 @@
-"""The remedy "offload", which keeps what autograd saves on the host until the backward pass needs it.
+"""The remedy "offload" keeps what autograd saves in CPU memory until the backward pass needs it.
 
-The same name allows two more things. The optimizer's state may live on the host, which outlasts a batch: see
-`paging/offloader.py`. And the last rungs of the ladder are paged: see `ladder.py`.
+As under torch's own hooks, a tensor that a custom `autograd.Function` saves comes back without its Python
+attributes. `torch.func` allows no such hooks, so a step that uses it goes straight on to paging.
+
+The same name allows two more things, which `paging/` does: the optimizer's state may live in CPU memory, and
+the planner's last candidates are paged.
 """
 
 from __future__ import annotations
@@ -21,7 +24,7 @@ _LAST_LEVEL = _SHARES + 1
 
 
 class Offload(Remedy):
-    """At level n, offloads the first n sixteenths of the saved bytes.
+    """At level n, this offloads the first n sixteenths of the saved bytes.
 
     One more level needs the least of all. Its copies do not overlap the computation, and it replaces
     checkpointing, since a block that is recomputed has all its activations on the device at once.
@@ -48,13 +51,10 @@ class Offload(Remedy):
     def replaces(cls, level: int) -> Sequence[str]:
         return ["checkpointing"] if level == _LAST_LEVEL else []
 
-    def levels(self) -> int:
-        return _LAST_LEVEL
-
-    def stages(self) -> Sequence[int]:
+    def levels_to_try(self) -> Sequence[int]:
         return _SHARES, _LAST_LEVEL
 
-    def obstacle(self, device: torch.device) -> str | None:
+    def why_unusable(self, device: torch.device) -> str | None:
         return why_host_cannot_help(device)
 
     def shortfall(self) -> str | None:

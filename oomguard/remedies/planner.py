@@ -1,10 +1,15 @@
-"""Decide which remedies each attempt gets, and learn from how it went."""
+"""The planner decides which remedies each attempt gets, and learns from how the attempt went.
+
+The remedies that keep the result exact come first, in the user's order, and each is used up before the next
+begins. Paging follows them, and starts from the whole batch again, since each micro-batch or chunk would
+fetch the weights anew. The candidates after that one are for when CPU memory is full too.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from copy import copy
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -17,84 +22,43 @@ from oomguard.diagnostics.device import allocation_retries, known_room
 from oomguard.model_index import CPU
 from oomguard.options import REMEDIES
 from oomguard.remedies.base import OFFLOAD, SPLIT, Plan, RemedyScope, levels_in_force, remedy_class
-from oomguard.remedies.ladder import (
+from oomguard.remedies.search import (
     FIRST_GAP,
     PAGED,
     WIDEST_GAP,
     Bounds,
-    Ladder,
-    MicroBatchSize,
-    Rung,
+    Candidate,
+    Candidates,
+    Levels,
+    MemoryNeed,
     Search,
     even_sizes,
-    ladder_for,
-    with_paging,
+    list_candidates,
+    micro_batch_counts,
 )
 
-# Use CUDA's allocator statistics to choose sizes. Nothing here waits for the GPU or resets a figure.
-
-WINDOW = 16  # Batches between two looks at the allocator's statistics, which are slow to gather.
-THRASHING_WINDOWS = 2
-MOST_SHRINKS = 2  # If these did not end the retries, the micro-batch size is not their cause.
-MOST_SKIPPED_PROBES = 8  # A probe may fit with no more free memory, since fragmentation changes too.
-MORE_ROOM = 1.02
-
-
-class CudaHints:
-    """Tells when a probe is pointless, and when the allocator keeps emptying its cache to get by."""
-
-    def __init__(self) -> None:
-        self._batches = self._bad_windows = self._shrinks = self._skipped = 0
-        self._retries: int | None = None
-        self._room: int | None = None
-
-    def note_failure(self, *, was_probe: bool) -> None:
-        self._retries = None  # A failed allocation counts as a retry too.
-        if not was_probe:
-            self._room = None
-
-    def probe_is_pointless(self, device: torch.device) -> bool:
-        """Whether there is no more room than at the last probe."""
-        room = known_room(device) or 0
-        if self._room is not None and room <= self._room * MORE_ROOM and self._skipped < MOST_SKIPPED_PROBES:
-            self._skipped += 1
-            return True
-        self._room, self._skipped = room, 0
-        return False
-
-    def thrashes(self, device: torch.device) -> bool:
-        """Call after each batch that fitted. True when smaller micro-batches are called for."""
-        self._batches += 1
-        if self._batches % WINDOW:
-            return False
-        before, self._retries = self._retries, allocation_retries(device)
-        if before is None:
-            return False
-        if self._retries - before < WINDOW // 2:
-            self._bad_windows = self._shrinks = 0
-            return False
-        self._bad_windows += 1
-        if self._bad_windows < THRASHING_WINDOWS or self._shrinks == MOST_SHRINKS:
-            return False
-        self._bad_windows, self._shrinks, self._room = 0, self._shrinks + 1, known_room(device)
-        return True
+_MOST_HEALTHY_SIZES = 1024
+_STATS_EVERY = 16  # Batches between two looks at the allocator's statistics, which are slow to gather.
+_THRASHING_LOOKS = 2
+_MOST_SHRINKS = 2  # If these did not end the allocator's retries, the micro-batch size is not their cause.
+_MOST_SKIPPED_PROBES = 8  # A probe may fit with no more free memory, since fragmentation changes too.
+_MORE_ROOM = 1.02
 
 
 class BatchSize(NamedTuple):
-    """The samples of a batch (None if it cannot be cut), and the elements of its tensors."""
+    """This counts the samples of a batch (None if it cannot be cut), and the elements of its tensors."""
 
     rows: int | None
     elements: int
     loads: tuple[int, ...] = ()  # The tokens and patches of each sample, if those differ.
 
     def weigh(self, samples: int) -> float:
-        """How many average samples the heaviest run of so many neighbouring samples amounts to."""
+        """Return how many average samples the heaviest run of so many neighbouring samples amounts to."""
         if not self.loads:
             return samples
         totals = list(accumulate(self.loads, initial=0))
-        return (
-            max(b - a for a, b in zip(totals, totals[samples:], strict=False)) * len(self.loads) / totals[-1]
-        )
+        heaviest = max(after - before for before, after in zip(totals, totals[samples:], strict=False))
+        return heaviest * len(self.loads) / totals[-1]
 
     @property
     def width(self) -> int:
@@ -103,7 +67,7 @@ class BatchSize(NamedTuple):
 
 
 class SplitLimits(NamedTuple):
-    """What is known about splitting one batch."""
+    """This is what is known about splitting one batch."""
 
     is_exact: bool = True  # False once splitting has a caveat. It then comes after the exact remedies.
     is_forbidden: bool = False  # `strict` stops for that caveat, so splitting comes last.
@@ -112,7 +76,7 @@ class SplitLimits(NamedTuple):
 
 
 class Request(NamedTuple):
-    """A batch to plan for. `split_limits` is a function, so that a batch that fits whole skips the work."""
+    """This is a batch to plan for. `split_limits` is a function, so that a whole batch skips that work."""
 
     size: BatchSize
     device: torch.device = CPU
@@ -121,24 +85,38 @@ class Request(NamedTuple):
 
 @dataclass
 class _FailingBatch:
-    """A batch that has failed and is not yet done. `kept_on` names the remedies that would stay on."""
+    """This is a batch that has failed and is not yet done."""
 
     search_before: Search
     failures: int = 0
-    kept_on: tuple[str, ...] = ()
+    kept_on: tuple[str, ...] = ()  # The remedies that will stay on if it fits with them.
 
 
 class Planner:
-    """Plans each attempt of one kind of batch: training has one planner, and evaluation another."""
+    """A planner plans each attempt of one kind of batch: training has one, and evaluation another.
 
-    def __init__(self, scope: RemedyScope) -> None:
-        self._options, self._can_page = scope.options, scope.can_page
+    Args:
+        can_page: Tells whether a device can be paged. Its second argument asks to try that out, if it is
+            not yet known.
+        reads_allocator: Without CUDA's statistics, the plans follow from the calls alone, so that planners
+            that get the same calls decide alike.
+    """
+
+    def __init__(
+        self,
+        scope: RemedyScope,
+        can_page: Callable[[torch.device, bool], bool] = lambda device, tries: False,
+        reads_allocator: bool = True,
+    ) -> None:
+        self._options, self._can_page = scope.options, can_page
         usable = (name for name in REMEDIES if scope.training or remedy_class(name).helps_evaluation)
         self._remedies = {name: remedy_class(name)(scope) for name in usable}
         self._allowed = [name for name in self._options.remedies if name in self._remedies]
         self._search = Search(self._options.grow)
-        # Under FSDP2 all ranks must decide alike, so none reads its memory statistics.
-        self._hints = None if scope.is_sharded else CudaHints()
+        self._hints = _AllocatorHints() if reads_allocator else None
+        self._batches = 0
+        # The sizes that have fitted with no remedy, while nothing is known to fail. They need no search.
+        self._healthy: dict[BatchSize, Plan] = {}
         self._failing: dict[BatchSize, _FailingBatch] = {}
         self._kept_on: tuple[str, ...] = ()  # The remedies that have come on for good.
         self._dropped: dict[str, str] = {}  # With the reason for each.
@@ -149,43 +127,44 @@ class Planner:
         return bool(self._search.bounds.fails)
 
     def plan(self, request: Request) -> Plan:
-        size, failing = request.size, self._failing.get(request.size)
+        """Choose how to run the next attempt of this batch."""
+        if healthy := self._healthy.get(size := request.size):
+            return healthy
+        failing, rows = self._failing.get(size), size.rows or 1
         names = self._kept_on if failing is None else (*self._kept_on, *failing.kept_on)
         # A resumed run may have moved to a device on which one of them cannot be used.
-        kept_on = tuple((name, 1) for name in names if self.obstacle(name, request) is None) if names else ()
+        kept_on = tuple((name, 1) for name in names if not self.why_unusable(name, request))
         if failing is None and not self._search.bounds.fails:
-            return _plan(size.rows or 1, self._fewest_micro_batches(request), kept_on, self._search.growing)
-        order = self._order(request)
-        ladder = self._ladder(request, order)
+            return _plan(rows, self._fewest_micro_batches(request), kept_on, self._search.is_growing)
+        candidates = self._candidates(request)
         if failing is None:
-            index, is_probe = self._search.first_choice(ladder, size.width)
+            index, is_probe = self._search.first_choice(candidates, size.width)
         else:
-            index, is_probe = self._search.next_choice(ladder, size.width, failing.failures), False
-        rung = ladder[index]
-        if (is_paged := rung.depth >= PAGED) and not self._can_page(request.device, True):
-            return self.plan(request)  # Now that this is known, the ladder has no such rung.
-        is_split_only = self._smallest_use_split_only and rung is ladder[-1] and rung.remedy == SPLIT
-        levels = () if is_split_only else self._levels_at(rung, order, request)
-        return _plan(size.rows or 1, rung.micro_batches, levels + kept_on, is_probe, is_paged)
+            index, is_probe = self._search.next_choice(candidates, size.width, failing.failures), False
+        chosen = candidates[index]
+        if (is_paged := chosen.total_level >= PAGED) and not self._can_page(request.device, True):
+            return self.plan(request)  # Now that this is known, no candidate is paged.
+        is_smallest = chosen is candidates[-1] and chosen.stage[0] == SPLIT
+        levels = () if is_smallest and self._smallest_use_split_only else chosen.levels
+        return _plan(rows, chosen.micro_batches, levels + kept_on, is_probe, is_paged)
 
     def plan_paged(self, request: Request) -> Plan | None:
-        """For a batch whose weights do not fit, so that no other plan is worth a try. None without paging."""
-        if not (self._pages(request) and self._can_page(request.device, True)):
+        """Skip to paging, for a batch whose weights do not fit. Returns None if there is no paging."""
+        if OFFLOAD not in self._options.remedies or not self._can_page(request.device, True):
             return None
-        *_, last = (rung for rung in self._ladder(request, self._order(request)) if rung.depth < PAGED)
-        self._search.failed(MicroBatchSize(last.size, request.size.width, last.depth))
+        *_, last = (one for one in self._candidates(request) if one.total_level < PAGED)
+        self._count_as_failed(MemoryNeed(last.rows, request.size.width, last.total_level))
         return self.plan(request)
-
-    def fitted_only_with_pager(self, request: Request, plan: Plan) -> None:
-        """The attempt has got through only because the pager stood by."""
-        self._search.failed(self._size_of(request, plan))
 
     def succeeded(self, request: Request, plan: Plan) -> Plan:
         """Learn from an attempt that fitted, and return the plan as it really ran."""
+        self._batches += 1
+        if self._healthy.get(request.size) is plan and self._batches % _STATS_EVERY:
+            return plan
         self._failing.pop(request.size, None)
-        fitted = self._size_of(request, plan)
-        extra_passes = len(plan.sizes) - self._fewest_micro_batches(request) + (fitted.depth > 0)
-        self._search.fitted(fitted, extra_passes)
+        need = self._need_of(request, plan)
+        extra_passes = len(plan.sizes) - self._fewest_micro_batches(request) + (need.total_level > 0)
+        self._search.fitted(need, extra_passes)
         for name in plan.levels:
             if self._remedies[name].stays_on and name not in self._kept_on:
                 self._kept_on += (name,)
@@ -193,21 +172,29 @@ class Planner:
                     self._search.start_over(remember=Bounds())
         if self._hints is not None and request.device.type == "cuda":
             self._follow_hints(self._hints, request, plan)
-        idle = (
-            frozenset(name for name in plan.levels if self._remedies[name].was_idle) if plan.levels else None
-        )
+        may_need_remedy = self._failing or self._kept_on or self._options.micro_batch_size
+        if may_need_remedy or not self._search.is_at_rest or len(self._healthy) == _MOST_HEALTHY_SIZES:
+            self._healthy.clear()
+        elif not (plan.remedies or plan.is_probe):
+            self._healthy[request.size] = plan
+        idle = frozenset(name for name in plan.levels if self._remedies[name].was_idle)
         return replace(plan, idle=idle) if idle else plan
+
+    def fitted_only_with_pager(self, request: Request, plan: Plan) -> None:
+        """Learn that an attempt has got through only because the pager took over."""
+        self._count_as_failed(self._need_of(request, plan))
 
     def failed(self, request: Request, plan: Plan) -> Plan | None:
         """Learn from a failed attempt, and return the next plan. None if there is nothing else to try."""
+        self._healthy.clear()
         failing = self._failing.setdefault(request.size, _FailingBatch(copy(self._search)))
         failing.failures += 1
         if self._hints is not None:
             self._hints.note_failure(was_probe=plan.is_probe)
         if (name := self._next_to_keep_on(request, plan)) is not None:
-            failing.kept_on += (name,)  # The rung is not marked as failed, and so gets another attempt.
+            failing.kept_on += (name,)  # The candidate does not count as failed, so it gets another attempt.
             return self.plan(request)
-        self._search.failed(self._size_of(request, plan))
+        self._count_as_failed(self._need_of(request, plan))
         following = self.plan(request)
         return None if following.is_same_as(plan) else following
 
@@ -221,8 +208,8 @@ class Planner:
 
         Returns False if that makes no difference to the plan.
         """
-        last = self._ladder(request, self._order(request))[-1]
-        can_help = last.remedy == SPLIT and last.depth % PAGED > 0
+        last = self._candidates(request)[-1]
+        can_help = last.stage[0] == SPLIT and bool(last.levels)
         self._smallest_use_split_only ^= can_help
         return can_help
 
@@ -234,41 +221,65 @@ class Planner:
         for remedy in self._remedies.values():
             remedy.model_has_changed()
 
-    def around_attempt(self, levels: Mapping[str, int]) -> AbstractContextManager[None]:
-        on = levels_in_force(levels).items()
-        return _nested(self._remedies[name].around_attempt(level) for name, level in on)
+    def state_dict(self) -> dict[str, Any]:
+        bounds = self._search.bounds
+        kept_on = {name: name in self._kept_on for name, remedy in self._remedies.items() if remedy.stays_on}
+        return {**kept_on, "fits": [*map(list, bounds.fits)], "fails": [*map(list, bounds.fails)]}
 
-    def around_forward(self, levels: Mapping[str, int], device: torch.device) -> AbstractContextManager[None]:
-        on = levels_in_force(levels).items()
-        return _nested(self._remedies[name].around_forward(level, device) for name, level in on)
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        bounds = Bounds(tuple(MemoryNeed(*entry) for entry in state["fits"]))
+        for failure in (MemoryNeed(*entry) for entry in state["fails"]):
+            bounds = (bounds.explaining(failure, fitted=False) or bounds).with_failure(failure)
+        # This may be a larger device, so the first probe comes early.
+        self._search = Search(self._options.grow, bounds, waited=FIRST_GAP // 2)
+        self._kept_on = tuple(name for name in self._allowed if state.get(name))
+        self._failing, self._healthy = {}, {}
+
+    # Turning remedies on.
+
+    @contextmanager
+    def around_attempt(self, levels: Mapping[str, int]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name, level in levels_in_force(levels).items():
+                stack.enter_context(self._remedies[name].around_attempt(level))
+            yield
+
+    @contextmanager
+    def around_forward(self, levels: Mapping[str, int], device: torch.device) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name, level in levels_in_force(levels).items():
+                stack.enter_context(self._remedies[name].around_forward(level, device))
+            yield
 
     def aids_for_a_check(self, request: Request) -> list[dict[str, int]]:
-        """Levels with which the split check can fit: a quick set, and then all that exact remedies can do.
+        """List levels with which the split check may fit: a quick set, and then all exact remedies.
 
-        It may use the remedies that are not allowed too.
+        The check may use the remedies that are not allowed too.
         """
         exact = (name for name, remedy in self._remedies.items() if name != SPLIT and remedy.caveat is None)
-        highest = {name: levels for name in exact if (levels := self._levels(name, request))}
-        quick = {name: self._remedies[name].stages()[0] for name in list(highest)[:1]}
+        usable = {name: levels for name in exact if (levels := self._levels_to_try(name, request))}
+        quick = {name: usable[name][0] for name in list(usable)[:1]}
+        highest = {name: levels[-1] for name, levels in usable.items()}
         # A level that replaces another remedy can need more memory than the one below it.
-        together = {
-            name: level - bool(self._remedies[name].replaces(level)) for name, level in highest.items()
-        }
-        return [
-            levels
-            for levels, before in ((quick, {}), (together, quick), (highest, together))
-            if levels != before
-        ]
+        together = {name: level - bool(remedy_class(name).replaces(level)) for name, level in highest.items()}
+        sets = [quick, together, highest]
+        return [levels for before, levels in zip([{}, *sets], sets, strict=False) if levels != before]
+
+    # Questions for messages and for the retry loop.
+
+    def why_unusable(self, name: str, request: Request) -> str | None:
+        """Say why this remedy cannot be used, as the end of a sentence."""
+        return self._dropped.get(name) or self._remedies[name].why_unusable(request.device)
 
     def untried(self, request: Request, only_exact: bool = False) -> list[str]:
-        """Sentences on the remedies that were not allowed, or could not be used."""
+        """Return sentences on the remedies that were not allowed, or could not be used."""
         sentences = []
         for name, remedy in self._remedies.items():
-            obstacle = self.obstacle(name, request)
-            if name not in self._allowed and obstacle is None and not (only_exact and remedy.caveat):
+            reason = self.why_unusable(name, request)
+            if name not in self._allowed and reason is None and not (only_exact and remedy.caveat):
                 sentences.append(f'Add "{name}" to `remedies`: {remedy.offer}.')
-            elif name in self._allowed and obstacle is not None:
-                sentences.append(f'"{name}" could not be used: {obstacle}.')
+            elif name in self._allowed and reason is not None:
+                sentences.append(f'"{name}" could not be used: {reason}.')
         if self._options.min_micro_batch_size > request.split_limits().smallest:
             sentences.append(f"Lower min_micro_batch_size, which is {self._options.min_micro_batch_size}.")
         return sentences
@@ -280,130 +291,136 @@ class Planner:
         return list(filter(None, (remedy.shortfall() for remedy in self._remedies.values())))
 
     def goes_past(self, name: str, plan: Plan) -> bool:
-        """Whether the plan uses a remedy that the user has listed after this one."""
-        listed = list(self._options.remedies)
-        return (
-            name in listed
-            and not plan.is_paged
-            and not set(plan.remedies).isdisjoint(listed[listed.index(name) + 1 :])
-        )
+        """Tell whether the plan uses a remedy that the user has listed after this one."""
+        listed = self._options.remedies
+        later = listed[listed.index(name) + 1 :] if name in listed and not plan.is_paged else ()
+        return any(one in later for one in plan.remedies)
 
-    def state_dict(self) -> dict[str, Any]:
-        bounds = self._search.bounds
-        kept_on = {name: name in self._kept_on for name, remedy in self._remedies.items() if remedy.stays_on}
-        return {**kept_on, "fits": [*map(list, bounds.fits)], "fails": [*map(list, bounds.fails)]}
+    # Listing the candidates.
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        bounds = Bounds(tuple(MicroBatchSize(*entry) for entry in state["fits"]))
-        for failure in (MicroBatchSize(*entry) for entry in state["fails"]):
-            bounds = (bounds.allowing(failure, fitted=False) or bounds).with_failure(failure)
-        # This may be a larger device, so the first probe comes early.
-        self._search = Search(self._options.grow, bounds, waited=FIRST_GAP // 2)
-        self._kept_on = tuple(name for name in self._allowed if state.get(name))
-        self._failing.clear()
+    def _candidates(self, request: Request, order: Sequence[str] | None = None) -> Candidates:
+        """List the ways to run the batch with the remedies in `order`, or with all that are allowed."""
+        limits, size, counts = request.split_limits(), request.size, self._counts(request)
+        order = self._order(limits) if order is None else order
+        remedies = [(name, self._levels_to_try(name, request)) for name in order]
+        rows = size.rows or 1
+        first = Candidate(counts[0], -(-rows // counts[0]))
+        if OFFLOAD in self._options.remedies and self._can_page(request.device, False):
+            exact = tuple(one for one in remedies if self._priority(one[0], limits) == 0)
+            helpers = {
+                name: tried[-1] for name, tried in remedies if tried and remedy_class(name).helps_paging
+            }
+            others = tuple(one for one in remedies if one[0] not in (OFFLOAD, *helpers))
+            total = PAGED + sum(helpers.values())
+            paged = first._replace(levels=tuple(helpers.items()), total_level=total, stage=(OFFLOAD, PAGED))
+            found = list_candidates(first, rows, counts, exact) + list_candidates(paged, rows, counts, others)
+        else:
+            found = list_candidates(first, rows, counts, tuple(remedies))
+        if not size.loads:
+            return found
+        weights = {samples: size.weigh(int(samples)) for samples in {one.rows for one in found}}
+        return tuple(one._replace(rows=weights[one.rows]) for one in found)
 
-    def obstacle(self, name: str, request: Request) -> str | None:
-        """Why this remedy cannot be used, as the end of a sentence."""
-        return self._dropped.get(name) or self._remedies[name].obstacle(request.device)
-
-    def _levels(self, name: str, request: Request) -> int:
-        """How many rungs a remedy adds to the ladder. One that stays on adds none."""
-        remedy = self._remedies[name]
-        return 0 if remedy.stays_on or self.obstacle(name, request) else remedy.levels()
-
-    def _order(self, request: Request) -> list[str]:
-        """The allowed remedies: those that keep the result exact as listed, then the others."""
-        limits = request.split_limits()
+    def _order(self, limits: SplitLimits) -> list[str]:
         return sorted(self._allowed, key=lambda name: self._priority(name, limits))
 
     def _priority(self, name: str, limits: SplitLimits) -> int:
+        """Return 0 for an exact remedy, 1 for one with a caveat, and 2 for one that would stop the run."""
         if name == SPLIT:
             return 0 if limits.is_exact else 2 if limits.is_forbidden else 1
         return int(self._remedies[name].caveat is not None)
 
-    def _pages(self, request: Request) -> bool:
-        return self._can_page(request.device, False)
+    def _levels_to_try(self, name: str, request: Request) -> tuple[int, ...]:
+        """A remedy that stays on adds no candidates, since the search must not turn it off again."""
+        remedy = self._remedies[name]
+        return () if remedy.stays_on or self.why_unusable(name, request) else tuple(remedy.levels_to_try())
 
-    def _beside_paging(self, order: list[str]) -> list[str]:
-        others = (name for name in order if name != OFFLOAD)
-        return sorted(others, key=lambda name: not self._remedies[name].helps_paging)
-
-    def _rungs(self, request: Request, order: list[str]) -> Ladder:
+    def _counts(self, request: Request) -> tuple[int, ...]:
         options, limits = self._options, request.split_limits()
         smallest = max(limits.smallest, options.min_micro_batch_size)
-        stages = tuple(
-            (n, tuple(self._remedies[n].stages()) if self._levels(n, request) else ()) for n in order
-        )
-        return ladder_for(request.size.rows or 1, smallest, options.micro_batch_size, limits.refused, stages)
-
-    def _ladder(self, request: Request, order: list[str]) -> Ladder:
-        size = request.size
-        if self._pages(request):
-            exact = [name for name in order if not self._priority(name, request.split_limits())]
-            beside = self._beside_paging(order)
-            least = sum(self._levels(name, request) for name in beside if self._remedies[name].helps_paging)
-            ladder = with_paging(self._rungs(request, exact), self._rungs(request, beside), least)
-        else:
-            ladder = self._rungs(request, order)
-        if not size.loads:
-            return ladder
-        weights = {samples: size.weigh(int(samples)) for samples in {rung.size for rung in ladder}}
-        return tuple(rung._replace(size=weights[rung.size]) for rung in ladder)
-
-    def _levels_at(self, rung: Rung, order: list[str], request: Request) -> tuple[tuple[str, int], ...]:
-        levels, depth = [], rung.depth % PAGED
-        for name in self._beside_paging(order) if rung.depth >= PAGED else order:
-            if depth and name != SPLIT and (level := min(depth, self._levels(name, request))):
-                levels.append((name, level))
-                depth -= level
-        return tuple(levels)
-
-    def _size_of(self, request: Request, plan: Plan) -> MicroBatchSize:
-        levels = plan.levels
-        depth = sum(levels[name] for name in levels if not self._remedies[name].stays_on) if levels else 0
-        return MicroBatchSize(
-            request.size.weigh(plan.sizes[0]), request.size.width, depth + PAGED * plan.is_paged
-        )
+        return micro_batch_counts(request.size.rows or 1, smallest, options.micro_batch_size, limits.refused)
 
     def _fewest_micro_batches(self, request: Request) -> int:
-        return 1 if self._options.micro_batch_size is None else self._rungs(request, [])[0].micro_batches
+        return 1 if self._options.micro_batch_size is None else self._counts(request)[0]
+
+    # Learning.
+
+    def _need_of(self, request: Request, plan: Plan) -> MemoryNeed:
+        total = sum(level for name, level in plan.levels.items() if not self._remedies[name].stays_on)
+        return MemoryNeed(
+            request.size.weigh(plan.sizes[0]), request.size.width, total + PAGED * plan.is_paged
+        )
+
+    def _count_as_failed(self, need: MemoryNeed) -> None:
+        self._healthy.clear()
+        self._search.failed(need)
 
     def _next_to_keep_on(self, request: Request, plan: Plan) -> str | None:
-        """The remedy that would stay on, if this failed plan has used up all that come before it."""
-        order, failed = self._order(request), self._size_of(request, plan)
+        """Name the remedy that would stay on, if this failed plan has used up all that come before it."""
+        order, failed = self._order(request.split_limits()), self._need_of(request, plan)
         for position, name in enumerate(order):
             is_waiting = self._remedies[name].stays_on and name not in plan.levels
-            if is_waiting and not self.obstacle(name, request):
-                last = self._ladder(request, order[:position])[-1]
-                return name if failed.rows <= last.size and failed.depth >= last.depth else None
+            if is_waiting and not self.why_unusable(name, request):
+                last = self._candidates(request, order[:position])[-1]
+                return name if failed.rows <= last.rows and failed.total_level >= last.total_level else None
         return None
 
-    def _follow_hints(self, hints: CudaHints, request: Request, plan: Plan) -> None:
-        if hints.thrashes(request.device) and self._can_split_further(request, plan):
-            self._search.failed(self._size_of(request, plan))
+    def _follow_hints(self, hints: _AllocatorHints, request: Request, plan: Plan) -> None:
+        thrashes = self._batches % _STATS_EVERY == 0 and hints.thrashes(request.device)
+        if thrashes and self._can_split_further(request, plan):
+            self._count_as_failed(self._need_of(request, plan))
             self._search.gap = WIDEST_GAP  # A probe would succeed, and thrash again.
         elif self._search.probe_is_due and hints.probe_is_pointless(request.device):
             self._search.waited = 0
 
     def _can_split_further(self, request: Request, plan: Plan) -> bool:
-        """Whether a smaller split is possible and exact. Speed alone is no reason to change the result."""
+        """Tell whether a finer split is possible and exact. Speed is no reason to change the result."""
         may_split = request.split_limits().is_exact and SPLIT in self._allowed
-        is_only_split = not self._size_of(request, plan).depth
-        return (
-            may_split and is_only_split and self._rungs(request, [SPLIT])[-1].micro_batches > len(plan.sizes)
-        )
+        is_only_split = not self._need_of(request, plan).total_level
+        return may_split and is_only_split and self._counts(request)[-1] > len(plan.sizes)
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(
-    rows: int, micro_batches: int, levels: tuple[tuple[str, int], ...], is_probe: bool, is_paged: bool = False
-) -> Plan:
+def _plan(rows: int, micro_batches: int, levels: Levels, is_probe: bool, is_paged: bool = False) -> Plan:
     return Plan(even_sizes(rows, micro_batches), dict(levels), is_probe, is_paged)
 
 
-@contextmanager
-def _nested(managers: Iterator[AbstractContextManager[object]]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for manager in managers:
-            stack.enter_context(manager)
-        yield
+class _AllocatorHints:
+    """CUDA's statistics tell when a probe is pointless, and when the allocator keeps emptying its cache.
+
+    Nothing here waits for the GPU or resets a figure. Both rules are tested only against a fake allocator.
+    """
+
+    def __init__(self) -> None:
+        self._thrashing_looks = self._shrinks = self._skipped_probes = 0
+        self._retries: int | None = None
+        self._room: int | None = None
+
+    def note_failure(self, *, was_probe: bool) -> None:
+        self._retries = None  # A failed allocation counts as a retry too.
+        if not was_probe:
+            self._room = None
+
+    def probe_is_pointless(self, device: torch.device) -> bool:
+        """Tell whether there is no more room than at the last probe."""
+        room = known_room(device) or 0
+        has_no_more = self._room is not None and room <= self._room * _MORE_ROOM
+        if has_no_more and self._skipped_probes < _MOST_SKIPPED_PROBES:
+            self._skipped_probes += 1
+            return True
+        self._room, self._skipped_probes = room, 0
+        return False
+
+    def thrashes(self, device: torch.device) -> bool:
+        """Tell whether `num_alloc_retries` keeps rising, which smaller micro-batches may end."""
+        before, self._retries = self._retries, allocation_retries(device)
+        if before is None:
+            return False
+        if self._retries - before < _STATS_EVERY // 2:
+            self._thrashing_looks = self._shrinks = 0
+            return False
+        self._thrashing_looks += 1
+        if self._thrashing_looks < _THRASHING_LOOKS or self._shrinks == _MOST_SHRINKS:
+            return False
+        self._thrashing_looks, self._shrinks, self._room = 0, self._shrinks + 1, known_room(device)
+        return True

@@ -1,4 +1,4 @@
-"""The remedy "split". `ladder.py` chooses the sizes, and the runners in `step/` run the micro-batches."""
+"""The remedy "split" has only its words here. The planner chooses the sizes, and `engine/` runs them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from oomguard.remedies.base import Plan, Remedy
 
 
 class Split(Remedy):
-    """Runs a batch as several micro-batches. Whether that changes the result is found out for each step."""
+    """Splitting runs a batch as several micro-batches. A check finds out whether that is exact."""
 
     title = "splitting"
     participle = "split"

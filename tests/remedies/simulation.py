@@ -23,8 +23,8 @@ SHAPES = {
 
 
 def planner_for(model, training=True, mixed_precision=False, uses_hints=True, **options):
-    scope = RemedyScope(ModelIndex(model), Options(**options), training, mixed_precision, not uses_hints)
-    return Planner(scope)
+    scope = RemedyScope(ModelIndex(model), Options(**options), training, mixed_precision)
+    return Planner(scope, reads_allocator=uses_hints)
 
 
 def blocks_of(plan):

@@ -9,10 +9,8 @@ import pytest
 import torch
 
 from oomguard import Guard, OutOfRemedies, options
-from oomguard.diagnostics import history, journal, report
-from oomguard.engine import core
 from oomguard.paging.host_tensors import host_copy
-from oomguard.remedies import base, planner, remedy_class
+from oomguard.remedies import base, remedy_class
 from tests.remedies.models import residual_net
 from tests.remedies.simulation import Run
 from tests.runs import CallLogger, network, padded_batches, room_for, token_loss, train, warnings_in
@@ -31,8 +29,8 @@ class Spill(base.Remedy):
     def describe(cls, plan, level):
         return f"with {level} quarters spilled"
 
-    def levels(self):
-        return 4
+    def levels_to_try(self):
+        return [4]
 
     @contextmanager
     def around_attempt(self, level):
@@ -51,9 +49,9 @@ def _installed(monkeypatch):
     module = ModuleType("oomguard.remedies.spill")
     module.Spill = type("Spill", (Spill,), {"__module__": module.__name__})
     monkeypatch.setitem(sys.modules, module.__name__, module)
-    for user in (options, base, planner, history, journal, report, core):
-        monkeypatch.setattr(user, "REMEDIES", (*user.REMEDIES, "spill"))
+    options.REMEDIES.append("spill")
     yield
+    options.REMEDIES.remove("spill")
     remedy_class.cache_clear()
 
 
