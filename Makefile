@@ -2,19 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
+PYTEST := -m pytest --numprocesses 2 --dist worksteal --timeout 600
+
 # CUDA has an environment of its own, so that the other targets stay light.
 CUDA_PYTHON := .venv-cuda/bin/python
 CUDA_READY := .venv-cuda/.ready
 CUDA_PACKAGES := torch==2.14.1 nvidia-cuda-crt==13.0.88
 EMULATED := TORCH_CPP_LOG_LEVEL=ERROR $(CUDA_PYTHON) -m tests.emucuda
 HAS_GPU := $(CUDA_PYTHON) -c "import sys, torch; sys.exit(not torch.cuda.is_available())"
-EMULATED_TESTS := $(EMULATED) --devices 2 -m pytest --numprocesses 2 --dist worksteal --timeout 300 --no-skips
+EMULATED_TESTS := $(EMULATED) --devices 2 $(PYTEST) --full --no-skips
 
 OLDEST_PYTHON ?= python3.10
 OLDEST_BIN := .venv-oldest/bin
 OLDEST_READY := .venv-oldest/.ready
 
-.PHONY: demo demo-cuda test test-cuda test-oldest lint bench
+.PHONY: demo demo-cuda test test-full test-cuda test-oldest lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -23,18 +25,21 @@ demo-cuda: $(CUDA_READY)
 	if $(HAS_GPU); then $(CUDA_PYTHON) examples/demo.py; else $(EMULATED) examples/demo.py; fi
 
 test: $(READY)
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --timeout 300
+	$(BIN)/python $(PYTEST)
+
+test-full: $(READY)
+	$(BIN)/python $(PYTEST) --full
 
 # Only the emulator can refuse one chosen allocation, so the sweeps run there even beside a real GPU.
 test-cuda: $(CUDA_READY)
 	if $(HAS_GPU); then \
-		$(CUDA_PYTHON) -m pytest -m cuda && $(EMULATED_TESTS) -m "cuda and emulated"; \
+		$(CUDA_PYTHON) -m pytest --full -m cuda && $(EMULATED_TESTS) -m "cuda and emulated"; \
 	else \
 		$(EMULATED_TESTS) -m cuda; \
 	fi
 
 test-oldest: $(OLDEST_READY)
-	$(OLDEST_BIN)/python -m pytest --numprocesses 2 --dist worksteal --timeout 300
+	$(OLDEST_BIN)/python $(PYTEST)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -12,15 +12,28 @@ from oomguard.resume import loop
 from tests import tinydevice
 from tests.distributed.workers import Workers
 
-pytest_plugins = ["tests.cuda.selection"]
+pytest_plugins = ["tests.cuda.selection", "tests.effort"]
 
 os.environ["USE_HUB_KERNELS"] = "0"  # On CUDA, Transformers would download kernels for some layers.
 torch.set_num_threads(1)  # The models are tiny, and the tests run side by side.
 
 
-def pytest_collection_finish():
-    # With the frameworks imported a full collection takes 300 ms, and the tests make hundreds.
-    gc.freeze()
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing the frameworks makes millions of objects, and hardly any garbage."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Tests collect garbage thousands of times, which must not go through all that earlier ones imported."""
+    if len(gc.get_objects()) > 20_000:
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture

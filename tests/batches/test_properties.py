@@ -9,10 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from oomguard.batches import Batch
+from tests import effort
 from tests.batches.same import assert_same, run_split
 from tests.batches.test_cutting import Frozen, Pair
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=effort.examples(200))
 
 
 def numbered(shape):

@@ -19,6 +19,7 @@ def files_in(folder):
     return [path.name for path in folder.rglob("*") if path.is_file()]
 
 
+@pytest.mark.slow
 @pytest.mark.any_device(default_device=False)
 @pytest.mark.parametrize("framework", ["lightning", "trainer"])
 def test_a_trainer_rehearses_both_batches_and_saves_nothing(tmp_path, framework):
@@ -30,6 +31,7 @@ def test_a_trainer_rehearses_both_batches_and_saves_nothing(tmp_path, framework)
     assert printed.endswith(f"{PROTECTED}\n") and not files_in(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_line_that_would_stop_a_job_is_named(tmp_path):
     job = [JOB, "lightning", "--batch-norm"]
 
@@ -47,6 +49,7 @@ def test_a_loop_with_a_guard_of_its_own_says_that_evaluation_was_not_checked(tmp
     assert printed.endswith("this job is protected.\n") and not files_in(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_loop_that_has_neither_a_guard_nor_paging_is_not_protected(tmp_path):
     printed = oomguard("check", "--remedies=split", JOB, "loop", cwd=tmp_path, status=1)
 
@@ -54,6 +57,7 @@ def test_a_loop_that_has_neither_a_guard_nor_paging_is_not_protected(tmp_path):
     assert "Not checked: a retry" in printed and not files_in(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_loop_that_never_calls_backward_is_held_too(tmp_path):
     assert "has no guard" in oomguard("check", JOB, "functional", cwd=tmp_path, status=1)
     assert not files_in(tmp_path)
@@ -69,6 +73,7 @@ def test_paging_is_rehearsed_and_protects_a_loop(tmp_path):
     assert rows["offload"] == rows["paging"] == "exact"
 
 
+@pytest.mark.slow
 def test_two_ranks_give_one_table(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "-m"]
 

@@ -59,6 +59,7 @@ def test_the_environments_own_sitecustomize_still_runs(tmp_path):
     assert printed == "theirs\n"
 
 
+@pytest.mark.slow
 @needs_a_real_limit
 @pytest.mark.parametrize("framework", ["lightning", "trainer"])
 def test_a_trainer_gets_a_guard(tmp_path, framework):
@@ -71,6 +72,7 @@ def test_a_trainer_gets_a_guard(tmp_path, framework):
     torch.testing.assert_close(weights(tmp_path), expected, **EXACT)
 
 
+@pytest.mark.slow
 def test_a_trainer_keeps_the_guard_that_it_has(tmp_path):
     printed = oomguard("run", "--micro_batch_size=2", JOB, "lightning", "--guard", cwd=tmp_path)
 
@@ -100,6 +102,7 @@ def test_the_script_may_still_fork_before_it_uses_cuda(tmp_path):
     assert oomguard("run", "forks.py", cwd=tmp_path) == "0\n"
 
 
+@pytest.mark.slow
 @needs_a_real_limit
 def test_a_hydra_app(tmp_path):
     app = [ROOT / "examples/hydra_app/train.py", "callbacks=default", "samples=192", "batch_size=96"]
@@ -109,6 +112,7 @@ def test_a_hydra_app(tmp_path):
     assert "has been given a guard" in printed and "Result: exact." in printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "launcher",
     [

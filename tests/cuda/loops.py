@@ -1,14 +1,13 @@
-"""A plain loop on CUDA with the settings that people vary, and a sweep of refusals over any run."""
+"""A plain loop on CUDA, with the settings that people vary."""
 
-import itertools
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
 import oomguard
-from tests import runs, tinydevice
+from tests import runs
 
 
 def tagger(dtype=torch.float64):
@@ -63,35 +62,3 @@ def _plain_update(model, optimizer, scaler):
     nn.utils.clip_grad_norm_(model.parameters(), 0.3)
     scaler.step(optimizer)
     scaler.update()
-
-
-@contextmanager
-def refusing(n):
-    """Refuse the n-th allocation inside, however small: on a GPU a loss or a norm takes memory too."""
-    tinydevice.set_smallest(1)
-    tinydevice.fail_in(n)
-    try:
-        yield
-    finally:
-        tinydevice.reset()
-
-
-def sweep(run, atol, is_beyond_the_guard=lambda error: False, counts=(1,)):
-    """Refuse each allocation of `run(guarded, limit)` in turn. Returns how many the guard recovered from.
-
-    `counts` are the numbers of OOMs that the guard may report.
-    """
-    expected, _ = run(guarded=False)
-    recovered = 0
-    for n in itertools.count():
-        before = tinydevice.failures()
-        try:
-            result, guard = run(guarded=True, limit=refusing(n))
-        except torch.OutOfMemoryError as error:
-            assert is_beyond_the_guard(error), f"allocation {n}"
-            continue
-        if tinydevice.failures() == before:
-            return recovered
-        torch.testing.assert_close(result, expected, rtol=0, atol=atol, msg=f"allocation {n}")
-        assert guard.stats.ooms in counts and guard.stats.exact, f"allocation {n}"
-        recovered += 1

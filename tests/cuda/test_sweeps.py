@@ -11,9 +11,10 @@ from torch import nn, optim
 import oomguard
 from oomguard.paging import activations
 from oomguard.remedies import remedy_class
-from tests.cuda.loops import Loop, sweep
+from tests.cuda.loops import Loop
 from tests.remedies import workloads
 from tests.runs import CallLogger
+from tests.sweeps import sweep
 
 pytestmark = [pytest.mark.cuda, pytest.mark.emulated, pytest.mark.usefixtures("device")]
 

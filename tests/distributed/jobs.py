@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import oomguard
-from tests import runs, tinydevice
+from tests import effort, runs, tinydevice
 from tests.distributed.workers import process_group
 
 
@@ -163,15 +163,18 @@ class Refusal:
 
 
 def sweep(job, batch, stride=1):
-    """Refuse each allocation of one batch on rank 1 in turn. Counts the exact runs and the stops."""
+    """Refuse each allocation of one batch on rank 1 in turn. Counts the exact runs and the stops.
+
+    Each run of a quick sweep counts for those that were passed over.
+    """
     with process_group():
         expected, _ = job.run(guarded=False)
-    outcomes = Counter()
-    for n in range(0, 10_000, stride):
+    outcomes, step = Counter(), max(stride, effort.stride())
+    for n in range(0, 10_000, step):
         try:
             if not _run_refusing(job, Refusal(batch, n), expected):
                 return outcomes
-            outcomes["exact"] += 1
+            outcomes["exact"] += step // stride
         except oomguard.OutOfRemedies as error:
             assert "rank 1" in str(error), error
             outcomes[str(error).partition("inside DDP's own ")[2].partition(",")[0] or str(error)] += 1

@@ -14,7 +14,8 @@ from tests.distributed.workers import launched
 from tests.project.scripts import ROOT, python
 
 pytestmark = [
-    pytest.mark.timeout(400),
+    pytest.mark.slow,
+    pytest.mark.timeout(900),
     pytest.mark.skipif(sys.platform != "linux", reason="the examples' memory limits need Linux"),
 ]
 

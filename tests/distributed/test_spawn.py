@@ -41,6 +41,7 @@ class SpawnedSqueeze(Squeeze):
         tinydevice.install()
 
 
+@pytest.mark.slow
 def test_the_parent_gets_the_weights_and_the_counts(device):
     # Both ranks get the same batches, so the job is one process's run on them.
     module, batches, guard = Synced(), runs.padded_batches(5, 24), OOMGuard()

@@ -56,6 +56,7 @@ def largest_among_three():
             return votes.Maxima(3).over_ranks([rank == 0, rank == 1, rank == 2], None)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("device")
 def test_a_vote_takes_one_message_for_each_doubling_of_the_ranks(on_ranks, tmp_path):
     (tmp_path / "four").mkdir()

@@ -12,8 +12,8 @@ from tests.host.parts import MIB, fresh_pages
 
 KILLED = """
 import copy, os, signal, time
-from oomguard.memory.host.block import watch_host_memory
-from oomguard.memory.host.processes import measure_holders
+from oomguard.diagnostics.host_watch import watch_host_memory
+from oomguard.diagnostics.host_limits import measure_holders
 
 class Row:
     def __deepcopy__(self, memo):

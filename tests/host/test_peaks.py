@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from oomguard.diagnostics.host_watch import Peaks, Verdict
+from tests import effort
 
 LIMIT = 100_000
 
@@ -46,7 +47,7 @@ def test_a_buffer_that_fills_near_the_limit_is_not_stopped():
     assert list(loggers([min(30 + step, 93) for step in range(200)])) == [Verdict.WARN]
 
 
-@settings(derandomize=True, deadline=None, max_examples=60)
+@settings(derandomize=True, deadline=None, max_examples=effort.examples(60))
 @given(
     start=st.integers(5, 60),
     rate=st.floats(0.02, 4),

@@ -15,11 +15,12 @@ from torch.utils.data import DataLoader, IterableDataset
 import oomguard
 from oomguard.testing import memory_limit
 from tests import emucuda, runs
-from tests.cuda.loops import host_batches, sweep, tagger
+from tests.cuda.loops import host_batches, tagger
 from tests.integrations import trainers
 from tests.integrations.loops import accelerated, fresh_accelerator
 from tests.integrations.modules import fit
 from tests.runs import CallLogger
+from tests.sweeps import sweep
 
 pytestmark = [pytest.mark.cuda, pytest.mark.emulated, pytest.mark.usefixtures("device")]
 

@@ -1,10 +1,9 @@
 """Refuse every allocation in turn, and lower the capacity step by step, through each way in."""
 
 import gc
-import itertools
 import weakref
 from collections.abc import Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 
 import pytest
@@ -12,9 +11,10 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
 from oomguard import OOMGuard, OutOfRemedies
-from tests import runs, tinydevice
+from tests import runs
 from tests.integrations.loops import accelerated
 from tests.integrations.modules import Tagger, fit
+from tests.sweeps import sweep
 
 
 def foreach_adamw(parameters):
@@ -33,13 +33,13 @@ class Small(Tagger):
 def through_guard(model, batches, window, guarded, limit=None):
     options = {"guard": {} if guarded else None, "limit": limit}
     trained = runs.train(model, batches, window=window, clip=0.05, **options)
-    return trained.model, trained.guard
+    return trained.model.state_dict(), trained.guard
 
 
 def through_accelerate(model, batches, window, guarded, limit=None):
     options = {"guard": {} if guarded else None, "limit": limit, "optimizer": foreach_adamw}
     trained = accelerated(model, batches, gradient_accumulation_steps=window, **options)
-    return trained.model, trained.guard
+    return trained.model.state_dict(), trained.guard
 
 
 def through_lightning(model, batches, window, guarded, limit=None):
@@ -51,7 +51,7 @@ def through_lightning(model, batches, window, guarded, limit=None):
         trainer = fit(
             Small(model), batches, *callbacks, accumulate_grad_batches=window, gradient_clip_val=0.05
         )
-    return trainer.lightning_module, guard
+    return trainer.lightning_module.state_dict(), guard
 
 
 WAYS_IN = [through_guard, through_accelerate, through_lightning]
@@ -62,35 +62,15 @@ def work(window, rows):
     return model.double(), runs.padded_batches(2 * window, rows), window
 
 
-@contextmanager
-def refusing(n):
-    tinydevice.fail_in(n)
-    yield
-    tinydevice.fail_in(None)
-
-
-def sweep(run):
-    """Returns how many allocations there were to refuse."""
-    expected, _ = run(guarded=False)
-    for n in itertools.count():
-        before = tinydevice.failures()
-        model, guard = run(guarded=True, limit=refusing(n))
-        if tinydevice.failures() == before:
-            return n
-        runs.assert_same_weights(model, expected)
-        assert guard.stats.ooms == 1 and guard.stats.exact, n
-
-
 @pytest.mark.parametrize("window", [1, 2])
 @pytest.mark.parametrize("way_in", WAYS_IN)
 def test_any_allocation_may_fail(device, way_in, window):
-    assert sweep(partial(way_in, *work(window, rows=4))) > 30
+    assert sweep(partial(way_in, *work(window, rows=4)), 1e-9) > 30
 
 
 def test_scalars_may_fail_too(device):
-    device.set_smallest(1)  # On a GPU, losses and norms are device allocations.
-
-    assert sweep(partial(through_guard, *work(2, rows=4))) > 100
+    """On a GPU, losses and norms are device allocations."""
+    assert sweep(partial(through_guard, *work(2, rows=4)), 1e-9, smallest=1) > 100
 
 
 def test_any_allocation_of_a_split_batch_may_fail(device):
@@ -99,9 +79,9 @@ def test_any_allocation_of_a_split_batch_may_fail(device):
     def run(guarded, limit=None):
         options = {"micro_batch_size": 6} if guarded else None
         trained = runs.train(model, batches[:2], window=window, guard=options, limit=limit)
-        return trained.model, trained.guard
+        return trained.model.state_dict(), trained.guard
 
-    assert sweep(run) > 100
+    assert sweep(run, 1e-9) > 100
 
 
 @pytest.mark.parametrize("window", [1, 2])
@@ -112,17 +92,17 @@ def test_any_capacity_is_exact_or_stops(device, way_in, window):
     outcomes = []
     for free in (int(150_000 * 0.78**step) for step in range(15)):
         try:
-            model, guard = run(guarded=True, limit=device.free(free))
+            weights, guard = run(guarded=True, limit=device.free(free))
         except OutOfRemedies:
             outcomes.append("stopped")
         else:
-            runs.assert_same_weights(model, expected)
+            torch.testing.assert_close(weights, expected, **runs.EXACT)
             outcomes.append("recovered" if guard.stats.ooms else "fitted")
 
     assert outcomes == sorted(outcomes) and outcomes.count("recovered") > 5 and "stopped" in outcomes
 
 
-@pytest.mark.parametrize("free", [10**9, 120_000])
+@pytest.mark.parametrize("free", [10**9, 90_000])
 @pytest.mark.parametrize("way_in", WAYS_IN)
 def test_a_batch_is_not_left_to_the_garbage_collector(device, way_in, free):
     class Fresh(Sequence):
@@ -138,8 +118,9 @@ def test_a_batch_is_not_left_to_the_garbage_collector(device, way_in, free):
     (model, batches, window), made, alive = work(1, rows=12), [], []
     gc.disable()
     try:
-        way_in(model, Fresh(), window, guarded=True, limit=device.free(free))
+        _, guard = way_in(model, Fresh(), window, guarded=True, limit=device.free(free))
     finally:
         gc.enable()
 
     assert len(made) == 8 and max(alive) <= 2  # The frameworks fetch one ahead.
+    assert bool(guard.stats.ooms) == (free < 10**9)

@@ -24,6 +24,7 @@ finetune.main(["--lora", "--steps=3", "--free=150MiB"])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.download
 @needs_a_real_limit
 def test_the_fine_tune_survives_a_limit_that_kills_it_unguarded():

@@ -1,15 +1,5 @@
-import gc
-
 import pytest
-import torch
 import torch.distributed as dist
-
-
-@pytest.fixture(scope="package", autouse=True)
-def _quick_collections():
-    """The first step imports much of torch, and the sweeps collect garbage hundreds of times."""
-    torch.optim.SGD([torch.zeros(1)]).step()
-    gc.freeze()
 
 
 @pytest.fixture

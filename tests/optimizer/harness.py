@@ -8,7 +8,8 @@ from torch.utils._pytree import tree_flatten
 
 from oomguard.engine.optimizer_step import GuardedUpdates
 from oomguard.errors import CannotRecover
-from tests import tinydevice
+from tests import effort, tinydevice
+from tests.sweeps import allocations, refusing
 
 SHAPES = ((8, 6), (5, 4), (6, 7))
 
@@ -90,22 +91,17 @@ def as_python(leaf):
 def refuse_each_allocation(make_run, step, smallest=1):
     """Every run must end, one step after the given one, bit for bit as without a guard."""
     expected = make_run(guarded=False).train(step + 2).snapshot()
-    for allocation in range(10_000):
+    for allocation in allocations():
         run = make_run().skip_to(step)
         run.prepare()
         failures = tinydevice.failures()
-        tinydevice.set_smallest(smallest)
-        tinydevice.fail_in(allocation)
-        try:
+        with refusing(allocation, smallest):
             run.step()
-        finally:
-            tinydevice.reset()
         fired = tinydevice.failures() - failures
         assert run.ooms == fired, f"allocation {allocation}"
         assert run.train(1).snapshot() == expected, f"allocation {allocation}"
         if not fired:
             return allocation
-    raise AssertionError("the sweep did not end")
 
 
 def lower_the_capacity(make_run, step, stride=160):
@@ -116,7 +112,7 @@ def lower_the_capacity(make_run, step, stride=160):
     needed = tinydevice.needed_by(reference.step)
     expected = reference.snapshot()
     outcomes = []
-    for room in [*range(needed + stride, 0, -stride), 0]:
+    for room in [*range(needed + stride, 0, -stride * effort.stride()), 0]:
         run = make_run().skip_to(step)
         run.prepare()
         outcome = step_with_room(run, room)

@@ -16,9 +16,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import oomguard
 from oomguard.paging.page_table import is_offloaded, page_table_of
 from tests import emucuda, tinydevice
-from tests.cuda.loops import refusing
 from tests.paging import jobs
 from tests.paging.jobs import MIB, SAME, card, on_host
+from tests.sweeps import allocations, refusing
 
 pytestmark = pytest.mark.cuda
 
@@ -137,7 +137,7 @@ def test_any_allocation_may_fail():
 
     expected = run(nullcontext(), nullcontext())
     for room in (None, 12_000):  # With that little, it is paging when the allocation fails.
-        for n in itertools.count():
+        for n in allocations():
             with nullcontext() if room is None else tinydevice.free(room):
                 before = tinydevice.allocations()
                 found = run(refusing(n), oomguard.offload())

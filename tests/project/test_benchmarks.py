@@ -24,6 +24,7 @@ def test_a_section_makes_a_table(device, section):
     assert len({line.count("|") for line in lines}) == 1
 
 
+@pytest.mark.slow
 def test_a_healthy_ddp_step_has_no_extra_collective():
     for row in measured("ddp"):
         assert row["with"] == row["collectives without"] > 0

@@ -25,17 +25,20 @@ def test_the_demo_dies_unguarded_and_ends_with_the_same_weights_guarded(tmp_path
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_lightning(tmp_path):
     assert "8 of 8 batches split" in recovered("lightning_trainer.py", tmp_path)
     assert [path.name for path in tmp_path.rglob("*.ckpt")] == ["epoch=0-step=8.ckpt"]
 
 
+@pytest.mark.slow
 def test_accelerate(tmp_path):
     printed = recovered("accelerate_loop.py", tmp_path)
     assert "out of memory in evaluation" in printed
     assert float(re.search(r"accuracy (\S+)%", printed)[1]) > 90
 
 
+@pytest.mark.slow
 def test_hydra_with_options_from_the_command_line(tmp_path):
     options = ["callbacks.oom_guard.micro_batch_size=48", "callbacks.oom_guard.remedies=[split]"]
     printed = recovered("hydra_app/train.py", tmp_path, "samples=192", "batch_size=96", *options)
@@ -45,6 +48,7 @@ def test_hydra_with_options_from_the_command_line(tmp_path):
     assert "oomguard: out of memory" in log.read_text()
 
 
+@pytest.mark.slow
 def test_large_images(tmp_path):
     assert "3 of 3 batches checkpointed" in recovered("large_images.py", tmp_path)
 

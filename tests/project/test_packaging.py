@@ -45,6 +45,7 @@ def files_in(package):
     return {path.relative_to(package) for path in package.rglob("*") if path.suffix in (".py", ".typed")}
 
 
+@pytest.mark.slow
 @needs_a_real_limit
 @pytest.mark.parametrize("packed", [wheel, git_url])
 def test_an_installed_copy_recovers_with_no_framework(source, tmp_path, packed):
@@ -57,6 +58,7 @@ def test_an_installed_copy_recovers_with_no_framework(source, tmp_path, packed):
     assert f"recovered with {site / 'oomguard'}" in python(script, cwd=tmp_path, PYTHONPATH=str(site))
 
 
+@pytest.mark.slow
 def test_the_commands_on_the_readmes_first_screen_run_as_printed(source, tmp_path):
     first_screen = (ROOT / "README.md").read_text().partition("\n## ")[0]
     install, *commands = re.findall(r"^```sh\n(.*?)^```", first_screen, re.MULTILINE | re.DOTALL)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from oomguard.remedies import BatchSize, Plan, Request, SplitLimits
 from oomguard.remedies.search import REMEMBERED
+from tests import effort
 from tests.remedies.simulation import SHAPES, Run, blocks_of, ratios, up_to
 
 ALL = ("split", "checkpointing", "bf16")
@@ -178,7 +179,7 @@ def test_bf16_stays_on_and_lets_the_other_remedies_go():
         assert ("bf16" in resumed.batch(anything).levels) == expected
 
 
-@settings(derandomize=True, deadline=None, max_examples=60)
+@settings(derandomize=True, deadline=None, max_examples=effort.examples(60))
 @given(
     order=st.permutations(ALL),
     smallest=st.integers(1, 3),

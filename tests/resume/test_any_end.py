@@ -39,6 +39,7 @@ def of_kind(kind, log):
     return [(key, value) for one, key, value in log if one == kind]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.parametrize("framework", ["lightning", "accelerate", "transformers"])
 def test_one_script_survives_every_kind_of_end(launch, tmp_path, framework, seed):

@@ -58,6 +58,7 @@ def test_each_sample_is_trained_on_once(tmp_path, device, caplog, kind, buffer, 
     assert ("Reading the epoch from its start" in caplog.text) == reads_again and not warnings_in(caplog)
 
 
+@pytest.mark.slow
 @needs_a_real_limit
 def test_the_example(tmp_path):
     output = python(ROOT / "examples" / "streaming.py", cwd=tmp_path)

@@ -13,6 +13,7 @@ from torch import nn
 from torchmetrics import MeanMetric
 
 from oomguard import Guard, OutOfRemedies
+from tests import effort
 from tests.runs import CallLogger
 from tests.scenarios import base, harness, table
 
@@ -21,7 +22,7 @@ ROWS, FEATURES = 8, 4
 BATCHES = {"changing": 8}
 DEEPEST_RESTORED, LARGEST_RESTORED = 4, 4096
 generated = settings(
-    max_examples=120,
+    max_examples=effort.examples(120),
     derandomize=True,
     database=None,
     phases=[Phase.generate],  # Shrinking would take many minutes.
@@ -305,7 +306,7 @@ def names_logged(run):
 
 @pytest.mark.any_device(default_device=False)
 @pytest.mark.parametrize("framework", ["guard", "lightning"])
-@settings(generated, max_examples=40)
+@settings(generated, max_examples=effort.examples(40))
 @given(steps)
 def test_all_is_equal_or_the_run_stops(device, tmp_path_factory, monkeypatch, framework, step):
     """Only a value that training logs may be left out, and only what injects the OOM may be left."""
