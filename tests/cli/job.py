@@ -4,6 +4,9 @@ It saves its weights as `weights.pt`, even after an error.
 """
 
 import argparse
+import atexit
+import os
+import sys
 from contextlib import nullcontext
 
 import torch
@@ -119,3 +122,8 @@ if __name__ == "__main__":
         globals()[arguments.framework](net, samples, arguments)
     finally:
         torch.save({name: value.cpu() for name, value in net.state_dict().items()}, "weights.pt")
+    if arguments.devices > 1:
+        # A thread of gloo that frees a tensor while Python shuts down aborts the process.
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        os._exit(0)

@@ -18,7 +18,7 @@ import json, sys
 before = "torch" in sys.modules
 import torch
 main = sys.modules["__main__"]
-print(json.dumps([sys.argv, sys.path, __name__, main.__file__, sys.flags.optimize, before]))
+print(json.dumps([sys.argv, sys.path, __name__, main.__file__, sys.flags.quiet, before]))
 sys.exit(7)
 """
 
@@ -32,8 +32,8 @@ def test_the_arguments_the_module_and_the_exit_status_are_the_scripts_own(tmp_pa
     (tmp_path / "show.py").write_text(SHOWS_ITSELF)
     arguments = [*script, "--wait", "two words", "--", "-m", "--help"]
 
-    plain = python("-O", *arguments, cwd=tmp_path, status=7)
-    guarded = python("-O", "-m", "oomguard", "run", "--wait=3", *arguments, cwd=tmp_path, status=7)
+    plain = python("-q", *arguments, cwd=tmp_path, status=7)
+    guarded = python("-q", "-m", "oomguard", "run", "--wait=3", *arguments, cwd=tmp_path, status=7)
 
     assert json.loads(guarded) == json.loads(plain)
 

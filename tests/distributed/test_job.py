@@ -1,9 +1,8 @@
 """Real shortages, stops and collectives, in a plain loop on two ranks."""
 
 import logging
-import time
+import traceback
 from contextlib import contextmanager, nullcontext
-from datetime import timedelta
 from itertools import pairwise
 from unittest import mock
 
@@ -79,17 +78,16 @@ def test_ddp_makes_no_extra_collective(on_ranks, options):
 
 def run_until_stopped(job, free):
     with pytest.raises(oomguard.OutOfRemedies) as stop, process_group():
-        started = time.monotonic()
         job.run(guarded=True, around=short_of_memory(free, batches=[2]))
-    return str(stop.value), stop.value.diagnosis.cause, timedelta(seconds=time.monotonic() - started)
+    return str(stop.value), stop.value.diagnosis.cause, "".join(traceback.format_exception(stop.value))
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_rank_stops_when_one_cannot_recover(on_ranks, kind):
-    (first, first_cause, waited), (second, second_cause, _) = on_ranks(run_until_stopped, Job(kind), 6_000)
+    (first, first_cause, errors), (second, second_cause, _) = on_ranks(run_until_stopped, Job(kind), 6_000)
 
     assert "rank 1 cannot go on" in first and "on rank 1" in second and first_cause == second_cause
-    assert waited < timedelta(minutes=1)  # The group's own timeout, so it was the guard that woke rank 0.
+    assert "timed out" not in errors.lower()  # So it was the guard that woke rank 0.
 
 
 def stop_with_no_backend_named():

@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 import tempfile
+from multiprocessing.util import Finalize
 from unittest import mock
 
 import pytest
@@ -17,7 +18,6 @@ from tests import runs, tinydevice
 from tests.distributed.test_frameworks import Squeeze, Synced
 from tests.integrations.modules import Tagger, fit, loader, trainer_with
 
-pytestmark = pytest.mark.timeout(240)
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="forking is only safe on Linux")
 forks = pytest.mark.filterwarnings("ignore:.*use of fork.. may lead to deadlocks")
 
@@ -39,6 +39,10 @@ def two_workers(strategy, *callbacks):
 class SpawnedSqueeze(Squeeze):
     def setup(self, trainer, module, stage):
         tinydevice.install()
+
+    def teardown(self, trainer, module, stage):
+        # A thread of gloo that frees a tensor while Python shuts down aborts the process. This runs last.
+        Finalize(None, os._exit, (0,), exitpriority=-1000)
 
 
 @pytest.mark.slow

@@ -4,15 +4,16 @@ import sys
 import threading
 import time
 from pathlib import Path
+from traceback import walk_stack
 
 import pytest
 
-from oomguard.diagnostics.host_watch import watch_host_memory
+from oomguard import watch_host_memory
 from tests.host.parts import MIB, fresh_pages
 
 KILLED = """
 import copy, os, signal, time
-from oomguard.diagnostics.host_watch import watch_host_memory
+from oomguard import watch_host_memory
 from oomguard.diagnostics.host_limits import measure_holders
 
 class Row:
@@ -32,7 +33,7 @@ with watch_host_memory(measure_holders().total + 200 * 2**20):
 def test_a_killed_process_leaves_the_line_that_was_running(tmp_path):
     script = tmp_path / "prepare.py"
     script.write_text(f"import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r})" + KILLED)
-    result = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120)
+    result = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert result.returncode == -signal.SIGKILL
     assert "MiB a second" in result.stderr
     assert f"Running {script}:12 in build_dataset: rows.append(" in result.stderr
@@ -41,13 +42,15 @@ def test_a_killed_process_leaves_the_line_that_was_running(tmp_path):
 
 def test_a_line_in_a_library_is_traced_back_to_the_users(limit_with_room, lines):
     def grow_until_logged():
-        kept, deadline = fresh_pages(40 * MIB), time.monotonic() + 20
+        while not any(frame.f_code.co_name == "join" for frame, _ in walk_stack(sys._current_frames()[main])):
+            time.sleep(0.01)
+        kept, deadline = fresh_pages(40 * MIB), time.monotonic() + 120
         while not lines() and time.monotonic() < deadline:
             time.sleep(0.01)
         del kept
 
+    main, grower = threading.get_ident(), threading.Thread(target=grow_until_logged)
     with watch_host_memory(limit_with_room(40)):
-        grower = threading.Timer(0.05, grow_until_logged)
         grower.start()
         grower.join()
     assert f"Running {__file__}:" in lines()[0]

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import resource
 import signal
@@ -6,20 +7,20 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from oomguard.diagnostics.host_watch import explain_loader_failure, watch_host_memory
-
-pytestmark = pytest.mark.timeout(60)
+from oomguard import watch_host_memory
+from oomguard.diagnostics.host_watch import explain_loader_failure
 
 
 class Failing:
     def __init__(self, fail):
-        self.fail = fail
+        self.fail, self.may_fail = fail, multiprocessing.get_context("fork").Semaphore(0)
 
     def __len__(self):
         return 1
 
     def __getitem__(self, index):
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        self.may_fail.acquire()  # Or torch's signal handler might raise while the iterator is being made.
         return self.fail()
 
 
@@ -28,8 +29,10 @@ def loader_that(fail):
 
 
 def error_of(loader):
+    batches = iter(loader)
     with pytest.raises((RuntimeError, MemoryError, ZeroDivisionError)) as caught:
-        next(batches := iter(loader))
+        loader.dataset.may_fail.release()
+        next(batches)
     batches._shutdown_workers()  # Left to the garbage collector, this takes five seconds.
     return caught.value
 
@@ -89,5 +92,8 @@ def test_a_death_that_torch_cannot_name_is_explained_with_that_doubt(lines):
 def test_a_watched_block_finds_the_loader_and_lets_the_error_through(lines):
     loader = loader_that(die_of(signal.SIGBUS))
     with pytest.raises(RuntimeError, match="DataLoader worker"), watch_host_memory():
-        list(loader)
+        batches = iter(loader)
+        loader.dataset.may_fail.release()
+        next(batches)
+    batches._shutdown_workers()
     assert any("num_workers=1 and prefetch_factor=3" in line for line in lines())

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -162,3 +163,25 @@ def test_what_a_block_compiles_by_itself_stays_compiled_under_checkpointing(devi
     guarded.assert_same_as(plain)
     assert guarded.guard.stats.remedies == ("checkpointing",)
     assert len(compiled_calls) >= 2 * 3  # The failed attempt, the retry and its recomputation.
+
+
+def test_threads_leave_compiling_on():
+    model, graphs = torch.nn.Linear(4, 1), []
+    guard = Guard(model, micro_batch_size=4)
+
+    def slow_mean(batch):
+        time.sleep(0.002)
+        return model(batch).mean()
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    batches = torch.randn(40, 8, 4)
+    with torch.compiler.set_stance("default"):  # On leaving, it mends the stance for later tests.
+        with ThreadPoolExecutor(2) as pool:
+            means = list(pool.map(lambda batch: guard.run(slow_mean, batch), batches))
+        torch.compile(lambda x: x + 1, backend=backend)(batches)
+
+    torch.testing.assert_close(torch.stack(means), model(batches).mean((1, 2)))
+    assert graphs

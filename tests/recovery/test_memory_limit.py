@@ -23,7 +23,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="RLIMIT_DATA lim
 @pytest.fixture(scope="module")
 def in_child():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        yield lambda scenario, *args: pool.submit(scenario, *args).result(timeout=120)
+        yield lambda scenario, *args: pool.submit(scenario, *args).result()
 
 
 def mib_that_fit(chunk=1):

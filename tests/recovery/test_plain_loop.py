@@ -5,7 +5,6 @@ import gc
 import json
 import pickle
 import random
-import threading
 
 import numpy as np
 import pytest
@@ -181,34 +180,6 @@ def test_run_joins_its_outputs_and_keeps_a_size_of_its_own(device):
 
     assert torch.equal(labels, expected)
     assert guard.stats.ooms and guard.stats.micro_batch_size == 8
-
-
-@pytest.mark.cpu_only("On CUDA each thread takes a cuBLAS workspace.")
-def test_sixteen_threads_share_room_for_two(device):
-    model, inputs = network(), [batch[0][:1] for batch in padded_batches(16, 1, positions=2000)]
-    guard, results, crowded = Guard(model), {}, threading.Event()
-    expected = {index: model(batch).sum().item() for index, batch in enumerate(inputs)}
-
-    def predict(batch):
-        try:
-            held = torch.empty(2**20, dtype=torch.uint8)
-        except torch.OutOfMemoryError:
-            crowded.set()
-            raise
-        crowded.wait(10)
-        return model(batch).sum(dim=(1, 2)) + 0 * len(held)
-
-    def serve(index):
-        results[index] = guard.run(predict, inputs[index]).item()
-
-    threads = [threading.Thread(target=serve, args=(index,)) for index in range(16)]
-    with device.free(2.9 * 2**20):
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-
-    assert results == pytest.approx(expected) and guard.stats.ooms
 
 
 def test_the_size_is_refined_and_grows_back_when_memory_returns(device):

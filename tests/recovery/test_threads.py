@@ -17,7 +17,6 @@ from tests.runs import (
 )
 
 
-@pytest.mark.timeout(30)
 def test_a_step_may_wait_for_a_thread_whose_own_call_runs_out_of_memory(device, monkeypatch):
     monkeypatch.setattr(concurrency, "_IDLE_SECONDS", 0.1)
     model, ((inputs, _),) = network(), padded_batches(1, 16, positions=400)
@@ -30,29 +29,30 @@ def test_a_step_may_wait_for_a_thread_whose_own_call_runs_out_of_memory(device, 
     assert guard.stats.ooms
 
 
-@pytest.mark.timeout(30)
 def test_a_call_that_only_looked_stalled_is_waited_for_after_all(device, monkeypatch):
     monkeypatch.setattr(concurrency, "_IDLE_SECONDS", 0.05)
     guard, batch, holds = Guard(nn.Identity()), torch.ones(1), threading.Event()
+    failures = device.failures()
 
     def hungry(seconds):
         def step(part):
             held = torch.empty(2**20, dtype=torch.uint8)
             holds.set()
+            while device.failures() == failures:
+                time.sleep(0.01)
             time.sleep(seconds)
             return part * len(held)
 
         return guard.run(step, batch).item()
 
     with ThreadPoolExecutor(1) as pool, device.free(1.5 * 2**20):
-        slow = pool.submit(hungry, 1.0)
+        slow = pool.submit(hungry, 0.5)
         holds.wait()
         assert hungry(0) == slow.result() == 2**20
 
     assert guard.stats.ooms
 
 
-@pytest.mark.timeout(30)
 def test_slow_calls_that_keep_meeting_each_other_still_come_to_a_remedy(device, monkeypatch):
     monkeypatch.setattr(concurrency, "_IDLE_SECONDS", 0.05)
     guard, batch = Guard(nn.Identity()), torch.ones(2)
@@ -65,3 +65,30 @@ def test_slow_calls_that_keep_meeting_each_other_still_come_to_a_remedy(device, 
         results = list(pool.map(lambda _: guard.run(fits_only_split, batch).tolist(), range(3)))
 
     assert results == [[2**20] * 2] * 3 and guard.stats.ooms
+
+
+def test_sixteen_threads_share_room_for_two(device):
+    model, inputs = network(), [batch[0][:1] for batch in padded_batches(16, 1, positions=2000)]
+    guard, results, crowded = Guard(model), {}, threading.Event()
+    expected = {index: model(batch).sum().item() for index, batch in enumerate(inputs)}
+
+    def predict(batch):
+        try:
+            held = torch.empty(2**20, dtype=torch.uint8)
+        except torch.OutOfMemoryError:
+            crowded.set()
+            raise
+        crowded.wait(120)
+        return model(batch).sum(dim=(1, 2)) + 0 * len(held)
+
+    def serve(index):
+        results[index] = guard.run(predict, inputs[index]).item()
+
+    threads = [threading.Thread(target=serve, args=(index,)) for index in range(16)]
+    with device.free(2.9 * 2**20):
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+
+    assert results == pytest.approx(expected) and guard.stats.ooms

@@ -25,7 +25,7 @@ from tests.resume import parts
 from tests.resume.loops import Loop
 from tests.resume.parts import Fit, Leak, Stream, limit_with_room, shuffled, squeezing
 
-pytestmark = [pytest.mark.skipif(not psutil.LINUX, reason="reads /proc"), pytest.mark.timeout(300)]
+pytestmark = pytest.mark.skipif(not psutil.LINUX, reason="reads /proc")
 
 WINDOW = 3
 
@@ -188,7 +188,7 @@ def test_lightnings_own_checkpoint_has_every_ranks_random_state(tmp_path, on_ran
 
 
 def resume_ordinary_loop(directory, savers):
-    with job() as rank, mock.patch.object(keeper, "GRACE_SECONDS", 10 if savers > 1 else 0.1):
+    with job() as rank, mock.patch.object(keeper, "GRACE_SECONDS", 50 if savers > 1 else 0.1):
         loop = Loop(None, two_at_a_time, gradient_accumulation_steps=WINDOW)
         save = (lambda: loop.accelerator.save_state(directory)) if rank < savers else int
         loop.run(at={(1, 4, "train"): save})

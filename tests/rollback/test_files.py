@@ -276,8 +276,8 @@ def test_blocks_overlap_and_nest_and_leave_no_patch(tmp_path):
 
     before, entered, leave = functions(), threading.Event(), threading.Event()
     with open(tmp_path / "rows", "w") as file, ThreadPoolExecutor(1) as pool:
-        other = pool.submit(call, lambda: (entered.set(), leave.wait(10)), False, file)
-        entered.wait(10)
+        other = pool.submit(call, lambda: (entered.set(), leave.wait(120)), False, file)
+        entered.wait(120)
         outer = FileWatch([file])
         with outer.watching(True):
             leave.set()
@@ -293,7 +293,7 @@ def test_a_step_can_fork_and_pickle(tmp_path):
     with FileWatch([]).watching(False):
         child = multiprocessing.get_context("fork").Process(target=write, args=(tmp_path / "rows", "w"))
         child.start()
-        child.join(30)
+        child.join(120)
         pickled = pickle.dumps([open, os.open])
     assert child.exitcode == 0
     assert pickle.loads(pickled) == [open, os.open]

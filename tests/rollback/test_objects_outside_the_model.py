@@ -119,7 +119,7 @@ def test_loggers_are_left_alone(device):
     learner.fit(padded_batches(1, 4))
 
     assert len(learner.logger.lines) == 2 and learner.standard_logger.level == logging.ERROR + 2
-    assert learner.guard.stats.exact
+    assert learner.guard.stats.ooms == 1 and learner.guard.stats.exact
 
 
 def test_a_batch_that_the_failed_attempt_has_drawn_stops_the_run(device):

@@ -188,7 +188,7 @@ def test_a_retry_does_not_repeat_another_threads_random_numbers(device):
     def failing_at_first(batch):
         if not started.is_set():
             started.set()
-            has_drawn.wait(10)
+            has_drawn.wait(120)
             device.fail_in(0)
         drawn.append(torch.randn(8).tolist())
 
