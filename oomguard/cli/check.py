@@ -22,7 +22,7 @@ from oomguard.cli.rehearsal import Rehearsal
 from oomguard.diagnostics.host_limits import why_host_cannot_help
 from oomguard.engine.context import Backward, Outcome, Step
 from oomguard.engine.core import Core
-from oomguard.engine.optimizer_retry import is_replayable
+from oomguard.engine.optimizer_replay import is_replayable
 from oomguard.operators import tensors_in
 from oomguard.paging.page_table import page_table_of
 from oomguard.paging.scope import current_pager

@@ -1,12 +1,14 @@
-"""Chooses how to protect an optimizer step, a GradScaler, clipping or any other in-place action.
+"""`GuardedUpdates` protects an optimizer step, a GradScaler, clipping or any other in-place action.
 
-Code that is known to allow it runs bare, and is replayed after an OOM (`replay.py`). That costs next to
-nothing. All other code runs under `OperatorRetry`, which costs some microseconds for each torch call.
+Code that is known to allow it runs unwatched, and is replayed after an OOM (`optimizer_replay.py`). That
+costs next to nothing. All else runs under `OperatorRetry`, which costs some microseconds for each torch call:
+other optimizers, step hooks, a step that creates state or is differentiable, DTensors, and devices other than
+CPU and CUDA. Step hooks run once, in torch's order and with torch's arguments.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
@@ -20,13 +22,13 @@ from torch.nn.utils import clip_grad_norm_, clip_grads_with_norm_, get_total_nor
 from torch.optim import Optimizer
 
 from oomguard.diagnostics.recognise import is_oom
-from oomguard.engine import optimizer_retry
+from oomguard.engine import optimizer_replay as replay
+from oomguard.engine.optimizer_replay import Progress
 from oomguard.engine.optimizer_retry import Backup, FirstStepBackup, OperatorRetry
-from oomguard.model_index import ModelIndex, accelerator_of
+from oomguard.model_index import CPU, ModelIndex, accelerator_of
 from oomguard.options import Options
 from oomguard.paging.offloader import Offloader
 from oomguard.paging.page_table import is_anything_offloaded
-from oomguard.paging.pager import Pager
 from oomguard.patching import patched
 from oomguard.tensors import counting_writes, gradients_of, parameters_of, versions_of
 
@@ -34,6 +36,7 @@ T = TypeVar("T")
 Method = Callable[..., Any]
 
 MAX_ONE_AT_A_TIME = 100  # The most steps made one parameter at a time before a normal step is tried again.
+_NOTHING = nullcontext()
 
 
 class _StepHistory:
@@ -45,7 +48,7 @@ class _StepHistory:
 
     def __init__(self) -> None:
         self.one_at_a_time = 0  # For how many more steps.
-        self.expects_oom = False  # Even one parameter at a time did not fit, so a bare run would be wasted.
+        self.expects_oom = False  # Even one parameter at a time did not fit, so an unwatched run would fail.
         self._backoff = 0  # What `one_at_a_time` becomes when a normal step fails.
 
     def record(self, met_oom: bool) -> None:
@@ -87,27 +90,20 @@ class GuardedUpdates:
 
     @_disable_dynamo
     def run(
-        self,
-        action: Callable[[], T],
-        backup: Backup | None = None,
-        completed: optimizer_retry.CompletedWrites | None = None,
+        self, action: Callable[[], T], backup: Backup | None = None, replayed: Progress | None = None
     ) -> T:
         """Run any action under an `OperatorRetry`, which describes the other arguments."""
         if self._retry is not None:
             return action()
-        offloader = self._offloader
-        on_oom = self._report if completed is None else lambda _: None  # The bare run has reported one.
-        pager, was_short = (
-            Pager(on_oom if offloader.is_paging else lambda _: None),
-            is_anything_offloaded(),
-        )
-        retry = self._retry = OperatorRetry(on_oom, self._wait, pager, backup, completed, offloader.is_paging)
+        is_paging, was_offloaded = self._offloader.is_paging, is_anything_offloaded()
+        on_oom = self._report if replayed is None else lambda _: None  # The first run has reported one.
+        retry = self._retry = OperatorRetry(on_oom, self._wait, backup or Backup(), replayed, is_paging)
         try:
             return retry.run(action)
         finally:
             self._retry = None
-            if retry.has_paged and not offloader.is_paging and not was_short:  # The shortage may have passed.
-                offloader.after_paged_update()
+            if retry.met_oom and not is_paging and not was_offloaded:  # The shortage may have passed.
+                self._offloader.after_paged_update()
 
     @_disable_dynamo
     def clip_grad_norm_(
@@ -119,10 +115,11 @@ class GuardedUpdates:
         """Clip as torch does. This is two actions, or a replay would measure clipped gradients."""
         parameters = list(parameters)
         gradients = gradients_of(parameters)
-        if not optimizer_retry.are_plain(gradients):
+        if not replay.are_plain(gradients):
             return self.run(partial(clip_grad_norm_, parameters, max_norm, norm_type))
-        norm = self._run_bare(partial(get_total_norm, gradients, norm_type), ())
-        self._run_bare(partial(clip_grads_with_norm_, parameters, max_norm, norm), gradients)
+        norm = self._run_replayable(partial(get_total_norm, gradients, norm_type), Progress())
+        clip = partial(clip_grads_with_norm_, parameters, max_norm, norm)
+        self._run_replayable(clip, Progress(gradients), accelerator_of(gradients))
         return norm
 
     def protecting(
@@ -139,28 +136,32 @@ class GuardedUpdates:
             _routed(optimizer, "step", self._step),
             _routed(scaler, "unscale_", self._unscale),
             _routed(scaler, "step", self._unscale),
-            _routed(scaler, "update", self._rescale, optimizer),
+            _routed(scaler, "update", self._rescale),
         ):
             yield
 
     @_disable_dynamo
     def _unscale(self, scaler: GradScaler, call: Method, /, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """Call the scaler's `unscale_`, or its `step`, which unscales and then steps the optimizer."""
-        written = () if optimizer_retry.unscales_at_once(scaler, optimizer) else None
+        action = partial(call, optimizer, *args, **kwargs)
         # Accelerate assigns its own `optimizer.step` just before it calls the scaler.
         with _routed(optimizer, "step", self._step):
-            return self._run_bare(partial(call, optimizer, *args, **kwargs), written)
+            if replay.unscales_at_once(scaler, optimizer):
+                return self._run_replayable(action, Progress())
+            return self.run(action)
 
     @_disable_dynamo
-    def _rescale(self, scaler: GradScaler, optimizer: Any, update: Method, *args: Any, **kwargs: Any) -> Any:
-        written = () if type(scaler) in optimizer_retry.SCALERS else None
-        return self._run_bare(partial(update, *args, **kwargs), written)
+    def _rescale(self, scaler: GradScaler, update: Method, /, *args: Any, **kwargs: Any) -> Any:
+        action = partial(update, *args, **kwargs)
+        return (
+            self._run_replayable(action, Progress()) if type(scaler) in replay.SCALERS else self.run(action)
+        )
 
     @_disable_dynamo
     def _step(self, optimizer: Optimizer, step: Method, /, *args: Any, **kwargs: Any) -> Any:
-        may_run_bare = optimizer_retry.is_replayable(optimizer) and not optimizer_retry.has_hooks(optimizer)
-        bare_step = may_run_bare and optimizer_retry.with_update_routed(step, self._step_builtin)
-        ooms, call = self._ooms, bare_step or partial(self._step_retried, optimizer, step)
+        is_builtin = replay.is_replayable(optimizer) and not replay.has_hooks(optimizer)
+        builtin_step = is_builtin and replay.with_update_routed(step, self._step_builtin)
+        ooms, call = self._ooms, builtin_step or partial(self._step_retried, optimizer, step)
         result = self._call_outside(call, *args, **kwargs)
         if self._ooms > ooms and self._offloader.is_probing:
             self._offloader.undo_probe_or_move_state(plan_is_probe=True)
@@ -182,14 +183,14 @@ class GuardedUpdates:
             finally:
                 self.parameters_have_moved = False
 
-        def between_hooks(update: optimizer_retry.Update, /, stepped: Optimizer, closure: Any = None) -> Any:
+        def between_hooks(update: replay.Update, /, stepped: Optimizer, closure: Any = None) -> Any:
             closure = None if closure is None else partial(call_closure, closure)
             if stepped is not optimizer:  # A pre-hook has replaced even `self`.
                 return update(stepped, closure)
             return self._call_outside(self._step_builtin, update, optimizer, closure, backup)
 
-        hooked_step = optimizer_retry.with_update_routed(step, between_hooks)
-        if hooked_step and optimizer_retry.is_replayable(optimizer):
+        hooked_step = replay.with_update_routed(step, between_hooks)
+        if hooked_step and replay.is_replayable(optimizer):
             return self.run(partial(hooked_step, *args, **kwargs), backup)
         if args and callable(args[0]):
             args = (partial(call_closure, args[0]), *args[1:])
@@ -199,7 +200,7 @@ class GuardedUpdates:
 
     def _step_builtin(
         self,
-        update: optimizer_retry.Update,
+        update: replay.Update,
         optimizer: Optimizer,
         closure: Any = None,
         backup: Backup | None = None,
@@ -212,51 +213,44 @@ class GuardedUpdates:
         if closure is not None:  # `update` would begin with it. Called here, it is never replayed.
             with torch.enable_grad():
                 loss = closure()
-        history, ooms, action = self._history_of(optimizer), self._ooms, partial(update, optimizer)
+        history, ooms = self._history_of(optimizer), self._ooms
         # A fused step has no temporaries, and uses its tensors wherever they lie.
-        is_paged = self._offloader.is_paging and not all(
-            group.get("fused") for group in optimizer.param_groups
-        )
-        one_at_a_time = history.one_at_a_time or is_paged
-        with optimizer_retry.one_parameter_at_a_time(optimizer) if one_at_a_time else nullcontext():
-            if isinstance(backup, FirstStepBackup) or optimizer_retry.creates_state(optimizer):
-                self.run(action, backup or FirstStepBackup(optimizer))
+        is_paged = self._offloader.is_paging and not all(one.get("fused") for one in optimizer.param_groups)
+        with replay.one_parameter_at_a_time(optimizer) if history.one_at_a_time or is_paged else _NOTHING:
+            parameters = parameters_of(optimizer)
+            if isinstance(backup, FirstStepBackup) or replay.creates_state(optimizer):
+                self.run(partial(update, optimizer), backup or FirstStepBackup(optimizer))
+            elif history.expects_oom or is_paged or not replay.versions_show_progress(optimizer, parameters):
+                self.run(partial(update, optimizer), backup)
             else:
-                written = (
-                    None if history.expects_oom or is_paged else optimizer_retry.written_by_step(optimizer)
-                )
-                self._run_bare(action, written, backup, optimizer_retry.norms_needed(optimizer))
+                action, device = partial(update, optimizer), accelerator_of(parameters)
+                self._run_replayable(action, Progress(optimizer=optimizer), device, backup)
         history.record(met_oom=self._ooms > ooms)
         return loss
 
     def _history_of(self, optimizer: Optimizer) -> _StepHistory:
         return self._histories.get(optimizer) or self._histories.setdefault(optimizer, _StepHistory())
 
-    def _run_bare(
+    def _run_replayable(
         self,
         action: Callable[[], T],
-        written: Sequence[Tensor] | None,
+        progress: Progress,
+        device: torch.device = CPU,
         backup: Backup | None = None,
-        save_norms_of: Sequence[Tensor] = (),
     ) -> T:
-        """Run an action and replay it after an OOM. `written` is `None` if it cannot be replayed."""
-        device = accelerator_of(written or ())
-        if written is None or self._retry is not None or device.type not in optimizer_retry.PROVED_DEVICES:
+        """Run an action unwatched, and replay it after an OOM. It writes on `device`, if at all."""
+        if self._retry is not None or device.type not in replay.PROVED_DEVICES:
             return self.run(action, backup)
-        versions, outside_calls, norms = versions_of(written), self._outside_calls, {}
+        outside_calls = self._outside_calls
         try:
-            if save_norms_of:
-                with torch.no_grad():
-                    norms = {id(tensor): torch.linalg.vector_norm(tensor, 2) for tensor in save_norms_of}
-            with counting_writes(device):
+            with counting_writes(device), progress.following():
                 return action()
         except Exception as error:
             if not is_oom(error) or self._outside_calls != outside_calls:
                 raise
             self._report(error)
-        completed = optimizer_retry.CompletedWrites(written, versions, norms)
-        backup = backup or Backup(is_complete=not completed.writes_left)
-        return self.run(action, backup, completed=completed)
+            progress.count_writes(error)
+        return self.run(action, backup or Backup(is_complete=not progress.writes_left), progress)
 
     def _call_outside(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Call code that has its own protection, outside the current action. It is never replayed."""
@@ -274,12 +268,12 @@ class GuardedUpdates:
         self._on_oom(error)
 
 
-def _routed(owner: object, name: str, through: Method, *extra: object) -> AbstractContextManager[None]:
-    """Turn `owner.name(...)` into `through(owner, *extra, the method, ...)`, unless it is so already."""
+def _routed(owner: object, name: str, through: Method) -> AbstractContextManager[None]:
+    """Turn `owner.name(...)` into `through(owner, the method, ...)`, unless it is so already."""
     method = getattr(owner, name)
     if isinstance(method, partial) and method.func == through:
-        return nullcontext()
-    route = partial(through, owner, *extra, method)
+        return _NOTHING
+    route = partial(through, owner, method)
     # LR schedulers look for their mark on `step`, and a GradScaler reads its signature.
     vars(route).update(getattr(method, "__dict__", ()), __wrapped__=method)
     return patched(owner, name, route)

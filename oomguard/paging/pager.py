@@ -338,7 +338,7 @@ class Pager:
         self.is_active = self.has_met_oom = False
         self._made: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()  # While it stood by.
 
-    def open(self) -> None:
+    def activate(self) -> None:
         with lock, torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             if self.is_active:
                 return
@@ -347,7 +347,7 @@ class Pager:
             for card in [card for card in list(page_tables.values()) if card.pages]:
                 self._prepared(card)
 
-    def close(self) -> None:
+    def deactivate(self) -> None:
         """What is away stays there. It leaves some room on the card for the code that comes next."""
         with lock, torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             was_open, self.is_active = self.is_active, False
@@ -379,7 +379,7 @@ class Pager:
             card = page_table_of(torch.device("cuda", index))
             if card.pool.why_unavailable():
                 raise
-        self.open()
+        self.activate()
         with lock, torch._C._DisableTorchDispatch():
             self._prepared(card)
             try:
@@ -440,7 +440,7 @@ class Pager:
             return result
         for step in undo:
             step()
-        self.open()
+        self.activate()
         return _FAILED
 
     def _prepared(self, card: PageTable) -> PageTable:

@@ -30,20 +30,18 @@ from oomguard.units import format_bytes
 
 # Shows the pager the allocations that no dispatch mode sees: `torch.tensor`, `torch.load` and `deepcopy`.
 
-FindPager = Callable[[], Pager | None]
-
 _C: Any = torch._C
 # A stage of the dispatcher that nothing else uses. It is passed only on a thread that asks for it.
 _STAGE = "TESTING_ONLY_GenericMode"
 # These take an address only to tell storages apart, when they save them.
 _SAVERS = ("torch.serialization", "safetensors", "huggingface_hub", "transformers", "accelerate.utils")
-_scopes: list[FindPager] = []
+_storage_patches = 0  # How many blocks need the patched methods of `UntypedStorage`.
 
 
 @contextmanager
-def tensors_from_data(find_pager: FindPager) -> Iterator[None]:
+def _tensors_from_data() -> Iterator[None]:
     """`torch.tensor` builds its result on the CPU, and hides the copy to the GPU from dispatch modes."""
-    _register(find_pager)
+    _register()
     key = _C._dispatch_key_parse(_STAGE)
     was_included = _C._dispatch_tls_is_dispatch_key_included(key)
     # torch's own guard would put back every key, though the pager may end inside another mode's block.
@@ -55,7 +53,7 @@ def tensors_from_data(find_pager: FindPager) -> Iterator[None]:
 
 
 @cache
-def _register(find_pager: FindPager) -> list[Any]:
+def _register() -> list[Any]:
     """Returns the libraries, which must stay alive."""
     key = _C._dispatch_key_parse(_STAGE)
     operator, stage = torch.ops.aten.empty_strided.default, _C.DispatchKeySet(key)
@@ -64,7 +62,7 @@ def _register(find_pager: FindPager) -> list[Any]:
         allocate = partial(operator, *args, **kwargs)
         is_hidden = _C._dispatch_tls_is_dispatch_key_excluded(torch.DispatchKey.Python)
         with _C._ExcludeDispatchKeyGuard(stage), _C.DisableTorchFunction():
-            return pager.allocating(allocate) if is_hidden and (pager := find_pager()) else allocate()
+            return _allocating(allocate) if is_hidden else allocate()
 
     # `torch.cond` and FlexAttention have a dispatcher of their own, which must pass this stage too.
     torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
@@ -77,24 +75,25 @@ def _register(find_pager: FindPager) -> list[Any]:
 
 
 @contextmanager
-def storage_methods(find_pager: FindPager) -> Iterator[None]:
+def storage_methods() -> Iterator[None]:
     """Storages are allocated and resized without any operator."""
+    global _storage_patches
     with lock:
-        if not _scopes:
+        if not _storage_patches:
             UntypedStorage.__new__ = staticmethod(_new)  # type: ignore[assignment]
             UntypedStorage.resize_, UntypedStorage.data_ptr = _resize, _data_ptr  # type: ignore[assignment]
-        _scopes.append(find_pager)
+        _storage_patches += 1
     try:
         yield
     finally:
         with lock:
-            _scopes.pop()
-            if not _scopes:
+            _storage_patches -= 1
+            if not _storage_patches:
                 del UntypedStorage.__new__, UntypedStorage.resize_, UntypedStorage.data_ptr
 
 
 def _allocating(allocate: Callable[[], Any]) -> Any:
-    pager = _scopes[-1]() if _scopes else None
+    pager = current_pager()
     return allocate() if pager is None else pager.allocating(allocate)
 
 
@@ -133,6 +132,15 @@ def _data_ptr(storage: UntypedStorage) -> int:
 _NOTHING = nullcontext()
 
 
+def dispatch(run: Callable[[Call], Any], op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """Be the `__torch_dispatch__` of a mode that can `run` only plain operators, on plain tensors."""
+    if not isinstance(op, torch._ops.OpOverload) or FakeTensor in types:  # A DTensor works out shapes so.
+        return op(*args, **(kwargs or {}))
+    if types and any(map(kind_overrides_dispatch, types)):
+        return NotImplemented  # The subclass then calls plain operators, which come here.
+    return run(Call(op, args, kwargs or {}))
+
+
 class _Paging(OperatorMode):
     """Hands each operator to a `Pager`. It lies beneath all other modes, which see only the originals."""
 
@@ -148,25 +156,21 @@ class _Paging(OperatorMode):
         return True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not isinstance(op, torch._ops.OpOverload) or FakeTensor in types:
-            return op(*args, **(kwargs or {}))
-        if types and any(map(kind_overrides_dispatch, types)):
-            return NotImplemented  # The subclass then calls plain operators, which come here.
-        return self.pager.run(Call(op, args, kwargs or {}))
+        return dispatch(self.pager.run, op, types, args, kwargs)
 
     def install(self) -> None:
         is_short = self._at_once or is_anything_offloaded()
         with ExitStack() as stack:
             if is_short or not self._stays_compiled:
                 stack.enter_context(uncompiled())  # Compiled code allocates without any operator.
-                stack.enter_context(tensors_from_data(current_pager))
-            stack.enter_context(storage_methods(current_pager))
+                stack.enter_context(_tensors_from_data())
+            stack.enter_context(storage_methods())
             with without_modes():
                 self.__enter__()  # type: ignore[no-untyped-call]
             stack.callback(self._leave_stack)
-            stack.callback(self.pager.close)
+            stack.callback(self.pager.deactivate)
             if is_short:
-                self.pager.open()
+                self.pager.activate()
             self._installed = stack.pop_all()
 
     def uninstall(self) -> None:
@@ -193,7 +197,7 @@ def paging(
     """
     if (mode := _current()) is not None:
         if at_once:
-            mode.pager.open()
+            mode.pager.activate()
         yield mode.pager
     elif not _has_cuda():
         yield None

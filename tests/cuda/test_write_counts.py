@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from oomguard import Guard
-from oomguard.engine import optimizer_retry
-from oomguard.engine.optimizer_retry import PROVED_DEVICES
+from oomguard.engine import optimizer_replay
+from oomguard.engine.optimizer_replay import PROVED_DEVICES
 from oomguard.operators import Call, OperatorMode
 from oomguard.tensors import counting_writes, foreach_writers, is_counted, versions_of
 from tests.optimizer.optimizers import FORMS, forms_of
@@ -16,8 +16,8 @@ UNFUSED = [form for form in FORMS if form != "fused"]  # A fused kernel is follo
 OTHER_SETTINGS = {"maximize": True, "nesterov": True, "momentum": 0.9, "weight_decay": 0.1, "t0": 0}
 OTHER_SETTINGS["decoupled_weight_decay"] = True
 REPLAYED = [
-    *forms_of(optimizer_retry.REPLAYABLE, UNFUSED),
-    *forms_of(optimizer_retry.REPLAYABLE, UNFUSED, OTHER_SETTINGS),
+    *forms_of(optimizer_replay.REPLAYABLE, UNFUSED),
+    *forms_of(optimizer_replay.REPLAYABLE, UNFUSED, OTHER_SETTINGS),
 ]
 
 
@@ -28,7 +28,8 @@ def after_one_step(make_optimizer, on):
         weight.grad = torch.randn_like(weight)
     optimizer = make_optimizer(weights)
     optimizer.step()
-    return optimizer, optimizer_retry.written_by_step(optimizer)
+    states = [tensor for state in optimizer.state.values() for tensor in state.values()]
+    return optimizer, [*weights, *(weight.grad for weight in weights), *states]
 
 
 def assert_each_write_is_counted(make_optimizer, on):
@@ -110,7 +111,7 @@ def test_a_step_may_still_write_unseen_to_what_autograd_has_saved(size):
 def test_a_device_without_this_proof_is_never_replayed(monkeypatch):
     optimizer, _ = after_one_step(torch.optim.AdamW, "cpu")
     modes = []
-    monkeypatch.setattr(optimizer_retry, "PROVED_DEVICES", ())
+    monkeypatch.setattr(optimizer_replay, "PROVED_DEVICES", ())
     sqrt = torch.Tensor.sqrt
     monkeypatch.setattr(
         torch.Tensor, "sqrt", lambda x: modes.append(torch._C._len_torch_dispatch_stack()) or sqrt(x)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import optim
 
-from oomguard.engine import optimizer_retry
+from oomguard.engine import optimizer_replay
 from oomguard.errors import CannotRecover
 from tests.cuda.selection import NEEDS_A_HOST
 from tests.optimizer import runs
@@ -56,7 +56,7 @@ def test_a_change_after_healthy_steps_is_noticed(device, on_class):
     assert run.snapshot() == Run(optim.AdamW, guarded=False).train(3).snapshot()
 
 
-@pytest.mark.parametrize("kind", sorted(optimizer_retry.REPLAYABLE, key=repr))
+@pytest.mark.parametrize("kind", sorted(optimizer_replay.REPLAYABLE, key=repr))
 def test_everything_that_a_step_looks_up_is_known(kind):
     names = set()
 
@@ -67,13 +67,15 @@ def test_everything_that_a_step_looks_up_is_known(kind):
 
     run = Run(Watched, guarded=False)
     run.prepare()
-    step = optimizer_retry.with_update_routed(run.optimizer.step, lambda update, optimizer: update(optimizer))
+    step = optimizer_replay.with_update_routed(
+        run.optimizer.step, lambda update, optimizer: update(optimizer)
+    )
     names.clear()
     step()
 
     assert "_init_group" in names
     hooks = {"__class__", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"}
-    assert names - hooks - {"_warned_capturable_if_run_uncaptured"} <= optimizer_retry.STEP_ATTRIBUTES
+    assert names - hooks - {"_warned_capturable_if_run_uncaptured"} <= optimizer_replay.STEP_ATTRIBUTES
 
 
 class SmallGradients(runs.MixedDtypes):
@@ -131,3 +133,29 @@ class Anchored(optim.SGD):
 
 def test_momentum_that_joins_a_users_own_state_is_applied_once():
     assert refuse_each_allocation(partial(Run, Anchored), step=0) > 0
+
+
+def in_two_groups(weights, **options):
+    return optim.AdamW([{"params": weights[:2]}, {"params": weights[2:]}], **options)
+
+
+class FourWeights(Run):
+    shapes = ((8, 6), (5, 4), (6, 7), (3,))
+
+
+@pytest.mark.parametrize("options", [{}, {"fused": False}, {"fused": True}, {"amsgrad": True}], ids=str)
+def test_each_allocation_of_two_groups(options):
+    refused = refuse_each_allocation(partial(FourWeights, partial(in_two_groups, **options)), step=1)
+    assert refused or options.get("fused")
+
+
+def test_a_healthy_step_reads_few_versions(monkeypatch):
+    run, read = FourWeights(optim.AdamW).train(1), []
+    versions_of = optimizer_replay.versions_of
+    monkeypatch.setattr(optimizer_replay, "versions_of", lambda some: read.extend(some) or versions_of(some))
+    run.prepare()
+    run.weights[0].grad = None
+
+    run.step()
+
+    assert len(read) == 4 * (1 if run.weights[0].is_cuda else 3)  # A weight, two averages and a counter.

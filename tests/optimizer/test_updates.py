@@ -12,6 +12,7 @@ from oomguard.engine import optimizer_retry
 from oomguard.engine.optimizer_step import GuardedUpdates
 from oomguard.errors import CannotRecover, OutOfRemedies
 from oomguard.operators import Call
+from oomguard.paging import scope
 from tests.cuda.selection import NEEDS_A_HOST
 from tests.optimizer import runs
 from tests.optimizer.harness import (
@@ -252,9 +253,7 @@ def test_a_healthy_builtin_step_runs_bare_and_leaves_no_patch(monkeypatch, optim
 @NEEDS_A_HOST
 def test_plain_arithmetic_skips_the_dispatch_mode_until_memory_runs_out(device, monkeypatch):
     run, operators = Run(partial(optim.Adadelta, foreach=False)).train(1), []
-    monkeypatch.setattr(
-        optimizer_retry, "Call", lambda op, *rest: operators.append(op.name()) or Call(op, *rest)
-    )
+    monkeypatch.setattr(scope, "Call", lambda op, *rest: operators.append(op.name()) or Call(op, *rest))
 
     run.train(1)
     assert operators and "aten::addcmul_" not in operators

@@ -70,7 +70,7 @@ def owners():
         ),
         (torch.nn.Linear(1, 1), "_buffers _forward_hooks _forward_pre_hooks _modules _parameters"),
         (torch.nn.Linear(1, 1), "_non_persistent_buffers_set"),
-        (torch.optim.SGD([x]), "_optimizer_step_post_hooks _optimizer_step_pre_hooks"),
+        (torch.optim.SGD([x]), "_init_group _optimizer_step_post_hooks _optimizer_step_pre_hooks"),
         (torch.amp.GradScaler("cpu"), "_growth_tracker _per_optimizer_states _scale"),
         (torchmetrics.SumMetric(), "_computed _defaults _device _should_unsync _update_count"),
         (numpy.random.mtrand, "_rand"),
