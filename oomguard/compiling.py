@@ -1,4 +1,4 @@
-"""Keep the guard's own code, and its micro-batches, from using up the user's share of compilations."""
+"""Work alongside `torch.compile`: spare its recompile limit, run it eagerly, and detect CUDA graphs."""
 
 from __future__ import annotations
 
@@ -74,19 +74,19 @@ class EagerBlock:
 
 
 class _Stance:
-    """The one owner of the compiler's stance, which all threads share. Any entry that counts makes it eager.
+    """The one owner of the compiler's stance, which all threads share. Any block not lifted makes it eager.
 
     If each block put back the stance that it had found, two that overlap would leave it eager for good.
     """
 
     def __init__(self) -> None:
-        self.entries: list[EagerBlock] = []
+        self.blocks: list[EagerBlock] = []
         self.lock = threading.RLock()
         self._is_eager, self._undo = False, ExitStack()
 
     def settle(self) -> None:
-        """Call this under the lock, after any change to the entries."""
-        is_needed = any(not entry.lifts for entry in self.entries) and "torch._dynamo" in sys.modules
+        """Call this under the lock, after any change to the blocks."""
+        is_needed = any(not block.lifts for block in self.blocks) and "torch._dynamo" in sys.modules
         if is_needed and not self._is_eager:
             self._undo.enter_context(torch.compiler.set_stance("force_eager"))
         elif self._is_eager and not is_needed:
@@ -100,25 +100,25 @@ _STANCE = _Stance()
 @contextmanager
 def uncompiled() -> Iterator[EagerBlock]:
     """Run compiled code eagerly, since it would otherwise be one opaque operator and one autograd node."""
-    entry = EagerBlock()
+    block = EagerBlock()
     try:
         with _STANCE.lock:
-            _STANCE.entries.append(entry)
+            _STANCE.blocks.append(block)
             _STANCE.settle()
-        yield entry
+        yield block
     finally:
         with _STANCE.lock:
-            _STANCE.entries.remove(entry)
+            _STANCE.blocks.remove(block)
             _STANCE.settle()
 
 
 @contextmanager
-def compiled_within(entry: EagerBlock) -> Iterator[None]:
-    """Lift this entry and those nested in it. The caller may be autograd's thread, working for its owner."""
-    threads, lifted = (entry.thread, threading.get_ident()), list[EagerBlock]()
+def compiled_within(block: EagerBlock) -> Iterator[None]:
+    """Lift this block and those nested in it. The caller may be autograd's thread, working for its owner."""
+    threads, lifted = (block.thread, threading.get_ident()), list[EagerBlock]()
     try:
         with _STANCE.lock:
-            since = dropwhile(lambda one: one is not entry, _STANCE.entries)
+            since = dropwhile(lambda one: one is not block, _STANCE.blocks)
             lifted = [one for one in since if one.thread in threads]
             for one in lifted:
                 one.lifts += 1

@@ -1,4 +1,8 @@
-"""Intercept the operators that a step runs, and find out whether it uses CUDA graphs."""
+"""Describe ATen operators, and intercept those that a step runs.
+
+`Traits` is the one reader of an operator's schema. `watching` is the one dispatch mode for code that only
+observes or adjusts operators, and each such piece of code is an `Observer` in it.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,10 +28,9 @@ from torch.utils._python_dispatch import (
 from oomguard.compiling import uncompiled
 from oomguard.tensors import PLAIN_TENSORS, is_dense
 
-# Tells what an ATen operator reads and writes, and splits one over lists into one for each tensor.
-
 _aten = torch.ops.aten
 _OVER_LISTS = ("aten::_foreach_", "aten::_fused_", "aten::_amp_foreach_")
+_COMPOSITES = ("kl_div", "nanmean", "one_hot", "take_along_dim")
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
@@ -53,11 +56,14 @@ def storages_in(values: Iterable[Any]) -> list[UntypedStorage]:
 
 
 class Traits:
-    """What an operator's name and schema say about it."""
+    """What an operator's name, schema and tags say about it. Get it from `traits_of`."""
 
     def __init__(self, operator: OpOverload) -> None:
         arguments, results = operator._schema.arguments, operator._schema.returns
         self.operator, self.returns = operator, bool(results)
+        # The same for every overload, and for the version in place: "add" for `aten.add_.Tensor`.
+        self.name: str = operator.overloadpacket.__name__.strip("_")
+        self.defaults = {argument.name: argument.default_value for argument in arguments}
         # The position and name of each argument that it writes to.
         self.written = [
             (i, a.name) for i, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write
@@ -69,14 +75,25 @@ class Traits:
         self.over_lists = takes_lists and operator.name().startswith(_OVER_LISTS)
         # Its results are new storages, not views or arguments. `torch.tensor` ends in lift_fresh.
         self.allocates = not any(one.alias_info for one in results) or operator is _aten.lift_fresh.default
+        self.returns_view = any(one.alias_info and not one.alias_info.is_write for one in results)
         self.collective = "c10d" in operator.namespace
         self.is_random = torch.Tag.nondeterministic_seeded in operator.tags
         self.repeatable = not (self.written or self.collective or self.is_random)
         # It has written nothing when it runs out of memory. An extension's operator may have.
         self.atomic = not self.written or self.collective or operator.namespace == "aten"
+        # In inference mode these arrive whole, and would hide a denominator or an index from an observer.
+        self.hides_its_parts = "loss" in self.name or self.name in _COMPOSITES
+
+    def named(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """A call's arguments by name, with the defaults of those that were not given."""
+        return self.defaults | dict(zip(self.defaults, args, strict=False)) | kwargs
 
 
 _traits: dict[int, Traits] = {}  # By the operator's `id`, since its own hash is a Python call.
+
+
+def traits_of(operator: OpOverload) -> Traits:
+    return _traits.get(id(operator)) or _traits.setdefault(id(operator), Traits(operator))
 
 
 class Call:
@@ -84,7 +101,7 @@ class Call:
 
     def __init__(self, operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.operator, self.args, self.kwargs = operator, args, kwargs
-        self.traits = _traits.get(id(operator)) or _traits.setdefault(id(operator), Traits(operator))
+        self.traits = _traits.get(id(operator)) or traits_of(operator)  # The pager makes one for every call.
 
     def run(self, args: tuple[Any, ...] | None = None) -> Any:
         """Call it, with other `args` if they are given."""
@@ -123,8 +140,8 @@ class Call:
     def unrolled(self) -> Iterator[Call]:
         """Split a call over lists into one call for each position in them."""
         split = [
-            type(value) is list or argument.name == "scalars"
-            for argument, value in zip(self.operator._schema.arguments, self.args, strict=False)
+            type(value) is list or name == "scalars"
+            for name, value in zip(self.traits.defaults, self.args, strict=False)
         ]
         for index in range(max(len(value) for value in self.args if type(value) is list)):
             pairs = zip(self.args, split, strict=True)
@@ -206,7 +223,7 @@ def _is_pager(mode: Any) -> bool:
 
 
 def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return op(*args, **kwargs)
+    return op._op(*args, **kwargs)
 
 
 class _Watch(OperatorMode):
@@ -224,7 +241,7 @@ class _Watch(OperatorMode):
                 return self.run(op, args, kwargs)
             finally:
                 sys.settrace(tracer)
-        if _hides_its_parts(op):
+        if traits_of(op).hides_its_parts:
             with self:
                 if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
@@ -252,24 +269,6 @@ def unwatched() -> Iterator[None]:
             stack.callback(setattr, watch, "chain", watch.chain)
             watch.chain = _run
         yield
-
-
-@cache
-def name_of(op: Any) -> str:
-    """The same for every overload, and for the version in place: "add" for `aten.add_.Tensor`."""
-    return str(op.overloadpacket.__name__.strip("_"))
-
-
-def arguments_of(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """An operator's arguments by name, with the defaults of those that were not given."""
-    named = {argument.name: argument.default_value for argument in op._schema.arguments}
-    return named | dict(zip(named, args, strict=False)) | kwargs
-
-
-@cache
-def _hides_its_parts(op: Any) -> bool:
-    """In inference mode these arrive whole, and would hide a denominator or an index."""
-    return "loss" in name_of(op) or name_of(op) in ("kl_div", "nanmean", "one_hot", "take_along_dim")
 
 
 # Say who is told of a thread's collectives. `distributed/` has the listeners, and what tells them.

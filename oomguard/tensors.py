@@ -1,10 +1,11 @@
-"""Questions about tensors: their kind, whether they have changed, and which of them an optimizer trains."""
+"""Inspect tensors: their kind, their autograd graph, whether they have changed, and their values on a GPU."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import threading
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
@@ -48,6 +49,8 @@ def nodes_below(nodes: Sequence[Any]) -> Iterator[Any]:
 
 PLAIN_TENSORS = frozenset({Tensor, nn.Parameter})
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_KEPT_WHOLE = 1024  # An array of up to this many elements is its own checksum.
+_SAMPLED = 256  # About this many elements of a larger one are kept beside its sum.
 _version = attrgetter("_version")
 is_copy_on_write: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
@@ -137,6 +140,47 @@ def extent_of(tensor: Tensor) -> tuple[int, int]:
     steps = ((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
     first = int(tensor.storage_offset())
     return first, first + sum(steps) + 1
+
+
+class WriteDetector:
+    """Tells whether a tensor or a NumPy array has been written to. Building one never waits for the device.
+
+    It compares the version. An inference tensor and a NumPy array have none, and get a checksum. The version
+    misses writes through `.data` or `.numpy()`, and a large array's checksum a reordering of a few elements.
+    """
+
+    def __init__(self, array: Any, earlier_version: int | None = None) -> None:
+        self.array = array
+        self._before = _fingerprint(array) if earlier_version is None else (earlier_version,)
+
+    def has_changed(self) -> bool:
+        now = _fingerprint(self.array)
+        return len(now) != len(self._before) or not all(
+            torch.equal(old, new) if isinstance(old, Tensor) else old == new
+            for old, new in zip(self._before, now, strict=True)
+        )
+
+
+def _fingerprint(array: Any) -> tuple[Any, ...]:
+    """A checksum adds up the bits, not the values: that is exact in any order, and NaN equals itself.
+
+    The sample beside it shows what a sum cannot: flips, shuffles and negation.
+    """
+    if not isinstance(array, Tensor):
+        if array.size <= _KEPT_WHOLE or array.dtype.kind not in "biuf" or array.itemsize > 8:
+            return array.shape, zlib.crc32(array.tobytes())
+        bits = array.view(f"u{array.itemsize}")
+        return array.shape, int(bits.sum(dtype=bits.dtype)), bits.flat[:: bits.size // _SAMPLED | 1].tobytes()
+    if not array.is_inference():
+        return (array._version,)
+    if not is_dense(array):
+        array = array._values() if array.is_sparse else array.values()
+    if array.is_meta or array.is_quantized:
+        return ()
+    bits = as_bits(array.as_subclass(Tensor).resolve_conj().resolve_neg())
+    if bits.numel() <= _KEPT_WHOLE:
+        return (bits.clone(),)
+    return bits.sum(dtype=bits.dtype), sampled(bits, _SAMPLED).clone()  # A wider sum would copy the tensor.
 
 
 # Make a tensor's version count the writes that an accelerator's kernels leave out.
@@ -364,25 +408,24 @@ class HostCopies:
     """A `HostCopy` of many vectors. Those on a GPU are concatenated, since each copy pins a block."""
 
     def __init__(self, vectors: Iterable[Tensor | None]) -> None:
+        self._values: list[list[Any]] = []
         groups: defaultdict[object, dict[int, Tensor]] = defaultdict(dict)
-        listed = list(vectors)
-        for index, vector in enumerate(listed):
-            if vector is not None:
-                groups[(vector.device, vector.dtype) if vector.is_cuda else index][index] = vector
-        self._count = len(listed)
-        self._groups: list[tuple[dict[int, int], HostCopy]] = []
+        for index, vector in enumerate(vectors):
+            self._values.append([] if vector is None or vector.is_cuda else _values_of(vector))
+            if vector is not None and vector.is_cuda:
+                groups[vector.device, vector.dtype][index] = vector
+        self._queued: list[tuple[dict[int, int], HostCopy]] = []  # With the length of each vector in it.
         for group in groups.values():
             joined = torch.cat([*group.values()]) if len(group) > 1 else next(iter(group.values()))
-            self._groups.append(({index: len(vector) for index, vector in group.items()}, HostCopy(joined)))
+            self._queued.append(({index: len(vector) for index, vector in group.items()}, HostCopy(joined)))
 
     def values(self) -> list[list[Any]]:
         """The values of each vector, and an empty list for each `None`."""
-        found: list[list[Any]] = [[] for _ in range(self._count)]
-        for lengths, copy in self._groups:
+        for lengths, copy in self._queued:
             values = iter(copy.values())
             for index, length in lengths.items():
-                found[index] = list(itertools.islice(values, length))
-        return found
+                self._values[index] = list(itertools.islice(values, length))
+        return self._values
 
 
 class Scalars:

@@ -1,8 +1,8 @@
-"""Measures, cuts and copies batches and outputs. Nothing here depends on training."""
+"""Measure, cut and copy batches and outputs. Nothing here depends on training."""
 
 from oomguard.batches.batch import Batch
 from oomguard.batches.collators import Hints
-from oomguard.batches.copies import bytes_of, cloned, detached, tensors, to_device
-from oomguard.batches.tree import CannotSplit
+from oomguard.batches.copies import bytes_of, cloned, detached, to_device
+from oomguard.batches.tree import CannotSplit, tensors
 
 __all__ = ["Batch", "CannotSplit", "Hints", "bytes_of", "cloned", "detached", "tensors", "to_device"]

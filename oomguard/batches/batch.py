@@ -1,108 +1,151 @@
-"""A batch as the guard received it: its size, its micro-batches, and whether a step changed it."""
+"""A batch as the guard received it: its size, its micro-batches, and whether a step has changed it."""
 
 from __future__ import annotations
 
 import math
 import operator
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from oomguard.batches import collators
-from oomguard.batches.copies import ChangeDetector, tensors
+from oomguard.batches import collators, libraries
 from oomguard.batches.layout import Cutter, lay_out
-from oomguard.batches.tree import Branch, Builder, CannotSplit, build, element_count, field_name, tree_of
+from oomguard.batches.tree import (
+    Branch,
+    Builder,
+    CannotSplit,
+    Path,
+    arrays_in,
+    build,
+    element_count,
+    field_name,
+    is_atom,
+    leaves,
+    tensors,
+    tree_of,
+)
 from oomguard.diagnostics.recognise import is_oom
-from oomguard.objects import PLAIN_TYPES
+from oomguard.objects import PLAIN_TYPES, is_array
 from oomguard.options import Splitter
+from oomguard.tensors import WriteDetector
 
 _COMPARED_SAMPLES = 4096
 _OUTLIER = 3  # Times the median.
-DESCRIBED_FIELDS = 4
-DESCRIBED_NAME = 40
-REMEMBERED_LAYOUTS = 1024
+_DESCRIBED_FIELDS, _DESCRIBED_NAME = 4, 40
+_REMEMBERED_FORMS = 1024
 
-# The rows and elements of flat batches that have been laid out, by their keys, shapes and dtypes.
-_SIZES: dict[tuple[Any, ...], tuple[int, int]] = {}
+# The rows of the flat batches that have been laid out, by their keys, shapes and dtypes.
+_ROWS: dict[tuple[Any, ...], int] = {}
 _ONLY_TENSORS = frozenset({Tensor})
 _form_of = operator.attrgetter("shape", "dtype", "layout")
 _is_nested = operator.attrgetter("is_nested")
 _version = operator.attrgetter("_version")
 
 
+class _Cutting(NamedTuple):
+    """The number of samples in a batch and how to cut it, or else why that cannot be done."""
+
+    rows: int | None = None
+    cut: Cutter | None = None
+    refusal: str | None = None
+
+
 class Batch:
-    """Records a batch as the guard received it, whatever a step later does to its containers.
+    """A batch as the guard received it, whatever a step later does to its containers.
+
+    Every healthy step builds one, so that only notes what a step could destroy: the contents of the
+    containers, and the tensors' versions. All else is worked out when it is first asked for.
 
     Attributes:
         data: The user's own object.
-        rows: The number of samples, or None if the batch cannot be cut.
-        refusal: Why it cannot be cut, and the way out.
-        elements: The number of elements in its tensors and arrays; at least 1.
         layout: Its stock layout, if `detect_layout` has found one.
     """
 
-    rows: int | None = None
-    refusal: str | None = None
     layout: collators.StockLayout | None = None
-    _cut: Cutter | None = None
+    # These two are set only for a flat batch: one tensor, or one container of them.
+    _names: tuple[Any, ...] | None = None
     _versions: list[int] | None = None
 
     def __init__(self, data: Any, batch_dim: Any = 0, split: Splitter | None = None) -> None:
         self.data = self._source = data
-        self._batch_dim, self._split, key = batch_dim, split, None
-        if split is None and type(batch_dim) is int and (flat := _copy_if_flat(data)):
-            # This is every healthy step's path, so the tree and the layout wait until they are needed.
-            self._source, names, self._tensors = flat
+        self._batch_dim, self._split = batch_dim, split
+        if flat := _copy_if_flat(data):
+            self._source, self._names, self._tensors = flat
             self._versions = list(map(_version, self._tensors))
-            key = (type(data), batch_dim, names, *map(_form_of, self._tensors))
-            if known := _SIZES.get(key):
-                self.rows, self.elements = known
-                return
-        arrays = [array for _, array in self._watch.arrays]
-        self._tensors = [array for array in arrays if isinstance(array, Tensor)]
-        try:
-            self.rows, self._cut = (
-                lay_out(self._tree, batch_dim) if split is None else _ask(split, self._tree)
-            )
-        except CannotSplit as refusal:
-            self.refusal = str(refusal)
+        else:
+            self._tensors = [array for _, array in self._changes.arrays if isinstance(array, Tensor)]
+        if split is not None:  # It may read objects of its own, of which there is no copy.
+            self.rows = self._cutting.rows
+
+    @cached_property
+    def rows(self) -> int | None:
+        """The number of samples, or None if the batch cannot be cut."""
+        if self._names is None or type(self._batch_dim) is not int:
+            return self._cutting.rows
+        key = (type(self.data), self._batch_dim, self._names, *map(_form_of, self._tensors))
+        if (rows := _ROWS.get(key)) is None and (rows := self._cutting.rows) is not None:
+            if len(_ROWS) >= _REMEMBERED_FORMS:
+                _ROWS.clear()
+            _ROWS[key] = rows
+        return rows
+
+    @property
+    def elements(self) -> int:
+        """The number of elements in its tensors and arrays, and at least 1."""
+        if self._names is not None:
+            return sum(map(Tensor.numel, self._tensors)) or self.rows or 1
         # A batch of strings has no elements, and must still count as larger than its micro-batches.
-        self.elements = sum(map(element_count, arrays)) or self.rows or 1
-        if key is not None and self.rows is not None:
-            if len(_SIZES) >= REMEMBERED_LAYOUTS:
-                _SIZES.clear()
-            _SIZES[key] = self.rows, self.elements
+        return sum(element_count(array) for _, array in self._changes.arrays) or self.rows or 1
+
+    @property
+    def refusal(self) -> str | None:
+        """Why it cannot be cut, and the way out."""
+        return self._cutting.refusal if self.rows is None else None
 
     @cached_property
     def _tree(self) -> Any:
         return tree_of(self._source)
 
     @cached_property
-    def _watch(self) -> ChangeDetector:
+    def _changes(self) -> ChangeDetector:
         return ChangeDetector(self._tree, self._versions)
+
+    @cached_property
+    def _cutting(self) -> _Cutting:
+        try:
+            tree, split = self._tree, self._split
+            return _Cutting(*(lay_out(tree, self._batch_dim) if split is None else _ask(split, tree)))
+        except CannotSplit as refusal:
+            return _Cutting(refusal=str(refusal))
 
     def detect_layout(self, hints: collators.Hints) -> Batch:
         """Look for a stock layout, which may change `rows`. This may wait for the device."""
-        if self._split is None and self._batch_dim == 0:
-            try:
-                if (layout := collators.find(self._tree, hints)) is not None:
-                    self.layout, self.rows, self._cut, self.refusal = layout, layout.rows, layout.cut, None
-            except CannotSplit as refusal:
-                self.rows, self.refusal = None, str(refusal)
-            except (RuntimeError, MemoryError) as error:  # This runs just after an OOM.
-                if not is_oom(error):
-                    raise
-                self.rows = None
-                self.refusal = "The batch cannot be cut: there was no room to read its layout."
+        if self._split is not None or self._batch_dim != 0:
+            return self
+        try:
+            if (layout := collators.find(self._tree, hints)) is None:
+                return self
+            self.layout, self._cutting = layout, _Cutting(layout.rows, layout.cut)
+        except CannotSplit as refusal:
+            self._cutting = _Cutting(refusal=str(refusal))
+        except (RuntimeError, MemoryError) as error:  # This runs just after an OOM.
+            if not is_oom(error):
+                raise
+            self._cutting = _Cutting(refusal="The batch cannot be cut: there was no room to read its layout.")
+        self.rows = self._cutting.rows
         return self
 
     def loads(self) -> Sequence[int]:
         """The tokens and patches of each sample. It is empty if all samples are of one size."""
         loads = () if self.layout is None else self.layout.loads
         return loads if len(set(loads)) > 1 else ()
+
+    def ragged_fields(self) -> dict[Path, list[int]]:
+        """The elements of each sample, for each field of a list of samples in which their shapes differ."""
+        return dict(_ragged_fields(self._tree, self.rows))
 
     def joiner(self, spans: Sequence[tuple[int, int]]) -> Callable[[Sequence[Tensor]], Tensor | None] | None:
         """A function that joins those outputs of these micro-batches that follow the stock layout."""
@@ -114,11 +157,11 @@ class Batch:
 
     def cut(self, start: int, stop: int) -> Any:
         """The samples from `start` up to `stop`, in new containers; tensors are views where they can be."""
-        if self.rows is None:
-            raise CannotSplit(str(self.refusal))
-        assert 0 <= start < stop <= self.rows, f"no samples {start}:{stop} in a batch of {self.rows}"
-        self._cut = self._cut or lay_out(self._tree, self._batch_dim)[1]
-        return self._cut(start, stop)
+        rows, cut, refusal = self._cutting
+        if rows is None or cut is None:
+            raise CannotSplit(str(refusal))
+        assert 0 <= start < stop <= rows, f"no samples {start}:{stop} in a batch of {rows}"
+        return cut(start, stop)
 
     def drop_additions(self) -> None:
         """Remove the tensors that a step has added to the user's own containers, to free their memory."""
@@ -131,17 +174,17 @@ class Batch:
 
     def changed_field(self) -> str | None:
         """The name of a field that was written in place, in the batch or through a view of it."""
-        return self._watch.changed_field()
+        return self._changes.changed_field()
 
     def describe(self) -> str:
         """The shapes for a message, such as `32 x 2048` or `input_ids 32 x 2048, labels 32`."""
-        shapes = [(path, _shape(array)) for path, array in self._watch.arrays if array.ndim]
+        shapes = [(path, _shape(array)) for path, array in self._changes.arrays if array.ndim]
         if not shapes:
             kind = self._tree.type if isinstance(self._tree, Branch) else type(self.data)
             return kind.__name__ if self.rows is None else f"{self.rows} sample{'s' * (self.rows != 1)}"
         named = [
-            f"{field_name(path)[-DESCRIBED_NAME:]} {shape}" if str in map(type, path) else shape
-            for path, shape in shapes[:DESCRIBED_FIELDS]
+            f"{field_name(path)[-_DESCRIBED_NAME:]} {shape}" if str in map(type, path) else shape
+            for path, shape in shapes[:_DESCRIBED_FIELDS]
         ]
         more = len(shapes) - len(named)
         return ", ".join(named) + (f" and {more} more" if more else "")
@@ -150,7 +193,7 @@ class Batch:
         """Name the sample and the field that are far larger than in the other samples, if there are such."""
         try:
             rows = range(min(self.rows or 0, _COMPARED_SAMPLES))
-            samples = [Batch(self.cut(row, row + 1))._watch.arrays for row in rows]
+            samples = [Batch(self.cut(row, row + 1))._changes.arrays for row in rows]
         except (CannotSplit, RuntimeError, MemoryError):
             return None
         found = []
@@ -171,6 +214,44 @@ class Batch:
         except (CannotSplit, RuntimeError, MemoryError):  # This runs just after an OOM.
             return self.describe()
         return sample.describe()
+
+
+class ChangeDetector:
+    """Notices that a step has written into a batch, which would make a retry see other data.
+
+    Give `versions` if the tree holds only tensors, and their versions were read earlier.
+    """
+
+    def __init__(self, tree: Any, versions: Sequence[int] | None = None) -> None:
+        self.arrays: list[tuple[Path, Any]] = []
+        # Objects of unknown layout are not copied, so setting their attributes changes the batch too.
+        self._objects: list[tuple[Path, Any, list[tuple[Path, Any]]]] = []
+        seen: set[int] = set()
+        for path, leaf in leaves(tree):
+            if is_array(leaf):
+                self.arrays.append((path, leaf))
+            elif not is_atom(leaf):
+                found = list(arrays_in(leaf, seen))
+                self.arrays += [((*path, *inner), array) for inner, array in found]
+                if libraries.of(leaf) is None:
+                    self._objects.append((path, leaf, found))
+        self._writes = [
+            WriteDetector(array, versions[index] if versions else None)
+            for index, (_, array) in enumerate(self.arrays)
+        ]
+
+    def changed_field(self) -> str | None:
+        for (path, _), writes in zip(self.arrays, self._writes, strict=True):
+            if writes.has_changed():
+                return field_name(path)
+        seen: set[int] = set()
+        for path, holder, found in self._objects:
+            now = dict(arrays_in(holder, seen))
+            for inner, array in found:
+                # The step may have linked the objects anew, so that an earlier search came by first.
+                if now.get(inner) is not array and dict(arrays_in(holder)).get(inner) is not array:
+                    return field_name((*path, *inner))
+        return None
 
 
 def _copy_if_flat(data: Any) -> tuple[Any, tuple[Any, ...], list[Tensor]] | None:
@@ -207,6 +288,19 @@ def _ask(split: Splitter, tree: Any) -> tuple[int, Cutter]:
     if rows < 1:
         raise CannotSplit(f"{name} gave {rows}, and must give 1 or more.")
     return rows, lambda start, stop: split.cut(build(tree), start, stop)
+
+
+def _ragged_fields(tree: Any, rows: int | None, path: Path = ()) -> Iterator[tuple[Path, list[int]]]:
+    if not isinstance(tree, Branch) or tree.plain:
+        return
+    if not tree.is_sequence or len(tree.children) != rows:
+        for key, child in tree.members().items():
+            yield from _ragged_fields(child, rows, (*path, key))
+        return
+    samples = [{inner: one for inner, one in leaves(child) if is_array(one)} for child in tree.children]
+    for inner in samples[0]:
+        if all(inner in one for one in samples) and len({one[inner].shape for one in samples}) > 1:
+            yield (*path, *inner), [element_count(one[inner]) for one in samples]
 
 
 def _shape(array: Any) -> str:

@@ -1,6 +1,8 @@
-"""The layouts of stock collators, in which the samples are not simply the rows of every field.
+"""Cut the batches of stock collators, in which the samples are not simply the rows of every field.
 
-Finding them reads values from the device, so it waits until a batch may have to be cut.
+Finding them reads values from the device, so it waits until a batch may have to be cut. A batch must be a
+mapping, with `batch_dim` and `split` unset. Tiled images, as for LLaVA-NeXT, are cut only if each
+sample has one.
 """
 
 from __future__ import annotations
@@ -20,8 +22,6 @@ from torch import Tensor
 from oomguard.batches.layout import Cutter, lay_out, refuse
 from oomguard.batches.tree import Branch, build
 from oomguard.objects import is_array
-
-# The interface of a stock layout, and the plain rows on which most of them build.
 
 Spans = Sequence[tuple[int, int]]
 
@@ -392,7 +392,7 @@ def find(tree: Any, hints: Hints) -> StockLayout | None:
     """
     if not (isinstance(tree, Branch) and issubclass(tree.type, MutableMapping)):
         return None
-    fields = dict(zip(tree.keys, tree.children, strict=True))
+    fields = tree.members()
     media, of_pairs = _media_names(fields), _pair_names(fields)
     plain = Rows(tree, media | of_pairs)
     texts = {name: value for name, value in fields.items() if name not in media}

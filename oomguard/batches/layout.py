@@ -1,4 +1,8 @@
-"""Finds where the samples lie in each field of a batch, so that all fields are cut at the same places."""
+"""Find where the samples lie in each field of a batch, so that all fields are cut at the same places.
+
+The hard part is to tell a list of fields, such as `[x, y]`, from a list of samples, such as `[image, image]`.
+Where neither its items nor the rest of the batch settle that, the batch is refused.
+"""
 
 from __future__ import annotations
 
@@ -32,13 +36,11 @@ from oomguard.batches.tree import (
 from oomguard.objects import is_array
 from oomguard.tensors import is_dense
 
-# Tells a list of fields, such as `[x, y]`, from a list of samples, such as `[image, image]`.
-
 # A list of up to this many similar items may well be fields: views, a triplet, several loaders' batches.
-FEW = 4
+_FEW = 4
 
 
-class Holds(enum.Enum):
+class _Holds(enum.Enum):
     """What the items of a list or tuple are."""
 
     FIELDS = enum.auto()
@@ -46,48 +48,48 @@ class Holds(enum.Enum):
     EITHER = enum.auto()  # Only the rest of the batch can tell.
 
 
-def holds(branch: Branch, outermost: bool) -> Holds:
+def _holds(branch: Branch, outermost: bool) -> _Holds:
     if not branch.is_sequence or not branch.children:
-        return Holds.FIELDS
-    items = branch.children if branch.plain else present(branch)
-    if not items or not are_alike(branch):
-        return Holds.FIELDS
+        return _Holds.FIELDS
+    items = branch.children if branch.plain else _present(branch)
+    if not items or not _are_alike(branch):
+        return _Holds.FIELDS
     first, is_tuple = items[0], issubclass(branch.type, tuple)
     if isinstance(first, Branch) and is_cache(first.type):
-        return Holds.FIELDS
+        return _Holds.FIELDS
     if branch.plain and all(item is None for item in items):
-        return Holds.EITHER
+        return _Holds.EITHER
     if not isinstance(first, Branch) and not libraries.of(first) and not _has_dimensions(first):
         is_record = outermost and is_tuple and not (is_atom(first) or is_number(first))
-        return Holds.FIELDS if is_record else Holds.SAMPLES
-    few = len(branch.children) <= FEW
+        return _Holds.FIELDS if is_record else _Holds.SAMPLES
+    few = len(branch.children) <= _FEW
     if outermost and few and _is_usual_batch(branch, first):
-        return Holds.FIELDS
-    if _is_one_sample(first, outermost or is_tuple, few) or (not few and are_images(branch)):
-        return Holds.SAMPLES
-    return Holds.FIELDS if outermost and is_tuple else Holds.EITHER
+        return _Holds.FIELDS
+    if _is_one_sample(first, outermost or is_tuple, few) or (not few and _are_images(branch)):
+        return _Holds.SAMPLES
+    return _Holds.FIELDS if outermost and is_tuple else _Holds.EITHER
 
 
-def present(branch: Branch) -> list[Any]:
+def _present(branch: Branch) -> list[Any]:
     return [unlinked(child) for child in branch.children if child is not None]
 
 
-def are_alike(branch: Branch) -> bool:
+def _are_alike(branch: Branch) -> bool:
     """Whether the items could be samples of one dataset. Any may be None."""
     if branch.plain:
         types = set(map(type, branch.children)) - {type(None)}
         return len(types) <= 1 or types <= {bool, int, float}
-    first, *others = present(branch)
+    first, *others = _present(branch)
     return all(_alike(first, other) for other in others)
 
 
-def are_images(branch: Branch) -> bool:
-    items = present(branch)
+def _are_images(branch: Branch) -> bool:
+    items = _present(branch)
     return bool(items) and all(_has_dimensions(item) and _is_image(item) for item in items)
 
 
-def are_image_batches(branch: Branch) -> bool:
-    items = present(branch)
+def _are_image_batches(branch: Branch) -> bool:
+    items = _present(branch)
     return bool(items) and all(
         _has_dimensions(item) and item.ndim == 4 and item.shape[1] in (1, 3) for item in items
     )
@@ -130,8 +132,8 @@ def _is_usual_batch(branch: Branch, first: Any) -> bool:
     if libraries.of(first):
         return not _is_one_sample(first, like_a_record=True, few=True)
     if isinstance(first, Branch):  # One of several loaders, where the others have run out.
-        return len(present(branch)) == 1 < len(branch.children) and _could_be_collated(first)
-    return is_array(first) and not are_images(branch) and not _are_rows_of_one_array(present(branch))
+        return len(_present(branch)) == 1 < len(branch.children) and _could_be_collated(first)
+    return is_array(first) and not _are_images(branch) and not _are_rows_of_one_array(_present(branch))
 
 
 def _are_rows_of_one_array(arrays: list[Any]) -> bool:
@@ -144,7 +146,7 @@ def _is_one_sample(item: Any, like_a_record: bool, few: bool) -> bool:
     if not isinstance(item, Branch):
         is_graph = hasattr(type(item), "stores") and not hasattr(type(item), "num_graphs")
         return libraries.of(item) is not None and (is_graph or getattr(item, "batch_dims", 1) == 0)
-    if item.is_sequence and are_alike(item):
+    if item.is_sequence and _are_alike(item):
         # Token numbers, or a chat's messages. But `[[1, 2], [3, 4]]` as a batch or a tuple may be `[xs, ys]`.
         inner = unlinked(item.children[0]) if item.children else None
         is_message = isinstance(inner, Branch) and inner.plain and not inner.is_sequence
@@ -154,7 +156,7 @@ def _is_one_sample(item: Any, like_a_record: bool, few: bool) -> bool:
         return True
     if any(map(is_number, item.children)):
         return not (few and _could_be_collated(item))
-    return any(map(is_atom, present(item))) and not any(is_array(leaf) for _, leaf in leaves(item))
+    return any(map(is_atom, _present(item))) and not any(is_array(leaf) for _, leaf in leaves(item))
 
 
 def _could_be_collated(record: Branch) -> bool:
@@ -197,10 +199,10 @@ class _Field:
         return field_name(self.path)
 
     @property
-    def holds(self) -> Holds:
+    def holds(self) -> _Holds:
         if not isinstance(self.dim, int):
-            return Holds.FIELDS
-        return holds(self.node, outermost=not self.path)
+            return _Holds.FIELDS
+        return _holds(self.node, outermost=not self.path)
 
     def children(self) -> list[_Field]:
         node = self.node
@@ -285,9 +287,9 @@ def _counts(field: _Field, unclear_lists: list[_Field]) -> Iterator[_Count]:
     if not isinstance(field.node, Branch):
         if (rows := _leaf_rows(field)) is not None:
             yield _Count(rows, field)
-    elif (holds := field.holds) is Holds.SAMPLES:
+    elif (holds := field.holds) is _Holds.SAMPLES:
         yield _Count(len(field.node.children), field)
-    elif holds is Holds.EITHER:
+    elif holds is _Holds.EITHER:
         unclear_lists.append(field)
     else:
         for child in field.children():
@@ -297,8 +299,8 @@ def _counts(field: _Field, unclear_lists: list[_Field]) -> Iterator[_Count]:
 def _lay_out_lists(root: _Field, unclear_lists: list[_Field]) -> tuple[int, _FieldCut]:
     """Lay out a batch of only unclear lists. Exactly one of the two possible layouts must fit."""
     # Images are read as samples once another list is, so they must not be the ones to decide.
-    first = min(unclear_lists, key=lambda field: are_images(field.node))
-    beside_images = len(unclear_lists) > 1 and any(are_images(field.node) for field in unclear_lists)
+    first = min(unclear_lists, key=lambda field: _are_images(field.node))
+    beside_images = len(unclear_lists) > 1 and any(_are_images(field.node) for field in unclear_lists)
     length = len(first.node.children)
     inner: list[_Count] = []
     for child in first.children():
@@ -308,10 +310,10 @@ def _lay_out_lists(root: _Field, unclear_lists: list[_Field]) -> tuple[int, _Fie
     for count in [_Count(length, first), *inner[:1]]:
         if cut := _if_it_fits(_plan, root, count):
             plans[count.rows] = cut
-    if are_image_batches(first.node) and inner and inner[0].rows in plans:
+    if _are_image_batches(first.node) and inner and inner[0].rows in plans:
         return inner[0].rows, plans[inner[0].rows]
     # A few items that differ in length are ragged samples, or the batches of several loaders.
-    if len(plans) != 1 or (length in plans and length <= FEW and not beside_images):
+    if len(plans) != 1 or (length in plans and length <= _FEW and not beside_images):
         _refuse_ambiguous(first)
     return plans.popitem()
 
@@ -332,9 +334,9 @@ def _plan(field: _Field, count: _Count) -> _FieldCut:
     if not isinstance(node, Branch):
         return _plan_leaf(field, count)
     holds = field.holds
-    if holds is Holds.EITHER:
+    if holds is _Holds.EITHER:
         return _plan_either(field, count)
-    if holds is Holds.SAMPLES:
+    if holds is _Holds.SAMPLES:
         _check_rows(field, len(node.children), count)
         return _plan_samples(node)
     if node.is_sequence and len(node.children) == count.rows > 1 and _is_only_values(field):
@@ -366,9 +368,9 @@ def _plan_either(field: _Field, count: _Count) -> _FieldCut:
     node = field.node
     if len(node.children) != count.rows:
         return _plan_fields(node, field.children(), count)
-    if count.rows == 1 or (count.field is not field and are_images(node)):
+    if count.rows == 1 or (count.field is not field and _are_images(node)):
         return _plan_samples(node)
-    is_record = issubclass(node.type, tuple) and count.rows <= FEW  # Such as a state, (None, None).
+    is_record = issubclass(node.type, tuple) and count.rows <= _FEW  # Such as a state, (None, None).
     if _if_it_fits(_plan_fields, node, field.children(), count) and (is_record or not _is_only_values(field)):
         _refuse_ambiguous(field)
     return _plan_samples(node)
@@ -398,7 +400,7 @@ def _check_rows(field: _Field, rows: int, count: _Count) -> None:
 
 def _cuttable(node: Any) -> Any:
     """A link to a list of samples is followed, since cutting that list does not descend into it."""
-    is_samples = isinstance(node, Link) and holds(node.branch, outermost=False) is Holds.SAMPLES
+    is_samples = isinstance(node, Link) and _holds(node.branch, outermost=False) is _Holds.SAMPLES
     return node.branch if is_samples else node
 
 
@@ -424,7 +426,11 @@ def _leaf_rows(field: _Field) -> int | None:
 
 
 def _broadcast_fields(fields: list[_Field], rows: int) -> list[_Field]:
-    """The fields of one row that all samples share, like (1, T) positions, and that are no batch of one."""
+    """The fields of one row that all samples share, like (1, T) positions, and that are no batch of one.
+
+    Their other lengths must occur in a field beside them. They must also be named like positions or a mask,
+    or stand beside two fields that agree. Labels never count.
+    """
     candidates = [field for field in fields if _may_be_broadcast(field)] if rows > 1 else []
     if not candidates:
         return []

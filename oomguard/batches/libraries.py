@@ -1,4 +1,4 @@
-"""Handles batch types that are cut in their own way: PackedSequence, TensorDict and PyG's graphs."""
+"""Handle the batch types that are cut in their own way: PackedSequence, TensorDict and PyG's graphs."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from typing import Any, Protocol
 import torch
 from torch.nn.utils import rnn
 
-from oomguard.batches.tree import Path
 from oomguard.objects import is_array, is_instance
 
 
@@ -20,7 +19,7 @@ class Library(Protocol):
     def rows(self, value: Any, dim: int) -> int: ...
     def cut(self, value: Any, dim: int, start: int, stop: int) -> Any: ...
     def join(self, parts: Sequence[Any], dim: int) -> Any: ...
-    def arrays(self, value: Any) -> Iterator[tuple[Path, Any]]: ...
+    def arrays(self, value: Any) -> Iterator[tuple[tuple[Any, ...], Any]]: ...
     def apply(self, value: Any, convert: Callable[[Any], Any]) -> Any: ...
     def shallow_copy(self, value: Any) -> Any: ...
     def refill(self, value: Any, contents: Any) -> None: ...
@@ -46,7 +45,7 @@ class _Packed:
         in_order = parts[0].sorted_indices is None and lengths == sorted(lengths, reverse=True)
         return rnn.pack_sequence(sequences, enforce_sorted=in_order)
 
-    def arrays(self, value: Any) -> Iterator[tuple[Path, Any]]:
+    def arrays(self, value: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
         yield (), value.data
 
     def apply(self, value: Any, convert: Callable[[Any], Any]) -> Any:
@@ -77,7 +76,7 @@ class _TensorDict:
         self.rows(parts[0], dim)
         return torch.cat(list(parts), dim % parts[0].batch_dims)
 
-    def arrays(self, value: Any) -> Iterator[tuple[Path, Any]]:
+    def arrays(self, value: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
         # Reading a lazy stack's fields would stack them: a copy, or an error if they are ragged.
         is_lazy = is_instance(value, "tensordict", "LazyStackedTensorDict")
         for key, item in enumerate(value.tensordicts) if is_lazy else value.items():
@@ -119,7 +118,7 @@ class _Graphs:
             self._check_collation(part)
         return self._collate([graph for part in parts for graph in part.to_data_list()], parts[0])
 
-    def arrays(self, value: Any) -> Iterator[tuple[Path, Any]]:
+    def arrays(self, value: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
         for store in value.stores:
             prefix = () if store._key is None else (store._key,)
             yield from (((*prefix, key), item) for key, item in store.items() if is_array(item))

@@ -1,6 +1,8 @@
-"""Takes nested containers apart into a tree, and builds new containers of the same types from it.
+"""Take nested containers apart into a tree, and build new containers of the same types from it.
 
 The tree records what each container held at one moment, so later changes to the containers do not affect it.
+torch's pytree would not do: it does not open a `BatchEncoding`, a plain dataclass or a subclass of `dict`,
+and it cannot follow samples that refer to one another, as the nodes of a graph do.
 """
 
 from __future__ import annotations
@@ -13,7 +15,7 @@ import numbers
 import os
 import types
 import uuid
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -26,8 +28,6 @@ from torch import Tensor
 from oomguard.batches import libraries
 from oomguard.errors import CannotRecover
 from oomguard.objects import PLAIN_TYPES, Slots, is_array, is_instance
-
-# Classifies the values that are no containers in a batch or an output, and names them in messages.
 
 # The keys that lead from a batch or an output to one of its fields.
 Path = tuple[Any, ...]
@@ -69,9 +69,6 @@ def last_name(path: Path) -> str:
     return path[-1].lower() if path and isinstance(path[-1], str) else ""
 
 
-# Opens one container of any supported type, and makes a new one of the same type.
-
-
 @dataclass(slots=True, eq=False)
 class Branch:
     """One container in a tree. Its children are branches, links or leaves."""
@@ -89,11 +86,14 @@ class Branch:
         """Whether the children have positions and no names, so that they may be fields or samples."""
         return isinstance(self.keys, range)
 
+    def members(self) -> dict[Any, Any]:
+        return dict(zip(self.keys, self.children, strict=True))
+
     def rebuild(self, children: list[Any]) -> Any:
         """A new container of this type that holds `children`."""
         if issubclass(self.type, tuple):
             return self.fill(children)
-        container, storage = empty(self.type)
+        container, storage = _empty(self.type)
         self.fill(storage, children)
         return container
 
@@ -166,8 +166,8 @@ def _opened_mapping(value: Mapping[Any, Any]) -> Branch | None:
     return _branch(kind, [*items, *extra], [*items.values(), *extra.values()], fill)
 
 
-def empty(kind: Any) -> tuple[Any, Any]:
-    """An empty container, and the object to fill. Constructors are avoided, since they convert and check."""
+def _empty(kind: Any) -> tuple[Any, Any]:
+    """An empty container, and the object to fill. No constructor or `__post_init__` converts values again."""
     if kind is MappingProxyType:
         items: dict[Any, Any] = {}
         return MappingProxyType(items), items
@@ -176,7 +176,7 @@ def empty(kind: Any) -> tuple[Any, Any]:
     return new, new
 
 
-def clear(container: Any) -> None:
+def _clear(container: Any) -> None:
     if isinstance(container, list | dict):
         container.clear()
     getattr(container, "__dict__", {}).clear()
@@ -222,7 +222,7 @@ class Link:
 
 def tree_of(value: Any) -> Any:
     """Take `value` apart, opening each container once. A value that is no container is its own tree."""
-    return _TreeMaker(value).tree
+    return value if isinstance(value, Tensor) else _TreeMaker(value).tree
 
 
 class _TreeMaker:
@@ -321,7 +321,7 @@ class Builder:
                 for item, child in zip(container, node.children, strict=True):
                     self._reuse(item, child)
             elif node.type is not MappingProxyType:
-                clear(container)
+                _clear(container)
                 self._unfilled.append((node, container))
 
     def _children(self, branch: Branch) -> list[Any]:
@@ -335,7 +335,7 @@ class Builder:
             elif issubclass(node.type, tuple):
                 self._build_tuple(node)
             else:
-                self._built[id(node)], storage = empty(node.type)
+                self._built[id(node)], storage = _empty(node.type)
                 self._unfilled.append((node, storage))
         return self._built[id(node)]
 
@@ -355,3 +355,39 @@ class Builder:
 def build(tree: Any, convert: Callable[[Any], Any] = _fresh) -> Any:
     """New containers around the converted leaves of a tree."""
     return Builder(convert).build(tree)
+
+
+_MAX_SEARCHED = 2000  # Values looked at inside one object of unknown layout, nearest first.
+FLAT_TYPES = PLAIN_TYPES | {torch.Tensor}
+
+
+def arrays_in(leaf: Any, seen: set[int] | None = None) -> Iterator[tuple[Path, Any]]:
+    """Search a leaf, which may be an object of any class, for tensors and NumPy arrays.
+
+    Searches that share `seen` visit each object only once between them.
+    """
+    waiting: deque[tuple[Path, Any]] = deque([((), leaf)])
+    seen = set() if seen is None else seen
+    limit = len(seen) + _MAX_SEARCHED
+    while waiting and len(seen) < limit:
+        path, value = waiting.popleft()
+        if is_array(value):
+            yield path, value
+        elif library := libraries.of(value):
+            yield from (((*path, *inner), array) for inner, array in library.arrays(value))
+        elif id(value) not in seen and not is_atom(value) and not isinstance(value, Link):
+            seen.add(id(value))
+            branch = opened(value)
+            if branch is None or not branch.plain:
+                members = attributes(value) if branch is None else branch.members()
+                waiting.extend(((*path, key), child) for key, child in members.items())
+
+
+def tensors(data: Any) -> Iterator[torch.Tensor]:
+    """All the tensors in a batch or an output."""
+    kind, seen = type(data), set[int]()
+    found = data.values() if kind is dict else data if kind is list or kind is tuple else (data,)
+    if FLAT_TYPES.issuperset(map(type, found)):
+        return iter([value for value in found if type(value) is torch.Tensor])
+    arrays = (array for _, leaf in leaves(tree_of(data)) for _, array in arrays_in(leaf, seen))
+    return (array for array in arrays if isinstance(array, torch.Tensor))

@@ -29,7 +29,7 @@ from oomguard.engine.retry import roll_back_for_good, run_batch
 from oomguard.engine.training import Training
 from oomguard.errors import CannotRecover
 from oomguard.log import logger
-from oomguard.operators import Call, Run, arguments_of, name_of, storages_in, watching
+from oomguard.operators import Call, Run, storages_in, traits_of, watching
 from oomguard.options import Options
 from oomguard.paging.scope import paused
 from oomguard.patching import patched
@@ -220,7 +220,8 @@ class Rehearsal:
                 self._lines[what] = users_line()
 
         def observe(run: Run, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-            if "batch_norm" in name_of(op) and arguments_of(op, args, kwargs).get("training", True):
+            traits = traits_of(op)
+            if "batch_norm" in traits.name and traits.named(args, kwargs).get("training", True):
                 note("BatchNorm")
             elif written := set(map(id, storages_in(Call(op, args, kwargs).targets()))):
                 assert self._run is not None

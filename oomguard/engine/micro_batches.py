@@ -115,7 +115,7 @@ class MicroBatches:
         first.read()
         graph, findings = first.graph, self._run.profile.findings
         if graph is not None and not (findings.below_loss and "chunking" in self._run.plan.levels):
-            findings.below_loss = graph.below  # A chunked head has another graph for the same loss.
+            findings.below_loss = graph.below()  # A chunked head has another graph for the same loss.
         switched_off = frozenset(at for at, factor in enumerate(first.factors) if factor == ("multiplier", 0))
         loss: Hashable = None if graph is None else (graph.top, findings.below_loss, switched_off)
         if again := self.checker.require((self._code, loss), first.branches):

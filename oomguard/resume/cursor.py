@@ -20,8 +20,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from oomguard.batches.copies import ChangeDetector, arrays_in
-from oomguard.batches.tree import Branch, tree_of
+from oomguard.batches.batch import ChangeDetector
+from oomguard.batches.tree import Branch, arrays_in, tree_of
 from oomguard.log import logger
 from oomguard.objects import PLAIN_TYPES, is_instance
 from oomguard.resume.randomness import Generators, States, components_of, is_loadable, storable

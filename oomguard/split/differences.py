@@ -1,4 +1,8 @@
-"""Compare two runs of the same rows, allowing for rounding."""
+"""Compare two runs of the same rows, allowing for rounding.
+
+The tolerances were chosen on a CPU and the CUDA emulator, and not on a GPU. Weak coupling between samples can
+hide under the wider one for cuDNN. TF32 inside a Triton kernel is not noticed, and may raise a false alarm.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from oomguard.batches.copies import arrays_in
-from oomguard.batches.tree import is_atom, is_number, leaves, tree_of
+from oomguard.batches.tree import arrays_in, is_atom, is_number, leaves, tree_of
 from oomguard.objects import is_array
 from oomguard.tensors import HostCopies, HostCopy, is_dense, sampled
 

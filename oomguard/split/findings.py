@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 from weakref import WeakSet
@@ -13,10 +13,8 @@ from torch import Tensor, nn
 
 from oomguard.backoff import Backoff
 from oomguard.batches import Batch
-from oomguard.batches.tree import Branch, Path, element_count, leaves, tree_of
 from oomguard.caveats import Caveat
 from oomguard.model_index import ModelIndex
-from oomguard.objects import is_array
 from oomguard.split.calls import IGNORED_LABEL, first_fields
 from oomguard.split.rules import Rules
 from oomguard.tensors import HostCopy
@@ -205,7 +203,7 @@ class Shapes:
             for marker in markers:
                 marks = thinned == marker
                 self._answers[index, marker] = HostCopy((marks != marks[0]).any())
-        self._ragged = dict(_ragged_fields(tree_of(batch.whole()), batch.rows))
+        self._ragged = batch.ragged_fields()
         self.form: Hashable = frozenset(self._ragged), bool(batch.loads())  # What shows without a wait.
 
     def padded(self) -> frozenset[tuple[int, int]]:
@@ -222,20 +220,6 @@ class Shapes:
         sizes = max(fields, key=lambda sizes: max(sizes) - min(sizes))
         first = max(range(len(sizes) - 1), key=lambda row: abs(sizes[row] - sizes[row + 1]))
         return (first, first + 1) if sizes[first] <= sizes[first + 1] else (first + 1, first)
-
-
-def _ragged_fields(tree: Any, rows: int | None, path: Path = ()) -> Iterator[tuple[Path, list[int]]]:
-    """The elements of each sample, for each field of a list of samples in which their shapes differ."""
-    if not isinstance(tree, Branch) or tree.plain:
-        return
-    if not tree.is_sequence or len(tree.children) != rows:
-        for key, child in zip(tree.keys, tree.children, strict=True):
-            yield from _ragged_fields(child, rows, (*path, key))
-        return
-    samples = [{inner: one for inner, one in leaves(child) if is_array(one)} for child in tree.children]
-    for inner in samples[0]:
-        if all(inner in one for one in samples) and len({one[inner].shape for one in samples}) > 1:
-            yield (*path, *inner), [element_count(one[inner]) for one in samples]
 
 
 def _thinned(field: Tensor) -> Tensor:

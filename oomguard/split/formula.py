@@ -56,7 +56,9 @@ class CallValue(NamedTuple):
     def count_by(self, key: Hashable) -> float:
         if key != OWN:
             return self.call.count(key)
-        return float(self.node.count) if self.node.kind else 0.0 if self.node.is_empty else math.nan
+        if self.node.kind:
+            return 0.0 if self.node.count is None else self.node.count.number
+        return 0.0 if self.node.is_empty else math.nan
 
 
 @dataclass(eq=False)

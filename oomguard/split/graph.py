@@ -1,4 +1,4 @@
-"""Read the denominators of a loss from the top of its autograd graph."""
+"""Read a loss's denominators from the top of its autograd graph, which costs far less than a trace."""
 
 from __future__ import annotations
 
@@ -6,14 +6,13 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from oomguard.tensors import HostCopy, nodes_below
-
-# Read a loss's denominators off the top of its autograd graph, which costs far less than a trace.
 
 AutogradNode = Any  # They have no common type with their `_saved_*` attributes.
 
@@ -40,23 +39,30 @@ class LossGraph:
 
     Attributes:
         top: The kinds of operation that compute the loss from single numbers.
-        below: The kinds just under those, which tell one cross-entropy from another.
     """
 
     def __init__(self, loss: Tensor) -> None:
         self._saved: list[tuple[str, HostCopy | float]] = []
-        pending, seen = deque(filter(None, [loss.grad_fn])), set[AutogradNode]()
+        self._nodes: dict[AutogradNode, str] = {}  # With the kind of each.
+        pending = deque(filter(None, [loss.grad_fn]))
         # A Python number that the graph has saved cannot be read through a dispatch mode.
         with torch._C._DisableTorchDispatch():
-            while pending and len(seen) < _MAX_NODES:
-                if (node := pending.popleft()) not in seen:
-                    seen.add(node)
+            while pending and len(self._nodes) < _MAX_NODES:
+                if (node := pending.popleft()) not in self._nodes:
+                    kind = self._nodes[node] = _kind_of(node.name())
                     inputs = _inputs_of(node)
-                    self._note_factor(node, inputs)
-                    if _kind_of(node) != "CompiledFunction":
-                        pending.extend(child for _, child, size in inputs if size == 1)
-        self.top = frozenset(map(_kind_of, seen)) - _INCIDENTAL
-        self.below = frozenset(map(_kind_of, _just_below(list(seen)))) - _INCIDENTAL
+                    self._note_factor(node, kind, inputs)
+                    if kind != "CompiledFunction":
+                        pending.extend([child for _, child, size in inputs if size == 1])
+        self.top = frozenset(self._nodes.values()) - _INCIDENTAL
+
+    def below(self) -> frozenset[str]:
+        """The kinds of operation just under the `top`, which tell one cross-entropy from another."""
+        return frozenset([_kind_of(node.name()) for node in _just_below(list(self._nodes))]) - _INCIDENTAL
+
+    def release(self) -> None:
+        """Let go of the autograd graph. `top` and `factors` stay."""
+        self._nodes = {}
 
     def factors(self) -> list[Factor]:
         """From the top down."""
@@ -64,8 +70,10 @@ class LossGraph:
             Factor(kind, float(one.item() if isinstance(one, HostCopy) else one)) for kind, one in self._saved
         ]
 
-    def _note_factor(self, node: AutogradNode, inputs: Sequence[tuple[int, AutogradNode, int]]) -> None:
-        kind, positions = _kind_of(node), [position for position, _, _ in inputs]
+    def _note_factor(
+        self, node: AutogradNode, kind: str, inputs: Sequence[tuple[int, AutogradNode, int]]
+    ) -> None:
+        positions = [position for position, _, _ in inputs]
         if kind == "Div" and positions == [0]:
             kind, saved = "divisor", node._saved_other
         elif kind == "Mul" and len(positions) == 1:
@@ -122,20 +130,24 @@ def _just_below(level: list[AutogradNode]) -> list[AutogradNode]:
     found: list[AutogradNode] = []
     for _ in range(_TOP_LEVELS):
         found += level
-        children = (child for node in level for child, _ in node.next_functions if child is not None)
+        children = [child for node in level for child, _ in node.next_functions if child is not None]
         level = list(dict.fromkeys(children))[:_TOP_WIDTH]
     return list(dict.fromkeys(found))
 
 
-def _kind_of(node: AutogradNode) -> str:
-    """The node's operation, such as "Mean" for `MeanBackward0`."""
-    return str(node.name()).rpartition("::")[2].partition("Backward")[0]
+@lru_cache(maxsize=1024)
+def _kind_of(name: str) -> str:
+    """A node's operation, such as "Mean" for `MeanBackward0`."""
+    return name.rpartition("::")[2].partition("Backward")[0]
 
 
 def _inputs_of(node: AutogradNode) -> list[tuple[int, AutogradNode, int]]:
     """The position, node and number of elements of each input that needs a gradient."""
-    edges = ((at, child, n) for at, (child, n) in enumerate(node.next_functions) if child is not None)
-    return [(at, child, math.prod(child._input_metadata[n].shape)) for at, child, n in edges]
+    return [
+        (position, child, math.prod(child._input_metadata[output].shape))
+        for position, (child, output) in enumerate(node.next_functions)
+        if child is not None
+    ]
 
 
 def _signed(saved: int) -> int:

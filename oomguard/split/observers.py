@@ -1,6 +1,7 @@
-"""Make a step repeatable whichever way its batch is cut, so that two cuts can be compared.
+"""The conditions under which a check runs the step, most of them observers of its operators.
 
-A fixed seed would not do: it gives a sample other noise once the sample has another position.
+`CheckPrecision` and `Repeatable` make the step give the same numbers whichever way its batch is cut. The rest
+make it safe to call on rows that it has never been given, and with little memory.
 """
 
 from __future__ import annotations
@@ -15,11 +16,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from oomguard.diagnostics.host_limits import host_room
 from oomguard.model_index import ModelIndex
-from oomguard.operators import Run, arguments_of, name_of, watching
+from oomguard.operators import Run, Traits, tensors_in, traits_of, watching
 from oomguard.patching import patched
 from oomguard.split.differences import DOUBLE, HALF, ROUGH_SINGLE, SINGLE, Tolerance
 from oomguard.tensors import PLAIN_TENSORS, is_dense
@@ -28,6 +28,24 @@ from oomguard.tensors import PLAIN_TENSORS, is_dense
 QUANTILES = (0.5, 0.01)
 # Operators that add up many numbers, in an order that may depend on the number of rows.
 _SUMMING = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "linear", "convolution", "sum", "mean"}
+# Fused attention and recurrent kernels take their dropout as an argument, in the backward pass too.
+_FUSED_DROPOUT = frozenset(("dropout_p", "dropout"))
+# Operators that take indices: by the start of their names, with several tensors of them, and with any sign.
+_LOOKUPS = (
+    "embedding",
+    "nll_loss",
+    "index_select",
+    "index_add",
+    "index_copy",
+    "index_fill",
+    "index_reduce",
+    "gather",
+    "scatter",
+)
+_BY_SEVERAL = ("index", "index_put", "index_put_impl", "unsafe_index", "unsafe_index_put")
+_ANY_SIGN = frozenset((*_BY_SEVERAL, "take", "put", "index_fill"))
+# An estimate of host memory misses what operators use inside, and what grows faster than the number of rows.
+_SAFETY_FACTOR = 2
 # The switches for precision belong to the process, so two threads must not change and restore them at once.
 _LOCK = threading.RLock()
 
@@ -49,7 +67,10 @@ class CheckPrecision:
 
     @contextmanager
     def repeatable(self, quantile: float = QUANTILES[0]) -> Iterator[Repeatable]:
-        """Run the step uncompiled and with constant random numbers. Half-precision models keep autocast."""
+        """Run the step uncompiled and with constant random numbers. Half-precision models keep autocast.
+
+        Uncompiled, FlexAttention holds all its scores at once.
+        """
         mode, parameters = Repeatable(quantile, self._device), self._model_index.parameters()
         has_half = any(one.is_floating_point() and one.element_size() < 4 for one in parameters)
         with _LOCK, ExitStack() as undo:
@@ -105,7 +126,10 @@ def _set(owner: Any, name: str, value: object, undo: ExitStack) -> None:
 
 
 class Repeatable:
-    """An observer that makes random operators return constants, and notes the dtypes of the step."""
+    """An observer that makes random operators return constants, and notes the dtypes of the step.
+
+    A fixed seed would not do: it gives a sample other noise once the sample has another position.
+    """
 
     def __init__(self, quantile: float, device: torch.device) -> None:
         self._quantile, self._device = quantile, device
@@ -137,10 +161,11 @@ class Repeatable:
             self._jitter = 0.0
 
     def __call__(self, run: Run, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        role = _role_of(op)
-        if self._jitter and name_of(op) in _SUMMING:
+        traits = traits_of(op)
+        role = _role_of(traits)
+        if self._jitter and traits.name in _SUMMING:
             args = [self._disturbed(argument) for argument in args]
-        result = self._draw(run, op, args, kwargs) if role == "draws" else run(op, args, kwargs)
+        result = self._draw(run, traits, args, kwargs) if role == "draws" else run(op, args, kwargs)
         if role == "sorts" and args[0] is self._last_drawn():  # As in `rand(n).argsort()`.
             self.permuted.add(result[0].numel())
         self._may_use_cudnn |= role == "uses cuDNN"
@@ -157,12 +182,12 @@ class Repeatable:
         is_whole = value == value.round()  # A count, which is a sum of whole numbers, is not rounded.
         return torch.where(is_whole, value, torch.addcmul(value, value, pattern, value=self._jitter))
 
-    def _draw(self, run: Run, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        given, name = arguments_of(op, args, kwargs), name_of(op).removesuffix("_like")
+    def _draw(self, run: Run, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+        op, given, name = traits.operator, traits.named(args, kwargs), traits.name.removesuffix("_like")
         self._may_use_cudnn |= name.startswith("cudnn_rnn")
         if name == "cudnn_init_dropout_state":  # It rejects a dropout of 0, and the layer will not use it.
             return run(op, args, kwargs)
-        if fused := _dropout_arguments(op):
+        if fused := _FUSED_DROPOUT.intersection(given):
             positional = [0.0 if key in fused else value for key, value in zip(given, args, strict=False)]
             return run(op, positional, kwargs | dict.fromkeys(fused.intersection(kwargs), 0.0))
         if name == "native_dropout" and given["train"] is not False and given["p"] < 1:
@@ -170,7 +195,7 @@ class Repeatable:
         result = run(op, args, kwargs)
         constant = self._constant(name, given, result)
         if constant is None:
-            self.still_random |= torch.Tag.nondeterministic_seeded in op.tags
+            self.still_random |= traits.is_random
             return result
         return result.copy_(constant) if isinstance(constant, Tensor) else result.fill_(constant)
 
@@ -198,37 +223,13 @@ class Repeatable:
 
 
 @functools.cache
-def _role_of(op: Any) -> str:
-    name = name_of(op)
-    if torch.Tag.nondeterministic_seeded in op.tags or _dropout_arguments(op):
+def _role_of(traits: Traits) -> str:
+    name = traits.name
+    if traits.is_random or not _FUSED_DROPOUT.isdisjoint(traits.defaults):
         return "draws"
-    # A view or a lookup rounds nothing, whatever its dtype.
-    is_view = any(one.alias_info and not one.alias_info.is_write for one in op._schema.returns)
-    if is_view or name in ("embedding", "index", "index_select"):
-        return "picks values"
+    if traits.returns_view or name in ("embedding", "index", "index_select"):
+        return "picks values"  # That rounds nothing, whatever the dtype.
     return "sorts" if name in ("sort", "argsort") else "uses cuDNN" if name.startswith("convolution") else ""
-
-
-@functools.cache
-def _dropout_arguments(op: Any) -> set[str]:
-    """Fused attention and recurrent kernels take their dropout as an argument, in the backward pass too."""
-    return {"dropout_p", "dropout"}.intersection(argument.name for argument in op._schema.arguments)
-
-
-# Observers of a step's operators, for calls on rows that no check has vouched for yet.
-
-# An estimate of host memory misses what operators use inside, and what grows faster than the number of rows.
-_SAFETY_FACTOR = 2
-_ALONG_A_DIMENSION = (
-    "index_select",
-    "index_add",
-    "index_copy",
-    "index_fill",
-    "index_reduce",
-    "gather",
-    "scatter",
-)
-_BY_SEVERAL = ("index", "index_put", "index_put_impl", "unsafe_index", "unsafe_index_put")
 
 
 def check_indices(run: Run, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -236,53 +237,44 @@ def check_indices(run: Run, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     Some rows may be all that a step can index into, as with a graph's nodes and its edges.
     """
-    if _takes_indices(op):
-        for indices, size, ignored in _indices_of(name_of(op), arguments_of(op, args, kwargs)):
-            if (
-                not indices.is_cpu
-                and indices.numel()
-                and type(indices) in PLAIN_TENSORS
-                and not indices.is_meta
-            ):
-                indices = indices if ignored is None else indices.masked_fill(indices == ignored, 0)
+    traits = traits_of(op)
+    name = traits.name
+    if (name in _ANY_SIGN or name.startswith(_LOOKUPS)) and "backward" not in name:
+        for indices, size in _indices_of(name, traits.named(args, kwargs)):
+            if type(indices) in PLAIN_TENSORS and indices.numel() and not (indices.is_cpu or indices.is_meta):
                 lowest, highest = torch.stack(torch.aminmax(indices)).tolist()
-                may_be_negative = name_of(op) in (*_BY_SEVERAL, "take", "put", "index_fill")
-                if highest >= size or lowest < -size * may_be_negative:
+                if highest >= size or lowest < (-size if name in _ANY_SIGN else 0):
                     index = highest if highest >= size else lowest
                     raise IndexError(f"index {index} is out of bounds for a dimension of size {size}")
     return run(op, args, kwargs)
 
 
-@functools.cache
-def _takes_indices(op: Any) -> bool:
-    name = name_of(op)
-    is_lookup = name.startswith(("embedding", "nll_loss", *_ALONG_A_DIMENSION))
-    return (is_lookup or name in (*_BY_SEVERAL, "take", "put")) and "backward" not in name
-
-
-def _indices_of(name: str, given: dict[str, Any]) -> Iterator[tuple[Tensor, int, int | None]]:
-    """Each tensor of indices, the size of what it indexes, and the index that is skipped."""
+def _indices_of(name: str, given: dict[str, Any]) -> Iterator[tuple[Tensor, int]]:
+    """Each tensor of indices, and the size of what it indexes."""
     if name in _BY_SEVERAL:
         dim = 0
         for indices in given["indices"]:
             is_mask = indices is not None and indices.dtype in (torch.bool, torch.uint8)
             if indices is not None and not is_mask and not given["self"].is_cpu:
-                yield indices.to(given["self"].device), given["self"].shape[dim], None
+                yield indices.to(given["self"].device), given["self"].shape[dim]
             dim += indices.ndim if is_mask else 1
     elif name.startswith("nll_loss"):
-        yield given["target"], given["self"].shape[min(1, given["self"].ndim - 1)], given["ignore_index"]
+        if not (targets := given["target"]).is_cpu:
+            classes = given["self"].shape[min(1, given["self"].ndim - 1)]
+            yield targets.masked_fill(targets == given["ignore_index"], 0), classes
     elif name.startswith("embedding"):
-        yield given["indices"], len(given["weight" if "weight" in given else "self"]), None
+        yield given["indices"], len(given["weight" if "weight" in given else "self"])
     elif name in ("take", "put"):
-        yield given["index"], given["self"].numel(), None
+        yield given["index"], given["self"].numel()
     elif isinstance(given.get("dim"), int) and given["self"].ndim:
-        yield given["index"], given["self"].shape[given["dim"]], None
+        yield given["index"], given["self"].shape[given["dim"]]
 
 
 class FirstRowsOnly(TorchFunctionMode):
     """Makes `x[:k]` take one row where k lies between the rows of this call and those of the whole batch.
 
-    Such a slice would take all of these rows, and so hide that it leaves some of the batch's out.
+    Such a slice would take all of these rows, and so hide that it leaves some of the batch's out. It cannot
+    be an observer of operators, since indexing drops a slice that takes everything before they see it.
     """
 
     def __init__(self, rows: int, batch_rows: int) -> None:
@@ -302,8 +294,8 @@ class ArgumentUse:
     """Notices a step that works on the loop's whole batch, and not on the micro-batch that it was given."""
 
     def __init__(self, given: Sequence[Tensor], whole: Sequence[Tensor]) -> None:
-        self._given = set(map(id, given))
-        self._whole = set(map(id, whole)) - self._given
+        self._given = set(map(id, tensors_in(given)))
+        self._whole = set(map(id, tensors_in(whole))) - self._given
         self._uses_given = self._uses_whole = False
 
     @property
@@ -312,7 +304,7 @@ class ArgumentUse:
 
     def __call__(self, run: Run, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not self._uses_given:
-            used = set(map(id, tree_leaves((args, kwargs))))
+            used = set(map(id, tensors_in((args, kwargs))))
             self._uses_given = not used.isdisjoint(self._given)
             self._uses_whole |= not used.isdisjoint(self._whole)
         return run(op, args, kwargs)
@@ -331,7 +323,7 @@ class HostMeter:
 
     def __call__(self, run: Run, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = run(op, args, kwargs)
-        for tensor in () if _returns_a_view(op) else result if isinstance(result, tuple | list) else [result]:
+        for tensor in tensors_in([result]) if traits_of(op).allocates else ():
             if type(tensor) in PLAIN_TENSORS and tensor.is_cpu and is_dense(tensor):
                 storage = tensor.untyped_storage()
                 self._total += (size := storage.nbytes())
@@ -342,11 +334,6 @@ class HostMeter:
 
     def _remove(self, size: int) -> None:
         self._alive -= size
-
-
-@functools.cache
-def _returns_a_view(op: Any) -> bool:
-    return any(one.alias_info for one in op._schema.returns)
 
 
 class NeedsActivations(Exception):

@@ -1,4 +1,8 @@
-"""Record how one call of a step computes its numbers, as formulas over sums, means and constants."""
+"""Record how one call of a step computes its numbers, as formulas over sums, means and constants.
+
+Only small tensors are followed. A formula starts where a reduction makes one out of a large tensor, or where
+an operator that the trace does not know returns one.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oomguard.operators import Run, arguments_of, name_of, unobserved
+from oomguard.operators import Run, Traits, traits_of, unobserved
 from oomguard.split.graph import target_weight
 from oomguard.tensors import is_dense, overrides_dispatch, without_subclass
 
-MAX_FORMULA = 200  # Operators and operands. A longer formula is taken as one unknown number.
-MAX_ELEMENTS = 256  # A formula may pass through short vectors, such as a sum for each class.
+_MAX_FORMULA = 200  # Operators and operands. A longer formula is taken as one unknown number.
+_MAX_ELEMENTS = 256  # A formula may pass through short vectors, such as a sum for each class.
 _REMEMBERED_READS, _REMEMBERED_COUNTS = 256, 64
 # A Python number in these may follow the batch, as `len(x)` does. In any other it is a setting.
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "true_divide"}
@@ -32,8 +36,10 @@ class Node:
 
     Attributes:
         source: The tensor, with its autograd graph, or the Python number.
-        kind: "sum", "mean", "max" or "min" if it reduces `count` values to each of its own. "random" for a
-            draw, "divisor" for a Python number that something is divided by, and otherwise "".
+        kind: "sum", "mean", "max" or "min" for a reduction, "random" for a draw, "divisor" for a Python
+            number that something is divided by, and otherwise "".
+        count: How many values a reduction has turned into each of its own.
+        values: Its elements, once `StepCall.read` has copied them to the host.
         epsilon: The relative rounding of its dtype.
         op: The name of the operator that has computed it from its `operands`, if those are known.
     """
@@ -44,11 +50,12 @@ class Node:
     size = 1
     _had_grad = False
 
-    def __init__(self, source: Any, kind: str = "", count: Any = 0.0) -> None:
+    def __init__(self, source: Any, kind: str = "", count: Node | None = None) -> None:
         self.source, self.kind, self.count = source, kind, count
         self.shape: tuple[int, ...] = () if _is_single(source) else tuple(source.shape)
-        self.epsilon, self.is_from_python = _epsilon_of(source), not isinstance(source, Tensor)
-        self.values: list[Any] | None = None if isinstance(source, Tensor) or self.shape else [source]
+        self.is_from_python = not isinstance(source, Tensor)
+        self.epsilon = _epsilon_of(source)
+        self.values: list[Any] | None = [source] if self.is_from_python and not self.shape else None
 
     @cached_property
     def value(self) -> Tensor:
@@ -79,6 +86,7 @@ class Node:
         return self._had_grad or (isinstance(self.source, Tensor) and self.source.requires_grad)
 
     def flat(self) -> Tensor:
+        """Its source as a vector, to be copied to the host."""
         with unobserved():
             return without_subclass(self.source).detach().reshape(-1)
 
@@ -89,7 +97,7 @@ class Node:
     def computed_by(self, name: str, operands: Sequence[Node], args: Any, kwargs: dict[str, Any]) -> Node:
         """`args` has an `_Operand` in the place of each operand."""
         size = 1 + sum(operand.size for operand in operands)
-        if size <= MAX_FORMULA:
+        if size <= _MAX_FORMULA:
             self.op, self.operands, self.size, self._arguments = name, operands, size, (args, kwargs)
             self.signature = name, repr((args, kwargs)), *(operand.shape for operand in operands)
         return self
@@ -114,7 +122,10 @@ class Node:
         )
 
     def walk(self) -> Iterator[Node]:
+        """Yield this node, and all that its formula needs."""
         yield self
+        if self.count is not None:
+            yield self.count
         for operand in self.operands:
             yield from operand.walk()
 
@@ -146,7 +157,7 @@ class Trace:
 
     def __init__(self) -> None:
         self.reads: deque[tuple[float, Node]] = deque(maxlen=_REMEMBERED_READS)
-        self.counts: deque[Any] = deque(maxlen=_REMEMBERED_COUNTS)
+        self.counts: deque[Node] = deque(maxlen=_REMEMBERED_COUNTS)
         # By address and length, so that all views of a number share its node. Each keeps its tensor alive.
         self._nodes: dict[tuple[int, int, int], tuple[Tensor, Node]] = {}
         self._in_storage: dict[int, list[tuple[int, int, int]]] = {}
@@ -166,9 +177,10 @@ class Trace:
         return _detached(tensor, node) if node.needs_grad and not tensor.requires_grad else node
 
     def __call__(self, run: Run, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        role, is_in_place = _role_of(op)
-        self.follows_its_data = self.follows_its_data or _selects(op, args) or self._feeds_back(args)
-        operands, marked = self._operands(op, role, args, kwargs) if role else ((), None)
+        traits = traits_of(op)
+        role, is_in_place = _role_of(traits)
+        self.follows_its_data = self.follows_its_data or _selects(traits.name, args) or self._feeds_back(args)
+        operands, marked = self._operands(traits.name, role, args, kwargs) if role else ((), None)
         if is_in_place and self._nodes:
             self._freeze(args[0])
         result = run(op, args, kwargs)
@@ -177,7 +189,7 @@ class Trace:
         if role == "reads":
             if operands and isinstance(result, int | float) and not isinstance(result, bool):
                 self.reads.append((result, operands[0]))
-                self.counts.append(result)
+                self.counts.append(Node(result))
             return result
         first = result[0] if isinstance(result, tuple) else result
         if not _is_small(first) or (not is_in_place and _key(first) in self._nodes):
@@ -187,32 +199,28 @@ class Trace:
                 is_cut_off = operands[0].needs_grad and not torch.is_grad_enabled()
                 self._remember(first, _detached(first, operands[0]) if is_cut_off else operands[0])
         elif role != "computes" or operands:
-            node = self._new_node(op, role, args, kwargs, result)
+            node = self._new_node(traits, role, args, kwargs, result)
             if operands:
-                node.computed_by(
-                    name_of(op), operands, marked, {k: v for k, v in kwargs.items() if k != "dtype"}
-                )
+                options = {name: value for name, value in kwargs.items() if name != "dtype"}
+                node.computed_by(traits.name, operands, marked, options)
             self._remember(first, node)
         return result
 
-    def _operands(self, op: Any, role: str, args: Any, kwargs: dict[str, Any]) -> tuple[Sequence[Node], Any]:
+    def _operands(
+        self, name: str, role: str, args: Any, kwargs: dict[str, Any]
+    ) -> tuple[Sequence[Node], Any]:
         """The nodes of an operator's arguments, and the arguments with their places marked, if it has any."""
-        name = name_of(op)
         if name in ("div", "true_divide") and _is_small(args[1]) and args[1].numel() == 1:
             self.counts.append(self.node_of(args[1]))
-        first = args[0] if args else None
-        if role in ("draws", "loss") or not _is_small(
-            first[0] if isinstance(first, list) and first else first
-        ):
-            return (), None
         flat = [one for argument in args for one in (argument if isinstance(argument, list) else [argument])]
+        if role in ("draws", "loss") or not flat or not _is_small(flat[0]):
+            return (), None
         tensors = [one for one in flat if isinstance(one, Tensor)]
         if not all(map(_is_small, tensors)) or any(isinstance(one, Tensor) for one in kwargs.values()):
             return (), None
-        if not all(one.numel() == 1 for one in tensors) and not any(
-            _key(one) in self._nodes for one in tensors
-        ):
-            return (), None
+        has_vector = any(one.numel() > 1 for one in tensors)
+        if has_vector and not any(_key(one) in self._nodes for one in tensors):
+            return (), None  # These are the step's data, which only happen to be few.
         operands: list[Node] = []
 
         def marked(position: int, argument: Any) -> Any:
@@ -239,19 +247,20 @@ class Trace:
         clamped = (node for value, node in reversed(self.reads) if value == number and node.op in FLOORS)
         return next((node for node in clamped if not node.needs_grad), None) or Node(number, "divisor")
 
-    def _new_node(self, op: Any, role: str, args: Any, kwargs: dict[str, Any], result: Any) -> Node:
+    def _new_node(self, traits: Traits, role: str, args: Any, kwargs: dict[str, Any], result: Any) -> Node:
         first = result[0] if isinstance(result, tuple) else result
         if role in ("computes", "draws"):
             return Node(first, "random" if role == "draws" else "")
-        kind, count = _KINDS.get(name_of(op), ""), args[0].numel() / first.numel()
+        kind, count = _KINDS.get(traits.name, ""), args[0].numel() / first.numel()
         if role == "loss":
-            given = arguments_of(op, args, kwargs)
+            given = traits.named(args, kwargs)
             kind = _BY_REDUCTION_ARGUMENT.get(given["reduction"], "")
-            if kind == "mean" and name_of(op).startswith("nll_loss"):
+            if kind == "mean" and traits.name.startswith("nll_loss"):
                 count = target_weight(result[1], given["target"], given["weight"], given["ignore_index"])
+        counted = Node(count)
         if kind == "mean" and first.numel() == 1:
-            self.counts.append(count)
-        return Node(first, kind, count)
+            self.counts.append(counted)
+        return Node(first, kind, counted)
 
     def _remember(self, tensor: Tensor, node: Node) -> Node:
         self._nodes[_key(tensor)] = tensor, node
@@ -280,31 +289,31 @@ def _detached(tensor: Tensor, node: Node) -> Node:
 
 
 @cache
-def _role_of(op: Any) -> tuple[str, bool]:
+def _role_of(traits: Traits) -> tuple[str, bool]:
     """What an operator may mean for a formula, and whether it writes to its first argument."""
-    name, schema = name_of(op), op._schema
-    is_in_place = bool(schema.arguments and schema.arguments[0].alias_info and schema.is_mutable)
-    in_place_of = getattr(getattr(torch.ops.aten, name, None), "overloads", list)
-    is_pointwise = any(
-        torch.Tag.pointwise in getattr(getattr(torch.ops.aten, name), one).tags for one in in_place_of()
-    )
+    name, is_in_place = traits.name, any(position == 0 for position, _ in traits.written)
     if name in ("item", "local_scalar_dense"):
         return "reads", False
-    if torch.Tag.nondeterministic_seeded in op.tags:
+    if traits.is_random:
         return "draws", is_in_place
-    if any(argument.name == "reduction" for argument in schema.arguments) and "backward" not in name:
+    if "reduction" in traits.defaults and "backward" not in name:
         return "loss", is_in_place
     if name in _COPIES:
         return "copies", False
-    is_reduction = name in _KINDS and not any(argument.name == "other" for argument in schema.arguments)
-    is_formula = op.namespace == "aten" and (is_pointwise or name in _REARRANGES | _ARITHMETIC)
-    return "reduces" if is_reduction else "computes" if is_formula else "", is_in_place
+    if name in _KINDS and "other" not in traits.defaults:
+        return "reduces", is_in_place
+    # A formula is computed again by its operator's name, out of place, so any overload's tag will do.
+    packet: Any = getattr(torch.ops.aten, name, None)
+    overloads = (getattr(packet, one) for one in getattr(packet, "overloads", list)())
+    is_pointwise = any(torch.Tag.pointwise in one.tags for one in overloads)
+    is_formula = traits.operator.namespace == "aten" and (is_pointwise or name in _REARRANGES | _ARITHMETIC)
+    return "computes" if is_formula else "", is_in_place
 
 
-def _selects(op: Any, args: Any) -> bool:
-    if name_of(op) == "index":
+def _selects(name: str, args: Any) -> bool:
+    if name == "index":
         return any(one is not None and one.dtype is torch.bool for one in args[1])
-    return name_of(op).startswith(("unique", "nonzero", "masked_select"))
+    return name.startswith(("unique", "nonzero", "masked_select"))
 
 
 def _key(tensor: Tensor) -> tuple[int, int, int]:
@@ -319,7 +328,7 @@ def _has_address(value: Any) -> bool:
 
 
 def _is_small(value: Any) -> bool:
-    if not isinstance(value, Tensor) or not 0 < value.numel() <= MAX_ELEMENTS:
+    if not isinstance(value, Tensor) or not 0 < value.numel() <= _MAX_ELEMENTS:
         return False
     return is_real(value) and value.is_contiguous()
 
