@@ -56,10 +56,7 @@ class CannotRecover(Exception):
 
 
 class Restart(Exception):
-    """Interrupts a call of the step, so that the batch starts again with no new remedy. The message says why.
-
-    It is for code that runs inside that call, such as a vote between ranks. Other code returns an `Again`.
-    """
+    """Ends an attempt early, so that the batch starts again with no new remedy. The message says why."""
 
 
 def append_line(error: BaseException, line: str) -> None:

@@ -20,12 +20,12 @@ from oomguard.cli.own_loop import line_of, users_line
 from oomguard.diagnostics.device import in_use, peak
 from oomguard.diagnostics.journal import PAGING, Journal
 from oomguard.diagnostics.report import VERDICT_WORDS
-from oomguard.engine.batch_run import BatchRun, StepProfile
-from oomguard.engine.concurrency import CallSlot, ConcurrencyLimiter
-from oomguard.engine.context import Backward, RunContext, Step
+from oomguard.engine.batch_run import BatchRun
+from oomguard.engine.context import Backward, RunContext, Step, StepProfile
 from oomguard.engine.core import Core
 from oomguard.engine.evaluation import Evaluation
 from oomguard.engine.retry import roll_back_for_good, run_batch
+from oomguard.engine.threads import Threads, Turn
 from oomguard.engine.training import Training
 from oomguard.errors import CannotRecover
 from oomguard.log import logger
@@ -154,7 +154,9 @@ class Rehearsal:
 
         def forward(batch: Any) -> Any:
             output = self._step.forward(batch)
-            if not run.is_checking and not fits(run.plan):  # Only now, so that the retry has most to undo.
+            if not run.rollback.is_checking and not fits(
+                run.plan
+            ):  # Only now, so that the retry has most to undo.
                 raise torch.OutOfMemoryError("This rehearses running out of memory.")
             return output
 
@@ -162,19 +164,19 @@ class Rehearsal:
         self._run = None
         for parameter in core.model_index.parameters() if self._backward else ():
             parameter.grad = None
-        with CallSlot(ConcurrencyLimiter()) as slot:
-            run = self._run = BatchRun(context, step, cloned(self._batch), profile, slot, core.step_number())
+        with Turn(Threads()) as turn:
+            run = self._run = BatchRun(context, step, cloned(self._batch), profile, turn, core.step_number())
             runner = (
-                Training(run, replace(self._backward), core.updates, None)
+                Training(context, run, replace(self._backward), core.updates, None)
                 if self._backward
-                else Evaluation(run)
+                else Evaluation(context, run)
             )
             if self._device.type == "cuda":
                 torch.cuda.reset_peak_memory_stats(self._device)
             began = self._now()
-            with core.ranks.batch(context.training, run.save_buffers), around:
+            with core.ranks.batch(context.training, run.rollback.save_buffers), around:
                 try:
-                    run_batch(runner)
+                    run_batch(context, runner)
                 except CannotRecover as stop:
                     reason = str(stop)
                     self._roll_back(runner)
@@ -204,7 +206,7 @@ class Rehearsal:
             return None
         if name == SPLIT:
             is_single = run.batch.rows == 1 and "the batch has one sample"
-            return run.batch.refusal or run.obstacle_to_splitting() or is_single or None
+            return run.batch.refusal or run.splitting.why_impossible() or is_single or None
         return run.context.planner.why_unusable(name, run.request())
 
     # The user's lines.
@@ -215,7 +217,12 @@ class Rehearsal:
         weights, is_on = set(map(id, storages_in(self._core.model_index.parameters()))), True
 
         def note(what: str) -> None:
-            if is_on and self._run is not None and self._run.step_is_running and what not in self._lines:
+            if (
+                is_on
+                and self._run is not None
+                and self._run.rollback.step_is_running
+                and what not in self._lines
+            ):
                 self._lines[what] = ""  # Finding the line may open files.
                 self._lines[what] = users_line()
 

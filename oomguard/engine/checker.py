@@ -9,8 +9,10 @@ from functools import cached_property, partial
 from oomguard.batches import CannotSplit
 from oomguard.batches.tree import Path
 from oomguard.engine.batch_run import BatchRun
-from oomguard.engine.context import Again
+from oomguard.engine.context import RunContext
 from oomguard.engine.cuts import ROWS_ARE_ORDERED, can_shuffle, may_refuse, shuffles
+from oomguard.engine.runner import NeedsCheck
+from oomguard.errors import Restart
 from oomguard.operators import Observer
 from oomguard.paging.scope import paging
 from oomguard.remedies import RemedyFailed
@@ -32,9 +34,12 @@ _TIME_MAJOR = (
 class Checker:
     """Asks for the checks that one batch needs, and remembers them through all attempts at it."""
 
-    def __init__(self, run: BatchRun, subject: Subject, is_optional: Callable[[Path], bool]) -> None:
+    def __init__(
+        self, context: RunContext, run: BatchRun, subject: Subject, is_optional: Callable[[Path], bool]
+    ) -> None:
+        self._context, self._rollback = context, run.rollback
         self._run, self._subject, self._is_optional = run, subject, is_optional
-        self._findings, self._any = run.profile.findings, run.context.ranks.any
+        self._findings, self._any = run.profile.findings, self._context.ranks.any
         self._checked: dict[Cut, Case] = {}
         self._checked_again: set[tuple[Cut, bool]] = set()
         self._key: Hashable = None
@@ -57,53 +62,53 @@ class Checker:
         self._run.profile.host = HostMeter()
         return [self._run.profile.host] if self._run.device.type == "cpu" else []
 
-    def require(self, loss: Hashable, branches: frozenset[Jump]) -> Again | None:
-        """Returns an `Again` if a check must come first, or if the plan may have to change."""
+    def require(self, loss: Hashable, branches: frozenset[Jump]) -> None:
+        """Raises `Restart` if a check must come first, or if the plan may have to change."""
         run, findings, cut = self._run, self._findings, self._cut
-        findings.padded, had_caveat = self._shapes.padded(), run.split_caveat() is not None
+        findings.padded, had_caveat = self._shapes.padded(), run.splitting.caveat() is not None
         self._key = key = loss, self._shapes.kind()
         case = self._checked.get(cut) or findings.cases.get(key)
         earlier = None if case is None else case.finding_for(cut)
-        is_inexact = (caveat := run.split_caveat()) is not None and caveat.level == "inexact"
+        is_inexact = (caveat := run.splitting.caveat()) is not None and caveat.level == "inexact"
         has_not_passed = is_inexact or (earlier is not None and earlier.result != "agrees")
-        if findings.rows_are_ordered and has_not_passed and may_refuse(run.context, cut):
+        if findings.rows_are_ordered and has_not_passed and may_refuse(self._context, cut):
             findings.refuse(cut, ROWS_ARE_ORDERED)
-            return Again("this cut would separate rows that belong together")
+            raise Restart("this cut would separate rows that belong together")
         if case is not None and earlier is not None and not has_not_passed and branches - case.rules.branches:
             self._is_prompted, earlier = True, None
         is_wanted = case is None if is_inexact else earlier is None or self._is_due(earlier)
         if self._any(is_wanted and cut not in self._checked):
             is_repeat = not self._any(earlier is None or has_not_passed)
-            return self._checking(case or Case(self._new_rules()), is_repeat, is_inexact, lambda: True)
+            raise self._needs_check(case or Case(self._new_rules()), is_repeat, is_inexact, lambda: True)
         assert case is not None
         findings.enter(key, case, cut)
         findings.checked_shapes[self._shapes.form] = None
         forget_oldest(findings.checked_shapes)
         if self._any(findings.caveat() is not None) and findings.caveat() is None:
             findings.doubt = ON_ANOTHER_RANK["unclear"].reason
-        is_news = self._any(run.split_caveat() is not None and not had_caveat)
-        return Again("splitting has turned out to have a caveat") if is_news else None
+        if self._any(run.splitting.caveat() is not None and not had_caveat):
+            raise Restart("splitting has turned out to have a caveat")
 
     def require_again(
         self, is_needed: bool, would_help: bool, is_settled: Callable[[], bool], aim: Span | None = None
-    ) -> Again | None:
+    ) -> None:
         """The rules have failed on this batch. Each cut gets one more check, and one with an `aim`."""
         findings, key = self._findings, (self._cut, aim is None)
         is_wanted = key not in self._checked_again and (is_needed or (would_help and findings.rechecks.due()))
         if not self._any(is_wanted):
-            return None
+            return
         self._checked_again.add(key)
         self._is_prompted = True
-        aim = None if self._run.context.ranks.in_lockstep else aim
-        return self._checking(findings.latest or Case(self._new_rules()), False, False, is_settled, aim)
+        aim = None if self._context.ranks.in_lockstep else aim
+        raise self._needs_check(findings.latest or Case(self._new_rules()), False, False, is_settled, aim)
 
     def _is_due(self, earlier: Finding) -> bool:
         has_asked, self._has_asked_schedule = self._has_asked_schedule, True
         return not has_asked and self._findings.repeat_is_due(earlier)
 
     def _new_rules(self) -> Rules:
-        weighting = self._run.context.options.weighting
-        if weighting == "auto" or not self._run.context.training:
+        weighting = self._context.options.weighting
+        if weighting == "auto" or not self._context.training:
             return Rules()
         way = (
             Reduction(SUM)
@@ -112,19 +117,19 @@ class Checker:
         )
         return Rules(loss=Total((way,), is_certain=True), loss_is_given=True)
 
-    def _checking(
+    def _needs_check(
         self,
         case: Case,
         is_repeat: bool,
         only_learns: bool,
         is_settled: Callable[[], bool],
         aim: Span | None = None,
-    ) -> Again:
-        run, context = self._run, self._run.context
+    ) -> NeedsCheck:
+        run, context = self._run, self._context
         task = CheckRequest(
-            random=lambda: run.snapshot.random,
+            random=lambda: self._rollback.snapshot.random,
             spans=run.spans(),
-            smallest=run.smallest_micro_batch(),
+            smallest=run.splitting.smallest_micro_batch(),
             trains=context.training,
             precision=CheckPrecision(context.model_index, run.device, self._any),
             # In evaluation the whole batch has just failed to fit, with no activations to drop.
@@ -141,12 +146,12 @@ class Checker:
             on_any_rank=self._any,
             least=context.ranks.least,
         )
-        return Again(
+        return NeedsCheck(
             "its split must be checked first", partial(self._check, task, case, self._key, self._cut)
         )
 
     def _check(self, task: CheckRequest, case: Case, key: Hashable, cut: Cut, attempt: Attempter) -> None:
-        run, findings = self._run, self._findings
+        findings = self._findings
         check = Check(self._subject, task, case.rules, attempt)
         finding = check.run()
         self._checked[cut] = case
@@ -160,25 +165,27 @@ class Checker:
         findings.rows_are_ordered |= check.rows_are_ordered
         only_this_cut = case.has_passed_in_other_cuts(cut)
         is_bad = finding.result == "differs" or (findings.rows_are_ordered and finding.result != "agrees")
-        if is_bad and (only_this_cut or findings.rows_are_ordered) and may_refuse(run.context, cut):
+        if is_bad and (only_this_cut or findings.rows_are_ordered) and may_refuse(self._context, cut):
             findings.refuse(cut, ROWS_ARE_ORDERED if findings.rows_are_ordered else _OTHER_CUTS_PASS)
             if only_this_cut or not case.was_trained_in:
                 case.rules.wrong = {
                     path: how for path, how in case.rules.wrong.items() if self._is_optional(path)
                 }
                 return
-        if finding.result == "differs":
+        if finding.result == "differs":  # If a routine repeat finds that, earlier batches were inexact too.
             findings.inexact_reason = findings.inexact_reason or str(finding)
             findings.affects_earlier_batches |= case.was_trained_in and not self._is_prompted
         case.record(finding, cut)
         findings.enter(key, case, cut)
 
     def _aids(self) -> list[MemorySaver]:
-        run, offloader = self._run, self._run.context.offloader
-        ways = run.context.planner.aids_for_a_check(run.request())
+        run, offloader = self._run, self._context.offloader
+        ways = self._context.planner.aids_for_a_check(run.request())
         aids: list[MemorySaver] = [partial(self._aided, levels) for levels in ways]
         if offloader.why_unavailable(run.device, runs_test=False) is None:
-            aids.append(partial(self._aided, ways[0] if ways and run.context.training else {}, is_paged=True))
+            aids.append(
+                partial(self._aided, ways[0] if ways and self._context.training else {}, is_paged=True)
+            )
         return aids
 
     @contextmanager
@@ -195,15 +202,15 @@ class Checker:
     def _host_has_room(self, peaks: float, totals: float) -> bool:
         """On a CPU, nothing raises an error before the kernel kills the process."""
         run = self._run
-        return not self._any(not run.profile.host.has_room(run.context.options.host_limit, peaks, totals))
+        return not self._any(not run.profile.host.has_room(self._context.options.host_limit, peaks, totals))
 
     def _may_be_time_major(self, rules: Rules) -> bool:
         """Many such models transpose their input themselves, so only a check can tell."""
-        run, options = self._run, self._run.context.options
-        if run.context.training or options.batch_dim != 0 or options.split:
+        options = self._context.options
+        if self._context.training or options.batch_dim != 0 or options.split:
             return False
         has_such_layer = any(
-            vars(module).get("batch_first") is False for module in run.context.model_index.modules
+            vars(module).get("batch_first") is False for module in self._context.model_index.modules
         )
         wrong = [path for path in rules.wrong if isinstance(rules.by_path.get(path), Concatenated)]
         return has_such_layer and bool(wrong) and all(path[0] == OUTPUT for path in wrong)

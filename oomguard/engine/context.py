@@ -1,4 +1,8 @@
-"""Holds the state that outlives a batch, and the types with which code asks for another attempt."""
+"""These types describe a batch to the engine, and hold what outlives it.
+
+An adapter hands over a `Step` and a `Backward`, and gets an `Outcome` back. A `RunContext` lasts for a run,
+and a `StepProfile` for as long as one step function is used.
+"""
 
 from __future__ import annotations
 
@@ -6,51 +10,24 @@ import inspect
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 from torch.amp import GradScaler
 
+from oomguard.backoff import Backoff
 from oomguard.batches.tree import Path
 from oomguard.diagnostics.journal import Journal
 from oomguard.distributed.ranks import Ranks
+from oomguard.engine.injection import InjectionProfile
+from oomguard.engine.placement import HostInputs
 from oomguard.model_index import ModelIndex
 from oomguard.options import Options
-from oomguard.paging.offloader import Offloader
-from oomguard.remedies import Planner
-from oomguard.snapshot.walk import ModelCache
-from oomguard.split.comparison import Attempter
-
-
-@dataclass
-class RunContext:
-    """What all the training batches of a run have in common, or all its evaluation batches."""
-
-    training: bool
-    options: Options
-    model_index: ModelIndex
-    ranks: Ranks
-    journal: Journal
-    model_cache: ModelCache
-    offloader: Offloader
-    # Held around the planner and the journal, since several threads may evaluate.
-    lock: threading.RLock
-    planner: Planner  # Each kind has its own.
-
-
-class Again(NamedTuple):
-    """The result of an attempt that has learned something and ended early. The batch starts again.
-
-    Attributes:
-        reason: For the debug log.
-        check: What the retry loop must run first, if anything.
-    """
-
-    reason: str
-    check: Callable[[Attempter], None] | None = None
-
-
-# What an adapter hands to the core for one batch, and what it gets back.
+from oomguard.paging.offloader import Caution, Offloader
+from oomguard.remedies import Plan, Planner
+from oomguard.snapshot.walk import ModelCache, Reach
+from oomguard.split.findings import Findings
+from oomguard.split.observers import HostMeter
 
 
 @dataclass
@@ -79,7 +56,9 @@ class Step:
     def key(self) -> Hashable:
         """The same for every lambda that one line of a loop makes."""
         function = self.origin or self.forward
-        function = inspect.unwrap(getattr(function, "func", function))  # type: ignore[arg-type]
+        function = getattr(function, "func", function)
+        if hasattr(function, "__wrapped__"):
+            function = inspect.unwrap(function)  # type: ignore[arg-type]
         return getattr(function, "__code__", None) or type(function).__qualname__
 
 
@@ -107,8 +86,57 @@ class Outcome:
     logged: Mapping[tuple[str, int], Any] = field(default_factory=dict)
 
 
+@dataclass
+class RunContext:
+    """What all the training batches of a run have in common, or all its evaluation batches."""
+
+    training: bool
+    options: Options
+    model_index: ModelIndex
+    ranks: Ranks
+    journal: Journal
+    model_cache: ModelCache
+    offloader: Offloader
+    # Held around the planner and the journal, since several threads may evaluate.
+    lock: threading.RLock
+    planner: Planner  # Each kind has its own.
+
+
+@dataclass
+class StepProfile:
+    """What the guard has learned about one step function. Training and evaluation each have one."""
+
+    uses_cuda_graphs: bool = False
+    reach: Reach = field(default_factory=Reach)
+    injection: InjectionProfile = field(default_factory=InjectionProfile)
+    host_inputs: HostInputs = field(default_factory=HostInputs)
+    last_plan: Plan | None = None  # The last that has fitted.
+    # For so many more batches, training offloads the window's earlier gradients, or evaluation its outputs.
+    batches_to_offload: int = 0
+
+    # About splitting.
+    findings: Findings = field(default_factory=Findings)
+    host: HostMeter = field(default_factory=HostMeter)  # What one micro-batch needs on a CPU.
+    # For so many more batches, the micro-batches run forward once more beforehand, to total the loss.
+    batches_to_count: int = 0
+    # When a split batch that has not failed is next watched for side effects, as a retry always is.
+    side_effect_checks: Backoff = field(default_factory=Backoff)
+
+    # About what it writes to in place.
+    overwrites: bool = False  # It has been seen to write to its batch or to weights.
+    # It gets copies of its micro-batches until one comes through unchanged.
+    may_change_batch: bool = True
+    written_parameters: set[int] = field(default_factory=set)  # Their ids.
+    updated_weight: str | None = (
+        None  # The name of one that changes with each call, as a moving average does.
+    )
+    caution: Caution = field(default_factory=Caution)
+
+
 def loss_of(output: Any) -> Tensor | None:
     """A training step returns its loss, a mapping with a "loss" key, or None."""
+    if isinstance(output, Tensor):
+        return output
     loss = output.get("loss") if isinstance(output, Mapping) else output
     if output is None or isinstance(loss, Tensor):
         return loss

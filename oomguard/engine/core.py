@@ -22,14 +22,15 @@ from oomguard.diagnostics.leaks import LeakWatch
 from oomguard.diagnostics.recognise import confirm
 from oomguard.diagnostics.report import summary
 from oomguard.distributed import ranks_for, unwrapped
-from oomguard.engine.batch_run import BatchRun, StepProfile
-from oomguard.engine.concurrency import CallSlot, ConcurrencyLimiter
-from oomguard.engine.context import Backward, Outcome, RunContext, Step
+from oomguard.engine.batch_run import BatchRun
+from oomguard.engine.context import Backward, Outcome, RunContext, Step, StepProfile
 from oomguard.engine.evaluation import Evaluation
 from oomguard.engine.optimizer_step import GuardedUpdates
 from oomguard.engine.pace import Pace
-from oomguard.engine.retry import NothingFits, Runner, run_batch
+from oomguard.engine.retry import NothingFits, run_batch
+from oomguard.engine.runner import Runner
 from oomguard.engine.stopping import Stopper, StopReason
+from oomguard.engine.threads import Threads, Turn
 from oomguard.engine.training import Training
 from oomguard.engine.updating import UpdateWatch
 from oomguard.errors import CannotRecover
@@ -91,7 +92,7 @@ class Core:
         self.batches_trained = 0
         weak = weakref.proxy(self)  # A cycle would keep the model alive until a garbage collection.
         self.step_number: Callable[[], int] = lambda: int(weak.batches_trained)
-        self._lock, self._limiter = threading.RLock(), ConcurrencyLimiter()
+        self._lock, self._threads = threading.RLock(), Threads()
         self._model_cache, self._mixed_precision = ModelCache(model_index), mixed_precision
         self._contexts = {
             kind: self.new_context(kind == "training", options, journal)
@@ -119,24 +120,24 @@ class Core:
 
     def train(self, step: Step, batch: Any, backward: Backward) -> Outcome | None:
         """Add one batch's gradients to the parameters'. None if the batch was skipped."""
-        if self._limiter.is_inside():
+        if self._threads.running and self._threads.is_inside():
             raise RuntimeError("`backward` was called inside a guarded step. Return the loss instead.")
-        with CallSlot(self._limiter) as slot, paused():
+        with Turn(self._threads) as turn, paused():
             self.offloader.before_training()
-            run = self._begin("training", step, batch, slot)
-            measure = (
-                self._pace.measuring_forward if self._pace.is_sampling and run.batch_norms_in_use() else None
-            )
-            outcome = self._run(Training(run, backward, self.updates, measure))
+            run = self._begin("training", step, batch, turn)
+            is_measured = self._pace.is_sampling and self.model_index.training_batch_norms()
+            measure = self._pace.measuring_forward if is_measured else None
+            outcome = self._run(Training(run.context, run, backward, self.updates, measure))
         self.batches_trained += 1
         return outcome
 
     def evaluate(self, step: Step, batch: Any) -> Outcome | None:
         """Run one batch for its outputs. None if the batch was skipped."""
-        if self._limiter.is_inside():
+        if self._threads.running and self._threads.is_inside():
             return Outcome(step.forward(batch), [1])  # An OOM here is the outer step's to recover from.
-        with CallSlot(self._limiter) as slot, paused():
-            return self._run(Evaluation(self._begin("evaluation", step, batch, slot)))
+        with Turn(self._threads) as turn, paused():
+            run = self._begin("evaluation", step, batch, turn)
+            return self._run(Evaluation(run.context, run))
 
     @contextmanager
     def stepping(self, optimizer: Optimizer, scaler: GradScaler | None) -> Iterator[None]:
@@ -197,20 +198,20 @@ class Core:
     def note_paged(self, place: str, error: BaseException) -> None:
         self.journal.paged(Failure.of(error, self.step_number(), place, training=True))
 
-    def _begin(self, kind: str, step: Step, batch: Any, slot: CallSlot) -> BatchRun:
+    def _begin(self, kind: str, step: Step, batch: Any, turn: Turn) -> BatchRun:
         with self._lock:
             if self.model_index.refresh():
                 for context in self._contexts.values():
                     context.planner.model_has_changed()
             profile = self._profiles.get(key := (step.key, kind)) or self._add_profile(key, step)
-        return BatchRun(self._contexts[kind], step, batch, profile, slot, self.step_number())
+        return BatchRun(self._contexts[kind], step, batch, profile, turn, self.step_number())
 
     def _run(self, runner: Runner) -> Outcome | None:
         """Run the batch, and then record it or stop the run."""
         run, outcome = runner.run, None
-        with self.stopper.explainer, self.ranks.batch(run.context.training, run.save_buffers):
+        with self.stopper.explainer, self.ranks.batch(run.context.training, run.rollback.save_buffers):
             try:
-                outcome = run_batch(runner)
+                outcome = run_batch(run.context, runner)
             except BaseException as error:
                 self.journal.add(*run.lasting_caveats())
                 self.journal.seconds_lost += (time.perf_counter() - run.began) * bool(run.failures)
@@ -253,7 +254,7 @@ class Core:
 
     def _note_pace(self, run: BatchRun, remedies: Sequence[str], lost: float) -> None:
         def advice() -> str | None:
-            rows = run.batch.rows if run.batch_norms_in_use() else None
+            rows = run.batch.rows if run.splitting.batch_norms_in_use() else None
             state = self.model_index.optimizers if self.offloader.state_eighths else []
             weights = self.model_index.trained_parameters()
             room = known_room(run.device) or 0
@@ -263,7 +264,7 @@ class Core:
             weights_fit = room > 0 or not run.plan.is_paged
             return faster_than_offloading(rows, room, self._pace.forward_bytes, weights_fit, state)
 
-        is_steady = not run.failures and not (run.precautions.pager and run.precautions.pager.has_met_oom)
+        is_steady = not run.failures and not (run.pager and run.pager.has_met_oom)
         self._pace.batch_done(run.batch.elements, remedies, lost, is_steady, advice)
 
     def _note_advice(self, run: BatchRun, sizes: Sequence[int]) -> None:
@@ -272,11 +273,13 @@ class Core:
         if run.context.training or journal.stats.micro_batch_size is None:
             journal.advice.note_remedies(journal.stats.remedies, self.model_index.modules)
             if len(sizes) > 1:
-                journal.advice.note_split(sizes, self.options.micro_batch_size, run.split_caveat() is None)
+                journal.advice.note_split(
+                    sizes, self.options.micro_batch_size, run.splitting.caveat() is None
+                )
 
     def _levels_of(self, run: BatchRun) -> dict[str, int]:
         """Those of its plan, and "offload" also for optimizer state on the host, or a pager that stood by."""
-        plan, pager, has_state_on_host = run.plan, run.precautions.pager, self.offloader.state_eighths
+        plan, pager, has_state_on_host = run.plan, run.pager, self.offloader.state_eighths
         is_paged = plan.is_paged or (pager is not None and pager.is_active)
         if not (plan.remedies or is_paged or has_state_on_host):
             return {}

@@ -1,23 +1,40 @@
-"""Find the cuts that must not be made: the step raises an error on them, or they separate related rows."""
+"""Decide whether one batch may be split, into how many micro-batches, and with what caveat.
+
+A cut is a number of micro-batches for a number of rows. One is refused if the step raises an error on it, or
+if it separates rows that belong together.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from oomguard.batches import Batch
 from oomguard.batches.layout import dimensions_in
+from oomguard.caveats import Caveat
 from oomguard.diagnostics.recognise import is_oom
-from oomguard.engine.context import RunContext
+from oomguard.engine.context import RunContext, StepProfile
+from oomguard.errors import CannotRecover
 from oomguard.operators import Observer, watching
 from oomguard.options import Options
+from oomguard.remedies import Plan, SplitLimits
 from oomguard.split.calls import Span
 from oomguard.split.check import describe_error
 from oomguard.split.comparison import Attempter
-from oomguard.split.findings import SINGLE_SAMPLE, Cut, Findings
+from oomguard.split.findings import (
+    SINGLE_SAMPLE,
+    Cut,
+    Findings,
+    counts_its_calls,
+    describe_batch_norm,
+    split_changes_result,
+    split_unchecked,
+)
 from oomguard.split.join import concatenate
 from oomguard.split.observers import HostMeter, activations_dropped, check_indices
 
@@ -25,6 +42,92 @@ ROWS_ARE_ORDERED = (
     "its result depends on the order of the rows, so that a cut would separate rows that belong together "
     "(as where all the chosen answers come before all the rejected ones)"
 )
+
+
+class SplitIsForbidden(CannotRecover):
+    """Only splitting is left, and `strict` forbids it."""
+
+
+class SplitPolicy:
+    """What is known about splitting one batch. `coupling` is as in `Step`.
+
+    Attributes:
+        difference: Why a split would change this batch's result, though it may not that of others.
+        doubt: Why a split of this batch is unchecked, though that of others may not be.
+    """
+
+    difference: str | None = None
+    doubt: str | None = None
+
+    def __init__(self, context: RunContext, profile: StepProfile, batch: Batch, coupling: str | None) -> None:
+        self._options, self._model_index, self._ranks = context.options, context.model_index, context.ranks
+        self._profile, self._findings = profile, profile.findings
+        self._batch, self._coupling = batch, coupling
+        self.rejected_cuts = RejectedCuts(context, profile.findings, batch)
+
+    def limits(self) -> SplitLimits:
+        """What the planner needs to know."""
+        if self.why_impossible():
+            return SplitLimits(is_exact=False, smallest=self._batch.rows or 1)
+        if (caveat := self.caveat()) is None:
+            return SplitLimits(refused=self.rejected_cuts.refused())
+        needs_two = any(isinstance(norm, nn.BatchNorm1d) for norm in self.batch_norms_in_use())
+        is_forbidden = caveat.is_forbidden_by(self._options.strict)
+        return SplitLimits(False, is_forbidden, 1 + needs_two, self.rejected_cuts.refused())
+
+    def smallest_micro_batch(self) -> int:
+        return max(self.limits().smallest, self._options.min_micro_batch_size)
+
+    def why_impossible(self) -> str | None:
+        """Why this batch must stay whole whatever `strict` says, as sentences."""
+        if (file := self._findings.written_file) is not None:
+            return (
+                f"The step writes a file ({file}), and each micro-batch would write it again, so it is never "
+                "split. Return the values and write them outside the step, as a `BasePredictionWriter` does."
+            )
+        if (weight := self._profile.updated_weight) is not None:
+            return f"The step changes the weights of {weight} with each call, so it is never split."
+        return None if self._options.micro_batch_size is not None else self._ranks.why_cannot_split()
+
+    def caveat(self) -> Caveat | None:
+        """Why splitting this batch would or might change the result."""
+        if norms := self.batch_norms_in_use():
+            return split_changes_result(describe_batch_norm(norms[0], self._model_index))
+        if self._coupling is not None:
+            return split_changes_result(self._coupling)
+        if self.difference is not None and self._findings.inexact_reason is None:
+            return split_changes_result(self.difference)
+        return self._findings.caveat() or (None if self.doubt is None else split_unchecked(self.doubt))
+
+    def caveat_of(self, plan: Plan) -> Caveat | None:
+        """That of its split. `micro_batch_size` accepts it for that size, and for no finer split."""
+        if len(plan.sizes) == 1 or (caveat := self.caveat()) is None:
+            return None
+        options, cut = self._options, (sum(plan.sizes), len(plan.sizes))
+        return replace(caveat, is_chosen=options.strict == "auto" and is_asked_for(options, cut))
+
+    def batch_norms_in_use(self) -> list[nn.Module]:
+        """The BatchNorm layers in training mode that the step runs. If in doubt, a layer counts as run."""
+        norms, seen = self._model_index.training_batch_norms(), self._findings.batch_norms
+        if self._ranks.in_lockstep:
+            return norms  # Or the ranks might disagree about which layers run.
+        return [norm for norm in norms if norm in seen or not counts_its_calls(norm)]
+
+    def raise_unless_allowed(self, plan: Plan) -> None:
+        """The planner offers a refused or forbidden split only when it has nothing else."""
+        limits, strict = self.limits(), self._options.strict
+        if len(plan.sizes) in limits.refused:
+            self.rejected_cuts.raise_own_error(whole_was_tried=False)
+            raise CannotRecover(str(self.rejected_cuts.explain()))
+        caveat = self.caveat_of(plan) if limits.is_forbidden else None
+        if caveat is None or not caveat.is_forbidden_by(strict):
+            return
+        if strict != "auto":
+            raise SplitIsForbidden(f"The batch must be split, and strict={strict!r} forbids that. {caveat}")
+        raise SplitIsForbidden(
+            f"Only a split could make the batch fit. {caveat} To accept that, set strict=False, or choose "
+            "the split yourself with `micro_batch_size`."
+        )
 
 
 def can_shuffle(context: RunContext, batch: Batch) -> bool:
@@ -56,7 +159,10 @@ def shuffles(batch: Batch, context: RunContext, span: Span) -> Iterator[Any]:
 
 
 class RejectedCuts:
-    """Tells whether an error in a micro-batch of one batch comes from the cut, or would have come anyway."""
+    """Tells whether an error in a micro-batch of one batch comes from the cut, or would have come anyway.
+
+    The error is raised unchanged if the whole batch has it too, or if it does not happen again.
+    """
 
     def __init__(self, context: RunContext, findings: Findings, batch: Batch) -> None:
         self._context, self._findings, self._batch = context, findings, batch

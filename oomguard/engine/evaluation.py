@@ -3,95 +3,82 @@
 from __future__ import annotations
 
 import math
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import cached_property
 
 from oomguard.batches import bytes_of, tensors
 from oomguard.diagnostics.diagnosis import Failure
 from oomguard.diagnostics.recognise import figures, is_oom
-from oomguard.engine.batch_run import BatchRun
-from oomguard.engine.context import Again, Outcome
+from oomguard.engine.context import Outcome
 from oomguard.engine.micro_batches import MicroBatches
+from oomguard.engine.runner import Runner
+from oomguard.errors import Restart
 from oomguard.split.calls import LOGGED, OUTPUT, StepCall
 
 # Batches for which outputs are collected on the host, once that has made one fit.
 _OFFLOADED_BATCHES = 32
 
 
-class Evaluation:
+class Evaluation(Runner):
     """The `Runner` of an evaluation batch. It joins the micro-batches' outputs as the whole batch's."""
 
     # Of the last attempt: the bytes of output that it held on a device, and whether it came to join them.
     _output_bytes = 0
     _is_joining = False
 
-    def __init__(self, run: BatchRun) -> None:
-        self.run = run
-        self._offloads = run.profile.batches_to_offload > 0
-
     def run_whole(self) -> Outcome:
         self._output_bytes, self._is_joining = 0, False
         return Outcome(self.run.call_on_whole(), [self.run.batch.rows or 1])
 
-    def run_split(self) -> Outcome | Again:
+    def run_split(self) -> Outcome:
         self._output_bytes, self._is_joining = 0, False
         run, parts, spans = self.run, self._parts, self.run.spans()
         parts.begin_pass()
         for span in spans:
             call = parts.forward(span, parts.needs_trace)
-            if span is spans[0] and (again := parts.require_check(call)):
-                return again
+            if span is spans[0]:
+                parts.require_check(call)
             parts.finish(call, span is spans[-1])
             self._hold_output(call)
         self._is_joining = True
-        # The joined outputs go to the card if they fit there.
-        with (
-            run.context.offloader.paging("the joining of outputs", at_once=True)
-            if self._offloads
-            else nullcontext()
-        ):
-            joined = parts.join()
-        if isinstance(joined, Again):
+        paging = self._context.offloader.paging  # It leaves the joined outputs on the GPU if they fit there.
+        try:
+            with paging("the joining of outputs", at_once=True) if self._offloads else nullcontext():
+                joined = parts.join()
+        except Restart:
             self._is_joining = False
-            return joined
+            raise
         return Outcome(joined[OUTPUT], run.sizes(), joined[LOGGED])
-
-    def checking(self) -> AbstractContextManager[object]:
-        return nullcontext()
 
     def release(self) -> None:
         self._parts.release()
 
     def holds_the_memory(self, failure: Failure) -> bool:
-        if not is_oom(failure.error) or self.run.context.ranks.in_lockstep:
+        if not is_oom(failure.error) or self._context.ranks.in_lockstep:
             return False
         return self._is_joining or self._output_bytes >= (figures(failure.error).asked or math.inf)
 
-    def make_room(self) -> bool:
-        if self._offloads or not self.run.context.ranks.any(self._output_bytes > 0):
+    def offload(self) -> bool:
+        if self._offloads or not self._context.ranks.any(self._output_bytes > 0):
             return False
         self._offloads = True
         return True
 
     def finish(self, skipped: bool) -> None:
-        profile = self.run.profile
         if self._offloads and not skipped:
-            profile.batches_to_offload = (profile.batches_to_offload or _OFFLOADED_BATCHES) - 1
-        self.run.context.ranks.finish(skipped)
-
-    def abort(self) -> None:
-        pass
+            self._keep_offloading(_OFFLOADED_BATCHES)
+        self._context.ranks.finish(skipped)
 
     # Micro-batches.
 
     @cached_property
     def _parts(self) -> MicroBatches:
-        return MicroBatches(self.run)
+        return MicroBatches(self._context, self.run)
 
     def _hold_output(self, call: StepCall) -> None:
         if self.run.device.type == "cuda":
             held = [one for one in tensors(call.values[OUTPUT]) if one.is_cuda]
             if self._offloads:
-                self.run.context.offloader.move(held, skip_scan=True)
+                self._context.offloader.move(held, skip_scan=True)
             else:
                 self._output_bytes += bytes_of(held)

@@ -7,18 +7,22 @@ a counter would raise again for ever, and such a list would show nothing.
 from __future__ import annotations
 
 import dis
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import torch
 
 from oomguard.caveats import Caveat
-from oomguard.diagnostics.recognise import figures
+from oomguard.diagnostics.recognise import classify, figures
 from oomguard.objects import PLAIN_TYPES, is_metric, is_users
-from oomguard.snapshot.snapshot import Change
+from oomguard.snapshot.snapshot import Change, Snapshot
 
 _BEYOND_ANY_DEVICE = 2**38  # Bytes.
+# How many counters are tried as the cause of an injected OOM, and for how many calls in a row one may raise.
+_MAX_COUNTERS = _MAX_INJECTED = 8
 
 
 @dataclass
@@ -42,10 +46,11 @@ class InjectionState:
     Attributes:
         calls: The rows of each call so far.
         counters: The names of the counters that are left, so that they get past their OOM.
+        has_raised: The step has provoked the last OOM on purpose.
         was_mistaken: A list that it has left has turned out to hold results.
     """
 
-    was_mistaken = False
+    has_raised = was_mistaken = False
 
     def __init__(self, profile: InjectionProfile) -> None:
         self._profile = profile
@@ -67,6 +72,46 @@ class InjectionState:
         self.was_mistaken |= bool(self._sizes - sizes)
         self._sizes = sizes
         return sizes | self.counters
+
+    def note_oom(self, error: BaseException) -> None:
+        self.has_raised = _is_injected(error)
+        self._profile.raises |= self.has_raised
+
+    def find_counter(
+        self, snapshot: Snapshot, attempt: Callable[[Callable[[], Any]], Any], call: Callable[[int], None]
+    ) -> None:
+        """From now on, leave alone the counter that decides when the step raises its OOM, if there is one.
+
+        `attempt` rolls back and runs a function, and `call` runs the step on so many rows.
+        """
+        if self.counters or not (counters := counters_in(snapshot)):
+            return
+        rows, calls, (noted, _) = self.calls[-1], len(self.calls), snapshot.plain_changes()
+
+        def raises() -> bool | None:
+            """None for any other error, which shows nothing."""
+            try:
+                call(rows)
+            except Exception as error:
+                return None if classify(error) is None else _is_injected(error)
+            return False
+
+        def gets_past(name: str, counter: Change) -> bool:
+            self.counters = {name}
+            counter.write(counter.new)
+            results = (attempt(raises) for _ in range(_MAX_INJECTED))
+            return next((result for result in results if not result), None) is False
+
+        found = None
+        with suppress(torch.OutOfMemoryError):  # The rollback may find no room.
+            if attempt(raises):
+                found = next((name for name, one in counters.items() if gets_past(name, one)), None)
+            self.counters = set()
+            attempt(lambda: None)
+        self.counters = {found} if found else set()
+        del self.calls[calls:]  # These calls were none of the user's business.
+        for change in [*noted, *([counters[found]] if found else [])]:
+            change.write(change.new)
 
     def caveats(self) -> list[Caveat]:
         return [
@@ -90,14 +135,19 @@ class InjectionState:
         return None not in sizes and len(others) == len(dict(others))
 
 
-def is_counter(change: Change) -> bool:
+def counters_in(snapshot: Snapshot) -> dict[str, Change]:
+    _, changes = snapshot.plain_changes()
+    return {change.place.name: change for change in islice(filter(_is_counter, changes), _MAX_COUNTERS)}
+
+
+def _is_counter(change: Change) -> bool:
     """Whether a step could tell its nth call by it."""
     values = change.new.values() if change.kind == "entries" else change.new
     values = values if isinstance(values, list) or change.kind == "entries" else [values]
     return change.kind != "written" and all(type(one) in PLAIN_TYPES - {float} for one in values)
 
 
-def is_injected(error: BaseException) -> bool:
+def _is_injected(error: BaseException) -> bool:
     """Whether this OOM came from a `raise` in the user's code, or an allocation that is meant to fail."""
     if (figures(error).asked or 0) >= _BEYOND_ANY_DEVICE:
         return True

@@ -18,7 +18,7 @@ from oomguard.batches.tree import Path, tree_of
 from oomguard.caveats import Caveat
 from oomguard.engine.batch_run import BatchRun
 from oomguard.engine.checker import Checker
-from oomguard.engine.context import Again, loss_of
+from oomguard.engine.context import RunContext, loss_of
 from oomguard.errors import CannotRecover, Restart
 from oomguard.objects import is_metric
 from oomguard.operators import Observer, watching
@@ -52,11 +52,14 @@ class MicroBatches:
     """
 
     def __init__(
-        self, run: BatchRun, backward: Callable[[StepCall, WeightedTerms], None] | None = None
+        self,
+        context: RunContext,
+        run: BatchRun,
+        backward: Callable[[StepCall, WeightedTerms], None] | None = None,
     ) -> None:
-        self._run, self._backward = run, backward
+        self._context, self._run, self._rollback, self._backward = context, run, run.rollback, backward
         # A cycle would keep the batch and its outputs alive until a garbage collection.
-        self.checker = Checker(run, weakref.proxy(self), weakly(self.is_optional))
+        self.checker = Checker(context, run, weakref.proxy(self), weakly(self.is_optional))
         self.calls: list[StepCall] = []
         self._code: frozenset[CodeType] = frozenset()
         self._has_branches = True
@@ -72,7 +75,7 @@ class MicroBatches:
     @property
     def trust(self) -> Trust:
         """How far the `Joiner` may go beyond the rules."""
-        caveat = self._run.split_caveat()
+        caveat = self._run.splitting.caveat()
         return "rules" if caveat is None else "guess" if caveat.level == "inexact" else "certain"
 
     @property
@@ -88,15 +91,15 @@ class MicroBatches:
 
     def begin_pass(self) -> None:
         self.calls, self._in_turn = [], set()
-        self._run.injection.was_mistaken = False
+        self._rollback.injection.was_mistaken = False
 
     def forward(self, span: Span, traces: bool) -> StepCall:
         """Call the step from the state before the batch. Its random numbers go on from the last call's."""
         run, is_first = self._run, not self.calls
         if self.calls and self.calls[-1].changes:
-            run.restore_state(self._in_turn)
-        if self.calls and self.rules.shares_python_rng and not run.slot.was_shared:
-            run.snapshot.random.restore_python()
+            self._rollback.restore_state(self._in_turn)
+        if self.calls and self.rules.shares_python_rng:
+            self._rollback.restore_python_rng()
         guards = self.checker.observers_for_first_call() if is_first else None
         return self._call(span, partial(run.call_on_rows, *span), traces or guards is not None, guards)
 
@@ -105,12 +108,12 @@ class MicroBatches:
         self._finish(call, looks=is_last or self.rules.has_state or self.trust != "rules")
         self.calls.append(call)
         if self.trust == "guess":  # What cannot be joined goes from call to call, as in accumulation by hand.
-            norms = {id(norm._buffers) for norm in self._run.batch_norms_in_use()}
+            norms = {id(norm._buffers) for norm in self._run.splitting.batch_norms_in_use()}
             wrong = {path[1] for path in self.rules.wrong if path[0] == STATE}
             self._in_turn |= {name for name, change in call.changes.items() if change.place.pattern in wrong}
             self._in_turn |= {name for name, change in call.changes.items() if id(change.owner) in norms}
 
-    def require_check(self, first: StepCall) -> Again | None:
+    def require_check(self, first: StepCall) -> None:
         """Call once the first micro-batch has run forward, so that a batch that cannot fit costs no check."""
         first.read()
         graph, findings = first.graph, self._run.profile.findings
@@ -118,14 +121,13 @@ class MicroBatches:
             findings.below_loss = graph.below()  # A chunked head has another graph for the same loss.
         switched_off = frozenset(at for at, factor in enumerate(first.factors) if factor == ("multiplier", 0))
         loss: Hashable = None if graph is None else (graph.top, findings.below_loss, switched_off)
-        if again := self.checker.require((self._code, loss), first.branches):
-            return again
-        return Again("its values need a trace") if self.needs_trace and not first.is_traced else None
+        self.checker.require((self._code, loss), first.branches)
+        if self.needs_trace and not first.is_traced:
+            raise Restart("its values need a trace")
 
-    def join(self, loss: float | None = None, others: Sequence[StepCall] = ()) -> Again | dict[str, Any]:
+    def join(self, loss: float | None = None, others: Sequence[StepCall] = ()) -> dict[str, Any]:
         """Leave the state as the whole batch would have, and return the output and the logged values."""
-        if again := self._require_branches():
-            return again
+        self._require_branches()
         run, joiner = self._run, self._joiner(loss)
         joiner.others = others
         joined = joiner.join()
@@ -133,8 +135,7 @@ class MicroBatches:
         failures = joiner.failures | (
             {(STATE, min(self.calls[-1].changes)): "is new"} if has_missed_state else {}
         )
-        if again := self.resolve(failures, lambda: self._would_join(loss)):
-            return again
+        self.resolve(failures, lambda: self._would_join(loss))
         for path, reason in joiner.failures.items():
             if path[0] == OUTPUT and not self.is_optional(path):
                 raise CannotSplit(
@@ -150,22 +151,19 @@ class MicroBatches:
         joined[LOGGED] = {key: None if key in failed_logs else value for key, value in joined[LOGGED].items()}
         return joined
 
-    def resolve(
-        self, failures: Mapping[Path, str], is_settled: Callable[[], bool] = lambda: True
-    ) -> Again | None:
+    def resolve(self, failures: Mapping[Path, str], is_settled: Callable[[], bool] = lambda: True) -> None:
         """Check again for values that the rules do not give, and then give up on splitting this batch."""
         if self.trust == "guess":
-            return None
+            return
         unknown = [path for path in failures if path not in self.rules.wrong or not self.is_optional(path)]
         required = [path for path in unknown if not self.is_optional(path)]
-        if again := self.checker.require_again(bool(required), bool(unknown), is_settled):
-            return again
-        if not self._run.context.ranks.any(bool(required)):
-            return None
-        self._run.difference = (
+        self.checker.require_again(bool(required), bool(unknown), is_settled)
+        if not self._context.ranks.any(bool(required)):
+            return
+        self._run.splitting.difference = (
             f"{name_of(required[0])} {failures[required[0]]}." if required else "it does so on another rank."
         )
-        return Again("its values cannot be joined")
+        raise Restart("its values cannot be joined")
 
     def is_optional(self, path: Path) -> bool:
         """Whether a run can do without this value, so that it is left out if it cannot be made right."""
@@ -179,7 +177,7 @@ class MicroBatches:
 
     def call(self, span: Span, weigh: Weigh | None, data: Any = None, kept: Collection[str] = ()) -> StepCall:
         run = self._run
-        run.restore_state(kept)
+        self._rollback.restore_state(kept)
         call_step = partial(
             run.call_on_copy, run.batch.cut(*span) if data is None else data, span[1] - span[0]
         )
@@ -191,7 +189,7 @@ class MicroBatches:
         return call
 
     def take_gradients(self) -> list[list[float]]:
-        gradients = self._run.gradients
+        gradients = self._rollback.gradients
         found = (
             sampled_values(parameter.grad for parameter in gradients.parameters)
             if gradients.are_aside
@@ -203,7 +201,7 @@ class MicroBatches:
     def layout(self, spans: Sequence[Span]) -> OutputLayout:
         run = self._run
         return OutputLayout(
-            dimensions_in(run.context.options.batch_dim), run.batch.joiner(spans), run.step.align
+            dimensions_in(self._context.options.batch_dim), run.batch.joiner(spans), run.step.align
         )
 
     def _call(
@@ -231,7 +229,7 @@ class MicroBatches:
                     raise CannotRecover(_IGNORES_ITS_ARGUMENT) from None
 
         output = call_step(observed)
-        call = StepCall(span, partial(run.batch.cut, *span), trace, run.context.options.weighting)
+        call = StepCall(span, partial(run.batch.cut, *span), trace, self._context.options.weighting)
         call.branches = frozenset(branches.taken)
         if is_first:
             self._code, self._has_branches = frozenset(branches.functions), bool(branches.taken)
@@ -246,38 +244,36 @@ class MicroBatches:
         return call
 
     def _finish(self, call: StepCall, looks: bool) -> None:
-        run = self._run
-        if looks and not run.shares_state:
-            changes = run.snapshot.changes().items()
+        if looks and not self._rollback.shares_state:
+            changes = self._rollback.snapshot.changes().items()
             self._caches.update(one.place.pattern for _, one in changes if _is_librarys_cache(one))
             # A metric counts its updates, and the last call leaves that count as the whole batch would.
             call.keep_changes({name: one for name, one in changes if not _is_update_count(one)}, _copy)
         call.release()
-        if run.injection.was_mistaken:
-            run.injection.was_mistaken = False
+        if self._rollback.injection.was_mistaken:
+            self._rollback.injection.was_mistaken = False
             raise Restart("a list that seemed to note the batch sizes holds results")
 
-    def _require_branches(self) -> Again | None:
+    def _require_branches(self) -> None:
         """Check again, on the rows in question, if the step has gone a way that no comparison has."""
         if self.trust != "rules":
-            return None
+            return
         rules, calls = self.rules, self.calls
         new, mixed = rules.unseen_branches(calls)
         rarest = min(new | mixed, key=lambda one: sum(one in call.branches for call in calls), default=None)
         aim = next((call.span for call in calls if rarest in call.branches), None)
         is_settled = lambda: not any(rules.unseen_branches(calls))  # noqa: E731
-        if again := self.checker.require_again(aim is not None, False, is_settled, aim):
-            return again
+        self.checker.require_again(aim is not None, False, is_settled, aim)
         # What is left depends on something that a check changes, such as random numbers or precision.
         rules.branches |= new
-        is_explained = rules.draws_uniformly or bool(self._run.injection.caveats())
-        if not self._run.context.ranks.any(bool(mixed) and not is_explained):
-            return None
+        is_explained = rules.draws_uniformly or bool(self._rollback.injection.caveats())
+        if not self._context.ranks.any(bool(mixed) and not is_explained):
+            return
         where = place_of(next(iter(mixed))) if mixed else "another rank"
-        self._run.doubt = (
+        self._run.splitting.doubt = (
             f"its micro-batches took different branches ({where}), and the compared rows did not"
         )
-        return Again("its micro-batches have taken different branches")
+        raise Restart("its micro-batches have taken different branches")
 
     def _joiner(self, loss: float | None) -> Joiner:
         return Joiner(

@@ -1,4 +1,8 @@
-"""The one retry loop, for training, evaluation and every framework."""
+"""The one retry loop, for training, evaluation and every framework.
+
+`run_batch` makes the first attempt. If that does not finish the batch, a `RetryLoop` rolls back, has the
+planner choose stronger remedies, and tries again.
+"""
 
 from __future__ import annotations
 
@@ -6,222 +10,122 @@ import gc
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, suppress
 from functools import partial
-from itertools import islice
-from typing import Protocol, TypeVar
-
-import torch
+from typing import NamedTuple, TypeVar
 
 from oomguard.caveats import SKIPPED_TRAINING
-from oomguard.compiling import room_to_compile
-from oomguard.diagnostics.device import defragment, in_use, release, still_works
+from oomguard.diagnostics.device import release, still_works
 from oomguard.diagnostics.diagnosis import Failure
 from oomguard.diagnostics.leaks import held_by_last_traceback
 from oomguard.diagnostics.neighbours import wait_for_neighbours
 from oomguard.diagnostics.recognise import Kind, classify, confirm, figures
-from oomguard.engine.batch_run import BatchRun, SplitIsForbidden
-from oomguard.engine.context import Again, Outcome
-from oomguard.engine.injection import is_counter, is_injected
+from oomguard.engine import threads
+from oomguard.engine.batch_run import BatchRun
+from oomguard.engine.context import Outcome, RunContext
+from oomguard.engine.cuts import SplitIsForbidden
+from oomguard.engine.idle_memory import IdleMemory
+from oomguard.engine.injection import counters_in
+from oomguard.engine.runner import NeedsCheck, Runner
 from oomguard.errors import CannotRecover, Restart
 from oomguard.log import logger
 from oomguard.remedies import Plan, RemedyFailed, remedy_class
 from oomguard.snapshot.side_effects import WeightsChanged
-from oomguard.snapshot.snapshot import Change, signals_held_back
+from oomguard.snapshot.snapshot import signals_held_back
+from oomguard.split.comparison import Attempter
 from oomguard.split.findings import SINGLE_SAMPLE
 from oomguard.split.observers import activations_dropped
 from oomguard.tensors import counting_writes
 
-# The interface that `Training` and `Evaluation` share, and how a plan is run and committed through it.
-
-
-class Runner(Protocol):
-    """Runs the passes of one batch. It calls the user's step through `run`, and never retries."""
-
-    run: BatchRun
-
-    def run_whole(self) -> Outcome: ...
-
-    def run_split(self) -> Outcome | Again: ...
-
-    def checking(self) -> AbstractContextManager[object]:
-        """Surrounds each attempt of a check."""
-
-    def release(self) -> None:
-        """Let go of whatever an unfinished attempt holds beyond its gradients. Allocates nothing."""
-
-    def holds_the_memory(self, failure: Failure) -> bool:
-        """Whether tensors that the runner holds took the memory, so that `make_room` is the cure."""
-
-    def make_room(self) -> bool:
-        """Offload what the runner holds on the device. False if there is nothing to offload."""
-
-    def finish(self, skipped: bool) -> None:
-        """The batch has succeeded, or has been rolled back for good. Catch up with the other ranks."""
-
-    def abort(self) -> None:
-        """Leave the gradients as they were before the batch, for a loop that catches the error."""
-
-
-def run_plan(runner: Runner) -> Outcome | Again:
-    """Run the batch once, with the remedies of its current plan."""
-    plan = runner.run.plan
-    passes = runner.run_whole if len(plan.sizes) == 1 else room_to_compile(plan.sizes)(runner.run_split)
-    if not plan.levels:
-        return passes()
-    with runner.run.remedies_on(plan.levels):
-        return passes()
-
-
-def commit(runner: Runner, recovered_from: Failure | None = None) -> None:
-    """Keep the attempt that has just succeeded, unless `strict` forbids one of its caveats."""
-    run, context = runner.run, runner.run.context
-    strict, caveats = context.options.strict, run.caveats()
-    for caveat in caveats:
-        if caveat.is_forbidden_by(strict):
-            way_out = " To accept that, set strict=False." if strict == "auto" else ""
-            raise CannotRecover(f"strict={strict!r} does not let the run go on. {caveat}{way_out}")
-    context.journal.announce(*caveats)
-    runner.finish(skipped=False)
-    if len(run.plan.sizes) > 1 and run.profile.findings.latest is not None:
-        run.profile.findings.latest.was_trained_in = True
-    with context.lock:
-        request, pager = run.request(), run.precautions.pager
-        run.plan = context.planner.succeeded(request, run.plan)
-        run.precautions.succeeded(run.plan, request.size)
-        if pager is not None and pager.has_met_oom and not run.plan.is_paged:
-            context.planner.fitted_only_with_pager(request, run.plan)
-    if recovered_from is not None:
-        context.journal.recovered(recovered_from, run.plan, caveats)
-    context.journal.add(*caveats)
-
-
-# Tell what an attempt's error means: an OOM, a reason to start again, or an error for the user.
+T = TypeVar("T")
 
 # Errors that may or may not be OOMs are retried this often for one batch.
 MAX_AMBIGUOUS = 3
-
-
-def triage(run: BatchRun, error: Exception) -> Again | Failure | None:
-    """None for an error that no other attempt can avoid."""
-    if not is_from_the_step(run, error):
-        return _triage_own(run, error)
-    if classify(error) is not None:
-        confirm(error, run.device)  # That may make it sure.
-    kind = classify(error)
-    if kind is Kind.OOM or (kind is Kind.AMBIGUOUS and _is_worth_retrying(run)):
-        return _record(run, error)
-    if len(run.plan.sizes) == 1:
-        return None
-    # The guard may have provoked the error, by cutting the batch.
-    if run.plan.sizes[-1] == 1 and SINGLE_SAMPLE in str(error):
-        raise CannotRecover(
-            "Only single samples fit, and BatchNorm cannot train on one. Put it in eval mode, or use "
-            "GroupNorm."
-        ) from None
-    is_steps_own = kind is None and run.step_is_running
-    if is_steps_own and run.rejected_cuts.suspects(error):
-        run.keep(error)
-        examine = partial(run.rejected_cuts.examine, error, run.spans(), run.call_on_copy, run.device)
-        return Again("a micro-batch has raised an error, which may be due to the cut", examine)
-    run.context.journal.failed_while_split(run.plan.sizes)
-    return None
-
-
-def is_from_the_step(run: BatchRun, error: Exception) -> bool:
-    """False for the guard's own errors, for those of its placing the batch, and for another rank's stop."""
-    if isinstance(error, Restart | CannotRecover):
-        return False
-    if classify(error) is not None:
-        return True
-    is_misplaced = run.placement is not None and run.placement.can_avoid(error)
-    return not is_misplaced and run.context.ranks.reason_to_stop(error) is None
-
-
-def _triage_own(run: BatchRun, error: Exception) -> Again | None:
-    if isinstance(error, Restart):
-        return Again(str(error))
-    can_undo = run.precautions.can_undo_writes and not run.context.ranks.in_lockstep
-    if isinstance(error, WeightsChanged) and can_undo:
-        run.call_only_once(error.parameter)
-        return Again("the step changes weights, and so must be called once")
-    if isinstance(error, RemedyFailed):
-        # Ranks in lockstep would all have to drop the remedy, and the others may not have seen the fault.
-        if (
-            (error.torn and not can_undo)
-            or error.name not in run.plan.levels
-            or run.context.ranks.in_lockstep
-        ):
-            return None
-        if error.torn:
-            run.call_only_once("a block")
-        run.context.planner.drop(error.name, error.reason)
-        title = remedy_class(error.name).title
-        run.context.journal.warn_once(f"{error.reason}. The run goes on without {title}.")
-        return Again(error.reason)
-    if run.placement is not None and run.placement.can_avoid(error):
-        run.placement.avoid(error)
-        return Again("the step needs some of its batch on the host")
-    return None
-
-
-def _is_worth_retrying(run: BatchRun) -> bool:
-    earlier = sum(classify(failure.error) is Kind.AMBIGUOUS for failure in run.failures)
-    return earlier < MAX_AMBIGUOUS and still_works(run.device)
-
-
-def _record(run: BatchRun, error: Exception) -> Failure:
-    run.was_injected = is_injected(error)
-    run.profile.injection.raises |= run.was_injected
-    shape = "unknown shape" if run.size is None else run.batch.describe()
-    failure = Failure.of(error, run.step_number, run.phase, run.context.training, shape)
-    run.failures.append(failure)
-    run.context.journal.oom(failure)
-    return failure
-
-
-def refuse_to_repeat_cuda_graphs(device: torch.device) -> None:
-    """Raises if a graph may have run. `torch.compile` imports this module when it first makes one."""
-    if device.type == "cuda" and "torch._inductor.cudagraph_trees" in sys.modules:
-        raise CannotRecover(
-            "The step uses CUDA graphs, which cannot safely be run again or in micro-batches: each run "
-            "overwrites the outputs of the last. Compile in the default mode or with "
-            '"max-autotune-no-cudagraphs", or use a smaller batch.'
-        )
-
-
-T = TypeVar("T")
-
 # How often one batch may start again without an OOM. Each cut that is tried takes a few at most.
 MAX_RESTARTS = 1000
-# How often one batch may go back to the top of the ladder because room was made.
-_MAX_FRESH_STARTS = 16
 # With `on_failure="skip"`, this many batches in a row may be dropped.
 MAX_SKIPS_IN_A_ROW = 10
-# How many counters are tried as the cause of an injected OOM, and for how many calls in a row one may raise.
-_MAX_COUNTERS = _MAX_INJECTED = 8
+_MAX_WAITS_FOR_THREADS = 4
 
 
 class NothingFits(CannotRecover):
     """Every remedy has been tried, so a diagnosis of the memory is what the user needs."""
 
 
+class _Again(NamedTuple):
+    """What is kept of an error after which the batch starts again with no new remedy."""
+
+    reason: str
+    check: Callable[[Attempter], None] | None = None  # It must run first.
+
+
+def run_batch(context: RunContext, runner: Runner) -> Outcome | None:
+    """Returns None if the batch was skipped, and raises `CannotRecover` if the run must stop."""
+    run = runner.run
+    try:
+        run.choose_plan()
+        run.prepare_attempt(is_first=True)
+        with context.ranks.attempt(run.is_plain, len(run.plan.sizes) == 1):
+            run.rollback.save(run.step, run.batch, run.devices)  # Not sooner, since FSDP2 swaps parameters.
+            with counting_writes(run.device):
+                outcome = runner.run_plan()
+            context.ranks.end_attempt(True)
+    except Exception as error:
+        if (setback := _triage(context, run, error)) is None:
+            raise
+    else:
+        _commit(context, runner)
+        return outcome
+    # Only out here is the error gone, and with it the frames that hold the failed attempt's tensors.
+    return RetryLoop(context, runner).recover_from(setback)
+
+
+def roll_back_for_good(runner: Runner) -> None:
+    """Leave everything as it was before a batch that is skipped, or at which the run stops."""
+    runner.abort()
+    runner.run.rollback.abandon()
+
+
+def _commit(context: RunContext, runner: Runner, recovered_from: Failure | None = None) -> None:
+    """Keep the attempt that has just succeeded, unless `strict` forbids one of its caveats."""
+    run, strict = runner.run, context.options.strict
+    if caveats := run.caveats():
+        for caveat in caveats:
+            if caveat.is_forbidden_by(strict):
+                way_out = " To accept that, set strict=False." if strict == "auto" else ""
+                raise CannotRecover(f"strict={strict!r} does not let the run go on. {caveat}{way_out}")
+        context.journal.announce(*caveats)
+    runner.finish(skipped=False)
+    if len(run.plan.sizes) > 1 and (case := run.profile.findings.latest) is not None:
+        case.was_trained_in = True
+    with context.lock:
+        request = run.request()
+        run.plan = run.profile.last_plan = context.planner.succeeded(request, run.plan)
+        if run.rollback.copies_overwritten:
+            run.rollback.note_overwritten(request.size.elements, request.size.width)
+        if run.pager is not None and run.pager.has_met_oom and not run.plan.is_paged:
+            context.planner.fitted_only_with_pager(request, run.plan)
+    if recovered_from is not None:
+        context.journal.recovered(recovered_from, run.plan, caveats)
+    if caveats:
+        context.journal.add(*caveats)
+
+
 class RetryLoop:
     """Rolls a batch back and attempts it again, until it succeeds or nothing is left to try."""
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner, self._run, self._context = runner, runner.run, runner.run.context
+    def __init__(self, context: RunContext, runner: Runner) -> None:
+        self._context, self._runner, self._run = context, runner, runner.run
+        self._rollback, self._idle_memory = runner.run.rollback, IdleMemory(context, runner)
         self._first_failure: Failure | None = None  # The first that was not a probe's. It is logged.
-        self._restarts = self._fresh_starts = 0
-        self._has_collected = False
+        self._restarts, self._has_taken_turn = 0, False
 
-    def recover_from(self, setback: Again | Failure) -> Outcome | None:
+    def recover_from(self, setback: _Again | Failure) -> Outcome | None:
         """Returns None if the batch was skipped."""
         last_resorts = self._last_resorts()
         try:
             while True:
                 self._release()
-                if isinstance(setback, Again):
+                if isinstance(setback, _Again):
                     self._prepare_restart(setback)
                 elif not self._choose_remedy(setback) and not next(last_resorts, False):
                     self._give_up(setback)
@@ -235,38 +139,38 @@ class RetryLoop:
                     self._skip_or_raise(forbidden, self._run.failures[-1])
                     return None
                 if isinstance(result, Outcome):
-                    self._run.rejected_cuts.confirm()
-                    commit(self._runner, self._first_failure)
+                    self._run.splitting.rejected_cuts.confirm()
+                    _commit(self._context, self._runner, self._first_failure)
                     return result
                 setback = result
         finally:
-            self._forget_failures()  # Unless the batch has succeeded, they say nothing about later ones.
+            # Unless the batch has succeeded, its failures say nothing about later ones.
+            self._idle_memory.forget_failures()
 
-    def _retry(self, last_resorts: Iterator[bool]) -> Outcome | Again | Failure:
+    def _retry(self, last_resorts: Iterator[bool]) -> Outcome | _Again | Failure:
         try:
             self._run.choose_plan()
-            return self._attempt(partial(run_plan, self._runner))
+            return self._attempt(self._runner.run_plan)
         except SplitIsForbidden:
             if not self._run.failed_plans or not next(last_resorts, False):
                 raise
-            self._forget_failures()
-            return Again("a last resort comes before a split that `strict` forbids")
+            self._idle_memory.forget_failures()
+            return _Again("a last resort comes before a split that `strict` forbids")
         except Exception as error:
-            if (setback := triage(self._run, error)) is None:
+            if (setback := _triage(self._context, self._run, error)) is None:
                 raise
             return setback
 
     def _attempt(self, action: Callable[[], T]) -> T:
         """Roll back, and call `action`. The rollback is inside the attempt, since it too can fail."""
-        run, ranks = self._run, self._context.ranks
+        run, ranks, rollback = self._run, self._context.ranks, self._rollback
         run.prepare_attempt(is_first=False)
-        with ranks.attempt(run.is_native, len(run.plan.sizes) == 1):
-            if run.has_begun:
-                run.refuse_to_repeat()
-                run.restore()
+        with ranks.attempt(run.is_plain, len(run.plan.sizes) == 1):
+            if rollback.is_saved:
+                rollback.prepare_retry()
             else:
-                run.begin()
-            with counting_writes(run.device), run.flags.watching():
+                rollback.save(run.step, run.batch, run.devices)
+            with counting_writes(run.device), rollback.watching_flags():
                 result = action()
             ranks.end_attempt(isinstance(result, Outcome))
         return result
@@ -274,16 +178,23 @@ class RetryLoop:
     def _release(self) -> None:
         """Free what the last attempt holds. Allocates nothing."""
         run = self._run
-        if run.has_begun:
-            run.release()
+        if self._rollback.is_saved:
+            run.end_paging()
+            self._rollback.release()
             self._runner.release()
         self._context.ranks.before_retry()
-        if run.failures and run.profile.uses_cuda_graphs:
-            refuse_to_repeat_cuda_graphs(run.device)
+        # `torch.compile` imports this module when it first makes a graph.
+        has_graphs = run.device.type == "cuda" and "torch._inductor.cudagraph_trees" in sys.modules
+        if run.failures and run.profile.uses_cuda_graphs and has_graphs:
+            raise CannotRecover(
+                "The step uses CUDA graphs, which cannot safely be run again or in micro-batches: each run "
+                "overwrites the outputs of the last. Compile in the default mode or with "
+                '"max-autotune-no-cudagraphs", or use a smaller batch.'
+            )
 
     # After an attempt that has ended early.
 
-    def _prepare_restart(self, again: Again) -> None:
+    def _prepare_restart(self, again: _Again) -> None:
         self._count_restart(again)
         if again.check is not None:
             again.check(self._attempt_for_check)
@@ -304,16 +215,16 @@ class RetryLoop:
             try:
                 return self._attempt(with_remedies)
             except Exception as error:
-                if is_from_the_step(self._run, error) and classify(error) is None:
+                if _is_from_the_step(self._context, self._run, error) and classify(error) is None:
                     self._run.keep(error)
                     return error
-                if (setback := triage(self._run, error)) is None:
+                if (setback := _triage(self._context, self._run, error)) is None:
                     raise
                 if isinstance(setback, Failure):
                     return error
                 self._count_restart(setback)
 
-    def _count_restart(self, again: Again) -> None:
+    def _count_restart(self, again: _Again) -> None:
         logger.debug(f"oomguard: the batch starts again, because {again.reason}.")
         self._restarts += 1
         if self._restarts > MAX_RESTARTS:
@@ -325,98 +236,59 @@ class RetryLoop:
     # After an OOM.
 
     def _choose_remedy(self, failure: Failure) -> bool:
-        """Free memory and have the planner pick what to change. False if it has nothing left."""
-        run, runner = self._run, self._runner
-        if run.was_injected:
-            self._find_injecting_counter()
-        if runner.holds_the_memory(failure) and runner.make_room():
+        """Free memory, and have the planner choose the next plan. False if it has none left."""
+        run, context, idle_memory = self._run, self._context, self._idle_memory
+        if self._rollback.injection.has_raised and self._rollback.is_saved and not context.ranks.in_lockstep:
+            self._rollback.injection.find_counter(self._rollback.snapshot, self._attempt, self._call_to_see)
+        if idle_memory.free_likely_cause(failure):
             return True
-        asked, is_alone = figures(failure.error).asked, not self._context.ranks.in_lockstep
-        if asked and is_alone and not run.plan.is_probe and self._move_results(at_least=asked):
-            return True
-        if self._context.training and self._afresh_if(
-            self._context.offloader.undo_probe_or_move_state(run.plan.is_probe)
-        ):
-            return True
-        if is_alone and not run.plan.is_probe and self._afresh_if(defragment(failure.error)):
+        if idle_memory.defragment(failure):
             self._first_failure = self._first_failure or failure
             return True
         gc.collect(1)  # Young cycles only, since a full collection costs many steps.
         release(failure.device(run.device))
-        if run.slot.make_solitary():
+        if run.turn.ran_concurrently and not self._has_taken_turn:
+            self._has_taken_turn = True
+            run.turn.wait_to_be_alone(threads.TURN_SECONDS)
             return True  # Other threads had the memory, which says nothing about this batch.
         if not run.plan.is_probe and self._first_failure is None:
             self._first_failure = failure
-            self._context.journal.held_by_traceback(
-                held_by_last_traceback(self._context.model_index.model, run.device), asked
-            )
+            held = held_by_last_traceback(context.model_index.model, run.device)
+            context.journal.held_by_traceback(held, figures(failure.error).asked)
         if run.size is None:
             return False
-        run.look_closer()
+        run.find_layout()
         if failure.phase == "backward" and len(run.plan.sizes) == 1:
-            run.rejected_cuts.note_that_whole_has_run()
+            run.splitting.rejected_cuts.note_that_whole_has_run()
         run.failed_plans.append(run.plan)
-        with self._context.lock:
-            following = self._context.planner.failed(run.request(), run.plan)
-        if following is not None and following.is_paged and not run.plan.is_paged and not run.plan.is_probe:
-            if not self._make_room():  # Either costs far less than paging.
-                self._collect_garbage()
-        elif following is not None and self._changes_result(following):
-            self._make_room()  # What could wait on the host must never be the reason for an inexact result.
-        elif following is not None and self._context.planner.goes_past("offload", following):
-            self._offload_optimizer_state()
+        with context.lock:
+            following = context.planner.failed(run.request(), run.plan)
+        if following is not None:
+            self._free_memory_before(following)
         return following is not None
 
-    def _find_injecting_counter(self) -> None:
-        """The step has raised the OOM itself. Leave the counter alone that decides when it does, if any."""
-        run = self._run
-        if run.injection.counters or self._context.ranks.in_lockstep or not (counters := self._counters()):
-            return
-        rows, calls, noted = (
-            run.injection.calls[-1],
-            len(run.injection.calls),
-            run.snapshot.plain_changes()[0],
-        )
+    def _free_memory_before(self, plan: Plan) -> None:
+        """Tensors that could wait in CPU memory must never be the reason for a slow or an inexact plan."""
+        failed, idle_memory = self._run.plan, self._idle_memory
+        splits_inexactly = len(plan.sizes) > 1 and self._run.splitting.caveat() is not None
+        if plan.is_paged and not failed.is_paged and not failed.is_probe:
+            if not idle_memory.offload_more():
+                idle_memory.collect_garbage()
+        elif splits_inexactly or any(remedy_class(new).caveat for new in plan.levels.keys() - failed.levels):
+            idle_memory.offload_more()
+        elif self._context.planner.goes_past("offload", plan):
+            idle_memory.offload_optimizer_state()
 
-        def raises() -> bool | None:
-            """None for any other error, which shows nothing."""
-            try:
-                with activations_dropped():
-                    run.call_on_copy(run.batch.cut(0, rows) if run.batch.rows else run.batch.whole(), rows)
-            except Exception as error:
-                return None if classify(error) is None else is_injected(error)
-            return False
-
-        def gets_past(name: str, counter: Change) -> bool:
-            run.injection.counters = {name}
-            counter.write(counter.new)
-            results = (self._attempt(raises) for _ in range(_MAX_INJECTED))
-            return next((result for result in results if not result), None) is False
-
-        found = None
-        with suppress(torch.OutOfMemoryError):  # The rollback may find no room.
-            if self._attempt(raises):
-                found = next((name for name, one in counters.items() if gets_past(name, one)), None)
-            run.injection.counters = set()
-            self._attempt(lambda: None)
-        run.injection.counters = {found} if found else set()
-        del run.injection.calls[calls:]  # These calls were none of the user's business.
-        for change in [*noted, *([counters[found]] if found else [])]:
-            change.write(change.new)
-
-    def _counters(self) -> dict[str, Change]:
-        _, changes = self._run.snapshot.plain_changes() if self._run.has_begun else ((), ())
-        return {change.place.name: change for change in islice(filter(is_counter, changes), _MAX_COUNTERS)}
-
-    def _changes_result(self, plan: Plan) -> bool:
-        added = plan.levels.keys() - self._run.plan.levels.keys()
-        splits_inexactly = len(plan.sizes) > 1 and self._run.split_caveat() is not None
-        return splits_inexactly or any(remedy_class(name).caveat for name in added)
+    def _call_to_see(self, rows: int) -> None:
+        """Call the step on so many rows, only to see whether it raises."""
+        batch = self._run.batch
+        with activations_dropped():
+            self._run.call_on_copy(batch.cut(0, rows) if batch.rows else batch.whole(), rows)
 
     def _last_resorts(self) -> Iterator[bool]:
         """Makes one more change each time it is advanced, for when the planner has nothing left."""
         run, ranks, wait = self._run, self._context.ranks, self._context.options.wait
-        while self._make_room():
+        while self._idle_memory.offload_more():
             yield True
         release(run.failures[-1].device(run.device), collect=True)
         yield True
@@ -424,65 +296,23 @@ class RetryLoop:
             yield True
             self._toggle_split_only()
         # The step may have an allocation refused on its nth call, by a counter that is being restored.
-        is_real = figures(run.failures[-1].error).show_a_shortage and not run.was_injected
-        suspects = {} if is_real else self._counters()
+        injection = self._rollback.injection
+        is_real = figures(run.failures[-1].error).show_a_shortage and not injection.has_raised
+        suspects = {} if is_real or not self._rollback.is_saved else counters_in(self._rollback.snapshot)
         counters = [name for name, one in suspects.items() if not isinstance(one.new, bool)]
         while ranks.any(bool(counters)):
-            earlier, run.injection.counters = run.injection.counters, {*run.injection.counters, *counters[:1]}
+            earlier, injection.counters = injection.counters, {*injection.counters, *counters[:1]}
             yield True
-            run.injection.counters, counters = earlier, counters[1:]
-        while run.slot.wait_for_stalled(wait):
-            self._forget_failures()
+            injection.counters, counters = earlier, counters[1:]
+        for _ in range(_MAX_WAITS_FOR_THREADS):
+            if not (run.turn.ran_concurrently and run.turn.wait_to_be_alone(wait)):
+                break
+            self._idle_memory.forget_failures()
             yield True
         deadline = time.monotonic() + ranks.allowed_wait(wait)
         while ranks.any(self._wait_for_neighbours(deadline - time.monotonic())):
-            self._forget_failures()
+            self._idle_memory.forget_failures()
             yield True
-
-    def _make_room(self) -> bool:
-        """Offload what the runner holds, collected results, or optimizer state. False if none is left."""
-        if has_made_room := self._runner.make_room():
-            self._forget_failures()
-        return (
-            has_made_room or self._move_results() or self._offload_optimizer_state() or self._move_snapshot()
-        )
-
-    def _move_snapshot(self) -> bool:
-        """The guard's own copies must never be what ends a run."""
-        run, reach = self._run, self._run.profile.reach
-        has_moved = not reach.copies_on_host and (not run.has_begun or run.snapshot.move_to_host())
-        reach.copies_on_host |= has_moved
-        if has_moved := self._context.ranks.any(has_moved):
-            self._forget_failures()
-        return has_moved
-
-    def _move_results(self, at_least: int = 1) -> bool:
-        run, context = self._run, self._context
-        # There may have been no room to take a snapshot.
-        metrics = run.snapshot.metrics if run.has_begun else context.model_index.metrics
-        if has_moved := context.offloader.move_results(metrics, context.training, at_least):
-            context.journal.results_moved()
-        return self._afresh_if(context.ranks.any(has_moved))
-
-    def _offload_optimizer_state(self) -> bool:
-        return self._afresh_if(self._context.offloader.move_state(self._context.training))
-
-    def _collect_garbage(self) -> bool:
-        """Only once, since each failed attempt may leave some."""
-        if self._has_collected:
-            return False
-        before, self._has_collected = in_use(self._run.device), True
-        gc.collect()
-        return self._afresh_if(in_use(self._run.device) < before)
-
-    def _afresh_if(self, has_made_room: bool) -> bool:
-        """The batch then starts again from the top of the ladder, since it may need no other remedy."""
-        if not has_made_room or self._fresh_starts == _MAX_FRESH_STARTS:
-            return False
-        self._fresh_starts += 1
-        release(self._run.device)
-        self._forget_failures()
-        return True
 
     def _toggle_split_only(self) -> bool:
         with self._context.lock:
@@ -492,12 +322,6 @@ class RetryLoop:
         failure = self._run.failures[-1]
         return seconds > 0 and wait_for_neighbours(failure.device(self._run.device), seconds, failure.error)
 
-    def _forget_failures(self) -> None:
-        """Have the planner start afresh with this batch, now that there may be more room."""
-        if self._run.size is not None and self._run.failed_plans:
-            with self._context.lock:
-                self._context.planner.forget_failures(self._run.size)
-
     def _give_up(self, failure: Failure) -> None:
         """Skip the batch if that is allowed, and otherwise raise."""
         run = self._run
@@ -506,12 +330,13 @@ class RetryLoop:
         kind: type[CannotRecover] = NothingFits
         reason, may_skip = "Nothing that is allowed makes the batch fit.", True
         if run.size is not None:
-            run.rejected_cuts.raise_own_error(whole_was_tried=True)
-            rejection, may_skip = run.rejected_cuts.explain(), not run.rejected_cuts.may_hide_an_error
-            if obstacle := self._context.ranks.why_cannot_split():
-                reason, may_skip = f"{reason} {obstacle}", False
-            elif obstacle := run.obstacle_to_splitting():
-                reason = f"{reason} {obstacle}"
+            cuts = run.splitting.rejected_cuts
+            cuts.raise_own_error(whole_was_tried=True)
+            rejection, may_skip = cuts.explain(), not cuts.may_hide_an_error
+            if why_whole := self._context.ranks.why_cannot_split():
+                reason, may_skip = f"{reason} {why_whole}", False
+            elif why_whole := run.splitting.why_impossible():
+                reason = f"{reason} {why_whole}"
             reason = run.batch.refusal or rejection or reason
             kind = CannotRecover if rejection and len(run.plan.sizes) == 1 else NothingFits
         if not may_skip:
@@ -519,7 +344,7 @@ class RetryLoop:
         self._skip_or_raise(kind(reason), failure)
 
     def _skip_or_raise(self, stop: CannotRecover, failure: Failure) -> None:
-        run, journal = self._run, self._context.journal
+        journal = self._context.journal
         if self._context.options.on_failure != "skip":
             raise stop
         if journal.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
@@ -528,48 +353,82 @@ class RetryLoop:
         journal.announce(*[SKIPPED_TRAINING] * self._context.training)
         self._runner.finish(skipped=True)
         journal.skipped(self._first_failure or failure)
-        journal.add(*run.lasting_caveats())
+        journal.add(*self._run.lasting_caveats())
 
 
-def roll_back_for_good(runner: Runner) -> None:
-    """Leave everything as it was before a batch that is skipped, or at which the run stops."""
-    runner.abort()
-    if runner.run.has_begun:
-        runner.run.precautions.undo_writes(for_good=True)
-        runner.run.restore()
-    try:
-        if runner.run.side_effects is not None:
-            runner.run.side_effects.compare_samples()
-    except WeightsChanged:
-        if not runner.run.precautions.can_undo_writes:
-            raise
+# What an attempt's error means.
 
 
-# The path of one batch: a first attempt, the retry loop if that does not finish it, and the commit.
+def _triage(context: RunContext, run: BatchRun, error: Exception) -> _Again | Failure | None:
+    """Tell an OOM from a reason to start again. None for an error that no other attempt can avoid."""
+    if not _is_from_the_step(context, run, error):
+        return _triage_own(context, run, error)
+    if classify(error) is not None:
+        confirm(error, run.device)  # That may make it sure.
+    kind = classify(error)
+    if kind is Kind.OOM or (kind is Kind.AMBIGUOUS and _is_worth_retrying(run)):
+        return _record(context, run, error)
+    if len(run.plan.sizes) == 1:
+        return None
+    # The guard may have provoked the error, by cutting the batch.
+    if run.plan.sizes[-1] == 1 and SINGLE_SAMPLE in str(error):
+        raise CannotRecover(
+            "Only single samples fit, and BatchNorm cannot train on one. Put it in eval mode, or use "
+            "GroupNorm."
+        ) from None
+    cuts = run.splitting.rejected_cuts
+    if kind is None and run.rollback.step_is_running and cuts.suspects(error):
+        run.keep(error)
+        examine = partial(cuts.examine, error, run.spans(), run.call_on_copy, run.device)
+        return _Again("a micro-batch has raised an error, which may be due to the cut", examine)
+    context.journal.failed_while_split(run.plan.sizes)
+    return None
 
 
-def run_batch(runner: Runner) -> Outcome | None:
-    """Returns None if the batch was skipped, and raises `CannotRecover` if the run must stop."""
-    result: Outcome | Again | Failure | None
-    try:
-        result = first_attempt(runner)
-    except Exception as error:
-        if (result := triage(runner.run, error)) is None:
-            raise
-    # Only out here is the error gone, and with it the frames that hold the failed attempt's tensors.
-    if not isinstance(result, Outcome):
-        return RetryLoop(runner).recover_from(result)
-    commit(runner)
-    return result
+def _is_from_the_step(context: RunContext, run: BatchRun, error: Exception) -> bool:
+    """False for the guard's own errors, for those of its placing the batch, and for another rank's stop."""
+    if isinstance(error, Restart | CannotRecover):
+        return False
+    if classify(error) is not None:
+        return True
+    is_misplaced = run.placement is not None and run.placement.can_avoid(error)
+    return not is_misplaced and context.ranks.reason_to_stop(error) is None
 
 
-def first_attempt(runner: Runner) -> Outcome | Again:
-    run, ranks = runner.run, runner.run.context.ranks
-    run.choose_plan()
-    run.prepare_attempt(is_first=True)
-    with ranks.attempt(run.is_native, len(run.plan.sizes) == 1):
-        run.begin()
-        with counting_writes(run.device):
-            result = run_plan(runner)
-        ranks.end_attempt(isinstance(result, Outcome))
-    return result
+def _triage_own(context: RunContext, run: BatchRun, error: Exception) -> _Again | None:
+    if isinstance(error, Restart):
+        return _Again(str(error), error.check if isinstance(error, NeedsCheck) else None)
+    if run.placement is not None and run.placement.can_avoid(error):
+        run.placement.avoid(error)
+        return _Again("the step needs some of its batch on the CPU")
+    if context.ranks.in_lockstep:  # The others may not have seen the fault, and would go on as before.
+        return None
+    rollback = run.rollback
+    if isinstance(error, WeightsChanged) and rollback.can_restore_weights:
+        rollback.allow_weight_update(error.parameter)
+        return _Again("the step changes weights, and so must be called once")
+    if isinstance(error, RemedyFailed) and error.name in run.plan.levels:
+        if error.torn and not rollback.can_restore_weights:
+            return None
+        if error.torn:
+            rollback.allow_weight_update("a block")
+        context.planner.drop(error.name, error.reason)
+        context.journal.warn_once(
+            f"{error.reason}. The run goes on without {remedy_class(error.name).title}."
+        )
+        return _Again(error.reason)
+    return None
+
+
+def _is_worth_retrying(run: BatchRun) -> bool:
+    earlier = sum(classify(failure.error) is Kind.AMBIGUOUS for failure in run.failures)
+    return earlier < MAX_AMBIGUOUS and still_works(run.device)
+
+
+def _record(context: RunContext, run: BatchRun, error: Exception) -> Failure:
+    run.rollback.injection.note_oom(error)
+    shape = "unknown shape" if run.size is None else run.batch.describe()
+    failure = Failure.of(error, run.step_number, run.phase, context.training, shape)
+    run.failures.append(failure)
+    context.journal.oom(failure)
+    return failure

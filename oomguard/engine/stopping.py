@@ -12,7 +12,8 @@ from oomguard.diagnostics.leaks import LeakWatch
 from oomguard.diagnostics.recognise import figures, is_oom
 from oomguard.distributed.ranks import Ranks, Save
 from oomguard.engine.batch_run import BatchRun
-from oomguard.engine.retry import Runner, roll_back_for_good
+from oomguard.engine.retry import roll_back_for_good
+from oomguard.engine.runner import Runner
 from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies
 from oomguard.model_index import ModelIndex
 from oomguard.paging.host_tensors import release_reserve

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -13,12 +13,13 @@ from torch import Tensor
 from oomguard.batches import detached
 from oomguard.batches.tree import Path
 from oomguard.diagnostics.device import drop_failed_backward, release
-from oomguard.diagnostics.diagnosis import Failure
 from oomguard.diagnostics.recognise import is_oom
 from oomguard.engine.batch_run import Around, BatchRun
-from oomguard.engine.context import Again, Backward, Outcome, loss_of
+from oomguard.engine.context import Backward, Outcome, RunContext, loss_of
 from oomguard.engine.micro_batches import MicroBatches
 from oomguard.engine.optimizer_step import GuardedUpdates
+from oomguard.engine.runner import Runner
+from oomguard.errors import Restart
 from oomguard.patching import weakly
 from oomguard.snapshot.gradients import (
     ADDED_IN_HALF_PRECISION,
@@ -43,7 +44,7 @@ _OFFLOADED_BATCHES = 256
 _NOTHING = nullcontext()
 
 
-class Training:
+class Training(Runner):
     """The `Runner` of a training batch. It keeps the batch's gradients apart until it has succeeded."""
 
     _hooks: GradientHooks | None = None
@@ -52,10 +53,20 @@ class Training:
     _counts_first = False  # An earlier attempt could not weight its micro-batches as they went by.
 
     def __init__(
-        self, run: BatchRun, backward: Backward, updates: GuardedUpdates, measure: Around | None
+        self,
+        context: RunContext,
+        run: BatchRun,
+        backward: Backward,
+        updates: GuardedUpdates,
+        measure: Around | None,
     ) -> None:
-        self.run, self._backward, self._updates, self._measure = run, backward, updates, measure
-        self._offloads = run.profile.batches_to_offload > 0
+        super().__init__(context, run)
+        self._rollback, self._backward, self._updates, self._measure = (
+            run.rollback,
+            backward,
+            updates,
+            measure,
+        )
 
     def run_whole(self) -> Outcome:
         run = self.run
@@ -65,12 +76,12 @@ class Training:
             self._after_first_forward()
             if loss is not None:
                 self._with_whole_loss(loss)
-                self._hooks_have_run = run.is_native or run.context.ranks.reduces_during_backward
+                self._hooks_have_run = run.is_plain or self._context.ranks.reduces_during_backward
                 self._backpropagate(loss, self._backward.run)
         self._end_passes()
         return Outcome(detached(output), [run.batch.rows or 1])
 
-    def run_split(self) -> Outcome | Again:
+    def run_split(self) -> Outcome:
         run, parts = self.run, self._parts
         has_no_shortcut = (
             run.profile.findings.latest is not None and parts.rules.loss and not parts.rules.shortcut
@@ -80,12 +91,10 @@ class Training:
             self._counts_first
             or run.profile.batches_to_count
             or has_no_shortcut
-            or run.context.ranks.in_lockstep
+            or self._context.ranks.in_lockstep
         )
         with torch.enable_grad(), self._watching():
             joined = self._in_two_passes(run.spans()) if counts else self._in_one_pass(run.spans())
-        if isinstance(joined, Again):
-            return joined
         self._end_passes()
         return Outcome(joined[OUTPUT], run.sizes(), joined[LOGGED])
 
@@ -100,32 +109,29 @@ class Training:
             drop_failed_backward(self.run.devices)
         if (scaler := self._backward.scaler) is not None and getattr(scaler, "_growth_tracker", True) is None:
             scaler._scale = None  # It creates both together, but only asks whether it has `_scale`.
-        if self._hooks_have_run and are_used_in_backward(self.run.gradients.parameters):
+        if self._hooks_have_run and are_used_in_backward(self._rollback.gradients.parameters):
             raise hooks_took_gradients(torn=True)
         self._hooks_have_run = False
 
-    def holds_the_memory(self, failure: Failure) -> bool:
-        return False
-
-    def make_room(self) -> bool:
+    def offload(self) -> bool:
         run = self.run
-        can_move = run.has_begun and run.device.type == "cuda"
-        has_any = can_move and (bool(run.gradients.offloadable()) or self._carries)
-        if self._offloads or not run.context.ranks.any(has_any):
+        can_move = self._rollback.is_saved and run.device.type == "cuda"
+        has_any = can_move and (bool(self._rollback.gradients.offloadable()) or self._carries)
+        if self._offloads or not self._context.ranks.any(has_any):
             return False
         self._offloads = True
         if has_any:
-            self._move_to_host(run.gradients.offloadable())
+            self._move_to_host(self._rollback.gradients.offloadable())
         return True
 
     def finish(self, skipped: bool) -> None:
-        context, profile, hooks = self.run.context, self.run.profile, self._hooks
+        context, hooks = self._context, self._hooks
         if skipped:
             self._after_first_forward()  # Or the last window's gradients would be applied again.
             hooks = GradientHooks(context.model_index.trained_parameters())
         else:
             if self._offloads:
-                profile.batches_to_offload = (profile.batches_to_offload or _OFFLOADED_BATCHES) - 1
+                self._keep_offloading(_OFFLOADED_BATCHES)
             self._merge_gradients()
             if hooks is not None and hooks.after:
                 self._updates.run(hooks.call_after_accumulation)
@@ -136,17 +142,17 @@ class Training:
             context.ranks.finish(skipped)
 
     def abort(self) -> None:
-        if self.run.has_begun:
-            self.run.gradients.drop()
+        if self._rollback.is_saved:
+            self._rollback.gradients.drop()
             self._merge_gradients()
 
     # Micro-batches.
 
     @cached_property
     def _parts(self) -> MicroBatches:
-        return MicroBatches(self.run, weakly(self._backpropagate_call))
+        return MicroBatches(self._context, self.run, weakly(self._backpropagate_call))
 
-    def _in_one_pass(self, spans: Sequence[Span]) -> Again | dict[str, Any]:
+    def _in_one_pass(self, spans: Sequence[Span]) -> dict[str, Any]:
         """Weight each micro-batch by its count over an estimate of the total, and correct that at the end.
 
         Weighting by the raw count instead would overflow fp16.
@@ -157,46 +163,45 @@ class Training:
         for span in spans:
             call = parts.forward(span, parts.needs_trace)
             self._after_first_forward()
-            if span is spans[0] and (again := parts.require_check(call)):
-                return again
+            if span is spans[0]:
+                parts.require_check(call)
             shortcut, earlier = parts.rules.shortcut, parts.calls[:1]
             if call.loss is None and all(one.loss is None for one in earlier):
                 parts.finish(call, span is spans[-1])
                 continue
             if shortcut is None or len(used) < len(parts.calls) or (count := shortcut.count(call)) is None:
-                return self._count_first(for_a_while=shortcut is not None)
+                self._count_first(for_a_while=shortcut is not None)
             estimate = estimate or (count * spans[-1][1] / call.rows if shortcut.counts else 1.0)
             used.append(count and count / estimate)
             if span is spans[-1]:
                 if (weights := shortcut.weights(calls := [*parts.calls, call])) is None:
-                    return self._count_first(for_a_while=True)
+                    self._count_first(for_a_while=True)
                 correction, loss = sum(weights) / sum(used), _weighted_loss(calls, weights)
                 is_extreme = not _SCALED_CORRECTIONS[0] <= correction <= _SCALED_CORRECTIONS[1]
                 if is_extreme and self._backward.scaler is not None:
-                    return self._count_first(for_a_while=False)
+                    self._count_first(for_a_while=False)
             self._train_on(call, _whole_call(call, used[-1]), loss, span is spans[-1])
-        self.run.gradients.conclude(1.0 if abs(correction - 1) < 1e-14 else correction)
+        self._rollback.gradients.conclude(1.0 if abs(correction - 1) < 1e-14 else correction)
         return parts.join(loss)
 
-    def _in_two_passes(self, spans: Sequence[Span]) -> Again | dict[str, Any]:
+    def _in_two_passes(self, spans: Sequence[Span]) -> dict[str, Any]:
         """Run the micro-batches forward to total the loss, and then again with the same random numbers."""
         run, parts = self.run, self._parts
         parts.begin_pass()
         for span in spans:
             call = parts.forward(span, traces=True)
-            if span is spans[0] and (again := parts.require_check(call)):
-                return again
+            if span is spans[0]:
+                parts.require_check(call)
             parts.finish(call, span is spans[-1])
         counted = list(parts.calls)
-        if isinstance(slopes := self._slopes(counted), Again):
-            return slopes
+        slopes = self._slopes(counted)
         # Where the shortcut holds, the second pass needs no trace, and compiled code stays compiled.
         shortcut = parts.rules.shortcut if len(counted) == len(spans) else None
         weights = shortcut and shortcut.weights(counted)
         run.profile.batches_to_count = (
             max(run.profile.batches_to_count - 1, 0) if weights else _COUNTED_BATCHES
         )
-        run.restore()
+        self._rollback.restore()
         parts.begin_pass()
         failures: dict[Path, str] = {}
         for index, span in enumerate(spans):
@@ -212,16 +217,17 @@ class Training:
                 failures[LOSS,], weighted = str(reason), _whole_call(call, call.rows / spans[-1][1])
             is_last = span is spans[-1]
             self._train_on(call, weighted, slopes.loss if slopes and is_last else None, is_last)
-        run.gradients.conclude(1.0)
+        self._rollback.gradients.conclude(1.0)
         others = counted if len(counted) < len(spans) else ()
-        return parts.resolve(failures) or parts.join(slopes.loss if slopes else None, others)
+        parts.resolve(failures)
+        return parts.join(slopes.loss if slopes else None, others)
 
-    def _count_first(self, for_a_while: bool) -> Again:
+    def _count_first(self, for_a_while: bool) -> NoReturn:
         self._counts_first = True
         self.run.profile.batches_to_count = _COUNTED_BATCHES * for_a_while
-        return Again("its micro-batches must be counted before they can be weighted")
+        raise Restart("its micro-batches must be counted before they can be weighted")
 
-    def _slopes(self, counted: list[StepCall]) -> LossDerivatives | Again | None:
+    def _slopes(self, counted: list[StepCall]) -> LossDerivatives | None:
         """None if the step returns no loss. Calls whose count is in doubt are merged in `counted`."""
         parts, failures, slopes = self._parts, dict[Path, str](), None
         has_loss = {call.loss is not None for call in counted}
@@ -240,15 +246,14 @@ class Training:
                     counted, counted.index(reason.call)
                 ):
                     failures[LOSS,] = str(reason)
-        if again := parts.resolve(failures):
-            return again
+        parts.resolve(failures)
         if failures:  # The split is known to differ, and goes ahead.
             return LossDerivatives(Total((Reduction(MEAN, ROWS),)), counted, None)
         return slopes
 
     def _merge(self, counted: list[StepCall], index: int) -> bool:
         """Count these rows together with their neighbours, which shows a count that was clamped."""
-        if self.run.context.ranks.in_lockstep:
+        if self._context.ranks.in_lockstep:
             return False
         first = min(index, len(counted) - 2)
         try:
@@ -268,7 +273,7 @@ class Training:
             self._with_whole_loss(torch.full_like(call.tensor, whole_loss))
         self._backpropagate_call(call, weighted, self._backward.run)
         self._parts.finish(call, is_last)
-        done, gradients = len(self._parts.calls), self.run.gradients
+        done, gradients = len(self._parts.calls), self._rollback.gradients
         is_due = is_last or done % ADDED_IN_HALF_PRECISION == 0
         if is_due and len(self.run.plan.sizes) > ADDED_IN_HALF_PRECISION:
             self._carries |= gradients.are_aside and gradients.has_half_precision()
@@ -287,7 +292,7 @@ class Training:
             if loss.requires_grad or call.loss.is_empty:
                 return
             top = loss
-        elif self.run.context.ranks.in_lockstep:
+        elif self._context.ranks.in_lockstep:
             top = with_graph_of(top, loss)
         with without_nan(weighted.empty()):
             self._backpropagate(top, backward)
@@ -295,46 +300,50 @@ class Training:
     # Gradients and hooks.
 
     def _watching(self) -> AbstractContextManager[None]:
-        """On any attempt but a native one, watch the step's side effects and hold back its gradient hooks."""
+        """On any attempt but a plain one, watch the step's side effects and hold back its gradient hooks."""
         run = self.run
-        if run.is_native:
+        if run.is_plain:
             return _NOTHING
         if self._hooks is None:
-            parameters = run.gradients.parameters
-            if run.is_thorough and any(map(has_own_optimizer, parameters)):
+            parameters = self._rollback.gradients.parameters
+            if run.checks_every_pass and any(map(has_own_optimizer, parameters)):
                 raise hooks_took_gradients(torn=False)
-            run.watch_side_effects()
+            self._rollback.watch_side_effects()
             self._hooks = GradientHooks(parameters)
-        return _NOTHING if run.context.ranks.reduces_during_backward else self._hooks.muted()
+        return _NOTHING if self._context.ranks.reduces_during_backward else self._hooks.muted()
 
     def _backpropagate(self, loss: Tensor, backward: Callable[[Tensor], object]) -> None:
-        run, gradients = self.run, self.run.gradients
+        run, gradients = self.run, self._rollback.gradients
         run.phase = "backward"
-        if run.context.ranks.reduces_during_backward:
+        if self._context.ranks.reduces_during_backward:
             gradients.merge()  # An earlier attempt may have set them aside.
         else:
             gradients.set_aside()
-            # In a native attempt, a hook that reads `.grad` must find the window's sum there.
-            if run.is_native and gradients.has_earlier and are_used_in_backward(gradients.parameters):
+            # In a plain attempt, a hook that reads `.grad` must find the window's sum there.
+            if run.is_plain and gradients.has_earlier and are_used_in_backward(gradients.parameters):
                 gradients.merge()
             if self._offloads:
                 self._move_to_host(gradients.offloadable())
-        with _NOTHING if run.side_effects is None else run.side_effects.backward(loss, run.is_thorough):
+        with (
+            _NOTHING
+            if self._rollback.side_effects is None
+            else self._rollback.side_effects.backward(loss, run.checks_every_pass)
+        ):
             # A Tensor subclass's `backward` disables `__torch_function__`, which recomputed blocks need.
-            backward(loss if run.is_native and not run.plan.levels else without_subclass(loss))
+            backward(loss if run.is_plain and not run.plan.levels else without_subclass(loss))
 
     def _move_to_host(self, gradients: list[Tensor]) -> None:
-        self.run.context.offloader.move(gradients, skip_scan=True)
+        self._context.offloader.move(gradients, skip_scan=True)
 
     def _end_passes(self) -> None:
-        if self.run.side_effects is not None:
-            self.run.side_effects.compare_samples()
+        if self._rollback.side_effects is not None:
+            self._rollback.side_effects.compare_samples()
         # Only while the earlier gradients are set aside does `.grad` hold this batch's alone.
-        if self._hooks is not None and self.run.gradients.are_aside:
+        if self._hooks is not None and self._rollback.gradients.are_aside:
             self._hooks.call_before_accumulation()
 
     def _merge_gradients(self) -> None:
-        gradients = self.run.gradients
+        gradients = self._rollback.gradients
         if gradients.has_earlier and gradients.merging_allocates:
             self._updates.run(gradients.merge)
         else:
@@ -342,8 +351,8 @@ class Training:
 
     def _after_first_forward(self) -> None:
         if self._backward.after_first_forward is not None:
-            if self.run.has_begun:
-                self.run.gradients.merge()  # It may zero those that a check has set aside.
+            if self._rollback.is_saved:
+                self._rollback.gradients.merge()  # It may zero those that a check has set aside.
             with self._keeping_changes():
                 self._backward.after_first_forward()
             self._backward.after_first_forward = None
@@ -356,8 +365,8 @@ class Training:
 
     def _keeping_changes(self) -> AbstractContextManager[None]:
         return (
-            self.run.snapshot.keeping_changes()
-            if self._backward.runs_hooks and self.run.has_begun
+            self._rollback.snapshot.keeping_changes()
+            if self._backward.runs_hooks and self._rollback.is_saved
             else _NOTHING
         )
 

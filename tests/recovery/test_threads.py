@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from oomguard import Guard
-from oomguard.engine import concurrency
+from oomguard.engine import threads
 from tests import runs
 from tests.runs import (
     network,
@@ -18,7 +18,7 @@ from tests.runs import (
 
 
 def test_a_step_may_wait_for_a_thread_whose_own_call_runs_out_of_memory(device, monkeypatch):
-    monkeypatch.setattr(concurrency, "_IDLE_SECONDS", 0.1)
+    monkeypatch.setattr(threads, "TURN_SECONDS", 0.1)
     model, ((inputs, _),) = network(), padded_batches(1, 16, positions=400)
     guard, expected = Guard(model), model(inputs).detach()
 
@@ -30,7 +30,7 @@ def test_a_step_may_wait_for_a_thread_whose_own_call_runs_out_of_memory(device, 
 
 
 def test_a_call_that_only_looked_stalled_is_waited_for_after_all(device, monkeypatch):
-    monkeypatch.setattr(concurrency, "_IDLE_SECONDS", 0.05)
+    monkeypatch.setattr(threads, "TURN_SECONDS", 0.05)
     guard, batch, holds = Guard(nn.Identity()), torch.ones(1), threading.Event()
     failures = device.failures()
 
@@ -54,7 +54,7 @@ def test_a_call_that_only_looked_stalled_is_waited_for_after_all(device, monkeyp
 
 
 def test_slow_calls_that_keep_meeting_each_other_still_come_to_a_remedy(device, monkeypatch):
-    monkeypatch.setattr(concurrency, "_IDLE_SECONDS", 0.05)
+    monkeypatch.setattr(threads, "TURN_SECONDS", 0.05)
     guard, batch = Guard(nn.Identity()), torch.ones(2)
 
     def fits_only_split(part):

@@ -1,0 +1,219 @@
+"""A `Rollback` saves what the attempts at one batch may change, and restores it after each.
+
+An OOM gives no notice, so every batch takes a `Snapshot` and keeps the earlier gradients apart. Weights and
+inputs are too large for that, and few steps write to them. They are copied just before they are overwritten,
+and only in an attempt that may well fail, such as a step's first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+
+from oomguard.batches import Batch
+from oomguard.caveats import Caveat
+from oomguard.engine.context import RunContext, Step, StepProfile
+from oomguard.engine.injection import InjectionState
+from oomguard.engine.threads import Turn
+from oomguard.errors import CannotRecover
+from oomguard.paging.offloader import protect_compute
+from oomguard.snapshot.files import FileWatch
+from oomguard.snapshot.gradients import Gradients
+from oomguard.snapshot.side_effects import SideEffects, WeightsChanged
+from oomguard.snapshot.snapshot import RevertedFlags, Snapshot
+from oomguard.snapshot.tensors import Originals
+
+
+class Rollback:
+    """Undoes the attempts at one batch, or raises `CannotRecover` if one has done what cannot be undone.
+
+    Attributes:
+        snapshot, gradients, files: `save` sets them, after which `is_saved` is true.
+        copies_overwritten: From now on, the weights and inputs that the step overwrites are copied first.
+        has_uncopied_call: The step has run without that, so no such write can be undone for sure.
+        side_effects: Watches the passes of a training batch that is repeated or split.
+        step_is_running: It stays true after an error, which may have left the step's hooks on.
+        is_checking: The last call of the step was a check's, and not one on a real micro-batch.
+    """
+
+    snapshot: Snapshot
+    gradients: Gradients
+    files: FileWatch
+    side_effects: SideEffects | None = None
+    is_saved = copies_overwritten = has_uncopied_call = step_is_running = is_checking = False
+    _batch: Batch
+    _originals: Originals | None = None
+    _flags: RevertedFlags | None = None
+
+    def __init__(self, context: RunContext, profile: StepProfile, turn: Turn) -> None:
+        self._context, self._profile, self._turn = context, profile, turn
+        self.injection = InjectionState(profile.injection)
+
+    @property
+    def shares_state(self) -> bool:
+        """Another thread is evaluating too, so what changes may not be this call's doing."""
+        return self._turn.was_shared and not self._context.training
+
+    # Saving.
+
+    def save(self, step: Step, batch: Batch, devices: Sequence[torch.device]) -> None:
+        context, self._batch = self._context, batch
+        trained = (
+            (context.model_index.trained_parameters(), batch.tensors()) if context.training else ([], [])
+        )
+        self.gradients = Gradients(*trained)
+        origin = step.origin or step.forward
+        self.snapshot = Snapshot(context.model_cache, origin, step.state, self._profile.reach, devices)
+        self.snapshot.left_alone = self.injection
+        self.files, self.is_saved = FileWatch(self.snapshot.open_files), True
+        if self.snapshot.metrics:
+            protect_compute(self.snapshot.metrics, context.offloader)
+
+    def save_buffers(self) -> None:
+        if self.is_saved:
+            self.snapshot.save_buffers()
+
+    def copying_overwritten(self) -> Originals:
+        """Surrounds one call of the step. FSDP2 writes to its weights by itself, so those are left out."""
+        if self._originals is None:
+            context = self._context
+            has_weights = context.training and not context.ranks.in_lockstep
+            tables = context.model_index.parameter_tables if has_weights else []
+            self._originals = Originals(self._weights() if has_weights else (), tables, self._batch.tensors())
+        return self._originals
+
+    def watch_side_effects(self) -> None:
+        """From now on, raise if the step does what no retry can undo."""
+        if self.side_effects is None:
+            profile, index = self._profile, self._context.model_index
+            weights = self._weights() if profile.updated_weight is None else []
+            self.side_effects = SideEffects(
+                index, self.gradients.parameters, weights, profile.written_parameters
+            )
+
+    def allow_weight_update(self, name: str) -> None:
+        """The step changes this weight, which is right as long as each attempt calls it once."""
+        self._profile.updated_weight, self.side_effects = name, None
+
+    def watching_flags(self) -> AbstractContextManager[object]:
+        """Surrounds a retry."""
+        return nullcontext() if self._flags is None else self._flags.watching()
+
+    # Restoring.
+
+    @property
+    def can_restore_weights(self) -> bool:
+        return self._originals is not None and not self.has_uncopied_call and self._originals.is_complete
+
+    def release(self) -> None:
+        """Drop the attempt's gradients, and the tensors that it has put into the user's batch."""
+        self._note_written_file()
+        self.gradients.drop()
+        self._batch.drop_additions()
+
+    def prepare_retry(self) -> None:
+        """Restore everything, or raise if the step has done something of which there is no copy."""
+        self._restore_overwritten(weights=self._profile.updated_weight is not None)
+        name, has_run = self._profile.updated_weight, self.has_uncopied_call or self._originals is not None
+        if name is not None and has_run and not self.can_restore_weights:
+            raise WeightsChanged(name)
+        if (changed := self._batch.changed_field()) is not None:
+            self._profile.overwrites = True
+            raise CannotRecover(
+                f"The step changed {changed} of its batch in place, so a retry would see other data. "
+                "Work on a copy (`x = x / 255`, not `x /= 255`), or set `micro_batch_size`."
+            )
+        if self.files.written and (file := self.files.appended) is not None:
+            raise CannotRecover(
+                f"The failed attempt has already appended to a file ({file}), so a retry would write those "
+                "rows twice. Write them outside the step, or after all else in it."
+            )
+        self.restore()
+
+    def abandon(self) -> None:
+        """Leave everything as it was before a batch that is skipped, or at which the run stops."""
+        if self.is_saved:
+            self._restore_overwritten(weights=True)
+            self.restore()
+        try:
+            if self.side_effects is not None:
+                self.side_effects.compare_samples()
+        except WeightsChanged:
+            if not self.can_restore_weights:
+                raise
+
+    def restore(self) -> None:
+        """Restore the snapshot, and the RNG states too."""
+        self.restore_state()
+        if self._turn.was_shared:  # Another thread's draws must not be repeated.
+            self.snapshot.random.forget(torchs_too=not self._context.training)
+        self.snapshot.random.restore()
+
+    def restore_python_rng(self) -> None:
+        if not self._turn.was_shared:
+            self.snapshot.random.restore_python()
+
+    def restore_state(self, kept: Collection[str] = ()) -> None:
+        """Restore all of the snapshot but the RNG states, and the changes that are named in `kept`."""
+        was_interrupted, self.step_is_running = self.step_is_running, False
+        if self.shares_state:
+            self._context.journal.add(*map(_left_to_threads, sorted(self.snapshot.changes())))
+        else:
+            self._flags = self._flags or RevertedFlags()
+            self._flags.note(self.snapshot.restore(kept, was_interrupted), self.is_checking, was_interrupted)
+
+    def _restore_overwritten(self, weights: bool) -> None:
+        """A retry leaves weights as they are while it is not known whether writing again changes them."""
+        if self._originals is None:
+            return
+        self._profile.overwrites |= self._originals.shows_writes()
+        if self.can_restore_weights:
+            self._originals.restore_inputs()
+            if weights:
+                self._originals.restore_weights()
+
+    # After an attempt has succeeded.
+
+    def confirm(self) -> None:
+        """Raise if the retry has shown that a rollback before it was incomplete."""
+        if self.shares_state:
+            return
+        self.snapshot.confirm()
+        if self._originals is not None and self._originals.has_lost_a_write():
+            raise CannotRecover(
+                f"The step changes the weights of {self._profile.updated_weight}, and did not do so again "
+                "when it was repeated. Make that change outside the step.",
+                torn=True,
+            )
+
+    def note_overwritten(self, elements: int, width: int) -> None:
+        """Remember whether the step overwrites anything, and that batches of this size have shown it."""
+        if self._originals is not None:
+            self._profile.overwrites |= self._originals.shows_writes()
+            self._profile.caution.note(elements, width)
+
+    def close(self) -> None:
+        if self.is_saved:
+            if self.files.written:
+                self._note_written_file()
+            self.snapshot.close()
+            if self._flags is not None:
+                self._flags.set_again()
+
+    def _weights(self) -> list[Tensor]:
+        return [*self.gradients.parameters, *self.snapshot.other_weights()]
+
+    def _note_written_file(self) -> None:
+        findings = self._profile.findings
+        findings.written_file = findings.written_file or self.files.written
+
+
+def _left_to_threads(name: str) -> Caveat:
+    return Caveat(
+        "threads_share_state",
+        f"`{name}` was not restored for a repeated call, since another thread was in `run` too.",
+        "It may count some samples twice. Return such values from the step instead.",
+    )
