@@ -15,9 +15,8 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from typing_extensions import Unpack
 
-from oomguard.diagnostics.history import plot
 from oomguard.diagnostics.journal import Journal, Stats
-from oomguard.diagnostics.report import report, status
+from oomguard.diagnostics.report import plot, report, status
 from oomguard.engine.context import Backward, Step
 from oomguard.engine.core import Core
 from oomguard.engine.disabled import NoAdapter, PlainCore

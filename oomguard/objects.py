@@ -9,6 +9,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator, MutableMapping
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,6 +22,19 @@ _NOT_THE_USERS = (OWN_FOLDER, sysconfig.get_path("stdlib") + os.sep, "<frozen")
 def is_users(file: str) -> bool:
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
     return not is_installed and not file.startswith(_NOT_THE_USERS)
+
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    """Return a copy of a frame's local variables, and leave nothing behind that keeps them alive."""
+    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return {}  # A module's top level, whose variables are its globals.
+    cached = frame.f_locals
+    variables = dict(cached)
+    # Before Python 3.13 the frame keeps this dict, which would keep the step's batch alive. Empty it,
+    # unless someone holds it (as `locals()`) besides the frame, this function and `getrefcount`.
+    if isinstance(cached, dict) and sys.getrefcount(cached) == 3:
+        cached.clear()
+    return variables
 
 
 PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})

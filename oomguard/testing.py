@@ -14,7 +14,7 @@ import torch
 from torch.autograd import backward  # By its own name, or the commands would take it for the script's loop.
 
 from oomguard.diagnostics.device import memory_fraction, release, reserved, set_memory_fraction
-from oomguard.diagnostics.host_limits import read_counters
+from oomguard.diagnostics.processes import read_counters
 from oomguard.units import parse_bytes
 
 __all__ = ["memory_limit"]

@@ -1,14 +1,12 @@
 """Frees and reads the memory of a device. Nothing here initialises a device that is not in use yet.
 
-The figures of a GPU leave out the host pool.
+A GPU's figures leave out the pool of pinned CPU memory, which torch's allocator counts among them.
 """
 
 from __future__ import annotations
 
-import functools
 import gc
 import math
-import os
 import re
 import sys
 from collections.abc import Callable, Iterable
@@ -22,9 +20,11 @@ from oomguard.diagnostics.recognise import Kind, Pooled, classify, figures, is_o
 from oomguard.log import logger
 from oomguard.model_index import CPU, indexed
 
+_SETTING = "expandable_segments"
+
 
 class Usage(NamedTuple):
-    """Bytes on a GPU: in tensors, taken from the driver, and the most that this process could take now."""
+    """Holds a GPU's bytes: in tensors, taken from the driver, and the most this process could take now."""
 
     in_use: int
     reserved: int
@@ -33,7 +33,7 @@ class Usage(NamedTuple):
 
 
 def usage(device: torch.device) -> Usage:
-    """Never waits for the device. `reserved` and `in_use` are 0 where the allocator keeps no statistics."""
+    """This never waits for the device. Where the allocator keeps no statistics, only `capacity` is known."""
     stats = _statistic(torch.cuda.memory_stats_as_nested_dict, device, {})
     share, (free, total) = pooled[indexed(device).index], torch.cuda.mem_get_info(device)
     if share.recount and stats["num_device_free"] != share.frees_seen:
@@ -41,13 +41,14 @@ def usage(device: torch.device) -> Usage:
         share.recount()
     # The pool knows only what was requested, and not how the allocator has rounded it.
     counted = stats.get("requested_bytes" if share.reserved else "allocated_bytes")
-    used = counted["all"]["current"] - share.in_use if counted else 0
-    taken = stats["reserved_bytes"]["all"]["current"] - share.reserved if counted else 0
+    used = taken = highest = 0
+    if counted:
+        segments = stats["reserved_bytes"]["all"]
+        used, taken = counted["all"]["current"] - share.in_use, segments["current"] - share.reserved
+        highest = segments["peak"]
     fraction = memory_fraction(device)
     allowed = total if fraction == 1 else int(fraction * _size_of(device))
-    return Usage(
-        used, taken, min(free + taken, allowed), stats["reserved_bytes"]["all"]["peak"] if counted else 0
-    )
+    return Usage(used, taken, min(free + taken, allowed), highest)
 
 
 def release(device: torch.device, collect: bool = False) -> None:
@@ -87,9 +88,9 @@ def still_works(device: torch.device) -> bool:
 
 
 def in_use(device: torch.device) -> int:
-    """Bytes held by tensors on an accelerator, or resident bytes on a CPU. Never waits for the device."""
+    """Return the bytes in tensors on an accelerator, or the resident bytes on a CPU. This never waits."""
     if device.type == "cpu":
-        return _process(os.getpid()).memory_info().rss
+        return psutil.Process().memory_info().rss
     if (backend := _started_backend(device)) is None:
         return 0
     if device.type == "mps":
@@ -98,7 +99,7 @@ def in_use(device: torch.device) -> int:
 
 
 def peak(device: torch.device) -> int:
-    """The most bytes that tensors have held on a GPU, or 0 on another device."""
+    """Return the most bytes that tensors have held on a GPU, or 0 on another device."""
     if device.type != "cuda" or _started_backend(device) is None:
         return 0
     highest = int(_statistic(torch.cuda.max_memory_allocated, device, 0))
@@ -106,7 +107,7 @@ def peak(device: torch.device) -> int:
 
 
 def in_pool(device: torch.device) -> int:
-    """Bytes of this device's tensors that lie in the host's memory."""
+    """Return the bytes of this device's tensors that are paged out to CPU memory."""
     return 0 if (share := _pool_of(device)) is None else share.in_use
 
 
@@ -116,19 +117,19 @@ def _pool_of(device: torch.device) -> Pooled | None:
 
 
 def reserved(device: torch.device) -> int:
-    """Bytes that a GPU's allocator has taken from the driver, in use or cached."""
+    """Return the bytes that a GPU's allocator has taken from the driver, in use or cached."""
     if _pool_of(device):
         return usage(device).reserved
     return int(_statistic(getattr(torch, device.type).memory_reserved, device, 0))
 
 
 def allocation_retries(device: torch.device) -> int:
-    """How often CUDA's allocator has had to empty its cache."""
+    """Count how often CUDA's allocator has had to empty its cache."""
     return int(_statistic(torch.cuda.memory_stats, device, {}).get("num_alloc_retries", 0))
 
 
 def known_room(device: torch.device) -> int | None:
-    """Bytes that tensors could still take, by the limits that can be read. Allocates nothing."""
+    """Return the bytes that tensors could still take, by the limits that can be read."""
     if device.type == "cpu":
         return _room_on_host()
     if (backend := _started_backend(device)) is None:
@@ -142,14 +143,13 @@ def known_room(device: torch.device) -> int | None:
 
 
 def memory_fraction(device: torch.device) -> float:
-    """The share of a CUDA device that this process may use. cudaMallocAsync reports over 1 for no limit."""
+    """Return the share of a GPU that this process may use. cudaMallocAsync reports over 1 for no limit."""
     device = indexed(device)
     fraction = float(_statistic(torch.cuda.get_per_process_memory_fraction, device, 1.0))
     share = pooled[device.index]
     # torch keeps it in bytes, so reading it and setting it again may change it a little.
-    return (
-        share.fraction if math.isclose(fraction, share.raised_fraction, abs_tol=1e-9) else min(fraction, 1.0)
-    )
+    is_raised = math.isclose(fraction, share.raised_fraction, abs_tol=1e-9)
+    return share.fraction if is_raised else min(fraction, 1.0)
 
 
 def set_memory_fraction(device: torch.device, fraction: float, growth: int = 0) -> bool:
@@ -175,40 +175,18 @@ def _statistic(read: Callable[[Any], Any], device: torch.device, unknown: Any) -
         return unknown
 
 
-def room(device: torch.device, at_most: int) -> int:
-    """Bytes that tensors could still take, counted no further than `at_most`."""
-    known = known_room(device)
-    high = at_most if known is None else min(at_most, known)
-    # A CPU allocator can have limits that cannot be read. Trying it is cheap, as no page is touched.
-    if device.type != "cpu" or _can_allocate(high):
-        return high
-    low = 0
-    while high - low > max(high // 16, 1024):
-        middle = (low + high) // 2
-        low, high = (middle, high) if _can_allocate(middle) else (low, middle)
-    return low
-
-
 def _room_on_host() -> int:
     available: int = psutil.virtual_memory().available
     if sys.platform == "linux":
-        process = _process(os.getpid())
+        process = psutil.Process()
         limit, _ = process.rlimit(psutil.RLIMIT_DATA)
         if limit != psutil.RLIM_INFINITY:
             return max(0, min(available, limit - process.memory_info().data))
     return available
 
 
-def _can_allocate(size: int) -> bool:
-    try:
-        torch.empty(0, device="cpu").untyped_storage().resize_(size)  # Deterministic mode fills an `empty`.
-    except (RuntimeError, MemoryError):
-        return False
-    return True
-
-
 def _started_backend(device: torch.device) -> Any:
-    """`torch.cuda`, `torch.mps` or `torch.xpu`, if the device is one of theirs and may hold memory."""
+    """Return `torch.cuda`, `torch.mps` or `torch.xpu`, if the device is one of theirs and may hold memory."""
     if device.type == "mps":
         return torch.mps if torch.mps.is_available() else None
     if device.type in ("cuda", "xpu") and getattr(torch, device.type).is_initialized():
@@ -216,18 +194,8 @@ def _started_backend(device: torch.device) -> Any:
     return None
 
 
-@functools.lru_cache(maxsize=1)
-def _process(pid: int) -> psutil.Process:
-    return psutil.Process(pid)
-
-
-# Turns on the CUDA allocator's expandable segments, which end fragmentation and cost nothing.
-
-_SETTING = "expandable_segments"
-
-
 def allocator_settings() -> str | None:
-    """The allocator's settings, as in PYTORCH_ALLOC_CONF. None unless it is torch's own, and has started."""
+    """Return the settings as in PYTORCH_ALLOC_CONF, or None unless torch's own allocator has started."""
     if torch.cuda.is_initialized() and torch.cuda.get_allocator_backend() == "native":
         with suppress(RuntimeError):  # A pluggable allocator has none.
             return str(torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"])
@@ -235,19 +203,19 @@ def allocator_settings() -> str | None:
 
 
 def expandable_segments() -> bool | None:
-    """Whether they are on. None if nobody has chosen."""
+    """Whether the CUDA allocator's expandable segments are on, or None if nobody has chosen."""
     chosen = re.findall(rf"{_SETTING}\s*:\s*(\w+)", allocator_settings() or "")
     return chosen[-1] == "True" if chosen else None
 
 
 def defragment(error: BaseException) -> bool:
-    """Turn them on if fragmentation has caused this OOM. False if that is no cure, or was done before."""
+    """Turn expandable segments on if fragmentation caused this OOM, and return whether that was done."""
     oom = figures(error)
     if oom.gpu is None or not (oom.show_fragmentation and oom.show_a_shortage):
         return False
     if (earlier := allocator_settings()) is None or _SETTING in earlier:
         return False
-    _set(earlier, True)
+    _set_expandable(earlier, True)
     torch.cuda.empty_cache()
     try:
         # A new stream has no segment yet.
@@ -255,16 +223,16 @@ def defragment(error: BaseException) -> bool:
             torch.empty(1, device=torch.device("cuda", oom.gpu))
     except RuntimeError as refusal:
         if not is_oom(refusal):  # Some virtual GPUs have no means for it.
-            _set(earlier, False)
+            _set_expandable(earlier, False)
             return False
     torch.cuda.empty_cache()
     logger.warning(
-        "oomguard: the GPU's memory is fragmented, so expandable segments are on from here. To have them "
+        "oomguard: the GPU's memory is fragmented, so expandable segments are on from now on. To have them "
         f"from the start, set PYTORCH_ALLOC_CONF={_SETTING}:True."
     )
     return True
 
 
-def _set(earlier: str, is_on: bool) -> None:
+def _set_expandable(earlier: str, is_on: bool) -> None:
     """A setting that is left out would return to its default."""
     torch._C._accelerator_setAllocatorSettings(",".join(filter(None, [earlier, f"{_SETTING}:{is_on}"])))

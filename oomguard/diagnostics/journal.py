@@ -1,10 +1,14 @@
-"""Count what happens in a run, and tell the user as it does."""
+"""The journal counts what happens in a run, derives the verdict, and logs what the user should know.
+
+It also collects what the report needs at the end: the history for the plot, and the settings to advise.
+"""
 
 from __future__ import annotations
 
 import math
+import time
 import weakref
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -14,15 +18,21 @@ from torch import nn
 from torch.optim import Optimizer
 
 from oomguard.caveats import SKIPPED_EVALUATION, SKIPPED_TRAINING, UNCODED, Caveat, Level, Verdict, verdict_of
-from oomguard.diagnostics.diagnosis import Failure
-from oomguard.diagnostics.history import History
+from oomguard.diagnostics.device import in_use
+from oomguard.diagnostics.failure import Failure
 from oomguard.log import logger
+from oomguard.model_index import CPU
 from oomguard.options import REMEDIES
 from oomguard.remedies.base import SPLIT, Plan, remedy_class
 from oomguard.units import format_bytes
 
-# How to avoid the OOMs next time, without what is followed already or would change the result.
-
+PAGED_STEP = "a paged step"
+PAGING = "paging"  # Among the levels. To the user it is the last level of "offload".
+MAX_WARNINGS = 50  # For notes, and for warnings that are not caveats. Every other caveat is logged.
+MAX_CAVEATS = 1000  # Of each level.
+MAX_EVENTS = 1000
+MAX_POINTS = 1024  # At this many, every second point is dropped, and points are taken half as often.
+_READING_SECONDS = 0.25  # Reading the memory in use for every point would cost quick steps about 1%.
 # How Transformers, diffusers, timm and MONAI say that a module checkpoints itself.
 _CHECKPOINTING_FLAGS = (
     "activation_checkpointing",
@@ -32,85 +42,9 @@ _CHECKPOINTING_FLAGS = (
 )
 
 
-class Advice:
-    """Collects the settings that would have spared this run its OOMs."""
-
-    def __init__(self) -> None:
-        self._helps: dict[str, bool] = {}  # By remedy that was needed, whether its advice would help.
-        self._splits: Counter[int] = Counter()  # Batches by their micro-batch size.
-        self._for_optimizers = ""
-        self.first: str | None = None  # If there is such a thing to do, any other advice may be needless.
-        self.instead_of_offloading: str | None = None
-
-    def note_remedies(self, remedies: Sequence[str], modules: Iterable[nn.Module]) -> None:
-        for name in set(remedies) - self._helps.keys() - {SPLIT}:
-            self._helps[name] = name != "checkpointing" or not _checkpoints_itself(modules)
-
-    def note_split(self, sizes: Sequence[int], micro_batch_size: int | None, is_exact: bool) -> None:
-        if micro_batch_size is None or len(sizes) > math.ceil(sum(sizes) / micro_batch_size):
-            self._splits[sizes[0]] += 1
-            self._helps[SPLIT] = is_exact and self._helps.get(SPLIT, True)
-
-    def note_optimizer_oom(self, optimizers: Sequence[Optimizer]) -> None:
-        self._for_optimizers = _for_optimizers(optimizers)
-
-    def settings(self, batches_by_remedy: Mapping[str, int], batches: int) -> list[str]:
-        """A setting applies to every batch, so it is given only if most of them needed about that much."""
-        if self.first is not None:
-            return [self.first]
-        smallest = min(self._splits, default=0)
-        alike = sum(count for size, count in self._splits.items() if size <= 2 * smallest)
-        needed = {**batches_by_remedy, SPLIT: alike}
-        common = (name for name in REMEDIES if self._helps.get(name) and 2 * needed.get(name, 0) >= batches)
-        settings = [remedy_class(name).advice.format(smallest_micro_batch=smallest) for name in common]
-        if self.instead_of_offloading is not None:
-            settings.insert(0, self.instead_of_offloading)
-        if self._for_optimizers and "offload" not in self._helps:
-            settings.append(self._for_optimizers)
-        return settings
-
-
-def faster_than_offloading(
-    rows: int | None, room: int, forward_bytes: int, weights_fit: bool, optimizers: Sequence[Optimizer]
-) -> str | None:
-    """`rows` are given if BatchNorm keeps them together, and `optimizers` if their state is on the host."""
-    if not weights_fit:
-        return "keep the weights in lower precision, or use larger batches, since each one fetches them anew"
-    # The backward pass and the gaps between blocks take about half as much again.
-    if rows and 2 <= (size := int(rows * room / (1.5 * max(forward_bytes, 1)))) < rows:
-        return f"set micro_batch_size={size}, if BatchNorm's statistics may come from that many samples"
-    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-    if any("fused" in group and not group["fused"] for group in groups):
-        return "give the optimizer fused=True, which reads its state only once"
-    return None
-
-
-def _checkpoints_itself(modules: Iterable[nn.Module]) -> bool:
-    return any(vars(module).get(flag) is True for module in modules for flag in _CHECKPOINTING_FLAGS)
-
-
-def _for_optimizers(optimizers: Sequence[Optimizer]) -> str:
-    """The settings with which these optimizers would need fewer temporaries, if there are any."""
-    settings = []
-    for group in (group for one in optimizers for group in one.param_groups if not group.get("fused")):
-        if "fused" in group:
-            settings.append("fused=True")
-        chosen = group.get("foreach", False)  # None leaves it to torch, which turns it on for CUDA.
-        if chosen or (chosen is None and any(one.is_cuda for one in group["params"])):
-            settings.append("foreach=False")
-    listed = " or ".join(dict.fromkeys(settings))
-    return f"give the optimizer {listed}, for fewer temporaries" if listed else ""
-
-
-PAGED_STEP = "a paged step"
-PAGING = "paging"  # Among the levels. To the user it is the last level of "offload".
-MAX_WARNINGS = 50  # For notes, and for warnings that are not caveats. Every other caveat is logged.
-MAX_CAVEATS = 1000  # Of each level.
-
-
 @dataclass
 class Stats:
-    """What a guard has seen so far.
+    """These are the counts and the verdict of a guard so far.
 
     Attributes:
         ooms: Out-of-memory errors caught, including those of probes, which try a larger size again.
@@ -134,43 +68,142 @@ class Stats:
 
 
 class Recorded(NamedTuple):
-    """What is stored of a caveat beside its text."""
+    """This is what is stored of a caveat beside its text."""
 
     level: Level
     code: str
 
 
 class Peers(Protocol):
-    """The other ranks of a job, which all have one verdict. See `Ranks`."""
+    """These are the other ranks of a job, which all share one verdict. See `Ranks`."""
 
     def share(self, caveat: Caveat) -> None: ...
 
     def shared(self) -> list[Caveat]: ...
 
 
+class History:
+    """Keeps the latest events of a run, and points from all over it, in bounded space.
+
+    Attributes:
+        events: Each is a step and "oom", "skipped", or the name of a remedy that came into use.
+        points: Each is a step, the bytes in use after it, and its micro-batch size.
+        stride: The batches from one point to the next.
+        device, highest: The device of the last reading, and the most bytes that any reading has shown.
+    """
+
+    def __init__(self) -> None:
+        self.events: deque[tuple[int, str]] = deque(maxlen=MAX_EVENTS)
+        self.points: list[tuple[int, int, int]] = []
+        self.stride, self.device, self.highest = 1, CPU, 0
+        self._memory, self._next_reading = 0, 0.0
+
+    def add_point(self, step: int, micro_batch_size: int, device: torch.device) -> None:
+        if (now := time.monotonic()) >= self._next_reading:
+            self._memory, self._next_reading = in_use(device), now + _READING_SECONDS
+            self.device, self.highest = device, max(self.highest, self._memory)
+        self.points.append((step, self._memory, micro_batch_size))
+        if len(self.points) >= MAX_POINTS:
+            self.points, self.stride = self.points[::2], 2 * self.stride
+
+
+class Advice:
+    """Collects the settings that would have spared this run its OOMs.
+
+    It leaves out those that the run has already, and those that would change the result.
+    """
+
+    def __init__(self) -> None:
+        self._helps: dict[str, bool] = {}  # For each remedy that was needed, whether its advice would help.
+        self._splits: Counter[int] = Counter()  # Batches by their micro-batch size.
+        self._for_optimizers: list[str] = []
+        self.instead_of_all: str | None = None  # After this, any other advice may be needless.
+        self.instead_of_offloading: str | None = None
+
+    def note_remedies(self, remedies: Sequence[str], modules: Iterable[nn.Module]) -> None:
+        for name in set(remedies) - self._helps.keys() - {SPLIT}:
+            flags = (vars(module).get(flag) is True for module in modules for flag in _CHECKPOINTING_FLAGS)
+            self._helps[name] = name != "checkpointing" or not any(flags)
+
+    def note_split(self, sizes: Sequence[int], micro_batch_size: int | None, is_exact: bool) -> None:
+        if micro_batch_size is None or len(sizes) > math.ceil(sum(sizes) / micro_batch_size):
+            self._splits[sizes[0]] += 1
+            self._helps[SPLIT] = is_exact and self._helps.get(SPLIT, True)
+
+    def note_optimizer_oom(self, optimizers: Sequence[Optimizer]) -> None:
+        """Find the settings with which these optimizers would need fewer temporaries."""
+        self._for_optimizers = settings = []
+        for group in (group for one in optimizers for group in one.param_groups if not group.get("fused")):
+            if "fused" in group:
+                settings.append("fused=True")
+            foreach = group.get("foreach", False)  # None leaves it to torch, which turns it on for CUDA.
+            if foreach or (foreach is None and any(one.is_cuda for one in group["params"])):
+                settings.append("foreach=False")
+
+    def settings(self, batches_by_remedy: Mapping[str, int], batches: int) -> list[str]:
+        """A setting applies to every batch, so it is given only if most of them needed about that much."""
+        if self.instead_of_all is not None:
+            return [self.instead_of_all]
+        smallest = min(self._splits, default=0)
+        alike = sum(count for size, count in self._splits.items() if size <= 2 * smallest)
+        needed = {**batches_by_remedy, SPLIT: alike}
+        common = (name for name in REMEDIES if self._helps.get(name) and 2 * needed.get(name, 0) >= batches)
+        settings = [remedy_class(name).advice.format(smallest_micro_batch=smallest) for name in common]
+        if self.instead_of_offloading is not None:
+            settings.insert(0, self.instead_of_offloading)
+        if self._for_optimizers and "offload" not in self._helps:
+            listed = " or ".join(dict.fromkeys(self._for_optimizers))
+            settings.append(f"give the optimizer {listed}, for fewer temporaries")
+        return settings
+
+
+def faster_than_offloading(
+    rows: int | None, room: int, forward_bytes: int, weights_fit: bool, optimizers: Sequence[Optimizer]
+) -> str | None:
+    """Say how an offloaded run could be faster.
+
+    `rows` is given if BatchNorm keeps the batch whole, and `optimizers` if their state is offloaded.
+    """
+    if not weights_fit:
+        return "keep the weights in lower precision, or use larger batches, since each one fetches them anew"
+    # The backward pass and the gaps between blocks take about half as much again.
+    if rows and 2 <= (size := int(rows * room / (1.5 * max(forward_bytes, 1)))) < rows:
+        return f"set micro_batch_size={size}, if BatchNorm's statistics may come from that many samples"
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    if any("fused" in group and not group["fused"] for group in groups):
+        return "give the optimizer fused=True, which reads its state only once"
+    return None
+
+
 class Journal:
-    """Counts OOMs, remedies and caveats, derives the verdict, and logs what the user should know."""
+    """Counts OOMs, remedies and caveats, derives the verdict, and logs what the user should know.
+
+    Attributes:
+        batches_run: All finished batches. `batches` leaves out evaluation, if the run also trains.
+        levels: Those of the last batch's remedies. That of splitting counts micro-batches.
+        seconds_lost: The time in failed attempts and checks.
+        seconds_slower, slowdown_factor: What the steps with a remedy take, beside the others.
+        slowdown: What offloading was last measured to cost, in words.
+        caveats: By their text, in order.
+        ended_by: The name of the error that the last batch or run ended with.
+        revision: Counts the changes that are worth telling other ranks about.
+    """
 
     _peers: weakref.ref[Peers] | None = None  # Weak, since a journal may outlive the model that they hold.
 
     def __init__(self) -> None:
-        self.stats = Stats()
-        self.prefix = "oomguard: "
-        self.history = History()
+        self.stats, self.history, self.advice = Stats(), History(), Advice()
+        self.prefix, self.has_run = "oomguard: ", False
+        self.batches_run = self.batches = self.skips_in_a_row = self.revision = 0
         self.ooms_by_phase: Counter[str] = Counter()
         self.batches_by_remedy: Counter[str] = Counter()
-        self.has_run = False
-        self.levels: Mapping[str, int] = {}  # Of the last batch's remedies. Splitting's counts micro-batches.
-        self._most_drastic: tuple[int | None, dict[str, int]] | None = None
-        self.seconds_lost = 0.0  # In failed attempts and checks.
-        self.seconds_slower, self.slowdown_factor = 0.0, 1.0  # Of the steps with a remedy, beside the others.
-        self.slowdown = ""  # What offloading was last measured to cost.
-        self.advice = Advice()
-        self.caveats: dict[str, Recorded] = {}  # By their text, in order.
-        self.ended_by: str | None = None  # The name of the error that the last batch or run ended with.
-        self.skips_in_a_row = 0
-        # Counts the changes that are worth telling other ranks and trackers about.
-        self.revision = 0
+        self.levels: Mapping[str, int] = {}
+        self.seconds_lost = self.seconds_slower = 0.0
+        self.slowdown_factor, self.slowdown = 1.0, ""
+        self.caveats: dict[str, Recorded] = {}
+        self.ended_by: str | None = None
+        self._smallest_split: int | None = None
+        self._highest_levels: Counter[str] = Counter()
         self._warned: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -197,32 +230,39 @@ class Journal:
     def batch_done(
         self, step: int, training: bool, sizes: Sequence[int], levels: Mapping[str, int], device: torch.device
     ) -> None:
+        """This runs for every batch, so without remedies it only counts."""
         stats = self.stats
+        self.batches_run += 1
         self.skips_in_a_row, self.ended_by = 0, None
-        if not training and stats.micro_batch_size is not None:
-            return
-        remedies = tuple(name for name in levels if name != PAGING)
-        if levels or self._most_drastic is None:
-            self._note_drastic(sizes, levels)
-        self.levels = levels
-        for remedy in remedies:
-            self.batches_by_remedy[remedy] += 1
-            if remedy not in stats.remedies:
-                self.history.mark(step, remedy)
-        stats.remedies = remedies
         if training:
             stats.micro_batch_size = sizes[0]
-        self.history.add_batch(step, sizes[0], device)
+        elif stats.micro_batch_size is not None:
+            return
+        if levels or stats.remedies:
+            self._note_remedies(step, sizes, levels)
+        if self.batches % self.history.stride == 0:
+            self.history.add_point(step, sizes[0], device)
+        self.batches += 1
+
+    def _note_remedies(self, step: int, sizes: Sequence[int], levels: Mapping[str, int]) -> None:
+        remedies = tuple(name for name in levels if name != PAGING)
+        self.batches_by_remedy.update(remedies)
+        self.history.events.extend((step, name) for name in remedies if name not in self.stats.remedies)
+        self.stats.remedies, self.levels = remedies, levels
+        self._highest_levels |= Counter(levels)
+        if len(sizes) > 1:
+            self._smallest_split = min(sizes[0], self._smallest_split or sizes[0])
 
     def take_most_drastic(self) -> tuple[int | None, Mapping[str, int]]:
-        """The smallest split and the highest levels since the last call, or else the last batch's levels."""
-        found, self._most_drastic = self._most_drastic, None
-        return found or (None, self.levels)
+        """Return the smallest split and the highest levels since the last call, or else the last levels."""
+        found = self._smallest_split, self._highest_levels or self.levels
+        self._smallest_split, self._highest_levels = None, Counter()
+        return found
 
     def oom(self, failure: Failure) -> None:
         self.stats.ooms += 1
         self.ooms_by_phase[failure.phase if failure.training else "evaluation"] += 1
-        self.history.mark(failure.step, "oom")
+        self.history.events.append((failure.step, "oom"))
         self.revision += 1
         logger.debug(f"{self.prefix}an attempt failed in {failure.phase} at step {failure.step}.")
 
@@ -238,7 +278,7 @@ class Journal:
         outcome = "was applied once" if self.caveats else "is unchanged, and was applied once"
         self.warn_once(
             f"{failure.describe()}. Finished it with some tensors offloaded. The update {outcome}. Later "
-            "OOMs of this kind are counted, and not logged.",
+            "OOMs in this phase are counted but not logged.",
             topic="update",
         )
 
@@ -262,40 +302,39 @@ class Journal:
         )
 
     def paged(self, failure: Failure) -> None:
-        """The pager has met an OOM, in code that does not run again. A remedy announces itself."""
+        """Count an OOM that the pager has caught. Paging as a remedy is logged by `recovered`."""
         self.oom(failure)
         if failure.phase != PAGED_STEP:
             self.warn_once(
                 f"{failure.describe()}. Paging tensors to CPU memory, which leaves the result unchanged. "
-                "Later OOMs there are counted, and not logged.",
+                "Later OOMs there are counted but not logged.",
                 topic=failure.phase,
             )
 
     def held_by_traceback(self, size: int, asked: int | None) -> None:
         if size and size >= (asked or 0):
-            self.advice.first = (
+            self.advice.instead_of_all = advice = (
                 f"free the {format_bytes(size)} that the last error's traceback holds, with "
                 "`traceback.clear_frames(sys.last_traceback)`"
             )
-            self.warn_once(f"to have more room, {self.advice.first}.", topic="traceback")
+            self.warn_once(f"to have more room, {advice}.", topic="traceback")
 
     def results_moved(self) -> None:
         self.warn_once(
-            "memory ran short, so what earlier batches have left (logits, metric states, or gradients) is "
-            "kept in CPU memory. They are still CUDA tensors, with the same values."
+            "GPU memory ran short, so the logits, metric states or gradients of earlier batches are now kept "
+            "in CPU memory. They are still CUDA tensors, with the same values."
         )
 
     def skipped(self, failure: Failure) -> None:
         self.stats.skipped_batches += 1
         self.skips_in_a_row += 1
-        self.history.mark(failure.step, "skipped")
+        self.history.events.append((failure.step, "skipped"))
         self._record(SKIPPED_TRAINING if failure.training else SKIPPED_EVALUATION)
         self._warn(f'{failure.describe()}. Nothing made it fit, so it is skipped (on_failure="skip").')
 
     def resumed_inexactly(self, why: str) -> None:
-        self._record(
-            Caveat("resume_differs", f"Resuming was not exact: {why.partition('. ')[0].removesuffix('.')}.")
-        )
+        reason = why.partition(". ")[0].removesuffix(".")
+        self._record(Caveat("resume_differs", f"Resuming was not exact: {reason}."))
 
     def died(self, error: BaseException) -> None:
         """Until a later batch succeeds, the report says that the run did not finish."""
@@ -313,7 +352,7 @@ class Journal:
     def failed_while_split(self, sizes: Sequence[int]) -> None:
         how = Plan(tuple(sizes)).describe()
         self._warn(
-            f"the step raised an error while its batch ran {how}. If it counts on a fixed batch size, take "
+            f"the step raised an error while its batch ran {how}. If it assumes a fixed batch size, take "
             "the size from the batch instead. If its rows belong together, as in pairs, pass `split=`. If it "
             'keeps a state for each row, take "split" out of `remedies`.'
         )
@@ -332,10 +371,8 @@ class Journal:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         stats = self.stats
         # Lightning's Tuner loads a state from before the OOMs of its own trials.
-        stats.ooms, stats.skipped_batches = (
-            max(state["ooms"], self.ooms_by_phase.total()),
-            state["skipped_batches"],
-        )
+        stats.ooms = max(state["ooms"], self.ooms_by_phase.total())
+        stats.skipped_batches = state["skipped_batches"]
         stats.micro_batch_size, stats.remedies = state["micro_batch_size"], tuple(state["remedies"])
         self.caveats = {
             one["text"]: Recorded(one["level"], one.get("code", UNCODED)) for one in state["caveats"]
@@ -356,11 +393,6 @@ class Journal:
         self.caveats = {text: recorded for copy in copies for text, recorded in copy.caveats.items()}
         self._update_verdict()
 
-    def _note_drastic(self, sizes: Sequence[int], levels: Mapping[str, int]) -> None:
-        smallest, highest = self._most_drastic or (None, {})
-        highest.update({name: max(level, highest.get(name, 0)) for name, level in levels.items()})
-        self._most_drastic = min(sizes[0], smallest or sizes[0]) if sizes[1:] else smallest, highest
-
     def _record(self, caveat: Caveat) -> bool:
         """Store a caveat, and return whether it is new."""
         if not self._is_new(caveat):
@@ -380,10 +412,8 @@ class Journal:
     def _update_verdict(self) -> None:
         stats = self.stats
         stats.verdict = verdict_of(one.level for one in self.caveats.values())
-        stats.caveats, stats.caveat_codes = (
-            tuple(self.caveats),
-            tuple(one.code for one in self.caveats.values()),
-        )
+        stats.caveats = tuple(self.caveats)
+        stats.caveat_codes = tuple(one.code for one in self.caveats.values())
         stats.exact = stats.verdict == "exact"
 
     def _warn(self, message: str) -> None:

@@ -1,11 +1,13 @@
-"""Sees what other processes hold on a GPU, waits for them to free it, and picks the freest GPUs."""
+"""Sees what other processes hold on a GPU, waits for them to free it, and picks the freest GPUs.
+
+All NVML calls are here, and any of them may fail. NVML and CUDA may count the GPUs in different orders, so
+they are matched by UUID.
+"""
 
 from __future__ import annotations
 
 import os
 import re
-import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,64 +16,50 @@ from dataclasses import dataclass
 import pynvml
 import torch
 
-from oomguard.diagnostics import device as device_memory
+from oomguard.diagnostics.device import reserved
 from oomguard.diagnostics.recognise import Figures, figures
 from oomguard.log import logger
 from oomguard.model_index import indexed
 from oomguard.units import format_bytes
 
-# Reads a GPU's memory through NVML, by its UUID. All NVML calls are here, and any of them may fail.
-
-_CUDA_START_SECONDS = 120
-_PRINT_UUIDS = (
-    "import torch\n"
-    "for index in range(torch.cuda.device_count()): print(torch.cuda.get_device_properties(index).uuid)"
-)
+_POLL_SECONDS = 0.5
+# Memory that is not counted as another process's: this one's CUDA context, the driver and a desktop.
+_CONTEXT_BYTES = 2**30
+_DRIVER_BYTES = 2**30
+_SHARE_THAT_MATTERS = 0.05
+_MAX_NAMED = 5
 
 
 @dataclass(frozen=True)
-class Card:
-    """The memory of a GPU or MIG instance, in bytes. A process has `None` if the driver does not say."""
+class GpuMemory:
+    """Gives a GPU's or MIG instance's memory in bytes. A process has `None` if the driver does not say."""
 
     total: int
     free: int
     processes: dict[int, int | None]
 
 
-def read_card(uuid: str) -> Card | None:
+def _read_gpu(uuid: str) -> GpuMemory | None:
     # CUDA gives a UUID without the prefix that tells NVML what it belongs to.
     names = [uuid] if uuid.startswith(("GPU-", "MIG-")) else [f"GPU-{uuid}", f"MIG-{uuid}"]
     for name in names:
         with suppress(pynvml.NVMLError), _nvml():
             handle = pynvml.nvmlDeviceGetHandleByUUID(name.encode())  # Older bindings take only bytes.
             memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-            return Card(memory.total, memory.free, _processes(handle))
+            return GpuMemory(memory.total, memory.free, _processes(handle))
     return None
 
 
-def visible_uuids() -> list[str]:
-    """The UUID of each CUDA index, or nothing without NVML. Does not start CUDA in this process."""
-    entries = _listed()
-    if torch.cuda.is_initialized() and not any(entry.startswith("MIG-") for entry in entries or ()):
+def _visible_uuids() -> list[str]:
+    """Return the UUID of each CUDA index. Until CUDA has started, that assumes the order of the PCI buses."""
+    if torch.cuda.is_initialized() and "MIG-" not in os.environ.get("CUDA_VISIBLE_DEVICES", ""):
         count = torch.cuda.device_count()
         return [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
-    uuids, models = _installed()
-    by_bus = uuids if entries is None else _select(entries, uuids)
-    named = entries is not None and entries[0].startswith(("GPU-", "MIG-"))
-    if named or len(models) < 2 or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
-        return by_bus
-    # Unlike NVML, CUDA counts the fastest model first, and only CUDA knows which that is.
-    return _ask_cuda_in_a_child() or by_bus
+    return _select(list(_installed()))
 
 
 def has_visible_card() -> bool:
-    uuids, entries = _installed()[0], _listed()
-    return bool(uuids if entries is None else _select(entries, uuids))
-
-
-def _listed() -> list[str] | None:
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return None if listed is None else [entry.strip() for entry in listed.split(",")]
+    return bool(_select(list(_installed())))
 
 
 @contextmanager
@@ -91,22 +79,24 @@ def _processes(handle: object) -> dict[int, int | None]:
     return {process.pid: process.usedGpuMemory for process in running}
 
 
-def _installed() -> tuple[list[str], set[str]]:
-    """The UUIDs of the cards that this process may use, in the order of their buses, and their models."""
-    uuids, models = [], set()
+def _installed() -> dict[str, str]:
+    """Return the model of each GPU that this process may use, by UUID, in the order of their buses."""
+    models = {}
     with suppress(pynvml.NVMLError), _nvml():
         for index in range(pynvml.nvmlDeviceGetCount()):
-            with suppress(pynvml.NVMLError):  # NVML counts the cards that a cgroup hides; CUDA does not.
+            with suppress(pynvml.NVMLError):  # NVML counts the GPUs that a cgroup hides; CUDA does not.
                 handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-                uuids.append(os.fsdecode(pynvml.nvmlDeviceGetUUID(handle)))  # Older bindings give bytes.
-                models.add(os.fsdecode(pynvml.nvmlDeviceGetName(handle)))
-    return uuids, models
+                uuid = os.fsdecode(pynvml.nvmlDeviceGetUUID(handle))  # Older bindings give bytes.
+                models[uuid] = pynvml.nvmlDeviceGetName(handle)
+    return models
 
 
-def _select(entries: list[str], uuids: list[str]) -> list[str]:
+def _select(uuids: list[str]) -> list[str]:
     """Apply `CUDA_VISIBLE_DEVICES` as CUDA does: a bad entry ends the list, and a repeat empties it."""
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return uuids
     chosen: list[str] = []
-    for entry in entries:
+    for entry in map(str.strip, listed.split(",")):
         if entry.startswith("MIG-"):
             matches = [entry]
         elif number := re.match(r"\d+", entry):
@@ -121,79 +111,78 @@ def _select(entries: list[str], uuids: list[str]) -> list[str]:
     return chosen
 
 
-def _ask_cuda_in_a_child() -> list[str]:
-    """Ask CUDA for the UUIDs in a child process, since a process that has asked can no longer fork."""
-    command = [sys.executable, "-c", _PRINT_UUIDS]
-    try:
-        return subprocess.check_output(command, text=True, timeout=_CUDA_START_SECONDS).split()
-    except subprocess.SubprocessError:
-        return []
-
-
-_POLL_SECONDS = 0.5
-# Memory that is not counted as another process's: this one's CUDA context, the driver and a desktop.
-_CONTEXT_BYTES = 2**30
-_DRIVER_BYTES = 2**30
-_SHARE_THAT_MATTERS = 0.05
-_MAX_NAMED = 5
+def _is_order_unknown() -> bool:
+    """CUDA counts the fastest model first. Only CUDA knows which that is, and once asked it cannot fork."""
+    by_uuid = os.environ.get("CUDA_VISIBLE_DEVICES", "").strip().startswith(("GPU-", "MIG-"))
+    is_known = by_uuid or torch.cuda.is_initialized() or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+    return not is_known and len(set(_installed().values())) > 1
 
 
 @dataclass(frozen=True)
 class Neighbours:
-    """The other processes on a GPU and the bytes that they hold. A container may hide their ids."""
+    """Describes the other processes on a GPU and what they hold. A container may hide their ids."""
 
     held: int
     processes: dict[int, int | None]
-    card: Card
+    gpu: GpuMemory
 
     @classmethod
-    def on(cls, card: Card, reserved: int, is_integrated: bool) -> Neighbours:
-        """`reserved` is what torch holds on this card, in this process.
+    def on(cls, gpu: GpuMemory, in_torch: int, is_integrated: bool) -> Neighbours:
+        """`in_torch` is what torch holds on this GPU, in this process.
 
         An integrated GPU shares the host's memory, so what is used but unlisted may be page cache.
         """
-        others = dict(card.processes)
-        own = others.pop(_own_pid(card, reserved), None) or reserved + _CONTEXT_BYTES
+        others = dict(gpu.processes)
+        own = others.pop(_own_pid(gpu, in_torch), None) or in_torch + _CONTEXT_BYTES
         listed = sum(size or 0 for size in others.values())
-        unexplained = 0 if is_integrated else card.total - card.free - own - _DRIVER_BYTES
-        return cls(max(listed, unexplained), others, card)
+        unexplained = 0 if is_integrated else gpu.total - gpu.free - own - _DRIVER_BYTES
+        return cls(max(listed, unexplained), others, gpu)
 
     def matter(self, oom: Figures) -> bool:
-        """Whether they hold a real share of the card, and the failed request would fit without them."""
-        would_fit = not oom.is_over_fraction and self.held + self.card.free >= (oom.asked or 0)
-        return would_fit and self.held >= _SHARE_THAT_MATTERS * self.card.total
+        """Whether they hold a real share of the GPU, and the failed request would fit without them."""
+        would_fit = not oom.is_over_fraction and self.held + self.gpu.free >= (oom.asked or 0)
+        return would_fit and self.held >= _SHARE_THAT_MATTERS * self.gpu.total
 
     def __str__(self) -> str:
         largest = sorted(self.processes.items(), key=lambda process: -(process[1] or 0))[:_MAX_NAMED]
         named = [f"pid {pid}: {format_bytes(size) if size else 'size unknown'}" for pid, size in largest]
         who = ", ".join(named) or "their ids are hidden from this process"
-        return f"{format_bytes(self.held)} of {format_bytes(self.card.total)} ({who})"
+        return f"{format_bytes(self.held)} of {format_bytes(self.gpu.total)} ({who})"
 
 
 def freest_devices(n: int) -> list[int]:
-    """The `n` CUDA indices with the most free memory, freest first, for `Trainer(devices=...)`.
+    """Return the `n` CUDA indices with the most free memory, freest first, for `Trainer(devices=...)`.
 
-    Starts CUDA on none of them. With fewer than `n` GPUs it warns and returns those there are.
+    This follows `CUDA_VISIBLE_DEVICES`, and does not start CUDA. With fewer than `n` GPUs it warns and
+    returns those there are. Each rank of a job may get another answer, so choose once and pass it on.
     """
     if isinstance(n, bool) or not isinstance(n, int) or n < 1:
         raise ValueError(f"n={n!r} is not allowed. Give a whole number of devices, 1 or more.")
-    cards = [read_card(uuid) for uuid in visible_uuids()] or [None] * torch.cuda.device_count()
-    free = [-1 if card is None else card.free for card in cards]
-    if unread := [index for index, card in enumerate(cards) if card is None]:
+    gpus = [_read_gpu(uuid) for uuid in _visible_uuids()] or [None] * torch.cuda.device_count()
+    free = [-1 if gpu is None else gpu.free for gpu in gpus]
+    if unread := [index for index, gpu in enumerate(gpus) if gpu is None]:
         logger.warning(f"oomguard: NVML cannot read the memory of CUDA devices {unread}; they come last.")
-    if len(cards) < n:
-        logger.warning(f"oomguard: freest_devices({n}) found only {len(cards)} visible CUDA devices.")
-    return sorted(range(len(cards)), key=lambda index: -free[index])[:n]
+    if len(gpus) > 1 and _is_order_unknown():
+        logger.warning(
+            "oomguard: this machine has different GPU models, which CUDA may count in another order than "
+            "freest_devices does. Set CUDA_DEVICE_ORDER=PCI_BUS_ID to make them agree."
+        )
+    if len(gpus) < n:
+        logger.warning(f"oomguard: freest_devices({n}) found only {len(gpus)} visible CUDA devices.")
+    return sorted(range(len(gpus)), key=lambda index: -free[index])[:n]
 
 
 def neighbours(device: torch.device, oom: Figures) -> Neighbours | None:
-    """The other processes as NVML shows them now, or as the OOM's message did if they held more then."""
+    """Return the other processes as NVML shows them now, or as the OOM did if they held more then."""
     seen = [found for found in (_now(device), _at_the_time_of(oom, device)) if found is not None]
     return max(seen, key=lambda found: found.held, default=None)
 
 
 def wait_for_neighbours(device: torch.device, seconds: float, error: BaseException | None) -> bool:
-    """Wait up to `seconds` for memory that other processes are seen to hold. True if some came back."""
+    """Wait up to `seconds` for memory that other processes hold, and return whether some came back.
+
+    There is no wait without NVML, or if the request would not fit without them either.
+    """
     if seconds <= 0 or _now(device) is None:
         return False
     oom = Figures() if error is None else figures(error)
@@ -204,7 +193,7 @@ def wait_for_neighbours(device: torch.device, seconds: float, error: BaseExcepti
         f"oomguard: out of memory on {device}, where other processes hold {before}. "
         f"Waiting up to {seconds:.0f} s for them to free it."
     )
-    enough = min(before.held / 2, max(oom.asked or 0, _SHARE_THAT_MATTERS * before.card.total))
+    enough = min(before.held / 2, max(oom.asked or 0, _SHARE_THAT_MATTERS * before.gpu.total))
     deadline = time.monotonic() + seconds
     while (left := deadline - time.monotonic()) > 0:
         time.sleep(min(_POLL_SECONDS, left))
@@ -217,19 +206,17 @@ def wait_for_neighbours(device: torch.device, seconds: float, error: BaseExcepti
 def _now(device: torch.device) -> Neighbours | None:
     if device.type != "cuda" or not torch.cuda.is_initialized():
         return None
-    index, uuids = indexed(device).index, visible_uuids()
-    card = read_card(uuids[index]) if index < len(uuids) else None
-    return (
-        None if card is None else Neighbours.on(card, device_memory.reserved(device), _is_integrated(device))
-    )
+    index, uuids = indexed(device).index, _visible_uuids()
+    gpu = _read_gpu(uuids[index]) if index < len(uuids) else None
+    return None if gpu is None else Neighbours.on(gpu, reserved(device), _is_integrated(device))
 
 
 def _at_the_time_of(oom: Figures, device: torch.device) -> Neighbours | None:
     if oom.capacity is None or oom.free is None or oom.allocated is None:
         return None
     own = {} if oom.own is None else {os.getpid(): oom.own}
-    card = Card(oom.capacity, oom.free, {**oom.processes, **own})
-    return Neighbours.on(card, oom.allocated + (oom.cached or 0), _is_integrated(device))
+    gpu = GpuMemory(oom.capacity, oom.free, {**oom.processes, **own})
+    return Neighbours.on(gpu, oom.allocated + (oom.cached or 0), _is_integrated(device))
 
 
 def _is_integrated(device: torch.device) -> bool:
@@ -237,12 +224,12 @@ def _is_integrated(device: torch.device) -> bool:
     return is_started and bool(torch.cuda.get_device_properties(device).is_integrated)
 
 
-def _own_pid(card: Card, reserved: int) -> int:
-    """This process's id in NVML. In a container, guess the smallest process that covers `reserved`."""
-    if os.getpid() in card.processes:
+def _own_pid(gpu: GpuMemory, in_torch: int) -> int:
+    """In a container NVML gives the host's ids, so guess the smallest process that covers `in_torch`."""
+    if os.getpid() in gpu.processes:
         return os.getpid()
-    if len(card.processes) == 1 and None in card.processes.values():
-        return next(iter(card.processes))
-    large_enough = {pid: size for pid, size in card.processes.items() if size and size >= reserved}
+    if len(gpu.processes) == 1 and None in gpu.processes.values():
+        return next(iter(gpu.processes))
+    large_enough = {pid: size for pid, size in gpu.processes.items() if size and size >= in_torch}
     # There is no upper bound, since NVML also counts what NCCL and other libraries hold outside torch.
     return min(large_enough, key=large_enough.__getitem__, default=os.getpid())

@@ -16,15 +16,22 @@ import torch
 from oomguard.errors import CannotRecover, OutOfRemedies
 from oomguard.units import format_bytes
 
-# The host pool's part in the figures of torch's allocator, which takes it for the GPU's memory.
+_AMOUNT = r"(\d+(?:\.\d+)?) ?(bytes|[KMGTPE]i?B|[KMGT]\b|B\b)"
+_MAX_WRAPPERS = 16
+_WINDOWS_PAGING_FILE_TOO_SMALL = 1455
+# The memory that ran out was another process's, or other ranks wait inside the same collective.
+_FOREIGN_CLASSES = {"ray.exceptions.RayError", "torch.distributed.DistError"}
+_CONFIRMED, _POOLED = "oomguard_is_oom", "oomguard_pooled"  # What is noted on an error.
+_FRAGMENTED_SHARE = 0.1  # Of reserved memory. Some is lost between blocks in every run.
+_ooms_seen: dict[torch.device, int] = {}
 
 
 @dataclass
 class Pooled:
-    """The bytes of one GPU's pool: all of them, and those that hold tensors."""
+    """Counts one GPU's pool of pinned CPU memory, which torch's allocator takes for the GPU's own."""
 
     reserved: int = 0
-    in_use: int = 0
+    in_use: int = 0  # The bytes that hold tensors.
     # The memory fraction that the user has asked for, and the one that was set to leave room for the pool.
     fraction: float = 1.0
     raised_fraction: float = 1.0
@@ -36,19 +43,9 @@ class Pooled:
 pooled: defaultdict[int, Pooled] = defaultdict(Pooled)  # By the GPU's index.
 
 
-_AMOUNT = r"(\d+(?:\.\d+)?) ?(bytes|[KMGTPE]i?B|[KMGT]\b|B\b)"
-_MAX_WRAPPERS = 16
-_WINDOWS_PAGING_FILE_TOO_SMALL = 1455
-# The memory that ran out was another process's, or other ranks wait inside the same collective.
-_FOREIGN_CLASSES = {"ray.exceptions.RayError", "torch.distributed.DistError"}
-_CONFIRMED, _POOLED = "oomguard_is_oom", "oomguard_pooled"  # What is noted on an error.
-_FRAGMENTED_SHARE = 0.1  # Of reserved memory. Some is lost between blocks in every run.
-_ooms_seen: dict[torch.device, int] = {}
-
-
 @dataclass(frozen=True)
 class Figures:
-    """The amounts of memory that an OOM's message gives, in bytes. Each is `None` if it is not given."""
+    """Holds the amounts that an OOM's message gives, in bytes. Each is `None` if it is not given."""
 
     asked: int | None = None
     free: int | None = None
@@ -63,19 +60,13 @@ class Figures:
 
     @classmethod
     def read(cls, text: str) -> Figures:
-        allocated = _find(
-            text, "# is allocated by PyTorch", "# already allocated", "(?:MPS|Currently) allocated *: #"
-        )
-        cached = _find(text, "# is reserved by PyTorch but unallocated", "# cached")
-        reserved = _find(text, "# reserved in total")
-        if reserved is not None and allocated is not None:
-            cached = reserved - allocated
+        allocated = _find(text, "# is allocated by PyTorch", "(?:MPS|Currently) allocated *: #")
         processes = re.findall(rf"Process (\d+) has {_AMOUNT} memory in use", text)
         # An allocator with a plain capacity: "100 bytes in use of 128".
         if bounded := re.search(r"(\d+) bytes in use of (\d+)", text):
             allocated = int(bounded[1])
-        gpu = re.search(r"GPU (\d+)(?: has a total|;)", text)
-        capacity = _find(text, "total capaci?ty of #", "# total capacity", "Device limit *: #")
+        gpu = re.search(r"GPU (\d+) has a total", text)
+        capacity = _find(text, "total capacity of #", "Device limit *: #")
         allowed = _find(text, "# allowed", "max allowed: #", r"user-supplied memory fraction\)\s*: #")
         if allowed is not None and capacity is not None and allowed > capacity:
             allowed = None  # cudaMallocAsync writes "no limit" as a huge number.
@@ -83,11 +74,11 @@ class Figures:
             asked=_find(
                 text, "to (?:allocate|reserve) #", "Requested(?: size)? *: #", "Invalid buffer size: #"
             ),
-            free=_find(text, "# (?:is )?free", r"Free \(according to CUDA\): #"),
+            free=_find(text, "# is free", r"Free \(according to CUDA\): #"),
             capacity=capacity,
             allowed=int(bounded[2]) if bounded else allowed,
             allocated=allocated,
-            cached=cached,
+            cached=_find(text, "# is reserved by PyTorch but unallocated"),
             own=_find(text, "this process has #"),
             processes={int(pid): _bytes(number, unit) for pid, number, unit in processes},
             gpu=int(gpu[1]) if gpu else None,
@@ -96,7 +87,7 @@ class Figures:
 
     @property
     def is_over_fraction(self) -> bool:
-        """Whether this process's own memory fraction refused the request, whatever the card had free."""
+        """Whether this process's own memory fraction refused the request, whatever the GPU had free."""
         wanted = (self.allocated or 0) + (self.cached or 0) + (self.asked or 0)
         return self.names_fraction or (self.allowed is not None and wanted > self.allowed)
 
@@ -108,12 +99,8 @@ class Figures:
 
     @property
     def show_much_cached(self) -> bool:
-        cached = self.cached or 0
-        return (
-            cached > 0
-            and self.allocated is not None
-            and cached >= _FRAGMENTED_SHARE * (self.allocated + cached)
-        )
+        reserved = (self.allocated or 0) + (self.cached or 0)
+        return self.allocated is not None and (self.cached or 0) >= _FRAGMENTED_SHARE * reserved > 0
 
     @property
     def show_fragmentation(self) -> bool:
@@ -129,7 +116,7 @@ class Figures:
 
 
 def _find(text: str, *phrases: str) -> int | None:
-    """The amount at the `#` of the first phrase that the text holds."""
+    """Return the amount at the `#` of the first phrase that the text holds."""
     matches = (re.search(phrase.replace("#", _AMOUNT), text) for phrase in phrases)
     return next((_bytes(*match.groups()) for match in matches if match), None)
 
@@ -140,7 +127,7 @@ def _bytes(number: str, unit: str) -> int:
 
 
 class Kind(Enum):
-    """How sure it is that an error is an OOM."""
+    """This says how sure it is that an error is an OOM."""
 
     OOM = auto()  # Memory ran out, or a tensor is too large for a kernel. A smaller attempt can succeed.
     AMBIGUOUS = auto()  # It may be a bug instead. Retry a few times, and only if the device still works.
@@ -195,7 +182,7 @@ def is_oom(error: BaseException) -> bool:
 
 
 def classify(error: BaseException) -> Kind | None:
-    """What kind of OOM this is, or `None` for an error that must pass through untouched."""
+    """Return the kind of OOM that this is, or `None` for an error that must pass through untouched."""
     layers = list(_unwrapped(error))
     if any(map(_must_pass_through, layers)):
         return None
@@ -217,7 +204,7 @@ def confirm(error: BaseException | None, device: torch.device) -> None:
 
 
 def figures(error: BaseException) -> Figures:
-    """The amounts that the allocator put in this error, or in one that it wraps. Only the card's count."""
+    """Read the amounts in this error, or in one that it wraps. The pool of pinned memory is left out."""
     found = Figures.read("\n".join(str(layer) for layer in _unwrapped(error)))
     share = vars(error).setdefault(_POOLED, copy(pooled.get(-1 if found.gpu is None else found.gpu)))
     if share is None or not share.reserved or found.allocated is None or found.cached is None:
@@ -238,7 +225,7 @@ def amounts(error: BaseException) -> str:
 
 
 def _unwrapped(error: BaseException) -> Iterator[BaseException]:
-    """The error and those that it wraps. `__context__` is only what was being handled, so it is left out."""
+    """Yield the error and those that it wraps. `__context__` is only what was being handled at the time."""
     for _ in range(_MAX_WRAPPERS):
         yield error
         inner = getattr(error, "inner_exception", None) or error.__cause__  # torch.compile sets no cause.

@@ -15,7 +15,7 @@ from typing import Any
 from oomguard.batches import Batch, Hints, cloned
 from oomguard.batches.layout import unknown_fields
 from oomguard.caveats import Caveat
-from oomguard.diagnostics.diagnosis import Failure, drop_tracebacks
+from oomguard.diagnostics.failure import Failure, drop_tracebacks
 from oomguard.diagnostics.journal import PAGED_STEP
 from oomguard.engine.context import RunContext, Step, StepProfile
 from oomguard.engine.cuts import SplitPolicy

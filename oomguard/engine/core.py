@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from oomguard.backoff import Backoff
 from oomguard.compiling import uses_cuda_graphs
 from oomguard.diagnostics.device import known_room, release
-from oomguard.diagnostics.diagnosis import Failure
+from oomguard.diagnostics.failure import Failure
 from oomguard.diagnostics.journal import PAGING, Journal, faster_than_offloading
 from oomguard.diagnostics.leaks import LeakWatch
 from oomguard.diagnostics.recognise import confirm
@@ -83,7 +83,7 @@ class Core:
         if self.ranks.count > 1:
             journal.prefix = f"oomguard (rank {self.ranks.rank}): "
         self.model_index = model_index = ModelIndex(unwrapped(model), optimizers)
-        self.leaks = LeakWatch(model_index.model)
+        self.leaks = LeakWatch(model_index.model, journal)
         self.offloader = offloader = Offloader(
             model_index, options, self.ranks.in_lockstep, weakly(self.note_paged)
         )
@@ -182,7 +182,7 @@ class Core:
         if is_paged or self.journal.stats.remedies:
             self.journal.batch_done(step, True, [rows], {"offload": 1, PAGING: 1} if is_paged else {}, device)
             self.journal.advice.note_remedies(self.journal.stats.remedies, ())
-            self.leaks.observe(device, True, step)
+            self.leaks.observe(device, step)
         self._pace.batch_done(elements, ("offload",) * is_paged, 0.0, not met_oom, lambda: None)
         for table in page_tables.values():
             table.bring_back_if_ample()
@@ -243,9 +243,8 @@ class Core:
                 self.stopper.note_fit(run, outcome.sizes[0])
                 if self.journal.stats.remedies:
                     self._note_advice(run, outcome.sizes)
-            if run.failed_plans and not all(plan.is_probe for plan in run.failed_plans):
-                self.leaks.after_oom()
-            self.leaks.observe(run.device, training, step)
+            if self.journal.stats.ooms:
+                self.leaks.observe(run.device, step)
             # NCCL allocates at the first use of each algorithm, and outside torch's cache.
             if self.journal.stats.ooms and self.ranks.count > 1 and self._room_for_nccl.due():
                 release(run.device)

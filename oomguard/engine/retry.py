@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar
 
 from oomguard.caveats import SKIPPED_TRAINING
 from oomguard.diagnostics.device import release, still_works
-from oomguard.diagnostics.diagnosis import Failure
+from oomguard.diagnostics.failure import Failure
 from oomguard.diagnostics.leaks import held_by_last_traceback
 from oomguard.diagnostics.neighbours import wait_for_neighbours
 from oomguard.diagnostics.recognise import Kind, classify, confirm, figures

@@ -1,4 +1,4 @@
-"""End a run that cannot go on: say where, what was tried and why, and tell the other ranks."""
+"""Ends a run that cannot go on, with an error that says where, what was tried, and why it failed."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from oomguard.diagnostics.device import release
-from oomguard.diagnostics.diagnosis import Failure, Place, Situation, diagnose
-from oomguard.diagnostics.host_watch import explain_loader_failure
+from oomguard.diagnostics.diagnosis import Situation, diagnose
+from oomguard.diagnostics.failure import Failure, Location
 from oomguard.diagnostics.leaks import LeakWatch
 from oomguard.diagnostics.recognise import figures, is_oom
+from oomguard.diagnostics.workers import explain_loader_failure
 from oomguard.distributed.ranks import Ranks, Save
 from oomguard.engine.batch_run import BatchRun
 from oomguard.engine.retry import roll_back_for_good
@@ -21,12 +22,12 @@ from oomguard.paging.offloader import Offloader
 from oomguard.patching import weakly
 from oomguard.remedies import Plan
 
-_TORN = "the weights or the optimizer are partly updated"
+_PARTLY_UPDATED = "the weights or the optimizer are partly updated"
 _IN_MID_BATCH = "the run stopped in the middle of a batch"
 
 
 class StopReason(NamedTuple):
-    """What is kept of a `CannotRecover`, whose traceback would hold the failed attempt's tensors."""
+    """This is what is kept of a `CannotRecover`, whose traceback would hold the failed attempt's tensors."""
 
     text: str
     is_torn: bool
@@ -52,15 +53,15 @@ class Stopper:
         self._fitted: dict[tuple[bool, int], int] = {}
 
     def note_fit(self, run: BatchRun, size: int) -> None:
-        key = (run.context.training, size)
-        self._fitted[key] = max(self._fitted.get(key, 0), _sample_elements(run))
+        key, batch = (run.context.training, size), run.batch
+        self._fitted[key] = max(self._fitted.get(key, 0), batch.elements // (batch.rows or 1))
 
     def from_other_rank(self, error: BaseException) -> OutOfRemedies | None:
-        """Another rank's stop, if that is all that `error` means."""
+        """Return another rank's stop, if that is all that `error` means."""
         return None if isinstance(error, OutOfRemedies) else self._ranks.reason_to_stop(error)
 
     def after_batch(self, runner: Runner, reason: StopReason) -> OutOfRemedies:
-        run, text, why_not_saved = runner.run, reason.text, _TORN if reason.is_torn else None
+        run, text, why_not_saved = runner.run, reason.text, _PARTLY_UPDATED if reason.is_torn else None
         release_reserve()
         try:
             roll_back_for_good(runner)
@@ -68,7 +69,7 @@ class Stopper:
             if not isinstance(setback, CannotRecover) and not is_oom(setback):
                 raise
             if isinstance(setback, CannotRecover) and setback.torn:
-                why_not_saved, text = _TORN, f"{text} {setback}"
+                why_not_saved, text = _PARTLY_UPDATED, f"{text} {setback}"
             why_not_saved = why_not_saved or "the failed attempt could not be rolled back"
         if not run.failures:
             headline = f"stopped at step {run.step_number}{self._where()}."
@@ -82,7 +83,7 @@ class Stopper:
         return error
 
     def after_update(self, failure: Failure | None, error: CannotRecover) -> OutOfRemedies:
-        why_not_saved = _TORN if error.torn else None
+        why_not_saved = _PARTLY_UPDATED if error.torn else None
         if failure is None:
             return self.stop([str(error)], Diagnosis(), why_not_saved)
         diagnosis = self._diagnose(failure)
@@ -94,8 +95,8 @@ class Stopper:
         reason = "There is no room even for a scalar, such as a logged value or the loss scale."
         return self.stop([self._headline(failure), reason, diagnosis.text], diagnosis, _IN_MID_BATCH)
 
-    def outside_step(self, failure: Failure, place: Place) -> OutOfRemedies:
-        diagnosis = self._diagnose(failure, place=place)
+    def outside_step(self, failure: Failure, location: Location) -> OutOfRemedies:
+        diagnosis = self._diagnose(failure, location=location)
         reason = "That is outside the step, where the guard cannot try again."
         return self.stop([self._headline(failure), reason, diagnosis.text], diagnosis, None)
 
@@ -113,49 +114,38 @@ class Stopper:
         return f" on rank {self._ranks.rank}" if self._ranks.count > 1 else ""
 
     def _diagnose(
-        self, failure: Failure, run: BatchRun | None = None, place: Place | None = None
+        self, failure: Failure, run: BatchRun | None = None, location: Location | None = None
     ) -> Diagnosis:
-        sample, rows, fitted_before, untried = "", 1, False, list[str]()
-        shortfalls, tokens, outlier = list[str](), 0, None
-        if run is not None and run.size is not None:
-            shortfalls += run.context.planner.shortfalls()
-            rows = run.failed_plans[-1].sizes[0] if run.failed_plans else 1
-            fitted_before = any(
-                training == run.context.training and size >= rows and elements >= _sample_elements(run)
-                for (training, size), elements in self._fitted.items()
-            )
-            outlier = run.batch.outlier()
-            # Halving the activations is no cure for one sample that is several times the others.
-            untried += run.context.planner.untried(run.request(), only_exact=outlier is not None)
-            sample = run.batch.describe_sample()
-            integers = (one.numel() for one in run.batch.tensors() if not one.is_floating_point())
-            tokens = max(integers, default=0) * rows // (run.batch.rows or rows)
+        model, optimizers = self._model_index.model, self._model_index.optimizers
         device = failure.device(self._model_index.device())
-        shortfalls += filter(None, [self._offloader.shortfall(device)])
-        situation = Situation(
-            model=self._model_index.model,
-            optimizers=self._model_index.optimizers,
-            device=device,
-            phase=failure.phase,
-            training=failure.training and (place is None or bool(self._model_index.optimizers)),
-            sample=sample,
-            rows_tried=None if run is not None and run.size is not None and run.batch.rows is None else rows,
-            fitted_before=fitted_before,
-            untried=untried,
-            error=failure.error,
-            shortfalls=shortfalls,
-            tokens=tokens,
-            outlier=outlier,
-            fixed_request=None if run is None else _fixed_request(run),
-            batch=() if run is None or run.size is None else run.batch.tensors(),
-            place=Place.within_step(failure.hook) if failure.hook and place is None else place,
-            why_not_offloaded=self._offloader.explain(device),
-        )
+        training = failure.training and (location is None or bool(optimizers))
+        situation = Situation(model, optimizers, device, failure.phase, training, error=failure.error)
+        situation.location = location or (Location(failure.hook) if failure.hook else None)
+        if run is not None and run.size is not None:
+            self._add_batch(situation, run)
+        situation.shortfalls += filter(None, [self._offloader.shortfall(device)])
+        situation.why_not_offloaded = self._offloader.explain(device)
         return diagnose(situation, self._leaks)
+
+    def _add_batch(self, situation: Situation, run: BatchRun) -> None:
+        batch, planner = run.batch, run.context.planner
+        rows = run.failed_plans[-1].sizes[0] if run.failed_plans else 1
+        situation.batch, situation.sample = batch.tensors(), batch.describe_sample()
+        situation.rows_tried, situation.outlier = None if batch.rows is None else rows, batch.outlier()
+        situation.fitted_before = any(
+            training == run.context.training and size >= rows and each >= batch.elements // (batch.rows or 1)
+            for (training, size), each in self._fitted.items()
+        )
+        situation.fixed_request = _fixed_request(run)
+        situation.shortfalls += planner.shortfalls()
+        # Halving the activations is no cure for one sample that is several times the others.
+        situation.untried += planner.untried(run.request(), only_exact=situation.outlier is not None)
+        tokens = max((one.numel() for one in batch.tensors() if not one.is_floating_point()), default=0)
+        situation.tokens = tokens * rows // (batch.rows or rows)
 
 
 class ErrorExplainer:
-    """Logs why a data loader failed. If an error only means that another rank has stopped, raises that."""
+    """Logs why a DataLoader failed. If an error only means that another rank has stopped, raises that."""
 
     def __init__(self, stop_behind: Callable[[BaseException], OutOfRemedies | None]) -> None:
         self._stop_behind = stop_behind
@@ -174,12 +164,8 @@ class ErrorExplainer:
                 raise stop from error
 
 
-def _sample_elements(run: BatchRun) -> int:
-    return run.batch.elements // (run.batch.rows or 1)
-
-
 def _fixed_request(run: BatchRun) -> str | None:
-    """The line at which the whole batch and a far smaller micro-batch have failed to get the same bytes."""
+    """Find the line at which the batch and a far smaller micro-batch both failed to get the same bytes."""
     if len(run.failed_plans) < 2 or run.failed_plans[0].sizes[0] < 2 * run.failed_plans[-1].sizes[0]:
         return None
     first, last = ((one.origin, figures(one.error).asked) for one in (run.failures[0], run.failures[-1]))

@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from oomguard.diagnostics.device import release
-from oomguard.diagnostics.diagnosis import Failure
+from oomguard.diagnostics.failure import Failure
 from oomguard.diagnostics.neighbours import wait_for_neighbours
 from oomguard.diagnostics.recognise import is_oom
 from oomguard.engine.context import RunContext

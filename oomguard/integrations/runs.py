@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from oomguard.batches import tensors
-from oomguard.diagnostics.diagnosis import Failure, Framework, Place
+from oomguard.diagnostics.failure import Failure, Framework, Location
 from oomguard.diagnostics.host_limits import host_budget
 from oomguard.diagnostics.journal import Journal
 from oomguard.diagnostics.recognise import Kind, classify
@@ -30,9 +30,9 @@ from oomguard.paging.scope import paging
 from oomguard.resume.keeper import Adapter
 
 
-def _located(error: BaseException, framework: Framework, step: int) -> tuple[Place, Failure]:
+def _located(error: BaseException, framework: Framework, step: int) -> tuple[Location, Failure]:
     """Unlike an error that is retried, this one keeps its traceback, since the user needs the lines."""
-    place, frames = Place.of(error, framework), error.__traceback__
+    place, frames = Location.of(error, framework), error.__traceback__
     failure = Failure.of(error, step, place.name, training=True)
     error.__traceback__ = frames
     return place, failure

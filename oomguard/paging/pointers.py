@@ -18,7 +18,7 @@ import psutil
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from oomguard.diagnostics.leaks import locals_of
+from oomguard.objects import locals_of
 from oomguard.paging.pool import address_of, as_tensor
 from oomguard.tensors import is_dense, overrides_dispatch
 

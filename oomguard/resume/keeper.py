@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from oomguard.diagnostics.diagnosis import Failure
+from oomguard.diagnostics.failure import Failure
 from oomguard.diagnostics.journal import Journal
 from oomguard.distributed import unwrapped
 from oomguard.distributed.control_group import ControlGroup

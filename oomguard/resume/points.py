@@ -24,11 +24,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from oomguard.diagnostics.leaks import locals_of
 from oomguard.diagnostics.recognise import is_oom
 from oomguard.errors import CannotRecover
 from oomguard.model_index import ModelIndex
-from oomguard.objects import TORCHS_ATTRIBUTES, is_instance, is_metric, is_users
+from oomguard.objects import TORCHS_ATTRIBUTES, is_instance, is_metric, is_users, locals_of
 from oomguard.paging.host_tensors import has_same_values, host_copy, host_zeros
 from oomguard.resume.randomness import is_loadable
 from oomguard.tensors import is_dense, parameters_of, version

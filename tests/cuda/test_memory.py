@@ -7,9 +7,8 @@ import pytest
 import torch
 from torch import nn
 
+from oomguard import Guard, OutOfRemedies
 from oomguard.diagnostics.device import in_use, known_room, release, still_works
-from oomguard.diagnostics.diagnosis import Situation, diagnose
-from oomguard.diagnostics.leaks import LeakWatch
 from oomguard.diagnostics.neighbours import freest_devices, neighbours, wait_for_neighbours
 from oomguard.diagnostics.recognise import Figures, Kind, classify, figures
 from oomguard.testing import memory_limit
@@ -71,25 +70,23 @@ def test_a_neighbour_is_seen_and_waited_for():
     allocate(1)
     with neighbour(0.3) as process:
         seen = neighbours(CUDA, Figures())
-        assert seen.held > 0.2 * seen.card.total
-        error = oom_of(lambda: allocate(int(0.8 * seen.card.total) // MIB))
+        assert seen.held > 0.2 * seen.gpu.total
+        error = oom_of(lambda: allocate(int(0.8 * seen.gpu.total) // MIB))
         assert not wait_for_neighbours(CUDA, 1, error)
         process.stdin.close()
         assert wait_for_neighbours(CUDA, 60, error)
 
 
-def test_a_leak_is_reported_and_diagnosed(caplog):
+def test_a_leak_that_ends_the_run_is_diagnosed():
     model = nn.Linear(8, 8).to(CUDA)
     model.outputs = []
-    watch = LeakWatch(model)
+    guard = Guard(model, remedies=["split"], wait=0, checkpoint_dir=False)
 
-    def train():
-        for step in range(1000):
-            model.outputs.append(allocate(4))
-            watch.observe(CUDA, True, step)
+    def step(batch):
+        model.outputs.append(allocate(4))
+        return model(batch).sum()
 
-    with memory_limit("400MiB"):
-        situation = Situation(model, [], CUDA, "forward", True, "8", 1, True, [], oom_of(train))
-        diagnosis = diagnose(situation, watch)
-    assert "Linear.outputs grows by 4.0 MiB" in caplog.text
-    assert diagnosis.cause == "leak"
+    with memory_limit("400MiB"), pytest.raises(OutOfRemedies, match=r"leak.*Linear\.outputs") as stop:
+        for _ in range(1000):
+            guard.backward(step, torch.ones(1, 8, device=CUDA))
+    assert stop.value.diagnosis.cause == "leak"

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from oomguard.diagnostics.diagnosis import Situation, diagnose
+from oomguard.diagnostics.journal import Journal
 from oomguard.diagnostics.leaks import LeakWatch
 from tests.diagnosis.texts import MIB, cuda_oom
 
@@ -19,7 +20,8 @@ class Run:
         self.model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(4)))
         self.model.outputs = []
         self.optimizer = optimizer(self.model.parameters(), **settings)
-        self.watch = LeakWatch(self.model)
+        self.journal = Journal()
+        self.watch = LeakWatch(self.model, self.journal)
         self.phase = "forward"
 
     def step(self, tokens, leak=0):
@@ -28,7 +30,7 @@ class Run:
         loss = self.model(torch.ones(tokens, 256)).sum()
         self.phase = "backward"
         loss.backward()
-        self.watch.observe(CPU, True, self.watch.batches)
+        self.journal.batches_run += 1
         self.phase = "optimizer step"
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -86,12 +88,18 @@ def test_frozen_weights_need_no_gradients_or_state(device):
     assert "gradients 256.0 KiB, AdamW state 512.0 KiB" in diagnosis.text
 
 
-def test_a_leak(device):
+@pytest.mark.parametrize(
+    ("had_an_oom", "words"),
+    [(True, "a leak. Sequential.outputs grows by 128.0 KiB a step"), (False, "Sequential.outputs now holds")],
+)
+def test_a_leak(device, had_an_oom, words):
     run = Run()
     with device.free(8 * MIB):
+        run.step(8, leak=2**15)
+        run.journal.stats.ooms += had_an_oom
+        run.watch.observe(CPU, 0)
         diagnosis = run.fail(8, leak=2**15)
-    assert diagnosis.cause == "leak"
-    assert "Sequential.outputs grows by 128.0 KiB a step" in diagnosis.text
+    assert diagnosis.cause == "leak" and words in diagnosis.text
 
 
 def test_a_small_leak_does_not_excuse_a_huge_sample(device):

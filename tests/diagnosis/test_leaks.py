@@ -1,16 +1,18 @@
-import re
 import weakref
-from collections import deque
+from collections import UserDict, deque
 from types import SimpleNamespace
 
+import lightning as L
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torchmetrics.classification import BinaryAUROC
 
+from oomguard import Guard, OutOfRemedies
 from oomguard.diagnostics import leaks
-from oomguard.diagnostics.leaks import LeakWatch, SizeEstimator, Trends, measure_variables
+from oomguard.diagnostics.journal import Journal
+from oomguard.diagnostics.leaks import LeakWatch, SizeEstimator, measure_variables
 
 CPU = torch.device("cpu")
 KIB, MIB = 2**10, 2**20
@@ -33,15 +35,16 @@ class Net(nn.Module):
         return self.body(torch.ones(128, 64)).sum()  # Its graph holds 64 KiB.
 
 
-def run(model, step, steps, watch=None, epoch=None, at_epoch_end=lambda: None):
-    watch = watch or LeakWatch(model)
-    for index in range(1, steps + 1):
+def run(model, step, steps, every=5, device=CPU):
+    """Take steps of which every few meet an OOM, and return the leak that a stop would then find."""
+    journal = Journal()
+    watch = LeakWatch(model, journal)
+    for index in range(steps):
         step(model)
-        watch.observe(CPU, True, index)
-        if epoch and index % epoch == 0:
-            watch.epoch_ended()
-            at_epoch_end()
-    return watch
+        journal.batches_run += 1
+        journal.stats.ooms += index % every == 0
+        watch.observe(device, index)
+    return watch.find(device)
 
 
 def update_auroc(model):
@@ -76,31 +79,55 @@ def _nothing_kept():
 
 
 @pytest.mark.parametrize("kind", LEAKS)
-def test_a_leak_is_named_once_before_it_kills(device, caplog, kind):
+def test_a_leak_is_named_once(caplog, kind):
     step, name, kib = LEAKS[kind]
-    model = Net()
-    watch = LeakWatch(model)
-    with device.free(8 * MIB), pytest.raises(torch.OutOfMemoryError):
-        run(model, step, 1000, watch)
+    leak = run(Net(), step, 40)
     (warning,) = caplog.messages
-    assert f"{name} grows by" in warning
-    leak = watch.find()
-    assert leak.name == name and leak.rate == pytest.approx(kib * KIB, rel=0.1)
+    assert f"{name} grows by {kib}." in warning and leak.name == name
     assert ("detach" in warning) == (kind in ("graphs", "running total"))
-    if kind != "cat":  # Which needs room for a second copy.
-        at, left = map(int, re.search(r"at step (\d+).*about (\d+) steps", warning).groups())
-        assert at + left == pytest.approx(watch.batches, rel=0.15)
 
 
 def test_a_local_list_is_named():
     kept = []
-    assert run(Net(), lambda m: kept.append(block()), 20).find().name.startswith("kept (in test_a_local")
+    assert run(Net(), lambda m: kept.append(block()), 20).name.startswith("kept (in test_a_local")
+
+
+def test_a_list_on_a_lightning_callback_is_named():
+    class Keeping(L.Callback):
+        def __init__(self):
+            self.kept = []
+
+    module = L.LightningModule()
+    module.trainer = L.Trainer(accelerator="cpu", callbacks=[Keeping()], logger=False)
+    assert run(module, lambda m: m.trainer.callbacks[0].kept.append(block()), 20).name == "Keeping.kept"
+
+
+@pytest.mark.parametrize("rows", [1, 16], ids=["the first OOM stops it", "splits delay the stop"])
+def test_a_guarded_loop_that_leaks_stops_with_the_variable_named(device, caplog, rows):
+    model, batch = Net(), torch.ones(rows, 4096 // rows, 64)
+    guard = Guard(model, remedies=["split"], wait=0, checkpoint_dir=False)
+
+    with device.free(8 * MIB), pytest.raises(OutOfRemedies, match=r"leak\..* Net\.outputs") as stop:
+        for _ in range(1000):
+            guard.backward(lambda part: model.body(part).mean(), batch)
+            model.outputs.append(block())
+
+    assert stop.value.diagnosis.cause == "leak"
+    assert ("possible memory leak" in caplog.text) == (rows > 1)
+
+
+def test_a_healthy_run_measures_nothing(monkeypatch):
+    monkeypatch.delattr(leaks, "measure_variables")
+    guard = Guard(model := Net())
+    for _ in range(20):
+        guard.backward(lambda part: model.body(part).mean(), torch.ones(2, 64))
+        model.outputs.append(block())
 
 
 def test_looking_at_locals_keeps_none_alive():
     model, batch = Net(), block()
     alive = weakref.ref(batch)
-    LeakWatch(model).observe(CPU, True, 0)
+    measure_variables(model, SizeEstimator(CPU))
     del batch
     assert alive() is None
 
@@ -108,24 +135,8 @@ def test_looking_at_locals_keeps_none_alive():
 def test_a_dictionary_of_locals_is_left_whole():
     rate = 0.1
     settings = locals()
-    LeakWatch(Net()).observe(CPU, True, 0)
+    measure_variables(Net(), SizeEstimator(CPU))
     assert settings["rate"] == rate
-
-
-@pytest.mark.parametrize("cleared", [True, False])
-@pytest.mark.parametrize("kind", ["list", "metric"])
-def test_what_outlives_epochs_is_reported_long_before_it_matters(caplog, kind, cleared):
-    step, name, _ = LEAKS[kind]
-    model = Net()
-
-    def clear():
-        if cleared:
-            model.outputs.clear()
-            model.auroc.reset()
-
-    watch = run(model, step, 95, epoch=20, at_epoch_end=clear)
-    assert [name in message for message in caplog.messages] == ([] if cleared else [True])
-    assert (watch.find() is None) == cleared
 
 
 HEALTHY = {
@@ -139,64 +150,52 @@ HEALTHY = {
 
 
 @pytest.mark.parametrize("kind", HEALTHY)
-def test_no_alarm_on_a_healthy_run(device, caplog, kind):
-    with device.free(8 * MIB):
-        watch = run(Net(), HEALTHY[kind], 400, epoch=50)
-    assert not caplog.records and watch.find() is None
-
-
-def test_a_plain_loop_that_clears_its_list_gets_no_alarm(device, caplog):
-    def step(model):
-        model.outputs = [*model.outputs, block()] if len(model.outputs) < 30 else []
-
-    with device.free(8 * MIB):
-        run(Net(), step, 1000)
+def test_what_does_not_keep_growing_is_no_leak(caplog, kind):
+    model = Net()
+    for _ in range(20):
+        HEALTHY[kind](model)
+    run(model, HEALTHY[kind], 100)
     assert not caplog.records
 
 
-def test_a_leak_in_a_late_evaluation_is_seen(device, caplog):
-    model = Net()
-    watch = run(model, lambda m: None, 3000)
-    with device.free(4 * MIB), pytest.raises(torch.OutOfMemoryError):
-        for _ in range(100):
-            model.outputs.append(block())
-            watch.observe(CPU, False, 3000)
-    assert "Net.outputs" in caplog.text
+def test_a_list_that_is_cleared_between_ooms_is_no_leak(caplog):
+    def step(model):
+        model.outputs = [*model.outputs, block()] if len(model.outputs) < 29 else []
 
-
-def test_a_leak_that_starts_and_kills_between_samples_is_found():
-    model = Net()
-    watch = run(model, lambda m: None, 3000)
-    assert run(model, LEAKS["list"][0], 20, watch).find().name == "Net.outputs"
-
-
-def test_a_recovery_does_not_hide_a_leak(device, caplog):
-    model, step = Net(), LEAKS["list"][0]
-    with device.free(8 * MIB):
-        watch = run(model, step, 30)
-        assert not caplog.records
-        watch.after_oom()
-        run(model, step, 1, watch)
-    assert "Net.outputs" in caplog.text
+    run(Net(), step, 300, every=30)
+    assert not caplog.records
 
 
 def test_growth_that_nobody_holds_is_reported_on_an_accelerator(monkeypatch, caplog):
-    watch = LeakWatch(Net())
-    monkeypatch.setattr(leaks, "in_use", lambda device: (500 + watch.batches) * MIB)
-    monkeypatch.setattr(leaks, "room", lambda device, at_most: min(at_most, (300 - watch.batches) * MIB))
-    for step in range(300):
-        watch.observe(torch.device("cuda"), True, step)
+    steps = []
+    monkeypatch.setattr(leaks, "in_use", lambda device: (100 + len(steps)) * MIB)
+    run(Net(), steps.append, 50, device=torch.device("cuda"))
     assert "outside the model and the loop's variables grows by 1.0 MiB a step" in caplog.text
 
 
-def test_sampling_is_sparse_and_walks_are_bounded(monkeypatch):
-    model, visits = Net(), []
-    model.outputs = [[float(index)] * 1000 for index in range(1000)]
-    model.outputs.append(model.outputs)
-    sample = LeakWatch._sample
-    monkeypatch.setattr(LeakWatch, "_sample", lambda *args: visits.append(sample(*args)) or visits[-1])
-    run(model, lambda m: None, 100_000)
-    assert sum(visits) < 300_000
+def test_measurements_become_rare_where_every_batch_has_an_oom(monkeypatch):
+    calls = []
+    monkeypatch.setattr(leaks, "measure_variables", lambda *_: calls.append(None) or {})
+    run(Net(), lambda m: None, 10_000, every=1)
+    assert len(calls) < 500
+
+
+def test_a_large_list_that_holds_itself_is_estimated_from_a_part():
+    rows = [[float(index)] * 1000 for index in range(1000)]
+    rows.insert(0, rows)
+    estimator = SizeEstimator(CPU, python_objects=True)
+    assert estimator.measure(rows).bytes == pytest.approx(32 * 10**6, rel=0.1)
+    assert estimator._visits < 10_000
+
+
+def test_a_mapping_that_loads_its_items_on_demand_is_not_asked_for_them():
+    class Lazy(dict):
+        def values(self):
+            raise AssertionError
+
+        items = __iter__ = values
+
+    assert SizeEstimator(CPU).measure([Lazy(a=block()), UserDict(a=block())]).bytes == 128 * KIB
 
 
 def test_measuring_does_not_rerun_a_checkpointed_block():
@@ -225,16 +224,4 @@ def test_a_tensor_that_refuses_to_be_read_hides_nothing_else():
         model.body[0].weight.add_(1)
     with pytest.raises(RuntimeError, match="no_grad"):
         print(model.flat.grad_fn)
-    assert run(model, LEAKS["list"][0], 20).find().name == "Net.outputs"
-
-
-def test_growth_counts_python_objects():
-    model = Net()
-    trends = Trends()
-    for step in range(0, 100, 10):
-        assert step or trends.fastest(step) is None
-        model.outputs += [str(index).rjust(1000) for index in range(1000)]
-        model.notes.seen.append(1.0)
-        trends.add(measure_variables(model, SizeEstimator(CPU, python_objects=True)), step)
-    name, rate = trends.fastest(step)
-    assert name == "Net.outputs" and rate == pytest.approx(100_000, rel=0.1)
+    assert run(model, LEAKS["list"][0], 20).name == "Net.outputs"

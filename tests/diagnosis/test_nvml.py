@@ -147,13 +147,13 @@ def test_a_hidden_card_has_no_index_and_an_unreadable_one_comes_last(driver, cap
     assert "cannot read the memory of CUDA devices [0]" in caplog.text
 
 
-def test_cuda_is_asked_for_its_order_only_among_different_models(driver, monkeypatch):
-    monkeypatch.setattr("oomguard.diagnostics.neighbours._PRINT_UUIDS", "print('ab\\naa\\ncc\\ndd')")
+def test_the_order_of_different_models_is_doubted_unless_it_is_that_of_the_buses(driver, monkeypatch, caplog):
     assert freest_devices(1) == [1]
     driver.gpus[1].name = "B200"
-    assert freest_devices(1) == [0]
-    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
-    assert freest_devices(1) == [1]
+    with monkeypatch.context() as patch:
+        patch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+        assert freest_devices(1) == [1] and not caplog.records
+    assert freest_devices(1) == [1] and "Set CUDA_DEVICE_ORDER=PCI_BUS_ID" in caplog.text
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from oomguard import Guard
-from oomguard.diagnostics.diagnosis import Failure
-from oomguard.diagnostics.history import MAX_EVENTS, MAX_POINTS
-from oomguard.diagnostics.journal import Journal
+from oomguard.diagnostics.failure import Failure
+from oomguard.diagnostics.journal import MAX_EVENTS, MAX_POINTS, Journal
+from oomguard.engine.pace import Pace
 from tests.runs import network, padded_batches, room_for, token_loss, train
 
 # As users have it in their checkpoints. It must load in every later release.
@@ -74,7 +74,22 @@ def test_the_history_stays_bounded_over_a_million_steps():
             journal.oom(Failure(error, step, "forward", True, "", ""))
 
     assert len(journal.history.points) < MAX_POINTS and len(journal.history.events) == MAX_EVENTS
-    assert journal.history.points[0].step == 0 and journal.history.points[-1].step > 990_000
+    assert journal.history.points[0][0] == 0 and journal.history.points[-1][0] > 990_000
+
+
+def test_a_healthy_batch_is_recorded_in_three_python_calls():
+    journal, calls = Journal(), []
+    pace, cpu = Pace(journal), torch.device("cpu")
+
+    sys.setprofile(lambda frame, event, _: calls.append(None) if event == "call" else None)
+    try:
+        for step in range(10_000):
+            journal.batch_done(step, True, (8,), {}, cpu)
+            pace.batch_done(8, (), 0.0, True, str)
+    finally:
+        sys.setprofile(None)
+
+    assert len(calls) < 3 * 10_000
 
 
 def test_a_line_is_shown_once_with_or_without_logging_set_up():

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from oomguard.diagnostics import host_limits
-from oomguard.diagnostics.host_limits import give_back, measure_holders
+from oomguard.diagnostics.processes import give_back, measure_holders
 from tests.host.parts import MIB, CgroupTree
 
 

@@ -5,8 +5,8 @@ import time
 import torch
 from torch.utils.data import DataLoader
 
-from oomguard.diagnostics.host_limits import measure_holders
 from oomguard.diagnostics.host_watch import HostWatch
+from oomguard.diagnostics.processes import measure_holders
 
 STEPS, STEP_SECONDS = 1500, 0.02
 

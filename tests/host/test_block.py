@@ -14,7 +14,7 @@ from tests.host.parts import MIB, fresh_pages
 KILLED = """
 import copy, os, signal, time
 from oomguard import watch_host_memory
-from oomguard.diagnostics.host_limits import measure_holders
+from oomguard.diagnostics.processes import measure_holders
 
 class Row:
     def __deepcopy__(self, memo):

@@ -7,7 +7,7 @@ import torch
 
 from oomguard import Guard, OutOfRemedies
 from oomguard.diagnostics import host_limits
-from oomguard.diagnostics.host_limits import give_back, measure_holders
+from oomguard.diagnostics.processes import give_back, measure_holders
 from tests.host.parts import MIB, Hoarder
 
 LIMIT = 4000  # MiB. The reserve is 120 of them.

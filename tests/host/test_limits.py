@@ -5,7 +5,7 @@ import sys
 import psutil
 import pytest
 
-from oomguard.diagnostics import host_limits
+from oomguard.diagnostics import processes
 from oomguard.diagnostics.host_limits import find_limits
 from oomguard.diagnostics.host_watch import HostWatch
 from tests.host.parts import MIB, Hoarder, first_stop
@@ -107,11 +107,11 @@ def test_the_cache_of_zfs_counts_as_free(cgroups, tmp_path, monkeypatch):
 
 def test_without_proportional_sizes_the_processes_hold_no_more_than_the_machine(tmp_path, monkeypatch):
     """As in gVisor, where each forked worker would count its parent's heap again."""
-    monkeypatch.setattr(host_limits, "PROC", tmp_path)
+    monkeypatch.setattr(processes, "PROC", tmp_path)
     with subprocess.Popen([sys.executable, "-c", "print(); input()"], stdin=-1, stdout=-1) as child:
         child.stdout.readline()
         (tmp_path / "meminfo").write_text("AnonPages: 1024 kB\n")
-        holders = host_limits.measure_holders()
+        holders = processes.measure_holders()
         child.communicate(os.linesep.encode())
     assert holders.child_count and holders.main + holders.children == MIB
 

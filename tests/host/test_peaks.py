@@ -4,20 +4,20 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oomguard.diagnostics.host_watch import Peaks, Verdict
+from oomguard.diagnostics.host_watch import Action, Peaks
 from tests import effort
 
 LIMIT = 100_000
 
 
-def loggers(percents, checkpoint=0):
-    """The use, in percent of the limit, at each verdict's first showing, up to the stop."""
-    trend, first = Peaks(LIMIT, checkpoint * LIMIT // 100), {}
+def actions(percents, checkpoint=0):
+    """The use, in percent of the limit, at each action's first showing, up to the stop."""
+    peaks, first = Peaks(LIMIT, checkpoint * LIMIT // 100), {}
     for step, percent in enumerate(percents):
         used = round(percent * LIMIT / 100)
-        if trend.add(step, used) and (verdict := trend.verdict(used)):
-            first.setdefault(verdict, percent)
-            if verdict is Verdict.STOP:
+        if peaks.add(step, used) and (action := peaks.action(used)):
+            first.setdefault(action, percent)
+            if action is Action.STOP:
                 break
     return first
 
@@ -40,11 +40,11 @@ def noisy(level, spread):
     ],
 )
 def test_left_alone(percents):
-    assert loggers(percents, checkpoint=1) == {}
+    assert actions(percents, checkpoint=1) == {}
 
 
 def test_a_buffer_that_fills_near_the_limit_is_not_stopped():
-    assert list(loggers([min(30 + step, 93) for step in range(200)])) == [Verdict.WARN]
+    assert list(actions([min(30 + step, 93) for step in range(200)])) == [Action.WARN]
 
 
 @settings(derandomize=True, deadline=None, max_examples=effort.examples(60))
@@ -58,25 +58,25 @@ def test_a_buffer_that_fills_near_the_limit_is_not_stopped():
 def test_a_leak_is_stopped_late_but_with_room_for_a_checkpoint(start, rate, noise, steady_steps, checkpoint):
     draws = random.Random(0)
     percents = (start + max(step - steady_steps, 0) * rate + draws.random() * noise for step in range(10**4))
-    stopped_at = loggers(percents, checkpoint)[Verdict.STOP]
+    stopped_at = actions(percents, checkpoint)[Action.STOP]
     assert 95 - checkpoint - 3 * (rate + noise) < stopped_at < 100 - checkpoint
 
 
 def test_a_leak_in_bursts_is_stopped_before_the_burst_that_would_kill():
-    assert loggers(20 + 12 * (step // 100) for step in range(1000))[Verdict.STOP] in (80, 92)
+    assert actions(20 + 12 * (step // 100) for step in range(1000))[Action.STOP] in (80, 92)
 
 
 def test_growth_that_was_given_back_is_forgotten():
-    trend = Peaks(LIMIT, 0)
+    peaks = Peaks(LIMIT, 0)
     for step, used in enumerate(range(80_000, 97_000, 1000)):
-        trend.add(step, used)
-    assert trend.verdict(96_000) is Verdict.STOP
-    trend.restart_from(82_000)
-    assert trend.verdict(82_000) is Verdict.FINE
+        peaks.add(step, used)
+    assert peaks.action(96_000) is Action.STOP
+    peaks.restart_from(82_000)
+    assert peaks.action(82_000) is Action.NONE
 
 
 def test_the_rate_leaves_out_the_warm_up():
-    trend = Peaks(LIMIT, 0)
+    peaks = Peaks(LIMIT, 0)
     for step, used in enumerate([10_000, 60_000, 61_000, 62_000, 63_000]):
-        trend.add(step, used)
-    assert (trend.rate, trend.steps_left(63_000)) == (1000, 37)
+        peaks.add(step, used)
+    assert peaks.rate == 1000

@@ -9,9 +9,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from oomguard.diagnostics import host_limits
-from oomguard.diagnostics.host_limits import UsageEstimator, measure_holders
+from oomguard.diagnostics import processes
 from oomguard.diagnostics.host_watch import HostWatch
+from oomguard.diagnostics.processes import UsageEstimator, measure_holders
 from tests.host.parts import MIB, Hoarder, first_stop, fresh_pages
 
 
@@ -158,5 +158,5 @@ def test_without_proc_a_leak_is_stopped_by_resident_size(monkeypatch, limit_with
 
 def test_an_old_kernel_gives_nearly_the_same_figure(monkeypatch):
     exact = measure_holders().main
-    monkeypatch.setattr(host_limits, "read_counters", lambda *_: {})
+    monkeypatch.setattr(processes, "read_counters", lambda *_: {})
     assert measure_holders().main == pytest.approx(exact, rel=0.5)

@@ -11,6 +11,7 @@ from torch import nn
 
 from oomguard.diagnostics.device import in_use, known_room, release, still_works
 from oomguard.diagnostics.diagnosis import Situation, diagnose
+from oomguard.diagnostics.journal import Journal
 from oomguard.diagnostics.leaks import LeakWatch
 from oomguard.diagnostics.recognise import is_oom
 from oomguard.testing import memory_limit
@@ -84,7 +85,7 @@ def cause_of_failure(width, tokens):
             error = caught.with_traceback(None)
         model.zero_grad()
         situation = Situation(model, [optimizer], CPU, "backward", True, "", 1, False, [], error)
-        return diagnose(situation, LeakWatch(model)).cause
+        return diagnose(situation, LeakWatch(model, Journal())).cause
 
 
 @linux_only

@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from oomguard.diagnostics.recognise import Figures, Kind, amounts, classify, is_oom
+from oomguard.diagnostics.recognise import Kind, amounts, classify, is_oom
 from oomguard.errors import OutOfRemedies
-from tests.diagnosis.texts import GIB, MIB, REJECTED, async_oom, cuda_oom
+from tests.diagnosis.texts import REJECTED, async_oom, cuda_oom
 
 OOMS = [
     "CUDA out of memory. Tried to allocate 2.00 GiB",
@@ -170,12 +170,3 @@ def test_a_cycle_of_causes_ends():
 )
 def test_amounts(text, expected):
     assert amounts(RuntimeError(text)) == expected
-
-
-def test_figures_of_an_older_release():
-    text = (
-        "CUDA out of memory. Tried to allocate 20.00 MiB (GPU 0; 4.00 GiB total capacity; "
-        "2.00 GiB already allocated; 10.00 MiB free; 3.00 GiB reserved in total by PyTorch)"
-    )
-    expected = Figures(asked=20 * MIB, free=10 * MIB, capacity=4 * GIB, allocated=2 * GIB, cached=GIB, gpu=0)
-    assert Figures.read(text) == expected

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from oomguard import OOMGuard, OutOfRemedies
-from oomguard.diagnostics.host_limits import give_back, measure_holders
+from oomguard.diagnostics.processes import give_back, measure_holders
 from oomguard.resume.record import whole
 from tests import runs, tinydevice
 from tests.host.parts import MIB, fresh_pages

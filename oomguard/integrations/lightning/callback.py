@@ -22,10 +22,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from oomguard.caveats import Caveat
-from oomguard.diagnostics.diagnosis import LIGHTNING
-from oomguard.diagnostics.host_watch import explain_loader_failure
+from oomguard.diagnostics.failure import LIGHTNING
 from oomguard.diagnostics.journal import Journal
 from oomguard.diagnostics.report import summary
+from oomguard.diagnostics.workers import explain_loader_failure
 from oomguard.engine.context import Step
 from oomguard.integrations.lightning import internals
 from oomguard.integrations.lightning.checkpoints import LightningAdapter
@@ -324,10 +324,6 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         self._tell_if_training_is_unguarded()
-
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._run is not None:
-            self._run.core().leaks.epoch_ended()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().teardown(trainer, pl_module, stage)

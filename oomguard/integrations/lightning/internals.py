@@ -17,8 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from oomguard.diagnostics.leaks import locals_of
-from oomguard.objects import class_names
+from oomguard.objects import class_names, locals_of
 from oomguard.patching import patched, routed
 
 # It runs the step on a batch or a micro-batch.

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from oomguard.batches import Batch, detached
 from oomguard.batches.tree import Path
-from oomguard.diagnostics.diagnosis import LIGHTNING, Failure
+from oomguard.diagnostics.failure import LIGHTNING, Failure
 from oomguard.diagnostics.recognise import is_oom
 from oomguard.diagnostics.report import next_row, status
 from oomguard.distributed.unsupported import refuse_unsupported_strategy

@@ -13,7 +13,7 @@ from transformers import ProgressCallback, Trainer
 from transformers.utils.import_utils import is_sagemaker_mp_enabled
 from typing_extensions import Unpack
 
-from oomguard.diagnostics.diagnosis import TRAINER
+from oomguard.diagnostics.failure import TRAINER
 from oomguard.diagnostics.report import next_row, status
 from oomguard.distributed.unsupported import refuse, refuse_unsupported_accelerator
 from oomguard.engine.core import Core
