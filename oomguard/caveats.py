@@ -1,4 +1,4 @@
-"""Caveats, which say why a result may differ from a run with unlimited memory, and their verdict."""
+"""Caveats say why a result may differ from that of a run with unlimited memory, and give the verdict."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ Verdict = Literal["exact", "unchecked", "inexact"]
 Level = Literal["note", "unchecked", "inexact"]
 Strict = bool | Literal["auto", "verified"]
 
-# Each kind of caveat has a code, for programs to test. `docs/guarantee.md` says what each means.
+# Each kind of caveat has a code, for programs to test. `docs/reference.md` says what each means.
 CODES: dict[str, Level] = {
     "split_differs": "inexact",
     "collective_differs": "inexact",
@@ -32,7 +32,7 @@ UNCODED = "uncoded"  # The code of a caveat that was stored without one.
 
 @dataclass(frozen=True)
 class Caveat:
-    """One reason why the result is, or may be, different from that of a run with unlimited memory."""
+    """A caveat is one reason why the result is, or may be, different from that with unlimited memory."""
 
     code: str
     text: str  # The reason, as a short sentence.

@@ -1,4 +1,4 @@
-"""The error that ends a guarded run, its diagnosis, and the guard's internal exceptions."""
+"""This module defines the error that ends a guarded run, its diagnosis, and the internal exceptions."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Cause = Literal[
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """Why memory ran out: `cause` for programs, `text` for people."""
+    """A diagnosis says why memory ran out: `cause` for programs, `text` for people."""
 
     cause: Cause = "unknown"
     text: str = ""
@@ -44,7 +44,7 @@ class OutOfRemedies(torch.OutOfMemoryError):
 
 
 class CannotRecover(Exception):
-    """Raised inside the guard when it cannot go on. `Guard` turns this into `OutOfRemedies`.
+    """The guard raises this internally when it cannot go on. `Guard` turns this into `OutOfRemedies`.
 
     The message gives the reason and the way out. `torn` says that the parameters or the optimizer hold
     half an update, so that no checkpoint may be written.

@@ -87,7 +87,7 @@ class Guard(BaseGuard):
         model: Everything that the step trains. Pass the DDP wrapper where there is one.
         optimizer: The optimizer that `step` uses by default.
         scaler: The loop's `GradScaler`, if it has one. The guard scales, unscales and updates it.
-        **options: See `docs/options.md`.
+        **options: See `docs/reference.md`.
     """
 
     _core: Core  # Only if it is enabled.

@@ -36,7 +36,7 @@ class Splitter(Protocol):
 
 
 class GivenOptions(TypedDict, total=False):
-    """These are the keyword options as a user may give them. `docs/options.md` says what each one means."""
+    """These are the keyword options as a user may give them. `docs/reference.md` says what each one means."""
 
     enabled: bool
     remedies: Sequence[str] | str

@@ -34,7 +34,8 @@ def memory_limit(free: int | str, device: torch.device | str | int | None = None
 
     `device` defaults to the accelerator, if there is one. An inner limit cannot loosen an outer one.
     On a CPU the limit covers the whole process, and each child that it starts: build the model and the
-    data first, and work in tens of MiB, since a new thread alone takes 8.
+    data first, and work in tens of MiB, since a new thread alone takes 8. Afterwards glibc's mmap threshold
+    stays fixed at 32 MiB. MPS cannot report its memory fraction, so one set in code returns to the default.
     """
     size = parse_bytes(free, "free")
     if device is None:

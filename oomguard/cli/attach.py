@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from oomguard.cli.check import Check
-from oomguard.cli.own_loop import faster_way, is_in_guard, replace_method, users_line
+from oomguard.cli.check import ScriptCheck
+from oomguard.cli.user_code import faster_way, is_in_guard, replace_method, users_line
 from oomguard.diagnostics.host_limits import host_budget
 from oomguard.diagnostics.recognise import amounts
 from oomguard.log import logger
@@ -35,11 +35,11 @@ def catch_up(request: Mapping[str, Any]) -> None:
 
 
 class Attachment:
-    """Lasts as long as the process. `results` is the folder of a check, and None for a run."""
+    """Patches the Trainers for the life of the process. `results` is a check's folder, and None in a run."""
 
     def __init__(self, flags: Mapping[str, Any], results: str | None) -> None:
         self._flags, self._options = flags, Options.parse(flags)
-        self._check = None if results is None else Check(results)
+        self._check = None if results is None else ScriptCheck(results)
         self._patched: set[type] = set()
         self._said: set[str] = set()
         if self._options.enabled and "offload" in self._options.remedies:
@@ -142,9 +142,9 @@ def _guard_of(trainer: Any, make: Callable[[], T]) -> T:
 
 @contextmanager
 def _among_callbacks(trainer: Any, guard: Any) -> Iterator[None]:
-    """Only for the call, since the script may take its callbacks by their index. Checkpoints stay last.
+    """Add the guard only for the call, since the script may take its callbacks by their index.
 
-    If `configure_callbacks` returns a guard, Lightning puts that one in its place.
+    Checkpoint callbacks stay last. If `configure_callbacks` returns a guard, Lightning uses that one instead.
     """
     trainer.callbacks.insert(len(trainer.callbacks) - len(trainer.checkpoint_callbacks), guard)
     try:

@@ -1,4 +1,4 @@
-"""Runs in the script's own process for `oomguard check`: holds it at its first batches, to rehearse."""
+"""Runs in the script's own process for `oomguard check`: holds it at its first batches to rehearse."""
 
 from __future__ import annotations
 
@@ -6,19 +6,18 @@ import inspect
 import json
 import os
 import sys
-import textwrap
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
-from oomguard.cli.own_loop import faster_way, is_in_guard, line_of, replace_method, users_line
-from oomguard.cli.rehearsal import Rehearsal
+from oomguard.cli.rehearsal import CheckResult, Rehearsal
+from oomguard.cli.user_code import faster_way, is_in_guard, line_of, replace_method, users_line
 from oomguard.diagnostics.host_limits import why_host_cannot_help
 from oomguard.engine.context import Backward, Outcome, Step
 from oomguard.engine.core import Core
@@ -27,70 +26,7 @@ from oomguard.operators import tensors_in
 from oomguard.paging.page_table import page_table_of
 from oomguard.paging.scope import current_pager
 
-# What `oomguard check` has found, and how it is printed.
-
 RESULT_FILE, NEEDS_COMMAND_FILE = "result.json", "needs-command"
-_HEADER = ["", "result", "memory", "time", "how it runs"]
-_WIDTH = 110
-
-
-@dataclass
-class Result:
-    """The script's process writes this as JSON, and the command reads it.
-
-    Attributes:
-        tables: By their titles. Each row has the cells of `_HEADER`.
-        notes: Why something stops, is slow or is not exact.
-        unchecked: What could not be rehearsed.
-        dangers: What an OOM would end the job in.
-        needs_command: The protection is not the script's own.
-        is_final: The script has come to its first training batch, and must not go on.
-    """
-
-    tables: dict[str, list[list[str]]] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    unchecked: list[str] = field(default_factory=list)
-    dangers: list[str] = field(default_factory=list)
-    needs_command: bool = False
-    is_final: bool = False
-
-    @property
-    def is_protected(self) -> bool:
-        return not self.dangers
-
-    def script_has_ended(self, status: int | None) -> None:
-        if status:
-            self.dangers.append(f"the script ended with status {status} before its first training batch")
-        elif not self.tables:
-            self.dangers.append("the script ended without a batch that a guard could rehearse")
-        else:
-            self.unchecked.append("training, since the script has none")
-
-    def __str__(self) -> str:
-        rows = [_HEADER, *(row for table in self.tables.values() for row in table)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = []
-        for title, table in self.tables.items():
-            lines += [title, *(_aligned(row, widths) for row in (_HEADER, *table)), ""]
-        lines += [
-            textwrap.fill(note, _WIDTH, subsequent_indent="  ", break_long_words=False) for note in self.notes
-        ]
-        if self.unchecked:
-            lines.append(
-                textwrap.fill(f"Not checked: {'; '.join(self.unchecked)}.", _WIDTH, subsequent_indent="  ")
-            )
-        verdict = "protected" + ", if you start it with `oomguard run`" * self.needs_command
-        if not self.is_protected:
-            verdict = f"NOT protected: {'; '.join(self.dangers)}"
-        return "\n".join([*lines, f"oomguard: this job is {verdict}."])
-
-
-def _aligned(row: list[str], widths: list[int]) -> str:
-    ways = (str.ljust, str.ljust, str.rjust, str.rjust, str.ljust)
-    cells = (align(cell, width) for align, cell, width in zip(ways, row, widths, strict=True))
-    return f"  {'  '.join(cells)}".rstrip()
-
-
 _SECONDS_TO_BE_ENDED = 60  # After these, the command must be gone, and the script ends by itself.
 _VALIDATION_ENDS = ("on_validation_batch_end", "on_validation_epoch_end", "on_validation_end")
 
@@ -99,11 +35,11 @@ class _HasEvaluated(BaseException):
     """Ends an evaluation that the check itself has begun."""
 
 
-class Check:
+class ScriptCheck:
     """Takes the place of `Core.train` and `Core.evaluate`, and ends the script before anything trains."""
 
     def __init__(self, folder: str) -> None:
-        self._file, self._result = Path(folder, RESULT_FILE), Result()
+        self._file, self._result = Path(folder, RESULT_FILE), CheckResult()
         self._has_evaluated = self._is_in_step = self._evaluates_itself = False
         replace_method(Core, "train", self._train)
         replace_method(Core, "evaluate", self._evaluate)
@@ -111,7 +47,7 @@ class Check:
             replace_method(torch.autograd, name, self._differentiate)
 
     def note_need_of_command(self) -> None:
-        """As a file, since another process may be the one that rehearses."""
+        """Note that only the command protects the job. Another process may be the one that rehearses."""
         self._file.with_name(NEEDS_COMMAND_FILE).touch()
 
     def prepare_lightning(self, trainer: Any) -> None:
@@ -153,8 +89,8 @@ class Check:
         for optimizer in (one for one in core.model_index.optimizers if not is_replayable(one)):
             where = line_of(inspect.unwrap(type(optimizer).step)) or users_line()
             result.notes.append(
-                f"{where}: {type(optimizer).__name__} is not one of torch's optimizers that the guard can "
-                "replay, so its step is watched, and may take two to four times as long."
+                f"{where}: {type(optimizer).__name__} is not one of torch's own optimizers, so the guard "
+                "watches each operator of its step. That step may take two to four times as long."
             )
         result.unchecked += [] if self._has_evaluated else ["evaluation, since none came before training"]
         result.unchecked.append("the optimizer's step and the memory of its state; callbacks; later batches")
@@ -165,15 +101,15 @@ class Check:
         if self._is_in_step:
             return function(*args, **kwargs)
         result, device = self._result, next(iter(tensors_in([args, kwargs])), torch.empty(0)).device
-        obstacle = why_host_cannot_help(device) or page_table_of(device).pool.why_unavailable()
-        if not obstacle and current_pager() is None:
-            obstacle = 'the guard is off, or "offload" is not among the remedies'
-        state = f"cannot be paged, because {obstacle}" if obstacle else "is paged under `oomguard run`"
+        why_not = why_host_cannot_help(device) or page_table_of(device).pool.why_unavailable()
+        if not why_not and current_pager() is None:
+            why_not = 'the guard is off, or "offload" is not among the remedies'
+        state = f"cannot be paged, because {why_not}" if why_not else "is paged under `oomguard run`"
         result.notes += f"{users_line()}: this loop has no guard, and {state}. {faster_way()}".splitlines()
         result.unchecked.append("a retry and the remedies, which need a guard around the step")
         if not is_in_guard():
             self.note_need_of_command()
-        result.dangers += ["an OOM in its loop would end it"] if obstacle else []
+        result.dangers += ["an OOM in its loop would end it"] if why_not else []
         self._finish()
 
     def _write(self) -> None:

@@ -5,14 +5,22 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import signal
+import subprocess
 import sys
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
+import psutil
+
 from oomguard import __version__
-from oomguard.cli.supervisor import supervise
+from oomguard.cli.check import NEEDS_COMMAND_FILE, RESULT_FILE
+from oomguard.cli.rehearsal import CheckResult
 from oomguard.options import Options, is_url
 
+_POLL_SECONDS, _CLEAN_UP_SECONDS = 0.1, 2
 _COMMANDS = {
     "run": "Run a script as it is, with a guard on each Trainer and paging for any other code.",
     "check": "Rehearse an OOM and each remedy on a script's first batch. Exits with 0 if it is protected.",
@@ -54,7 +62,7 @@ def main() -> NoReturn:
 
     python = [sys.executable, *_interpreter_flags(), *["-m"] * given["is_module"], *script]
     if command == "check":
-        sys.exit(supervise(python, lambda folder: _environment(flags, results=folder)))
+        sys.exit(_check(python, flags))
     os.execve(sys.executable, python, _environment(flags) if options.enabled else os.environ)
 
 
@@ -80,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _interpreter_flags() -> list[str]:
-    """Those that this Python was started with, such as the -u that torchrun adds."""
+    """Return the flags that this Python was started with, such as the -u that torchrun adds."""
     flags = sys.orig_argv[1 : -len(sys.argv)]
     if flags and flags[-1].startswith("-") and flags[-1].endswith("m"):  # It is "-m", or such as "-um".
         flags[-1] = flags[-1].removesuffix("m")
@@ -92,3 +100,52 @@ def _environment(flags: dict[str, Any], results: str | None = None) -> dict[str,
     path = [str(Path(__file__).with_name("boot")), *filter(None, [os.environ.get("PYTHONPATH")])]
     request = {"prefix": sys.prefix, "options": flags, "results": results}
     return {**os.environ, "PYTHONPATH": os.pathsep.join(path), "OOMGUARD_COMMAND": json.dumps(request)}
+
+
+def _check(command: list[str], flags: dict[str, Any]) -> int:
+    """Run the script as a child until it has rehearsed, print the result, and return the exit status.
+
+    The script cannot end itself: its `finally` blocks and exit handlers would save the untrained model.
+    """
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    with tempfile.TemporaryDirectory(prefix="oomguard-check-") as folder:
+        script = subprocess.Popen(command, env=_environment(flags, folder))
+        try:
+            while script.poll() is None and not _read(folder).is_final:
+                with suppress(subprocess.TimeoutExpired):
+                    script.wait(_POLL_SECONDS)
+        except KeyboardInterrupt:
+            return 128 + signal.SIGINT
+        finally:
+            status = script.poll()
+            _end(script)
+        result = _read(folder)
+        result.needs_command = Path(folder, NEEDS_COMMAND_FILE).exists()
+    if not result.is_final and status:
+        result.dangers.append(f"the script ended with status {status} before its first training batch")
+    elif not result.is_final and not result.tables:
+        result.dangers.append("the script ended without a batch that a guard could rehearse")
+    elif not result.is_final:
+        result.unchecked.append("training, since the script has none")
+    if os.environ.get("RANK", "0") == "0" or result.dangers:  # Each rank of a launcher has one.
+        print(f"\n{result}", flush=True)
+    return 1 if result.dangers else 0
+
+
+def _read(folder: str) -> CheckResult:
+    file = Path(folder, RESULT_FILE)
+    return CheckResult(**json.loads(file.read_text())) if file.exists() else CheckResult()
+
+
+def _end(script: subprocess.Popen[bytes]) -> None:
+    """The script goes first, so that it cannot take the end of its workers for an error."""
+    if script.poll() is None:
+        descendants = psutil.Process(script.pid).children(recursive=True)
+        script.kill()
+        script.wait()
+        for process in descendants:
+            # This one removes the others' semaphores and shared memory, and then ends by itself.
+            with suppress(psutil.NoSuchProcess):
+                if "resource_tracker" not in " ".join(process.cmdline()):
+                    process.kill()
+        psutil.wait_procs(descendants, _CLEAN_UP_SECONDS)  # Or its warnings would follow the table.

@@ -1,10 +1,14 @@
-"""Runs one batch through the real retry loop several times, and refuses each attempt until a remedy is on."""
+"""Rehearses an OOM and each remedy on one batch, and makes the table that `oomguard check` prints.
+
+The batch goes through the real retry loop several times. Each attempt is refused until a remedy is on.
+"""
 
 from __future__ import annotations
 
 import inspect
 import os
 import sys
+import textwrap
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -15,8 +19,7 @@ import torch
 
 from oomguard.batches import Batch, cloned
 from oomguard.caveats import Caveat, verdict_of
-from oomguard.cli.check import Result
-from oomguard.cli.own_loop import line_of, users_line
+from oomguard.cli.user_code import line_of, users_line
 from oomguard.diagnostics.device import in_use, peak
 from oomguard.diagnostics.journal import PAGING, Journal
 from oomguard.diagnostics.report import VERDICT_WORDS
@@ -40,14 +43,52 @@ from oomguard.testing import memory_limit
 from oomguard.units import format_bytes
 
 _TIMED_RUNS = 3  # The quickest counts.
-_SLOW = 3  # Times the batch as it is.
+_SLOW = 3  # A step that takes this many times as long as the batch as it is gets a note.
+_HEADER = ["", "result", "memory", "time", "how it runs"]
+_WIDTH = 110
 
 Fits = Callable[[Plan], bool]
 
 
 @dataclass
+class CheckResult:
+    """Holds what the check has found. The script's process writes it as JSON, and the command prints it.
+
+    Attributes:
+        tables: By their titles. Each row has the cells of `_HEADER`.
+        notes: Why something stops, is slow or is not exact.
+        unchecked: What could not be rehearsed.
+        dangers: Why the job is not protected. Without any, it is.
+        needs_command: Whether the protection comes from `oomguard run`, and not from the script.
+        is_final: Whether the script has come to its first training batch, and must not go on.
+    """
+
+    tables: dict[str, list[list[str]]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    dangers: list[str] = field(default_factory=list)
+    needs_command: bool = False
+    is_final: bool = False
+
+    def __str__(self) -> str:
+        rows = [_HEADER, *(row for table in self.tables.values() for row in table)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        row_format = "  {{:<{}}}  {{:<{}}}  {{:>{}}}  {{:>{}}}  {{}}".format(*widths[:-1])
+        lines = []
+        for title, table in self.tables.items():
+            lines += [title, *(row_format.format(*row).rstrip() for row in (_HEADER, *table)), ""]
+        unchecked = [f"Not checked: {'; '.join(self.unchecked)}."] if self.unchecked else []
+        for note in (*self.notes, *unchecked):
+            lines += textwrap.wrap(note, _WIDTH, subsequent_indent="  ", break_long_words=False)
+        verdict = "protected" + ", if you start it with `oomguard run`" * self.needs_command
+        if self.dangers:
+            verdict = f"NOT protected: {'; '.join(self.dangers)}"
+        return "\n".join([*lines, f"oomguard: this job is {verdict}."])
+
+
+@dataclass
 class Trial:
-    """One row of the table. Without a `plan`, the batch could not run that way."""
+    """This is one row of the table. Without a `plan`, the batch could not run that way."""
 
     plan: Plan | None = None
     caveats: list[Caveat] = field(default_factory=list)
@@ -58,17 +99,17 @@ class Trial:
 
 
 class Rehearsal:
-    """Nothing that it does is learned or counted. `backward` is None for an evaluation batch."""
+    """Tries one batch in every way, and learns and counts nothing. `backward` is None in evaluation."""
 
     def __init__(self, core: Core, step: Step, batch: Any, backward: Backward | None) -> None:
         self._core, self._step, self._batch, self._backward = core, step, batch, backward
         self._kind = "evaluation" if backward is None else "training"
         self._device = core.model_index.device()
-        # The first of the user's lines at which the step does each of some things.
+        # By the words with which the guard's messages name a side effect, the first line that has it.
         self._lines: dict[str, str] = {}
         self._run: BatchRun | None = None
 
-    def add_to(self, result: Result) -> None:
+    def add_to(self, result: CheckResult) -> None:
         self._core.model_index.refresh()
         with patched(logger, "disabled", True), paused():
             as_it_is, remedies = self._try(self._core.options, lambda plan: True, self._finding_lines), {}
@@ -90,7 +131,7 @@ class Rehearsal:
         return names + [PAGING] * (OFFLOAD in allowed)
 
     def _try_remedy(self, name: str, as_it_is: Trial) -> Trial:
-        """It runs alone, and even where it is not exact."""
+        """Try this remedy alone, even where it is not exact."""
         options = self._core.options
         names = [OFFLOAD if name == PAGING else name, *[SPLIT] * (options.micro_batch_size is not None)]
         options = replace(options, remedies=list(dict.fromkeys(names)), strict=False)
@@ -98,8 +139,8 @@ class Rehearsal:
             trial = self._try(options, lambda plan: name in plan.remedies and not plan.is_paged, name=name)
             is_idle = trial.plan is not None and name not in trial.plan.remedies
             return Trial(reason="it finds nothing to do in this step") if is_idle else trial
-        if obstacle := self._core.offloader.why_unavailable(self._device):
-            return Trial(reason=obstacle)
+        if why_not := self._core.offloader.why_unavailable(self._device):
+            return Trial(reason=why_not)
         # The pager moves only what does not fit, so it gets half of the room that the batch has taken.
         room = max(as_it_is.memory - in_use(self._device), 0) // 2
         with memory_limit(room, self._device) if as_it_is.plan and not as_it_is.met_oom else nullcontext():
@@ -136,7 +177,7 @@ class Rehearsal:
             assert self._run is not None
             trial.met_oom |= bool(self._run.failures)
             if reason is not None:
-                trial.reason = trial.reason or self._obstacle_to(name) or reason
+                trial.reason = trial.reason or self._why_unusable(name) or reason
                 if self._core.ranks.count == 1:
                     break
             elif 0 < index <= _TIMED_RUNS:
@@ -154,9 +195,8 @@ class Rehearsal:
 
         def forward(batch: Any) -> Any:
             output = self._step.forward(batch)
-            if not run.rollback.is_checking and not fits(
-                run.plan
-            ):  # Only now, so that the retry has most to undo.
+            # It fails only now, so that the retry has most to undo.
+            if not run.rollback.is_checking and not fits(run.plan):
                 raise torch.OutOfMemoryError("This rehearses running out of memory.")
             return output
 
@@ -200,7 +240,7 @@ class Rehearsal:
         yield from self._core.model_index.parameters()
         yield from Batch(self._batch).tensors()
 
-    def _obstacle_to(self, name: str | None) -> str | None:
+    def _why_unusable(self, name: str | None) -> str | None:
         run = self._run
         if name is None or run is None or run.size is None:
             return None
@@ -217,12 +257,8 @@ class Rehearsal:
         weights, is_on = set(map(id, storages_in(self._core.model_index.parameters()))), True
 
         def note(what: str) -> None:
-            if (
-                is_on
-                and self._run is not None
-                and self._run.rollback.step_is_running
-                and what not in self._lines
-            ):
+            is_in_step = self._run is not None and self._run.rollback.step_is_running
+            if is_on and is_in_step and what not in self._lines:
                 self._lines[what] = ""  # Finding the line may open files.
                 self._lines[what] = users_line()
 
@@ -247,33 +283,28 @@ class Rehearsal:
             with watching(observe):
                 yield
         finally:
-            is_on = False
+            is_on = False  # An audit hook cannot be removed.
 
     def _line_for(self, text: str) -> str:
-        """That of the deed which this message of the guard's is about, or else of the step."""
+        """Return the line of the side effect that this message is about, or else that of the step."""
         step = self._step.origin or self._step.forward
         functions = (inspect.unwrap(getattr(step, "func", step)), self._core.model_index.model.forward)  # type: ignore[arg-type]
-        deeds = (line for what, line in self._lines.items() if what in text)
-        return next(filter(None, (*deeds, *map(line_of, functions))), None) or users_line()
+        lines = (line for what, line in self._lines.items() if what in text)
+        return next(filter(None, (*lines, *map(line_of, functions))), None) or users_line()
 
     # The table.
 
     def _row(self, name: str, trial: Trial, is_remedy: bool) -> list[str]:
         if trial.plan is None:
-            is_brief = is_remedy and not trial.reason.endswith(".")
-            return [
-                name,
-                "no help" if is_remedy else "stops",
-                "",
-                "",
-                trial.reason if is_brief else "see below",
-            ]
+            is_brief = is_remedy and not trial.reason.endswith(".")  # Whole sentences become notes.
+            how = trial.reason if is_brief else "see below"
+            return [name, "no help" if is_remedy else "stops", "", "", how]
         result = VERDICT_WORDS[verdict_of(caveat.level for caveat in trial.caveats)]
         how = trial.plan.describe() + ", after a real OOM" * (trial.met_oom and name == "as it is")
         return [name, result, format_bytes(trial.memory), f"{1000 * trial.seconds:,.1f} ms", how]
 
     def _notes(self, trials: dict[str, Trial], as_it_is: Trial) -> list[str]:
-        """Each text is given once, with the rows that it is about."""
+        """Give each caveat and reason once, with the rows that it is about."""
         rows: dict[str, list[str]] = {}
         for name, trial in trials.items():
             for text in [*map(str, trial.caveats), *[trial.reason] * trial.reason.endswith(".")]:
@@ -285,7 +316,5 @@ class Rehearsal:
         after_oom = trials["after an OOM"]
         if after_oom.plan and (factor := after_oom.seconds / as_it_is.seconds) > _SLOW:
             line = self._line_for(" ".join(rows))
-            notes.append(
-                f"{line} ({self._kind}, after an OOM): The step is slow, at {factor:.0f} times as long."
-            )
+            notes.append(f"{line} ({self._kind}, after an OOM): The step takes {factor:.0f} times as long.")
         return notes

@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 from oomguard.caveats import SKIPPED_EVALUATION, SKIPPED_TRAINING, UNCODED, Caveat, Level, Verdict, verdict_of
 from oomguard.diagnostics.device import in_use
 from oomguard.diagnostics.failure import Failure
+from oomguard.diagnostics.recognise import figures
 from oomguard.log import logger
 from oomguard.model_index import CPU
 from oomguard.options import REMEDIES
@@ -180,6 +181,7 @@ class Journal:
 
     Attributes:
         batches_run: All finished batches. `batches` leaves out evaluation, if the run also trains.
+        last_request: The bytes that the last OOM asked for, if it says.
         levels: Those of the last batch's remedies. That of splitting counts micro-batches.
         seconds_lost: The time in failed attempts and checks.
         seconds_slower, slowdown_factor: What the steps with a remedy take, beside the others.
@@ -194,7 +196,7 @@ class Journal:
     def __init__(self) -> None:
         self.stats, self.history, self.advice = Stats(), History(), Advice()
         self.prefix, self.has_run = "oomguard: ", False
-        self.batches_run = self.batches = self.skips_in_a_row = self.revision = 0
+        self.batches_run = self.batches = self.skips_in_a_row = self.last_request = self.revision = 0
         self.ooms_by_phase: Counter[str] = Counter()
         self.batches_by_remedy: Counter[str] = Counter()
         self.levels: Mapping[str, int] = {}
@@ -261,6 +263,7 @@ class Journal:
 
     def oom(self, failure: Failure) -> None:
         self.stats.ooms += 1
+        self.last_request = figures(failure.error).asked or 0
         self.ooms_by_phase[failure.phase if failure.training else "evaluation"] += 1
         self.history.events.append((failure.step, "oom"))
         self.revision += 1

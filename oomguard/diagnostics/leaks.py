@@ -246,7 +246,8 @@ def held_by_last_traceback(model: nn.Module, device: torch.device) -> int:
 _UNNAMED = "something outside the model and the loop's variables"
 _NEW_ITEMS = 3  # So many new items show a leak.
 _RISES = 5  # So do so many rises in size alone. One tensor also grows when a longer batch comes by.
-_SHARE_WORTH_A_WARNING = 0.05  # Of the memory that the model's parameters and all the variables hold.
+# A warning needs growth of this share of what the parameters and variables hold, and of this many bytes.
+_WARNING_SHARE, _WARNING_BYTES = 0.05, 32 * 2**10
 _PAGED_GROWTH = 1.25  # The factor by which paged memory grows from one measurement to the next.
 _LONGEST_GAP = 64  # Batches from one measurement to the next, in a run whose OOMs never end.
 
@@ -312,7 +313,8 @@ class LeakWatch:
             return
         weights = dict(storage for one in self._model.parameters() for storage in storages(one, device))
         total = sum(weights.values()) + sum(growth.last.bytes for growth in self._growth.values())
-        if leak.bytes >= _SHARE_WORTH_A_WARNING * total:
+        # Growth that is small beside the request that failed has not caused the OOM.
+        if leak.bytes >= max(_WARNING_SHARE * total, _WARNING_BYTES, self._journal.last_request / 2):
             message = f"possible memory leak at step {step}: {leak}. {advice_for(leak.name, leak.last)}"
             self._journal.warn_once(message, topic=leak.name)
 

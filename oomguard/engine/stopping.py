@@ -97,7 +97,7 @@ class Stopper:
 
     def outside_step(self, failure: Failure, location: Location) -> OutOfRemedies:
         diagnosis = self._diagnose(failure, location=location)
-        reason = "That is outside the step, where the guard cannot try again."
+        reason = "That code is outside the guarded step, so the guard cannot run it again."
         return self.stop([self._headline(failure), reason, diagnosis.text], diagnosis, None)
 
     def stop(self, lines: Sequence[str], diagnosis: Diagnosis, why_not_saved: str | None) -> OutOfRemedies:

@@ -1,4 +1,4 @@
-"""What both commands need to look into a script: its lines, and the guard that its own loop could have."""
+"""Looks into the running script: which of its lines is running, and which guard its loop could have."""
 
 from __future__ import annotations
 
@@ -22,9 +22,8 @@ _GUARDS = {
 
 
 def faster_way() -> str:
-    """Call this from within the loop's backward pass."""
-    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-    guard = next((_GUARDS[name] for name in modules if name in _GUARDS), "Guard(model, optimizer)")
+    """Say how the loop could get a guard. Call this from within its backward pass."""
+    guard = next(filter(None, map(_GUARDS.get, _running_modules())), "Guard(model, optimizer)")
     return (
         f"With `guard = oomguard.{guard}`, these two lines give it the faster remedies:\n"
         "    loss = guard.backward(lambda batch: YOUR_LOSS, batch)  # was: the forward and backward pass\n"
@@ -34,26 +33,27 @@ def faster_way() -> str:
 
 def is_in_guard() -> bool:
     """Whether the caller runs within the call of an enabled guard, or of a Trainer that has one."""
-    modules = {str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None)}
-    own = {
-        name for name in modules if name.startswith("oomguard.") and not name.startswith(f"{__package__}.")
-    }
-    return bool(own) and disabled.__name__ not in own
+    modules = [name for name in _running_modules() if not name.startswith(f"{__package__}.")]
+    return any(name.startswith("oomguard.") for name in modules) and disabled.__name__ not in modules
+
+
+def _running_modules() -> list[str]:
+    return [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None)]
 
 
 def users_line() -> str:
-    """The innermost line of the user's own code that is running, such as "train.py:27"."""
+    """Return the innermost line of the user's own code that is running, such as "train.py:27"."""
     lines = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
-    return next((place(file, line) for file, line in lines if _is_source(file)), "the script")
+    return next((_location(file, line) for file, line in lines if _is_source(file)), "the script")
 
 
 def line_of(function: object) -> str | None:
-    """Where the user has defined this function. None for a library's."""
+    """Return where the user has defined this function, or None if it is a library's."""
     code = getattr(function, "__code__", None)
-    return place(code.co_filename, code.co_firstlineno) if code and _is_source(code.co_filename) else None
+    return _location(code.co_filename, code.co_firstlineno) if code and _is_source(code.co_filename) else None
 
 
-def place(file: str, line: int) -> str:
+def _location(file: str, line: int) -> str:
     return f"{min(file, os.path.relpath(file), key=len)}:{line}"
 
 
