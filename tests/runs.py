@@ -118,6 +118,14 @@ def failing_once(device, loss, call=1):
     return failing
 
 
+def survive_one_oom(model, batches, loss=token_loss, *, call=1, guard=(), **options):
+    """Check that an OOM in this call of the loss changes nothing, and return the guard."""
+    guarded = train(model, batches, failing_once(tinydevice, loss, call), guard=dict(guard), **options)
+    guarded.assert_same_as(train(model, batches, loss, **options))
+    assert guarded.guard.stats.ooms == 1
+    return guarded.guard
+
+
 def stepping_in_backward(parameters):
     def step(parameter):
         parameter.data.sub_(parameter.grad)

@@ -128,6 +128,17 @@ class Job:
         return nullcontext() if syncs or self.kind == "fsdp" else model.no_sync()
 
 
+def three_steps(model, optimizer, loss, batch, options, limit):
+    """Train a wrapped model on one batch, and return the guard. `options=None` is without one."""
+    guard = None if options is None else oomguard.Guard(model, optimizer, wait=0, **options)
+    with limit:
+        for _ in range(3):
+            guard.backward(lambda part: loss(model, part), batch) if guard else loss(model, batch).backward()
+            (guard or optimizer).step()
+            optimizer.zero_grad()
+    return guard
+
+
 def local(parameter):
     return (parameter.to_local() if hasattr(parameter, "to_local") else parameter).tolist()
 

@@ -26,6 +26,7 @@ from tests.distributed.jobs import (
     local,
     short_of_memory,
     sweep,
+    three_steps,
 )
 from tests.distributed.workers import process_group
 from tests.remedies import workloads
@@ -82,13 +83,7 @@ def train(build, guard=None, limit=nullcontext):
     """Three steps. `build` returns the model, its loss and this rank's batch."""
     model, loss, batch = build()
     model = DistributedDataParallel(model)
-    optimizer = workloads.SGD(model.parameters())
-    guard = None if guard is None else oomguard.Guard(model, optimizer, wait=0, **guard)
-    with limit():
-        for _ in range(3):
-            guard.backward(lambda part: loss(model, part), batch) if guard else loss(model, batch).backward()
-            (guard or optimizer).step()
-            optimizer.zero_grad()
+    guard = three_steps(model, workloads.SGD(model.parameters()), loss, batch, guard, limit())
     return [local(tensor) for tensor in model.state_dict().values()], guard
 
 

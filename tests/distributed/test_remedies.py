@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import oomguard
 from tests import tinydevice
-from tests.distributed.jobs import local
+from tests.distributed.jobs import local, three_steps
 from tests.distributed.workers import process_group
 from tests.paging import jobs as paging
 from tests.remedies import workloads
@@ -30,15 +30,8 @@ WORKLOADS = {
 def train(workload, wrap, options=None, limit=None):
     model = wrap(copy.deepcopy(workload.model))
     optimizer = workload.optimizer(model.parameters())
-    guard = options and oomguard.Guard(model, optimizer, wait=0, **options)
     batch = tuple(field.roll(dist.get_rank(), -1) for field in workload.batch)
-    with limit or nullcontext():
-        for _ in range(3):
-            guard.backward(lambda part: workload.loss(model, part), batch) if guard else workload.loss(
-                model, batch
-            ).backward()
-            (guard or optimizer).step()
-            optimizer.zero_grad()
+    guard = three_steps(model, optimizer, workload.loss, batch, options, limit or nullcontext())
     return [local(parameter) for parameter in model.parameters()], guard
 
 

@@ -8,9 +8,10 @@ import torch
 from torch import optim
 from torch.utils.flop_counter import FlopCounterMode
 
+from oomguard import OutOfRemedies
 from oomguard.engine import optimizer_retry
 from oomguard.engine.optimizer_step import GuardedUpdates
-from oomguard.errors import CannotRecover, OutOfRemedies
+from oomguard.errors import CannotRecover
 from oomguard.operators import Call
 from oomguard.paging import scope
 from tests.cuda.selection import NEEDS_A_HOST

@@ -74,7 +74,7 @@ def split_batches(blocks):
         guard.backward(lambda x: model(x).mean(), torch.randn(4, 2))
 
 
-@pytest.mark.parametrize("work", [checkpointed_pass, split_batches])
+@pytest.mark.parametrize("work", [checkpointed_pass, pytest.param(split_batches, marks=pytest.mark.slow)])
 def test_eight_times_the_layers_cost_about_eight_times_the_calls(work):
     """Nested groups of checkpointed blocks add a logarithm."""
     assert own_calls(lambda: work(256)) < 12 * own_calls(lambda: work(32))

@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from oomguard import OutOfRemedies
 from oomguard.diagnostics.recognise import Kind, amounts, classify, is_oom
-from oomguard.errors import OutOfRemedies
 from tests.diagnosis.texts import REJECTED, async_oom, cuda_oom
 
 OOMS = [

@@ -12,12 +12,11 @@ from tests import runs
 from tests.integrations.modules import Tagger, loader, trainer_with
 from tests.runs import (
     EXACT,
-    failing_once,
     network,
     padded_batches,
     room_for,
+    survive_one_oom,
     token_loss,
-    train,
     warnings_in,
 )
 
@@ -103,10 +102,9 @@ def test_a_tensor_subclass(device, remedy):
     model, batches = network(), padded_batches(2, 8)
     model[1] = model[3] = BySpacing()
 
-    guarded = train(model, batches, failing_once(device, loss), guard={"remedies": [remedy]})
+    guard = survive_one_oom(model, batches, loss, guard={"remedies": [remedy]})
 
-    guarded.assert_same_as(train(model, batches, loss))
-    assert guarded.guard.stats.remedies == (remedy,) and guarded.guard.stats.exact
+    assert guard.stats.remedies == (remedy,) and guard.stats.exact
 
 
 @pytest.mark.any_device

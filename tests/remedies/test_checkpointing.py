@@ -26,9 +26,9 @@ from tests.remedies.models import UNet, flat_net, residual_net
 from tests.remedies.simulation import planner_for, whole
 from tests.runs import (
     CallLogger,
-    failing_once,
     network,
     padded_batches,
+    survive_one_oom,
     token_loss,
     warnings_in,
 )
@@ -529,7 +529,6 @@ def test_a_step_that_cannot_be_checkpointed_is_split_instead(device, caplog, los
     model, batches = nn.Sequential(*layers, network()).double(), padded_batches(3, 16)
     options = {"remedies": ["checkpointing", "split"]}
 
-    guarded = runs.train(model, batches, failing_once(device, loss), guard=options)
+    survive_one_oom(model, batches, loss, guard=options)
 
-    guarded.assert_same_as(runs.train(model, batches, loss))
-    assert guarded.guard.stats.ooms == 1 and "without activation checkpointing" in warnings_in(caplog)[0]
+    assert "without activation checkpointing" in warnings_in(caplog)[0]

@@ -13,6 +13,7 @@ from oomguard import OutOfRemedies, guard_trainer, last_checkpoint
 from tests import runs
 from tests.integrations.trainers import arguments_for
 from tests.resume import parts
+from tests.resume.loops import Killed
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(worker processes in total|use of fork).*")
 
@@ -42,10 +43,6 @@ class Stream(IterableDataset):
 
     def __iter__(self):
         return (self.rows[index] for index in torch.randperm(len(self.rows)).roll(self.epoch).tolist())
-
-
-class Killed(BaseException):
-    pass
 
 
 class Network(nn.Module):

@@ -17,6 +17,7 @@ from tests.runs import (
     failing_once,
     network,
     padded_batches,
+    survive_one_oom,
     token_loss,
     train,
     warnings_in,
@@ -231,23 +232,16 @@ def as_the_model(layer):
     return model
 
 
-def assert_a_retry_changes_nothing(device, model):
-    batches = growing_batches()
-
-    guarded = train(model, batches, failing_once(device, token_loss, 4), guard={"remedies": []})
-
-    guarded.assert_same_as(train(model, batches))
-    assert guarded.guard.stats.ooms == 1
-
-
 @pytest.mark.parametrize("layer", [*ANYWHERE, RescaledFrequencies, WarmingUp])
 def test_a_layer_goes_back_whole(device, layer):
-    assert_a_retry_changes_nothing(device, nn.Sequential(layer(), network()).double())
+    survive_one_oom(
+        nn.Sequential(layer(), network()).double(), growing_batches(), call=4, guard={"remedies": []}
+    )
 
 
 @pytest.mark.parametrize("layer", ANYWHERE)
 def test_the_model_itself_goes_back(device, layer):
-    assert_a_retry_changes_nothing(device, as_the_model(layer))
+    survive_one_oom(as_the_model(layer), growing_batches(), call=4, guard={"remedies": []})
 
 
 @pytest.mark.parametrize("layer", [*ANYWHERE[:4], RescaledFrequencies, HooksItself])
@@ -331,10 +325,9 @@ class Recurrent(nn.Module):
 def test_a_hidden_state_that_parts_would_swap_calls_for_checkpointing_first(device):
     model, batches = nn.Sequential(Recurrent(), network()).double(), padded_batches(4, 12, 5)
 
-    guarded = train(model, batches, failing_once(device, token_loss, 2), guard={})
+    guard = survive_one_oom(model, batches, call=2)
 
-    guarded.assert_same_as(train(model, batches))
-    assert guarded.guard.stats.ooms == 1 and guarded.guard.stats.remedies == ("checkpointing",)
+    assert guard.stats.remedies == ("checkpointing",)
 
 
 class LargeState(nn.Module):
@@ -358,10 +351,9 @@ class LargeOutput(nn.Module):
 def test_a_large_tensor_that_a_layer_replaces(device, layer, fails_at, remedies):
     model, batches = nn.Sequential(layer(), network()), padded_batches(4, 4)
 
-    guarded = train(model, batches, failing_once(device, token_loss, fails_at), guard={"remedies": remedies})
+    guard = survive_one_oom(model, batches, call=fails_at, guard={"remedies": remedies})
 
-    guarded.assert_same_as(train(model, batches))
-    assert guarded.guard.stats.ooms == 1 and guarded.guard.stats.exact
+    assert guard.stats.exact
 
 
 @pytest.mark.parametrize("size", [1, SMALL_BYTES])
@@ -374,10 +366,9 @@ def test_a_tensor_that_was_written_is_restored(device, size):
     model, batches = nn.Sequential(Adding(), network()), padded_batches(2, 4)
     model[0].total = torch.zeros(size)
 
-    guarded = train(model, batches, failing_once(device, token_loss, 2), guard={"remedies": []})
+    guard = survive_one_oom(model, batches, call=2, guard={"remedies": []})
 
-    guarded.assert_same_as(train(model, batches))
-    assert guarded.guard.stats.ooms == 1 and guarded.guard.stats.exact
+    assert guard.stats.exact
 
 
 def test_a_replaced_state_that_was_too_large_to_keep_stops_the_run(device, monkeypatch):
@@ -465,21 +456,6 @@ def test_outputs_that_layers_keep_cost_a_healthy_step_no_memory(device):
     guarded, plain = (device.needed_by(partial(train, model, batches, guard=guard)) for guard in ({}, None))
 
     assert guarded <= plain + 1024
-
-
-def test_a_counter_that_the_loss_depends_on_advances_once_a_batch():
-    model = network()
-    model.calls = 0
-
-    def annealed(model, batch):
-        model.calls += 1
-        return token_loss(model, batch) + 0.01 * model.calls * model(batch[0]).square().mean()
-
-    batches = padded_batches(3, 12)
-    guarded = train(model, batches, annealed, guard={"micro_batch_size": 6, "strict": "verified"})
-
-    guarded.assert_same_as(train(model, batches, annealed))
-    assert guarded.model.calls == 3
 
 
 def test_a_number_on_the_model_does_not_see_a_failed_attempt(device):

@@ -16,6 +16,7 @@ from tests.runs import (
     padded_batches,
     room_for,
     stepping_in_backward,
+    survive_one_oom,
     token_loss,
     train,
 )
@@ -33,10 +34,9 @@ def test_a_nonlinear_gradient_hook_sees_the_whole_gradient(device, window):
 
     model, batches, options = network(), padded_batches(4, 8), {"optimizer": clamping, "window": window}
 
-    guarded = train(model, batches, failing_once(device, token_loss, 2), guard={}, **options)
+    guard = survive_one_oom(model, batches, call=2, **options)
 
-    guarded.assert_same_as(train(model, batches, **options))
-    assert guarded.guard.stats.ooms == 1 and guarded.guard.stats.exact
+    assert guard.stats.exact
 
 
 def test_an_optimizer_that_steps_in_backward_stops_a_retry(device):

@@ -16,6 +16,7 @@ from tests.runs import (
     failing_once,
     network,
     padded_batches,
+    survive_one_oom,
     token_loss,
     train,
 )
@@ -73,10 +74,7 @@ def test_a_large_buffer_that_begins_to_change_through_data(device):
 
     with pytest.raises(OutOfRemedies, match="`queue`, which is large"):
         train(model, batches, failing_once(device, loss, 4), guard={"remedies": []})
-    guarded = train(model, batches, failing_once(device, loss, 9), guard={"remedies": []})
-
-    guarded.assert_same_as(train(model, batches, loss))
-    assert guarded.guard.stats.ooms == 1
+    survive_one_oom(model, batches, loss, call=9, guard={"remedies": []})
 
 
 @pytest.mark.parametrize("options", [{"remedies": []}, {"remedies": ["split"]}])
@@ -90,10 +88,9 @@ def test_a_weight_that_the_step_clamps(device, highest, options):
     model, batches = network(), padded_batches(8, 8)
     model.scale = nn.Parameter(torch.ones((), dtype=torch.float64))
 
-    guarded = train(model, batches, failing_once(device, loss, 2), guard=options)
+    guard = survive_one_oom(model, batches, loss, call=2, guard=options)
 
-    guarded.assert_same_as(train(model, batches, loss))
-    assert guarded.guard.stats.ooms == 1 and guarded.guard.stats.exact
+    assert guard.stats.exact
 
 
 def test_a_weight_that_the_step_sets_from_its_rows_keeps_the_batch_whole():
@@ -135,10 +132,7 @@ def test_a_buffer_that_is_resized_in_place(device, call):
     model, batches = network(), padded_batches(3, 1)
     model.register_buffer("seen", torch.empty(0, dtype=torch.float64))
 
-    guarded = train(model, batches, failing_once(device, loss, call), guard={})
-
-    guarded.assert_same_as(train(model, batches, loss))
-    assert guarded.guard.stats.ooms == 1
+    survive_one_oom(model, batches, loss, call=call)
 
 
 def test_a_buffer_that_each_part_updates_gets_the_whole_batchs_value():
@@ -154,10 +148,7 @@ def test_a_buffer_that_each_part_updates_gets_the_whole_batchs_value():
 def test_a_failed_attempt_leaves_no_trace_in_buffers(device, size, call):
     model, batches = Averaging(size), padded_batches(3, 1)
 
-    guarded = train(model, batches, failing_once(device, token_loss, call), guard=ONLY_SPLIT)
-
-    guarded.assert_same_as(train(model, batches))
-    assert guarded.guard.stats.ooms == 1
+    survive_one_oom(model, batches, call=call, guard=ONLY_SPLIT)
 
 
 def moving_average(model, batch):
@@ -168,10 +159,9 @@ def moving_average(model, batch):
 def test_a_step_that_changes_weights_is_undone_and_stays_whole(device):
     model, batches = network(), padded_batches(3, 8)
 
-    guarded = train(model, batches, failing_once(device, moving_average), guard={})
+    guard = survive_one_oom(model, batches, moving_average)
 
-    guarded.assert_same_as(train(model, batches, moving_average))
-    assert guarded.guard.stats.ooms == 1 and guarded.guard.stats.micro_batch_size == 8
+    assert guard.stats.micro_batch_size == 8
 
 
 def test_lazy_layers_get_the_weights_that_they_would_have(device):

@@ -140,6 +140,16 @@ class SamplerInsideAnImage(Scenario):
         return torch.stack([row[torch.randperm(int(y) + 1)].square().mean() for row, y in pairs]).mean()
 
 
+class TermSwitchedOnLater(Scenario):
+    batches, fault, options, right = 4, None, {"micro_batch_size": 4}, SPLIT
+
+    def before_batch(self, index, batch):
+        self.strength = (0, 0, 1, 2)[index]
+
+    def step(self, batch):
+        return self.loss(batch) + self.strength * self.net(batch["x"]).sum() / 100
+
+
 class ManyPartsInBf16(Scenario):
     """A sum in bf16 stops growing once it is 256 times its terms."""
 
@@ -525,6 +535,17 @@ class AnnealsAWeight(BatchNorm):
     def step(self, batch):
         self.weight += 0.25
         return self.weight * self.loss(batch)
+
+
+class AnnealsATermInMicroBatches(Scenario):
+    fault, options, right = None, {"micro_batch_size": 4, "strict": "verified"}, SPLIT
+
+    def build(self):
+        self.calls = 0
+
+    def step(self, batch):
+        self.calls += 1
+        return self.loss(batch) + 0.01 * self.calls * self.net(batch["x"]).square().mean()
 
 
 class FillsAQueue(Scenario):

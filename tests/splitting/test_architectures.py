@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.runs import CLASSES, FEATURES, failing_once, padded_batches, token_loss, train
+from tests.runs import CLASSES, FEATURES, padded_batches, survive_one_oom, token_loss, train
 
 WIDTH, POSITIONS = 8, 12
 
@@ -176,13 +176,9 @@ def test_a_coupled_one_is_called_inexact_under_autocast_too(name, size):
 def test_each_ends_exact_after_one_oom(device, name):
     model, batches = build(name), padded_batches(3, 8, POSITIONS)
 
-    guarded = train(
-        model, batches, failing_once(device, loss, 2), guard={"strict": "verified"}, optimizer=sgd
-    )
+    guard = survive_one_oom(model, batches, loss, call=2, guard={"strict": "verified"}, optimizer=sgd)
 
-    guarded.assert_same_as(train(model, batches, loss, optimizer=sgd))
-    assert guarded.guard.stats.ooms == 1
-    assert guarded.guard.stats.remedies == ("split" if name in SEPARABLE else "checkpointing",)
+    assert guard.stats.remedies == ("split" if name in SEPARABLE else "checkpointing",)
 
 
 def test_layers_that_write_to_one_cache_in_turn_can_be_checkpointed(device):
@@ -205,7 +201,6 @@ def test_layers_that_write_to_one_cache_in_turn_can_be_checkpointed(device):
 
     model, batches = nn.ModuleList(layer() for _ in range(3)).double(), padded_batches(2, 4)
 
-    guarded = train(model, batches, failing_once(device, cached), guard={"remedies": ["checkpointing"]})
+    guard = survive_one_oom(model, batches, cached, guard={"remedies": ["checkpointing"]})
 
-    guarded.assert_same_as(train(model, batches, cached))
-    assert guarded.guard.stats.remedies == ("checkpointing",)
+    assert guard.stats.remedies == ("checkpointing",)

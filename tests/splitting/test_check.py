@@ -20,6 +20,7 @@ from tests.runs import (
     network,
     padded_batches,
     room_for,
+    survive_one_oom,
     token_loss,
     train,
     warnings_in,
@@ -138,10 +139,9 @@ def test_the_way_out_for_such_rows_works(device):
 
     model, batches = network(), padded_batches(2, 16)
 
-    guarded = train(model, batches, failing_once(device, preference), guard={"split": Pairs()})
+    guard = survive_one_oom(model, batches, preference, guard={"split": Pairs()})
 
-    guarded.assert_same_as(train(model, batches, preference))
-    assert guarded.guard.stats.exact and guarded.guard.stats.remedies == ("split",)
+    assert guard.stats.exact and guard.stats.remedies == ("split",)
 
 
 def test_the_cut_that_was_asked_for_is_made_with_a_caveat():
@@ -333,10 +333,9 @@ def test_batch_norm_that_the_step_never_runs_is_no_alarm(device):
     def loss(model, batch):
         return token_loss(model[0], batch)
 
-    guarded = train(model, batches, failing_once(device, loss), guard={"strict": "verified"})
+    guard = survive_one_oom(model, batches, loss, guard={"strict": "verified"})
 
-    guarded.assert_same_as(train(model, batches, loss))
-    assert guarded.guard.stats.remedies == ("split",)
+    assert guard.stats.remedies == ("split",)
 
 
 def test_a_mask_that_is_cached_in_a_buffer_is_no_alarm():
@@ -467,10 +466,9 @@ def test_a_part_without_targets_that_the_step_rejects_is_avoided(device):
     model, batches = network(), padded_batches(1, 12)
     batches[0][1][6:] = -100
 
-    guarded = train(model, batches, failing_once(device, loss), guard={})
+    guard = survive_one_oom(model, batches, loss)
 
-    guarded.assert_same_as(train(model, batches, loss))
-    assert guarded.guard.stats.remedies == ("checkpointing",)
+    assert guard.stats.remedies == ("checkpointing",)
 
 
 @pytest.mark.parametrize("remedies", [[], ["split"]])

@@ -15,7 +15,16 @@ from torch import nn
 from oomguard import Guard, OutOfRemedies
 from tests import runs
 from tests.project.scripts import ROOT
-from tests.runs import ANY_SPLIT, ONLY_SPLIT, failing_once, network, padded_batches, token_loss, train
+from tests.runs import (
+    ANY_SPLIT,
+    ONLY_SPLIT,
+    failing_once,
+    network,
+    padded_batches,
+    survive_one_oom,
+    token_loss,
+    train,
+)
 from tests.splitting.models import Averaging, contrastive, deep
 
 SPLIT = {"micro_batch_size": 6}
@@ -243,10 +252,9 @@ def test_checkpointing_does_not_write_into_a_table_that_has_not_changed(device):
 
     model, batches = nn.Sequential(Block(*network()[:3]), network()[4]), padded_batches(2, 1)
 
-    guarded = train(model, batches, failing_once(device, token_loss), guard={"blocks": ["Block"]})
+    guard = survive_one_oom(model, batches, guard={"blocks": ["Block"]})
 
-    guarded.assert_same_as(train(model, batches))
-    assert guarded.guard.stats.remedies == ("checkpointing",) and [*Block.activations.values()] == [nn.Tanh]
+    assert guard.stats.remedies == ("checkpointing",) and [*Block.activations.values()] == [nn.Tanh]
 
 
 def test_evaluations_check_keeps_the_smallest_micro_batch(device):

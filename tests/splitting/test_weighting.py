@@ -177,16 +177,6 @@ def test_a_batch_with_no_targets_gives_what_it_gives_whole():
     runs.train(model, batches, guard={"micro_batch_size": 2}).assert_same_as(runs.train(model, batches))
 
 
-def test_a_term_that_is_switched_on_later():
-    model, batches = runs.network(), runs.padded_batches(4, 12)
-
-    def run(**options):
-        tagged = [(*batch, strength) for batch, strength in zip(batches, (0, 0, 1, 2), strict=True)]
-        return runs.train(model, tagged, lambda m, b: token_loss(m, b[:2]) + b[2] * m(b[0]).sum(), **options)
-
-    run(guard={"micro_batch_size": 6}).assert_same_as(run())
-
-
 @pytest.mark.parametrize("name", ["token mean", "token sum", "label smoothing", "masked mean", "mse"])
 def test_the_usual_loss_takes_no_extra_forward_pass(name):
     model, batches, rows = runs.network(), runs.padded_batches(4, 12), runs.CallLogger()
