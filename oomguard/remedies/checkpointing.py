@@ -1,33 +1,42 @@
-"""The remedy "checkpointing", which recomputes the activations of blocks in the backward pass."""
+"""The remedy "checkpointing" finds a model's blocks, and recomputes them in the backward pass.
+
+Blocks are a transformer's layers, those in a ResNet's stages, a U-Net's levels, and runs of layers in a
+`Sequential`. If those are not enough, a `Sequential`'s blocks are grouped. That cannot be done in a
+`ModuleList`, under FSDP2, or once its `forward` has been replaced, as Accelerate's mixed precision does to
+the outermost module. `recompute.py` runs each block, and says when it cannot.
+"""
 
 from __future__ import annotations
 
+import fnmatch
 import functools
-import weakref
+import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import torch
 from torch import nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
-from torch.utils.checkpoint import CheckpointError
 
 from oomguard.compiling import EagerBlock, compiled_within, uncompiled
 from oomguard.patching import patched, routed
 from oomguard.remedies.base import Plan, Remedy, RemedyScope
-from oomguard.remedies.blocks import Block, Span, find_blocks, layers_of, named_blocks
-from oomguard.remedies.recompute import BlockCall, CannotCheckpoint
+from oomguard.remedies.recompute import Block, BlockCalls, CannotCheckpoint, Forward, why_recomputation_failed
 
-Forward = Callable[..., Any]
+_HOLDERS = (nn.ModuleList, nn.ModuleDict)  # These have no forward of their own.
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_NAMES_SHOWN = 12
 
 _is_exempt: ContextVar[Callable[[Block], bool]] = ContextVar("is_exempt", default=lambda block: False)
 
 
 @contextmanager
 def exempting(blocks: Callable[[Block], bool]) -> Iterator[None]:
-    """Meanwhile, these blocks run without a checkpoint. It is for a remedy that takes care of them itself."""
+    """Run these blocks without a checkpoint, for a remedy that takes care of them itself."""
     token = _is_exempt.set(blocks)
     try:
         yield
@@ -36,7 +45,7 @@ def exempting(blocks: Callable[[Block], bool]) -> Iterator[None]:
 
 
 class Checkpointing(Remedy):
-    """At level n, checkpoints the first n of the model's blocks. Between attempts the model is untouched."""
+    """At level n, this checkpoints the first n of the model's blocks. They are patched for one attempt."""
 
     title = "activation checkpointing"
     participle = "checkpointed"
@@ -76,35 +85,23 @@ class Checkpointing(Remedy):
 
     @contextmanager
     def around_attempt(self, level: int) -> Iterator[None]:
-        calls = _Calls()
-        try:
-            with ExitStack() as stack:
-                # Compiled code would miss the patches, or be compiled again for each choice of blocks.
-                eager = stack.enter_context(uncompiled())
-                for module in _innermost(self.blocks):
-                    stack.enter_context(routed(module, "forward", _as_compiled, eager))
-                _patch(self.blocks[:level], calls, stack)
+        with BlockCalls() as calls:
+            # Compiled code would miss the patches, or be compiled again for each choice of blocks.
+            eager = calls.enter_context(uncompiled())
+            for module in _innermost(self.blocks):
+                calls.enter_context(routed(module, "forward", _as_compiled, eager))
+            _patch(self.blocks[:level], calls)
+            try:
                 yield
-        except CheckpointError as error:
-            raise CannotCheckpoint("a checkpointed block ran differently the second time") from error
-        except RuntimeError as error:
-            if "saved tensor hooks" in str(error):
-                raise CannotCheckpoint("the step uses torch.func, which cannot be checkpointed") from error
-            raise
-        finally:
-            self.was_idle = calls.none_was_made
-            for call in list(calls):
-                call.release()
-
-
-class _Calls(weakref.WeakSet[BlockCall]):
-    """The checkpointed calls of one attempt whose graphs are still alive."""
-
-    none_was_made = True
+            except RuntimeError as error:
+                if reason := why_recomputation_failed(error):
+                    raise CannotCheckpoint(reason) from error
+                raise
+            self.was_idle = not calls.blocks
 
 
 def _innermost(blocks: list[Block]) -> list[nn.Module]:
-    """The modules that are blocks and hold no other, so that no patch lies inside them."""
+    """List the modules that are blocks and hold no other, so that no patch lies inside them."""
     patchable = {block.module for block in blocks}
     whole = patchable - {block.module for block in blocks if block.span}
     return [module for module in whole if len(patchable.intersection(module.modules())) == 1]
@@ -118,50 +115,43 @@ def _as_compiled(eager: EagerBlock, forward: Forward, /, *args: Any, **kwargs: A
         return forward(*args, **kwargs)
 
 
-def _patch(blocks: list[Block], calls: _Calls, stack: ExitStack) -> None:
+def _patch(blocks: list[Block], calls: BlockCalls) -> None:
     """Checkpoint these blocks. Spans go first, so that a whole `Sequential` encloses its own spans."""
-    chains: dict[nn.Module, list[tuple[Span, Block]]] = {}
-    for block in blocks:
+    chains: dict[nn.Module, dict[int, list[Block]]] = {}
+    for block in sorted(blocks, key=lambda block: len(block.layers)):
         if block.span:
-            chains.setdefault(block.module, []).append((block.span, block))
+            chains.setdefault(block.module, {}).setdefault(block.span[0], []).append(block)
     for chain, spans in chains.items():
-        spans.sort(key=lambda item: (-item[0][0], item[0][1]))
-        layers = layers_of(chain)
-        stack.enter_context(patched(chain, "forward", _chained(layers, (0, len(layers)), spans, calls)))
+        layers = _layers_of(chain)
+        calls.enter_context(patched(chain, "forward", _chained(layers, 0, len(layers), spans, calls)))
     for block in blocks:
         if not block.span:
-            forward = block.module.forward
-            replacement = functools.wraps(forward)(_checkpointed(block, forward, calls))
-            stack.enter_context(patched(block.module, "forward", replacement))
+            calls.enter_context(routed(block.module, "forward", _checkpointed, calls, block))
 
 
-def _checkpointed(block: Block, forward: Forward, calls: _Calls) -> Forward:
-    def run(*args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled() or _is_exempt.get()(block):
-            return forward(*args, **kwargs)
-        call = BlockCall(block, forward)
-        calls.add(call)
-        calls.none_was_made = False
-        return call.run(args, kwargs)
-
-    return run
+def _checkpointed(calls: BlockCalls, block: Block, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    if _is_exempt.get()(block):
+        return forward(*args, **kwargs)
+    return calls.run(block, forward, *args, **kwargs)
 
 
-def _chained(layers: list[nn.Module], span: Span, spans: list[tuple[Span, Block]], calls: _Calls) -> Forward:
-    """Run a `span` of a `Sequential`'s layers, with the `spans` inside it checkpointed.
+def _chained(
+    layers: list[nn.Module], start: int, stop: int, spans: dict[int, list[Block]], calls: BlockCalls
+) -> Forward:
+    """Return a function that runs these layers of a `Sequential`, with the spans checkpointed.
 
-    The spans may nest. They are popped from the end of the list, where the first and longest is.
+    Spans may nest. `spans` lists those that start at each layer, the longest last, and is used up.
     """
     steps: list[Forward] = []
-    position, stop = span
-    while position < stop:
-        if spans and spans[-1][0][0] == position:
-            inner, block = spans.pop()
-            steps.append(_checkpointed(block, _chained(layers, inner, spans, calls), calls))
-            position = inner[1]
+    while start < stop:
+        if spans.get(start):
+            block = spans[start].pop()
+            inner = _chained(layers, start, start + len(block.layers), spans, calls)
+            steps.append(functools.partial(_checkpointed, calls, block, inner))
+            start += len(block.layers)
         else:
-            steps.append(layers[position])
-            position += 1
+            steps.append(layers[start])
+            start += 1
 
     def run(input: Any) -> Any:
         for step in steps:
@@ -169,3 +159,150 @@ def _chained(layers: list[nn.Module], span: Span, spans: list[tuple[Span, Block]
         return input
 
     return run
+
+
+# Finding the blocks.
+
+
+def find_blocks(model: nn.Module) -> list[Block]:
+    """List the blocks in the order to checkpoint them: early ones first, whose activations live longest."""
+    unique = {(block.module, block.span): block for block in _inside("", model, _count_layers(model))}
+    return sorted(unique.values(), key=lambda block: block.tier)
+
+
+def named_blocks(model: nn.Module, names: Sequence[str]) -> list[Block]:
+    """List the modules that `names` pick by class or by path. A `ModuleList` stands for its members."""
+    modules = dict(model.named_modules())
+    for name in names:
+        if not any(_matches(name, path, module) for path, module in modules.items()):
+            raise ValueError(f"blocks={list(names)!r}: the model has no {name!r}. {_choices(model)}")
+    picked = [item for item in modules.items() if any(_matches(name, *item) for name in names)]
+    members = {module: path for item in picked for path, module in _callable_members(*item)}
+    return [Block(path, module) for module, path in members.items()]
+
+
+def _layers_of(chain: nn.Module) -> list[nn.Module]:
+    """Unlike `children()`, this lists a layer each time that a `Sequential` runs it."""
+    return list(cast(nn.Sequential, chain))
+
+
+def _matches(name: str, path: str, module: nn.Module) -> bool:
+    """Match by class, or by the end of the path, since DDP, `torch.compile` and peft add to its start."""
+    by_class = any(name == base.__name__ for base in type(module).__mro__)
+    tail = path.split(".")[-name.count(".") - 1 :]
+    return by_class or fnmatch.fnmatchcase(".".join(tail), name)
+
+
+def _choices(model: nn.Module) -> str:
+    found = [(path, module) for path, module in model.named_modules() if path] or [("", model)]
+    found.sort(key=lambda item: _is_layer(item[1]))
+    classes = list(dict.fromkeys(type(module).__name__ for _, module in found))[:_NAMES_SHOWN]
+    paths = [path for path, _ in found[:_NAMES_SHOWN]]
+    return f"Its classes include {', '.join(classes)}; its paths include {', '.join(paths)}."
+
+
+def _callable_members(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    if isinstance(module, _HOLDERS):
+        for item in _children(path, module):
+            yield from _callable_members(*item)
+    else:
+        yield path, module
+
+
+def _inside(path: str, parent: nn.Module, model_layers: int) -> Iterator[Block]:
+    repeated = _repeated(parent)
+    if _is_chain(parent):
+        yield from _spans(path, parent)
+    for child_path, child in _children(path, parent):
+        if not _is_composite(child):
+            continue
+        if not _should_open(child, type(child) in repeated, model_layers):
+            yield Block(child_path, child)
+            yield from _convolutions(child_path, child)
+            continue
+        yield from _inside(child_path, child, model_layers)
+        if type(child) in repeated and not isinstance(child, _HOLDERS) and not _holds_shards(child):
+            yield Block(child_path, child, tier=1)
+
+
+def _should_open(module: nn.Module, is_repeated: bool, model_layers: int) -> bool:
+    """Tell whether to look for blocks inside the module, and not take it as one block."""
+    if isinstance(module, _HOLDERS) or _holds_shards(module) or any(map(_repeated, module.modules())):
+        return True
+    if is_repeated:
+        return False
+    is_long_chain = _is_chain(module) and sum(map(_has_matrix, module.children())) > 3
+    has_many_parts = sum(map(_is_composite, module.children())) > 2
+    return is_long_chain or has_many_parts or 2 * _count_layers(module) > model_layers
+
+
+def _spans(path: str, chain: nn.Module) -> Iterator[Block]:
+    """Cut a `Sequential` before each layer with a weight matrix, and group the pieces by halves."""
+    layers = _layers_of(chain)
+    starts = [index for index, layer in enumerate(layers) if index == 0 or _has_matrix(layer)]
+    edges = [*starts, len(layers)]
+    for start, stop in itertools.pairwise(edges):
+        if stop - start > 1:
+            yield Block(path, chain, (start, stop), int(_is_composite(layers[start])), layers[start:stop])
+    for tier, span in _first_halves(edges, tier=2):
+        yield Block(path, chain, span, tier, layers[slice(*span)])
+
+
+def _convolutions(path: str, block: nn.Module) -> Iterator[Block]:
+    """A U-Net's peak is inside one block at full resolution, so that block is worth cutting further."""
+    for inner_path, inner in block.named_modules(prefix=path):
+        if _is_chain(inner) and sum(isinstance(layer, _CONVOLUTIONS) for layer in inner.children()) > 1:
+            yield from (replace(span, tier=span.tier + 1) for span in _spans(inner_path, inner))
+
+
+def _first_halves(edges: list[int], tier: int) -> Iterator[tuple[int, tuple[int, int]]]:
+    """Nest groups so that about log2(n) of n inputs are kept. A last half is needed at once, and is left."""
+    middle = len(edges) // 2
+    if middle < 2:
+        return
+    yield tier, (edges[0], edges[middle])
+    yield from _first_halves(edges[: middle + 1], tier + 1)
+    yield from _first_halves(edges[middle:], tier)
+
+
+def _children(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    for name, child in module.named_children():
+        yield f"{path}.{name}" if path else name, child
+
+
+def _repeated(module: nn.Module) -> set[type]:
+    """Return the classes of block that a list of modules holds more than once."""
+    if not isinstance(module, (nn.Sequential, *_HOLDERS)):
+        return set()
+    counts = Counter(type(child) for child in module.children() if _is_composite(child))
+    return {kind for kind, count in counts.items() if count > 1}
+
+
+def _is_chain(module: nn.Module) -> bool:
+    is_stock = isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward
+    return is_stock and "forward" not in vars(module) and not _holds_shards(module)
+
+
+def _is_layer(module: nn.Module) -> bool:
+    return all(name == "parametrizations" for name, _ in module.named_children())
+
+
+def _is_composite(module: nn.Module) -> bool:
+    """Tell whether it has several layers and some parameters. Metrics and TorchScript cannot be patched."""
+    is_for_metrics = any(base.__module__.startswith("torchmetrics.") for base in type(module).__mro__)
+    if _is_layer(module) or is_for_metrics or isinstance(module, torch.jit.ScriptModule):
+        return False
+    return next(module.parameters(), None) is not None
+
+
+def _has_matrix(module: nn.Module) -> bool:
+    return any(nn.parameter.is_lazy(one) or one.dim() > 1 for one in module.parameters())
+
+
+def _count_layers(module: nn.Module) -> int:
+    return sum(_is_layer(inner) for inner in module.modules())
+
+
+def _holds_shards(module: nn.Module) -> bool:
+    """FSDP2's hooks are collectives, so they must stay outside whatever is run twice."""
+    return any(hasattr(inner, "reshard") for inner in module.modules() if inner is not module)

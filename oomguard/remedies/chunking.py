@@ -1,4 +1,7 @@
-"""The remedy "chunking": the step runs once on the whole batch, and parts of the model in chunks of it."""
+"""The remedy "chunking" runs the step once on the whole batch, and parts of the model in chunks of it.
+
+`encoders.py` cuts submodules by samples, and `logits.py` cuts a language model's head by tokens.
+"""
 
 from __future__ import annotations
 
@@ -7,21 +10,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
-from torch.utils.checkpoint import CheckpointError
 
 from oomguard.caveats import Caveat
 from oomguard.compiling import uncompiled
 from oomguard.errors import Restart
-from oomguard.remedies.base import Plan, Remedy, RemedyScope
+from oomguard.remedies.base import Plan, Remedy
 from oomguard.remedies.checkpointing import exempting
 from oomguard.remedies.encoders import ChunkedEncoders, Encoder, find_encoders
 from oomguard.remedies.logits import ChunkedHeads, Heads
+from oomguard.remedies.recompute import BlockCalls, why_recomputation_failed
 
-_STAGES = (4, 7, 10)  # Many chunks are slow, so a failing batch tries 16 and 128 before 1,024.
+_LEVELS = (4, 7, 10)  # Many chunks are slow, so a failing batch tries 16 and 128 before 1,024.
 
 
 class Chunking(Remedy):
-    """At level n, runs encoders and language model heads in up to 2**n chunks.
+    """At level n, this runs encoders and language model heads in up to 2**n chunks.
 
     Below the highest level, an encoder's chunks take the place of checkpointing inside it.
     """
@@ -32,10 +35,7 @@ class Chunking(Remedy):
     advice = (
         "use a cached contrastive loss for encoders, or a fused linear cross-entropy for a language model"
     )
-
-    def __init__(self, scope: RemedyScope) -> None:
-        super().__init__(scope)
-        self._chunked = ChunkedEncoders(scope.model_index)
+    _calls: BlockCalls  # Of the present attempt.
 
     @functools.cached_property
     def _heads(self) -> Heads:
@@ -50,7 +50,7 @@ class Chunking(Remedy):
         return f"with chunking (up to {2**level:,} chunks)"
 
     def levels_to_try(self) -> Sequence[int]:
-        return _STAGES
+        return _LEVELS
 
     def why_unusable(self, device: torch.device) -> str | None:
         if self.scope.is_sharded:
@@ -64,7 +64,7 @@ class Chunking(Remedy):
         return " ".join([reason for reason in reasons if reason][:3]) or None
 
     def found_caveat(self) -> Caveat | None:
-        return self._chunked.caveat
+        return next((encoder.caveat for encoder in self._encoders if encoder.caveat), None)
 
     def model_has_changed(self) -> None:
         vars(self).pop("_heads", None)
@@ -73,26 +73,25 @@ class Chunking(Remedy):
     @contextmanager
     def around_attempt(self, level: int) -> Iterator[None]:
         self.was_idle = True
-        with self._chunked.attempt() as used:
+        with BlockCalls() as calls, uncompiled():  # Compiled code would miss the patches.
+            self._calls = calls
             try:
-                with uncompiled():  # Compiled code would miss the patches.
-                    yield
-            except (CheckpointError, RuntimeError) as error:
-                if not used or not (isinstance(error, CheckpointError) or "saved tensor hooks" in str(error)):
+                yield
+            except RuntimeError as error:
+                if not (calls.blocks and why_recomputation_failed(error)):
                     raise
-                for encoder in used:
+                for encoder in (one for one in self._encoders if one in calls.blocks):
                     encoder.rule_out("it cannot be recomputed in the backward pass")
                 raise Restart("an encoder's chunks cannot be recomputed") from error
-            self.was_idle &= not used
 
     @contextmanager
     def around_forward(self, level: int, device: torch.device) -> Iterator[None]:
-        heads = ChunkedHeads(self._heads, 2**level, keeps_logits=self.scope.training)
+        heads, devices = ChunkedHeads(self._heads, 2**level), [device, *self.scope.model_index.devices()]
+        encoders = ChunkedEncoders(2**level, level == _LEVELS[-1], heads, self._calls, devices)
         with ExitStack() as stack:
             if self._heads.weights:
                 stack.enter_context(exempting(self._heads.are_in))
             stack.enter_context(heads.active())
-            nests = level == _STAGES[-1]
-            stack.enter_context(self._chunked.forward(self._encoders, 2**level, nests, heads, device))
+            stack.enter_context(encoders.active(self._encoders))
             yield
-        self.was_idle &= not heads.has_chunked
+        self.was_idle &= not (heads.has_chunked or encoders.has_chunked)

@@ -1,15 +1,19 @@
-"""Finds a language model's output layer, and has it return logits that are computed in chunks of tokens.
+"""A language model's logits are computed a few tokens at a time, and never held whole.
 
-A contrastive loss's scores, of each embedding against all the others, are such logits too.
+The model's head returns `LazyLogits`, which only record how they are made. Casts, slices and scaling make
+that record longer. A reduction over the vocabulary, such as `cross_entropy`, runs it in chunks, which the
+backward pass computes again. After any other use, or if they outlive the step, the batch starts again with
+ordinary logits, and from then on only their cross-entropy runs in chunks.
 """
 
 from __future__ import annotations
 
+import gc
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, NoReturn, Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -20,555 +24,353 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from oomguard.errors import Restart
 from oomguard.model_index import language_model_heads
-from oomguard.operators import unobserved
-from oomguard.paging.page_table import page_table_of
-from oomguard.paging.scope import paging
-from oomguard.remedies.blocks import Block
-from oomguard.tensors import (
-    PLAIN_TENSORS,
-    Placeholder,
-    function_name,
-    is_dense,
-    names,
-    users_of,
-    version,
-    version_counter,
+from oomguard.remedies.recompute import Block, is_in_custom_function, is_recomputed_later
+from oomguard.snapshot.tensors import checksum
+from oomguard.tensors import PLAIN_TENSORS, Placeholder, function_name, names, version, version_counter
+
+_PRODUCTS = (Tensor.__matmul__, Tensor.matmul, torch.matmul, Tensor.mm, torch.mm)
+_ELEMENTWISE = names(
+    "add radd sub rsub mul rmul div truediv neg abs exp log tanh sigmoid square pow clamp clip clamp_min "
+    "clamp_max nan_to_num masked_fill where"
 )
-
-# Records calls that treat each row of a matrix on its own, and runs them a few rows at a time.
-
-
-@dataclass(eq=False)
-class Operand:
-    """A tensor that a formula reads. If it is `by_row`, all dimensions but its last count the rows."""
-
-    tensor: Tensor
-    by_row: bool
+_CASTS = names("float double half bfloat16 to type type_as detach data clone contiguous")
+_ALONG_VOCABULARY = names("softmax log_softmax gather logsumexp sum mean amax argmax")
+_RESHAPES = names("view reshape flatten unflatten squeeze unsqueeze")
+_TRANSPOSES = names("transpose swapaxes permute movedim mT")
+_SPLITS = {"unbind": 1, "split": 2, "chunk": 2}  # With the position of `dim` among the arguments.
+_MAX_OPERANDS = 64  # Logits that are used twice in one expression are also computed twice.
+_CANNOT_FOLLOW = "the step hands them to TorchScript, a custom `autograd.Function` or a checkpoint of its own"
 
 
-class Modes(NamedTuple):
-    """The modes under which a call was made, and under which it is made again."""
+class Heads:
+    """These are the weights that map a hidden state to a vocabulary, and what the run has shown of them.
 
-    device_type: str
-    grad: bool
-    autocast: torch.dtype | None
+    Attributes:
+        weights: By `id`. An embedding's counts too, since a model may multiply by it directly.
+        are_lazy: The logits may be `LazyLogits`.
+        chunks_loss: The cross-entropy of ordinary logits may be computed in chunks.
+        shortfall: Why one of those is false.
+    """
 
-    @classmethod
-    def now(cls, device: torch.device) -> Modes:
-        kind = device.type
-        autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        return cls(kind, torch.is_grad_enabled(), autocast)
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._linears = set(language_model_heads(modules))
+        embeddings = (one for one in modules if isinstance(one, nn.Embedding) and not one.sparse)
+        layers = [*self._linears, *(one for one in embeddings if one.num_embeddings > one.embedding_dim)]
+        weights = (one._parameters.get("weight") for one in layers)
+        self.weights: dict[int, Any] = {id(one): one for one in weights if type(one) in PLAIN_TENSORS}
+        self.are_lazy = self.chunks_loss = True
+        self.shortfall: str | None = None
 
-    def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        # A cast that autocast cached here would have no gradient, and later layers would be given it.
-        autocast = torch.autocast(self.device_type, self.autocast, self.autocast is not None, False)
-        with autocast, torch.set_grad_enabled(self.grad and torch.is_grad_enabled()):
-            return function(*args, **kwargs)
-
-
-@dataclass(eq=False)
-class Call:
-    """A function of operands, of other calls' results, and of constants."""
-
-    function: Callable[..., Any]
-    modes: Modes
-    args: Sequence[Any]
-    kwargs: dict[str, Any] = field(default_factory=dict)
+    def are_in(self, block: Block) -> bool:
+        """Such a block must not be checkpointed, or it would compute the whole logits."""
+        return any(not self._linears.isdisjoint(module.modules()) for module in block.modules())
 
 
-Formula = Operand | Call
+class ChunkedHeads(TorchFunctionMode):
+    """This mode makes the heads' logits lazy for one call of the step.
 
+    Attributes:
+        is_paused: An encoder is running, whose output must be real.
+        products: How often a head has run, lazily or not.
+    """
 
-def parts_of(formula: Formula, seen: dict[Formula, None] | None = None) -> list[Formula]:
-    """Each part once, and before the calls that use it."""
-    seen = {} if seen is None else seen
-    if formula not in seen:
-        for argument in (*formula.args, *formula.kwargs.values()) if isinstance(formula, Call) else ():
-            if isinstance(argument, Formula):
-                parts_of(argument, seen)
-        seen[formula] = None
-    return list(seen)
-
-
-def operands_of(formula: Formula) -> list[Operand]:
-    return [part for part in parts_of(formula) if isinstance(part, Operand)]
-
-
-def rebuilt(formula: Formula, operand_for: Callable[[Operand], Any], call_for: Callable[..., Any]) -> Any:
-    """Go through a formula from its operands up. `call_for` gets a call and its rebuilt arguments."""
-    results: dict[Formula, Any] = {}
-
-    def resolved(value: Any) -> Any:
-        return results[value] if isinstance(value, Formula) else value
-
-    for part in parts_of(formula):
-        if isinstance(part, Operand):
-            results[part] = operand_for(part)
-        else:
-            kwargs = {name: resolved(value) for name, value in part.kwargs.items()}
-            results[part] = call_for(part, list(map(resolved, part.args)), kwargs)
-    return results[formula]
-
-
-def with_tensors(formula: Formula, tensor_for: Callable[[Operand], Tensor]) -> Formula:
-    """The same calls on other tensors."""
-    result: Formula = rebuilt(
-        formula,
-        lambda operand: Operand(tensor_for(operand), operand.by_row),
-        lambda call, args, kwargs: replace(call, args=args, kwargs=kwargs),
-    )
-    return result
-
-
-def computed(formula: Formula, rows_per_chunk: int) -> tuple[Tensor, ...]:
-    """The formula's results, with their rows in one dimension. Backward computes each chunk again."""
-    tensors = [_flat(one.tensor) if one.by_row else one.tensor for one in operands_of(formula)]
-    nothing = torch.empty(0, device="cpu")
-    skeleton = with_tensors(formula, lambda _: nothing)  # Or the graph would hold them after backward.
-    results: tuple[Tensor, ...] = _InChunks.apply(skeleton, rows_per_chunk, *tensors)  # type: ignore[no-untyped-call]
-    return results
-
-
-def _flat(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1, tensor.shape[-1])
-
-
-def _run(formula: Formula, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    given = dict(zip(operands_of(formula), tensors, strict=True))
-    result = rebuilt(
-        formula, given.get, lambda call, args, kwargs: call.modes.call(call.function, args, kwargs)
-    )
-    return (result,) if isinstance(result, Tensor) else tuple(result)
-
-
-def _chunks(formula: Formula, size: int, tensors: Sequence[Tensor]) -> Iterator[tuple[slice, list[Tensor]]]:
-    pairs = [(tensor, one.by_row) for tensor, one in zip(tensors, operands_of(formula), strict=True)]
-    for start in range(0, max(_count_rows(formula, tensors), 1), size):
-        rows = slice(start, start + size)
-        yield rows, [tensor[rows] if by_row else tensor for tensor, by_row in pairs]
-
-
-def _count_rows(formula: Formula, tensors: Sequence[Tensor]) -> int:
-    return next(len(tensor) for tensor, one in zip(tensors, operands_of(formula), strict=True) if one.by_row)
-
-
-class _InChunks(torch.autograd.Function):
-    """Runs a formula chunk by chunk, forward and backward. It saves only the operands."""
-
-    @staticmethod
-    def forward(ctx: Any, formula: Formula, size: int, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.formula, ctx.size = formula, size
-        ctx.save_for_backward(*tensors)
-        ctx.set_materialize_grads(False)
-        count, results = _count_rows(formula, tensors), list[Tensor]()
-        for rows, chunk in _chunks(formula, size, tensors):
-            for index, part in enumerate(_run(formula, chunk)):
-                if index == len(results):
-                    results.append(part.new_empty(count, *part.shape[1:]))
-                results[index][rows] = part
-        return tuple(results)
-
-    @staticmethod
-    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        tensors, operands = ctx.saved_tensors, operands_of(ctx.formula)
-        needed = [index for index, needs in enumerate(ctx.needs_input_grad[2:]) if needs]
-        sums: list[Tensor | None] = [None] * len(tensors)
-        builds_graph = torch.is_grad_enabled()  # As for a gradient penalty.
-        for rows, chunk in _chunks(ctx.formula, ctx.size, tensors):
-            gradients = _gradients(
-                ctx.formula, chunk, needed, [_rows(one, rows) for one in given], builds_graph
-            )
-            for index in needed:
-                if (gradient := gradients.pop(0)) is not None:
-                    sums[index] = _added(
-                        sums[index], gradient, tensors[index], operands[index].by_row and rows
-                    )
-                del gradient
-        return None, None, *sums
-
-
-def _rows(tensor: Tensor | None, rows: slice) -> Tensor | None:
-    return None if tensor is None else tensor[rows]
-
-
-def _gradients(
-    formula: Formula, chunk: list[Tensor], needed: list[int], given: list[Tensor | None], builds_graph: bool
-) -> list[Tensor | None]:
-    with torch.enable_grad():
-        chunk = [one.view_as(one) if builds_graph else one.detach() for one in chunk]
-        inputs = [chunk[index].requires_grad_() for index in needed]
-        pairs = [(a, b) for a, b in zip(_run(formula, chunk), given, strict=True) if b is not None]
-    if not (pairs := [(result, gradient) for result, gradient in pairs if result.requires_grad]):
-        return [None] * len(needed)
-    results, gradients = zip(*pairs, strict=True)
-    return list(torch.autograd.grad(results, inputs, gradients, create_graph=builds_graph, allow_unused=True))
-
-
-def _added(total: Tensor | None, gradient: Tensor, like: Tensor, rows: slice | bool) -> Tensor:
-    """Put a chunk's gradient in its rows, or add it to the sum. 16 bits would lose much of a long sum."""
-    if isinstance(rows, slice):
-        total = torch.zeros_like(like) if total is None else total
-        total[rows] = gradient
-        return total
-    if total is None:
-        return gradient.to(torch.promote_types(gradient.dtype, torch.float32), copy=True)
-    return total + gradient if gradient.requires_grad else total.add_(gradient)
-
-
-# Notices writes to the tensors that lazy logits read later than the step meant them to.
-
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-class WriteWatch:
-    """A write through `.data`, such as a teacher's moving average, shows only in a checksum."""
-
-    def __init__(self) -> None:
+    def __init__(self, heads: Heads, chunks: int) -> None:
+        super().__init__()
+        self._heads, self._chunks, self._fewest_tokens = heads, chunks, 4
+        self.living = WeakIdKeyDictionary()  # Of `LazyLogits`.
         self._versions: list[tuple[Tensor, int]] = []
         self._checksums = WeakIdKeyDictionary()
+        self.has_chunked = self.is_paused = self._was_lazy = self._has_given_up = False
+        self.products = 0
 
-    def add(self, tensor: Tensor) -> None:
-        self._versions.append((version_counter(tensor), version(tensor)))
-        owner = tensor if tensor._base is None else tensor._base
-        if owner not in self._checksums and owner.itemsize in _INTEGERS:
-            self._checksums[owner] = _checksum(owner)
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        try:
+            with self:
+                yield
+        except Exception:
+            if not self._has_given_up:
+                raise
+        if self._has_given_up:  # The step may have caught the exception, or TorchScript reworded it.
+            raise Restart("its logits are needed whole")
+        if self._has_seen_a_write():
+            self.give_up("the step writes to them, or to what they are made from, after using them")
+        if self.living:
+            gc.collect()
+        if self.living:
+            self.give_up("the step returns or keeps them")
 
-    def has_seen_a_write(self) -> bool:
+    def give_up(self, because: str) -> NoReturn:
+        """Start the batch again with whole logits, or if they were whole already, with a whole loss."""
+        self._heads.chunks_loss &= self._was_lazy
+        self._heads.are_lazy, self._has_given_up = False, True
+        self._heads.shortfall = f"The logits could not be computed in chunks, because {because}."
+        raise Restart("its logits are needed whole")
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result: Tensor | None = None
+        kwargs = kwargs or {}
+        if not torch.compiler.is_compiling():
+            if func is F.linear and len(args) > 1:
+                result = self._lazy_logits(*args, **kwargs)
+            elif func in _PRODUCTS and len(args) == 2 and not kwargs and type(args[1]) is Tensor:
+                is_head = id(args[1]._base) in self._heads.weights and args[1].ndim == 2
+                result = self._lazy_logits(args[0], args[1].t()) if is_head else None
+            elif func is F.cross_entropy:
+                result = self._loss_of_whole_logits(args[0], args[1], kwargs)
+        return func(*args, **kwargs) if result is None else result
+
+    def operand(self, tensor: Tensor, has_rows: bool) -> _Expression:
+        """The tensor will be read later than the step meant to, so a write in between must be noticed."""
+        if tensor.is_inference() and not isinstance(tensor, nn.Parameter):  # It has no version.
+            tensor = tensor.clone()
+        else:
+            self._versions.append((version_counter(tensor), version(tensor)))
+            if (base := tensor if tensor._base is None else tensor._base) not in self._checksums:
+                self._checksums[base] = checksum(base)
+        return _Expression((_Operand(tensor, has_rows),), next)
+
+    def compute(self, expression: _Expression, needs_grad: bool) -> Tensor:
+        """Return the expression's value, with its rows in one dimension."""
+        keys = [(id(one.tensor), one.has_rows) for one in expression.operands]
+        unique = dict(zip(keys, expression.operands, strict=True))  # A weight gets one gradient, not several.
+        positions, evaluate = list(map(list(unique).index, keys)), expression.evaluate
+        tensors = [one.reshape(-1, one.shape[-1]) if has_rows else one for one, has_rows in unique.values()]
+        have_rows = [one.has_rows for one in unique.values()]
+        tokens = len(tensors[have_rows.index(True)])
+        size = max(-(-tokens // self._chunks), self._fewest_tokens)
+        slices = [slice(start, start + size) for start in range(0, max(tokens, 1), size)]
+        self.has_chunked = True
+        with torch.set_grad_enabled(needs_grad):
+            value: Tensor = _InChunks.apply(  # type: ignore[no-untyped-call]
+                lambda chunk: evaluate(chunk[at] for at in positions), have_rows, slices, *tensors
+            )
+        return value
+
+    def loss(
+        self, function: Any, logits: Tensor, target: Tensor, options: Mapping[str, Any]
+    ) -> Tensor | None:
+        """Compute `F.cross_entropy` or `F.nll_loss`. Returns None unless the targets are class indices."""
+        is_legacy = options.get("size_average") is not None or options.get("reduce") is not None
+        are_indices = type(target) is Tensor and target.dtype == torch.int64
+        if is_legacy or not are_indices or target.shape != (logits.shape[0], *logits.shape[2:]):
+            return None
+        if isinstance(logits, LazyLogits):
+            scores = logits.expression
+        else:
+            scores = self.operand(logits.movedim(1, -1), has_rows=True)
+        targets = _recorded(Tensor.squeeze, (self.operand(target.unsqueeze(-1), has_rows=True), -1), {})
+        each = _recorded(function, (scores, targets), {**options, "reduction": "none"})
+        losses = self.compute(each, logits.requires_grad and torch.is_grad_enabled())
+        weight, reduction = options.get("weight"), options.get("reduction", "mean")
+        if reduction == "none":
+            return _unflattened(losses, target.shape)
+        is_ignored = target.flatten() == options.get("ignore_index", -100)
+        if weight is not None and reduction == "mean":
+            return losses.sum() / (weight[target.flatten() * ~is_ignored] * ~is_ignored).sum()  # type: ignore[no-any-return]
+        # This ends the graph as the whole loss would, which is where a split reads its denominator.
+        return F.nll_loss(-losses.unsqueeze(-1), is_ignored * -100, reduction=reduction)
+
+    def _lazy_logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> LazyLogits | None:
+        own = self._heads.weights.get(id(weight), self._heads.weights.get(id(weight._base)))
+        if own is None or weight.shape != own.shape or type(hidden) is not Tensor or hidden.is_nested:
+            return None
+        self.products += 1
+        # Each chunk has a gradient of the weight's size, beside which fewer tokens would save nothing.
+        self._fewest_tokens = max(self._fewest_tokens, min(weight.shape) // 8)
+        if not (self._heads.are_lazy and self._is_worth_chunking(hidden.shape[:-1])):
+            return None
+        self._was_lazy = self.has_chunked = True
+        sample = F.linear(_one_row_like(hidden), weight[:1], None if bias is None else bias[:1])
+        shared = [self.operand(one, has_rows=False) for one in (weight, bias) if one is not None]
+        product = _recorded(F.linear, [self.operand(hidden, has_rows=True), *shared], {})
+        return LazyLogits.of(product, (*hidden.shape[:-1], len(weight)), sample, self)
+
+    def _loss_of_whole_logits(self, logits: Tensor, target: Tensor, options: Any) -> Tensor | None:
+        """Even for logits that are held whole, chunks save the two further copies that the loss makes."""
+        is_of_head = self.products and type(logits) is Tensor and logits.ndim > 1
+        if is_of_head and self._heads.chunks_loss and self._is_worth_chunking(target.shape):
+            return self.loss(F.cross_entropy, logits, target, options)
+        return None
+
+    def _is_worth_chunking(self, rows: Sequence[int]) -> bool:
+        must_be_real = self.is_paused or torch._C._are_functorch_transforms_active() or is_recomputed_later()
+        return math.prod(rows) > self._fewest_tokens and not must_be_real
+
+    def _has_seen_a_write(self) -> bool:
+        """A write through `.data`, as to a teacher's moving average, shows only in a checksum."""
         if any(version(counter) != before for counter, before in self._versions):
             return True
-        return not all(torch.equal(_checksum(tensor), before) for tensor, before in self._checksums.items())
-
-
-def _checksum(tensor: Tensor) -> Tensor:
-    """A sum of integers is the same in any order, and needs no copy in a wider dtype."""
-    integers = _INTEGERS[tensor.itemsize]
-    with unobserved(), torch._C.DisableTorchFunction():
-        return tensor.detach().view(integers).sum(dtype=integers)
-
-
-# Logits that are not computed until they are used, and then a few tokens at a time.
-#
-# They hold a `Formula`. A call that treats each token on its own makes a longer formula, and a reduction over
-# the vocabulary runs it in chunks. Any other call gets the whole logits for as long as it takes. If it would
-# write to them or keep them, or their gradient is asked for, the batch starts again with ordinary logits.
-
-_MAX_PARTS = 64  # Of one formula.
-_ELEMENTWISE = names(
-    "add sub mul div truediv neg abs exp log tanh sigmoid square pow clamp clip clamp_min clamp_max "
-    "nan_to_num masked_fill where radd rsub rmul clone"
-)
-_CASTS = names("float double half bfloat16 to type detach data")  # These may return a view.
-_RESHAPES = names("view reshape flatten unflatten squeeze unsqueeze contiguous")
-_TRANSPOSES = names("transpose swapaxes permute movedim mT")
-# Functions along one dimension, with the position of that argument. The first two keep its size.
-_ALONG_VOCABULARY = dict.fromkeys(names("softmax log_softmax logsumexp sum mean argmax max amax gather"), 1)
-_ALONG_VOCABULARY["topk"] = 2
-_NEED_THE_REAL_TENSOR = names(
-    "register_hook retain_grad grad backward requires_grad_ __setitem__ __set__ data_ptr untyped_storage "
-    "storage __cuda_array_interface__"
-)
-UNKNOWN: Any = object()
-
-
-class ForwardPass(Protocol):
-    """What logits need from the call of the step that made them."""
-
-    def tokens_per_chunk(self, tokens: int) -> int: ...
-
-    def operand(self, tensor: Tensor, by_row: bool) -> Operand: ...
-
-    def note(self, logits: LazyLogits) -> None: ...
-
-    def give_up(self, because: str) -> NoReturn: ...
+        return not all(torch.equal(checksum(tensor), before) for tensor, before in self._checksums.items())
 
 
 class LazyLogits(Placeholder):
-    """A tensor whose last dimension, or second if `is_transposed`, is the vocabulary.
+    """This tensor has no memory. Its last dimension, or its second if `is_transposed`, is the vocabulary.
 
-    Attributes:
-        views: The living logits that would share memory with these, if they were real.
-        has_outlived_step: The formula now reads copies of the parameters, and has no gradient.
+    Each private method below handles some calls, and returns None for one that needs the whole logits.
     """
 
-    formula: Formula
-    forward_pass: ForwardPass
-    views: WeakIdKeyDictionary
-    is_transposed = has_outlived_step = False
-    _own_node: object = None
-    _value: Tensor | None = None  # Set once the step is over and something needs them whole.
+    expression: _Expression
+    is_transposed = False
+    _mode: ChunkedHeads
+    _own_node: object
 
     @classmethod
     def of(
-        cls, formula: Formula, shape: Sequence[int], sample: Tensor, forward_pass: ForwardPass
+        cls, expression: _Expression, shape: Sequence[int], sample: Tensor, mode: ChunkedHeads
     ) -> LazyLogits:
         """`sample` gives the dtype, the device, and whether they need a gradient."""
         logits = cls.shaped(shape, sample.dtype, sample.device)
         if sample.requires_grad:
             with torch.enable_grad():
-                tensors = (operand.tensor for operand in operands_of(formula))
-                logits = _Tripwire.apply([logits], forward_pass.give_up, *tensors)  # type: ignore[no-untyped-call]
-        logits.formula, logits.forward_pass, logits._own_node = formula, forward_pass, logits.grad_fn
-        logits.views = WeakIdKeyDictionary({logits: None})
-        forward_pass.note(logits)
+                tensors = (operand.tensor for operand in expression.operands)
+                logits = _GraphNode.apply([logits], mode.give_up, *tensors)  # type: ignore[no-untyped-call]
+        logits.expression, logits._mode, logits._own_node = expression, mode, logits.grad_fn
+        mode.living[logits] = None
         return logits
 
     def on_use(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        # After the step nothing would catch an OOM, and these logits are known not to fit.
-        with paging() if self.has_outlived_step else nullcontext():
-            return self._use(function, args, kwargs)
-
-    def _use(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = function_name(function)
-        found = [one for one in (*args, *kwargs.values()) if isinstance(one, LazyLogits)]
-        if not self.has_outlived_step:
-            if is_in_custom_function() and name == "clone":  # DDP's does this to the model's outputs.
-                return self._view(
-                    self.formula, self.shape, torch.empty(0, dtype=self.dtype, device=self.device)
-                )
-            if is_in_custom_function() or name in _NEED_THE_REAL_TENSOR:
-                self.forward_pass.give_up(f"the step uses `{name}` on them, or a custom `autograd.Function`")
-            if is_recomputed_later():
-                self.forward_pass.give_up("the step uses them under a checkpoint of its own")
-        can_follow = found and all(one._can_be_followed() for one in found)
-        result = self._follow(name, function, args, kwargs) if can_follow else UNKNOWN
-        return self._call_on_whole(name, function, args, kwargs) if result is UNKNOWN else result
+        if name == "clone" and is_in_custom_function():  # DDP's does this to the model's outputs.
+            return self.of(self.expression, self.shape, _one_row_like(self).detach(), self._mode)
+        lazy = [one for one in (*args, *kwargs.values()) if isinstance(one, LazyLogits)]
+        if is_recomputed_later() or any(one._has_passed_custom_function() for one in lazy):
+            self._mode.give_up(_CANNOT_FOLLOW)
+        if (result := self._follow(name, function, args, kwargs)) is None:
+            self._mode.give_up(f"the step uses `{name}` on them")
+        return result
 
     def on_hidden_use(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if not self.has_outlived_step:
-            self.forward_pass.give_up("the step hands them to code that the guard cannot follow")
-        return self._call_on_whole("", function, args, kwargs)
+        self._mode.give_up(_CANNOT_FOLLOW)
 
-    def _can_be_followed(self) -> bool:
+    def _has_passed_custom_function(self) -> bool:
         node = self.grad_fn
-        has_other_node = node is not None and node is not self._own_node and "_DDPSink" not in node.name()
-        if has_other_node and not self.has_outlived_step:
-            self.forward_pass.give_up("the step passes them through a custom `autograd.Function`")
-        return self._value is None and len(parts_of(self.formula)) < _MAX_PARTS
+        return node is not None and node is not self._own_node and "_DDPSink" not in node.name()
 
     def _follow(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """The call's result, if it can be had without the whole logits."""
-        is_first, stem = bool(args) and args[0] is self, name.strip("_")
+        is_first = bool(args) and args[0] is self
         if function in (F.cross_entropy, F.nll_loss) and is_first and (self.ndim == 2 or self.is_transposed):
-            return loss_in_chunks(function, self.formula, self._rows(), self.forward_pass, args[1], kwargs)
-        if self.is_transposed or "out" in kwargs or (self.has_outlived_step and name.endswith("_")):
-            return UNKNOWN
-        if stem in _ELEMENTWISE and not (name.endswith("_") and not name.endswith("__")):
-            return self._elementwise(function, args, kwargs)
+            return self._mode.loss(function, self, args[1], kwargs)
+        if self.is_transposed or "out" in kwargs:
+            return None
+        if name.removeprefix("__").removesuffix("__") in _ELEMENTWISE or (is_first and name in _CASTS):
+            return self._for_each_token(function, args, kwargs)
         if not is_first:
-            return UNKNOWN
-        if stem in _ELEMENTWISE or (name.startswith("__i") and stem[1:] in _ELEMENTWISE):
-            return self._in_place(
-                getattr(Tensor, stem if stem in _ELEMENTWISE else f"__{stem[1:]}__"), args, kwargs
-            )
-        if name in _CASTS:
-            return self._cast(Tensor.detach if name == "data" else function, args[1:], kwargs)
-        if name in _RESHAPES | _TRANSPOSES:
-            return self._rearranged(name, function, args[1:], kwargs)
+            return None
+        if name in _ALONG_VOCABULARY:
+            return self._along_vocabulary(name, function, args, kwargs)
+        if name in _RESHAPES or name in _TRANSPOSES:
+            return self._reshaped(name, function, args[1:], kwargs)
         if name == "__getitem__":
             return self._indexed(args[1] if isinstance(args[1], tuple) else (args[1],))
-        if name in _ALONG_VOCABULARY:
-            return self._along_vocabulary(name, function, list(args), dict(kwargs))
-        return UNKNOWN
+        if name in _SPLITS:
+            dim = args[_SPLITS[name]] if len(args) > _SPLITS[name] else kwargs.get("dim", 0)
+            if dim not in (-1, self.ndim - 1):
+                return tuple(self._rearranged(lambda tensor: function(tensor, *args[1:], **kwargs)))
+        return None
 
-    # Calls that make a longer formula.
+    def _for_each_token(
+        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], reduces: bool = False
+    ) -> Any:
+        """Record a call that treats each token on its own. If it `reduces` the vocabulary, compute it."""
+        rows = self.shape[:-1]
 
-    def _elementwise(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if (recorded := self._recorded(function, args, kwargs)) is None:
-            return UNKNOWN
-        call, sample = recorded
-        return self._derived(call, (*self._rows(), sample.shape[-1]), sample)
+        def has_rows(tensor: Tensor) -> bool:
+            return tensor.ndim >= min(self.ndim, 2)
 
-    def _in_place(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        result = self._elementwise(function, args, kwargs) if len(self.views) == 1 else UNKNOWN
-        kept = ("shape", "dtype", "requires_grad")
-        if result is UNKNOWN or any(getattr(result, name) != getattr(self, name) for name in kept):
-            return UNKNOWN
-        self.formula = result.formula
-        return self
+        def keeps_the_rows(tensor: Tensor) -> bool:
+            if isinstance(tensor, LazyLogits):
+                is_short = len(tensor.expression.operands) < _MAX_OPERANDS
+                return tensor.shape[:-1] == rows and is_short and not tensor.is_transposed
+            sizes = zip(reversed(tensor.shape[:-1]), reversed(rows), strict=False)
+            broadcasts = tensor.ndim <= self.ndim and all(own in (1, size) for own, size in sizes)
+            return type(tensor) in PLAIN_TENSORS and broadcasts
 
-    def _cast(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        sample = function(self._sample(), *args, **kwargs)
+        def expression_of(tensor: Tensor) -> _Expression:
+            if isinstance(tensor, LazyLogits):
+                return tensor.expression
+            return self._mode.operand(
+                tensor.expand(*rows, -1) if has_rows(tensor) else tensor, has_rows(tensor)
+            )
+
+        if not all(keeps_the_rows(one) for one in (*args, *kwargs.values()) if isinstance(one, Tensor)):
+            return None
+        # The call on one made-up row shows the result's dtype and width.
+        small = tree_map_only(
+            Tensor, lambda one: _one_row_like(one) if has_rows(one) else one, (args, kwargs)
+        )
+        sample = function(*small[0], **small[1])
         if not isinstance(sample, Tensor) or sample.device != self.device:
-            return UNKNOWN
-        same = Modes.now(self.device)._replace(grad=sample.requires_grad)
-        formula = Call(Tensor.to if sample.requires_grad else _detached, same, (self.formula, sample.dtype))
-        return (self._view if sample.dtype == self.dtype else self._derived)(formula, self.shape, sample)
+            return None
+        expression = _recorded(function, *tree_map_only(Tensor, expression_of, (args, kwargs)))
+        if reduces:
+            value = self._mode.compute(expression, sample.requires_grad)
+            return _unflattened(value, (*rows, *sample.shape[1:]))
+        return self.of(expression, (*rows, sample.shape[-1]), sample, self._mode)
 
-    def _rearranged(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _along_vocabulary(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if (args[1] if len(args) > 1 else kwargs.get("dim")) not in (-1, self.ndim - 1):
+            return None
+        others = [one for one in (*args[1:], *kwargs.values()) if isinstance(one, Tensor)]
+        if any(one.shape[:-1] != self.shape[:-1] for one in others):  # `gather` does not broadcast.
+            return None
+        if len(args) > 1:  # A chunk has only two dimensions.
+            args = (self, -1, *args[2:])
+        else:
+            kwargs = kwargs | {"dim": -1}
+        return self._for_each_token(function, args, kwargs, reduces=not name.endswith("softmax"))
+
+    def _reshaped(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         with torch._C._DisableTorchDispatch():
             blank = torch.empty(self.shape, dtype=self.dtype, device="meta")
             result = function(blank, *args, **kwargs)
-        if name in _TRANSPOSES:  # Only as cross-entropy wants it: (batch, vocabulary, tokens).
-            wanted = blank.movedim(-1, 1) if self.ndim > 2 else None
-            if wanted is None or (result.shape, result.stride()) != (wanted.shape, wanted.stride()):
-                return UNKNOWN
-            return self._with_rows(lambda tensor: tensor, result.shape, is_transposed=True)
-        if result.shape[-1:] != self.shape[-1:] or result.dtype != self.dtype:
-            return UNKNOWN
-        return self._with_rows(lambda tensor: tensor.reshape(*result.shape[:-1], tensor.shape[-1]))
+            wanted = (
+                blank.movedim(-1, 1) if self.ndim > 2 else None
+            )  # The one order that cross-entropy takes.
+        if name in _RESHAPES:
+            if result.shape[-1:] != self.shape[-1:] or result.dtype != self.dtype:
+                return None
+            return self._rearranged(lambda tensor: [tensor.reshape(*result.shape[:-1], tensor.shape[-1])])[0]
+        if wanted is None or (result.shape, result.stride()) != (wanted.shape, wanted.stride()):
+            return None
+        (same,) = self._rearranged(lambda tensor: [tensor])
+        transposed = self.of(same.expression, result.shape, _one_row_like(same), self._mode)
+        transposed.is_transposed = True
+        return transposed
 
     def _indexed(self, index: tuple[Any, ...]) -> Any:
-        if any(
-            isinstance(one, LazyLogits | list | tuple | bool) or hasattr(one, "__array_interface__")
-            for one in index
-        ):
-            return UNKNOWN
-        used = sum(one.ndim if _is_mask(one) else one is not None and one is not ... for one in index)
-        reaches_vocabulary = used == self.ndim or any(one is ... for one in index[:-1])
-        if not reaches_vocabulary:
-            return self._with_rows(lambda tensor: tensor[index])
+        """Pick tokens in any way, and words by a slice."""
+        if not all(one is None or one is ... or type(one) in (int, slice, Tensor) for one in index):
+            return None
+        is_mask = [isinstance(one, Tensor) and one.dtype in (torch.bool, torch.uint8) for one in index]
+        pairs = zip(index, is_mask, strict=True)
+        dims = sum(one.ndim if masks else one is not None and one is not ... for one, masks in pairs)
+        if dims < self.ndim and not any(one is ... for one in index[:-1]):
+            return self._rearranged(lambda tensor: [tensor[index]])[0]
         if not isinstance(words := index[-1], slice):
-            return UNKNOWN
-        rows = self._with_rows(lambda tensor: tensor[(*index[:-1], slice(None))])
-        formula = Call(Tensor.__getitem__, Modes.now(self.device), (rows.formula, (slice(None), words)))
-        sample = rows._sample()[:, words]
-        return self._view(formula, (*rows.shape[:-1], sample.shape[-1]), sample)
+            return None
+        (tokens,) = self._rearranged(lambda tensor: [tensor[(*index[:-1], slice(None))]])
+        return tokens._for_each_token(lambda logits: logits[:, words], (tokens,), {})
 
-    def _along_vocabulary(self, name: str, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        position = _ALONG_VOCABULARY[name]
-        given: Any = args if len(args) > position else kwargs
-        dim = given[position] if given is args else kwargs.get("dim", -1 if name == "topk" else None)
-        if type(dim) is not int or dim not in (-1, self.ndim - 1):
-            return UNKNOWN
-        given[position if given is args else "dim"] = -1
-        others = [one for one in (*args[1:], *kwargs.values()) if isinstance(one, Tensor)]
-        if any(one.shape[:-1] != self._rows() for one in others):  # `gather` does not broadcast.
-            return UNKNOWN
-        if name.endswith("softmax"):
-            return self._elementwise(function, args, kwargs)
-        if (recorded := self._recorded(function, args, kwargs)) is None:
-            return UNKNOWN
-        call, sample = recorded
-        first = sample if isinstance(sample, Tensor) else sample[0]
-        results = self._computed(call, first.requires_grad)
-        return results[0] if isinstance(sample, Tensor) else type(sample)(results)
-
-    def _recorded(
-        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[Call, Any] | None:
-        """The call as a formula, and its result on one made-up row. None if it would add rows."""
-        rows, values = self._rows(), [*args, *kwargs.values()]
-        parts, samples = list(values), list(values)
-        for index, value in enumerate(values):
-            if isinstance(value, LazyLogits):
-                if (
-                    value.shape[:-1] != rows
-                    or value.is_transposed
-                    or value.forward_pass is not self.forward_pass
-                ):
-                    return None
-                parts[index], samples[index] = value.formula, value._sample()
-            elif isinstance(value, Tensor):
-                pairs = zip(reversed(value.shape[:-1]), reversed(rows), strict=False)
-                if (
-                    value.ndim > self.ndim
-                    or type(value) not in PLAIN_TENSORS
-                    or any(a not in (1, b) for a, b in pairs)
-                ):
-                    return None
-                by_row = value.ndim > 1 or self.ndim == 1 == value.ndim
-                parts[index] = self.forward_pass.operand(value.expand(*rows, -1) if by_row else value, by_row)
-                sample = value.new_zeros((1, value.shape[-1]) if by_row else value.shape)
-                samples[index] = sample.requires_grad_(value.requires_grad)
-        count = len(args)
-        call = Call(
-            function, Modes.now(self.device), parts[:count], dict(zip(kwargs, parts[count:], strict=True))
-        )
-        return call, function(*samples[:count], **dict(zip(kwargs, samples[count:], strict=True)))
-
-    def _with_rows(
-        self,
-        rearrange: Callable[[Tensor], Tensor],
-        shape: Sequence[int] | None = None,
-        is_transposed: bool = False,
-    ) -> LazyLogits:
-        formula = with_tensors(self.formula, lambda one: rearrange(one.tensor) if one.by_row else one.tensor)
-        rows = next(one.tensor.shape[:-1] for one in operands_of(formula) if one.by_row)
-        sample = self._sample()[:]
+    def _rearranged(self, rearrange: Callable[[Tensor], Sequence[Tensor]]) -> list[LazyLogits]:
+        """Move or pick the tokens, by doing so in each operand that has a row for each."""
+        expression, sample = self.expression, _one_row_like(self)
         if not torch.is_grad_enabled():
-            formula, sample = Call(Tensor.detach, Modes.now(self.device), (formula,)), sample.detach()
-        view = self._view(formula, shape or (*rows, self.shape[-1]), sample)
-        view.is_transposed = is_transposed
-        return view
-
-    def _derived(self, formula: Formula, shape: Sequence[int], sample: Tensor) -> LazyLogits:
-        logits = LazyLogits.of(formula, shape, sample, self.forward_pass)
-        logits.has_outlived_step = self.has_outlived_step
-        return logits
-
-    def _view(self, formula: Formula, shape: Sequence[int], sample: Tensor) -> LazyLogits:
-        logits = self._derived(formula, shape, sample)
-        logits.views = self.views
-        self.views[logits] = None
-        return logits
-
-    def _rows(self) -> tuple[int, ...]:
-        return (self.shape[0], *self.shape[2:]) if self.is_transposed else tuple(self.shape[:-1])
-
-    def _sample(self) -> Tensor:
-        needs_grad = self.requires_grad and not self.has_outlived_step
-        return torch.zeros(1, self.shape[-1], dtype=self.dtype, device=self.device, requires_grad=needs_grad)
-
-    # Calls that need values.
-
-    def _computed(self, formula: Formula, needs_grad: bool) -> list[Tensor]:
-        size = self.forward_pass.tokens_per_chunk(math.prod(self._rows()))
-        with torch.set_grad_enabled(needs_grad and not self.has_outlived_step):
-            results = computed(formula, size)
-            # Unlike a view of a custom function's result, these may be written to.
-            return [torch.ops.aten._unsafe_view(one, (*self._rows(), *one.shape[1:])) for one in results]
-
-    def _whole(self) -> Tensor:
-        self._can_be_followed()
-        if self._value is not None:
-            return self._value
-        (whole,) = self._computed(self.formula, self.requires_grad)
-        with torch.enable_grad():
-            whole = whole.movedim(-1, 1) if self.is_transposed else whole
-        self._value = whole if self.has_outlived_step else None
-        return whole
-
-    def _call_on_whole(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        wholes: dict[int, Tensor] = {}
-
-        def whole_of(logits: LazyLogits) -> Tensor:
-            if id(logits) not in wholes:
-                wholes[id(logits)] = logits._whole()
-            return wholes[id(logits)]
-
-        args, kwargs = tree_map_only(LazyLogits, whole_of, (args, kwargs))
-        before = list(map(version, wholes.values()))
-        result = function(*args, **kwargs)
-        was_written = before != list(map(version, wholes.values()))
-        storages = [whole.untyped_storage() for whole in wholes.values()]
-        del args, kwargs
-        wholes.clear()
-        if not self.has_outlived_step and (was_written or any(map(users_of, storages))):
-            self.forward_pass.give_up(f"the step's `{name}` writes to them or keeps them")
-        return result
+            expression, sample = _recorded(Tensor.detach, (expression,), {}), sample.detach()
+        pieces = [rearrange(one.tensor) for one in expression.operands if one.has_rows]
+        results = []
+        for tensors in zip(*pieces, strict=True):
+            new = iter(tensors)
+            operands = tuple(
+                _Operand(next(new), True) if one.has_rows else one for one in expression.operands
+            )
+            shape = (*tensors[0].shape[:-1], self.shape[-1])
+            results.append(self.of(_Expression(operands, expression.evaluate), shape, sample, self._mode))
+        return results
 
 
-def _is_mask(index: object) -> bool:
-    return isinstance(index, Tensor) and index.dtype in (torch.bool, torch.uint8)
-
-
-def _detached(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.detach().to(dtype)
-
-
-def is_in_custom_function() -> bool:
-    """The `forward` of an `autograd.Function` runs with forward-mode gradients off, unlike `no_grad`."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-
-
-def is_recomputed_later() -> bool:
-    """Whether this code runs under a checkpoint, and so must save the same tensors as it will without us."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return is_in_custom_function() or (hooks is not None and hooks[0].__module__ == "torch.utils.checkpoint")
-
-
-class _Tripwire(torch.autograd.Function):
-    """Gives lazy logits a place in the graph, where DDP looks for their parameters.
+class _GraphNode(torch.autograd.Function):
+    """This gives lazy logits a place in the graph, where DDP looks for their parameters.
 
     Their own uses bypass this node, so a gradient arrives only from code that took them for real.
     """
@@ -582,205 +384,101 @@ class _Tripwire(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, ...]:
         if gradient is not None:
-            ctx.give_up("the step hands them to code that the guard cannot follow")
+            ctx.give_up(_CANNOT_FOLLOW)
         return (None,) * len(ctx.needs_input_grad)
 
 
-def loss_in_chunks(
-    function: Any,
-    logits: Formula,
-    rows: Sequence[int],
-    forward_pass: ForwardPass,
-    target: Tensor,
-    options: Any,
-) -> Any:
-    """`F.cross_entropy` or `F.nll_loss`, for targets that are class indices."""
-    is_legacy = options.get("size_average") is not None or options.get("reduce") is not None
-    if type(target) is not Tensor or target.dtype != torch.int64 or target.shape != tuple(rows) or is_legacy:
-        return UNKNOWN
-    weight, reduction = options.get("weight"), options.get("reduction", "mean")
-    modes, each = Modes.now(target.device), {**options, "reduction": "none"}
-    targets = Call(Tensor.squeeze, modes, (forward_pass.operand(target.unsqueeze(-1), by_row=True), -1))
-    (losses,) = computed(
-        Call(function, modes, (logits, targets), each), forward_pass.tokens_per_chunk(target.numel())
-    )
-    if reduction == "none":
-        return torch.ops.aten._unsafe_view(losses, target.shape)
-    is_ignored = target.flatten() == options.get("ignore_index", -100)
-    if weight is not None and reduction == "mean":
-        return losses.sum() / (weight[target.flatten() * ~is_ignored] * ~is_ignored).sum()
-    # This ends the graph as the whole loss would, which is where a split reads its denominator.
-    return F.nll_loss(-losses.unsqueeze(-1), is_ignored * -100, reduction=reduction)
+class _Operand(NamedTuple):
+    """This is a tensor that an expression reads. If it `has_rows`, all dimensions but its last are tokens."""
+
+    tensor: Tensor
+    has_rows: bool
 
 
-_MANY_SCORES = 4  # For each embedding, this many times its length.
-_PRODUCTS = (Tensor.__matmul__, Tensor.matmul, torch.matmul, Tensor.mm, torch.mm)
+@dataclass(frozen=True)
+class _Expression:
+    """These are recorded calls. `evaluate` takes a chunk of each operand from an iterator, in turn.
 
-
-class Heads:
-    """The weights that map a hidden state to a vocabulary, and what the run has shown about their logits.
-
-    Attributes:
-        weights: By `id`. An embedding's counts too, since a model may multiply by it directly.
-        defers: The logits may be computed only when they are used.
-        defers_scores: So may the scores between embeddings.
-        chunks_loss: The cross-entropy of ordinary logits may be computed in chunks.
-        shortfall: Why one of those is false.
+    It holds no operand itself, so that the graph does not keep them alive after the backward pass.
     """
 
-    def __init__(self, modules: Sequence[nn.Module]) -> None:
-        embeddings = [one for one in modules if isinstance(one, nn.Embedding) and not one.sparse]
-        self._modules: set[nn.Module] = {one for one in embeddings if one.num_embeddings > one.embedding_dim}
-        self._modules.update(language_model_heads(modules))
-        weights = filter(
-            lambda one: one is not None, (one._parameters.get("weight") for one in self._modules)
-        )
-        self.weights: dict[int, Any] = {id(one): one for one in weights if type(one) in PLAIN_TENSORS}
-        self._linears = {one for one in self._modules if isinstance(one, nn.Linear)}
-        self.defers = self.defers_scores = self.chunks_loss = True
-        self.shortfall: str | None = None
-
-    def are_in(self, block: Block) -> bool:
-        """Such a block must not be checkpointed, or it would compute the whole logits."""
-        return any(not self._linears.isdisjoint(module.modules()) for module in block.modules())
+    operands: tuple[_Operand, ...]
+    evaluate: Callable[[Iterator[Tensor]], Tensor]
 
 
-class ChunkedHeads(TorchFunctionMode):
-    """Makes the heads' logits lazy for one call of the step.
+def _recorded(function: Callable[..., Tensor], args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Expression:
+    """Record a call on expressions and constants, with the grad mode and the autocast that are on now."""
+    values, count, keywords = [*args, *kwargs.values()], len(args), list(kwargs)
+    operands = tuple(operand for one in values if isinstance(one, _Expression) for operand in one.operands)
+    parts = [one.evaluate if isinstance(one, _Expression) else lambda _, one=one: one for one in values]
+    kind = next(one.tensor.device.type for one in operands if one.has_rows)
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    had_grad = torch.is_grad_enabled()
 
-    Attributes:
-        is_paused: An encoder is running, whose output must be real.
-        follows_encoder: An encoder has run in chunks, so a large product may be one of its embeddings.
-        products: How often a head has run, lazily or not.
-    """
+    def evaluate(chunk: Iterator[Tensor]) -> Tensor:
+        given = [part(chunk) for part in parts]
+        # A cast that autocast cached here would have no gradient, and later layers would be given it.
+        autocast = torch.autocast(kind, dtype, enabled=dtype is not None, cache_enabled=False)
+        with autocast, torch.set_grad_enabled(had_grad and torch.is_grad_enabled()):
+            return function(*given[:count], **dict(zip(keywords, given[count:], strict=True)))
 
-    def __init__(self, heads: Heads, chunks: int, keeps_logits: bool) -> None:
-        super().__init__()
-        self._heads, self._chunks, self._keeps_logits = heads, chunks, keeps_logits
-        self._living = WeakIdKeyDictionary()
-        self._writes = WriteWatch()
-        self._fewest_tokens, self._is_over, self._restart = 4, False, ""
-        self.has_chunked = self.is_paused = self.follows_encoder = False
-        self._has_deferred = self._has_deferred_scores = False
-        self.products = 0
+    return _Expression(operands, evaluate)
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        try:
-            try:
-                with self:
-                    yield
-            except Exception:
-                if not self._restart:
-                    raise
-            if self._restart:  # The step may have caught the exception, or TorchScript reworded it.
-                raise Restart(self._restart)
-            if self._writes.has_seen_a_write():
-                self.give_up("the step writes to them, or to what they are made from, after using them")
-            if self._living and not self._keeps_logits:
-                self.give_up("the evaluation step returns or keeps them")
-            self._copy_what_they_read()
-        finally:
-            self._is_over, self._writes = True, WriteWatch()
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, kwargs = UNKNOWN, kwargs or {}
-        if not torch.compiler.is_compiling():
-            if func is F.linear and len(args) > 1:
-                result = self._linear(*args, **kwargs)
-            elif func in _PRODUCTS and len(args) == 2 and not kwargs and type(args[1]) is Tensor:
-                is_head = id(args[1]._base) in self._heads.weights and args[1].ndim == 2
-                result = self._linear(args[0], args[1].t()) if is_head else self._scores(*args)
-            elif func is F.cross_entropy:
-                result = self._cross_entropy(args[0], args[1], kwargs)
-        return func(*args, **kwargs) if result is UNKNOWN else result
+class _InChunks(torch.autograd.Function):
+    """This runs a function on some rows at a time, forward and backward. It saves only the inputs."""
 
-    # What the logits ask of this pass.
+    @staticmethod
+    def forward(
+        ctx: Any, function: Any, have_rows: list[bool], slices: list[slice], *tensors: Tensor
+    ) -> Tensor:
+        ctx.function, ctx.have_rows, ctx.slices = function, have_rows, slices
+        ctx.save_for_backward(*tensors)
+        return torch.cat([function(_chunk(tensors, have_rows, rows)) for rows in slices])
 
-    def tokens_per_chunk(self, tokens: int) -> int:
-        return max(-(-tokens // self._chunks), self._fewest_tokens)
+    @staticmethod
+    def backward(ctx: Any, given: Tensor) -> tuple[Tensor | None, ...]:
+        tensors, builds_graph = ctx.saved_tensors, torch.is_grad_enabled()  # As for a gradient penalty.
+        needed = [index for index, needs in enumerate(ctx.needs_input_grad[3:]) if needs]
+        sums: list[Tensor | None] = [None] * len(tensors)
 
-    def operand(self, tensor: Tensor, by_row: bool) -> Operand:
-        """It is read later than the step meant to, so a write in between must be ruled out or noticed."""
-        if self._is_over or (tensor.is_inference() and not isinstance(tensor, nn.Parameter)):
-            return Operand(tensor.clone(), by_row)
-        self._writes.add(tensor)
-        return Operand(tensor, by_row)
+        def add_gradients(rows: slice) -> None:
+            with torch.enable_grad():
+                chunk = _chunk(tensors, ctx.have_rows, rows)
+                chunk = [one.view_as(one) if builds_graph else one.detach() for one in chunk]
+                inputs = [chunk[index].requires_grad_() for index in needed]
+                result = ctx.function(chunk)
+            found = torch.autograd.grad(
+                result, inputs, given[rows], create_graph=builds_graph, allow_unused=True
+            )
+            for index, gradient in zip(needed, found, strict=True):
+                if gradient is None:
+                    continue
+                total = sums[index]
+                if ctx.have_rows[index]:
+                    total = torch.zeros_like(tensors[index]) if total is None else total
+                    total[rows] = gradient
+                elif total is None:  # 16 bits would lose much of a long sum.
+                    total = gradient.to(torch.promote_types(gradient.dtype, torch.float32), copy=True)
+                else:
+                    total = total + gradient if builds_graph else total.add_(gradient)
+                sums[index] = total
 
-    def note(self, logits: LazyLogits) -> None:
-        self._living[logits] = None
+        for rows in ctx.slices:
+            add_gradients(rows)
+        return None, None, None, *sums
 
-    def give_up(self, because: str) -> NoReturn:
-        heads = self._heads
-        if self._has_deferred_scores:  # If a head was at fault, the next attempt will show it.
-            heads.defers_scores, what = False, "scores between the samples"
-        else:
-            heads.chunks_loss &= self._has_deferred
-            heads.defers, what = False, "logits"
-        heads.shortfall = f"The {what} could not be computed in chunks, because {because}."
-        self._restart = "its logits are needed whole"
-        raise Restart(self._restart)
 
-    def _linear(self, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-        own = self._heads.weights.get(id(weight), self._heads.weights.get(id(weight._base)))
-        if own is None or weight.shape != own.shape or type(hidden) is not Tensor or hidden.is_nested:
-            return UNKNOWN
-        self.products += 1
-        # Each chunk has a gradient of the weight's size, beside which fewer tokens would save nothing.
-        self._fewest_tokens = max(self._fewest_tokens, min(weight.shape) // 8)
-        if not (self._heads.defers and hidden.ndim > 1 and self._is_worth_chunking(hidden.shape[:-1])):
-            return UNKNOWN
-        self._has_deferred = True
-        return self._lazy_product(hidden, weight, bias)
+def _chunk(tensors: Sequence[Tensor], have_rows: Sequence[bool], rows: slice) -> list[Tensor]:
+    return [tensor[rows] if has_rows else tensor for tensor, has_rows in zip(tensors, have_rows, strict=True)]
 
-    def _scores(self, queries: Tensor, columns: Tensor) -> Any:
-        are_matrices = all(
-            type(one) is Tensor and is_dense(one) and one.ndim == 2 for one in (queries, columns)
-        )
-        if not (self.follows_encoder and self._heads.defers_scores and are_matrices):
-            return UNKNOWN
-        is_large = min(len(queries), columns.shape[1]) >= _MANY_SCORES * len(columns)
-        if not (is_large and queries.is_floating_point() and self._is_worth_chunking(queries.shape[:1])):
-            return UNKNOWN
-        self._has_deferred_scores = True
-        return self._lazy_product(queries, columns.t(), None)
 
-    def _lazy_product(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> LazyLogits:
-        self.has_chunked = True
-        row = hidden.new_zeros(1, hidden.shape[-1]).requires_grad_(hidden.requires_grad)
-        sample = F.linear(row, weight[:1], None if bias is None else bias[:1])
-        shared = [self.operand(one, by_row=False) for one in (weight, bias) if one is not None]
-        formula = Call(F.linear, Modes.now(hidden.device), [self.operand(hidden, by_row=True), *shared])
-        return LazyLogits.of(formula, (*hidden.shape[:-1], len(weight)), sample, self)
+def _one_row_like(tensor: Tensor) -> Tensor:
+    row = torch.zeros(1, tensor.shape[-1], dtype=tensor.dtype, device=tensor.device)
+    return row.requires_grad_(tensor.requires_grad)
 
-    def _cross_entropy(self, logits: Tensor, target: Tensor, options: dict[str, Any]) -> Any:
-        """Even for logits that are held whole, this saves the two larger copies that the loss makes."""
-        is_of_head = self.products and type(logits) is Tensor and logits.ndim > 1
-        if not (is_of_head and self._heads.chunks_loss and self._is_worth_chunking(target.shape)):
-            return UNKNOWN
-        by_token = logits.movedim(1, -1)
-        operand = self.operand(by_token, by_row=True)
-        loss = loss_in_chunks(F.cross_entropy, operand, by_token.shape[:-1], self, target, options)
-        self.has_chunked |= loss is not UNKNOWN
-        return loss
 
-    def _is_worth_chunking(self, rows: Sequence[int]) -> bool:
-        is_transformed = torch._C._are_functorch_transforms_active()
-        return math.prod(rows) > self._fewest_tokens and not (
-            self.is_paused or is_transformed or is_recomputed_later()
-        )
-
-    def _copy_what_they_read(self) -> None:
-        """Logits that outlive the step must not be computed from the parameters of a later one."""
-        copies: dict[int, Tensor] = {}
-
-        def copy_of(operand: Operand) -> Tensor:
-            tensor = operand.tensor
-            if id(tensor) not in copies:
-                copy = page_table_of(tensor.device).pool.copy_of(tensor) if tensor.is_cuda else None
-                copies[id(tensor)] = tensor.detach().clone() if copy is None else copy
-            return copies[id(tensor)]
-
-        formulas = [(logits, with_tensors(logits.formula, copy_of)) for logits in list(self._living)]
-        for logits, formula in formulas:
-            logits.formula, logits.has_outlived_step = formula, True
+def _unflattened(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Unlike a view of a custom function's result, this may be written to."""
+    result: Tensor = torch.ops.aten._unsafe_view(tensor, shape)
+    return result

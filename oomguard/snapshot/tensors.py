@@ -126,13 +126,13 @@ class LargeTensor:
     def watch_closely(self) -> None:
         """From now on, notice a write to any element, at the cost of reading them all."""
         if not self.has_copy and self._checksum is None and (tensor := self._tensor()) is not None:
-            self._checksum = _checksum(tensor)
+            self._checksum = checksum(tensor)
 
     def checksum_has_changed(self) -> LaterAnswer | None:
         """None unless it is watched closely."""
         if self._checksum is None or (tensor := self._tensor()) is None:
             return None
-        return LaterAnswer(self._checksum != _checksum(tensor))
+        return LaterAnswer(self._checksum != checksum(tensor))
 
     def has_new_version(self) -> bool:
         return (tensor := self._tensor()) is not None and version(tensor) != self._version
@@ -149,7 +149,7 @@ class LargeTensor:
                 else [Written(tensor, self.place, before, self._had_graph)]
             )
         is_same = not self.has_new_version() and has_same_values(_fingerprint(tensor), self._values.read())
-        is_same = is_same and (self._checksum is None or bool(self._checksum == _checksum(tensor)))
+        is_same = is_same and (self._checksum is None or bool(self._checksum == checksum(tensor)))
         return [] if is_same else [Written(tensor, self.place, None)]
 
 
@@ -211,7 +211,8 @@ def _fingerprint(tensor: Tensor) -> Tensor:
         return sampled(tensor, _FINGERPRINT_VALUES)
 
 
-def _checksum(tensor: Tensor) -> Tensor:
+def checksum(tensor: Tensor) -> Tensor:
+    """Add up the tensor's bits as integers, which gives the same in any order. NaN then equals NaN."""
     with _unobserved():
         bits = as_bits(tensor)
         return bits.sum(dtype=bits.dtype)  # A wider sum would copy the tensor.

@@ -10,7 +10,7 @@ from torch import nn
 
 import oomguard
 from oomguard import Guard
-from oomguard.remedies.blocks import find_blocks
+from oomguard.remedies.checkpointing import find_blocks
 from tests.remedies.simulation import planner_for
 
 PACKAGE = oomguard.__path__[0]

@@ -5,7 +5,7 @@ import torch
 import torchmetrics
 from torch import nn
 
-from oomguard.remedies.blocks import find_blocks, named_blocks
+from oomguard.remedies.checkpointing import find_blocks, named_blocks
 from tests.remedies.models import Residual, UNet, flat_net, residual_net
 from tests.remedies.simulation import planner_for
 

@@ -20,7 +20,7 @@ from torch_geometric.data import Data
 
 from oomguard.diagnostics.device import drop_failed_backward
 from oomguard.errors import CannotRecover
-from oomguard.remedies.blocks import find_blocks
+from oomguard.remedies.checkpointing import find_blocks
 from tests import runs
 from tests.remedies.models import UNet, flat_net, residual_net
 from tests.remedies.simulation import planner_for, whole

@@ -69,16 +69,6 @@ def test_simclr_without_batch_norm():
     assert_chunked_exactly(Workload(model, tuple(torch.randn(2, 24, 3, 8, 8).double()), loss), share=1 / 6)
 
 
-def test_the_scores_of_a_large_batch_are_never_whole():
-    model = nn.Sequential(nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, 4)).double()
-    workload = Workload(model, torch.randn(512, 4).double(), lambda model, batch: contrast(model(batch)))
-
-    guarded = workload.train(2, guard=ONLY_CHUNKING, limit=tinydevice.free(8 * 512 * 512 // 2))
-
-    guarded.assert_same_as(workload.train(2))
-    assert guarded.guard.stats.ooms and guarded.guard.stats.verdict == "exact"
-
-
 def test_dropout_is_the_same_in_the_forward_pass_and_its_recomputation():
     """The loss is linear in `scale`, so each sample's gradient there shows which mask its backward had."""
     model = nn.Sequential(

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from trl.trainer.utils import entropy_from_logits, selective_log_softmax
 
 import oomguard
 from tests import runs, tinydevice
@@ -107,7 +108,9 @@ ROW_WISE = {
     "log-probabilities": lambda logits, tokens: -logits.log_softmax(-1).gather(-1, tokens[..., None]).mean(),
     "a z-loss": lambda logits, tokens: flat(logits, tokens) + logits.logsumexp(-1).square().mean(),
     "accuracy and entropy": with_statistics,
-    "scaled in place": scaled_in_place,
+    "scaled, and without the last words": lambda logits, tokens: flat(logits[..., :-8] / 0.7, tokens % 1000),
+    "TRL's log-probabilities": lambda logits, tokens: -selective_log_softmax(logits / 0.7, tokens).mean(),
+    "TRL's entropy": lambda logits, tokens: flat(logits, tokens) - entropy_from_logits(logits, 50).mean(),
     "a use without gradients": first_used_without_gradients,
 }
 
@@ -152,6 +155,9 @@ NEEDING_THEM_WHOLE = {
     "a hook on their gradient": with_gradient_hook,
     "a write to some of them": with_a_banned_word,
     "a write through a view": written_through_a_view,
+    "a cast to their dtype": lambda logits, tokens: (
+        flat(logits, tokens) + torch.ones(3).type_as(logits).sum()
+    ),
     "a custom function": lambda logits, tokens: flat(Reversed.apply(logits), tokens),
     "a mean over the tokens": lambda logits, tokens: flat(logits, tokens) + logits.mean(1).square().mean(),
 }
@@ -207,7 +213,7 @@ def test_a_forward_hook_on_the_head_sees_all_tokens_once():
     assert_chunked_exactly(Workload(GPT(), text(), loss), room=0.5)
 
 
-def test_logits_that_outlive_the_step_show_the_weights_of_that_step():
+def test_logits_that_outlive_the_step_are_whole_and_only_their_loss_is_chunked():
     model, tokens, kept = GPT(), text(), []
     optimizer, expected = torch.optim.SGD(model.parameters(), lr=1.0), model(tokens).detach()
     guard = oomguard.Guard(model, optimizer)
@@ -216,12 +222,12 @@ def test_logits_that_outlive_the_step_show_the_weights_of_that_step():
         kept[:] = [model(tokens)]
         return flat(kept[0], tokens)
 
-    with tinydevice.free(LOGITS_BYTES // 2):
+    with tinydevice.free(int(3.5 * LOGITS_BYTES)):
         guard.backward(loss, tokens)
         guard.step()
 
-    assert guard.stats.ooms and not torch.allclose(model(tokens), expected)
-    torch.testing.assert_close(kept[0].detach().cpu().numpy(), expected.numpy(), **runs.EXACT)
+    assert guard.stats.remedies == ("chunking",) and type(kept[0]) is torch.Tensor
+    torch.testing.assert_close(kept[0].detach(), expected, **runs.EXACT)
 
 
 def test_evaluation_of_the_loss():
@@ -263,6 +269,7 @@ def test_the_trainer(tmp_path):
     [
         (["split"], flat, 'Add "chunking" to `remedies`'),
         (["chunking"], with_gradient_hook, "because the step uses `register_hook` on them"),
+        (["chunking"], scaled_in_place, "because the step uses `div_` on them"),
     ],
 )
 def test_the_diagnosis_names_the_logits(remedies, loss, way_out):
