@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import traceback
-from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
@@ -27,7 +26,9 @@ from oomguard.options import Options
 from oomguard.paging.offloader import Caution
 from oomguard.paging.pager import Pager
 from oomguard.paging.scope import paging
-from oomguard.resume.keeper import Adapter
+from oomguard.patching import routed
+from oomguard.resume.adapter import Adapter
+from oomguard.resume.formats import Resumption
 
 
 def _located(error: BaseException, framework: Framework, step: int) -> tuple[Location, Failure]:
@@ -53,13 +54,17 @@ def size_of(batch: Any) -> tuple[int, int, int]:
     return sum(shape.numel() for shape in shapes) or 1, width, shapes[0][0] if shapes else 1
 
 
-class BaseRun(ABC):
-    """A run is one call of a Trainer. It holds the patches that route the Trainer's steps through a core."""
+class BaseRun:
+    """A run is one call of a Trainer. It holds the patches that route the Trainer's steps through a core.
+
+    It patches the Trainer's own objects and never the model, which stays safe to pickle and copy.
+    """
 
     _FRAMEWORK: ClassVar[Framework]
     adapter: Adapter
 
-    def __init__(self, guard: GuardOfRuns[Any]) -> None:
+    def __init__(self, guard: GuardOfRuns[Any], device: torch.device, mixed_precision: bool) -> None:
+        self._device, self._mixed_precision = device, mixed_precision
         self._guard, self._options, self._journal = guard, guard._options, guard._journal
         self._journal.has_run = True
         self._ooms_at_start = self._journal.ooms_by_phase.total()
@@ -71,9 +76,12 @@ class BaseRun(ABC):
     def core(self) -> Core:
         """The core is built on first use, when the Trainer has wrapped the model."""
         if self._core is None:
-            self._core = self._guard._core = self._build_core()
-            self._journal.share_with(self._core.ranks)
-            self._core.load_remedies_state(self._guard._learned)
+            core = Core(self.adapter.model(), [], self._options, self._journal, self._mixed_precision)
+            self._core = self._guard._core = core
+            core.step_number = self.adapter.step_number
+            self.adapter.serve(core)
+            self._journal.share_with(core.ranks)
+            core.load_remedies_state(self._guard._learned)
         return self._core
 
     @property
@@ -93,15 +101,13 @@ class BaseRun(ABC):
     def _stop_outside_step(self, error: BaseException) -> OutOfRemedies:
         core = self.core()
         place, failure = _located(error, self._FRAMEWORK, core.step_number())
-        self._was_interrupted(error, place.name)
+        self.adapter.was_interrupted(error, place.name)
         traceback.clear_frames(error.__traceback__)  # The checkpoint needs the room.
         if isinstance(error, CannotRecover):
             lines = [f"stopped at step {failure.step}, in {place.name}.", str(error)]
-            stop = core.stopper.stop(lines, Diagnosis(), None)
-        else:
-            self._journal.oom(failure)
-            stop = core.stopper.outside_step(failure, place)
-        return stop
+            return core.stopper.stop(lines, Diagnosis(), None)
+        self._journal.oom(failure)
+        return core.stopper.outside_step(failure, place)
 
     def close(self) -> None:
         self._patches.close()
@@ -109,22 +115,20 @@ class BaseRun(ABC):
             self._core.close()
 
     def paged(self, place: str, stays_compiled: bool = False) -> AbstractContextManager[Pager | None]:
-        """Surrounds code that runs seldom and cannot run twice, such as a hook at the end of an epoch."""
+        """Surround code that runs seldom and cannot run twice, such as a hook at the end of an epoch."""
         is_sharded = self._core is not None and self._core.ranks.in_lockstep
-        if "offload" not in self._options.remedies or is_sharded or self._device().type != "cuda":
+        if "offload" not in self._options.remedies or is_sharded or self._device.type != "cuda":
             return nullcontext()
         return paging(partial(self._note_paged, place), stays_compiled=stays_compiled)
 
     def paged_if_risky(self, place: str, batch: Any) -> AbstractContextManager[Pager | None]:
-        """Surrounds such code that runs for each batch. It is paged for a new batch, or in tight memory."""
-        return (
-            self.paged_for_size(place, *size_of(batch)[:2])
-            if self._device().type == "cuda"
-            else nullcontext()
-        )
+        """Surround such code that runs for each batch. It is paged for a new batch, or in tight memory."""
+        if self._device.type != "cuda":
+            return nullcontext()
+        return self.paged_for_size(place, *size_of(batch)[:2])
 
     def paged_for_size(self, place: str, elements: int, width: int) -> AbstractContextManager[Pager | None]:
-        risk = self._cautions[place].risk(elements, width, self._device())
+        risk = self._cautions[place].risk(elements, width, self._device)
         return nullcontext() if risk is None else self.paged(place, stays_compiled=risk == "tight")
 
     def _call_paged(self, place: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -137,16 +141,8 @@ class BaseRun(ABC):
     def _bookkeeping(self) -> AbstractContextManager[object]:
         return (self._core or self.core()).bookkeeping()
 
-    @abstractmethod
-    def _was_interrupted(self, error: BaseException, place: str) -> None:
-        """Tell the adapter that this error has cut short some code outside the steps."""
-
-    @abstractmethod
-    def _device(self) -> torch.device:
-        """Where the Trainer puts the model."""
-
-    @abstractmethod
-    def _build_core(self) -> Core: ...
+    def _route(self, owner: object, name: str, through: Callable[..., Any], *first: object) -> None:
+        self._patches.enter_context(routed(owner, name, through, *first))
 
 
 RunT = TypeVar("RunT", bound=BaseRun)
@@ -183,3 +179,33 @@ class GuardOfRuns(BaseGuard, Generic[RunT]):
         run.close()
         if reports and (run.had_ooms or self._other_ranks):
             logger.info(self.report())
+
+
+class EarlyStop:
+    """This follows a request to end the run early, which no framework's checkpoint holds.
+
+    It stands after a restart if it was a verdict on the run's results, as early stopping's is. Any other may
+    be about this start alone, as at a time limit, and a restart that obeyed it would never train again.
+
+    Args:
+        limits: Returns the run's numbers of epochs and steps.
+    """
+
+    def __init__(self, limits: Callable[[], tuple[Any, ...]]) -> None:
+        self._limits = limits
+        self._request: dict[str, Any] | None = None
+
+    def look(self, is_asked: bool, is_verdict: Callable[[], bool]) -> dict[str, Any] | None:
+        """Return the request for the record. `is_verdict` says what it is, if it is new."""
+        if not is_asked:
+            self._request = None
+        elif self._request is None:
+            self._request = {"limits": self._limits(), "is_verdict": is_verdict()}
+        return self._request
+
+    def resume(self, resumption: Resumption) -> bool:
+        """Whether it stands. A stop has only interrupted the ending, but other limits ask for more work."""
+        request = resumption.first.get("ending")
+        if request and request["limits"] == self._limits():
+            self._request = request if request["is_verdict"] or resumption.is_from_a_stop else None
+        return self._request is not None

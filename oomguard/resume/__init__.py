@@ -1,1 +1,1 @@
-"""One restart point and one stop, and the readers of stored formats. It imports no framework."""
+"""This package keeps a run's work through a stop or a kill, and resumes it. It imports no framework."""

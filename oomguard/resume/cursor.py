@@ -2,6 +2,10 @@
 
 The order of an epoch comes from the RNG state in which the loader was opened and first read, and a batch's
 contents from that in which it was fetched. Frameworks fetch ahead, so the last few states are kept.
+
+To return to a batch, a loader that has a `state_dict` is given its state from just before. Any other is read
+again from the epoch's start. So is one whose state leads to another batch: a Hugging Face stream's leaves out
+its shuffle buffer, and a `StatefulDataLoader`'s its workers' generators.
 """
 
 from __future__ import annotations
@@ -19,19 +23,26 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.utils.data import Sampler
 
-from oomguard.batches.batch import ChangeDetector
-from oomguard.batches.tree import Branch, arrays_in, tree_of
+from oomguard.batches import Batch
+from oomguard.batches.tree import arrays_in, leaves, tree_of
 from oomguard.log import logger
-from oomguard.objects import PLAIN_TYPES, is_instance
-from oomguard.resume.randomness import Generators, States, components_of, is_loadable, storable
-from oomguard.resume.record import Resumption
+from oomguard.objects import PLAIN_TYPES, is_array, is_instance
+from oomguard.paging.host_tensors import host_copy
+from oomguard.resume.formats import Resumption, is_loadable
+from oomguard.snapshot.rng import Handle, handle_of, python_generators, torch_generators
 from oomguard.tensors import is_dense
 
-# Moves a resumed loader to the batch at which the run stopped, and checks that it is the same batch.
+States = dict[str, Any]  # Each generator's RNG state, by its name.
 
 PROGRESS_SECONDS = 10.0
 
+# The attributes that lead from a loader to whatever else may hold a generator.
+_COMPONENTS = ("sampler", "batch_sampler", "dataset", "collate_fn")
+_MAX_DEPTH = 6
+_SEEDS = ("seed", "initial_seed")  # Frameworks derive a sampler's seed from that of the process.
+_END = object()
 _NOT_THE_SAME = (
     "the loader did not yield the same batch {index} as before the stop, so the rest of this epoch may "
     "repeat or miss samples, or augment them differently. Its order comes from something that cannot be "
@@ -42,92 +53,49 @@ _UNCHECKED = (
     "oomguard: the loader's order could not be checked, because the batch at which the run stopped had "
     "been changed in place, or holds no tensors, numbers or strings."
 )
-END = object()
 
 
-class Seeker:
-    """A seeker reaches a bookmark by loading a loader's state, or else by reading the epoch again."""
+class Generators:
+    """This is the set of the global generators, the device's, and those in the loaders' attributes."""
 
-    def __init__(self, loaders: Sequence[Any], begin: Callable[[], Iterator[Any]], is_primed: bool) -> None:
-        self._loaders, self._begin, self._is_primed = loaders, begin, is_primed
-        self._moved_streams: list[Any] = []
+    def __init__(self, device: torch.device, loaders: Sequence[Any] = ()) -> None:
+        self._handles = torch_generators(device) | python_generators()
+        held: dict[int, tuple[str, Handle]] = {}
+        for path, component in _components_of(loaders) if loaders else ():
+            for name, value in getattr(component, "__dict__", {}).items():
+                if handle := handle_of(value):
+                    held[id(value)] = f"{path}.{name}", handle
+                elif name in _SEEDS and type(value) is int and isinstance(component, Sampler):
+                    self._handles[f"{path}.{name}"] = Handle.on(component, name)
+        self._handles.update(held.values())
 
-    def seek(
-        self, bookmark: Mapping[str, Any], generators: Generators, resumption: Resumption
-    ) -> tuple[Iterator[Any], Any]:
-        """Return an iterator over the batches after the bookmark, and the bookmarked batch or `END`."""
-        here, expected = bookmark["fetches"][0], bookmark["fingerprint"]
-        if expected is None:
-            logger.warning(_UNCHECKED)
-        # Loading a state discards this iterator, and no other has drawn what it has.
-        primed = self._begin() if self._is_primed and bookmark["is_first_epoch"] else None
-        for start in self._starts(bookmark):
-            if primed is not None and not start["states"]:
-                iterator = primed
-            else:
-                iterator = self._open(bookmark, start, generators)
-            generators.restore(start["random"])
-            batch = _fast_forward(iterator, start["index"], bookmark, generators)
-            if batch is not END and expected in (None, FetchedBatch(batch).fingerprint()):
-                return iterator, batch
-            if start["index"] > 0:
-                logger.info(
-                    "oomguard: the loader's own state does not lead to the same batch, as when it leaves "
-                    "out a shuffle buffer or its workers' generators. Reading the epoch from its start."
-                )
-        if batch is END and resumption.is_from_a_stop:  # An ordinary one may start a run on other data.
-            raise ValueError(
-                f"The checkpoint stopped at batch {here['index']} of its epoch, and the loader ends before "
-                "that. Resume with the same data and batch size."
-            )
-        resumption.warn_inexact(_NOT_THE_SAME.format(index=here["index"]))
-        return iterator, batch
+    def capture(self) -> States:
+        """This is cheap and makes no tensor on the host. Pass the result to `storable` to save it."""
+        return {name: handle.get() for name, handle in self._handles.items()}
 
-    def pass_first_opening(self) -> None:
-        """It draws other numbers than later ones: a seed for persistent workers, or none if it is primed."""
-        if self._is_primed or self._has_persistent_workers():
-            self._begin()
+    def restore(self, states: Mapping[str, Any]) -> None:
+        for name in self._handles.keys() & states.keys():
+            self._handles[name].set(states[name])
 
-    def note_moved_streams(self) -> None:
-        self._moved_streams = self._streams()
 
-    def forget_position(self) -> None:
-        """A Hugging Face stream would begin every later epoch at the state that it was last given."""
-        while self._moved_streams:
-            self._moved_streams.pop().load_state_dict({})
+def storable(state: Any) -> Any:
+    """Convert RNG states to what `torch.load(weights_only=True)` accepts."""
+    if isinstance(state, torch.Generator):
+        return host_copy(state.get_state())
+    if isinstance(state, dict):
+        return {name: storable(value) for name, value in state.items()}
+    return state.tolist() if is_array(state) and not isinstance(state, Tensor) else state
 
-    def _starts(self, bookmark: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-        """List the points from which the bookmark can be reached, the quickest first."""
-        here = bookmark["fetches"][0]
-        # Neither the way in which several loaders combine, nor a stream inside a worker, can be restored.
-        reachable = len(self._loaders) == 1 and not (self._streams() and self._has_persistent_workers())
-        # A loader's state may leave something out, so it is used only where the batch can be checked.
-        quick = reachable and here["states"] and here["index"] > 0 and bookmark["fingerprint"]
-        starts = [here, bookmark["first"]] if quick else [bookmark["first"]]
-        if not (self._is_primed and bookmark["first"]["states"]):
-            return starts
-        as_it_is = {**bookmark["first"], "states": []}
-        # A state brings new workers, which later epochs would keep in place of the primed ones.
-        keeps_workers = bookmark["is_first_epoch"] and self._has_persistent_workers()
-        return [as_it_is] if keeps_workers else [*starts, as_it_is]
 
-    def _open(
-        self, bookmark: Mapping[str, Any], start: Mapping[str, Any], generators: Generators
-    ) -> Iterator[Any]:
-        if not bookmark["is_first_epoch"]:
-            self.pass_first_opening()
-        for loader, state in zip(filter(is_stateful, self._loaders), start["states"], strict=False):
-            loader.load_state_dict(copy.deepcopy(state))
-            self.note_moved_streams()
-        generators.restore(bookmark["opening"])
-        return self._begin()
-
-    def _streams(self) -> list[Any]:
-        components = components_of(self._loaders)
-        return [one for _, one in components if is_instance(one, "datasets", "IterableDataset")]
-
-    def _has_persistent_workers(self) -> bool:
-        return any(getattr(loader, "persistent_workers", False) for loader in self._loaders)
+def _components_of(loaders: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    """Yield the loaders, with their samplers, datasets and collators."""
+    level = [(f"loader{index}", loader) for index, loader in enumerate(loaders)]
+    for _ in range(_MAX_DEPTH):
+        yield from level
+        owners = [(path, getattr(component, "__dict__", {})) for path, component in level]
+        level = [
+            (f"{path}.{name}", held[name]) for path, held in owners for name in _COMPONENTS if name in held
+        ]
 
 
 def is_stateful(loader: object) -> bool:
@@ -135,88 +103,64 @@ def is_stateful(loader: object) -> bool:
     return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
 
 
-def states_of(loaders: Sequence[Any]) -> list[Any]:
-    return [_with_new_containers(loader.state_dict()) for loader in loaders]
+def was_opened(loader: object) -> bool:
+    """Whether it has an iterator from an earlier pass, as with persistent workers or torchdata's loader."""
+    held = getattr(loader, "__dict__", {})
+    return held.get("_iterator") is not None and not held.get("_initial_iter_for_state_dict")
 
 
-def _with_new_containers(state: Any) -> Any:
-    """A loader may go on changing what it returned. A deep copy would allocate tensors at every batch."""
+def open_once(loader: Any, device: torch.device) -> None:
+    """Open a loader that an earlier start of the job had opened, and leave every RNG as it is.
+
+    A first opening draws other numbers than later ones, such as a seed for persistent workers.
+    """
+    if not was_opened(loader):
+        random = (generators := Generators(device, [loader])).capture()
+        iter(loader)
+        generators.restore(random)
+
+
+def with_new_containers(state: Any) -> Any:
+    """Copy a state that its owner may go on changing. A deep copy would allocate tensors at every batch."""
     if type(state) is dict:
-        return {key: _with_new_containers(value) for key, value in state.items()}
+        return {key: with_new_containers(value) for key, value in state.items()}
     if type(state) is list:
         holds_containers = state and type(state[0]) in (dict, list)
-        return list(map(_with_new_containers, state)) if holds_containers else state.copy()
+        return list(map(with_new_containers, state)) if holds_containers else state.copy()
     return state
 
 
-def _fast_forward(
-    iterator: Iterator[Any], start: int, bookmark: Mapping[str, Any], generators: Generators
-) -> Any:
-    here, turns = bookmark["fetches"][0], dict(bookmark["turns"].values())
-    began = reported = time.monotonic()
-    total = here["index"] - start
-    for done, index in enumerate(range(start, here["index"]), 1):
-        generators.restore(turns.get(index, {}))
-        if next(iterator, END) is END:
-            return END
-        if (now := time.monotonic()) - reported >= PROGRESS_SECONDS:
-            reported, left = now, (now - began) / done * (total - done)
-            progress = f"{done} of {total} batches, {left:.0f} s left"
-            logger.info(f"oomguard: fast-forwarding the loader: {progress}.")
-    generators.restore(here["random"])
-    return next(iterator, END)
+def _fingerprint(batch: Batch) -> str | None:
+    """Return a digest of the batch as it came. None if it was changed in place, or holds nothing readable."""
+    pieces: list[Any] = []
+    for _, leaf in leaves(tree_of(batch.whole()), with_plain=True) if batch.changed_field() is None else ():
+        pieces += [repr(leaf)] if type(leaf) in PLAIN_TYPES else [array for _, array in arrays_in(leaf)]
+    digest = hashlib.sha256()
+    readable = [one for one in pieces if isinstance(one, str | Tensor) or not one.dtype.hasobject]
+    for piece in readable:
+        digest.update(_bytes_of(piece))
+    return digest.hexdigest() if readable else None
 
 
-class FetchedBatch:
-    """This keeps a batch as the loader yielded it. Its contents are read only when a run stops."""
-
-    def __init__(self, batch: Any) -> None:
-        self.batch, self._tree = batch, tree_of(batch)
-        self._watch = ChangeDetector(self._tree)
-
-    def fingerprint(self) -> str | None:
-        """Return a digest, or None if the batch was changed in place or holds nothing readable."""
-        if self._watch.changed_field() is not None:
-            return None
-        digest, read = hashlib.sha256(), False
-        for piece in _pieces(self._tree):
-            digest.update(piece)
-            read = True
-        return digest.hexdigest() if read else None
-
-
-def _pieces(node: Any) -> Iterator[bytes | bytearray]:
-    if isinstance(node, Branch):
-        for child in node.children:
-            yield from _pieces(child)
-    elif type(node) in PLAIN_TYPES:
-        yield repr(node).encode()
-    else:
-        for _, array in arrays_in(node):
-            if isinstance(array, Tensor):
-                yield _tensor_bytes(array)
-            elif not array.dtype.hasobject:
-                yield array.tobytes()
-
-
-def _tensor_bytes(tensor: Tensor) -> bytearray:
-    """Copy the bytes without torch's allocator, which may have just run out."""
-    if not is_dense(tensor) or tensor.is_quantized or tensor.is_meta or tensor.numel() == 0:
-        return bytearray()
-    contents = bytearray(tensor.numel() * tensor.element_size())
-    torch.frombuffer(contents, dtype=tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+def _bytes_of(piece: Any) -> bytes | bytearray:
+    """A tensor is copied without torch's allocator, which may have just run out."""
+    if not isinstance(piece, Tensor):
+        return bytes(piece.encode() if isinstance(piece, str) else piece.tobytes())
+    if not is_dense(piece) or piece.is_quantized or piece.is_meta or piece.numel() == 0:
+        return b""
+    contents = bytearray(piece.numel() * piece.element_size())
+    torch.frombuffer(contents, dtype=piece.dtype).view(piece.shape).copy_(piece.detach())
     return contents
 
 
-@dataclass
+@dataclass(slots=True)
 class _Fetch:
     """This holds the RNG state and the loaders' states from just before one batch was fetched."""
 
     index: int
     random: States
-    # One for each loader that has a `state_dict`.
-    states: list[Any]
-    batch: FetchedBatch | None = None
+    states: list[Any]  # One for each loader that has a `state_dict`.
+    batch: Batch | None = None
 
     def as_data(self) -> dict[str, Any]:
         states = self.states if is_loadable(self.states) else []
@@ -224,8 +168,9 @@ class _Fetch:
 
 
 class Listener(Protocol):
-    def loader_was_closed(self) -> None:
-        """The loop has let go of an epoch's iterator: at its end, or by a `break` or an error."""
+    """This is told when the loop lets go of an epoch's iterator: at its end, or by a `break` or an error."""
+
+    def loader_was_closed(self) -> None: ...
 
 
 class Cursor:
@@ -250,23 +195,30 @@ class Cursor:
         kept: int,
         is_primed: bool = False,
     ) -> None:
-        self.loaders, self._begin, self._device = loaders, begin, device
+        self.loaders, self._begin, self._device, self._is_primed = loaders, begin, device, is_primed
         self.generators = Generators(device, loaders)
         self.fetched = self.openings = 0
         self.listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
-        self._stateful = list(filter(is_stateful, loaders))
+        self.stateful = list(filter(is_stateful, loaders))
         self._recent: deque[_Fetch] = deque(maxlen=kept)
         self._first: _Fetch | None = None
         self._opening: States = {}
         # Of several loaders, the shorter ones start over within the epoch, and shuffle anew when they do.
         self._cycles = {operator.length_hint(loader) for loader in loaders if len(loaders) > 1} - {0}
-        self._restarts: dict[int, tuple[int, States]] = {}
+        self._turns: dict[int, tuple[int, States]] = {}  # The latest such fetch, by the loader's length.
         self._epochs = 0
+        self._iterator: Callable[[], object] = lambda: None
+        # These are set only on the way back to a checkpoint's position.
         self._target: tuple[Mapping[str, Any], Resumption] | None = None
         self._between_epochs: States | None = None
         self._planned: dict[int, States] = {}
-        self._iterator: Callable[[], object] = lambda: None
-        self._seeker = Seeker(loaders, begin, is_primed)
+        self._has_loaded_state = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled or copied loader starts with no position."""
+        return Cursor, (self.loaders, self._begin, self._device, self._recent.maxlen)
+
+    # Following the loader.
 
     def open(self) -> Iterator[Any]:
         """Start an epoch, in place of `iter(loader)`."""
@@ -274,59 +226,49 @@ class Cursor:
         self._recent.clear()
         self.openings += 1
         if self._target is not None:
-            return self._seek()
-        self._seeker.forget_position()
+            (bookmark, resumption), self._target = self._target, None
+            return self._open_at(bookmark, resumption)
+        for stream in self._streams() if self._has_loaded_state else ():
+            stream.load_state_dict({})  # It would begin every epoch at the state that it was last given.
         if self._between_epochs is not None:
-            random, self._between_epochs = self.rng_state(), None
-            self._seeker.pass_first_opening()
-            self.generators.restore(random)
+            self._skip_first_opening()
+            self.generators.restore(self._between_epochs)
+        self._has_loaded_state, self._between_epochs = False, None
         self._opening, self._first, self.fetched = self.generators.capture(), None, 0
         self._epochs += 1
         return self._follow(self._begin(), [])
 
-    def bookmark(self, index: int) -> dict[str, Any]:
-        """Return the position of this epoch's batch number `index`, which is in use, as plain data."""
-        fetches = [fetch for fetch in self._recent if fetch.index >= index]
-        batch = fetches[0].batch if fetches else None
-        return {
-            "index": index,
-            "is_first_epoch": self._epochs == 1,
-            "opening": storable(self._opening),
-            "first": self._first and self._first.as_data(),
-            "turns": {length: (at, storable(random)) for length, (at, random) in self._restarts.items()},
-            "fetches": [fetch.as_data() for fetch in fetches],
-            "fingerprint": batch and batch.fingerprint(),
-        }
+    def bookmark(self, index: int) -> Callable[[], dict[str, Any]]:
+        """Return a function that describes this epoch's batch `index`, even after the cursor has moved on."""
+        recent, epochs = tuple(self._recent), self._epochs
+        opening, first, turns = self._opening, self._first, self._turns
 
-    def bookmark_later(self, index: int) -> Callable[[], dict[str, Any]]:
-        """Return a function that gives this `bookmark` even after the cursor has moved on. This is cheap."""
-        frozen = object.__new__(Cursor)
-        vars(frozen).update(vars(self), _recent=self._recent.copy(), _restarts=self._restarts.copy())
-        return partial(frozen.bookmark, index)
+        def as_data() -> dict[str, Any]:
+            fetches = [fetch for fetch in recent if fetch.index >= index]
+            batch = fetches[0].batch if fetches else None
+            return {
+                "index": index,
+                "is_first_epoch": epochs == 1,
+                "opening": storable(opening),
+                "first": first and first.as_data(),
+                "turns": {length: (at, storable(random)) for length, (at, random) in turns.items()},
+                "fetches": [fetch.as_data() for fetch in fetches],
+                "fingerprint": None if batch is None else _fingerprint(batch),
+            }
 
-    def go_to(self, bookmark: Mapping[str, Any], resumption: Resumption) -> None:
-        """Have the next epoch begin at the bookmark."""
-        self._target = (bookmark, resumption)
-
-    def go_past_epoch(self, random: States) -> None:
-        """Have the next epoch begin as it would have after another, in this RNG state or else its own."""
-        self._between_epochs, self._epochs = random, 1
-
-    def forget_position(self) -> None:
-        """Call this if a framework has given the loaders the states that they had at an epoch's end."""
-        self._seeker.note_moved_streams()
+        return as_data
 
     def rng_state(self) -> States:
         """Return the RNG state from which a resumed run would continue."""
         return self._between_epochs or self.generators.capture()
 
+    def last_batch(self) -> Any:
+        return next((one.batch.data for one in reversed(self._recent) if one.batch is not None), None)
+
     @property
     def is_open(self) -> bool:
-        """False once the loop has let go of the epoch's iterator, as after a `break`."""
+        """This is False once the loop has let go of the epoch's iterator, as after a `break`."""
         return self._iterator() is not None
-
-    def last_batch(self) -> Any:
-        return next((fetch.batch.batch for fetch in reversed(self._recent) if fetch.batch), None)
 
     @property
     def is_fetching(self) -> bool:
@@ -337,27 +279,6 @@ class Cursor:
         """Drop the references to the fetched batches."""
         self._recent.clear()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A pickled or copied loader starts with no position."""
-        return Cursor, (self.loaders, self._begin, self._device, self._recent.maxlen)
-
-    def _seek(self) -> Iterator[Any]:
-        assert self._target is not None
-        (bookmark, resumption), self._target = self._target, None
-        self._opening, self._epochs = bookmark["opening"], 1 if bookmark["is_first_epoch"] else 2
-        self._first, self.fetched = bookmark["first"] and _Fetch(**bookmark["first"]), 0
-        self._restarts = dict(bookmark["turns"])
-        if not bookmark["fetches"]:
-            return self._follow(self._begin(), [])  # Another rank fetches this one's batches.
-        iterator, batch = self._seeker.seek(bookmark, self.generators, resumption)
-        if batch is END:
-            return self._follow(iterator, [])
-        here, *later = bookmark["fetches"]
-        self._planned = {fetch["index"]: fetch["random"] for fetch in later}
-        self._recent.append(_Fetch(**here, batch=FetchedBatch(batch)))
-        self.fetched = here["index"] + 1
-        return self._follow(iterator, [batch])
-
     def _follow(self, iterator: Iterator[Any], found: list[Any]) -> Iterator[Any]:
         """Yield the batch that seeking has `found`, if any, and then the iterator's."""
         followed = _FetchIterator(lambda: found.pop() if found else self._fetch(iterator))
@@ -365,21 +286,125 @@ class Cursor:
         return followed
 
     def _fetch(self, iterator: Iterator[Any]) -> Any:
-        if self.fetched in self._planned:
-            self.generators.restore(self._planned.pop(self.fetched))
-        states = states_of(self._stateful)
-        fetch = _Fetch(self.fetched, self.generators.capture(), states)
-        if self.fetched == 0:
+        if (index := self.fetched) in self._planned:
+            self.generators.restore(self._planned.pop(index))
+        states = [with_new_containers(loader.state_dict()) for loader in self.stateful]
+        fetch = _Fetch(index, self.generators.capture(), states)
+        if index == 0:
             self._first = _Fetch(0, fetch.random, states)
         for length in self._cycles:
-            if self.fetched % length == 0:
-                self._restarts[length] = (self.fetched, fetch.random)
-        if not self._recent or self._recent[-1].index < fetch.index:  # The end may be asked for twice.
+            if index % length == 0:
+                self._turns = self._turns | {length: (index, fetch.random)}  # Bookmarks hold the old one.
+        if not self._recent or self._recent[-1].index < index:  # The end may be asked for twice.
             self._recent.append(fetch)
         batch = next(iterator)
-        fetch.batch = FetchedBatch(batch)
+        fetch.batch = Batch(batch)
         self.fetched += 1
         return batch
+
+    # Returning to a checkpoint's position.
+
+    def go_to(self, bookmark: Mapping[str, Any], resumption: Resumption) -> None:
+        """Have the next epoch begin at the bookmark."""
+        self._target = (bookmark, resumption)
+
+    def go_past_epoch(self, random: States) -> None:
+        """Have the next epoch begin as it would have after another, in this RNG state or else its own."""
+        self._between_epochs, self._epochs = random, 1
+
+    def state_was_loaded(self) -> None:
+        """Call this if a framework has given the loaders the states that they had at an epoch's end."""
+        self._has_loaded_state = True
+
+    def _open_at(self, bookmark: Mapping[str, Any], resumption: Resumption) -> Iterator[Any]:
+        self._opening, self._epochs = bookmark["opening"], 1 if bookmark["is_first_epoch"] else 2
+        self._first, self.fetched = bookmark["first"] and _Fetch(**bookmark["first"]), 0
+        self._turns = dict(bookmark["turns"])
+        if not bookmark["fetches"]:
+            return self._follow(self._begin(), [])  # Another rank fetches this one's batches.
+        iterator, batch = self._seek(bookmark, resumption)
+        if batch is _END:
+            return self._follow(iterator, [])
+        here, *later = bookmark["fetches"]
+        self._planned = {fetch["index"]: fetch["random"] for fetch in later}
+        self._recent.append(_Fetch(**here, batch=Batch(batch)))
+        self.fetched = here["index"] + 1
+        return self._follow(iterator, [batch])
+
+    def _seek(self, bookmark: Mapping[str, Any], resumption: Resumption) -> tuple[Iterator[Any], Any]:
+        """Return an iterator over the batches after the bookmark, and the bookmarked batch or `_END`."""
+        index, expected = bookmark["fetches"][0]["index"], bookmark["fingerprint"]
+        if expected is None:
+            logger.warning(_UNCHECKED)
+        # Loading a state discards this iterator, and no other has drawn what it has.
+        primed = self._begin() if self._is_primed and bookmark["is_first_epoch"] else None
+        for start in self._starts(bookmark):
+            iterator = self._open_from(start, bookmark) if primed is None or start["states"] else primed
+            self.generators.restore(start["random"])
+            batch = self._fast_forward(iterator, start["index"], bookmark["fetches"][0])
+            if batch is not _END and expected in (None, _fingerprint(Batch(batch))):
+                return iterator, batch
+            if start["index"] > 0:
+                logger.info(
+                    "oomguard: the loader's own state does not lead to the same batch, as when it leaves "
+                    "out a shuffle buffer or its workers' generators. Reading the epoch from its start."
+                )
+        if batch is _END and resumption.is_from_a_stop:  # An ordinary one may start a run on other data.
+            raise ValueError(
+                f"The checkpoint stopped at batch {index} of its epoch, and the loader ends before that. "
+                "Resume with the same data and batch size."
+            )
+        resumption.warn_inexact(_NOT_THE_SAME.format(index=index))
+        return iterator, batch
+
+    def _starts(self, bookmark: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+        """List the fetches from which the bookmark can be reached, the quickest first."""
+        here, first, keeps_workers = bookmark["fetches"][0], bookmark["first"], any(self._with_workers())
+        # Neither the way in which several loaders combine, nor a stream inside a worker, can be restored.
+        reachable = len(self.loaders) == 1 and not (self._streams() and keeps_workers)
+        # A loader's state may leave something out, so it is used only where the batch can be checked.
+        is_quick = reachable and here["states"] and here["index"] > 0 and bookmark["fingerprint"]
+        starts = [here, first] if is_quick else [first]
+        if not (self._is_primed and first["states"]):
+            return starts
+        as_it_is = {**first, "states": []}
+        # A state brings new workers, which later epochs would keep in place of the primed ones.
+        return [as_it_is] if bookmark["is_first_epoch"] and keeps_workers else [*starts, as_it_is]
+
+    def _open_from(self, start: Mapping[str, Any], bookmark: Mapping[str, Any]) -> Iterator[Any]:
+        if not bookmark["is_first_epoch"]:
+            self._skip_first_opening()
+        for loader, state in zip(self.stateful, start["states"], strict=False):
+            loader.load_state_dict(copy.deepcopy(state))
+            self._has_loaded_state = True
+        self.generators.restore(bookmark["opening"])
+        return self._begin()
+
+    def _fast_forward(self, iterator: Iterator[Any], start: int, target: Mapping[str, Any]) -> Any:
+        turns, total = dict(self._turns.values()), target["index"] - start
+        began = reported = time.monotonic()
+        for done, index in enumerate(range(start, target["index"]), 1):
+            self.generators.restore(turns.get(index, {}))
+            if next(iterator, _END) is _END:
+                return _END
+            if (now := time.monotonic()) - reported >= PROGRESS_SECONDS:
+                reported, left = now, (now - began) / done * (total - done)
+                progress = f"{done} of {total} batches, {left:.0f} s left"
+                logger.info(f"oomguard: fast-forwarding the loader: {progress}.")
+        self.generators.restore(target["random"])
+        return next(iterator, _END)
+
+    def _skip_first_opening(self) -> None:
+        for loader, keeps_workers in zip(self.loaders, self._with_workers(), strict=True):
+            if keeps_workers or self._is_primed:
+                open_once(loader, self._device)
+
+    def _with_workers(self) -> list[bool]:
+        return [getattr(loader, "persistent_workers", False) for loader in self.loaders]
+
+    def _streams(self) -> list[Any]:
+        components = _components_of(self.loaders)
+        return [one for _, one in components if is_instance(one, "datasets", "IterableDataset")]
 
 
 def _tell_closed(listeners: Iterable[Listener], _: object) -> None:

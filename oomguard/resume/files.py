@@ -1,4 +1,9 @@
-"""Finds the checkpoints in a directory, whoever wrote them, and picks the one to resume from."""
+"""This module puts a stop's checkpoint into its directory, and finds the one to resume from there.
+
+A checkpoint appears whole, and replaces or deletes no other. Its label says which run wrote it, when, and how
+far that run had come. The label is a line of text inside the checkpoint, so it goes wherever that is copied,
+and is read without unpickling anything.
+"""
 
 from __future__ import annotations
 
@@ -18,8 +23,8 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import IO, Any, NamedTuple
-from zipfile import BadZipFile
 
+import torch
 from torch import nn
 
 from oomguard.distributed.control_group import ControlGroup
@@ -28,11 +33,27 @@ from oomguard.log import logger
 from oomguard.options import directory_from, is_url
 from oomguard.tensors import is_dense, sampled
 
-# Reads and writes a checkpoint directory through `fsspec`, so that it may be a local path or a URL.
+LINEAGE_KEY, LABEL_KEY = "oomguard_run", "oomguard_label"
+RECORD_FILE = "oomguard.pt"
+TRAINERS_STATE_FILE = "trainer_state.json"
+
+# In a folder, the label is in the guard's own file, or in that of a sharded Lightning checkpoint.
+_LABELLED_FILES = (RECORD_FILE, "meta.pt")
+_LABEL = re.compile(rb"oomguard label (\{[^{}]*\})")
+_SAMPLED_VALUES = 4
+_GUARDS_NAME = re.compile(r"oomguard-step\d+(?:-\w+)?(?:\.ckpt|\.pt)?")
+_TRAINERS_NAME = re.compile(r"checkpoint-\d+(?:-\w+)?")
+# Frameworks make these folders inside the directory that they are given.
+_FRAMEWORKS_FOLDER = re.compile(r"checkpoints|lightning_logs|version_\d+")
+_MAX_DEPTH = 3
+_POINTER = ".oomguard-see-"
+_HAS_TRAINING_STATE = b"lr_schedulers"  # A key that Lightning leaves out when it saves only the weights.
+_ABANDONED_SECONDS = 3600
+_IS_ONLY_COPY = "keep"  # A file of this name keeps a hidden folder from being removed.
 
 
 class Directory:
-    """This is a directory of checkpoints, which need not exist. Names are relative to it."""
+    """This is a local path or a URL for checkpoints, which need not exist. Names are relative to it."""
 
     def __init__(self, location: str) -> None:
         import fsspec  # type: ignore[import-untyped]  # Here, so that importing the package does not load it.
@@ -112,16 +133,6 @@ def local_folder(checkpoint: str) -> Iterator[str]:
         yield copy
 
 
-# A label says which run wrote a checkpoint, when, and how far that run had come.
-#
-# It is a line of text inside the checkpoint, so it goes wherever that is copied, and it is read without
-# unpickling anything.
-
-LINEAGE_KEY, LABEL_KEY = "oomguard_run", "oomguard_label"
-_LABEL = re.compile(rb"oomguard label (\{[^{}]*\})")
-_SAMPLED_VALUES = 4
-
-
 def _new_name() -> str:
     return secrets.token_hex(4)  # Jobs with the same seed must differ, and no generator may move.
 
@@ -142,6 +153,13 @@ class Label:
         """Return what to add to the dictionary that is saved."""
         return {LABEL_KEY: f"oomguard label {json.dumps(asdict(self))}"}
 
+    @classmethod
+    def find(cls, pickled: bytes) -> Label | None:
+        if (found := _LABEL.search(pickled)) is None:
+            return None
+        stored = json.loads(found[1])
+        return cls(**{one.name: stored[one.name] for one in fields(cls) if one.name in stored})
+
 
 @dataclass
 class Lineage:
@@ -161,44 +179,15 @@ class Lineage:
     def next_label(self, tick: object, model: nn.Module, is_from_a_stop: bool) -> Label:
         """The progress includes a sample of the weights, which may change while no counter does."""
         dense = (one for one in model.parameters() if not nn.parameter.is_lazy(one) and is_dense(one))
-        values = [_sample(one) for one in dense if one.requires_grad and not one.is_meta]
+        trained = (one for one in dense if one.requires_grad and not one.is_meta)
+        # One value at a time, since gathering several would take memory on the device.
+        values = [[value.item() for value in sampled(one, _SAMPLED_VALUES)] for one in trained]
         progress = hashlib.sha256(repr((tick, values)).encode()).hexdigest()[:16]
         self.time = max(time.time(), self.time + 0.001)
         return Label(self.run, _new_name(), self.latest, progress, self.time, is_from_a_stop)
 
 
-def pickle_in(file: IO[bytes]) -> bytes:
-    """All but the tensors of a file from `torch.save`. Raises `BadZipFile` unless the file is whole."""
-    with zipfile.ZipFile(file) as archive:
-        return b"".join(archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl"))
-
-
-def label_in(pickled: bytes) -> Label | None:
-    if (found := _LABEL.search(pickled)) is None:
-        return None
-    stored = json.loads(found[1])
-    return Label(**{one.name: stored[one.name] for one in fields(Label) if one.name in stored})
-
-
-def _sample(parameter: nn.Parameter) -> list[Any]:
-    """Read one value at a time, since gathering several would take memory on the device."""
-    return [value.item() for value in sampled(parameter, _SAMPLED_VALUES)]
-
-
-RECORD_FILE = "oomguard.pt"
-TRAINERS_STATE_FILE = "trainer_state.json"
-# In a folder, the label is in the guard's own file, or in that of a sharded Lightning checkpoint.
-LABELLED_FILES = (RECORD_FILE, "meta.pt")
-_GUARDS_NAME = re.compile(r"oomguard-step\d+(?:-\w+)?(?:\.ckpt|\.pt)?")
-_TRAINERS_NAME = re.compile(r"checkpoint-\d+(?:-\w+)?")
-# Frameworks make these folders inside the directory that they are given.
-_FRAMEWORKS_FOLDER = re.compile(r"checkpoints|lightning_logs|version_\d+")
-_MAX_DEPTH = 3
-_POINTER = ".oomguard-see-"
-_HAS_TRAINING_STATE = b"lr_schedulers"  # A key that Lightning leaves out when it saves only the weights.
-
-
-class Found(NamedTuple):
+class Checkpoint(NamedTuple):
     """This is a whole checkpoint. It has no label if no guard was there, or one of an early release."""
 
     path: str
@@ -238,13 +227,13 @@ def last_checkpoint(directory: str | os.PathLike[str]) -> str | None:
     return found[-1].path
 
 
-def checkpoints_in(location: str) -> list[Found]:
-    """The newest is last."""
+def checkpoints_in(location: str) -> list[Checkpoint]:
+    """Return the whole checkpoints there, with the newest last."""
     directory = Directory(location)
     if directory.has_file():
         raise NotADirectoryError(f"{directory.location} is a file. Give the directory of the checkpoints.")
     found = [*_search(directory, _MAX_DEPTH), *_follow_pointers(directory)]
-    return sorted({one.path: one for one in found}.values(), key=Found.age_key)
+    return sorted({one.path: one for one in found}.values(), key=Checkpoint.age_key)
 
 
 def leave_pointer(location: str, run: str, elsewhere: str) -> None:
@@ -255,14 +244,14 @@ def leave_pointer(location: str, run: str, elsewhere: str) -> None:
         directory.write(_POINTER + hashlib.sha256(content).hexdigest()[:16], content)
 
 
-def _follow_pointers(directory: Directory) -> Iterator[Found]:
+def _follow_pointers(directory: Directory) -> Iterator[Checkpoint]:
     for name in directory.names():
         if name.startswith(_POINTER) and (pointer := _json_in(directory, name)) is not None:
             there = _search(Directory(pointer["directory"]), 0)
             yield from (one for one in there if one.label and one.label.run == pointer["run"])
 
 
-def _search(directory: Directory, depth: int) -> Iterator[Found]:
+def _search(directory: Directory, depth: int) -> Iterator[Checkpoint]:
     names = [name for name in directory.names() if not name.startswith(".") and name != "lost+found"]
     for name in [*names, *[""] * (RECORD_FILE in names)]:  # A loop may save into the directory itself.
         if _FRAMEWORKS_FOLDER.fullmatch(name):
@@ -270,7 +259,7 @@ def _search(directory: Directory, depth: int) -> Iterator[Found]:
             continue
         try:
             found = _inspect(directory, name)
-        except BadZipFile:
+        except zipfile.BadZipFile:
             logger.warning(f"oomguard: passing over {directory.path(name)}, which is not a whole checkpoint.")
         except FileNotFoundError:
             pass  # A Trainer has just removed it.
@@ -278,24 +267,26 @@ def _search(directory: Directory, depth: int) -> Iterator[Found]:
             yield from filter(None, [found])
 
 
-def _inspect(directory: Directory, name: str) -> Found | None:
+def _inspect(directory: Directory, name: str) -> Checkpoint | None:
     is_guards = _GUARDS_NAME.fullmatch(name) is not None
     if directory.has_file(name):
         file = name if is_guards or name.endswith(".ckpt") else None
     else:
-        file = next(filter(directory.has_file, (f"{name}/{inner}" for inner in LABELLED_FILES)), None)
+        file = next(filter(directory.has_file, (f"{name}/{inner}" for inner in _LABELLED_FILES)), None)
     pickled = b""
     if file is not None:
-        with directory.open(file) as opened:
-            pickled = pickle_in(opened)
-    if (label := label_in(pickled)) is not None:
+        with directory.open(file) as opened, zipfile.ZipFile(opened) as archive:  # Raises unless it is whole.
+            pickled = b"".join(archive.read(one) for one in archive.namelist() if one.endswith("/data.pkl"))
+    if (label := Label.find(pickled)) is not None:
         is_resumable = label.is_resumable
     elif _TRAINERS_NAME.fullmatch(name):
         file = f"{name}/{TRAINERS_STATE_FILE}"  # The Trainer writes it last.
         is_resumable = directory.has_file(f"{name}/scheduler.pt") and _json_in(directory, file) is not None
     else:
         is_resumable = is_guards or _HAS_TRAINING_STATE in pickled
-    return Found(directory.path(name), label, directory.modified(file)) if file and is_resumable else None
+    return (
+        Checkpoint(directory.path(name), label, directory.modified(file)) if file and is_resumable else None
+    )
 
 
 def _json_in(directory: Directory, name: str) -> dict[str, str] | None:
@@ -305,7 +296,7 @@ def _json_in(directory: Directory, name: str) -> dict[str, str] | None:
         return None
 
 
-def _refuse_several_runs(location: str, found: list[Found]) -> None:
+def _refuse_several_runs(location: str, found: list[Checkpoint]) -> None:
     newest = _newest_of_each_run([(one.label, one.path) for one in found if one.label is not None])
     if len(newest) > 1:
         listed = "".join(f"\n  {path}" for path in newest)
@@ -333,13 +324,17 @@ def _newest_of_each_run(found: list[tuple[Label, str]]) -> list[str]:
     return [run[-1][1] for run in runs]
 
 
-# Puts a stop's checkpoint into its directory, so that it appears whole and replaces no other.
-
-_ABANDONED_SECONDS = 3600
-_IS_ONLY_COPY = "keep"  # A file of this name keeps a hidden folder from being removed.
+def file_name(step: int, ending: str) -> str:
+    return f"oomguard-step{step}{ending}"
 
 
-class Written(NamedTuple):
+def save(contents: Any, path: Path) -> None:
+    """Write with no copy in memory. A file object makes a full disk raise the system's own error."""
+    with path.open("wb") as file:
+        torch.save(contents, file)
+
+
+class Published(NamedTuple):
     """This describes a checkpoint that has been written."""
 
     path: str
@@ -348,8 +343,11 @@ class Written(NamedTuple):
 
 def publish(
     directory: str, name: str, label: Label, write: Callable[[Path], object], group: ControlGroup
-) -> Written:
-    """Have every rank `write` its share into a hidden folder, and then move that to its place."""
+) -> Published:
+    """Have every rank `write` its share into a hidden folder, and then move that to its place.
+
+    For a URL, that folder is in the temporary directory, where the checkpoint stays if its upload fails.
+    """
     parent = tempfile.gettempdir() if is_url(directory) else directory
     hidden = group.share(Path(parent, f".oomguard-{label.name}.partial").absolute())[0]
     # Where machines do not share a disk, one rank on each creates the folder, and looks after its contents.
@@ -359,20 +357,18 @@ def publish(
         group.together(lambda: write(hidden / name))
         own = hidden / name if keeps and (hidden / name).exists() else None
         group.together(partial(_flush, own, is_expected=group.rank == 0))
-        move, copy = (
-            partial(_move, own, group),
-            partial(_copy, own, directory, unique_name(name, label), group),
-        )
+        move = partial(_move, own, group)
+        copy = partial(_copy, own, directory, unique_name(name, label), group)
         try:
-            return Written(copy() if is_url(directory) else move())
+            return Published(copy() if is_url(directory) else move())
         except CannotRecover as failure:
             remark = f"It could not go to {directory}, because {failure}. Copy it there before a restart."
         with suppress(CannotRecover):  # A mounted bucket cannot rename.
-            return Written(move(), remark) if is_url(directory) else Written(copy())
+            return Published(move(), remark) if is_url(directory) else Published(copy())
         keeps = False
         with suppress(OSError):
             (hidden / _IS_ONLY_COPY).touch()
-        return Written(str(hidden / name), remark)
+        return Published(str(hidden / name), remark)
     finally:
         if keeps:
             shutil.rmtree(hidden, ignore_errors=True)
@@ -410,9 +406,8 @@ def _remove_abandoned(directory: Path) -> None:
 
 def _move(written: Path | None, group: ControlGroup) -> str:
     """Move the checkpoint out of its hidden folder, under a name that the first rank finds free."""
-    path = group.share(
-        group.together(lambda: _take_free_name(written) if written and group.rank == 0 else Path())
-    )[0]
+    chosen = group.together(lambda: _take_free_name(written) if written and group.rank == 0 else Path())
+    path = group.share(chosen)[0]
     group.together(lambda: written and group.rank > 0 and written.replace(path))
     return str(path)
 
@@ -455,7 +450,7 @@ def _copy(written: Path | None, location: str, name: str, group: ControlGroup) -
     def send(labelled: bool) -> None:
         directory = Directory(location)
         for file in _files(written) if written else ():
-            if written and (file.name in LABELLED_FILES) == labelled:
+            if written and (file.name in _LABELLED_FILES) == labelled:
                 directory.upload(file, (name / file.relative_to(written)).as_posix())
 
     group.together(partial(send, labelled=False))

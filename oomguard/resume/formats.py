@@ -1,20 +1,41 @@
-"""Reads all that any release has stored: a guard's `state_dict()`, and the record in a checkpoint.
+"""This module writes and reads what a guard stores: its `state_dict()`, and the record in a checkpoint.
 
-Both are plain data with a format version. The rest of the package sees only today's.
+The record says how to get from the framework's own saved state back to the restart point. Both are plain data
+with a format version. Every released format is read, and the rest of the package sees only today's.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import io
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
+
+from oomguard.diagnostics.journal import Journal
+from oomguard.distributed.saving import own_part, placed_like
+from oomguard.log import logger
+from oomguard.tensors import parameters_of
 
 STATE_FORMAT = 2
 RECORD_FORMAT = 2
 _STATS = ("ooms", "micro_batch_size", "remedies", "skipped_batches")
+
+
+def is_loadable(value: Any) -> bool:
+    """Anything that is not plain data would make the whole checkpoint unsafe to load."""
+    file = io.BytesIO()
+    try:
+        torch.save(value, file)
+        file.seek(0)
+        torch.load(file, weights_only=True, map_location="meta")
+    except (pickle.PickleError, AttributeError, TypeError):
+        return False
+    return True
 
 
 def pack_state(journal: Mapping[str, Any], remedies: Mapping[str, Any]) -> dict[str, Any]:
@@ -53,7 +74,44 @@ def _with_caveats(stats: Mapping[str, Any]) -> dict[str, Any]:
     return {**stats, "caveats": [{"level": "inexact", "text": reason} for reason in stats["inexact"]]}
 
 
-def read_record(record: Mapping[str, Any]) -> Mapping[str, Any]:
+def pack_record(
+    parts: Sequence[Mapping[str, Any]],
+    world_size: int,
+    gradients: Mapping[str, Tensor],
+    reached: Sequence[int] | None,
+    caveat: str | None,
+    is_from_a_stop: bool,
+) -> dict[str, Any]:
+    """Build the record.
+
+    Args:
+        parts: Each rank's position and small state, or only the writer's if the others did not give theirs.
+        gradients: By their names in `trained_by_name`, where the window cannot be repeated.
+        reached: The tick at which the framework's state was saved, if that is past the restart point.
+        caveat: Why resuming from here will not be exact.
+    """
+    return {
+        "version": RECORD_FORMAT,
+        "ranks": list(parts),
+        "world_size": world_size,
+        "gradients": dict(gradients),
+        "unstepped": None,
+        "reached": reached,
+        "caveat": caveat,
+        "is_from_a_stop": is_from_a_stop,
+    }
+
+
+def trained_by_name(model: nn.Module, optimizers: Sequence[Optimizer]) -> dict[str, Tensor]:
+    """Return the model's parameters by name, and any others that the optimizers train by their index."""
+    named: dict[int, tuple[str, Tensor]] = {id(p): (name, p) for name, p in model.named_parameters()}
+    for which, optimizer in enumerate(optimizers):
+        for index, parameter in enumerate(parameters_of(optimizer)):
+            named.setdefault(id(parameter), (f"optimizers.{which}.{index}", parameter))
+    return dict(named.values())
+
+
+def _upgraded(record: Mapping[str, Any]) -> Mapping[str, Any]:
     if record.get("version") not in (1, RECORD_FORMAT):
         raise ValueError(
             f"The checkpoint's place in its epoch has format version {record.get('version')!r}, and this "
@@ -85,8 +143,53 @@ def _part_of_format_1(record: Mapping[str, Any], own: Mapping[str, Any]) -> Mapp
     return own
 
 
+class Resumption:
+    """This restores what a checkpoint's record holds. `journal` is the guard's, if there is a guard.
+
+    Attributes:
+        own, first: This rank's part of the record, and that of the first rank.
+    """
+
+    def __init__(self, stored: Mapping[str, Any], rank: int, count: int, journal: Journal | None) -> None:
+        record = _upgraded(stored)
+        self._journal, self._unstepped, self._gradients = journal, record["unstepped"], record["gradients"]
+        self.is_from_a_stop: bool = record["is_from_a_stop"]
+        self.reached: tuple[int, ...] | None = record["reached"] and tuple(record["reached"])
+        self.first: Mapping[str, Any] = record["ranks"][0]
+        self.own = own_part(record["ranks"], rank)
+        self._caveats = [record["caveat"]]
+        if (saved := record["world_size"]) != count:
+            self._caveats.append(f"the run stopped with {saved} ranks, and goes on with {count}.")
+
+    def warn_inexact(self, why: str) -> None:
+        logger.warning(f"oomguard: the resumed run differs from one that never stopped: {why}")
+        if self._journal is not None:
+            self._journal.resumed_inexactly(why)
+
+    def restore(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> PendingStep | None:
+        """Restore the buffers and gradients, or return a `PendingStep`. Close that after its batch."""
+        for caveat in filter(None, self._caveats):
+            self.warn_inexact(caveat)
+        for name, buffer in model.named_buffers(remove_duplicate=False):
+            if (then := self.own.get("buffers", {}).get(name)) is not None:
+                buffer.data = buffer.data.copy_(then) if buffer.shape == then.shape else then.to(buffer)
+        restore = partial(_restore_gradients, trained_by_name(model, optimizers), self._gradients)
+        self._gradients = {}
+        if self._unstepped is not None:
+            return PendingStep(model, optimizers[self._unstepped], restore)
+        restore()
+        return None
+
+
+def _restore_gradients(parameters: Mapping[str, Tensor], gradients: Mapping[str, Tensor]) -> None:
+    for name, parameter in parameters.items():
+        parameter.grad = None
+        if name in gradients:
+            parameter.grad = placed_like(parameter, gradients[name])
+
+
 class PendingStep:
-    """An optimizer step that failed before the stop, which a record of format 1 may hold.
+    """This is an optimizer step that failed before the stop, which a record of format 1 may hold.
 
     Its batch runs again, so that hooks and logs see it. Just before the update, the gradients and the
     buffers are replaced by the saved ones, which include that batch already.

@@ -1,4 +1,9 @@
-"""Says where a training loop that the user writes is, and saves it."""
+"""`LoopAdapter` says where a training loop that the user writes is, and saves it in one file.
+
+It does not see the loop's loader or scheduler. Metric states return with the guard's own state, at the first
+`backward`. After a stop in `run` they return as that state is loaded, and again at a `run` before any
+`backward`, since a loop may reset them as it enters the epoch.
+"""
 
 from __future__ import annotations
 
@@ -16,16 +21,15 @@ from torch.optim import Optimizer
 from oomguard.diagnostics.journal import Journal
 from oomguard.distributed.control_group import ControlGroup
 from oomguard.distributed.ranks import NO_AGREEMENT
+from oomguard.distributed.saving import whole
 from oomguard.engine.core import Core
 from oomguard.engine.stopping import ErrorExplainer
 from oomguard.errors import CannotRecover
-from oomguard.resume.files import LINEAGE_KEY, Label, Written, publish
+from oomguard.resume.adapter import Adapter
+from oomguard.resume.cursor import Generators, storable
+from oomguard.resume.files import LINEAGE_KEY, Label, Published, file_name, publish, save
 from oomguard.resume.formats import pack_state
-from oomguard.resume.keeper import Adapter, Keeper
 from oomguard.resume.points import NOT_BEGUN, Position
-from oomguard.resume.randomness import Generators, storable
-from oomguard.resume.record import file_name, save, whole
-from oomguard.resume.stop import Stops
 
 DEFAULT_FOLDER = "oomguard-checkpoints"
 _METRICS_KEY = "metrics"
@@ -53,12 +57,11 @@ class LoopAdapter(Adapter):
     """This is the adapter of `Guard`, and the base for a framework whose users write the loop."""
 
     def __init__(self, core: Core, model: nn.Module, scaler: GradScaler | None = None) -> None:
-        self._core, self._model, self._scaler, self.trains = core, model, scaler, False
-        self._option, self.journal = core.options.checkpoint_dir, core.journal
-        self.keeper = Keeper(self, self._option)
-        self._stops = Stops(self.keeper, core.options.host_limit)
-        self._stops.serve(core)
+        super().__init__(core.options.checkpoint_dir, core.options.host_limit, trains=False)
+        self._core, self._model, self._scaler, self.journal = core, model, scaler, core.journal
+        self.serve(core)
         self.in_call = GuardedCalls(core.journal)
+        self._explainer = ErrorExplainer(core.stopper.from_other_rank)
         self._earlier_batches = 0  # Those of the run's earlier starts, which the core has not counted.
         self._stepped: set[int] = set()  # The ids of the optimizers that have stepped since the last batch.
         self._to_restore: Mapping[str, Any] = {}
@@ -67,22 +70,22 @@ class LoopAdapter(Adapter):
 
     def state_dict(self) -> dict[str, Any]:
         """Return what the guard's state must hold for a resumed run to be known as the same run."""
-        lineage, batches = self.keeper.lineage, self._batches_done()
-        run = {"run": lineage.run, "latest": lineage.latest, "batches": batches}
-        return {LINEAGE_KEY: run} if batches or self._option else {}
+        batches = self._batches_done()
+        run = {"run": self._lineage.run, "latest": self._lineage.latest, "batches": batches}
+        return {LINEAGE_KEY: run} if batches or self._directory else {}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        self.keeper.load_lineage(saved)
+        self._load_lineage(saved)
         if LINEAGE_KEY in saved:
             self._earlier_batches = saved[LINEAGE_KEY]["batches"] - self._core.batches_trained
-        self._to_restore = dict(enumerate(saved.get(_METRICS_KEY, ()))).get(self._core.ranks.rank, {})
+        self._to_restore = dict(enumerate(saved.get(_METRICS_KEY, ()))).get(self._ranks.rank, {})
         if self._stopped_in_evaluation():
-            self.keeper.restore_metrics(self._to_restore)
+            self.restore_metrics(self._to_restore)
 
     def before_training(self, batch: Any) -> None:
         """Call this inside `in_call`."""
         if self.in_call.depth == 1:
-            with ErrorExplainer(self._core.stopper.from_other_rank):
+            with self._explainer:
                 self._begin_batch(batch)
         self._stepped.clear()
 
@@ -90,15 +93,42 @@ class LoopAdapter(Adapter):
         if not self.in_call.depth:
             if self._stopped_in_evaluation():
                 own, self._to_restore = self._to_restore, {}
-                self.keeper.restore_metrics(own)
+                self.restore_metrics(own)
             if self.trains:
-                self.keeper.note(self._position(is_training=False))
-            self._stops.before_evaluation(batch)
+                self.note(self._position(is_training=False))
+            self.check_host_in_evaluation(batch)
 
     def has_stepped(self, optimizer: Optimizer) -> None:
         self._stepped.add(id(optimizer))
 
-    # The keeper calls these.
+    def _begin_batch(self, batch: Any) -> None:
+        if not self.trains or self._to_restore:
+            self.trains = True
+            # If the loop has left out that evaluation, it may have begun the next epoch. So a reset stands.
+            self.restore_metrics({} if self._stopped_in_evaluation() else self._to_restore)
+            self._to_restore = {}
+        self.note(self._position(is_training=True))
+        self.check_host(batch, self._batches_done())
+
+    def _stopped_in_evaluation(self) -> bool:
+        return not self._to_restore.get("is_training", True)
+
+    def _position(self, is_training: bool) -> Position | None:
+        if self._directory is False:
+            return None
+        random = Generators(self._core.model_index.device()).capture()
+        trained, done = self._core.batches_trained, self._batches_done()
+
+        def describe() -> dict[str, Any]:
+            counts = {"batches_trained": trained, "batches_done": done}
+            return counts | {"is_training": is_training, "random": storable(random)}
+
+        return Position((done, is_training), len(self._stepped), describe)
+
+    def _batches_done(self) -> int:
+        return self._earlier_batches + self._core.batches_trained
+
+    # The base class calls these.
 
     def model(self) -> nn.Module:
         return self._model
@@ -109,51 +139,26 @@ class LoopAdapter(Adapter):
     def step_number(self) -> int:
         return self._core.step_number()
 
-    def has_work_to_keep(self) -> bool:
-        return self.trains or bool(self._option)
+    def _has_work_to_keep(self) -> bool:
+        return self.trains or bool(self._directory)
 
-    def position(self) -> Position | None:
-        return None if self.trains or not self._option else self._position(is_training=False)
+    def _position_at_stop(self) -> Position | None:
+        return None if self.trains or not self._directory else self._position(is_training=False)
 
-    def prepare_to_write(self) -> None:
-        if self._core.ranks.count > 1 and not self.trains:  # A rank that only evaluates stops alone.
+    def _prepare_to_write(self) -> None:
+        if self._ranks.count > 1 and not self.trains:  # A rank that only evaluates stops alone.
             raise CannotRecover(NO_AGREEMENT)
-        if not self._option and not self._core.batches_trained:
+        if not self._directory and not self._core.batches_trained:  # No work would be lost.
             raise CannotRecover(NOT_BEGUN)
 
-    def directory(self) -> str:
+    def _default_directory(self) -> str:
         return os.path.join(os.getcwd() if os.access(".", os.W_OK) else tempfile.gettempdir(), DEFAULT_FOLDER)
 
-    def write(self, directory: str, label: Label, record: dict[str, Any], group: ControlGroup) -> Written:
+    def _write(self, directory: str, label: Label, record: dict[str, Any], group: ControlGroup) -> Published:
         name = file_name(record["ranks"][0]["batches_done"], ".pt")
-        return publish(directory, name, label, partial(self._write, record | label.entry(), group), group)
+        return publish(directory, name, label, partial(self._save, record | label.entry(), group), group)
 
-    def _begin_batch(self, batch: Any) -> None:
-        if not self.trains or self._to_restore:
-            self.trains = True
-            # If the loop has left out that evaluation, it may have begun the next epoch. So a reset stands.
-            self.keeper.restore_metrics({} if self._stopped_in_evaluation() else self._to_restore)
-            self._to_restore = {}
-        self.keeper.note(self._position(is_training=True))
-        self._stops.before_training(batch, self._batches_done())
-
-    def _stopped_in_evaluation(self) -> bool:
-        return not self._to_restore.get("is_training", True)
-
-    def _position(self, is_training: bool) -> Position | None:
-        if self._option is False:
-            return None
-        random, done = Generators(self._core.model_index.device()).capture(), self._batches_done()
-        counts = {
-            "batches_trained": self._core.batches_trained,
-            "batches_done": done,
-            "is_training": is_training,
-        }
-        return Position(
-            (done, is_training), len(self._stepped), lambda: counts | {"random": storable(random)}
-        )
-
-    def _write(self, record: dict[str, Any], group: ControlGroup, path: Path) -> None:
+    def _save(self, record: dict[str, Any], group: ControlGroup, path: Path) -> None:
         """The user's own code loads this file, so all that it needs is in the state dicts."""
         index, first = self._core.model_index, record["ranks"][0]
         buffers, *_ = [own.pop("buffers") for own in record["ranks"]]
@@ -176,7 +181,4 @@ class LoopAdapter(Adapter):
 
     def _guard_state(self, batches_done: int) -> dict[str, Any]:
         own = pack_state(self._core.journal.state_dict(), self._core.remedies_state())
-        return own | {LINEAGE_KEY: self.keeper.lineage.entry()[LINEAGE_KEY] | {"batches": batches_done}}
-
-    def _batches_done(self) -> int:
-        return self._earlier_batches + self._core.batches_trained
+        return own | {LINEAGE_KEY: self._lineage.entry()[LINEAGE_KEY] | {"batches": batches_done}}

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import oomguard
 from oomguard.distributed import store
-from oomguard.resume.record import whole
+from oomguard.distributed.saving import whole
 from tests import runs, tinydevice
 from tests.distributed.jobs import Job, assert_same, local
 from tests.distributed.test_transformers_and_fabric import force_fsdp2
@@ -131,7 +131,7 @@ def test_no_rank_has_the_whole_state_of_a_sharded_optimizer(on_ranks, tmp_path):
 
 
 def stop_unanswered(directory):
-    silence = mock.patch("oomguard.resume.keeper.Keeper._answer", lambda *_: None)
+    silence = mock.patch("oomguard.resume.adapter.Adapter._part_at", lambda *_: None)
     with mock.patch.object(store, "ANSWER_SECONDS", 0.2), nullcontext() if dist_rank() else silence:
         return stop_loop(Job(batches=9), directory, [1])
 

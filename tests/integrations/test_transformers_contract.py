@@ -5,7 +5,8 @@ import inspect
 import pytest
 from transformers import Trainer
 
-from oomguard.integrations.transformers.internals import Internals
+from oomguard.integrations.transformers.internals import TrainerInternals
+from oomguard.resume.cursor import was_opened
 from tests.integrations.trainers import causal, samples, text, trainer_for
 
 CHANGED = "Transformers has changed. Update oomguard/integrations/transformers/internals.py."
@@ -45,18 +46,19 @@ def test_the_loop_keeps_its_parts():
 def test_persistent_workers_are_seen_to_start(tmp_path):
     model, workers = causal(), {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
     trainer = trainer_for(model, None, tmp_path, given={"eval_dataset": samples(model, 2)}, **workers)
-    internals = Internals(trainer)
+    internals = TrainerInternals(trainer)
     trainer.get_eval_dataloader()
-    assert internals.persistent_loaders() and not internals.started_workers(), CHANGED
+    (loader,) = internals.persistent_loaders().values()
+    assert not was_opened(loader), CHANGED
 
     trainer.evaluate()
 
-    assert internals.started_workers() == internals.persistent_loaders().keys(), CHANGED
+    assert was_opened(loader), CHANGED
 
 
 def test_evaluation_divides_by_the_count_that_it_is_given(tmp_path):
     trainer = trainer_for(causal(), None, tmp_path)
-    batch, internals = text(trainer.model, 4), Internals(trainer)
+    batch, internals = text(trainer.model, 4), TrainerInternals(trainer)
     usual = trainer.prediction_step(trainer.model, batch, True)[0]
 
     with internals.counting_items_as(2 * internals.count_items(batch)):
@@ -68,7 +70,7 @@ def test_evaluation_divides_by_the_count_that_it_is_given(tmp_path):
 def test_checkpoints_go_where_they_are_told_and_are_seen_to(tmp_path):
     model, seen = causal(), []
     trainer = trainer_for(model, samples(model, 2), tmp_path)
-    internals = Internals(trainer)
+    internals = TrainerInternals(trainer)
     trainer.train()
 
     with internals.after_loading(seen.append):

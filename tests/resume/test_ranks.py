@@ -17,9 +17,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 from oomguard import Guard, HostMemoryGuard, OOMGuard, last_checkpoint
-from oomguard.distributed import store
+from oomguard.distributed import saving, store
 from oomguard.log import logger
-from oomguard.resume import keeper
 from tests.distributed.workers import process_group
 from tests.resume import parts
 from tests.resume.loops import Loop
@@ -172,11 +171,11 @@ def test_ranks_with_uneven_batches_only_warn(tmp_path, on_ranks):
 
 def resume_ordinary_fit(directory):
     with job():
-        saving = ModelCheckpoint(directory, "{step}", every_n_train_steps=4, save_top_k=-1)
+        saver = ModelCheckpoint(directory, "{step}", every_n_train_steps=4, save_top_k=-1)
         fit = SharedFit(
             None, two_at_a_time, OwnMasks, accumulate_grad_batches=WINDOW, enable_checkpointing=True
         )
-        fit.run(OOMGuard(), saving)
+        fit.run(OOMGuard(), saver)
         fit.options["enable_checkpointing"] = False
         fit.finish_and_compare(SimpleNamespace(checkpoint=directory / "step=4.ckpt"), guard := OOMGuard())
         return guard.stats.verdict
@@ -188,7 +187,7 @@ def test_lightnings_own_checkpoint_has_every_ranks_random_state(tmp_path, on_ran
 
 
 def resume_ordinary_loop(directory, savers):
-    with job() as rank, mock.patch.object(keeper, "GRACE_SECONDS", 50 if savers > 1 else 0.1):
+    with job() as rank, mock.patch.object(saving, "GRACE_SECONDS", 50 if savers > 1 else 0.1):
         loop = Loop(None, two_at_a_time, gradient_accumulation_steps=WINDOW)
         save = (lambda: loop.accelerator.save_state(directory)) if rank < savers else int
         loop.run(at={(1, 4, "train"): save})

@@ -1,4 +1,9 @@
-"""Adds the guard's record to each `save_state` folder, writes one at a stop, and resumes from either."""
+"""This module adds the guard's record to each `save_state` folder, writes one at a stop, and resumes either.
+
+A loop's body cannot be entered halfway. So a stop between two epochs resumes from where the loop left its
+training loader, with the schedulers and the optimizers' settings set back, and the code at the epoch's end
+counts once. A stop in an evaluation inside the epoch resumes with the next batch, and is not exact.
+"""
 
 from __future__ import annotations
 
@@ -30,36 +35,39 @@ from oomguard.integrations.accelerate import internals, loaders
 from oomguard.integrations.accelerate.loaders import RestOfEpoch
 from oomguard.log import logger
 from oomguard.patching import patched
-from oomguard.resume.cursor import Cursor, Listener
-from oomguard.resume.files import RECORD_FILE, Label, Written, checkpoints_in, publish
+from oomguard.resume.cursor import Cursor, Listener, States, open_once, storable, was_opened
+from oomguard.resume.files import RECORD_FILE, Label, Published, checkpoints_in, file_name, publish, save
+from oomguard.resume.formats import Resumption
 from oomguard.resume.loop import LoopAdapter
-from oomguard.resume.points import Ending, Position, reloader, users_variables
-from oomguard.resume.randomness import storable
-from oomguard.resume.record import Resumption, file_name, save
-
-# Follows an Accelerate loop through its batches and epochs, and returns a resumed one to its place.
+from oomguard.resume.points import EpochEnd, Position
+from oomguard.resume.state import reloader, settings_of, users_variables
 
 _NO_LOADER = (
     "the batches did not come from a loader that `accelerator.prepare` returned, so the guard does not know "
     "their place. The epoch starts again."
 )
 _DONE_TWICE = "the code at the epoch's end runs again, and has changed weights or a large buffer already."
+_NUMBERED = re.compile(r"checkpoint_(\d+)")
+_BODY_CUT_SHORT = "an evaluation inside the epoch was cut short, and the run goes on with the next batch."
+_PLAIN = frozenset({int, float, bool, str, type(None), Counter})  # `MultiStepLR` has a `Counter`.
+_SCHEDULERS = (LRScheduler, AcceleratedScheduler)
 _AFTER_A_BATCH, _AFTER_AN_EPOCH, _BEFORE_A_BATCH = range(3)
 
 
 @dataclass
-class _Batch:
+class _BatchInUse:
     """This is the batch in use, and what the loop has done with it."""
 
     place: tuple[int, int] | None = None  # Its loader's `iteration`, and its index. None between epochs.
-    arrivals: int = 0
+    arrivals: int = 0  # This and `random` are for a rank to which another sends the batches.
+    random: States | None = None
     window: int = 0  # `accelerator.step` before it.
     has_gradients: bool = False
     has_stepped: bool = False
 
 
 @dataclass
-class _Epoch:
+class _LoopEpoch:
     """This is the loop's epoch. A loader's `iteration` skips epochs that end early, and counts evaluation."""
 
     number: int
@@ -67,16 +75,17 @@ class _Epoch:
 
 
 class LoopPosition:
-    """One guard's view of the loop."""
+    """This follows an Accelerate loop through its batches and epochs, and returns it to its place."""
 
     def __init__(self, accelerator: Any, listener: Listener) -> None:
         self._accelerator, self._listener = accelerator, weakref.ref(listener)
         # As of the last training batch: its loader and `iteration`, and `accelerator.step` after it.
         self.loader: Any = None
+        self._cursor: Cursor | None = None
         self._iteration: int | None = None
         self._window: int | None = None
-        self._batch = _Batch()
-        self._epochs: dict[Cursor, _Epoch] = {}
+        self._batch = _BatchInUse()
+        self._epochs: dict[Cursor, _LoopEpoch] = {}
         self._guard_steps = False  # A loop may step the optimizer by itself.
         self._others: Mapping[str, Any] = {}  # Such as the evaluation's loader.
         self._has_ended = False  # From `end_epoch` to the next training batch.
@@ -85,7 +94,8 @@ class LoopPosition:
     def begin_batch(self) -> tuple[bool, bool]:
         """Call before a backward pass. Returns whether it is its batch's first, and its epoch's."""
         loader = self.loader = self._accelerator.gradient_state.active_dataloader
-        self._iteration, self._has_ended = getattr(loader, "iteration", None), False
+        self._cursor, self._has_ended = loaders.cursor_of(loader), False
+        self._iteration = getattr(loader, "iteration", None)
         is_new_epoch, batch = self._count_epoch(), self._current()
         return not batch.has_gradients or batch.place is None, is_new_epoch
 
@@ -100,11 +110,11 @@ class LoopPosition:
         self._others = weakref.WeakValueDictionary(loaders.others(self._accelerator, self.loader, variables))
         for name, loader in self._others.items():
             if name in opened:
-                loaders.pass_first_opening(loader, self._accelerator.device)
+                open_once(loader, self._accelerator.device)
 
     def end_epoch(self) -> int | None:
         """Call when a loader is closed. If the code at a training epoch's end begins, returns its number."""
-        cursor = loaders.cursor_of(self.loader)
+        cursor = self._cursor
         if cursor is None or cursor not in self._epochs or cursor.is_open or self._has_ended:
             return None
         self._has_ended = self._epochs[cursor].opening == cursor.openings
@@ -114,9 +124,11 @@ class LoopPosition:
         """Whether the loop is in the rest of its body, which a resumed run cannot enter halfway."""
         return self._batch.place is not None and self._batch.has_gradients
 
-    def describe(self, batches_trained: int, steps: int, is_in_call: bool, ending: Ending) -> Position | None:
-        """None in the middle of a batch. `ending` counts only if the epoch has ended."""
-        loader, cursor, batch = self.loader, loaders.cursor_of(self.loader), self._current()
+    def describe(
+        self, batches_trained: int, steps: int, is_in_call: bool, ending: EpochEnd
+    ) -> Position | None:
+        """Return None in the middle of a batch. `ending` counts only if the epoch has ended."""
+        loader, cursor, batch = self.loader, self._cursor, self._current()
         is_through = batch.has_stepped or (batch.has_gradients and not self._guard_steps)
         done = not is_in_call and (batch.place is None or is_through)
         if batch.has_gradients and batch.place is not None and not done:
@@ -128,32 +140,33 @@ class LoopPosition:
         if cursor is None:
             return Position(tick, steps, lambda: data | {"place": None}, caveat=_NO_LOADER)
         data["place"] = batch.place or (loader.iteration - 1, None)  # That is past the epoch's last batch.
-        data["opened"] = [name for name, one in self._others.items() if internals.keeps_an_iterator(one)]
-        random = {"random": cursor.rng_state(), "on_arrival": loaders.random_on_arrival(loader)}
-        bookmark = batch.place and cursor.bookmark_later(batch.place[1] * loaders.fetches_per_batch(loader))
+        data["opened"] = [name for name, one in self._others.items() if was_opened(one)]
+        # Before a batch, the bookmark has the RNG state.
+        random = {"random": cursor.rng_state() if done or not batch.place else {}, "on_arrival": batch.random}
+        bookmark = batch.place and cursor.bookmark(batch.place[1] * loaders.fetches_per_batch(loader))
         position = Position(
             tick, steps, lambda: data | storable(random) | {"bookmark": bookmark and bookmark()}
         )
         if self._has_ended:
             # A save after the loader was opened again is too late to be the start of the next epoch.
-            position.ending = Ending.GOES_ON if cursor.is_open else ending
-            data["begins_the_end"] = position.ending is Ending.BEGINS
-            position.tick += (int(position.ending),)
-            position.caveat = _DONE_TWICE if position.ending is Ending.GOES_ON else None
+            position.epoch_end = EpochEnd.GOES_ON if cursor.is_open else ending
+            data["begins_the_end"] = position.epoch_end is EpochEnd.BEGINS
+            position.tick += (int(position.epoch_end),)
+            position.caveat = _DONE_TWICE if position.epoch_end is EpochEnd.GOES_ON else None
         return position
 
     def return_to(self, resumption: Resumption, loader: Any) -> RestOfEpoch:
         """Only the first rank is sure to know the batch's index."""
         first, own = resumption.first, resumption.own
-        self.loader, self._batch, self._has_ended = loader, _Batch(), False
+        self.loader, self._batch, self._has_ended = loader, _BatchInUse(), False
         self._accelerator.step = self._window = first["window"]
-        cursor = loaders.follow(loader, self._accelerator.device)
+        cursor = self._cursor = loaders.follow(loader, self._accelerator.device)
         if first["place"] is None:
             return RestOfEpoch(loader, loader.iteration, 0, loader.__iter__)
         (iteration, index), epoch, done = first["place"], first["epoch"], first["done"]
         self._iteration = None if index is None else iteration
         loader.set_epoch(iteration + (index is None))
-        self._follow(cursor, _Epoch(epoch, cursor.openings + (index is not None)))
+        self._follow(cursor, _LoopEpoch(epoch, cursor.openings + (index is not None)))
         if index is not None:
             cursor.go_to(own["bookmark"], resumption)
             random = own["random"] if done else own["on_arrival"]
@@ -182,31 +195,31 @@ class LoopPosition:
         cursor.generators.restore(random)
         return RestOfEpoch(self.loader, epoch + 1, 0, self.loader.__iter__)
 
-    def _follow(self, cursor: Cursor, epoch: _Epoch) -> None:
+    def _follow(self, cursor: Cursor, epoch: _LoopEpoch) -> None:
         self._epochs[cursor] = epoch
         cursor.listeners.update(filter(None, [self._listener()]))
 
     def _count_epoch(self) -> bool:
-        if (cursor := loaders.cursor_of(self.loader)) is None:
+        if (cursor := self._cursor) is None:
             return False
         if cursor not in self._epochs:  # A loop that starts later says so with `set_epoch`.
-            self._follow(cursor, _Epoch(max(self.loader.iteration - cursor.openings + 1, 0), cursor.openings))
+            self._follow(
+                cursor, _LoopEpoch(max(self.loader.iteration - cursor.openings + 1, 0), cursor.openings)
+            )
             return True
         epoch = self._epochs[cursor]
         if is_new := epoch.opening != cursor.openings:
-            epoch.number, epoch.opening, self._batch = epoch.number + 1, cursor.openings, _Batch()
+            epoch.number, epoch.opening, self._batch = epoch.number + 1, cursor.openings, _BatchInUse()
         return is_new
 
-    def _current(self) -> _Batch:
-        loader, cursor, place, arrivals = self.loader, loaders.cursor_of(self.loader), None, 0
+    def _current(self) -> _BatchInUse:
+        loader, cursor, place, arrivals, random = self.loader, self._cursor, None, 0, None
         if cursor is not None and self._is_in_epoch(cursor):
-            place, arrivals = (
-                (loader.iteration, loaders.index_in_use(loader, cursor)),
-                loaders.arrivals(loader),
-            )
+            place = loader.iteration, loaders.index_in_use(loader, cursor)
+            arrivals, random = loaders.arrival(loader)
         if place is None or (place, arrivals) != (self._batch.place, self._batch.arrivals):
             window = max(self._accelerator.step - 1, 0) if self._window is None else self._window
-            self._batch = _Batch(place, arrivals, window)
+            self._batch = _BatchInUse(place, arrivals, random, window)
         return self._batch
 
     def _is_in_epoch(self, cursor: Cursor) -> bool:
@@ -214,14 +227,11 @@ class LoopPosition:
         return self._iteration is not None and not (has_ended or self._has_ended) and cursor.is_open
 
 
-_NUMBERED = re.compile(r"checkpoint_(\d+)")
-_BODY_CUT_SHORT = "an evaluation inside the epoch was cut short, and the run goes on with the next batch."
-_PLAIN = frozenset({int, float, bool, str, type(None), Counter})  # `MultiStepLR` has a `Counter`.
-_SCHEDULERS = (LRScheduler, AcceleratedScheduler)
-
-
 class AccelerateAdapter(LoopAdapter):
-    """A checkpoint is a `save_state` folder with one more file, which is written last."""
+    """A checkpoint is a `save_state` folder with one more file, which is written last and marks it whole.
+
+    The guard does not register itself for checkpointing, because Accelerate names such files by their order.
+    """
 
     def __init__(self, core: Core, model: nn.Module, accelerator: Any) -> None:
         super().__init__(core, model)
@@ -235,7 +245,7 @@ class AccelerateAdapter(LoopAdapter):
 
     def has_stepped(self, optimizer: Optimizer) -> None:
         self._loop.after_step()
-        self.keeper.step_was_made()
+        self.step_was_made()
         if self._accelerator.sync_gradients:
             super().has_stepped(optimizer)
 
@@ -248,37 +258,36 @@ class AccelerateAdapter(LoopAdapter):
             if epoch in self._schedules:
                 self._set_back(self._schedules[epoch])
             self._schedules = self._schedules_now(epoch)
-            self.keeper.note(self.position(Ending.BEGINS))
+            self.note(self._describe(EpochEnd.BEGINS))
 
-    def position(self, ending: Ending = Ending.GOES_ON) -> Position | None:
-        if not self.has_work_to_keep():
+    def _position_at_stop(self) -> Position | None:
+        return self._describe()
+
+    def _describe(self, ending: EpochEnd = EpochEnd.GOES_ON) -> Position | None:
+        if not self._has_work_to_keep():
             return None
         is_in_call = self.in_call.depth > 0
         return self._loop.describe(self._core.batches_trained, len(self._stepped), is_in_call, ending)
 
-    def owners(self) -> Mapping[str, object]:
+    def _users_objects(self) -> Mapping[str, object]:
         registered = enumerate(internals.registered_objects(self._accelerator))
         return {f"registered{index}": one for index, one in registered if not isinstance(one, BaseGuard)}
 
-    def directory(self) -> str:
-        return (
-            self._numbered_directory()
-            or self._saved_in
-            or self._accelerator.project_dir
-            or super().directory()
-        )
+    def _default_directory(self) -> str:
+        known = _numbered_directory(self._accelerator) or self._saved_in or self._accelerator.project_dir
+        return known or super()._default_directory()
 
-    def write(self, directory: str, label: Label, record: dict[str, Any], group: ControlGroup) -> Written:
+    def _write(self, directory: str, label: Label, record: dict[str, Any], group: ControlGroup) -> Published:
         name = file_name(record["ranks"][0]["batches_trained"], "")
-        if directory == self._numbered_directory():  # Accelerate expects nothing else there.
+        if directory == _numbered_directory(self._accelerator):  # Accelerate expects nothing else there.
             name = f"checkpoint_{self._accelerator.save_iteration}"
             self._accelerator.project_configuration.iteration += 1
-        return publish(directory, name, label, partial(self._write, record | label.entry(), group), group)
+        return publish(directory, name, label, partial(self._save, record | label.entry(), group), group)
 
     def save_state(
         self, original: Callable[..., Any], output_dir: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        """Stands in for the accelerator's method."""
+        """This stands in for the accelerator's method."""
         accelerator = self._accelerator
         configuration = accelerator.project_configuration
         is_writer = (
@@ -292,8 +301,8 @@ class AccelerateAdapter(LoopAdapter):
             folder = original(output_dir, *args, **kwargs)
         self._saved_in = str(Path(folder).absolute().parent)
         # The other ranks have written their files by the time that they give their parts.
-        position = partial(self.position, Ending.IS_SAVED)
-        entries, record = self.keeper.before_saving(position, [self._saved_in], is_writer)
+        position = partial(self._describe, EpochEnd.IS_SAVED)
+        entries, record = self._entries_for_save(position, [self._saved_in], is_writer)
         if is_writer and record is not None:
             try:
                 save(self._with_guard_state(record | entries), Path(folder, RECORD_FILE))
@@ -303,27 +312,20 @@ class AccelerateAdapter(LoopAdapter):
             _keep_at_most(configuration.total_limit, Path(folder))
         return folder
 
-    def skip_taken_numbers(self) -> None:
-        """Accelerate numbers its checkpoints from 0 in every start, and refuses a number that is taken."""
-        if (directory := self._numbered_directory()) is not None and os.path.isdir(directory):
-            taken = [int(match[1]) for match in map(_NUMBERED.fullmatch, os.listdir(directory)) if match]
-            configuration = self._accelerator.project_configuration
-            configuration.iteration = max(configuration.iteration, max(taken, default=-1) + 1)
-
     def resume(self, path: Path, loader: Any, load_guard: Callable[[Any], None]) -> RestOfEpoch:
         accelerator, core, record = self._accelerator, self._core, _read_record(path)
         if not loaders.is_prepared(accelerator, loader):
             raise ValueError("This loader is not prepared. Pass what `accelerator.prepare(loader)` returned.")
         resumption = Resumption(record, accelerator.process_index, accelerator.num_processes, core.journal)
-        with self._only_this_folder():
+        with _only_this_folder(accelerator):
             accelerator.load_state(os.fspath(path))
         core.batches_trained, self._earlier_batches = resumption.first["batches_trained"], 0
         load_guard(record["guard"])
-        stateful, optimizers = [*self.owners().values(), *self._schedulers()], self.optimizers()
+        stateful, optimizers = [*self._users_objects().values(), *self._schedulers()], self.optimizers()
         self._schedules = record.get("schedules", {})
         if self._schedules:  # These are set back at the epoch's end instead.
             stateful, optimizers = [one for one in stateful if not isinstance(one, _SCHEDULERS)], []
-        self.keeper.resume(resumption, reloader(stateful, optimizers) if resumption.reached else None)
+        self.return_to(resumption, reloader(stateful, optimizers) if resumption.reached else None)
         rest = self._loop.return_to(resumption, loader)
         opened = resumption.own.get("opened", ())
         rest.before_first = partial(self._restore_variables, resumption.own, opened)
@@ -333,38 +335,33 @@ class AccelerateAdapter(LoopAdapter):
         return rest
 
     def _restore_variables(self, own: Mapping[str, Any], opened: Collection[str]) -> None:
-        self.keeper.restore_metrics(own, variables := users_variables())
+        self.restore_metrics(own, variables := users_variables())
         self._loop.find_others(variables, opened)
 
     def _begin_batch(self, batch: Any) -> None:
         is_new_batch, is_new_epoch = self._loop.begin_batch()
         if is_new_epoch or not self.trains:
             self.trains = True
-            self.keeper.find_metrics(variables := users_variables())
+            self.find_metrics(variables := users_variables())
             self._loop.find_others(variables)
         if is_new_batch:
-            self.keeper.note(self.position())
-            self._stops.before_training(batch, self._core.batches_trained)
+            self.note(self._describe())
+            self.check_host(batch, self._core.batches_trained)
 
     def _position(self, is_training: bool) -> Position | None:
-        if (position := self.position()) is not None and not is_training and self._loop.is_past_a_batch():
+        if (position := self._describe()) is not None and not is_training and self._loop.is_past_a_batch():
             position.caveat = _BODY_CUT_SHORT
         return position
 
     def _schedulers(self) -> list[Any]:
-        registered = [one for one in self.owners().values() if isinstance(one, _SCHEDULERS)]
+        registered = [one for one in self._users_objects().values() if isinstance(one, _SCHEDULERS)]
         return [*internals.prepared_schedulers(self._accelerator), *registered]
 
-    def _groups(self) -> list[dict[str, Any]]:
-        return [
-            group for one in internals.prepared_optimizers(self._accelerator) for group in one.param_groups
-        ]
-
     def _schedules_now(self, epoch: int) -> dict[int, Any]:
-        """Empty unless they are plain data. Others are loaded again once the run has caught up."""
+        """This is empty unless they are plain data. Others are loaded again once the run has caught up."""
         schedules = {
             "schedulers": [one.state_dict() for one in self._schedulers()],
-            "groups": [{key: group[key] for key in group.keys() - {"params"}} for group in self._groups()],
+            "groups": settings_of(internals.prepared_optimizers(self._accelerator)),
         }
         is_plain = _PLAIN.issuperset(map(type, tree_leaves(schedules)))
         return {epoch: copy.deepcopy(schedules)} if is_plain else {}
@@ -373,12 +370,18 @@ class AccelerateAdapter(LoopAdapter):
         for scheduler, state in zip(self._schedulers(), schedules["schedulers"], strict=False):
             scheduler.load_state_dict(state)
             internals.allow_step(scheduler)
-        for group, settings in zip(self._groups(), schedules["groups"], strict=False):
+        groups = (
+            group for one in internals.prepared_optimizers(self._accelerator) for group in one.param_groups
+        )
+        for group, settings in zip(groups, schedules["groups"], strict=False):
             group.update(settings)
 
-    def _write(self, record: dict[str, Any], group: ControlGroup, path: Path) -> None:
-        accelerator, is_alone = self._accelerator, self._stops.ranks.is_saving_alone
-        with self._only_this_folder(), internals.as_main_process(accelerator) if is_alone else nullcontext():
+    def _save(self, record: dict[str, Any], group: ControlGroup, path: Path) -> None:
+        accelerator, is_alone = self._accelerator, self._ranks.is_saving_alone
+        with (
+            _only_this_folder(accelerator),
+            internals.as_main_process(accelerator) if is_alone else nullcontext(),
+        ):
             # Unlike safetensors, `torch.save` copies nothing, and fails with an error when memory is short.
             group.together(lambda: type(accelerator).save_state(accelerator, path, safe_serialization=False))
         if group.rank == 0:
@@ -390,26 +393,56 @@ class AccelerateAdapter(LoopAdapter):
         schedules = self._schedules if repeats_an_end else {}
         return record | {"guard": self._guard_state(first["batches_trained"]), "schedules": schedules}
 
-    def _numbered_directory(self) -> str | None:
-        configuration = self._accelerator.project_configuration
-        is_numbered = configuration.automatic_checkpoint_naming and configuration.project_dir is not None
-        return os.path.join(configuration.project_dir, "checkpoints") if is_numbered else None
 
-    @contextmanager
-    def _only_this_folder(self) -> Iterator[None]:
-        """Automatic naming would delete earlier checkpoints, and the loaders' states are a batch ahead."""
-        accelerator = self._accelerator
-        unnamed = dataclasses.replace(accelerator.project_configuration, automatic_checkpoint_naming=False)
-        with patched(accelerator, "project_configuration", unnamed), internals.without_loaders(accelerator):
-            yield
+def resume_without_guard(accelerator: Any, path: Path, loader: Any) -> RestOfEpoch:
+    """Call `load_state`, and `skip_first_batches` if a guard has recorded how many there were."""
+    if not (path / RECORD_FILE).is_file():
+        accelerator.load_state(os.fspath(path))
+        return RestOfEpoch(loader, 0, 0, loader.__iter__)
+    saved = Resumption(_read_record(path), 0, 1, None).first
+    with _only_this_folder(accelerator):
+        accelerator.load_state(os.fspath(path))
+    accelerator.step = saved["window"]
+    iteration, index = saved["place"] or (0, None)
+    has_ended = saved["place"] is not None and index is None
+    done = 0 if index is None else index + saved["done"]
+    rest = accelerator.skip_first_batches(loader, done)
+    loader.set_epoch(iteration + has_ended + 1)
+    rest.set_epoch(iteration + has_ended)
+    return RestOfEpoch(loader, saved["epoch"] + has_ended, done, rest.__iter__)
+
+
+def skip_taken_numbers(accelerator: Any) -> None:
+    """Accelerate numbers its checkpoints from 0 in every start, and refuses a number that is taken."""
+    if (directory := _numbered_directory(accelerator)) is not None and os.path.isdir(directory):
+        configuration = accelerator.project_configuration
+        configuration.iteration = max(
+            configuration.iteration, max(_numbers_in(directory).values(), default=-1) + 1
+        )
+
+
+def _numbered_directory(accelerator: Any) -> str | None:
+    configuration = accelerator.project_configuration
+    is_numbered = configuration.automatic_checkpoint_naming and configuration.project_dir is not None
+    return os.path.join(configuration.project_dir, "checkpoints") if is_numbered else None
+
+
+def _numbers_in(directory: str | Path) -> dict[str, int]:
+    return {match[0]: int(match[1]) for match in map(_NUMBERED.fullmatch, os.listdir(directory)) if match}
+
+
+@contextmanager
+def _only_this_folder(accelerator: Any) -> Iterator[None]:
+    """Automatic naming would delete earlier checkpoints, and the loaders' states are a batch ahead."""
+    unnamed = dataclasses.replace(accelerator.project_configuration, automatic_checkpoint_naming=False)
+    with patched(accelerator, "project_configuration", unnamed), internals.without_loaders(accelerator):
+        yield
 
 
 def _keep_at_most(limit: int, newest: Path) -> None:
     """Delete what cannot be resumed from, and then the oldest. The last whole checkpoint always stays."""
     whole = [Path(one.path).name for one in checkpoints_in(str(newest.parent))]
-    numbers = {
-        match[0]: int(match[1]) for match in map(_NUMBERED.fullmatch, os.listdir(newest.parent)) if match
-    }
+    numbers = _numbers_in(newest.parent)
     names = sorted(numbers, key=lambda name: (name == newest.name, name in whole, numbers[name]))
     for name in names[: -max(limit, 1)]:
         if name not in whole[-1:]:

@@ -17,7 +17,11 @@ from oomguard.distributed.unsupported import refuse_unsupported_accelerator
 from oomguard.engine.core import Core
 from oomguard.engine.disabled import NoAdapter
 from oomguard.guard import Guard
-from oomguard.integrations.accelerate.checkpoints import AccelerateAdapter
+from oomguard.integrations.accelerate.checkpoints import (
+    AccelerateAdapter,
+    resume_without_guard,
+    skip_taken_numbers,
+)
 from oomguard.integrations.accelerate.internals import prepared_loaders
 from oomguard.integrations.accelerate.loaders import RestOfEpoch, protect_transfers
 from oomguard.options import GivenOptions, Options
@@ -93,19 +97,18 @@ class AccelerateGuard(Guard):
 
         `loader` is the prepared training loader. The result's `epoch` is that epoch's number. With a
         `path` of None, which `last_checkpoint` gives at a job's first start, it is the whole of epoch 0.
+
+        With `enabled=False` this is `load_state` and `skip_first_batches`, so the order may differ.
         """
-        if not isinstance(self._adapter, NoAdapter):
-            self._adapter.skip_taken_numbers()
+        if self._options.enabled or path is not None:
+            skip_taken_numbers(self._accelerator)
         if path is None:
             return RestOfEpoch(loader, 0, 0, loader.__iter__)
-        if isinstance(self._adapter, NoAdapter):
-            raise ValueError(
-                f"A guard with enabled=False cannot return to the place in its epoch at which {path} was "
-                "saved. Turn the guard on, start in an empty folder, or call `accelerator.load_state`."
-            )
         with local_folder(os.fspath(path)) as folder:
+            if isinstance(self._adapter, NoAdapter):
+                return resume_without_guard(self._accelerator, Path(folder), loader)
             rest = self._adapter.resume(Path(folder), loader, self.load_state_dict)
-        self._adapter.keeper.resumed_from = os.fspath(path)
+        self._adapter.resumed_from = os.fspath(path)
         self._steps = self._core.batches_trained // self._accelerator.gradient_accumulation_steps
         return rest
 

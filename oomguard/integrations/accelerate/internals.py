@@ -18,7 +18,7 @@ def prepared_loaders(accelerator: Any) -> list[Any]:
 
 
 def calling_loader() -> Any:
-    """The prepared loader whose `__iter__` this call comes from. `active_dataloader` is only the newest."""
+    """Return the prepared loader in whose `__iter__` this runs. `active_dataloader` is only the newest."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_globals is not vars(data_loader):
         frame = frame.f_back
@@ -42,12 +42,6 @@ def as_main_process(accelerator: Any) -> Iterator[None]:
 
 def drops_last(loader: Any) -> bool:
     return bool(loader._drop_last)
-
-
-def keeps_an_iterator(loader: Any) -> bool:
-    """Whether one is left from an earlier pass, as with persistent workers or torchdata's loader."""
-    attributes = vars(loader)
-    return attributes.get("_iterator") is not None and not attributes.get("_initial_iter_for_state_dict")
 
 
 def registered_objects(accelerator: Any) -> list[Any]:

@@ -1,4 +1,9 @@
-"""This module attaches a cursor to each loader that Accelerate prepares, and finds the batch in use."""
+"""This module follows the loaders that Accelerate prepares, and catches their OOMs.
+
+The cursor is on the loader inside the prepared one. Resuming seeks there, since `skip_first_batches` would
+give the workers' random draws to other samples. With `use_stateful_dataloader`, `prepare` may draw the first
+epoch's order before there is a guard, so every start must be seeded alike.
+"""
 
 from __future__ import annotations
 
@@ -18,16 +23,16 @@ from oomguard.batches import to_device
 from oomguard.diagnostics.recognise import is_oom
 from oomguard.engine.core import Core
 from oomguard.integrations.accelerate import internals
-from oomguard.integrations.accelerate.internals import calling_loader
-from oomguard.resume.cursor import Cursor, is_stateful
-from oomguard.resume.randomness import Generators, States
+from oomguard.resume.cursor import Cursor, Generators, States, is_stateful
 
 
 class RestOfEpoch:
     """This iterable yields, once, the batches that are left of the epoch in which a run stopped.
 
+    After a stop between two epochs it is empty, so that the code at the epoch's end runs again.
+
     Attributes:
-        epoch: That epoch's number, from 0.
+        epoch: That epoch's number, from 0. Each pass in which a batch was trained on counts as one.
         batches_done: How many of its batches came before these.
     """
 
@@ -59,19 +64,10 @@ def from_bookmark(loader: Any, cursor: Cursor, done: bool, random: States | None
 
 
 def others(accelerator: Any, training: Any, variables: Mapping[str, object]) -> dict[str, Any]:
-    """The loop's other loaders, each under a name that it has in every start of the job."""
+    """Return the loop's other loaders, under names that are the same in every start of the job."""
     prepared = enumerate(internals.prepared_loaders(accelerator))
     named = {f"prepared{index}": one.base_dataloader for index, one in prepared if one is not training}
     return {name: one for name, one in (named | {**variables}).items() if issubclass(type(one), DataLoader)}
-
-
-def pass_first_opening(loader: Any, device: torch.device) -> None:
-    """It draws other numbers than later ones, such as a seed for persistent workers."""
-    if not internals.keeps_an_iterator(loader):
-        generators = Generators(device, [loader])
-        random = generators.capture()
-        type(loader).__iter__(loader)
-        generators.restore(random)
 
 
 def is_prepared(accelerator: Any, loader: Any) -> bool:
@@ -130,14 +126,9 @@ def index_in_use(loader: Any, cursor: Cursor) -> int:
     return max(batches - (1 if loader.end_of_dataloader else 2), 0)
 
 
-def arrivals(loader: Any) -> int:
-    """A count that tells one batch from the next, on a rank that fetches nothing."""
-    return int(loader.slice_fn.count) if is_dispatched_to(loader) else 0
-
-
-def random_on_arrival(loader: Any) -> States | None:
-    """Return the RNG state in which a rank that fetches nothing got the batch in use."""
-    return loader.slice_fn.random if is_dispatched_to(loader) else None
+def arrival(loader: Any) -> tuple[int, States | None]:
+    """On a rank that fetches nothing, return the count of its batches, and the RNG state at the last."""
+    return (loader.slice_fn.count, loader.slice_fn.random) if is_dispatched_to(loader) else (0, None)
 
 
 class _Arrivals:
@@ -164,14 +155,14 @@ def _prepare_and_follow(accelerator: Any, *args: Any, **kwargs: Any) -> Any:
 
 @dataclass(eq=False)
 class _Protection:
-    """One guard's claim on the OOMs of its loaders."""
+    """This is one guard's claim on the OOMs of its loaders."""
 
     loaders: Callable[[], Sequence[Any]]
     core: Callable[[], Core]
 
 
 class _SendOrLeave:
-    """Stands in for `send_to_device`, which a loader calls inside a generator that an OOM would end for good.
+    """This replaces `send_to_device`, which a loader calls inside a generator that an OOM would end for good.
 
     All loaders share that function, so for one that no guard has claimed, this does just what it does.
     """
@@ -183,7 +174,7 @@ class _SendOrLeave:
         try:
             return self.send(batch, *args, **kwargs)
         except Exception as error:
-            if not is_oom(error) or (core := _core_for(calling_loader())) is None:
+            if not is_oom(error) or (core := _core_for(internals.calling_loader())) is None:
                 raise
             core.left_on_host(error)
         return to_device(batch, "cpu")  # Some containers move in place, one field after another.

@@ -1,45 +1,46 @@
-"""`OOMGuard` is the Lightning callback that recovers from out-of-memory errors."""
+"""`OOMGuard` is the Lightning callback that recovers from OOMs, and `HostMemoryGuard` only watches the host.
+
+Together they share one watch on host memory, in which the lower limit counts. Either resumes the other's
+checkpoint.
+"""
 
 from __future__ import annotations
 
 import os
-import pickle
-import secrets
-import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from multiprocessing.util import Finalize
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
-from weakref import WeakValueDictionary
+from typing import TYPE_CHECKING, Any, Literal
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from oomguard.caveats import Caveat
 from oomguard.diagnostics.failure import LIGHTNING
-from oomguard.diagnostics.journal import Journal
 from oomguard.diagnostics.report import summary
 from oomguard.diagnostics.workers import explain_loader_failure
+from oomguard.distributed.spawn import Mailbox, WorkerReport
 from oomguard.engine.context import Step
 from oomguard.integrations.lightning import internals
 from oomguard.integrations.lightning.checkpoints import LightningAdapter
-from oomguard.integrations.lightning.internals import has_workers
-from oomguard.integrations.lightning.run import PlainRun, Run
+from oomguard.integrations.lightning.run import LightningRun, PlainRun
 from oomguard.integrations.runs import GuardOfRuns
 from oomguard.log import logger
 from oomguard.options import DEFAULT_REMEDIES, Options, Splitter, host_limit
 from oomguard.patching import weakly
 
-# Both callbacks derive from this base, which either of Lightning's two namespaces accepts as its own.
+_UNGUARDED_TRAINING = (
+    "oomguard: this module optimizes manually and does not use the guard, so only its evaluation is guarded. "
+    "To guard training, take `guard = OOMGuard.of(self)` in `training_step`, and call "
+    "`guard.backward(loss_fn, batch)` and `guard.step(optimizer)`."
+)
+_MISSING_WORKER = Caveat("worker_missing", "A worker ended without passing on what its guard had seen.")
 
 
 def _installed_callbacks() -> tuple[type, ...]:
+    """Return `Callback` from each of Lightning's two namespaces, so that either accepts the guard."""
     names = [name for name in ("pytorch_lightning", "lightning.pytorch") if find_spec(name.partition(".")[0])]
     if not names:
         raise ImportError("This needs Lightning: install `lightning`, or oomguard's `lightning` extra.")
@@ -78,9 +79,8 @@ class StoppingCallback(Callback):
             limit = min((size for size in limits if isinstance(size, int)), default=next(iter(limits), None))
             given = [one.checkpoint_dir for one in options if one.checkpoint_dir is not None]
             directory = next(filter(None, given), next(iter(given), None))
-            self._adapter = LightningAdapter(
-                trainer, directory, limit, any(one.stops_early for one in callbacks)
-            )
+            stops_early = any(one.stops_early for one in callbacks)
+            self._adapter = LightningAdapter(trainer, directory, limit, stops_early)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint.update(self._entries_after_error if self._adapter is None else self._adapter.entries())
@@ -97,7 +97,7 @@ class StoppingCallback(Callback):
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if self._adapter is not None:
-            self._adapter.stops.before_evaluation(batch)
+            self._adapter.check_host_in_evaluation(batch)
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
 
@@ -128,91 +128,7 @@ def _all_of(trainer: Any) -> list[StoppingCallback]:
     return [one for one in trainer.callbacks if isinstance(one, StoppingCallback) and one._options.enabled]
 
 
-# Under `ddp_spawn` the workers' guards are copies. A relay takes what they saw back to the original.
-#
-# Each worker leaves a file as it exits, since Lightning returns nothing from a worker that raises, and
-# nothing from any but the first.
-
-
-class Account(NamedTuple):
-    """This is what one worker's guard knew at its end."""
-
-    rank: int
-    journal: Journal
-    learned: Mapping[str, Any]
-    other_ranks: Mapping[int, str]
-
-
-class Relay:
-    """Each guard has one. `receive` gets the workers' accounts by rank, and whether none is missing.
-
-    `original` is the address of the guard that this one was copied from, if it is a copy.
-    """
-
-    def __init__(self, receive: Callable[[list[Account], bool], None], original: str | None = None) -> None:
-        self._receive, self._original, self._process = receive, original, os.getpid()
-        self._take_new_address()
-
-    def send_at_exit(self, trainer: Any, account: Callable[[], Account]) -> None:
-        """Call this as a run begins. It does nothing unless this process is such a worker."""
-        address = self._original if os.getpid() == self._process else self.address  # A fork makes no copy.
-        if address is not None and internals.has_workers(trainer):
-            Finalize(None, _send, (address, account), exitpriority=0)  # A forked worker skips `atexit`.
-            internals.add_to_results(trainer, _Arrival(address, trainer.num_devices))
-
-    def collect(self, workers: int) -> None:
-        """Call this in the parent, once the workers have ended."""
-        folder = _folder(self.address)
-        accounts = [pickle.loads(file.read_bytes()) for file in folder.glob("*.pickle")]
-        shutil.rmtree(folder, ignore_errors=True)
-        del _RELAYS[self.address]
-        self._take_new_address()  # Other users have seen this one, and could put a folder of theirs there.
-        self._receive(sorted(accounts, key=lambda account: account.rank), len(accounts) >= workers)
-
-    def _take_new_address(self) -> None:
-        self.address = secrets.token_hex(16)
-        _RELAYS[self.address] = self
-
-
-_RELAYS: WeakValueDictionary[str, Relay] = WeakValueDictionary()
-
-
-class _Arrival:
-    """Unpickling this tells the relay that its workers have ended. Lightning has no hook for that."""
-
-    def __init__(self, address: str, workers: int) -> None:
-        self._arguments = address, workers
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, self._arguments
-
-
-def _arrive(address: str, workers: int) -> None:
-    if (relay := _RELAYS.get(address)) is not None:
-        relay.collect(workers)
-
-
-def _send(address: str, account: Callable[[], Account]) -> None:
-    with suppress(OSError):  # The parent then says that an account is missing.
-        _folder(address).mkdir(mode=0o700, exist_ok=True)
-        draft = _folder(address) / str(os.getpid())
-        draft.write_bytes(pickle.dumps(account()))
-        draft.rename(draft.with_suffix(".pickle"))
-
-
-def _folder(address: str) -> Path:
-    return Path(tempfile.gettempdir(), f"oomguard-{address}")
-
-
-_UNGUARDED_TRAINING = (
-    "oomguard: this module optimizes manually and does not use the guard, so only its evaluation is guarded. "
-    "To guard training, take `guard = OOMGuard.of(self)` in `training_step`, and call "
-    "`guard.backward(loss_fn, batch)` and `guard.step(optimizer)`."
-)
-_MISSING_WORKER = Caveat("worker_missing", "A worker ended without passing on what its guard had seen.")
-
-
-class OOMGuard(GuardOfRuns[Run], StoppingCallback):
+class OOMGuard(GuardOfRuns[LightningRun], StoppingCallback):
     """This callback lets `fit`, `validate`, `test` and `predict` survive running out of memory.
 
     Args:
@@ -261,14 +177,14 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
         given = {name: value for name, value in locals().items() if name != "self"}
         self._prepare(Options.parse(given))
         self._should_warn_unguarded = False
-        self._relay = Relay(weakly(self._take_over))
+        self._mailbox = Mailbox(weakly(self._take_over))
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = {"_learned": self._remedies_state(), "_relay": self._relay.address}
+        kept = {"_learned": self._remedies_state(), "_mailbox": self._mailbox.address}
         return super().__getstate__() | {"_run": None, "_plain_run": None, "_core": None} | kept
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _relay=Relay(weakly(self._take_over), state.get("_relay")))
+        vars(self).update(state, _mailbox=Mailbox(weakly(self._take_over), state.get("_mailbox")))
 
     # For a module with manual optimization.
 
@@ -314,13 +230,15 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
             self._plain_run = PlainRun(trainer)
             return
         self._end_run(reports=False)  # Lightning may have left the last run without calling `teardown`.
-        self._run = Run(trainer, self)
+        self._run = LightningRun(trainer, self)
         super().setup(trainer, pl_module, stage)
         self._run.adapter = self._shared_adapter(trainer)
         self._run.adapter.journal = self._journal
         is_paged = trainer.strategy.root_device.type == "cuda" and "offload" in self._options.remedies
         self._should_warn_unguarded = stage == "fit" and not (pl_module.automatic_optimization or is_paged)
-        self._relay.send_at_exit(trainer, partial(self._account, trainer.global_rank))
+        if internals.has_workers(trainer):
+            report = partial(self._report_of_worker, trainer.global_rank)
+            internals.add_to_results(trainer, self._mailbox.send_at_exit(report, trainer.num_devices))
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         self._tell_if_training_is_unguarded()
@@ -335,12 +253,12 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
         if not self._options.enabled:
             return
         # Lightning calls this instead of `teardown`. Under `ddp_spawn` it does so only in the parent.
-        if has_workers(trainer):
-            self._relay.collect(trainer.num_devices)
+        if internals.has_workers(trainer):
+            self._mailbox.collect(trainer.num_devices)
         if self._run is not None and trainer.training:
             self._tell_if_training_is_unguarded()
         stop = None if self._run is None else self._run.stop_behind(exception)
-        if self._run is None and not has_workers(trainer):
+        if self._run is None and not internals.has_workers(trainer):
             stop = self._stop_without_run(exception, pl_module, trainer.global_step, LIGHTNING)
         self._journal.died(stop or exception)
         super().on_exception(trainer, pl_module, exception)
@@ -348,19 +266,19 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
         if stop is not None:
             raise stop from exception
 
-    def _account(self, rank: int) -> Account:
-        return Account(rank, self._journal, self._remedies_state(), self._other_ranks)
+    def _report_of_worker(self, rank: int) -> WorkerReport:
+        return WorkerReport(rank, self._journal, self._remedies_state(), self._other_ranks)
 
-    def _take_over(self, accounts: list[Account], is_complete: bool) -> None:
-        if accounts:
-            affected = [one for one in accounts if one.journal.revision > self._journal.revision]
+    def _take_over(self, reports: list[WorkerReport], is_complete: bool) -> None:
+        if reports:
+            affected = [one for one in reports if one.journal.revision > self._journal.revision]
             summaries = {one.rank: summary(one.journal) for one in affected}
-            self._learned, self._other_ranks = accounts[0].learned, {**accounts[0].other_ranks, **summaries}
-            self._journal.take_over([one.journal for one in accounts])
+            self._learned, self._other_ranks = reports[0].learned, {**reports[0].other_ranks, **summaries}
+            self._journal.take_over([one.journal for one in reports])
         if not is_complete:
             self._journal.add(_MISSING_WORKER)
 
-    def _running(self) -> Run | PlainRun:
+    def _running(self) -> LightningRun | PlainRun:
         if (run := self._run or self._plain_run) is None:
             raise RuntimeError("The guard is not in a run. Use it from within the Trainer's steps.")
         return run
@@ -375,9 +293,6 @@ class OOMGuard(GuardOfRuns[Run], StoppingCallback):
         if self._should_warn_unguarded:
             self._should_warn_unguarded = False
             logger.warning(_UNGUARDED_TRAINING)
-
-
-# `HostMemoryGuard` is the Lightning callback that only watches host memory.
 
 
 class HostMemoryGuard(StoppingCallback):

@@ -1,4 +1,7 @@
-"""Adds the guard's record to each Lightning checkpoint, and writes one at a stop."""
+"""This module adds the guard's record to each Lightning checkpoint, and writes one at a stop.
+
+Without a guard, Lightning loads such a checkpoint, but does not return to the batch.
+"""
 
 from __future__ import annotations
 
@@ -12,18 +15,18 @@ from typing import Any, Literal
 from torch import nn
 from torch.optim import Optimizer
 
+from oomguard.batches import tensors
 from oomguard.distributed.control_group import ControlGroup
 from oomguard.errors import CannotRecover
 from oomguard.integrations.lightning.internals import FitLoop, RunningHook, key_of, may_allocate, running_hook
-from oomguard.integrations.lightning.position import FitPosition, Restart
+from oomguard.integrations.lightning.position import FitPosition, FitRestart
 from oomguard.objects import class_names
 from oomguard.options import is_url
 from oomguard.patching import patched, weakly
-from oomguard.resume.files import Label, Written, publish, unique_name
-from oomguard.resume.keeper import Adapter, Keeper
-from oomguard.resume.points import NOT_BEGUN, Position, holds_tensors
-from oomguard.resume.record import Resumption, file_name, save
-from oomguard.resume.stop import Stops
+from oomguard.resume.adapter import Adapter
+from oomguard.resume.files import Label, Published, file_name, publish, save, unique_name
+from oomguard.resume.formats import Resumption
+from oomguard.resume.points import NOT_BEGUN, Position
 
 KEY = "oomguard"
 # These write what `torch.save` does, but build it in memory first or finish too late, so they are bypassed.
@@ -40,43 +43,41 @@ class LightningAdapter(Adapter):
         trainer: Any,
         directory: str | Literal[False] | None,
         host_limit: int | str | None,
-        is_eager: bool,
+        stops_early: bool,
     ) -> None:
-        self._trainer, self._loop, self.trains = trainer, FitLoop(trainer), trainer.state.fn == "fit"
-        self.keeper = Keeper(self, directory)
-        self.stops = Stops(self.keeper, host_limit, is_eager)
-        self._patches = ExitStack()
-        self._patches.callback(self.keeper.close)
+        super().__init__(directory, host_limit, trainer.state.fn == "fit", stops_early)
+        self._trainer, self._loop, self._patches = trainer, FitLoop(trainer), ExitStack()
         self._position: FitPosition | None = None
-        self._restart: Restart | None = None
+        self._restart: FitRestart | None = None
         self._without_position: Resumption | None = None
-        self._cut_short: RunningHook | None = None
+        self._failed_hook: RunningHook | None = None
         self._has_begun = self._is_writing = False
         if self.trains and (directory or trainer.checkpoint_callback is not None):
-            self._position = FitPosition(trainer, self.keeper, self._patches)
+            self._position = FitPosition(trainer, self, self._patches)
         if self.trains and host_limit is not None:
             self._patches.enter_context(self._loop.on_batch("ready", weakly(self._check_host)))
 
     def close(self) -> None:
         self._patches.close()
+        super().close()
 
     # The callbacks call these.
 
     def entries(self) -> dict[str, Any]:
-        """What to add to a checkpoint that Lightning is saving."""
+        """Return what to add to a checkpoint that Lightning is saving."""
         if self._position is None or self._is_writing:
-            return self.keeper.lineage.entry()
+            return self._lineage.entry()
         trainer = self._trainer
         places = [str(one.dirpath) for one in trainer.checkpoint_callbacks if getattr(one, "dirpath", None)]
-        entries, record = self.keeper.before_saving(self._position.of_a_save, places, trainer.is_global_zero)
+        entries, record = self._entries_for_save(self._position.of_a_save, places, trainer.is_global_zero)
         return entries if record is None else entries | {KEY: record}
 
     def load(self, checkpoint: dict[str, Any]) -> None:
         trainer = self._trainer
         if not self.trains or self._has_begun:  # A learning rate finder restores one in the middle of a run.
             return
-        self.keeper.load_lineage(checkpoint)
-        self.keeper.resumed_from = trainer.ckpt_path and str(trainer.ckpt_path)
+        self._load_lineage(checkpoint)
+        self.resumed_from = trainer.ckpt_path and str(trainer.ckpt_path)
         if KEY in checkpoint and "lr_schedulers" in checkpoint:
             resumption = Resumption(checkpoint[KEY], trainer.global_rank, trainer.world_size, self.journal)
             for saver in trainer.checkpoint_callbacks:
@@ -84,8 +85,8 @@ class LightningAdapter(Adapter):
             if "stage" not in resumption.own:
                 self._without_position = resumption
                 return
-            self._position = self._position or FitPosition(trainer, self.keeper, self._patches)
-            self._restart = Restart(trainer, checkpoint, resumption, self._position, self.keeper)
+            self._position = self._position or FitPosition(trainer, self, self._patches)
+            self._restart = FitRestart(trainer, checkpoint, resumption, self._position, self)
 
     def training_starts(self) -> None:
         self._has_begun, restart, self._restart = True, self._restart, None
@@ -94,15 +95,15 @@ class LightningAdapter(Adapter):
         if restart is not None:
             restart.training_starts(self._patches)
         elif self._without_position is not None:
-            self.keeper.resume(self._without_position)
+            self.return_to(self._without_position)
             self._without_position = None
 
     def was_interrupted(self, error: BaseException, place: str) -> None:
         frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-        self._cut_short = running_hook(self._trainer, frames)
-        self.keeper.was_interrupted(place)
+        self._failed_hook = running_hook(self._trainer, frames)
+        super().was_interrupted(error, place)
 
-    # The keeper calls these.
+    # The base class calls these.
 
     def model(self) -> nn.Module:
         model: nn.Module = self._trainer.strategy.model
@@ -115,45 +116,41 @@ class LightningAdapter(Adapter):
     def step_number(self) -> int:
         return int(self._trainer.global_step)
 
-    def owners(self) -> Mapping[str, object]:
+    def _users_objects(self) -> Mapping[str, object]:
         callbacks = self._trainer.callbacks
         return {key_of(one): one for one in callbacks if not type(one).__module__.startswith(_NOT_THE_USERS)}
 
     def loaders(self) -> list[Any]:
         return self._loop.loaders
 
-    def directory(self) -> str:
+    def _default_directory(self) -> str:
         if (callback := self._trainer.checkpoint_callback) is None:
             raise CannotRecover(_NOT_WANTED)
         return str(getattr(callback, "dirpath", None) or Path(self._trainer.default_root_dir, "checkpoints"))
 
-    def position(self) -> Position | None:
-        if self._position is None or self._cut_short or self._position.hook_under_way():
+    def _position_at_stop(self) -> Position | None:
+        if self._position is None or self._failed_hook or self._position.hook_under_way():
             return None
         return self._position.outside_hooks()
 
-    def prepare_to_write(self) -> None:
+    def _prepare_to_write(self) -> None:
         trainer = self._trainer
         # Lightning cannot load a sharded checkpoint whose optimizers have no state yet.
-        if (
-            self._position is None
-            or trainer.sanity_checking
-            or not (trainer.global_step or self._saves_one_file())
-        ):
+        can_be_loaded = trainer.global_step or self._saves_one_file()
+        if self._position is None or trainer.sanity_checking or not can_be_loaded:
             raise CannotRecover(NOT_BEGUN)
         if trainer.validating:
             self._undo_validation_hooks()
-        elif (hook := self._cut_short or self._position.hook_under_way()) is not None:
-            self.keeper.was_interrupted(self.keeper.cut_short or f"`{hook.name}`")  # It may use the guard.
+        elif (hook := self._failed_hook or self._position.hook_under_way()) is not None:
+            # If there has been no error in the hook itself, it has called the guard.
+            self._trained_at_latest, self.interrupted = None, self.interrupted or f"`{hook.name}`"
             for callback in (one for one in hook.reached if not isinstance(one, nn.Module)):
                 if may_allocate(getattr(callback, hook.name)) and _has_tensor_state(callback):
-                    name = type(callback).__name__
-                    raise CannotRecover(
-                        f"`{hook.name}` was cut short, and may have updated the state of {name}"
-                    )
+                    state = f"the state of {type(callback).__name__}"
+                    raise CannotRecover(f"`{hook.name}` was cut short, and may have updated {state}")
 
-    def write(self, directory: str, label: Label, record: dict[str, Any], group: ControlGroup) -> Written:
-        trainer, strategy, is_alone = self._trainer, self._trainer.strategy, self.stops.ranks.is_saving_alone
+    def _write(self, directory: str, label: Label, record: dict[str, Any], group: ControlGroup) -> Published:
+        trainer, strategy, is_alone = self._trainer, self._trainer.strategy, self._ranks.is_saving_alone
         with patched(self, "_is_writing", True):
             checkpoint = group.together(self._loop.dump) | label.entry() | {KEY: record}
         if "progress" in record["ranks"][0]:
@@ -164,7 +161,7 @@ class LightningAdapter(Adapter):
         if is_url(directory) and has_own_plugin and self._saves_one_file():  # It may take nothing but URLs.
             url = f"{directory.rstrip('/')}/{unique_name(name, label)}"
             group.together(lambda: saver.save_checkpoint(checkpoint, url))
-            return Written(url)
+            return Published(url)
 
         def write(path: Path) -> None:
             if has_own_plugin or not self._saves_one_file():
@@ -186,9 +183,7 @@ class LightningAdapter(Adapter):
             state.update(dirpath=saver.dirpath, last_model_path="")
 
     def _check_host(self) -> None:
-        self.stops.before_training(
-            self._position and self._position.batch_in_use(), self._loop.progress()["total"]
-        )
+        self.check_host(self._position and self._position.batch_in_use(), self._loop.batches_processed)
 
     def _saves_one_file(self) -> bool:
         return bool(type(self._trainer.strategy).save_checkpoint.__qualname__ == "Strategy.save_checkpoint")
@@ -196,10 +191,10 @@ class LightningAdapter(Adapter):
     def _undo_validation_hooks(self) -> None:
         self._loop.leave_evaluation_mode()  # In case this very module is resumed.
         for callback in self._trainer.callbacks:
-            if "WeightAveraging" in class_names(callback) and self.keeper.has_moved():
+            if "WeightAveraging" in class_names(callback) and self._weights_have_moved():
                 callback.on_validation_epoch_end(self._trainer, self._trainer.lightning_module)  # Swaps back.
 
 
 def _has_tensor_state(callback: Any) -> bool:
     """Lightning's averagers, and others like them, put their state into the checkpoint by a hook."""
-    return holds_tensors(callback.state_dict()) or may_allocate(callback.on_save_checkpoint)
+    return bool([*tensors(callback.state_dict())]) or may_allocate(callback.on_save_checkpoint)

@@ -1,4 +1,4 @@
-"""This module holds the private API behind a step: the closure, the backward pass, clipping and logging."""
+"""Every use of Lightning's private API is here. `tests/integrations/test_lightning_contract.py` pins it."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 
 from oomguard.objects import class_names, locals_of
 from oomguard.patching import patched, routed
+from oomguard.resume.cursor import open_once, was_opened
 
 # It runs the step on a batch or a micro-batch.
 StepFunction = Callable[[Any], Any]
@@ -28,7 +29,7 @@ _HOOKS = (*_BACKWARD_HOOKS, "on_before_zero_grad", "on_before_optimizer_step")
 _get_hooks = attrgetter(*_HOOKS)
 
 
-class Internals:
+class StepInternals:
     """This class reaches into one Trainer's closure, backward pass and logging, for one run."""
 
     def __init__(self, trainer: Any) -> None:
@@ -98,7 +99,7 @@ class Internals:
 
     def backward_without_hooks(self, optimizer: Optimizer | None, window: int, loss: Tensor) -> None:
         """Run the precision plugin's backward pass, without `on_before_backward` and `on_after_backward`."""
-        overriders = self.overriders()
+        overriders = self._overriders  # As of this batch's start.
         if not any(map(overriders.get, _BACKWARD_HOOKS)):
             self._call_strategy("backward", loss / window, optimizer)
             return
@@ -207,7 +208,7 @@ def hooks_within(trainer: Any, around: Around) -> Iterator[None]:
 
 
 class RunningHook(NamedTuple):
-    """A hook that Lightning is calling on a callback or on the module."""
+    """This is a hook that Lightning is calling on a callback or on the module."""
 
     name: str
     args: Sequence[Any]
@@ -322,7 +323,7 @@ _OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "metric_attribute")
 
 
 class EpochSums:
-    """Saves them, which Lightning does not, and has a resumed epoch continue from them."""
+    """This saves those values, which Lightning does not, and has a resumed epoch continue from them."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._results = trainer, trainer.fit_loop.epoch_loop._results
@@ -396,7 +397,7 @@ def _as_data(meta: Any, sums: tuple[Any, ...]) -> dict[str, Any]:
     return totals | {"options": options}
 
 
-# This module holds the private API behind `fit`: its loader, its progress, and how it restarts.
+# The private API behind `fit`: its loader, its progress, and how it restarts.
 
 _COUNTS = ("ready", "started", "processed", "completed")
 
@@ -481,6 +482,11 @@ class FitLoop:
         return self._epoch.batch_progress.current
 
     @property
+    def batches_processed(self) -> int:
+        """This counts those of all epochs."""
+        return int(self._epoch.batch_progress.total.processed)
+
+    @property
     def is_last_batch(self) -> bool:
         return bool(self._epoch.batch_progress.is_last_batch)
 
@@ -531,10 +537,7 @@ class FitLoop:
         validation = self._epoch.val_loop._combined_loader
         return {
             "loader_epoch": self._fit._last_train_dl_reload_epoch,
-            "validation_workers": [
-                getattr(loader, "_iterator", None) is not None
-                for loader in (() if validation is None else validation.flattened)
-            ],
+            "validation_workers": [] if validation is None else list(map(was_opened, validation.flattened)),
             "metrics": dict(self._trainer._logger_connector._callback_metrics),
         }
 
@@ -629,7 +632,7 @@ class FitLoop:
             trainer.training = True
             loaders = zip(validation._combined_loader.flattened, unsaved["validation_workers"], strict=False)
             for loader in (loader for loader, was_started in loaders if was_started):
-                iter(loader)  # Persistent workers draw a seed only when they start.
+                open_once(loader, device)
 
 
 def _act_first(action: Callable[[], None], original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -646,7 +649,7 @@ def _unless_among(paths: Collection[str], should_remove: Callable[..., bool], *a
     return args[1] not in paths and should_remove(*args)
 
 
-# This module holds the private API of the launcher behind `ddp_spawn`, `ddp_fork` and `ddp_notebook`.
+# The private API of the launcher behind `ddp_spawn`, `ddp_fork` and `ddp_notebook`.
 
 
 def has_workers(trainer: Any) -> bool:

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from oomguard.engine.context import Outcome
-from oomguard.integrations.lightning import internals as internals
+from oomguard.integrations.lightning import internals
 from oomguard.patching import patched
 
 Key = tuple[str, int]  # A logged name, and how often the same call of the step has logged it before.
 
 
-class _Call(NamedTuple):
+class _LogCall(NamedTuple):
     """This holds the arguments of one `self.log` call."""
 
     hook: str
@@ -29,12 +29,12 @@ class _Call(NamedTuple):
 
 
 class HeldLogs:
-    """Collects one step method's `self.log` calls, and makes those of the attempt that succeeds."""
+    """This collects one step method's `self.log` calls, and makes those of the attempt that succeeds."""
 
     def __init__(self) -> None:
-        self._calls: list[_Call] = []  # Of the last call of the step.
-        self._seen: dict[Key, _Call] = {}  # The latest of each, in any call on this batch.
-        self._last_synced: list[_Call] | None = None
+        self._calls: list[_LogCall] = []  # Of the last call of the step.
+        self._seen: dict[Key, _LogCall] = {}  # The latest of each, in any call on this batch.
+        self._last_synced: list[_LogCall] | None = None
         self._synced_vary = False
         self._left_out: dict[str, int] = {}  # The last epoch in which each name has missed a batch.
 
@@ -53,7 +53,7 @@ class HeldLogs:
                 return step(micro_batch)
 
     def latest(self) -> dict[Key, dict[str, Any]]:
-        """What the last call has logged. A metric keeps its own state, and adds only its step value."""
+        """Return what the last call has logged. A metric has its own state, and adds its step value."""
         turns, found = Counter[str](), {}
         for call in self._calls:
             turns[call.name] += 1
@@ -95,7 +95,7 @@ class HeldLogs:
     def _hold(self, hook: str, name: str, value: Any, **options: Any) -> None:
         own = value if isinstance(value, Tensor) else internals.step_value(value)
         self._calls.append(
-            _Call(hook, name, value, own.detach() if isinstance(own, Tensor) else own, options)
+            _LogCall(hook, name, value, own.detach() if isinstance(own, Tensor) else own, options)
         )
 
     def _read(self, results: Any, on_step: bool) -> Any:
@@ -108,7 +108,7 @@ class HeldLogs:
             found[kind].update(values)
         return found
 
-    def _joined(self, trainer: Any, call: _Call, whole: dict[str, Any] | None) -> _Call | None:
+    def _joined(self, trainer: Any, call: _LogCall, whole: dict[str, Any] | None) -> _LogCall | None:
         is_metric = not isinstance(call.value, Tensor)
         if whole is None and not is_metric:
             self._left_out[call.name] = trainer.current_epoch
@@ -117,7 +117,7 @@ class HeldLogs:
         if whole is None:  # Its state is right, and so is its value for the epoch.
             return call._replace(step_value=None)
         options = call.options | {"batch_size": whole["batch_size"]}
-        return _Call(
+        return _LogCall(
             call.hook, call.name, call.value if is_metric else whole["value"], whole["value"], options
         )
 
@@ -127,7 +127,7 @@ def names_for(logged: str) -> list[str]:
     return [logged, f"{logged}_step", f"{logged}_epoch"]
 
 
-def _log(results: Any, call: _Call) -> None:
+def _log(results: Any, call: _LogCall) -> None:
     if isinstance(call.value, Tensor):
         results.log(call.hook, call.name, call.value, **call.options)
     else:

@@ -1,4 +1,8 @@
-"""Notes each place at which a `fit` could go on, and says which of them a checkpoint is written at."""
+"""This module notes each place at which a `fit` could resume, and returns a resumed one there.
+
+Between two batches Lightning calls hooks, validates and steps schedulers. It saves checkpoints among
+those, and an OOM may strike there too. So a position says what is still to come, and a resumed run does it.
+"""
 
 from __future__ import annotations
 
@@ -27,13 +31,14 @@ from oomguard.integrations.lightning.internals import (
     owners_of,
     running_hook,
 )
+from oomguard.integrations.runs import EarlyStop
 from oomguard.objects import class_names
 from oomguard.paging.host_tensors import host_copy
-from oomguard.resume.cursor import Cursor, is_stateful
-from oomguard.resume.keeper import Keeper
-from oomguard.resume.points import Position, reloader
-from oomguard.resume.randomness import Generators, is_loadable, storable
-from oomguard.resume.record import EarlyStop, Freezing, Resumption
+from oomguard.resume.adapter import Adapter
+from oomguard.resume.cursor import Cursor, Generators, storable
+from oomguard.resume.formats import Resumption, is_loadable
+from oomguard.resume.points import Position
+from oomguard.resume.state import reloader
 from oomguard.tensors import is_dense
 
 # What is still to come at each place, in their order between two batches.
@@ -48,22 +53,25 @@ STAGES = (
     "end",  # The hooks at the epoch's end.
 )
 BATCH_END, EPOCH_END = "on_train_batch_end", "on_train_epoch_end"
+_OUTSIDE_THE_LOOP = ("on_save_checkpoint", "on_exception", "on_train_end")
 _OWN_FETCHING = "`training_step(dataloader_iter)` fetches its own batches, so their place is not known."
+_RELOADED = ("lr_schedulers", "callbacks")
+_ABOUT_THIS_START = frozenset({"Checkpoint", "Timer", "StoppingCallback"})  # Their state is no batch's doing.
+_NO_OUTPUTS = f"the last batch's outputs could not be saved, so `{BATCH_END}` is left out for it."
 
 
 class FitPosition:
-    """Follows one `fit`. `patches` undoes that when the run ends.
+    """This follows one `fit`. `patches` undoes that when the run ends.
 
     Attributes:
         is_resuming: While True, the run is on its way to a checkpoint's position, and has none of its own.
     """
 
-    def __init__(self, trainer: Any, keeper: Keeper, patches: ExitStack) -> None:
-        self._trainer, self._keeper, self._patches = trainer, keeper, patches
+    def __init__(self, trainer: Any, adapter: Adapter, patches: ExitStack) -> None:
+        self._trainer, self._adapter, self._patches = trainer, adapter, patches
         self.loop, self.sums = FitLoop(trainer), EpochSums(trainer)
         self.cursor: Cursor | None = None
         self.is_resuming = False
-        self.freezing: Freezing | None = None
         self.ending = EarlyStop(lambda: (trainer.max_epochs, trainer.max_steps))
         self._stoppers = [one for one in trainer.callbacks if "EarlyStopping" in class_names(one)]
         self.until_epoch_ends = patches.enter_context(ExitStack())
@@ -75,7 +83,7 @@ class FitPosition:
             self.loop.reading_through(self.follow),
             self.loop.on_epoch("ready", self._epoch_starts),
             self.loop.on_batch("ready", self._batch_starts),
-            self.loop.on_batch("completed", keeper.step_was_made),
+            self.loop.on_batch("completed", adapter.step_was_made),
             self.loop.before_validation(lambda: self.reach("validation")),
             self.loop.after_batch(lambda: self.pass_by("between")),
             self.loop.on_epoch("processed", self._epoch_ends),
@@ -84,7 +92,7 @@ class FitPosition:
             patches.enter_context(patch)
 
     def training_starts(self) -> None:
-        self.freezing = Freezing(self._trainer.lightning_module)
+        self._adapter.follow_freezing(self._trainer.lightning_module)
         if not self._trainer.lightning_module.automatic_optimization:
             self._patches.enter_context(self.loop.before_backward(self._gradients_begin))
         if self._has_batch_hooks():  # A stop in the user's hooks must not depend on what they have done.
@@ -104,13 +112,13 @@ class FitPosition:
 
     def reach(self, stage: str) -> None:
         self.pass_by(stage)
-        self._keeper.note(self._describe(stage))
+        self._adapter.note(self._describe(stage))
 
     def batch_in_use(self) -> Any:
         return self.cursor and self.cursor.last_batch()
 
     def outside_hooks(self) -> Position | None:
-        """Where the run is, if it is between two batches, and past the place that was noted last."""
+        """Return where the run is, if it is between two batches, and past the place that was noted last."""
         loop, batches = self.loop, self.loop.batches
         if self._passed == "between" and self.cursor is not None and not loop.step_fetches:
             if loop.fetched > batches.ready:
@@ -122,11 +130,7 @@ class FitPosition:
 
     def of_a_save(self) -> Position | None:
         """A hook that saves has done its work. Those that Lightning calls after it have not."""
-        if (hook := self.hook_under_way()) is None or hook.name in (
-            "on_save_checkpoint",
-            "on_exception",
-            "on_train_end",
-        ):
+        if (hook := self.hook_under_way()) is None or hook.name in _OUTSIDE_THE_LOOP:
             return self.outside_hooks()
         done = list(map(key_of, hook.reached))
         if hook.name == BATCH_END:
@@ -148,7 +152,7 @@ class FitPosition:
     def _batch_starts(self) -> None:
         if not self._has_metrics:
             self._has_metrics = True
-            self._keeper.find_metrics()
+            self._adapter.find_metrics()
         self._outputs.clear()
         self.reach("batch")
         self._gradients_begin()
@@ -173,17 +177,18 @@ class FitPosition:
         )
 
     def _look_for_ending(self) -> dict[str, Any] | None:
+        return self.ending.look(self._trainer.should_stop, self._is_judging)
+
+    def _is_judging(self) -> bool:
         has_run_out = any(one.stopped_epoch or one.stopping_reason.value for one in self._stoppers)
-        is_verdict = self._passed == "validation" or (self._passed == "end" and has_run_out)
-        return self.ending.look(self._trainer.should_stop, is_verdict)
+        return self._passed == "validation" or (self._passed == "end" and has_run_out)
 
     def _after_epoch(self, has_stepped_schedulers: bool) -> Position | None:
         """`max_steps` or a timer may end an epoch early. A run that is given more goes on within it."""
         epoch = self._trainer.current_epoch - has_stepped_schedulers
         if not self.loop.has_had_all_batches:
-            return self._describe(
-                "between", list(map(key_of, owners_of(self._trainer, EPOCH_END))), (), epoch
-            )
+            done = list(map(key_of, owners_of(self._trainer, EPOCH_END)))
+            return self._describe("between", done, (), epoch)
         stage = "start" if has_stepped_schedulers else "epoch_done"
         return self._describe(stage, (), logged_metrics(self._trainer), epoch + 1)
 
@@ -205,11 +210,10 @@ class FitPosition:
             return Position(tick, steps, lambda: {"progress": progress}, spent, _OWN_FETCHING)
         is_over = stage == "end" or (progress["is_last_batch"] and stage != "batch_end")
         # Nothing is to be gained from reading a whole epoch again, unless the loader keeps a state.
-        needs_loader = not is_new_epoch and (not is_over or any(map(is_stateful, cursor.loaders)))
-        bookmark = cursor.bookmark_later(cursor.fetched - 1 - loop.prefetched) if needs_loader else None
+        needs_loader = not is_new_epoch and (not is_over or bool(cursor.stateful))
+        bookmark = cursor.bookmark(cursor.fetched - 1 - loop.prefetched) if needs_loader else None
         random = {} if stage == "batch" else cursor.generators.capture()  # The bookmark has that batch's.
         unsaved, sums = loop.unsaved(), dict if is_new_epoch else self.sums.describe()
-        freezing = self.freezing and self.freezing.changes()
         outputs = self._outputs if stage == "batch_end" else []
         ending, stoppers = self._look_for_ending(), {key_of(one): one.state_dict() for one in self._stoppers}
 
@@ -223,7 +227,6 @@ class FitPosition:
                 "loop": unsaved | {"sums": sums()},
                 "done": list(done),
                 "ending": ending,
-                "freezing": freezing or {},
                 "stoppers": {key: state for key, state in stoppers.items() if is_loadable(state)},
                 "outputs": kept if kept and is_loadable(kept) else [],
             }
@@ -257,14 +260,7 @@ class TrackedLoader:
         return batch, self.cursor.fetched - 1, 0
 
 
-# Returns a resumed `fit` to the position in its checkpoint, and runs what was still to come there.
-
-_RELOADED = ("lr_schedulers", "callbacks")
-_ABOUT_THIS_START = frozenset({"Checkpoint", "Timer", "StoppingCallback"})  # Their state is no batch's doing.
-_NO_OUTPUTS = f"the last batch's outputs could not be saved, so `{BATCH_END}` is left out for it."
-
-
-class Restart:
+class FitRestart:
     """Build this when Lightning has read the checkpoint, and before it restores its loops from that."""
 
     def __init__(
@@ -273,9 +269,9 @@ class Restart:
         checkpoint: dict[str, Any],
         resumption: Resumption,
         position: FitPosition,
-        keeper: Keeper,
+        adapter: Adapter,
     ) -> None:
-        self._trainer, self._position, self._loop, self._keeper = trainer, position, position.loop, keeper
+        self._trainer, self._position, self._loop, self._adapter = trainer, position, position.loop, adapter
         self._resumption, self._own = resumption, resumption.own
         checkpoint["callbacks"].update(self._own.get("stoppers", {}))  # A check that runs again counts once.
         self._checkpoint = {key: checkpoint[key] for key in _RELOADED}
@@ -295,8 +291,6 @@ class Restart:
         trainer = self._trainer
         self._loop.restore(self._own["loop"])
         if self._is_new_epoch:
-            assert self._position.cursor is not None
-            self._position.cursor.forget_position()
             if self._stage == "epoch_done":
                 self._loop.finish_epoch()
             self._restore_state()
@@ -351,10 +345,8 @@ class Restart:
         trainer, noted = self._trainer, self._own.get("stoppers", {})
         states = {key: state for key, state in self._checkpoint["callbacks"].items() if key not in noted}
         trainer.should_stop |= self._position.ending.resume(self._resumption)
-        self._keeper.resume(self._resumption, lambda: _reload_callbacks(trainer, states))
-        self._keeper.restore_metrics(self._own)
-        assert self._position.freezing is not None
-        self._position.freezing.restore(self._own.get("freezing", {}))
+        self._adapter.return_to(self._resumption, lambda: _reload_callbacks(trainer, states))
+        self._adapter.restore_metrics(self._own)
         self._position.is_resuming = False
 
     def _restore_random(self) -> None:
@@ -362,7 +354,9 @@ class Restart:
 
     def _follow(self, loader: Any) -> TrackedLoader:
         followed = self._position.follow(loader)
-        if self._own["bookmark"] is not None:
+        if self._is_new_epoch:
+            followed.cursor.state_was_loaded()
+        elif self._own["bookmark"] is not None:
             followed.cursor.go_to(self._own["bookmark"], self._resumption)
         return followed
 

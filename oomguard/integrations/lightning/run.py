@@ -25,8 +25,8 @@ from oomguard.engine.stopping import ErrorExplainer
 from oomguard.errors import Diagnosis
 from oomguard.integrations.lightning.checkpoints import LightningAdapter
 from oomguard.integrations.lightning.internals import (
-    Internals,
     StepFunction,
+    StepInternals,
     hooks_within,
     is_overridden,
     may_allocate,
@@ -34,24 +34,33 @@ from oomguard.integrations.lightning.internals import (
 from oomguard.integrations.lightning.logs import HeldLogs, names_for
 from oomguard.integrations.runs import BaseRun, GuardOfRuns, size_of
 from oomguard.paging.page_table import bytes_moved, is_anything_offloaded
-from oomguard.patching import patched, routed, weakly
+from oomguard.patching import patched, weakly
 from oomguard.snapshot.rng import RandomState
 from oomguard.split.calls import LOGGED, OUTPUT
 
-# A batch that does not fit on the device stays on the host, and is moved one micro-batch at a time.
-
-_HOOKS = ("transfer_batch_to_device", "on_after_batch_transfer")
+_TRANSFER_HOOKS = ("transfer_batch_to_device", "on_after_batch_transfer")
+_EVALUATION_STEPS = ("validation_step", "test_step", "predict_step")
+_WITHIN_A_STEP = frozenset(
+    {"on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step"}
+    | {"optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping", "lr_scheduler_step"}
+    | {"on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"}
+)
+# Its position among the arguments of `on_..._batch_start` and `on_..._batch_end`.
+_BATCH_IN_HOOK = {"start": 0, "end": 1}
 
 
 class Transfer:
-    """This callable replaces the strategy's `batch_to_device`, and catches its OOMs."""
+    """This callable replaces the strategy's `batch_to_device`, and catches its OOMs.
+
+    A batch that does not fit on the device stays on the host, and is moved one micro-batch at a time.
+    """
 
     def __init__(self, trainer: Any, core: Callable[[], Core], paged: Callable[..., Any]) -> None:
         self._trainer, self._module, self._core = trainer, trainer.lightning_module, core
         self._paged = paged
         self._move = trainer.strategy.batch_to_device
         owners = [owner for owner in (self._module, trainer.datamodule) if owner is not None]
-        self._runs_user_code = any(is_overridden(owner, hook) for owner in owners for hook in _HOOKS)
+        self._runs_user_code = any(is_overridden(owner, hook) for owner in owners for hook in _TRANSFER_HOOKS)
         self._left_on_host: tuple[Any, Callable[[Any], Any]] | None = None
 
     def __call__(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
@@ -94,32 +103,19 @@ def _in_place(micro_batch: Any) -> Any:
     return micro_batch
 
 
-_EVALUATION_STEPS = ("validation_step", "test_step", "predict_step")
-_WITHIN_A_STEP = frozenset(
-    {"on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step"}
-    | {"optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping", "lr_scheduler_step"}
-    | {"on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"}
-)
-# Its position among the arguments of `on_..._batch_start` and `on_..._batch_end`.
-_BATCH_IN_HOOK = {"start": 0, "end": 1}
-
-
-class Run(BaseRun):
-    """A run patches the Trainer's own objects and never the module, which stays safe to pickle and copy."""
+class LightningRun(BaseRun):
+    """This replaces the parts of Lightning's loops that run a step, update the weights or move a batch."""
 
     _FRAMEWORK = LIGHTNING
     adapter: LightningAdapter  # The callback sets it, since several callbacks share one.
 
-    def __init__(self, trainer: Any, guard: GuardOfRuns[Run]) -> None:
+    def __init__(self, trainer: Any, guard: GuardOfRuns[LightningRun]) -> None:
         _refuse_unsupported(trainer)
-        self.trainer, self.internals = trainer, Internals(trainer)
-        super().__init__(guard)
+        self.trainer, self.internals = trainer, StepInternals(trainer)
+        super().__init__(guard, trainer.strategy.root_device, "mixed" in str(trainer.precision))
         # Each of these is a chain of properties on the Trainer, and none changes during a run.
-        self._module, self._strategy, self._plugin = (
-            trainer.lightning_module,
-            trainer.strategy,
-            trainer.precision_plugin,
-        )
+        self._module, self._strategy = trainer.lightning_module, trainer.strategy
+        self._plugin = trainer.precision_plugin
         self._clips_as_torch = self._plugin.clip_grad_by_norm.__qualname__.startswith("Precision.")
         self._optimizers: list[Optimizer] = []
         self._logs = {name: HeldLogs() for name in ("training_step", *_EVALUATION_STEPS)}
@@ -158,7 +154,7 @@ class Run(BaseRun):
             alone = core.ranks.count > 1 and not core.ranks.in_lockstep
             with core.bookkeeping():
                 return torch.zeros((), device=module.device) if alone else None
-        if outcome.output is not None and self.internals.overriders()["on_after_backward"]:
+        if outcome.output is not None and overriders["on_after_backward"]:
             core.in_place(lambda: plugin.post_backward(loss_of(outcome.output), module))
         return outcome.output
 
@@ -171,22 +167,6 @@ class Run(BaseRun):
         outcome = self.core().evaluate(Step(fn), batch)
         return None if outcome is None else outcome.output
 
-    def _build_core(self) -> Core:
-        trainer = self.trainer
-        core = Core(
-            trainer.strategy.model, [], self._options, self._journal, "mixed" in str(trainer.precision)
-        )
-        core.step_number = lambda: int(trainer.global_step)
-        self.adapter.stops.serve(core)
-        return core
-
-    def _device(self) -> torch.device:
-        device: torch.device = self._strategy.root_device
-        return device
-
-    def _was_interrupted(self, error: BaseException, place: str) -> None:
-        self.adapter.was_interrupted(error, place)
-
     def _explained(self, original: Callable[..., Any], *args: Any) -> Any:
         """Stop here, so that Lightning and its callbacks clean up as they do after any error."""
         with ErrorExplainer(self.stop_behind):
@@ -195,25 +175,25 @@ class Run(BaseRun):
     def _patch(self) -> None:
         strategy, plugin, enter = self._strategy, self._plugin, self._patches.enter_context
         enter(self.internals.running_stage_through(self._explained))
-        enter(routed(strategy, "setup", self._call_paged, "the model's move to the device"))
-        enter(routed(strategy, "setup", self._explained))
-        if self._device().type == "cuda":
+        self._route(strategy, "setup", self._call_paged, "the model's move to the device")
+        self._route(strategy, "setup", self._explained)
+        if self._device.type == "cuda":
             enter(hooks_within(self.trainer, self._around_hook))
             if not self._module.automatic_optimization:
-                enter(routed(strategy, "training_step", self._manual_step))
+                self._route(strategy, "training_step", self._manual_step)
         enter(self.internals.replacing_closure(self._closure, self._bookkeeping))
         enter(self.internals.wrapping_clipping(self._before_optimizer_step))
         enter(patched(strategy, "batch_to_device", self._transfer))
-        enter(routed(plugin, "optimizer_step", self._optimizer_step))
-        enter(routed(strategy, "load_optimizer_state_dict", self._call_paged, "the loading of a checkpoint"))
+        self._route(plugin, "optimizer_step", self._optimizer_step)
+        self._route(strategy, "load_optimizer_state_dict", self._call_paged, "the loading of a checkpoint")
         if self._clips_as_torch:
             enter(patched(plugin, "clip_grad_by_norm", self._clip_by_norm))
         for name in _EVALUATION_STEPS:
-            enter(routed(strategy, name, self._evaluation_step, name))
+            self._route(strategy, name, self._evaluation_step, name)
         if self.trainer.loggers:
             enter(self.internals.adding_to_rows(self._figures))
         if (bar := self.trainer.progress_bar_callback) is not None:
-            enter(routed(bar, "get_metrics", self._bar_metrics))
+            self._route(bar, "get_metrics", self._bar_metrics)
 
     def _figures(self, is_row_empty: bool) -> dict[str, float]:
         """They get rows of their own only as long as the module has logged nothing."""
@@ -293,9 +273,7 @@ class Run(BaseRun):
         self, name: str, owners: Sequence[object], args: Sequence[Any]
     ) -> AbstractContextManager[object]:
         """The hooks within a step or an update are repeated with it, and so are left alone."""
-        if name in _WITHIN_A_STEP or not any(
-            map(may_allocate, (getattr(owner, name, None) for owner in owners))
-        ):
+        if name in _WITHIN_A_STEP or not any(may_allocate(getattr(owner, name, None)) for owner in owners):
             return nullcontext()
         if (position := _BATCH_IN_HOOK.get(name.rpartition("_batch_")[2])) is not None:
             return self.paged_if_risky(f"`{name}`", args[position : position + 1])
@@ -326,7 +304,7 @@ class Run(BaseRun):
 
 
 class PlainRun:
-    """Serves the calls of a module with manual optimization, for a guard with `enabled=False`."""
+    """This serves the calls of a module with manual optimization, for a guard with `enabled=False`."""
 
     def __init__(self, trainer: Any) -> None:
         self.trainer, self._core = trainer, PlainCore(trainer.lightning_module, [])

@@ -1,4 +1,8 @@
-"""Adds the guard's state and record to each of the Trainer's checkpoints, and writes one at a stop."""
+"""This module adds the guard's state and record to the Trainer's checkpoints, and writes one at a stop.
+
+A resumed Trainer skips to the start of the open window by itself. But it leaves out the hooks, logging and
+evaluation that follow a step or an epoch, so those that were still to come are run here.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,6 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
-from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,19 +26,15 @@ from oomguard.distributed.control_group import ControlGroup
 from oomguard.errors import CannotRecover
 from oomguard.guard import BaseGuard
 from oomguard.integrations.accelerate.guard import inner_optimizer
-from oomguard.integrations.transformers.internals import Internals, Place
+from oomguard.integrations.runs import EarlyStop
+from oomguard.integrations.transformers.internals import Progress, TrainerInternals
 from oomguard.options import Options
 from oomguard.patching import patched, routed
-from oomguard.resume.files import RECORD_FILE, TRAINERS_STATE_FILE, Label, Written, publish
-from oomguard.resume.keeper import Adapter, Keeper
+from oomguard.resume.adapter import Adapter
+from oomguard.resume.cursor import Generators, States, open_once, storable, was_opened, with_new_containers
+from oomguard.resume.files import RECORD_FILE, TRAINERS_STATE_FILE, Label, Published, publish, save
+from oomguard.resume.formats import Resumption
 from oomguard.resume.points import Position
-from oomguard.resume.randomness import Generators, States, storable
-from oomguard.resume.record import EarlyStop, Freezing, Resumption, save
-from oomguard.resume.stop import Stops
-
-# Notes each place at which a Trainer could go on, and runs what was still to come there after a resume.
-#
-# The Trainer itself skips to the start of the open window. It leaves out what follows a step or an epoch.
 
 # What is still to come at each place, in their order after an optimizer step.
 _STAGES = (
@@ -47,31 +46,35 @@ _STAGES = (
     "window",  # The fetch of the next step's batches.
 )
 _REPORTS = ("should_log", "should_evaluate", "should_save")
+_RECORD = "window"
+_NOT_WANTED = 'save_strategy is "no" and no checkpoint_dir is set'
 
 
-def is_users(hook: object) -> bool:
+def is_users_hook(hook: object) -> bool:
     return not str(getattr(hook, "__module__", "")).startswith(("transformers.", "oomguard."))
 
 
 class _Epoch(NamedTuple):
+    """This is the epoch in which the next step is made."""
+
     number: int
     first_step: int
     length: int  # In steps, or 0 if it is the whole run's, as for a stream.
 
 
 class TrainPosition:
-    """Follows one call of `train`."""
+    """This notes each place at which one call of `train` could resume, and returns it to one."""
 
-    def __init__(self, trainer: Any, keeper: Keeper) -> None:
-        self._trainer, self._keeper, self._internals = trainer, keeper, Internals(trainer)
+    def __init__(self, trainer: Any, adapter: Adapter) -> None:
+        self._trainer, self._adapter, self._internals = trainer, adapter, TrainerInternals(trainer)
         self.resumption: Resumption | None = None
         self._random: States | None = None  # For the place at which the Trainer restores its own.
         self._epoch_has_ended = self._is_open = self._is_judging = False
         self._ending = EarlyStop(lambda: (trainer.state.max_steps,))
         self._leaves_epoch = False  # Whether the resumed epoch has only its end to come.
         self._patches = ExitStack()
-        self._freezing: Freezing | None = None
-        self._epoch: _Epoch | None = None  # The one in which the next step is made, if the Trainer says.
+        self._device: torch.device = trainer.args.device
+        self._epoch: _Epoch | None = None  # None if the Trainer does not say.
         self._opening: States = {}  # In which that epoch's loader was opened.
         self._idle_workers: set[str] = set()  # Those that had drawn their seed before the restart.
 
@@ -81,7 +84,9 @@ class TrainPosition:
         with self._patches as patches:
             patches.enter_context(routed(handler, "on_train_begin", self._train_begins))
             patches.enter_context(routed(self._trainer, "get_batch_samples", self._window_begins))
-            if any(is_users(getattr(type(callback), "on_step_end", None)) for callback in handler.callbacks):
+            if any(
+                is_users_hook(getattr(type(callback), "on_step_end", None)) for callback in handler.callbacks
+            ):
                 patches.enter_context(routed(handler, "on_step_end", self._step_ends))
             patches.enter_context(self._internals.reporting_through(self._report))
             patches.enter_context(routed(handler, "on_epoch_end", self._epoch_ends))
@@ -89,11 +94,11 @@ class TrainPosition:
             patches.enter_context(routed(self._trainer, "get_eval_dataloader", self._evaluation_begins))
             yield
 
-    def start(self, resumption: Resumption | None, length: int, reckoned: Place) -> Place:
+    def start(self, length: int, reckoned: Progress) -> Progress:
         """The Trainer divides its steps by `length`, which is wrong once an epoch has ended before that."""
         state, (number, steps) = self._trainer.state, reckoned
         known = 0 if length == state.max_steps else length
-        saved = resumption and resumption.first.get("epoch")
+        saved = self.resumption and self.resumption.first.get("epoch")
         if saved and (epoch := _Epoch(*saved)).length == known and not self._trainer.args.ignore_data_skip:
             epochs, steps = divmod(state.global_step - epoch.first_step, length)
             number = epoch.number + epochs
@@ -118,14 +123,14 @@ class TrainPosition:
         if self._leaves_epoch:  # The Trainer would make a step before it looked at its `control`.
             self._leaves_epoch, self._trainer.control.should_epoch_stop = False, True
             return [], None
-        self._keeper.note(self._describe("window"))
+        self._adapter.note(self._describe("window"))
         return fetch(*args)
 
     def _epoch_opens(self) -> None:
         if self.resumption is None or self._epoch_has_ended:
-            self._keeper.find_metrics()
+            self._adapter.find_metrics()
         else:
-            self._keeper.restore_metrics(self.resumption.own)  # `on_epoch_begin` may have reset them.
+            self._adapter.restore_metrics(self.resumption.own)  # `on_epoch_begin` may have reset them.
         if self.resumption is not None and self._random is not None:
             # The Trainer is about to skip batches, with a loader of its own. Their order may be drawn.
             self._generators().restore(self.resumption.own.get("opening", {}))
@@ -139,19 +144,19 @@ class TrainPosition:
         return loader
 
     def _step_ends(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._keeper.note(self._describe("step_end"))
+        self._adapter.note(self._describe("step_end"))
         return call(*args, **kwargs)
 
     def _report(self, report: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self._look_for_ending()
         if any(getattr(self._trainer.control, request) for request in _REPORTS):
-            self._keeper.note(self._describe("epoch_report" if self._epoch_has_ended else "step_report"))
+            self._adapter.note(self._describe("epoch_report" if self._epoch_has_ended else "step_report"))
         with patched(self, "_is_judging", True):
             report(*args, **kwargs)
             self._look_for_ending()
 
     def _epoch_ends(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._keeper.note(self._describe("step_done"))
+        self._adapter.note(self._describe("step_done"))
         self._epoch_has_ended, self._is_open = True, False
         # A run that stops here may be given more steps, and then goes on within this epoch.
         if self._has_begun_epoch() and not self._trainer.control.should_training_stop:
@@ -162,21 +167,23 @@ class TrainPosition:
     def _describe(self, stage: str) -> Position:
         # Until the Trainer restores its RNG state, after it has skipped the batches, it has another.
         random = self._random or self._generators().capture()
-        loss = self._internals.unlogged_loss(self._keeper.allocate)
-        control = self._trainer.control
+        loss = self._internals.unlogged_loss(self._adapter.count_oom)
+        control, loaders = self._trainer.control, self._internals.persistent_loaders()
         data = {
             "stage": stage,
             "epoch": self._epoch and tuple(self._epoch),
-            "workers": sorted(self._idle_workers | self._internals.started_workers()),
+            "workers": sorted(
+                self._idle_workers.union(name for name in loaders if was_opened(loaders[name]))
+            ),
             "loss": loss,
-            "freezing": self._freezing.changes() if self._freezing else {},
             "logs": len(self._trainer.state.log_history),
             "requests": {name: getattr(control, name) for name in _REPORTS},
             "leaves_epoch": control.should_epoch_stop and stage != "window",
             "ending": None if stage == "window" else self._look_for_ending(),
         }
         # The Trainer asks only that these states can be written as JSON.
-        states = {key: deepcopy(one.state().get("attributes", {})) for key, one in self._stateful().items()}
+        stateful = self._stateful().items()
+        states = {key: with_new_containers(one.state().get("attributes", {})) for key, one in stateful}
         tick = (self._trainer.state.global_step, _STAGES.index(stage))
         drawn = {"random": random, "opening": self._opening}
         return Position(tick, 1, lambda: data | storable(drawn) | {"callbacks": json.dumps(states)})
@@ -185,10 +192,10 @@ class TrainPosition:
         return self._epoch is not None and self._trainer.state.global_step > self._epoch.first_step
 
     def _look_for_ending(self) -> dict[str, Any] | None:
-        return self._ending.look(self._trainer.control.should_training_stop, self._is_judging)
+        return self._ending.look(self._trainer.control.should_training_stop, lambda: self._is_judging)
 
     def _stateful(self) -> dict[str, Any]:
-        """The callbacks that export a state, by class and number, since a resume may change their order."""
+        """Return the callbacks that export a state, by class and number. A resume may change their order."""
         found: dict[str, Any] = {}
         for one in self._trainer.callback_handler.callbacks:
             if isinstance(one, ExportableState):
@@ -201,13 +208,12 @@ class TrainPosition:
     def _train_begins(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
         trainer.control = call(*args, **kwargs)
-        self._freezing = Freezing(trainer.model)
+        self._adapter.follow_freezing(trainer.model)
         if self.resumption is not None:
             own = self.resumption.own
-            self._keeper.resume(self.resumption)
-            self._keeper.restore_metrics(own)
+            self._adapter.return_to(self.resumption)
+            self._adapter.restore_metrics(own)
             self._restore_callbacks(own)
-            self._freezing.restore(own.get("freezing", {}))
             self._opening, self._idle_workers = own.get("opening", {}), set(own.get("workers", ()))
             if own.get("loss") is not None:
                 self._internals.restore_unlogged_loss(*own["loss"])
@@ -264,20 +270,13 @@ class TrainPosition:
         self._generators().restore(random or {})
 
     def _start_workers(self, kind: str) -> None:
-        """Persistent workers draw a seed only when they start, which these must not do a second time."""
         for name, loader in self._internals.persistent_loaders().items():
             if name in self._idle_workers and name.startswith(kind):
                 self._idle_workers.remove(name)
-                random = (generators := Generators(self._trainer.args.device, [loader])).capture()
-                iter(loader)
-                generators.restore(random)
+                open_once(loader, self._device)
 
     def _generators(self) -> Generators:
-        return Generators(self._trainer.args.device)
-
-
-_RECORD = "window"
-_NOT_WANTED = 'save_strategy is "no" and no checkpoint_dir is set'
+        return Generators(self._device)
 
 
 class TrainerAdapter(Adapter):
@@ -286,18 +285,17 @@ class TrainerAdapter(Adapter):
     def __init__(
         self, trainer: Any, guard: BaseGuard, journal: Journal, options: Options, trains: bool
     ) -> None:
-        self._trainer, self._guard, self.journal, self.trains = trainer, guard, journal, trains
-        self._internals = Internals(trainer)
-        self.keeper = Keeper(self, options.checkpoint_dir)
-        self.stops = Stops(self.keeper, options.host_limit)
-        self._position = TrainPosition(trainer, self.keeper)
+        super().__init__(options.checkpoint_dir, options.host_limit, trains)
+        self._trainer, self._guard, self.journal = trainer, guard, journal
+        self._internals, self._position = TrainerInternals(trainer), TrainPosition(trainer, self)
+        self._loaded: dict[str, Any] | None = None  # The guard's state in the checkpoint that is resumed.
         self._latest: tuple[str, object] | None = None  # The newest ordinary checkpoint, and its place.
         self._batches, self._is_writing = 0, False
 
     @contextmanager
     def following(self) -> Iterator[None]:
         with (
-            closing(self.keeper),
+            closing(self),
             self._position.following(),
             self._internals.saving_through(self._save),
             self._internals.starting_at(self._start),
@@ -308,12 +306,12 @@ class TrainerAdapter(Adapter):
     def before_training(self, batch: Any) -> None:
         self._position.before_training_step()
         self._batches += 1
-        self.stops.before_training(batch, self._batches)
+        self.check_host(batch, self._batches)
 
-    # The keeper calls these.
+    # The base class calls these.
 
     def model(self) -> nn.Module:
-        model: nn.Module = self._trainer.model_wrapped
+        model: nn.Module = self._trainer.model_wrapped if self.trains else self._trainer.model
         return model
 
     def optimizers(self) -> Sequence[Optimizer]:
@@ -322,8 +320,8 @@ class TrainerAdapter(Adapter):
     def step_number(self) -> int:
         return int(self._trainer.state.global_step)
 
-    def owners(self) -> Mapping[str, object]:
-        callbacks = (one for one in self._trainer.callback_handler.callbacks if is_users(type(one)))
+    def _users_objects(self) -> Mapping[str, object]:
+        callbacks = (one for one in self._trainer.callback_handler.callbacks if is_users_hook(type(one)))
         return {type(one).__name__: one for one in callbacks}
 
     def loaders(self) -> list[Any]:
@@ -334,25 +332,27 @@ class TrainerAdapter(Adapter):
         """safetensors copies all the weights that it saves at once."""
         return sum(one.numel() * one.element_size() for one in self.model().parameters() if one.requires_grad)
 
-    def directory(self) -> str:
+    def _default_directory(self) -> str:
         if self._trainer.args.save_strategy == "no":
             raise CannotRecover(_NOT_WANTED)
         return self._internals.output_directory()
 
-    def write(self, directory: str, label: Label, record: dict[str, Any], group: ControlGroup) -> Written:
-        entries = self.keeper.lineage.entry() | label.entry() | {_RECORD: record}
-        with self._internals.saving_alone() if self.stops.ranks.is_saving_alone else nullcontext():
+    def _write(self, directory: str, label: Label, record: dict[str, Any], group: ControlGroup) -> Published:
+        entries = self._lineage.entry() | label.entry() | {_RECORD: record}
+        with self._internals.saving_alone() if self._ranks.is_saving_alone else nullcontext():
             if self._latest != (path := os.path.abspath(self._path_in(directory)), self._place()):
-                return publish(directory, os.path.basename(path), label, partial(self._write, entries), group)
+                return publish(
+                    directory, os.path.basename(path), label, partial(self._save_whole, entries), group
+                )
             # The ranks wait for each other, or the launcher would end the writer when another raises.
             group.together(partial(self._write_state, path, entries))  # That is all that has changed.
-        return Written(path)
+        return Published(path)
 
-    def _write(self, entries: dict[str, Any], path: Path) -> None:
+    def _save_whole(self, entries: dict[str, Any], path: Path) -> None:
         self._trainer.model.zero_grad()  # Gradients are not saved, and saving may need the room.
         with patched(self, "_is_writing", True):
             self._internals.save_checkpoint(str(path.parent))
-        if self.stops.ranks.is_saving_alone and not any(path.rglob("*model*")):
+        if self._ranks.is_saving_alone and not any(path.rglob("*model*")):
             raise CannotRecover("the Trainer saved no weights on this rank, and the first is in a step")
         self._write_state(str(path), entries)
 
@@ -364,7 +364,7 @@ class TrainerAdapter(Adapter):
         for name in (RECORD_FILE, TRAINERS_STATE_FILE) if is_writer else ():
             Path(path, name).unlink(missing_ok=True)  # An earlier start's folder is not whole meanwhile.
         original(*args, **kwargs)
-        entries, record = self.keeper.before_saving(self._position.of_a_save, [directory], is_writer)
+        entries, record = self._entries_for_save(self._position.of_a_save, [directory], is_writer)
         self._latest = os.path.abspath(path), self._place()
         if os.path.isdir(path):  # A subclass may save elsewhere.
             self._write_state(path, entries | {_RECORD: record})
@@ -379,22 +379,28 @@ class TrainerAdapter(Adapter):
             except OSError:  # A mounted bucket cannot rename.
                 shutil.copyfile(draft, draft.with_name(RECORD_FILE))
 
-    def _start(self, checkpoint: str | None, length: int, reckoned: Place) -> Place:
-        resumption = None if checkpoint is None else self._resumption_in(_state_in(checkpoint))
-        return self._position.start(resumption, length, reckoned)
+    def _start(self, checkpoint: str | None, length: int, reckoned: Progress) -> Progress:
+        if checkpoint is not None:
+            self._read(checkpoint)
+        return self._position.start(length, reckoned)
 
     def _load(self, checkpoint: str) -> None:
-        self.keeper.resumed_from = self.keeper.resumed_from or str(checkpoint)
-        if state := _state_in(checkpoint):
+        self.resumed_from = self.resumed_from or str(checkpoint)
+        if state := self._read(checkpoint):
             self._guard.load_state_dict(state)
-            self.keeper.load_lineage(state)
-            self._position.resumption = self._resumption_in(state)
+            self._load_lineage(state)
 
-    def _resumption_in(self, state: Mapping[str, Any]) -> Resumption | None:
-        if (record := state.get(_RECORD)) and record["ranks"]:
-            args = self._trainer.args
-            return Resumption(record, args.process_index, args.world_size, self.journal)
-        return None
+    def _read(self, checkpoint: str) -> dict[str, Any]:
+        """Return the guard's state, and hand the record to the position. The file is read once."""
+        if self._loaded is None:
+            path, args = Path(checkpoint, RECORD_FILE), self._trainer.args
+            state = torch.load(path, map_location="cpu", weights_only=True) if path.exists() else {}
+            if (record := state.pop(_RECORD, None)) and record["ranks"]:
+                self._position.resumption = Resumption(
+                    record, args.process_index, args.world_size, self.journal
+                )
+            self._loaded = dict(state)
+        return self._loaded
 
     def _path_in(self, directory: str) -> str:
         return os.path.join(directory, f"checkpoint-{self.step_number()}")
@@ -402,8 +408,3 @@ class TrainerAdapter(Adapter):
     def _place(self) -> object:
         """An evaluation adds to the log, and may step a scheduler."""
         return len(self._trainer.state.log_history)
-
-
-def _state_in(checkpoint: str) -> Any:
-    path = os.path.join(checkpoint, RECORD_FILE)
-    return torch.load(path, map_location="cpu", weights_only=True) if os.path.exists(path) else {}

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 from functools import partial, update_wrapper
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import ProgressCallback, Trainer
 from transformers.utils.import_utils import is_sagemaker_mp_enabled
@@ -16,16 +15,15 @@ from typing_extensions import Unpack
 from oomguard.diagnostics.failure import TRAINER
 from oomguard.diagnostics.report import next_row, status
 from oomguard.distributed.unsupported import refuse, refuse_unsupported_accelerator
-from oomguard.engine.core import Core
 from oomguard.engine.stopping import ErrorExplainer
 from oomguard.integrations.accelerate.guard import inner_optimizer
 from oomguard.integrations.accelerate.loaders import protect_transfers
 from oomguard.integrations.runs import BaseRun, GuardOfRuns, size_of
-from oomguard.integrations.transformers.checkpoints import TrainerAdapter, is_users
-from oomguard.integrations.transformers.internals import Internals
+from oomguard.integrations.transformers.checkpoints import TrainerAdapter, is_users_hook
+from oomguard.integrations.transformers.internals import TrainerInternals
 from oomguard.integrations.transformers.steps import PredictionStep, TrainingStep, collecting_for, refuse_step
 from oomguard.options import GivenOptions, Options, is_url
-from oomguard.patching import patched, routed
+from oomguard.patching import patched
 from oomguard.resume.files import local_folder
 
 GUARDED_METHODS = ("train", "evaluate", "predict")
@@ -59,16 +57,16 @@ def has_guard(trainer: Trainer) -> bool:
     return isinstance(getattr(getattr(trainer.train, "func", None), "__self__", None), TrainerGuard)
 
 
-class Run(BaseRun):
-    """A run patches the Trainer's own objects and never the model, which stays safe to save and copy."""
+class TrainerRun(BaseRun):
+    """This routes one call of `train`, `evaluate` or `predict` through the core."""
 
     _FRAMEWORK = TRAINER
     adapter: TrainerAdapter
 
-    def __init__(self, trainer: Any, guard: GuardOfRuns[Run], training: bool) -> None:
+    def __init__(self, trainer: Any, guard: GuardOfRuns[TrainerRun], training: bool) -> None:
         _refuse_unsupported(trainer)
-        super().__init__(guard)
-        self._trainer, self._training = trainer, training
+        super().__init__(guard, trainer.args.device, trainer.accelerator.mixed_precision != "no")
+        self._trainer, self._internals = trainer, TrainerInternals(trainer)
         self.adapter = TrainerAdapter(trainer, guard, self._journal, self._options, training)
         self._prediction = PredictionStep(trainer, self.core, self.paged_if_risky)
         self._optimizer: Any = None
@@ -76,53 +74,29 @@ class Run(BaseRun):
         self._batch_size = (1, 1)  # Of the last batch: its elements, and the most in one row.
         self._route(trainer, "prediction_step", self._prediction_step)
         self._patches.enter_context(collecting_for(self.core))
-        if self._device().type == "cuda":
+        if self._device.type == "cuda":
             self._page_what_runs_once()
         self._patches.callback(protect_transfers(self.adapter.loaders, self.core))
-        self._patches.enter_context(Internals(trainer).counting_items_within(self._bookkeeping))
+        self._patches.enter_context(self._internals.counting_items_within(self._bookkeeping))
         if training:
             self._patch_training()
 
-    def _build_core(self) -> Core:
-        trainer = self._trainer
-        model = trainer.model_wrapped if self._training else trainer.model
-        core = Core(model, [], self._options, self._journal, trainer.accelerator.mixed_precision != "no")
-        core.step_number = lambda: int(trainer.state.global_step)
-        self.adapter.stops.serve(core)
-        return core
-
-    def _was_interrupted(self, error: BaseException, place: str) -> None:
-        self.adapter.keeper.was_interrupted(place)
-
-    def _device(self) -> torch.device:
-        device: torch.device = self._trainer.args.device
-        return device
-
     def _page_what_runs_once(self) -> None:
         trainer, enter = self._trainer, self._patches.enter_context
-        enter(Internals(trainer).loading_through(partial(self._call_paged, "the loading of the model")))
+        enter(self._internals.loading_through(partial(self._call_paged, "the loading of the model")))
         self._route(trainer.callback_handler, "call_event", self._event)
         if trainer.compute_metrics is not None:
-            enter(
-                patched(
-                    trainer,
-                    "compute_metrics",
-                    partial(self._call_paged, "`compute_metrics`", trainer.compute_metrics),
-                )
-            )
+            paged = partial(self._call_paged, "`compute_metrics`", trainer.compute_metrics)
+            enter(patched(trainer, "compute_metrics", paged))
         if (preprocess := trainer.preprocess_logits_for_metrics) is not None:
             enter(patched(trainer, "preprocess_logits_for_metrics", partial(self._preprocess, preprocess)))
 
     def _event(self, call: Callable[..., Any], event: str, /, *args: Any, **kwargs: Any) -> Any:
         hooks = (getattr(callback, event, None) for callback in self._trainer.callback_handler.callbacks)
-        if not any(map(is_users, hooks)):
+        if not any(map(is_users_hook, hooks)):
             return call(event, *args, **kwargs)
-        place = f"`{event}`"
-        with (
-            self.paged_for_size(place, *self._batch_size)
-            if "step" in event or event == "on_log"
-            else self.paged(place)
-        ):
+        place, is_frequent = f"`{event}`", "step" in event or event == "on_log"
+        with self.paged_for_size(place, *self._batch_size) if is_frequent else self.paged(place):
             return call(event, *args, **kwargs)
 
     def _preprocess(self, preprocess: Callable[..., Any], logits: Any, labels: Any) -> Any:
@@ -135,17 +109,14 @@ class Run(BaseRun):
         self._route(self._trainer, "training_step", self._training_step)
         self._route(self._trainer, "log", self._log)
         self._route(self._trainer.accelerator, "clip_grad_norm_", self._clip)
-        if (internals := Internals(self._trainer)).trl_offloads_activations():
-            self._patches.enter_context(internals.without_trl_offloading())
+        if self._internals.trl_offloads_activations():
+            self._patches.enter_context(self._internals.without_trl_offloading())
             self._journal.warn_once(_TRL_OFFLOADING_IS_OFF)
-
-    def _route(self, owner: object, name: str, through: Callable[..., Any]) -> None:
-        self._patches.enter_context(routed(owner, name, through))
 
     def _prediction_step(
         self, step: Callable[..., Any], /, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        self.adapter.stops.before_evaluation(inputs)
+        self.adapter.check_host_in_evaluation(inputs)
         return self._prediction.run(step, model, inputs, *args, **kwargs)
 
     def _training_step(
@@ -153,7 +124,7 @@ class Run(BaseRun):
     ) -> Tensor:
         trainer, core = self._trainer, self.core()
         self.adapter.before_training(inputs)
-        if trainer.args.device.type == "cuda":
+        if self._device.type == "cuda":
             self._batch_size = size_of(inputs)[:2]
         if trainer.optimizer is not self._optimizer:
             self._optimizer = trainer.optimizer
@@ -183,9 +154,12 @@ class Run(BaseRun):
         self, clip: Callable[..., Any], parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
     ) -> Any:
         core, accelerator, parameters = self.core(), self._trainer.accelerator, list(parameters)
-        trained = [one for one in parameters if one.grad is not None]
+        trained = any(one.grad is not None for one in parameters)
+        is_sharded = set(map(type, parameters)) != {nn.Parameter} and any(
+            type(one) is not nn.Parameter and one.grad is not None for one in parameters
+        )
         # Accelerate has its own ways to only measure the norm, and to take it over shards.
-        if trained and (max_norm == math.inf or any(type(one) is not nn.Parameter for one in trained)):
+        if trained and (max_norm == math.inf or is_sharded):
             return core.in_place(partial(clip, parameters, max_norm, norm_type))
         if trained and accelerator.scaler is not None:
             with core.stepping(inner_optimizer(self._optimizer), accelerator.scaler):
@@ -201,7 +175,7 @@ class Run(BaseRun):
         return any(parameter.grad is not None for parameter in self.core().model_index.parameters())
 
 
-class TrainerGuard(GuardOfRuns[Run]):
+class TrainerGuard(GuardOfRuns[TrainerRun]):
     """This is what `guard_trainer` returns. It wraps three methods, and patches more only while they run."""
 
     def __init__(self, trainer: Trainer, options: Options) -> None:
@@ -223,19 +197,18 @@ class TrainerGuard(GuardOfRuns[Run]):
             return self._call(train, True, *args, **kwargs)
         kwargs.pop("resume_from_checkpoint", None)
         with local_folder(checkpoint) as folder:
-            return self._call(
-                partial(self._resume_from, checkpoint, train), True, folder, *args[1:], **kwargs
-            )
+            resume = partial(self._resume_from, checkpoint, train)
+            return self._call(resume, True, folder, *args[1:], **kwargs)
 
     def _resume_from(self, url: str, train: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         assert self._run is not None
-        self._run.adapter.keeper.resumed_from = url  # Its local copy does not outlast the run.
+        self._run.adapter.resumed_from = url  # Its local copy does not outlast the run.
         return train(*args, **kwargs)
 
     def _call(self, method: Callable[..., Any], training: bool, /, *args: Any, **kwargs: Any) -> Any:
         if self._run is not None or not self._options.enabled:  # The first is an evaluation during training.
             return method(*args, **kwargs)
-        run = self._run = Run(self._trainer, self, training)
+        run = self._run = TrainerRun(self._trainer, self, training)
         try:
             with ErrorExplainer(run.stop_behind):
                 return method(*args, **kwargs)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from oomguard.integrations.accelerate.internals import as_main_process
 from oomguard.patching import patched, routed
-from oomguard.resume.points import Allocator
+from oomguard.resume.state import OnOOM, scalar_copy
 
 _TRL_OFFLOADING = "maybe_activation_offload_context"
 _LOADERS = (
@@ -26,11 +26,11 @@ _LOADERS = (
 )
 _ABOUT_THE_START = ("resume_from_checkpoint", "num_update_steps_per_epoch")
 
-Place = tuple[int, int]  # An epoch, and how many of its optimizer steps have been made.
+Progress = tuple[int, int]  # An epoch, and how many of its optimizer steps have been made.
 Paged = Callable[[str, Any], AbstractContextManager[object]]  # Surrounds code that runs once for a batch.
 
 
-class Internals:
+class TrainerInternals:
     """This class calls and patches the private methods of one Transformers Trainer."""
 
     def __init__(self, trainer: Any) -> None:
@@ -39,7 +39,8 @@ class Internals:
     def prepare(self, inputs: Any, move: Callable[[Callable[[Any], Any], Any], Any], paged: Paged) -> Any:
         """Run `_prepare_inputs`, as `training_step` does first. Subclasses may generate samples there.
 
-        `move(own, data)` takes data to the device, where `own` is the Trainer's function for that.
+        It runs once, on the whole batch. `move(own, data)` takes data to the device, where `own` is the
+        Trainer's function for that.
         """
         trainer, own = self._trainer, self._trainer._prepare_input
 
@@ -113,14 +114,16 @@ class Internals:
 
         return routed(self._trainer, "_load_optimizer_and_scheduler", load)
 
-    def starting_at(self, choose: Callable[[str | None, int, Place], Place]) -> AbstractContextManager[None]:
+    def starting_at(
+        self, choose: Callable[[str | None, int, Progress], Progress]
+    ) -> AbstractContextManager[None]:
         """The run starts at `choose(checkpoint, steps in an epoch, the Trainer's choice)`.
 
         Older versions make that choice in the middle of their loop, and keep it.
         """
         trainer = self._trainer
 
-        def initialize(original: Callable[..., Place], *args: Any, **kwargs: Any) -> Place:
+        def initialize(original: Callable[..., Progress], *args: Any, **kwargs: Any) -> Progress:
             given = inspect.signature(type(trainer)._init_training_state).bind(trainer, *args, **kwargs)
             (epoch, batches), window = original(*args, **kwargs), trainer.args.gradient_accumulation_steps
             checkpoint, length = (given.arguments[name] for name in _ABOUT_THE_START)
@@ -136,20 +139,13 @@ class Internals:
         return once
 
     def persistent_loaders(self) -> dict[str, Any]:
-        """torch's loaders inside those that the Trainer keeps, if their workers outlast a pass."""
+        """Return torch's loaders inside those that the Trainer keeps, if their workers outlast a pass."""
         kept = {f"eval {key}": one for key, one in getattr(self._trainer, "_eval_dataloaders", {}).items()}
         kept["train"] = self._trainer.callback_handler.train_dataloader
         return {
             name: getattr(one, "base_dataloader", one)
             for name, one in kept.items()
             if getattr(one, "persistent_workers", False)
-        }
-
-    def started_workers(self) -> set[str]:
-        return {
-            name
-            for name, one in self.persistent_loaders().items()
-            if getattr(one, "_iterator", None) is not None
         }
 
     def loading_rng_state_through(self, through: Callable[..., None]) -> AbstractContextManager[None]:
@@ -170,12 +166,11 @@ class Internals:
             loss, None, trainer.model_wrapped, trainer._trial, epoch, None, time.time()
         )
 
-    def unlogged_loss(self, allocate: Allocator) -> tuple[Tensor, int] | None:
-        """The sum of the losses since the last log, and the step of that. Older versions hide the sum."""
+    def unlogged_loss(self, on_oom: OnOOM) -> tuple[Tensor, int] | None:
+        """Return the sum of the losses since the last log, and that log's step. Version 5.0 hides the sum."""
         if (total := getattr(self._trainer, "_tr_loss", None)) is None:
             return None
-        copy = allocate(1, total.dtype, total.device).view(total.shape).copy_(total)
-        return copy, self._trainer._globalstep_last_logged
+        return scalar_copy(total, on_oom), self._trainer._globalstep_last_logged
 
     def restore_unlogged_loss(self, total: Tensor, since: int) -> None:
         trainer = self._trainer

@@ -1,4 +1,8 @@
-"""The Trainer's `training_step` is separated here into a repeatable forward pass and a backward pass."""
+"""This module runs the Trainer's `training_step` and `prediction_step` through the core.
+
+`training_step` is separated into a repeatable forward pass and a backward pass. `prediction_step` runs in
+micro-batches and returns the whole batch's result, and what evaluation collects moves to the host if it must.
+"""
 
 from __future__ import annotations
 
@@ -25,21 +29,21 @@ from oomguard.engine.context import Backward, Step
 from oomguard.engine.core import Core
 from oomguard.errors import Diagnosis
 from oomguard.integrations.accelerate.loaders import moved_or_left
-from oomguard.integrations.transformers.internals import Internals, Paged
+from oomguard.integrations.transformers.internals import Paged, TrainerInternals
 from oomguard.objects import class_names
 from oomguard.paging.page_table import is_offloaded
 from oomguard.patching import patched
 from oomguard.split.calls import STATE
 from oomguard.tensors import Scalars
 
-# What the guard knows about TRL's trainers: which of them stack pairs, and where they keep their logs.
-
+# What `prediction_step` returns. The logits may be generated tokens.
+_FIELDS = ("eval_loss", "logits", "labels")
 _PAIRING = {"DataCollatorForPreference", "DataCollatorForVisionPreference"}
 _KTO = 'KTO estimates its KL term from the whole batch. Its `loss_type="apo_zero_unpaired"` has no such term.'
 
 
 def is_paired(trainer: Any) -> bool:
-    """Whether its batches have all the chosen rows first, and then all the rejected ones."""
+    """Whether this is one of TRL's whose batches have all the chosen rows, and then all the rejected."""
     trainers = (kind for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.trainer."))
     is_pairing = any(kind.__name__ in ("DPOTrainer", "RewardTrainer") for kind in trainers)
     return is_pairing or bool(class_names(trainer.data_collator) & _PAIRING)
@@ -61,7 +65,7 @@ class TrainingStep:
 
     def __init__(self, trainer: Any, core: Callable[[], Core], paged: Paged) -> None:
         self._paged = paged
-        self._trainer, self._core, self._internals = trainer, core, Internals(trainer)
+        self._trainer, self._core, self._internals = trainer, core, TrainerInternals(trainer)
         self._owner: Any = next(filter(_calls_backward, type(trainer).__mro__))
         self._is_paired, self._coupling = is_paired(trainer), coupling(trainer)
         self._backward_options: dict[str, Any] = {}
@@ -185,18 +189,12 @@ def refuse_step(kind: type, fault: str) -> NoReturn:
     )
 
 
-# The Trainer's `prediction_step` runs in micro-batches here, and returns the whole batch's result.
-
-# What `prediction_step` returns. The logits may be generated tokens.
-_FIELDS = ("eval_loss", "logits", "labels")
-
-
 class PredictionStep:
     """This class runs `prediction_step` through the core, and joins the losses, logits and labels."""
 
     def __init__(self, trainer: Any, core: Callable[[], Core], paged: Paged) -> None:
         self._paged = paged
-        self._trainer, self._core, self._internals = trainer, core, Internals(trainer)
+        self._trainer, self._core, self._internals = trainer, core, TrainerInternals(trainer)
         self._is_paired, self._coupling = is_paired(trainer), coupling(trainer)
 
     def run(
@@ -267,16 +265,13 @@ def _length(tokens: Tensor, padding: int) -> int:
     return int((tokens != padding).any(0).cumsum(0).argmax()) + 1
 
 
-# The logits, labels and losses that the Trainer's evaluation collects move to the host when they must.
-
-
 def collecting_for(core: Callable[[], Core]) -> AbstractContextManager[None]:
     """The Trainer keeps its containers in local variables, so their class is the only way to them."""
     return patched(transformers.trainer, "EvalLoopContainer", partial(_Container, core))
 
 
 class _Container(EvalLoopContainer):
-    """It joins each batch to all before it. Once those are on the host, it starts a new part."""
+    """This joins each batch to all before it. Once those are on the host, it starts a new part."""
 
     def __init__(self, core: Callable[[], Core], *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

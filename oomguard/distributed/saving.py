@@ -1,0 +1,163 @@
+"""This module holds what several ranks need in order to write one checkpoint, and to resume from it.
+
+Each rank has its own part of a checkpoint's record: its position in the data, its RNG states and its metrics.
+"""
+
+from __future__ import annotations
+
+import io
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from oomguard.distributed.control_group import ControlGroup
+from oomguard.distributed.ranks import Ranks
+from oomguard.errors import CannotRecover, Diagnosis
+from oomguard.objects import class_names, is_instance
+from oomguard.patching import patched
+
+Part = dict[str, Any]
+
+# How long an ordinary save waits for the other ranks. They may not be saving at all, so it does so once.
+GRACE_SECONDS = 10.0
+_GLOBAL_GENERATORS = ("torch", "cuda", "python", "numpy")
+_NOT_FROM_RANK_ZERO = (
+    "A rank other than 0 wrote it, so it lacks what only rank 0 holds, such as a moving average kept there."
+)
+
+
+class CheckpointGroup(ControlGroup):
+    """These are the ranks that write one checkpoint.
+
+    Args:
+        part_at: Returns this rank's part at a restart point, or None if it has not come there. It is called
+            on another thread, for a rank that saves while this one is in a step.
+    """
+
+    def __init__(self, model: nn.Module | None, part_at: Callable[[str], Part | None] | None = None) -> None:
+        super().__init__(model)
+        self.is_alone, self._grace = self.count == 1, GRACE_SECONDS
+        if part_at is not None and not self.is_alone:
+            self.questions.answer = partial(_answer, part_at)
+
+    def gather(self, own: Part, place: str, is_writer: bool, patience: float | None = None) -> list[Part]:
+        """Return all ranks' parts to the rank that writes them. All ranks call this at the same `place`."""
+        if self.is_alone:
+            return [own]
+        self.questions.offer(place, _to_bytes(own))
+        return list(map(_from_bytes, self.questions.gather(place, patience))) if is_writer else [own]
+
+    def gather_if_all_save(self, own: Part, place: str, is_writer: bool) -> list[Part] | None:
+        """Do the same for a save of the user's, which the other ranks may not be making. None if so."""
+        try:
+            return self.gather(own, place, is_writer, self._grace)
+        except CannotRecover:
+            self._grace = GRACE_SECONDS / 20
+        return None
+
+    def ask(self, tick: str) -> list[Part]:
+        """Return all ranks' parts at this restart point, while the others are in a step."""
+        return list(map(_from_bytes, self.questions.ask(tick)))
+
+    def agree_to_stop(
+        self, diagnosis: Diagnosis | None, place: object, may_wait: int
+    ) -> tuple[int, Diagnosis] | None:
+        """Call this at every batch. Where all ranks are to stop, it returns which has asked, and why."""
+        if not self.vote.should_stop(diagnosis is not None, place, may_wait):
+            return None
+        return next((rank, one) for rank, one in enumerate(self.share(diagnosis)) if one)
+
+    @contextmanager
+    def at_a_stop(self, ranks: Ranks, optimizers: Sequence[Optimizer]) -> Iterator[ControlGroup]:
+        """Yield the ranks that write a stop's checkpoint: all, or this one while the others are in a step."""
+        group = ControlGroup(None) if ranks.is_saving_alone else self
+        if ranks.is_saving_alone and any("ZeroRedundancyOptimizer" in class_names(one) for one in optimizers):
+            raise CannotRecover(
+                "the optimizer's state is spread over the ranks, and the others are in a step"
+            )
+        with patched(group, "before_waiting", ranks.meet):
+            yield group
+
+
+def remark_on_writer(ranks: Ranks) -> str | None:
+    return _NOT_FROM_RANK_ZERO if ranks.is_saving_alone and ranks.rank != 0 else None
+
+
+def _answer(part_at: Callable[[str], Part | None], tick: str) -> bytes | None:
+    return None if (part := part_at(tick)) is None else _to_bytes(part)
+
+
+def _to_bytes(part: Part) -> bytes:
+    file = io.BytesIO()
+    torch.save(part, file)
+    return file.getvalue()
+
+
+def _from_bytes(part: bytes) -> Any:
+    return torch.load(io.BytesIO(part), map_location="cpu", weights_only=True)
+
+
+def own_part(parts: Sequence[Mapping[str, Any]], rank: int) -> Mapping[str, Any]:
+    """A rank that has none takes another's, but must not draw the same numbers or count the same samples."""
+    if rank < len(parts):
+        return parts[rank]
+    borrowed = parts[rank % len(parts)]
+    return {key: _without_global_states(one) for key, one in borrowed.items() if key != "metrics"}
+
+
+def _without_global_states(data: Any) -> Any:
+    if type(data) is dict:
+        return {
+            key: _without_global_states(one) for key, one in data.items() if key not in _GLOBAL_GENERATORS
+        }
+    return type(data)(map(_without_global_states, data)) if type(data) in (list, tuple) else data
+
+
+class StepEvent:
+    """This marks the end of the work that a GPU has been given so far. On other devices it does nothing."""
+
+    def __init__(self, device: torch.device | None) -> None:
+        is_cuda = device is not None and device.type == "cuda"
+        self._event = torch.cuda.current_stream(device).record_event() if is_cuda else None
+
+    def wait(self) -> None:
+        if self._event is not None:
+            self._event.synchronize()
+
+    def side_stream(self) -> AbstractContextManager[object]:
+        """Enter a stream that waits only for this. The step's own may be stuck in a collective."""
+        if self._event is None:
+            return nullcontext()
+        stream = torch.cuda.Stream(self._event.device)
+        stream.wait_event(self._event)
+        return torch.cuda.stream(stream)
+
+
+def stable_parameters(parameters: Sequence[Tensor], trained: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Return those that can be watched. FSDP2 swaps a module's parameters in and out, and frees them."""
+    return trained if any(map(_is_sharded, (*trained, *parameters))) else parameters
+
+
+def whole(value: Any) -> Any:
+    """Return `value` with every sharded tensor in it gathered on the host. All ranks must call this."""
+    if isinstance(value, dict):
+        return type(value)((key, whole(item)) for key, item in value.items())
+    return value.full_tensor().cpu() if _is_sharded(value) else value
+
+
+def placed_like(parameter: Any, gradient: Tensor) -> Any:
+    """Return a whole gradient on the parameter's device, and sharded as it is."""
+    if _is_sharded(parameter):
+        distribute = sys.modules["torch.distributed.tensor"].distribute_tensor
+        return distribute(gradient, parameter.device_mesh, parameter.placements, src_data_rank=None)
+    return gradient.to(parameter.device)
+
+
+def _is_sharded(value: object) -> bool:
+    return is_instance(value, "torch.distributed.tensor", "DTensor")

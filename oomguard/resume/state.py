@@ -1,0 +1,377 @@
+"""These classes record what an accumulation window may change, other than the weights.
+
+That is buffers, torchmetrics states, counters, and which layers are frozen. The weights are too large to
+copy, so they are only watched. All of this runs for every batch, and so never waits for the device.
+"""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import sys
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from operator import attrgetter, is_
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+
+from oomguard.diagnostics.recognise import is_oom
+from oomguard.objects import TORCHS_ATTRIBUTES, is_instance, is_metric, is_users, locals_of
+from oomguard.paging.host_tensors import host_copy
+from oomguard.resume.formats import is_loadable
+from oomguard.tensors import is_dense, version, versions_of
+
+OnOOM = Callable[[BaseException], None]
+
+_SMALL_BYTES = 2**20
+_SAMPLED_VALUES = 16
+_NUMBERS = frozenset({int, float, bool})
+_shape, _requires_grad = attrgetter("shape"), attrgetter("requires_grad")
+_tracks_statistics = attrgetter("track_running_stats")  # A norm layer's, which Lightning freezes too.
+
+
+def _concatenated(tensors: Sequence[Tensor], on_oom: OnOOM) -> Tensor | None:
+    """Copy tensors of one number of dimensions into a vector, with one kernel. None if that fails."""
+    try:
+        if (dimensions := tensors[0].ndim) == 0:
+            return torch.stack(list(tensors))
+        return torch.cat(list(tensors if dimensions == 1 else map(Tensor.flatten, tensors)))
+    except RuntimeError as error:  # The device is full, or has no such kernel for this dtype.
+        if is_oom(error):
+            on_oom(error)
+    return None
+
+
+def scalar_copy(scalar: Tensor, on_oom: OnOOM) -> Tensor:
+    joined = _concatenated([scalar], on_oom)
+    return host_copy(scalar) if joined is None else joined[0]
+
+
+class TensorGroups:
+    """This sorts small tensors into groups that one kernel can copy, apart from large and unusual ones."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.tensors, self.shapes = tensors, list(map(_shape, tensors))
+        groups: defaultdict[object, dict[int, Tensor]] = defaultdict(dict)
+        for index, one in enumerate(tensors):
+            is_usual = type(one) is Tensor and is_dense(one) and not (one.is_meta or one.is_quantized)
+            is_small = is_usual and one.nbytes <= _SMALL_BYTES
+            groups[(one.dtype, one.device, one.ndim) if is_small else None][index] = one
+        self.large = groups.pop(None, {})
+        self.small = [(list(group), list(group.values())) for group in groups.values()]
+
+    def are_of(self, tensors: Sequence[Tensor]) -> bool:
+        return all(map(is_, tensors, self.tensors)) and list(map(_shape, tensors)) == self.shapes
+
+
+class Copies:
+    """These are the values that some tensors have now. Take them under `no_grad`.
+
+    A large tensor is only referred to, since most never change, and is stale once it has been written to.
+    """
+
+    def __init__(self, groups: TensorGroups, on_oom: OnOOM) -> None:
+        self._groups, self._versions = groups, list(map(version, groups.large.values()))
+        self._copies: list[Tensor | list[Tensor]] = []
+        for _, tensors in groups.small:
+            joined = _concatenated(tensors, on_oom)
+            self._copies.append(list(map(host_copy, tensors)) if joined is None else joined)
+
+    def is_stale(self) -> bool:
+        return list(map(version, self._groups.large.values())) != self._versions
+
+    def values(self) -> list[Tensor]:
+        """Return them in order: the small ones on the host, and the large ones as they are."""
+        found = dict(self._groups.large)
+        for (indices, _), copies in zip(self._groups.small, self._copies, strict=True):
+            if isinstance(copies, Tensor):
+                shapes = [self._groups.shapes[index] for index in indices]
+                parts = host_copy(copies).split([shape.numel() for shape in shapes])
+                # `torch.save` writes a view's whole storage, so each gets its own.
+                copies = list(map(host_copy, map(Tensor.view, parts, shapes)))
+            found.update(zip(indices, copies, strict=True))
+        return [found[index] for index in sorted(found)]
+
+
+class WeightsMark:
+    """This notices a change to the weights. Take it under `no_grad`.
+
+    Versions show every write in place. One through `.data` moves no version, and shows only in the few values
+    that are kept of the `sampled` parameters.
+    """
+
+    def __init__(self, parameters: Sequence[Tensor], sampled: Sequence[Tensor], on_oom: OnOOM) -> None:
+        self._parameters, self._sampled, self._versions = parameters, sampled, versions_of(parameters)
+        views = self._views()
+        joined = _concatenated(views, on_oom) if views else None
+        self._values = _read_one_by_one(views) if joined is None else joined
+
+    @torch.no_grad()
+    def has_changed(self) -> bool:
+        if versions_of(self._parameters) != self._versions:
+            return True
+        then = host_copy(self._values).tolist() if isinstance(self._values, Tensor) else self._values
+        return repr(_read_one_by_one(self._views())) != repr(then)  # As text, NaN equals NaN.
+
+    @staticmethod
+    def worth_sampling(parameters: Sequence[Tensor]) -> list[Tensor]:
+        """Return those at both ends of the trained parameters, and of the frozen, such as a teacher's."""
+        plain = [one for one in parameters if type(one) is nn.Parameter and one.is_floating_point()]
+        plain = [one for one in plain if one.device == plain[0].device and is_dense(one) and not one.is_meta]
+        trained, frozen = ([one for one in plain if one.requires_grad == wanted] for wanted in (True, False))
+        ends = (*trained[:2], *trained[-2:], *frozen[:1], *frozen[-1:])
+        return list({id(one): one for one in ends}.values())
+
+    def _views(self) -> list[Tensor]:
+        """This is `tensors.sampled` in one operator for each parameter, where that takes three."""
+        views = []
+        try:
+            for one in self._sampled:
+                step = (count := one.numel()) // _SAMPLED_VALUES | 1
+                views.append(one.as_strided((count // step,), (step,)))
+        except RuntimeError:  # A library has freed its memory. The versions must do.
+            return []
+        return views
+
+
+def _read_one_by_one(views: Sequence[Tensor]) -> list[float]:
+    """Copying a strided view whole would allocate, on a device that may be full."""
+    return [value.item() for view in views for value in view]
+
+
+class Counters:
+    """These are the numbers in some objects' attributes, such as a count that drives a schedule."""
+
+    def __init__(self, owners: Mapping[str, object]) -> None:
+        self._owners = owners
+        self._numbers = {
+            (key, name): value
+            for key, owner in owners.items()
+            for name, value in getattr(owner, "__dict__", {}).copy().items()
+            if type(value) in _NUMBERS
+        }
+
+    def since_changed(self) -> dict[tuple[str, str], Any]:
+        """Return the recorded value of each that has another now."""
+        now = Counters(self._owners)._numbers
+        changed = {key: then for key, then in self._numbers.items() if now.get(key, then) != then}
+        return {key: then for key, then in changed.items() if key[1] not in TORCHS_ATTRIBUTES}
+
+    @staticmethod
+    def restore(owners: Mapping[str, object], numbers: Mapping[tuple[str, str], Any]) -> None:
+        for (owner, name), number in numbers.items():
+            if owner in owners:
+                vars(owners[owner])[name] = number
+
+
+class Freezing:
+    """This follows which parts of a model are frozen, which a callback may change and no checkpoint holds.
+
+    Only changes since training began are saved, so a script that starts with other parts frozen keeps that.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._parameters = dict(model.named_parameters())
+        self._norms: dict[str, Any] = {
+            name: one for name, one in model.named_modules() if "track_running_stats" in vars(one)
+        }
+        self._at_start = self._read()
+
+    def changes(self) -> dict[str, bool]:
+        if (now := self._read()) == self._at_start:
+            return {}
+        switches = zip([*self._parameters, *self._norms], now, self._at_start, strict=True)
+        return {name: is_on for name, is_on, was_on in switches if is_on != was_on}
+
+    def restore(self, changes: Mapping[str, bool]) -> None:
+        for name in self._parameters.keys() & changes:
+            self._parameters[name].requires_grad = changes[name]
+        for name in self._norms.keys() & changes:
+            self._norms[name].track_running_stats = changes[name]
+
+    def _read(self) -> list[bool]:
+        norms = map(_tracks_statistics, self._norms.values())
+        return [*map(_requires_grad, self._parameters.values()), *norms]
+
+
+def settings_of(optimizers: Sequence[Optimizer]) -> list[dict[str, Any]]:
+    """Return the learning rate and the other options of each parameter group."""
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    return [{key: group[key] for key in group.keys() - {"params"}} for group in groups]
+
+
+def reloader(owners: Sequence[Any], optimizers: Sequence[Optimizer]) -> Callable[[], None]:
+    """Return a function that sets the `owners`' states, and the optimizers' settings, back to these."""
+    states = [copy.deepcopy(tree_map_only(Tensor, Tensor.cpu, one.state_dict())) for one in owners]
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    settings = settings_of(optimizers)
+
+    def reload() -> None:
+        for owner, state in zip(owners, states, strict=True):
+            owner.load_state_dict(copy.deepcopy(state))
+        for group, setting in zip(groups, settings, strict=True):
+            group.update(setting)
+
+    return reload
+
+
+# Checkpoints leave out the states of torchmetrics objects, so an epoch's metrics would begin anew.
+
+_MAX_NESTING = 3
+_MAX_ITEMS = 256  # A longer container holds data, and not metrics.
+
+
+def find_metrics(owners: Mapping[str, object]) -> dict[str, Any]:
+    """Return the metrics and trackers in these objects, under names that are the same in every start."""
+    found: dict[int, tuple[str, Any]] = {}
+    for name, owner in owners.items() if "torchmetrics" in sys.modules else ():
+        with suppress(Exception):  # These are the user's objects, which must not end a healthy run.
+            for path, metric in _metrics_in(name, owner):
+                found.setdefault(id(metric), (path, metric))
+    return dict(found.values())
+
+
+def users_variables() -> dict[str, object]:
+    """Return the variables of the user's functions that are running, and of their modules."""
+    variables: dict[str, object] = {}
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if is_users(frame.f_code.co_filename):
+            variables |= frame.f_globals | locals_of(frame)  # The outermost one counts.
+    return {f"`{name}`": variables[name] for name in sorted(variables) if not name.startswith("_")}
+
+
+def _metrics_in(path: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    kind = type(value)
+    held: Any = ()
+    if issubclass(kind, nn.Module):
+        yield from _metrics_among(path, value)
+        held = [(name, vars(value)[name]) for name in sorted(vars(value).keys() - TORCHS_ATTRIBUTES)]
+    elif issubclass(kind, dict | list | tuple):
+        if len(value) <= _MAX_ITEMS:
+            held = value.items() if isinstance(value, dict) else enumerate(value)
+    elif depth == 0 and not issubclass(kind, type | type(sys)):
+        held = getattr(value, "__dict__", {}).items()
+    for name, item in list(held) if depth < _MAX_NESTING else ():
+        yield from _metrics_in(f"{path}.{name}", item, depth + 1)
+
+
+def _metrics_among(path: str, module: nn.Module) -> list[tuple[str, Any]]:
+    modules = module.named_modules(prefix=path)
+    return [(name, one) for name, one in modules if is_metric(one) or _is_tracker(one)]
+
+
+def _is_tracker(value: object) -> bool:
+    """A tracker is no metric itself, but a list that gains a copy of one at each `increment`."""
+    return is_instance(value, "torchmetrics", "MetricTracker")
+
+
+def _with_tracked(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    trackers = ((name, one) for name, one in metrics.items() if _is_tracker(one))
+    return {**metrics, **{path: one for named in trackers for path, one in _metrics_among(*named)}}
+
+
+@cache
+def _option_names(kind: type) -> frozenset[str]:
+    """Return the attributes that every metric has, and those that are named after its arguments."""
+    codes = (getattr(vars(base).get("__init__"), "__code__", None) for base in kind.__mro__)
+    names = [name for code in filter(None, codes) for name in inspect.getargs(code).args]
+    return frozenset({*vars(sys.modules["torchmetrics"].CatMetric()), *names, *(f"_{one}" for one in names)})
+
+
+def _undeclared(metric: Any) -> dict[str, Any]:
+    """Return the numbers and tensors beside its declared states, such as `MinMaxMetric`'s extremes."""
+    kind: type = type(metric)
+    held = vars(metric)
+    keys = held.keys() - _option_names(kind) - getattr(metric, "_defaults", {}).keys()
+    return {key: held[key] for key in sorted(keys) if type(held[key]) in (*_NUMBERS, Tensor)}
+
+
+class MetricStates:
+    """These are the states that some metrics have now. A list only grows, so its length is enough."""
+
+    def __init__(self, metrics: Mapping[str, Any], on_oom: OnOOM) -> None:
+        self._metrics = _with_tracked(metrics)
+        self._counts: dict[str, int] = {}
+        self._lengths: dict[tuple[str, str], int] = {}
+        self._numbers: dict[tuple[str, str], Any] = {}
+        tensors = {}
+        for name, metric in self._metrics.items():
+            held = _undeclared(metric)
+            is_wrapper = is_instance(metric, "torchmetrics.wrappers.abstract", "WrapperMetric")
+            if _is_tracker(metric):
+                self._counts[name] = metric.n_steps
+            elif metric._update_count or is_wrapper:  # A wrapper does not count its updates.
+                self._counts[name] = metric._update_count
+                held |= {key: getattr(metric, key) for key in metric._defaults}
+            for key, state in held.items():
+                if isinstance(state, Tensor):
+                    tensors[name, key] = state
+                elif type(state) in _NUMBERS:
+                    self._numbers[name, key] = state
+                else:
+                    self._lengths[name, key] = len(state)
+        self._keys, self.copies = list(tensors), Copies(TensorGroups(list(tensors.values())), on_oom)
+
+    def as_data(self, spent: Collection[int] = ()) -> dict[str, Any]:
+        """`spent` holds the ids of metrics that are about to be reset."""
+        values = self._numbers | dict(zip(self._keys, self.copies.values(), strict=True))
+        for (name, key), length in self._lengths.items():
+            items = getattr(self._metrics[name], key)[:length]
+            if all(type(item) is Tensor for item in items) or is_loadable(items):
+                values[name, key] = items
+        data: dict[str, Any] = {}
+        for name, metric in self._metrics.items():
+            own = {key: value for (owner, key), value in values.items() if owner == name}
+            declared, is_spent = getattr(metric, "_defaults", ()), id(metric) in spent
+            if own or is_spent:
+                data[name] = {
+                    "updates": self._counts.get(name, 0),
+                    "states": {key: own[key] for key in own if key in declared and not is_spent},
+                    "others": {key: own[key] for key in own if key not in declared},
+                    "is_spent": is_spent,
+                }
+        return data
+
+
+def restore_metrics(metrics: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+    """A metric that is not saved had had no update. One that has other states now is another metric."""
+    for name in filter(saved.__contains__, metrics):
+        if _is_tracker(tracker := metrics[name]):
+            while tracker.n_steps < saved[name]["updates"]:
+                tracker.increment()
+            while tracker.n_steps > saved[name]["updates"]:
+                delattr(tracker, str(tracker.n_steps))  # `del` would rename the metric that it copies.
+    metrics = _with_tracked(metrics)
+    for metric in filter(is_metric, metrics.values()):  # First, since a wrapper resets what it wraps.
+        metric.reset()
+    known = [(metric, saved[name]) for name, metric in metrics.items() if name in saved]
+    for metric, own in known:
+        if own["states"]:
+            if own["states"].keys() != getattr(metric, "_defaults", {}).keys():
+                continue
+            _set_states(metric, own["states"])
+            metric._update_count = own["updates"]
+        for key, value in own.get("others", {}).items():
+            like = now if isinstance(now := vars(metric).get(key), Tensor) else metric
+            setattr(metric, key, _on(getattr(like, "device", "cpu"), value))
+    for metric, own in known:
+        if own.get("is_spent"):  # What it wraps is reset with it, and some of its own outlasts that.
+            metric.reset()
+
+
+def _set_states(metric: Any, states: Mapping[str, Any]) -> None:
+    in_lists = "cpu" if metric.compute_on_cpu else metric.device
+    for key, state in states.items():
+        is_list = isinstance(state, list)
+        setattr(metric, key, [_on(in_lists, one) for one in state] if is_list else _on(metric.device, state))
+
+
+def _on(device: Any, value: Any) -> Any:
+    return value.to(device, copy=True) if isinstance(value, Tensor) else value
