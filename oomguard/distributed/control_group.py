@@ -1,29 +1,38 @@
-"""The ranks stop at the same batch, and write a checkpoint together, through the process group's store."""
+"""The ranks agree on a batch at which to stop, and write a checkpoint together, through a `Board`."""
 
 from __future__ import annotations
 
-import pickle
-import time
+import os
+import re
+import threading
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from oomguard.errors import CannotRecover
+from oomguard.log import logger
+
+# Some builds of torch have no `torch.distributed`, so `store` and `internals` are imported only in a job.
+if TYPE_CHECKING:
+    from oomguard.distributed.store import Board
 
 T = TypeVar("T")
 
-_POLL_SECONDS = 0.002
+VOTE_SECONDS = 15.0
+MAX_ROUNDS = 3
+ANSWER_SECONDS = 60.0  # A rank may have to finish a step, or fetch a batch, before it has the answer.
+# A backend keeps its keys under its group's name and its device's, as in "1//cpu//0/1".
+_BACKENDS_KEY = re.compile(r"(?:^|//)(?:cpu|cuda|xpu)//")
 
 
 class ControlGroup:
     """The ranks that train one model. With no model, a rank is alone.
-
-    It takes no collective, so it needs no device memory and no backend, and building one waits for nobody.
 
     Attributes:
         before_waiting: Is called before this rank waits for the others.
@@ -35,31 +44,25 @@ class ControlGroup:
         self.before_waiting: Callable[[], None] = lambda: None
         self._shares = 0
         if self.count > 1:
-            # These imports are not at the top, because some builds of torch have no `torch.distributed`.
-            from oomguard.distributed import internals
-            from oomguard.distributed.store import WAIT_SECONDS, Questions, StopVote, Watcher, job_store
+            from oomguard.distributed import internals, store
 
-            job = job_store()
-            self._store = job.numbered(f"control/{members[0]}")
-            self._patience = internals.shortest_timeout().total_seconds()
-            self._patience_at_exit = WAIT_SECONDS
-            self.questions = Questions(self._store, self.rank, self.count)
-            self.vote = StopVote(self._store, self.rank, self.count)
-            watcher = Watcher(job, partial(_listen, self.questions, self.vote))
-            self._close = weakref.finalize(self, watcher.close)
+            self._timeout = internals.shortest_timeout()
+            self._board = board = store.Board(f"control/{members[0]}", self.rank, self.count)
+            self.questions, self.vote = Questions(board), StopVote(board, self._timeout)
+            board.watch(partial(_listen, self.questions, self.vote))
+            weakref.finalize(self, board.close)
 
     def close(self) -> None:
         if self.count > 1:
-            self._close()
+            self._board.close()
 
     def announce(self, value: object) -> None:
         """Leave a value for the other ranks, if this is the first."""
         if self.count > 1 and self.rank == 0:
-            self._store.set("announced", pickle.dumps(value))
+            self._board.set("announced", value)
 
     def announced(self) -> Any:
-        is_there = self.rank > 0 and self._store.check(["announced"])
-        return pickle.loads(self._store.get("announced")) if is_there else None
+        return self._board.get("announced") if self.rank > 0 else None
 
     def share(self, value: T) -> list[T]:
         """Return every rank's value, on every rank. All ranks must call this."""
@@ -67,16 +70,13 @@ class ControlGroup:
             return [value]
         self.before_waiting()
         self._shares += 1
-        name, store = f"share/{self._shares}", self._store
-        keys = [f"{name}/{rank}" for rank in range(self.count)]
-        store.set(keys[self.rank], pickle.dumps(value))
-        if not _wait_for(partial(store.check, keys), self._patience):
+        name, board = f"share/{self._shares}", self._board
+        board.post(name, value)
+        if len(values := board.collect(name, self._timeout)) < self.count:
             raise CannotRecover("not all ranks came to write it")
-        values = [pickle.loads(store.get(key)) for key in keys]
-        store.add(name, 1)
-        if self.rank == 0:  # It hosts the store, and may be about to exit.
-            _wait_for(lambda: store.add(name, 0) == self.count, self._patience_at_exit)
-        return values
+        board.add(name, 1)
+        board.wait_for_readers(name)
+        return list(values.values())
 
     def together(self, action: Callable[[], T]) -> T:
         """Run `action` on every rank. If it fails on any, raise on all, so that none is left waiting."""
@@ -92,6 +92,141 @@ class ControlGroup:
         return result
 
 
+class StopVote:
+    """One rank's part in choosing the batch at which all stop. While none wants to, it takes no message.
+
+    One rank posts its wish. Each rank's thread replies with the batch that the rank has come to, and all go
+    on to the batch after the furthest. They stop only if all arrive there, so uneven batches cannot hang
+    them. `timeout` is that of a collective, in which the others may be waiting for this rank.
+    """
+
+    def __init__(self, board: Board, timeout: float) -> None:
+        self._board, self._timeout = board, timeout
+        self._lock = threading.Lock()
+        self._batches = self._round = 0
+        self._has_replied = False
+        self._target: int | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        return self._round >= MAX_ROUNDS or self._board.is_lost
+
+    def should_stop(self, wants_to_stop: bool, place: object, may_wait: int) -> bool:
+        """Call this at every batch. `place` must be the same on all ranks, if they are to stop there.
+
+        At a batch that is a poor place to stop, `may_wait` says by how many the ranks may pass the target.
+        """
+        with self._lock:
+            self._batches += 1
+        if wants_to_stop and not self._has_replied and not self.has_failed:
+            self._board.set(self._key("wish"), True)
+            self.listen()
+        if not self._has_replied:
+            return False
+        if self._target is None and (replies := self._from_all("reply")):
+            self._target = 1 + max(replies)
+        have_met = False
+        if self._target is not None:
+            if self._batches < self._target + may_wait and not self._is_decided():
+                return False
+            self._board.post(self._key("place"), repr(place))
+            have_met = len(set(self._from_all("place"))) == 1
+        is_agreed = bool(self._board.set_once(self._key("decision"), have_met))
+        with self._lock:
+            self._round, self._has_replied, self._target = self._round + 1, False, None
+        return is_agreed
+
+    def listen(self) -> None:
+        if not self._has_replied and self._board.get(wish := self._key("wish")):
+            with self._lock:
+                if not self._has_replied and wish == self._key("wish"):
+                    self._board.post(self._key("reply"), self._batches)
+                    self._has_replied = True
+
+    def _from_all(self, name: str) -> list[Any]:
+        """Return every rank's value, or none if one is missing."""
+        found = self._board.collect(self._key(name), min(VOTE_SECONDS, self._timeout / 4), self._is_decided)
+        return list(found.values()) if len(found) == self._board.count else []
+
+    def _is_decided(self) -> bool:
+        return self._board.get(self._key("decision")) is not None
+
+    def _key(self, name: str) -> str:
+        return f"vote/{self._round}/{name}"
+
+
+class Questions:
+    """Takes each rank's part of a checkpoint to the rank that writes it.
+
+    Answers can be large, so each replaces that rank's last. A thread answers for a rank that is in a step.
+
+    Attributes:
+        answer: Is called on that thread, and again for as long as it returns None.
+    """
+
+    def __init__(self, board: Board) -> None:
+        self._board, self._lock = board, threading.Lock()
+        self.answer: Callable[[str], bytes | None] = lambda question: None
+        self._has_answered = False
+
+    def offer(self, question: str, answer: bytes) -> None:
+        """Answer a question that all ranks come to by themselves. This waits for none of them."""
+        self._board.post("answer", (question, answer))
+        self._board.post(f"answered/{question}", True)
+
+    def gather(self, question: str, patience: float | None = None) -> list[bytes]:
+        """Return every rank's answer. Raises `CannotRecover` if one does not come."""
+        self._board.collect(f"answered/{question}", ANSWER_SECONDS if patience is None else patience)
+        found = {
+            rank: one for rank, (asked, one) in self._board.collect("answer").items() if asked == question
+        }
+        for rank in range(self._board.count):
+            if rank not in found:
+                raise CannotRecover(f"rank {rank} did not come to the point from which the run would go on")
+            if not found[rank]:
+                raise CannotRecover(
+                    f"rank {rank} could not say where it is in the data. Its log has the details"
+                )
+        return list(found.values())
+
+    def ask(self, question: str) -> list[bytes]:
+        """Ask the one question that ends a job, whose other ranks do not expect it."""
+        self._board.set("question", question)
+        self.listen()
+        return self.gather(question)
+
+    def listen(self) -> None:
+        with self._lock:
+            if self._has_answered or (question := self._board.get("question")) is None:
+                return
+            try:
+                answer = self.answer(question)
+            except Exception:
+                logger.exception(
+                    f"oomguard (rank {self._board.rank}): its part of the checkpoint has failed."
+                )
+                answer = b""
+            if answer is not None:
+                self._has_answered = True
+                self.offer(question, answer)
+
+
+def forget_addresses() -> None:
+    """Call this on one rank, once every group has connected.
+
+    torchrun's store outlives its workers. A new worker that finds an old one's address there tries to
+    connect to it, and the restart fails or hangs (https://github.com/pytorch/pytorch/issues/135712).
+    """
+    will_restart = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+    if will_restart and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and dist.is_initialized():
+        from oomguard.distributed import internals
+
+        with suppress(RuntimeError, AttributeError):  # Not every store can list its keys.
+            store = internals.store()
+            for key in filter(_BACKENDS_KEY.search, store.list_keys()):
+                store.delete_key(key)
+
+
 def _members(model: nn.Module) -> list[int]:
     if not (dist.is_available() and dist.is_initialized()):
         return [0]
@@ -101,17 +236,9 @@ def _members(model: nn.Module) -> list[int]:
     return list(dist.get_process_group_ranks(wrapper.process_group))
 
 
-def _listen(*listeners: Any) -> None:
+def _listen(*listeners: Questions | StopVote) -> None:
     for listener in listeners:
         listener.listen()
-
-
-def _wait_for(condition: Callable[[], bool], seconds: float) -> bool:
-    """The store's own `wait` would keep this process's other threads from using it."""
-    deadline = time.monotonic() + seconds
-    while not (is_met := condition()) and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
-    return is_met
 
 
 def _describe(error: BaseException) -> str:

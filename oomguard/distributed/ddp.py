@@ -1,9 +1,12 @@
 """DDP: a rank recovers alone, while the others wait for it in their all-reduce.
 
-However often a rank repeats or splits a batch, it issues the collectives of one native pass, in their
+However often a rank repeats or splits a batch, it issues the collectives of one unguarded pass, in their
 order. A first attempt on the whole batch is DDP untouched. Any other bypasses DDP's reducer,
 and sends the finished gradients afterwards, unless the backward pass has collectives of its own. Those lie
 between the reducer's, so a retry must then go through the reducer, from where the last attempt left it.
+
+Each rank's loss is weighted within its own batch, as without a guard. A rank that skips a batch joins the
+reduction with nothing to add. DDP's one-time rebuild of its buckets is paged, since it cannot be repeated.
 """
 
 from __future__ import annotations
@@ -19,20 +22,18 @@ from torch.nn.parallel import DistributedDataParallel
 
 from oomguard.diagnostics.recognise import is_oom
 from oomguard.distributed import internals
+from oomguard.distributed.collectives import CollectiveLog
 from oomguard.distributed.job import IndependentRanks
 from oomguard.distributed.ranks import Save
-from oomguard.distributed.tape import Tape
-from oomguard.distributed.votes import SavingAlone
 from oomguard.errors import CannotRecover, OutOfRemedies
+from oomguard.operators import CollectiveListener
 from oomguard.paging.scope import paging
 from oomguard.patching import patched
 from oomguard.tensors import leaves_of
 
-# One batch's use of DDP's reducer: exactly one reduction, however many passes it takes.
-
 
 class Reduction:
-    """Stands in for `wrapper.reducer`, and passes on only what one native pass would ask of it.
+    """Stands in for `wrapper.reducer`, so that a batch makes one reduction, however many passes it takes.
 
     Attributes:
         is_live: Whether the attempt under way hands its gradients to the reducer as they come.
@@ -42,7 +43,7 @@ class Reduction:
     def __init__(
         self,
         wrapper: DistributedDataParallel,
-        tape: Tape,
+        collectives: CollectiveLog,
         parameters: Sequence[Tensor],
         reached: set[int],
         on_oom: Callable[[BaseException], None],
@@ -52,7 +53,7 @@ class Reduction:
         self._may_rebuild = (
             not (wrapper._has_rebuilt_buckets or self._finds_unused) and wrapper.device_type == "cuda"
         )
-        self._tape, self._parameters, self._reached = tape, parameters, reached
+        self._collectives, self._parameters, self._reached = collectives, parameters, reached
         self._on_oom = on_oom
         reached.clear()
         self.is_live = True
@@ -80,7 +81,7 @@ class Reduction:
             return False
         self._rebuilt = True
         try:
-            with self._tape.own(), paging(self._on_oom) if self._may_rebuild else nullcontext():
+            with self._collectives.own(), paging(self._on_oom) if self._may_rebuild else nullcontext():
                 return bool(self._reducer._rebuild_buckets())
         except RuntimeError as error:
             if is_oom(error):
@@ -107,7 +108,7 @@ class Reduction:
         """Hide from the reducer what it must not see, since a failed attempt may have left it halfway.
 
         It cannot be disarmed, and the gradients that it has taken are complete and on their way. So
-        their parameters give way to stand-ins that it has no hook on. Unless `is_live`, the others do too.
+        their parameters are swapped for stand-ins that it has no hook on. Unless `is_live`, so are the rest.
         """
         if not (self.is_live or is_live):
             return
@@ -211,6 +212,18 @@ def needs_memory(what: str) -> CannotRecover:
     )
 
 
+class SavingAlone(CollectiveListener):
+    """While one rank saves, the others wait in a collective. So this skips a barrier, and refuses others."""
+
+    def collective(self, operator: Any, arguments: Sequence[Any], launch: Callable[[], Any]) -> Any:
+        call = internals.Collective(operator, arguments)
+        if call.name != "barrier":
+            raise CannotRecover(
+                f"saving takes a collective (`{call.name}`), and the other ranks are in a step"
+            )
+        return call.finished_result()
+
+
 class DDPRanks(IndependentRanks):
     """The ranks of a DDP job."""
 
@@ -223,7 +236,7 @@ class DDPRanks(IndependentRanks):
         self._parameters: list[Tensor] = []
         self._hooks: list[tuple[Any, Any]] = []
         self._reached: set[int] = set()
-        self._reduction = Reduction(wrapper, self._tape, self._parameters, self._reached, self._on_oom)
+        self._reduction = Reduction(wrapper, self._collectives, self._parameters, self._reached, self._on_oom)
         self._syncs_gradients = False
         # DDP broadcasts its buffers before a forward pass if the last one synced gradients.
         self._buffers_due = False
@@ -237,7 +250,7 @@ class DDPRanks(IndependentRanks):
         self._hook_parameters()
         self._syncs_gradients = training and wrapper.require_backward_grad_sync
         self._buffers_due, self._broadcasts_made = wrapper.require_forward_param_sync, 0
-        self._reduction = Reduction(wrapper, self._tape, self._parameters, self._reached, self._on_oom)
+        self._reduction = Reduction(wrapper, self._collectives, self._parameters, self._reached, self._on_oom)
         broadcast = partial(self._broadcast_buffers, wrapper._sync_buffers, after_buffer_sync)
         try:
             with (
@@ -250,10 +263,10 @@ class DDPRanks(IndependentRanks):
             self._reduction.close()
 
     @contextmanager
-    def attempt(self, native: bool, whole: bool) -> Iterator[None]:
+    def attempt(self, is_unwatched: bool, whole: bool) -> Iterator[None]:
         if self._batches.is_first_attempt:
-            self._reduction.is_live = native
-        with super().attempt(native, whole), self._reduction.watching():
+            self._reduction.is_live = is_unwatched
+        with super().attempt(is_unwatched, whole), self._reduction.watching():
             yield
 
     @contextmanager
@@ -274,7 +287,7 @@ class DDPRanks(IndependentRanks):
     def before_retry(self) -> None:
         super().before_retry()
         if self._syncs_gradients:
-            self._reduction.prepare_retry(is_live=self._tape.is_needed_in_backward)
+            self._reduction.prepare_retry(is_live=self._collectives.is_needed_in_backward)
         else:
             self._reduction.is_live = False
 
@@ -291,16 +304,16 @@ class DDPRanks(IndependentRanks):
         self._hooks.clear()
         super().close()
 
-    def _save_as_first(self, error: OutOfRemedies, obstacle: str | None, save: Save) -> None:
+    def _save_as_first(self, error: OutOfRemedies, why_not_saved: str | None, save: Save) -> None:
         """Its weights are whole, since it has made no step that waits for a collective to finish."""
         if not self.can_save_alone:
-            return super()._save_as_first(error, obstacle, save)
+            return super()._save_as_first(error, why_not_saved, save)
         if any(
             name in self._wrapper.parameters_to_ignore for name, _ in self._wrapper.module.named_parameters()
         ):
-            obstacle = obstacle or "each rank has parameters of its own, which DDP ignores"
+            why_not_saved = why_not_saved or "each rank has parameters of its own, which DDP ignores"
         with SavingAlone(), patched(self, "is_saving_alone", True):
-            return save(error, obstacle)
+            return save(error, why_not_saved)
 
     def _hook_parameters(self) -> None:
         """Note which gradients the reducer has taken. With bucket views, their versions do not tell."""
@@ -317,7 +330,7 @@ class DDPRanks(IndependentRanks):
             return
         before = internals.collectives_launched()
         try:
-            with self._tape.own():
+            with self._collectives.own():
                 broadcast()
         except Exception as error:
             if is_oom(error) and internals.collectives_launched() != before:

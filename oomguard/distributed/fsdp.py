@@ -1,10 +1,19 @@
-"""FSDP2: every layer is a collective, so all ranks fail together and make the same next attempt."""
+"""FSDP2: every layer is a collective, so all ranks fail together and make the same next attempt.
+
+Before each collective the ranks vote on whether all are still going. The votes have a gloo group of their
+own, which binds to the address of the host's name, or else to loopback, unless `GLOO_SOCKET_IFNAME` is set.
+A stop in the optimizer's step leaves no checkpoint, since other ranks may have made that step.
+"""
 
 from __future__ import annotations
 
+import zlib
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from functools import partial
+from datetime import timedelta
+from enum import IntEnum
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -15,16 +24,173 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from oomguard.diagnostics.recognise import classify
 from oomguard.distributed import internals
-from oomguard.distributed.job import DistributedRanks
+from oomguard.distributed.job import DO_NOT_SAVE, DistributedRanks, StopNotice
 from oomguard.distributed.ranks import Save
-from oomguard.distributed.store import DO_NOT_SAVE, WAIT_SECONDS
+from oomguard.distributed.store import WAIT_SECONDS
 from oomguard.distributed.unsupported import refuse
-from oomguard.distributed.votes import Occasion, SavingTogether, Status, Votes
 from oomguard.errors import CannotRecover, OutOfRemedies, Restart, append_line
 from oomguard.log import logger
 from oomguard.operators import CollectiveListener
 from oomguard.patching import patched
 from oomguard.remedies import BatchSize
+
+_TAG = 0
+_FAILED_RANK_PATIENCE = timedelta(seconds=120)  # How long it waits for the others to reach their next vote.
+
+
+@lru_cache(maxsize=1)
+def _side_group(world: object) -> Any:
+    """Return a gloo group for these messages alone, so that they never wait for the device.
+
+    There is one for each `world`, since a process may end its group and start another.
+    """
+    return internals.host_backend(dist.new_group(backend="gloo"))
+
+
+class Maxima:
+    """Finds the largest of a few numbers over n ranks in log2(n) rounds. gloo's all-reduce takes 2(n - 1).
+
+    In each round a rank sends the largest numbers that it knows of to the rank 1, 2, 4, ... places on. Some
+    reach it twice, which does not change a maximum. So the number of ranks need be no power of two.
+    """
+
+    def __init__(self, length: int) -> None:
+        self._group = _side_group(dist.group.WORLD)
+        rank, count = dist.get_rank(), dist.get_world_size()
+        distances = [2**power for power in range((count - 1).bit_length())]
+        self._outgoing = [_Message((rank + distance) % count, length) for distance in distances]
+        self._incoming = [_Message((rank - distance) % count, length) for distance in distances]
+
+    def over_ranks(self, numbers: Sequence[int], timeout: timedelta | None) -> list[int]:
+        """All ranks must call this. Without a `timeout`, the group's own applies."""
+        largest, limit = list(numbers), () if timeout is None else (timeout,)
+        # gloo sends only once the receiver has said that it is ready, so all rounds say that at the start.
+        arrivals = [self._group.recv([one.tensor], one.peer, _TAG) for one in self._incoming]
+        departures = []
+        for outgoing, incoming, arrival in zip(self._outgoing, self._incoming, arrivals, strict=True):
+            outgoing.numbers[:] = array("q", largest)
+            departures.append(self._group.send([outgoing.tensor], outgoing.peer, _TAG))
+            arrival.wait(*limit)
+            largest = list(map(max, largest, incoming.numbers))
+        for departure in departures:
+            departure.wait(*limit)
+        return largest
+
+
+class _Message:
+    """`numbers` and `tensor` share their memory, which does not come from torch's allocator."""
+
+    def __init__(self, peer: int, length: int) -> None:
+        self.peer, self.numbers = peer, array("q", [0] * length)
+        self.tensor = torch.frombuffer(self.numbers, dtype=torch.int64)
+
+
+class Status(IntEnum):
+    """How an attempt stands on one rank. The highest of the ranks' wins the vote."""
+
+    FINE = 0
+    RESTART = 1
+    OOM = 2
+    ERROR = 3
+
+
+class Occasion(IntEnum):
+    """What a vote comes before. Ranks that vote on different occasions are out of step."""
+
+    GATHER = 1
+    SCATTER = 2
+    OTHER_COLLECTIVE = 3
+    DECISION = 4
+    END = 5
+    SAVING = 6
+    STOP = 7
+
+
+class PeerOutOfMemory(torch.OutOfMemoryError):
+    """Raised on the other ranks when one has run out of memory."""
+
+    def __init__(self, rank: int) -> None:
+        super().__init__(f"Rank {rank} ran out of memory.")
+        self.rank = rank
+
+
+class Votes(CollectiveListener):
+    """A few numbers that tell every rank, before each collective, whether another has failed.
+
+    Attributes:
+        status: The outcome of the last vote. Once it is not FINE, the attempt is over on every rank.
+    """
+
+    def __init__(self) -> None:
+        self._rank, self._count = dist.get_rank(), dist.get_world_size()
+        self._maxima = Maxima(6)
+        self.status = Status.FINE
+        self.has_another_stopped = False
+        self._culprit = 0
+
+    def collective(self, operator: Any, arguments: Sequence[Any], launch: Callable[[], Any]) -> Any:
+        self.go_on(Occasion.OTHER_COLLECTIVE)
+        return launch()
+
+    def go_on(self, occasion: Occasion, first: int = 0, second: int = 0, third: int = 0) -> list[int]:
+        """Return the largest of each number over the ranks, or raise if one of them has failed."""
+        highest, lowest, *numbers = self._cast(Status.FINE, [occasion, -occasion, first, second, third], None)
+        if self.status is not Status.FINE:
+            raise self.error()
+        if highest == Occasion.STOP:
+            self.has_another_stopped = True
+            raise CannotRecover("Another rank has given up.")
+        if highest != -lowest:
+            raise CannotRecover(
+                "The ranks are not running the same layers in the same order, which FSDP2 requires of them."
+            )
+        return numbers
+
+    def agree_to_stop(self) -> bool:
+        """Whether every rank has come to stop."""
+        ballot = [Occasion.STOP, -Occasion.STOP, 0, 0, 0]
+        highest, lowest, *_ = self._cast(Status.FINE, ballot, _FAILED_RANK_PATIENCE)
+        return self.status is Status.FINE and highest == -lowest
+
+    def fail(self, status: Status) -> None:
+        self._cast(status, [0] * 5, _FAILED_RANK_PATIENCE)
+
+    def error(self) -> Exception:
+        """What the vote's outcome means for a rank that had nothing as bad to report."""
+        if self.status is Status.RESTART:
+            return Restart("another rank starts again")
+        if self.status is Status.OOM:
+            return PeerOutOfMemory(self._culprit)
+        return RuntimeError(f"The step raised an error on rank {self._culprit}. Its log has the details.")
+
+    def _cast(self, status: Status, numbers: list[int], timeout: timedelta | None) -> list[int]:
+        first, *rest = self._maxima.over_ranks([status * self._count + self._rank, *numbers], timeout)
+        self.status, self._culprit = Status(first // self._count), first % self._count
+        return rest
+
+
+class SavingTogether(CollectiveListener):
+    """Gathering shards takes device memory. A rank that runs out of it comes to another collective."""
+
+    def __init__(self, votes: Votes) -> None:
+        self._votes, self._are_in_step = votes, True
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__(*error)
+        with suppress(CannotRecover):
+            self.require_all_at("the end")
+
+    def collective(self, operator: Any, arguments: Sequence[Any], launch: Callable[[], Any]) -> Any:
+        self.require_all_at(internals.Collective(operator, arguments).kind())
+        return launch()
+
+    def require_all_at(self, place: str) -> None:
+        if self._are_in_step:
+            number = zlib.crc32(place.encode())
+            highest, lowest, _ = self._votes.go_on(Occasion.SAVING, number, -number)
+            self._are_in_step = highest == -lowest
+        if not self._are_in_step:
+            raise CannotRecover("writing it failed on some of the ranks, probably for lack of device memory")
 
 
 class FSDPRanks(DistributedRanks):
@@ -71,7 +237,7 @@ class FSDPRanks(DistributedRanks):
                 self._is_between_attempts = False
 
     @contextmanager
-    def attempt(self, native: bool, whole: bool) -> Iterator[None]:
+    def attempt(self, is_unwatched: bool, whole: bool) -> Iterator[None]:
         votes = self._votes
         votes.status, self._is_between_attempts = Status.FINE, False
         try:
@@ -109,31 +275,30 @@ class FSDPRanks(DistributedRanks):
     def least(self, number: int) -> int:
         return -self._votes.go_on(Occasion.DECISION, -number)[0]
 
-    def stop(self, error: OutOfRemedies, obstacle: str | None, save: Save) -> OutOfRemedies:
+    def stop(self, error: OutOfRemedies, why_not_saved: str | None, save: Save) -> OutOfRemedies:
         if self._votes.has_another_stopped:
-            return self._follow(self._channel.read_stop(wait=WAIT_SECONDS), error, save)
-        if not self._is_between_attempts or (agreed := self._agree_to_stop(error, obstacle)) is None:
-            return super().stop(error, obstacle, save)
-        error, obstacle = agreed
+            return self._follow(self._news.read_stop(wait=WAIT_SECONDS), error, save)
+        if not self._is_between_attempts or (agreed := self._agree_to_stop(error, why_not_saved)) is None:
+            return super().stop(error, why_not_saved, save)
+        error, why_not_saved = agreed
         saving = SavingTogether(self._votes)
         with saving, patched(self, "meet", partial(saving.require_all_at, "a meeting")):
-            save(error, obstacle)
-        if obstacle is not None:
+            save(error, why_not_saved)
+        if why_not_saved is not None:
             append_line(error, DO_NOT_SAVE)
         return error
 
     def _agree_to_stop(
-        self, error: OutOfRemedies, obstacle: str | None
+        self, error: OutOfRemedies, why_not_saved: str | None
     ) -> tuple[OutOfRemedies, str | None] | None:
-        """If all have given up, the error of one that ran out of memory itself, and any rank's obstacle."""
+        """If all gave up, return the error of one that ran out of memory, and any reason not to save."""
+        self._board.post("reason", (StopNotice.of(error, self.rank), self._failed_here, why_not_saved))
         with suppress(RuntimeError):  # The others have not come, or the connections are broken.
-            self._channel.leave_reason(error, obstacle)
-            ballot = [self.rank if applies else -1 for applies in (self._failed_here, obstacle is not None)]
-            if (agreed := self._votes.agree_to_stop(*ballot, 0)) is not None:
-                culprit, hindered, _ = agreed
-                if culprit >= 0 and not self._failed_here:
-                    error = self._channel.reason_of(culprit)[0]
-                return error, None if hindered < 0 else self._channel.reason_of(hindered)[1]
+            if self._votes.agree_to_stop() and len(reasons := self._board.collect("reason")) == self.count:
+                notices = [notice for notice, has_failed, _ in reasons.values() if has_failed]
+                if notices and not self._failed_here:
+                    error = notices[-1].error()
+                return error, next((why for *_, why in reasons.values() if why is not None), None)
         return None
 
     def _refuse_unguarded_module(self, module: nn.Module, _: object) -> None:

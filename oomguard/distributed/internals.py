@@ -1,6 +1,6 @@
 """This module holds the uses of `torch.distributed`'s private API.
 
-The exceptions are the methods that `ddp.py` and `reduction.py` replace.
+The exceptions are the methods that `ddp.py` replaces.
 `tests/distributed/test_contract.py` fails when any of it changes.
 """
 
@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import distributed_c10d
+from torch.distributed.constants import default_pg_timeout
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
@@ -58,11 +59,12 @@ def host_backend(group: Any) -> Any:
     return group._get_backend(torch.device("cpu"))
 
 
-def shortest_timeout() -> timedelta:
-    """How long a rank waits in a collective before its backend ends the job."""
+def shortest_timeout() -> float:
+    """How many seconds a rank waits in a collective before its backend ends the job."""
     backends = (group._get_backend(kind) for group in _groups() for kind in group._device_types)
     options = [backend.options for backend in backends if hasattr(backend, "options")]
-    return min((one._timeout for one in options), default=timedelta.max)
+    timeouts: list[timedelta] = [one._timeout for one in options]
+    return min(timeouts, default=default_pg_timeout).total_seconds()
 
 
 def break_connections() -> None:
@@ -193,13 +195,6 @@ def is_sending_objects() -> bool:
             return True
         frame = frame.f_back
     return False
-
-
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """Hide the guard's own copies from modes and subclasses."""
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        yield
 
 
 # DDP.

@@ -1,4 +1,4 @@
-"""What the retry loop needs from the ranks of a job. `distributed/` has the versions for DDP and FSDP2."""
+"""`Ranks` is all that the rest of the guard knows of a job's ranks. It imports no `torch.distributed`."""
 
 from __future__ import annotations
 
@@ -35,8 +35,8 @@ class Ranks:
         """Surrounds all attempts at one batch."""
         return _NOTHING
 
-    def attempt(self, native: bool, whole: bool) -> AbstractContextManager[object]:
-        """Surrounds one attempt. `BatchRun` says what makes one native. `whole` is False for a split."""
+    def attempt(self, is_unwatched: bool, whole: bool) -> AbstractContextManager[object]:
+        """Surrounds one attempt. An unwatched one is the first, and runs as it would without a guard."""
         return _NOTHING
 
     def end_attempt(self, is_complete: bool) -> None:
@@ -80,9 +80,9 @@ class Ranks:
         """The smallest `number` among the ranks that are in lockstep with this one."""
         return number
 
-    def stop(self, error: OutOfRemedies, obstacle: str | None, save: Save) -> OutOfRemedies:
+    def stop(self, error: OutOfRemedies, why_not_saved: str | None, save: Save) -> OutOfRemedies:
         """Call `save` once, make the other ranks stop too, and return the error to raise."""
-        save(error, obstacle)
+        save(error, why_not_saved)
         return error
 
     def meet(self) -> None:

@@ -25,9 +25,8 @@ from oomguard.diagnostics.failure import Failure
 from oomguard.diagnostics.host_watch import HostWatch
 from oomguard.diagnostics.journal import Journal
 from oomguard.distributed import unwrapped
-from oomguard.distributed.control_group import ControlGroup
+from oomguard.distributed.control_group import ControlGroup, forget_addresses
 from oomguard.distributed.ranks import Ranks
-from oomguard.distributed.restarts import forget_addresses
 from oomguard.distributed.saving import CheckpointGroup, Part, remark_on_writer
 from oomguard.engine.core import Core
 from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies, append_line

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import oomguard
-from oomguard.distributed import internals, tape
+from oomguard.distributed import collectives, internals
 from oomguard.distributed.internals import collectives_launched
 from tests import runs, tinydevice
 from tests.distributed.jobs import (
@@ -189,11 +189,11 @@ def test_no_step_makes_an_extra_collective(on_ranks, failing):
     )
 
 
-def why_it_stops(job, around, kept=tape.MAX_KEPT_BYTES):
+def why_it_stops(job, around, kept=collectives.MAX_KEPT_BYTES):
     with (
         pytest.raises(oomguard.OutOfRemedies) as stop,
         process_group(),
-        mock.patch.object(tape, "MAX_KEPT_BYTES", kept),
+        mock.patch.object(collectives, "MAX_KEPT_BYTES", kept),
     ):
         job.run(guarded=True, around=around())
     return str(stop.value)
@@ -301,7 +301,7 @@ def gather_into_one_tensor_in_two_attempts():
     """gloo does not have this collective, so the launch is a stand-in."""
     launches, found = [], []
 
-    class WithoutNccl(tape.Tape):
+    class WithoutNccl(collectives.CollectiveLog):
         def collective(self, operator, arguments, launch):
             def stand_in():
                 launches.append(arguments[0].fill_(7))

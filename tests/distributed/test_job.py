@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 import oomguard
 from oomguard.distributed import store
 from oomguard.distributed.internals import collectives_launched
-from oomguard.distributed.store import StoreChannel
+from oomguard.distributed.job import DistributedRanks
 from tests import runs, tinydevice
 from tests.distributed.jobs import Job, Network, assert_same, short_of_memory
 from tests.distributed.workers import process_group
@@ -147,21 +147,20 @@ def test_fsdp_that_only_replicates(on_ranks):
 def outlive_the_store(restart):
     """As when rank 0 has exited, or `torchrun` has started the workers again on the same store."""
     with pytest.raises(ZeroDivisionError), process_group():
-        board = StoreChannel()
+        ranks = DistributedRanks()
+        ranks.close()
+        dist.barrier()
         if restart:
-            board.close()
-            dist.barrier()
-            board._store.set("stop", '{"text": "old", "cause": "unknown", "diagnosis": ""}')
+            store.Board("job", ranks.rank, 2, is_for_the_job=True).set("stop", "old")
             store._current.clear()  # As in a new process.
-            board = StoreChannel()
+            ranks = DistributedRanks()
             assert store.job_store().start == 1
         else:
-            board._store = mock.Mock(
-                **{f"{name}.side_effect": dist.DistNetworkError for name in ("set", "check")}
-            )
-        board.publish("1 OOM")
-        found = board.read_stop()
-        board.close()
+            failing = {f"{name}.side_effect": dist.DistNetworkError for name in ("set", "check")}
+            store.job_store().root = mock.Mock(**failing)
+        ranks.publish("1 OOM")
+        found = ranks.reason_to_stop(RuntimeError())
+        ranks.close()
         dist.barrier()
         raise ZeroDivisionError  # Ends the group, with the notice in its store.
     return found
@@ -170,6 +169,26 @@ def outlive_the_store(restart):
 @pytest.mark.parametrize("restart", [False, True])
 def test_a_lost_store_or_an_old_notice_stops_nothing(on_ranks, restart):
     assert on_ranks(outlive_the_store, restart) == [None, None]
+
+
+def pass_values():
+    with process_group() as rank:
+        board, large = store.Board("test", rank, 2), bytes([rank]) * (9 * 2**20)
+        board.post("large", large)
+        board.post("nothing", None)
+        found = [set(value) for value in board.collect("large", 30).values() if len(value) == len(large)]
+        return (
+            found,
+            board.collect("nothing", 30),
+            board.collect("never", 0.01),
+            board.set_once("first", rank),
+        )
+
+
+def test_ranks_pass_values_of_any_size_and_wait_for_a_limited_time(on_ranks):
+    first, second = on_ranks(pass_values)
+
+    assert first == second and first[:3] == ([{0}, {1}], {0: None, 1: None}, {})
 
 
 def weights_after(job, free):

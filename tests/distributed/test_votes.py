@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from oomguard.distributed import votes
+from oomguard.distributed import fsdp
 from tests.distributed.jobs import Job, Refusal, assert_same
 from tests.distributed.workers import Workers, process_group
 
@@ -28,7 +28,7 @@ class Counting:
 def count_and_recover():
     """Returns the messages of a healthy step, and the OOMs of a run whose last rank fails."""
     with process_group():
-        job, backend, steps = Job("fsdp", batches=2), Counting(votes._side_group(dist.group.WORLD)), []
+        job, backend, steps = Job("fsdp", batches=2), Counting(fsdp._side_group(dist.group.WORLD)), []
         expected, _ = job.run(guarded=False)
 
         @contextmanager
@@ -37,7 +37,7 @@ def count_and_recover():
             yield
             steps.append(dict(backend.calls))
 
-        with mock.patch.object(votes, "_side_group", return_value=backend):
+        with mock.patch.object(fsdp, "_side_group", return_value=backend):
             job.run(guarded=True, around=counting)
         result, guard = job.run(guarded=True, around=Refusal(1, 12, rank=dist.get_world_size() - 1))
         assert_same(result, expected)
@@ -50,10 +50,10 @@ def largest_among_three():
         if rank == 3:
             return None
         with (
-            mock.patch.object(votes, "_side_group", return_value=three),
+            mock.patch.object(fsdp, "_side_group", return_value=three),
             mock.patch.object(dist, "get_world_size", return_value=3),
         ):
-            return votes.Maxima(3).over_ranks([rank == 0, rank == 1, rank == 2], None)
+            return fsdp.Maxima(3).over_ranks([rank == 0, rank == 1, rank == 2], None)
 
 
 @pytest.mark.slow

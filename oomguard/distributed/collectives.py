@@ -1,4 +1,8 @@
-"""Keep the results of a step's collectives, so that one rank can repeat the step while the others wait."""
+"""A `CollectiveLog` keeps what a step's collectives returned, so that one rank can repeat the step alone.
+
+A healthy step pays two queued copies to the host for each collective. The log waits for the result on the
+stream, so a collective with `async_op=True` does not overlap with the kernels after it.
+"""
 
 from __future__ import annotations
 
@@ -24,8 +28,18 @@ from oomguard.split.differences import distance, sampled_values
 from oomguard.tensors import StreamPosition
 from oomguard.units import format_bytes
 
-# Host copies of what a collective has sent or received.
-
+MAX_KEPT_BYTES = 512 * 2**20  # For one batch.
+CANNOT_SPLIT = (
+    "The step contains a collective (SyncBatchNorm, a gathered loss or metric, or DDP's `join`), so this "
+    "rank cannot split or skip its batch while the others do not."
+)
+_WAY_OUT = "Use a smaller batch on every rank, or move the collective out of the step."
+_SENT_OTHER_VALUES = Caveat(
+    "collective_differs",
+    "A repeated step computed other values for a collective than those that the other ranks had been sent.",
+    "Chunking does that where it makes new random draws, as for dropout. So does a step that is not "
+    "repeatable. Use a smaller batch, or leave the remedy out.",
+)
 # Chunks sum in another order, as some GPU kernels do, and float32 may have been computed in TF32 or bf16.
 _ROUNDING, _ROUNDING_IN_FLOAT64 = 2e-2, 1e-6
 
@@ -107,20 +121,6 @@ def _are_close_objects(*pickles: Tensor) -> bool:
     return layout == other and all(map(_are_close, ours, theirs))
 
 
-MAX_KEPT_BYTES = 512 * 2**20  # For one batch.
-CANNOT_SPLIT = (
-    "The step contains a collective (SyncBatchNorm, a gathered loss or metric, or DDP's `join`), so this "
-    "rank cannot split or skip its batch while the others do not."
-)
-_WAY_OUT = "Use a smaller batch on every rank, or move the collective out of the step."
-_SENT_OTHER_VALUES = Caveat(
-    "collective_differs",
-    "A repeated step computed other values for a collective than those that the other ranks had been sent.",
-    "Chunking does that where it makes new random draws, as for dropout. So does a step that is not "
-    "repeatable. Use a smaller batch, or leave the remedy out.",
-)
-
-
 @dataclass
 class _Entry:
     """One collective. `received` is None if its result could not be kept."""
@@ -130,10 +130,10 @@ class _Entry:
     received: Payload | None = None
 
 
-class Tape(CollectiveListener):
+class CollectiveLog(CollectiveListener):
     """The collectives that the step has made for one batch, in their order.
 
-    Each attempt starts at the beginning. What is on the tape is answered from there, and the rest goes to
+    Each attempt starts at the beginning. What is in the log is answered from there, and the rest goes to
     the other ranks, which have been waiting for it. So they see each collective once.
 
     Attributes:
@@ -196,7 +196,7 @@ class Tape(CollectiveListener):
         if not (in_forward or self._is_recomputing or self._may_send_in_backward):
             raise Restart("its backward pass has a collective, so the gradients must be sent as they come")
         call = internals.Collective(operator, arguments)
-        with internals.unobserved():
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             if self.position < len(self._entries):
                 result = self._answer(call, self._entries[self.position])
             elif self._is_recomputing:
