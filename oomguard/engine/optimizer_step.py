@@ -28,7 +28,7 @@ from oomguard.engine.optimizer_retry import Backup, FirstStepBackup, OperatorRet
 from oomguard.model_index import CPU, ModelIndex, accelerator_of
 from oomguard.options import Options
 from oomguard.paging.offloader import Offloader
-from oomguard.paging.page_table import is_anything_offloaded
+from oomguard.paging.pool import is_anything_offloaded
 from oomguard.patching import patched
 from oomguard.tensors import counting_writes, gradients_of, parameters_of, versions_of
 

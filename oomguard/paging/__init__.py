@@ -1,6 +1,9 @@
-"""The one way to the host: CUDA tensors that lie in pinned CPU memory, and the pager that moves them.
+"""This package is the one way from a GPU to the host.
 
-A storage is **away** while it lies in that pool. The pager **stands by** while it only waits for an OOM, and
-from then on is in a **session**, in which it follows every storage. A **census** finds the storages that are
-older than that, among all of Python's objects.
+A storage is **offloaded** while it lies in the **host pool**: pinned CPU memory in which it stays valid for
+CUDA (`pool.py`). Each GPU has a **page table** that decides which storages lie there (`page_table.py`). The
+**pager** sees each operator, and makes room for it (`pager.py`). It is idle until memory runs out, and
+**active** from then on. `scope.py` puts a block of code under it.
+
+Without the pager, `offloader.py` moves what a step seldom reads, and `activations.py` what autograd saves.
 """

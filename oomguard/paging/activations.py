@@ -1,4 +1,9 @@
-"""Hooks for the tensors that autograd saves, which move the earliest of them to the host."""
+"""These hooks move the earliest of the tensors that autograd saves to the host, on a second stream.
+
+Two rules keep the copies free of races, and the host never waits. A copy begins after all the work that the
+main stream has been given so far. And both its ends are held until the main stream has been told to wait for
+the copy, so that the allocator cannot hand their memory on too early.
+"""
 
 from __future__ import annotations
 
@@ -16,20 +21,16 @@ from oomguard.paging.page_table import SMALLEST, page_table_of
 from oomguard.paging.pool import as_tensor, lock
 from oomguard.tensors import is_plain, users_of, version_counter, without_subclass
 
-# Copies saved activations between a GPU and the host pool, on a second stream.
-#
-# Two rules keep that free of races, and the host never waits. A copy begins after all the work that the main
-# stream has been given so far. And both its ends are held until the main stream has been told to wait for the
-# copy, so that the allocator cannot hand their memory on too early.
-
 _COPIES_IN_FLIGHT = 2
+# Each new saved tensor looks at this many of the storages that Python held, at either end of their queue.
+_LOOKED_AT_AGAIN = 8
 
 
-class _Lane:
-    """The streams of one GPU."""
+class _Streams:
+    """These are the two streams of one GPU."""
 
     def __init__(self, device: torch.device) -> None:
-        self.card = page_table_of(device)
+        self.table = page_table_of(device)
         self.main, self.side = torch.cuda.current_stream(device), torch.cuda.Stream(device)
 
 
@@ -37,7 +38,7 @@ class _Lane:
 class Transfer:
     """A copy that has been queued, and the storages that it reads and writes."""
 
-    lane: _Lane
+    streams: _Streams
     done: Any  # A CUDA event.
     ends: tuple[UntypedStorage, ...]
 
@@ -51,15 +52,15 @@ class Transfers:
     """
 
     def __init__(self) -> None:
-        self._lanes: dict[torch.device, _Lane] = {}
+        self._streams: dict[torch.device, _Streams] = {}
         self._in_flight: list[Transfer] = []
         self.overlaps = False
         self.shortfall: str | None = None
 
     def begin(self, overlaps: bool) -> None:
         self.overlaps, self.shortfall = overlaps, None
-        for device, lane in self._lanes.items():
-            lane.main = torch.cuda.current_stream(device)
+        for device, streams in self._streams.items():
+            streams.main = torch.cuda.current_stream(device)
 
     def finish(self) -> None:
         while self._in_flight:
@@ -67,63 +68,59 @@ class Transfers:
 
     def is_on_main_stream(self, device: torch.device) -> bool:
         """False for code that has switched to a stream of its own, whose tensors must stay where they are."""
-        lane = self._lanes.get(device) or self._lanes.setdefault(device, _Lane(device))
-        return bool(torch.cuda.current_stream(device) == lane.main)
+        streams = self._streams.get(device) or self._streams.setdefault(device, _Streams(device))
+        return bool(torch.cuda.current_stream(device) == streams.main)
 
     def to_host(self, storage: UntypedStorage) -> UntypedStorage | None:
         """None if the host has no room."""
-        lane, size = self._lanes[storage.device], storage.nbytes()
+        streams, size = self._streams[storage.device], storage.nbytes()
         if self.shortfall is not None:
             return None
-        pool = lane.card.pool
-        with torch.cuda.stream(lane.main):
+        pool = streams.table.pool
+        with torch.cuda.stream(streams.main):
             target = pool.allocate(size)
         if target is None and pool.shortfall != HOST_IS_FULL and host_budget.take(size):
             target = UntypedStorage(size, device="cpu")  # Its copies cannot overlap the computation.
         if target is None:
             self.shortfall = HOST_IS_FULL
             return None
-        as_tensor(storage).record_stream(lane.main)  # Its block may belong to another stream.
-        lane.card.bytes_moved += size
-        self._queue(lane, target, storage)
+        as_tensor(storage).record_stream(streams.main)  # Its block may belong to another stream.
+        streams.table.bytes_moved += size
+        self._queue(streams, target, storage)
         return target
 
     def to_device(self, source: UntypedStorage, device: torch.device) -> tuple[UntypedStorage, Transfer]:
         """Call `wait_for` with the transfer before using the storage."""
         self.finish()  # Whatever is still on its way to the host gives up its memory first.
-        lane = self._lanes[device]
-        with torch.cuda.stream(lane.main):
+        streams = self._streams[device]
+        with torch.cuda.stream(streams.main):
             storage = UntypedStorage(source.nbytes(), device=device)
-        lane.card.bytes_moved += source.nbytes()
-        return storage, self._queue(lane, storage, source)
+        streams.table.bytes_moved += source.nbytes()
+        return storage, self._queue(streams, storage, source)
 
     def wait_for(self, transfer: Transfer) -> None:
         """Make the main stream wait for the copy. The host goes on."""
         if transfer.ends:
-            with transfer.lane.card.stalling():
-                transfer.lane.main.wait_event(transfer.done)
+            with transfer.streams.table.stalling():
+                transfer.streams.main.wait_event(transfer.done)
             transfer.ends = ()
             self._in_flight.remove(transfer)
 
     def hand_over(self, storage: UntypedStorage) -> None:
         """A checkpoint's inputs may be unpacked on another stream than the main one."""
-        main, current = self._lanes[storage.device].main, torch.cuda.current_stream(storage.device)
+        main, current = self._streams[storage.device].main, torch.cuda.current_stream(storage.device)
         if current != main:
             current.wait_stream(main)
             as_tensor(storage).record_stream(current)
 
-    def _queue(self, lane: _Lane, target: UntypedStorage, source: UntypedStorage) -> Transfer:
-        lane.side.wait_stream(lane.main)
-        with torch.cuda.stream(lane.side):
+    def _queue(self, streams: _Streams, target: UntypedStorage, source: UntypedStorage) -> Transfer:
+        streams.side.wait_stream(streams.main)
+        with torch.cuda.stream(streams.side):
             as_tensor(target).copy_(as_tensor(source))
-        self._in_flight.append(transfer := Transfer(lane, lane.side.record_event(), (target, source)))
+        self._in_flight.append(transfer := Transfer(streams, streams.side.record_event(), (target, source)))
         while len(self._in_flight) > _COPIES_IN_FLIGHT * self.overlaps:
             self.wait_for(self._in_flight[0])
         return transfer
-
-
-# Each new saved tensor looks at this many of the storages that Python held, at either end of their queue.
-_LOOKED_AT_AGAIN = 8
 
 
 class _SavedStorage:

@@ -1,4 +1,8 @@
-"""What one guard keeps in the host pool, and when that comes back."""
+"""An `Offloader` decides what one guard keeps in the host pool, when that comes back, and what is paged.
+
+Kernels use offloaded tensors where they lie. A fused optimizer's state then crosses the bus once each way in
+a step, and that of any other form several times.
+"""
 
 from __future__ import annotations
 
@@ -11,29 +15,40 @@ from itertools import chain
 from typing import Any, Literal, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.utils._pytree import tree_leaves
 
 from oomguard.diagnostics.device import known_room, usage
 from oomguard.diagnostics.host_limits import host_budget, why_host_cannot_help
 from oomguard.model_index import ModelIndex
 from oomguard.options import Options
-from oomguard.paging.page_table import Page, PageTable, is_anything_offloaded, page_table_of, page_tables
+from oomguard.paging.page_table import Page, PageTable, page_table_of, page_tables
 from oomguard.paging.pager import Pager
 from oomguard.paging.pointers import cuda_storages
+from oomguard.paging.pool import is_anything_offloaded, is_in_pool
 from oomguard.paging.scope import paging
 from oomguard.tensors import gradients_of
 
-# Tells when code that runs for each batch, and cannot run twice, is worth the cost of the pager.
-
 _LARGER = 1.05
 _TIGHT = 0.8  # Of the memory that this process could take.
+# The training batches between two probes, which bring some tensors back. A failed one costs one attempt.
+_FIRST_GAP, _WIDEST_GAP = 4, 256
+_BATCHES_BETWEEN_TRIMS = 16
+_EIGHTHS = 8
+_NOT_LISTED = 'With "offload" in `remedies`, the optimizer\'s state and the weights can live in CPU memory.'
+SHARDED = (
+    "under FSDP2 only activations are offloaded, since it frees and refills its parameters by itself. For "
+    "the rest, give `fully_shard` `offload_policy=CPUOffloadPolicy()`"
+)
 
 Risk = Literal["new", "tight"]
 
 
 class Caution:
-    """Follows the batches of one piece of code."""
+    """This tells when code that runs for each batch, and cannot run twice, is worth the cost of the pager.
+
+    That is for its first batch, for one that is larger than any before, and while the GPU is nearly full.
+    """
 
     def __init__(self) -> None:
         self._elements = self._width = -1.0
@@ -45,13 +60,11 @@ class Caution:
         return elements > self._elements or width > self._width
 
     def note(self, elements: int, width: int) -> None:
-        self._elements, self._width = (
-            max(self._elements, elements * _LARGER),
-            max(self._width, width * _LARGER),
-        )
+        self._elements = max(self._elements, elements * _LARGER)
+        self._width = max(self._width, width * _LARGER)
 
     def is_tight(self, device: torch.device) -> bool:
-        """Whether a batch that needs as much as any before would nearly fill the card."""
+        """Whether a batch that needs as much as any before would nearly fill the GPU."""
         in_use, reserved, capacity, peak = usage(device)
         is_short = is_anything_offloaded()
         if self._in_use is not None:
@@ -69,27 +82,17 @@ class Caution:
         return "tight" if is_tight else None
 
 
-# The training batches between two probes, which bring some tensors back. A failed one costs one attempt.
-_FIRST_GAP, _WIDEST_GAP = 4, 256
-_BATCHES_BETWEEN_TRIMS = 16
-_EIGHTHS = 8
-_NOT_LISTED = 'With "offload" in `remedies`, the optimizer\'s state and the weights can live in CPU memory.'
-SHARDED = (
-    "under FSDP2 only activations are offloaded, since it frees and refills its parameters by itself. For "
-    "the rest, give `fully_shard` `offload_policy=CPUOffloadPolicy()`"
-)
-
-
 class Collector(Protocol):
-    """Something that collects results from batch to batch, as the Trainer does with logits."""
+    """A collector gathers results from batch to batch, as the Trainer does with logits."""
 
     def collected(self) -> Iterable[Tensor]: ...
 
 
 class Offloader:
-    """Moves what a step reads at most once: optimizer state, earlier gradients and collected results.
+    """This moves what a step reads at most once: optimizer state, earlier gradients and collected results.
 
-    They are used where they lie. All leave when they are in the way, and probes then bring back ever more.
+    All of that is offloaded when memory is short. A probe then brings some back for one batch and its update.
+    If they fit, the next brings back twice as much.
 
     Attributes:
         is_allowed: Whether "offload" may move the optimizer's state, and page a step.
@@ -133,23 +136,20 @@ class Offloader:
         return self.is_allowed and self.why_unavailable(device, runs_test) is None
 
     def explain(self, device: torch.device) -> str | None:
-        """For the diagnosis: sentences on why the host has not helped. None if nothing was in its way."""
-        if obstacle := self.why_unavailable(device, runs_test=False):
-            return f'"offload" cannot help, because {obstacle}.'
+        """For the diagnosis: sentences on why the host has not helped. None if nothing prevented it."""
+        if reason := self.why_unavailable(device, runs_test=False):
+            return f'"offload" cannot help, because {reason}.'
         return page_table_of(device).pool.shortfall if self.is_allowed else _NOT_LISTED
 
     def shortfall(self, device: torch.device) -> str | None:
         """As `explain`, but only for a user who has listed "offload" and has a GPU."""
         return self.explain(device) if device.type == "cuda" and "offload" in self._options.remedies else None
 
-    # Leaving.
+    # Offloading.
 
     def move(self, tensors: Iterable[Any], skip_scan: bool = False) -> list[Page]:
-        """Returns the pages that have gone. See `PageTable.send_away`."""
-        storages, gone = cuda_storages(tensors), list[Page]()
-        for card in map(page_table_of, {storage.device for storage in storages}):
-            gone += card.send_away(storages, skip_scan)
-        return gone
+        """Offload these tensors, and return the pages that have gone. See `PageTable.offload`."""
+        return _offload(cuda_storages(tensors), skip_scan)
 
     def move_state(self, training: bool) -> bool:
         gone = self.move(self._state()) if self.is_allowed else []
@@ -162,8 +162,8 @@ class Offloader:
     def move_results(self, metrics: Iterable[Any], training: bool, at_least: int = 1) -> bool:
         """They move only if they hold `at_least` so many bytes. In evaluation, gradients count too."""
         tensors = [*self._results(metrics), *([] if training else self._own_gradients())]
-        on_card = (one for one in cuda_storages(tensors) if one not in page_table_of(one.device).pool)
-        return sum(one.nbytes() for one in on_card) >= at_least and bool(self.move(tensors))
+        on_gpu = sum(one.nbytes() for one in cuda_storages(tensors) if not is_in_pool(one))
+        return on_gpu >= at_least and bool(self.move(tensors))
 
     def undo_probe_or_move_state(self, plan_is_probe: bool) -> bool:
         """Call this after an OOM in training. True if more has left, so that no remedy is needed yet."""
@@ -171,15 +171,16 @@ class Offloader:
         if tried:
             self._gap = self._wait = min(2 * self._gap, _WIDEST_GAP)
             self._portion = 0
-            storages = [storage for page in tried if (storage := page.storage()) is not None]
-            if [page for card in self._cards() for page in card.send_away(storages)]:
+            if _offload([storage for page in tried if (storage := page.storage()) is not None]):
                 return True
-        return not plan_is_probe and self._eighths_away() > 0 and self.move_state(training=True)
+        return not plan_is_probe and self._offloaded_eighths() > 0 and self.move_state(training=True)
 
-    # Coming back.
+    # Bringing back.
 
     def before_training(self) -> None:
         """Probe, if that is due."""
+        if not (is_anything_offloaded() or self._on_trial or self._state_leaves_first):
+            return
         if self._state_leaves_first and any(optimizer.state for optimizer in self._model_index.optimizers):
             self._state_leaves_first = False
             self.move_state(training=True)
@@ -190,10 +191,10 @@ class Offloader:
         self._wait -= 1
         wanted, self._due_back = self._due_back, []
         if not wanted and self._wait <= 0 and self._options.grow:
-            away = [page for card in self._cards() for page in card.offloaded() if not page.is_immovable]
-            self._portion = self._portion or sum(page.size for page in away) // _EIGHTHS
-            wanted, self._wait = list(_first_bytes(away, self._portion)), self._gap
-        self._on_trial = self._bring_back(wanted)
+            offloaded = [page for page in _offloaded_pages() if not page.is_immovable]
+            self._portion = self._portion or sum(page.size for page in offloaded) // _EIGHTHS
+            wanted, self._wait = list(_first_bytes(offloaded, self._portion)), self._gap
+        self._on_trial = _bring_back(wanted)
 
     def bring_back_weights(self) -> bool:
         """Bring back what a step reads again and again, such as weights. False if that does not fit."""
@@ -202,67 +203,53 @@ class Offloader:
         index = self._model_index
         buffers = (table.values() for table in index.buffer_tables)
         own = set(map(id, cuda_storages(chain(index.trained_parameters(), *buffers))))
-        for card in self._cards():
-            away = [page for page in card.offloaded() if not page.is_immovable]
-            needed = [page for page in away if page.is_reused or id(page.storage()) in own]
+        for table in _tables():
+            offloaded = [page for page in table.offloaded() if not page.is_immovable]
+            needed = [page for page in offloaded if page.is_reused or id(page.storage()) in own]
             if needed:
                 idle = set(map(id, cuda_storages(chain(self._state(), self._own_gradients()))))
                 needed = [page for page in needed if id(page.storage()) not in idle]
             size = sum(page.size for page in needed)
-            if needed and size > (known_room(card.device) or 0):
+            if needed and size > (known_room(table.device) or 0):
                 self.move_state(training=True)
-                if size > (known_room(card.device) or 0):
+                if size > (known_room(table.device) or 0):
                     return False
-            card.bring_back(needed)
+            table.bring_back(needed)
             if any(page.is_offloaded and not page.is_immovable for page in needed):
                 return False
         return True
 
     def after_paged_update(self) -> None:
         """All comes back if it fits. If not, the state leaves, or it would take the next batch's room."""
-        for card in self._cards():
-            card.bring_back(card.offloaded())
-        if self.offloaded():
+        _bring_back(_offloaded_pages())
+        if _offloaded_pages():
             self.move_state(training=True)
-
-    def _bring_back(self, pages: Iterable[Page]) -> list[Page]:
-        wanted = set(pages)
-        own = ((card, [page for page in card.offloaded() if page in wanted]) for card in self._cards())
-        return [page for card, listed in own for page in card.bring_back(listed)]
-
-    def offloaded(self) -> list[Page]:
-        return [page for card in self._cards() for page in card.offloaded()]
 
     def after_batch(self) -> None:
         """Give the host back what the last batches have not needed."""
         self._batches += 1
         if not self._state_leaves_first:
-            self.state_eighths = self._eighths_away()
-        for card in self._cards():
-            card.pool.borrowers.add(self)
+            self.state_eighths = self._offloaded_eighths()
+        for table in _tables():
+            table.pool.borrowers.add(self)
             if self._batches % _BATCHES_BETWEEN_TRIMS == 0:
-                card.tidy_up(by_recent_peak=True)
+                table.tidy_up(by_recent_peak=True)
 
     def close(self) -> None:
-        for card in self._cards():
-            card.pool.borrowers.discard(self)
-            card.tidy_up()
+        for table in _tables():
+            table.pool.borrowers.discard(self)
+            table.tidy_up()
 
     def resume(self, state_eighths: int) -> None:
         self.state_eighths = state_eighths * self.is_allowed
         self._state_leaves_first = self.state_eighths > 0
 
-    def _eighths_away(self) -> int:
+    def _offloaded_eighths(self) -> int:
         if not (is_anything_offloaded() or self._on_trial):
             return 0
         storages, tried = cuda_storages(self._state()), {id(page.storage()) for page in self._on_trial}
-        away = sum(
-            one.nbytes() for one in storages if id(one) in tried or one in page_table_of(one.device).pool
-        )
-        return math.ceil(_EIGHTHS * away / max(sum(one.nbytes() for one in storages), 1))
-
-    def _cards(self) -> list[PageTable]:
-        return [card for card in list(page_tables.values()) if card.pool.counts.reserved]
+        offloaded = sum(one.nbytes() for one in storages if id(one) in tried or is_in_pool(one))
+        return math.ceil(_EIGHTHS * offloaded / max(sum(one.nbytes() for one in storages), 1))
 
     def _state(self) -> list[Any]:
         states = (state for optimizer in self._model_index.optimizers for state in optimizer.state.values())
@@ -279,6 +266,24 @@ class Offloader:
             yield from collector.collected()
 
 
+def _tables() -> list[PageTable]:
+    """Those whose pool holds any of the host's memory."""
+    return [table for table in list(page_tables.values()) if table.pool.counts.reserved]
+
+
+def _offloaded_pages() -> list[Page]:
+    return [page for table in _tables() for page in table.offloaded()]
+
+
+def _offload(storages: list[UntypedStorage], skip_scan: bool = False) -> list[Page]:
+    tables = map(page_table_of, {storage.device for storage in storages})
+    return [page for table in tables for page in table.offload(storages, skip_scan)]
+
+
+def _bring_back(pages: list[Page]) -> list[Page]:
+    return [page for table in _tables() for page in table.bring_back(pages)]
+
+
 def _first_bytes(pages: Iterable[Page], size: int) -> Iterator[Page]:
     for page in pages:
         yield page
@@ -286,11 +291,11 @@ def _first_bytes(pages: Iterable[Page], size: int) -> Iterator[Page]:
             return
 
 
-# Pages a torchmetrics object's `compute`, which may need many times the memory of its states.
-
-
 def protect_compute(metrics: Iterable[Any], offloader: Offloader) -> None:
-    """Copies and pickles of a metric leave the new `compute` out."""
+    """Page each torchmetrics object's `compute`, which may need many times the memory of its states.
+
+    Copies and pickles of a metric leave the new `compute` out.
+    """
     for metric in metrics:
         if isinstance(metric.compute, _Compute):
             metric.compute.offloader = weakref.ref(offloader)

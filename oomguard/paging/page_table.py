@@ -1,11 +1,18 @@
-"""Decides which storages lie on one GPU, and which in its host pool."""
+"""A `PageTable` decides which storages lie on one GPU, and which in its host pool.
+
+It has one `Page` for each storage that may move. While the pager is active, each of them is marked as
+copy-on-write, with no other owner. That costs nothing, and torch clears the mark when anything asks for a
+writable pointer. So a mark that is cleared between two operators shows that a kernel of Triton or of an
+extension has the address. That storage never moves again, nor does one that is in a collective or shared with
+another process.
+"""
 
 from __future__ import annotations
 
 import math
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -17,23 +24,36 @@ from torch import Tensor, UntypedStorage
 from oomguard.diagnostics.device import usage
 from oomguard.diagnostics.recognise import is_oom
 from oomguard.model_index import indexed
-from oomguard.paging.pointers import Census, cuda_storages, wait_for_other_threads
-from oomguard.paging.pool import HostPool, address_of, as_tensor, lock, move_to_new_block
+from oomguard.paging.pointers import ObjectScan, cuda_storages, wait_for_other_threads
+from oomguard.paging.pool import (
+    HostPool,
+    address_of,
+    as_tensor,
+    is_anything_offloaded,
+    is_in_pool,
+    lock,
+    move_to_new_block,
+)
 from oomguard.tensors import add_missing_kernels, extent_of, is_copy_on_write, version
-
-# One page for each storage that may move between a GPU and the host pool.
-#
-# While the pager runs, each of them is marked as copy-on-write, with no other owner. That costs nothing, and
-# torch clears the mark when anything asks for a writable pointer. So a mark that is cleared between two
-# operators shows that a kernel of Triton or of an extension has the address. That storage never moves again.
 
 SMALLEST = 1024  # A smaller storage would free hardly anything.
 _ALIGNMENT = 512  # Kernels are chosen by the alignment of their operands.
+# The pager leaves this much of the GPU to cuDNN, NCCL and whatever else allocates unseen.
+_MARGIN_SHARE, _LARGEST_MARGIN = 1 / 32, 2**30
+# Up to this share of the GPU, a copy that was used lately stays before a storage does.
+_COPIES_SHARE = 1 / 4
+_LATELY = 128  # Operators.
+_PREFETCH_SHARE, _PREFETCHED_PAGES = 1 / 8, 4
+_MEASURED_EVERY = 64  # Operators. In between, only what the pager knows of is counted.
+_UNKNOWN_SHARE = (
+    1 / 16
+)  # An `ObjectScan` is worth its time once this much more of the GPU holds unknown storages.
+_MAX_CEILINGS = 4096
 
 
 @dataclass
 class Copy:
-    """A copy on the card of a storage that is away, or of a part of it. Operators only ever read it."""
+    """This is a copy on the GPU of an offloaded storage, or of a part of it. Operators only ever read it."""
 
     storage: UntypedStorage
     start: int
@@ -56,34 +76,29 @@ class Copy:
 
 
 class Page:
-    """What is known of one storage, which it does not keep alive.
+    """A page is what a table knows of one storage, which it does not keep alive.
 
     Attributes:
-        session: The run of the pager in which an operator made it, or None if it is older.
+        generation: The table's when an operator made it under the pager. None for any other storage.
         is_immovable: Somebody may have its address.
         is_reused: It is fetched again and again, as a weight is, and unlike an activation.
         followers: The page that was fetched next: outside a backward pass, and inside one.
     """
 
-    __slots__ = (
-        "__weakref__",
-        "copy",
-        "fetches",
-        "followers",
-        "is_immovable",
-        "is_offloaded",
-        "is_reused",
-        "session",
-        "size",
-        "storage",
-    )
+    size = fetches = 0
+    is_offloaded = is_immovable = is_reused = False
+    copy: Copy | None = None
 
-    def __init__(self, storage: UntypedStorage, session: int | None, on_death: Callable[[Any], None]) -> None:
-        self.storage, self.size, self.session = weakref.ref(storage, on_death), 0, session
-        self.is_offloaded = self.is_immovable = self.is_reused = False
-        self.copy: Copy | None = None
-        self.fetches = 0
+    def __init__(
+        self, table: PageTable, storage: weakref.ref[UntypedStorage], generation: int | None
+    ) -> None:
+        self.table, self.storage, self.generation = table, storage, generation
         self.followers: list[weakref.ref[Page] | None] = [None, None]
+
+    @property
+    def is_new(self) -> bool:
+        """Whether an operator has made it since the pager last became active."""
+        return self.generation == self.table.generation
 
     def mark(self, tensor: Tensor | None = None) -> None:
         """No dispatch mode may be on. It is quicker with a tensor that views the storage."""
@@ -108,16 +123,6 @@ def span_of(tensor: Tensor, size: int) -> tuple[int, int]:
     return (0, size) if 2 * (stop - start) > size else (start, stop)
 
 
-# The pager leaves this much of the card to cuDNN, NCCL and whatever else allocates unseen.
-_MARGIN_SHARE, _LARGEST_MARGIN = 1 / 32, 2**30
-# Up to this share of the card, a copy that was used lately stays before a storage does.
-_COPIES_SHARE = 1 / 4
-_LATELY = 128  # Operators.
-_PREFETCH_SHARE, _PREFETCHED_PAGES = 1 / 8, 4
-_MEASURED_EVERY = 64  # Operators. In between, only what the pager knows of is counted.
-_UNKNOWN_SHARE = 1 / 16  # A census is worth its time once this much more of the card is in unknown hands.
-_MAX_CEILINGS = 4096
-
 page_tables: dict[int, PageTable] = {}  # By index, those that anything has asked for.
 
 
@@ -126,32 +131,27 @@ def page_table_of(device: torch.device) -> PageTable:
     return page_tables.get(index) or page_tables.setdefault(index, PageTable(torch.device("cuda", index)))
 
 
-def is_anything_offloaded() -> bool:
-    return bool(page_tables) and any(card.pool.counts.in_use for card in list(page_tables.values()))
-
-
 def bytes_moved() -> int:
-    """By all copies between a card and its pool so far."""
-    return sum(card.bytes_moved for card in page_tables.values())
+    """By all copies between a GPU and its pool so far."""
+    return sum(table.bytes_moved for table in page_tables.values())
 
 
 def is_offloaded(tensor: Tensor) -> bool:
-    return is_anything_offloaded() and any(
-        one in page_table_of(one.device).pool for one in cuda_storages([tensor])
-    )
+    return is_anything_offloaded() and any(map(is_in_pool, cuda_storages([tensor])))
 
 
 class PageTable:
-    """The pages of one GPU, and the room on it. Between `open` and `close` it is in a session of the pager.
+    """This tracks the pages of one GPU and the room on it. It is active while any pager is.
 
-    A storage that is away stays away throughout a session, and operators that read it get a copy. So
-    weights that are only read cross the bus one way, and an address that was right once stays right.
+    While it is active, operators that read an offloaded storage get a copy, and the storage stays on the
+    host. So weights that are only read cross the bus one way, and an address that was right once stays right.
 
     Attributes:
         ceilings: For each call that has run out of memory, the bytes in use at which it then succeeded.
         stalls: While it is a list, it gets a pair of CUDA events around each wait for a copy.
         limit: The bytes that the pager lets be in use: all that this process can take, less a `margin`.
-        spare: The least room that was left in this session.
+        spare: The least room that was left while it was last active.
+        generation: How often it has become active.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -160,13 +160,13 @@ class PageTable:
         self.ceilings: dict[Hashable, float] = {}
         self.stalls: list[tuple[Any, Any]] | None = None
         self.is_active = False
-        self.session = self.bytes_moved = self.capacity = self.margin = self.limit = 0
+        self.generation = self.bytes_moved = self.capacity = self.margin = self.limit = 0
         self.spare = math.inf
         # Those that could leave and those that have a copy, the least recently used first.
-        self._on_card: OrderedDict[Page, None] = OrderedDict()
+        self._on_gpu: OrderedDict[Page, None] = OrderedDict()
         self._copied: OrderedDict[Page, None] = OrderedDict()
         self._page_bytes = self._copy_bytes = self._other_bytes = self._clock = 0
-        self._unknown_at_census: float = -math.inf
+        self._unknown_at_scan: float = -math.inf
         self._last_out: weakref.ref[Page] | None = None
         self._last_in: list[weakref.ref[Page] | None] = [None, None]
         self._stream: Any = None
@@ -194,58 +194,53 @@ class PageTable:
 
     # Moves outside the pager.
 
-    def send_away(self, storages: Iterable[UntypedStorage], skip_scan: bool = False) -> list[Page]:
+    def offload(self, storages: Iterable[UntypedStorage], skip_scan: bool = False) -> list[Page]:
         """Move these to the host, and return those that have gone.
 
         `skip_scan` is for storages whose address no kernel keeps, such as a step's gradients and outputs.
         """
         with lock, torch._C._DisableTorchDispatch():
-            wanted = [one for one in storages if self._could_move(one) and one not in self.pool]
+            wanted = [one for one in storages if self._could_move(one) and not is_in_pool(one)]
             if not wanted or self.pool.why_unavailable():
                 return []
             unknown = [one for one in wanted if id(one) not in self.pages]
-            census = Census() if unknown and not skip_scan else None
+            scan = ObjectScan() if unknown and not skip_scan else None
             for storage in unknown:
-                if census is None or census.may_move(storage, is_training_state=True):
+                if scan is None or scan.may_move(storage, is_training_state=True):
                     self.add(storage, None)
             pages = [page for one in wanted if (page := self.pages.get(id(one))) is not None]
-            torch.cuda.synchronize(self.device)  # Another stream may be writing to them, or read them next.
-            gone = [page for page in pages if self._evict(page)]
-            torch.cuda.synchronize(self.device)
-            wait_for_other_threads()
-            return gone
+            with self._synchronized():
+                return [page for page in pages if self._evict(page)]
 
     def bring_back(self, pages: Iterable[Page]) -> list[Page]:
-        """Return them to the card, up to the first that does not fit. Returns those that have come."""
+        """Return this table's among them to the GPU, up to one that does not fit. Returns those that came."""
         with lock:
-            wanted, returned = (
-                [page for page in pages if page.is_offloaded and not page.is_immovable],
-                list[Page](),
-            )
+            wanted = [one for one in pages if one.table is self and one.is_offloaded and not one.is_immovable]
             if not wanted:
                 return []
-            census = None if self.is_active else Census()
-            torch.cuda.synchronize(self.device)
-            for page in wanted:
-                if (storage := page.storage()) is None:
-                    continue
-                if census is not None and not census.may_move(storage, is_training_state=True):
-                    page.is_immovable = True
-                    continue
-                try:
-                    with torch._C._DisableTorchDispatch():
-                        self.move_home(page)
-                except RuntimeError as error:
-                    if not is_oom(error):
-                        raise
-                    break
-                returned.append(page)
-            torch.cuda.synchronize(self.device)
-            wait_for_other_threads()
-            return returned
+            scan = None if self.is_active else ObjectScan()
+            with self._synchronized(), torch._C._DisableTorchDispatch():
+                for page in wanted:
+                    if scan and (storage := page.storage()) is not None:
+                        page.is_immovable = not scan.may_move(storage, is_training_state=True)
+                    try:
+                        self.move_to_gpu(page)
+                    except RuntimeError as error:
+                        if not is_oom(error):
+                            raise
+                        break
+            return [page for page in wanted if not page.is_offloaded]
+
+    @contextmanager
+    def _synchronized(self) -> Iterator[None]:
+        """Surround moves. Another stream or thread may be writing to the storages, or read them next."""
+        torch.cuda.synchronize(self.device)
+        yield
+        torch.cuda.synchronize(self.device)
+        wait_for_other_threads()
 
     def bring_back_if_ample(self) -> None:
-        """For code that has no probes: all comes back if the last session left twice the room for it."""
+        """For code that has no probes: all comes back if the pager last left twice the room for it."""
         if not self.is_active and 0 < 2 * self.pool.counts.in_use <= self.spare < math.inf:
             self.bring_back(self.offloaded())
 
@@ -261,12 +256,12 @@ class PageTable:
             if not self.is_active and not self.pool.counts.reserved:
                 for key in [key for key, page in list(self.pages.items()) if not page.is_immovable]:
                     self._remove(key)
-                self.ceilings, self._unknown_at_census = {}, -math.inf
+                self.ceilings, self._unknown_at_scan = {}, -math.inf
 
-    # Sessions.
+    # While a pager is active.
 
-    def open(self) -> None:
-        self.session, self.spare, self._last_out = self.session + 1, math.inf, None
+    def activate(self) -> None:
+        self.generation, self.spare, self._last_out = self.generation + 1, math.inf, None
         self._stream, self._has_moved_older = torch.cuda.current_stream(self.device), False
         add_missing_kernels(self.device)  # They show another thread's `foreach` writes.
         if self.pool.counts.reserved:
@@ -277,7 +272,7 @@ class PageTable:
             self.update(page)
         self.measure()
 
-    def close(self) -> None:
+    def deactivate(self) -> None:
         for page in list(self.pages.values()):
             self.drop_copy(page)  # From here on a write would go unseen.
             if not page.is_immovable and not page.is_marked():
@@ -290,8 +285,8 @@ class PageTable:
             torch.cuda.synchronize(self.device)
 
     def adopt_later(self, storages: Iterable[UntypedStorage]) -> None:
-        """Add these to the next census. Autograd may hold them where Python cannot find them."""
-        self._made_unwatched, self._unknown_at_census = storages, -math.inf
+        """Add these to the next `ObjectScan`. Autograd may hold them where Python cannot find them."""
+        self._made_unwatched, self._unknown_at_scan = storages, -math.inf
 
     def begin_call(self) -> None:
         """Order all streams as one, so that a move on any of them is safe for the others."""
@@ -320,10 +315,11 @@ class PageTable:
 
     # Pages.
 
-    def add(self, storage: UntypedStorage, session: int | None, tensor: Tensor | None = None) -> Page:
-        page = self.pages[id(storage)] = Page(storage, session, partial(self._remove, id(storage)))
+    def add(self, storage: UntypedStorage, generation: int | None, tensor: Tensor | None = None) -> Page:
+        reference = weakref.ref(storage, partial(self._remove, id(storage)))
+        page = self.pages[id(storage)] = Page(self, reference, generation)
         self.update(page, tensor)
-        if session is None and not page.is_offloaded:
+        if generation is None and not page.is_offloaded:
             self._other_bytes -= page.size
         return page
 
@@ -332,30 +328,28 @@ class PageTable:
         if (storage := page.storage()) is None:
             return
         self._page_bytes -= page.size * (not page.is_offloaded)
-        page.size, page.is_offloaded = (
-            storage.nbytes(),
-            bool(self.pool.counts.reserved) and self.pool.note(storage),
-        )
+        page.size = storage.nbytes()
+        page.is_offloaded = bool(self.pool.counts.reserved) and self.pool.note(storage)
         self._page_bytes += page.size * (not page.is_offloaded)
         if self.is_active:
             page.mark(tensor)
         if page.is_offloaded or page.is_immovable or page.size < SMALLEST:
-            self._on_card.pop(page, None)
+            self._on_gpu.pop(page, None)
         else:
-            self._on_card.setdefault(page)
+            self._on_gpu.setdefault(page)
 
     def touch(self, page: Page) -> None:
-        if page in self._on_card:
-            self._on_card.move_to_end(page)
+        if page in self._on_gpu:
+            self._on_gpu.move_to_end(page)
 
     def keep_in_place(self, page: Page) -> None:
         page.is_immovable = True
         page.unmark()  # The allocator would ignore `record_stream`.
-        self._on_card.pop(page, None)
+        self._on_gpu.pop(page, None)
         self.drop_copy(page)
 
-    def move_home(self, page: Page) -> None:
-        if (storage := page.storage()) is not None and page.is_offloaded:
+    def move_to_gpu(self, page: Page) -> None:
+        if (storage := page.storage()) is not None and page.is_offloaded and not page.is_immovable:
             self.drop_copy(page)
             try:
                 move_to_new_block(storage)
@@ -368,9 +362,9 @@ class PageTable:
         if self.in_use <= ceiling:
             return False
         self.measure()
-        self._take_census()
+        self._find_older_storages()
         before, moved = self.in_use, 0
-        for page in self._in_order_of_leaving(keep) if before > ceiling else ():
+        for page in self._eviction_order(keep) if before > ceiling else ():
             if page.is_offloaded:
                 self.drop_copy(page)
             else:
@@ -392,7 +386,7 @@ class PageTable:
         return page.copy
 
     def use_copy(self, page: Page, tensor: Tensor) -> Tensor:
-        """A tensor on the card with the same values. It is fetched if need be."""
+        """A tensor on the GPU with the same values. It is fetched if need be."""
         copy = page.copy or self._fetch(page, *span_of(tensor, page.size))
         if copy.version is None:
             self._note_order(page)
@@ -436,10 +430,8 @@ class PageTable:
         storage = page.storage()
         assert storage is not None
         target = torch.empty(stop - start, dtype=torch.uint8, device=self.device)
-        copy, source = (
-            Copy(target.untyped_storage(), start, self._stream, used_at=self._clock),
-            as_tensor(storage),
-        )
+        copy = Copy(target.untyped_storage(), start, self._stream, used_at=self._clock)
+        source = as_tensor(storage)
         if ahead:
             self._side_stream = side = self._side_stream or torch.cuda.Stream(self.device)
             side.wait_stream(self._stream)
@@ -457,25 +449,25 @@ class PageTable:
 
     def _note_order(self, page: Page) -> None:
         page.fetches += 1
-        page.is_reused = page.fetches > 1 or page.session != self.session
+        page.is_reused = page.fetches > 1 or not page.is_new
         if page.is_reused:
             in_backward = _in_backward()
             if (link := self._last_in[in_backward]) and (earlier := link()) and earlier is not page:
                 earlier.followers[in_backward] = weakref.ref(page)
             self._last_in[in_backward] = weakref.ref(page)
 
-    # Leaving.
+    # Eviction.
 
-    def _in_order_of_leaving(self, keep: Collection[Page]) -> Iterator[Page]:
+    def _eviction_order(self, keep: Collection[Page]) -> Iterator[Page]:
         """Dropping a copy costs nothing now, but one that was used lately is likely to be used again."""
         for page in list(self._copied):
             if (copy := page.copy) is not None and page not in keep:
                 are_many = copy.version is not None and self._copy_bytes > self.capacity * _COPIES_SHARE
                 if are_many or self._clock - copy.used_at > _LATELY:
                     yield page
-        while (first := next((page for page in self._on_card if page not in keep), None)) is not None:
+        while (first := next((page for page in self._on_gpu if page not in keep), None)) is not None:
             yield first
-            if first in self._on_card:  # The host has no room for it.
+            if first in self._on_gpu:  # The host has no room for it.
                 break
         yield from (page for page in list(self._copied) if page not in keep)
 
@@ -485,8 +477,7 @@ class PageTable:
         if self.is_active and not page.is_marked():
             self.keep_in_place(page)
             return 0
-        is_older = page.session != self.session
-        if self.is_active and is_older and not self._has_moved_older:
+        if self.is_active and not page.is_new and not self._has_moved_older:
             torch.cuda.synchronize(self.device)  # It may be in use on a stream that the pager has not seen.
             self._has_moved_older = self._must_synchronize = True
         try:
@@ -494,28 +485,24 @@ class PageTable:
                 self.pool.take(storage)
         finally:
             self.update(page)
-        if page.is_offloaded and not is_older:  # The backward pass will need them in the opposite order.
+        if page.is_offloaded and page.is_new:  # The backward pass will need them in the opposite order.
             page.followers[True], self._last_out = self._last_out, weakref.ref(page)
         self.bytes_moved += page.size * page.is_offloaded
         return page.size * page.is_offloaded
 
-    def _take_census(self) -> None:
+    def _find_older_storages(self) -> None:
         """Find the storages that are older than the pager. They will be the first to leave."""
-        if (
-            self._other_bytes < self._unknown_at_census + self.capacity * _UNKNOWN_SHARE
-            or self.pool.why_unavailable()
-        ):
+        has_grown = self._other_bytes >= self._unknown_at_scan + self.capacity * _UNKNOWN_SHARE
+        if not has_grown or self.pool.why_unavailable():
             return
-        census = Census()
-        found = {
-            id(one): one for one in (*census.storages, *self._made_unwatched) if id(one) not in self.pages
-        }
+        scan = ObjectScan()
+        found = {id(one): one for one in (*scan.storages, *self._made_unwatched) if id(one) not in self.pages}
         self._made_unwatched = ()
         for storage in reversed(found.values()):
-            may_move = self._could_move(storage) and census.may_move(storage)
-            if may_move and (page := self.add(storage, None)) in self._on_card:
-                self._on_card.move_to_end(page, last=False)
-        self._unknown_at_census = self._other_bytes
+            may_move = self._could_move(storage) and scan.may_move(storage)
+            if may_move and (page := self.add(storage, None)) in self._on_gpu:
+                self._on_gpu.move_to_end(page, last=False)
+        self._unknown_at_scan = self._other_bytes
 
     def _could_move(self, storage: UntypedStorage) -> bool:
         return storage.device == self.device and storage.nbytes() > 0 and storage.resizable()
@@ -523,7 +510,7 @@ class PageTable:
     def _remove(self, key: int, _: object = None) -> None:
         if (page := self.pages.pop(key, None)) is not None:
             self.drop_copy(page)
-            self._on_card.pop(page, None)
+            self._on_gpu.pop(page, None)
             self._page_bytes -= page.size * (not page.is_offloaded)
 
 

@@ -1,4 +1,9 @@
-"""The pager takes each operator of some code, and sees to it that the operator finds room on its GPU."""
+"""The pager sees to it that each operator finds room: it evicts other storages, and fetches the operands.
+
+The same kernel then runs on the same values. If the operator does not fit even alone, its results go to the
+host pool. Another thread may read and write tensors that move, but its OOMs are not caught, and its `resize_`
+of a marked storage raises an error of torch's.
+"""
 
 from __future__ import annotations
 
@@ -30,20 +35,27 @@ from oomguard.paging.pointers import cuda_storages, wait_for_other_threads
 from oomguard.paging.pool import lock
 from oomguard.tensors import PLAIN_TENSORS, is_copy_on_write, is_dense, overrides_dispatch
 
-# What the pager must know of an operator: how it reads its operands, and what to undo before a retry.
-
+T = TypeVar("T")
 Undo = list[Callable[[], object]]
 
-# These get copies on the card. Reading in place is always right, and quick if each value is read only once.
+# These get copies on the GPU. Reading in place is always right, and quick if each value is read only once.
 _READS_OFTEN = re.compile(
     r"mm|mv|dot|linear|matmul|einsum|conv|attention|norm|softmax|pool|upsample|sampler|dist|sort|topk|loss"
     r"|dropout|backward|^(cat|clone|_to_copy|sum|mean|var|std|index_select|gather)$"
 )
 _NEVER_COPIED = re.compile(r"rnn|sparse|nested|convert")
+_IN_POOL = -math.inf  # The ceiling of a call that has never fitted on the GPU.
+_MAX_FAILURES = 12  # Each doubles the room that is made. After so many, the results go to the host.
+_MAX_SIZES = 2**16
+_SHAPES_IN_KEY = 8
+_FAILED = object()
+
+_result_sizes: dict[Hashable, int] = {}  # The bytes that each call has returned.
+_active_pagers: set[Pager] = set()  # One for each thread. They share the page tables.
 
 
-class Habits:
-    """What one operator's name and tags say."""
+class Access:
+    """This says how an operator uses its operands, going by its name and tags."""
 
     def __init__(self, operator: Any) -> None:
         self.operator, name = operator, operator.overloadpacket.__name__
@@ -58,11 +70,11 @@ class Habits:
         self.updates_statistics = "backward" not in name
 
 
-_habits: dict[int, Habits] = {}  # By the operator's `id`, since its own hash is a Python call.
+_accesses: dict[int, Access] = {}  # By the operator's `id`, since its own hash is a Python call.
 
 
-def habits_of(operator: Any) -> Habits:
-    return _habits.get(id(operator)) or _habits.setdefault(id(operator), Habits(operator))
+def access_of(operator: Any) -> Access:
+    return _accesses.get(id(operator)) or _accesses.setdefault(id(operator), Access(operator))
 
 
 def on_gpu(values: Iterable[Any], found: list[Tensor]) -> list[Tensor]:
@@ -91,7 +103,7 @@ def device_of(call: Call, operands: list[Tensor]) -> torch.device | None:
 def undo_for(call: Call) -> Undo:
     """An operator may draw random numbers or update its statistics, and only then run out of memory."""
     traits, undo = call.traits, Undo()
-    if traits.statistics and habits_of(call.operator).updates_statistics:
+    if traits.statistics and access_of(call.operator).updates_statistics:
         statistics = on_gpu((call.args[index] for index in traits.statistics), [])
         undo += [partial(one.data.copy_, one.clone()) for one in statistics]
     if traits.is_random and (device := device_of(call, on_gpu(call.args, []))) is not None:
@@ -102,80 +114,67 @@ def undo_for(call: Call) -> Undo:
     return undo
 
 
-# Runs one operator so that it finds room: other storages leave the card, and its own are fetched.
-#
-# The same kernel runs on the same values. If the operator does not fit even alone, its results go to the
-# host.
-
-_IN_POOL = -math.inf  # The ceiling of a call that has never fitted on the card.
-_MAX_FAILURES = 12  # Each doubles the room that is made. After so many, the results go to the host.
-_MAX_SIZES = 2**16
-_SHAPES_IN_KEY = 8
-
-_result_sizes: dict[Hashable, int] = {}  # The bytes that each call has returned.
-
-
 class Operation:
-    """One call of an operator under the pager, through all its attempts. Hold the lock meanwhile."""
+    """This is one call of an operator under the pager, through all its attempts. Hold the lock meanwhile."""
 
     _undo: Undo | None = None
 
-    def __init__(self, card: PageTable, call: Call, habits: Habits, tensors: list[Tensor]) -> None:
-        self._card, self._call, self._habits, self._tensors = card, call, habits, tensors
-        self._operands: dict[Page, tuple[PageTable, Tensor]] = {}
-        self._has_any_away = False
-        card.begin_call()
+    def __init__(self, table: PageTable, call: Call, access: Access, tensors: list[Tensor]) -> None:
+        self._table, self._call, self._access, self._tensors = table, call, access, tensors
+        self._operands: dict[Page, Tensor] = {}
+        self._has_offloaded_operand = False
+        table.begin_call()
         for tensor in tensors:
-            owner = card if len(page_tables) == 1 else page_tables.get(tensor.get_device(), card)
+            owner = table if len(page_tables) == 1 else page_tables.get(tensor.get_device(), table)
             page = owner.pages.get(id(tensor.untyped_storage()))
             if page is not None and owner.is_active and page not in self._operands:
-                self._operands[page] = owner, tensor
-                self._has_any_away |= page.is_offloaded
-                if habits.shares or not (page.is_immovable or is_copy_on_write(tensor)):
+                self._operands[page] = tensor
+                self._has_offloaded_operand |= page.is_offloaded
+                if access.shares or not (page.is_immovable or is_copy_on_write(tensor)):
                     owner.keep_in_place(page)
                 owner.touch(page)
         self._written = self._written_pages() if call.traits.written or call.traits.statistics else []
         # An extension takes addresses, and then allocates its results. So an allocation moves nothing.
-        self._may_evict = bool(tensors) and not habits.only_allocates
+        self._may_evict = bool(tensors) and not access.only_allocates
         self._key = id(call.operator), *[one.shape for one in tensors[:_SHAPES_IN_KEY]]
         if not self._may_evict:
             self._key += (_shape_given(call.args),)
         known = _result_sizes.get(self._key)
-        self._result_bytes = min(self._largest_operand(), card.capacity // 8) if known is None else known
+        self._result_bytes = min(self._largest_operand(), table.capacity // 8) if known is None else known
 
     def run(self, can_retry: Callable[[RuntimeError], bool]) -> Any:
-        card, shortage = self._card, 0
-        ceiling = card.ceilings.get(self._key, math.inf)
+        table, shortage = self._table, 0
+        ceiling = table.ceilings.get(self._key, math.inf)
         try:
             for failures in itertools.count():
                 try:
-                    args, fits = self._prepare(min(ceiling, card.limit - self._result_bytes))
-                    in_use = card.in_use
+                    args, fits = self._prepare(min(ceiling, table.limit - self._result_bytes))
+                    in_use = table.in_use
                     result = self._attempt(args) if fits else self._attempt_in_pool(args)
                 except RuntimeError as error:
                     self._mark_operands()
                     if (
                         ceiling == _IN_POOL
                         or not can_retry(error)
-                        or (failures and card.pool.why_unavailable())
+                        or (failures and table.pool.why_unavailable())
                     ):
                         raise
                     asked = figures(error).asked or 0
                 else:
                     if failures > 1:
-                        card.learn(self._key, in_use if fits else _IN_POOL)
+                        table.learn(self._key, in_use if fits else _IN_POOL)
                     return self._add_results(result)
                 args = ()
-                card.measure()
+                table.measure()
                 if failures:  # The first retry changes nothing, since a shortage may have passed.
-                    shortage = 2 * shortage or max(asked, card.margin // 4, SMALLEST)
+                    shortage = 2 * shortage or max(asked, table.margin // 4, SMALLEST)
                     may_fit = self._may_evict and failures < _MAX_FAILURES
-                    has_room = may_fit and card.make_room(card.in_use - shortage, self._operands)
-                    ceiling = card.in_use + self._bytes_to_fetch() if has_room else _IN_POOL
+                    has_room = may_fit and table.make_room(table.in_use - shortage, self._operands)
+                    ceiling = table.in_use + self._bytes_to_fetch() if has_room else _IN_POOL
         finally:
             self._mark_operands()
             for page in self._written:
-                self._operands[page][0].update(page)
+                page.table.update(page)
 
     def _written_pages(self) -> list[Page]:
         call = self._call
@@ -183,7 +182,7 @@ class Operation:
         storages = {id(target.untyped_storage()) for target in targets}
         written = [page for page in self._operands if id(page.storage()) in storages]
         for page in written:
-            self._operands[page][0].drop_copy(page)
+            page.table.drop_copy(page)
         return written
 
     def _largest_operand(self) -> int:
@@ -194,68 +193,64 @@ class Operation:
     # Before an attempt.
 
     def _prepare(self, ceiling: float) -> tuple[tuple[Any, ...], bool]:
-        """Make room, and fetch. Returns the arguments to use, and whether the results go to the card."""
-        card = self._card
-        card.spare = min(card.spare, card.limit - card.in_use - self._result_bytes)
-        if not self._has_any_away and card.in_use <= ceiling:
+        """Make room, and fetch. Returns the arguments to use, and whether the results go to the GPU."""
+        table = self._table
+        table.spare = min(table.spare, table.limit - table.in_use - self._result_bytes)
+        if not self._has_offloaded_operand and table.in_use <= ceiling:
             return self._call.args, True
-        is_doomed = ceiling == _IN_POOL or self._result_bytes > card.capacity
+        is_doomed = ceiling == _IN_POOL or self._result_bytes > table.capacity
         # A new storage that is written to will be used again, as a sum that starts from zeros is.
         written = () if self._call.traits.over_lists or is_doomed else self._written
-        returning = [
-            one
-            for one in written
-            if one.is_offloaded and one.session == card.session and not one.is_immovable
-        ]
+        returning = [one for one in written if one.is_offloaded and one.is_new and not one.is_immovable]
         if self._may_evict:
             coming = self._bytes_to_fetch() + sum(page.size for page in returning)
-            card.make_room((card.limit if is_doomed else ceiling) - coming, self._operands)
+            table.make_room((table.limit if is_doomed else ceiling) - coming, self._operands)
         is_small = self._result_bytes < SMALLEST
-        fits = not is_doomed and (self._may_evict or is_small or card.in_use <= ceiling)
+        fits = not is_doomed and (self._may_evict or is_small or table.in_use <= ceiling)
         args = list(self._call.args)
         try:
             for page in returning:
-                if card.in_use + page.size <= ceiling:
-                    card.move_home(page)
+                if table.in_use + page.size <= ceiling:
+                    table.move_to_gpu(page)
                     wait_for_other_threads()
             self._fetch_into(args, ceiling if fits else None)
         except torch.OutOfMemoryError:
             if fits:  # Otherwise it reads the rest in place.
                 raise
-        return tuple(args), fits or card.pool.why_unavailable() is not None
+        return tuple(args), fits or table.pool.why_unavailable() is not None
 
     def _to_fetch(self) -> Iterator[tuple[int, Page, Tensor]]:
-        """The arguments that are away, and are better read from a copy. Each comes with its position."""
-        if not (self._has_any_away and self._habits.reads_often):
+        """The arguments that are offloaded, and are better read from a copy. Each comes with its position."""
+        if not (self._has_offloaded_operand and self._access.reads_often):
             return
         for position, value in enumerate(self._call.args):
             if isinstance(value, Tensor) and value.is_cuda and is_dense(value) and value.numel():
-                page = self._card.pages.get(id(value.untyped_storage()))
+                page = self._table.pages.get(id(value.untyped_storage()))
                 if page is None or not page.is_offloaded or page.is_immovable or page in self._written:
                     continue
                 if not (value.is_conj() or value.is_neg() or value.is_quantized):
                     yield position, page, value
 
     def _bytes_to_fetch(self) -> int:
-        wanted = ((page, one) for _, page, one in self._to_fetch() if not self._card.copy_for(page, one))
+        wanted = ((page, one) for _, page, one in self._to_fetch() if not self._table.copy_for(page, one))
         return sum(
             stop - start for start, stop in {page: span_of(one, page.size) for page, one in wanted}.values()
         )
 
     def _fetch_into(self, args: list[Any], ceiling: float | None) -> None:
         """With a `ceiling`, it also begins to fetch what the next operators will need."""
-        card, latest = self._card, None
+        table, latest = self._table, None
         for position, page, tensor in self._to_fetch():
             start, stop = span_of(tensor, page.size)
-            copy = card.copy_for(page, tensor)
-            if copy is not None or card.in_use + stop - start <= card.limit:
+            copy = table.copy_for(page, tensor)
+            if copy is not None or table.in_use + stop - start <= table.limit:
                 latest = page if copy is None or copy.version is None else latest
-                args[position] = card.use_copy(page, tensor)
+                args[position] = table.use_copy(page, tensor)
         if latest is not None and ceiling is not None:
             try:
-                card.prefetch_after(latest, ceiling, self._operands)
+                table.prefetch_after(latest, ceiling, self._operands)
             except torch.OutOfMemoryError:
-                card.learn(self._key, card.in_use)
+                table.learn(self._key, table.in_use)
 
     # An attempt.
 
@@ -269,17 +264,17 @@ class Operation:
         for page in self._written:
             page.unmark()
         result = call.run(args)
-        if self._has_any_away:
+        if self._has_offloaded_operand:
             copies = {id(page.copy.storage) for page in self._operands if page.copy is not None}
             if any(id(one.untyped_storage()) in copies for one in on_gpu([result], [])):
                 return call.run()  # It has returned a view after all, which must be one of the original.
         return result
 
     def _attempt_in_pool(self, args: tuple[Any, ...]) -> Any:
-        """If the host is full too, the error should be the card's."""
+        """If the host is full too, the error should be the GPU's."""
         try:
             if self._call.traits.atomic:
-                return self._card.pool.run(partial(self._attempt, args), 4 * self._largest_operand())
+                return self._table.pool.run(partial(self._attempt, args), 4 * self._largest_operand())
         except RuntimeError as error:
             if not is_oom(error):
                 raise
@@ -289,23 +284,23 @@ class Operation:
 
     def _mark_operands(self) -> None:
         """Many kernels ask for a writable pointer only to read. An extension's may write unannounced."""
-        for page, (owner, tensor) in self._operands.items():
+        for page, tensor in self._operands.items():
             if not (page.is_immovable or page in self._written or is_copy_on_write(tensor)):
                 if self._call.operator.namespace != "aten":
-                    owner.drop_copy(page)
+                    page.table.drop_copy(page)
                 page.mark(tensor)
 
     def _add_results(self, result: Any) -> Any:
-        card, total = self._card, 0
+        table, total = self._table, 0
         for tensor in () if self._call.traits.written else on_gpu((result,), []):
             storage = tensor.untyped_storage()
-            if id(storage) not in card.pages and all(
+            if id(storage) not in table.pages and all(
                 one.untyped_storage() is not storage for one in self._tensors
             ):
                 total += (size := storage.nbytes())
-                is_worth_it = size >= SMALLEST or (card.pool.counts.reserved and card.pool.note(storage))
-                if is_worth_it and storage.resizable() and tensor.get_device() == card.device.index:
-                    card.add(storage, card.session, tensor)
+                is_worth_it = size >= SMALLEST or (table.pool.counts.reserved and table.pool.note(storage))
+                if is_worth_it and storage.resizable() and tensor.get_device() == table.device.index:
+                    table.add(storage, table.generation, tensor)
         if len(_result_sizes) >= _MAX_SIZES:
             _result_sizes.clear()
         _result_sizes[self._key] = total
@@ -320,14 +315,8 @@ def _shape_given(args: tuple[Any, ...]) -> Hashable:
     return args[0].shape if args and isinstance(args[0], Tensor) and not args[0].is_nested else None
 
 
-T = TypeVar("T")
-
-_FAILED = object()
-_open_pagers: set[Pager] = set()  # One for each thread. They share the cards' sessions.
-
-
 class Pager:
-    """Until `open` is called or memory runs out, it only stands by, which costs an operator little.
+    """A pager is idle, which costs an operator little, until memory runs out or `activate` is called.
 
     Args:
         on_oom: Is called with the first OOM.
@@ -336,37 +325,37 @@ class Pager:
     def __init__(self, on_oom: Callable[[BaseException], None]) -> None:
         self._on_oom = on_oom
         self.is_active = self.has_met_oom = False
-        self._made: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()  # While it stood by.
+        self._made: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()  # While it was idle.
 
     def activate(self) -> None:
         with lock, torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             if self.is_active:
                 return
             self.is_active = True
-            _open_pagers.add(self)
-            for card in [card for card in list(page_tables.values()) if card.pages]:
-                self._prepared(card)
+            _active_pagers.add(self)
+            for table in [table for table in list(page_tables.values()) if table.pages]:
+                self._prepared(table)
 
     def deactivate(self) -> None:
-        """What is away stays there. It leaves some room on the card for the code that comes next."""
+        """What is offloaded stays so. This leaves some room on the GPU for the code that comes next."""
         with lock, torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-            was_open, self.is_active = self.is_active, False
-            _open_pagers.discard(self)
-            for card in list(page_tables.values()) if was_open and not _open_pagers else ():
-                if card.is_active:
+            was_active, self.is_active = self.is_active, False
+            _active_pagers.discard(self)
+            for table in list(page_tables.values()) if was_active and not _active_pagers else ():
+                if table.is_active:
                     try:
-                        if card.pool.counts.in_use:
-                            card.make_room(card.limit, keep=())
+                        if table.pool.counts.in_use:
+                            table.make_room(table.limit, keep=())
                     finally:
-                        card.close()
+                        table.deactivate()
 
     def run(self, call: Call) -> Any:
         """The call must be on plain tensors. An OOM comes through only if the host cannot help."""
-        if (habits := habits_of(call.operator)).is_view:
+        if (access := access_of(call.operator)).is_view:
             return call.run()
         if call.traits.over_lists and call.may_fail_midway():
-            return call.run_unrolled(partial(self._run_one, habits=habits))
-        return self._run_one(call, habits)
+            return call.run_unrolled(partial(self._run_one, access=access))
+        return self._run_one(call, access)
 
     def allocating(self, allocate: Callable[[], T]) -> T:
         """Call code that allocates on a GPU without any operator, and may be repeated."""
@@ -376,41 +365,41 @@ class Pager:
             if (index := figures(error).gpu) is None:
                 raise
             self._note(error)
-            card = page_table_of(torch.device("cuda", index))
-            if card.pool.why_unavailable():
+            table = page_table_of(torch.device("cuda", index))
+            if table.pool.why_unavailable():
                 raise
         self.activate()
         with lock, torch._C._DisableTorchDispatch():
-            self._prepared(card)
+            self._prepared(table)
             try:
                 result = allocate()
             except torch.OutOfMemoryError:
                 try:
-                    result = card.pool.run(allocate, guess=0)
+                    result = table.pool.run(allocate, guess=0)
                 except torch.OutOfMemoryError:
-                    result = allocate()  # The host is full too, and the error should be the card's.
+                    result = allocate()  # The host is full too, and the error should be the GPU's.
             for storage in [result] if isinstance(result, UntypedStorage) else cuda_storages([result]):
-                card.update(card.pages.get(id(storage)) or card.add(storage, card.session))
+                table.update(table.pages.get(id(storage)) or table.add(storage, table.generation))
             return result
 
-    def _run_one(self, call: Call, habits: Habits) -> Any:
+    def _run_one(self, call: Call, access: Access) -> Any:
         with torch._C.DisableTorchFunction():
             if call.traits.collective:
-                return self._communicate(call, habits)
-            if not self.is_active and (result := self._stand_by(call)) is not _FAILED:
+                return self._communicate(call, access)
+            if not self.is_active and (result := self._run_while_idle(call)) is not _FAILED:
                 return result
             tensors = on_gpu(call.kwargs.values(), on_gpu(call.args, []))
             if (device := device_of(call, tensors)) is None:
                 return call.run()
             with lock:
-                card = self._prepared(page_tables.get(device.index) or page_table_of(device))
-                return Operation(card, call, habits, tensors).run(partial(self._can_retry, call, device))
+                table = self._prepared(page_tables.get(device.index) or page_table_of(device))
+                return Operation(table, call, access, tensors).run(partial(self._can_retry, call, device))
 
-    def _communicate(self, call: Call, habits: Habits) -> Any:
+    def _communicate(self, call: Call, access: Access) -> Any:
         """A collective cannot run twice. So it is found out beforehand whether its buffer will fit."""
         if not (tensors := on_gpu(call.args, [])):
             return call.run()
-        device, size = tensors[0].device, sum(tensor.nbytes for tensor in tensors) * habits.flattens
+        device, size = tensors[0].device, sum(tensor.nbytes for tensor in tensors) * access.flattens
         buffer = partial(torch.empty, size, dtype=torch.uint8, device=device)
         if lacks_room := is_offloaded(self.allocating(buffer)):
             with lock:
@@ -418,15 +407,15 @@ class Pager:
             lacks_room = is_offloaded(self.allocating(buffer))
         if self.is_active:
             with lock:
-                card = self._prepared(page_table_of(device))
-                card.begin_call()
-                for page in filter(None, (card.pages.get(id(one.untyped_storage())) for one in tensors)):
-                    card.keep_in_place(page)  # The collective goes on in the background.
+                table = self._prepared(page_table_of(device))
+                table.begin_call()
+                for page in filter(None, (table.pages.get(id(one.untyped_storage())) for one in tensors)):
+                    table.keep_in_place(page)  # The collective goes on in the background.
                 if lacks_room:
-                    return card.pool.from_free_blocks(call.run)
+                    return table.pool.from_free_blocks(call.run)
         return call.run()  # Without the lock, since it may wait for a rank that waits for another thread.
 
-    def _stand_by(self, call: Call) -> Any:
+    def _run_while_idle(self, call: Call) -> Any:
         undo = Undo()
         try:
             undo = undo_for(call)
@@ -443,14 +432,14 @@ class Pager:
         self.activate()
         return _FAILED
 
-    def _prepared(self, card: PageTable) -> PageTable:
-        if not card.is_active:
+    def _prepared(self, table: PageTable) -> PageTable:
+        if not table.is_active:
             with torch._C._DisableTorchDispatch():
-                card.open()
+                table.activate()
         if self._made:
-            card.adopt_later(self._made)
+            table.adopt_later(self._made)
             self._made = weakref.WeakSet()
-        return card
+        return table
 
     def _can_retry(self, call: Call, device: torch.device | None, error: RuntimeError) -> bool:
         """An extension's operator may have written half of its results."""

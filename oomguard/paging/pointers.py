@@ -1,4 +1,12 @@
-"""Finds the CUDA storages that Python holds, and who else may be using their addresses."""
+"""A storage may move only if nothing goes on using its address. This module looks for what does.
+
+A storage stays in place if Python holds its address: as a number, in `ctypes`, in a small integer tensor on
+the GPU, or through DLPack. Once a CUDA graph exists, all that is older than the pager stays. With CuPy, Numba
+or TensorRT imported, only the weights and the training state among those move.
+
+Two addresses are not seen: one that only native code has kept from before the pager began, and one that was
+taken between two paged blocks, from a tensor that the first has handled.
+"""
 
 from __future__ import annotations
 
@@ -29,6 +37,15 @@ _ARRAY_KIND = type(ctypes.Array)
 _MOST_NESTING = 4  # Of containers that hold only numbers, which the garbage collector does not list.
 _LARGEST_TABLE = 2**15  # Bytes of a tensor that may list addresses for a kernel.
 _LONGEST_WAIT, _PAUSE = 1.0, 1e-4  # Seconds.
+# A thread whose innermost frame is in one of these modules is waiting, unless `run` is calling its target.
+_WAITING_IN = (
+    "threading",
+    "queue",
+    "selectors",
+    "socket",
+    "multiprocessing.connection",
+    "concurrent.futures.thread",
+)
 _SLEEPS_IN_ONE_CALL = 32  # After more, a thread at the same place is taken to be in a later call.
 
 
@@ -45,8 +62,8 @@ def cuda_storages(tensors: Iterable[Any]) -> list[UntypedStorage]:
     return list(found.values())
 
 
-class Census:
-    """A look at all of Python's objects. It takes tenths of a second, so it is only made in a shortage.
+class ObjectScan:
+    """This looks at all of Python's objects. That takes tenths of a second, so it waits for a shortage.
 
     Attributes:
         storages: Those of all tensors, in the order in which they should leave: the weights come last.
@@ -127,10 +144,8 @@ def wait_for_other_threads() -> None:
     to other Python code, or stays asleep while the interpreter's lock is free. An operator may take that
     lock several times.
     """
-    if threading.active_count() == 1:
-        return
     own, deadline = threading.current_thread(), time.monotonic() + _LONGEST_WAIT
-    places = {thread: _place_of(thread) for thread in threading.enumerate() if thread is not own}
+    places = {one: place for one in threading.enumerate() if one is not own and (place := _place_of(one))}
     first = last = {thread: _activity_of(thread) for thread in places}
     while last and time.monotonic() < deadline:
         time.sleep(_PAUSE)
@@ -142,9 +157,12 @@ def wait_for_other_threads() -> None:
         }
 
 
-def _place_of(thread: threading.Thread) -> object:
+def _place_of(thread: threading.Thread) -> tuple[int, int] | None:
+    """The frame and the instruction at which it may be inside an operator. None if it cannot be."""
     frame = sys._current_frames().get(thread.ident or 0)
-    return frame and (id(frame), frame.f_lasti)
+    if frame is None or (frame.f_globals.get("__name__") in _WAITING_IN and frame.f_code.co_name != "run"):
+        return None
+    return id(frame), frame.f_lasti
 
 
 def _activity_of(thread: threading.Thread) -> tuple[bool, int]:

@@ -1,8 +1,11 @@
-"""A pool of torch's CUDA allocator whose memory is the host's.
+"""`HostPool` is a pool of torch's CUDA allocator whose memory is the host's.
 
 A GPU reads and writes pinned memory across the bus, at the address that the host uses. So a tensor in this
-pool is an ordinary CUDA tensor that takes nothing from the card. It is never empty: saving, copying and
+pool is an ordinary CUDA tensor that takes nothing from the GPU. It is never empty: saving, copying and
 printing it are right at any moment, and only slower. This is not managed memory, and nothing migrates.
+
+Before its first use, the pool proves that a kernel computes right in it. If that fails, or with another
+allocator than torch's caching one, only saved activations are offloaded, to pageable memory.
 """
 
 from __future__ import annotations
@@ -28,8 +31,25 @@ from oomguard.diagnostics.processes import OWN_CACHES
 from oomguard.diagnostics.recognise import Kind, classify, figures, pooled
 from oomguard.log import logger
 
-# Pins host memory with the CUDA runtime that torch has loaded, and gives it back to the system.
+T = TypeVar("T")
 
+lock = threading.RLock()  # Of all that is in this package. Autograd has a thread for each GPU.
+# The storages in all pools, by their `id`, each with its size.
+_storages: dict[int, tuple[weakref.ref[UntypedStorage], int]] = {}
+
+_C: Any = torch._C
+_start = attrgetter("start")
+# The allocator keeps requests of up to 1 MiB in segments of 2 MiB, and rounds others up by less than 20.
+_SMALL, _SMALL_SEGMENT, _MOST_ROUNDING = 2**20, 2**21, 20 * 2**20
+_MAX_GROWTHS = 1024  # For the results and temporaries of one operator.
+_IDLE_SECONDS = 1.0
+_CANNOT_PIN = (
+    "The system refused to pin more CPU memory for offloaded tensors, as WSL2 does beyond 1 or 2 GB."
+)
+_FRACTION_IS_SOFT = (
+    "oomguard: torch counts paged tensors against the memory fraction, which cannot be raised above 1. So "
+    "torch's limit is lifted while that many are paged, and only the pager keeps to your fraction."
+)
 _PORTABLE_AND_MAPPED = 3
 _NEEDED = ("valloc", "cudaHostRegister", "cudaPointerGetAttributes")
 
@@ -48,6 +68,7 @@ class _PointerAttributes(ctypes.Structure):
 
 @cache
 def _process() -> Any:
+    """It has the functions of the C library, and of the CUDA runtime that torch has loaded."""
     return ctypes.CDLL(None)
 
 
@@ -73,9 +94,8 @@ def pin(segment: range) -> bool:
     _advise(address, size, mmap.MADV_HUGEPAGE)  # Such pages are pinned far sooner.
     _advise(address, size, mmap.MADV_DONTFORK)  # Linux would copy pinned pages for each DataLoader worker.
     with torch._C._DisableTorchDispatch():  # torch's threads get the pages sooner than the driver's one.
-        torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=torch.uint8)[
-            :: mmap.PAGESIZE
-        ].zero_()
+        memory = torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=torch.uint8)
+        memory[:: mmap.PAGESIZE].zero_()
     pointer, seen = ctypes.c_void_p(address), _PointerAttributes()
     if not _succeeds("cudaHostRegister", pointer, ctypes.c_size_t(size), _PORTABLE_AND_MAPPED):
         return False
@@ -101,27 +121,16 @@ def _succeeds(function: str, *arguments: Any) -> bool:
     return not has_failed
 
 
-T = TypeVar("T")
+def is_anything_offloaded() -> bool:
+    return bool(_storages)
 
-lock = threading.RLock()  # Of all that is in this package. Autograd has a thread for each GPU.
 
-_C: Any = torch._C
-_start = attrgetter("start")
-# The allocator keeps requests of up to 1 MiB in segments of 2 MiB, and rounds others up by less than 20.
-_SMALL, _SMALL_SEGMENT, _MOST_ROUNDING = 2**20, 2**21, 20 * 2**20
-_MAX_GROWTHS = 1024  # For the results and temporaries of one operator.
-_IDLE_SECONDS = 1.0
-_CANNOT_PIN = (
-    "The system refused to pin more CPU memory for offloaded tensors, as WSL2 does beyond 1 or 2 GB."
-)
-_FRACTION_IS_SOFT = (
-    "oomguard: torch counts paged tensors against the memory fraction, which cannot be raised above 1. So "
-    "torch's limit is lifted while that many are paged, and only the pager keeps to your fraction."
-)
+def is_in_pool(storage: UntypedStorage) -> bool:
+    return id(storage) in _storages
 
 
 class HostPool:
-    """The pool of one GPU.
+    """This is the pool of one GPU. It grows by segments, each of which is pinned before it is used.
 
     Attributes:
         shortfall: Why the last request that needed a new segment was refused, as sentences. Else None.
@@ -133,26 +142,22 @@ class HostPool:
         self.shortfall: str | None = None
         self.borrowers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._pool: Any = None
-        # In order, those of earlier pools too. As numbers, a census would take them for a kernel's addresses.
+        # In order, those of earlier pools too. As numbers, an `ObjectScan` would take them for addresses.
         self._segments: list[range] = []
-        self._storages: dict[int, tuple[weakref.ref[UntypedStorage], int]] = {}
-        self._obstacle = why_host_cannot_help(device)
+        self._why_unavailable = why_host_cannot_help(device)
         self._is_proved = self._has_warned = False
         self._peak = 0
         OWN_CACHES.append(self.trim)
 
-    def __contains__(self, storage: UntypedStorage) -> bool:
-        return id(storage) in self._storages
-
     def why_unavailable(self, runs_test: bool = True) -> str | None:
         """Why it cannot be used, as the end of a sentence. The first call that `runs_test` finds out."""
         with lock:
-            if runs_test and not self._is_proved and self._obstacle is None:
-                self._obstacle = self._prove()
-            return self._obstacle
+            if runs_test and not self._is_proved and self._why_unavailable is None:
+                self._why_unavailable = self._prove()
+            return self._why_unavailable
 
     def is_ready(self) -> bool:
-        """False also while the host or the card is too full to try it out."""
+        """False also while the host or the GPU is too full to try it out."""
         return self.why_unavailable() is None and self._is_proved
 
     def allocate(self, size: int) -> UntypedStorage | None:
@@ -206,7 +211,7 @@ class HostPool:
         key, address = id(storage), address_of(storage)
         self._forget(key)
         if is_here := self._is_pinned(address):
-            self._storages[key] = weakref.ref(storage, partial(self._has_died, key)), storage.nbytes()
+            _storages[key] = weakref.ref(storage, partial(self._has_died, key)), storage.nbytes()
             self.counts.in_use += storage.nbytes()
             self._peak = max(self._peak, self.counts.in_use)
         return is_here
@@ -342,11 +347,11 @@ class HostPool:
     # Storages.
 
     def _forget(self, key: int) -> None:
-        self.counts.in_use -= self._storages.pop(key, (None, 0))[1]
+        self.counts.in_use -= _storages.pop(key, (None, 0))[1]
 
     def _has_died(self, key: int, _: object) -> None:
         self._forget(key)
-        if not self._storages and not self.borrowers:  # Its block is freed only after this call.
+        if not self.counts.in_use and not self.borrowers:  # Its block is freed only after this call.
             timer = threading.Timer(_IDLE_SECONDS, self._trim_if_idle)
             timer.daemon = True
             with suppress(RuntimeError):  # The interpreter is exiting.
@@ -354,11 +359,11 @@ class HostPool:
 
     def _trim_if_idle(self) -> None:
         with lock:
-            if not self._storages and not self.borrowers:
+            if not self.counts.in_use and not self.borrowers:
                 self.trim()
 
     def _prove(self) -> str | None:
-        """Try a copy and a product. This takes nothing from the card, which is full by now."""
+        """Try a copy and a product. This takes nothing from the GPU, which is full by now."""
         if not is_supported():
             return "paging needs Linux, and a build of torch that uses NVIDIA's CUDA runtime"
         if allocator_settings() is None:

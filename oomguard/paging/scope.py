@@ -1,4 +1,8 @@
-"""Puts code under the pager, for as long as a `with` block lasts."""
+"""`paging` and `offload` put the code of a `with` block under the pager.
+
+A dispatch mode hands it each operator. Two patches show it the allocations that no dispatch mode sees: those
+of `torch.tensor`, and those that `torch.load` and `deepcopy` make through a storage.
+"""
 
 from __future__ import annotations
 
@@ -22,19 +26,18 @@ from oomguard.diagnostics.recognise import figures
 from oomguard.errors import OutOfRemedies, append_line
 from oomguard.log import logger
 from oomguard.operators import Call, OperatorMode, without_modes
-from oomguard.paging.page_table import bytes_moved, is_anything_offloaded, page_tables
+from oomguard.paging.page_table import bytes_moved, page_tables
 from oomguard.paging.pager import Pager
-from oomguard.paging.pool import address_of, lock
+from oomguard.paging.pool import address_of, is_anything_offloaded, lock
 from oomguard.tensors import kind_overrides_dispatch
 from oomguard.units import format_bytes
-
-# Shows the pager the allocations that no dispatch mode sees: `torch.tensor`, `torch.load` and `deepcopy`.
 
 _C: Any = torch._C
 # A stage of the dispatcher that nothing else uses. It is passed only on a thread that asks for it.
 _STAGE = "TESTING_ONLY_GenericMode"
 # These take an address only to tell storages apart, when they save them.
 _SAVERS = ("torch.serialization", "safetensors", "huggingface_hub", "transformers", "accelerate.utils")
+_NOTHING = nullcontext()
 _storage_patches = 0  # How many blocks need the patched methods of `UntypedStorage`.
 
 
@@ -103,14 +106,14 @@ def _new(kind: type, *args: Any, **kwargs: Any) -> Any:
 
 def _resize(storage: UntypedStorage, size: int) -> Any:
     with lock:
-        card = page_tables.get(storage.device.index) if storage.is_cuda else None
-        if card is not None and (page := card.pages.get(id(storage))) is not None:
-            card.keep_in_place(page)  # Whoever frees and refills a storage, as FSDP2 does, manages it.
+        table = page_tables.get(storage.device.index) if storage.is_cuda else None
+        if table is not None and (page := table.pages.get(id(storage))) is not None:
+            table.keep_in_place(page)  # Whoever frees and refills a storage, as FSDP2 does, manages it.
         try:
             return _allocating(partial(_C.StorageBase.resize_, storage, size))
         finally:
-            if card is not None and page is not None:
-                card.update(page)  # It is immovable, and so is not marked.
+            if table is not None and page is not None:
+                table.update(page)  # It is immovable, and so is not marked.
 
 
 def _data_ptr(storage: UntypedStorage) -> int:
@@ -118,18 +121,15 @@ def _data_ptr(storage: UntypedStorage) -> int:
     caller = sys._getframe(1)
     if caller.f_globals.get("__name__") == "torch.storage":  # A `TypedStorage` passes the call on.
         caller = caller.f_back or caller
-    card = page_tables.get(storage.device.index) if storage.is_cuda else None
-    if card is None or not card.is_active or not caller.f_globals.get("__name__", "").startswith(_SAVERS):
+    table = page_tables.get(storage.device.index) if storage.is_cuda else None
+    if table is None or not table.is_active or not caller.f_globals.get("__name__", "").startswith(_SAVERS):
         return address_of(storage)
     with lock, _C._DisableTorchDispatch():
-        page = card.pages.get(id(storage))
+        page = table.pages.get(id(storage))
         was_marked, address = page is not None and page.is_marked(), address_of(storage)
         if page is not None and was_marked:
             page.mark()
         return address
-
-
-_NOTHING = nullcontext()
 
 
 def dispatch(run: Callable[[Call], Any], op: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -142,7 +142,7 @@ def dispatch(run: Callable[[Call], Any], op: Any, types: Any, args: Any, kwargs:
 
 
 class _Paging(OperatorMode):
-    """Hands each operator to a `Pager`. It lies beneath all other modes, which see only the originals."""
+    """This hands each operator to a `Pager`. It lies beneath all other modes, which see no copies."""
 
     is_pager = True
 
@@ -176,6 +176,14 @@ class _Paging(OperatorMode):
     def uninstall(self) -> None:
         self._installed.close()
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self.uninstall()
+        try:
+            yield
+        finally:
+            self.install()
+
     def _leave_stack(self) -> None:
         with without_modes(keep=lambda mode: mode is self):
             if _current() is self:  # Not in a forked child.
@@ -192,8 +200,8 @@ def paging(
 
     Args:
         on_oom: Is called with a new pager's first OOM.
-        at_once: Page from the start. Otherwise it stands by until memory runs out, unless a tensor is away.
-        stays_compiled: Leave compiled code so while it stands by, though an OOM in there comes through.
+        at_once: Page from the start. Else it is idle until memory runs out, if nothing is offloaded.
+        stays_compiled: Leave compiled code so while it is idle, though an OOM in there comes through.
     """
     if (mode := _current()) is not None:
         if at_once:
@@ -208,23 +216,13 @@ def paging(
             yield mode.pager
         finally:
             mode.uninstall()
-            for card in list(page_tables.values()):
-                card.forget_if_unused()
+            for table in list(page_tables.values()):
+                table.forget_if_unused()
 
 
 def paused() -> AbstractContextManager[None]:
     """Let OOMs through, for code that has quicker remedies."""
-    mode = _current()
-    return _NOTHING if mode is None else _paused(mode)
-
-
-@contextmanager
-def _paused(mode: _Paging) -> Iterator[None]:
-    mode.uninstall()
-    try:
-        yield
-    finally:
-        mode.install()
+    return _NOTHING if (mode := _current()) is None else mode.paused()
 
 
 def current_pager() -> Pager | None:
@@ -232,8 +230,9 @@ def current_pager() -> Pager | None:
 
 
 def _current() -> _Paging | None:
-    modes = _get_current_dispatch_mode_stack() if torch._C._len_torch_dispatch_stack() else ()
-    return next((mode for mode in modes if isinstance(mode, _Paging)), None)
+    if not torch._C._len_torch_dispatch_stack():
+        return None
+    return next((mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, _Paging)), None)
 
 
 @cache
@@ -253,14 +252,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_in_child)
 
 
-# `oomguard.offload()`, which pages any code with no guard and no retry.
-
-
 @contextmanager
 def offload(host_limit: int | str | None = None) -> Iterator[None]:
     """In this block, CUDA tensors that do not fit on their GPU lie in CPU memory, and the code runs on.
 
-    They stay CUDA tensors, also after the block. Without a CUDA device it does nothing.
+    They stay CUDA tensors, also after the block. They come back then only if there is ample room. A guard
+    inside the block tries its faster remedies first. Without a CUDA device the block does nothing.
 
     Args:
         host_limit: The most CPU memory that this process may fill, such as "64GiB". By default, what the
@@ -277,12 +274,12 @@ def offload(host_limit: int | str | None = None) -> Iterator[None]:
         raise
     finally:
         host_budget.limit(block, None)
-        for card in list(page_tables.values()) if is_outermost else ():
-            card.bring_back_if_ample()
-            card.tidy_up()
+        for table in list(page_tables.values()) if is_outermost else ():
+            table.bring_back_if_ample()
+            table.tidy_up()
     if is_outermost and (moved := bytes_moved() - before):
-        away = format_bytes(sum(card.pool.counts.in_use for card in page_tables.values()))
-        logger.info(f"oomguard: paging has moved {format_bytes(moved)}, and {away} stays in CPU memory.")
+        offloaded = format_bytes(sum(table.pool.counts.in_use for table in page_tables.values()))
+        logger.info(f"oomguard: paging has moved {format_bytes(moved)}, and {offloaded} stays in CPU memory.")
 
 
 class _Block:
@@ -290,7 +287,7 @@ class _Block:
 
 
 def _why_not(error: BaseException) -> str | None:
-    if (card := page_tables.get(-1 if (index := figures(error).gpu) is None else index)) is None:
+    if (table := page_tables.get(-1 if (index := figures(error).gpu) is None else index)) is None:
         return None
-    obstacle = card.pool.why_unavailable()
-    return f"paging could not help, because {obstacle}." if obstacle else card.pool.shortfall
+    reason = table.pool.why_unavailable()
+    return f"paging could not help, because {reason}." if reason else table.pool.shortfall

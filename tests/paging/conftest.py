@@ -12,12 +12,12 @@ collect_ignore = (
 
 
 @pytest.fixture(autouse=True)
-def _cards_as_new():
-    """A card remembers that its pool has failed."""
+def _page_tables_as_new():
+    """A page table remembers that its pool has failed."""
     yield
     gc.collect()
     for index, table in list(page_tables.items()):
         table.pool.trim()
-        table.adopt_later(())  # Its next census is due at once.
+        table.adopt_later(())  # Its next scan is due at once.
         if table.pool.why_unavailable(runs_test=False):
             del page_tables[index]

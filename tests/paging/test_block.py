@@ -4,6 +4,7 @@ import copy
 import ctypes
 import io
 import itertools
+import sys
 import threading
 from contextlib import nullcontext
 
@@ -14,6 +15,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import oomguard
+from oomguard.paging import pointers
 from oomguard.paging.page_table import is_offloaded, page_table_of
 from tests import emucuda, tinydevice
 from tests.paging import jobs
@@ -239,6 +241,24 @@ def test_a_thread_may_read_what_moves():
             thread.join()
 
     assert seen == {3}
+
+
+def test_a_move_does_not_wait_for_a_thread_that_only_waits(monkeypatch):
+    """As tqdm's does."""
+    done, pauses = threading.Event(), []
+    thread = threading.Thread(target=done.wait)
+    thread.start()
+    while sys._current_frames()[thread.ident].f_code.co_name != "wait":
+        pass
+    monkeypatch.setattr(pointers.threading, "enumerate", lambda: [thread])
+    monkeypatch.setattr(pointers, "_activity_of", lambda one: pauses.append(one) or (False, 0))
+    try:
+        pointers.wait_for_other_threads()
+    finally:
+        done.set()
+        thread.join()
+
+    assert not pauses
 
 
 def test_the_next_weights_are_fetched_ahead(monkeypatch):

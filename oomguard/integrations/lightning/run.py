@@ -33,7 +33,8 @@ from oomguard.integrations.lightning.internals import (
 )
 from oomguard.integrations.lightning.logs import HeldLogs, names_for
 from oomguard.integrations.runs import BaseRun, GuardOfRuns, size_of
-from oomguard.paging.page_table import bytes_moved, is_anything_offloaded
+from oomguard.paging.page_table import bytes_moved
+from oomguard.paging.pool import is_anything_offloaded
 from oomguard.patching import patched, weakly
 from oomguard.snapshot.rng import RandomState
 from oomguard.split.calls import LOGGED, OUTPUT
