@@ -1,4 +1,10 @@
-"""Drives a loop's `GradScaler` for any number of optimizers, which the guard learns of one at a time."""
+"""`LossScale` drives a loop's `GradScaler` for any number of optimizers, which it meets one at a time.
+
+No step says that it is the last of its backward pass. So the scale is updated after each, and that is rolled
+back if another optimizer follows. To put the update off until the next backward pass would be simpler. But a
+GAN always has gradients left that nobody steps, so its checkpoints and `get_scale()` would always lack an
+update, and a resumed run could meet the last overflow a second time.
+"""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from itertools import compress
+from itertools import chain, compress
 from operator import attrgetter
 from types import CellType, FunctionType, MethodType
 from typing import Any
@@ -162,7 +162,7 @@ class Progress:
     def __init__(self, written: Sequence[Tensor] = (), optimizer: Any = None) -> None:
         self._optimizer = optimizer
         self._tensors, self._versions = list(written), versions_of(written)
-        # Lists that each operator writes whole or not at all. Only the first tensor of each is noted.
+        # Lists that an operator writes whole or not at all. Their first tensor is noted, and the rest follow.
         self._whole_lists: list[list[Tensor]] = []
         # By `id`, the norms from before the step that Adafactor uses after its weight decay.
         self._norms: dict[int, Tensor] = {}
@@ -184,11 +184,7 @@ class Progress:
                 self._norms[id(parameter)] = torch.linalg.vector_norm(parameter, 2)
         else:
             written = [parameters, *states, gradients] if group.get("nesterov") else [parameters, *states]
-        if (
-            parameters
-            and parameters[0].is_cuda
-            and _writes_whole_lists(optimizer, group, parameters, written)
-        ):
+        if isinstance(optimizer, optim.Adam) and _adam_writes_whole_lists(group, parameters, written):
             self._whole_lists += written
             written = [tensors[:1] for tensors in written]
         for tensors in written:
@@ -199,17 +195,16 @@ class Progress:
     def count_writes(self, error: BaseException) -> None:
         """Call this once, after the first run has failed with this error."""
         followers = [tensor for tensors in self._whole_lists for tensor in tensors[1:]]
-        versions = versions_of(followers)
-        for tensor, before, after in zip(
-            self._tensors, self._versions, versions_of(self._tensors), strict=True
-        ):
+        versions, now = versions_of(followers), versions_of(self._tensors)
+        for tensor, before, after in zip(self._tensors, self._versions, now, strict=True):
             if before != after == tensor._version:
                 self.writes_left += after - before
                 increment_version(tensor)  # Views of one buffer share a version, which must count once.
         self._storages: set[UntypedStorage] = set(storages_in(self._tensors))
-        self._noted, self._followers = set(map(id, self._tensors)), set(map(id, followers))
+        self._ids, self._followers = set(map(id, chain(self._tensors, followers))), set(map(id, followers))
         # The host's memory can run out in the middle of a list, and a follower may share a noted version.
-        is_unclear = followers and ("CUDA" not in str(error) or versions_of(followers) != versions)
+        is_on_gpu = isinstance(error, torch.OutOfMemoryError) or "CUDA" in str(error)
+        is_unclear = followers and (not is_on_gpu or versions_of(followers) != versions)
         if is_unclear or not are_plain(self._tensors):
             raise CannotRecover("The update ran out of memory, with no sign of how far it came.", torn=True)
 
@@ -227,10 +222,9 @@ class Progress:
         if is_follower and call.traits.over_lists:
             return self._skipped_last
         self._skipped_last = False
-        if not (is_follower or id(target) in self._noted) and self._storages.isdisjoint(
-            storages_in([target])
-        ):
+        if id(target) not in self._ids and self._storages.isdisjoint(storages_in([target])):
             return False  # A temporary, or a tensor of a group to which the first run has not come.
+        # Torch has made a write in a way that was not foreseen, or has taken a norm in another way.
         if is_follower or not is_counted(call.operator) or id(target) in self._norms:
             raise CannotRecover(
                 f"The update ran out of memory, and there is no telling whether its `{call.operator}` had "
@@ -253,19 +247,20 @@ class Progress:
         return self._skipped_last
 
 
-def _writes_whole_lists(
-    optimizer: Optimizer, group: dict[str, Any], parameters: list[Tensor], written: list[list[Tensor]]
+def _adam_writes_whole_lists(
+    group: dict[str, Any], parameters: list[Tensor], written: list[list[Tensor]]
 ) -> bool:
-    """Whether each operator of this group's step on a GPU takes all of its parameters at once."""
-    by_default = group.get("foreach") is group.get("fused") is None and not isinstance(group["lr"], Tensor)
+    """Whether each operator of this group's step takes all its parameters at once, and so cannot stop midway.
+
+    On a CPU it could, since it allocates for each tensor. So could SGD's, which takes sparse gradients.
+    """
+    if not (parameters and parameters[0].is_cuda) or parameters[0].is_complex():  # That is written by views.
+        return False
+    by_default = group["foreach"] is None and group["fused"] is None and not isinstance(group["lr"], Tensor)
+    dtypes, devices = set(map(attrgetter("dtype"), parameters)), set(map(Tensor.get_device, parameters))
     return (
-        isinstance(optimizer, optim.Adam)  # Some others take sparse gradients, one at a time.
-        and bool(by_default or group["foreach"] or group["fused"])
-        and parameters[0].is_floating_point()  # Complex tensors are written through views.
-        # torch makes one list for each dtype and device.
-        and len(set(map(attrgetter("dtype"), parameters)))
-        == len(set(map(Tensor.get_device, parameters)))
-        == 1
+        bool(by_default or group["foreach"] or group["fused"])
+        and len(dtypes) == len(devices) == 1  # torch makes a list for each.
         # The views of a larger buffer share one version.
         and all(one[0].untyped_storage().nbytes() == one[0].nbytes for one in written if one)
     )

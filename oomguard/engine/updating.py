@@ -1,4 +1,4 @@
-"""Handles the OOMs outside a batch's passes: in clipping, in the optimizer's step, and in logging."""
+"""`UpdateWatch` reports the OOMs outside a batch's passes: in clipping, in a step, and in logging."""
 
 from __future__ import annotations
 
