@@ -137,7 +137,7 @@ class Checker:
             is_repeat=is_repeat,
             only_learns=only_learns,
             odd_rows=self._shapes.most_different_rows(),
-            aids=self._aids(),
+            savers=self._aids(),
             is_optional=self._is_optional,
             has_room=self._host_has_room,
             shuffles=partial(shuffles, run.batch, context) if can_shuffle(context, run.batch) else None,
@@ -168,9 +168,7 @@ class Checker:
         if is_bad and (only_this_cut or findings.rows_are_ordered) and may_refuse(self._context, cut):
             findings.refuse(cut, ROWS_ARE_ORDERED if findings.rows_are_ordered else _OTHER_CUTS_PASS)
             if only_this_cut or not case.was_trained_in:
-                case.rules.wrong = {
-                    path: how for path, how in case.rules.wrong.items() if self._is_optional(path)
-                }
+                case.rules.forget_differences(but_for=self._is_optional)
                 return
         if finding.result == "differs":  # If a routine repeat finds that, earlier batches were inexact too.
             findings.inexact_reason = findings.inexact_reason or str(finding)

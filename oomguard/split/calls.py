@@ -257,12 +257,12 @@ class BranchTracer:
         self._is_paused = event != "return"
 
 
-def in_any(calls: Iterable[frozenset[Jump]]) -> frozenset[Jump]:
-    return frozenset().union(*calls)
+def taken_by_any(calls: Iterable[StepCall]) -> frozenset[Jump]:
+    return frozenset[Jump]().union(*[call.branches for call in calls])
 
 
-def in_only_some(calls: Sequence[frozenset[Jump]]) -> frozenset[Jump]:
-    return in_any(calls).difference(frozenset.intersection(*calls))
+def taken_by_only_some(calls: Sequence[StepCall]) -> frozenset[Jump]:
+    return taken_by_any(calls) - frozenset.intersection(*[call.branches for call in calls])
 
 
 def place_of(branch: Jump) -> str:

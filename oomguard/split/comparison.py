@@ -1,4 +1,7 @@
-"""Run one set of rows together and apart, and judge what differs."""
+"""Run one set of rows together and apart, and judge what differs.
+
+A difference counts only if neither repeating the run nor noise the size of rounding explains it.
+"""
 
 from __future__ import annotations
 
@@ -6,31 +9,53 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
 from oomguard.batches.tree import Path
 from oomguard.snapshot.rng import RandomState
-from oomguard.split.calls import LOSS, STATE, Span, StepCall, in_any, in_only_some, union
-from oomguard.split.differences import HALF, Values, gradient_distances, percent
+from oomguard.split.calls import LOSS, STATE, Span, StepCall, taken_by_only_some, union
+from oomguard.split.differences import HALF, Values, gradient_distances
 from oomguard.split.findings import AGREES, Finding
-from oomguard.split.formula import Undetermined, reductions, totals_in
+from oomguard.split.formula import Undetermined, totals_in, values_by_total
 from oomguard.split.graph import ranked_lengths
 from oomguard.split.learn import RuleLearner
 from oomguard.split.observers import CheckPrecision, Repeatable
 from oomguard.split.rules import Concatenated, NumberRule, OutputLayout, Rules, name_of
 from oomguard.split.weights import LossDerivatives, WeightedTerms, loss_parts, shortcut_for
 
-# What a check needs from whoever asks for it.
-
 T = TypeVar("T")
-
-
-MemorySaver = Callable[[], AbstractContextManager[object]]
-
-
+MemorySaver = Callable[[], AbstractContextManager[object]]  # Turns on remedies, so that more rows fit.
 Weigh = Callable[[StepCall], WeightedTerms]
+Gaps = dict[tuple[Path, int], float]  # Relative differences, by a value's path and a position within it.
+
+_GRADIENTS = ("gradients",)
+_FP16_LOSS_SCALE = 64.0  # Large enough that small gradients do not vanish, and too small to overflow any.
+_BLURRED = 0.3  # Where rounding alone moves the gradients by more than this, their agreement proves nothing.
+_UNRELATED = 0.2  # Gradients that differ by this much have little to do with each other.
+_COUPLED = (
+    "the loss of some samples together is not what their separate losses add up to{}. Either it couples the "
+    "samples of a batch, as a contrastive loss or a statistic over the batch does, or the guard cannot see "
+    "its denominator. Use a loss that is a formula of sums and means over samples or tokens, or give "
+    "`weighting` a function that returns the denominator."
+)
+_VALUE_DIFFERS = (
+    "{name} is not the same for some samples together as for those samples apart{{}}. Keep a value for each "
+    "sample, and reduce it outside the step."
+)
+_CARRIES_STATE = (
+    "each call of the step reads what the last one left in {}, such as a hidden state, so a micro-batch "
+    "would get that of other samples. Keep it in the batch, with a row for each sample."
+)
+_SHUFFLES = (
+    "the step pairs each sample with a random other, as mixup does, and a micro-batch has fewer to choose "
+    "from. Mix the samples in the loader."
+)
+_IS_RANDOM = "the step gives another result each time, from a source other than torch's random numbers"
+_IS_BLURRED = "rounding alone changes the gradients too much for a comparison"
+_SORTS = "the loss sorts its samples, so that one batch may agree by chance and the next one differ"
 
 
 class Attempter(Protocol):
@@ -40,7 +65,7 @@ class Attempter(Protocol):
 
 
 class Subject(Protocol):
-    """Something that is to be run in parts."""
+    """Something that is to be run in parts: a training step, an evaluation step or an encoder."""
 
     def call(self, span: Span, weigh: Weigh | None, data: Any = None, kept: Collection[str] = ()) -> StepCall:
         """Restore the state but for the `kept` names, and run these rows, or `data` in their place.
@@ -65,8 +90,9 @@ class CheckRequest:
         compares_all_rows: Whether to begin with the values of the whole batch, without gradients.
         is_repeat: Batches have relied on the rules, so a rule that fails is a finding, and is not replaced.
         only_learns: Splitting is known to change the result, and only the rules are needed.
+        may_take_groups: The subject may take its rows in pairs, say, so that only some cuts are sound.
         odd_rows: The smaller and the larger of the neighbouring rows that differ most in shape.
-        aids: Ways to make two micro-batches fit, the quickest first.
+        savers: Ways to make two micro-batches fit, the quickest first.
         is_optional: Whether a value can be left out, so that its difference does not count.
         has_room: Whether the host has room for so many times one micro-batch's peak, and its total.
         shuffles: Yields some rows in three orders, if they can be reordered.
@@ -85,7 +111,7 @@ class CheckRequest:
     only_learns: bool = False
     may_take_groups: bool = True
     odd_rows: tuple[int, int] | None = None
-    aids: Sequence[MemorySaver] = ()
+    savers: Sequence[MemorySaver] = ()
     is_optional: Callable[[Path], bool] = lambda path: False
     has_room: Callable[[float, float], bool] = lambda peaks, totals: True
     shuffles: Callable[[Span], Iterator[Any]] | None = None
@@ -95,54 +121,47 @@ class CheckRequest:
     least: Callable[[int], int] = int
 
 
-Gaps = dict[tuple[Path, int], float]
-GRADIENTS = ("gradients",)
-_FP16_LOSS_SCALE = 64.0  # Large enough that small gradients do not vanish, and too small to overflow any.
-_BLURRED = 0.3  # Where rounding alone moves the gradients by more than this, their agreement proves nothing.
-_UNRELATED = 0.2  # Gradients that differ by this much have little to do with each other.
-_COUPLED = (
-    "the loss of some samples together is not what their separate losses add up to{}. Either it couples the "
-    "samples of a batch, as a contrastive loss or a statistic over the batch does, or the guard cannot see "
-    "its denominator. Use a loss that is a formula of sums and means over samples or tokens, or give "
-    "`weighting` a function that returns the denominator."
-)
-_VALUE_DIFFERS = (
-    "{name} is not the same for some samples together as for those samples apart{{}}. Keep a value for each "
-    "sample, and reduce it outside the step."
-)
-_CARRIES_STATE = (
-    "each call of the step reads what the last one left in {}, such as a hidden state, so a micro-batch "
-    "would get that of other samples. Keep it in the batch, with a row for each sample."
-)
-_SHUFFLES = (
-    "the step pairs each sample with a random other, as mixup does, and a micro-batch has fewer to choose "
-    "from. Mix the samples in the loader."
-)
-_IS_RANDOM = "the step gives another result each time, from a source other than torch's random numbers"
-_IS_BLURRED = "rounding alone changes the gradients too much for a comparison"
-_RANKS_ITS_ROWS = "the loss sorts its samples, so that one batch may agree by chance and the next one differ"
-
-
 @dataclass
 class Comparison:
-    """What running some rows together and apart has shown."""
+    """What running some rows together and apart has shown.
+
+    Attributes:
+        terms: For each piece, the positions of the loss's totals to which it has added something.
+        totals: How many totals the loss has.
+        are_unrelated: The results have so little in common that the cut may have parted related rows.
+        follows_its_data: What the step does depends on its values, so other rows may show more.
+    """
 
     spans: Sequence[Span]
     finding: Finding = AGREES
-    terms: list[set[int]] = field(default_factory=list)  # Of each piece, the loss's leaves that have a value.
-    leaves: int = 0  # How many the loss has.
+    terms: list[set[int]] = field(default_factory=list)
+    totals: int = 0
     has_gradients: bool = False
     are_unrelated: bool = False
     follows_its_data: bool = False
     is_half_precision: bool = False
 
 
-class Order(NamedTuple):
+class OrderEffect(NamedTuple):
     """What other orders of the same rows have shown. `matters` is None if that could not be found out."""
 
     matters: bool | None = None  # One of them changes anything.
     decides_result: bool = False  # Each gives a result that has little to do with the first.
     changes_numbers: bool = False  # Each changes a single number.
+
+
+@dataclass
+class _Pass:
+    """One pass over the rows of a comparison: a single call on them all, or a call on each piece."""
+
+    calls: list[StepCall] = field(default_factory=list)
+    gradients: list[list[float]] = field(default_factory=list)
+    # For each call: the RNG states after it, and whether it has drawn a permutation of its rows.
+    random: list[RandomState] = field(default_factory=list)
+    shuffles_rows: list[bool] = field(default_factory=list)
+    # For each backward pass: what it began from, and whether the loss has sorted its rows.
+    weights: list[WeightedTerms] = field(default_factory=list)
+    sorts_rows: list[bool] = field(default_factory=list)
 
 
 class Comparator:
@@ -152,275 +171,245 @@ class Comparator:
     """
 
     def __init__(
-        self, subject: Subject, task: CheckRequest, rules: Rules, mode: Repeatable, is_first: bool
+        self, subject: Subject, request: CheckRequest, rules: Rules, mode: Repeatable, is_first: bool
     ) -> None:
-        self._subject, self._task, self._rules, self._mode = subject, task, rules, mode
-        self._any, self._is_first = task.on_any_rank, is_first
+        self._subject, self._request, self._rules, self._mode = subject, request, rules, mode
+        self._any, self._is_optional, self._is_first = request.on_any_rank, request.is_optional, is_first
 
     def compare(self, spans: Sequence[Span], gradients: bool) -> Comparison:
-        task, rules, span = self._task, self._rules, union(spans)
-        whole = self._together(span, gradients)
-        rules.tolerance = self._mode.tolerance
-        apart = self._apart(whole, spans, self._slopes(whole.call) if gradients else None)
-        rules.shares_python_rng = all(whole.random.has_same_python_state(one) for one in apart.random)
-        gaps = self._gaps(whole, apart.calls, [], learns=True)
+        """Compare the rows of these pieces together and apart, with or without their gradients."""
+        rules, together = self._rules, self._together(union(spans), gradients)
+        (whole,), rules.tolerance = together.calls, self._mode.tolerance
+        apart = self._apart(together, spans, self._weigh_pieces(whole) if gradients else None)
+        rules.shares_python_rng = all(map(together.random[0].has_same_python_state, apart.random))
+        gaps = self._value_gaps(whole, apart.calls, learns=True)
         if gradients:
-            slopes = self._slopes(whole.call)
-            is_new = slopes is not None and not apart.were_weighted_by(slopes)
-            if self._any(is_new):  # The first pass has only shown how the pieces must be weighted.
-                apart = self._apart(whole, spans, slopes)
-            gaps |= _gradient_gaps(whole.gradients, apart.gradients)
-        result = Comparison(spans, terms=list(map(self._terms_with_values, apart.calls)))
-        rules.loss_graphs |= {call.graph.top for call in (whole.call, *apart.calls) if call.graph is not None}
-        taken = [call.branches for call in apart.calls]
-        rules.branches |= in_any([whole.call.branches, *taken])
-        rules.mixed_branches |= in_only_some(taken)
+            weigh = self._weigh_pieces(whole)
+            if self._any(weigh is not None and not _was_weighted_by(apart, weigh)):
+                apart = self._apart(together, spans, weigh)  # The first pass has only shown the weights.
+            gaps |= _gradient_gaps(together.gradients, apart.gradients)
+        rules.note_compared(whole, apart.calls)
         rules.draws_uniformly = self._mode.has_drawn_uniformly
-        result.follows_its_data = whole.call.follows_its_data or bool(in_only_some(taken))
-        result.leaves = 0 if rules.loss is None else len(totals_in(rules.loss))
-        result.has_gradients = any(
-            one and math.isfinite(abs(one)) for values in whole.gradients for one in values
+        result = Comparison(
+            spans,
+            terms=list(map(self._terms_with_values, apart.calls)),
+            totals=0 if rules.loss is None else len(totals_in(rules.loss)),
+            has_gradients=any(one and math.isfinite(abs(one)) for own in together.gradients for one in own),
+            are_unrelated=_are_unrelated(gaps) or not self._request.trains,
+            follows_its_data=whole.follows_its_data or bool(taken_by_only_some(apart.calls)),
+            is_half_precision=self._mode.tolerance is HALF,
         )
-        result.is_half_precision = self._mode.tolerance is HALF
-        result.are_unrelated = _are_unrelated(gaps) or not task.trains
         if rules.loss is not None and (result.has_gradients or any(result.terms) or self._is_first):
-            rules.shortcut = shortcut_for(rules.loss, whole.call, apart.calls)
-        if task.only_learns:
+            rules.shortcut = shortcut_for(rules.loss, whole, apart.calls)
+        if self._request.only_learns:
             rules.wrong |= {path: _describe(gap) for (path, _), gap in self._exceeding(gaps).items()}
             return result
-        result.finding = self._judge(whole, gaps, gradients)
+        result.finding = self._judge(together, gaps, gradients)
         if (carried := self._carried_state(whole)) is not None:
             result.finding, result.are_unrelated = Finding("differs", _CARRIES_STATE.format(carried)), False
-        elif whole.shuffles_its_rows and all(apart.shuffle_their_rows):
+        elif all(together.shuffles_rows + apart.shuffles_rows):
             result.finding, result.are_unrelated = Finding("differs", _SHUFFLES), False
-        elif result.finding == AGREES and whole.ranks_its_rows and all(apart.rank_their_rows):
-            result.finding = Finding("unclear", _RANKS_ITS_ROWS)
+        elif result.finding == AGREES and any(together.sorts_rows) and all(apart.sorts_rows):
+            result.finding = Finding("unclear", _SORTS)
         if result.finding == AGREES:  # Another cut may have differed, and parted rows that belong together.
-            rules.wrong = {path: how for path, how in rules.wrong.items() if task.is_optional(path)}
+            rules.forget_differences(but_for=self._is_optional)
         return result
 
-    def follows_order(self, span: Span, orders: Iterator[Any]) -> Order:
-        task, rules = self._task, self._rules
-        first, *others = (self._together(span, task.trains, data) for data in orders)
+    def compare_orders(self, span: Span, orders: Iterator[Any]) -> OrderEffect:
+        """Compare the first of these batches with the others, which hold the same rows in other orders."""
+        trains, rules = self._request.trains, self._rules
+        first, *others = (self._together(span, trains, data) for data in orders)
         if self._mode.still_random or not rules.shares_python_rng:
-            return Order()
-        gaps = [self._gaps(first, [one.call], one.gradients, learns=False) for one in others]
+            return OrderEffect()
+        gaps = [self._gaps(first, other) for other in others]
         # Returned arrays follow their rows, so only the single numbers say anything.
         numbers = {(LOSS,), *(path for path, rule in rules.by_path.items() if isinstance(rule, NumberRule))}
         limit = 100 * self._mode.tolerance.loss
         changed = [{path for (path, _), gap in one.items() if gap > limit} for one in gaps]
-        numbers_follow = all(one & numbers for one in changed)
-        matters = any(one & {GRADIENTS, *numbers} for one in changed)
-        return Order(
-            matters, all(map(_are_unrelated, gaps)) if task.trains else numbers_follow, numbers_follow
+        changes_numbers = all(one & numbers for one in changed)
+        return OrderEffect(
+            matters=any(one & {_GRADIENTS, *numbers} for one in changed),
+            decides_result=all(map(_are_unrelated, gaps)) if trains else changes_numbers,
+            changes_numbers=changes_numbers,
         )
 
-    def _together(self, span: Span, gradients: bool, data: Any = None, redraw: bool = False) -> _Together:
-        if not redraw:
-            self._task.random().restore()
-        self._mode.permuted.clear()
-        ranked: set[int] = set()
+    # Running the rows.
 
-        def weigh(call: StepCall) -> WeightedTerms:
-            ranked.update(ranked_lengths(call.tensor) if call.loss is not None else ())
-            return WeightedTerms(
-                [(call.loss, _loss_scale(self._mode))] if call.loss and call.loss.needs_grad else []
-            )
-
-        call = self._subject.call(span, weigh if gradients else None, data)
-        sampled = self._subject.take_gradients() if gradients else []
-        return _Together(
-            call, sampled, self._task.random().now(), call.rows in self._mode.permuted, call.rows in ranked
+    def _together(self, span: Span, gradients: bool, data: Any = None, redraw: bool = False) -> _Pass:
+        return self._run(
+            [span], partial(WeightedTerms.of_loss, weight=1.0) if gradients else None, data, redraw
         )
 
-    def _apart(self, whole: _Together, spans: Sequence[Span], slopes: LossDerivatives | None) -> _Apart:
-        apart = _Apart()
-        trains = bool(whole.gradients) and not self._any(slopes is None)
+    def _apart(self, together: _Pass, spans: Sequence[Span], weigh: Weigh | None) -> _Pass:
+        return self._run(spans, weigh if together.gradients and not self._any(weigh is None) else None)
 
-        def weigh(call: StepCall) -> WeightedTerms:
-            assert slopes is not None
-            apart.rank_their_rows.append(call.loss is not None and call.rows in ranked_lengths(call.tensor))
-            apart.weights.append(_weigh(slopes, call))
-            return WeightedTerms(
-                [(node, weight * _loss_scale(self._mode)) for node, weight in apart.weights[-1].terms]
-            )
+    def _run(
+        self, spans: Sequence[Span], weigh: Weigh | None, data: Any = None, redraw: bool = False
+    ) -> _Pass:
+        """Each call starts from the same RNG states, since what Python draws is the same for all rows."""
+        done, random = _Pass(), self._request.random
+
+        def scaled(call: StepCall) -> WeightedTerms:
+            assert weigh is not None
+            done.sorts_rows.append(call.loss is not None and call.rows in ranked_lengths(call.tensor))
+            done.weights.append(weigh(call))
+            scale = _FP16_LOSS_SCALE if torch.float16 in self._mode.dtypes else 1.0
+            return WeightedTerms([(node, weight * scale) for node, weight in done.weights[-1].terms])
 
         for span in spans:
-            self._task.random().restore()  # What Python draws for the batch is the same in each piece.
+            if not redraw:
+                random().restore()
             self._mode.permuted.clear()
-            apart.calls.append(self._subject.call(span, weigh if trains else None))
-            apart.shuffle_their_rows.append(span[1] - span[0] in self._mode.permuted)
-            apart.random.append(self._task.random().now())
-        apart.gradients = self._subject.take_gradients() if trains else []
-        return apart
+            done.calls.append(call := self._subject.call(span, weigh and scaled, data))
+            done.shuffles_rows.append(call.rows in self._mode.permuted)
+            done.random.append(random().now())
+        if weigh is not None:
+            done.gradients = self._subject.take_gradients()
+        return done
 
-    def _slopes(self, whole: StepCall) -> LossDerivatives | None:
+    def _weigh_pieces(self, whole: StepCall) -> Weigh | None:
+        """How to weight each piece's backward pass. None if the rules so far do not say."""
         try:
-            return None if self._rules.loss is None else LossDerivatives(self._rules.loss, [whole], None)
+            if self._rules.loss is None:
+                return None
+            derivatives = LossDerivatives(self._rules.loss, [whole], None)
         except Undetermined:
             return None
 
-    def _gaps(
-        self, whole: _Together, calls: Sequence[StepCall], gradients: Sequence[Values], learns: bool
-    ) -> Gaps:
+        def weigh(call: StepCall) -> WeightedTerms:
+            try:
+                return derivatives.weigh(call)
+            except Undetermined:
+                return WeightedTerms([])
+
+        return weigh
+
+    # Measuring the differences.
+
+    def _gaps(self, expected: _Pass, found: _Pass) -> Gaps:
+        """Between two single calls on the same rows."""
+        gaps = self._value_gaps(expected.calls[0], found.calls, learns=False)
+        return gaps | (_gradient_gaps(expected.gradients, found.gradients) if found.gradients else {})
+
+    def _value_gaps(self, whole: StepCall, calls: Sequence[StepCall], learns: bool) -> Gaps:
         layout = self._subject.layout([call.span for call in calls])
-        relearns = self._is_first and not self._task.is_repeat
-        comparer = RuleLearner(self._rules, whole.call, calls, layout, learns, relearns)
-        return comparer.compare() | (_gradient_gaps(whole.gradients, gradients) if gradients else {})
+        relearns = self._is_first and not self._request.is_repeat
+        return RuleLearner(self._rules, whole, calls, layout, learns, relearns).compare()
 
     def _terms_with_values(self, call: StepCall) -> set[int]:
         if self._rules.loss is None:
             return set()
         try:
-            found = enumerate(reductions(self._rules.loss, loss_parts([call])))
+            found = enumerate(values_by_total(self._rules.loss, loss_parts([call])))
             return {at for at, (_, (part,)) in found if part.node.needs_grad and not part.node.is_empty}
         except Undetermined:
             return set()
 
-    # Judging a comparison.
-
-    def _limit(self, path: Path) -> float:
-        tolerance = self._rules.tolerance
-        return {GRADIENTS: tolerance.gradient, (LOSS,): tolerance.loss}.get(path, tolerance.value)
-
     def _exceeding(self, gaps: Gaps, noises: Sequence[Gaps] = (), factor: float = 0) -> Gaps:
         """The gaps that exceed the tolerance plus `factor` times the largest noise in their place."""
-        return {
-            key: gap
-            for key, gap in gaps.items()
-            if gap == math.inf
-            or gap > self._limit(key[0]) + factor * max([0.0, *(n.get(key, 0.0) for n in noises)])
-        }
+        tolerance = self._rules.tolerance
+        limits: dict[Path, float] = {_GRADIENTS: tolerance.gradient, (LOSS,): tolerance.loss}
 
-    def _judge(self, whole: _Together, gaps: Gaps, gradients: bool) -> Finding:
+        def limit(key: tuple[Path, int]) -> float:
+            noise = max([0.0, *(one.get(key, 0.0) for one in noises)])
+            return limits.get(key[0], tolerance.value) + factor * noise
+
+        return {key: gap for key, gap in gaps.items() if gap == math.inf or gap > limit(key)}
+
+    # Judging them.
+
+    def _judge(self, together: _Pass, gaps: Gaps, gradients: bool) -> Finding:
         """Where the two differ, run the rows together again, to rule out randomness and rounding."""
-        task, rules, span = self._task, self._rules, whole.call.span
-        suspects = {
-            key: gap
-            for key, gap in self._exceeding(gaps).items()
-            if key[0] not in rules.wrong or not task.is_optional(key[0])
-        }
+        rules, is_optional = self._rules, self._is_optional
+        given_up = set(filter(is_optional, rules.wrong))
+        suspects = {key: gap for key, gap in self._exceeding(gaps).items() if key[0] not in given_up}
         if not self._any(bool(suspects)):
             return AGREES
 
         def noise(redraw: bool = False) -> Gaps:
-            again = self._together(span, gradients, redraw=redraw)
-            return self._gaps(whole, [again.call], again.gradients, learns=False)
+            return self._gaps(together, self._together(together.calls[0].span, gradients, redraw=redraw))
 
-        repeat = noise(redraw=not rules.shares_python_rng)
-        unexplained = self._exceeding(suspects, [repeat], 100)
-        # A value that differs each time, such as a duration, has no right size. A loss's noise is small.
-        varying = {key for key in self._exceeding(repeat) if key[0][0] == STATE or key not in unexplained}
-        noisy = set(suspects) if self._mode.still_random else varying & suspects.keys()
-        if any(key[0] in (GRADIENTS, (LOSS,)) for key in noisy):
-            noisy |= {key for key, gap in suspects.items() if gap < math.inf}
-        wrong = {key: gap for key, gap in suspects.items() if key not in noisy}
+        random = self._random_among(suspects, noise(redraw=not rules.shares_python_rng))
+        wrong = {key: gap for key, gap in suspects.items() if key not in random}
         if self._any(bool(wrong)):
             rounding = []
             for sign in (1, -1):  # One of the two flips whatever rounding has flipped, such as a ReLU at 0.
                 with self._mode.jittered(sign):
                     rounding.append(noise())
             wrong = self._exceeding(wrong, rounding, 2)
-        optional = {key: suspects[key] for key in (*wrong, *noisy) if task.is_optional(key[0])}
+        optional = {key: suspects[key] for key in (*wrong, *random) if is_optional(key[0])}
         rules.wrong |= {
-            path: _describe(gap) for (path, _), gap in (wrong | optional).items() if path != GRADIENTS
+            path: _describe(gap) for (path, _), gap in (wrong | optional).items() if path != _GRADIENTS
         }
         if required := {key: gap for key, gap in wrong.items() if key not in optional}:
             return _explain(required, gaps)
-        if noisy - optional.keys():
+        if random - optional.keys():
             return Finding("unclear", _IS_RANDOM)
-        is_blurred = max([0.0, *(gap for key, gap in gaps.items() if key[0] == GRADIENTS)]) > _BLURRED
-        return Finding("not run", _IS_BLURRED) if is_blurred else AGREES
+        return Finding("not run", _IS_BLURRED) if _largest(gaps, _GRADIENTS) > _BLURRED else AGREES
 
-    def _carried_state(self, whole: _Together) -> str | None:
+    def _random_among(self, suspects: Gaps, repeat: Gaps) -> set[tuple[Path, int]]:
+        """Those that randomness may explain, given how a `repeat` of the same call has differed."""
+        unexplained = self._exceeding(suspects, [repeat], 100)
+        # A value that differs each time, such as a duration, has no right size. A loss's noise is small.
+        varying = {key for key in self._exceeding(repeat) if key[0][0] == STATE or key not in unexplained}
+        random = set(suspects) if self._mode.still_random else varying & suspects.keys()
+        if any(path in (_GRADIENTS, (LOSS,)) for path, _ in random):  # Then any other number may be too.
+            random |= {key for key, gap in suspects.items() if gap < math.inf}
+        return random
+
+    def _carried_state(self, whole: StepCall) -> str | None:
         """The name of a state with a row for each sample that one call leaves and the next one reads."""
-        rules, changes = self._rules.by_path, whole.call.changes
-        with_rows = {
-            path[1] for path, rule in rules.items() if path[0] == STATE and isinstance(rule, Concatenated)
-        }
-        names = [
-            name
-            for name in changes
-            if changes[name].place.pattern in with_rows and changes[name].kind != "appended"
-        ]
+        rules = self._rules.by_path.items()
+        with_rows = {path[1] for path, rule in rules if path[0] == STATE and isinstance(rule, Concatenated)}
+        changes = whole.changes.items()
+        names = [name for name, one in changes if one.place.pattern in with_rows and one.kind != "appended"]
         if not self._any(bool(names)):
             return None
-        for kept in ((), names):
-            self._task.random().restore()
-            again = self._subject.call(whole.call.span, None, kept=kept)
-        gaps = self._exceeding(self._gaps(whole, [again], [], learns=False))
-        return (
-            name_of((STATE, names[0]))
-            if names and any(not self._task.is_optional(path) for path, _ in gaps)
-            else None
-        )
+        for kept in ((), names):  # The second call finds what the first has left.
+            self._request.random().restore()
+            again = self._subject.call(whole.span, None, kept=kept)
+        gaps = self._exceeding(self._value_gaps(whole, [again], learns=False))
+        is_read = any(not self._is_optional(path) for path, _ in gaps)
+        return name_of((STATE, names[0])) if names and is_read else None
 
 
-class _Together(NamedTuple):
-    """One call on all the rows of a comparison. `random` has the RNG states after it."""
-
-    call: StepCall
-    gradients: list[list[float]]
-    random: RandomState
-    shuffles_its_rows: bool
-    ranks_its_rows: bool
-
-
-@dataclass
-class _Apart:
-    """The calls on the pieces of a comparison, with the same facts about each."""
-
-    calls: list[StepCall] = field(default_factory=list)
-    gradients: list[list[float]] = field(default_factory=list)
-    weights: list[WeightedTerms] = field(default_factory=list)
-    random: list[RandomState] = field(default_factory=list)
-    shuffle_their_rows: list[bool] = field(default_factory=list)
-    rank_their_rows: list[bool] = field(default_factory=list)
-
-    def were_weighted_by(self, slopes: LossDerivatives) -> bool:
-        right = (_weigh(slopes, call) for call in self.calls)
-        return bool(self.weights) and all(map(WeightedTerms.is_close_to, self.weights, right))
-
-
-def _weigh(slopes: LossDerivatives, call: StepCall) -> WeightedTerms:
-    try:
-        return slopes.weigh(call)
-    except Undetermined:
-        return WeightedTerms([])
-
-
-def _loss_scale(mode: Repeatable) -> float:
-    return _FP16_LOSS_SCALE if torch.float16 in mode.dtypes else 1.0
+def _was_weighted_by(done: _Pass, weigh: Weigh) -> bool:
+    return bool(done.weights) and all(map(WeightedTerms.is_close_to, done.weights, map(weigh, done.calls)))
 
 
 def _gradient_gaps(expected: Sequence[Values], found: Sequence[Values]) -> Gaps:
     found = found or [[] for _ in expected]
-    return {(GRADIENTS, at): gap for at, gap in enumerate(gradient_distances(expected, found))}
+    return {(_GRADIENTS, at): gap for at, gap in enumerate(gradient_distances(expected, found))}
+
+
+def _largest(gaps: Gaps, path: Path) -> float:
+    return max((gap for key, gap in gaps.items() if key[0] == path), default=0.0)
 
 
 def _are_unrelated(gaps: Gaps) -> bool:
     """Whether most gradients are far apart."""
-    found = sorted(gap for (path, _), gap in gaps.items() if path == GRADIENTS and gap)
+    found = sorted(gap for (path, _), gap in gaps.items() if path == _GRADIENTS and gap)
     return bool(found) and found[len(found) // 2] > _UNRELATED
 
 
+def _percent(share: float) -> str:
+    return f"{100 * share:.3g}%"
+
+
 def _describe(gap: float) -> str:
-    how = f"by {percent(gap)}" if gap < math.inf else "in shape or kind"
+    how = f"by {_percent(gap)}" if gap < math.inf else "in shape or kind"
     return f"is not the same for some samples together as for those samples apart (it differs {how})"
 
 
 def _explain(wrong: Gaps, gaps: Gaps) -> Finding:
-    def largest(path: Path) -> str:
-        return percent(min(max((gap for key, gap in gaps.items() if key[0] == path), default=0.0), 1.0))
+    def size_of(path: Path) -> str:
+        return _percent(min(_largest(gaps, path), 1.0))
 
-    paths = [path for path, _ in wrong]
-    if GRADIENTS in paths or (LOSS,) in paths:
-        has_gradients = any(path == GRADIENTS for path, _ in gaps)
-        size = f"the loss differs by {largest((LOSS,))}"
-        return Finding(
-            "differs",
-            _COUPLED,
-            f"{size}, and the gradients by {largest(GRADIENTS)}" if has_gradients else size,
-        )
-    size = f"it differs by {largest(paths[0])}" if wrong[next(iter(wrong))] < math.inf else ""
-    return Finding("differs", _VALUE_DIFFERS.format(name=name_of(paths[0])), size)
+    if any(path in (_GRADIENTS, (LOSS,)) for path, _ in wrong):
+        size = f"the loss differs by {size_of((LOSS,))}"
+        if (_GRADIENTS, 0) in gaps:
+            size += f", and the gradients by {size_of(_GRADIENTS)}"
+        return Finding("differs", _COUPLED, size)
+    (path, _), gap = next(iter(wrong.items()))
+    size = f"it differs by {size_of(path)}" if gap < math.inf else ""
+    return Finding("differs", _VALUE_DIFFERS.format(name=name_of(path)), size)

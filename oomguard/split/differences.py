@@ -103,10 +103,6 @@ def _some_values(array: Any) -> list[Any]:
     return HostCopy(sampled(array, _SAMPLED_VALUES, any_layout=True)).values() if is_readable else []
 
 
-def percent(share: float) -> str:
-    return f"{100 * share:.3g}%"
-
-
 def _typical(values: Values) -> float:
     """The root mean square of the finite values."""
     sizes = [size for size in map(abs, values) if math.isfinite(size)]

@@ -19,10 +19,10 @@ from oomguard.split.calls import IGNORED_LABEL, first_fields
 from oomguard.split.rules import Rules
 from oomguard.tensors import HostCopy
 
-# What the checks have found out about splitting the batches of one step function.
-
 # The most cases, and refused cuts, that are kept. The oldest is forgotten, and checked again.
-MAX_REMEMBERED = 64
+_MAX_REMEMBERED = 64
+
+_SAMPLED_POSITIONS = 64  # In each row of a field, where padding is looked for.
 
 Cut = tuple[int, int]  # The rows of a batch, and the number of its micro-batches.
 
@@ -144,18 +144,20 @@ class Findings:
 
 
 def forget_oldest(table: dict[Any, Any]) -> None:
-    if len(table) > MAX_REMEMBERED:
+    if len(table) > _MAX_REMEMBERED:
         del table[next(iter(table))]
 
-
-# BatchNorm in training mode is known to couple the samples, so it spares a step the check.
 
 # From the error that BatchNorm raises on a micro-batch of one.
 SINGLE_SAMPLE = "Expected more than 1 value per channel"
 
 
 class BatchNormWatch:
-    """Tells which BatchNorm layers have run since it was built. Each counts its calls, even when compiled."""
+    """Tells which BatchNorm layers have run since it was built. Each counts its calls, even when compiled.
+
+    In training mode such a layer is known to couple the samples, which needs no check. One that keeps no
+    running statistics has no count, and is presumed to run.
+    """
 
     def __init__(self, norms: Sequence[nn.Module]) -> None:
         self._before = {norm: _mark(norm) for norm in norms}
@@ -227,6 +229,3 @@ def _thinned(field: Tensor) -> Tensor:
     count = round(_SAMPLED_POSITIONS ** (1 / max(field.ndim - 1, 1)))
     steps = [(size, -(-size // count)) for size in field.shape[1:]]
     return field[(slice(None), *(slice((size - 1) % step, None, step) for size, step in steps))]
-
-
-_SAMPLED_POSITIONS = 64

@@ -68,12 +68,12 @@ class Total:
     Attributes:
         ways: All the ways that have fitted so far. Where they disagree, the total is undetermined.
         is_certain: It is a reduction over the rows, so its kind says how it adds up.
-        is_silent: It has been 0 or NaN so far, which shows nothing.
+        was_empty: It has been 0 or NaN so far, which shows nothing.
     """
 
-    ways: tuple[Reduction, ...]
+    reductions: tuple[Reduction, ...]
     is_certain: bool = False
-    is_silent: bool = False
+    was_empty: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,13 +90,15 @@ Formula = Total | Operation
 # Applying a formula.
 
 
-def reductions(formula: Formula, parts: Sequence[CallValue]) -> Iterator[tuple[Total, Sequence[CallValue]]]:
+def values_by_total(
+    formula: Formula, parts: Sequence[CallValue]
+) -> Iterator[tuple[Total, Sequence[CallValue]]]:
     """Each leaf of the formula, with the parts that have it."""
     if isinstance(formula, Total):
         yield formula, parts
     elif alike := _alike(formula.op, parts):
         for index, operand in enumerate(formula.operands):
-            yield from reductions(operand, [part.operand(index) for part in alike])
+            yield from values_by_total(operand, [part.operand(index) for part in alike])
 
 
 def totals_in(formula: Formula) -> list[Total]:
@@ -120,20 +122,20 @@ def evaluate(formula: Formula, parts: Sequence[CallValue], totals: dict[Total, T
 
 def totals_of(formula: Formula, parts: Sequence[CallValue], tolerance: float | None) -> dict[Total, Tensor]:
     """With a `tolerance` of None it takes the likeliest way, and else insists that all ways agree."""
-    found = dict(reductions(formula, parts))
+    found = dict(values_by_total(formula, parts))
     awake = [
-        total for total, own in found.items() if total.is_silent and not all(p.node.is_empty for p in own)
+        total for total, own in found.items() if total.was_empty and not all(p.node.is_empty for p in own)
     ]
     if awake and tolerance is not None:
         for total in awake:
-            total.is_silent = False  # One check is all that this asks for.
+            total.was_empty = False  # One check is all that this asks for.
         raise Undetermined("had no value on the rows that were compared")
     return {total: _total(total, own, tolerance) for total, own in found.items()}
 
 
 def share_of(total: Total, part: CallValue, everyone: Sequence[CallValue]) -> float:
     """The derivative of the total by one part's value. `everyone` may be another cut of the same rows."""
-    name, key = total.ways[0]
+    name, key = total.reductions[0]
     if name in (SUM, COUNT, PER_ROW, SUM_OF_CHANGES):
         return 1.0
     key = key if name == MEAN else ROWS
@@ -157,45 +159,47 @@ def _total(total: Total, parts: Sequence[CallValue], tolerance: float | None) ->
     if len(parts) == 1:
         return parts[0].node.value
     if tolerance is None:
-        found = (_combined(way, parts) for way in (*total.ways, Reduction(MEAN, ROWS)))
+        found = (_combined(reduction, parts) for reduction in (*total.reductions, Reduction(MEAN, ROWS)))
         return next(value for value in found if value is not None)
-    is_constant = total.ways[0].name == SAME and _combined(Reduction(SAME), parts) is not None
-    if Reduction(COUNT) in total.ways and not is_constant:
-        is_explained = Reduction(PER_ROW) in total.ways and _combined(Reduction(PER_ROW), parts) is not None
+    is_constant = total.reductions[0].name == SAME and _combined(Reduction(SAME), parts) is not None
+    if Reduction(COUNT) in total.reductions and not is_constant:
+        is_explained = (
+            Reduction(PER_ROW) in total.reductions and _combined(Reduction(PER_ROW), parts) is not None
+        )
         if not is_explained and (doubtful := next(filter(_may_be_clamped, parts), None)) is not None:
             raise MayBeClamped(doubtful.call)
-    ways = [way for way in total.ways if way.name != COUNT or not is_constant]
+    reductions = [reduction for reduction in total.reductions if reduction.name != COUNT or not is_constant]
     before = parts[0].before
     if before is not None and len({_are_equal(part.node.value, before) for part in parts}) > 1:
         # Only some calls have changed it, as with a best value so far. The others' values say nothing.
-        ways = [way for way in ways if way.name in (SUM_OF_CHANGES, MAX, MIN)]
-    values = [value for way in ways if (value := _combined(way, parts)) is not None]
+        reductions = [reduction for reduction in reductions if reduction.name in (SUM_OF_CHANGES, MAX, MIN)]
+    values = [value for reduction in reductions if (value := _combined(reduction, parts)) is not None]
     if not values or any(_misfit(values[0], other, parts) > tolerance for other in values[1:]):
         raise Undetermined("adds up in a way that the compared rows did not show")
     return values[0]
 
 
-def _combined(way: Reduction, parts: Sequence[CallValue]) -> Tensor | None:
+def _combined(reduction: Reduction, parts: Sequence[CallValue]) -> Tensor | None:
     """None if this way does not apply to these values."""
     values, before = [part.node.value for part in parts], parts[0].before
-    if way.name == SAME:
+    if reduction.name == SAME:
         return values[0] if all(map(_are_equal, values[1:], values)) else None
-    if way.name == PER_ROW:
+    if reduction.name == PER_ROW:
         each = [value / part.call.rows for value, part in zip(values, parts, strict=True)]
         return _sum(values) if all(map(torch.allclose, each[1:], each)) else None
-    if way.name == MEAN:
-        counts = [part.count_by(way.count_key) for part in parts]
+    if reduction.name == MEAN:
+        counts = [part.count_by(reduction.count_key) for part in parts]
         if not sum(counts) > 0:
             return None if math.isnan(sum(counts)) else values[0]
         weighted = [value * count for value, count in zip(values, counts, strict=True) if count]
         return _sum(weighted) / sum(counts)
-    if way.name == SUM_OF_CHANGES:
+    if reduction.name == SUM_OF_CHANGES:
         return None if before is None else before + _sum([value - before for value in values])
-    if way.name == RECIPROCAL:
+    if reduction.name == RECIPROCAL:
         return 1 / _sum([1 / value for value in values])
-    if way.name in (MAX, MIN):
+    if reduction.name in (MAX, MIN):
         filled = [value for value in values if not value.isnan().all()] or values
-        return torch.stack(filled).amax(0) if way.name == MAX else torch.stack(filled).amin(0)
+        return torch.stack(filled).amax(0) if reduction.name == MAX else torch.stack(filled).amin(0)
     return _sum(values)
 
 
@@ -223,7 +227,7 @@ def fit(
     if isinstance(earlier, Total) or _is_loop(whole.node, parts):
         # On a few rows, a finer formula may fit by chance.
         total, error = _fit_total(whole, parts, earlier, tolerance)
-        if error <= tolerance and not total.is_silent:
+        if error <= tolerance and not total.was_empty:
             return total, error
     alike = [part for part in parts if part.node.signature == whole.node.signature]
     others = [part.node for part in parts if part.node.signature != whole.node.signature]
@@ -250,13 +254,14 @@ def fit(
 def errors_of(formula: Formula, whole: CallValue, parts: Sequence[CallValue]) -> list[float]:
     """For each leaf, how far the parts' total is from the whole's value."""
     try:
-        apart = dict(reductions(formula, parts))
-        together = dict(reductions(formula, [whole]))
+        apart = dict(values_by_total(formula, parts))
+        together = dict(values_by_total(formula, [whole]))
     except Undetermined:
         return [math.inf]
     compared = apart.keys() & set(_in_use(formula, whole.node))
     return [
-        _error(one.ways[0], own[0], apart[one]) if one in compared else 0.0 for one, own in together.items()
+        _error(one.reductions[0], own[0], apart[one]) if one in compared else 0.0
+        for one, own in together.items()
     ]
 
 
@@ -278,7 +283,11 @@ def guess(parts: Sequence[CallValue]) -> Formula:
     is_over_rows = first.kind in (SUM, MEAN, MAX, MIN) and not (first.op and first.operands[0].op)
     if first.op and not is_over_rows and all(part.node.is_empty or part in alike for part in parts):
         operands = [guess([part.operand(index) for part in alike]) for index in range(len(first.operands))]
-        if first.op == "div" and isinstance(operands[1], Total) and operands[1].ways == (Reduction(PER_ROW),):
+        if (
+            first.op == "div"
+            and isinstance(operands[1], Total)
+            and operands[1].reductions == (Reduction(PER_ROW),)
+        ):
             operands[0] = Total(
                 (Reduction(SUM),), is_certain=True
             )  # Each sample's term may have its own divisor.
@@ -288,7 +297,7 @@ def guess(parts: Sequence[CallValue]) -> Formula:
         return Total((Reduction(PER_ROW),))
     if is_constant and (first.needs_grad or first.kind not in (SUM, MEAN)):
         return Total((Reduction(SAME), Reduction(MEAN, ROWS)), is_certain=parts[0].before is None)
-    return Total((_usual_way(first, parts),), is_certain=bool(first.kind))
+    return Total((_usual_reduction(first, parts),), is_certain=bool(first.kind))
 
 
 def _is_loop(whole: Node, parts: Sequence[CallValue]) -> bool:
@@ -303,27 +312,27 @@ def _fit_total(
     if any(part.node.shape != whole.node.shape for part in parts):
         return Total((Reduction(MEAN, ROWS),)), math.inf
     known = earlier if isinstance(earlier, Total) else None
-    is_silent = all(part.node.is_empty for part in (whole, *parts))
-    if known is not None and (is_silent or not known.is_silent):
-        errors = {way: _error(way, whole, parts) for way in known.ways}
+    was_empty = all(part.node.is_empty for part in (whole, *parts))
+    if known is not None and (was_empty or not known.was_empty):
+        errors = {reduction: _error(reduction, whole, parts) for reduction in known.reductions}
         return _best(errors, tolerance, known), min(errors.values())
-    usual = _usual_way(whole.node, parts)
+    usual = _usual_reduction(whole.node, parts)
     if whole.node.kind == "random":
         return Total((Reduction(MEAN, ROWS),), is_certain=True), 0.0
     is_over_rows = whole.node.kind in (SUM, MEAN, MAX, MIN) and _adds_up(OWN, whole, parts)
     if is_over_rows and (error := _error(usual, whole, parts)) <= tolerance:
-        return Total((usual,), is_certain=True, is_silent=is_silent), error
-    errors = {way: _error(way, whole, parts) for way in _candidates(whole, parts)}
+        return Total((usual,), is_certain=True, was_empty=was_empty), error
+    errors = {reduction: _error(reduction, whole, parts) for reduction in _candidates(whole, parts)}
     if min(errors.values()) > tolerance:
         return Total((usual,), is_certain=is_over_rows), _error(usual, whole, parts)
-    like = Total((), is_silent=is_silent and whole.node.needs_grad)
+    like = Total((), was_empty=was_empty and whole.node.needs_grad)
     return _best(errors, tolerance, like), min(errors.values())
 
 
 def _best(errors: dict[Reduction, float], tolerance: float, like: Total) -> Total:
     limit = min(tolerance, max(_NEARLY_AS_GOOD * min(errors.values()), tolerance / 100))
-    ways = tuple(way for way, error in errors.items() if error <= limit)
-    return Total(ways or like.ways, like.is_certain, like.is_silent)
+    reductions = tuple(reduction for reduction, error in errors.items() if error <= limit)
+    return Total(reductions or like.reductions, like.is_certain, like.was_empty)
 
 
 def _candidates(whole: CallValue, parts: Sequence[CallValue]) -> Iterator[Reduction]:
@@ -352,7 +361,7 @@ def _is_read_or_unchanged(part: CallValue) -> bool:
     return not part.node.shape and part.node.number in (*earlier, *(read for read, _ in part.call.reads))
 
 
-def _usual_way(node: Node, parts: Sequence[CallValue]) -> Reduction:
+def _usual_reduction(node: Node, parts: Sequence[CallValue]) -> Reduction:
     if node.kind in (SUM, MAX, MIN):
         return Reduction(node.kind)
     if node.kind == "divisor":
@@ -367,13 +376,13 @@ def _adds_up(key: Hashable, whole: CallValue, parts: Sequence[CallValue]) -> boo
     return min(counts) >= 0 and math.isclose(whole.count_by(key), sum(counts), rel_tol=1e-4)
 
 
-def _error(way: Reduction, whole: CallValue, parts: Sequence[CallValue]) -> float:
+def _error(reduction: Reduction, whole: CallValue, parts: Sequence[CallValue]) -> float:
     if any(part.node.shape != whole.node.shape for part in parts):
         return math.inf
-    found = parts[0].node.value if len(parts) == 1 else _combined(way, parts)
+    found = parts[0].node.value if len(parts) == 1 else _combined(reduction, parts)
     if found is None:
         return math.inf
-    if way.name == COUNT:  # Each divisor of 1 may stand for 0.
+    if reduction.name == COUNT:  # Each divisor of 1 may stand for 0.
         found = torch.clamp(whole.node.value, found - sum(map(_may_be_clamped, parts)), found)
     return _misfit(whole.node.value, found, parts, whole.node.epsilon)
 

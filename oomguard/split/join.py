@@ -95,7 +95,7 @@ def find_read(numbers: Sequence[tuple[CallValue, Any]], field: Field) -> tuple[i
     return None
 
 
-def are_twins(one: Sequence[float], other: Sequence[float]) -> bool:
+def are_same_numbers(one: Sequence[float], other: Sequence[float]) -> bool:
     pairs = zip(one, other, strict=False)
     return 0 < len(one) == len(other) and all(
         math.isclose(a, b, rel_tol=_ITEM_ROUNDING) or (a != a and b != b) for a, b in pairs
@@ -254,7 +254,7 @@ def without_unjoined(value: Any) -> Any:
 
 
 Trust = Literal["rules", "certain", "guess"]
-_MAX_TWINS = 64  # The numbers in the state that a later value is compared with.
+_MAX_REMEMBERED_NUMBERS = 64  # The numbers in the state that a later value is compared with.
 
 
 class Joiner:
@@ -396,14 +396,14 @@ class Joiner:
             raise Undetermined("is of another type in some micro-batches, or is missing there")
         parts = self._parts(field, rule.read)
         own = [part.node.number for part in self._parts(field, None)] if not parts[0].node.shape else []
-        twin, total = self._numbers.get(rule.twin or (), ([], None))
-        if total is not None and are_twins(own, twin):
+        earlier, total = self._numbers.get(rule.same_as or (), ([], None))
+        if total is not None and are_same_numbers(own, earlier):
             return number_like(field.values, total)
-        if rule.formula is None or (rule.twin == (LOSS,) and self._trust == "rules"):
-            raise Undetermined(f"no longer equals {name_of(rule.twin or (LOSS,))}")
+        if rule.formula is None or (rule.same_as == (LOSS,) and self._trust == "rules"):
+            raise Undetermined(f"no longer equals {name_of(rule.same_as or (LOSS,))}")
         if (
             isinstance(rule.formula, Total)
-            and rule.formula.ways == (Reduction(SAME),)
+            and rule.formula.reductions == (Reduction(SAME),)
             and is_constant(field.values)
         ):
             value = field.values[-1]
@@ -414,7 +414,7 @@ class Joiner:
 
     def _note_number(self, field: Field, own: list[float], total: Any) -> None:
         is_single = field.path[0] == STATE and field.path == field.rule_path
-        if own and is_single and len(self._numbers) < _MAX_TWINS:
+        if own and is_single and len(self._numbers) < _MAX_REMEMBERED_NUMBERS:
             self._numbers[field.path] = own, float(total)
 
     def _evaluate(self, rule: NumberRule, field: Field, parts: Sequence[CallValue]) -> Tensor:
@@ -472,7 +472,7 @@ class Joiner:
     def _guess_number(self, field: Field) -> NumberRule:
         parts = self._parts(field, None)
         own = [part.node.number for part in parts] if not parts[0].node.shape else []
-        if are_twins(own, self._numbers.get((LOSS,), ([], None))[0]):
+        if are_same_numbers(own, self._numbers.get((LOSS,), ([], None))[0]):
             return NumberRule(None, (LOSS,))
         read = find_read([(part, value) for part, value in zip(parts, field.values, strict=True)], field)
         parts = self._parts(field, read)
@@ -480,9 +480,9 @@ class Joiner:
         # A Python number that has grown by the number of rows may count samples, or calls of one sample.
         grown = [] if parts[0].before is None or not own else [one - float(parts[0].before) for one in own]
         is_open = grown == [call.rows for call in self._calls] and not is_array(field.values[0])
-        leaves = formulas.reductions(formula, parts)
+        leaves = formulas.values_by_total(formula, parts)
         is_known = all(
-            total.is_certain or parts[0].before is not None or total.ways[0].name != formulas.MEAN
+            total.is_certain or parts[0].before is not None or total.reductions[0].name != formulas.MEAN
             for total, _ in leaves
         )
         if self._trust != "guess" and (is_open or not is_known):

@@ -12,14 +12,14 @@ from oomguard.batches.tree import Branch, Path, build, tree_of
 from oomguard.objects import is_array
 from oomguard.snapshot.containers import ABSENT
 from oomguard.split import formula as formulas
-from oomguard.split.calls import LOSS, OUTPUT, STATE, StepCall, in_only_some
+from oomguard.split.calls import LOSS, OUTPUT, STATE, StepCall, taken_by_only_some
 from oomguard.split.differences import gap_between
 from oomguard.split.formula import SAME, CallValue, Formula, Reduction, Total, Undetermined
 from oomguard.split.join import (
     LONG_LIST,
     Field,
     Joiner,
-    are_twins,
+    are_same_numbers,
     by_layout,
     find_read,
     is_constant,
@@ -101,7 +101,7 @@ class RuleLearner(Joiner):
     def _compare_numbers(self, rule: NumberRule, field: Field) -> None:
         whole, *parts = self._all_parts(field, None)
         own = [] if whole.node.shape else [part.node.number for part in (whole, *parts)]
-        if not are_twins(own, self._numbers.get(rule.twin or (), ([], None))[0]):
+        if not are_same_numbers(own, self._numbers.get(rule.same_as or (), ([], None))[0]):
             whole, *parts = self._all_parts(field, rule.read)
             self._note_errors(field.rule_path, rule.formula, whole, parts)
             self._note_number(field, own, 0.0)
@@ -127,7 +127,7 @@ class RuleLearner(Joiner):
         counts_calls = whole.before is not None and whole.node.number - float(whole.before) in (0, 1)
         if not counts_calls or len({part.node.number for part in parts}) == 1:
             return False
-        return bool(in_only_some([call.branches for call in self._calls]) - whole.call.branches)
+        return bool(taken_by_only_some(self._calls) - whole.call.branches)
 
     def _all_parts(self, field: Field, read: tuple[int, bool] | None) -> list[CallValue]:
         return [part_of(self._whole, field, field.whole, read), *self._parts(field, read)]
@@ -174,11 +174,13 @@ class RuleLearner(Joiner):
             return NumberRule(Total((Reduction(SAME),), is_certain=True))
         own = [] if plain[0].node.shape else [part.node.number for part in plain]
         is_loss = field.path in ((OUTPUT,), (OUTPUT, "loss"))
-        twins = [path for path, (numbers, _) in self._numbers.items() if are_twins(own, numbers)]
+        equals = [path for path, (numbers, _) in self._numbers.items() if are_same_numbers(own, numbers)]
         is_telling = is_loss or len(set(own)) > 1
-        twin = earlier.twin if earlier.twin in twins else twins[0] if twins and is_telling else None
-        if twin == (LOSS,):
-            return NumberRule(None, twin)
+        same_as = (
+            earlier.same_as if earlier.same_as in equals else equals[0] if equals and is_telling else None
+        )
+        if same_as == (LOSS,):
+            return NumberRule(None, same_as)
         best: tuple[float, NumberRule] | None = None
         for read in dict.fromkeys(
             [find_read(list(zip(plain, (field.whole, *field.values), strict=True)), field), None]
@@ -189,9 +191,9 @@ class RuleLearner(Joiner):
             formula = self._fit(whole, parts, known, rules.tolerance.value, not is_shared)
             error = max(formulas.errors_of(formula, whole, parts), default=0.0)
             if best is None or (best[0] > rules.tolerance.value and error < best[0]):
-                best = error, NumberRule(formula, twin, read)
+                best = error, NumberRule(formula, same_as, read)
         assert best is not None
-        return best[1] if twin is None or best[0] <= rules.tolerance.value else NumberRule(None, twin)
+        return best[1] if same_as is None or best[0] <= rules.tolerance.value else NumberRule(None, same_as)
 
     def _fit(
         self,

@@ -13,10 +13,9 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from oomguard.batches.tree import Path, field_name
-from oomguard.split import formula as formulas
-from oomguard.split.calls import LOSS, OUTPUT, STATE, Jump, StepCall, in_any, in_only_some
+from oomguard.split.calls import LOSS, OUTPUT, STATE, Jump, StepCall, taken_by_any, taken_by_only_some
 from oomguard.split.differences import SINGLE, Tolerance
-from oomguard.split.formula import SAME, Formula, Total
+from oomguard.split.formula import OWN, PER_ROW, SAME, Formula, Total, totals_in
 from oomguard.split.weights import Shortcut
 
 
@@ -24,23 +23,27 @@ class NumberRule(NamedTuple):
     """The rule of a number, or of an array that has the same shape for any rows.
 
     Attributes:
-        twin: The path of an earlier number that it has equalled in every call, such as the loss.
+        same_as: The path of an earlier number that it has equalled in every call, such as the loss.
         read: Which of the call's `reads` it is, if it has passed through Python, and whether it was added to
             the earlier value.
     """
 
     formula: Formula | None
-    twin: Path | None = None
+    same_as: Path | None = None
     read: tuple[int, bool] | None = None
 
     @property
     def needs_trace(self) -> bool:
-        if self.twin is not None or self.formula is None:
+        if self.same_as is not None or self.formula is None:
             return False
         if self.read is not None or not isinstance(self.formula, Total):
             return True
-        keys = [] if self.formula.ways[0].name == SAME else [way.count_key for way in self.formula.ways]
-        return any(key == formulas.OWN or (isinstance(key, tuple) and key[0] == "trace") for key in keys)
+        keys = (
+            []
+            if self.formula.reductions[0].name == SAME
+            else [one.count_key for one in self.formula.reductions]
+        )
+        return any(key == OWN or (isinstance(key, tuple) and key[0] == "trace") for key in keys)
 
 
 class Concatenated(NamedTuple):
@@ -64,6 +67,7 @@ class Rules:
         wrong: By path, how each value differs for which no rule holds.
         began_empty: The values in the state that were 0, None or empty in the last check, which hides how
             they grow.
+        draws_uniformly: The step calls `rand`, whose outcome may switch code on or off.
         shares_python_rng: The step draws from Python's generators once for each call, not for each sample.
     """
 
@@ -89,6 +93,13 @@ class Rules:
         )
 
     @property
+    def may_fit_by_chance(self) -> bool:
+        """Whether some number has no traced formula, so that only the compared rows vouch for its rule."""
+        numbers = (rule.formula for rule in self.by_path.values() if isinstance(rule, NumberRule))
+        totals = (total for one in (*numbers, self.loss) if one is not None for total in totals_in(one))
+        return any(not one.is_certain and one.reductions[0].name not in (SAME, PER_ROW) for one in totals)
+
+    @property
     def has_state(self) -> bool:
         return any(path[0] == STATE and path[1:] for path in self.by_path)
 
@@ -100,8 +111,15 @@ class Rules:
 
     def unseen_branches(self, calls: Sequence[StepCall]) -> tuple[frozenset[Jump], frozenset[Jump]]:
         """Those of these calls that no comparison has taken, and has had in only some of its pieces."""
-        taken = [call.branches for call in calls]
-        return in_any(taken) - self.branches, in_only_some(taken) - self.mixed_branches
+        return taken_by_any(calls) - self.branches, taken_by_only_some(calls) - self.mixed_branches
+
+    def note_compared(self, whole: StepCall, pieces: Sequence[StepCall]) -> None:
+        self.loss_graphs |= {call.graph.top for call in (whole, *pieces) if call.graph is not None}
+        self.branches |= taken_by_any([whole, *pieces])
+        self.mixed_branches |= taken_by_only_some(pieces)
+
+    def forget_differences(self, but_for: Callable[[Path], bool]) -> None:
+        self.wrong = {path: how for path, how in self.wrong.items() if but_for(path)}
 
     def copy(self) -> Rules:
         empty = set(self.began_empty)

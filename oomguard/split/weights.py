@@ -26,9 +26,9 @@ from oomguard.split.formula import (
     Total,
     Undetermined,
     evaluate,
-    reductions,
     share_of,
     totals_of,
+    values_by_total,
 )
 from oomguard.split.trace import FLOORS, Node
 from oomguard.tensors import without_subclass
@@ -42,12 +42,18 @@ class WeightedTerms(NamedTuple):
 
     terms: list[tuple[Node, float | Tensor]]
 
+    @staticmethod
+    def of_loss(call: StepCall, weight: float) -> WeightedTerms:
+        """The call's whole loss as the only term, if it has a gradient."""
+        return WeightedTerms([(call.loss, weight)] if call.loss is not None and call.loss.needs_grad else [])
+
     def loss(self, like: Tensor) -> Tensor | None:
         """What to call backward on."""
         products = [_times(without_subclass(node.source), weight) for node, weight in self.terms]
         return sum((one.to(like) for one in products[1:]), products[0].to(like)) if products else None
 
     def empty(self) -> list[Tensor]:
+        """The terms with a weight of 0, which may be a mean over no targets."""
         return [node.source for node, weight in self.terms if isinstance(weight, float) and not weight]
 
     def is_close_to(self, other: WeightedTerms) -> bool:
@@ -63,7 +69,7 @@ class LossDerivatives:
 
     def __init__(self, formula: Formula, counted: Sequence[StepCall], tolerance: float | None) -> None:
         parts = loss_parts(counted)
-        self._formula, self._counted = formula, dict(reductions(formula, parts))
+        self._formula, self._counted = formula, dict(values_by_total(formula, parts))
         totals = totals_of(formula, parts, tolerance)
         totals = {total: value.detach().requires_grad_() for total, value in totals.items()}
         with torch.enable_grad():
@@ -77,7 +83,7 @@ class LossDerivatives:
     def weigh(self, call: StepCall) -> WeightedTerms:
         call.read()
         terms: list[tuple[Node, float | Tensor]] = []
-        for total, (part,) in reductions(self._formula, loss_parts([call])):
+        for total, (part,) in values_by_total(self._formula, loss_parts([call])):
             if total in self._slopes and part.node.needs_grad:
                 share, slope = share_of(total, part, self._counted[total]), self._slopes[total]
                 terms.append(
@@ -150,8 +156,8 @@ def shortcut_for(formula: Formula, whole: StepCall, calls: Sequence[StepCall]) -
     try:
         form = _form_of(formula, loss_parts(everyone))
         silent = [
-            total.is_silent
-            for total, own in reductions(formula, loss_parts([whole]))
+            total.was_empty
+            for total, own in values_by_total(formula, loss_parts([whole]))
             if own[0].node.needs_grad
         ]
     except Undetermined:
@@ -196,11 +202,11 @@ def _form_of(formula: Formula, parts: Sequence[CallValue]) -> _Form | None:
     """None unless it is a constant, a sum, or a linear combination of means."""
     node = parts[0].node
     if isinstance(formula, Total):
-        name = formula.ways[0].name
+        name = formula.reductions[0].name
         if name == SAME or node.kind == "random":
             return _Form("zero" if node.is_empty and not node.needs_grad else "constant")
         if name == MEAN:
-            keys = [way.count_key for way in formula.ways if way.name == MEAN]
+            keys = [one.count_key for one in formula.reductions if one.name == MEAN]
             return _Form("mean", tuple(([part.count_by(key) for part in parts], key) for key in keys))
         return _Form("sum") if name in (SUM, COUNT, PER_ROW) else None
     if any(part.node.signature != node.signature for part in parts):
