@@ -6,7 +6,7 @@ if it separates rows that belong together.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,13 +15,11 @@ import torch
 from torch import nn
 
 from oomguard.batches import Batch
-from oomguard.batches.layout import dimensions_in
 from oomguard.caveats import Caveat
 from oomguard.diagnostics.recognise import is_oom
 from oomguard.engine.context import RunContext, StepProfile
 from oomguard.errors import CannotRecover
 from oomguard.operators import Observer, watching
-from oomguard.options import Options
 from oomguard.remedies import Plan, SplitLimits
 from oomguard.split.calls import Span
 from oomguard.split.check import describe_error
@@ -35,13 +33,7 @@ from oomguard.split.findings import (
     split_changes_result,
     split_unchecked,
 )
-from oomguard.split.join import concatenate
 from oomguard.split.observers import HostMeter, activations_dropped, check_indices
-
-ROWS_ARE_ORDERED = (
-    "its result depends on the order of the rows, so that a cut would separate rows that belong together "
-    "(as where all the chosen answers come before all the rejected ones)"
-)
 
 
 class SplitIsForbidden(CannotRecover):
@@ -104,7 +96,7 @@ class SplitPolicy:
         if len(plan.sizes) == 1 or (caveat := self.caveat()) is None:
             return None
         options, cut = self._options, (sum(plan.sizes), len(plan.sizes))
-        return replace(caveat, is_chosen=options.strict == "auto" and is_asked_for(options, cut))
+        return replace(caveat, is_chosen=options.strict == "auto" and self._is_asked_for(cut))
 
     def batch_norms_in_use(self) -> list[nn.Module]:
         """The BatchNorm layers in training mode that the step runs. If in doubt, a layer counts as run."""
@@ -129,33 +121,14 @@ class SplitPolicy:
             "the split yourself with `micro_batch_size`."
         )
 
+    def may_refuse(self, cut: Cut) -> bool:
+        """The cut that `micro_batch_size` asks for is made anyway, with a caveat. So is any under FSDP2."""
+        return not self._is_asked_for(cut) and not self._ranks.in_lockstep
 
-def can_shuffle(context: RunContext, batch: Batch) -> bool:
-    """Only plain rows can be joined into a batch again, and FSDP2's ranks could not act on the result."""
-    return context.options.split is None and batch.layout is None and not context.ranks.in_lockstep
-
-
-def is_asked_for(options: Options, cut: Cut) -> bool:
-    """Whether `micro_batch_size` alone leads to this cut."""
-    (rows, count), largest = cut, options.micro_batch_size
-    return largest is not None and count <= -(-rows // largest)
-
-
-def may_refuse(context: RunContext, cut: Cut) -> bool:
-    """The cut that `micro_batch_size` asks for is made anyway, with a caveat. So is any under FSDP2."""
-    return not is_asked_for(context.options, cut) and not context.ranks.in_lockstep
-
-
-def shuffles(batch: Batch, context: RunContext, span: Span) -> Iterator[Any]:
-    """Yield these rows as they are, reversed, and rotated. The order matters if both change the result.
-
-    A step that only pairs each sample with some other, by `flip` or `roll`, is unchanged by one of the two.
-    """
-    rows = list(range(*span))
-    for order in (rows, rows[::-1], rows[1:] + rows[:1]):
-        yield concatenate(
-            [batch.cut(row, row + 1) for row in order], dimensions_in(context.options.batch_dim)
-        )
+    def _is_asked_for(self, cut: Cut) -> bool:
+        """Whether `micro_batch_size` alone leads to this cut."""
+        (rows, count), largest = cut, self._options.micro_batch_size
+        return largest is not None and count <= -(-rows // largest)
 
 
 class RejectedCuts:

@@ -180,7 +180,7 @@ class Training(Runner):
                 is_extreme = not _SCALED_CORRECTIONS[0] <= correction <= _SCALED_CORRECTIONS[1]
                 if is_extreme and self._backward.scaler is not None:
                     self._count_first(for_a_while=False)
-            self._train_on(call, _whole_call(call, used[-1]), loss, span is spans[-1])
+            self._train_on(call, WeightedTerms.of_loss(call, used[-1]), loss, span is spans[-1])
         self._rollback.gradients.conclude(1.0 if abs(correction - 1) < 1e-14 else correction)
         return parts.join(loss)
 
@@ -211,10 +211,10 @@ class Training(Runner):
                 weighted = (
                     slopes.weigh(call)
                     if slopes and not weights
-                    else _whole_call(call, weights[index] if weights else 0.0)
+                    else WeightedTerms.of_loss(call, weights[index] if weights else 0.0)
                 )
             except Undetermined as reason:
-                failures[LOSS,], weighted = str(reason), _whole_call(call, call.rows / spans[-1][1])
+                failures[LOSS,], weighted = str(reason), WeightedTerms.of_loss(call, call.rows / spans[-1][1])
             is_last = span is spans[-1]
             self._train_on(call, weighted, slopes.loss if slopes and is_last else None, is_last)
         self._rollback.gradients.conclude(1.0)
@@ -258,7 +258,7 @@ class Training(Runner):
         first = min(index, len(counted) - 2)
         try:
             with activations_dropped():
-                merged = self._parts.call((counted[first].span[0], counted[first + 1].span[1]), None)
+                merged = self._parts.recorder.call((counted[first].span[0], counted[first + 1].span[1]), None)
         except Exception as error:
             if not (isinstance(error, NeedsActivations) or is_oom(error)):
                 raise
@@ -369,10 +369,6 @@ class Training(Runner):
             if self._backward.runs_hooks and self._rollback.is_saved
             else _NOTHING
         )
-
-
-def _whole_call(call: StepCall, weight: float) -> WeightedTerms:
-    return WeightedTerms([(call.loss, weight)] if call.loss is not None and call.loss.needs_grad else [])
 
 
 def _weighted_loss(calls: Sequence[StepCall], weights: Sequence[float]) -> float:

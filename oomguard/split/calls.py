@@ -50,6 +50,7 @@ class StepCall:
         changes: What the call has changed, by name.
         loss, graph: They are None unless the step has returned a loss to train on.
         tensor: That loss as the step has returned it, until `release`.
+        branches, functions: See `BranchTracer`.
         reads, follows_its_data: See `Trace`.
     """
 
@@ -57,6 +58,7 @@ class StepCall:
     graph: LossGraph | None = None
     tensor: Tensor
     branches: frozenset[Jump] = frozenset()
+    functions: frozenset[CodeType] = frozenset()
     reads: Sequence[tuple[float, Node]] = ()
     follows_its_data = False
     _traced_counts: Sequence[Node] = ()  # The latest first.

@@ -86,7 +86,7 @@ class Case:
         if earlier is None or earlier.result != "agrees" or finding.result != "not run":
             self.by_cut.pop(cut, None)
             self.by_cut[None if finding.for_any_cut else cut] = finding
-            forget_oldest(self.by_cut)
+            _forget_oldest(self.by_cut)
 
 
 class Findings:
@@ -126,9 +126,13 @@ class Findings:
     def enter(self, key: Hashable, case: Case, cut: Cut) -> None:
         """Make this the case that `caveat` is about."""
         self.cases[key] = self.latest = case
-        forget_oldest(self.cases)
+        _forget_oldest(self.cases)
         if (finding := case.finding_for(cut)) is not None:
             self.doubt = None if finding.result == "agrees" else finding.reason
+
+    def note_checked(self, shapes: Shapes) -> None:
+        self.checked_shapes[shapes.form] = None
+        _forget_oldest(self.checked_shapes)
 
     def repeat_is_due(self, earlier: Finding) -> bool:
         """Ask once for each split batch. A loss may change, and a check that did not fit may fit now."""
@@ -136,14 +140,14 @@ class Findings:
 
     def refuse(self, cut: Cut, reason: str) -> None:
         self._refused[cut] = reason
-        forget_oldest(self._refused)
+        _forget_oldest(self._refused)
 
     def refused(self, rows: int | None) -> dict[int, str]:
         """The numbers of micro-batches that a batch of so many rows is not cut into, with the reasons."""
         return {count: reason for (own, count), reason in self._refused.items() if own == rows}
 
 
-def forget_oldest(table: dict[Any, Any]) -> None:
+def _forget_oldest(table: dict[Any, Any]) -> None:
     if len(table) > _MAX_REMEMBERED:
         del table[next(iter(table))]
 
@@ -210,9 +214,6 @@ class Shapes:
 
     def padded(self) -> frozenset[tuple[int, int]]:
         return self._padded | {key for key, answer in self._answers.items() if answer.item()}
-
-    def kind(self) -> Hashable:
-        return self.padded(), self.form
 
     def most_different_rows(self) -> tuple[int, int] | None:
         """The smaller and the larger of the two neighbouring samples that differ most. None if none do."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -97,14 +97,13 @@ def ranked_lengths(loss: Tensor) -> set[int]:
     return {shape[_signed(node._saved_dim)] for node in nodes if (shape := node._saved_self_sym_sizes)}
 
 
-@contextmanager
-def without_nan(empty: Sequence[Tensor]) -> Iterator[None]:
+def without_nan(empty: Sequence[Tensor]) -> ExitStack:
     """A mean over no targets is 0/0, and its gradient would stay NaN though it is multiplied by 0."""
     nodes = [tensor.grad_fn for tensor in empty if tensor.grad_fn is not None]
-    with ExitStack() as hooks:
-        for node in _just_below(nodes):
-            hooks.enter_context(node.register_hook(_finite))
-        yield
+    hooks = ExitStack()
+    for node in _just_below(nodes) if nodes else ():
+        hooks.enter_context(node.register_hook(_finite))
+    return hooks
 
 
 def with_graph_of(top: Tensor, loss: Tensor) -> Tensor:

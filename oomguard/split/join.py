@@ -261,11 +261,11 @@ class Joiner:
     """Joins the values of `calls` by the `rules`.
 
     `trust` is "rules" to insist on them, "certain" to go by what the values themselves show where there is no
-    rule, and "guess" for a split that is known to differ anyway.
+    rule, and "guess" for a split that is known to differ anyway. `loss` is the whole batch's. `others` are
+    calls on another cut of the same rows, which may show a number that these leave open.
 
     Attributes:
         failures: By path, why each value could not be joined. It holds an `Unjoined` in its place.
-        others: Calls on another cut of the same rows, which may show a number that these leave open.
     """
 
     def __init__(
@@ -275,11 +275,11 @@ class Joiner:
         layout: OutputLayout,
         trust: Trust = "rules",
         loss: float | None = None,
+        others: Sequence[StepCall] = (),
     ) -> None:
         self._rules, self._calls, self._layout, self._trust = rules, calls, layout, trust
-        self._loss = loss
+        self._loss, self._others = loss, others
         self.failures: dict[Path, str] = {}
-        self.others: Sequence[StepCall] = ()
         # The numbers so far that a later one may be a twin of: their value in each call, and their total.
         self._numbers: dict[Path, tuple[list[float], float | None]] = {}
         if any(call.loss is not None for call in calls):
@@ -425,11 +425,11 @@ class Joiner:
         except Undetermined:
             if self._trust == "guess":
                 return formulas.totals_of(Total(()), self._parts(field, None), None).popitem()[1]
-            if not self.others:
+            if not self._others:
                 raise
-        other = Joiner(self._rules, self.others, self._layout, self._trust)
+        other = Joiner(self._rules, self._others, self._layout, self._trust)
         with suppress(LookupError, TypeError):
-            values = [_at(call.values, field.path) for call in self.others]
+            values = [_at(call.values, field.path) for call in self._others]
             return other._evaluate(
                 rule, field := field._replace(values=values), other._parts(field, rule.read)
             )

@@ -13,9 +13,19 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from oomguard.batches.tree import Path, field_name
-from oomguard.split.calls import LOSS, OUTPUT, STATE, Jump, StepCall, taken_by_any, taken_by_only_some
+from oomguard.split.calls import (
+    GIVEN,
+    LOSS,
+    OUTPUT,
+    ROWS,
+    STATE,
+    Jump,
+    StepCall,
+    taken_by_any,
+    taken_by_only_some,
+)
 from oomguard.split.differences import SINGLE, Tolerance
-from oomguard.split.formula import OWN, PER_ROW, SAME, Formula, Total, totals_in
+from oomguard.split.formula import MEAN, OWN, PER_ROW, SAME, SUM, Formula, Reduction, Total, totals_in
 from oomguard.split.weights import Shortcut
 
 
@@ -83,6 +93,15 @@ class Rules:
     wrong: dict[Path, str] = field(default_factory=dict)
     began_empty: set[Path] = field(default_factory=set)
     shares_python_rng: bool = False
+
+    @staticmethod
+    def for_weighting(weighting: object) -> Rules:
+        """The rules before any check. The `weighting` option may give that of the loss."""
+        if weighting == "auto":
+            return Rules()
+        mean = Reduction(MEAN, ROWS if weighting == "samples" else GIVEN)
+        loss = Total((Reduction(SUM) if weighting == "sum" else mean,), is_certain=True)
+        return Rules(loss=loss, loss_is_given=True)
 
     @property
     def needs_trace(self) -> bool:
