@@ -197,7 +197,7 @@ def _roots(model: nn.Module) -> Iterator[tuple[str, object, str]]:
     kind = type(model)
     yield kind.__name__, model, ""
     yield from ((f"{kind.__name__}.{name}", value, "") for name, value in _public(vars(kind)))
-    with suppress(AttributeError, RuntimeError, TypeError):  # It is no LightningModule in a Trainer.
+    with suppress(Exception):  # It is no LightningModule in a Trainer.
         yield from ((type(one).__name__, one, "") for one in model.trainer.callbacks)  # type: ignore[union-attr]
     scopes = {kind.__module__: getattr(sys.modules.get(kind.__module__), "__dict__", {})}
     for frame, _ in traceback.walk_stack(sys._getframe()):
@@ -311,8 +311,9 @@ class LeakWatch:
         self._due = self.batches + min(self._measurements // 8, _LONGEST_GAP)
         if (leak := self.find(device)) is None:
             return
-        weights = dict(storage for one in self._model.parameters() for storage in storages(one, device))
-        total = sum(weights.values()) + sum(growth.last.bytes for growth in self._growth.values())
+        weights = (one for one in self._model.parameters() if not nn.parameter.is_lazy(one))
+        total = sum(one.numel() * one.element_size() for one in weights)
+        total += sum(growth.last.bytes for growth in self._growth.values())
         # Growth that is small beside the request that failed has not caused the OOM.
         if leak.bytes >= max(_WARNING_SHARE * total, _WARNING_BYTES, self._journal.last_request / 2):
             message = f"possible memory leak at step {step}: {leak}. {advice_for(leak.name, leak.last)}"

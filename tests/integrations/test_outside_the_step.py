@@ -176,7 +176,7 @@ def test_a_hook_before_the_guards_own_setup_is_explained(device, tmp_path):
 
     error, guard = stopped_fit(modules.Tagger(), runs.padded_batches(1, 4), tmp_path, Loads())
 
-    assert "setup`" in str(error) and "on the host" in str(error) and guard.stats.ooms == 1
+    assert "setup`" in str(error) and "on the CPU" in str(error) and guard.stats.ooms == 1
 
 
 class Norms(L.Callback):
