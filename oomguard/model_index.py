@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import chain
-from operator import attrgetter, is_not, methodcaller
+from operator import attrgetter, is_, is_not, methodcaller
 from typing import Any
 
 import torch
@@ -19,8 +19,6 @@ from torch.utils.hooks import RemovableHandle
 
 from oomguard.objects import is_metric
 from oomguard.tensors import parameters_of
-
-# Find the devices on which a model computes. With offloading, its parameters are stored elsewhere.
 
 CPU = torch.device("cpu")
 
@@ -83,7 +81,8 @@ class ModelIndex:
     of each of those in turn.
     """
 
-    _trained: tuple[list[int], list[Tensor]] | None
+    _trained: tuple[list[Tensor], list[Tensor]] | None
+    _devices: list[torch.device]
     _hook_tables: tuple[int, list[dict[int, Any]]] | None
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer] = ()) -> None:
@@ -118,10 +117,15 @@ class ModelIndex:
 
     def trained_parameters(self) -> list[Tensor]:
         """Like `parameters`, but listed again only when the modules or the optimizers' parameters change."""
-        identities = list(map(id, parameters_of(*self.optimizers)))
-        if self._trained is None or not identities or identities != self._trained[0]:
-            self._trained = identities, self.parameters()
-        return self._trained[1]
+        listed: list[Tensor] = []
+        for reference in self._optimizers:
+            for group in () if (optimizer := reference()) is None else optimizer.param_groups:
+                listed += group["params"]
+        known = self._trained
+        if known is None or not listed or len(listed) != len(known[0]) or not all(map(is_, listed, known[0])):
+            self._devices = []
+            known = self._trained = listed, self.parameters()
+        return known[1]
 
     def hook_tables(self) -> list[dict[int, Any]]:
         """The tables that hold, or have held, a module's hooks. torch numbers all hooks in order."""
@@ -148,7 +152,11 @@ class ModelIndex:
             first = execution_device(self.modules if tensor.is_meta else self._offloading) or first
         if first.type == "meta":
             return []
-        return [first, *[other for other in accelerators_of(self.trained_parameters) if other != first]]
+        # A model that moves takes its first tensor along, so the others are read only then.
+        if (found := self._devices)[:1] != [first]:
+            others = accelerators_of(self.trained_parameters)
+            found = self._devices = [first, *(one for one in others if one != first)]
+        return found
 
     def device(self) -> torch.device:
         """Where the model's first layer computes."""
@@ -183,6 +191,7 @@ class ModelIndex:
         embeddings = (module for module in modules if isinstance(module, nn.Embedding | nn.EmbeddingBag))
         self.rescaling_embeddings = [embedding for embedding in embeddings if embedding.max_norm is not None]
         self._trained = self._hook_tables = None
+        self._devices = []
         # The hooks of an unpickled model were numbered by another process, and may look new.
         self.earlier_hooks = set(chain.from_iterable(self.hook_tables()))
         self.parameter_tables = [module._parameters for module in modules]

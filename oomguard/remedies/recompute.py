@@ -377,7 +377,7 @@ class _BlockState(CodeSaver):
                 if parameter.is_leaf:  # Under `functional_call` it may be any tensor.
                     self.generators.append((Handle.on(parameter, "requires_grad"), parameter.requires_grad))
             self._found.add_package(type(module).__module__)  # Its layers may share a list of losses.
-            self._found.add_class(type(module))
+            self._found.add_classes([type(module)])
             if module is not root or root_hooks_run:
                 for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
                     self.save_callable(hook)  # It may fill a list of features to distil.

@@ -1,4 +1,8 @@
-"""Save the contents of containers, objects and random generators, and write back only what has changed."""
+"""Save the contents of containers, objects and random generators, and write back only what has changed.
+
+A `Saver` descends into a value, and makes one shallow copy, a `Saved`, of each container and object in it. It
+leaves alone what runs the loop, feeds it or records it, such as a Trainer, a DataLoader or a logger.
+"""
 
 from __future__ import annotations
 
@@ -275,11 +279,15 @@ class Saver(ABC):
         """Save the items of a container, and put their stand-ins in its saved contents."""
         self.containers.append(saved)
         contents = saved.contents
-        if PLAIN_TYPES.issuperset(map(type, _values(contents))) or isinstance(contents, set):
+        is_dict, seen = type(contents) is dict, self.seen
+        if (
+            PLAIN_TYPES.issuperset(map(type, contents.values() if is_dict else contents))
+            or type(contents) is set
+        ):
             return
-        if self._limits.opens(contents) or self._takes_whole(contents, saved.place):
-            for key, item in contents.items() if isinstance(contents, dict) else enumerate(contents):
-                if type(item) not in PLAIN_TYPES and key not in skipped:
+        if is_dict or self._limits.opens(contents) or self._takes_whole(contents, saved.place):
+            for key, item in contents.items() if is_dict else enumerate(contents):
+                if type(item) not in PLAIN_TYPES and seen.get(id(item)) is not item and key not in skipped:
                     contents[key] = self.save(item, Place(saved, key), depth + 1)
 
     def _save_tuple(self, value: tuple[Any, ...], place: Place, depth: int) -> Any:
@@ -320,13 +328,15 @@ def refill(container: Any, items: Iterable[Any]) -> None:
 
 def _contents(container: Any) -> Any:
     """A shallow copy. It does not index the container, which may mean something else in a subclass."""
+    if type(container) is dict or type(container) is list:
+        return container.copy()
     if isinstance(container, MutableMapping):
-        return container.copy() if type(container) is dict else dict(container.items())
+        return dict(container.items())
     return set(container) if isinstance(container, set) else list(container)
 
 
-def _values(container: Any) -> Iterable[Any]:
-    return container.values() if isinstance(container, MutableMapping) else container
+def _values(contents: Any) -> Iterable[Any]:
+    return contents.values() if isinstance(contents, dict) else contents
 
 
 def _is_same(old: Any, new: Any) -> bool:
@@ -337,7 +347,7 @@ def _is_same(old: Any, new: Any) -> bool:
     return type(old) in PLAIN_TYPES and bool(old == new)
 
 
-# An iterator of data cannot be put back, but it shows that it has moved.
+# An iterator cannot be restored. If one of data has moved, a retry would skip that data, and so is refused.
 
 _MAX_WRAPPERS = 4
 

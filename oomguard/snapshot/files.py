@@ -382,7 +382,10 @@ def _statuses(files: Sequence[Any]) -> list[os.stat_result]:
 
 
 class _Counters:
-    """This holds Linux's counts of what the thread has written, which include writes from native code."""
+    """This holds Linux's counts of what the thread has written, which include writes from native code.
+
+    A call that also writes a log or imports a module shows nothing.
+    """
 
     def __init__(self) -> None:
         self._excuses, self._counts = self._read_excuses(), self._read_counts()

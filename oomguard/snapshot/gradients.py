@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import compress, repeat
-from operator import attrgetter, is_not
 from typing import Any
 
 import torch
@@ -42,8 +40,8 @@ class Gradients:
         if self.are_aside:
             return
         self.are_aside = True
-        gradients = list(map(attrgetter("grad"), self.parameters))
-        self._earlier = dict(compress(enumerate(gradients), map(is_not, gradients, repeat(None))))
+        listed = enumerate(self.parameters)
+        self._earlier = {index: gradient for index, one in listed if (gradient := one.grad) is not None}
         for index in self._earlier:
             self.parameters[index].grad = None
 
@@ -121,7 +119,10 @@ class Gradients:
 
 
 class GradientHooks:
-    """Holds back the user's hooks on parameters, so that they see a batch's gradient once and whole."""
+    """Holds back the user's hooks on parameters, so that they see a batch's gradient once and whole.
+
+    So a nonlinear hook, such as a clamp, gives the same result as it does on the whole batch.
+    """
 
     def __init__(self, parameters: Sequence[Any]) -> None:
         self._before = [parameter for parameter in parameters if parameter._backward_hooks]

@@ -1,4 +1,4 @@
-"""Save and restore the states of random generators."""
+"""Read and set the RNG states of torch, Python and NumPy: the global ones, and those of any generator."""
 
 from __future__ import annotations
 
@@ -14,8 +14,6 @@ import torch
 
 from oomguard.model_index import gpus_in_use
 from oomguard.objects import is_instance
-
-# Read and set the state of a random generator, whichever library it is from.
 
 _MT19937_BYTES = 4 * 624 + 4  # Its key, and its position in that.
 
@@ -83,27 +81,36 @@ def _python_generators(numpy_random: Any) -> dict[str, Handle]:
 
 
 class _NumpyState:
-    """Reads NumPy's global RNG state, which is slow, only if the memory that holds it has changed."""
+    """Reads NumPy's global RNG state only if the memory that holds it has changed.
+
+    `get_state` takes 40 µs, which would be a tenth of all that the guard spends on a healthy batch.
+    """
 
     def __init__(self, generator: Any) -> None:
-        self._generator = generator
-        self._last: tuple[bytes | None, Any] = None, None
+        self._generator, self._bit_generator = generator, None
+        self._views: list[Any] = []
+        self._last: tuple[list[bytes], Any] = [], None
 
     def get(self) -> Any:
-        memory, (last_memory, state) = self._memory(), self._last
-        if memory is None or memory != last_memory:
+        if self._generator._bit_generator is not self._bit_generator:
+            self._view_memory()
+        memory, (last_memory, state) = list(map(bytes, self._views)), self._last
+        if not memory or memory != last_memory:
             state = self._generator.get_state(legacy=False)
-            self._last = memory if memory == self._memory() else None, state  # Another thread may have drawn.
+            is_same = memory == list(map(bytes, self._views))  # Another thread may have drawn.
+            self._last = memory if is_same else [], state
         return state
 
-    def _memory(self) -> bytes | None:
+    def _view_memory(self) -> None:
         generator, bits = self._generator, self._generator._bit_generator
-        if type(bits).__name__ != "MT19937":
-            return None
-        # The generator's own fields, after Python's header, hold the second of a pair of normal draws.
-        header, size = object.__basicsize__, type(generator).__basicsize__
-        own = ctypes.string_at(id(generator) + header, size - header)
-        return own + ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
+        self._views, self._bit_generator = [], bits
+        if type(bits).__name__ == "MT19937":
+            # The generator's own fields, after Python's header, hold the second of a pair of normal draws.
+            header, size = object.__basicsize__, type(generator).__basicsize__
+            self._views = [
+                (ctypes.c_char * (size - header)).from_address(id(generator) + header),
+                (ctypes.c_char * _MT19937_BYTES).from_address(bits.ctypes.state_address),
+            ]
 
 
 def _set_torch(generator: torch.Generator, state: torch.Generator | torch.Tensor) -> None:

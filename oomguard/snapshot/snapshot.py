@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, M
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter, itemgetter
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -232,6 +233,7 @@ class Snapshot:
 
     Attributes:
         left_alone: Gives the names of the changes that are neither reported nor undone, given all changes.
+        metrics, open_files: The torchmetrics objects and the files that the step can reach.
     """
 
     def __init__(
@@ -259,27 +261,22 @@ class Snapshot:
             for index, group in enumerate(optimizer.param_groups):
                 place = Place(None, f"optimizers[{optimizer_index}].param_groups[{index}]")
                 walk.containers.append(Saved(group, None, place, group.copy()))
-        self._seen_ids, reach.other_models = set(walk.seen), walk.other_models
-        walk.seen.clear()  # It would keep large tensors alive.
+        reach.other_models = walk.other_models
         self._wrappers = [(module, module.training) for module in model.index.wrappers]
         self._members = list(map(len, model.index.member_tables))
         self._lazy = self._still_lazy = list(filter(_is_waiting, model.index.lazy))
-        self.random = RandomState(devices, [handle for handle, _ in walk.generators])
-        self._small = self._copy_small_tensors()
+        self.random = RandomState(devices, list(map(itemgetter(0), walk.generators)))
+        self._small: list[tuple[SmallTensors, bool]] = []
+        for groups in (*map(attrgetter("contents.groups"), walk.models), walk.groups):
+            for (_, _, is_buffer), (tensors, places) in groups.items():
+                self._small.append((SmallTensors(tensors, places, reach.copies_on_host), is_buffer))
+        self.metrics, self.open_files = walk.metrics, walk.files
         for large in walk.large if is_review else ():
             large.watch_closely()
-
-    @property
-    def metrics(self) -> list[Any]:
-        return self._walk.metrics
 
     def other_weights(self) -> list[Tensor]:
         """Those of the models that the step uses beside the guard's own, such as a teacher."""
         return [one for cache in self._walk.other_models.values() for one in cache.index.trained_parameters()]
-
-    @property
-    def open_files(self) -> list[object]:
-        return self._walk.files
 
     def changes(self) -> dict[str, Change]:
         """By name, all that differs from before the batch. This waits for a GPU if the step holds tensors."""
@@ -363,7 +360,10 @@ class Snapshot:
 
     def close(self) -> None:
         """Learn which large tensors the step writes to or replaces. Only its first batch waits for a GPU."""
-        reach, replaced = self._reach, set[str]()
+        reach = self._reach
+        if not (self._walk.large or self._walk.on_trial or reach.replaced or reach.checksums):
+            return
+        replaced = set[str]()
         for large in self._walk.large:
             name = large.place.name
             if large.is_replaced():
@@ -385,15 +385,6 @@ class Snapshot:
 
     def _left_alone(self, changes: Sequence[Change]) -> set[str]:
         return self.left_alone([change for change in changes if change.place.name not in self._by_hooks])
-
-    def _copy_small_tensors(self) -> list[tuple[SmallTensors, bool]]:
-        every = [*(tables.contents.groups for tables in self._walk.models), self._walk.groups]
-        on_host = self._reach.copies_on_host
-        return [
-            (SmallTensors(tensors, places, on_host), is_buffer)
-            for groups in every
-            for (_, _, is_buffer), (tensors, places) in groups.items()
-        ]
 
     def _all_changes(self) -> list[Change]:
         """The written tensors come first, since they are found by identity and not by their place."""
@@ -438,12 +429,16 @@ class Snapshot:
 
     def _save_what_was_missed(self) -> Walk:
         """A container may have replaced a flag between two batches. That matters if a retry changes it."""
-        walk, (model, *_) = Walk(None, dict.fromkeys(self._seen_ids)), self._arguments
+        walk, (model, *_) = Walk(None, dict.fromkeys(self._walk.seen)), self._arguments
         tables = self._walk.models[0]
         for module, before in zip(tables.contents.modules, tables.before, strict=True):
             for key in before.keys() - TORCHS_ATTRIBUTES - {"_defaults", "_persistent", "_reductions"}:
                 value = before[key]
-                if type(value) not in PLAIN_TYPES and id(value) not in self._seen_ids and is_container(value):
+                if (
+                    type(value) not in PLAIN_TYPES
+                    and id(value) not in self._walk.seen
+                    and is_container(value)
+                ):
                     walk.save(value, Place(tables.saved(module), key))
         if walk.containers:
             model.forget()

@@ -58,7 +58,7 @@ class SmallTensors:
     def __init__(self, tensors: Sequence[Tensor], places: Sequence[Place], on_host: bool) -> None:
         self.tensors, self.places, self._on_host = tensors, places, on_host
         self._shapes, self._graphs = list(map(_shape, tensors)), list(map(_grad_fn, tensors))
-        self._copy = self._read()
+        self._copy = self._read(self._shapes)
 
     def save_again(self) -> None:
         """Into the same copy, since a failed allocation would leave the old values to be restored."""
@@ -71,7 +71,7 @@ class SmallTensors:
     def written(self) -> list[Written]:
         """This waits for the device once."""
         shapes = list(map(_shape, self.tensors))
-        now, before = (one.read() for one in [_HostValues(self._read()), _HostValues(self._copy)])
+        now, before = (one.read() for one in [_HostValues(self._read(shapes)), _HostValues(self._copy)])
         if shapes == self._shapes and has_same_values(now, before):
             return []
         olds = map(Tensor.view, before.split([shape.numel() for shape in self._shapes]), self._shapes)
@@ -84,11 +84,16 @@ class SmallTensors:
             if not has_same_values(old, new)
         ]
 
-    def _read(self) -> Tensor:
-        with _unobserved():
-            if self._on_host:
+    def _read(self, shapes: Sequence[torch.Size]) -> Tensor:
+        if self._on_host:
+            with _unobserved():
                 return _flat_on_host(self.tensors)
-            flat: Tensor = _flatten_dense_tensors(self.tensors)
+        with unobserved():
+            if set(map(len, shapes)) == {1}:
+                return torch.cat(
+                    list(self.tensors)
+                ).detach()  # Several times as fast, for BatchNorm's buffers.
+            flat: Tensor = _flatten_dense_tensors(self.tensors).detach()
             return flat.clone() if len(self.tensors) == 1 else flat  # One tensor alone is only viewed.
 
 

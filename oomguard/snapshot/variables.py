@@ -6,7 +6,7 @@ import dis
 import functools
 import inspect
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -21,9 +21,16 @@ class Cells(MutableMapping[str, Any]):
     """The variables that a function closes over, as a mapping. Those in `seen` belong to another one."""
 
     def __init__(self, function: FunctionType, seen: dict[int, Any]) -> None:
-        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        self._cells = {name: cell for name, cell in cells if id(cell) not in seen}
-        seen.update((id(cell), cell) for cell in self._cells.values())
+        self._cells = {}
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            if id(cell) not in seen:
+                self._cells[name] = seen[id(cell)] = cell
+
+    def copy(self) -> dict[str, Any]:
+        try:
+            return {name: cell.cell_contents for name, cell in self._cells.items()}
+        except ValueError:  # A variable has no value yet.
+            return dict(self)
 
     def __getitem__(self, name: str) -> Any:
         try:
@@ -52,6 +59,9 @@ class Names(MutableMapping[str, Any]):
         self._table = vars(owner) if isinstance(owner, type) else owner
         self.title = str(owner.__name__ if isinstance(owner, type) else owner.get("__name__", "globals"))
 
+    def copy(self) -> dict[str, Any]:
+        return {name: self._table[name] for name in self.names if name in self._table}
+
     def __getitem__(self, name: str) -> Any:
         return self._table[name]
 
@@ -65,7 +75,7 @@ class Names(MutableMapping[str, Any]):
         delattr(self._owner, name) if isinstance(self._owner, type) else self._owner.pop(name)
 
     def __iter__(self) -> Iterator[str]:
-        return iter([name for name in self.names if name in self._table])
+        return iter(self.copy())
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -77,12 +87,15 @@ class Globals:
     Attributes:
         namespaces: Those variables, by the id of their module's globals or of their class.
         closures: The functions on the way that have variables of their own.
+        additions: Counts the changes to those two.
     """
 
     def __init__(self) -> None:
         self.namespaces: dict[int, Names] = {}
         self.closures: list[FunctionType] = []
+        self.additions = 0
         self._seen: set[object] = set()
+        self._users: set[CodeType] = set()  # That of the steps, which is asked about for each batch.
         self._packages: set[str] = set()
 
     def add_package(self, module: str | None) -> None:
@@ -94,16 +107,26 @@ class Globals:
         package = str(function.__globals__.get("__name__")).partition(".")[0]
         return is_users(function.__code__.co_filename) or package in self._packages
 
-    def add_function(self, function: FunctionType) -> None:
-        if function.__code__ in self._seen or len(self._seen) > _MAX_FUNCTIONS:
-            return
-        self._seen.add(function.__code__)
-        if self.is_users(function):
-            assigned, used = _names_in(function.__code__)
-            self._add(function.__globals__, assigned, used)
+    def add_function(self, function: FunctionType, is_run: bool = False) -> bool:
+        """Returns whether it is the user's. One that `is_run` for certain makes its whole package so."""
+        code = function.__code__
+        if code in self._users:
+            return True
+        if is_run:
+            self.add_package(function.__module__)
+        if not self.is_users(function):
+            return False
+        if code not in self._seen and len(self._seen) <= _MAX_FUNCTIONS:
+            self._seen.add(code)
+            self._add(function.__globals__, *_names_in(code))
+        if is_run:
+            self._users.add(code)
+        return True
 
-    def add_class(self, kind: type) -> None:
-        for base in () if kind in self._seen else kind.__mro__:
+    def add_classes(self, kinds: Sequence[type]) -> None:
+        if self._seen.issuperset(kinds):
+            return
+        for base in (base for kind in kinds for base in kind.__mro__):
             if base not in self._seen:
                 self._seen.add(base)
                 members = vars(base).items()
@@ -112,6 +135,7 @@ class Globals:
                     self._add(base, (), [name for name, _ in members])
 
     def _add(self, owner: dict[str, Any] | type, assigned: Iterable[str], used: Iterable[str]) -> None:
+        self.additions += 1
         table, variables = vars(owner) if isinstance(owner, type) else owner, list(assigned)
         for name in [name for name in used if name in table]:
             value = table[name]
@@ -123,7 +147,7 @@ class Globals:
                     if is_new and has_variables and self.is_users(function):
                         self.closures.append(function)
             elif isinstance(value, type):
-                self.add_class(value)
+                self.add_classes([value])
             elif isinstance(value, ModuleType):  # As in `settings.steps += 1`.
                 is_own = is_users(str(vars(value).get("__file__") or "<frozen>"))
                 if is_own and (key := (value.__name__, *used)) not in self._seen:
@@ -160,26 +184,29 @@ class CodeSaver(Saver):
             self._save_owner(function, depth)
         else:
             self.seen[id(function)] = function
-            if not depth:
-                self._found.add_package(function.__module__)
-            if self._found.is_users(function):
-                self._found.add_function(function)
+            if self._found.add_function(function, is_run=not depth):
                 cells = Cells(function, self.seen)
-                if not depth and "self" in cells:
-                    self._save_owner(cells["self"], depth)
-                self._fill(Saved(cells, as_it_is, place, dict(cells)), depth)
-                self.save(function.__defaults__, place, depth)
+                variables = cells.copy()
+                if not depth and "self" in variables:
+                    self._save_owner(variables["self"], depth)
+                if variables or function.__closure__:
+                    self._fill(Saved(cells, as_it_is, place, variables), depth)
+                if function.__defaults__:
+                    self.save(function.__defaults__, place, depth)
             elif (inner := vars(function).get("__wrapped__")) is not None and id(inner) not in self.seen:
                 self.save_callable(inner, depth)
 
     def save_globals(self) -> None:
         """Call last. What it saves may lead to further code, which it then saves too."""
-        closures, namespaces = self._found.closures, self._found.namespaces.values()
-        while new := [one for one in (*closures, *namespaces) if id(one) not in self.seen]:
-            for one in new:
+        found, done = self._found, -1
+        while done != found.additions:
+            done = found.additions
+            for one in (*found.closures, *found.namespaces.values()):
+                if id(one) in self.seen:
+                    continue
                 self.seen[id(one)] = one
-                if isinstance(one, Names):
-                    self._fill(Saved(one, as_it_is, Place(None, one.title), dict(one)), 0)
+                if type(one) is Names:
+                    self._fill(Saved(one, as_it_is, Place(None, one.title), one.copy()), 0)
                 else:
                     self.save_callable(one, 1)
 

@@ -37,6 +37,7 @@ from oomguard.snapshot.tensors import SMALL_BYTES, LargeTensor
 from oomguard.snapshot.variables import CALLABLES, Cells, CodeSaver, Globals, Names, runs_users_code
 from oomguard.tensors import PLAIN_TENSORS, LaterAnswer, is_dense, is_expanded, without_subclass
 
+# These keep a healthy step cheap. What lies beyond them is not seen.
 LIMITS = Limits(depth=8, length=1024, opened_length=32, values=20_000)
 # A large tensor is copied in a step's first batch, up to this in all, in case that batch writes to it.
 _TRIAL_BYTES = 512 * 2**20
@@ -225,7 +226,7 @@ class Walk(CodeSaver):
         contents = cache.up_to_date()
         self.models.append(tables := ModuleTables(contents))
         self.metrics += contents.index.metrics
-        self.seen.update(contents.seen)
+        self.seen |= contents.seen
         self._most_seen += len(contents.seen)
         for module, key in contents.changing:
             saved = tables.saved(module)
@@ -255,8 +256,7 @@ class Walk(CodeSaver):
     def save_step(self, function: Any) -> None:
         """Save the variables of a step, the object whose method it is, and the globals that they name."""
         self.save_callable(function)
-        for kind in self.models[0].contents.index.custom_classes:
-            self._found.add_class(kind)
+        self._found.add_classes(self.models[0].contents.index.custom_classes)
         self.save_globals()
 
     def save(self, value: Any, place: Place, depth: int = 1) -> Any:
@@ -280,7 +280,7 @@ class Walk(CodeSaver):
             self.must_be_repeated = True
         else:
             if self._reach is not None and type(value).__module__ != "builtins" and is_container(value):
-                self._found.add_class(type(value))
+                self._found.add_classes([type(value)])
             return super()._save_new(value, place, depth)
         return value
 
@@ -290,13 +290,13 @@ class Walk(CodeSaver):
         if depth or isinstance(owner, nn.Module):
             self.save(owner, place, depth + 1)
         elif not isinstance(owner, type) and not type(owner).__module__.startswith(("oomguard", "builtins")):
-            self._found.add_class(type(owner))
+            self._found.add_classes([type(owner)])
             self.save_attributes(owner, place)
 
     def _save_other_model(self, module: nn.Module, place: Place) -> None:
         """Save a model that the guard was not given, such as a teacher or a metric."""
         if not (is_metric(module) or module._modules or module._buffers or any(hook_tables_of(module))):
-            self._found.add_class(type(module))
+            self._found.add_classes([type(module)])
             self.save_attributes(module, place, TORCHS_ATTRIBUTES)  # A single layer is like any helper.
             return
         self.must_be_repeated = True
@@ -358,14 +358,20 @@ class _Identities:
     """Remembers, by identity, what some attributes and the saved containers under them hold now."""
 
     def __init__(self, attributes: Sequence[Attribute], saved: Sequence[Saved]) -> None:
-        self._places = _tables_and_names(attributes)
-        self._owners = [one.owner for one in saved if one.view is vars]
-        self._containers = [one.container() for one in saved]
+        # Most are empty, such as the `_buffers` of most layers, and need only be seen to stay so.
+        self._empty = [one.container() for one in saved if not one.contents and one.view is not vars]
+        filled = [one for one in saved if one.contents or one.view is vars]
+        self._places = _tables_and_names(
+            [(m, key) for m, key in attributes if key != "_buffers" or m._buffers]
+        )
+        self._owners = [one.owner for one in filled if one.view is vars]
+        self._containers = [one.container() for one in filled]
         self._mappings = [container for container in self._containers if isinstance(container, dict)]
         self._lengths, self._items = list(map(len, self._containers)), list(self._read())
 
     def are_unchanged(self) -> bool:
-        return list(map(len, self._containers)) == self._lengths and all(map(is_, self._read(), self._items))
+        has_same_lengths = not any(self._empty) and list(map(len, self._containers)) == self._lengths
+        return has_same_lengths and all(map(is_, self._read(), self._items))
 
     def _read(self) -> Iterable[Any]:
         return chain(
