@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -27,6 +28,7 @@ def limit_with_room():
 
 @pytest.fixture
 def lines(caplog):
+    gc.collect()  # The guard of an earlier test logs its report when it is freed.
     caplog.set_level(logging.INFO, "oomguard")
     return lambda: [record.getMessage() for record in caplog.records if record.name == "oomguard"]
 

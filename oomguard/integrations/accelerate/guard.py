@@ -39,7 +39,7 @@ class AccelerateGuard(Guard):
         accelerator: The loop's `Accelerator`.
         model: The model as `accelerator.prepare` returned it.
         optimizer: The optimizer as `accelerator.prepare` returned it.
-        **options: See `docs/options.md`.
+        **options: See `docs/reference.md`.
     """
 
     _adapter: AccelerateAdapter | NoAdapter

@@ -28,7 +28,7 @@ class FabricGuard(Guard):
         fabric: The loop's `Fabric`, from `lightning.fabric` or `lightning_fabric`.
         model: The model as `fabric.setup` returned it, or a `ModuleList` of several.
         optimizer: The optimizer as `fabric.setup` returned it.
-        **options: See `docs/options.md`.
+        **options: See `docs/reference.md`.
     """
 
     def __init__(

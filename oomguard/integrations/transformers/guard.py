@@ -38,7 +38,7 @@ def guard_trainer(trainer: Trainer, **options: Unpack[GivenOptions]) -> TrainerG
 
     Args:
         trainer: A `transformers.Trainer`, or an instance of any subclass.
-        **options: See `docs/options.md`.
+        **options: See `docs/reference.md`.
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(
