@@ -204,6 +204,15 @@ def test_validation_that_is_due_or_done_with_persistent_workers(tmp_path, batch)
     fit.finish_and_compare(fit.stop(squeezing(1, batch)))
 
 
+@pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
+def test_persistent_workers_draw_no_second_seed_after_a_save_between_epochs(tmp_path):
+    fit = Fit(None, LOADERS["persistent workers"], max_epochs=1, enable_checkpointing=True)
+    fit.run(fit.guard(), ModelCheckpoint(tmp_path))
+    fit.options |= {"max_epochs": 2, "enable_checkpointing": False}
+
+    fit.finish_and_compare(SimpleNamespace(checkpoint=last_checkpoint(tmp_path)))
+
+
 def test_the_same_trainer_and_module_can_go_on(tmp_path, device):
     fit, squeeze = Fit(tmp_path, validation=validation), squeezing(1, 1, "on_validation_batch_start")
     error = fit.stop(squeeze)

@@ -356,6 +356,8 @@ class FitRestart:
         followed = self._position.follow(loader)
         if self._is_new_epoch:
             followed.cursor.state_was_loaded()
+            if self._trainer.current_epoch:
+                followed.cursor.go_past_epoch({})
         elif self._own["bookmark"] is not None:
             followed.cursor.go_to(self._own["bookmark"], self._resumption)
         return followed
