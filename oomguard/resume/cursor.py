@@ -263,7 +263,10 @@ class Cursor:
         return self._between_epochs or self.generators.capture()
 
     def last_batch(self) -> Any:
-        return next((one.batch.data for one in reversed(self._recent) if one.batch is not None), None)
+        for fetch in reversed(self._recent):
+            if fetch.batch is not None:
+                return fetch.batch.data
+        return None
 
     @property
     def is_open(self) -> bool:

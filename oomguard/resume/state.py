@@ -37,12 +37,12 @@ _shape, _requires_grad = attrgetter("shape"), attrgetter("requires_grad")
 _tracks_statistics = attrgetter("track_running_stats")  # A norm layer's, which Lightning freezes too.
 
 
-def _concatenated(tensors: Sequence[Tensor], on_oom: OnOOM) -> Tensor | None:
+def _concatenated(tensors: list[Tensor], on_oom: OnOOM) -> Tensor | None:
     """Copy tensors of one number of dimensions into a vector, with one kernel. None if that fails."""
     try:
         if (dimensions := tensors[0].ndim) == 0:
-            return torch.stack(list(tensors))
-        return torch.cat(list(tensors if dimensions == 1 else map(Tensor.flatten, tensors)))
+            return torch.stack(tensors)
+        return torch.cat(tensors if dimensions == 1 else list(map(Tensor.flatten, tensors)))
     except RuntimeError as error:  # The device is full, or has no such kernel for this dtype.
         if is_oom(error):
             on_oom(error)
@@ -55,10 +55,14 @@ def scalar_copy(scalar: Tensor, on_oom: OnOOM) -> Tensor:
 
 
 class TensorGroups:
-    """This sorts small tensors into groups that one kernel can copy, apart from large and unusual ones."""
+    """This sorts small tensors into groups that one kernel can copy, apart from large and unusual ones.
+
+    Attributes:
+        is_outdated: A tensor may have been resized in place, as an observer for quantization is.
+    """
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self.tensors, self.shapes = tensors, list(map(_shape, tensors))
+        self.tensors, self.shapes, self.is_outdated = tensors, list(map(_shape, tensors)), False
         groups: defaultdict[object, dict[int, Tensor]] = defaultdict(dict)
         for index, one in enumerate(tensors):
             is_usual = type(one) is Tensor and is_dense(one) and not (one.is_meta or one.is_quantized)
@@ -66,9 +70,10 @@ class TensorGroups:
             groups[(one.dtype, one.device, one.ndim) if is_small else None][index] = one
         self.large = groups.pop(None, {})
         self.small = [(list(group), list(group.values())) for group in groups.values()]
+        self.sizes = [sum(map(Tensor.numel, tensors)) for _, tensors in self.small]
 
     def are_of(self, tensors: Sequence[Tensor]) -> bool:
-        return all(map(is_, tensors, self.tensors)) and list(map(_shape, tensors)) == self.shapes
+        return not self.is_outdated and all(map(is_, tensors, self.tensors))
 
 
 class Copies:
@@ -80,9 +85,13 @@ class Copies:
     def __init__(self, groups: TensorGroups, on_oom: OnOOM) -> None:
         self._groups, self._versions = groups, list(map(version, groups.large.values()))
         self._copies: list[Tensor | list[Tensor]] = []
-        for _, tensors in groups.small:
-            joined = _concatenated(tensors, on_oom)
-            self._copies.append(list(map(host_copy, tensors)) if joined is None else joined)
+        for (_, tensors), size in zip(groups.small, groups.sizes, strict=True):
+            # Reading every shape would take as long as the copy.
+            if (joined := _concatenated(tensors, on_oom)) is not None and joined.numel() == size:
+                self._copies.append(joined)
+            else:
+                self._copies.append(list(map(host_copy, tensors)))
+                groups.is_outdated = True
 
     def is_stale(self) -> bool:
         return list(map(version, self._groups.large.values())) != self._versions

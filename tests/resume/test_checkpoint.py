@@ -212,6 +212,26 @@ def test_a_step_that_fails_is_made_again_from_its_window(tmp_path):
     assert (saved["gradients"], saved["unstepped"], saved["batches_done"]) == ({}, None, 0)
 
 
+def test_a_buffer_that_was_resized_in_place_is_saved_as_it_was_at_the_windows_start(tmp_path):
+    model, batch = parts.heavy_network(), next(iter(shuffled()))
+    model.register_buffer("grows", torch.ones(2, dtype=torch.float64))
+    guard = Guard(model, runs.adamw(model.parameters()), checkpoint_dir=tmp_path, wait=0)
+    guard.backward(partial(parts.loss_of, model), batch)
+    model.zero_grad()
+    model.grows.resize_(5).fill_(2)
+    before = {name: value.clone() for name, value in model.state_dict().items()}
+    guard.backward(partial(parts.loss_of, model), batch)
+    model.grows.add_(1)
+
+    parts.squeeze()
+    with pytest.raises(OutOfRemedies) as stop:
+        guard.step()
+
+    parts.tinydevice.reset()
+    saved = torch.load(stop.value.checkpoint, weights_only=True)
+    torch.testing.assert_close(dict(saved["model"]), before, rtol=0, atol=0)
+
+
 def test_a_torn_step_writes_none(tmp_path):
     class Greedy(torch.optim.SGD):
         hungry = False
