@@ -40,7 +40,7 @@ def _located(error: BaseException, framework: Framework, step: int) -> tuple[Loc
 
 
 def _from_other_rank(error: BaseException) -> OutOfRemedies | None:
-    """For a rank that has no core yet, another rank's stop, if that is all that `error` means."""
+    """On a rank that has no core yet, return another rank's stop, if that is all that `error` means."""
     if not isinstance(error, OutOfRemedies):
         with suppress(RuntimeError), closing(ranks_for(nn.Module())) as ranks:  # The store may be gone.
             return ranks.reason_to_stop(error)
@@ -48,7 +48,7 @@ def _from_other_rank(error: BaseException) -> OutOfRemedies | None:
 
 
 def size_of(batch: Any) -> tuple[int, int, int]:
-    """The elements of a batch's tensors, the most that one row has, and the rows of the first."""
+    """Return the elements of a batch's tensors, the most that one row has, and the rows of the first."""
     shapes = [tensor.shape for tensor in tensors(batch) if tensor.ndim and not tensor.is_nested]
     width = max((shape[1:].numel() for shape in shapes), default=1)
     return sum(shape.numel() for shape in shapes) or 1, width, shapes[0][0] if shapes else 1

@@ -207,6 +207,29 @@ def test_batches_from_elsewhere_are_admitted(tmp_path, caplog, device):
         guard.resume(stop.value.checkpoint, shuffled())
 
 
+@pytest.mark.parametrize("is_saved_by_a_guard", [True, False])
+def test_a_guard_that_is_off_loads_the_state(tmp_path, is_saved_by_a_guard):
+    def in_order():
+        return DataLoader(Samples(0), ROWS)
+
+    loop = Loop(tmp_path, in_order, gradient_accumulation_steps=3)
+    if is_saved_by_a_guard:
+        path = loop.stop({(1, 4, "train"): squeeze}).checkpoint
+    else:
+        path = tmp_path / "plain"
+        loop.run(guarded=False, at={(1, 3, "train"): lambda: loop.accelerator.save_state(path)})
+    loop.guard_options, loop.seen, steps = {"enabled": False}, {}, []
+    first = (1, 3) if is_saved_by_a_guard else (0, 0)
+
+    loop.run(
+        checkpoint=path,
+        at={(*first, "train"): lambda: steps.append(loop.schedule.state_dict()["last_epoch"])},
+    )
+
+    assert min(loop.seen) == first and loop.seen[first][0] == first[1] * ROWS
+    assert steps == [4]  # Three windows in the first epoch, and one in the second.
+
+
 def test_a_folder_that_no_guard_wrote_is_refused(tmp_path):
     guard, _, loader = guarded(tmp_path)
 

@@ -18,7 +18,14 @@ from torch.optim import Optimizer
 from oomguard.batches import tensors
 from oomguard.distributed.control_group import ControlGroup
 from oomguard.errors import CannotRecover
-from oomguard.integrations.lightning.internals import FitLoop, RunningHook, key_of, may_allocate, running_hook
+from oomguard.integrations.lightning.internals import (
+    NOT_THE_USERS,
+    FitLoop,
+    RunningHook,
+    key_of,
+    may_allocate,
+    running_hook,
+)
 from oomguard.integrations.lightning.position import FitPosition, FitRestart
 from oomguard.objects import class_names
 from oomguard.options import is_url
@@ -31,7 +38,6 @@ from oomguard.resume.points import NOT_BEGUN, Position
 KEY = "oomguard"
 # These write what `torch.save` does, but build it in memory first or finish too late, so they are bypassed.
 _PLAIN_PLUGINS = ("TorchCheckpointIO", "AsyncCheckpointIO")
-_NOT_THE_USERS = ("lightning.", "pytorch_lightning.", "oomguard.")
 _NOT_WANTED = "the Trainer's checkpointing is off and no checkpoint_dir is set"
 
 
@@ -118,7 +124,7 @@ class LightningAdapter(Adapter):
 
     def _users_objects(self) -> Mapping[str, object]:
         callbacks = self._trainer.callbacks
-        return {key_of(one): one for one in callbacks if not type(one).__module__.startswith(_NOT_THE_USERS)}
+        return {key_of(one): one for one in callbacks if not type(one).__module__.startswith(NOT_THE_USERS)}
 
     def loaders(self) -> list[Any]:
         return self._loop.loaders

@@ -39,7 +39,7 @@ class StepInternals:
         self._overriders: dict[str, list[object]] = {}
 
     def overriders(self) -> dict[str, list[object]]:
-        """For each hook around the backward pass and the step, the module and callbacks that override it."""
+        """Return the module and callbacks that override each hook around the backward pass and the step."""
         owners = [self._module, *self._trainer.callbacks]
         # Comparing the methods is cheap, and notices a callback or a hook that is added in mid-run.
         if (hooks := list(map(_get_hooks, owners))) != self._hooks:
@@ -111,7 +111,7 @@ class StepInternals:
 
     @property
     def results(self) -> Any:
-        """The collection to which `self.log` passes its checked arguments. None while predicting."""
+        """This is the collection to which `self.log` passes its arguments. It is None while predicting."""
         return self._trainer._results
 
     @property
@@ -180,7 +180,7 @@ _OWNERS: dict[str, Callable[[Any], Sequence[object]]] = {
     "_call_callback_hooks": lambda trainer: trainer.callbacks,
     "_call_lightning_module_hook": lambda trainer: [trainer.lightning_module],
 }
-_LIGHTNINGS_OWN = ("lightning.", "pytorch_lightning.", "oomguard.")
+NOT_THE_USERS = ("lightning.", "pytorch_lightning.", "oomguard.")
 _AVERAGERS = ("stochastic_weight_avg", "weight_averaging")  # These keep a second model.
 
 # By the Trainer's id, each with the module that is patched for it.
@@ -229,7 +229,7 @@ def running_hook(trainer: Any, frames: Iterable[FrameType]) -> RunningHook | Non
 
 
 def owners_of(trainer: Any, hook: str) -> list[Any]:
-    """The callbacks and the module, in the order in which Lightning calls this hook on them."""
+    """Return the callbacks and the module, in the order in which Lightning calls this hook on them."""
     late = [one for one in trainer.callbacks if hook == "on_train_epoch_end" and monitors(one)]
     return [*(one for one in trainer.callbacks if one not in late), trainer.lightning_module, *late]
 
@@ -239,7 +239,7 @@ def monitors(owner: object) -> bool:
 
 
 def key_of(owner: Any) -> str:
-    """The same in every start of a job."""
+    """Return a name for a callback or the module that is the same in every start of a job."""
     return "module" if isinstance(owner, nn.Module) else str(owner.state_key)
 
 
@@ -259,9 +259,9 @@ def call_hook(trainer: Any, hook: str, *args: Any) -> None:
 
 
 def may_allocate(hook: Any) -> bool:
-    """False for Lightning's empty hooks, and for its progress bars and the like."""
+    """This is False for Lightning's empty hooks, and for its progress bars and the like."""
     origin = getattr(hook, "__module__", None) or ""
-    return callable(hook) and (not origin.startswith(_LIGHTNINGS_OWN) or origin.endswith(_AVERAGERS))
+    return callable(hook) and (not origin.startswith(NOT_THE_USERS) or origin.endswith(_AVERAGERS))
 
 
 def _call_hook(
@@ -384,7 +384,7 @@ class EpochSums:
 
 
 def logged_metrics(trainer: Any) -> set[int]:
-    """The ids of the torchmetrics objects that the running loop will reset at its end."""
+    """Return the ids of the torchmetrics objects that the running loop will reset at its end."""
     return {id(one.value) for one in (trainer._results or {}).values() if not one.is_tensor}
 
 
@@ -440,7 +440,7 @@ class FitLoop:
         return routed(self._fit.epoch_progress, f"increment_{count}", _act_last, action)
 
     def on_batch(self, count: str, action: Callable[[], None]) -> AbstractContextManager[None]:
-        """The same for a batch. It is "ready" before its first hook, and "processed" before its last."""
+        """Do the same for a batch. It is "ready" before its first hook and "processed" before its last."""
         return routed(self._epoch.batch_progress, f"increment_{count}", _act_last, action)
 
     def after_batch(self, action: Callable[[], None]) -> AbstractContextManager[None]:
@@ -473,12 +473,12 @@ class FitLoop:
 
     @property
     def fetched(self) -> int:
-        """How many of this epoch's batches the loop has been handed."""
+        """This counts the batches that the loop has been handed in this epoch."""
         return int(self._fit._data_fetcher.fetched) - self.prefetched
 
     @property
     def batches(self) -> Any:
-        """How many of this epoch's batches are `ready`, `started`, `processed` and `completed`."""
+        """This counts the epoch's batches that are `ready`, `started`, `processed` and `completed`."""
         return self._epoch.batch_progress.current
 
     @property
@@ -500,7 +500,7 @@ class FitLoop:
 
     @property
     def loaders(self) -> list[Any]:
-        """The loaders of the loop that is running."""
+        """These are the loaders of the loop that is running."""
         combined = self._trainer._active_loop._combined_loader
         return [] if combined is None else list(combined.flattened)
 
@@ -514,7 +514,7 @@ class FitLoop:
         return checkpoint
 
     def progress(self) -> dict[str, int]:
-        """The epoch, and how many batches have been trained on, in it and in all."""
+        """Return the epoch, and how many batches have been trained on, in it and in all."""
         batches = self._epoch.batch_progress
         return {
             "epoch": self._trainer.current_epoch,

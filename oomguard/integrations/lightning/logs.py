@@ -123,7 +123,7 @@ class HeldLogs:
 
 
 def names_for(logged: str) -> list[str]:
-    """The names under which callbacks and loggers may get a logged value."""
+    """Return the names under which callbacks and loggers may get a logged value."""
     return [logged, f"{logged}_step", f"{logged}_epoch"]
 
 

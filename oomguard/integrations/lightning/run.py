@@ -50,7 +50,7 @@ _WITHIN_A_STEP = frozenset(
 _BATCH_IN_HOOK = {"start": 0, "end": 1}
 
 
-class Transfer:
+class BatchTransfer:
     """This callable replaces the strategy's `batch_to_device`, and catches its OOMs.
 
     A batch that does not fit on the device stays on the host, and is moved one micro-batch at a time.
@@ -120,7 +120,7 @@ class LightningRun(BaseRun):
         self._clips_as_torch = self._plugin.clip_grad_by_norm.__qualname__.startswith("Precision.")
         self._optimizers: list[Optimizer] = []
         self._logs = {name: HeldLogs() for name in ("training_step", *_EVALUATION_STEPS)}
-        self._transfer = Transfer(trainer, self.core, weakly(self.paged_if_risky))
+        self._transfer = BatchTransfer(trainer, self.core, weakly(self.paged_if_risky))
         self._module_logs = False
         self._patch()
 

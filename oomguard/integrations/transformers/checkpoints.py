@@ -280,7 +280,10 @@ class TrainPosition:
 
 
 class TrainerAdapter(Adapter):
-    """A checkpoint is one of the Trainer's own with one more file, which is written last."""
+    """A checkpoint is one of the Trainer's own with one more file, which is written last.
+
+    In `output_dir`, `save_total_limit` deletes a stop's checkpoint like any other.
+    """
 
     def __init__(
         self, trainer: Any, guard: BaseGuard, journal: Journal, options: Options, trains: bool
