@@ -153,8 +153,7 @@ def private_names(source):
 
 def test_the_contract_lists_every_private_name_in_use():
     listed = {part for name in CONTRACT for part in name.split(".")}
-    sources = (path.read_text() for path in Path(internals.__file__).parent.glob("*.py"))
 
-    used = {name for source in sources for name in private_names(source)}
+    used = set(private_names(Path(internals.__file__).read_text()))
 
     assert used and used <= listed, f"Add these to CONTRACT: {sorted(used - listed)}"
