@@ -70,6 +70,7 @@ class ChunkedHeads(TorchFunctionMode):
     """This mode makes the heads' logits lazy for one call of the step.
 
     Attributes:
+        living: The `LazyLogits` that are still alive.
         is_paused: An encoder is running, whose output must be real.
         products: How often a head has run, lazily or not.
     """
@@ -77,7 +78,7 @@ class ChunkedHeads(TorchFunctionMode):
     def __init__(self, heads: Heads, chunks: int) -> None:
         super().__init__()
         self._heads, self._chunks, self._fewest_tokens = heads, chunks, 4
-        self.living = WeakIdKeyDictionary()  # Of `LazyLogits`.
+        self.living = WeakIdKeyDictionary()
         self._versions: list[tuple[Tensor, int]] = []
         self._checksums = WeakIdKeyDictionary()
         self.has_chunked = self.is_paused = self._was_lazy = self._has_given_up = False
@@ -95,7 +96,7 @@ class ChunkedHeads(TorchFunctionMode):
             raise Restart("its logits are needed whole")
         if self._has_seen_a_write():
             self.give_up("the step writes to them, or to what they are made from, after using them")
-        if self.living:
+        if self.living:  # It may be only a reference cycle that holds them.
             gc.collect()
         if self.living:
             self.give_up("the step returns or keeps them")
@@ -167,7 +168,8 @@ class ChunkedHeads(TorchFunctionMode):
             return _unflattened(losses, target.shape)
         is_ignored = target.flatten() == options.get("ignore_index", -100)
         if weight is not None and reduction == "mean":
-            return losses.sum() / (weight[target.flatten() * ~is_ignored] * ~is_ignored).sum()  # type: ignore[no-any-return]
+            weights: Tensor = weight[target.flatten() * ~is_ignored] * ~is_ignored
+            return losses.sum() / weights.sum()
         # This ends the graph as the whole loss would, which is where a split reads its denominator.
         return F.nll_loss(-losses.unsqueeze(-1), is_ignored * -100, reduction=reduction)
 
@@ -289,17 +291,16 @@ class LazyLogits(Placeholder):
         def expression_of(tensor: Tensor) -> _Expression:
             if isinstance(tensor, LazyLogits):
                 return tensor.expression
-            return self._mode.operand(
-                tensor.expand(*rows, -1) if has_rows(tensor) else tensor, has_rows(tensor)
-            )
+            expanded = tensor.expand(*rows, -1) if has_rows(tensor) else tensor
+            return self._mode.operand(expanded, has_rows(tensor))
 
         if not all(keeps_the_rows(one) for one in (*args, *kwargs.values()) if isinstance(one, Tensor)):
             return None
         # The call on one made-up row shows the result's dtype and width.
-        small = tree_map_only(
+        row_args, row_kwargs = tree_map_only(
             Tensor, lambda one: _one_row_like(one) if has_rows(one) else one, (args, kwargs)
         )
-        sample = function(*small[0], **small[1])
+        sample = function(*row_args, **row_kwargs)
         if not isinstance(sample, Tensor) or sample.device != self.device:
             return None
         expression = _recorded(function, *tree_map_only(Tensor, expression_of, (args, kwargs)))
@@ -321,17 +322,15 @@ class LazyLogits(Placeholder):
         return self._for_each_token(function, args, kwargs, reduces=not name.endswith("softmax"))
 
     def _reshaped(self, name: str, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Regroup the tokens, or put the vocabulary second as cross-entropy wants it."""
         with torch._C._DisableTorchDispatch():
             blank = torch.empty(self.shape, dtype=self.dtype, device="meta")
-            result = function(blank, *args, **kwargs)
-            wanted = (
-                blank.movedim(-1, 1) if self.ndim > 2 else None
-            )  # The one order that cross-entropy takes.
+            result, wanted = function(blank, *args, **kwargs), blank.movedim(-1, min(1, self.ndim - 1))
         if name in _RESHAPES:
             if result.shape[-1:] != self.shape[-1:] or result.dtype != self.dtype:
                 return None
             return self._rearranged(lambda tensor: [tensor.reshape(*result.shape[:-1], tensor.shape[-1])])[0]
-        if wanted is None or (result.shape, result.stride()) != (wanted.shape, wanted.stride()):
+        if self.ndim < 3 or (result.shape, result.stride()) != (wanted.shape, wanted.stride()):
             return None
         (same,) = self._rearranged(lambda tensor: [tensor])
         transposed = self.of(same.expression, result.shape, _one_row_like(same), self._mode)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers.trainer_pt_utils import LabelSmoother
 from trl.trainer.utils import entropy_from_logits, selective_log_softmax
 
 import oomguard
@@ -110,6 +111,10 @@ ROW_WISE = {
     "accuracy and entropy": with_statistics,
     "scaled, and without the last words": lambda logits, tokens: flat(logits[..., :-8] / 0.7, tokens % 1000),
     "TRL's log-probabilities": lambda logits, tokens: -selective_log_softmax(logits / 0.7, tokens).mean(),
+    "the Trainer's label smoothing": lambda logits, tokens: LabelSmoother()([logits], tokens, True),
+    "a bias, as BART adds": lambda logits, tokens: flat(
+        logits + torch.linspace(0, 1, VOCABULARY)[None], tokens
+    ),
     "TRL's entropy": lambda logits, tokens: flat(logits, tokens) - entropy_from_logits(logits, 50).mean(),
     "a use without gradients": first_used_without_gradients,
 }
