@@ -36,7 +36,7 @@ from oomguard.operators import Call, Run, storages_in, traits_of, watching
 from oomguard.options import Options
 from oomguard.paging.scope import paused
 from oomguard.patching import patched
-from oomguard.remedies import Plan, remedy_class
+from oomguard.remedies import Plan, Planner, remedy_class
 from oomguard.remedies.base import OFFLOAD, SPLIT
 from oomguard.split.observers import HostMeter
 from oomguard.testing import memory_limit
@@ -177,7 +177,7 @@ class Rehearsal:
             assert self._run is not None
             trial.met_oom |= bool(self._run.failures)
             if reason is not None:
-                trial.reason = trial.reason or self._why_unusable(name) or reason
+                trial.reason = trial.reason or self._why_unusable(context.planner, name) or reason
                 if self._core.ranks.count == 1:
                     break
             elif 0 < index <= _TIMED_RUNS:
@@ -240,14 +240,14 @@ class Rehearsal:
         yield from self._core.model_index.parameters()
         yield from Batch(self._batch).tensors()
 
-    def _why_unusable(self, name: str | None) -> str | None:
+    def _why_unusable(self, planner: Planner, name: str | None) -> str | None:
         run = self._run
         if name is None or run is None or run.size is None:
             return None
         if name == SPLIT:
             is_single = run.batch.rows == 1 and "the batch has one sample"
             return run.batch.refusal or run.splitting.why_impossible() or is_single or None
-        return run.context.planner.why_unusable(name, run.request())
+        return planner.why_unusable(name, run.request())
 
     # The user's lines.
 

@@ -65,7 +65,7 @@ class BatchRun:
     def __init__(
         self, context: RunContext, step: Step, data: Any, profile: StepProfile, turn: Turn, number: int
     ) -> None:
-        self.context, self.step, self.profile, self.turn = context, step, profile, turn
+        self._context, self.step, self.profile, self.turn = context, step, profile, turn
         self.step_number, self.rollback = number, Rollback(context, profile, turn)
         self._data, self._model_devices = data, context.model_index.devices()
         self.devices = self._model_devices or [CPU]
@@ -78,12 +78,12 @@ class BatchRun:
 
     @cached_property
     def splitting(self) -> SplitPolicy:
-        return SplitPolicy(self.context, self.profile, self.batch, self.step.coupling)
+        return SplitPolicy(self._context, self.profile, self.batch, self.step.coupling)
 
     # Planning.
 
     def choose_plan(self) -> None:
-        context, options = self.context, self.context.options
+        context, options = self._context, self._context.options
         if self.size is None:
             self.batch = Batch(self._data, options.batch_dim, options.split)
             if options.micro_batch_size is None and not context.planner.has_failed:
@@ -107,7 +107,7 @@ class BatchRun:
         """Find the samples of a packed or paired batch, once. One that runs whole is spared that wait."""
         if self._knows_layout:
             return
-        context, batch = self.context, self.batch
+        context, batch = self._context, self.batch
         configs = (vars(module).get("config") for module in context.model_index.modules)
         config = next((one for one in configs if hasattr(one, "image_token_id")), None)
         batch.detect_layout(Hints(self.step.is_paired, config, context.ranks.in_lockstep))
@@ -138,7 +138,7 @@ class BatchRun:
 
     def prepare_attempt(self, is_first: bool) -> None:
         """Decide how closely the next attempt is watched, and start the pager if it needs that."""
-        context, profile, plan = self.context, self.profile, self.plan
+        context, profile, plan = self._context, self.profile, self.plan
         if not is_first:
             self.phase, self.notes, self.attempt_began = "forward", [], time.perf_counter()
             self.end_paging()
@@ -163,7 +163,7 @@ class BatchRun:
     def _protect_overwriting_step(self, may_fail: bool) -> None:
         """Copying is slow. Under a plan that has fitted, it is cheaper to have the pager prevent an OOM."""
         plan, profile = self.plan, self.profile
-        can_page = self.context.offloader.can_page(self.device, runs_test=False)
+        can_page = self._context.offloader.can_page(self.device, runs_test=False)
         has_fitted = profile.last_plan is not None and profile.last_plan.is_same_as(plan)
         if may_fail or len(plan.sizes) > 1 or not (has_fitted and can_page):
             self.rollback.copies_overwritten = True
@@ -172,7 +172,7 @@ class BatchRun:
 
     def _begin_paging(self, place: str, **how: bool) -> None:
         self._paging = ExitStack()
-        self.pager = self._paging.enter_context(self.context.offloader.paging(place, **how))
+        self.pager = self._paging.enter_context(self._context.offloader.paging(place, **how))
 
     def end_paging(self) -> None:
         paging, self._paging, self.pager = self._paging, None, None
@@ -184,7 +184,7 @@ class BatchRun:
         """Enter these remedies' `around_attempt`, and meanwhile their `around_forward` for each call."""
         before, self._levels_on = self._levels_on, {**self._levels_on, **levels}
         try:
-            with self.context.planner.around_attempt(levels):
+            with self._context.planner.around_attempt(levels):
                 yield
         finally:
             self._levels_on = before
@@ -197,15 +197,15 @@ class BatchRun:
             found += filter(None, [self.splitting.caveat_of(plan)])
         if plan.levels:
             found += filter(None, (remedy_class(name).caveat for name in plan.levels))
-        found += filter(None, [self.context.ranks.caveat()])
+        found += filter(None, [self._context.ranks.caveat()])
         return found if self.is_plain else [*found, *self.notes, *self.rollback.injection.caveats()]
 
     def lasting_caveats(self) -> list[Caveat]:
         """The caveats that hold even if this batch is rolled back."""
         findings = self.profile.findings
-        found = self.context.planner.found_caveats(self.plan) if self.plan.levels else []
+        found = self._context.planner.found_caveats(self.plan) if self.plan.levels else []
         if findings.affects_earlier_batches and findings.inexact_reason is not None:
-            options = self.context.options
+            options = self._context.options
             is_chosen = options.micro_batch_size is not None and options.strict == "auto"
             found.append(replace(split_changes_result(findings.inexact_reason), is_chosen=is_chosen))
         return found
@@ -241,10 +241,10 @@ class BatchRun:
         """Raises `Restart` when BatchNorm is first seen to run, since that may call for another remedy."""
         self.phase, self.rollback.is_checking = "forward", False
         unseen = (
-            [] if self.splitting.batch_norms_in_use() else self.context.model_index.training_batch_norms()
+            [] if self.splitting.batch_norms_in_use() else self._context.model_index.training_batch_norms()
         )
         watch, data = BatchNormWatch(unseen), self.batch.cut(start, stop)
-        copy = Batch(cloned(data), self.context.options.batch_dim) if self._copies_inputs() else None
+        copy = Batch(cloned(data), self._context.options.batch_dim) if self._copies_inputs() else None
         try:
             output = self._call(data if copy is None else copy.data, stop - start, around=around)
             if copy is not None:
@@ -290,7 +290,7 @@ class BatchRun:
             if rollback.side_effects is not None:
                 stack.enter_context(rollback.side_effects.forward(self.checks_every_pass))
             if self._levels_on:
-                stack.enter_context(self.context.planner.around_forward(self._levels_on, self.device))
+                stack.enter_context(self._context.planner.around_forward(self._levels_on, self.device))
             if host_inputs.lengths:
                 stack.enter_context(LengthsOnHost())
             if originals is not None:
@@ -299,14 +299,14 @@ class BatchRun:
                 stack.enter_context(around(data))
             output = self._call_step(data, may_write)
         if originals and rollback.side_effects and (parameter := originals.replaced_parameter()) is not None:
-            raise WeightsChanged(self.context.model_index.name_of(parameter))
+            raise WeightsChanged(self._context.model_index.name_of(parameter))
         return output
 
     def _call_step(self, data: Any, may_write: bool) -> Any:
         rollback = self.rollback
         rollback.step_is_running = True
         with (
-            self.context.ranks.forward(),
+            self._context.ranks.forward(),
             rollback.files.watching(may_write, rollback.is_checking or self.checks_every_pass),
         ):
             output = self.step.forward(data)
@@ -320,5 +320,5 @@ class BatchRun:
                 if self.rollback.is_checking
                 else f"trying it {self.plan.describe()}"
             )
-            self.context.journal.still_working(self.step_number, now - self.began, doing)
+            self._context.journal.still_working(self.step_number, now - self.began, doing)
             self._sign_of_life = now

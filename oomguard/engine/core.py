@@ -15,9 +15,9 @@ from torch.optim import Optimizer
 
 from oomguard.backoff import Backoff
 from oomguard.compiling import uses_cuda_graphs
-from oomguard.diagnostics.device import known_room, release
+from oomguard.diagnostics.device import release
 from oomguard.diagnostics.failure import Failure
-from oomguard.diagnostics.journal import PAGING, Journal, faster_than_offloading
+from oomguard.diagnostics.journal import Journal
 from oomguard.diagnostics.leaks import LeakWatch
 from oomguard.diagnostics.recognise import confirm
 from oomguard.diagnostics.report import summary
@@ -26,7 +26,7 @@ from oomguard.engine.batch_run import BatchRun
 from oomguard.engine.context import Backward, Outcome, RunContext, Step, StepProfile
 from oomguard.engine.evaluation import Evaluation
 from oomguard.engine.optimizer_step import GuardedUpdates
-from oomguard.engine.pace import Pace
+from oomguard.engine.recorder import Recorder
 from oomguard.engine.retry import NothingFits, run_batch
 from oomguard.engine.runner import Runner
 from oomguard.engine.stopping import Stopper, StopReason
@@ -35,14 +35,13 @@ from oomguard.engine.training import Training
 from oomguard.engine.updating import UpdateWatch
 from oomguard.errors import CannotRecover
 from oomguard.model_index import ModelIndex
-from oomguard.options import REMEDIES, Options
+from oomguard.options import Options
 from oomguard.paging.offloader import Offloader
-from oomguard.paging.page_table import is_offloaded, page_tables
+from oomguard.paging.page_table import page_tables
 from oomguard.paging.scope import paused
 from oomguard.patching import weakly
 from oomguard.remedies import Planner, RemedyScope
 from oomguard.snapshot.walk import ModelCache
-from oomguard.tensors import is_plain
 
 T = TypeVar("T")
 
@@ -52,10 +51,6 @@ _USES_CUDA_GRAPHS = (
     'the step uses CUDA graphs (as torch.compile\'s "reduce-overhead" and "max-autotune" modes do), which '
     "cannot safely be run again after an OOM. On a GPU, an OOM in the step will stop the run. Compile in "
     'the default mode, or with "max-autotune-no-cudagraphs".'
-)
-_STATE_IS_ON_HOST = (
-    "the optimizer's state does not fit on the device, so as much of it as necessary is kept in CPU memory, "
-    "where each step reads and writes it. The updates are unchanged, and it returns when there is room."
 )
 _USES_DATA_PARALLEL = (
     "the model uses nn.DataParallel. Over several GPUs the guard can split its batches, but cannot turn on "
@@ -83,23 +78,23 @@ class Core:
         if self.ranks.count > 1:
             journal.prefix = f"oomguard (rank {self.ranks.rank}): "
         self.model_index = model_index = ModelIndex(unwrapped(model), optimizers)
-        self.leaks = LeakWatch(model_index.model, journal)
+        leaks = LeakWatch(model_index.model, journal)
         self.offloader = offloader = Offloader(
             model_index, options, self.ranks.in_lockstep, weakly(self.note_paged)
         )
-        self.stopper = Stopper(model_index, self.ranks, self.leaks, offloader)
-        self._pace, self._room_for_nccl = Pace(journal), Backoff()
+        self.stopper = Stopper(model_index, self.ranks, leaks, offloader)
+        self._recorder = Recorder(model_index, options, journal, offloader, leaks)
+        self._room_for_nccl = Backoff()
         self.batches_trained = 0
         weak = weakref.proxy(self)  # A cycle would keep the model alive until a garbage collection.
         self.step_number: Callable[[], int] = lambda: int(weak.batches_trained)
         self._lock, self._threads = threading.RLock(), Threads()
         self._model_cache, self._mixed_precision = ModelCache(model_index), mixed_precision
-        self._contexts = {
-            kind: self.new_context(kind == "training", options, journal)
-            for kind in ("training", "evaluation")
-        }
+        self._training = self.new_context(True, options, journal)
+        self._evaluation = self.new_context(False, options, journal)
+        self._contexts = {"training": self._training, "evaluation": self._evaluation}
         self._profiles: dict[Hashable, StepProfile] = {}
-        self._update_watch = UpdateWatch(self._contexts["training"], self.stopper, lambda: weak.step_number())
+        self._update_watch = UpdateWatch(self._training, self.stopper, lambda: weak.step_number())
         self.updates = GuardedUpdates(self._update_watch.note_oom, self._update_watch.wait, offloader)
         self._published = 0
         confirm(None, model_index.device())
@@ -124,10 +119,9 @@ class Core:
             raise RuntimeError("`backward` was called inside a guarded step. Return the loss instead.")
         with Turn(self._threads) as turn, paused():
             self.offloader.before_training()
-            run = self._begin("training", step, batch, turn)
-            is_measured = self._pace.is_sampling and self.model_index.training_batch_norms()
-            measure = self._pace.measuring_forward if is_measured else None
-            outcome = self._run(Training(run.context, run, backward, self.updates, measure))
+            context, measure = self._training, self._recorder.forward_measurer()
+            run = self._begin(context, step, batch, turn)
+            outcome = self._run(context, Training(context, run, backward, self.updates, measure))
         self.batches_trained += 1
         return outcome
 
@@ -136,8 +130,8 @@ class Core:
         if self._threads.running and self._threads.is_inside():
             return Outcome(step.forward(batch), [1])  # An OOM here is the outer step's to recover from.
         with Turn(self._threads) as turn, paused():
-            run = self._begin("evaluation", step, batch, turn)
-            return self._run(Evaluation(run.context, run))
+            context = self._evaluation
+            return self._run(context, Evaluation(context, self._begin(context, step, batch, turn)))
 
     @contextmanager
     def stepping(self, optimizer: Optimizer, scaler: GradScaler | None) -> Iterator[None]:
@@ -178,12 +172,7 @@ class Core:
 
     def note_unguarded_step(self, elements: int, rows: int, is_paged: bool, met_oom: bool) -> None:
         """A training step that does its own backward pass and update has run, perhaps under the pager."""
-        device, step = self.model_index.device(), self.step_number()
-        if is_paged or self.journal.stats.remedies:
-            self.journal.batch_done(step, True, [rows], {"offload": 1, PAGING: 1} if is_paged else {}, device)
-            self.journal.advice.note_remedies(self.journal.stats.remedies, ())
-            self.leaks.observe(device, step)
-        self._pace.batch_done(elements, ("offload",) * is_paged, 0.0, not met_oom, lambda: None)
+        self._recorder.unguarded_step_done(self.step_number(), elements, rows, is_paged, met_oom)
         for table in page_tables.values():
             table.bring_back_if_ample()
         self.offloader.after_batch()
@@ -198,20 +187,21 @@ class Core:
     def note_paged(self, place: str, error: BaseException) -> None:
         self.journal.paged(Failure.of(error, self.step_number(), place, training=True))
 
-    def _begin(self, kind: str, step: Step, batch: Any, turn: Turn) -> BatchRun:
+    def _begin(self, context: RunContext, step: Step, batch: Any, turn: Turn) -> BatchRun:
         with self._lock:
             if self.model_index.refresh():
-                for context in self._contexts.values():
-                    context.planner.model_has_changed()
-            profile = self._profiles.get(key := (step.key, kind)) or self._add_profile(key, step)
-        return BatchRun(self._contexts[kind], step, batch, profile, turn, self.step_number())
+                for one in self._contexts.values():
+                    one.planner.model_has_changed()
+            key = step.key, context.training
+            profile = self._profiles.get(key) or self._add_profile(key, step)
+        return BatchRun(context, step, batch, profile, turn, self.step_number())
 
-    def _run(self, runner: Runner) -> Outcome | None:
+    def _run(self, context: RunContext, runner: Runner) -> Outcome | None:
         """Run the batch, and then record it or stop the run."""
-        run, outcome = runner.run, None
-        with self.stopper.explainer, self.ranks.batch(run.context.training, run.rollback.save_buffers):
+        run = runner.run
+        with self.stopper.explainer, self.ranks.batch(context.training, run.rollback.save_buffers):
             try:
-                outcome = run_batch(run.context, runner)
+                outcome = run_batch(context, runner)
             except BaseException as error:
                 self.journal.add(*run.lasting_caveats())
                 self.journal.seconds_lost += (time.perf_counter() - run.began) * bool(run.failures)
@@ -221,74 +211,26 @@ class Core:
                 is_torn = error.torn or self.updates.parameters_have_moved
                 reason = StopReason(str(error), is_torn, isinstance(error, NothingFits))
             else:
-                self._record(run, outcome)
+                self._record(run, context.training, outcome)
                 return outcome
             finally:
                 run.close()
-            raise self.stopper.after_batch(runner, reason)
+            raise self.stopper.after_batch(context, runner, reason)
 
-    def _record(self, run: BatchRun, outcome: Outcome | None) -> None:
-        training, step = run.context.training, run.step_number
+    def _record(self, run: BatchRun, training: bool, outcome: Outcome | None) -> None:
         with self._lock:
             if page_tables:
                 self.offloader.after_batch()
-            lost = (time.perf_counter() if outcome is None else run.attempt_began) - run.began
-            self.journal.seconds_lost += lost
             if outcome is not None:
-                levels = self._levels_of(run)
-                self.journal.batch_done(step, training, outcome.sizes, levels, run.device)
                 if training:
                     self.offloader.is_paging = run.plan.is_paged
-                    self._note_pace(run, list(levels), lost)
-                self.stopper.note_fit(run, outcome.sizes[0])
-                if self.journal.stats.remedies:
-                    self._note_advice(run, outcome.sizes)
-            if self.journal.stats.ooms:
-                self.leaks.observe(run.device, step)
+                self.stopper.note_fit(training, run.batch, outcome.sizes[0])
+            self._recorder.batch_done(run, training, outcome)
             # NCCL allocates at the first use of each algorithm, and outside torch's cache.
             if self.journal.stats.ooms and self.ranks.count > 1 and self._room_for_nccl.due():
                 release(run.device)
             self._update_watch.report()
             self._publish_report()
-
-    def _note_pace(self, run: BatchRun, remedies: Sequence[str], lost: float) -> None:
-        def advice() -> str | None:
-            rows = run.batch.rows if run.splitting.batch_norms_in_use() else None
-            state = self.model_index.optimizers if self.offloader.state_eighths else []
-            weights = self.model_index.trained_parameters()
-            room = known_room(run.device) or 0
-            room -= sum(
-                one.nbytes * (one.requires_grad + is_offloaded(one)) for one in weights if is_plain(one)
-            )
-            weights_fit = room > 0 or not run.plan.is_paged
-            return faster_than_offloading(rows, room, self._pace.forward_bytes, weights_fit, state)
-
-        is_steady = not run.failures and not (run.pager and run.pager.has_met_oom)
-        self._pace.batch_done(run.batch.elements, remedies, lost, is_steady, advice)
-
-    def _note_advice(self, run: BatchRun, sizes: Sequence[int]) -> None:
-        """A setting would also apply to training, so evaluation counts only in a run that does not train."""
-        journal = self.journal
-        if run.context.training or journal.stats.micro_batch_size is None:
-            journal.advice.note_remedies(journal.stats.remedies, self.model_index.modules)
-            if len(sizes) > 1:
-                journal.advice.note_split(
-                    sizes, self.options.micro_batch_size, run.splitting.caveat() is None
-                )
-
-    def _levels_of(self, run: BatchRun) -> dict[str, int]:
-        """Those of its plan, and "offload" also for optimizer state on the host, or a pager that stood by."""
-        plan, pager, has_state_on_host = run.plan, run.pager, self.offloader.state_eighths
-        is_paged = plan.is_paged or (pager is not None and pager.is_active)
-        if not (plan.remedies or is_paged or has_state_on_host):
-            return {}
-        if has_state_on_host:
-            self.journal.warn_once(_STATE_IS_ON_HOST)
-        on = (*plan.remedies, *["offload"] * bool(is_paged or has_state_on_host))
-        levels = {"split": len(plan.sizes), **plan.levels}
-        return {name: levels.get(name, 1) for name in REMEDIES if name in on} | (
-            {PAGING: 1} if is_paged else {}
-        )
 
     def _add_profile(self, key: Hashable, step: Step) -> StepProfile:
         if is_graphed := self.uses_cuda_graphs(step):

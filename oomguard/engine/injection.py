@@ -18,7 +18,8 @@ import torch
 from oomguard.caveats import Caveat
 from oomguard.diagnostics.recognise import classify, figures
 from oomguard.objects import PLAIN_TYPES, is_metric, is_users
-from oomguard.snapshot.snapshot import Change, Snapshot
+from oomguard.snapshot.changes import Change
+from oomguard.snapshot.snapshot import Snapshot
 
 _BEYOND_ANY_DEVICE = 2**38  # Bytes.
 # How many counters are tried as the cause of an injected OOM, and for how many calls in a row one may raise.

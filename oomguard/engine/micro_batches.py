@@ -21,7 +21,7 @@ from oomguard.errors import CannotRecover, Restart
 from oomguard.objects import is_metric
 from oomguard.operators import Observer, watching
 from oomguard.paging.host_tensors import host_copy
-from oomguard.snapshot.snapshot import Change
+from oomguard.snapshot.changes import Change
 from oomguard.snapshot.tensors import SMALL_BYTES
 from oomguard.split.calls import LOGGED, OUTPUT, STATE, BranchTracer, Span, StepCall
 from oomguard.split.comparison import Weigh

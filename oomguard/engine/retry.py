@@ -29,8 +29,8 @@ from oomguard.engine.runner import NeedsCheck, Runner
 from oomguard.errors import CannotRecover, Restart
 from oomguard.log import logger
 from oomguard.remedies import Plan, RemedyFailed, remedy_class
+from oomguard.snapshot.changes import signals_held_back
 from oomguard.snapshot.side_effects import WeightsChanged
-from oomguard.snapshot.snapshot import signals_held_back
 from oomguard.split.comparison import Attempter
 from oomguard.split.findings import SINGLE_SAMPLE
 from oomguard.split.observers import activations_dropped

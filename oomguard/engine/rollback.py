@@ -20,11 +20,11 @@ from oomguard.engine.injection import InjectionState
 from oomguard.engine.threads import Turn
 from oomguard.errors import CannotRecover
 from oomguard.paging.offloader import protect_compute
+from oomguard.snapshot.changes import RevertedFlags
 from oomguard.snapshot.files import FileWatch
 from oomguard.snapshot.gradients import Gradients
-from oomguard.snapshot.side_effects import SideEffects, WeightsChanged
-from oomguard.snapshot.snapshot import RevertedFlags, Snapshot
-from oomguard.snapshot.tensors import Originals
+from oomguard.snapshot.side_effects import Originals, SideEffects, WeightsChanged
+from oomguard.snapshot.snapshot import Snapshot
 
 
 class Rollback:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from oomguard.batches import Batch
 from oomguard.diagnostics.device import release
 from oomguard.diagnostics.diagnosis import Situation, diagnose
 from oomguard.diagnostics.failure import Failure, Location
@@ -13,6 +14,7 @@ from oomguard.diagnostics.recognise import figures, is_oom
 from oomguard.diagnostics.workers import explain_loader_failure
 from oomguard.distributed.ranks import Ranks, Save
 from oomguard.engine.batch_run import BatchRun
+from oomguard.engine.context import RunContext
 from oomguard.engine.retry import roll_back_for_good
 from oomguard.engine.runner import Runner
 from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies
@@ -52,15 +54,15 @@ class Stopper:
         # By kind of batch and micro-batch size, the elements of the largest sample that has fitted.
         self._fitted: dict[tuple[bool, int], int] = {}
 
-    def note_fit(self, run: BatchRun, size: int) -> None:
-        key, batch = (run.context.training, size), run.batch
+    def note_fit(self, training: bool, batch: Batch, size: int) -> None:
+        key = training, size
         self._fitted[key] = max(self._fitted.get(key, 0), batch.elements // (batch.rows or 1))
 
     def from_other_rank(self, error: BaseException) -> OutOfRemedies | None:
         """Return another rank's stop, if that is all that `error` means."""
         return None if isinstance(error, OutOfRemedies) else self._ranks.reason_to_stop(error)
 
-    def after_batch(self, runner: Runner, reason: StopReason) -> OutOfRemedies:
+    def after_batch(self, context: RunContext, runner: Runner, reason: StopReason) -> OutOfRemedies:
         run, text, why_not_saved = runner.run, reason.text, _PARTLY_UPDATED if reason.is_torn else None
         release_reserve()
         try:
@@ -75,7 +77,10 @@ class Stopper:
             headline = f"stopped at step {run.step_number}{self._where()}."
             return self.stop([headline, text], Diagnosis(), why_not_saved)
         failure = run.failures[-1]
-        diagnosis = self._diagnose(failure, run)
+        situation = self._situation(failure)
+        if run.size is not None:
+            self._add_batch(situation, context, run)
+        diagnosis = self._diagnose(situation)
         cause = diagnosis.text if reason.nothing_fits else ""
         lines = [self._headline(failure), _tried(run.failed_plans), text, cause]
         error = self.stop(lines, diagnosis, why_not_saved)
@@ -86,17 +91,17 @@ class Stopper:
         why_not_saved = _PARTLY_UPDATED if error.torn else None
         if failure is None:
             return self.stop([str(error)], Diagnosis(), why_not_saved)
-        diagnosis = self._diagnose(failure)
+        diagnosis = self._diagnose(self._situation(failure))
         reason = str(error) if failure.hook is None or error.torn else ""  # It would blame the optimizer.
         return self.stop([self._headline(failure), reason, diagnosis.text], diagnosis, why_not_saved)
 
     def after_bookkeeping(self, failure: Failure) -> OutOfRemedies:
-        diagnosis = self._diagnose(failure)
+        diagnosis = self._diagnose(self._situation(failure))
         reason = "There is no room even for a scalar, such as a logged value or the loss scale."
         return self.stop([self._headline(failure), reason, diagnosis.text], diagnosis, _IN_MID_BATCH)
 
     def outside_step(self, failure: Failure, location: Location) -> OutOfRemedies:
-        diagnosis = self._diagnose(failure, location=location)
+        diagnosis = self._diagnose(self._situation(failure, location))
         reason = "That code is outside the guarded step, so the guard cannot run it again."
         return self.stop([self._headline(failure), reason, diagnosis.text], diagnosis, None)
 
@@ -113,27 +118,26 @@ class Stopper:
     def _where(self) -> str:
         return f" on rank {self._ranks.rank}" if self._ranks.count > 1 else ""
 
-    def _diagnose(
-        self, failure: Failure, run: BatchRun | None = None, location: Location | None = None
-    ) -> Diagnosis:
+    def _situation(self, failure: Failure, location: Location | None = None) -> Situation:
         model, optimizers = self._model_index.model, self._model_index.optimizers
         device = failure.device(self._model_index.device())
         training = failure.training and (location is None or bool(optimizers))
         situation = Situation(model, optimizers, device, failure.phase, training, error=failure.error)
         situation.location = location or (Location(failure.hook) if failure.hook else None)
-        if run is not None and run.size is not None:
-            self._add_batch(situation, run)
-        situation.shortfalls += filter(None, [self._offloader.shortfall(device)])
-        situation.why_not_offloaded = self._offloader.explain(device)
+        return situation
+
+    def _diagnose(self, situation: Situation) -> Diagnosis:
+        situation.shortfalls += filter(None, [self._offloader.shortfall(situation.device)])
+        situation.why_not_offloaded = self._offloader.explain(situation.device)
         return diagnose(situation, self._leaks)
 
-    def _add_batch(self, situation: Situation, run: BatchRun) -> None:
-        batch, planner = run.batch, run.context.planner
+    def _add_batch(self, situation: Situation, context: RunContext, run: BatchRun) -> None:
+        batch, planner = run.batch, context.planner
         rows = run.failed_plans[-1].sizes[0] if run.failed_plans else 1
         situation.batch, situation.sample = batch.tensors(), batch.describe_sample()
         situation.rows_tried, situation.outlier = None if batch.rows is None else rows, batch.outlier()
         situation.fitted_before = any(
-            training == run.context.training and size >= rows and each >= batch.elements // (batch.rows or 1)
+            training == context.training and size >= rows and each >= batch.elements // (batch.rows or 1)
             for (training, size), each in self._fitted.items()
         )
         situation.fixed_request = _fixed_request(run)

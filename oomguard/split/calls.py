@@ -21,7 +21,7 @@ from oomguard.batches.tree import Path, build, element_count, leaves, tree_of
 from oomguard.compiling import never_compiled
 from oomguard.errors import CannotRecover
 from oomguard.objects import is_array, is_users
-from oomguard.snapshot.snapshot import Change
+from oomguard.snapshot.changes import Change
 from oomguard.split.graph import Factor, LossGraph
 from oomguard.split.trace import Node, Trace, is_real
 from oomguard.tensors import HostCopies, is_plain
