@@ -6,6 +6,8 @@ leaves out the tests that are marked `slow`, except in a file that the command n
 
 import os
 
+import pytest
+
 _FULL = "FULL_TEST_RUN"  # An environment variable, so that the ranks of a distributed test see it too.
 
 
@@ -17,6 +19,12 @@ def stride():
 def examples(count):
     """How many examples to generate, if a full run takes `count`."""
     return count // stride()
+
+
+def slow_except(quick, cases):
+    """The values of one parameter, of which a quick run takes only those in `quick`."""
+    assert all(case in cases for case in quick)
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
 def pytest_addoption(parser):

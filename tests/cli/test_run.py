@@ -27,7 +27,9 @@ def weights(folder):
     return torch.load(folder / "weights.pt")
 
 
-@pytest.mark.parametrize("script", [["show.py"], ["-m", "show"]], ids=["file", "module"])
+@pytest.mark.parametrize(
+    "script", [["show.py"], pytest.param(["-m", "show"], marks=pytest.mark.slow)], ids=["file", "module"]
+)
 def test_the_arguments_the_module_and_the_exit_status_are_the_scripts_own(tmp_path, script):
     (tmp_path / "show.py").write_text(SHOWS_ITSELF)
     arguments = [*script, "--wait", "two words", "--", "-m", "--help"]

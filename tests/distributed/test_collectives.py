@@ -29,6 +29,7 @@ from tests.distributed.jobs import (
     three_steps,
 )
 from tests.distributed.workers import process_group
+from tests.effort import slow_except
 from tests.remedies import workloads
 
 ON_CUDA = [pytest.mark.cuda, pytest.mark.emulated]
@@ -73,7 +74,7 @@ SWEEPS = {
 
 
 @pytest.mark.any_device
-@pytest.mark.parametrize("name", list(SWEEPS))
+@pytest.mark.parametrize("name", slow_except(["in forward alone"], SWEEPS))
 def test_whichever_allocation_is_refused(on_ranks, name):
     for outcomes in on_ranks(sweep, *SWEEPS[name]):
         assert outcomes.keys() == {"exact"} and outcomes["exact"] > 2, outcomes

@@ -8,6 +8,7 @@ from tests.distributed.jobs import Job, sweep, twice_loss, with_penalty
 
 pytestmark = pytest.mark.any_device
 
+SLOW = [SLOW_ON_CUDA, pytest.mark.slow]
 BUCKET_VIEWS = {"gradient_as_bucket_view": True}
 UNUSED = {"network": {"spare": True}, "wrapping": {"find_unused_parameters": True}}
 
@@ -24,9 +25,7 @@ DDP = {
 ON_CUDA_TOO = ("plain", "bucket views, end of a window", "start of a window, buffers")
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=() if n in ON_CUDA_TOO else SLOW_ON_CUDA) for n in DDP]
-)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in ON_CUDA_TOO else SLOW) for n in DDP])
 def test_ddp_is_exact(on_ranks, name):
     for outcomes in on_ranks(sweep, *DDP[name]):
         assert outcomes.keys() == {"exact"} and outcomes["exact"] > 15
@@ -44,12 +43,12 @@ def test_ddp_is_exact_or_stops_while_it_sets_itself_up(on_ranks, batch):
     ("job", "batch", "stride"),
     [
         (Job("fsdp", batches=2), 1, 1 if tinydevice.DEVICE == "cuda" else 3),  # One full sweep is enough.
-        pytest.param(Job("fsdp", batches=1), 0, 3, marks=SLOW_ON_CUDA),
+        pytest.param(Job("fsdp", batches=1), 0, 3, marks=SLOW),
         pytest.param(
             Job("fsdp", batches=2, window=2, loss=with_penalty, wrapping={"reshard_after_forward": False}),
             1,
             3,
-            marks=SLOW_ON_CUDA,
+            marks=SLOW,
         ),
     ],
 )

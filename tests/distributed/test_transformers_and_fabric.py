@@ -88,6 +88,7 @@ def fine_tune(directory, room=None):
         ), guard.stats if guard else needed
 
 
+@pytest.mark.slow
 def test_trl_which_gathers_its_metrics_inside_the_step(on_ranks, tmp_path):
     plain = on_ranks(fine_tune, tmp_path)
     guarded = on_ranks(fine_tune, tmp_path, plain[1][1] - 400_000)  # The layers' activations take more.

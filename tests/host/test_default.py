@@ -8,6 +8,7 @@ import torch
 from oomguard import Guard, OutOfRemedies
 from oomguard.diagnostics import host_limits
 from oomguard.diagnostics.processes import give_back, measure_holders
+from tests.effort import slow_except
 from tests.host.parts import MIB, Hoarder
 
 LIMIT = 4000  # MiB. The reserve is 120 of them.
@@ -40,7 +41,7 @@ def _steps_take_their_time(monkeypatch):
     monkeypatch.setattr(host_limits, "_LONGEST_PAUSE", 0)
 
 
-@pytest.mark.parametrize("per_step", [1, 8, 40])
+@pytest.mark.parametrize("per_step", slow_except([40], [1, 8, 40]))
 def test_a_leak_gets_a_warning_and_a_checkpoint(cgroups, lines, per_step):
     job = Job(cgroups, 0.87)
 
@@ -51,6 +52,7 @@ def test_a_leak_gets_a_warning_and_a_checkpoint(cgroups, lines, per_step):
     assert torch.load(stop.value.checkpoint)["batches_done"] == len(job.model.outputs) - 1
 
 
+@pytest.mark.slow
 def test_a_long_run_near_its_limit_is_left_alone(cgroups, lines):
     job, draws = Job(cgroups, 0.98), random.Random(0)
 
@@ -59,6 +61,7 @@ def test_a_long_run_near_its_limit_is_left_alone(cgroups, lines):
     assert not lines()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_emptied", [False, True], ids=["a cache", "a shuffle buffer"])
 def test_a_run_that_fills_something_and_levels_off_is_left_alone(cgroups, lines, is_emptied):
     def fill(step):

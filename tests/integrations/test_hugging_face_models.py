@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests import runs
+from tests.effort import slow_except
 from tests.integrations.trainers import CLOSE, causal, llama, masked, own_loss, room_for, seq2seq, text
 
 every_kind = pytest.mark.parametrize("build", [causal, llama, masked, seq2seq])
@@ -14,7 +15,7 @@ def sgd(parameters):
 
 
 @every_kind
-@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("rows", slow_except([5], [1, 5]))
 def test_padded_batches_give_the_weights_of_a_run_without_a_limit(device, build, rows):
     model = build()
     batches = [text(model, 16) for _ in range(4)]

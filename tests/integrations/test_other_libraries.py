@@ -38,7 +38,10 @@ def sentence_trainer(directory, loss):
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize(
     ("loss", "remedy"),
-    [(losses.MultipleNegativesRankingLoss, "chunking"), (losses.CosineSimilarityLoss, "split")],
+    [
+        pytest.param(losses.MultipleNegativesRankingLoss, "chunking", marks=pytest.mark.slow),
+        (losses.CosineSimilarityLoss, "split"),
+    ],
 )
 def test_sentence_transformers(device, tmp_path, loss, remedy):
     sizes = {"hidden_size": 16, "intermediate_size": 256, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from oomguard import OOMGuard, OutOfRemedies
 from tests import runs
+from tests.effort import slow_except
 from tests.integrations.loops import accelerated
 from tests.integrations.modules import Tagger, fit
 from tests.sweeps import sweep
@@ -62,7 +63,7 @@ def work(window, rows):
     return model.double(), runs.padded_batches(2 * window, rows), window
 
 
-@pytest.mark.parametrize("window", [1, 2])
+@pytest.mark.parametrize("window", slow_except([2], [1, 2]))
 @pytest.mark.parametrize("way_in", WAYS_IN)
 def test_any_allocation_may_fail(device, way_in, window):
     assert sweep(partial(way_in, *work(window, rows=4)), 1e-9) > 30
@@ -84,7 +85,7 @@ def test_any_allocation_of_a_split_batch_may_fail(device):
     assert sweep(run, 1e-9) > 100
 
 
-@pytest.mark.parametrize("window", [1, 2])
+@pytest.mark.parametrize("window", slow_except([2], [1, 2]))
 @pytest.mark.parametrize("way_in", WAYS_IN)
 def test_any_capacity_is_exact_or_stops(device, way_in, window):
     run = partial(way_in, *work(window, rows=12))

@@ -13,6 +13,7 @@ import trl.trainer.utils
 
 import oomguard
 from tests import runs
+from tests.effort import slow_except
 from tests.integrations import trainers
 from tests.integrations.texts import texts, tokenizer
 
@@ -87,7 +88,7 @@ JOBS = {
 }
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", slow_except(["sft"], JOBS))
 def test_the_weights_and_the_logs_are_those_without_a_limit(device, tmp_path, name):
     job = JOBS[name]()
     plain = job.trainer(tmp_path)
@@ -114,6 +115,7 @@ def test_a_split_of_ktos_batch_is_never_called_exact(tmp_path):
     assert guard.stats.verdict == "inexact" and "KL term" in guard.report()
 
 
+@pytest.mark.slow
 def test_an_oom_in_grpos_generation_is_named_and_its_way_out_works(full_host, device, tmp_path):
     def job(generated):
         given, sizes = {"reward_funcs": variety}, {"per_device_train_batch_size": 4, "eval_strategy": "no"}

@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks.__main__ import SECTIONS
 from benchmarks.tables import markdown
+from tests.effort import slow_except
 from tests.integrations.loops import fresh_accelerator
 
 
@@ -17,7 +18,7 @@ def measured(section):
     return list(importlib.import_module(f"benchmarks.{section}").measure(quick=True))
 
 
-@pytest.mark.parametrize("section", sorted(set(SECTIONS) - {"ddp", "peers"}))
+@pytest.mark.parametrize("section", slow_except(["optimizers"], sorted(set(SECTIONS) - {"ddp", "peers"})))
 def test_a_section_makes_a_table(device, section):
     lines = markdown(measured(section)).splitlines()
     assert len(lines) > 3

@@ -13,6 +13,7 @@ from torch.nn.utils import parametrizations, parametrize
 
 import oomguard
 from tests import runs, tinydevice
+from tests.effort import slow_except
 from tests.remedies.workloads import SGD, Tower, Workload, in_batch_negatives, two_towers
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -100,6 +101,7 @@ def _noting_rows(forward, rows, tokens):
     return forward(tokens)
 
 
+@pytest.mark.slow
 def test_evaluation_of_a_coupled_loss():
     workload = small_towers(rows=48, tokens=32)
     model, guard = workload.model.eval(), oomguard.Guard(workload.model)
@@ -176,7 +178,11 @@ class SomeMixed(Tower):
 
 
 @pytest.mark.parametrize(
-    "tower", [Centred, CoupledInBackward, Counting, ByPosition, SharedNoise, SometimesMixed, SomeMixed]
+    "tower",
+    slow_except(
+        [Centred, Counting],
+        [Centred, CoupledInBackward, Counting, ByPosition, SharedNoise, SometimesMixed, SomeMixed],
+    ),
 )
 def test_the_layers_inside_a_module_that_is_not_independent_are_chunked_instead(tower):
     assert_chunked_exactly(small_towers(tower=tower), share=1 / 3, **ONLY_CHUNKING)

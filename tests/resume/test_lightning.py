@@ -26,6 +26,7 @@ from torchmetrics.wrappers import Running
 
 from oomguard import HostMemoryGuard, OOMGuard, OutOfRemedies, last_checkpoint
 from oomguard.resume import cursor
+from tests.effort import slow_except
 from tests.resume import parts
 from tests.resume.parts import BATCHES, ROWS, SAMPLES, Fit, Learner, Samples, Stream, shuffled, squeezing
 from tests.runs import EXACT, assert_same_weights, warnings_in
@@ -71,7 +72,7 @@ def test_a_resumed_fit_ends_like_one_that_never_stopped(tmp_path, caplog, loader
     assert not warnings_in(caplog)
 
 
-@pytest.mark.parametrize("loader", ["shuffled", "stream", "stateful"])
+@pytest.mark.parametrize("loader", slow_except(["shuffled"], ["shuffled", "stream", "stateful"]))
 def test_it_can_stop_at_every_batch_in_turn(tmp_path, caplog, loader):
     fit, checkpoint = Fit(tmp_path, LOADERS[loader], accumulate_grad_batches=2, max_epochs=2), None
 

@@ -46,6 +46,7 @@ def resume_alone(directory, checkpoint):
     }
 
 
+@pytest.mark.slow
 def test_a_new_process_goes_on(tmp_path, on_ranks):
     fit = Fit(tmp_path, accumulate_grad_batches=WINDOW)
     checkpoint = fit.stop(squeezing(1, 4)).checkpoint

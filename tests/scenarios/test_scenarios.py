@@ -12,8 +12,16 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:No (positive|negative) samples in targets"),
 ]
 
+
+def marks(scenario, framework):
+    """A scenario with the default frameworks runs on Lightning only in a full run."""
+    return [pytest.mark.slow] * (
+        scenario.frameworks == table.Scenario.frameworks and framework == "lightning"
+    )
+
+
 CASES = [
-    pytest.param(scenario, framework, id=f"{name}-{framework}")
+    pytest.param(scenario, framework, id=f"{name}-{framework}", marks=marks(scenario, framework))
     for name, scenario in vars(table).items()
     if isinstance(scenario, type) and table.Scenario in scenario.__mro__[1:]
     for framework in scenario.frameworks

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.effort import slow_except
 from tests.runs import CLASSES, FEATURES, padded_batches, survive_one_oom, token_loss, train
 
 WIDTH, POSITIONS = 8, 12
@@ -147,7 +148,7 @@ def sgd(parameters):
     return torch.optim.SGD(parameters, lr=0.1)
 
 
-@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("size", slow_except([3], [1, 3]))
 @pytest.mark.parametrize("name", SEPARABLE)
 def test_a_separable_one_splits_exactly(name, size):
     model, batches = build(name), padded_batches(3, 8, POSITIONS)

@@ -13,6 +13,7 @@ from oomguard.operators import watching
 from oomguard.split import observers
 from oomguard.split.observers import Repeatable
 from tests import runs
+from tests.effort import slow_except
 from tests.runs import (
     ONLY_SPLIT,
     CallLogger,
@@ -111,7 +112,7 @@ def test_a_cut_that_parts_groups_silently_is_not_made_once_another_has_passed():
 
 
 @pytest.mark.any_device
-@pytest.mark.parametrize("pairs", [1, 2, 8])
+@pytest.mark.parametrize("pairs", slow_except([1, 2], [1, 2, 8]))
 def test_chosen_and_rejected_rows_are_never_cut_apart(device, pairs):
     model, batches = deep(), padded_batches(2, 2 * pairs)
 

@@ -146,7 +146,9 @@ def test_a_split_loss_trains_like_the_whole(device, name, caplog):
     assert all("Running it" in message for message in runs.warnings_in(caplog))
 
 
-@pytest.mark.parametrize("size", [2, *(pytest.param(size, marks=SLOW_ON_CUDA) for size in (1, 3))])
+@pytest.mark.parametrize(
+    "size", [2, *(pytest.param(size, marks=[SLOW_ON_CUDA, pytest.mark.slow]) for size in (1, 3))]
+)
 @pytest.mark.parametrize("tokens", [(1, 2, 30, 0), (0, 0, 0, 0, 0, 0, 1, 7)])
 @pytest.mark.parametrize("name", LOSSES)
 def test_parts_with_few_or_no_targets(name, tokens, size):
