@@ -21,7 +21,7 @@ from oomguard.split.differences import HALF, Values, gradient_distances
 from oomguard.split.findings import AGREES, Finding
 from oomguard.split.formula import Undetermined, totals_in, values_by_total
 from oomguard.split.graph import ranked_lengths
-from oomguard.split.learn import RuleLearner
+from oomguard.split.learn import Gaps, RuleLearner
 from oomguard.split.observers import CheckPrecision, Repeatable
 from oomguard.split.rules import Concatenated, NumberRule, OutputLayout, Rules, name_of
 from oomguard.split.weights import LossDerivatives, WeightedTerms, loss_parts, shortcut_for
@@ -29,7 +29,6 @@ from oomguard.split.weights import LossDerivatives, WeightedTerms, loss_parts, s
 T = TypeVar("T")
 MemorySaver = Callable[[], AbstractContextManager[object]]  # Turns on remedies, so that more rows fit.
 Weigh = Callable[[StepCall], WeightedTerms]
-Gaps = dict[tuple[Path, int], float]  # Relative differences, by a value's path and a position within it.
 
 _GRADIENTS = ("gradients",)
 _FP16_LOSS_SCALE = 64.0  # Large enough that small gradients do not vanish, and too small to overflow any.

@@ -1,8 +1,8 @@
-"""The one way in which a number of a split batch becomes the whole batch's.
+"""Turn the micro-batches' values of a number into the whole batch's.
 
-A traced number is a formula over reductions, such as a sum divided by a count. Each reduction is totalled
-over the micro-batches, and the formula is applied once to those totals. The check runs some rows together and
-apart, which shows how each one adds up.
+A traced number is a formula, such as a sum divided by a count. Each leaf of it is a `Total`, which is reduced
+over the micro-batches, and the formula is then applied once. The check runs some rows together and apart,
+which shows the `Reduction` that each total needs.
 """
 
 from __future__ import annotations
@@ -20,10 +20,14 @@ from oomguard.split.calls import ROWS, StepCall
 from oomguard.split.trace import Node
 
 OWN = "own"  # The count of a mean whose operator shows it.
-# Ways to total a reduction. "mean" also needs the key of a count.
-SAME, PER_ROW, SUM, COUNT, SUM_OF_CHANGES = "same", "per row", "sum", "count", "sum of changes"
-MEAN, MAX, MIN, RECIPROCAL = "mean", "max", "min", "reciprocal of a sum"
-_NEARLY_AS_GOOD = 3  # A way fits as well as the best one if its error is within this factor.
+# The names of the reductions.
+SUM, MEAN, MAX, MIN = "sum", "mean", "max", "min"
+SAME = "same"  # A constant, or a term that depends only on the weights.
+PER_ROW = "per row"  # A sum in proportion to the rows, such as `len(x)`.
+COUNT = "count"  # A sum that something is divided by, and that may have been clamped to 1.
+SUM_OF_CHANGES = "sum of changes"  # A state that each call adds to.
+RECIPROCAL = "reciprocal of a sum"  # As in `loss * (1 / count)`.
+_NEARLY_AS_GOOD = 3  # A reduction fits as well as the best one if its error is within this factor.
 
 
 class Undetermined(Exception):
@@ -39,6 +43,8 @@ class MayBeClamped(Undetermined):
 
 
 class Reduction(NamedTuple):
+    """How the micro-batches' values give one total. A mean weights them by the count with this key."""
+
     name: str
     count_key: Hashable = None
 
@@ -66,8 +72,8 @@ class Total:
     """A leaf of a formula.
 
     Attributes:
-        ways: All the ways that have fitted so far. Where they disagree, the total is undetermined.
-        is_certain: It is a reduction over the rows, so its kind says how it adds up.
+        reductions: All that have fitted so far, the likeliest first. They must agree on its value.
+        is_certain: The step has reduced it over the rows, so the operator says how it adds up.
         was_empty: It has been 0 or NaN so far, which shows nothing.
     """
 
@@ -87,6 +93,10 @@ class Operation:
 Formula = Total | Operation
 
 
+def operands_at(index: int, parts: Sequence[CallValue]) -> list[CallValue]:
+    return [part.operand(index) for part in parts]
+
+
 # Applying a formula.
 
 
@@ -98,15 +108,18 @@ def values_by_total(
         yield formula, parts
     elif alike := _alike(formula.op, parts):
         for index, operand in enumerate(formula.operands):
-            yield from values_by_total(operand, [part.operand(index) for part in alike])
+            yield from values_by_total(operand, operands_at(index, alike))
 
 
 def totals_in(formula: Formula) -> list[Total]:
-    return (
-        [formula]
-        if isinstance(formula, Total)
-        else [one for own in formula.operands for one in totals_in(own)]
-    )
+    if isinstance(formula, Total):
+        return [formula]
+    return [total for operand in formula.operands for total in totals_in(operand)]
+
+
+def value_of(formula: Formula, parts: Sequence[CallValue], tolerance: float | None) -> Tensor:
+    """The whole batch's value. See `totals_of` for the `tolerance`."""
+    return evaluate(formula, parts, totals_of(formula, parts, tolerance))
 
 
 def evaluate(formula: Formula, parts: Sequence[CallValue], totals: dict[Total, Tensor]) -> Tensor:
@@ -114,20 +127,18 @@ def evaluate(formula: Formula, parts: Sequence[CallValue], totals: dict[Total, T
         return totals[formula]
     if not (alike := _alike(formula.op, parts)):
         return parts[0].node.value
-    operands = enumerate(formula.operands)
-    return alike[0].node.compute(
-        [evaluate(one, [p.operand(i) for p in alike], totals) for i, one in operands]
-    )
+    operands = [
+        evaluate(one, operands_at(index, alike), totals) for index, one in enumerate(formula.operands)
+    ]
+    return alike[0].node.compute(operands)
 
 
 def totals_of(formula: Formula, parts: Sequence[CallValue], tolerance: float | None) -> dict[Total, Tensor]:
-    """With a `tolerance` of None it takes the likeliest way, and else insists that all ways agree."""
+    """With a `tolerance` of None it takes the likeliest reduction, and else insists that all agree."""
     found = dict(values_by_total(formula, parts))
-    awake = [
-        total for total, own in found.items() if total.was_empty and not all(p.node.is_empty for p in own)
-    ]
-    if awake and tolerance is not None:
-        for total in awake:
+    new = [one for one, own in found.items() if one.was_empty and not all(part.node.is_empty for part in own)]
+    if new and tolerance is not None:
+        for total in new:
             total.was_empty = False  # One check is all that this asks for.
         raise Undetermined("had no value on the rows that were compared")
     return {total: _total(total, own, tolerance) for total, own in found.items()}
@@ -159,28 +170,26 @@ def _total(total: Total, parts: Sequence[CallValue], tolerance: float | None) ->
     if len(parts) == 1:
         return parts[0].node.value
     if tolerance is None:
-        found = (_combined(reduction, parts) for reduction in (*total.reductions, Reduction(MEAN, ROWS)))
-        return next(value for value in found if value is not None)
-    is_constant = total.reductions[0].name == SAME and _combined(Reduction(SAME), parts) is not None
-    if Reduction(COUNT) in total.reductions and not is_constant:
-        is_explained = (
-            Reduction(PER_ROW) in total.reductions and _combined(Reduction(PER_ROW), parts) is not None
-        )
-        if not is_explained and (doubtful := next(filter(_may_be_clamped, parts), None)) is not None:
-            raise MayBeClamped(doubtful.call)
-    reductions = [reduction for reduction in total.reductions if reduction.name != COUNT or not is_constant]
+        tried = (_combined(one, parts) for one in (*total.reductions, Reduction(MEAN, ROWS)))
+        return next(value for value in tried if value is not None)
+    found = {one: value for one in total.reductions if (value := _combined(one, parts)) is not None}
+    if Reduction(SAME) in found and total.reductions[0].name == SAME:
+        found.pop(Reduction(COUNT), None)
+    doubtful = next(filter(_may_be_clamped, parts), None)
+    if doubtful is not None and Reduction(COUNT) in found and Reduction(PER_ROW) not in found:
+        raise MayBeClamped(doubtful.call)
     before = parts[0].before
     if before is not None and len({_are_equal(part.node.value, before) for part in parts}) > 1:
         # Only some calls have changed it, as with a best value so far. The others' values say nothing.
-        reductions = [reduction for reduction in reductions if reduction.name in (SUM_OF_CHANGES, MAX, MIN)]
-    values = [value for reduction in reductions if (value := _combined(reduction, parts)) is not None]
+        found = {one: value for one, value in found.items() if one.name in (SUM_OF_CHANGES, MAX, MIN)}
+    values = list(found.values())
     if not values or any(_misfit(values[0], other, parts) > tolerance for other in values[1:]):
         raise Undetermined("adds up in a way that the compared rows did not show")
     return values[0]
 
 
 def _combined(reduction: Reduction, parts: Sequence[CallValue]) -> Tensor | None:
-    """None if this way does not apply to these values."""
+    """None if the reduction does not apply to these values."""
     values, before = [part.node.value for part in parts], parts[0].before
     if reduction.name == SAME:
         return values[0] if all(map(_are_equal, values[1:], values)) else None
@@ -237,16 +246,17 @@ def fit(
     operands, errors, grows = [], [0.0], False
     for index, operand in enumerate(whole.node.operands):
         own = known[index] if len(known) == len(whole.node.operands) else None
-        formula, error = fit(whole.operand(index), [part.operand(index) for part in alike], own, tolerance)
+        formula, error = fit(whole.operand(index), operands_at(index, alike), own, tolerance)
         operands.append(formula)
         errors.append(error)
         # A loop over the samples leaves a longer formula for more rows, so its result is one reduction.
         grows |= error > tolerance and any(part.node.operands[index].size != operand.size for part in alike)
     error = max(errors) if _can_be_computed(whole.node) else math.inf
-    is_lopsided = any(node.op == whole.node.op for node in others)
-    if is_lopsided or error == math.inf or (error > tolerance and (grows or whole.node.kind)):
+    # An empty piece that applies the same operator in another shape would make the formula undetermined.
+    is_uneven = any(node.op == whole.node.op for node in others)
+    if is_uneven or error == math.inf or (error > tolerance and (grows or whole.node.kind)):
         total, own_error = _fit_total(whole, parts, earlier, tolerance)
-        if is_lopsided or own_error <= error:
+        if is_uneven or own_error <= error:
             return total, own_error
     return Operation(whole.node.op, tuple(operands)), error
 
@@ -282,7 +292,7 @@ def guess(parts: Sequence[CallValue]) -> Formula:
     alike = [part for part in parts if part.node.signature == first.signature]
     is_over_rows = first.kind in (SUM, MEAN, MAX, MIN) and not (first.op and first.operands[0].op)
     if first.op and not is_over_rows and all(part.node.is_empty or part in alike for part in parts):
-        operands = [guess([part.operand(index) for part in alike]) for index in range(len(first.operands))]
+        operands = [guess(operands_at(index, alike)) for index in range(len(first.operands))]
         if (
             first.op == "div"
             and isinstance(operands[1], Total)
@@ -309,6 +319,7 @@ def _is_loop(whole: Node, parts: Sequence[CallValue]) -> bool:
 def _fit_total(
     whole: CallValue, parts: Sequence[CallValue], earlier: Formula | None, tolerance: float
 ) -> tuple[Total, float]:
+    """Take the number as one total, with the reductions that fit it, and give the smallest error."""
     if any(part.node.shape != whole.node.shape for part in parts):
         return Total((Reduction(MEAN, ROWS),)), math.inf
     known = earlier if isinstance(earlier, Total) else None
@@ -330,6 +341,7 @@ def _fit_total(
 
 
 def _best(errors: dict[Reduction, float], tolerance: float, like: Total) -> Total:
+    """A copy of `like` with the reductions that fit best. If none does, it keeps its own."""
     limit = min(tolerance, max(_NEARLY_AS_GOOD * min(errors.values()), tolerance / 100))
     reductions = tuple(reduction for reduction, error in errors.items() if error <= limit)
     return Total(reductions or like.reductions, like.is_certain, like.was_empty)
@@ -372,6 +384,7 @@ def _usual_reduction(node: Node, parts: Sequence[CallValue]) -> Reduction:
 
 
 def _adds_up(key: Hashable, whole: CallValue, parts: Sequence[CallValue]) -> bool:
+    """Whether the parts' counts by this key add up to the whole's, as a denominator's must."""
     counts = [part.count_by(key) for part in parts]
     return min(counts) >= 0 and math.isclose(whole.count_by(key), sum(counts), rel_tol=1e-4)
 

@@ -6,7 +6,8 @@ import math
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
+from operator import getitem
 from types import FunctionType, MethodType
 from typing import Any, Literal, NamedTuple, NoReturn
 
@@ -32,29 +33,42 @@ from oomguard.batches.tree import (
 )
 from oomguard.objects import PLAIN_TYPES, is_array
 from oomguard.snapshot.containers import ABSENT, is_table
-from oomguard.split import formula as formulas
 from oomguard.split.calls import LOGGED, LOSS, OUTPUT, STATE, StepCall
-from oomguard.split.formula import SAME, CallValue, Reduction, Total, Undetermined
-from oomguard.split.rules import Concatenated, NumberRule, OutputLayout, Rule, Rules, name_of
+from oomguard.split.formula import (
+    MEAN,
+    SAME,
+    CallValue,
+    Formula,
+    Reduction,
+    Total,
+    Undetermined,
+    guess,
+    value_of,
+    values_by_total,
+)
+from oomguard.split.rules import Concatenated, NumberRule, OutputLayout, Read, Rule, Rules, name_of
 from oomguard.split.trace import Node, is_real
 from oomguard.split.weights import loss_parts
 from oomguard.tensors import is_dense
 
-# One value as each call of the step has given it, and the ways to put those together.
+Trust = Literal["rules", "certain", "guess"]
 
 LONG_LIST = 64  # A longer list of plain values that is the same in all calls is one constant.
-
-
 _FALSY_WHEN_EMPTY = PLAIN_TYPES | {list, tuple, dict, set}
 _LARGE_ARRAY = 2**16  # Elements. Such an array is not searched for a value other than 0.
 _ITEM_ROUNDING = 2e-7  # Lightning logs a Python number in float32.
+_MAX_REMEMBERED_NUMBERS = 64  # Those in the state that a later value is compared with.
+_CODE = (FunctionType, MethodType, partial, RemovableHandle)  # These hold nothing of the batch to join.
+_OTHER_TYPE = "is of another type in some micro-batches"
 
 
 class Field(NamedTuple):
+    """One place in the output, the logs or the state, with the tree of what each call has left there."""
+
     path: Path
     rule_path: Path  # The same for all the items of a table, which share one rule.
-    values: Sequence[Any]  # One for each call.
-    whole: Any = ABSENT
+    calls: Sequence[StepCall]
+    values: Sequence[Any]
     before: Any = ABSENT  # What the state held there before the batch.
 
     @property
@@ -64,35 +78,45 @@ class Field(NamedTuple):
             return element_count(before) > _LARGE_ARRAY or (is_numeric(before) and bool((before != 0).any()))
         return before is not ABSENT and (bool(before) if type(before) in _FALSY_WHEN_EMPTY else True)
 
-
-def part_of(call: StepCall, field: Field, value: Any, read: tuple[int, bool] | None) -> CallValue:
-    node, before = call.node_at(field.path, value), None
-    if is_numeric(field.before) and (earlier := Node(field.before)).shape == node.shape:
-        before = earlier.value
-    if read is not None and not node.shape and -len(call.reads) <= read[0] < len(call.reads):
-        (number, source), start = (
-            call.reads[read[0]],
-            float(before) if read[1] and before is not None else 0.0,
-        )
-        if math.isclose(
-            node.number - start, number, rel_tol=_ITEM_ROUNDING, abs_tol=4 * node.epsilon * abs(start)
-        ):
-            node = source.plus(start, node) if read[1] else source
-    return CallValue(node, call, before)
+    def numbers(self, read: Read | None = None) -> list[CallValue]:
+        """Its values, which must be numeric. With `read`, each gets the formula that it had as a tensor."""
+        earlier, found = Node(self.before) if is_numeric(self.before) else None, []
+        for call, value in zip(self.calls, self.values, strict=True):
+            node = call.node_at(self.path, value)
+            part = CallValue(node, call, earlier.value if earlier and earlier.shape == node.shape else None)
+            found.append(part if read is None else _traced_back(part, read))
+        return found
 
 
-def find_read(numbers: Sequence[tuple[CallValue, Any]], field: Field) -> tuple[int, bool] | None:
+def find_read(parts: Sequence[CallValue]) -> Read | None:
     """Which of the values that each call has read into Python this number is, or has been added up from."""
-    nodes = [part.node for part, _ in numbers]
-    if any(node.op or node.kind or node.shape for node in nodes):
+    if any(part.node.op or part.node.kind or part.node.shape for part in parts):
         return None
-    count = min(len(part.call.reads) for part, _ in numbers)
-    for is_added in (True, False) if numbers[0][0].before is not None else (False,):
-        for index in (*range(-1, -count - 1, -1), *range(count)):
-            linked = (part_of(part.call, field, value, (index, is_added)).node for part, value in numbers)
-            if all(node.op or node.kind for node in linked):
-                return index, is_added
+    count = min(len(part.call.reads) for part in parts)
+    for is_added in (True, False) if parts[0].before is not None else (False,):
+        for position in (*range(-1, -count - 1, -1), *range(count)):
+            nodes = (_traced_back(part, Read(position, is_added)).node for part in parts)
+            if all(node.op or node.kind for node in nodes):
+                return Read(position, is_added)
     return None
+
+
+def _traced_back(part: CallValue, read: Read) -> CallValue:
+    """The same value with the formula of this read, if it does equal that."""
+    node, reads = part.node, part.call.reads
+    if node.shape or not -len(reads) <= read.position < len(reads):
+        return part
+    number, source = reads[read.position]
+    start = float(part.before) if read.is_added and part.before is not None else 0.0
+    rounding = 4 * node.epsilon * abs(start)
+    if not math.isclose(node.number - start, number, rel_tol=_ITEM_ROUNDING, abs_tol=rounding):
+        return part
+    return part._replace(node=source.plus(start, node) if read.is_added else source)
+
+
+def as_floats(parts: Sequence[CallValue]) -> list[float]:
+    """It is empty unless they are single numbers."""
+    return [] if any(part.node.shape for part in parts) else [part.node.number for part in parts]
 
 
 def are_same_numbers(one: Sequence[float], other: Sequence[float]) -> bool:
@@ -105,33 +129,23 @@ def are_same_numbers(one: Sequence[float], other: Sequence[float]) -> bool:
 def is_numeric(value: Any) -> bool:
     if isinstance(value, Tensor):
         return is_real(value)
-    return (
-        value.dtype.kind in "biuf"
-        if hasattr(value, "dtype") and (is_array(value) or is_number(value))
-        else isinstance(value, int | float)
-    )
+    is_numpys = hasattr(value, "dtype") and (is_array(value) or is_number(value))
+    return value.dtype.kind in "biuf" if is_numpys else isinstance(value, int | float)
 
 
-def number_like(values: Sequence[Any], total: Tensor | float) -> Any:
+def _number_like(values: Sequence[Any], total: Tensor | float) -> Any:
     """Convert a total to the type, dtype and device of the micro-batches' values."""
     like = next((one for one in values if "float" in str(getattr(one, "dtype", type(one)))), None)
     total = torch.as_tensor(total, dtype=torch.float64, device="cpu")
     if like is None:
         like, total = next((one for one in values if is_array(one)), values[0]), total.nan_to_num().round()
     if isinstance(like, Tensor):
-        return (
-            torch.empty_like(like).copy_(total.reshape(like.shape))
-            if total.ndim
-            else torch.full_like(like, total.item())
-        )
+        if not total.ndim:  # A copy would make the host wait for the device.
+            return torch.full_like(like, total.item())
+        return torch.empty_like(like).copy_(total.reshape(like.shape))
     if is_array(like):
         return total.numpy().astype(like.dtype).reshape(like.shape)
     return type(like)(total.item())
-
-
-def is_code(value: Any) -> bool:
-    """Whether it is a function or a hook's handle, which holds nothing of the batch to join."""
-    return isinstance(value, FunctionType | MethodType | partial | RemovableHandle)
 
 
 def is_empty(value: Any) -> bool:
@@ -151,23 +165,19 @@ def are_equal(one: Any, other: Any) -> bool:
         is_alike = list(one.keys) == list(other.keys)
         return is_alike and all(map(are_equal, one.children, other.children))
     if isinstance(one, Tensor) and isinstance(other, Tensor):
-        return (
-            is_dense(one)
-            and is_dense(other)
-            and one.shape == other.shape
-            and torch.equal(one, other.to(one.device))
-        )
+        is_alike = is_dense(one) and is_dense(other) and one.shape == other.shape
+        return is_alike and torch.equal(one, other.to(one.device))
     if is_array(one) or is_array(other):
         return type(one) is type(other) and one.shape == other.shape and bool((one == other).all())
     return is_atom(one) and is_atom(other) and bool(one == other)
 
 
-def chained(branches: Sequence[Branch], has_keys: bool) -> Any:
+def _chained(branches: Sequence[Branch], has_keys: bool) -> Any:
     builder = Builder()
     children = [builder.build(child) for branch in branches for child in branch.children]
     if not has_keys:
         if not all(branch.is_sequence for branch in branches):
-            raise Undetermined("is of another type in some micro-batches")
+            raise Undetermined(_OTHER_TYPE)
         return branches[0].rebuild(children)
     merged = dict(zip((key for branch in branches for key in branch.keys), children, strict=True))
     if len(merged) < len(children):
@@ -176,11 +186,12 @@ def chained(branches: Sequence[Branch], has_keys: bool) -> Any:
 
 
 def by_layout(values: Sequence[Any], layout: OutputLayout) -> Tensor | None:
+    """Join tensors as the batch's stock layout says. None if it has none, or they do not follow it."""
     have_rows = all(isinstance(value, Tensor) and value.ndim and is_dense(value) for value in values)
     return layout.join(values) if have_rows and layout.join is not None else None
 
 
-def concatenated(rule: Concatenated, values: Sequence[Any], layout: OutputLayout) -> Any:
+def _concatenated(rule: Concatenated, values: Sequence[Any], layout: OutputLayout) -> Any:
     if rule.dim is None:
         if (joined := by_layout(values, layout)) is None:
             raise Undetermined("does not follow the layout of this batch")
@@ -194,11 +205,9 @@ def concatenated(rule: Concatenated, values: Sequence[Any], layout: OutputLayout
 def with_rows(rule: Concatenated, values: Sequence[Any]) -> list[Any]:
     """Restore a dimension that `squeeze()` has taken from one sample, and drop shapeless empty arrays."""
     dim, ndim = rule.dim or 0, rule.ndim
-    if (
-        not all(is_array(one) and is_dense(one) for one in values)
-        or len({isinstance(one, Tensor) for one in values}) > 1
-    ):
-        raise Undetermined("is sparse, or is of another type in some micro-batches")
+    are_dense = all(is_array(one) and is_dense(one) for one in values)
+    if not are_dense or len({isinstance(one, Tensor) for one in values}) > 1:
+        raise Undetermined(f"is sparse, or {_OTHER_TYPE}")
     arrays = [one for one in values if one.ndim == ndim or element_count(one)] or list(values[:1])
     arrays = [one[(*[slice(None)] * dim, None)] if one.ndim == ndim - 1 >= dim else one for one in arrays]
     shapes = list(dict.fromkeys((one.ndim, *one.shape[:dim], *one.shape[dim + 1 :]) for one in arrays))
@@ -207,8 +216,6 @@ def with_rows(rule: Concatenated, values: Sequence[Any]) -> list[Any]:
         raise Undetermined(f"has shape {found[0]} in one micro-batch and {found[-1]} in another")
     return arrays
 
-
-# The placeholder for an output that could not be joined, and that perhaps nothing reads.
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor"
 _OTHER_USES = "getitem iter len contains bool int float index array neg abs invert eq ne lt le gt ge"
@@ -219,7 +226,7 @@ class _Unusable(CannotSplit, AttributeError):
 
 
 class Unjoined:
-    """Any use of this object raises the reason why the output could not be joined."""
+    """Stands in for a value that could not be joined, and that perhaps nothing reads. Any use raises why."""
 
     def __init__(self, reason: str) -> None:
         self._reason = reason
@@ -253,10 +260,6 @@ def without_unjoined(value: Any) -> Any:
     return list(filter(is_joined, value)) if isinstance(value, list) else None
 
 
-Trust = Literal["rules", "certain", "guess"]
-_MAX_REMEMBERED_NUMBERS = 64  # The numbers in the state that a later value is compared with.
-
-
 class Joiner:
     """Joins the values of `calls` by the `rules`.
 
@@ -280,52 +283,46 @@ class Joiner:
         self._rules, self._calls, self._layout, self._trust = rules, calls, layout, trust
         self._loss, self._others = loss, others
         self.failures: dict[Path, str] = {}
-        # The numbers so far that a later one may be a twin of: their value in each call, and their total.
+        # The numbers so far that a later one may be the same as: their value in each call, and their total.
         self._numbers: dict[Path, tuple[list[float], float | None]] = {}
         if any(call.loss is not None for call in calls):
-            self._numbers[LOSS,] = [part.node.number for part in loss_parts(self._everyone())], loss
+            self._numbers[LOSS,] = as_floats(loss_parts(calls)), loss
 
     def join(self) -> dict[str, Any]:
         """The whole batch's output, and by name its logged values and its state."""
-        calls, align = self._calls, self._layout.align
-        joined: dict[str, Any] = {}
+        calls, joined = self._calls, dict[str, Any]()
         for key in (STATE, LOGGED):
-            names = dict.fromkeys(name for call in self._everyone() for name in call.values[key])
+            names = dict.fromkeys([name for call in calls for name in call.values[key]])
             fields = [self._named_field(key, name) for name in names]
-            # Plain numbers in the state come first, since a container may hold a twin of one.
-            fields.sort(key=lambda one: key == STATE and not is_numeric(one.values[0]))
+            if key == STATE:  # Plain numbers come first, since a container may hold one of them again.
+                fields.sort(key=lambda one: not is_numeric(one.values[0]))
             joined[key] = {one.path[1]: self._join(one) for one in fields}
         returning = [call for call in calls if call.values[OUTPUT] is not None]
         if self._trust == "guess" and 0 < len(returning) < len(calls):  # The others have skipped their rows.
-            calls = self._calls = returning
-            self._numbers[LOSS,] = [part.node.number for part in loss_parts(calls)], self._loss
-        outputs = [call.values[OUTPUT] for call in calls]
-        trees = list(map(tree_of, outputs if align is None else align(outputs)))
-        joined[OUTPUT] = self._join(Field((OUTPUT,), (OUTPUT,), trees, self._whole_of(OUTPUT)))
+            calls = returning
+            self._numbers[LOSS,] = as_floats(loss_parts(calls)), self._loss
+        outputs = self._aligned([call.values[OUTPUT] for call in calls])
+        joined[OUTPUT] = self._join(Field((OUTPUT,), (OUTPUT,), calls, list(map(tree_of, outputs))))
         return joined
 
-    def _everyone(self) -> Sequence[StepCall]:
-        return self._calls
-
-    def _whole_of(self, key: str, name: Any = None, unchanged: Any = ABSENT) -> Any:
-        return ABSENT
+    def _aligned(self, outputs: Sequence[Any]) -> Sequence[Any]:
+        return outputs if self._layout.align is None else self._layout.align(outputs)
 
     def _named_field(self, key: str, name: Any) -> Field:
         before, unchanged, pattern = ABSENT, ABSENT, name
         if key == STATE:
-            change = next(call.changes[name] for call in self._everyone() if name in call.changes)
+            change = next(call.changes[name] for call in self._calls if name in call.changes)
             before, pattern = change.old, change.place.pattern
             unchanged = {"appended": [], "entries": {}}.get(change.kind, before)
         values = [tree_of(call.values[key].get(name, unchanged)) for call in self._calls]
-        return Field((key, name), (key, pattern), values, self._whole_of(key, name, unchanged), before)
+        return Field((key, name), (key, pattern), self._calls, values, before)
 
     def _join(self, field: Field) -> Any:
-        if any(isinstance(value, Link) for value in (*field.values, field.whole)):
-            whole, *values = (
-                one.original if isinstance(one, Link) else one for one in (field.whole, *field.values)
+        if Link in map(type, field.values):
+            field = field._replace(
+                values=[one.original if type(one) is Link else one for one in field.values]
             )
-            field = field._replace(values=values, whole=whole)
-        if field.path[0] == STATE and all(map(is_code, field.values)):
+        if field.path[0] == STATE and all(isinstance(one, _CODE) for one in field.values):
             return field.values[-1]  # Each call has made its own, and the last one's is in place.
         try:
             return self._apply(self._rule_for(field), field)
@@ -350,115 +347,99 @@ class Joiner:
         if isinstance(rule, NumberRule):
             return self._join_numbers(rule, field)
         if isinstance(rule, Concatenated):
-            return concatenated(rule, values, self._layout)
+            return _concatenated(rule, values, self._layout)
         if rule == "constant":
             if not is_constant(values):
                 raise Undetermined("differs between the micro-batches, and is neither a count nor a mean")
             return build(values[0])
         if rule == "library":
             if (library := libraries.of(values[0])) is None or len(set(map(type, values))) > 1:
-                raise Undetermined("is of another type in some micro-batches")
+                raise Undetermined(_OTHER_TYPE)
             try:
                 return library.join(values, next(iter(self._layout.dims), 0))
             except libraries.Unsplittable as reason:
                 raise Undetermined(str(reason)) from None
         if not all(isinstance(value, Branch) for value in values):
-            raise Undetermined("is of another type in some micro-batches")
-        return self._join_members(field) if rule == "members" else chained(values, rule == "merged")
+            raise Undetermined(_OTHER_TYPE)
+        return self._join_members(field) if rule == "members" else _chained(values, rule == "merged")
 
     def _join_members(self, field: Field) -> Any:
-        members = [dict(zip(one.keys, one.children, strict=True)) for one in field.values]
-        whole = (
-            dict(zip(field.whole.keys, field.whole.children, strict=True))
-            if isinstance(field.whole, Branch)
-            else {}
-        )
-        before = field.before if isinstance(field.before, Mapping) else {}
-        keys = dict.fromkeys(key for one in (whole, *members) for key in one)
+        members = [one.members() for one in field.values]
+        keys = dict.fromkeys(key for one in members for key in one)
+        # Of a dict in the state, a call holds only the entries that it has changed.
         is_entries = field.path[0] == STATE and len(field.path) == 2 and field.values[0].type is dict
         if not is_entries and any(len(one) < len(keys) for one in members):
             raise Undetermined("has other entries in some micro-batches than in others")
-        joined = []
+        before, joined = field.before if isinstance(field.before, Mapping) else {}, []
         for key in keys:
-            # An entry that a call has not changed is as it was. A new count began at 0.
-            is_count = any(type(one.get(key)) in (int, float) for one in members)
-            old = before.get(key, 0 if is_entries and is_count else ABSENT)
+            is_count = is_entries and any(type(one.get(key)) in (int, float) for one in members)
+            old = before.get(key, 0 if is_count else ABSENT)  # A new count began at 0.
             values = [one[key] if key in one else tree_of(old) for one in members]
-            own = whole.get(key, tree_of(old)) if field.whole is not ABSENT else ABSENT
             rule_path = (*field.rule_path, ... if is_entries and is_table(before, key) else key)
-            joined.append(self._join(Field((*field.path, key), rule_path, values, own, old)))
+            joined.append(self._join(Field((*field.path, key), rule_path, field.calls, values, old)))
         return dict(zip(keys, joined, strict=True)) if is_entries else field.values[0].rebuild(joined)
 
     # Numbers.
 
     def _join_numbers(self, rule: NumberRule, field: Field) -> Any:
         if not all(map(is_numeric, field.values)):
-            raise Undetermined("is of another type in some micro-batches, or is missing there")
-        parts = self._parts(field, rule.read)
-        own = [part.node.number for part in self._parts(field, None)] if not parts[0].node.shape else []
-        earlier, total = self._numbers.get(rule.same_as or (), ([], None))
-        if total is not None and are_same_numbers(own, earlier):
-            return number_like(field.values, total)
+            raise Undetermined(f"{_OTHER_TYPE}, or is missing there")
+        own = as_floats(field.numbers())
+        if (total := self._total_if_same(rule.same_as, own)) is not None:
+            return _number_like(field.values, total)
         if rule.formula is None or (rule.same_as == (LOSS,) and self._trust == "rules"):
             raise Undetermined(f"no longer equals {name_of(rule.same_as or (LOSS,))}")
-        if (
-            isinstance(rule.formula, Total)
-            and rule.formula.reductions == (Reduction(SAME),)
-            and is_constant(field.values)
-        ):
+        is_same = isinstance(rule.formula, Total) and rule.formula.reductions == (Reduction(SAME),)
+        if is_same and is_constant(field.values):
             value = field.values[-1]
         else:
-            value = number_like(field.values, self._evaluate(rule, field, parts))
-        self._note_number(field, own, value)
+            value = _number_like(field.values, self._evaluate(rule.formula, rule.read, field))
+        self._remember(field, own, value)
         return value
 
-    def _note_number(self, field: Field, own: list[float], total: Any) -> None:
-        is_single = field.path[0] == STATE and field.path == field.rule_path
-        if own and is_single and len(self._numbers) < _MAX_REMEMBERED_NUMBERS:
+    def _total_if_same(self, path: Path | None, own: Sequence[float]) -> float | None:
+        """The total of the earlier number at `path`, if that has had these same values."""
+        earlier, total = self._numbers.get(path or (), ([], None))
+        return total if are_same_numbers(own, earlier) else None
+
+    def _remember(self, field: Field, own: list[float], total: Any) -> None:
+        is_outside_tables = field.path[0] == STATE and field.path == field.rule_path
+        if own and is_outside_tables and len(self._numbers) < _MAX_REMEMBERED_NUMBERS:
             self._numbers[field.path] = own, float(total)
 
-    def _evaluate(self, rule: NumberRule, field: Field, parts: Sequence[CallValue]) -> Tensor:
-        assert rule.formula is not None
+    def _evaluate(self, formula: Formula, read: Read | None, field: Field) -> Tensor:
         tolerance = None if self._trust == "guess" else self._rules.tolerance.value / 10
         try:
-            return formulas.evaluate(rule.formula, parts, formulas.totals_of(rule.formula, parts, tolerance))
+            return value_of(formula, field.numbers(read), tolerance)
         except Undetermined:
             if self._trust == "guess":
-                return formulas.totals_of(Total(()), self._parts(field, None), None).popitem()[1]
+                return value_of(Total(()), field.numbers(), None)
             if not self._others:
                 raise
-        other = Joiner(self._rules, self._others, self._layout, self._trust)
         with suppress(LookupError, TypeError):
-            values = [_at(call.values, field.path) for call in self._others]
-            return other._evaluate(
-                rule, field := field._replace(values=values), other._parts(field, rule.read)
+            values = [reduce(getitem, field.path, call.values) for call in self._others]
+            return value_of(
+                formula, field._replace(calls=self._others, values=values).numbers(read), tolerance
             )
         raise Undetermined("is missing in some micro-batches")
-
-    def _parts(self, field: Field, read: tuple[int, bool] | None) -> list[CallValue]:
-        return [
-            part_of(call, field, value, read) for call, value in zip(self._calls, field.values, strict=True)
-        ]
 
     # Where no rows could be run together.
 
     def _guess(self, field: Field) -> Rule:
-        values, rows = field.values, [call.rows for call in self._calls]
+        values, rows = field.values, [call.rows for call in field.calls]
         if all(isinstance(value, Branch) for value in values):
-            lengths = [len(value.children) for value in values]
-            may_hold_samples = values[0].is_sequence and not is_cache(values[0].type)
-            are_samples = lengths == rows and (issubclass(values[0].type, list) or values[0].plain)
-            has_rows_inside = any(getattr(one, "shape", ())[:1] == (rows[0],) for one in values[0].children)
+            first, lengths = values[0], [len(value.children) for value in values]
+            may_hold_samples = first.is_sequence and not is_cache(first.type)
+            are_samples = lengths == rows and (issubclass(first.type, list) or first.plain)
+            has_rows_inside = any(getattr(one, "shape", ())[:1] == (rows[0],) for one in first.children)
             if may_hold_samples and (len(set(lengths)) > 1 or (are_samples and not has_rows_inside)):
                 return "chained"
             return "constant" if is_constant(values, empty_only=lengths[0] <= LONG_LIST) else "members"
         if all(map(is_array, values)) and not all(map(is_number, values)):
             ndim = max(value.ndim for value in values)
-            if self._layout.join is not None and by_layout(values, self._layout) is not None:
+            if by_layout(values, self._layout) is not None:
                 return Concatenated(None, ndim)
-            full = [
-                (value.shape, size) for value, size in zip(values, rows, strict=True) if value.ndim == ndim
-            ]
+            full = [(one.shape, size) for one, size in zip(values, rows, strict=True) if one.ndim == ndim]
             dims = [dim % ndim for dim in (*self._layout.dims, *range(ndim)) if -ndim <= dim < ndim]
             following = [dim for dim in dims if all(shape[dim] == size for shape, size in full)]
             varying = [dim for dim in dims if len({shape[dim] for shape, _ in full}) > 1]
@@ -470,22 +451,19 @@ class Joiner:
         return self._guess_number(field)
 
     def _guess_number(self, field: Field) -> NumberRule:
-        parts = self._parts(field, None)
-        own = [part.node.number for part in parts] if not parts[0].node.shape else []
+        own = as_floats(parts := field.numbers())
         if are_same_numbers(own, self._numbers.get((LOSS,), ([], None))[0]):
             return NumberRule(None, (LOSS,))
-        read = find_read([(part, value) for part, value in zip(parts, field.values, strict=True)], field)
-        parts = self._parts(field, read)
-        formula = formulas.guess(parts)
+        parts = field.numbers(read := find_read(parts))
+        formula, before = guess(parts), parts[0].before
         # A Python number that has grown by the number of rows may count samples, or calls of one sample.
-        grown = [] if parts[0].before is None or not own else [one - float(parts[0].before) for one in own]
-        is_open = grown == [call.rows for call in self._calls] and not is_array(field.values[0])
-        leaves = formulas.values_by_total(formula, parts)
-        is_known = all(
-            total.is_certain or parts[0].before is not None or total.reductions[0].name != formulas.MEAN
-            for total, _ in leaves
+        grown = [] if before is None else [one - float(before) for one in own]
+        may_count_calls = grown == [call.rows for call in field.calls] and not is_array(field.values[0])
+        totals = (total for total, _ in values_by_total(formula, parts))
+        may_be_no_mean = before is None and any(
+            not one.is_certain and one.reductions[0].name == MEAN for one in totals
         )
-        if self._trust != "guess" and (is_open or not is_known):
+        if self._trust != "guess" and (may_count_calls or may_be_no_mean):
             raise Undetermined("could not be compared, since two samples never fitted together")
         return NumberRule(formula, read=read)
 
@@ -496,9 +474,3 @@ def concatenate(batches: Sequence[Any], dims: Sequence[int]) -> Any:
     for call, batch in zip(calls, batches, strict=True):
         call.values[OUTPUT] = batch
     return Joiner(Rules(), calls, OutputLayout(dims), trust="guess").join()[OUTPUT]
-
-
-def _at(values: Any, path: Path) -> Any:
-    for key in path:
-        values = values[key]
-    return values

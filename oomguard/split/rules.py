@@ -29,18 +29,24 @@ from oomguard.split.formula import MEAN, OWN, PER_ROW, SAME, SUM, Formula, Reduc
 from oomguard.split.weights import Shortcut
 
 
+class Read(NamedTuple):
+    """One of a call's `reads`, by which a number went to Python, and whether it was added to a state."""
+
+    position: int
+    is_added: bool
+
+
 class NumberRule(NamedTuple):
     """The rule of a number, or of an array that has the same shape for any rows.
 
     Attributes:
         same_as: The path of an earlier number that it has equalled in every call, such as the loss.
-        read: Which of the call's `reads` it is, if it has passed through Python, and whether it was added to
-            the earlier value.
+        read: Where its formula is found, if it has passed through Python.
     """
 
     formula: Formula | None
     same_as: Path | None = None
-    read: tuple[int, bool] | None = None
+    read: Read | None = None
 
     @property
     def needs_trace(self) -> bool:

@@ -26,6 +26,7 @@ from oomguard.split.formula import (
     Total,
     Undetermined,
     evaluate,
+    operands_at,
     share_of,
     totals_of,
     values_by_total,
@@ -75,22 +76,23 @@ class LossDerivatives:
         with torch.enable_grad():
             loss = evaluate(formula, parts, totals)
         self.loss, self._rows = float(loss.detach()), sum(call.rows for call in counted)
-        slopes = (
+        derivatives = (
             torch.autograd.grad(loss, [*totals.values()], allow_unused=True) if loss.requires_grad else ()
         )
-        self._slopes = {total: one for total, one in zip(totals, slopes, strict=False) if one is not None}
+        self._derivatives = {
+            total: one for total, one in zip(totals, derivatives, strict=False) if one is not None
+        }
 
     def weigh(self, call: StepCall) -> WeightedTerms:
         call.read()
         terms: list[tuple[Node, float | Tensor]] = []
         for total, (part,) in values_by_total(self._formula, loss_parts([call])):
-            if total in self._slopes and part.node.needs_grad:
-                share, slope = share_of(total, part, self._counted[total]), self._slopes[total]
-                terms.append(
-                    (part.node, 0.0 if not share else slope * share if slope.ndim else float(slope) * share)
-                )
+            if total in self._derivatives and part.node.needs_grad:
+                share, derivative = share_of(total, part, self._counted[total]), self._derivatives[total]
+                weight = derivative * share if derivative.ndim else float(derivative) * share
+                terms.append((part.node, weight if share else 0.0))  # The derivative may be NaN.
         if not terms and call.loss is not None and call.loss.needs_grad:  # It has returned early.
-            terms = [(call.loss, 0.0 if self._slopes else call.rows / self._rows)]
+            terms = [(call.loss, 0.0 if self._derivatives else call.rows / self._rows)]
         return WeightedTerms(terms)
 
 
@@ -121,8 +123,8 @@ class Shortcut:
             return None
         if not self.counts:
             return 1.0
+        is_its_row = ROWS in self.counts and call.rows == 1
         for key in self.counts:
-            is_its_row = ROWS in self.counts and call.rows == 1
             if not (count := call.count(key)) >= 0:
                 return None
             if count <= 1 and _is_divisor(call, key) and not is_its_row:
@@ -132,17 +134,13 @@ class Shortcut:
     def weights(self, calls: Sequence[StepCall]) -> list[float] | None:
         """The factor on each call's loss. None if the shortcut does not hold for these calls."""
         counts = [count for call in calls if (count := self.count(call)) is not None]
-        constants = {
-            tuple(call.factors[at : at + 1] == calls[0].factors[at : at + 1] for at in self.constants)
-            for call in calls
-        }
-        if len(counts) < len(calls) or len(constants) > 1:
+        constants = [[call.factors[at : at + 1] for at in self.constants] for call in calls]
+        if len(counts) < len(calls) or any(own != constants[0] for own in constants):
             return None
         if not self.counts:
             return counts
-        if not sum(counts) or not all(
-            _are_proportional(counts, [c.count(k) for c in calls]) for k in self.counts[1:]
-        ):
+        others = ([call.count(key) for call in calls] for key in self.counts[1:])
+        if not sum(counts) or not all(_are_proportional(counts, other) for other in others):
             return None
         total = sum(counts) - self.epsilon * (len(counts) - 1)
         return [count / total for count in counts]
@@ -155,14 +153,14 @@ def shortcut_for(formula: Formula, whole: StepCall, calls: Sequence[StepCall]) -
         return None
     try:
         form = _form_of(formula, loss_parts(everyone))
-        silent = [
+        empty = [
             total.was_empty
             for total, own in values_by_total(formula, loss_parts([whole]))
             if own[0].node.needs_grad
         ]
     except Undetermined:
         return None
-    if form is None or (any(silent) and len(silent) > 1):
+    if form is None or (any(empty) and len(empty) > 1):  # A term without values may have any denominator.
         return None
 
     def values_of(key: Hashable) -> list[float]:
@@ -211,15 +209,17 @@ def _form_of(formula: Formula, parts: Sequence[CallValue]) -> _Form | None:
         return _Form("sum") if name in (SUM, COUNT, PER_ROW) else None
     if any(part.node.signature != node.signature for part in parts):
         return None
-    operands = [[part.operand(index) for part in parts] for index in range(len(formula.operands))]
+    operands = [operands_at(index, parts) for index in range(len(formula.operands))]
     if formula.op == "div" and not node.operands[1].needs_grad and not node.operands[1].shape:
         epsilon = _epsilon_of_count(formula.operands[1], operands[1])
         if epsilon is not None and _form_of(formula.operands[0], operands[0]) == _Form("sum"):
             return _Form("mean", (([part.node.number for part in operands[1]], None),), epsilon)
     forms = [form for form in map(_form_of, formula.operands, operands) if form is not None]
     varying = [form for form in forms if form.kind in ("sum", "mean")]
-    if len(forms) < len(operands) or not varying:
-        return None if len(forms) < len(operands) else _Form("constant")
+    if len(forms) < len(operands):
+        return None
+    if not varying:
+        return _Form("constant")
     if formula.op == "mul" or (formula.op == "div" and forms[1] not in varying):
         return varying[0] if len(varying) == 1 else None
     kinds = {form.kind for form in forms} - {"zero"}
@@ -236,13 +236,13 @@ def _epsilon_of_count(formula: Formula, parts: Sequence[CallValue]) -> float | N
         return 0.0
     if isinstance(formula, Total):
         return None
-    if _form_of(formula.operands[0], [part.operand(0) for part in parts]) != _Form("sum"):
+    if _form_of(formula.operands[0], operands_at(0, parts)) != _Form("sum"):
         return None
     node = parts[0].node
     at_zero = float(
         node.compute([torch.zeros((), device="cpu").double(), *(one.value for one in node.operands[1:])])
     )
-    others = (_form_of(one, [p.operand(at) for p in parts]) for at, one in enumerate(formula.operands) if at)
+    others = (_form_of(one, operands_at(at, parts)) for at, one in enumerate(formula.operands) if at)
     if not 0 <= at_zero <= 1 or any(form != _Form("constant") for form in others):
         return None
     return 0.0 if formula.op in FLOORS else at_zero if formula.op == "add" else None
