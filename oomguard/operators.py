@@ -226,7 +226,7 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return op._op(*args, **kwargs)
 
 
-class _Watch(OperatorMode):
+class _Watcher(OperatorMode):
     """The one dispatch mode of all observers, since each further mode would cost as much again."""
 
     def __init__(self) -> None:
@@ -252,9 +252,9 @@ class _Watch(OperatorMode):
 def watching(*observers: Observer) -> Iterator[None]:
     """Pass each operator through these observers, the last one first. Compiled code runs eagerly."""
     with ExitStack() as stack:
-        if not isinstance(watch := _get_current_dispatch_mode(), _Watch):
+        if not isinstance(watch := _get_current_dispatch_mode(), _Watcher):
             stack.enter_context(uncompiled())
-            watch = stack.enter_context(_Watch())
+            watch = stack.enter_context(_Watcher())
         stack.callback(setattr, watch, "chain", watch.chain)
         for observer in observers:
             watch.chain = partial(observer, watch.chain)
@@ -265,7 +265,7 @@ def watching(*observers: Observer) -> Iterator[None]:
 def unwatched() -> Iterator[None]:
     """Hide the operators from the present observers, which are there for the step's own."""
     with ExitStack() as stack:
-        for watch in (one for one in _get_current_dispatch_mode_stack() if isinstance(one, _Watch)):
+        for watch in (one for one in _get_current_dispatch_mode_stack() if isinstance(one, _Watcher)):
             stack.callback(setattr, watch, "chain", watch.chain)
             watch.chain = _run
         yield

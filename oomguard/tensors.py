@@ -19,6 +19,13 @@ from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
+PLAIN_TENSORS = frozenset({Tensor, nn.Parameter})
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_KEPT_WHOLE = 1024  # An array of up to this many elements is its own checksum.
+_SAMPLED = 256  # About this many elements of a larger one are kept beside its sum.
+_version = attrgetter("_version")
+is_copy_on_write: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+
 
 def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
     groups = [group["params"] for optimizer in optimizers for group in optimizer.param_groups]
@@ -45,14 +52,6 @@ def nodes_below(nodes: Sequence[Any]) -> Iterator[Any]:
             if child is not None and child not in seen:
                 seen.add(child)
                 pending.append(child)
-
-
-PLAIN_TENSORS = frozenset({Tensor, nn.Parameter})
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_KEPT_WHOLE = 1024  # An array of up to this many elements is its own checksum.
-_SAMPLED = 256  # About this many elements of a larger one are kept beside its sum.
-_version = attrgetter("_version")
-is_copy_on_write: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 
 def is_dense(array: Any) -> bool:
@@ -183,12 +182,6 @@ def _fingerprint(array: Any) -> tuple[Any, ...]:
     return bits.sum(dtype=bits.dtype), sampled(bits, _SAMPLED).clone()  # A wider sum would copy the tensor.
 
 
-# Make a tensor's version count the writes that an accelerator's kernels leave out.
-#
-# torch's dispatcher counts the writes of an ordinary in-place operator, on every device. An operator over a
-# list of tensors is left to count its own, and on CUDA some do not, such as `_foreach_lerp_` and
-# `_foreach_zero_`. Those get a kernel that does it for them, and only inside `counting_writes`.
-
 _COUNTING_KEY = torch.DispatchKey.ADInplaceOrView  # The stage of the dispatcher that counts writes.
 _library = torch.library.Library("aten", "IMPL")
 _open: list[counting_writes] = []  # The innermost last.
@@ -196,6 +189,10 @@ _open: list[counting_writes] = []  # The innermost last.
 
 class counting_writes:
     """By the end of this block, every foreach operator in it has added one to its tensors' versions.
+
+    torch's dispatcher counts the writes of an ordinary in-place operator, on every device. An operator over a
+    list of tensors is left to count its own, and on CUDA some do not, such as `_foreach_lerp_` and
+    `_foreach_zero_`. Those get a kernel that does it for them.
 
     Autograd refuses a saved tensor whose version has moved, and a step must run as it does without a
     guard. So the missing counts are added only at the end, or by `count_pending_writes`.
@@ -289,9 +286,6 @@ def _add_kernel(operator: OpOverload) -> None:
         _library.impl(operator, kernel, _COUNTING_KEY.name, with_keyset=True)
 
 
-# The base of tensors that have a shape, a dtype and a device, and no memory.
-
-
 def names(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
@@ -312,7 +306,7 @@ def function_name(function: Callable[..., Any]) -> str:
 
 
 class Placeholder(Tensor):
-    """Answers questions about its metadata, and hands every other use to `on_use`."""
+    """A tensor with no memory. It answers questions about its metadata, and hands other uses to `on_use`."""
 
     @classmethod
     def shaped(cls: type[P], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> P:
@@ -341,11 +335,6 @@ def _first(kind: type[P], args: Any, kwargs: Any) -> P:
     return next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, kind))
 
 
-# Reads small tensors from a GPU with one wait for all of them.
-#
-# Each `.item()` makes the host wait until the device has done all its work, and the device then idles until
-# the host has queued more. A copy to pinned memory is only queued, so many can share one wait.
-
 _numbers = itertools.count(1)
 # Positions are numbered in order. Each stream is known to have passed those below its entry here.
 _passed: dict[Any, int] = {}
@@ -372,7 +361,8 @@ class StreamPosition:
 class HostCopy:
     """A copy to the host of a vector or a single number, which is only waited for when it is read.
 
-    Make all the copies first, and then read them.
+    Each `.item()` makes the host wait until the device has done all its work, and the device then idles until
+    the host has queued more. A copy to pinned memory is only queued, so make them all, and then read them.
     """
 
     def __init__(self, tensor: Tensor) -> None:

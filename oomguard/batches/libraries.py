@@ -29,7 +29,7 @@ class Unsplittable(Exception):
     """A value cannot be cut or joined. The caller puts the field's name in front of the message."""
 
 
-class _Packed:
+class _PackedSequences:
     """Handles a `PackedSequence` by unpacking it and packing it again."""
 
     def rows(self, value: Any, dim: int) -> int:
@@ -160,7 +160,7 @@ class _Graphs:
                     raise Unsplittable("has an 'edge_index' that was changed after the graphs were collated")
 
 
-_PACKED, _TENSORDICT, _GRAPHS = _Packed(), _TensorDict(), _Graphs()
+_PACKED, _TENSORDICT, _GRAPHS = _PackedSequences(), _TensorDict(), _Graphs()
 
 
 def of(value: object) -> Library | None:

@@ -1,1 +1,7 @@
-"""One formula for every number of a split batch, and one check of its rows together against apart."""
+"""Make the micro-batches of a split batch give what the whole batch would have, and check that they do.
+
+`calls` records a call of the step, with the help of `trace` and `graph`. `formula` totals a number over the
+calls, `weights` their gradients, and `join` all other values, each by its entry in the `rules`. `check` picks
+rows, which `comparison` runs together and apart under the `observers`. `learn` derives the rules from that,
+and `findings` remembers the verdicts.
+"""

@@ -189,6 +189,10 @@ class StepCall:
             self._queued.append((nodes, HostCopies([node.flat() for node in nodes])))
 
 
+def source_of(count_key: Hashable) -> Hashable:
+    return count_key[0] if isinstance(count_key, tuple) else count_key
+
+
 def first_fields(batch: Any) -> list[Tensor]:
     """The tensors in which labels and padding are looked for."""
     return [one for one in tensors(batch) if is_plain(one) and one.ndim and one.numel()][:_MAX_FIELDS]

@@ -1,10 +1,12 @@
-"""What the checks have found out about splitting the batches of one step function."""
+"""Remember what is known about splitting the batches of one step function.
+
+A check vouches for one `Case`. `Shapes` tells the cases apart, together with the loss and the code that ran.
+"""
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 from weakref import WeakSet
 
@@ -21,8 +23,8 @@ from oomguard.tensors import HostCopy
 
 # The most cases, and refused cuts, that are kept. The oldest is forgotten, and checked again.
 _MAX_REMEMBERED = 64
-
 _SAMPLED_POSITIONS = 64  # In each row of a field, where padding is looked for.
+SINGLE_SAMPLE = "Expected more than 1 value per channel"  # From BatchNorm's error on a micro-batch of one.
 
 Cut = tuple[int, int]  # The rows of a batch, and the number of its micro-batches.
 
@@ -69,8 +71,8 @@ def split_unchecked(because: str) -> Caveat:
 class Case:
     """What holds for one loss, built by one piece of code, on one kind of shape."""
 
-    rules: Rules = dataclasses.field(default_factory=Rules)
-    by_cut: dict[Cut | None, Finding] = dataclasses.field(default_factory=dict)  # None stands for any cut.
+    rules: Rules = field(default_factory=Rules)
+    by_cut: dict[Cut | None, Finding] = field(default_factory=dict)  # None stands for any cut.
     was_trained_in: bool = False
 
     def finding_for(self, cut: Cut) -> Finding | None:
@@ -100,7 +102,7 @@ class Findings:
         written_file: A file that the step has written, which keeps it from being split at all.
         batch_norms: Those that were seen to run in training mode.
         rows_are_ordered: The position of a row matters, so only cuts that pass are made.
-        padded, below_loss: See `Shapes`, and `LossGraph`.
+        padded, below_loss: See `Shapes`, and `LossGraph.below`.
     """
 
     def __init__(self) -> None:
@@ -152,10 +154,6 @@ def _forget_oldest(table: dict[Any, Any]) -> None:
         del table[next(iter(table))]
 
 
-# From the error that BatchNorm raises on a micro-batch of one.
-SINGLE_SAMPLE = "Expected more than 1 value per channel"
-
-
 class BatchNormWatch:
     """Tells which BatchNorm layers have run since it was built. Each counts its calls, even when compiled.
 
@@ -202,10 +200,10 @@ class Shapes:
 
     def __init__(self, batch: Batch, padded: frozenset[tuple[int, int]]) -> None:
         self._batch, self._padded, self._answers = batch, padded, {}
-        for index, field in enumerate(first_fields(batch.tensors())):
-            markers = [IGNORED_LABEL] * (field.dtype is torch.int64) + [0] * (field.ndim == 2)
+        for index, tensor in enumerate(first_fields(batch.tensors())):
+            markers = [IGNORED_LABEL] * (tensor.dtype is torch.int64) + [0] * (tensor.ndim == 2)
             markers = [marker for marker in markers if (index, marker) not in padded]
-            thinned = _thinned(field) if markers else field
+            thinned = _thinned(tensor) if markers else tensor
             for marker in markers:
                 marks = thinned == marker
                 self._answers[index, marker] = HostCopy((marks != marks[0]).any())
@@ -225,8 +223,8 @@ class Shapes:
         return (first, first + 1) if sizes[first] <= sizes[first + 1] else (first + 1, first)
 
 
-def _thinned(field: Tensor) -> Tensor:
+def _thinned(tensor: Tensor) -> Tensor:
     """A view of a few positions in each row, the last among them. This runs when memory is short."""
-    count = round(_SAMPLED_POSITIONS ** (1 / max(field.ndim - 1, 1)))
-    steps = [(size, -(-size // count)) for size in field.shape[1:]]
-    return field[(slice(None), *(slice((size - 1) % step, None, step) for size, step in steps))]
+    count = round(_SAMPLED_POSITIONS ** (1 / max(tensor.ndim - 1, 1)))
+    steps = [(size, -(-size // count)) for size in tensor.shape[1:]]
+    return tensor[(slice(None), *(slice((size - 1) % step, None, step) for size, step in steps))]

@@ -83,14 +83,14 @@ class Total:
 
 
 @dataclass(frozen=True, eq=False)
-class Operation:
+class Expression:
     """An operator that is applied to the totals of its operands."""
 
     op: str
     operands: tuple[Formula, ...]
 
 
-Formula = Total | Operation
+Formula = Total | Expression
 
 
 def operands_at(index: int, parts: Sequence[CallValue]) -> list[CallValue]:
@@ -242,7 +242,7 @@ def fit(
     others = [part.node for part in parts if part.node.signature != whole.node.signature]
     if not alike or not all(node.is_empty for node in others):
         return _fit_total(whole, parts, earlier, tolerance)
-    known = earlier.operands if isinstance(earlier, Operation) and earlier.op == whole.node.op else ()
+    known = earlier.operands if isinstance(earlier, Expression) and earlier.op == whole.node.op else ()
     operands, errors, grows = [], [0.0], False
     for index, operand in enumerate(whole.node.operands):
         own = known[index] if len(known) == len(whole.node.operands) else None
@@ -258,7 +258,7 @@ def fit(
         total, own_error = _fit_total(whole, parts, earlier, tolerance)
         if is_uneven or own_error <= error:
             return total, own_error
-    return Operation(whole.node.op, tuple(operands)), error
+    return Expression(whole.node.op, tuple(operands)), error
 
 
 def errors_of(formula: Formula, whole: CallValue, parts: Sequence[CallValue]) -> list[float]:
@@ -301,7 +301,7 @@ def guess(parts: Sequence[CallValue]) -> Formula:
             operands[0] = Total(
                 (Reduction(SUM),), is_certain=True
             )  # Each sample's term may have its own divisor.
-        return Operation(first.op, tuple(operands))
+        return Expression(first.op, tuple(operands))
     is_constant = _combined(Reduction(SAME), parts) is not None
     if not first.shape and not first.needs_grad and all(p.node.number == p.call.rows for p in parts):
         return Total((Reduction(PER_ROW),))

@@ -21,6 +21,7 @@ from oomguard.split.calls import (
     STATE,
     Jump,
     StepCall,
+    source_of,
     taken_by_any,
     taken_by_only_some,
 )
@@ -54,12 +55,10 @@ class NumberRule(NamedTuple):
             return False
         if self.read is not None or not isinstance(self.formula, Total):
             return True
-        keys = (
-            []
-            if self.formula.reductions[0].name == SAME
-            else [one.count_key for one in self.formula.reductions]
+        reductions = self.formula.reductions
+        return reductions[0].name != SAME and any(
+            one.count_key == OWN or source_of(one.count_key) == "trace" for one in reductions
         )
-        return any(key == OWN or (isinstance(key, tuple) and key[0] == "trace") for key in keys)
 
 
 class Concatenated(NamedTuple):
@@ -111,11 +110,8 @@ class Rules:
 
     @property
     def needs_trace(self) -> bool:
-        rules = self.by_path.items()
-        return any(
-            isinstance(rule, NumberRule) and rule.needs_trace and path not in self.wrong
-            for path, rule in rules
-        )
+        rules = (rule for path, rule in self.by_path.items() if path not in self.wrong)
+        return any(isinstance(rule, NumberRule) and rule.needs_trace for rule in rules)
 
     @property
     def may_fit_by_chance(self) -> bool:

@@ -108,7 +108,7 @@ class Node:
             return operands[0].detach()
 
         def filled(argument: Any) -> Any:
-            return argument.like(operands[argument.index]) if isinstance(argument, _Operand) else argument
+            return argument.like(operands[argument.index]) if isinstance(argument, _OperandSlot) else argument
 
         args, kwargs = self._arguments
         result = getattr(torch.ops.aten, self.op)(*(_each(filled, one) for one in args), **kwargs)
@@ -118,7 +118,7 @@ class Node:
     def plus(self, start: float, result: Node) -> Node:
         """The node of a `result` that Python has computed by adding this one to `start`."""
         return Node(result.number).computed_by(
-            "add", [Node(start), self], [_Operand(0, 0), _Operand(1, 0)], {}
+            "add", [Node(start), self], [_OperandSlot(0, 0), _OperandSlot(1, 0)], {}
         )
 
     def walk(self) -> Iterator[Node]:
@@ -130,7 +130,7 @@ class Node:
             yield from operand.walk()
 
 
-class _Operand:
+class _OperandSlot:
     """Marks the place of an operand among an operator's arguments."""
 
     def __init__(self, index: int, original: Any) -> None:
@@ -230,7 +230,7 @@ class Trace:
                 operands.append(self._divisor(argument) if "div" in name else Node(argument))
             else:
                 return argument
-            return _Operand(len(operands) - 1, argument)
+            return _OperandSlot(len(operands) - 1, argument)
 
         return operands, [_each(partial(marked, at), argument) for at, argument in enumerate(args)]
 

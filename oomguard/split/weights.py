@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from oomguard.split.calls import ROWS, StepCall
+from oomguard.split.calls import ROWS, StepCall, source_of
 from oomguard.split.formula import (
     COUNT,
     MEAN,
@@ -166,11 +166,11 @@ def shortcut_for(formula: Formula, whole: StepCall, calls: Sequence[StepCall]) -
     def values_of(key: Hashable) -> list[float]:
         return [call.count(key) for call in everyone]
 
-    keys = [key for key in whole.count_keys() if not isinstance(key, tuple) or key[0] != "trace"]
+    keys = [key for key in whole.count_keys() if source_of(key) != "trace"]
     counts: list[Hashable] = []
     for denominators, key in form.denominators:
         # Only what the graph or the batch shows can stand for a denominator in a call with no trace.
-        from_graph = (one for one in keys if isinstance(one, tuple) and one[0] == "graph")
+        from_graph = (one for one in keys if source_of(one) == "graph")
         found = [key] if key in keys else []
         found += [one for one in from_graph if _are_close(values_of(one), denominators)]
         if not found:
