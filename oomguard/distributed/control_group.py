@@ -8,7 +8,6 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch.distributed as dist
@@ -16,7 +15,6 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from oomguard.errors import CannotRecover
-from oomguard.log import logger
 
 # Some builds of torch have no `torch.distributed`, so `store` and `internals` are imported only in a job.
 if TYPE_CHECKING:
@@ -26,7 +24,6 @@ T = TypeVar("T")
 
 VOTE_SECONDS = 15.0
 MAX_ROUNDS = 3
-ANSWER_SECONDS = 60.0  # A rank may have to finish a step, or fetch a batch, before it has the answer.
 # A backend keeps its keys under its group's name and its device's, as in "1//cpu//0/1".
 _BACKENDS_KEY = re.compile(r"(?:^|//)(?:cpu|cuda|xpu)//")
 
@@ -47,10 +44,8 @@ class ControlGroup:
             from oomguard.distributed import internals, store
 
             self._timeout = internals.shortest_timeout()
-            self._board = board = store.Board(f"control/{members[0]}", self.rank, self.count)
-            self.questions, self.vote = Questions(board), StopVote(board, self._timeout)
-            board.watch(partial(_listen, self.questions, self.vote))
-            weakref.finalize(self, board.close)
+            self._board = store.Board(f"control/{members[0]}", self.rank, self.count)
+            weakref.finalize(self, self._board.close)
 
     def close(self) -> None:
         if self.count > 1:
@@ -155,62 +150,6 @@ class StopVote:
         return f"vote/{self._round}/{name}"
 
 
-class Questions:
-    """Takes each rank's part of a checkpoint to the rank that writes it.
-
-    Answers can be large, so each replaces that rank's last. A thread answers for a rank that is in a step.
-
-    Attributes:
-        answer: Is called on that thread, and again for as long as it returns None.
-    """
-
-    def __init__(self, board: Board) -> None:
-        self._board, self._lock = board, threading.Lock()
-        self.answer: Callable[[str], bytes | None] = lambda question: None
-        self._has_answered = False
-
-    def offer(self, question: str, answer: bytes) -> None:
-        """Answer a question that all ranks come to by themselves. This waits for none of them."""
-        self._board.post("answer", (question, answer))
-        self._board.post(f"answered/{question}", True)
-
-    def gather(self, question: str, patience: float | None = None) -> list[bytes]:
-        """Return every rank's answer. Raises `CannotRecover` if one does not come."""
-        self._board.collect(f"answered/{question}", ANSWER_SECONDS if patience is None else patience)
-        found = {
-            rank: one for rank, (asked, one) in self._board.collect("answer").items() if asked == question
-        }
-        for rank in range(self._board.count):
-            if rank not in found:
-                raise CannotRecover(f"rank {rank} did not come to the point from which the run would go on")
-            if not found[rank]:
-                raise CannotRecover(
-                    f"rank {rank} could not say where it is in the data. Its log has the details"
-                )
-        return list(found.values())
-
-    def ask(self, question: str) -> list[bytes]:
-        """Ask the one question that ends a job, whose other ranks do not expect it."""
-        self._board.set("question", question)
-        self.listen()
-        return self.gather(question)
-
-    def listen(self) -> None:
-        with self._lock:
-            if self._has_answered or (question := self._board.get("question")) is None:
-                return
-            try:
-                answer = self.answer(question)
-            except Exception:
-                logger.exception(
-                    f"oomguard (rank {self._board.rank}): its part of the checkpoint has failed."
-                )
-                answer = b""
-            if answer is not None:
-                self._has_answered = True
-                self.offer(question, answer)
-
-
 def forget_addresses() -> None:
     """Call this on one rank, once every group has connected.
 
@@ -234,11 +173,6 @@ def _members(model: nn.Module) -> list[int]:
     if wrapper is None:
         return list(range(dist.get_world_size()))
     return list(dist.get_process_group_ranks(wrapper.process_group))
-
-
-def _listen(*listeners: Questions | StopVote) -> None:
-    for listener in listeners:
-        listener.listen()
 
 
 def _describe(error: BaseException) -> str:

@@ -7,25 +7,31 @@ from __future__ import annotations
 
 import io
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from oomguard.distributed.control_group import ControlGroup
+from oomguard.distributed.control_group import ControlGroup, StopVote
 from oomguard.distributed.ranks import Ranks
 from oomguard.errors import CannotRecover, Diagnosis
+from oomguard.log import logger
 from oomguard.objects import class_names, is_instance
 from oomguard.patching import patched
 
+if TYPE_CHECKING:
+    from oomguard.distributed.store import Board
+
 Part = dict[str, Any]
+PartAt = Callable[[str], Part | None]
 
 # How long an ordinary save waits for the other ranks. They may not be saving at all, so it does so once.
 GRACE_SECONDS = 10.0
+ANSWER_SECONDS = 60.0  # A rank may have to finish a step, or fetch a batch, before it has its part.
 _GLOBAL_GENERATORS = ("torch", "cuda", "python", "numpy")
 _NOT_FROM_RANK_ZERO = (
     "A rank other than 0 wrote it, so it lacks what only rank 0 holds, such as a moving average kept there."
@@ -40,18 +46,19 @@ class CheckpointGroup(ControlGroup):
             on another thread, for a rank that saves while this one is in a step.
     """
 
-    def __init__(self, model: nn.Module | None, part_at: Callable[[str], Part | None] | None = None) -> None:
+    def __init__(self, model: nn.Module | None, part_at: PartAt = lambda tick: None) -> None:
         super().__init__(model)
         self.is_alone, self._grace = self.count == 1, GRACE_SECONDS
-        if part_at is not None and not self.is_alone:
-            self.questions.answer = partial(_answer, part_at)
+        if not self.is_alone:
+            self._parts, self.vote = _Parts(self._board, part_at), StopVote(self._board, self._timeout)
+            self._board.watch(self._parts.listen, self.vote.listen)
 
     def gather(self, own: Part, place: str, is_writer: bool, patience: float | None = None) -> list[Part]:
         """Return all ranks' parts to the rank that writes them. All ranks call this at the same `place`."""
         if self.is_alone:
             return [own]
-        self.questions.offer(place, _to_bytes(own))
-        return list(map(_from_bytes, self.questions.gather(place, patience))) if is_writer else [own]
+        self._parts.offer(place, own)
+        return self._parts.gather(place, patience or ANSWER_SECONDS) if is_writer else [own]
 
     def gather_if_all_save(self, own: Part, place: str, is_writer: bool) -> list[Part] | None:
         """Do the same for a save of the user's, which the other ranks may not be making. None if so."""
@@ -63,7 +70,7 @@ class CheckpointGroup(ControlGroup):
 
     def ask(self, tick: str) -> list[Part]:
         """Return all ranks' parts at this restart point, while the others are in a step."""
-        return list(map(_from_bytes, self.questions.ask(tick)))
+        return self._parts.ask(tick)
 
     def agree_to_stop(
         self, diagnosis: Diagnosis | None, place: object, may_wait: int
@@ -85,22 +92,54 @@ class CheckpointGroup(ControlGroup):
             yield group
 
 
+class _Parts:
+    """This takes each rank's part to the rank that writes them. A part replaces that rank's earlier one."""
+
+    def __init__(self, board: Board, part_at: PartAt) -> None:
+        self._board, self._part_at = board, part_at
+        self._lock, self._has_answered = threading.Lock(), False
+
+    def offer(self, place: str, part: Part | None) -> None:
+        """Post this rank's part, or None for one that it has failed to make. This waits for nobody."""
+        torch.save(part, file := io.BytesIO())
+        self._board.post("part", (place, file.getvalue()))
+        self._board.post(f"offered/{place}", True)
+
+    def gather(self, place: str, seconds: float) -> list[Part]:
+        """Return every rank's part. Raises `CannotRecover` if one does not come."""
+        self._board.collect(f"offered/{place}", seconds)
+        posted, parts = self._board.collect("part"), []
+        for rank in range(self._board.count):
+            its_place, data = posted.get(rank, (None, b""))
+            if its_place != place:
+                raise CannotRecover(f"rank {rank} did not come to the point from which the run would go on")
+            parts.append(torch.load(io.BytesIO(data), map_location="cpu", weights_only=True))
+            if parts[-1] is None:
+                raise CannotRecover(f"rank {rank} could not say where it is in the data. Its log says why")
+        return parts
+
+    def ask(self, tick: str) -> list[Part]:
+        """Have the other ranks' threads offer their parts. This ends the job, so it happens only once."""
+        self._board.set("asked", tick)
+        self.listen()
+        return self.gather(tick, ANSWER_SECONDS)
+
+    def listen(self) -> None:
+        with self._lock:
+            if self._has_answered or (tick := self._board.get("asked")) is None:
+                return
+            try:
+                if (part := self._part_at(tick)) is None:
+                    return  # This rank may yet come there.
+                self.offer(tick, part)
+            except Exception:
+                logger.exception(f"oomguard (rank {self._board.rank}): its part of the checkpoint failed.")
+                self.offer(tick, None)
+            self._has_answered = True
+
+
 def remark_on_writer(ranks: Ranks) -> str | None:
     return _NOT_FROM_RANK_ZERO if ranks.is_saving_alone and ranks.rank != 0 else None
-
-
-def _answer(part_at: Callable[[str], Part | None], tick: str) -> bytes | None:
-    return None if (part := part_at(tick)) is None else _to_bytes(part)
-
-
-def _to_bytes(part: Part) -> bytes:
-    file = io.BytesIO()
-    torch.save(part, file)
-    return file.getvalue()
-
-
-def _from_bytes(part: bytes) -> Any:
-    return torch.load(io.BytesIO(part), map_location="cpu", weights_only=True)
 
 
 def own_part(parts: Sequence[Mapping[str, Any]], rank: int) -> Mapping[str, Any]:

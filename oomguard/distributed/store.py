@@ -135,8 +135,8 @@ class Board:
         if self.rank == 0:
             self.wait(lambda: self.add(counter, 0) >= self.count, WAIT_SECONDS)
 
-    def watch(self, look: Callable[[], None]) -> None:
-        """Call `look` now and then on a thread, until the board is closed or lost."""
+    def watch(self, *looks: Callable[[], None]) -> None:
+        """Call these now and then on a thread, until the board is closed or lost."""
 
         def run() -> None:
             while not self._closed.wait(POLL_SECONDS) and not self.is_lost:
@@ -144,7 +144,8 @@ class Board:
                     self.job.follow()
                 except RuntimeError:
                     self._has_failed = True
-                look()
+                for look in looks:
+                    look()
 
         self._watcher = threading.Thread(target=run, name="oomguard-store", daemon=True)
         self._watcher.start()

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import oomguard
-from oomguard.distributed import control_group, store
+from oomguard.distributed import saving, store
 from oomguard.distributed.saving import whole
 from tests import runs, tinydevice
 from tests.distributed.jobs import Job, assert_same, local
@@ -132,7 +132,7 @@ def test_no_rank_has_the_whole_state_of_a_sharded_optimizer(on_ranks, tmp_path):
 
 def stop_unanswered(directory):
     silence = mock.patch("oomguard.resume.adapter.Adapter._part_at", lambda *_: None)
-    with mock.patch.object(control_group, "ANSWER_SECONDS", 0.2), nullcontext() if dist_rank() else silence:
+    with mock.patch.object(saving, "ANSWER_SECONDS", 0.2), nullcontext() if dist_rank() else silence:
         return stop_loop(Job(batches=9), directory, [1])
 
 
