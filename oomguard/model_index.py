@@ -178,7 +178,6 @@ class ModelIndex:
         self.modules = modules = [module for _, module in named]
         # By id, because the hash of a torchmetrics object changes with its state.
         self._paths = {id(module): name for name, module in named}
-        self.positions = {id(module): position for position, module in enumerate(modules)}
         self.attribute_tables = [vars(module) for module in modules]
         # A scripted or compiled module keeps its `training` flag elsewhere than in its attributes.
         self.wrappers = [module for module in modules if "training" not in vars(module)]

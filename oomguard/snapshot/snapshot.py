@@ -13,12 +13,10 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils.hooks import RemovableHandle
 
 from oomguard.errors import CannotRecover
-from oomguard.objects import PLAIN_TYPES, TORCHS_ATTRIBUTES
 from oomguard.snapshot.changes import Change, change_of, changes_in
 from oomguard.snapshot.containers import (
     Place,
     Saved,
-    is_container,
     position_of,
 )
 from oomguard.snapshot.rng import RandomState
@@ -52,7 +50,6 @@ class Snapshot:
         self.left_alone: Callable[[Sequence[Change]], set[str]] = lambda changes: set()
         self._by_hooks: dict[str, Change] = {}
         self._was_restored = False
-        self._unsaved: Walk | None = None
         self._first_new_hook = RemovableHandle.next_id  # torch numbers its hooks in order.
         if is_review := reach.reviews.due():
             reach.globals = Globals()  # The user's code may have gained a global.
@@ -224,29 +221,6 @@ class Snapshot:
                     f"The step drew from the iterator `{place.name}`, so running it again would skip "
                     "that data. Draw it in the loop, and pass it to the step as a part of the batch."
                 )
-        if self._unsaved is None:
-            self._unsaved = self._save_what_was_missed()
-        elif changed := next((saved for saved in self._unsaved.containers if saved.changes()), None):
-            raise CannotRecover(
-                f"The step changed `{changed.place.name}`, which was not backed up. {_WAY_OUT}"
-            )
-
-    def _save_what_was_missed(self) -> Walk:
-        """A container may have replaced a flag between two batches. That matters if a retry changes it."""
-        walk, (model, *_) = Walk(None, dict.fromkeys(self._walk.seen)), self._arguments
-        tables = self._walk.models[0]
-        for module, before in zip(tables.contents.modules, tables.before, strict=True):
-            for key in before.keys() - TORCHS_ATTRIBUTES - {"_defaults", "_persistent", "_reductions"}:
-                value = before[key]
-                if (
-                    type(value) not in PLAIN_TYPES
-                    and id(value) not in self._walk.seen
-                    and is_container(value)
-                ):
-                    walk.save(value, Place(tables.saved(module), key))
-        if walk.containers:
-            model.forget()
-        return walk
 
     def _remove_new_hooks(self) -> None:
         new = set(range(self._first_new_hook, RemovableHandle.next_id))

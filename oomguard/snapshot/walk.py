@@ -1,8 +1,9 @@
 """Find and save all that a step can reach: its models, its own variables, and whatever those hold.
 
 Most of what a model holds never changes: configs, lists of names, buffers' identities. Walking that in Python
-would be most of a healthy step's cost. So it is walked once, into a `ModelContents`, and for each batch only
-compared by identity, which is done in C. Only what has been seen to change is walked for each batch.
+would be most of a healthy step's cost. So it is walked once, into a `ModelContents`. Each batch then only
+compares it by identity and reads the modules' numbers and flags, both in C. Only what has been seen to change
+is walked for each batch.
 
 A dict's version would be quicker to compare, but on Python 3.13 it misses assignments to attributes.
 """
@@ -10,11 +11,11 @@ A dict's version would be quicker to compare, but on Python 3.13 it misses assig
 from __future__ import annotations
 
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
-from itertools import chain
-from operator import is_
-from typing import Any
+from itertools import chain, compress
+from operator import is_, itemgetter, ne
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -45,10 +46,12 @@ REPLACED_BYTES = 16 * 2**20  # In all, of the large tensors that layers replace 
 _LONGEST, _SMALL_ITEMS = 2**20, 2**22  # The items, and the bytes in them, of a container that is tried whole.
 _DATA_NAMES = ("dataset", "datasets", "loader", "loaders")  # A list of samples may serve as either.
 _STOCK_CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set)
-_NEVER_CHANGED = (TORCHS_ATTRIBUTES - {"_buffers"}) | {"_defaults", "_persistent", "_reductions"}
+_NEVER_CHANGED = (TORCHS_ATTRIBUTES - {"_buffers", "training"}) | {"_defaults", "_persistent", "_reductions"}
 _WRAPPERS = ("torch.nn.parallel", "torch.distributed.algorithms", "torch._dynamo")
 
 Attribute = tuple[nn.Module, str]
+# By the names of an `_Alike`, the values under those in each of its modules.
+PlainValues = dict[tuple[str, ...], list[tuple[Any, ...]]]
 # The tensors of one device and dtype with their places, by those two and by whether they are buffers.
 Groups = dict[tuple[torch.device, torch.dtype, bool], tuple[list[Tensor], list[Place]]]
 
@@ -82,18 +85,26 @@ class ModelCache:
         self._changes: Counter[tuple[str, str]] = Counter()
         self._latest: ModelContents | None = None
 
-    def up_to_date(self) -> ModelContents:
+    def read(self) -> ModuleAttributes:
         latest = self._latest
-        if latest is None or not latest.is_current():
+        while latest is None or (values := latest.read_if_current()) is None:
             if latest is not None:
                 self._changes.update((self.index.path_of(m), name) for m, name in latest.changed_attributes())
             # One change says little, since moving a model replaces every buffer.
             changing = {key for key, count in self._changes.items() if count > 1}
             latest = self._latest = ModelContents(self.index, self._name, changing)
-        return latest
+            if (values := latest.read_plain_values()) is not None:
+                break  # Otherwise another thread has just deleted an attribute.
+        return ModuleAttributes(latest, values)
 
-    def forget(self) -> None:
-        self._latest = None
+
+class _Alike(NamedTuple):
+    """The modules that have plain values under the same names, such as all `nn.Linear` layers."""
+
+    names: tuple[str, ...]
+    read: Callable[[dict[str, Any]], tuple[Any, ...]]
+    modules: list[nn.Module]
+    tables: list[dict[str, Any]]  # Their `__dict__`s.
 
 
 class ModelContents:
@@ -101,67 +112,120 @@ class ModelContents:
 
     Attributes:
         changing: The attributes that must be walked for each batch.
+        wrappers: The modules, such as DDP, whose attributes are saved but not looked into.
         seen: By id, the modules and all that is saved here, for another walk to skip.
     """
 
     def __init__(self, index: ModelIndex, name: str, changing: set[tuple[str, str]]) -> None:
         self.index, self.modules, self._name = index, index.modules, name
-        self.positions, self.tables = index.positions, index.attribute_tables
         self.seen: dict[int, Any] = {id(module): module for module in self.modules}
+        self.wrappers = [one for one in self.modules if type(one).__module__.startswith(_WRAPPERS)]
         self.changing: list[Attribute] = []
         self.containers: list[Saved] = []
         self.groups: Groups = {}
-        self._lengths = list(map(len, self.tables))
+        self._tables, self._lengths = index.attribute_tables, list(map(len, index.attribute_tables))
         self._constant: dict[Attribute, _Identities] = {}
-        plain, constant, custom = list[Attribute](), list[Attribute](), set(map(id, index.custom_modules))
+        self._alike: dict[tuple[str, ...], _Alike] = {}
+        # By the module's id: its attributes, and its place in `_alike`.
+        self._then: dict[int, dict[str, Any]] = {}
+        self._places: dict[int, tuple[tuple[str, ...], int]] = {}
+        constant, custom = list[Attribute](), set(map(id, index.custom_modules))
         for module in (one for one in self.modules if not type(one).__module__.startswith(_WRAPPERS)):
-            is_custom, path = id(module) in custom, index.path_of(module)
-            for key, value in list(vars(module).items()):
-                if key in _NEVER_CHANGED or (key == "_buffers" and not (value or is_custom)):
+            self._then[id(module)], path, plain = vars(module).copy(), index.path_of(module), list[str]()
+            for key, value in self._then[id(module)].items():
+                if key in _NEVER_CHANGED or (key == "_buffers" and not (value or id(module) in custom)):
                     continue
                 is_state = is_metric(module) and key in module._defaults
                 if is_state or (path, key) in changing or module in index.lazy:
                     self.changing.append((module, key))
-                elif type(value) not in PLAIN_TYPES:
+                elif type(value) in PLAIN_TYPES:
+                    plain.append(key)
+                else:
                     constant.append((module, key))
-                elif is_custom:  # A number becomes a tensor as soon as one is added to it.
-                    plain.append((module, key))
+            self._add_plain(module, tuple(plain))
         # What a changing attribute reaches is left to it, such as a config that all layers share.
         reached = Walk(None, dict(self.seen))
         for module, key in self.changing:
-            reached.save(vars(module)[key], Place(None, key))
+            reached.save(self._then[id(module)][key], Place(None, key))
         left = reached.seen.keys() - self.seen.keys()
         self.seen.update(reached.seen)
         for module, key in constant:
-            self._add(module, key)
+            self._add_constant(module, key)
         self.seen = {key: value for key, value in self.seen.items() if key not in left}
-        self._plain, self._plain_places = plain, _tables_and_names(plain)
+        for module, key in self.changing:
+            self._then[id(module)][key] = None  # It would keep a large tensor alive.
+        self._changing_places = _tables_and_names(self.changing)
         self._all = _Identities(list(self._constant), self.containers)
         # Another thread may have written since the copies were made, and `_all` would vouch for them.
-        self._is_reusable = not any(saved.changes() for saved in self.containers)
+        self._is_reusable = not any(saved.changes() for saved in self.containers) and all(
+            vars(module).get(key) is self._then[id(module)][key] for module, key in self._constant
+        )
 
     def place_of(self, module: nn.Module) -> Place:
         return Place(None, ".".join(filter(None, (self._name, self.index.path_of(module)))))
 
-    def is_current(self) -> bool:
-        return (
+    def read_plain_values(self) -> PlainValues | None:
+        """Read every module's numbers, flags and strings. None if one of those has been deleted."""
+        try:
+            return {names: list(map(read, tables)) for names, read, _, tables in self._alike.values()}
+        except KeyError:
+            return None
+
+    def read_if_current(self) -> PlainValues | None:
+        """Like `read_plain_values`, but None unless those are all that has changed in what is saved here."""
+        has_same_attributes = (
             self._is_reusable
             and self.index.modules is self.modules
-            and list(map(len, self.tables)) == self._lengths
-            and PLAIN_TYPES.issuperset(map(type, map(dict.get, *self._plain_places)))
-            and self._all.are_unchanged()
+            and list(map(len, self._tables)) == self._lengths
+            and all(map(dict.__contains__, *self._changing_places))
         )
+        if not has_same_attributes or not self._all.are_unchanged():
+            return None
+        values = self.read_plain_values()
+        # A number becomes a tensor as soon as one is added to it.
+        every = chain.from_iterable(chain.from_iterable((values or {}).values()))
+        return values if PLAIN_TYPES.issuperset(map(type, every)) else None
 
-    def have_containers_changed(self) -> bool:
-        return not self._all.are_unchanged()
+    def attributes_of(self, module: nn.Module, values: PlainValues) -> dict[str, Any]:
+        """Put together the module's `__dict__` as it was when `values` were read. torch's tables stay."""
+        (names, position), now = self._places[id(module)], vars(module)
+        found = self._then[id(module)] | {key: now[key] for key in now.keys() & {*_NEVER_CHANGED, "_buffers"}}
+        return found | dict(zip(names, values[names][position], strict=False)) if names else found
+
+    def changed_since(self, values: PlainValues) -> tuple[list[nn.Module], list[Saved]]:
+        """Return the modules and the containers that may have changed since `values` were read."""
+        modules = list(compress(self.modules, map(ne, map(len, self._tables), self._lengths)))
+        now = self.read_plain_values()
+        for names, alike in self._alike.items():
+            if now is None:
+                modules += alike.modules
+            elif not all(map(is_, chain.from_iterable(now[names]), chain.from_iterable(values[names]))):
+                rows = zip(alike.modules, now[names], values[names], strict=True)
+                modules += [module for module, one, other in rows if not all(map(is_, one, other))]
+        if self._is_reusable and self._all.are_unchanged():
+            return modules, []
+        then = self._then
+        modules += [m for m, key in self._constant if vars(m).get(key) is not then[id(m)][key]]
+        return modules, self.containers
 
     def changed_attributes(self) -> list[Attribute]:
+        """Return those that are saved here, but should have been walked."""
         changed = [attribute for attribute, held in self._constant.items() if not held.are_unchanged()]
-        return changed + [(m, key) for m, key in self._plain if type(vars(m).get(key)) not in PLAIN_TYPES]
+        plain = ((m, key) for alike in self._alike.values() for m in alike.modules for key in alike.names)
+        return changed + [(m, key) for m, key in plain if type(vars(m).get(key)) not in PLAIN_TYPES]
 
-    def _add(self, module: nn.Module, key: str) -> None:
+    def _add_plain(self, module: nn.Module, names: tuple[str, ...]) -> None:
+        self._places[id(module)] = names, 0
+        if names:
+            read = itemgetter(*names) if names[1:] else itemgetter(*names, *names)  # Always a tuple.
+            alike = self._alike.setdefault(names, _Alike(names, read, [], []))
+            self._places[id(module)] = names, len(alike.modules)
+            alike.modules.append(module)
+            alike.tables.append(vars(module))
+
+    def _add_constant(self, module: nn.Module, key: str) -> None:
         walk, known = Walk(None, self.seen), len(self.seen)
-        walk.save_attribute(Saved(module, vars, self.place_of(module), {}), key, vars(module)[key])
+        walk.save_attribute(Saved(module, vars, self.place_of(module), {}), key, self._then[id(module)][key])
         if walk.must_be_repeated or walk.generators or not all(map(_is_fully_saved, walk.containers)):
             for _ in range(len(self.seen) - known):
                 self.seen.popitem()
@@ -175,28 +239,28 @@ class ModelContents:
             own[1].extend(places)
 
 
-class ModuleTables:
-    """A copy of the `__dict__` of each module of one model. Most get their `Saved` only after a failure."""
+class ModuleAttributes:
+    """The attributes of each module of one model before a batch. Most get their `Saved` only when asked."""
 
-    def __init__(self, contents: ModelContents) -> None:
-        self.contents, self.before = contents, list(map(dict.copy, contents.tables))
+    def __init__(self, contents: ModelContents, values: PlainValues) -> None:
+        self.contents, self._values = contents, values
         self._saved: dict[int, Saved] = {}
+        for module in (*contents.wrappers, *map(itemgetter(0), contents.changing)):
+            if id(module) not in self._saved:
+                self._saved[id(module)] = Saved(module, vars, contents.place_of(module), vars(module).copy())
 
     def saved(self, module: nn.Module) -> Saved:
         if id(module) not in self._saved:
-            before = self.before[self.contents.positions[id(module)]]
+            before = self.contents.attributes_of(module, self._values)
             self._saved[id(module)] = Saved(module, vars, self.contents.place_of(module), before)
         return self._saved[id(module)]
 
     def suspects(self) -> list[Saved]:
         """The modules and the containers that may have changed."""
-        contents = self.contents
-        found = [
+        modules, containers = self.contents.changed_since(self._values)
+        for module in modules:
             self.saved(module)
-            for module, now, before in zip(contents.modules, contents.tables, self.before, strict=True)
-            if len(now) != len(before) or not all(map(is_, now.values(), before.values()))
-        ]
-        return found + contents.containers if contents.have_containers_changed() else found
+        return [*self._saved.values(), *containers]
 
 
 class Walk(CodeSaver):
@@ -210,7 +274,7 @@ class Walk(CodeSaver):
 
     def __init__(self, reach: Reach | None, seen: dict[int, Any], is_review: bool = False) -> None:
         super().__init__(LIMITS, Globals() if reach is None else reach.globals, seen)
-        self.models: list[ModuleTables] = []
+        self.models: list[ModuleAttributes] = []
         self.groups: Groups = {}
         self.large: list[LargeTensor] = []
         self.iterators: list[tuple[object, Place, Hashable]] = []
@@ -223,8 +287,8 @@ class Walk(CodeSaver):
         self._reach, self._room, self._room_for_layers = reach, _TRIAL_BYTES, REPLACED_BYTES
 
     def save_model(self, cache: ModelCache) -> None:
-        contents = cache.up_to_date()
-        self.models.append(tables := ModuleTables(contents))
+        self.models.append(tables := cache.read())
+        contents = tables.contents
         self.metrics += contents.index.metrics
         self.seen |= contents.seen
         self._most_seen += len(contents.seen)

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torchmetrics import CatMetric, SumMetric
 
-from oomguard import Guard, OutOfRemedies
+from oomguard import Guard
 from oomguard.snapshot.containers import Saver
 from oomguard.snapshot.rng import python_generators
 from tests.runs import CallLogger, assert_same_weights, network, padded_batches, token_loss
@@ -178,13 +178,10 @@ def test_a_new_list_is_restored_though_another_module_has_lost_an_attribute(devi
     "change",
     [lambda model: replace_an_attribute(model[0], model[0]), lambda model: setattr(model[1], "seen", [0])],
 )
-def test_a_new_list_that_had_no_copy_is_right_or_stops_the_run(device, change):
-    try:
-        model = with_a_new_list(device, change)
-    except OutOfRemedies as stop:
-        assert ".seen`" in str(stop)
-    else:
-        assert (model[1].seen or model[0].seen) == [0, 1, 1]
+def test_a_list_that_takes_the_place_of_a_plain_value_is_restored(device, change):
+    model = with_a_new_list(device, change)
+
+    assert (model[1].seen or model[0].seen) == [0, 1, 1]
 
 
 def test_the_owner_of_the_step_may_also_be_held_by_the_model(device):
