@@ -210,6 +210,7 @@ class _Field:
         return [_Field(child, dim, (*self.path, key)) for key, child, dim in members]
 
     def _dims(self) -> list[Any]:
+        """Each child's entry in `batch_dim`. Those that a mapping leaves out use 0."""
         keys, dim = self.node.keys, self.dim
         if isinstance(dim, int):
             return [dim] * len(keys)
@@ -380,7 +381,7 @@ def _plan_leaf(field: _Field, count: _Count) -> _FieldCut:
     leaf, rows = field.node, _leaf_rows(field)
     if rows is None:
         if last_name(field.path) == "batch_size" and type(leaf) is int and leaf == count.rows:
-            return lambda start, stop, builder: stop - start
+            return lambda start, stop, builder: stop - start  # A micro-batch has its own.
         return lambda start, stop, builder: leaf
     _check_rows(field, rows, count)
     if library := libraries.of(leaf):

@@ -138,7 +138,10 @@ class _Graphs:
         return sys.modules["torch_geometric.data"].Batch.from_data_list(graphs, follow_batch=followed)
 
     def _check_collation(self, value: Any) -> None:
-        """PyG cuts at the offsets from collation, and silently drops or garbles fields changed since."""
+        """PyG cuts at the offsets from collation, and silently drops or garbles fields changed since.
+
+        Such a batch is refused. The way out is to transform the graphs before collating them.
+        """
         for store in value.stores:
             offsets = value._slice_dict if store._key is None else value._slice_dict.get(store._key, {})
             derived = {"batch", "ptr", *(f"{key}_{end}" for key in offsets for end in ("batch", "ptr"))}

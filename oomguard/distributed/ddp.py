@@ -32,7 +32,7 @@ from oomguard.patching import patched
 from oomguard.tensors import leaves_of
 
 
-class Reduction:
+class SingleReduction:
     """Stands in for `wrapper.reducer`, so that a batch makes one reduction, however many passes it takes.
 
     Attributes:
@@ -236,7 +236,9 @@ class DDPRanks(IndependentRanks):
         self._parameters: list[Tensor] = []
         self._hooks: list[tuple[Any, Any]] = []
         self._reached: set[int] = set()
-        self._reduction = Reduction(wrapper, self._collectives, self._parameters, self._reached, self._on_oom)
+        self._reduction = SingleReduction(
+            wrapper, self._collectives, self._parameters, self._reached, self._on_oom
+        )
         self._syncs_gradients = False
         # DDP broadcasts its buffers before a forward pass if the last one synced gradients.
         self._buffers_due = False
@@ -250,7 +252,9 @@ class DDPRanks(IndependentRanks):
         self._hook_parameters()
         self._syncs_gradients = training and wrapper.require_backward_grad_sync
         self._buffers_due, self._broadcasts_made = wrapper.require_forward_param_sync, 0
-        self._reduction = Reduction(wrapper, self._collectives, self._parameters, self._reached, self._on_oom)
+        self._reduction = SingleReduction(
+            wrapper, self._collectives, self._parameters, self._reached, self._on_oom
+        )
         broadcast = partial(self._broadcast_buffers, wrapper._sync_buffers, after_buffer_sync)
         try:
             with (

@@ -63,6 +63,7 @@ class SplitPolicy:
             return SplitLimits(is_exact=False, smallest=self._batch.rows or 1)
         if (caveat := self.caveat()) is None:
             return SplitLimits(refused=self.rejected_cuts.refused())
+        # BatchNorm1d raises an error on a micro-batch of one sample.
         needs_two = any(isinstance(norm, nn.BatchNorm1d) for norm in self.batch_norms_in_use())
         is_forbidden = caveat.is_forbidden_by(self._options.strict)
         return SplitLimits(False, is_forbidden, 1 + needs_two, self.rejected_cuts.refused())
