@@ -147,7 +147,7 @@ class Points:
         self.latest = None  # The new point takes the memory of those that it makes needless.
         if is_start and len(self._starts) == self._starts.maxlen:
             self._starts.popleft()
-        with torch.no_grad():
+        with torch.set_grad_enabled(False):  # `no_grad` makes three such objects.
             self.latest = point = Point(
                 position,
                 has_gradients,

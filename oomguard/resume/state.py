@@ -49,11 +49,6 @@ def _concatenated(tensors: list[Tensor], on_oom: OnOOM) -> Tensor | None:
     return None
 
 
-def scalar_copy(scalar: Tensor, on_oom: OnOOM) -> Tensor:
-    joined = _concatenated([scalar], on_oom)
-    return host_copy(scalar) if joined is None else joined[0]
-
-
 class TensorGroups:
     """This sorts small tensors into groups that one kernel can copy, apart from large and unusual ones.
 

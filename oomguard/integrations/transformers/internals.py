@@ -13,9 +13,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from oomguard.diagnostics.recognise import is_oom
 from oomguard.integrations.accelerate.internals import as_main_process
+from oomguard.paging.host_tensors import host_copy
 from oomguard.patching import patched, routed
-from oomguard.resume.state import OnOOM, scalar_copy
 
 _TRL_OFFLOADING = "maybe_activation_offload_context"
 _LOADERS = (
@@ -166,11 +167,18 @@ class TrainerInternals:
             loss, None, trainer.model_wrapped, trainer._trial, epoch, None, time.time()
         )
 
-    def unlogged_loss(self, on_oom: OnOOM) -> tuple[Tensor, int] | None:
+    def unlogged_loss(self, on_oom: Callable[[BaseException], None]) -> tuple[Tensor, int] | None:
         """Return the sum of the losses since the last log, and that log's step. Version 5.0 hides the sum."""
         if (total := getattr(self._trainer, "_tr_loss", None)) is None:
             return None
-        return scalar_copy(total, on_oom), self._trainer._globalstep_last_logged
+        try:
+            copy = total.clone()
+        except RuntimeError as error:
+            if not is_oom(error):
+                raise
+            on_oom(error)
+            copy = host_copy(total)
+        return copy, self._trainer._globalstep_last_logged
 
     def restore_unlogged_loss(self, total: Tensor, since: int) -> None:
         trainer = self._trainer
