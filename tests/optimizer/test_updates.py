@@ -14,6 +14,7 @@ from oomguard.engine.optimizer_step import GuardedUpdates
 from oomguard.errors import CannotRecover
 from oomguard.operators import Call
 from oomguard.paging import scope
+from tests import effort
 from tests.cuda.selection import NEEDS_A_HOST
 from tests.optimizer import runs
 from tests.optimizer.harness import (
@@ -133,7 +134,8 @@ def test_an_action_cannot_hide_that_it_did_not_fit(full_host, device):
 
 def test_a_large_first_step_is_not_copied_and_says_so(full_host, device, monkeypatch):
     monkeypatch.setattr(optimizer_retry, "PRECAUTION_BYTES", 0)
-    outcomes = lower_the_capacity(partial(Run, partial(optim.SGD, momentum=0.9, foreach=False)), step=0)
+    make_run = partial(Run, partial(optim.SGD, momentum=0.9, foreach=False))
+    outcomes = lower_the_capacity(make_run, step=0, stride=160 // effort.stride())  # Few rooms show it.
     assert "torn" in outcomes  # The first weight was written before memory ran out.
     assert outcomes[-1] == "undone"
 
