@@ -39,6 +39,8 @@ _MAX_NUMBERS = 1024  # In one value. Further ones get no formula.
 # Below these functions the code is not the same in a check: it is compiled, or it is the guard's own.
 _OPAQUE = frozenset(("compile_wrapper", "__torch_dispatch__"))
 
+_library_files: set[str] = set()  # Those seen so far whose code is not the user's.
+
 
 class StepCall:
     """One call of the step on the rows of `span`, which `data` returns. `given` is the `weighting` option.
@@ -230,16 +232,18 @@ class BranchTracer:
             sys.settrace(None)
 
     @never_compiled
-    def _on_call(self, frame: FrameType, *_: object) -> Callable[..., Any] | None:
-        if self._is_paused:
-            return None
+    def _on_call(self, frame: FrameType, event: str, _: object) -> Callable[..., Any] | None:
         code = frame.f_code
+        if (code.co_filename in _library_files and code.co_name not in _OPAQUE) or self._is_paused:
+            return None  # This is nearly every call in a forward pass, so it comes first.
         if code.co_name in _OPAQUE:
             self._is_paused, frame.f_trace_lines = True, False
             return self._until_return
         # Dataclasses and named tuples have methods that were made from a string, as `python -c` runs one.
-        is_generated = code.co_filename == "<string>" and frame.f_globals.get("__name__") != "__main__"
-        if is_generated or not is_users(code.co_filename):
+        if code.co_filename == "<string>" and frame.f_globals.get("__name__") != "__main__":
+            return None
+        if not is_users(code.co_filename):
+            _library_files.add(code.co_filename)
             return None
         self.functions.add(code)
         if not (jumps := _jumps_in(code)):
