@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
-from itertools import chain, compress
+from itertools import chain, compress, repeat
 from operator import is_, itemgetter, ne
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ from oomguard.backoff import Backoff
 from oomguard.model_index import ModelIndex, hook_tables_of
 from oomguard.objects import PLAIN_TYPES, TORCHS_ATTRIBUTES, is_array, is_metric
 from oomguard.snapshot.containers import (
+    ABSENT,
     Limits,
     Place,
     Saved,
@@ -422,28 +423,24 @@ class _Identities:
     """Remembers, by identity, what some attributes and the saved containers under them hold now."""
 
     def __init__(self, attributes: Sequence[Attribute], saved: Sequence[Saved]) -> None:
-        # Most are empty, such as the `_buffers` of most layers, and need only be seen to stay so.
-        self._empty = [one.container() for one in saved if not one.contents and one.view is not vars]
-        filled = [one for one in saved if one.contents or one.view is vars]
-        self._places = _tables_and_names(
-            [(m, key) for m, key in attributes if key != "_buffers" or m._buffers]
-        )
-        self._owners = [one.owner for one in filled if one.view is vars]
-        self._containers = [one.container() for one in filled]
-        self._mappings = [container for container in self._containers if isinstance(container, dict)]
+        self._owners = [one.owner for one in saved if one.view is vars]
+        self._containers = [one.container() for one in saved]
+        self._others = [one for one in self._containers if not isinstance(one, dict)]
+        # Most modules' `_buffers` are empty, and need only be seen to stay so.
+        entries = [(vars(module), key) for module, key in attributes if key != "_buffers" or module._buffers]
+        for one, container in zip(saved, self._containers, strict=True):
+            skipped = _NEVER_CHANGED if isinstance(one.owner, nn.Module) else ()
+            if isinstance(container, dict):
+                entries += [(container, key) for key in list(container) if key not in skipped]
+        self._dicts, self._keys = list(map(itemgetter(0), entries)), list(map(itemgetter(1), entries))
         self._lengths, self._items = list(map(len, self._containers)), list(self._read())
 
     def are_unchanged(self) -> bool:
-        has_same_lengths = not any(self._empty) and list(map(len, self._containers)) == self._lengths
-        return has_same_lengths and all(map(is_, self._read(), self._items))
+        return list(map(len, self._containers)) == self._lengths and all(map(is_, self._read(), self._items))
 
     def _read(self) -> Iterable[Any]:
-        return chain(
-            map(dict.get, *self._places),
-            map(vars, self._owners),
-            chain.from_iterable(self._containers),
-            chain.from_iterable(map(dict.values, self._mappings)),
-        )
+        entries = map(dict.get, self._dicts, self._keys, repeat(ABSENT))
+        return chain(entries, map(vars, self._owners), chain.from_iterable(self._others))
 
 
 def is_in_buffers(place: Place) -> bool:
