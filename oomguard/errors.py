@@ -46,16 +46,16 @@ class OutOfRemedies(torch.OutOfMemoryError):
 class CannotRecover(Exception):
     """The guard raises this internally when it cannot go on. `Guard` turns this into `OutOfRemedies`.
 
-    The message gives the reason and the way out. `torn` says that the parameters or the optimizer hold
+    The message gives the reason and the way out. If `partly_updated`, the parameters or the optimizer hold
     half an update, so that no checkpoint may be written.
     """
 
-    def __init__(self, reason: str, *, torn: bool = False) -> None:
+    def __init__(self, reason: str, *, partly_updated: bool = False) -> None:
         super().__init__(reason)
-        self.torn = torn
+        self.partly_updated = partly_updated
 
 
-class Restart(Exception):
+class RetryBatch(Exception):
     """Ends an attempt early, so that the batch starts again with no new remedy. The message says why."""
 
 

@@ -30,7 +30,7 @@ from oomguard.batches.tree import (
 from oomguard.diagnostics.recognise import is_oom
 from oomguard.objects import PLAIN_TYPES, is_array
 from oomguard.options import Splitter
-from oomguard.tensors import WriteDetector
+from oomguard.writes import WriteDetector
 
 _COMPARED_SAMPLES = 4096
 _OUTLIER = 3  # Times the median.

@@ -20,12 +20,12 @@ from torch.utils._pytree import tree_flatten
 from oomguard.caveats import Caveat
 from oomguard.diagnostics.recognise import is_oom
 from oomguard.distributed import internals
-from oomguard.errors import CannotRecover, Restart
+from oomguard.errors import CannotRecover, RetryBatch
 from oomguard.operators import CollectiveListener
 from oomguard.paging.host_tensors import has_same_values, host_copy
 from oomguard.patching import patched
+from oomguard.readback import StreamPosition
 from oomguard.split.differences import distance, sampled_values
-from oomguard.tensors import StreamPosition
 from oomguard.units import format_bytes
 
 MAX_KEPT_BYTES = 512 * 2**20  # For one batch.
@@ -194,7 +194,7 @@ class CollectiveLog(CollectiveListener):
         self.is_needed_in_backward |= not (in_forward or self._is_recomputing)
         self._refuse_split()
         if not (in_forward or self._is_recomputing or self._may_send_in_backward):
-            raise Restart("its backward pass has a collective, so the gradients must be sent as they come")
+            raise RetryBatch("its backward pass has a collective, so the gradients must be sent as they come")
         call = internals.Collective(operator, arguments)
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             if self.position < len(self._entries):
@@ -208,7 +208,7 @@ class CollectiveLog(CollectiveListener):
 
     def _refuse_split(self) -> None:
         if self.is_needed and not self._is_whole:
-            raise Restart("the step has a collective, so the batch must stay whole")
+            raise RetryBatch("the step has a collective, so the batch must stay whole")
 
     def _send(self, call: internals.Collective, launch: Callable[[], Any]) -> Any:
         if self._sizes_may_differ and call.is_sized_by_sender:

@@ -28,7 +28,7 @@ from oomguard.distributed.job import DO_NOT_SAVE, DistributedRanks, StopNotice
 from oomguard.distributed.ranks import Save
 from oomguard.distributed.store import WAIT_SECONDS
 from oomguard.distributed.unsupported import refuse
-from oomguard.errors import CannotRecover, OutOfRemedies, Restart, append_line
+from oomguard.errors import CannotRecover, OutOfRemedies, RetryBatch, append_line
 from oomguard.log import logger
 from oomguard.operators import CollectiveListener
 from oomguard.patching import patched
@@ -158,7 +158,7 @@ class Votes(CollectiveListener):
     def error(self) -> Exception:
         """What the vote's outcome means for a rank that had nothing as bad to report."""
         if self.status is Status.RESTART:
-            return Restart("another rank starts again")
+            return RetryBatch("another rank starts again")
         if self.status is Status.OOM:
             return PeerOutOfMemory(self._culprit)
         return RuntimeError(f"The step raised an error on rank {self._culprit}. Its log has the details.")
@@ -256,7 +256,7 @@ class FSDPRanks(DistributedRanks):
             self._votes.go_on(Occasion.END)
             self._kinds_run.add(self._training)
         else:
-            self._report(Restart())
+            self._report(RetryBatch())
 
     def before_retry(self) -> None:
         internals.reset(self._modules)
@@ -309,7 +309,7 @@ class FSDPRanks(DistributedRanks):
             )
 
     def _report(self, error: Exception) -> None:
-        is_restart = isinstance(error, Restart)
+        is_restart = isinstance(error, RetryBatch)
         status = Status.RESTART if is_restart else Status.ERROR if classify(error) is None else Status.OOM
         try:
             self._votes.fail(status)

@@ -13,10 +13,13 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
+from oomguard.backoff import Backoff
 from oomguard.caveats import Caveat
+from oomguard.diagnostics.device import release
 from oomguard.distributed import internals
 from oomguard.distributed.collectives import CANNOT_SPLIT, CollectiveLog
 from oomguard.distributed.ranks import NO_AGREEMENT, Ranks, Save
@@ -127,8 +130,15 @@ class DistributedRanks(Ranks):
         self._board = self._news.board
         weakref.finalize(self, self._board.close)  # Its thread must not outlive a job that is collected.
         self.publish("")  # In place of an earlier guard's summary.
+        self._releases = Backoff()
         if self.count > 1:
+            self.name = f"rank {self.rank}"
             internals.report_collectives()
+
+    def leave_room(self, device: torch.device, has_just_failed: bool) -> None:
+        """NCCL allocates at the first use of each algorithm, and outside torch's cache."""
+        if self.count > 1 and (self._releases.due() or has_just_failed):
+            release(device)
 
     def allowed_wait(self, seconds: float) -> float:
         """The others wait in a collective meanwhile, which must not time out."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
+import torch
+
 from oomguard.caveats import Caveat
 from oomguard.errors import OutOfRemedies
 from oomguard.remedies import BatchSize
@@ -27,6 +29,7 @@ class Ranks:
 
     rank = 0
     count = 1
+    name = ""  # For messages, such as "rank 3". It is empty if there are no others.
     in_lockstep = False
     can_save_alone = False
     is_saving_alone = False
@@ -65,6 +68,9 @@ class Ranks:
     def allowed_wait(self, seconds: float) -> float:
         """How many of these seconds this rank may wait for memory, while the others wait for it."""
         return seconds
+
+    def leave_room(self, device: torch.device, has_just_failed: bool) -> None:
+        """Call this for each batch once the run has had an OOM, so that collectives find memory."""
 
     def finish(self, skipped: bool) -> None:
         """The batch is done and its gradients are in place: catch up with the other ranks."""

@@ -22,7 +22,7 @@ from oomguard.engine.cuts import SplitPolicy
 from oomguard.engine.placement import LengthsOnHost, Placement, is_placed
 from oomguard.engine.rollback import Rollback
 from oomguard.engine.threads import Turn
-from oomguard.errors import CannotRecover, Restart
+from oomguard.errors import CannotRecover, RetryBatch
 from oomguard.model_index import CPU
 from oomguard.paging.pager import Pager
 from oomguard.remedies import BatchSize, Plan, Request, SplitLimits, remedy_class
@@ -238,7 +238,7 @@ class BatchRun:
         return self._call(self.batch.data if self.is_plain else self.batch.whole(), rows, True, around)
 
     def call_on_rows(self, start: int, stop: int, around: Around | None = None) -> Any:
-        """Raises `Restart` when BatchNorm is first seen to run, since that may call for another remedy."""
+        """Raises `RetryBatch` when BatchNorm is first seen to run, since that may call for another remedy."""
         self.phase, self.rollback.is_checking = "forward", False
         unseen = (
             [] if self.splitting.batch_norms_in_use() else self._context.model_index.training_batch_norms()
@@ -254,7 +254,7 @@ class BatchRun:
                 raise
         if have_run := watch.have_run():
             self.profile.findings.batch_norms.update(have_run)
-            raise Restart("the step runs BatchNorm in training mode")
+            raise RetryBatch("the step runs BatchNorm in training mode")
         return output
 
     def call_on_copy(self, data: Any, rows: int, around: Around | None = None) -> Any:

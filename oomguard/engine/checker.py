@@ -13,7 +13,7 @@ from oomguard.batches.tree import Path
 from oomguard.engine.batch_run import BatchRun
 from oomguard.engine.context import RunContext
 from oomguard.engine.runner import NeedsCheck
-from oomguard.errors import Restart
+from oomguard.errors import RetryBatch
 from oomguard.operators import Observer
 from oomguard.paging.scope import paging
 from oomguard.remedies import RemedyFailed
@@ -39,7 +39,7 @@ _TIME_MAJOR = (
 class Checker:
     """Asks for the checks that one batch needs, and remembers them through all attempts at it.
 
-    Each `require` method returns if the batch may go on. Otherwise it raises `NeedsCheck`, or `Restart` if
+    Each `require` method returns if the batch may go on. Otherwise it raises `NeedsCheck`, or `RetryBatch` if
     splitting has turned out to have a caveat, so that the plan may have to change.
     """
 
@@ -87,7 +87,7 @@ class Checker:
         has_not_passed = is_inexact or (earlier is not None and earlier.result != "agrees")
         if findings.rows_are_ordered and has_not_passed and self._policy.may_refuse(cut):
             findings.refuse(cut, _ROWS_ARE_ORDERED)
-            raise Restart("this cut would separate rows that belong together")
+            raise RetryBatch("this cut would separate rows that belong together")
         if case and earlier and not has_not_passed and first.branches - case.rules.branches:
             self._is_prompted, earlier = True, None
         is_wanted = case is None if is_inexact else earlier is None or self._is_due(earlier)
@@ -100,7 +100,7 @@ class Checker:
         if self._any(findings.caveat() is not None) and findings.caveat() is None:
             findings.doubt = ON_ANOTHER_RANK["unclear"].reason
         if self._any(caveat is None and self._policy.caveat() is not None):
-            raise Restart("splitting has turned out to have a caveat")
+            raise RetryBatch("splitting has turned out to have a caveat")
 
     def require_branches(self, calls: Sequence[StepCall]) -> None:
         """Compared rows must have gone each way that these calls have, and have parted where these have."""
@@ -117,7 +117,7 @@ class Checker:
             self._policy.doubt = (
                 f"its micro-batches took different branches ({where}), and the compared rows did not"
             )
-            raise Restart("its micro-batches have taken different branches")
+            raise RetryBatch("its micro-batches have taken different branches")
 
     def require_rules(self, failures: Mapping[Path, str], is_settled: Callable[[], bool]) -> None:
         """Check again for values that the rules do not give, and then give up on splitting this batch."""
@@ -129,7 +129,7 @@ class Checker:
                 if required
                 else "it does so on another rank."
             )
-            raise Restart("its values cannot be joined")
+            raise RetryBatch("its values cannot be joined")
 
     def _key_of(self, first: StepCall) -> Hashable:
         """A case is one loss, built by one piece of code, on one kind of shape."""
@@ -237,7 +237,7 @@ class Checker:
             with paging(at_once=True) if is_paged else nullcontext(), self._run.remedies_on(levels):
                 yield
         except RemedyFailed as failure:
-            if failure.torn:
+            if failure.partly_updated:
                 raise
             raise RuntimeError(failure.reason) from None  # It only means that this comparison cannot run.
 

@@ -13,9 +13,7 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from oomguard.backoff import Backoff
 from oomguard.compiling import uses_cuda_graphs
-from oomguard.diagnostics.device import release
 from oomguard.diagnostics.failure import Failure
 from oomguard.diagnostics.journal import Journal
 from oomguard.diagnostics.leaks import LeakWatch
@@ -75,8 +73,8 @@ class Core:
     ) -> None:
         self.options, self.journal, journal.has_run = options, journal, True
         self.ranks = ranks_for(model, weakly(self.note_paged))
-        if self.ranks.count > 1:
-            journal.prefix = f"oomguard (rank {self.ranks.rank}): "
+        if self.ranks.name:
+            journal.prefix = f"oomguard ({self.ranks.name}): "
         self.model_index = model_index = ModelIndex(unwrapped(model), optimizers)
         leaks = LeakWatch(model_index.model, journal)
         self.offloader = offloader = Offloader(
@@ -84,7 +82,6 @@ class Core:
         )
         self.stopper = Stopper(model_index, self.ranks, leaks, offloader)
         self._recorder = Recorder(model_index, options, journal, offloader, leaks)
-        self._room_for_nccl = Backoff()
         self.batches_trained = 0
         weak = weakref.proxy(self)  # A cycle would keep the model alive until a garbage collection.
         self.step_number: Callable[[], int] = lambda: int(weak.batches_trained)
@@ -208,8 +205,8 @@ class Core:
                 if not isinstance(error, CannotRecover):
                     runner.abort()  # After Ctrl-C in a notebook, the loop may be run on too.
                     raise
-                is_torn = error.torn or self.updates.parameters_have_moved
-                reason = StopReason(str(error), is_torn, isinstance(error, NothingFits))
+                is_partly_updated = error.partly_updated or self.updates.parameters_have_moved
+                reason = StopReason(str(error), is_partly_updated, isinstance(error, NothingFits))
             else:
                 self._record(run, context.training, outcome)
                 return outcome
@@ -226,9 +223,8 @@ class Core:
                     self.offloader.is_paging = run.plan.is_paged
                 self.stopper.note_fit(training, run.batch, outcome.sizes[0])
             self._recorder.batch_done(run, training, outcome)
-            # NCCL allocates at the first use of each algorithm, and outside torch's cache.
-            if self.journal.stats.ooms and self.ranks.count > 1 and self._room_for_nccl.due():
-                release(run.device)
+            if self.journal.stats.ooms:
+                self.ranks.leave_room(run.device, has_just_failed=False)
             self._update_watch.report()
             self._publish_report()
 

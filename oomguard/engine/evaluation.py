@@ -12,7 +12,7 @@ from oomguard.diagnostics.recognise import figures, is_oom
 from oomguard.engine.context import Outcome
 from oomguard.engine.micro_batches import MicroBatches
 from oomguard.engine.runner import Runner
-from oomguard.errors import Restart
+from oomguard.errors import RetryBatch
 from oomguard.split.calls import LOGGED, OUTPUT, StepCall
 
 # Batches for which outputs are collected on the host, once that has made one fit.
@@ -45,7 +45,7 @@ class Evaluation(Runner):
         try:
             with paging("the joining of outputs", at_once=True) if self._offloads else nullcontext():
                 joined = parts.join()
-        except Restart:
+        except RetryBatch:
             self._is_joining = False
             raise
         return Outcome(joined[OUTPUT], run.sizes(), joined[LOGGED])

@@ -17,7 +17,7 @@ from oomguard.caveats import Caveat
 from oomguard.engine.batch_run import Around, BatchRun
 from oomguard.engine.checker import Checker
 from oomguard.engine.context import RunContext, loss_of
-from oomguard.errors import CannotRecover, Restart
+from oomguard.errors import CannotRecover, RetryBatch
 from oomguard.objects import is_metric
 from oomguard.operators import Observer, watching
 from oomguard.paging.host_tensors import host_copy
@@ -78,7 +78,7 @@ class StepRecorder:
         call.release()
         if rollback.injection.was_mistaken:
             rollback.injection.was_mistaken = False
-            raise Restart("a list that seemed to note the batch sizes holds results")
+            raise RetryBatch("a list that seemed to note the batch sizes holds results")
 
     def is_optional(self, path: Path) -> bool:
         """Whether a run can do without this value, so that it is left out if it cannot be made right.
@@ -155,7 +155,7 @@ class StepRecorder:
 class MicroBatches:
     """The passes over the micro-batches of one split batch, through all attempts at it.
 
-    Each method may raise `Restart`, when a check must come first or the split has turned out to differ.
+    Each method may raise `RetryBatch`, when a check must come first or the split has turned out to differ.
 
     Attributes:
         calls: Those of the present pass that are finished.
@@ -205,7 +205,7 @@ class MicroBatches:
         """Call once the first micro-batch has run forward, so that a batch that cannot fit costs no check."""
         self._checker.require(first)
         if not first.is_traced and self.needs_trace:
-            raise Restart("its values need a trace")
+            raise RetryBatch("its values need a trace")
 
     def finish(self, call: StepCall, is_last: bool) -> None:
         """Call after the backward pass. If the step is known to change nothing, only the last call looks."""

@@ -25,7 +25,8 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from oomguard.errors import CannotRecover
 from oomguard.operators import Call, storages_in, tensors_in
 from oomguard.patching import patched
-from oomguard.tensors import PLAIN_TENSORS, is_counted, parameters_of, versions_of
+from oomguard.tensors import PLAIN_TENSORS, parameters_of
+from oomguard.writes import is_counted, versions_of
 
 Update = Callable[..., Any]  # A class's `step` as it is written, before torch adds the hooks.
 
@@ -206,7 +207,9 @@ class Progress:
         is_on_gpu = isinstance(error, torch.OutOfMemoryError) or "CUDA" in str(error)
         is_unclear = followers and (not is_on_gpu or versions_of(followers) != versions)
         if is_unclear or not are_plain(self._tensors):
-            raise CannotRecover("The update ran out of memory, with no sign of how far it came.", torn=True)
+            raise CannotRecover(
+                "The update ran out of memory, with no sign of how far it came.", partly_updated=True
+            )
 
     def saved_result(self, call: Call) -> Tensor | None:
         """What this call returned in the first run, if it takes one of the saved norms."""
@@ -230,7 +233,7 @@ class Progress:
                 f"The update ran out of memory, and there is no telling whether its `{call.operator}` had "
                 f"run by then. The guard does not support torch {torch.__version__}'s version of this "
                 "optimizer: upgrade oomguard.",
-                torn=True,
+                partly_updated=True,
             )
         self._skipped_last = self.writes_left > 0
         self.writes_left -= self._skipped_last
@@ -242,7 +245,7 @@ class Progress:
         if copies or "sgd" in call.operator.name():  # SGD has no counters.
             raise CannotRecover(
                 "A fused optimizer ran out of memory, with no sign of how far it came. Use fused=False.",
-                torn=True,
+                partly_updated=True,
             )
         return self._skipped_last
 

@@ -284,5 +284,5 @@ class OperatorRetry(TorchDispatchMode, TorchFunctionMode):
         return CannotRecover(
             f"{self._reason} The weights and the optimizer's state {outcome}. A smaller batch cannot help: "
             "use an optimizer with less state, shard it with FSDP2, or free memory on the device.",
-            torn=not restored,
+            partly_updated=not restored,
         )

@@ -30,7 +30,8 @@ from oomguard.options import Options
 from oomguard.paging.offloader import Offloader
 from oomguard.paging.pool import is_anything_offloaded
 from oomguard.patching import patched
-from oomguard.tensors import counting_writes, gradients_of, parameters_of, versions_of
+from oomguard.tensors import gradients_of, parameters_of
+from oomguard.writes import counting_writes, versions_of
 
 T = TypeVar("T")
 Method = Callable[..., Any]

@@ -26,7 +26,7 @@ from oomguard.engine.cuts import SplitIsForbidden
 from oomguard.engine.idle_memory import IdleMemory
 from oomguard.engine.injection import counters_in
 from oomguard.engine.runner import NeedsCheck, Runner
-from oomguard.errors import CannotRecover, Restart
+from oomguard.errors import CannotRecover, RetryBatch
 from oomguard.log import logger
 from oomguard.remedies import Plan, RemedyFailed, remedy_class
 from oomguard.snapshot.changes import signals_held_back
@@ -34,7 +34,7 @@ from oomguard.snapshot.side_effects import WeightsChanged
 from oomguard.split.comparison import Attempter
 from oomguard.split.findings import SINGLE_SAMPLE
 from oomguard.split.observers import activations_dropped
-from oomguard.tensors import counting_writes
+from oomguard.writes import counting_writes
 
 T = TypeVar("T")
 
@@ -387,7 +387,7 @@ def _triage(context: RunContext, run: BatchRun, error: Exception) -> _Again | Fa
 
 def _is_from_the_step(context: RunContext, run: BatchRun, error: Exception) -> bool:
     """False for the guard's own errors, for those of its placing the batch, and for another rank's stop."""
-    if isinstance(error, Restart | CannotRecover):
+    if isinstance(error, RetryBatch | CannotRecover):
         return False
     if classify(error) is not None:
         return True
@@ -396,7 +396,7 @@ def _is_from_the_step(context: RunContext, run: BatchRun, error: Exception) -> b
 
 
 def _triage_own(context: RunContext, run: BatchRun, error: Exception) -> _Again | None:
-    if isinstance(error, Restart):
+    if isinstance(error, RetryBatch):
         return _Again(str(error), error.check if isinstance(error, NeedsCheck) else None)
     if run.placement is not None and run.placement.can_avoid(error):
         run.placement.avoid(error)
@@ -408,9 +408,9 @@ def _triage_own(context: RunContext, run: BatchRun, error: Exception) -> _Again 
         rollback.allow_weight_update(error.parameter)
         return _Again("the step changes weights, and so must be called once")
     if isinstance(error, RemedyFailed) and error.name in run.plan.levels:
-        if error.torn and not rollback.can_restore_weights:
+        if error.partly_updated and not rollback.can_restore_weights:
             return None
-        if error.torn:
+        if error.partly_updated:
             rollback.allow_weight_update("a block")
         context.planner.drop(error.name, error.reason)
         context.journal.warn_once(

@@ -186,7 +186,7 @@ class Rollback:
             raise CannotRecover(
                 f"The step changes the weights of {self._profile.updated_weight}, and did not do so again "
                 "when it was repeated. Make that change outside the step.",
-                torn=True,
+                partly_updated=True,
             )
 
     def note_overwritten(self, elements: int, width: int) -> None:

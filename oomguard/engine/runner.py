@@ -10,11 +10,11 @@ from oomguard.compiling import room_to_compile
 from oomguard.diagnostics.failure import Failure
 from oomguard.engine.batch_run import BatchRun
 from oomguard.engine.context import Outcome, RunContext
-from oomguard.errors import Restart
+from oomguard.errors import RetryBatch
 from oomguard.split.comparison import Attempter
 
 
-class NeedsCheck(Restart):
+class NeedsCheck(RetryBatch):
     """The batch starts again once the retry loop has run `check`."""
 
     def __init__(self, reason: str, check: Callable[[Attempter], None]) -> None:

@@ -32,7 +32,7 @@ class StopReason(NamedTuple):
     """This is what is kept of a `CannotRecover`, whose traceback would hold the failed attempt's tensors."""
 
     text: str
-    is_torn: bool
+    is_partly_updated: bool
     nothing_fits: bool
 
 
@@ -63,14 +63,18 @@ class Stopper:
         return None if isinstance(error, OutOfRemedies) else self._ranks.reason_to_stop(error)
 
     def after_batch(self, context: RunContext, runner: Runner, reason: StopReason) -> OutOfRemedies:
-        run, text, why_not_saved = runner.run, reason.text, _PARTLY_UPDATED if reason.is_torn else None
+        run, text, why_not_saved = (
+            runner.run,
+            reason.text,
+            _PARTLY_UPDATED if reason.is_partly_updated else None,
+        )
         release_reserve()
         try:
             roll_back_for_good(runner)
         except (CannotRecover, RuntimeError, MemoryError) as setback:
             if not isinstance(setback, CannotRecover) and not is_oom(setback):
                 raise
-            if isinstance(setback, CannotRecover) and setback.torn:
+            if isinstance(setback, CannotRecover) and setback.partly_updated:
                 why_not_saved, text = _PARTLY_UPDATED, f"{text} {setback}"
             why_not_saved = why_not_saved or "the failed attempt could not be rolled back"
         if not run.failures:
@@ -88,11 +92,13 @@ class Stopper:
         return error
 
     def after_update(self, failure: Failure | None, error: CannotRecover) -> OutOfRemedies:
-        why_not_saved = _PARTLY_UPDATED if error.torn else None
+        why_not_saved = _PARTLY_UPDATED if error.partly_updated else None
         if failure is None:
             return self.stop([str(error)], Diagnosis(), why_not_saved)
         diagnosis = self._diagnose(self._situation(failure))
-        reason = str(error) if failure.hook is None or error.torn else ""  # It would blame the optimizer.
+        reason = (
+            str(error) if failure.hook is None or error.partly_updated else ""
+        )  # It would blame the optimizer.
         return self.stop([self._headline(failure), reason, diagnosis.text], diagnosis, why_not_saved)
 
     def after_bookkeeping(self, failure: Failure) -> OutOfRemedies:
@@ -116,7 +122,7 @@ class Stopper:
         return f"{failure.describe()}{self._where()}{origin}."
 
     def _where(self) -> str:
-        return f" on rank {self._ranks.rank}" if self._ranks.count > 1 else ""
+        return f" on {self._ranks.name}" if self._ranks.name else ""
 
     def _situation(self, failure: Failure, location: Location | None = None) -> Situation:
         model, optimizers = self._model_index.model, self._model_index.optimizers

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from oomguard.batches import detached
 from oomguard.batches.tree import Path
-from oomguard.diagnostics.device import drop_failed_backward, release
+from oomguard.diagnostics.device import drop_failed_backward
 from oomguard.diagnostics.recognise import is_oom
 from oomguard.engine.batch_run import Around, BatchRun
 from oomguard.engine.context import Backward, Outcome, RunContext, loss_of
 from oomguard.engine.micro_batches import MicroBatches
 from oomguard.engine.optimizer_step import GuardedUpdates
 from oomguard.engine.runner import Runner
-from oomguard.errors import Restart
+from oomguard.errors import RetryBatch
 from oomguard.patching import weakly
 from oomguard.snapshot.gradients import (
     ADDED_IN_HALF_PRECISION,
@@ -110,7 +110,7 @@ class Training(Runner):
         if (scaler := self._backward.scaler) is not None and getattr(scaler, "_growth_tracker", True) is None:
             scaler._scale = None  # It creates both together, but only asks whether it has `_scale`.
         if self._hooks_have_run and are_used_in_backward(self._rollback.gradients.parameters):
-            raise hooks_took_gradients(torn=True)
+            raise hooks_took_gradients(partly_updated=True)
         self._hooks_have_run = False
 
     def offload(self) -> bool:
@@ -135,9 +135,8 @@ class Training(Runner):
             self._merge_gradients()
             if hooks is not None and hooks.after:
                 self._updates.run(hooks.call_after_accumulation)
-        if context.ranks.count > 1 and self.run.failures:
-            # NCCL allocates at the first use of each algorithm, outside torch's cache.
-            release(self.run.device)
+        if self.run.failures:
+            context.ranks.leave_room(self.run.device, has_just_failed=True)
         with _NOTHING if hooks is None else hooks.muted():
             context.ranks.finish(skipped)
 
@@ -225,7 +224,7 @@ class Training(Runner):
     def _count_first(self, for_a_while: bool) -> NoReturn:
         self._counts_first = True
         self.run.profile.batches_to_count = _COUNTED_BATCHES * for_a_while
-        raise Restart("its micro-batches must be counted before they can be weighted")
+        raise RetryBatch("its micro-batches must be counted before they can be weighted")
 
     def _slopes(self, counted: list[StepCall]) -> LossDerivatives | None:
         """None if the step returns no loss. Calls whose count is in doubt are merged in `counted`."""
@@ -307,7 +306,7 @@ class Training(Runner):
         if self._hooks is None:
             parameters = self._rollback.gradients.parameters
             if run.checks_every_pass and any(map(has_own_optimizer, parameters)):
-                raise hooks_took_gradients(torn=False)
+                raise hooks_took_gradients(partly_updated=False)
             self._rollback.watch_side_effects()
             self._hooks = GradientHooks(parameters)
         return _NOTHING if self._context.ranks.reduces_during_backward else self._hooks.muted()

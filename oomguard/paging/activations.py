@@ -19,7 +19,8 @@ from torch._compile import _disable_dynamo
 from oomguard.diagnostics.host_limits import HOST_IS_FULL, host_budget
 from oomguard.paging.page_table import SMALLEST, page_table_of
 from oomguard.paging.pool import as_tensor, lock
-from oomguard.tensors import is_plain, users_of, version_counter, without_subclass
+from oomguard.tensors import is_plain, users_of, without_subclass
+from oomguard.writes import version_counter
 
 _COPIES_IN_FLIGHT = 2
 # Each new saved tensor looks at this many of the storages that Python held, at either end of their queue.

@@ -34,7 +34,8 @@ from oomguard.paging.pool import (
     lock,
     move_to_new_block,
 )
-from oomguard.tensors import add_missing_kernels, extent_of, is_copy_on_write, version
+from oomguard.tensors import extent_of, is_copy_on_write
+from oomguard.writes import add_missing_kernels, version
 
 SMALLEST = 1024  # A smaller storage would free hardly anything.
 _ALIGNMENT = 512  # Kernels are chosen by the alignment of their operands.

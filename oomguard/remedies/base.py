@@ -110,11 +110,11 @@ class Remedy(ABC):
 class RemedyFailed(CannotRecover):
     """A remedy raises this during an attempt if it would change the result.
 
-    Unless the error is `torn`, the run goes on without that remedy.
+    Unless the error is `partly_updated`, the run goes on without that remedy.
     """
 
-    def __init__(self, name: str, reason: str, way_out: str, *, torn: bool = False) -> None:
-        super().__init__(f"{reason[0].upper()}{reason[1:]}. {way_out}", torn=torn)
+    def __init__(self, name: str, reason: str, way_out: str, *, partly_updated: bool = False) -> None:
+        super().__init__(f"{reason[0].upper()}{reason[1:]}. {way_out}", partly_updated=partly_updated)
         self.name, self.reason = name, reason
 
 

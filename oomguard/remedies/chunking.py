@@ -13,7 +13,7 @@ import torch
 
 from oomguard.caveats import Caveat
 from oomguard.compiling import uncompiled
-from oomguard.errors import Restart
+from oomguard.errors import RetryBatch
 from oomguard.remedies.base import Plan, Remedy
 from oomguard.remedies.checkpointing import exempting
 from oomguard.remedies.encoders import ChunkedEncoders, Encoder, find_encoders
@@ -82,7 +82,7 @@ class Chunking(Remedy):
                     raise
                 for encoder in (one for one in self._encoders if one in calls.blocks):
                     encoder.rule_out("it cannot be recomputed in the backward pass")
-                raise Restart("an encoder's chunks cannot be recomputed") from error
+                raise RetryBatch("an encoder's chunks cannot be recomputed") from error
 
     @contextmanager
     def around_forward(self, level: int, device: torch.device) -> Iterator[None]:

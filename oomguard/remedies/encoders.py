@@ -32,7 +32,7 @@ from oomguard.backoff import Backoff
 from oomguard.batches.tree import Path, field_name
 from oomguard.caveats import Caveat
 from oomguard.diagnostics.recognise import is_oom
-from oomguard.errors import CannotRecover, Restart
+from oomguard.errors import CannotRecover, RetryBatch
 from oomguard.model_index import ModelIndex, hook_tables_of
 from oomguard.objects import is_metric
 from oomguard.operators import Call, Run, storages_in, tensors_in, unwatched, watching
@@ -105,7 +105,7 @@ class Encoder(Block):
         # It may only have filled a cache. If so, a second check leaves nothing.
         self._needs_second_check = has_left_tensors and not (reason or self._needs_second_check)
         if self._needs_second_check:
-            raise Restart(f"the check of `{self.name}` has left tensors behind")
+            raise RetryBatch(f"the check of `{self.name}` has left tensors behind")
         if has_left_tensors and reason is None:
             reason = "it hands on tensors in another way than by its output"
         passes = reason is None and heads.products == products  # Logits are better left to their head.
@@ -125,12 +125,12 @@ class Encoder(Block):
         self._is_ruled_out = True
         self._runs_whole(because)
 
-    def refuse(self, because: str, torn: bool = False) -> NoReturn:
+    def refuse(self, because: str, partly_updated: bool = False) -> NoReturn:
         """Never chunk it again, and start the batch again."""
         self.rule_out(because)
-        if torn:
-            raise CannotRecover(f'{self.shortfall} Take "chunking" out of `remedies`.', torn=True)
-        raise Restart(f"`{self.name}` cannot run in chunks")
+        if partly_updated:
+            raise CannotRecover(f'{self.shortfall} Take "chunking" out of `remedies`.', partly_updated=True)
+        raise RetryBatch(f"`{self.name}` cannot run in chunks")
 
     def _runs_whole(self, because: str) -> None:
         self.shortfall = f"`{self.name}` could not run in chunks, because {because}."
@@ -176,8 +176,8 @@ class ChunkedEncoders:
             try:
                 yield
             except Exception as error:
-                if self._must_restart:  # TorchScript turns a `Restart` into an error of its own.
-                    raise Restart(_USES_WHAT_WAS_LEFT_OUT) from error
+                if self._must_restart:  # TorchScript turns a `RetryBatch` into an error of its own.
+                    raise RetryBatch(_USES_WHAT_WAS_LEFT_OUT) from error
                 raise
         self._is_over = True
         for encoder, path, stand_in in self._left_out:
@@ -185,7 +185,7 @@ class ChunkedEncoders:
                 encoder.needed.add(path)
                 self._must_restart = True
         if self._must_restart:
-            raise Restart(_USES_WHAT_WAS_LEFT_OUT)
+            raise RetryBatch(_USES_WHAT_WAS_LEFT_OUT)
 
     def _call(self, encoder: Encoder, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != self._thread or self._heads.is_paused or is_recomputed_later():
@@ -229,7 +229,7 @@ class ChunkedEncoders:
         def on_use() -> NoReturn:
             encoder.needed.add(path)
             self._must_restart = True
-            raise Restart(_USES_WHAT_WAS_LEFT_OUT)
+            raise RetryBatch(_USES_WHAT_WAS_LEFT_OUT)
 
         stand_in = UnavailableTensor.like(chunk, (rows, *chunk.shape[1:]), on_use)
         self._left_out.append((encoder, path, weakref.ref(stand_in)))
@@ -400,7 +400,7 @@ class _IndependenceCheck:
 def _attempt(action: Callable[[], T]) -> T | Exception:
     try:
         return action()
-    except (NotChunkable, Restart, CannotRecover):
+    except (NotChunkable, RetryBatch, CannotRecover):
         raise
     except Exception as error:
         traceback.clear_frames(error.__traceback__)  # They hold the call's tensors.

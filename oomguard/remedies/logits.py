@@ -22,11 +22,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from oomguard.errors import Restart
+from oomguard.errors import RetryBatch
 from oomguard.model_index import language_model_heads
 from oomguard.remedies.recompute import Block, is_in_custom_function, is_recomputed_later
-from oomguard.snapshot.tensors import checksum
-from oomguard.tensors import PLAIN_TENSORS, Placeholder, function_name, names, version, version_counter
+from oomguard.tensors import PLAIN_TENSORS, Placeholder, function_name, names
+from oomguard.writes import checksum, version, version_counter
 
 _PRODUCTS = (Tensor.__matmul__, Tensor.matmul, torch.matmul, Tensor.mm, torch.mm)
 _ELEMENTWISE = names(
@@ -93,7 +93,7 @@ class ChunkedHeads(TorchFunctionMode):
             if not self._has_given_up:
                 raise
         if self._has_given_up:  # The step may have caught the exception, or TorchScript reworded it.
-            raise Restart("its logits are needed whole")
+            raise RetryBatch("its logits are needed whole")
         if self._has_seen_a_write():
             self.give_up("the step writes to them, or to what they are made from, after using them")
         if self.living:  # It may be only a reference cycle that holds them.
@@ -106,7 +106,7 @@ class ChunkedHeads(TorchFunctionMode):
         self._heads.chunks_loss &= self._was_lazy
         self._heads.are_lazy, self._has_given_up = False, True
         self._heads.shortfall = f"The logits could not be computed in chunks, because {because}."
-        raise Restart("its logits are needed whole")
+        raise RetryBatch("its logits are needed whole")
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result: Tensor | None = None

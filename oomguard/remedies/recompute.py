@@ -33,19 +33,11 @@ from oomguard.operators import current_listener
 from oomguard.remedies.base import RemedyFailed
 from oomguard.snapshot.containers import Limits, Place, Saved, SavedLength, StandIn, as_it_is, resolved
 from oomguard.snapshot.rng import Handle, device_generator, python_generators
-from oomguard.snapshot.tensors import SMALL_BYTES, checksum
+from oomguard.snapshot.tensors import SMALL_BYTES
 from oomguard.snapshot.variables import CALLABLES, CodeSaver, Globals
 from oomguard.split.differences import DOUBLE, HALF, distance
-from oomguard.tensors import (
-    Placeholder,
-    is_dense,
-    is_expanded,
-    is_plain,
-    sampled,
-    version,
-    version_counter,
-    without_subclass,
-)
+from oomguard.tensors import Placeholder, is_dense, is_expanded, is_plain, sampled, without_subclass
+from oomguard.writes import checksum, version, version_counter
 
 Forward = Callable[..., Any]
 
@@ -66,9 +58,9 @@ _own_hook: ContextVar[object] = ContextVar("own_hook", default=None)
 class CannotCheckpoint(RemedyFailed):
     """A block cannot be run a second time with the same result."""
 
-    def __init__(self, reason: str, *, torn: bool = False) -> None:
+    def __init__(self, reason: str, *, partly_updated: bool = False) -> None:
         way_out = 'Name other blocks with `blocks=`, or take "checkpointing" out of `remedies`.'
-        super().__init__("checkpointing", reason, way_out, torn=torn)
+        super().__init__("checkpointing", reason, way_out, partly_updated=partly_updated)
 
 
 @dataclass(eq=False)
@@ -94,8 +86,10 @@ class Block:
     def parameters(self) -> Iterator[nn.Parameter]:
         return itertools.chain.from_iterable(module.parameters() for module in self.modules())
 
-    def refuse(self, because: str, torn: bool = False) -> NoReturn:
-        raise CannotCheckpoint(f"the block {self.name} cannot be checkpointed: {because}", torn=torn)
+    def refuse(self, because: str, partly_updated: bool = False) -> NoReturn:
+        raise CannotCheckpoint(
+            f"the block {self.name} cannot be checkpointed: {because}", partly_updated=partly_updated
+        )
 
 
 class BlockCalls(ExitStack):
@@ -257,7 +251,9 @@ class _BlockCall:
         before = list(map(checksum, weights))
         output = self._forward(*args, **kwargs)
         if not all(map(torch.equal, before, map(checksum, weights))):
-            self._block.refuse("its forward pass updates its weights, and has now done so twice", torn=True)
+            self._block.refuse(
+                "its forward pass updates its weights, and has now done so twice", partly_updated=True
+            )
         found = _sample(output)
         if len(found) != len(expected) or any(map(_differs, expected, found)):
             self._block.refuse(

@@ -13,7 +13,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, reduce
 from operator import attrgetter, is_
 from typing import Any
 
@@ -24,25 +24,30 @@ from torch.utils._pytree import tree_map_only
 
 from oomguard.diagnostics.recognise import is_oom
 from oomguard.objects import TORCHS_ATTRIBUTES, is_instance, is_metric, is_users, locals_of
-from oomguard.paging.host_tensors import host_copy
+from oomguard.paging.host_tensors import host_copy, host_zeros
 from oomguard.resume.formats import is_loadable
-from oomguard.tensors import is_dense, version, versions_of
+from oomguard.tensors import is_dense
+from oomguard.writes import version, versions_of
 
 OnOOM = Callable[[BaseException], None]
 
 _SMALL_BYTES = 2**20
 _SAMPLED_VALUES = 16
 _NUMBERS = frozenset({int, float, bool})
-_shape, _requires_grad = attrgetter("shape"), attrgetter("requires_grad")
+_shape, _dtype, _requires_grad = attrgetter("shape"), attrgetter("dtype"), attrgetter("requires_grad")
 _tracks_statistics = attrgetter("track_running_stats")  # A norm layer's, which Lightning freezes too.
 
 
 def _concatenated(tensors: list[Tensor], on_oom: OnOOM) -> Tensor | None:
     """Copy tensors of one number of dimensions into a vector, with one kernel. None if that fails."""
+    first, join = tensors[0], torch.cat if tensors[0].ndim else torch.stack
     try:
-        if (dimensions := tensors[0].ndim) == 0:
-            return torch.stack(tensors)
-        return torch.cat(tensors if dimensions == 1 else list(map(Tensor.flatten, tensors)))
+        parts = tensors if first.ndim < 2 else list(map(Tensor.flatten, tensors))
+        if not first.is_cpu:
+            return join(parts)
+        # Where the CPU is the device, the copy must not take a batch's room in torch's allocator.
+        dtype = reduce(torch.promote_types, set(map(_dtype, parts)))
+        return join(parts, out=host_zeros([sum(map(Tensor.numel, parts))], dtype))
     except RuntimeError as error:  # The device is full, or has no such kernel for this dtype.
         if is_oom(error):
             on_oom(error)

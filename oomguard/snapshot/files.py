@@ -27,7 +27,7 @@ from typing import Any
 import torch
 
 from oomguard.compiling import never_compiled
-from oomguard.errors import Restart
+from oomguard.errors import RetryBatch
 from oomguard.patching import patched
 
 # What is written below these modules and functions is a log, a cache or a lock, and not a result.
@@ -97,7 +97,7 @@ class FileWatch:
         self._native_writes, self._has_counted = 0, False
 
     def watching(self, may_write: bool, closely: bool = True) -> _Call:
-        """Surround one call of the step. Unless it `may_write`, a write raises `Restart` instead.
+        """Surround one call of the step. Unless it `may_write`, a write raises `RetryBatch` instead.
 
         Looking for writers in native code is slow. Unless `closely`, it ends once a call has shown none.
         """
@@ -136,7 +136,7 @@ class _Call:
             if not _running:
                 _install()
             _running.append(self)
-        self._counters = _Counters() if self._counts else None
+        self._counters = _Counters(self.watch._native_writes > 0) if self._counts else None
         self._outer = _thread.calls
         _thread.calls = (*self._outer, self)
 
@@ -157,8 +157,8 @@ class _Call:
                 grown = self._counters.grown_file()
                 self.saw(grown or "a file", appended=grown is not None)
         # The step may have swallowed the refusal, or turned it into another error. Ctrl-C goes through.
-        if self.refused and (kind is None or (issubclass(kind, Exception) and kind is not Restart)):
-            raise Restart(_REASON)
+        if self.refused and (kind is None or (issubclass(kind, Exception) and kind is not RetryBatch)):
+            raise RetryBatch(_REASON)
 
     def saw(self, name: str, appended: bool = False) -> None:
         self.watch.written = self.watch.written or name
@@ -177,7 +177,7 @@ def _announce(name: str) -> tuple[_Call, ...]:
     for call in calls:
         call.saw(name)
     if any(call.refused for call in calls):
-        raise Restart(_REASON)
+        raise RetryBatch(_REASON)
     return calls
 
 
@@ -387,9 +387,9 @@ class _Counters:
     A call that also writes a log or imports a module shows nothing.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, finds_file: bool) -> None:
         self._excuses, self._counts = self._read_excuses(), self._read_counts()
-        self._sizes = self._read_sizes()
+        self._sizes = self._read_sizes() if finds_file else {}  # That is the slowest part.
 
     def show_write(self) -> bool:
         """Say whether the thread has since written to a disk, with no log or import to explain it."""

@@ -17,23 +17,14 @@ from torch import Tensor
 from torch.nn.parameter import UninitializedParameter
 
 from oomguard.diagnostics.host_limits import host_budget
-from oomguard.errors import CannotRecover, Restart
+from oomguard.errors import CannotRecover, RetryBatch
 from oomguard.model_index import ModelIndex
 from oomguard.operators import Call, OperatorMode, unobserved
 from oomguard.paging.host_tensors import has_same_values, host_copy
+from oomguard.readback import HostCopies
 from oomguard.snapshot.tensors import overwrite
-from oomguard.tensors import (
-    HostCopies,
-    count_pending_writes,
-    is_dense,
-    is_expanded,
-    is_plain,
-    leaves_of,
-    overrides_dispatch,
-    sampled,
-    version,
-    versions_of,
-)
+from oomguard.tensors import is_dense, is_expanded, is_plain, leaves_of, overrides_dispatch, sampled
+from oomguard.writes import count_pending_writes, version, versions_of
 
 _SAMPLED_VALUES = 16
 
@@ -111,7 +102,7 @@ class SideEffects:
         ours = [leaf for leaf in leaves if id(leaf) in known]
         if ours and all(leaf.grad is None for leaf in ours):
             self.compare_samples()  # Whether the hook has stepped too decides if a checkpoint is written.
-            raise hooks_took_gradients(torn=False)
+            raise hooks_took_gradients(partly_updated=False)
 
     def compare_samples(self) -> None:
         """Call before an attempt ends, and otherwise only where the host has waited for the GPU anyway."""
@@ -131,7 +122,9 @@ class SideEffects:
         if changed and not self._suspects:
             self._suspects = changed
             self._rewritten |= changed
-            raise Restart("the step has written to a parameter, and another pass must show if that matters")
+            raise RetryBatch(
+                "the step has written to a parameter, and another pass must show if that matters"
+            )
         if changed := changed | (self._suspects - unchanged):
             parameter = next(p for p in self._weights if id(p) in changed)
             raise WeightsChanged(self._model_index.name_of(parameter))
@@ -143,7 +136,11 @@ class SideEffects:
 
     def _refuse_changes(self, phase: str, before: Sequence[object], after: Sequence[object]) -> None:
         if (parameter := self._first_change(phase, before, after)) is not None:
-            raise hooks_took_gradients(torn=True) if phase == "backward" else WeightsChanged(parameter)
+            raise (
+                hooks_took_gradients(partly_updated=True)
+                if phase == "backward"
+                else WeightsChanged(parameter)
+            )
 
     def _mark_gradients(self) -> list[object]:
         count_pending_writes(g for p in self._parameters if (g := p.grad) is not None)
@@ -181,17 +178,17 @@ class WeightsChanged(CannotRecover):
         super().__init__(
             f"The step changes the weights of {parameter} (a moving average, say), and had begun to before "
             "the guard could save them. Move that update out of the step, next to the optimizer's.",
-            torn=True,
+            partly_updated=True,
         )
         self.parameter = parameter
 
 
-def hooks_took_gradients(torn: bool) -> CannotRecover:
+def hooks_took_gradients(partly_updated: bool) -> CannotRecover:
     return CannotRecover(
         "A gradient hook acts on the gradients during the backward pass (an optimizer that steps there, or "
         "a hook that moves them away), and what it did cannot be rolled back. Do that work after the "
         "backward pass, or set `micro_batch_size` so that no attempt fails.",
-        torn=torn,
+        partly_updated=partly_updated,
     )
 
 

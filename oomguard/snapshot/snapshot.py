@@ -23,7 +23,7 @@ from oomguard.snapshot.rng import RandomState
 from oomguard.snapshot.tensors import LostTensor, SmallTensors
 from oomguard.snapshot.variables import Globals
 from oomguard.snapshot.walk import ModelCache, Reach, Walk, is_in_buffers
-from oomguard.tensors import count_pending_writes
+from oomguard.writes import count_pending_writes
 
 _WAY_OUT = "Set `micro_batch_size` so that no attempt fails, or make that change outside the step."
 

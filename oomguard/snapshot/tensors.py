@@ -15,15 +15,10 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from oomguard.errors import CannotRecover
 from oomguard.operators import unobserved
 from oomguard.paging.host_tensors import has_same_values, host_copy, host_zeros
+from oomguard.readback import LaterAnswer, StreamPosition
 from oomguard.snapshot.containers import Place, StandIn
-from oomguard.tensors import (
-    LaterAnswer,
-    Placeholder,
-    StreamPosition,
-    as_bits,
-    sampled,
-    version,
-)
+from oomguard.tensors import Placeholder, sampled
+from oomguard.writes import checksum, version
 
 # Tensors up to this size are copied before every batch. Most larger ones never change (masks, position
 # tables, quantised weights), and are copied only once they have been seen to.
@@ -84,10 +79,9 @@ class SmallTensors:
             with _unobserved():
                 return _flat_on_host(self.tensors)
         with unobserved():
-            if set(map(len, shapes)) == {1}:
-                return torch.cat(
-                    list(self.tensors)
-                ).detach()  # Several times as fast, for BatchNorm's buffers.
+            if (dimensions := set(map(len, shapes))) in ({0}, {1}):
+                # These are several times as fast, for BatchNorm's buffers.
+                return (torch.cat if 1 in dimensions else torch.stack)(list(self.tensors)).detach()
             flat: Tensor = _flatten_dense_tensors(self.tensors).detach()
             return flat.clone() if len(self.tensors) == 1 else flat  # One tensor alone is only viewed.
 
@@ -209,13 +203,6 @@ class _HostValues:
 def _fingerprint(tensor: Tensor) -> Tensor:
     with _unobserved():
         return sampled(tensor, _FINGERPRINT_VALUES)
-
-
-def checksum(tensor: Tensor) -> Tensor:
-    """Add up the tensor's bits as integers, which gives the same in any order. NaN then equals NaN."""
-    with _unobserved():
-        bits = as_bits(tensor)
-        return bits.sum(dtype=bits.dtype)  # A wider sum would copy the tensor.
 
 
 def _flat_on_host(tensors: Sequence[Tensor]) -> Tensor:

@@ -24,6 +24,7 @@ from torch.nn.parameter import UninitializedBuffer
 from oomguard.backoff import Backoff
 from oomguard.model_index import ModelIndex, hook_tables_of
 from oomguard.objects import PLAIN_TYPES, TORCHS_ATTRIBUTES, is_array, is_metric
+from oomguard.readback import LaterAnswer
 from oomguard.snapshot.containers import (
     ABSENT,
     Limits,
@@ -37,7 +38,7 @@ from oomguard.snapshot.containers import (
 from oomguard.snapshot.files import is_open_file
 from oomguard.snapshot.tensors import SMALL_BYTES, LargeTensor
 from oomguard.snapshot.variables import CALLABLES, Cells, CodeSaver, Globals, Names, runs_users_code
-from oomguard.tensors import PLAIN_TENSORS, LaterAnswer, is_dense, is_expanded, without_subclass
+from oomguard.tensors import PLAIN_TENSORS, is_dense, is_expanded, without_subclass
 
 # These keep a healthy step cheap. What lies beyond them is not seen.
 LIMITS = Limits(depth=8, length=1024, opened_length=32, values=20_000)
@@ -183,9 +184,11 @@ class ModelContents:
         if not has_same_attributes or not self._all.are_unchanged():
             return None
         values = self.read_plain_values()
-        # A number becomes a tensor as soon as one is added to it.
-        every = chain.from_iterable(chain.from_iterable((values or {}).values()))
-        return values if PLAIN_TYPES.issuperset(map(type, every)) else None
+        try:  # A number becomes a tensor as soon as one is added to it, and a None may become a list.
+            distinct = set(chain.from_iterable((values or {}).values()))  # Most layers have the same values.
+        except Exception:  # Plain values all have a hash.
+            return None
+        return values if PLAIN_TYPES.issuperset(map(type, chain.from_iterable(distinct))) else None
 
     def attributes_of(self, module: nn.Module, values: PlainValues) -> dict[str, Any]:
         """Put together the module's `__dict__` as it was when `values` were read. torch's tables stay."""

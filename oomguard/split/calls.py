@@ -21,10 +21,11 @@ from oomguard.batches.tree import Path, build, element_count, leaves, tree_of
 from oomguard.compiling import never_compiled
 from oomguard.errors import CannotRecover
 from oomguard.objects import is_array, is_users
+from oomguard.readback import HostCopies
 from oomguard.snapshot.changes import Change
 from oomguard.split.graph import Factor, LossGraph
 from oomguard.split.trace import Node, Trace, is_real
-from oomguard.tensors import HostCopies, is_plain
+from oomguard.tensors import is_plain
 
 Span = tuple[int, int]  # The first row of a micro-batch, and the row after its last.
 Jump = tuple[CodeType, int, int]  # The offsets of a conditional jump, and of what ran next.

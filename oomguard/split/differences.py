@@ -15,7 +15,8 @@ from torch import Tensor
 
 from oomguard.batches.tree import arrays_in, is_atom, is_number, leaves, tree_of
 from oomguard.objects import is_array
-from oomguard.tensors import HostCopies, HostCopy, is_dense, sampled
+from oomguard.readback import HostCopies, HostCopy
+from oomguard.tensors import is_dense, sampled
 
 _SAMPLED_VALUES = 256
 _MAX_COMPARED = 1024  # Fields of one output.

@@ -17,9 +17,9 @@ from oomguard.backoff import Backoff
 from oomguard.batches import Batch
 from oomguard.caveats import Caveat
 from oomguard.model_index import ModelIndex
+from oomguard.readback import HostCopy
 from oomguard.split.calls import IGNORED_LABEL, first_fields
 from oomguard.split.rules import Rules
-from oomguard.tensors import HostCopy
 
 # The most cases, and refused cuts, that are kept. The oldest is forgotten, and checked again.
 _MAX_REMEMBERED = 64

@@ -7,7 +7,7 @@ from oomguard import Guard
 from oomguard.engine import optimizer_replay
 from oomguard.engine.optimizer_replay import PROVED_DEVICES
 from oomguard.operators import Call, OperatorMode
-from oomguard.tensors import counting_writes, foreach_writers, is_counted, versions_of
+from oomguard.writes import counting_writes, foreach_writers, is_counted, versions_of
 from tests.optimizer.optimizers import FORMS, forms_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:This instance was constructed with")

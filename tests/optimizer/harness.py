@@ -105,7 +105,7 @@ def refuse_each_allocation(make_run, step, smallest=1):
 
 
 def lower_the_capacity(make_run, step, stride=160):
-    """Returns, from the most room to none, "healthy", "recovered", "undone" or "torn". None is wrong."""
+    """Returns "healthy", "recovered", "undone" or "partly updated" for each room. None is wrong."""
     reference = make_run(guarded=False).train(step)
     before = reference.snapshot()
     reference.prepare()
@@ -116,8 +116,10 @@ def lower_the_capacity(make_run, step, stride=160):
         run = make_run().skip_to(step)
         run.prepare()
         outcome = step_with_room(run, room)
-        after = run.snapshot()  # Even torn, everything can be read.
-        assert outcome == "torn" or after == (before if outcome == "undone" else expected), f"room {room}"
+        after = run.snapshot()  # Even partly updated, everything can be read.
+        assert outcome == "partly updated" or after == (before if outcome == "undone" else expected), (
+            f"room {room}"
+        )
         outcomes.append(outcome)
     return outcomes
 
@@ -129,7 +131,7 @@ def step_with_room(run, room):
         run.step()
     except CannotRecover as error:
         assert isinstance(error.__cause__, torch.OutOfMemoryError)
-        return "torn" if error.torn else "undone"
+        return "partly updated" if error.partly_updated else "undone"
     finally:
         tinydevice.set_capacity(None)
     return "recovered" if run.ooms else "healthy"

@@ -47,12 +47,12 @@ def test_a_first_step_that_cannot_fit_rolls_back_what_its_pre_hook_wrote(full_ho
     assert run.hook_calls == ["before"] and [weight.tolist() for weight in run.weights] == before
 
 
-def test_a_later_step_that_cannot_fit_is_torn_once_a_pre_hook_has_run(full_host, device):
+def test_a_later_step_that_cannot_fit_is_partly_made_once_a_pre_hook_has_run(full_host, device):
     run = runs.FlatBuffers(partial(optim.SGD, weight_decay=0.1))  # Nothing can be offloaded.
     run.optimizer.register_step_pre_hook(lambda optimizer, *_: optimizer.param_groups[0].update(lr=0.5))
     run.train(1).prepare()
 
-    assert step_with_room(run, 0) == "torn"
+    assert step_with_room(run, 0) == "partly updated"
 
 
 def calls_in_four_steps(guarded, device):

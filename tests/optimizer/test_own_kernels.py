@@ -30,8 +30,8 @@ class WithOwnOperator(torch.optim.Optimizer):
             momentum_step(*group)
 
 
-@pytest.mark.parametrize(("step", "torn"), [(0, False), (1, True)])
-def test_an_operator_that_may_have_written_half_is_never_run_twice(device, step, torn):
+@pytest.mark.parametrize(("step", "partly_updated"), [(0, False), (1, True)])
+def test_an_operator_that_may_have_written_half_is_never_run_twice(device, step, partly_updated):
     run = Run(WithOwnOperator).train(step)
     before = run.snapshot()
     run.prepare()
@@ -40,4 +40,4 @@ def test_an_operator_that_may_have_written_half_is_never_run_twice(device, step,
     with pytest.raises(CannotRecover, match=r"tests::momentum_step.*cannot be run twice") as stop:
         run.step()
 
-    assert stop.value.torn == torn and (run.snapshot() == before) != torn
+    assert stop.value.partly_updated == partly_updated and (run.snapshot() == before) != partly_updated

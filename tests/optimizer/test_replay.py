@@ -119,7 +119,7 @@ def test_a_replay_stops_if_adafactor_takes_its_norms_in_another_way(device, monk
     with pytest.raises(CannotRecover, match="upgrade oomguard") as stop:
         run.step()
 
-    assert stop.value.torn
+    assert stop.value.partly_updated
 
 
 class Anchored(optim.SGD):

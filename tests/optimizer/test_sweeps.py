@@ -138,7 +138,7 @@ def test_a_step_on_a_gpu_goes_on_with_no_room_at_all(make_run, step):
 def test_a_first_step_whose_state_cannot_fit_is_undone(make_run):
     outcomes = lower_the_capacity(make_run, step=0)
     assert outcomes[-1] == "undone"
-    assert "torn" not in outcomes
+    assert "partly updated" not in outcomes
 
 
 def test_a_late_gradient_whose_state_cannot_fit_is_undone():

@@ -102,11 +102,11 @@ def test_an_action_that_cannot_fit_says_whether_it_wrote(full_host, device, writ
 
     with device.free(0), pytest.raises(CannotRecover) as caught:
         run.updates.run(action)
-    assert caught.value.torn == writes_first
+    assert caught.value.partly_updated == writes_first
     assert all(weight.untyped_storage().nbytes() == weight.nbytes for weight in run.weights)
 
 
-def test_a_later_step_that_fails_before_its_first_write_is_not_torn(full_host, device):
+def test_a_later_step_that_fails_before_its_first_write_is_undone(full_host, device):
     make_run = partial(runs.FlatBuffers, partial(optim.SGD, weight_decay=0.1))  # Nothing can move.
     assert lower_the_capacity(make_run, step=1)[-1] == "undone"
 
@@ -118,7 +118,7 @@ def test_a_fused_step_that_cannot_be_followed_stops(device):
     device.fail_in(0)
     with pytest.raises(CannotRecover, match="fused=False") as caught:
         run.step()
-    assert caught.value.torn
+    assert caught.value.partly_updated
 
 
 def test_an_action_cannot_hide_that_it_did_not_fit(full_host, device):
@@ -136,7 +136,7 @@ def test_a_large_first_step_is_not_copied_and_says_so(full_host, device, monkeyp
     monkeypatch.setattr(optimizer_retry, "PRECAUTION_BYTES", 0)
     make_run = partial(Run, partial(optim.SGD, momentum=0.9, foreach=False))
     outcomes = lower_the_capacity(make_run, step=0, stride=160 // effort.stride())  # Few rooms show it.
-    assert "torn" in outcomes  # The first weight was written before memory ran out.
+    assert "partly updated" in outcomes  # The first weight was written before memory ran out.
     assert outcomes[-1] == "undone"
 
 

@@ -414,7 +414,7 @@ def test_weights_that_forward_updates_are_refused():
 
     with pytest.raises(CannotRecover, match="updates its weights") as caught:
         run_checkpointed(stack_of(Decaying))
-    assert caught.value.torn
+    assert caught.value.partly_updated
 
 
 def test_a_backward_pass_after_the_attempt_is_refused():

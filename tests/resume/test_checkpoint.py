@@ -232,7 +232,7 @@ def test_a_buffer_that_was_resized_in_place_is_saved_as_it_was_at_the_windows_st
     torch.testing.assert_close(dict(saved["model"]), before, rtol=0, atol=0)
 
 
-def test_a_torn_step_writes_none(tmp_path):
+def test_a_partly_made_step_writes_none(tmp_path):
     class Greedy(torch.optim.SGD):
         hungry = False
 

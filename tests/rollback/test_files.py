@@ -22,7 +22,7 @@ import pytest
 import torch
 from torch import save
 
-from oomguard.errors import Restart
+from oomguard.errors import RetryBatch
 from oomguard.snapshot.files import FileWatch, is_open_file
 
 need = pytest.importorskip
@@ -39,7 +39,7 @@ def call(step, may_write, *open_files, times=1):
 
 def refused(step, *open_files, times=1):
     watch = FileWatch(open_files)
-    with pytest.raises(Restart, match="the step writes a file"):
+    with pytest.raises(RetryBatch, match="the step writes a file"):
         for _ in range(times):
             with watch.watching(False):
                 step()

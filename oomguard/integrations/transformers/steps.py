@@ -33,8 +33,8 @@ from oomguard.integrations.transformers.internals import Paged, TrainerInternals
 from oomguard.objects import class_names
 from oomguard.paging.page_table import is_offloaded
 from oomguard.patching import patched
+from oomguard.readback import Scalars
 from oomguard.split.calls import STATE
-from oomguard.tensors import Scalars
 
 # What `prediction_step` returns. The logits may be generated tokens.
 _FIELDS = ("eval_loss", "logits", "labels")
