@@ -21,6 +21,8 @@ SECTIONS = [
     "ddp",
     "split",
     "recovery",
+    "evaluation",
+    "stops",
     "own_time",
     "scaling",
     "memory",
