@@ -86,7 +86,8 @@ def stop_and_resume_fit(directory, sharded):
         loader, leak = partial(DataLoader, parts.Samples(), shuffle=True), Leak()
         module = Sharded if sharded else OwnMasks
         fit = SharedFit(directory, loader, module, accumulate_grad_batches=7, max_epochs=2)
-        error = fit.stop(OOMGuard(), *[leak][:rank], guard=HostMemoryGuard(limit_with_room(12), directory))
+        fit.run()  # What a process's first run loads would take some of the room, and so move the stop.
+        error = fit.stop(OOMGuard(), *[leak][:rank], guard=HostMemoryGuard(limit_with_room(13), directory))
         leak.kept.clear()
         fit.finish_and_compare(error, OOMGuard())
         return str(error), error.checkpoint
