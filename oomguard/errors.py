@@ -44,7 +44,7 @@ class OutOfRemedies(torch.OutOfMemoryError):
 
 
 class CannotRecover(Exception):
-    """The guard raises this internally when it cannot go on. `Guard` turns this into `OutOfRemedies`.
+    """The guard raises this internally when it cannot go on. The core turns this into `OutOfRemedies`.
 
     The message gives the reason and the way out. If `partly_updated`, the parameters or the optimizer hold
     half an update, so that no checkpoint may be written.

@@ -91,7 +91,7 @@ class Guard(BaseGuard):
     """
 
     _core: Core  # Only if it is enabled.
-    _calls: Core | PlainCore
+    _calls: Core | PlainCore  # The core, or with `enabled=False` one that only makes the plain calls.
     _adapter: LoopAdapter | NoAdapter = NoAdapter()
 
     def __init__(

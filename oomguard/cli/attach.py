@@ -18,7 +18,7 @@ from oomguard.diagnostics.recognise import amounts
 from oomguard.log import logger
 from oomguard.objects import class_names
 from oomguard.options import Options
-from oomguard.paging.scope import current_pager, paging, paused
+from oomguard.paging.scope import current_pager, paging, paging_paused
 
 T = TypeVar("T")
 
@@ -85,7 +85,7 @@ class Attachment:
                 self._say_who_guards(False, trainer.is_global_zero)
             if self._check is not None:
                 self._check.prepare_lightning(trainer)
-            with paused():
+            with paging_paused():
                 return method(trainer, *args, **kwargs)
 
     def _transformers_call(
@@ -99,7 +99,7 @@ class Attachment:
         self._say_who_guards(not has_guard(trainer), trainer.is_world_process_zero())
         if self._check is not None and name == "train":
             self._check.prepare_transformers(trainer)
-        with paused():
+        with paging_paused():
             return call(*args, **kwargs)
 
     def _say_who_guards(self, is_added: bool, is_main_process: bool) -> None:

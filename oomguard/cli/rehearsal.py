@@ -34,7 +34,7 @@ from oomguard.errors import CannotRecover
 from oomguard.log import logger
 from oomguard.operators import Call, Run, storages_in, traits_of, watching
 from oomguard.options import Options
-from oomguard.paging.scope import paused
+from oomguard.paging.scope import paging_paused
 from oomguard.patching import patched
 from oomguard.remedies import Plan, Planner, remedy_class
 from oomguard.remedies.base import OFFLOAD, SPLIT
@@ -111,7 +111,7 @@ class Rehearsal:
 
     def add_to(self, result: CheckResult) -> None:
         self._core.model_index.refresh()
-        with patched(logger, "disabled", True), paused():
+        with patched(logger, "disabled", True), paging_paused():
             as_it_is, remedies = self._try(self._core.options, lambda plan: True, self._finding_lines), {}
             for name in self._remedy_names():
                 remedies[name] = self._try_remedy(name, as_it_is)

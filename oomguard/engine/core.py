@@ -36,7 +36,7 @@ from oomguard.model_index import ModelIndex
 from oomguard.options import Options
 from oomguard.paging.offloader import Offloader
 from oomguard.paging.page_table import page_tables
-from oomguard.paging.scope import paused
+from oomguard.paging.scope import paging_paused
 from oomguard.patching import weakly
 from oomguard.remedies import Planner, RemedyScope
 from oomguard.snapshot.walk import ModelCache
@@ -114,7 +114,7 @@ class Core:
         """Add one batch's gradients to the parameters'. None if the batch was skipped."""
         if self._threads.running and self._threads.is_inside():
             raise RuntimeError("`backward` was called inside a guarded step. Return the loss instead.")
-        with Turn(self._threads) as turn, paused():
+        with Turn(self._threads) as turn, paging_paused():
             self.offloader.before_training()
             context, measure = self._training, self._recorder.forward_measurer()
             run = self._begin(context, step, batch, turn)
@@ -126,7 +126,7 @@ class Core:
         """Run one batch for its outputs. None if the batch was skipped."""
         if self._threads.running and self._threads.is_inside():
             return Outcome(step.forward(batch), [1])  # An OOM here is the outer step's to recover from.
-        with Turn(self._threads) as turn, paused():
+        with Turn(self._threads) as turn, paging_paused():
             context = self._evaluation
             return self._run(context, Evaluation(context, self._begin(context, step, batch, turn)))
 

@@ -127,7 +127,7 @@ class RetryLoop:
                 self._release()
                 if isinstance(setback, _Again):
                     self._prepare_restart(setback)
-                elif not self._choose_remedy(setback) and not next(last_resorts, False):
+                elif not self._prepare_for_less_memory(setback) and not next(last_resorts, False):
                     self._give_up(setback)
                     return None
                 try:
@@ -235,9 +235,13 @@ class RetryLoop:
 
     # After an OOM.
 
-    def _choose_remedy(self, failure: Failure) -> bool:
-        """Free memory, and have the planner choose the next plan. False if it has none left."""
+    def _prepare_for_less_memory(self, failure: Failure) -> bool:
+        """Free memory, or else tell the planner of the failure. False if it has no other plan left.
+
+        The retry then asks the planner again, since freed memory may have changed its answer.
+        """
         run, context, idle_memory = self._run, self._context, self._idle_memory
+        # The OOM may be one that the step raises itself, to test the guard.
         if self._rollback.injection.has_raised and self._rollback.is_saved and not context.ranks.in_lockstep:
             self._rollback.injection.find_counter(self._rollback.snapshot, self._attempt, self._call_to_see)
         if idle_memory.free_likely_cause(failure):

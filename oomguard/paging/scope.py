@@ -177,7 +177,7 @@ class _Paging(OperatorMode):
         self._installed.close()
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
+    def paging_paused(self) -> Iterator[None]:
         self.uninstall()
         try:
             yield
@@ -220,7 +220,7 @@ def paging(
                 table.forget_if_unused()
 
 
-def paused() -> AbstractContextManager[None]:
+def paging_paused() -> AbstractContextManager[None]:
     """Let OOMs through, for code that has quicker remedies."""
     return _NOTHING if (mode := _current()) is None else mode.paused()
 

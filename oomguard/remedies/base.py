@@ -10,13 +10,13 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import ClassVar, NamedTuple
 
 import torch
 
-from oomguard.caveats import Caveat
+from oomguard.caveats import CODES, Caveat
 from oomguard.errors import CannotRecover
 from oomguard.model_index import ModelIndex
 from oomguard.options import REMEDIES, Options
@@ -39,7 +39,7 @@ class Remedy(ABC):
     """A remedy runs a batch in less memory. Training and evaluation each have an instance of every remedy.
 
     A subclass needs the four phrases, `describe`, and one of `around_attempt` and `around_forward`, which
-    turn it on. All else has a default.
+    turn it on. One that changes the result also needs a `caveat`: without it, the run is called exact.
 
     A remedy has levels, numbered from 1, each of which needs less memory than the one before. A failing
     batch tries the highest, and the next batches settle on the lowest that fits.
@@ -50,8 +50,8 @@ class Remedy(ABC):
     offer: ClassVar[str]  # For a user who has not allowed it: 'Add "x" to `remedies`: <offer>.'
     advice: ClassVar[str]  # After "To avoid it next time:". It may use {smallest_micro_batch}.
 
-    # Why it changes the result, if it does. It then comes after the exact remedies. Without a caveat, the
-    # split check may turn it on even where `remedies` does not list it.
+    # Why it changes the result, if it does. Its code goes into `CODES` in `caveats.py`. The remedy then comes
+    # after the exact ones. Without a caveat, the split check may turn it on even if `remedies` leaves it out.
     caveat: ClassVar[Caveat | None] = None
     # Whether it stays on, at level 1, from the first batch that it makes fit. The stored state keeps that.
     stays_on: ClassVar[bool] = False
@@ -60,13 +60,21 @@ class Remedy(ABC):
     helps_paging: ClassVar[bool] = False
     was_idle = False  # Set this if it found nothing to do in the last attempt. No message then names it.
 
+    def __init_subclass__(cls) -> None:
+        if cls.caveat is not None:
+            if cls.caveat.code not in CODES:
+                raise ValueError(
+                    f"Add {cls.caveat.code!r} to `CODES` in oomguard/caveats.py, with its level."
+                )
+            cls.caveat = replace(cls.caveat, is_chosen=True)  # It is on only if the user has listed it.
+
     def __init__(self, scope: RemedyScope) -> None:
         self.scope = scope
 
     @classmethod
     @abstractmethod
     def describe(cls, plan: Plan, level: int) -> str:
-        """Return the words that follow "Running it" in a message, such as "in bf16"."""
+        """Return the words that follow "Running it whole" in a message, such as "in bf16"."""
 
     def around_attempt(self, level: int) -> AbstractContextManager[object]:
         """Surround all forward and backward passes of one attempt, and leave the model as it was.
@@ -76,7 +84,11 @@ class Remedy(ABC):
         return nullcontext()
 
     def around_forward(self, level: int, device: torch.device) -> AbstractContextManager[object]:
-        """Surround one call of the user's step, inside `around_attempt`."""
+        """Surround one call of the user's step, inside `around_attempt` and inside the earlier remedies.
+
+        Hooks for saved tensors belong here. torch applies only the innermost pair, so such a remedy takes
+        over from an earlier "offload", and should say so in `replaces`.
+        """
         return nullcontext()
 
     def levels_to_try(self) -> Sequence[int]:

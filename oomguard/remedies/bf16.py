@@ -25,7 +25,7 @@ class Bf16(Remedy):
     participle = "in bf16"
     offer = "it about halves the memory of activations, but changes the numbers"
     advice = "train in bf16 mixed precision from the start"
-    caveat = Caveat("bf16", "bf16 autocast was turned on.", "It stays on, and changes the numbers.", True)
+    caveat = Caveat("bf16", "bf16 autocast was turned on.", "It stays on, and changes the numbers.")
     stays_on = True
 
     @classmethod

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from oomguard import Guard, OutOfRemedies, options
+from oomguard.caveats import Caveat
 from oomguard.paging.host_tensors import host_copy
 from oomguard.remedies import base, remedy_class
 from tests.remedies.models import residual_net
@@ -132,3 +133,12 @@ def test_a_check_enters_both_of_a_remedys_context_managers_or_neither(device, mo
 
     assert run.guard.stats.remedies == ("split", "spill")
     assert set(seen) == {(), ("attempt", "forward")}
+
+
+def test_a_caveat_needs_a_known_code_and_counts_as_chosen():
+    with pytest.raises(ValueError, match="'rounded' to `CODES`"):
+        type("Rounding", (Spill,), {"caveat": Caveat("rounded", "Activations were rounded.")})
+
+    lossy = type("Rounding", (Spill,), {"caveat": Caveat("bf16", "Activations were rounded.")})
+
+    assert lossy.caveat.level == "inexact" and not lossy.caveat.is_forbidden_by("auto")
