@@ -20,6 +20,9 @@ def measure(small):
             [size // 16 if small and size > 256 else size for size in shape], device="cuda"
         ).to(dtype)
 
+    def copy_to_pool(tensor):
+        return tensor.new_empty(0).set_(pool.allocate(tensor.nbytes)).resize_(tensor.shape).copy_(tensor)
+
     def attention(backend, *heads):
         with sdpa_kernel(backend):
             return F.scaled_dot_product_attention(*heads, is_causal=True)
@@ -35,7 +38,7 @@ def measure(small):
         "Triton": (torch.compile(lambda rows: rows.relu() * 2), [values(8192, 8192)]),
     }
     large = values(16384, 16384)
-    away = pool.copy_of(large)
+    away = copy_to_pool(large)
     out, into = (
         large.nbytes / 1e6 / _milliseconds(partial(a.copy_, b)) for a, b in [(away, large), (large, away)]
     )
@@ -45,7 +48,7 @@ def measure(small):
             ["same bits", "on the card", "operands away", "results away"], ""
         )
         try:
-            calls = [partial(kernel, *operands), partial(kernel, *map(pool.copy_of, operands))]
+            calls = [partial(kernel, *operands), partial(kernel, *map(copy_to_pool, operands))]
             calls[0]()  # cuBLAS takes its workspace now.
             calls.append(partial(pool.run, calls[0], guess=2**28))
             expected, *others = (call() for call in calls)

@@ -25,8 +25,7 @@ from oomguard.diagnostics.recognise import is_oom
 from oomguard.engine import optimizer_replay as replay
 from oomguard.engine.optimizer_replay import Progress
 from oomguard.engine.optimizer_retry import Backup, FirstStepBackup, OperatorRetry
-from oomguard.model_index import CPU, ModelIndex, accelerator_of
-from oomguard.options import Options
+from oomguard.model_index import CPU, accelerator_of
 from oomguard.paging.offloader import Offloader
 from oomguard.paging.pool import is_anything_offloaded
 from oomguard.patching import patched
@@ -77,12 +76,9 @@ class GuardedUpdates:
     """
 
     def __init__(
-        self,
-        on_oom: Callable[[BaseException], None],
-        wait: Callable[[], bool] = lambda: False,
-        offloader: Offloader | None = None,
+        self, on_oom: Callable[[BaseException], None], wait: Callable[[], bool], offloader: Offloader
     ) -> None:
-        self._offloader = offloader or Offloader(ModelIndex(torch.nn.Module()), Options())
+        self._offloader = offloader
         self.parameters_have_moved = False
         self._on_oom, self._wait = on_oom, wait
         self._histories: WeakKeyDictionary[Optimizer, _StepHistory] = WeakKeyDictionary()

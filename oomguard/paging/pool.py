@@ -167,13 +167,6 @@ class HostPool:
                 self.note(storage)
             return storage
 
-    def copy_of(self, tensor: Tensor) -> Tensor | None:
-        """A contiguous copy of a dense tensor. None if the host has no room."""
-        if (storage := self.allocate(max(tensor.nbytes, tensor.itemsize))) is None:
-            return None
-        with _C._DisableTorchDispatch(), torch.no_grad():
-            return tensor.new_empty(0).set_(storage).resize_(tensor.shape).copy_(tensor)
-
     def take(self, storage: UntypedStorage) -> bool:
         """Move a storage here, behind the current stream's work. Its views and versions stay as they are."""
         with lock:

@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
-from oomguard.engine.optimizer_step import GuardedUpdates
 from oomguard.testing import memory_limit
+from tests.optimizer.harness import guarded_updates
 
 pytestmark = pytest.mark.cuda
 
@@ -28,7 +28,7 @@ def test_a_step_whose_temporaries_do_not_fit_happens_once(segments, optimizer):
     guarded.step()
     torch.cuda.empty_cache()
     ooms = []
-    with memory_limit("26MiB", "cuda"), GuardedUpdates(lambda error: ooms.append(1)).protecting(guarded):
+    with memory_limit("26MiB", "cuda"), guarded_updates(lambda error: ooms.append(1)).protecting(guarded):
         guarded.step()
     assert ooms
     torch.testing.assert_close(weights, expected, rtol=0, atol=0)
@@ -60,7 +60,7 @@ def test_a_step_that_began_with_all_in_place_ends_so_on_a_full_card(segments, ow
     unguarded.step(), unguarded.step()
     weights, guarded = uneven_weights(seed)
     ooms = []
-    with memory_limit(0, "cuda"), GuardedUpdates(lambda error: ooms.append(1)).protecting(guarded):
+    with memory_limit(0, "cuda"), guarded_updates(lambda error: ooms.append(1)).protecting(guarded):
         guarded.step(), guarded.step()
     assert ooms
     torch.testing.assert_close(weights, expected, rtol=0, atol=0)

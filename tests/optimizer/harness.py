@@ -8,10 +8,18 @@ from torch.utils._pytree import tree_flatten
 
 from oomguard.engine.optimizer_step import GuardedUpdates
 from oomguard.errors import CannotRecover
+from oomguard.model_index import ModelIndex
+from oomguard.options import Options
+from oomguard.paging.offloader import Offloader
 from tests import effort, tinydevice
 from tests.sweeps import allocations, refusing
 
 SHAPES = ((8, 6), (5, 4), (6, 7))
+
+
+def guarded_updates(on_oom, wait=lambda: False):
+    """A `GuardedUpdates` that belongs to no guard."""
+    return GuardedUpdates(on_oom, wait, Offloader(ModelIndex(torch.nn.Module()), Options()))
 
 
 class Run:
@@ -27,7 +35,7 @@ class Run:
         self.scaler = None
         self.guarded = guarded
         self.ooms = 0
-        self.updates = GuardedUpdates(self.count_oom)
+        self.updates = guarded_updates(self.count_oom)
         self.steps = 0
 
     def count_oom(self, error):

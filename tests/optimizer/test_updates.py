@@ -10,7 +10,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from oomguard import OutOfRemedies
 from oomguard.engine import optimizer_retry
-from oomguard.engine.optimizer_step import GuardedUpdates
 from oomguard.errors import CannotRecover
 from oomguard.operators import Call
 from oomguard.paging import scope
@@ -20,6 +19,7 @@ from tests.optimizer import runs
 from tests.optimizer.harness import (
     Run,
     active_modes,
+    guarded_updates,
     lower_the_capacity,
     refuse_each_allocation,
     step_with_room,
@@ -129,7 +129,7 @@ def test_an_action_cannot_hide_that_it_did_not_fit(full_host, device):
             return None
 
     with device.free(0), pytest.raises(CannotRecover):
-        GuardedUpdates(lambda error: None).run(action)
+        guarded_updates(lambda error: None).run(action)
 
 
 def test_a_large_first_step_is_not_copied_and_says_so(full_host, device, monkeypatch):
@@ -146,7 +146,7 @@ def test_memory_that_comes_back_is_waited_for(device):
         return True
 
     run = Run(optim.AdamW)
-    run.updates = GuardedUpdates(run.count_oom, wait)
+    run.updates = guarded_updates(run.count_oom, wait)
     run.prepare()
     assert step_with_room(run, 0) == "recovered"
     assert run.snapshot() == Run(optim.AdamW, guarded=False).train(1).snapshot()
@@ -154,7 +154,7 @@ def test_memory_that_comes_back_is_waited_for(device):
 
 def test_waiting_in_vain_ends(full_host, device):
     run = Run(optim.AdamW)
-    run.updates = GuardedUpdates(run.count_oom, wait=lambda: True)
+    run.updates = guarded_updates(run.count_oom, wait=lambda: True)
     run.prepare()
     assert step_with_room(run, 0) == "undone"
 
@@ -226,7 +226,7 @@ def test_gradients_are_added_once(device):
     for allocation in range(2):
         sums = [torch.ones(8, dtype=torch.bfloat16) for _ in range(3)]
         add, ooms = partial(torch._foreach_add_, sums, [torch.ones(8)] * 3), []
-        updates = GuardedUpdates(lambda error, ooms=ooms: ooms.append(1))
+        updates = guarded_updates(lambda error, ooms=ooms: ooms.append(1))
         device.fail_in(2 + allocation)
         updates.run(add)
         assert (ooms, [total.tolist() for total in sums]) == ([1], [[2.0] * 8] * 3)
@@ -235,7 +235,7 @@ def test_gradients_are_added_once(device):
 def test_compiled_code_in_an_action_runs(device):
     halve = torch.compile(lambda tensor: tensor.mul_(0.5), backend="eager", fullgraph=True)
     tensor = halve(torch.full((8,), 4.0))
-    GuardedUpdates(lambda error: None).run(lambda: halve(tensor))
+    guarded_updates(lambda error: None).run(lambda: halve(tensor))
     assert halve(tensor).tolist() == [0.5] * 8
 
 
@@ -273,7 +273,7 @@ def test_an_action_may_use_vmap_or_a_dispatch_mode_of_its_own():
 
     matrices = torch.ones(2, 2, 2)
 
-    assert GuardedUpdates(pytest.fail).run(action) == (32, [[[4, 4]] * 2] * 2)
+    assert guarded_updates(pytest.fail).run(action) == (32, [[[4, 4]] * 2] * 2)
 
 
 def test_a_compiled_closure_stays_compiled():
