@@ -1,21 +1,20 @@
 """Read small tensors from a GPU with one wait for all of them.
 
 Each `.item()` makes the CPU wait until the GPU has done all its work, and the GPU then idles until the CPU
-has queued more. A copy to pinned memory is only queued, so many can share one wait.
+has queued more. A copy to pinned memory is only queued, so make them all, and then read them.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from oomguard.tensors import PLAIN_TENSORS, is_dense
-from oomguard.writes import version
+from oomguard.tensors import PLAIN_TENSORS
 
 _numbers = itertools.count(1)
 # Positions are numbered in order. Each stream is known to have passed those below its entry here.
@@ -41,11 +40,7 @@ class StreamPosition:
 
 
 class HostCopy:
-    """A copy to the host of a vector or a single number, which is only waited for when it is read.
-
-    Each `.item()` makes the host wait until the device has done all its work, and the device then idles until
-    the host has queued more. A copy to pinned memory is only queued, so make them all, and then read them.
-    """
+    """A copy to the host of a vector or a single number, which is only waited for when it is read."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._queued: tuple[Tensor, StreamPosition] | None = None
@@ -98,27 +93,6 @@ class HostCopies:
             for index, length in lengths.items():
                 self._values[index] = list(itertools.islice(values, length))
         return self._values
-
-
-class Scalars:
-    """Reads tensors of one element. All that were prefetched share one wait for the device."""
-
-    def __init__(self) -> None:
-        # By the tensor's id. Holds each tensor, so that its id is not reused, and its version.
-        self._copies: dict[int, tuple[Tensor, int, HostCopy]] = {}
-
-    def prefetch(self, values: Iterable[object]) -> None:
-        """Start to copy the tensors of one element, and ignore the other values."""
-        for value in values:
-            if isinstance(value, Tensor) and is_dense(value) and value.numel() == 1 and not value.is_meta:
-                known = self._copies.get(id(value))
-                if known is None or known[1] != version(value):
-                    self._copies[id(value)] = value, version(value), HostCopy(value)
-
-    def read_all(self, values: Sequence[Any]) -> list[Any]:
-        """The values, with each tensor of one element replaced by a Python number."""
-        self.prefetch(values)
-        return [self._copies[id(one)][2].item() if id(one) in self._copies else one for one in values]
 
 
 def _values_of(tensor: Tensor) -> list[Any]:

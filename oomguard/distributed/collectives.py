@@ -22,9 +22,8 @@ from oomguard.diagnostics.recognise import is_oom
 from oomguard.distributed import internals
 from oomguard.errors import CannotRecover, RetryBatch
 from oomguard.operators import CollectiveListener
-from oomguard.paging.host_tensors import has_same_values, host_copy
+from oomguard.paging.host_tensors import QueuedCopy, has_same_values, host_copy
 from oomguard.patching import patched
-from oomguard.readback import StreamPosition
 from oomguard.split.differences import distance, sampled_values
 from oomguard.units import format_bytes
 
@@ -44,30 +43,28 @@ _SENT_OTHER_VALUES = Caveat(
 _ROUNDING, _ROUNDING_IN_FLOAT64 = 2e-2, 1e-6
 
 
-def _queued_copy(tensor: Tensor) -> Tensor:
-    if tensor.is_cuda:
-        try:
-            return tensor.detach().to("cpu", non_blocking=True)
-        except RuntimeError as error:
-            if not is_oom(error):  # That may be a refusal to pin more, and pageable memory will do.
-                raise
-    return host_copy(tensor)
+def _queued_copy(tensor: Tensor) -> QueuedCopy:
+    try:
+        return QueuedCopy(tensor)
+    except RuntimeError as error:
+        if not is_oom(error):  # That may be a refusal to pin more, and pageable memory will do.
+            raise
+    return QueuedCopy(host_copy(tensor))
 
 
 class Payload:
-    """Copies tensors to the host. From a GPU the copies are only queued, and waited for if they are read."""
+    """Copies of the tensors that one collective has sent, or of those that it has received."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._copies = list(map(_queued_copy, tensors))
-        self._positions = [StreamPosition(tensor.device) for tensor in tensors[:1] if tensor.is_cuda]
 
     def write_to(self, tensors: Sequence[Tensor]) -> None:
-        for tensor, copy in zip(tensors, self._arrived(), strict=True):
+        for tensor, copy in zip(tensors, map(QueuedCopy.read, self._copies), strict=True):
             tensor.data.copy_(copy)  # As with a collective, the tensor's version does not move.
 
     def is_close_to(self, tensors: Sequence[Tensor], is_pickle: bool) -> bool:
         """Whether these hold the same, up to rounding. With `is_pickle`, bytes stand for an object."""
-        for tensor, copy in zip(tensors, self._arrived(), strict=True):
+        for tensor, copy in zip(tensors, map(QueuedCopy.read, self._copies), strict=True):
             if has_same_values(tensor, copy):
                 continue
             if is_pickle:
@@ -79,13 +76,8 @@ class Payload:
         return True
 
     def has_same_counts_as(self, tensors: Sequence[Tensor]) -> bool:
-        pairs = zip(tensors, self._arrived(), strict=True)
+        pairs = zip(tensors, map(QueuedCopy.read, self._copies), strict=True)
         return all(has_same_values(tensor, copy) for tensor, copy in pairs if _is_count(tensor))
-
-    def _arrived(self) -> list[Tensor]:
-        for position in self._positions:
-            position.wait()
-        return self._copies
 
 
 def _is_count(tensor: Tensor) -> bool:

@@ -1,4 +1,7 @@
-"""Makes tensors in host memory without torch's allocator, so that they work when that has run out."""
+"""Copy and compare tensors on the host.
+
+All but a `QueuedCopy` from a GPU do without torch's allocator, so that they work when that has run out.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils._mode_utils import no_dispatch
 
 from oomguard.operators import unobserved
+from oomguard.readback import StreamPosition
 
 _kept: list[Tensor] = []
 
@@ -27,6 +31,19 @@ def host_copy(tensor: Tensor) -> Tensor:
     """Copy a dense tensor to the host."""
     with torch.inference_mode(False), torch.no_grad():
         return host_zeros(tensor.shape, tensor.dtype).copy_(tensor)
+
+
+class QueuedCopy:
+    """A copy of a tensor on the host. From a GPU it is only queued, and waited for when it is read."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy = tensor.detach().to("cpu", non_blocking=True) if tensor.is_cuda else host_copy(tensor)
+        self._position = StreamPosition(tensor.device) if tensor.is_cuda else None
+
+    def read(self) -> Tensor:
+        if self._position is not None:
+            self._position.wait()
+        return self._copy
 
 
 def read_bytes(storage: UntypedStorage) -> Tensor:

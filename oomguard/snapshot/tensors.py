@@ -14,8 +14,8 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from oomguard.errors import CannotRecover
 from oomguard.operators import unobserved
-from oomguard.paging.host_tensors import has_same_values, host_copy, host_zeros
-from oomguard.readback import LaterAnswer, StreamPosition
+from oomguard.paging.host_tensors import QueuedCopy, has_same_values, host_copy, host_zeros
+from oomguard.readback import LaterAnswer
 from oomguard.snapshot.containers import Place, StandIn
 from oomguard.tensors import Placeholder, sampled
 from oomguard.writes import checksum, version
@@ -61,7 +61,9 @@ class SmallTensors:
     def written(self) -> list[Written]:
         """This waits for the device once."""
         shapes = list(map(_shape, self.tensors))
-        now, before = (one.read() for one in [_HostValues(self._read(shapes)), _HostValues(self._copy)])
+        with _unobserved():
+            copies = QueuedCopy(self._read(shapes)), QueuedCopy(self._copy)
+        now, before = (one.read() for one in copies)
         if shapes == self._shapes and has_same_values(now, before):
             return []
         olds = map(Tensor.view, before.split([shape.numel() for shape in self._shapes]), self._shapes)
@@ -103,7 +105,8 @@ class LargeTensor:
         self._version, self._had_graph = version(tensor), tensor.grad_fn is not None
         self._checksum = None
         # A write through `.data` or in inference mode moves no version, and shows only in the values.
-        self._values = _HostValues(tensor if self.has_copy else _fingerprint(tensor))
+        with _unobserved():
+            self._values = QueuedCopy(tensor if self.has_copy else sampled(tensor, _FINGERPRINT_VALUES))
 
     def is_replaced(self) -> bool:
         """Whether the attribute or the variable that held it now holds something else."""
@@ -150,7 +153,7 @@ class LargeTensor:
 class WeakTensor(StandIn):
     """Stands in for a large tensor that the step replaces, such as an attention map, to let it be freed."""
 
-    def __init__(self, tensor: Tensor, place: Place, values: _HostValues | None) -> None:
+    def __init__(self, tensor: Tensor, place: Place, values: QueuedCopy | None) -> None:
         self._tensor, self._form = weakref.ref(tensor), (tensor.shape, tensor.dtype, tensor.device)
         self._place, self._values = place, values
         self._substitute: Tensor | None = None
@@ -184,20 +187,6 @@ def overwrite(tensor: Tensor, values: Tensor) -> None:
         if tensor.shape != values.shape:  # As an observer for quantisation does on its first batch.
             tensor.resize_(values.shape)
         tensor.data.copy_(values)  # Not a change that autograd should count.
-
-
-class _HostValues:
-    """A copy of a tensor on the host. From a GPU it is only queued, and waited for when it is read."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        with _unobserved():
-            self._copy = tensor.detach().to("cpu", non_blocking=True) if tensor.is_cuda else host_copy(tensor)
-        self._position = StreamPosition(tensor.device) if tensor.is_cuda else None
-
-    def read(self) -> Tensor:
-        if self._position is not None:
-            self._position.wait()
-        return self._copy
 
 
 def _fingerprint(tensor: Tensor) -> Tensor:

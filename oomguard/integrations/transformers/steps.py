@@ -11,7 +11,6 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from itertools import chain
 from typing import Any, NoReturn
 
 import torch
@@ -33,7 +32,7 @@ from oomguard.integrations.transformers.internals import Paged, TrainerInternals
 from oomguard.objects import class_names
 from oomguard.paging.page_table import is_offloaded
 from oomguard.patching import patched
-from oomguard.readback import Scalars
+from oomguard.readback import HostCopy
 from oomguard.split.calls import STATE
 
 # What `prediction_step` returns. The logits may be generated tokens.
@@ -71,7 +70,7 @@ class TrainingStep:
         self._backward_options: dict[str, Any] = {}
         # For each call on this batch, the loss returned and the loss backpropagated. They may differ.
         self._reports: list[tuple[Tensor, Tensor]] = []
-        self._scalars = Scalars()
+        self._copies: list[tuple[HostCopy, HostCopy]] = []  # Of the first of those.
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -106,7 +105,7 @@ class TrainingStep:
             lambda loss: accelerator.backward(loss, **self._backward_options),
             scaler=accelerator.scaler,
         )
-        self._reports, self._scalars = [], Scalars()
+        self._reports, self._copies = [], []
         outcome = self._core().train(step, inputs, backward)
         with self._core().bookkeeping():
             if outcome is not None and outcome.output is not None:
@@ -119,9 +118,10 @@ class TrainingStep:
         """Scale the loss to what the step would have returned for the whole batch."""
         if self._reports and micro_batches == 1:
             return self._reports[-1][0]
-        for reported, own in map(self._scalars.read_all, self._reports[-micro_batches:]):
-            if 0 < abs(own) < math.inf:
-                return loss * float(reported / own)
+        self._copy_reports()
+        for reported, own in self._copies[-micro_batches:]:
+            if 0 < abs(own.item()) < math.inf:
+                return loss * float(reported.item() / own.item())
         return loss
 
     def _enter_training_mode(self, model: nn.Module) -> None:
@@ -160,7 +160,11 @@ class TrainingStep:
             return
         self._reports.append((reported.detach(), losses[0].detach()))
         if len(self._reports) > 1:  # The batch may be split, so copy these to the host along with the loss.
-            self._scalars.prefetch(chain.from_iterable(self._reports[-2:]))
+            self._copy_reports()
+
+    def _copy_reports(self) -> None:
+        new = self._reports[len(self._copies) :]
+        self._copies += [(HostCopy(reported), HostCopy(own)) for reported, own in new]
 
 
 class _RefuseParameterUse(TorchFunctionMode):
