@@ -63,3 +63,8 @@ def append_line(error: BaseException, line: str) -> None:
     """Add a line to the error's message, where `str(error)` shows it."""
     first, *rest = error.args or ("",)
     error.args = (f"{first}\n{line}", *rest)
+
+
+def describe_error(error: BaseException) -> str:
+    """Its class, and the first line of its message."""
+    return f"{type(error).__name__}: {error}".splitlines()[0]

@@ -1,4 +1,4 @@
-"""Questions about Python objects: their kind, and whose code they are."""
+"""Helpers for Python objects: their kind, their attributes, and whose code they are."""
 
 from __future__ import annotations
 
@@ -87,3 +87,9 @@ class Slots(MutableMapping[str, Any]):
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
+
+
+def forget_oldest(table: dict[Any, Any], most: int) -> None:
+    """Call this after each addition, to keep the table to so many entries."""
+    if len(table) > most:
+        del table[next(iter(table))]

@@ -26,7 +26,7 @@ from torch.utils._python_dispatch import (
 )
 
 from oomguard.compiling import uncompiled
-from oomguard.tensors import PLAIN_TENSORS, is_dense
+from oomguard.tensors import PLAIN_TENSORS, is_dense, is_in_backward
 
 _aten = torch.ops.aten
 _OVER_LISTS = ("aten::_foreach_", "aten::_fused_", "aten::_amp_foreach_")
@@ -309,4 +309,4 @@ def current_listener() -> CollectiveListener:
     for owner, listener in listeners:
         if owner == thread:
             return listener
-    return listeners[0][1] if listeners and torch._C._current_graph_task_id() != -1 else _NOBODY
+    return listeners[0][1] if listeners and is_in_backward() else _NOBODY

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial, update_wrapper
 from typing import Any
 
+NO_CONTEXT = nullcontext()  # Shared, since a healthy step would otherwise make several.
 _ABSENT = object()
 
 

@@ -25,6 +25,15 @@ def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
     return [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
 
 
+def total_bytes(tensors: Iterable[Tensor]) -> int:
+    """The size of their elements. Unlike `nbytes` it takes a sparse tensor, and a lazy one counts as 0."""
+    return sum(one.numel() * one.element_size() for one in tensors if not nn.parameter.is_lazy(one))
+
+
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
 def leaves_of(nodes: Sequence[Any]) -> Iterator[Tensor]:
     """The tensors that a backward pass from these autograd nodes gives a gradient."""
     return (node.variable for node in nodes_below(nodes) if type(node).__name__ == "AccumulateGrad")

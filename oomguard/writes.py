@@ -19,7 +19,15 @@ from torch._ops import OpOverload
 from torch.autograd.graph import increment_version
 
 from oomguard.operators import unobserved
-from oomguard.tensors import PLAIN_TENSORS, as_bits, is_copy_on_write, is_dense, is_plain, sampled
+from oomguard.tensors import (
+    PLAIN_TENSORS,
+    as_bits,
+    is_copy_on_write,
+    is_dense,
+    is_in_backward,
+    is_plain,
+    sampled,
+)
 
 _KEPT_WHOLE = 1024  # An array of up to this many elements is its own checksum.
 _SAMPLED = 256  # About this many elements of a larger one are kept beside its sum.
@@ -135,10 +143,9 @@ def count_pending_writes(among: Iterable[Tensor] | None = None) -> None:
 
 def _innermost() -> counting_writes | None:
     """This thread's innermost block. On a GPU, backward runs on another thread, and takes the newest."""
-    thread, in_backward = threading.get_ident(), torch._C._current_graph_task_id() != -1
-    blocks = _open[::-1]
+    thread, blocks = threading.get_ident(), _open[::-1]
     own = next((block for block in blocks if block.thread == thread), None)
-    return blocks[0] if own is None and in_backward and blocks else own
+    return blocks[0] if own is None and blocks and is_in_backward() else own
 
 
 @functools.cache

@@ -30,7 +30,7 @@ from oomguard.batches.tree import (
 from oomguard.diagnostics.recognise import is_oom
 from oomguard.objects import PLAIN_TYPES, is_array
 from oomguard.options import Splitter
-from oomguard.writes import WriteDetector
+from oomguard.writes import WriteDetector, versions_of
 
 _COMPARED_SAMPLES = 4096
 _OUTLIER = 3  # Times the median.
@@ -42,7 +42,6 @@ _ROWS: dict[tuple[Any, ...], int] = {}
 _ONLY_TENSORS = frozenset({Tensor})
 _form_of = operator.attrgetter("shape", "dtype", "layout")
 _is_nested = operator.attrgetter("is_nested")
-_version = operator.attrgetter("_version")
 
 
 class _Cutting(NamedTuple):
@@ -74,7 +73,7 @@ class Batch:
         self._batch_dim, self._split = batch_dim, split
         if flat := _copy_if_flat(data):
             self._source, self._names, self._tensors = flat
-            self._versions = list(map(_version, self._tensors))
+            self._versions = versions_of(self._tensors)
         else:
             self._tensors = [array for _, array in self._changes.arrays if isinstance(array, Tensor)]
         if split is not None:  # It may read objects of its own, of which there is no copy.

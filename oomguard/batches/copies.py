@@ -103,7 +103,3 @@ def _converted(leaf: Any, convert: Callable[[Any], Any]) -> Any:
     # `deepcopy` treats the entries of its memo as already copied.
     memo = {id(array): convert(array) for _, array in arrays_in(leaf)}
     return copy.deepcopy(leaf, memo) if memo else leaf
-
-
-def bytes_of(data: Any) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors(data))

@@ -18,7 +18,7 @@ from oomguard.diagnostics.host_limits import HOST_IS_FULL
 from oomguard.diagnostics.leaks import LeakWatch, SizeEstimator, advice_for, measure_variables, storages
 from oomguard.diagnostics.neighbours import neighbours
 from oomguard.diagnostics.recognise import Figures, Kind, classify, figures
-from oomguard.errors import Cause, Diagnosis
+from oomguard.errors import Cause, Diagnosis, describe_error
 from oomguard.model_index import language_model_heads
 from oomguard.tensors import parameters_of
 from oomguard.units import format_bytes
@@ -71,8 +71,9 @@ def diagnose(situation: Situation, leaks: LeakWatch) -> Diagnosis:
         lines = dict.fromkeys([memory.describe(), *explanation, *situation.shortfalls, advice])
         return Diagnosis(cause, "\n".join(filter(None, lines)))
     except Exception as error:  # A dead device or a full host must not replace the error being explained.
-        reason = f"{type(error).__name__}: {error}".splitlines()[0]
-        return Diagnosis("unknown", f"Cause: unknown. Memory could not be inspected ({reason}).")
+        return Diagnosis(
+            "unknown", f"Cause: unknown. Memory could not be inspected ({describe_error(error)})."
+        )
 
 
 class _MemoryAtStop:

@@ -17,7 +17,7 @@ from oomguard.objects import OWN_FOLDER, is_users
 
 _TORCH_AND_GUARD = (os.path.dirname(torch.__file__) + os.sep, OWN_FOLDER)
 # Lightning calls these in the middle of a step or an update, whose own needs are then not the cause.
-_HOOKS_WITHIN = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
+HOOKS_WITHIN = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Failure:
         # An update's operators are retried where they fail, so their callers are not in the traceback yet.
         frames = chain(traceback.walk_tb(error.__traceback__), traceback.walk_stack(None))
         codes = (frame.f_code for frame, _ in frames)
-        hook = next((_name_of(code) for code in codes if code.co_name in _HOOKS_WITHIN), None)
+        hook = next((_name_of(code) for code in codes if code.co_name in HOOKS_WITHIN), None)
         drop_tracebacks(error)
         return cls(error, step, phase, training, batch, outside[-1] if outside else "", hook)
 

@@ -33,6 +33,7 @@ from oomguard.errors import Cause, Diagnosis
 from oomguard.log import logger
 from oomguard.model_index import CPU
 from oomguard.objects import is_users
+from oomguard.tensors import total_bytes
 from oomguard.units import format_bytes, parse_bytes
 
 _MARGIN, _LARGEST_MARGIN = 0.03, 4 * 2**30  # Of the limit, kept free besides the room for a checkpoint.
@@ -214,10 +215,8 @@ class HostWatch:
         """This is not done in `__init__`, which may run in another process."""
         reserve = self._reserve
         if reserve is None:  # Lightning builds a whole checkpoint in memory: the weights and Adam's moments.
-            parameters = (one for one in self._model.parameters() if not nn.parameter.is_lazy(one))
-            reserve = sum(
-                one.numel() * one.element_size() * (1 + 2 * one.requires_grad) for one in parameters
-            )
+            parameters = list(self._model.parameters())
+            reserve = total_bytes(parameters) + 2 * total_bytes(p for p in parameters if p.requires_grad)
         limits = find_limits(self._limit)
         self._gauges = [_Gauge(one, Peaks(one.size, reserve, self._is_cautious)) for one in limits]
         return self._gauges

@@ -24,7 +24,7 @@ from oomguard.batches.tree import attributes, opened
 from oomguard.diagnostics.device import in_pool, in_use
 from oomguard.diagnostics.journal import Journal
 from oomguard.objects import PLAIN_TYPES, TORCHS_ATTRIBUTES, is_instance, is_metric, is_users, locals_of
-from oomguard.tensors import overrides_dispatch
+from oomguard.tensors import overrides_dispatch, total_bytes
 from oomguard.units import format_bytes
 
 _COLLECTIONS = (dict, list, tuple, set, deque)
@@ -311,8 +311,7 @@ class LeakWatch:
         self._due = self.batches + min(self._measurements // 8, _LONGEST_GAP)
         if (leak := self.find(device)) is None:
             return
-        weights = (one for one in self._model.parameters() if not nn.parameter.is_lazy(one))
-        total = sum(one.numel() * one.element_size() for one in weights)
+        total = total_bytes(self._model.parameters())
         total += sum(growth.last.bytes for growth in self._growth.values())
         # Growth that is small beside the request that failed has not caused the OOM.
         if leak.bytes >= max(_WARNING_SHARE * total, _WARNING_BYTES, self._journal.last_request / 2):

@@ -25,6 +25,7 @@ from oomguard.operators import CollectiveListener
 from oomguard.paging.host_tensors import QueuedCopy, has_same_values, host_copy
 from oomguard.patching import patched
 from oomguard.split.differences import distance, sampled_values
+from oomguard.tensors import total_bytes
 from oomguard.units import format_bytes
 
 MAX_KEPT_BYTES = 512 * 2**20  # For one batch.
@@ -206,7 +207,7 @@ class CollectiveLog(CollectiveListener):
         if self._sizes_may_differ and call.is_sized_by_sender:
             _refuse("its second run has other sizes to send than its first announced")
         entry = _Entry(call.signature())
-        total = self._bytes + sum(map(_bytes_of, (*call.sent, *call.received)))
+        total = self._bytes + total_bytes((*call.sent, *call.received))
         if call.can_be_kept and total <= MAX_KEPT_BYTES:
             entry.sent = Payload(call.sent)
         launched = internals.collectives_launched()
@@ -240,10 +241,6 @@ class CollectiveLog(CollectiveListener):
             self._sizes_may_differ = True  # A count may announce a size, for which close is not enough.
         entry.received.write_to(call.received)
         return call.finished_result()
-
-
-def _bytes_of(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
 
 
 def _refuse(because: str) -> NoReturn:

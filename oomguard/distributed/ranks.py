@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 
 import torch
 
 from oomguard.caveats import Caveat
 from oomguard.errors import OutOfRemedies
+from oomguard.patching import NO_CONTEXT
 from oomguard.remedies import BatchSize
-
-_NOTHING = nullcontext()
 
 # Writes the last checkpoint and adds the outcome to the error. The second argument says why it may not.
 Save = Callable[[OutOfRemedies, str | None], None]
@@ -36,18 +35,18 @@ class Ranks:
 
     def batch(self, training: bool, after_buffer_sync: Callable[[], None]) -> AbstractContextManager[object]:
         """Surrounds all attempts at one batch."""
-        return _NOTHING
+        return NO_CONTEXT
 
     def attempt(self, is_unwatched: bool, whole: bool) -> AbstractContextManager[object]:
         """Surrounds one attempt. An unwatched one is the first, and runs as it would without a guard."""
-        return _NOTHING
+        return NO_CONTEXT
 
     def end_attempt(self, is_complete: bool) -> None:
         """The last call inside `attempt`, unless that raises. After an incomplete one, all start again."""
 
     def forward(self) -> AbstractContextManager[object]:
         """Surrounds one call of the user's step."""
-        return _NOTHING
+        return NO_CONTEXT
 
     @property
     def reduces_during_backward(self) -> bool:

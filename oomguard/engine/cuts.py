@@ -18,11 +18,10 @@ from oomguard.batches import Batch
 from oomguard.caveats import Caveat
 from oomguard.diagnostics.recognise import is_oom
 from oomguard.engine.context import RunContext, StepProfile
-from oomguard.errors import CannotRecover
+from oomguard.errors import CannotRecover, describe_error
 from oomguard.operators import Observer, watching
 from oomguard.remedies import Plan, SplitLimits
 from oomguard.split.calls import Span
-from oomguard.split.check import describe_error
 from oomguard.split.comparison import Attempter
 from oomguard.split.findings import (
     SINGLE_SAMPLE,

@@ -6,7 +6,7 @@ import math
 from contextlib import nullcontext
 from functools import cached_property
 
-from oomguard.batches import bytes_of, tensors
+from oomguard.batches import tensors
 from oomguard.diagnostics.failure import Failure
 from oomguard.diagnostics.recognise import figures, is_oom
 from oomguard.engine.context import Outcome
@@ -14,6 +14,7 @@ from oomguard.engine.micro_batches import MicroBatches
 from oomguard.engine.runner import Runner
 from oomguard.errors import RetryBatch
 from oomguard.split.calls import LOGGED, OUTPUT, StepCall
+from oomguard.tensors import total_bytes
 
 # Batches for which outputs are collected on the host, once that has made one fit.
 _OFFLOADED_BATCHES = 32
@@ -81,4 +82,4 @@ class Evaluation(Runner):
             if self._offloads:
                 self._context.offloader.move(held, skip_scan=True)
             else:
-                self._output_bytes += bytes_of(held)
+                self._output_bytes += total_bytes(held)

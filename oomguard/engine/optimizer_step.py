@@ -9,7 +9,7 @@ CPU and CUDA. Step hooks run once, in torch's order and with torch's arguments.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -28,7 +28,7 @@ from oomguard.engine.optimizer_retry import Backup, FirstStepBackup, OperatorRet
 from oomguard.model_index import CPU, accelerator_of
 from oomguard.paging.offloader import Offloader
 from oomguard.paging.pool import is_anything_offloaded
-from oomguard.patching import patched
+from oomguard.patching import NO_CONTEXT, patched
 from oomguard.tensors import gradients_of, parameters_of
 from oomguard.writes import counting_writes, versions_of
 
@@ -36,7 +36,6 @@ T = TypeVar("T")
 Method = Callable[..., Any]
 
 MAX_ONE_AT_A_TIME = 100  # The most steps made one parameter at a time before a normal step is tried again.
-_NOTHING = nullcontext()
 
 
 class _StepHistory:
@@ -213,7 +212,7 @@ class GuardedUpdates:
         history, ooms = self._history_of(optimizer), self._ooms
         # A fused step has no temporaries, and uses its tensors wherever they lie.
         is_paged = self._offloader.is_paging and not all(one.get("fused") for one in optimizer.param_groups)
-        with replay.one_parameter_at_a_time(optimizer) if history.one_at_a_time or is_paged else _NOTHING:
+        with replay.one_parameter_at_a_time(optimizer) if history.one_at_a_time or is_paged else NO_CONTEXT:
             parameters = parameters_of(optimizer)
             if isinstance(backup, FirstStepBackup) or replay.creates_state(optimizer):
                 self.run(partial(update, optimizer), backup or FirstStepBackup(optimizer))
@@ -269,7 +268,7 @@ def _routed(owner: object, name: str, through: Method) -> AbstractContextManager
     """Turn `owner.name(...)` into `through(owner, the method, ...)`, unless it is so already."""
     method = getattr(owner, name)
     if isinstance(method, partial) and method.func == through:
-        return _NOTHING
+        return NO_CONTEXT
     route = partial(through, owner, method)
     # LR schedulers look for their mark on `step`, and a GradScaler reads its signature.
     vars(route).update(getattr(method, "__dict__", ()), __wrapped__=method)

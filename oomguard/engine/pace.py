@@ -13,8 +13,9 @@ from torch import Tensor
 
 from oomguard.diagnostics.journal import Journal
 from oomguard.log import logger
-from oomguard.operators import Call, Run, tensors_in, watching
+from oomguard.operators import Run, tensors_in, traits_of, watching
 from oomguard.paging.page_table import bytes_moved, page_tables
+from oomguard.tensors import total_bytes
 from oomguard.units import format_bytes
 
 _REMEMBERED = 9  # Steps of each kind, of which the median counts. Some include an evaluation or a checkpoint.
@@ -77,9 +78,9 @@ class Pace:
     def measuring_forward(self, _: object) -> Iterator[None]:
         def count(run: Run, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             result = run(op, args, kwargs)
-            if Call(op, args, kwargs).traits.allocates:
+            if traits_of(op).allocates:
                 made = (one for one in tensors_in([result]) if type(one) is Tensor and one.is_cuda)
-                self.forward_bytes += sum(one.numel() * one.element_size() for one in made)
+                self.forward_bytes += total_bytes(made)
             return result
 
         self.forward_bytes = 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 
-import torch
+from oomguard.tensors import is_in_backward
 
 # A running call may itself be waiting for the next, as a step that uses a thread pool does. So a call waits
 # for its turn only as long as some other call ends within this time.
@@ -24,7 +24,7 @@ class Threads:
 
     def is_inside(self) -> bool:
         """Whether the caller is part of a running call. On a GPU, a backward pass has a thread of its own."""
-        return threading.get_ident() in self.running or torch._C._current_graph_task_id() != -1
+        return threading.get_ident() in self.running or is_in_backward()
 
 
 class Turn:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -17,8 +17,7 @@ from oomguard.diagnostics.recognise import is_oom
 from oomguard.engine.context import RunContext
 from oomguard.engine.stopping import Stopper
 from oomguard.errors import CannotRecover
-
-_NOTHING = nullcontext()
+from oomguard.patching import NO_CONTEXT
 
 
 class UpdateWatch:
@@ -60,7 +59,7 @@ class UpdateWatch:
 
     def bookkeeping(self) -> AbstractContextManager[object]:
         on_host = torch.accelerator.current_accelerator() is None
-        return _NOTHING if on_host else RetryEachCall(self._make_room_for_bookkeeping)
+        return NO_CONTEXT if on_host else RetryEachCall(self._make_room_for_bookkeeping)
 
     def _make_room_for_bookkeeping(self, error: Exception, failures: int) -> AbstractContextManager[object]:
         failure = self._count(error, "logging or loss scaling")
@@ -72,7 +71,7 @@ class UpdateWatch:
             return self._context.offloader.paging(failure.phase)
         elif failures > 3 or not self._wait_after(failure):
             raise self._stopper.after_bookkeeping(failure) from error
-        return _NOTHING
+        return NO_CONTEXT
 
     def _count(self, error: BaseException, phase: str) -> Failure:
         failure = Failure.of(error, self._step_number(), phase, training=True)
@@ -98,7 +97,7 @@ class RetryEachCall(TorchFunctionMode):
         self._make_room = make_room
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        around: AbstractContextManager[object] = _NOTHING
+        around: AbstractContextManager[object] = NO_CONTEXT
         for failures in itertools.count():
             try:
                 with around:

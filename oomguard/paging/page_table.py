@@ -34,7 +34,7 @@ from oomguard.paging.pool import (
     lock,
     move_to_new_block,
 )
-from oomguard.tensors import extent_of, is_copy_on_write
+from oomguard.tensors import extent_of, is_copy_on_write, is_in_backward
 from oomguard.writes import add_missing_kernels, version
 
 SMALLEST = 1024  # A smaller storage would free hardly anything.
@@ -400,7 +400,7 @@ class PageTable:
 
     def prefetch_after(self, page: Page, ceiling: float, keep: Collection[Page]) -> None:
         """Begin to fetch the pages that followed this one last time. Only weights may push others out."""
-        in_backward, room = _in_backward(), self.capacity * _PREFETCH_SHARE
+        in_backward, room = is_in_backward(), self.capacity * _PREFETCH_SHARE
         keep = set(keep)
         for _ in range(_PREFETCHED_PAGES):
             link = page.followers[in_backward]
@@ -452,7 +452,7 @@ class PageTable:
         page.fetches += 1
         page.is_reused = page.fetches > 1 or not page.is_new
         if page.is_reused:
-            in_backward = _in_backward()
+            in_backward = is_in_backward()
             if (link := self._last_in[in_backward]) and (earlier := link()) and earlier is not page:
                 earlier.followers[in_backward] = weakref.ref(page)
             self._last_in[in_backward] = weakref.ref(page)
@@ -513,7 +513,3 @@ class PageTable:
             self.drop_copy(page)
             self._on_gpu.pop(page, None)
             self._page_bytes -= page.size * (not page.is_offloaded)
-
-
-def _in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)

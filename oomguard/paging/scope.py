@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -29,6 +29,7 @@ from oomguard.operators import Call, OperatorMode, without_modes
 from oomguard.paging.page_table import bytes_moved, page_tables
 from oomguard.paging.pager import Pager
 from oomguard.paging.pool import address_of, is_anything_offloaded, lock
+from oomguard.patching import NO_CONTEXT
 from oomguard.tensors import kind_overrides_dispatch
 from oomguard.units import format_bytes
 
@@ -37,7 +38,6 @@ _C: Any = torch._C
 _STAGE = "TESTING_ONLY_GenericMode"
 # These take an address only to tell storages apart, when they save them.
 _SAVERS = ("torch.serialization", "safetensors", "huggingface_hub", "transformers", "accelerate.utils")
-_NOTHING = nullcontext()
 _storage_patches = 0  # How many blocks need the patched methods of `UntypedStorage`.
 
 
@@ -222,7 +222,7 @@ def paging(
 
 def paging_paused() -> AbstractContextManager[None]:
     """Let OOMs through, for code that has quicker remedies."""
-    return _NOTHING if (mode := _current()) is None else mode.paused()
+    return NO_CONTEXT if (mode := _current()) is None else mode.paused()
 
 
 def current_pager() -> Pager | None:

@@ -32,9 +32,9 @@ from oomguard.backoff import Backoff
 from oomguard.batches.tree import Path, field_name
 from oomguard.caveats import Caveat
 from oomguard.diagnostics.recognise import is_oom
-from oomguard.errors import CannotRecover, RetryBatch
+from oomguard.errors import CannotRecover, RetryBatch, describe_error
 from oomguard.model_index import ModelIndex, hook_tables_of
-from oomguard.objects import is_metric
+from oomguard.objects import forget_oldest, is_metric
 from oomguard.operators import Call, Run, storages_in, tensors_in, unwatched, watching
 from oomguard.patching import routed
 from oomguard.remedies.checkpointing import exempting
@@ -46,7 +46,7 @@ from oomguard.snapshot.gradients import ADDED_IN_HALF_PRECISION, GradientHooks
 from oomguard.snapshot.snapshot import Snapshot
 from oomguard.snapshot.walk import ModelCache, Reach
 from oomguard.split.calls import OUTPUT, Span, StepCall
-from oomguard.split.check import Check, describe_error
+from oomguard.split.check import Check
 from oomguard.split.comparison import CheckRequest, Weigh
 from oomguard.split.differences import sampled_values
 from oomguard.split.findings import repeats
@@ -110,8 +110,7 @@ class Encoder(Block):
             reason = "it hands on tensors in another way than by its output"
         passes = reason is None and heads.products == products  # Logits are better left to their head.
         self._checked[kind] = passes, schedule or repeats()
-        if len(self._checked) > _MAX_KINDS:
-            del self._checked[next(iter(self._checked))]
+        forget_oldest(self._checked, _MAX_KINDS)
         if reason is not None:
             self._runs_whole(reason)
             if has_passed:

@@ -19,7 +19,7 @@ import psutil
 from torch import nn
 from torch.optim import Optimizer
 
-from oomguard.batches import bytes_of
+from oomguard.batches import tensors
 from oomguard.caveats import Caveat
 from oomguard.diagnostics.failure import Failure
 from oomguard.diagnostics.host_watch import HostWatch
@@ -37,6 +37,7 @@ from oomguard.resume.files import Checkpoint, Label, Lineage, Published, checkpo
 from oomguard.resume.formats import PendingStep, Resumption, pack_record, trained_by_name
 from oomguard.resume.points import NOT_BEGUN, Choice, Points, Position
 from oomguard.resume.state import Counters, Freezing, find_metrics, restore_metrics
+from oomguard.tensors import total_bytes
 
 # A stop for host memory waits for the end of the open window, whose batches would run again, for at most
 # this many batches.
@@ -129,8 +130,7 @@ class Adapter(ABC):
 
     def bytes_to_save(self) -> int:
         """Return the host memory that `_write` takes. `torch.save` copies one tensor at a time."""
-        parameters = [one for one in self.model().parameters() if not nn.parameter.is_lazy(one)]
-        return max((one.numel() * one.element_size() for one in parameters), default=0)
+        return max((total_bytes([one]) for one in self.model().parameters()), default=0)
 
     def _users_objects(self) -> Mapping[str, object]:
         """Return the user's objects, besides the model, whose counters and metrics belong to the run."""
@@ -462,7 +462,9 @@ class _HostCheck:
         if self._is_on and self._diagnosis is None and self._checking.acquire(blocking=False):
             try:
                 step, loaders = self._adapter.step_number(), self._adapter.loaders
-                self._diagnosis = self._watch.check(step, lambda: bytes_of(batch), loaders, self._ahead)
+                self._diagnosis = self._watch.check(
+                    step, lambda: total_bytes(tensors(batch)), loaders, self._ahead
+                )
             except (OSError, psutil.Error) as error:
                 self._is_on = False
                 logger.warning(f"oomguard: host memory cannot be read ({error}), so it is not watched.")

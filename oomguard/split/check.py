@@ -15,6 +15,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from oomguard.diagnostics.recognise import is_oom
+from oomguard.errors import describe_error
 from oomguard.split.calls import Span, union
 from oomguard.split.comparison import (
     Attempter,
@@ -287,7 +288,3 @@ class Check:
                 result.finding = result.finding if own == outcome else ON_ANOTHER_RANK[outcome]
                 break
         return result
-
-
-def describe_error(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 from weakref import WeakSet
 
 import torch
@@ -17,6 +17,7 @@ from oomguard.backoff import Backoff
 from oomguard.batches import Batch
 from oomguard.caveats import Caveat
 from oomguard.model_index import ModelIndex
+from oomguard.objects import forget_oldest
 from oomguard.readback import HostCopy
 from oomguard.split.calls import IGNORED_LABEL, first_fields
 from oomguard.split.rules import Rules
@@ -88,7 +89,7 @@ class Case:
         if earlier is None or earlier.result != "agrees" or finding.result != "not run":
             self.by_cut.pop(cut, None)
             self.by_cut[None if finding.for_any_cut else cut] = finding
-            _forget_oldest(self.by_cut)
+            forget_oldest(self.by_cut, _MAX_REMEMBERED)
 
 
 class Findings:
@@ -128,13 +129,13 @@ class Findings:
     def enter(self, key: Hashable, case: Case, cut: Cut) -> None:
         """Make this the case that `caveat` is about."""
         self.cases[key] = self.latest = case
-        _forget_oldest(self.cases)
+        forget_oldest(self.cases, _MAX_REMEMBERED)
         if (finding := case.finding_for(cut)) is not None:
             self.doubt = None if finding.result == "agrees" else finding.reason
 
     def note_checked(self, shapes: Shapes) -> None:
         self.checked_shapes[shapes.form] = None
-        _forget_oldest(self.checked_shapes)
+        forget_oldest(self.checked_shapes, _MAX_REMEMBERED)
 
     def repeat_is_due(self, earlier: Finding) -> bool:
         """Ask once for each split batch. A loss may change, and a check that did not fit may fit now."""
@@ -142,16 +143,11 @@ class Findings:
 
     def refuse(self, cut: Cut, reason: str) -> None:
         self._refused[cut] = reason
-        _forget_oldest(self._refused)
+        forget_oldest(self._refused, _MAX_REMEMBERED)
 
     def refused(self, rows: int | None) -> dict[int, str]:
         """The numbers of micro-batches that a batch of so many rows is not cut into, with the reasons."""
         return {count: reason for (own, count), reason in self._refused.items() if own == rows}
-
-
-def _forget_oldest(table: dict[Any, Any]) -> None:
-    if len(table) > _MAX_REMEMBERED:
-        del table[next(iter(table))]
 
 
 class BatchNormWatch:

@@ -22,7 +22,7 @@ from oomguard.model_index import ModelIndex
 from oomguard.operators import Run, Traits, tensors_in, traits_of, watching
 from oomguard.patching import patched
 from oomguard.split.differences import DOUBLE, HALF, ROUGH_SINGLE, SINGLE, Tolerance
-from oomguard.tensors import PLAIN_TENSORS, is_dense
+from oomguard.tensors import PLAIN_TENSORS, is_dense, is_in_backward
 
 # What uniform random numbers become. The second makes `rand() < 0.15` pick some targets.
 QUANTILES = (0.5, 0.01)
@@ -350,7 +350,7 @@ def activations_dropped() -> Iterator[None]:
         return tensor.detach() if is_kept else None
 
     def unpack(kept: Tensor | None) -> Tensor:
-        if kept is None and torch._C._current_graph_task_id() != -1:
+        if kept is None and is_in_backward():
             raise NeedsActivations("the step computes gradients itself, which needs its activations")
         return torch.empty(0, device="cpu") if kept is None else kept
 

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from oomguard.diagnostics.failure import HOOKS_WITHIN
 from oomguard.objects import class_names, locals_of
 from oomguard.patching import patched, routed
 from oomguard.resume.cursor import open_once, was_opened
@@ -25,8 +26,7 @@ from oomguard.resume.cursor import open_once, was_opened
 StepFunction = Callable[[Any], Any]
 
 _BACKWARD_HOOKS = ("on_before_backward", "on_after_backward")
-_HOOKS = (*_BACKWARD_HOOKS, "on_before_zero_grad", "on_before_optimizer_step")
-_get_hooks = attrgetter(*_HOOKS)
+_get_hooks = attrgetter(*HOOKS_WITHIN)
 
 
 class StepInternals:
@@ -44,7 +44,9 @@ class StepInternals:
         # Comparing the methods is cheap, and notices a callback or a hook that is added in mid-run.
         if (hooks := list(map(_get_hooks, owners))) != self._hooks:
             self._hooks = hooks
-            self._overriders = {hook: [one for one in owners if is_overridden(one, hook)] for hook in _HOOKS}
+            self._overriders = {
+                hook: [one for one in owners if is_overridden(one, hook)] for hook in HOOKS_WITHIN
+            }
         return self._overriders
 
     def reads_outputs(self, step: str) -> bool:

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from oomguard.batches import Batch, detached
 from oomguard.batches.tree import Path
-from oomguard.diagnostics.failure import LIGHTNING, Failure
+from oomguard.diagnostics.failure import HOOKS_WITHIN, LIGHTNING, Failure
 from oomguard.diagnostics.recognise import is_oom
 from oomguard.diagnostics.report import next_row, status
 from oomguard.distributed.unsupported import refuse_unsupported_strategy
@@ -42,9 +42,8 @@ from oomguard.split.calls import LOGGED, OUTPUT
 _TRANSFER_HOOKS = ("transfer_batch_to_device", "on_after_batch_transfer")
 _EVALUATION_STEPS = ("validation_step", "test_step", "predict_step")
 _WITHIN_A_STEP = frozenset(
-    {"on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step"}
+    {*HOOKS_WITHIN, *_TRANSFER_HOOKS, "on_before_batch_transfer"}
     | {"optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping", "lr_scheduler_step"}
-    | {"on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"}
 )
 # Its position among the arguments of `on_..._batch_start` and `on_..._batch_end`.
 _BATCH_IN_HOOK = {"start": 0, "end": 1}

@@ -35,6 +35,7 @@ from oomguard.resume.cursor import Generators, States, open_once, storable, was_
 from oomguard.resume.files import RECORD_FILE, TRAINERS_STATE_FILE, Label, Published, publish, save
 from oomguard.resume.formats import Resumption
 from oomguard.resume.points import Position
+from oomguard.tensors import total_bytes
 
 # What is still to come at each place, in their order after an optimizer step.
 _STAGES = (
@@ -333,7 +334,7 @@ class TrainerAdapter(Adapter):
 
     def bytes_to_save(self) -> int:
         """safetensors copies all the weights that it saves at once."""
-        return sum(one.numel() * one.element_size() for one in self.model().parameters() if one.requires_grad)
+        return total_bytes(one for one in self.model().parameters() if one.requires_grad)
 
     def _default_directory(self) -> str:
         if self._trainer.args.save_strategy == "no":

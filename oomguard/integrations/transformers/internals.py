@@ -17,6 +17,7 @@ from oomguard.diagnostics.recognise import is_oom
 from oomguard.integrations.accelerate.internals import as_main_process
 from oomguard.paging.host_tensors import host_copy
 from oomguard.patching import patched, routed
+from oomguard.resume.files import TRAINERS_STATE_FILE
 
 _TRL_OFFLOADING = "maybe_activation_offload_context"
 _LOADERS = (
@@ -213,5 +214,5 @@ class TrainerInternals:
         if state.best_model_checkpoint != best:  # It names this copy now, which is about to be moved.
             state.best_model_checkpoint = best
             if trainer.args.should_save:
-                state.save_to_json(os.path.join(path, "trainer_state.json"))
+                state.save_to_json(os.path.join(path, TRAINERS_STATE_FILE))
         return path
