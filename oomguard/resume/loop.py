@@ -23,7 +23,6 @@ from oomguard.distributed.control_group import ControlGroup
 from oomguard.distributed.ranks import NO_AGREEMENT
 from oomguard.distributed.saving import whole
 from oomguard.engine.core import Core
-from oomguard.engine.stopping import ErrorExplainer
 from oomguard.errors import CannotRecover
 from oomguard.resume.adapter import Adapter
 from oomguard.resume.cursor import Generators, storable
@@ -61,7 +60,6 @@ class LoopAdapter(Adapter):
         self._core, self._model, self._scaler, self.journal = core, model, scaler, core.journal
         self.serve(core)
         self.in_call = GuardedCalls(core.journal)
-        self._explainer = ErrorExplainer(core.stopper.from_other_rank)
         self._earlier_batches = 0  # Those of the run's earlier starts, which the core has not counted.
         self._stepped: set[int] = set()  # The ids of the optimizers that have stepped since the last batch.
         self._to_restore: Mapping[str, Any] = {}
@@ -85,7 +83,7 @@ class LoopAdapter(Adapter):
     def before_training(self, batch: Any) -> None:
         """Call this inside `in_call`."""
         if self.in_call.depth == 1:
-            with self._explainer:
+            with self._core.stopper.explainer:
                 self._begin_batch(batch)
         self._stepped.clear()
 

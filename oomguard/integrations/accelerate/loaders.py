@@ -3,6 +3,8 @@
 The cursor is on the loader inside the prepared one. Resuming seeks there, since `skip_first_batches` would
 give the workers' random draws to other samples. With `use_stateful_dataloader`, `prepare` may draw the first
 epoch's order before there is a guard, so every start must be seeded alike.
+
+A batch that does not fit on the device stays on the host, and is moved one micro-batch at a time.
 """
 
 from __future__ import annotations
@@ -150,9 +152,6 @@ def _prepare_and_follow(accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     return loader
 
 
-# A batch that does not fit on the device stays on the host, and is moved one micro-batch at a time.
-
-
 @dataclass(eq=False)
 class _Protection:
     """This is one guard's claim on the OOMs of its loaders."""
@@ -171,13 +170,7 @@ class _SendOrLeave:
         self.send = send
 
     def __call__(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return self.send(batch, *args, **kwargs)
-        except Exception as error:
-            if not is_oom(error) or (core := _core_for(internals.calling_loader())) is None:
-                raise
-            core.left_on_host(error)
-        return to_device(batch, "cpu")  # Some containers move in place, one field after another.
+        return moved_or_left(lambda data: self.send(data, *args, **kwargs), batch, _core_of_caller)
 
 
 _protections: list[_Protection] = []  # The newest is last.
@@ -201,18 +194,19 @@ def protect_transfers(loaders: Callable[[], Sequence[Any]], core: Callable[[], C
     return end
 
 
-def moved_or_left(move: Callable[[Any], Any], batch: Any, core: Callable[[], Core]) -> Any:
-    """Return `move(batch)`, or the batch on the host if that runs out of memory."""
+def moved_or_left(move: Callable[[Any], Any], batch: Any, core: Callable[[], Core | None]) -> Any:
+    """Return `move(batch)`, or the batch on the host if that runs out of memory and there is a core."""
     try:
         return move(batch)
     except Exception as error:
-        if not is_oom(error):
+        if not is_oom(error) or (claimant := core()) is None:
             raise
-        core().left_on_host(error)
+        claimant.left_on_host(error)
     return to_device(batch, "cpu")  # Some containers move in place, one field after another.
 
 
-def _core_for(loader: Any) -> Core | None:
+def _core_of_caller() -> Core | None:
+    loader = internals.calling_loader()
     # Ranks that share out the first rank's batches need them on the device for that.
     if loader is None or dispatches(loader):
         return None

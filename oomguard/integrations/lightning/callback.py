@@ -14,6 +14,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Literal
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -221,7 +222,9 @@ class OOMGuard(GuardOfRuns[LightningRun], StoppingCallback):
 
     def run(self, fn: Callable[[Any], Any], batch: Any) -> Any:
         """Return `fn(batch)`, computed without gradients, in micro-batches if need be."""
-        return self._running().infer(fn, batch)
+        with torch.no_grad():
+            outcome = self._running().core().evaluate(Step(fn), batch)
+        return None if outcome is None else outcome.output
 
     # Lightning's hooks.
 

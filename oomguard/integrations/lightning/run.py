@@ -162,11 +162,6 @@ class LightningRun(BaseRun):
         outcome = self._logged(name, step, self.core().evaluate, batch)
         return None if outcome is None else outcome.output
 
-    @torch.no_grad()
-    def infer(self, fn: Callable[[Any], Any], batch: Any) -> Any:
-        outcome = self.core().evaluate(Step(fn), batch)
-        return None if outcome is None else outcome.output
-
     def _explained(self, original: Callable[..., Any], *args: Any) -> Any:
         """Stop here, so that Lightning and its callbacks clean up as they do after any error."""
         with ErrorExplainer(self.stop_behind):
@@ -314,10 +309,6 @@ class PlainRun:
 
     def train(self, step: Step, batch: Any) -> Any:
         return self._core.train(step, batch, Backward(self.trainer.lightning_module.manual_backward)).output
-
-    @torch.no_grad()
-    def infer(self, fn: Callable[[Any], Any], batch: Any) -> Any:
-        return self._core.evaluate(Step(fn), batch).output
 
 
 def _refuse_unsupported(trainer: Any) -> None:
