@@ -1,7 +1,8 @@
 """Describe ATen operators, and intercept those that a step runs.
 
 `Traits` is the one reader of an operator's schema. `watching` is the one dispatch mode for code that only
-observes or adjusts operators, and each such piece of code is an `Observer` in it.
+observes or adjusts operators, and each such piece of code is an `Observer` in it. Collectives go to
+a `CollectiveListener` instead. `distributed/` has the listeners, and the kernels that call them.
 """
 
 from __future__ import annotations
@@ -270,8 +271,6 @@ def unwatched() -> Iterator[None]:
             watch.chain = _run
         yield
 
-
-# Say who is told of a thread's collectives. `distributed/` has the listeners, and what tells them.
 
 _listening: list[tuple[int, CollectiveListener]] = []  # With the thread of each. The innermost is last.
 

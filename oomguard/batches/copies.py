@@ -11,13 +11,7 @@ from typing import Any
 import torch
 
 from oomguard.batches import libraries
-from oomguard.batches.tree import (
-    FLAT_TYPES,
-    arrays_in,
-    build,
-    tensors,
-    tree_of,
-)
+from oomguard.batches.tree import FLAT_TYPES, arrays_in, build, tensors, tree_of
 from oomguard.objects import is_array
 from oomguard.tensors import extent_of, is_dense
 

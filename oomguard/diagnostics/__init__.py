@@ -1,1 +1,1 @@
-"""Recognises an OOM, releases memory, reads the device and the host, and finds leaks."""
+"""Recognises an OOM, reads the device and the host, explains a stop, and reports on the run."""

@@ -58,7 +58,7 @@ def _visible_uuids() -> list[str]:
     return _select(list(_installed()))
 
 
-def has_visible_card() -> bool:
+def has_visible_gpu() -> bool:
     return bool(_select(list(_installed())))
 
 

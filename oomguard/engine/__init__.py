@@ -1,1 +1,1 @@
-"""Run one batch: its first attempt, its micro-batches, and the retry loop."""
+"""Run one batch, with its micro-batches and its retries, and protect the optimizer's step."""

@@ -127,9 +127,8 @@ class StepProfile:
     # It gets copies of its micro-batches until one comes through unchanged.
     may_change_batch: bool = True
     written_parameters: set[int] = field(default_factory=set)  # Their ids.
-    updated_weight: str | None = (
-        None  # The name of one that changes with each call, as a moving average does.
-    )
+    # The name of one that changes with each call, as a moving average does.
+    updated_weight: str | None = None
     caution: Caution = field(default_factory=Caution)
 
 

@@ -96,9 +96,8 @@ class Stopper:
         if failure is None:
             return self.stop([str(error)], Diagnosis(), why_not_saved)
         diagnosis = self._diagnose(self._situation(failure))
-        reason = (
-            str(error) if failure.hook is None or error.partly_updated else ""
-        )  # It would blame the optimizer.
+        # After an OOM in a hook, the error's text would blame the optimizer.
+        reason = str(error) if failure.hook is None or error.partly_updated else ""
         return self.stop([self._headline(failure), reason, diagnosis.text], diagnosis, why_not_saved)
 
     def after_bookkeeping(self, failure: Failure) -> OutOfRemedies:

@@ -46,9 +46,8 @@ _COPIES_SHARE = 1 / 4
 _LATELY = 128  # Operators.
 _PREFETCH_SHARE, _PREFETCHED_PAGES = 1 / 8, 4
 _MEASURED_EVERY = 64  # Operators. In between, only what the pager knows of is counted.
-_UNKNOWN_SHARE = (
-    1 / 16
-)  # An `ObjectScan` is worth its time once this much more of the GPU holds unknown storages.
+# An `ObjectScan` is worth its time once this much more of the GPU holds unknown storages.
+_UNKNOWN_SHARE = 1 / 16
 _MAX_CEILINGS = 4096
 
 

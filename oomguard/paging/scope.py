@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, _pop_
 from oomguard import options
 from oomguard.compiling import uncompiled
 from oomguard.diagnostics.host_limits import host_budget
-from oomguard.diagnostics.neighbours import has_visible_card
+from oomguard.diagnostics.neighbours import has_visible_gpu
 from oomguard.diagnostics.recognise import figures
 from oomguard.errors import OutOfRemedies, append_line
 from oomguard.log import logger
@@ -238,7 +238,7 @@ def _current() -> _Paging | None:
 @cache
 def _has_cuda() -> bool:
     """This leaves the process free to fork. torch's own count asks CUDA wherever it cannot use NVML."""
-    return (torch.backends.cuda.is_built() and has_visible_card()) or torch.cuda.device_count() > 0
+    return (torch.backends.cuda.is_built() and has_visible_gpu()) or torch.cuda.device_count() > 0
 
 
 def _leave_in_child() -> None:

@@ -33,6 +33,8 @@ OnOOM = Callable[[BaseException], None]
 
 _SMALL_BYTES = 2**20
 _SAMPLED_VALUES = 16
+_MAX_NESTING = 3  # Of the containers in which metrics are looked for.
+_MAX_ITEMS = 256  # A longer container holds data, and not metrics.
 _NUMBERS = frozenset({int, float, bool})
 _shape, _dtype, _requires_grad = attrgetter("shape"), attrgetter("dtype"), attrgetter("requires_grad")
 _tracks_statistics = attrgetter("track_running_stats")  # A norm layer's, which Lightning freezes too.
@@ -231,12 +233,6 @@ def reloader(owners: Sequence[Any], optimizers: Sequence[Optimizer]) -> Callable
     return reload
 
 
-# Checkpoints leave out the states of torchmetrics objects, so an epoch's metrics would begin anew.
-
-_MAX_NESTING = 3
-_MAX_ITEMS = 256  # A longer container holds data, and not metrics.
-
-
 def find_metrics(owners: Mapping[str, object]) -> dict[str, Any]:
     """Return the metrics and trackers in these objects, under names that are the same in every start."""
     found: dict[int, tuple[str, Any]] = {}
@@ -303,7 +299,10 @@ def _undeclared(metric: Any) -> dict[str, Any]:
 
 
 class MetricStates:
-    """These are the states that some metrics have now. A list only grows, so its length is enough."""
+    """These are the states that some metrics have now. A list only grows, so its length is enough.
+
+    A framework's checkpoint leaves them out, so that an epoch's metrics would begin anew.
+    """
 
     def __init__(self, metrics: Mapping[str, Any], on_oom: OnOOM) -> None:
         self._metrics = _with_tracked(metrics)

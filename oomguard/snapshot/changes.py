@@ -14,17 +14,7 @@ from typing import Any, Literal, NamedTuple
 
 from oomguard.objects import PLAIN_TYPES, is_metric
 from oomguard.operators import Run, watching
-from oomguard.snapshot.containers import (
-    ABSENT,
-    UNKNOWN,
-    Entry,
-    Place,
-    Saved,
-    is_table,
-    put,
-    refill,
-    resolved,
-)
+from oomguard.snapshot.containers import ABSENT, UNKNOWN, Entry, Place, Saved, is_table, put, refill, resolved
 from oomguard.snapshot.tensors import Written, overwrite
 
 # A remedy replaces `forward` during an attempt, and the guard wraps a metric's `compute`.

@@ -41,6 +41,7 @@ _PLAIN_BASES = frozenset(
     ("object", "ABC", "Generic", "Protocol", "SimpleNamespace", "Namespace", "_AttributeHolder")
 )
 _MOST_FIELDS = 32
+_MAX_WRAPPERS = 4  # Iterators inside one another.
 _MACHINERY_NAMES = ("Loader", "Dataset", "DataModule", "Logger", "Writer")
 
 
@@ -347,17 +348,15 @@ def _is_same(old: Any, new: Any) -> bool:
     return type(old) in PLAIN_TYPES and bool(old == new)
 
 
-# An iterator cannot be restored. If one of data has moved, a retry would skip that data, and so is refused.
-
-_MAX_WRAPPERS = 4
-
-
 def is_iterator(value: object) -> bool:
     return hasattr(type(value), "__next__") and not hasattr(value, "write")
 
 
 def position_of(iterator: Any, depth: int = _MAX_WRAPPERS) -> Hashable:
-    """It differs once an item is drawn, unless that is a plain value, as in a count of the step's calls."""
+    """Return a value that differs once an item is drawn, unless that is a plain one, as in a count of calls.
+
+    An iterator cannot be restored. If one of data has moved, a retry would skip that data, and so is refused.
+    """
     if not is_iterator(iterator) or not depth:
         return None
     held = list(vars(iterator).values()) if hasattr(iterator, "__dict__") else gc.get_referents(iterator)

@@ -14,11 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from oomguard.errors import CannotRecover
 from oomguard.snapshot.changes import Change, change_of, changes_in
-from oomguard.snapshot.containers import (
-    Place,
-    Saved,
-    position_of,
-)
+from oomguard.snapshot.containers import Place, Saved, position_of
 from oomguard.snapshot.rng import RandomState
 from oomguard.snapshot.tensors import LostTensor, SmallTensors
 from oomguard.snapshot.variables import Globals

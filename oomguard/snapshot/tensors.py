@@ -156,7 +156,7 @@ class WeakTensor(StandIn):
     def __init__(self, tensor: Tensor, place: Place, values: QueuedCopy | None) -> None:
         self._tensor, self._form = weakref.ref(tensor), (tensor.shape, tensor.dtype, tensor.device)
         self._place, self._values = place, values
-        self._substitute: Tensor | None = None
+        self._substitute: Tensor | None = None  # Held, so that every call resolves to the same one.
 
     def resolve(self) -> Tensor:
         if (tensor := self._tensor()) is not None:

@@ -298,9 +298,8 @@ def guess(parts: Sequence[CallValue]) -> Formula:
             and isinstance(operands[1], Total)
             and operands[1].reductions == (Reduction(PER_ROW),)
         ):
-            operands[0] = Total(
-                (Reduction(SUM),), is_certain=True
-            )  # Each sample's term may have its own divisor.
+            # Each sample's term may have its own divisor.
+            operands[0] = Total((Reduction(SUM),), is_certain=True)
         return Expression(first.op, tuple(operands))
     is_constant = _combined(Reduction(SAME), parts) is not None
     if not first.shape and not first.needs_grad and all(p.node.number == p.call.rows for p in parts):

@@ -95,7 +95,7 @@ class Node:
         self._had_grad, self.source = self.needs_grad, None
 
     def computed_by(self, name: str, operands: Sequence[Node], args: Any, kwargs: dict[str, Any]) -> Node:
-        """`args` has an `_Operand` in the place of each operand."""
+        """`args` has an `_OperandSlot` in the place of each operand."""
         size = 1 + sum(operand.size for operand in operands)
         if size <= _MAX_FORMULA:
             self.op, self.operands, self.size, self._arguments = name, operands, size, (args, kwargs)

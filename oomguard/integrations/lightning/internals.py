@@ -173,7 +173,7 @@ def is_overridden(owner: object, hook: str) -> bool:
     return not origin.endswith((".core.hooks", ".core.module", ".callbacks.callback"))
 
 
-# The private functions through which Lightning calls the hooks of a module and of its callbacks.
+# Calling the hooks of a module and of its callbacks.
 
 # Gets a hook's name, the objects that it is called on, and its arguments.
 Around = Callable[[str, Sequence[object], Sequence[Any]], AbstractContextManager[object]]
@@ -192,7 +192,7 @@ _lock = threading.Lock()
 
 @contextmanager
 def hooks_within(trainer: Any, around: Around) -> Iterator[None]:
-    """All Trainers share those functions, so for any other one they do just what they did."""
+    """Call this Trainer's hooks inside `around`. All Trainers share the functions that this patches."""
     call = module_of(trainer, "trainer.call")
     with _lock:
         if not any(patched is call for patched, _ in _arounds.values()):
@@ -275,7 +275,7 @@ def _call_hook(
         return original(trainer, name, *args, **kwargs)
 
 
-# The private API behind `self.log`: the collection of results, and a metric's step value.
+# The results to which `self.log` writes, and a metric's step value.
 
 
 def step_value(metric: Any) -> Any:
@@ -318,7 +318,7 @@ def forget(trainer: Any, hook: str, name: str, keys: Sequence[str]) -> None:
             metrics.pop(key, None)
 
 
-# The private API behind the values that `self.log` adds up over a training epoch.
+# The values that `self.log` adds up over a training epoch.
 
 _SUMS = ("value", "cumulated_batch_size")
 _OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "metric_attribute")
@@ -399,7 +399,7 @@ def _as_data(meta: Any, sums: tuple[Any, ...]) -> dict[str, Any]:
     return totals | {"options": options}
 
 
-# The private API behind `fit`: its loader, its progress, and how it restarts.
+# The loop of `fit`: its loader, its progress, and how it restarts.
 
 _COUNTS = ("ready", "started", "processed", "completed")
 
@@ -651,7 +651,7 @@ def _unless_among(paths: Collection[str], should_remove: Callable[..., bool], *a
     return args[1] not in paths and should_remove(*args)
 
 
-# The private API of the launcher behind `ddp_spawn`, `ddp_fork` and `ddp_notebook`.
+# The launcher behind `ddp_spawn`, `ddp_fork` and `ddp_notebook`.
 
 
 def has_workers(trainer: Any) -> bool:
