@@ -177,7 +177,7 @@ class _Paging(OperatorMode):
         self._installed.close()
 
     @contextmanager
-    def paging_paused(self) -> Iterator[None]:
+    def paused(self) -> Iterator[None]:
         self.uninstall()
         try:
             yield
