@@ -19,6 +19,8 @@ class Threads:
         self.lock = threading.Lock()
         self.a_call_has_ended = threading.Condition(self.lock)
         self.running: dict[int, Turn] = {}
+        # The calls that wait to be alone, in order. Otherwise a thread that calls in a loop would always win.
+        self.queue: list[Turn] = []
         # For so many more calls, each waits for the others, with this timeout.
         self.calls_in_turns, self.timeout = 0, 0.0
 
@@ -43,6 +45,9 @@ class Turn:
     def __enter__(self) -> Turn:
         threads = self._threads
         with threads.lock:
+            while threads.queue and not threads.calls_in_turns:  # The last turns are still to come.
+                if not threads.a_call_has_ended.wait(threads.timeout):
+                    break
             if threads.calls_in_turns:
                 threads.calls_in_turns -= 1
                 if not self._wait_for_others(threads.timeout):
@@ -74,9 +79,16 @@ class Turn:
                 threads.running[self._thread] = self
 
     def _wait_for_others(self, timeout: float) -> bool:
-        while self._threads.running and self._threads.a_call_has_ended.wait(timeout):
-            pass
-        return not self._threads.running
+        threads = self._threads
+        threads.queue.append(self)
+        try:
+            while (threads.running or threads.queue[0] is not self) and threads.a_call_has_ended.wait(
+                timeout
+            ):
+                pass
+        finally:
+            threads.queue.remove(self)
+        return not threads.running
 
     def _note_overlap(self) -> None:
         for other in self._threads.running.values():

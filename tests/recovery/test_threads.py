@@ -92,3 +92,30 @@ def test_sixteen_threads_share_room_for_two(device):
             thread.join()
 
     assert results == pytest.approx(expected) and guard.stats.ooms
+
+
+def test_a_call_gets_its_turn_among_threads_that_never_pause(device):
+    guard, batch, is_done = Guard(nn.Identity()), torch.ones(1), threading.Event()
+    deadline, holds = time.monotonic() + 20, threading.Event()
+
+    def holding(size):
+        def step(part):
+            held = torch.empty(size, dtype=torch.uint8)
+            holds.set()
+            time.sleep(0.01)
+            return part * len(held)
+
+        return step
+
+    def serve():
+        while not is_done.is_set() and time.monotonic() < deadline:
+            guard.run(holding(2**18), batch)
+
+    with ThreadPoolExecutor(3) as pool, device.free(1.1 * 2**20):
+        for _ in range(3):
+            pool.submit(serve)
+        holds.wait()
+        results = [guard.run(holding(2**20), batch).item() for _ in range(3)]
+        is_done.set()
+
+    assert results == [2**20] * 3 and guard.stats.ooms and time.monotonic() < deadline
