@@ -82,7 +82,6 @@ class ModelIndex:
     """
 
     _trained: tuple[list[Tensor], list[Tensor]] | None
-    _devices: list[torch.device]
     _hook_tables: tuple[int, list[dict[int, Any]]] | None
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer] = ()) -> None:
@@ -123,7 +122,6 @@ class ModelIndex:
                 listed += group["params"]
         known = self._trained
         if known is None or not listed or len(listed) != len(known[0]) or not all(map(is_, listed, known[0])):
-            self._devices = []
             known = self._trained = listed, self.parameters()
         return known[1]
 
@@ -152,11 +150,9 @@ class ModelIndex:
             first = execution_device(self.modules if tensor.is_meta else self._offloading) or first
         if first.type == "meta":
             return []
-        # A model that moves takes its first tensor along, so the others are read only then.
-        if (found := self._devices)[:1] != [first]:
-            others = accelerators_of(self.trained_parameters)
-            found = self._devices = [first, *(one for one in others if one != first)]
-        return found
+        if first.type == "cuda" and len(gpus_in_use()) == 1:  # No other tensor need be read.
+            return [first]
+        return [first, *(one for one in accelerators_of(self.trained_parameters) if one != first)]
 
     def device(self) -> torch.device:
         """Where the model's first layer computes."""
@@ -190,7 +186,6 @@ class ModelIndex:
         embeddings = (module for module in modules if isinstance(module, nn.Embedding | nn.EmbeddingBag))
         self.rescaling_embeddings = [embedding for embedding in embeddings if embedding.max_norm is not None]
         self._trained = self._hook_tables = None
-        self._devices = []
         # The hooks of an unpickled model were numbered by another process, and may look new.
         self.earlier_hooks = set(chain.from_iterable(self.hook_tables()))
         self.parameter_tables = [module._parameters for module in modules]

@@ -122,3 +122,15 @@ def test_data_parallel_is_split_and_never_checkpointed(replicates, caplog):
     torch.testing.assert_close(runs.gradients(model), runs.gradients(reference), **runs.EXACT)
     assert guard.stats.remedies == ("split",)
     assert sum("DataParallel" in line for line in runs.warnings_in(caplog)) == 1
+
+
+def test_layers_that_move_after_the_guard_is_built_are_found():
+    model = nn.ModuleList([nn.Embedding(8, 8), nn.Linear(8, 8)])
+    guard = Guard(model, torch.optim.SGD(model.parameters()))
+    model[1].to(1)
+    tokens, targets = torch.arange(4), torch.ones(4, 8, device=1)
+
+    def loss(part):
+        return F.mse_loss(model[1](model[0](tokens).to(1)), part)
+
+    assert guard.backward(loss, targets) == loss(targets)
