@@ -103,13 +103,14 @@ class _Parts:
         """Post this rank's part, or None for one that it has failed to make. This waits for nobody."""
         torch.save(part, file := io.BytesIO())
         self._board.post("part", (place, file.getvalue()))
-        self._board.post(f"offered/{place}", True)
+        self._board.post("offered", place)
 
     def gather(self, place: str, seconds: float) -> list[Part]:
         """Return every rank's part. Raises `CannotRecover` if one does not come."""
-        self._board.collect(f"offered/{place}", seconds)
-        posted, parts = self._board.collect("part"), []
-        for rank in range(self._board.count):
+        board = self._board
+        board.wait(lambda: list(board.collect("offered").values()) == [place] * board.count, seconds)
+        posted, parts = board.collect("part"), []
+        for rank in range(board.count):
             its_place, data = posted.get(rank, (None, b""))
             if its_place != place:
                 raise CannotRecover(f"rank {rank} did not come to the point from which the run would go on")

@@ -1,6 +1,7 @@
 """Real shortages, stops and collectives, in a plain loop on two ranks."""
 
 import logging
+import time
 import traceback
 from contextlib import contextmanager, nullcontext
 from itertools import pairwise
@@ -18,6 +19,7 @@ import oomguard
 from oomguard.distributed import store
 from oomguard.distributed.internals import collectives_launched
 from oomguard.distributed.job import DistributedRanks
+from oomguard.distributed.saving import CheckpointGroup
 from tests import runs, tinydevice
 from tests.distributed.jobs import Job, Network, assert_same, short_of_memory
 from tests.distributed.workers import process_group
@@ -189,6 +191,23 @@ def test_ranks_pass_values_of_any_size_and_wait_for_a_limited_time(on_ranks):
     first, second = on_ranks(pass_values)
 
     assert first == second and first[:3] == ([{0}, {1}], {0: None, 1: None}, {})
+
+
+def save_at_earlier_places_again():
+    with process_group() as rank:
+        group, found = CheckpointGroup(torch.nn.Linear(1, 1)), []
+        for place in ("10", "20", "10"):  # As in a run that goes back to an earlier checkpoint.
+            time.sleep(0.2 * rank)
+            found.append(group.gather_if_all_save({"rank": rank}, place, is_writer=rank == 0))
+            dist.barrier()
+        group.close()
+        return found
+
+
+def test_the_writer_waits_for_the_parts_at_a_place_where_it_has_saved_before(on_ranks):
+    first, _ = on_ranks(save_at_earlier_places_again)
+
+    assert first == [[{"rank": 0}, {"rank": 1}]] * 3
 
 
 def weights_after(job, free):
