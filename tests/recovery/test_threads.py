@@ -94,28 +94,29 @@ def test_sixteen_threads_share_room_for_two(device):
     assert results == pytest.approx(expected) and guard.stats.ooms
 
 
-def test_a_call_gets_its_turn_among_threads_that_never_pause(device):
+def test_a_call_gets_its_turn_among_threads_that_never_pause(device, monkeypatch):
+    monkeypatch.setattr(threads, "_CALLS_IN_TURNS", 1)  # After that one, the others would run side by side.
     guard, batch, is_done = Guard(nn.Identity()), torch.ones(1), threading.Event()
     deadline, holds = time.monotonic() + 20, threading.Event()
 
-    def holding(size):
+    def holding(size, seconds):
         def step(part):
             held = torch.empty(size, dtype=torch.uint8)
             holds.set()
-            time.sleep(0.01)
+            time.sleep(seconds)
             return part * len(held)
 
         return step
 
-    def serve():
+    def serve(seconds):
         while not is_done.is_set() and time.monotonic() < deadline:
-            guard.run(holding(2**18), batch)
+            guard.run(holding(2**17, seconds), batch)
 
-    with ThreadPoolExecutor(3) as pool, device.free(1.1 * 2**20):
-        for _ in range(3):
-            pool.submit(serve)
+    with ThreadPoolExecutor(6) as pool, device.free(1.1 * 2**20):
+        for index in range(6):
+            pool.submit(serve, 0.02 + 0.007 * index)
         holds.wait()
-        results = [guard.run(holding(2**20), batch).item() for _ in range(3)]
+        results = [guard.run(holding(2**20, 0), batch).item() for _ in range(3)]
         is_done.set()
 
     assert results == [2**20] * 3 and guard.stats.ooms and time.monotonic() < deadline
