@@ -91,7 +91,7 @@ class Batch:
             _ROWS[key] = rows
         return rows
 
-    @property
+    @cached_property
     def elements(self) -> int:
         """The number of elements in its tensors and arrays, and at least 1."""
         if self._names is not None:

@@ -33,6 +33,7 @@ from oomguard.engine.training import Training
 from oomguard.engine.updating import UpdateWatch
 from oomguard.errors import CannotRecover
 from oomguard.model_index import ModelIndex
+from oomguard.objects import forget_oldest
 from oomguard.options import Options
 from oomguard.paging.offloader import Offloader
 from oomguard.paging.page_table import page_tables
@@ -232,8 +233,7 @@ class Core:
         if is_graphed := self.uses_cuda_graphs(step):
             self.journal.warn_once(_USES_CUDA_GRAPHS)
         self._profiles[key] = StepProfile(uses_cuda_graphs=is_graphed)
-        if len(self._profiles) > MAX_STEP_FUNCTIONS:
-            del self._profiles[next(iter(self._profiles))]
+        forget_oldest(self._profiles, MAX_STEP_FUNCTIONS)
         return self._profiles[key]
 
     def _publish_report(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,7 @@ from oomguard.errors import CannotRecover, RetryBatch
 from oomguard.objects import is_metric
 from oomguard.operators import Observer, watching
 from oomguard.paging.host_tensors import host_copy
+from oomguard.patching import NO_CONTEXT
 from oomguard.snapshot.changes import Change
 from oomguard.snapshot.tensors import SMALL_BYTES
 from oomguard.split.calls import LOGGED, OUTPUT, STATE, BranchTracer, Span, StepCall
@@ -34,7 +35,6 @@ from oomguard.split.weights import WeightedTerms
 
 BackwardOfCall = Callable[[StepCall, WeightedTerms], None]
 
-_NOTHING = nullcontext()
 _IGNORES_ITS_ARGUMENT = (
     "The step ignores its argument, and works on the loop's whole batch, so a micro-batch cannot reach it. "
     "Write `lambda b: loss(b)`, not `lambda b: loss(batch)`."
@@ -145,7 +145,7 @@ class StepRecorder:
             use = ArgumentUse(list(tensors(data)), self._run.batch.tensors())
             observers += [use, check_indices, *safeguards]
         try:
-            with watching(*observers) if observers else _NOTHING, branches or _NOTHING:
+            with watching(*observers) if observers else NO_CONTEXT, branches or NO_CONTEXT:
                 yield
         finally:
             if use is not None and use.is_ignored:

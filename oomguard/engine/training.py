@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -20,7 +20,7 @@ from oomguard.engine.micro_batches import MicroBatches
 from oomguard.engine.optimizer_step import GuardedUpdates
 from oomguard.engine.runner import Runner
 from oomguard.errors import RetryBatch
-from oomguard.patching import weakly
+from oomguard.patching import NO_CONTEXT, weakly
 from oomguard.snapshot.gradients import (
     ADDED_IN_HALF_PRECISION,
     GradientHooks,
@@ -41,7 +41,6 @@ _COUNTED_BATCHES = 50
 _SCALED_CORRECTIONS = (0.5, 16.0)
 # Batches for which the window's earlier gradients stay on the host, once that has made one fit.
 _OFFLOADED_BATCHES = 256
-_NOTHING = nullcontext()
 
 
 class Training(Runner):
@@ -137,7 +136,7 @@ class Training(Runner):
                 self._updates.run(hooks.call_after_accumulation)
         if self.run.failures:
             context.ranks.leave_room(self.run.device, has_just_failed=True)
-        with _NOTHING if hooks is None else hooks.muted():
+        with NO_CONTEXT if hooks is None else hooks.muted():
             context.ranks.finish(skipped)
 
     def abort(self) -> None:
@@ -302,14 +301,14 @@ class Training(Runner):
         """On any attempt but a plain one, watch the step's side effects and hold back its gradient hooks."""
         run = self.run
         if run.is_plain:
-            return _NOTHING
+            return NO_CONTEXT
         if self._hooks is None:
             parameters = self._rollback.gradients.parameters
             if run.checks_every_pass and any(map(has_own_optimizer, parameters)):
                 raise hooks_took_gradients(partly_updated=False)
             self._rollback.watch_side_effects()
             self._hooks = GradientHooks(parameters)
-        return _NOTHING if self._context.ranks.reduces_during_backward else self._hooks.muted()
+        return NO_CONTEXT if self._context.ranks.reduces_during_backward else self._hooks.muted()
 
     def _backpropagate(self, loss: Tensor, backward: Callable[[Tensor], object]) -> None:
         run, gradients = self.run, self._rollback.gradients
@@ -324,7 +323,7 @@ class Training(Runner):
             if self._offloads:
                 self._move_to_host(gradients.offloadable())
         with (
-            _NOTHING
+            NO_CONTEXT
             if self._rollback.side_effects is None
             else self._rollback.side_effects.backward(loss, run.checks_every_pass)
         ):
@@ -366,7 +365,7 @@ class Training(Runner):
         return (
             self._rollback.snapshot.keeping_changes()
             if self._backward.runs_hooks and self._rollback.is_saved
-            else _NOTHING
+            else NO_CONTEXT
         )
 
 

@@ -13,7 +13,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, reduce
+from functools import cache
 from operator import attrgetter, is_
 from typing import Any
 
@@ -36,7 +36,7 @@ _SAMPLED_VALUES = 16
 _MAX_NESTING = 3  # Of the containers in which metrics are looked for.
 _MAX_ITEMS = 256  # A longer container holds data, and not metrics.
 _NUMBERS = frozenset({int, float, bool})
-_shape, _dtype, _requires_grad = attrgetter("shape"), attrgetter("dtype"), attrgetter("requires_grad")
+_shape, _requires_grad = attrgetter("shape"), attrgetter("requires_grad")
 _tracks_statistics = attrgetter("track_running_stats")  # A norm layer's, which Lightning freezes too.
 
 
@@ -48,8 +48,7 @@ def _concatenated(tensors: list[Tensor], on_oom: OnOOM) -> Tensor | None:
         if not first.is_cpu:
             return join(parts)
         # Where the CPU is the device, the copy must not take a batch's room in torch's allocator.
-        dtype = reduce(torch.promote_types, set(map(_dtype, parts)))
-        return join(parts, out=host_zeros([sum(map(Tensor.numel, parts))], dtype))
+        return join(parts, out=host_zeros([sum(map(Tensor.numel, parts))], first.dtype))
     except RuntimeError as error:  # The device is full, or has no such kernel for this dtype.
         if is_oom(error):
             on_oom(error)
@@ -121,7 +120,7 @@ class WeightsMark:
     def __init__(self, parameters: Sequence[Tensor], sampled: Sequence[Tensor], on_oom: OnOOM) -> None:
         self._parameters, self._sampled, self._versions = parameters, sampled, versions_of(parameters)
         views = self._views()
-        joined = _concatenated(views, on_oom) if views else None
+        joined = _concatenated(views, on_oom) if views and not views[0].is_cpu else None
         self._values = _read_one_by_one(views) if joined is None else joined
 
     @torch.no_grad()
@@ -154,7 +153,10 @@ class WeightsMark:
 
 def _read_one_by_one(views: Sequence[Tensor]) -> list[float]:
     """Copying a strided view whole would allocate, on a device that may be full."""
-    return [value.item() for view in views for value in view]
+    values: list[float] = []
+    for view in views:
+        values += view.tolist() if view.is_cpu else map(Tensor.item, view)
+    return values
 
 
 class Counters:
