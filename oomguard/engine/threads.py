@@ -82,10 +82,9 @@ class Turn:
         threads = self._threads
         threads.queue.append(self)
         try:
-            while (threads.running or threads.queue[0] is not self) and threads.a_call_has_ended.wait(
-                timeout
-            ):
-                pass
+            while threads.running or threads.queue[0] is not self:
+                if not threads.a_call_has_ended.wait(timeout):
+                    break
         finally:
             threads.queue.remove(self)
         return not threads.running

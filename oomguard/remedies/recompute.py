@@ -35,7 +35,7 @@ from oomguard.snapshot.containers import Limits, Place, Saved, SavedLength, Stan
 from oomguard.snapshot.rng import Handle, device_generator, python_generators
 from oomguard.snapshot.tensors import SMALL_BYTES
 from oomguard.snapshot.variables import CALLABLES, CodeSaver, Globals
-from oomguard.split.differences import DOUBLE, HALF, distance
+from oomguard.split.differences import HALF, distance
 from oomguard.tensors import Placeholder, is_dense, is_expanded, is_plain, sampled, without_subclass
 from oomguard.writes import checksum, version, version_counter
 
@@ -293,8 +293,8 @@ def _sample(output: Any) -> list[Tensor]:
 
 
 def _differs(one: Tensor, other: Tensor) -> bool:
-    # Some GPU kernels sum in any order, and a float32 output may have been computed in TF32 or bf16.
-    allowed = DOUBLE.gradient if one.dtype == torch.float64 else HALF.loss
+    # Some GPU kernels sum in any order, and an output may have been computed in a lower precision.
+    allowed = 1e-6 if one.dtype == torch.float64 else HALF.loss
     return one.shape != other.shape or distance(one.tolist(), other.tolist()) > allowed
 
 

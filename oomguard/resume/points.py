@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import chain, compress
-from operator import methodcaller
+from operator import is_, methodcaller
 from typing import Any, NamedTuple
 
 import torch
@@ -118,8 +118,8 @@ class Points:
         self.latest: Point | None = None
         self._is_latest_saved = False
         # The lists below are made again only when the layers or the optimizers' groups change.
-        self._listed_for: object = None
-        self._groups: list[list[Tensor]] = []
+        self._device: torch.device | None = None
+        self._trained: list[Tensor] = []
         self._parameters: Sequence[Tensor] = []
         self._marked: Sequence[Tensor] = []
         self._sampled: Sequence[Tensor] = []
@@ -194,14 +194,12 @@ class Points:
         return Choice(start, _STALE if start.is_stale() else _GRADIENTS)
 
     def _list_parameters(self, optimizers: Sequence[Optimizer], has_new_layers: bool) -> None:
-        groups = [group["params"] for optimizer in optimizers for group in optimizer.param_groups]
-        device = self._sampled[0].device if self._sampled else None
-        key = (*map(id, groups), *map(len, groups), device)
-        if has_new_layers or key != self._listed_for:
-            self._index.optimizers = list(optimizers)
-            self._listed_for, self._groups = key, groups  # They are held, so that their ids are not reused.
+        trained, device = parameters_of(*optimizers), self._sampled[0].device if self._sampled else None
+        is_same = len(trained) == len(self._trained) and all(map(is_, trained, self._trained))
+        if has_new_layers or not is_same or not self._parameters or device != self._device:
+            self._index.optimizers, self._trained, self._device = list(optimizers), trained, device
             self._parameters = self._index.parameters()
-            stable = stable_parameters(self._parameters, parameters_of(*optimizers))
+            stable = stable_parameters(self._parameters, trained)
             self._marked = [one for one in stable if not nn.parameter.is_lazy(one) and not one.is_inference()]
             self._sampled = WeightsMark.worth_sampling(self._marked)
 
