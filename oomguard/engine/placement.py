@@ -1,4 +1,4 @@
-"""Move a batch, or each micro-batch, from the host to the device on which the model computes."""
+"""Move a batch, or each micro-batch, from the CPU to the device on which the model computes."""
 
 from __future__ import annotations
 

@@ -2,6 +2,10 @@
 
 `run_batch` makes the first attempt. If that does not finish the batch, a `RetryLoop` rolls back, has the
 planner choose stronger remedies, and tries again.
+
+A failed attempt can leave a mark on libraries that tune their kernels. Triton's autotuner takes 256 MiB and
+lets that OOM through, so a size can fail once for that alone. cuDNN keeps the first plan whose workspace
+fits, which may be a slower one, and with `cudnn.benchmark=True` times each new size afresh.
 """
 
 from __future__ import annotations
