@@ -141,14 +141,7 @@ class ModelIndex:
 
     def devices(self) -> list[torch.device]:
         """The devices on which the model computes, its first layer's first. Empty if it has no tensor."""
-        tables = filter(None, chain(self.parameter_tables, self.buffer_tables))
-        tensor = next(filter(_is_set, chain.from_iterable(map(_values, tables))), None)
-        if tensor is None:
-            return []
-        first = tensor.device
-        if tensor.is_meta or (tensor.is_cpu and self._offloading):  # Offloaded parameters are there.
-            first = execution_device(self.modules if tensor.is_meta else self._offloading) or first
-        if first.type == "meta":
+        if (first := self._first_device()) is None:
             return []
         if first.type == "cuda" and len(gpus_in_use()) == 1:  # No other tensor need be read.
             return [first]
@@ -156,7 +149,18 @@ class ModelIndex:
 
     def device(self) -> torch.device:
         """Where the model's first layer computes."""
-        return next(iter(self.devices()), CPU)
+        return self._first_device() or CPU
+
+    def _first_device(self) -> torch.device | None:
+        tables = filter(None, chain(self.parameter_tables, self.buffer_tables))
+        tensor = next(filter(_is_set, chain.from_iterable(map(_values, tables))), None)
+        if tensor is None:
+            return None
+        if tensor.is_meta:  # Offloaded parameters are there, or on the CPU.
+            found = execution_device(self.modules)
+            return None if found is None or found.type == "meta" else found
+        found = execution_device(self._offloading) if self._offloading and tensor.is_cpu else None
+        return found or tensor.device
 
     def path_of(self, module: nn.Module) -> str:
         return str(self._paths.get(id(module), ""))

@@ -24,7 +24,7 @@ from torch.utils._pytree import tree_map_only
 
 from oomguard.diagnostics.recognise import is_oom
 from oomguard.objects import TORCHS_ATTRIBUTES, is_instance, is_metric, is_users, locals_of
-from oomguard.paging.host_tensors import host_copy, host_zeros
+from oomguard.paging.host_tensors import host_copy
 from oomguard.resume.formats import is_loadable
 from oomguard.tensors import is_dense
 from oomguard.writes import version, versions_of
@@ -45,10 +45,10 @@ def _concatenated(tensors: list[Tensor], on_oom: OnOOM) -> Tensor | None:
     first, join = tensors[0], torch.cat if tensors[0].ndim else torch.stack
     try:
         parts = tensors if first.ndim < 2 else list(map(Tensor.flatten, tensors))
-        if not first.is_cpu:
+        if not first.is_cpu or not (size := sum(map(Tensor.numel, parts)) * first.itemsize):
             return join(parts)
         # Where the CPU is the device, the copy must not take a batch's room in torch's allocator.
-        return join(parts, out=host_zeros([sum(map(Tensor.numel, parts))], first.dtype))
+        return join(parts, out=torch.frombuffer(bytearray(size), dtype=first.dtype))
     except RuntimeError as error:  # The device is full, or has no such kernel for this dtype.
         if is_oom(error):
             on_oom(error)

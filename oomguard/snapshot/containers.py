@@ -14,7 +14,7 @@ import sys
 import warnings
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterable, MutableMapping, Sized
+from collections.abc import Callable, Collection, Hashable, Iterable, MutableMapping, Set, Sized
 from contextlib import suppress
 from itertools import islice, zip_longest
 from types import FrameType, GeneratorType
@@ -40,6 +40,7 @@ _MACHINERY = frozenset(
 _PLAIN_BASES = frozenset(
     ("object", "ABC", "Generic", "Protocol", "SimpleNamespace", "Namespace", "_AttributeHolder")
 )
+_COLLECTIONS = (dict, list, deque, set)
 _MOST_FIELDS = 32
 _MAX_WRAPPERS = 4  # Iterators inside one another.
 _MACHINERY_NAMES = ("Loader", "Dataset", "DataModule", "Logger", "Writer")
@@ -58,7 +59,7 @@ def is_helper(kind: type) -> bool:
 def is_container(value: object) -> bool:
     """Whether a rollback restores its items or its attributes."""
     kind: type = type(value)
-    if isinstance(value, dict | list | deque | set):
+    if isinstance(value, _COLLECTIONS):
         return not _has_machinerys_name(kind)
     return is_helper(kind)
 
@@ -222,6 +223,7 @@ class Saver(ABC):
         self.containers: list[Saved] = []
         self.generators: list[tuple[Handle, Any]] = []
         self.seen = {} if seen is None else seen  # By id: each value met so far, its stand-in, or None.
+        self.opaque_types: Set[type] = PLAIN_TYPES  # Their values hold nothing to save.
         self._limits, self._most_seen = limits, len(self.seen) + limits.values
 
     @abstractmethod
@@ -260,7 +262,7 @@ class Saver(ABC):
     def _save_new(self, value: Any, place: Place, depth: int) -> Any:
         if is_array(value):
             return self._keep_array(value, place)
-        if isinstance(value, dict | list | deque | set):
+        if isinstance(value, _COLLECTIONS):
             if not is_container(value):
                 return value
             is_long = len(value) > self._limits.length and getattr(value, "maxlen", None) is None
@@ -280,15 +282,12 @@ class Saver(ABC):
         """Save the items of a container, and put their stand-ins in its saved contents."""
         self.containers.append(saved)
         contents = saved.contents
-        is_dict, seen = type(contents) is dict, self.seen
-        if (
-            PLAIN_TYPES.issuperset(map(type, contents.values() if is_dict else contents))
-            or type(contents) is set
-        ):
+        is_dict, seen, opaque = type(contents) is dict, self.seen, self.opaque_types
+        if opaque >= set(map(type, contents.values() if is_dict else contents)) or type(contents) is set:
             return
         if is_dict or self._limits.opens(contents) or self._takes_whole(contents, saved.place):
             for key, item in contents.items() if is_dict else enumerate(contents):
-                if type(item) not in PLAIN_TYPES and seen.get(id(item)) is not item and key not in skipped:
+                if type(item) not in opaque and seen.get(id(item)) is not item and key not in skipped:
                     contents[key] = self.save(item, Place(saved, key), depth + 1)
 
     def _save_tuple(self, value: tuple[Any, ...], place: Place, depth: int) -> Any:

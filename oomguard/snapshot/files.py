@@ -66,9 +66,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_after_fork)
 
 
+def could_be_file(value: object) -> bool:
+    return issubclass(type(value), _FILE_TYPES)
+
+
 def is_open_file(value: object) -> bool:
     """Say whether a step could write through `value` to a regular file that is already open."""
-    if not issubclass(type(value), _FILE_TYPES):
+    if not could_be_file(value):
         return False
     try:
         handle = _handle(value)

@@ -13,6 +13,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils.hooks import RemovableHandle
 
 from oomguard.errors import CannotRecover
+from oomguard.objects import PLAIN_TYPES
 from oomguard.snapshot.changes import Change, change_of, changes_in
 from oomguard.snapshot.containers import Place, Saved, position_of
 from oomguard.snapshot.rng import RandomState
@@ -48,7 +49,8 @@ class Snapshot:
         self._was_restored = False
         self._first_new_hook = RemovableHandle.next_id  # torch numbers its hooks in order.
         if is_review := reach.reviews.due():
-            reach.globals = Globals()  # The user's code may have gained a global.
+            # The user's code may have gained a global, and a class that was made at run time may be gone.
+            reach.globals, reach.opaque_types = Globals(), set(PLAIN_TYPES)
         self._walk = walk = Walk(reach, {}, is_review)
         walk.save_model(model)
         walk.save_step(step)

@@ -175,6 +175,8 @@ class CodeSaver(Saver):
         """Code that is known to run is at depth 0, and counts as the user's even if it is installed."""
         place = Place(None, getattr(function, "__name__", type(function).__name__))
         if isinstance(function, functools.partial):
+            if depth and _is_the_guards(function.func) and not any(map(runs_users_code, function.args)):
+                return  # The guard has put it in the place of a framework's method.
             self.save((*function.args, *function.keywords.values()), place, depth)
             self.save_callable(function.func, depth)
         elif isinstance(function, MethodType):
@@ -211,15 +213,19 @@ class CodeSaver(Saver):
                     self.save_callable(one, 1)
 
 
+def _is_the_guards(function: Any) -> bool:
+    return type(function) is MethodType and type(function.__self__).__module__.startswith("oomguard.")
+
+
 def runs_users_code(function: Any) -> bool:
-    while isinstance(function, functools.partial | MethodType):
+    while isinstance(function, (functools.partial, MethodType)):
         function = function.func if isinstance(function, functools.partial) else function.__func__
     return any(is_users(one.__code__.co_filename) for one in _functions_in(function))
 
 
 def _functions_in(value: Any) -> list[FunctionType]:
     """The function that a method or a property runs, and the one inside its decorators."""
-    if isinstance(value, staticmethod | classmethod | property):
+    if isinstance(value, (staticmethod, classmethod, property)):
         value = value.fget if isinstance(value, property) else value.__func__
     if type(value) is not FunctionType:
         return []

@@ -35,7 +35,8 @@ from oomguard.snapshot.containers import (
     is_iterator,
     position_of,
 )
-from oomguard.snapshot.files import is_open_file
+from oomguard.snapshot.files import could_be_file, is_open_file
+from oomguard.snapshot.rng import handle_of
 from oomguard.snapshot.tensors import SMALL_BYTES, LargeTensor
 from oomguard.snapshot.variables import CALLABLES, Cells, CodeSaver, Globals, Names, runs_users_code
 from oomguard.tensors import PLAIN_TENSORS, is_dense, is_expanded, without_subclass
@@ -67,6 +68,7 @@ class Reach:
         replaced: The names of the large tensors that the step replaced in its last batch.
         opened: The names of the long containers inside which the step changes something.
         copies_on_host: The device has had no room for the copies.
+        opaque_types: The classes, such as a Trainer's parts, whose objects have shown nothing to save.
     """
 
     def __init__(self) -> None:
@@ -77,6 +79,7 @@ class Reach:
         self.replaced: set[str] = set()
         self.opened: set[str] = set()
         self.copies_on_host = False
+        self.opaque_types = set(PLAIN_TYPES)
 
 
 class ModelCache:
@@ -288,6 +291,8 @@ class Walk(CodeSaver):
         self.must_be_repeated = False
         self.on_trial: set[str] = set()
         self._is_review = is_review
+        if reach is not None:
+            self.opaque_types = reach.opaque_types
         self._reach, self._room, self._room_for_layers = reach, _TRIAL_BYTES, REPLACED_BYTES
 
     def save_model(self, cache: ModelCache) -> None:
@@ -329,7 +334,7 @@ class Walk(CodeSaver):
 
     def save(self, value: Any, place: Place, depth: int = 1) -> Any:
         is_data = isinstance(place.key, str) and place.key.endswith(_DATA_NAMES)
-        is_skipped = is_data and isinstance(value, list | tuple | dict | Tensor)
+        is_skipped = is_data and isinstance(value, (list, tuple, dict, Tensor))
         return value if is_skipped else super().save(value, place, depth)
 
     def _save_new(self, value: Any, place: Place, depth: int) -> Any:
@@ -347,8 +352,11 @@ class Walk(CodeSaver):
             self.iterators.append((value, place, position_of(value)))
             self.must_be_repeated = True
         else:
-            if self._reach is not None and type(value).__module__ != "builtins" and is_container(value):
-                self._found.add_classes([type(value)])
+            if self._reach is not None and type(value).__module__ != "builtins":
+                if is_container(value):
+                    self._found.add_classes([type(value)])
+                elif not (is_array(value) or handle_of(value) or could_be_file(value)):
+                    self._reach.opaque_types.add(type(value))
             return super()._save_new(value, place, depth)
         return value
 
