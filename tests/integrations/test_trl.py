@@ -8,7 +8,6 @@ import pytest
 import torch
 import transformers
 import trl
-import trl.kernels.chunked_logprob
 import trl.trainer.utils
 
 import oomguard
@@ -16,6 +15,8 @@ from tests import runs
 from tests.effort import slow_except
 from tests.integrations import trainers
 from tests.integrations.texts import texts, tokenizer
+
+pytest.importorskip("trl.kernels.chunked_logprob", reason="The oldest Transformers allows only an older TRL.")
 
 pytestmark = [
     pytest.mark.any_device(default_device=False),
