@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import traceback
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from types import CodeType
@@ -55,6 +56,14 @@ class Failure:
         elsewhere = f" on rank {self.error.rank}" if hasattr(self.error, "rank") else ""
         headline = f"out of memory{elsewhere} in {phase} at step {self.step}"
         return f"{headline} ({details})" if details else headline
+
+
+def clear_frames(error: BaseException) -> None:
+    """Free the variables of the finished calls in this error's traceback, which stays readable."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        with suppress(RuntimeError):  # It is still running.
+            frame.clear()
+            frame.f_locals  # noqa: B018  A tracer has left a copy of them here, which reading it empties.
 
 
 def drop_tracebacks(error: BaseException) -> None:
@@ -132,7 +141,8 @@ class Location(NamedTuple):
             if advice := _ADVICE.get(code.co_name) or (is_own and framework.advice.get(code.co_name)):
                 return cls(name, advice)
             # A framework's private classes have such names too, for the methods that call the real hooks.
-            if code.co_name.startswith("on_") and not name.startswith("`_"):
+            is_private = name.startswith(("`_", "`on_advance_", "`on_run_"))
+            if code.co_name.startswith("on_") and not is_private:
                 return cls(name, split_it)
             users = name if is_own else users
         if users is not None:

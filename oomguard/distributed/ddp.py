@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.nn.parallel import DistributedDataParallel
 
 from oomguard.diagnostics.recognise import is_oom
@@ -93,7 +94,7 @@ class SingleReduction:
             self.is_owed = True
         elif self._unsent is None:
             self._reducer.prepare_for_backward(outputs)
-            self._armed_with = [output.grad_fn for output in outputs]
+            self._armed_with = _built_in_nodes([output.grad_fn for output in outputs])
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -203,6 +204,18 @@ class _Touch(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> tuple[None, ...]:
         return (None,) * len(ctx.needs_input_grad)
+
+
+def _built_in_nodes(nodes: list[Any]) -> list[Any]:
+    """Replace each custom `Function`'s node by those below it. On torch 2.11 it dies with its output."""
+    found, seen = [], set()
+    while nodes:
+        if not isinstance(node := nodes.pop(), BackwardCFunction):
+            found.append(node)
+        elif node not in seen:
+            seen.add(node)
+            nodes += [child for child, _ in node.next_functions]
+    return found
 
 
 def needs_memory(what: str) -> CannotRecover:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 import time
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
@@ -15,7 +14,7 @@ from typing import Any
 from oomguard.batches import Batch, Hints, cloned
 from oomguard.batches.layout import unknown_fields
 from oomguard.caveats import Caveat
-from oomguard.diagnostics.failure import Failure, drop_tracebacks
+from oomguard.diagnostics.failure import Failure, clear_frames, drop_tracebacks
 from oomguard.diagnostics.journal import PAGED_STEP
 from oomguard.engine.context import RunContext, Step, StepProfile
 from oomguard.engine.cuts import SplitPolicy
@@ -212,7 +211,7 @@ class BatchRun:
 
     def keep(self, error: Exception) -> None:
         """Keep an error of the step that may yet be raised, without the activations that its frames hold."""
-        traceback.clear_frames(error.__traceback__)
+        clear_frames(error)
         self._kept_errors.append(error)
 
     def close(self) -> None:

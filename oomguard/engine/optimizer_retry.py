@@ -7,7 +7,6 @@ memory. An action that cannot finish is rolled back if a `Backup` allows, so tha
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -22,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from oomguard.compiling import uncompiled
 from oomguard.diagnostics.device import release
+from oomguard.diagnostics.failure import clear_frames
 from oomguard.diagnostics.host_limits import host_budget
 from oomguard.diagnostics.recognise import is_oom
 from oomguard.engine.optimizer_replay import Progress
@@ -141,7 +141,7 @@ class OperatorRetry(TorchDispatchMode, TorchFunctionMode):
         except BaseException as error:
             if self._fatal is None and (self._failed_while_paused or not is_oom(error)):
                 raise
-            traceback.clear_frames(error.__traceback__)  # They hold the action's temporaries.
+            clear_frames(error)  # They hold the action's temporaries.
             oom = self._fatal or error
             raise self._give_up(oom) from oom
         finally:
@@ -278,7 +278,7 @@ class OperatorRetry(TorchDispatchMode, TorchFunctionMode):
 
     def _give_up(self, oom: BaseException) -> CannotRecover:
         self._note_oom(oom)
-        traceback.clear_frames(oom.__traceback__)
+        clear_frames(oom)
         restored = self._backup.restore()
         outcome = "are as they were before it" if restored else "may be partly updated"
         return CannotRecover(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
@@ -13,7 +12,7 @@ import torch
 from torch import nn
 
 from oomguard.batches import tensors
-from oomguard.diagnostics.failure import Failure, Framework, Location
+from oomguard.diagnostics.failure import Failure, Framework, Location, clear_frames
 from oomguard.diagnostics.host_limits import host_budget
 from oomguard.diagnostics.journal import Journal
 from oomguard.diagnostics.recognise import Kind, classify
@@ -102,7 +101,7 @@ class BaseRun:
         core = self.core()
         place, failure = _located(error, self._FRAMEWORK, core.step_number())
         self.adapter.was_interrupted(error, place.name)
-        traceback.clear_frames(error.__traceback__)  # The checkpoint needs the room.
+        clear_frames(error)  # The checkpoint needs the room.
         if isinstance(error, CannotRecover):
             lines = [f"stopped at step {failure.step}, in {place.name}.", str(error)]
             return core.stopper.stop(lines, Diagnosis(), None)

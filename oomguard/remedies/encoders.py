@@ -14,7 +14,6 @@ from __future__ import annotations
 import gc
 import operator
 import threading
-import traceback
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -31,6 +30,7 @@ from torch.nn.parallel import DistributedDataParallel
 from oomguard.backoff import Backoff
 from oomguard.batches.tree import Path, field_name
 from oomguard.caveats import Caveat
+from oomguard.diagnostics.failure import clear_frames
 from oomguard.diagnostics.recognise import is_oom
 from oomguard.errors import CannotRecover, RetryBatch, describe_error
 from oomguard.model_index import ModelIndex, hook_tables_of
@@ -402,7 +402,7 @@ def _attempt(action: Callable[[], T]) -> T | Exception:
     except (NotChunkable, RetryBatch, CannotRecover):
         raise
     except Exception as error:
-        traceback.clear_frames(error.__traceback__)  # They hold the call's tensors.
+        clear_frames(error)  # They hold the call's tensors.
         return error
 
 

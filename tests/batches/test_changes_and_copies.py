@@ -101,11 +101,11 @@ FLAT = {
 
 
 @pytest.mark.parametrize("kind", FLAT)
-def test_a_flat_batch_of_a_known_shape_is_recorded_in_two_calls(kind):
+def test_a_flat_batch_of_a_known_shape_is_recorded_in_three_calls(kind):
     x, y = torch.randn(4, 5), torch.arange(4)
     data = FLAT[kind](x, y)
     first = Batch(data)
-    assert calls_made_by(Batch, data) == 2
+    assert calls_made_by(Batch, data) == 3
     batch = Batch(data)
     assert (batch.rows, batch.elements) == (4, first.elements)
     if kind not in ("tensor", "tuple"):

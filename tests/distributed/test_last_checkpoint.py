@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from functools import partial, wraps
+from importlib.metadata import version
 from unittest import mock
 
 import pytest
@@ -325,6 +326,9 @@ def finish_trainer(directory, sharded, checkpoint):
 
 
 @pytest.mark.parametrize(("sharded", "batch"), [(False, 3), (False, 5), (True, 3)])
+@pytest.mark.skipif(
+    version("transformers").startswith("5.0."), reason="It cannot load an optimizer on several CPU ranks."
+)
 def test_the_trainer(on_ranks, tmp_path, sharded, batch):
     directory = tmp_path / "stops"
 

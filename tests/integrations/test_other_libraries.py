@@ -32,7 +32,10 @@ def sentence_trainer(directory, loss):
     data = texts("anchor", "positive", count=64)
     if loss is losses.CosineSimilarityLoss:
         data = data.add_column("score", torch.linspace(0, 1, 64).tolist())
-    return st.SentenceTransformerTrainer(model, arguments, data, data, loss(model))
+        objective = loss(model, lambda scores, labels: (scores - labels).square().mean())  # For float64.
+    else:
+        objective = loss(model)
+    return st.SentenceTransformerTrainer(model, arguments, data, data, objective)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
