@@ -10,7 +10,7 @@ from benchmarks.timing import comparison, interleaved
 
 
 def measure(quick):
-    for rows, layers in [(1, 2)] if quick else [(8, 2), (48, 9), (8, 60)]:
+    for rows, layers in [(1, 1), (1, 2)] if quick else [(8, 2), (48, 9), (8, 60)]:
         model, (inputs, _) = transformer(rows, layers)
         guard = oomguard.Guard(model.eval())
         plain = partial(torch.no_grad()(model), inputs)

@@ -13,7 +13,7 @@ from benchmarks.timing import seconds
 
 
 def measure(quick):
-    for layers, width in [(2, 256)] if quick else [(4, 256), (200, 256), (16, 2048)]:
+    for layers, width in [(1, 256), (2, 256)] if quick else [(4, 256), (200, 256), (16, 2048)]:
         times = [_stop_and_resume(layers, width) for _ in range(1 if quick else 3)]
         save, stop, load, resume = (median(column) for column in zip(*times, strict=True))
         yield {
