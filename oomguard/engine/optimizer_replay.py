@@ -10,8 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from itertools import chain, compress
-from operator import attrgetter
+from itertools import compress
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -163,8 +162,6 @@ class Progress:
     def __init__(self, written: Sequence[Tensor] = (), optimizer: Any = None) -> None:
         self._optimizer = optimizer
         self._tensors, self._versions = list(written), versions_of(written)
-        # Lists that an operator writes whole or not at all. Their first tensor is noted, and the rest follow.
-        self._whole_lists: list[list[Tensor]] = []
         # By `id`, the norms from before the step that Adafactor uses after its weight decay.
         self._norms: dict[int, Tensor] = {}
 
@@ -185,28 +182,21 @@ class Progress:
                 self._norms[id(parameter)] = torch.linalg.vector_norm(parameter, 2)
         else:
             written = [parameters, *states, gradients] if group.get("nesterov") else [parameters, *states]
-        if isinstance(optimizer, optim.Adam) and _adam_writes_whole_lists(group, parameters, written):
-            self._whole_lists += written
-            written = [tensors[:1] for tensors in written]
         for tensors in written:
             self._tensors += tensors
             self._versions += versions_of(tensors)
         return result
 
-    def count_writes(self, error: BaseException) -> None:
-        """Call this once, after the first run has failed with this error."""
-        followers = [tensor for tensors in self._whole_lists for tensor in tensors[1:]]
-        versions, now = versions_of(followers), versions_of(self._tensors)
+    def count_writes(self) -> None:
+        """Call this once, after the first run has failed."""
+        now = versions_of(self._tensors)
         for tensor, before, after in zip(self._tensors, self._versions, now, strict=True):
             if before != after == tensor._version:
                 self.writes_left += after - before
                 increment_version(tensor)  # Views of one buffer share a version, which must count once.
         self._storages: set[UntypedStorage] = set(storages_in(self._tensors))
-        self._ids, self._followers = set(map(id, chain(self._tensors, followers))), set(map(id, followers))
-        # The host's memory can run out in the middle of a list, and a follower may share a noted version.
-        is_on_gpu = isinstance(error, torch.OutOfMemoryError) or "CUDA" in str(error)
-        is_unclear = followers and (not is_on_gpu or versions_of(followers) != versions)
-        if is_unclear or not are_plain(self._tensors):
+        self._ids = set(map(id, self._tensors))
+        if not are_plain(self._tensors):
             raise CannotRecover(
                 "The update ran out of memory, with no sign of how far it came.", partly_updated=True
             )
@@ -221,14 +211,11 @@ class Progress:
         if call.operator.name().startswith("aten::_fused_"):
             return self._skips_fused(call)
         target = call.targets()[0]
-        is_follower = id(target) in self._followers
-        if is_follower and call.traits.over_lists:
-            return self._skipped_last
         self._skipped_last = False
         if id(target) not in self._ids and self._storages.isdisjoint(storages_in([target])):
             return False  # A temporary, or a tensor of a group to which the first run has not come.
         # Torch has made a write in a way that was not foreseen, or has taken a norm in another way.
-        if is_follower or not is_counted(call.operator) or id(target) in self._norms:
+        if not is_counted(call.operator) or id(target) in self._norms:
             raise CannotRecover(
                 f"The update ran out of memory, and there is no telling whether its `{call.operator}` had "
                 f"run by then. The guard does not support torch {torch.__version__}'s version of this "
@@ -248,22 +235,3 @@ class Progress:
                 partly_updated=True,
             )
         return self._skipped_last
-
-
-def _adam_writes_whole_lists(
-    group: dict[str, Any], parameters: list[Tensor], written: list[list[Tensor]]
-) -> bool:
-    """Whether each operator of this group's step takes all its parameters at once, and so cannot stop midway.
-
-    On a CPU it could, since it allocates for each tensor. So could SGD's, which takes sparse gradients.
-    """
-    if not (parameters and parameters[0].is_cuda) or parameters[0].is_complex():  # That is written by views.
-        return False
-    by_default = group["foreach"] is None and group["fused"] is None and not isinstance(group["lr"], Tensor)
-    dtypes, devices = set(map(attrgetter("dtype"), parameters)), set(map(Tensor.get_device, parameters))
-    return (
-        bool(by_default or group["foreach"] or group["fused"])
-        and len(dtypes) == len(devices) == 1  # torch makes a list for each.
-        # The views of a larger buffer share one version.
-        and all(one[0].untyped_storage().nbytes() == one[0].nbytes for one in written if one)
-    )

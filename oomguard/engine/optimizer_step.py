@@ -245,7 +245,7 @@ class GuardedUpdates:
             if not is_oom(error) or self._outside_calls != outside_calls:
                 raise
             self._report(error)
-            progress.count_writes(error)
+            progress.count_writes()
         return self.run(action, backup or Backup(is_complete=not progress.writes_left), progress)
 
     def _call_outside(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

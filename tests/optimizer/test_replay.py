@@ -158,4 +158,4 @@ def test_a_healthy_step_reads_few_versions(monkeypatch):
 
     run.step()
 
-    assert len(read) == 4 * (1 if run.weights[0].is_cuda else 3)  # A weight, two averages and a counter.
+    assert len(read) == 4 * 3  # A weight, two averages and a counter.
