@@ -116,11 +116,7 @@ class ModelIndex:
 
     def trained_parameters(self) -> list[Tensor]:
         """Like `parameters`, but listed again only when the modules or the optimizers' parameters change."""
-        listed: list[Tensor] = []
-        for reference in self._optimizers:
-            for group in () if (optimizer := reference()) is None else optimizer.param_groups:
-                listed += group["params"]
-        known = self._trained
+        listed, known = parameters_of(*self.optimizers), self._trained
         if known is None or not listed or len(listed) != len(known[0]) or not all(map(is_, listed, known[0])):
             known = self._trained = listed, self.parameters()
         return known[1]
