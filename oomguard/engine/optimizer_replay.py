@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from itertools import compress
+from itertools import chain, compress
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -119,8 +119,8 @@ def versions_show_progress(optimizer: Optimizer, parameters: Sequence[Tensor]) -
         parameters
     ):
         return False  # Parameters share memory, so one's norm is taken after a write to the other.
-    first_state: dict[str, Any] = next(iter(optimizer.state.values()), {})
-    return fused == {False} and are_plain(parameters) and are_plain(first_state.values())
+    states = chain.from_iterable(map(dict.values, optimizer.state.values()))
+    return fused == {False} and are_plain(parameters) and are_plain(states)
 
 
 def one_parameter_at_a_time(optimizer: Optimizer) -> AbstractContextManager[None]:

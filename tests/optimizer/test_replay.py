@@ -159,3 +159,16 @@ def test_a_healthy_step_reads_few_versions(monkeypatch):
     run.step()
 
     assert len(read) == 4 * 3  # A weight, two averages and a counter.
+
+
+def test_a_tensor_subclass_in_any_state_rules_out_a_replay():
+    weights = [torch.ones(2, requires_grad=True) for _ in range(2)]
+    optimizer = optim.AdamW(weights)
+    sum(weights).sum().backward()
+    optimizer.step()
+    assert optimizer_replay.versions_show_progress(optimizer, weights)
+
+    state = optimizer.state[weights[1]]
+    state["exp_avg"] = state["exp_avg"].as_subclass(type("Tagged", (torch.Tensor,), {}))
+
+    assert not optimizer_replay.versions_show_progress(optimizer, weights)
