@@ -50,14 +50,11 @@ def section(name, small, seconds):
     began = time.monotonic()
     try:
         result = subprocess.run(command, capture_output=True, timeout=max(seconds, 1))
-        output, failure = (
-            result.stdout,
-            result.returncode and result.stderr.decode().strip().rpartition("\n")[2],
-        )
-        failure = failure or (result.returncode and f"exit status {result.returncode}")
+        output, log = result.stdout, result.stderr.decode()
+        failure = result.returncode and (log.strip().rpartition("\n")[2] or f"exit status {result.returncode}")
     except subprocess.TimeoutExpired as error:
-        output, failure = error.stdout or b"", "out of time"
-    print(f"({name}: {time.monotonic() - began:.0f} s)", file=sys.stderr)
+        output, log, failure = error.stdout or b"", (error.stderr or b"").decode(), "out of time"
+    print(f"{log}({name}: {time.monotonic() - began:.0f} s)", file=sys.stderr)
     items = [
         json.loads(line.removeprefix(ROW)) for line in output.decode().splitlines() if line.startswith(ROW)
     ]

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import sys
 import tempfile
 import time
 from contextlib import nullcontext
@@ -46,6 +47,7 @@ def measure(name, small):
     guards = []
     result = train(partial(_guarded, guards), size, case.steps)
     stats = guards[0].stats
+    print(guards[0].report(), file=sys.stderr, flush=True)
     yield row(f"oomguard: {', '.join(stats.remedies)}; {stats.verdict}" if result else "oomguard", result)
     guards.clear()
     fitting = {cure: result for cure, make in case.cures.items() if (result := train(make, size))}
