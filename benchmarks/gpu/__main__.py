@@ -51,7 +51,9 @@ def section(name, small, seconds):
     try:
         result = subprocess.run(command, capture_output=True, timeout=max(seconds, 1))
         output, log = result.stdout, result.stderr.decode()
-        failure = result.returncode and (log.strip().rpartition("\n")[2] or f"exit status {result.returncode}")
+        failure = result.returncode and (
+            log.strip().rpartition("\n")[2] or f"exit status {result.returncode}"
+        )
     except subprocess.TimeoutExpired as error:
         output, log, failure = error.stdout or b"", (error.stderr or b"").decode(), "out of time"
     print(f"{log}({name}: {time.monotonic() - began:.0f} s)", file=sys.stderr)

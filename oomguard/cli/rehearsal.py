@@ -28,6 +28,7 @@ from oomguard.engine.context import Backward, RunContext, Step, StepProfile
 from oomguard.engine.core import Core
 from oomguard.engine.evaluation import Evaluation
 from oomguard.engine.retry import roll_back_for_good, run_batch
+from oomguard.engine.rollback import Rollback
 from oomguard.engine.threads import Threads, Turn
 from oomguard.engine.training import Training
 from oomguard.errors import CannotRecover
@@ -205,7 +206,8 @@ class Rehearsal:
         for parameter in core.model_index.parameters() if self._backward else ():
             parameter.grad = None
         with Turn(Threads()) as turn:
-            run = self._run = BatchRun(context, step, cloned(self._batch), profile, turn, core.step_number())
+            rollback, number = Rollback(context, profile, turn), core.step_number()
+            run = self._run = BatchRun(context, step, cloned(self._batch), profile, rollback, number)
             runner = (
                 Training(context, run, replace(self._backward), core.updates, None)
                 if self._backward

@@ -9,18 +9,17 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from oomguard.batches import Batch, Hints, cloned
 from oomguard.batches.layout import unknown_fields
 from oomguard.caveats import Caveat
 from oomguard.diagnostics.failure import Failure, clear_frames, drop_tracebacks
 from oomguard.diagnostics.journal import PAGED_STEP
-from oomguard.engine.context import RunContext, Step, StepProfile
+from oomguard.engine.context import Outcome, RunContext, Step, StepProfile
 from oomguard.engine.cuts import SplitPolicy
 from oomguard.engine.placement import LengthsOnHost, Placement, is_placed
 from oomguard.engine.rollback import Rollback
-from oomguard.engine.threads import Turn
 from oomguard.errors import CannotRecover, RetryBatch
 from oomguard.model_index import CPU
 from oomguard.paging.pager import Pager
@@ -34,6 +33,16 @@ from oomguard.split.findings import SINGLE_SAMPLE, BatchNormWatch, split_changes
 SIGN_OF_LIFE_SECONDS = 10.0  # How often a recovery that takes long says so.
 
 Around = Callable[[Any], AbstractContextManager[object]]  # Surrounds a call of the step, given its batch.
+
+
+class Handover(NamedTuple):
+    """A healthy batch's attempt that has failed, or that takes more than the usual to commit."""
+
+    results: list[Outcome | BaseException]  # It has one, which is popped: an error holds the activations.
+    batch: Batch | None
+    phase: str
+    placement: Placement | None
+    began: float
 
 
 class BatchRun:
@@ -62,10 +71,16 @@ class BatchRun:
     _levels_on: Mapping[str, int] = {}
 
     def __init__(
-        self, context: RunContext, step: Step, data: Any, profile: StepProfile, turn: Turn, number: int
+        self,
+        context: RunContext,
+        step: Step,
+        data: Any,
+        profile: StepProfile,
+        rollback: Rollback,
+        number: int,
     ) -> None:
-        self._context, self.step, self.profile, self.turn = context, step, profile, turn
-        self.step_number, self.rollback = number, Rollback(context, profile, turn)
+        self._context, self.step, self.profile, self.turn = context, step, profile, rollback.turn
+        self.step_number, self.rollback = number, rollback
         self._data, self._model_devices = data, context.model_index.devices()
         self.devices = self._model_devices or [CPU]
         self.device = self.devices[0]
@@ -78,6 +93,14 @@ class BatchRun:
     @cached_property
     def splitting(self) -> SplitPolicy:
         return SplitPolicy(self._context, self.profile, self.batch, self.step.coupling)
+
+    def take_over(self, handover: Handover) -> None:
+        """Count a healthy batch's attempt as the first."""
+        self.phase, self.placement = handover.phase, handover.placement
+        self.began = self.attempt_began = self._sign_of_life = handover.began
+        if (batch := handover.batch) is not None:
+            self.batch, self.size = batch, BatchSize(batch.rows, batch.elements)
+            self.plan = Plan((batch.rows or 1,))
 
     # Planning.
 
@@ -279,11 +302,8 @@ class BatchRun:
             self.placement = self.placement or Placement(self.batch.tensors(), self.devices, host_inputs)
             data = self.placement.place(data)
         self.phase = "forward"
-        rollback.injection.calls.append(rows)
         copies = rollback.copies_overwritten and not self.profile.uses_cuda_graphs
         rollback.has_uncopied_call |= not copies
-        if self.is_plain and not (self._levels_on or host_inputs.lengths or copies or around):
-            return self._call_step(data, may_write)
         originals = rollback.copying_overwritten() if copies else None
         with ExitStack() as stack:
             if rollback.side_effects is not None:
@@ -296,20 +316,9 @@ class BatchRun:
                 stack.enter_context(originals)
             if around is not None:
                 stack.enter_context(around(data))
-            output = self._call_step(data, may_write)
+            output = rollback.call_step(self.step, data, rows, may_write, self.checks_every_pass)
         if originals and rollback.side_effects and (parameter := originals.replaced_parameter()) is not None:
             raise WeightsChanged(self._context.model_index.name_of(parameter))
-        return output
-
-    def _call_step(self, data: Any, may_write: bool) -> Any:
-        rollback = self.rollback
-        rollback.step_is_running = True
-        with (
-            self._context.ranks.forward(),
-            rollback.files.watching(may_write, rollback.is_checking or self.checks_every_pass),
-        ):
-            output = self.step.forward(data)
-        rollback.step_is_running = False
         return output
 
     def _show_life(self) -> None:

@@ -110,6 +110,8 @@ class StepProfile:
     reach: Reach = field(default_factory=Reach)
     injection: InjectionProfile = field(default_factory=InjectionProfile)
     host_inputs: HostInputs = field(default_factory=HostInputs)
+    # By the number of rows, the most elements with which a batch has run as it would without a guard.
+    healthy_sizes: dict[int | None, int] = field(default_factory=dict)
     last_plan: Plan | None = None  # The last that has fitted.
     # For so many more batches, training offloads the window's earlier gradients, or evaluation its outputs.
     batches_to_offload: int = 0

@@ -20,13 +20,14 @@ from oomguard.diagnostics.leaks import LeakWatch
 from oomguard.diagnostics.recognise import confirm
 from oomguard.diagnostics.report import summary
 from oomguard.distributed import ranks_for, unwrapped
-from oomguard.engine.batch_run import BatchRun
+from oomguard.engine.batch_run import BatchRun, Handover
 from oomguard.engine.context import Backward, Outcome, RunContext, Step, StepProfile
 from oomguard.engine.evaluation import Evaluation
+from oomguard.engine.healthy import HealthyPath
 from oomguard.engine.optimizer_step import GuardedUpdates
 from oomguard.engine.recorder import Recorder
 from oomguard.engine.retry import NothingFits, run_batch
-from oomguard.engine.runner import Runner
+from oomguard.engine.rollback import Rollback
 from oomguard.engine.stopping import Stopper, StopReason
 from oomguard.engine.threads import Threads, Turn
 from oomguard.engine.training import Training
@@ -82,7 +83,6 @@ class Core:
             model_index, options, self.ranks.in_lockstep, weakly(self.note_paged)
         )
         self.stopper = Stopper(model_index, self.ranks, leaks, offloader)
-        self._recorder = Recorder(model_index, options, journal, offloader, leaks)
         self.batches_trained = 0
         weak = weakref.proxy(self)  # A cycle would keep the model alive until a garbage collection.
         self.step_number: Callable[[], int] = lambda: int(weak.batches_trained)
@@ -91,6 +91,8 @@ class Core:
         self._training = self.new_context(True, options, journal)
         self._evaluation = self.new_context(False, options, journal)
         self._contexts = {"training": self._training, "evaluation": self._evaluation}
+        self._recorder = Recorder(self._training, leaks, lambda: weak.step_number())
+        self._healthy = {one.training: HealthyPath(one, self._recorder) for one in self._contexts.values()}
         self._profiles: dict[Hashable, StepProfile] = {}
         self._update_watch = UpdateWatch(self._training, self.stopper, lambda: weak.step_number())
         self.updates = GuardedUpdates(self._update_watch.note_oom, self._update_watch.wait, offloader)
@@ -115,11 +117,7 @@ class Core:
         """Add one batch's gradients to the parameters'. None if the batch was skipped."""
         if self._threads.running and self._threads.is_inside():
             raise RuntimeError("`backward` was called inside a guarded step. Return the loss instead.")
-        with Turn(self._threads) as turn, paging_paused():
-            self.offloader.before_training()
-            context, measure = self._training, self._recorder.forward_measurer()
-            run = self._begin(context, step, batch, turn)
-            outcome = self._run(context, Training(context, run, backward, self.updates, measure))
+        outcome = self._run(self._training, step, batch, backward)
         self.batches_trained += 1
         return outcome
 
@@ -127,9 +125,7 @@ class Core:
         """Run one batch for its outputs. None if the batch was skipped."""
         if self._threads.running and self._threads.is_inside():
             return Outcome(step.forward(batch), [1])  # An OOM here is the outer step's to recover from.
-        with Turn(self._threads) as turn, paging_paused():
-            context = self._evaluation
-            return self._run(context, Evaluation(context, self._begin(context, step, batch, turn)))
+        return self._run(self._evaluation, step, batch, None)
 
     @contextmanager
     def stepping(self, optimizer: Optimizer, scaler: GradScaler | None) -> Iterator[None]:
@@ -185,35 +181,51 @@ class Core:
     def note_paged(self, place: str, error: BaseException) -> None:
         self.journal.paged(Failure.of(error, self.step_number(), place, training=True))
 
-    def _begin(self, context: RunContext, step: Step, batch: Any, turn: Turn) -> BatchRun:
-        with self._lock:
-            if self.model_index.refresh():
-                for one in self._contexts.values():
-                    one.planner.model_has_changed()
-            key = step.key, context.training
-            profile = self._profiles.get(key) or self._add_profile(key, step)
-        return BatchRun(context, step, batch, profile, turn, self.step_number())
+    def _run(self, context: RunContext, step: Step, data: Any, backward: Backward | None) -> Outcome | None:
+        with Turn(self._threads) as turn, paging_paused():
+            with self._lock:
+                if self.model_index.refresh():
+                    for one in self._contexts.values():
+                        one.planner.model_has_changed()
+                key = step.key, context.training
+                profile = self._profiles.get(key) or self._add_profile(key, step)
+            rollback = Rollback(context, profile, turn)
+            with self.stopper.explainer, self.ranks.batch(context.training, rollback.save_buffers):
+                first = self._healthy[context.training].run(step, data, backward, profile, rollback)
+                if isinstance(first, Outcome):
+                    return first
+                if first is None and context.training:
+                    self.offloader.before_training()
+                run = BatchRun(context, step, data, profile, rollback, self.step_number())
+                return self._run_planned(context, run, backward, first)
 
-    def _run(self, context: RunContext, runner: Runner) -> Outcome | None:
-        """Run the batch, and then record it or stop the run."""
-        run = runner.run
-        with self.stopper.explainer, self.ranks.batch(context.training, run.rollback.save_buffers):
-            try:
-                outcome = run_batch(context, runner)
-            except BaseException as error:
-                self.journal.add(*run.lasting_caveats())
-                self.journal.seconds_lost += (time.perf_counter() - run.began) * bool(run.failures)
-                if not isinstance(error, CannotRecover):
-                    runner.abort()  # After Ctrl-C in a notebook, the loop may be run on too.
-                    raise
-                is_partly_updated = error.partly_updated or self.updates.parameters_have_moved
-                reason = StopReason(str(error), is_partly_updated, isinstance(error, NothingFits))
-            else:
-                self._record(run, context.training, outcome)
-                return outcome
-            finally:
-                run.close()
-            raise self.stopper.after_batch(context, runner, reason)
+    def _run_planned(
+        self, context: RunContext, run: BatchRun, backward: Backward | None, handover: Handover | None
+    ) -> Outcome | None:
+        """Run the batch through the retry loop, and then record it or stop the run."""
+        if handover is not None:
+            run.take_over(handover)
+        runner = (
+            Evaluation(context, run)
+            if backward is None
+            else Training(context, run, backward, self.updates, self._recorder.forward_measurer())
+        )
+        try:
+            outcome = run_batch(context, runner, handover)
+        except BaseException as error:
+            self.journal.add(*run.lasting_caveats())
+            self.journal.seconds_lost += (time.perf_counter() - run.began) * bool(run.failures)
+            if not isinstance(error, CannotRecover):
+                runner.abort()  # After Ctrl-C in a notebook, the loop may be run on too.
+                raise
+            is_partly_updated = error.partly_updated or self.updates.parameters_have_moved
+            reason = StopReason(str(error), is_partly_updated, isinstance(error, NothingFits))
+        else:
+            self._record(run, context.training, outcome)
+            return outcome
+        finally:
+            run.close()
+        raise self.stopper.after_batch(context, runner, reason)
 
     def _record(self, run: BatchRun, training: bool, outcome: Outcome | None) -> None:
         with self._lock:
@@ -224,10 +236,10 @@ class Core:
                     self.offloader.is_paging = run.plan.is_paged
                 self.stopper.note_fit(training, run.batch, outcome.sizes[0])
             self._recorder.batch_done(run, training, outcome)
-            if self.journal.stats.ooms:
-                self.ranks.leave_room(run.device, has_just_failed=False)
             self._update_watch.report()
             self._publish_report()
+            if outcome is not None:
+                self._healthy[training].learn_from(run)
 
     def _add_profile(self, key: Hashable, step: Step) -> StepProfile:
         if is_graphed := self.uses_cuda_graphs(step):

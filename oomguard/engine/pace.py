@@ -45,10 +45,10 @@ class Pace:
     def batch_done(
         self,
         elements: int,
-        remedies: Sequence[str],
-        lost: float,
-        is_steady: bool,
-        advice: Callable[[], str | None],
+        remedies: Sequence[str] = (),
+        lost: float = 0.0,
+        is_steady: bool = True,
+        advice: Callable[[], str | None] = lambda: None,
     ) -> None:
         """Time a batch. Without remedies this calls nothing else.
 

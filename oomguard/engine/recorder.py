@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
+import torch
+
 from oomguard.diagnostics.device import known_room
-from oomguard.diagnostics.journal import PAGING, Journal, faster_than_offloading
+from oomguard.diagnostics.journal import PAGING, faster_than_offloading
 from oomguard.diagnostics.leaks import LeakWatch
 from oomguard.engine.batch_run import Around, BatchRun
-from oomguard.engine.context import Outcome
+from oomguard.engine.context import Outcome, RunContext
 from oomguard.engine.pace import Pace
-from oomguard.model_index import ModelIndex
-from oomguard.options import REMEDIES, Options
-from oomguard.paging.offloader import Offloader
+from oomguard.options import REMEDIES
 from oomguard.paging.page_table import is_offloaded
 from oomguard.tensors import is_plain
 
@@ -27,16 +27,14 @@ _STATE_IS_ON_HOST = (
 class Recorder:
     """Records the batches of one run. Hold the run's lock around its methods."""
 
-    def __init__(
-        self,
-        model_index: ModelIndex,
-        options: Options,
-        journal: Journal,
-        offloader: Offloader,
-        leaks: LeakWatch,
-    ) -> None:
-        self._model_index, self._options, self._journal = model_index, options, journal
-        self._offloader, self._leaks, self._pace = offloader, leaks, Pace(journal)
+    def __init__(self, context: RunContext, leaks: LeakWatch, step_number: Callable[[], int]) -> None:
+        self._model_index, self._options, self._journal = (
+            context.model_index,
+            context.options,
+            context.journal,
+        )
+        self._offloader, self._ranks, self._leaks = context.offloader, context.ranks, leaks
+        self._pace, self._step_number = Pace(context.journal), step_number
 
     def forward_measurer(self) -> Around | None:
         """Now and then, advice on BatchNorm needs to know how much a forward pass allocates."""
@@ -59,7 +57,17 @@ class Recorder:
             if journal.stats.remedies and (training or journal.stats.micro_batch_size is None):
                 self._note_advice(run, outcome.sizes)
         if journal.stats.ooms:
-            self._leaks.observe(run.device, run.step_number)
+            self._watch_memory(run.device, run.step_number)
+
+    def healthy_batch_done(
+        self, training: bool, sizes: Sequence[int], elements: int, device: torch.device
+    ) -> None:
+        journal, step = self._journal, self._step_number()
+        journal.batch_done(step, training, sizes, {}, device)
+        if training:
+            self._pace.batch_done(elements)
+        if journal.stats.ooms:
+            self._watch_memory(device, step)
 
     def unguarded_step_done(self, step: int, elements: int, rows: int, is_paged: bool, met_oom: bool) -> None:
         journal, device = self._journal, self._model_index.device()
@@ -67,7 +75,11 @@ class Recorder:
             journal.batch_done(step, True, [rows], {"offload": 1, PAGING: 1} if is_paged else {}, device)
             journal.advice.note_remedies(journal.stats.remedies, ())
             self._leaks.observe(device, step)
-        self._pace.batch_done(elements, ("offload",) * is_paged, 0.0, not met_oom, lambda: None)
+        self._pace.batch_done(elements, ("offload",) * is_paged, 0.0, not met_oom)
+
+    def _watch_memory(self, device: torch.device, step: int) -> None:
+        self._leaks.observe(device, step)
+        self._ranks.leave_room(device, has_just_failed=False)
 
     def _levels_of(self, run: BatchRun) -> dict[str, int]:
         """Those of its plan. Offloaded optimizer state counts as "offload", and so does an active pager."""

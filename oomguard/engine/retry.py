@@ -1,7 +1,7 @@
 """The one retry loop, for training, evaluation and every framework.
 
-`run_batch` makes the first attempt. If that does not finish the batch, a `RetryLoop` rolls back, has the
-planner choose stronger remedies, and tries again.
+`run_batch` makes the first attempt, or takes over a healthy batch's. If that does not finish the batch, a
+`RetryLoop` rolls back, has the planner choose stronger remedies, and tries again.
 
 A failed attempt can leave a mark on libraries that tune their kernels. Triton's autotuner takes 256 MiB and
 lets that OOM through, so a size can fail once for that alone. cuDNN keeps the first plan whose workspace
@@ -15,7 +15,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 from oomguard.caveats import SKIPPED_TRAINING
 from oomguard.diagnostics.device import release, still_works
@@ -24,7 +24,7 @@ from oomguard.diagnostics.leaks import held_by_last_traceback
 from oomguard.diagnostics.neighbours import wait_for_neighbours
 from oomguard.diagnostics.recognise import Kind, classify, confirm, figures
 from oomguard.engine import threads
-from oomguard.engine.batch_run import BatchRun
+from oomguard.engine.batch_run import BatchRun, Handover
 from oomguard.engine.context import Outcome, RunContext
 from oomguard.engine.cuts import SplitIsForbidden
 from oomguard.engine.idle_memory import IdleMemory
@@ -62,17 +62,11 @@ class _Again(NamedTuple):
     check: Callable[[Attempter], None] | None = None  # It must run first.
 
 
-def run_batch(context: RunContext, runner: Runner) -> Outcome | None:
+def run_batch(context: RunContext, runner: Runner, handover: Handover | None = None) -> Outcome | None:
     """Returns None if the batch was skipped, and raises `CannotRecover` if the run must stop."""
     run = runner.run
     try:
-        run.choose_plan()
-        run.prepare_attempt(is_first=True)
-        with context.ranks.attempt(run.is_plain, len(run.plan.sizes) == 1):
-            run.rollback.save(run.step, run.batch, run.devices)  # Not sooner, since FSDP2 swaps parameters.
-            with counting_writes(run.device):
-                outcome = runner.run_plan()
-            context.ranks.end_attempt(True)
+        outcome = _first_attempt(context, runner) if handover is None else _result_of(handover)
     except Exception as error:
         if (setback := _triage(context, run, error)) is None:
             raise
@@ -81,6 +75,24 @@ def run_batch(context: RunContext, runner: Runner) -> Outcome | None:
         return outcome
     # Only out here is the error gone, and with it the frames that hold the failed attempt's tensors.
     return RetryLoop(context, runner).recover_from(setback)
+
+
+def _first_attempt(context: RunContext, runner: Runner) -> Outcome:
+    run = runner.run
+    run.choose_plan()
+    run.prepare_attempt(is_first=True)
+    with context.ranks.attempt(run.is_plain, len(run.plan.sizes) == 1):
+        run.rollback.save(run.step, run.batch, run.devices)  # Not sooner, since FSDP2 swaps parameters.
+        with counting_writes(run.device):
+            outcome = runner.run_plan()
+        context.ranks.end_attempt(True)
+    return outcome
+
+
+def _result_of(handover: Handover) -> Outcome:
+    if isinstance(handover.results[0], Outcome):
+        return handover.results[0]
+    raise cast(BaseException, handover.results.pop())
 
 
 def roll_back_for_good(runner: Runner) -> None:

@@ -8,18 +8,20 @@ and only in an attempt that may well fail, such as a step's first.
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from oomguard.batches import Batch
 from oomguard.caveats import Caveat
-from oomguard.engine.context import RunContext, Step, StepProfile
+from oomguard.engine.context import Backward, RunContext, Step, StepProfile
 from oomguard.engine.injection import InjectionState
 from oomguard.engine.threads import Turn
 from oomguard.errors import CannotRecover
 from oomguard.paging.offloader import protect_compute
+from oomguard.patching import NO_CONTEXT
 from oomguard.snapshot.changes import RevertedFlags
 from oomguard.snapshot.files import FileWatch
 from oomguard.snapshot.gradients import Gradients
@@ -49,13 +51,13 @@ class Rollback:
     _flags: RevertedFlags | None = None
 
     def __init__(self, context: RunContext, profile: StepProfile, turn: Turn) -> None:
-        self._context, self._profile, self._turn = context, profile, turn
+        self._context, self._profile, self.turn = context, profile, turn
         self.injection = InjectionState(profile.injection)
 
     @property
     def shares_state(self) -> bool:
         """Another thread is evaluating too, so what changes may not be this call's doing."""
-        return self._turn.was_shared and not self._context.training
+        return self.turn.was_shared and not self._context.training
 
     # Saving.
 
@@ -100,7 +102,34 @@ class Rollback:
 
     def watching_flags(self) -> AbstractContextManager[object]:
         """Surrounds a retry."""
-        return nullcontext() if self._flags is None else self._flags.watching()
+        return NO_CONTEXT if self._flags is None else self._flags.watching()
+
+    # Calling the user's code.
+
+    def call_step(
+        self, step: Step, data: Any, rows: int, may_write: bool = True, closely: bool = False
+    ) -> Any:
+        """`may_write` and `closely` are about files. See `FileWatch.watching`."""
+        self.injection.calls.append(rows)
+        self.step_is_running = True
+        with self._context.ranks.forward(), self.files.watching(may_write, closely or self.is_checking):
+            output = step.forward(data)
+        self.step_is_running = False
+        return output
+
+    def call_hooks(self, backward: Backward, whole_loss: Tensor | None = None) -> None:
+        """After a forward pass, call the framework's hooks that have yet to run. Their changes stay."""
+        keeps_changes = backward.runs_hooks and self.is_saved
+        if backward.after_first_forward is not None:
+            if self.is_saved:
+                self.gradients.merge()  # It may zero those that a check has set aside.
+            with self.snapshot.keeping_changes() if keeps_changes else NO_CONTEXT:
+                backward.after_first_forward()
+            backward.after_first_forward = None
+        if backward.with_whole_loss is not None and whole_loss is not None:
+            with self.snapshot.keeping_changes() if keeps_changes else NO_CONTEXT:
+                backward.with_whole_loss(whole_loss)
+            backward.with_whole_loss = None
 
     # Restoring.
 
@@ -148,12 +177,12 @@ class Rollback:
     def restore(self) -> None:
         """Restore the snapshot, and the RNG states too."""
         self.restore_state()
-        if self._turn.was_shared:  # Another thread's draws must not be repeated.
+        if self.turn.was_shared:  # Another thread's draws must not be repeated.
             self.snapshot.random.forget(torchs_too=not self._context.training)
         self.snapshot.random.restore()
 
     def restore_python_rng(self) -> None:
-        if not self._turn.was_shared:
+        if not self.turn.was_shared:
             self.snapshot.random.restore_python()
 
     def restore_state(self, kept: Collection[str] = ()) -> None:

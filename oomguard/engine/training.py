@@ -48,7 +48,6 @@ class Training(Runner):
 
     _hooks: GradientHooks | None = None
     _carries = False  # The last attempt has kept sums in float32.
-    _hooks_have_run = False
     _counts_first = False  # An earlier attempt could not weight its micro-batches as they went by.
 
     def __init__(
@@ -60,21 +59,17 @@ class Training(Runner):
         measure: Around | None,
     ) -> None:
         super().__init__(context, run)
-        self._rollback, self._backward, self._updates, self._measure = (
-            run.rollback,
-            backward,
-            updates,
-            measure,
-        )
+        self._rollback, self._backward = run.rollback, backward
+        self._updates, self._measure = updates, measure
+        self._hooks_have_run = run.phase == "backward"  # It has begun as a healthy batch.
 
     def run_whole(self) -> Outcome:
         run = self.run
         with torch.enable_grad(), self._watching():
             output = run.call_on_whole(self._measure)
             loss = loss_of(output)
-            self._after_first_forward()
+            self._rollback.call_hooks(self._backward, loss)
             if loss is not None:
-                self._with_whole_loss(loss)
                 self._hooks_have_run = run.is_plain or self._context.ranks.reduces_during_backward
                 self._backpropagate(loss, self._backward.run)
         self._end_passes()
@@ -126,7 +121,8 @@ class Training(Runner):
     def finish(self, skipped: bool) -> None:
         context, hooks = self._context, self._hooks
         if skipped:
-            self._after_first_forward()  # Or the last window's gradients would be applied again.
+            # Or the last window's gradients would be applied again.
+            self._rollback.call_hooks(self._backward)
             hooks = GradientHooks(context.model_index.trained_parameters())
         else:
             if self._offloads:
@@ -160,7 +156,7 @@ class Training(Runner):
         parts.begin_pass()
         for span in spans:
             call = parts.forward(span, parts.needs_trace)
-            self._after_first_forward()
+            self._rollback.call_hooks(self._backward)
             if span is spans[0]:
                 parts.require_check(call)
             shortcut, earlier = parts.rules.shortcut, parts.calls[:1]
@@ -204,7 +200,7 @@ class Training(Runner):
         failures: dict[Path, str] = {}
         for index, span in enumerate(spans):
             call = parts.forward(span, traces=parts.needs_trace or not weights)
-            self._after_first_forward()
+            self._rollback.call_hooks(self._backward)
             try:
                 weighted = (
                     slopes.weigh(call)
@@ -268,7 +264,7 @@ class Training(Runner):
         self, call: StepCall, weighted: WeightedTerms, whole_loss: float | None, is_last: bool
     ) -> None:
         if whole_loss is not None and call.loss is not None and self._backward.with_whole_loss is not None:
-            self._with_whole_loss(torch.full_like(call.tensor, whole_loss))
+            self._rollback.call_hooks(self._backward, torch.full_like(call.tensor, whole_loss))
         self._backpropagate_call(call, weighted, self._backward.run)
         self._parts.finish(call, is_last)
         done, gradients = len(self._parts.calls), self._rollback.gradients
@@ -316,10 +312,7 @@ class Training(Runner):
         if self._context.ranks.reduces_during_backward:
             gradients.merge()  # An earlier attempt may have set them aside.
         else:
-            gradients.set_aside()
-            # In a plain attempt, a hook that reads `.grad` must find the window's sum there.
-            if run.is_plain and gradients.has_earlier and are_used_in_backward(gradients.parameters):
-                gradients.merge()
+            gradients.set_aside(hooks_run=run.is_plain)
             if self._offloads:
                 self._move_to_host(gradients.offloadable())
         with (
@@ -342,31 +335,10 @@ class Training(Runner):
 
     def _merge_gradients(self) -> None:
         gradients = self._rollback.gradients
-        if gradients.has_earlier and gradients.merging_allocates:
+        if gradients.merging_allocates:
             self._updates.run(gradients.merge)
         else:
             gradients.merge()
-
-    def _after_first_forward(self) -> None:
-        if self._backward.after_first_forward is not None:
-            if self._rollback.is_saved:
-                self._rollback.gradients.merge()  # It may zero those that a check has set aside.
-            with self._keeping_changes():
-                self._backward.after_first_forward()
-            self._backward.after_first_forward = None
-
-    def _with_whole_loss(self, loss: Tensor) -> None:
-        if self._backward.with_whole_loss is not None:
-            with self._keeping_changes():
-                self._backward.with_whole_loss(loss)
-            self._backward.with_whole_loss = None
-
-    def _keeping_changes(self) -> AbstractContextManager[None]:
-        return (
-            self._rollback.snapshot.keeping_changes()
-            if self._backward.runs_hooks and self._rollback.is_saved
-            else NO_CONTEXT
-        )
 
 
 def _weighted_loss(calls: Sequence[StepCall], weights: Sequence[float]) -> float:

@@ -122,6 +122,12 @@ class Offloader:
     def is_probing(self) -> bool:
         return bool(self._on_trial)
 
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether the pool is empty, and there is nothing to do before or after a batch."""
+        is_busy = self._on_trial or self._state_leaves_first or self.state_eighths or self.is_paging
+        return not (is_busy or _tables())
+
     def paging(self, place: str, **how: bool) -> AbstractContextManager[Pager | None]:
         """Page the block, whatever the remedies are. `place` names it in messages."""
         return paging(partial(self._on_oom, place), **how)

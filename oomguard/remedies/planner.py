@@ -37,7 +37,6 @@ from oomguard.remedies.search import (
     micro_batch_counts,
 )
 
-_MOST_HEALTHY_SIZES = 1024
 _STATS_EVERY = 16  # Batches between two looks at the allocator's statistics, which are slow to gather.
 _THRASHING_LOOKS = 2
 _MOST_SHRINKS = 2  # If these did not end the allocator's retries, the micro-batch size is not their cause.
@@ -100,6 +99,9 @@ class Planner:
             not yet known.
         reads_allocator: Without CUDA's statistics, the plans follow from the calls alone, so that planners
             that get the same calls decide alike.
+
+    Attributes:
+        is_at_rest: The last batch has fitted, and nothing suggests that the next needs a remedy.
     """
 
     def __init__(
@@ -115,8 +117,7 @@ class Planner:
         self._search = Search(self._options.grow)
         self._hints = _AllocatorHints() if reads_allocator else None
         self._batches = 0
-        # The sizes that have fitted with no remedy, while nothing is known to fail. They need no search.
-        self._healthy: dict[BatchSize, Plan] = {}
+        self.is_at_rest = False
         self._failing: dict[BatchSize, _FailingBatch] = {}
         self._kept_on: tuple[str, ...] = ()  # The remedies that have come on for good.
         self._dropped: dict[str, str] = {}  # With the reason for each.
@@ -126,10 +127,15 @@ class Planner:
     def has_failed(self) -> bool:
         return bool(self._search.bounds.fails)
 
+    def skips_batch(self) -> bool:
+        """Ask before a batch that is no larger than one that has fitted. True if it needs no plan."""
+        if skips := self.is_at_rest and (self._batches + 1) % _STATS_EVERY != 0:
+            self._batches += 1
+        return skips
+
     def plan(self, request: Request) -> Plan:
         """Choose how to run the next attempt of this batch."""
-        if healthy := self._healthy.get(size := request.size):
-            return healthy
+        size = request.size
         failing, rows = self._failing.get(size), size.rows or 1
         names = self._kept_on if failing is None else (*self._kept_on, *failing.kept_on)
         # A resumed run may have moved to a device on which one of them cannot be used.
@@ -159,8 +165,6 @@ class Planner:
     def succeeded(self, request: Request, plan: Plan) -> Plan:
         """Learn from an attempt that fitted, and return the plan as it really ran."""
         self._batches += 1
-        if self._healthy.get(request.size) is plan and self._batches % _STATS_EVERY:
-            return plan
         self._failing.pop(request.size, None)
         need = self._need_of(request, plan)
         extra_passes = len(plan.sizes) - self._fewest_micro_batches(request) + (need.total_level > 0)
@@ -173,10 +177,7 @@ class Planner:
         if self._hints is not None and request.device.type == "cuda":
             self._follow_hints(self._hints, request, plan)
         may_need_remedy = self._failing or self._kept_on or self._options.micro_batch_size
-        if may_need_remedy or not self._search.is_at_rest or len(self._healthy) == _MOST_HEALTHY_SIZES:
-            self._healthy.clear()
-        elif not (plan.remedies or plan.is_probe):
-            self._healthy[request.size] = plan
+        self.is_at_rest = self._search.is_at_rest and not may_need_remedy
         idle = frozenset(name for name in plan.levels if self._remedies[name].was_idle)
         return replace(plan, idle=idle) if idle else plan
 
@@ -186,7 +187,7 @@ class Planner:
 
     def failed(self, request: Request, plan: Plan) -> Plan | None:
         """Learn from a failed attempt, and return the next plan. None if there is nothing else to try."""
-        self._healthy.clear()
+        self.is_at_rest = False
         failing = self._failing.setdefault(request.size, _FailingBatch(copy(self._search)))
         failing.failures += 1
         if self._hints is not None:
@@ -233,7 +234,7 @@ class Planner:
         # This may be a larger device, so the first probe comes early.
         self._search = Search(self._options.grow, bounds, waited=FIRST_GAP // 2)
         self._kept_on = tuple(name for name in self._allowed if state.get(name))
-        self._failing, self._healthy = {}, {}
+        self._failing, self.is_at_rest = {}, False
 
     # Turning remedies on.
 
@@ -352,7 +353,7 @@ class Planner:
         )
 
     def _count_as_failed(self, need: MemoryNeed) -> None:
-        self._healthy.clear()
+        self.is_at_rest = False
         self._search.failed(need)
 
     def _next_to_keep_on(self, request: Request, plan: Plan) -> str | None:

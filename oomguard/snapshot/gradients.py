@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from operator import attrgetter, is_not
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor
 from oomguard.tensors import gradients_of
 
 ADDED_IN_HALF_PRECISION = 4  # Gradients of micro-batches or chunks. More are added up in float32.
+_grad, _is_sparse, _is_set = attrgetter("grad"), attrgetter("is_sparse"), partial(is_not, None)
 
 
 class Gradients:
@@ -32,16 +35,16 @@ class Gradients:
         self._earlier: dict[int, Tensor] = {}
         self._sums: dict[int, Tensor] = {}  # In float32, of the micro-batches' half-precision gradients.
 
-    @property
-    def has_earlier(self) -> bool:
-        return bool(self._earlier)
-
-    def set_aside(self) -> None:
+    def set_aside(self, hooks_run: bool = False) -> None:
+        """If `hooks_run`, the gradients stay where a hook needs them: it must find the window's sum."""
         if self.are_aside:
             return
+        gradients = list(map(_grad, self.parameters))
+        if any(map(_is_set, gradients)):
+            if hooks_run and are_used_in_backward(self.parameters):
+                return
+            self._earlier = {index: one for index, one in enumerate(gradients) if one is not None}
         self.are_aside = True
-        listed = enumerate(self.parameters)
-        self._earlier = {index: gradient for index, one in listed if (gradient := one.grad) is not None}
         for index in self._earlier:
             self.parameters[index].grad = None
 
@@ -93,7 +96,7 @@ class Gradients:
 
     @property
     def merging_allocates(self) -> bool:
-        return any(gradient.is_sparse for gradient in self._earlier.values())
+        return any(map(_is_sparse, self._earlier.values()))
 
     def merge(self) -> None:
         """Add the new gradients into the earlier ones, and make those `.grad` again."""

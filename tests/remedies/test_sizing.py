@@ -2,7 +2,6 @@
 
 import json
 import random
-import sys
 
 import pytest
 from hypothesis import given, settings
@@ -52,19 +51,6 @@ def test_halves_then_finds_the_largest_even_cut():
     plans = run.batches(300, up_to(11))
     assert [plan.sizes for plan in plans] == [(8,) * 4] + [(11, 11, 10)] * 299
     assert [plan.is_probe for plan in run.failures] == [False, False] + [True] * (len(run.failures) - 2)
-
-
-def test_a_healthy_batch_is_planned_and_learned_from_in_one_call_each():
-    run, request, calls = Run(blocks=4), Request(BatchSize(32, 320)), []
-    run.planner.succeeded(request, run.planner.plan(request))
-
-    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
-    try:
-        run.planner.succeeded(request, run.planner.plan(request))
-    finally:
-        sys.setprofile(None)
-
-    assert calls == ["plan", "succeeded"]
 
 
 def test_probes_grow_rare():
