@@ -162,8 +162,9 @@ class Guard(BaseGuard):
         with self._adapter.in_call:
             if closure is not None:
                 self._adapter.before_training(None)
-            with self._calls.stepping(self._inner(optimizer), self._scaler):
-                result = self._step(optimizer, closure)
+            result = self._calls.step(
+                self._inner(optimizer), self._scaler, partial(self._step, optimizer, closure)
+            )
         self._adapter.has_stepped(optimizer)
         return result
 

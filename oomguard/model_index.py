@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import chain
-from operator import attrgetter, is_, is_not, methodcaller
+from operator import attrgetter, is_not, methodcaller
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from oomguard.objects import is_metric
+from oomguard.objects import are_same, is_metric
 from oomguard.tensors import parameters_of
 
 CPU = torch.device("cpu")
@@ -117,7 +117,7 @@ class ModelIndex:
     def trained_parameters(self) -> list[Tensor]:
         """Like `parameters`, but listed again only when the modules or the optimizers' parameters change."""
         listed, known = parameters_of(*self.optimizers), self._trained
-        if known is None or not listed or len(listed) != len(known[0]) or not all(map(is_, listed, known[0])):
+        if known is None or not listed or not are_same(listed, known[0]):
             known = self._trained = listed, self.parameters()
         return known[1]
 
@@ -139,8 +139,10 @@ class ModelIndex:
         """The devices on which the model computes, its first layer's first. Empty if it has no tensor."""
         if (first := self._first_device()) is None:
             return []
-        if first.type == "cuda" and len(gpus_in_use()) == 1:  # No other tensor need be read.
-            return [first]
+        if torch.accelerator.current_accelerator() is None or (
+            first.type == "cuda" and len(gpus_in_use()) == 1
+        ):
+            return [first]  # No other tensor need be read.
         return [first, *(one for one in accelerators_of(self.trained_parameters) if one != first)]
 
     def device(self) -> torch.device:
@@ -192,6 +194,7 @@ class ModelIndex:
         self._submodule_tables = [module._modules for module in modules]
         self._children = self._list_children()
         self._batch_norms = [module for module in modules if isinstance(module, _BatchNorm)]
+        self.configured = [module for module in modules if "config" in vars(module)]
         self._offloading = list(filter(declared_devices, modules))
 
     def _list_children(self) -> list[Any]:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, MutableMapping, Sequence
 from pathlib import Path
-from types import FrameType
+from types import FrameType, FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,6 +23,21 @@ _NOT_THE_USERS = (OWN_FOLDER, sysconfig.get_path("stdlib") + os.sep, "<frozen")
 def is_users(file: str) -> bool:
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
     return not is_installed and not file.startswith(_NOT_THE_USERS)
+
+
+def runs_users_code(function: Any) -> bool:
+    while isinstance(function, (functools.partial, MethodType)):
+        function = function.func if isinstance(function, functools.partial) else function.__func__
+    return any(is_users(one.__code__.co_filename) for one in functions_in(function))
+
+
+def functions_in(value: Any) -> list[FunctionType]:
+    """The function that a method or a property runs, and the one inside its decorators."""
+    if isinstance(value, (staticmethod, classmethod, property)):
+        value = value.fget if isinstance(value, property) else value.__func__
+    if type(value) is not FunctionType:
+        return []
+    return [one for one in dict.fromkeys((value, inspect.unwrap(value))) if type(one) is FunctionType]
 
 
 def locals_of(frame: FrameType) -> dict[str, Any]:
@@ -87,6 +103,11 @@ class Slots(MutableMapping[str, Any]):
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
+
+
+def are_same(first: Sequence[object], second: Sequence[object]) -> bool:
+    """Whether they hold the very same objects. `==` would compare tensors' values."""
+    return first is second or (len(first) == len(second) and all(map(operator.is_, first, second)))
 
 
 def forget_oldest(table: dict[Any, Any], most: int) -> None:

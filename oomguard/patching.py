@@ -8,6 +8,8 @@ from contextlib import nullcontext
 from functools import partial, update_wrapper
 from typing import Any
 
+from oomguard.objects import runs_users_code
+
 NO_CONTEXT = nullcontext()  # Shared, since a healthy step would otherwise make several.
 _ABSENT = object()
 
@@ -34,11 +36,20 @@ class patched:
             self._attributes[self._name] = self._before
 
 
-def routed(owner: object, name: str, through: Callable[..., Any], *first: object) -> patched:
-    """Turn `owner.name(...)` into `through(*first, the method, ...)`."""
-    method = getattr(owner, name)
+class Route(partial[Any]):
+    """Stands in for a framework's own method. It holds none of the user's state, so a snapshot skips it."""
+
+
+def route(method: Callable[..., Any], through: Callable[..., Any], *first: object) -> Callable[..., Any]:
+    """Turn `method(...)` into `through(*first, method, ...)`."""
+    kind = partial if runs_users_code(method) else Route
     # LR schedulers look for their mark on `step`, and a GradScaler reads its signature.
-    return patched(owner, name, update_wrapper(partial(through, *first, method), method))
+    return update_wrapper(kind(through, *first, method), method)
+
+
+def routed(owner: object, name: str, through: Callable[..., Any], *first: object) -> patched:
+    """Put the `route` of `owner.name` in its place."""
+    return patched(owner, name, route(getattr(owner, name), through, *first))
 
 
 def weakly(method: Callable[..., Any]) -> Callable[..., Any]:

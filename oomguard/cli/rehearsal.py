@@ -179,7 +179,7 @@ class Rehearsal:
             trial.met_oom |= bool(self._run.failures)
             if reason is not None:
                 trial.reason = trial.reason or self._why_unusable(context.planner, name) or reason
-                if self._core.ranks.count == 1:
+                if not self._core.ranks.has_peers:
                     break
             elif 0 < index <= _TIMED_RUNS:
                 trial.seconds, trial.memory = min(trial.seconds, seconds), peak(self._device)

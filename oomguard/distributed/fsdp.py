@@ -196,7 +196,7 @@ class SavingTogether(CollectiveListener):
 class FSDPRanks(DistributedRanks):
     """The ranks of an FSDP2 job."""
 
-    in_lockstep = True
+    decides_alone, is_sharded = False, True
 
     def __init__(self, modules: Sequence[Any]) -> None:
         if not hasattr(modules[0], "reset_iter_state"):

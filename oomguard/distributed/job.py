@@ -162,7 +162,7 @@ class DistributedRanks(Ranks):
             self._save_as_first(error, why_not_saved, save)
         finally:
             self._news.post_stop(error)
-        if why_not_saved is not None or self.in_lockstep:
+        if why_not_saved is not None or self.is_sharded:
             append_line(error, DO_NOT_SAVE)
         return error
 

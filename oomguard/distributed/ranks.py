@@ -20,18 +20,30 @@ NO_AGREEMENT = "the ranks could not agree on the stop"
 class Ranks:
     """The one rank of a single process, and the interface for jobs of several.
 
-    Under FSDP2 the ranks are `in_lockstep`: they make the same attempts, and their gradients mix in every
-    backward pass. `agree_on`, `any` and `least` are then collectives, which all ranks must call in one order.
-
-    Under DDP a rank `can_save_alone`. While it `is_saving_alone`, the others wait in a collective.
+    Attributes:
+        decides_alone: This process may act on what only it has seen, such as an error. Under FSDP2 it may
+            not, since all ranks make the same attempts. `agree_on`, `any` and `least` are then collectives,
+            which all ranks must call in one order.
+        is_sharded: A library frees and refills the weights, and reduces the gradients in every backward pass.
+        can_save_alone: As under DDP. While it `is_saving_alone`, the others wait in a collective.
     """
 
     rank = 0
     count = 1
     name = ""  # For messages, such as "rank 3". It is empty if there are no others.
-    in_lockstep = False
+    decides_alone = True
+    is_sharded = False
     can_save_alone = False
     is_saving_alone = False
+
+    @property
+    def has_peers(self) -> bool:
+        return self.count > 1
+
+    @property
+    def steps_after_skipping(self) -> bool:
+        """Whether the optimizer must step after a skipped batch, because the other ranks have run theirs."""
+        return self.has_peers and self.decides_alone
 
     def batch(self, training: bool, after_buffer_sync: Callable[[], None]) -> AbstractContextManager[object]:
         """Surrounds all attempts at one batch."""
@@ -78,11 +90,11 @@ class Ranks:
         return size
 
     def any(self, flag: bool) -> bool:
-        """Whether `flag` holds on any of the ranks that are in lockstep with this one."""
+        """Whether `flag` holds on any of the ranks that decide together with this one."""
         return flag
 
     def least(self, number: int) -> int:
-        """The smallest `number` among the ranks that are in lockstep with this one."""
+        """The smallest `number` among the ranks that decide together with this one."""
         return number
 
     def stop(self, error: OutOfRemedies, why_not_saved: str | None, save: Save) -> OutOfRemedies:

@@ -130,9 +130,9 @@ class BatchRun:
         if self._knows_layout:
             return
         context, batch = self._context, self.batch
-        configs = (vars(module).get("config") for module in context.model_index.modules)
+        configs = (vars(module).get("config") for module in context.model_index.configured)
         config = next((one for one in configs if hasattr(one, "image_token_id")), None)
-        batch.detect_layout(Hints(self.step.is_paired, config, context.ranks.in_lockstep))
+        batch.detect_layout(Hints(self.step.is_paired, config, context.ranks.is_sharded))
         self.size = context.ranks.agree_on(BatchSize(batch.rows, batch.elements, tuple(batch.loads())))
         self.plan, self._knows_layout = replace(self.plan, sizes=(self.size.rows or 1,)), True
 

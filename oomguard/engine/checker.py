@@ -164,7 +164,7 @@ class Checker:
         ):
             self._checked_again.add(key)
             self._is_prompted = True
-            aim = None if self._context.ranks.in_lockstep else aim
+            aim = aim if self._context.ranks.decides_alone else None
             raise self._needs_check(findings.latest, is_settled=is_settled, aim=aim)
 
     # Running a check.
@@ -250,7 +250,7 @@ class Checker:
         """Only plain rows can be joined into a batch again, and FSDP2's ranks could not act on the result."""
         context = self._context
         return (
-            context.options.split is None and self._run.batch.layout is None and not context.ranks.in_lockstep
+            context.options.split is None and self._run.batch.layout is None and context.ranks.decides_alone
         )
 
     def _shuffles(self, span: Span) -> Iterator[Any]:

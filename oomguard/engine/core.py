@@ -5,8 +5,8 @@ from __future__ import annotations
 import threading
 import time
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -80,7 +80,7 @@ class Core:
         self.model_index = model_index = ModelIndex(unwrapped(model), optimizers)
         leaks = LeakWatch(model_index.model, journal)
         self.offloader = offloader = Offloader(
-            model_index, options, self.ranks.in_lockstep, weakly(self.note_paged)
+            model_index, options, self.ranks.is_sharded, weakly(self.note_paged)
         )
         self.stopper = Stopper(model_index, self.ranks, leaks, offloader)
         self.batches_trained = 0
@@ -107,8 +107,8 @@ class Core:
     def new_context(self, training: bool, options: Options, journal: Journal) -> RunContext:
         """One whose planner has learned nothing yet."""
         index, ranks, offloader = self.model_index, self.ranks, self.offloader
-        scope = RemedyScope(index, options, training, self._mixed_precision, ranks.in_lockstep)
-        planner = Planner(scope, offloader.can_page, reads_allocator=not ranks.in_lockstep)
+        scope = RemedyScope(index, options, training, self._mixed_precision, ranks.is_sharded)
+        planner = Planner(scope, offloader.can_page, reads_allocator=ranks.decides_alone)
         return RunContext(
             training, options, index, ranks, journal, self._model_cache, offloader, self._lock, planner
         )
@@ -127,14 +127,14 @@ class Core:
             return Outcome(step.forward(batch), [1])  # An OOM here is the outer step's to recover from.
         return self._run(self._evaluation, step, batch, None)
 
-    @contextmanager
-    def stepping(self, optimizer: Optimizer, scaler: GradScaler | None) -> Iterator[None]:
-        """In this block, a step of the optimizer or its scaler is applied exactly once, despite any OOM."""
+    def step(self, optimizer: Optimizer, scaler: GradScaler | None, action: Callable[[], T]) -> T:
+        """Call `action`, in which the optimizer or its scaler steps exactly once, despite any OOM."""
         if optimizer not in (known := self.model_index.optimizers):
             self.model_index.optimizers = [*known, optimizer]
         with self._update_watch, self.updates.protecting(optimizer, scaler):
-            yield
+            result = action()
         self._publish_report()
+        return result
 
     def in_place(self, action: Callable[[], T]) -> T:
         """Run anything that changes gradients or parameters, exactly once."""

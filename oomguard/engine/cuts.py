@@ -101,7 +101,7 @@ class SplitPolicy:
     def batch_norms_in_use(self) -> list[nn.Module]:
         """The BatchNorm layers in training mode that the step runs. If in doubt, a layer counts as run."""
         norms, seen = self._model_index.training_batch_norms(), self._findings.batch_norms
-        if self._ranks.in_lockstep:
+        if not self._ranks.decides_alone:
             return norms  # Or the ranks might disagree about which layers run.
         return [norm for norm in norms if norm in seen or not counts_its_calls(norm)]
 
@@ -123,7 +123,7 @@ class SplitPolicy:
 
     def may_refuse(self, cut: Cut) -> bool:
         """The cut that `micro_batch_size` asks for is made anyway, with a caveat. So is any under FSDP2."""
-        return not self._is_asked_for(cut) and not self._ranks.in_lockstep
+        return not self._is_asked_for(cut) and self._ranks.decides_alone
 
     def _is_asked_for(self, cut: Cut) -> bool:
         """Whether `micro_batch_size` alone leads to this cut."""
@@ -158,7 +158,7 @@ class RejectedCuts:
 
     def suspects(self, error: Exception) -> bool:
         """Whether `examine` should look into this error from a micro-batch's forward pass."""
-        return not (self._has_raised or self._context.ranks.in_lockstep or SINGLE_SAMPLE in str(error))
+        return self._context.ranks.decides_alone and not (self._has_raised or SINGLE_SAMPLE in str(error))
 
     def examine(
         self,

@@ -42,10 +42,10 @@ class PlainCore:
         is_left = device.type != "cpu" and all(one.is_cpu for one in tensors(batch))
         return Outcome(step.forward(to_device(batch, device) if is_left else batch), [])
 
-    def stepping(self, optimizer: Optimizer, scaler: GradScaler | None) -> AbstractContextManager[None]:
+    def step(self, optimizer: Optimizer, scaler: GradScaler | None, action: Callable[[], T]) -> T:
         if optimizer not in (known := self._model_index.optimizers):
             self._model_index.optimizers = [*known, optimizer]
-        return nullcontext()
+        return action()
 
     def in_place(self, action: Callable[[], T]) -> T:
         return action()

@@ -55,7 +55,7 @@ class Evaluation(Runner):
         self._parts.release()
 
     def holds_the_memory(self, failure: Failure) -> bool:
-        if not is_oom(failure.error) or self._context.ranks.in_lockstep:
+        if not (is_oom(failure.error) and self._context.ranks.decides_alone):
             return False
         return self._is_joining or self._output_bytes >= (figures(failure.error).asked or math.inf)
 

@@ -40,7 +40,7 @@ class HealthyPath:
         self._revision = context.journal.revision if is_at_rest else None
         if profile.overwrites or profile.host_inputs.lengths or profile.batches_to_offload:
             profile.healthy_sizes.clear()
-        elif is_at_rest and run.is_plain and not context.ranks.in_lockstep:
+        elif is_at_rest and run.is_plain and context.ranks.decides_alone:
             rows, sizes = run.batch.rows, profile.healthy_sizes
             sizes[rows] = max(sizes.get(rows, 0), run.batch.elements)
             forget_oldest(sizes, _MOST_ROW_COUNTS)

@@ -61,7 +61,7 @@ class IdleMemory:
 
     def _acts_alone(self) -> bool:
         """Whether this process may act on its own error. A probe is expected to fail, and proves nothing."""
-        return not (self._context.ranks.in_lockstep or self._run.plan.is_probe)
+        return self._context.ranks.decides_alone and not self._run.plan.is_probe
 
     def _offload_results(self, at_least: int = 1) -> bool:
         context, rollback = self._context, self._run.rollback

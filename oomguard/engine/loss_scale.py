@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -65,8 +66,7 @@ class LossScale:
             # Backward is about to add to these gradients at the new scale, so they must carry it too.
             self._multiply(left, lambda: self._state().scale / early.state_before.scale)
         if (optimizer := self._update_due) is not None:
-            with self._core.stepping(optimizer, self.scaler):
-                self._update()
+            self._core.step(optimizer, self.scaler, self._update)
 
     def clip_grad_norm_(
         self, parameters: Sequence[Tensor], optimizers: Sequence[Optimizer], max_norm: float, norm_type: float
@@ -76,8 +76,7 @@ class LossScale:
             gradients = gradients_of(parameters_of(optimizer))
             if set(map(id, gradients)) - self._unscaled_by_clipping():
                 self._prepare_to_unscale(optimizer)
-                with self._core.stepping(optimizer, self.scaler):
-                    self.scaler.unscale_(optimizer)
+                self._core.step(optimizer, self.scaler, partial(self._unscale, optimizer))
                 self._clipped[id(optimizer)] = list(map(weakref.ref, gradients))
         # Gradients of an optimizer that the guard has not seen yet are unscaled only while they are clipped,
         # unless the loop has unscaled that optimizer itself.
@@ -89,7 +88,7 @@ class LossScale:
         return norm
 
     def step(self, optimizer: Optimizer, **arguments: Any) -> Any:
-        """Step through the scaler and update the scale. Call this inside `Core.stepping`."""
+        """Step through the scaler and update the scale. Call this inside `Core.step`."""
         scaler, self._last_stepped = self.scaler, id(optimizer)
         self._prepare_to_unscale(optimizer)
         result = scaler.step(optimizer, **arguments)
@@ -100,6 +99,9 @@ class LossScale:
             self._early = _EarlyUpdate(self._copy_of_state(), list(map(weakref.ref, left)))
         self._update()
         return result
+
+    def _unscale(self, optimizer: Optimizer) -> None:
+        self.scaler.unscale_(optimizer)  # Looked up only now, since `Core.step` replaces it.
 
     def _prepare_to_unscale(self, optimizer: Optimizer) -> None:
         """Rescale gradients that clipping unscaled for another optimizer: the scaler will unscale all."""

@@ -258,7 +258,7 @@ class RetryLoop:
         """
         run, context, idle_memory = self._run, self._context, self._idle_memory
         # The OOM may be one that the step raises itself, to test the guard.
-        if self._rollback.injection.has_raised and self._rollback.is_saved and not context.ranks.in_lockstep:
+        if self._rollback.injection.has_raised and self._rollback.is_saved and context.ranks.decides_alone:
             self._rollback.injection.find_counter(self._rollback.snapshot, self._attempt, self._call_to_see)
         if idle_memory.free_likely_cause(failure):
             return True
@@ -421,7 +421,7 @@ def _triage_own(context: RunContext, run: BatchRun, error: Exception) -> _Again 
     if run.placement is not None and run.placement.can_avoid(error):
         run.placement.avoid(error)
         return _Again("the step needs some of its batch on the CPU")
-    if context.ranks.in_lockstep:  # The others may not have seen the fault, and would go on as before.
+    if not context.ranks.decides_alone:  # The others may not have seen the fault, and would go on as before.
         return None
     rollback = run.rollback
     if isinstance(error, WeightsChanged) and rollback.can_restore_weights:

@@ -82,7 +82,7 @@ class Rollback:
         """Surrounds one call of the step. FSDP2 writes to its weights by itself, so those are left out."""
         if self._originals is None:
             context = self._context
-            has_weights = context.training and not context.ranks.in_lockstep
+            has_weights = context.training and not context.ranks.is_sharded
             tables = context.model_index.parameter_tables if has_weights else []
             self._originals = Originals(self._weights() if has_weights else (), tables, self._batch.tensors())
         return self._originals

@@ -80,12 +80,12 @@ class Training(Runner):
         has_no_shortcut = (
             run.profile.findings.latest is not None and parts.rules.loss and not parts.rules.shortcut
         )
-        # Ranks in lockstep mix their gradients as they go, so that no correction is possible at the end.
+        # Sharded gradients mix as they go, so that no correction is possible at the end.
         counts = (
             self._counts_first
             or run.profile.batches_to_count
             or has_no_shortcut
-            or self._context.ranks.in_lockstep
+            or self._context.ranks.is_sharded
         )
         with torch.enable_grad(), self._watching():
             joined = self._in_two_passes(run.spans()) if counts else self._in_one_pass(run.spans())
@@ -247,7 +247,7 @@ class Training(Runner):
 
     def _merge(self, counted: list[StepCall], index: int) -> bool:
         """Count these rows together with their neighbours, which shows a count that was clamped."""
-        if self._context.ranks.in_lockstep:
+        if not self._context.ranks.decides_alone:
             return False
         first = min(index, len(counted) - 2)
         try:
@@ -286,7 +286,7 @@ class Training(Runner):
             if loss.requires_grad or call.loss.is_empty:
                 return
             top = loss
-        elif self._context.ranks.in_lockstep:
+        elif self._context.ranks.is_sharded:
             top = with_graph_of(top, loss)
         with without_nan(weighted.empty()):
             self._backpropagate(top, backward)

@@ -115,7 +115,7 @@ class BaseRun:
 
     def paged(self, place: str, stays_compiled: bool = False) -> AbstractContextManager[Pager | None]:
         """Surround code that runs seldom and cannot run twice, such as a hook at the end of an epoch."""
-        is_sharded = self._core is not None and self._core.ranks.in_lockstep
+        is_sharded = self._core is not None and self._core.ranks.is_sharded
         if "offload" not in self._options.remedies or is_sharded or self._device.type != "cuda":
             return nullcontext()
         return paging(partial(self._note_paged, place), stays_compiled=stays_compiled)

@@ -144,7 +144,7 @@ class LoopAdapter(Adapter):
         return None if self.trains or not self._directory else self._position(is_training=False)
 
     def _prepare_to_write(self) -> None:
-        if self._ranks.count > 1 and not self.trains:  # A rank that only evaluates stops alone.
+        if self._ranks.has_peers and not self.trains:  # A rank that only evaluates stops alone.
             raise CannotRecover(NO_AGREEMENT)
         if not self._directory and not self._core.batches_trained:  # No work would be lost.
             raise CannotRecover(NOT_BEGUN)

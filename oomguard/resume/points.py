@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import chain, compress
-from operator import is_, methodcaller
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 from oomguard.distributed.saving import StepEvent, stable_parameters
 from oomguard.errors import CannotRecover
 from oomguard.model_index import ModelIndex
+from oomguard.objects import are_same
 from oomguard.paging.host_tensors import has_same_values
 from oomguard.resume.state import Copies, Counters, Freezing, MetricStates, OnOOM, TensorGroups, WeightsMark
 from oomguard.tensors import parameters_of
@@ -119,7 +120,6 @@ class Points:
         self._is_latest_saved = False
         # The lists below are made again only when the layers or the optimizers' groups change.
         self._device: torch.device | None = None
-        self._trained: list[Tensor] = []
         self._parameters: Sequence[Tensor] = []
         self._marked: Sequence[Tensor] = []
         self._sampled: Sequence[Tensor] = []
@@ -137,7 +137,7 @@ class Points:
         freezing: Freezing | None,
     ) -> None:
         has_new_layers = self._index.refresh()
-        self._list_parameters(optimizers, has_new_layers)
+        self._list_parameters(optimizers)
         self._list_buffers(has_new_layers)
         may_wait = position.steps < max(len(optimizers), 1)
         has_gradients = may_wait and any(one.grad is not None for one in self._parameters)
@@ -193,13 +193,13 @@ class Points:
             raise CannotRecover(_HALF_UPDATED)
         return Choice(start, _STALE if start.is_stale() else _GRADIENTS)
 
-    def _list_parameters(self, optimizers: Sequence[Optimizer], has_new_layers: bool) -> None:
-        trained, device = parameters_of(*optimizers), self._sampled[0].device if self._sampled else None
-        is_same = len(trained) == len(self._trained) and all(map(is_, trained, self._trained))
-        if has_new_layers or not is_same or not self._parameters or device != self._device:
-            self._index.optimizers, self._trained, self._device = list(optimizers), trained, device
-            self._parameters = self._index.parameters()
-            stable = stable_parameters(self._parameters, trained)
+    def _list_parameters(self, optimizers: Sequence[Optimizer]) -> None:
+        self._index.optimizers = list(optimizers)
+        parameters = self._index.trained_parameters()
+        device = self._sampled[0].device if self._sampled else None
+        if not are_same(parameters, self._parameters) or device != self._device:
+            self._parameters, self._device = parameters, device
+            stable = stable_parameters(parameters, parameters_of(*optimizers))
             self._marked = [one for one in stable if not nn.parameter.is_lazy(one) and not one.is_inference()]
             self._sampled = WeightsMark.worth_sampling(self._marked)
 

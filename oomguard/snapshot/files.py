@@ -415,8 +415,13 @@ class _Counters:
 
     @staticmethod
     def _read_excuses() -> list[int]:
-        handlers = [reference() for reference in vars(logging)["_handlerList"]]
-        logs = [1, 2, sys.stdout, sys.stderr, *(getattr(handler, "stream", None) for handler in handlers)]
+        streams = [getattr(reference(), "stream", None) for reference in vars(logging)["_handlerList"]]
+        # Libraries make dozens of handlers, nearly all for one stream.
+        logs = [
+            1,
+            2,
+            *{id(one): one for one in (sys.stdout, sys.stderr, *streams) if one is not None}.values(),
+        ]
         return [len(sys.modules), *(status.st_size for status in _statuses(logs))]
 
     @staticmethod

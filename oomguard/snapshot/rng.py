@@ -74,43 +74,61 @@ def python_generators() -> dict[str, Handle]:
 
 @cache
 def _python_generators(numpy_random: Any) -> dict[str, Handle]:
-    handles = {"python": Handle(random.getstate, random.setstate)}
+    own: Any = random.getstate.__self__  # type: ignore[attr-defined]
+    fields = _fields_of(own, type(own).__base__)
+    handles = {"python": _Memo(random.getstate, random.setstate, lambda: (bytes(fields), own.gauss_next))}
     if numpy_random is not None:
-        handles["numpy"] = Handle(_NumpyState(numpy_random.mtrand._rand).get, numpy_random.set_state)
-    return handles
+        numpys = numpy_random.mtrand._rand
+        get_state = partial(numpys.get_state, legacy=False)
+        handles["numpy"] = _Memo(get_state, numpy_random.set_state, _NumpyMemory(numpys).read)
+    return {name: Handle(memo.get, memo.set) for name, memo in handles.items()}
 
 
-class _NumpyState:
-    """Reads NumPy's global RNG state only if the memory that holds it has changed.
+class _Memo:
+    """Reads or sets an RNG state only if the memory that holds it has changed, as it seldom has.
 
-    `get_state` takes 40 µs, which would be a tenth of all that the guard spends on a healthy batch.
+    Reading Python's and NumPy's states would take a tenth of all that the guard spends on a healthy batch.
     """
 
-    def __init__(self, generator: Any) -> None:
-        self._generator, self._bit_generator = generator, None
-        self._views: list[Any] = []
-        self._last: tuple[list[bytes], Any] = [], None
+    def __init__(
+        self, get: Callable[[], Any], put: Callable[[Any], object], read_memory: Callable[[], object]
+    ) -> None:
+        self._get, self._put, self._read_memory = get, put, read_memory
+        self._last: tuple[object, Any] = None, None  # The memory, and the state that it holds.
 
     def get(self) -> Any:
-        if self._generator._bit_generator is not self._bit_generator:
-            self._view_memory()
-        memory, (last_memory, state) = list(map(bytes, self._views)), self._last
-        if not memory or memory != last_memory:
-            state = self._generator.get_state(legacy=False)
-            is_same = memory == list(map(bytes, self._views))  # Another thread may have drawn.
-            self._last = memory if is_same else [], state
+        memory, (last_memory, state) = self._read_memory(), self._last
+        if memory is None or memory != last_memory:
+            state = self._get()
+            self._last = memory if memory == self._read_memory() else None, state  # A thread may have drawn.
         return state
 
-    def _view_memory(self) -> None:
-        generator, bits = self._generator, self._generator._bit_generator
-        self._views, self._bit_generator = [], bits
-        if type(bits).__name__ == "MT19937":
-            # The generator's own fields, after Python's header, hold the second of a pair of normal draws.
-            header, size = object.__basicsize__, type(generator).__basicsize__
-            self._views = [
-                (ctypes.c_char * (size - header)).from_address(id(generator) + header),
-                (ctypes.c_char * _MT19937_BYTES).from_address(bits.ctypes.state_address),
-            ]
+    def set(self, state: Any) -> None:
+        last_memory, last_state = self._last
+        if state is not last_state or last_memory is None or self._read_memory() != last_memory:
+            self._put(state)
+
+
+class _NumpyMemory:
+    def __init__(self, generator: Any) -> None:
+        self._generator, self._bits = generator, None
+        self._views: list[Any] = []
+
+    def read(self) -> list[bytes] | None:
+        """None if the user has given NumPy another algorithm than its default."""
+        if (bits := self._generator._bit_generator) is not self._bits:
+            self._views, self._bits = [], bits
+            if type(bits).__name__ == "MT19937":
+                key = (ctypes.c_char * _MT19937_BYTES).from_address(bits.ctypes.state_address)
+                # The generator's own fields hold the second of a pair of normal draws.
+                self._views = [_fields_of(self._generator, type(self._generator)), key]
+        return list(map(bytes, self._views)) or None
+
+
+def _fields_of(generator: object, kind: Any) -> Any:
+    """A view of the memory that this class, which is written in C, adds to Python's header."""
+    header = object.__basicsize__
+    return (ctypes.c_char * (kind.__basicsize__ - header)).from_address(id(generator) + header)
 
 
 def _set_torch(generator: torch.Generator, state: torch.Generator | torch.Tensor) -> None:
@@ -137,7 +155,7 @@ class RandomState:
         """Compare the generators of Python and NumPy, by their pickles since NumPy's state holds an array."""
         others = dict(other._python)  # NumPy's may be missing from one, since it is imported on first use.
         pairs = ((state, others[handle]) for handle, state in self._python if handle in others)
-        return all(pickle.dumps(own) == pickle.dumps(theirs) for own, theirs in pairs)
+        return all(own is theirs or pickle.dumps(own) == pickle.dumps(theirs) for own, theirs in pairs)
 
     def python_has_drawn(self) -> bool:
         return not self.has_same_python_state(self.now())

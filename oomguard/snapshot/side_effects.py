@@ -10,6 +10,8 @@ import pickle
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import compress
+from operator import ne
 from typing import Any
 
 import torch
@@ -48,10 +50,7 @@ class SideEffects:
         self._model_index, self._known, self._rewritten = model_index, parameters, rewritten
         # An embedding with `max_norm` rescales its rows in place, and doing that twice changes nothing.
         rescaled = {id(embedding.weight) for embedding in model_index.rescaling_embeddings}
-        self._parameters, self._weights = (
-            [p for p in listed if id(p) not in rescaled and type(p) is not UninitializedParameter]
-            for listed in (parameters, weights)
-        )
+        self._parameters, self._weights = _watchable(parameters, rescaled), _watchable(weights, rescaled)
         self._suspects: set[int] = set()  # The parameters whose writes the next pass must show harmless.
         self._forwards = 0
         self._values_to_check = {"forward", "backward"}
@@ -66,7 +65,8 @@ class SideEffects:
             return
         gradients, versions = self._mark_gradients(), _versions(self._weights)
         values = self._sample("forward") if thorough and "forward" in self._values_to_check else None
-        copies = {id(p): host_copy(_values_of(p)) for p in self._weights if id(p) in self._rewritten}
+        rewritten = (p for p in self._weights if id(p) in self._rewritten) if self._rewritten else ()
+        copies = {id(p): host_copy(_values_of(p)) for p in rewritten}
         yield
         if (parameter := self._first_change("backward", gradients, self._mark_gradients())) is not None:
             raise CannotRecover(
@@ -114,8 +114,7 @@ class SideEffects:
 
     def _allow_only_repeatable_writes(self, versions: list[int], copies: dict[int, Tensor]) -> None:
         """Allow a write such as `logit_scale.clamp_()`, if a second pass shows that it changes no more."""
-        marks = zip(self._weights, versions, _versions(self._weights), strict=True)
-        written = {id(p): p for p, before, now in marks if before != now}
+        written = {id(p): p for p in compress(self._weights, map(ne, versions, _versions(self._weights)))}
         compared = written.keys() & copies
         unchanged = {key for key in compared if has_same_values(_values_of(written[key]), copies[key])}
         changed = written.keys() - unchanged
@@ -146,7 +145,7 @@ class SideEffects:
         count_pending_writes(g for p in self._parameters if (g := p.grad) is not None)
         return [None if (g := p.grad) is None else (id(g), g._version) for p in self._parameters]
 
-    def _watched_in(self, phase: str) -> list[Tensor]:
+    def _watched_in(self, phase: str) -> Sequence[Tensor]:
         return self._weights if phase == "forward" else self._parameters
 
     def _sample(self, phase: str) -> HostCopies:
@@ -160,6 +159,12 @@ class SideEffects:
             return None
         changed = next(p for p, a, b in zip(self._watched_in(phase), before, after, strict=True) if a != b)
         return self._model_index.name_of(changed)
+
+
+def _watchable(parameters: Sequence[Tensor], skipped: set[int]) -> Sequence[Tensor]:
+    if not skipped and UninitializedParameter not in map(type, parameters):
+        return parameters
+    return [one for one in parameters if id(one) not in skipped and type(one) is not UninitializedParameter]
 
 
 def _values_of(parameter: Tensor) -> Tensor:

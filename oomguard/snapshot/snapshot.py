@@ -13,12 +13,10 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils.hooks import RemovableHandle
 
 from oomguard.errors import CannotRecover
-from oomguard.objects import PLAIN_TYPES
 from oomguard.snapshot.changes import Change, change_of, changes_in
 from oomguard.snapshot.containers import Place, Saved, position_of
 from oomguard.snapshot.rng import RandomState
 from oomguard.snapshot.tensors import LostTensor, SmallTensors
-from oomguard.snapshot.variables import Globals
 from oomguard.snapshot.walk import ModelCache, Reach, Walk, is_in_buffers
 from oomguard.writes import count_pending_writes
 
@@ -49,8 +47,7 @@ class Snapshot:
         self._was_restored = False
         self._first_new_hook = RemovableHandle.next_id  # torch numbers its hooks in order.
         if is_review := reach.reviews.due():
-            # The user's code may have gained a global, and a class that was made at run time may be gone.
-            reach.globals, reach.opaque_types = Globals(), set(PLAIN_TYPES)
+            reach.forget_code()
         self._walk = walk = Walk(reach, {}, is_review)
         walk.save_model(model)
         walk.save_step(step)

@@ -15,15 +15,15 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from oomguard.errors import CannotRecover
 from oomguard.operators import unobserved
 from oomguard.paging.host_tensors import QueuedCopy, has_same_values, host_copy, host_zeros
-from oomguard.readback import LaterAnswer
+from oomguard.readback import HostCopy, LaterAnswer
 from oomguard.snapshot.containers import Place, StandIn
-from oomguard.tensors import Placeholder, sampled
+from oomguard.tensors import Placeholder, as_bits, sampled
 from oomguard.writes import checksum, version
 
 # Tensors up to this size are copied before every batch. Most larger ones never change (masks, position
 # tables, quantised weights), and are copied only once they have been seen to.
 SMALL_BYTES = 64 * 1024
-_FINGERPRINT_VALUES = 256
+_SAMPLED_VALUES = 256
 _shape, _grad_fn = attrgetter("shape"), attrgetter("grad_fn")
 
 
@@ -105,8 +105,11 @@ class LargeTensor:
         self._version, self._had_graph = version(tensor), tensor.grad_fn is not None
         self._checksum = None
         # A write through `.data` or in inference mode moves no version, and shows only in the values.
-        with _unobserved():
-            self._values = QueuedCopy(tensor if self.has_copy else sampled(tensor, _FINGERPRINT_VALUES))
+        if self.has_copy:
+            with _unobserved():
+                self._values = QueuedCopy(tensor)
+        else:
+            self._sample = _sample_of(tensor)
 
     def is_replaced(self) -> bool:
         """Whether the attribute or the variable that held it now holds something else."""
@@ -145,7 +148,7 @@ class LargeTensor:
                 if has_same_values(tensor, before)
                 else [Written(tensor, self.place, before, self._had_graph)]
             )
-        is_same = not self.has_new_version() and has_same_values(_fingerprint(tensor), self._values.read())
+        is_same = not self.has_new_version() and _sample_of(tensor).values() == self._sample.values()
         is_same = is_same and (self._checksum is None or bool(self._checksum == checksum(tensor)))
         return [] if is_same else [Written(tensor, self.place, None)]
 
@@ -189,9 +192,10 @@ def overwrite(tensor: Tensor, values: Tensor) -> None:
         tensor.data.copy_(values)  # Not a change that autograd should count.
 
 
-def _fingerprint(tensor: Tensor) -> Tensor:
-    with _unobserved():
-        return sampled(tensor, _FINGERPRINT_VALUES)
+def _sample_of(tensor: Tensor) -> HostCopy:
+    """A few of its values, as integers, among which NaN equals NaN."""
+    with unobserved():
+        return HostCopy(as_bits(sampled(tensor, _SAMPLED_VALUES).resolve_conj().resolve_neg()))
 
 
 def _flat_on_host(tensors: Sequence[Tensor]) -> Tensor:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import dis
 import functools
-import inspect
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from oomguard.objects import is_users
+from oomguard.objects import functions_in, is_users
 from oomguard.snapshot.containers import Limits, Place, Saved, Saver, as_it_is, is_machinery_package
 
 CALLABLES = (FunctionType, MethodType, functools.partial)
@@ -130,7 +129,7 @@ class Globals:
             if base not in self._seen:
                 self._seen.add(base)
                 members = vars(base).items()
-                functions = (one for _, member in members for one in _functions_in(member))
+                functions = (one for _, member in members for one in functions_in(member))
                 if any(map(self.is_users, functions)):
                     self._add(base, (), [name for name, _ in members])
 
@@ -139,7 +138,7 @@ class Globals:
         table, variables = vars(owner) if isinstance(owner, type) else owner, list(assigned)
         for name in [name for name in used if name in table]:
             value = table[name]
-            if functions := _functions_in(value):
+            if functions := functions_in(value):
                 for function in functions:
                     is_new = function.__code__ not in self._seen
                     self.add_function(function)
@@ -175,8 +174,6 @@ class CodeSaver(Saver):
         """Code that is known to run is at depth 0, and counts as the user's even if it is installed."""
         place = Place(None, getattr(function, "__name__", type(function).__name__))
         if isinstance(function, functools.partial):
-            if depth and _is_the_guards(function.func) and not any(map(runs_users_code, function.args)):
-                return  # The guard has put it in the place of a framework's method.
             self.save((*function.args, *function.keywords.values()), place, depth)
             self.save_callable(function.func, depth)
         elif isinstance(function, MethodType):
@@ -211,25 +208,6 @@ class CodeSaver(Saver):
                     self._fill(Saved(one, as_it_is, Place(None, one.title), one.copy()), 0)
                 else:
                     self.save_callable(one, 1)
-
-
-def _is_the_guards(function: Any) -> bool:
-    return type(function) is MethodType and type(function.__self__).__module__.startswith("oomguard.")
-
-
-def runs_users_code(function: Any) -> bool:
-    while isinstance(function, (functools.partial, MethodType)):
-        function = function.func if isinstance(function, functools.partial) else function.__func__
-    return any(is_users(one.__code__.co_filename) for one in _functions_in(function))
-
-
-def _functions_in(value: Any) -> list[FunctionType]:
-    """The function that a method or a property runs, and the one inside its decorators."""
-    if isinstance(value, (staticmethod, classmethod, property)):
-        value = value.fget if isinstance(value, property) else value.__func__
-    if type(value) is not FunctionType:
-        return []
-    return [one for one in dict.fromkeys((value, inspect.unwrap(value))) if type(one) is FunctionType]
 
 
 @functools.lru_cache(maxsize=4096)

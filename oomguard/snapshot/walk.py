@@ -23,7 +23,8 @@ from torch.nn.parameter import UninitializedBuffer
 
 from oomguard.backoff import Backoff
 from oomguard.model_index import ModelIndex, hook_tables_of
-from oomguard.objects import PLAIN_TYPES, TORCHS_ATTRIBUTES, is_array, is_metric
+from oomguard.objects import PLAIN_TYPES, TORCHS_ATTRIBUTES, is_array, is_metric, runs_users_code
+from oomguard.patching import Route
 from oomguard.readback import LaterAnswer
 from oomguard.snapshot.containers import (
     ABSENT,
@@ -38,7 +39,7 @@ from oomguard.snapshot.containers import (
 from oomguard.snapshot.files import could_be_file, is_open_file
 from oomguard.snapshot.rng import handle_of
 from oomguard.snapshot.tensors import SMALL_BYTES, LargeTensor
-from oomguard.snapshot.variables import CALLABLES, Cells, CodeSaver, Globals, Names, runs_users_code
+from oomguard.snapshot.variables import CALLABLES, Cells, CodeSaver, Globals, Names
 from oomguard.tensors import PLAIN_TENSORS, is_dense, is_expanded, without_subclass
 
 # These keep a healthy step cheap. What lies beyond them is not seen.
@@ -72,14 +73,18 @@ class Reach:
     """
 
     def __init__(self) -> None:
-        self.globals, self.reviews = Globals(), Backoff()
+        self.reviews = Backoff()
         self.other_models: dict[int, ModelCache] = {}
         self.is_written: dict[str, bool] = {}
         self.checksums: dict[str, LaterAnswer] = {}
         self.replaced: set[str] = set()
         self.opened: set[str] = set()
         self.copies_on_host = False
-        self.opaque_types = set(PLAIN_TYPES)
+        self.forget_code()
+
+    def forget_code(self) -> None:
+        """The user's code may have gained a global, and a class that was made at run time may be gone."""
+        self.globals, self.opaque_types = Globals(), {*PLAIN_TYPES, Route}
 
 
 class ModelCache:

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import random
 import weakref
 from collections import OrderedDict
 from functools import partial
@@ -234,4 +235,24 @@ def test_numpys_global_state_is_read_again_whenever_it_may_have_changed():
     for change in changes:
         change()
         numpy.testing.assert_equal(handle.get(), numpy.random.get_state(legacy=False))
+    assert handle.get() is handle.get()
+
+
+def test_pythons_global_state_is_read_and_set_again_whenever_it_may_have_changed():
+    handle = python_generators()["python"]
+    changes = [
+        lambda: random.seed(1),
+        partial(random.gauss, 0, 1),
+        partial(random.gauss, 0, 1),  # The second of a pair, which leaves the twister as it is.
+        random.random,
+        lambda: random.getrandbits(32 * 624),  # A whole key later, at the same position.
+    ]
+    for change in changes:
+        before = handle.get()
+        change()
+        after = random.getstate()
+        handle.set(before)
+        assert random.getstate() == before != after
+        random.setstate(after)
+        assert handle.get() == after
     assert handle.get() is handle.get()

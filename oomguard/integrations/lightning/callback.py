@@ -209,8 +209,8 @@ class OOMGuard(GuardOfRuns[LightningRun], StoppingCallback):
         """Use this in place of `optimizer.step()`, for one of `self.optimizers()`."""
         run = self._running()
         optimizer = self._one_optimizer(optimizer)
-        with run.core().stepping(getattr(optimizer, "optimizer", optimizer), None):
-            return optimizer.step(closure)
+        inner = getattr(optimizer, "optimizer", optimizer)
+        return run.core().step(inner, None, lambda: optimizer.step(closure))
 
     def clip_grad_norm_(
         self, max_norm: float, norm_type: float = 2.0, optimizer: Optimizer | None = None

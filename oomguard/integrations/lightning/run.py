@@ -150,10 +150,8 @@ class LightningRun(BaseRun):
             backward.with_whole_loss = lambda loss: plugin.pre_backward(loss / window, module)
         outcome = self._logged("training_step", step, core.train, batch, backward)
         if outcome is None:
-            # The other ranks will step, and so must this one, which a loss of None would prevent.
-            alone = core.ranks.count > 1 and not core.ranks.in_lockstep
-            with core.bookkeeping():
-                return torch.zeros((), device=module.device) if alone else None
+            with core.bookkeeping():  # A loss of None would prevent the step.
+                return torch.zeros((), device=module.device) if core.ranks.steps_after_skipping else None
         if outcome.output is not None and overriders["on_after_backward"]:
             core.in_place(lambda: plugin.post_backward(loss_of(outcome.output), module))
         return outcome.output
@@ -235,11 +233,11 @@ class LightningRun(BaseRun):
                 logs.release(self.trainer, results, outcome)
                 return outcome
             others_wait = (
-                results is not None and self.core().ranks.count > 1 and not logs.repeat_synced(results)
+                results is not None and self.core().ranks.has_peers and not logs.repeat_synced(results)
             )
         if others_wait:
             reason = (
-                f"rank {self.core().ranks.rank} cannot skip this batch in `{name}`, because it cannot tell "
+                f"{self.core().ranks.name} cannot skip this batch in `{name}`, because it cannot tell "
                 "which `self.log(sync_dist=True)` calls the other ranks are waiting for: it is the first "
                 "batch, or those calls differ from batch to batch."
             )
@@ -256,13 +254,13 @@ class LightningRun(BaseRun):
         monitored = {str(getattr(one, "monitor", None)) for one in watchers}
         is_monitored = not monitored.isdisjoint(names_for(path[1][0]))
         # The other ranks would wait for a synced value.
-        return not is_monitored and not (self.core().ranks.count > 1 and self._logs[name].is_synced(path[1]))
+        return not is_monitored and not (self.core().ranks.has_peers and self._logs[name].is_synced(path[1]))
 
     def _optimizer_step(
         self, original: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any
     ) -> Any:
-        with self.core().stepping(optimizer, getattr(self._plugin, "scaler", None)):
-            return original(optimizer, *args, **kwargs)
+        scaler = getattr(self._plugin, "scaler", None)
+        return self.core().step(optimizer, scaler, partial(original, optimizer, *args, **kwargs))
 
     def _around_hook(
         self, name: str, owners: Sequence[object], args: Sequence[Any]

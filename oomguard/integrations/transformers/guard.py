@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from functools import partial, update_wrapper
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -23,7 +23,7 @@ from oomguard.integrations.transformers.checkpoints import TrainerAdapter, is_us
 from oomguard.integrations.transformers.internals import TrainerInternals
 from oomguard.integrations.transformers.steps import PredictionStep, TrainingStep, collecting_for, refuse_step
 from oomguard.options import GivenOptions, Options, is_url
-from oomguard.patching import patched
+from oomguard.patching import patched, route
 from oomguard.resume.files import local_folder
 
 GUARDED_METHODS = ("train", "evaluate", "predict")
@@ -147,8 +147,7 @@ class TrainerRun(BaseRun):
         scaler = self._trainer.accelerator.scaler
         if scaler is not None and not self._has_gradients():
             return None  # The window was skipped, and the scaler would raise at having nothing to check.
-        with self.core().stepping(inner_optimizer(self._optimizer), scaler):
-            return step(*args, **kwargs)
+        return self.core().step(inner_optimizer(self._optimizer), scaler, partial(step, *args, **kwargs))
 
     def _clip(
         self, clip: Callable[..., Any], parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
@@ -162,8 +161,7 @@ class TrainerRun(BaseRun):
         if trained and (max_norm == math.inf or is_sharded):
             return core.in_place(partial(clip, parameters, max_norm, norm_type))
         if trained and accelerator.scaler is not None:
-            with core.stepping(inner_optimizer(self._optimizer), accelerator.scaler):
-                accelerator.unscale_gradients()
+            core.step(inner_optimizer(self._optimizer), accelerator.scaler, accelerator.unscale_gradients)
         return core.clip_grad_norm_(parameters, max_norm, norm_type)
 
     def _log(self, log: Callable[..., None], /, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
@@ -187,25 +185,24 @@ class TrainerGuard(GuardOfRuns[TrainerRun]):
     def guarded(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap one of the Trainer's `GUARDED_METHODS`."""
         is_training = name == "train" and self._options.enabled
-        call = partial(self._train, method) if is_training else partial(self._call, method, False)
-        return update_wrapper(call, method)
+        return route(method, self._train) if is_training else route(method, self._call, False)
 
     def _train(self, train: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The Trainer resumes only from a local folder, so it gets a copy of a checkpoint at a URL."""
         checkpoint = args[0] if args else kwargs.get("resume_from_checkpoint")
         if not isinstance(checkpoint, str) or not is_url(checkpoint):
-            return self._call(train, True, *args, **kwargs)
+            return self._call(True, train, *args, **kwargs)
         kwargs.pop("resume_from_checkpoint", None)
         with local_folder(checkpoint) as folder:
             resume = partial(self._resume_from, checkpoint, train)
-            return self._call(resume, True, folder, *args[1:], **kwargs)
+            return self._call(True, resume, folder, *args[1:], **kwargs)
 
     def _resume_from(self, url: str, train: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         assert self._run is not None
         self._run.adapter.resumed_from = url  # Its local copy does not outlast the run.
         return train(*args, **kwargs)
 
-    def _call(self, method: Callable[..., Any], training: bool, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, training: bool, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._run is not None or not self._options.enabled:  # The first is an evaluation during training.
             return method(*args, **kwargs)
         run = self._run = TrainerRun(self._trainer, self, training)
