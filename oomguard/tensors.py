@@ -81,7 +81,10 @@ def without_subclass(tensor: Tensor) -> Tensor:
 
 def is_expanded(tensor: Tensor) -> bool:
     """Whether elements share memory, as in a broadcast mask. It cannot be written, and its copy is large."""
-    return any(size > 1 and not stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
+    strides = tensor.stride()
+    return 0 in strides and any(
+        size > 1 and not step for step, size in zip(strides, tensor.shape, strict=True)
+    )
 
 
 def users_of(storage: torch.UntypedStorage) -> int:
@@ -91,7 +94,8 @@ def users_of(storage: torch.UntypedStorage) -> int:
 
 def as_bits(tensor: Tensor) -> Tensor:
     """A view of the tensor as integers of the same width. A complex number becomes two."""
-    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    stored = tensor.conj() if tensor.is_conj() else tensor.resolve_neg()  # Those flags forbid such a view.
+    real = torch.view_as_real(stored) if stored.is_complex() else stored
     return real.view(_INTEGERS[real.element_size()])
 
 
@@ -112,6 +116,12 @@ def sampled(tensor: Tensor, count: int, any_layout: bool = False) -> Tensor:
     positions = torch.arange(0, tensor.numel(), step, device=tensor.device)  # `flatten` would copy it all.
     # `take` has no kernel for some dtypes, such as float8.
     return (tensor if tensor.is_complex() else as_bits(tensor)).take(positions).view(tensor.dtype)
+
+
+def every_nth(tensor: Tensor, count: int) -> Tensor:
+    """Like `sampled` in one operator, where that takes three. It is for a plain tensor with no gaps."""
+    step = (size := tensor.numel()) // count | 1
+    return tensor.as_strided((size // step,), (step,))
 
 
 def extent_of(tensor: Tensor) -> tuple[int, int]:

@@ -91,7 +91,7 @@ def _fingerprint(array: Any) -> tuple[Any, ...]:
         array = array._values() if array.is_sparse else array.values()
     if array.is_meta or array.is_quantized:
         return ()
-    bits = as_bits(array.as_subclass(Tensor).resolve_conj().resolve_neg())
+    bits = as_bits(array.as_subclass(Tensor))
     if bits.numel() <= _KEPT_WHOLE:
         return (bits.clone(),)
     return checksum(bits), sampled(bits, _SAMPLED).clone()

@@ -88,11 +88,16 @@ class HealthyPath:
         outcome = Outcome(output, [rows or 1])
         if gradients.merging_allocates:
             return Handover([outcome], batch, phase, placement, began)
-        gradients.merge()
-        ranks.finish(skipped=False)
-        with context.lock:
-            self._recorder.healthy_batch_done(context.training, outcome.sizes, elements, device)
-        if placement is not None:
-            placement.finish()
-        rollback.close()
+        try:
+            gradients.merge()
+            ranks.finish(skipped=False)
+            with context.lock:
+                self._recorder.healthy_batch_done(context.training, outcome.sizes, elements, device)
+        except BaseException:
+            gradients.abandon()
+            raise
+        finally:
+            if placement is not None:
+                placement.finish()
+            rollback.close()
         return outcome

@@ -137,8 +137,7 @@ class Training(Runner):
 
     def abort(self) -> None:
         if self._rollback.is_saved:
-            self._rollback.gradients.drop()
-            self._merge_gradients()
+            self._rollback.gradients.abandon()
 
     # Micro-batches.
 

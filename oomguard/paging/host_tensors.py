@@ -66,7 +66,8 @@ def has_same_values(tensor: Tensor, copy: Tensor) -> bool:
 
 
 def _bytes_on_host(tensor: Tensor) -> Tensor:
-    on_host = tensor.detach() if tensor.is_cpu and tensor.is_contiguous() else host_copy(tensor)
+    is_as_stored = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    on_host = tensor.detach() if tensor.is_cpu and is_as_stored else host_copy(tensor)
     return on_host.as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 

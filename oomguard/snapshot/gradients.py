@@ -63,6 +63,11 @@ class Gradients:
             if tensor.requires_grad and tensor.is_leaf:  # The step has set it, as for a gradient penalty.
                 tensor.requires_grad_(False).grad = None
 
+    def abandon(self) -> None:
+        """Leave `.grad` as it was before the batch."""
+        self.drop()
+        self.merge()
+
     @torch.no_grad()
     def carry(self, place: Callable[[list[Tensor]], object] | None) -> None:
         """Move half-precision gradients into sums in float32. Adding many in 16 bits loses small ones.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -16,7 +17,7 @@ from oomguard.errors import CannotRecover
 from oomguard.snapshot.changes import Change, change_of, changes_in
 from oomguard.snapshot.containers import Place, Saved, position_of
 from oomguard.snapshot.rng import RandomState
-from oomguard.snapshot.tensors import LostTensor, SmallTensors
+from oomguard.snapshot.tensors import LargeTensor, LostTensor, QuietTensors, SmallTensors
 from oomguard.snapshot.walk import ModelCache, Reach, Walk, is_in_buffers
 from oomguard.writes import count_pending_writes
 
@@ -41,7 +42,7 @@ class Snapshot:
         reach: Reach,
         devices: Sequence[torch.device],
     ) -> None:
-        self._arguments, self._reach = (model, step, others, reach, devices), reach
+        self._arguments, self._model, self._reach = (model, step, others, reach, devices), model, reach
         self.left_alone: Callable[[Sequence[Change]], set[str]] = lambda changes: set()
         self._by_hooks: dict[str, Change] = {}
         self._was_restored = False
@@ -66,6 +67,7 @@ class Snapshot:
         for groups in (*map(attrgetter("contents.groups"), walk.models), walk.groups):
             for (_, _, is_buffer), (tensors, places) in groups.items():
                 self._small.append((SmallTensors(tensors, places, reach.copies_on_host), is_buffer))
+        self._quiet = [(QuietTensors(*group), kind[2]) for kind, group in walk.quiet.items()]
         self.metrics, self.open_files = walk.metrics, walk.files
         for large in walk.large if is_review else ():
             large.watch_closely()
@@ -104,6 +106,10 @@ class Snapshot:
             if change.undo is None:
                 raise _has_no_copy(change.place)
             change.undo()
+        while self._quiet:  # From now on each is watched on its own.
+            group, _ = self._quiet[-1]
+            self._walk.large += map(partial(LargeTensor, copies=False), group.tensors, group.places)
+            self._quiet.pop()
         for large in self._walk.large:
             large.watch_closely()
         self._was_restored = True
@@ -130,9 +136,10 @@ class Snapshot:
 
     def save_buffers(self) -> None:
         """Make the buffers' present values the ones to restore, as after DDP has broadcast them."""
-        for copy, is_buffer in self._small:
+        groups: list[tuple[SmallTensors | QuietTensors, bool]] = [*self._small, *self._quiet]
+        for group, is_buffer in groups:
             if is_buffer:
-                copy.save_again()
+                group.save_again()
         for large in self._walk.large:
             if is_in_buffers(large.place):
                 large.save()
@@ -156,28 +163,34 @@ class Snapshot:
 
     def close(self) -> None:
         """Learn which large tensors the step writes to or replaces. Only its first batch waits for a GPU."""
+        walk, reach = self._walk, self._reach
+        if walk.large or self._quiet or walk.on_trial or reach.replaced or reach.checksums:
+            with suppress(torch.OutOfMemoryError):  # A later batch will show the rest.
+                self._learn_about_large_tensors()
+                if walk.on_trial:
+                    reach.opened |= walk.on_trial & _containers_with_changes_inside(self._all_changes())
+
+    def _learn_about_large_tensors(self) -> None:
         reach = self._reach
-        if not (self._walk.large or self._walk.on_trial or reach.replaced or reach.checksums):
-            return
-        replaced = set[str]()
+        reach.replaced = {large.place.name for large in self._walk.large if large.is_replaced()}
         for large in self._walk.large:
             name = large.place.name
-            if large.is_replaced():
-                replaced.add(name)
-            elif not reach.is_written.get(name):
+            if not (reach.is_written.get(name) or large.is_replaced()):
                 compares = large.is_on_host or (large.has_copy and name not in reach.is_written)
                 reach.is_written[name] = bool(large.written()) if compares else large.has_new_version()
-                with suppress(torch.OutOfMemoryError):  # The next review will do.
-                    if not compares and (answer := large.checksum_has_changed()) is not None:
-                        reach.checksums[name] = answer
+                if not compares and (answer := large.checksum_has_changed()) is not None:
+                    reach.checksums[name] = answer
+        for group, _ in self._quiet:
+            written = group.written(compares_values=group.tensors[0].is_cpu)
+            reach.is_written |= {one.place.name: True for one in written}
         for name, answer in list(reach.checksums.items()):
             if (has_changed := answer.get()) is not None:
                 reach.is_written[name] |= has_changed
                 del reach.checksums[name]
-        reach.replaced = replaced
-        if self._walk.on_trial:
-            with suppress(torch.OutOfMemoryError):
-                reach.opened |= self._walk.on_trial & _containers_with_changes_inside(self._all_changes())
+        if self._walk.is_review:
+            quiet = {name for name, is_written in reach.is_written.items() if not is_written}
+            for cache in (self._model, *reach.other_models.values()):
+                cache.note_quiet(quiet - reach.replaced)
 
     def _left_alone(self, changes: Sequence[Change]) -> set[str]:
         return self.left_alone([change for change in changes if change.place.name not in self._by_hooks])
@@ -185,6 +198,7 @@ class Snapshot:
     def _all_changes(self) -> list[Change]:
         """The written tensors come first, since they are found by identity and not by their place."""
         written = [one for copy, _ in self._small for one in copy.written()]
+        written += [one for group, _ in self._quiet for one in group.written()]
         written += [one for large in self._walk.large for one in large.written()]
         for one in written:
             if one.place.name in self._reach.is_written or one.before is None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from operator import attrgetter
+from itertools import compress
+from operator import attrgetter, ne
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -17,8 +18,8 @@ from oomguard.operators import unobserved
 from oomguard.paging.host_tensors import QueuedCopy, has_same_values, host_copy, host_zeros
 from oomguard.readback import HostCopy, LaterAnswer
 from oomguard.snapshot.containers import Place, StandIn
-from oomguard.tensors import Placeholder, as_bits, sampled
-from oomguard.writes import checksum, version
+from oomguard.tensors import Placeholder, as_bits, every_nth, sampled
+from oomguard.writes import checksum, version, versions_of
 
 # Tensors up to this size are copied before every batch. Most larger ones never change (masks, position
 # tables, quantised weights), and are copied only once they have been seen to.
@@ -153,8 +154,36 @@ class LargeTensor:
         return [] if is_same else [Written(tensor, self.place, None)]
 
 
+class QuietTensors:
+    """Does for many large tensors of one device and dtype what a `LargeTensor` with no copy does for one.
+
+    A quantized model has hundreds that never change, and one kernel samples them all.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor], places: Sequence[Place]) -> None:
+        self.tensors, self.places = tensors, places
+        self.save_again()
+
+    def save_again(self) -> None:
+        self._versions = versions_of(self.tensors)
+        self._samples = SmallTensors(self._views(), self.places, on_host=False)
+
+    def written(self, compares_values: bool = True) -> list[Written]:
+        """Comparing the values waits for the device once."""
+        places = list(compress(self.places, map(ne, versions_of(self.tensors), self._versions)))
+        if compares_values:
+            self._samples.tensors = self._views()  # The step may have assigned to `.data`.
+            places += [one.place for one in self._samples.written()]
+        found = zip(self.tensors, self.places, strict=True) if (ids := set(map(id, places))) else ()
+        return [Written(tensor, place, None) for tensor, place in found if id(place) in ids]
+
+    def _views(self) -> list[Tensor]:
+        with _unobserved():
+            return [every_nth(one, _SAMPLED_VALUES) for one in self.tensors]
+
+
 class WeakTensor(StandIn):
-    """Stands in for a large tensor that the step replaces, such as an attention map, to let it be freed."""
+    """Stands in for a large tensor such as an attention map, to let it be freed once it is replaced."""
 
     def __init__(self, tensor: Tensor, place: Place, values: QueuedCopy | None) -> None:
         self._tensor, self._form = weakref.ref(tensor), (tensor.shape, tensor.dtype, tensor.device)
@@ -195,7 +224,7 @@ def overwrite(tensor: Tensor, values: Tensor) -> None:
 def _sample_of(tensor: Tensor) -> HostCopy:
     """A few of its values, as integers, among which NaN equals NaN."""
     with unobserved():
-        return HostCopy(as_bits(sampled(tensor, _SAMPLED_VALUES).resolve_conj().resolve_neg()))
+        return HostCopy(as_bits(sampled(tensor, _SAMPLED_VALUES)))
 
 
 def _flat_on_host(tensors: Sequence[Tensor]) -> Tensor:

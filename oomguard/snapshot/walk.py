@@ -10,11 +10,12 @@ A dict's version would be quicker to compare, but on Python 3.13 it misses assig
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence, Set
 from contextlib import suppress
 from itertools import chain, compress, repeat
-from operator import is_, itemgetter, ne
+from operator import is_, itemgetter, ne, not_
 from typing import Any, NamedTuple
 
 import torch
@@ -35,12 +36,13 @@ from oomguard.snapshot.containers import (
     is_container,
     is_iterator,
     position_of,
+    resolved,
 )
 from oomguard.snapshot.files import could_be_file, is_open_file
 from oomguard.snapshot.rng import handle_of
-from oomguard.snapshot.tensors import SMALL_BYTES, LargeTensor
+from oomguard.snapshot.tensors import SMALL_BYTES, LargeTensor, WeakTensor
 from oomguard.snapshot.variables import CALLABLES, Cells, CodeSaver, Globals, Names
-from oomguard.tensors import PLAIN_TENSORS, is_dense, is_expanded, without_subclass
+from oomguard.tensors import PLAIN_TENSORS, is_dense, is_expanded, is_plain, without_subclass
 
 # These keep a healthy step cheap. What lies beyond them is not seen.
 LIMITS = Limits(depth=8, length=1024, opened_length=32, values=20_000)
@@ -57,7 +59,7 @@ Attribute = tuple[nn.Module, str]
 # By the names of an `_Alike`, the values under those in each of its modules.
 PlainValues = dict[tuple[str, ...], list[tuple[Any, ...]]]
 # The tensors of one device and dtype with their places, by those two and by whether they are buffers.
-Groups = dict[tuple[torch.device, torch.dtype, bool], tuple[list[Tensor], list[Place]]]
+Groups = dict[tuple[torch.device, torch.dtype, bool], tuple[list[Any], list[Place]]]
 
 
 class Reach:
@@ -93,7 +95,13 @@ class ModelCache:
     def __init__(self, index: ModelIndex, name: str = "") -> None:
         self.index, self._name = index, name
         self._changes: Counter[tuple[str, str]] = Counter()
+        self._quiet: frozenset[str] = frozenset()
         self._latest: ModelContents | None = None
+
+    def note_quiet(self, names: Set[str]) -> None:
+        """A batch has neither written to these large tensors nor replaced them, so they need no walk."""
+        if not names <= self._quiet:
+            self._quiet, self._latest = self._quiet | names, None
 
     def read(self) -> ModuleAttributes:
         latest = self._latest
@@ -102,7 +110,7 @@ class ModelCache:
                 self._changes.update((self.index.path_of(m), name) for m, name in latest.changed_attributes())
             # One change says little, since moving a model replaces every buffer.
             changing = {key for key, count in self._changes.items() if count > 1}
-            latest = self._latest = ModelContents(self.index, self._name, changing)
+            latest = self._latest = ModelContents(self.index, self._name, changing, self._quiet)
             if (values := latest.read_plain_values()) is not None:
                 break  # Otherwise another thread has just deleted an attribute.
         return ModuleAttributes(latest, values)
@@ -123,16 +131,18 @@ class ModelContents:
     Attributes:
         changing: The attributes that must be walked for each batch.
         wrappers: The modules, such as DDP, whose attributes are saved but not looked into.
+        groups, quiet: The small tensors, and stand-ins for the large ones that are given as quiet.
         seen: By id, the modules and all that is saved here, for another walk to skip.
     """
 
-    def __init__(self, index: ModelIndex, name: str, changing: set[tuple[str, str]]) -> None:
-        self.index, self.modules, self._name = index, index.modules, name
+    def __init__(self, index: ModelIndex, name: str, changing: set[tuple[str, str]], quiet: Set[str]) -> None:
+        self.index, self.modules, self._name, self._may_be_quiet = index, index.modules, name, quiet
         self.seen: dict[int, Any] = {id(module): module for module in self.modules}
         self.wrappers = [one for one in self.modules if type(one).__module__.startswith(_WRAPPERS)]
         self.changing: list[Attribute] = []
         self.containers: list[Saved] = []
         self.groups: Groups = {}
+        self.quiet: Groups = {}
         self._tables, self._lengths = index.attribute_tables, list(map(len, index.attribute_tables))
         self._constant: dict[Attribute, _Identities] = {}
         self._alike: dict[tuple[str, ...], _Alike] = {}
@@ -164,11 +174,12 @@ class ModelContents:
         self.seen = {key: value for key, value in self.seen.items() if key not in left}
         for module, key in self.changing:
             self._then[id(module)][key] = None  # It would keep a large tensor alive.
+        self.quiet_names = frozenset(one.name for _, places in self.quiet.values() for one in places)
         self._changing_places = _tables_and_names(self.changing)
-        self._all = _Identities(list(self._constant), self.containers)
+        self._all = _Identities(list(self._constant), self.containers, self.seen)
         # Another thread may have written since the copies were made, and `_all` would vouch for them.
         self._is_reusable = not any(saved.changes() for saved in self.containers) and all(
-            vars(module).get(key) is self._then[id(module)][key] for module, key in self._constant
+            vars(module).get(key) is resolved(self._then[id(module)][key]) for module, key in self._constant
         )
 
     def place_of(self, module: nn.Module) -> Place:
@@ -236,19 +247,22 @@ class ModelContents:
             alike.tables.append(vars(module))
 
     def _add_constant(self, module: nn.Module, key: str) -> None:
-        walk, known = Walk(None, self.seen), len(self.seen)
-        walk.save_attribute(Saved(module, vars, self.place_of(module), {}), key, self._then[id(module)][key])
+        walk, known = Walk(None, self.seen, may_be_quiet=self._may_be_quiet), len(self.seen)
+        then = self._then[id(module)]
+        kept = walk.save_attribute(Saved(module, vars, self.place_of(module), {}), key, then[key])
         if walk.must_be_repeated or walk.generators or not all(map(_is_fully_saved, walk.containers)):
             for _ in range(len(self.seen) - known):
                 self.seen.popitem()
             self.changing.append((module, key))
             return
+        then[key] = kept
         self.containers += walk.containers
-        self._constant[module, key] = _Identities([(module, key)], walk.containers)
-        for kind, (tensors, places) in walk.groups.items():
-            own = self.groups.setdefault(kind, ([], []))
-            own[0].extend(tensors)
-            own[1].extend(places)
+        self._constant[module, key] = _Identities([(module, key)], walk.containers, self.seen)
+        for groups, found in ((self.groups, walk.groups), (self.quiet, walk.quiet)):
+            for kind, (tensors, places) in found.items():
+                own = groups.setdefault(kind, ([], []))
+                own[0].extend(tensors)
+                own[1].extend(places)
 
 
 class ModuleAttributes:
@@ -256,6 +270,10 @@ class ModuleAttributes:
 
     def __init__(self, contents: ModelContents, values: PlainValues) -> None:
         self.contents, self._values = contents, values
+        # The batch may replace these, so they must be held for as long as it lasts.
+        self.quiet = {
+            kind: (list(map(WeakTensor.resolve, weak)), at) for kind, (weak, at) in contents.quiet.items()
+        }
         self._saved: dict[int, Saved] = {}
         for module in (*contents.wrappers, *map(itemgetter(0), contents.changing)):
             if id(module) not in self._saved:
@@ -280,14 +298,22 @@ class Walk(CodeSaver):
 
     Attributes:
         groups: The small tensors, which it has yet to copy.
+        quiet: The large tensors of models that the step is known to leave alone.
         on_trial: The names of the long containers that a review has saved whole, to see if that is needed.
         must_be_repeated: It has met something that a `ModelContents` cannot stand for.
     """
 
-    def __init__(self, reach: Reach | None, seen: dict[int, Any], is_review: bool = False) -> None:
+    def __init__(
+        self,
+        reach: Reach | None,
+        seen: dict[int, Any],
+        is_review: bool = False,
+        may_be_quiet: Set[str] = frozenset(),
+    ) -> None:
         super().__init__(LIMITS, Globals() if reach is None else reach.globals, seen)
         self.models: list[ModuleAttributes] = []
         self.groups: Groups = {}
+        self.quiet: Groups = {}
         self.large: list[LargeTensor] = []
         self.iterators: list[tuple[object, Place, Hashable]] = []
         self.files: list[object] = []
@@ -295,7 +321,7 @@ class Walk(CodeSaver):
         self.other_models: dict[int, ModelCache] = {}
         self.must_be_repeated = False
         self.on_trial: set[str] = set()
-        self._is_review = is_review
+        self.is_review, self._may_be_quiet = is_review, may_be_quiet
         if reach is not None:
             self.opaque_types = reach.opaque_types
         self._reach, self._room, self._room_for_layers = reach, _TRIAL_BYTES, REPLACED_BYTES
@@ -310,6 +336,8 @@ class Walk(CodeSaver):
             saved = tables.saved(module)
             if type(value := saved.contents.get(key)) not in PLAIN_TYPES:
                 saved.contents[key] = self.save_attribute(saved, key, value)
+        if tables.quiet and self._reach is not None:
+            self._keep_quiet(self._reach, tables)
         for hook in chain.from_iterable(map(dict.values, contents.index.hook_tables())):
             if runs_users_code(hook):  # It may be the method of a callback, which is otherwise not saved.
                 self.save_callable(hook)
@@ -343,6 +371,8 @@ class Walk(CodeSaver):
         return value if is_skipped else super().save(value, place, depth)
 
     def _save_new(self, value: Any, place: Place, depth: int) -> Any:
+        if type(value) is Tensor:  # Most are, as a metric's states are.
+            return self._keep_array(value, place)
         if isinstance(value, CALLABLES):
             if self._reach is None:
                 self.must_be_repeated |= runs_users_code(value)
@@ -401,7 +431,7 @@ class Walk(CodeSaver):
             return True
         # Collected outputs or a dataset would be dear to copy. Meters and sums for each class are small.
         first = next(iter(container.values() if isinstance(container, dict) else container))
-        is_trial = self._is_review and _bytes_in(first) * len(container) <= _SMALL_ITEMS
+        is_trial = self.is_review and _bytes_in(first) * len(container) <= _SMALL_ITEMS
         self.on_trial.update([place.name] * is_trial)
         return is_trial
 
@@ -410,13 +440,30 @@ class Walk(CodeSaver):
         if tensor is None:
             return array
         if tensor.nbytes <= SMALL_BYTES:
-            kind = tensor.device, tensor.dtype, is_in_buffers(place)
-            tensors, places = self.groups.setdefault(kind, ([], []))
-            tensors.append(tensor)
-            places.append(place)
-            return array
-        self.must_be_repeated = True
-        return array if self._reach is None else self._keep_large(self._reach, array, tensor, place)
+            _add_to_group(self.groups, tensor, place)
+        elif self._reach is not None:
+            return self._keep_large(self._reach, array, tensor, place)
+        elif place.name in self._may_be_quiet and _is_attribute(tensor, place) and tensor.is_contiguous():
+            # It is held weakly, so that moving the model frees it.
+            _add_to_group(self.quiet, tensor, place, stand_in := WeakTensor(tensor, place, None))
+            return stand_in
+        else:
+            self.must_be_repeated = True
+        return array
+
+    def _keep_quiet(self, reach: Reach, model: ModuleAttributes) -> None:
+        """Another step may have found them quiet, or this one may have begun to write to some."""
+        is_written = set(map(reach.is_written.get, model.contents.quiet_names))
+        needs_each = self.is_review or reach.copies_on_host
+        for kind, (tensors, places) in model.quiet.items():
+            if is_written == {False} and not needs_each and kind not in self.quiet:
+                self.quiet[kind] = tensors.copy(), places.copy()
+                continue
+            for tensor, place in zip(tensors, places, strict=True):
+                if needs_each or reach.is_written.get(place.name) is not False:
+                    self._keep_large(reach, tensor, tensor, place)
+                else:
+                    _add_to_group(self.quiet, tensor, place)
 
     def _keep_large(self, reach: Reach, array: Any, tensor: Tensor, place: Place) -> Any:
         name = place.name
@@ -436,9 +483,12 @@ class Walk(CodeSaver):
 
 
 class _Identities:
-    """Remembers, by identity, what some attributes and the saved containers under them hold now."""
+    """Remembers, by identity, what some attributes and the saved containers under them hold now.
 
-    def __init__(self, attributes: Sequence[Attribute], saved: Sequence[Saved]) -> None:
+    What has a stand-in among the `seen` values is not kept alive.
+    """
+
+    def __init__(self, attributes: Sequence[Attribute], saved: Sequence[Saved], seen: dict[int, Any]) -> None:
         self._owners = [one.owner for one in saved if one.view is vars]
         self._containers = [one.container() for one in saved]
         self._others = [one for one in self._containers if not isinstance(one, dict)]
@@ -448,15 +498,35 @@ class _Identities:
             skipped = _NEVER_CHANGED if isinstance(one.owner, nn.Module) else ()
             if isinstance(container, dict):
                 entries += [(container, key) for key in list(container) if key not in skipped]
+        is_weak = [type(seen.get(id(table.get(key)))) is WeakTensor for table, key in entries]
+        weak, entries = list(compress(entries, is_weak)), list(compress(entries, map(not_, is_weak)))
+        self._weak_places = list(map(itemgetter(0), weak)), list(map(itemgetter(1), weak)), repeat(ABSENT)
+        self._weak_items = list(map(weakref.ref, map(dict.get, *self._weak_places)))
         self._dicts, self._keys = list(map(itemgetter(0), entries)), list(map(itemgetter(1), entries))
         self._lengths, self._items = list(map(len, self._containers)), list(self._read())
 
     def are_unchanged(self) -> bool:
-        return list(map(len, self._containers)) == self._lengths and all(map(is_, self._read(), self._items))
+        if list(map(len, self._containers)) != self._lengths or not all(map(is_, self._read(), self._items)):
+            return False
+        held = list(map(weakref.ref.__call__, self._weak_items))  # None for one that has been freed.
+        return all(map(is_, map(dict.get, *self._weak_places), held)) and type(None) not in map(type, held)
 
     def _read(self) -> Iterable[Any]:
         entries = map(dict.get, self._dicts, self._keys, repeat(ABSENT))
         return chain(entries, map(vars, self._owners), chain.from_iterable(self._others))
+
+
+def _add_to_group(groups: Groups, tensor: Tensor, place: Place, stand_in: WeakTensor | None = None) -> None:
+    tensors, places = groups.setdefault((tensor.device, tensor.dtype, is_in_buffers(place)), ([], []))
+    tensors.append(stand_in or tensor)
+    places.append(place)
+
+
+def _is_attribute(tensor: Tensor, place: Place) -> bool:
+    """Whether an attribute or a buffer holds this very tensor, and it is a plain one."""
+    holder = place.holder
+    is_held = holder is not None and holder.view is not None and holder.container().get(place.key) is tensor
+    return is_held and is_plain(tensor)
 
 
 def is_in_buffers(place: Place) -> bool:

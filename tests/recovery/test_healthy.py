@@ -10,6 +10,7 @@ from torch import nn
 
 from oomguard import Guard
 from oomguard.objects import OWN_FOLDER
+from oomguard.snapshot.gradients import Gradients
 from tests import runs, sweeps
 
 pytestmark = pytest.mark.any_device
@@ -78,3 +79,21 @@ def test_any_allocation_of_a_healthy_batch_may_fail(device, is_sparse):
         return model.state_dict(), guard
 
     assert sweeps.sweep(run, atol=1e-9) > 10
+
+
+def test_ctrl_c_as_the_gradients_are_added_up_leaves_those_of_the_earlier_batches(monkeypatch):
+    model, batch = runs.network(), runs.padded_batches(1, 4)[0]
+    guard = Guard(model)
+    for _ in range(3):
+        guard.backward(lambda part: runs.token_loss(model, part), batch)
+    earlier, add = copy.deepcopy(runs.gradients(model)), Gradients._add_earlier
+
+    def interrupted(_):
+        monkeypatch.setattr(Gradients, "_add_earlier", add)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Gradients, "_add_earlier", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        guard.backward(lambda part: runs.token_loss(model, part), batch)
+
+    torch.testing.assert_close(runs.gradients(model), earlier, rtol=0, atol=0)

@@ -240,6 +240,7 @@ def test_numpys_global_state_is_read_again_whenever_it_may_have_changed():
 
 def test_pythons_global_state_is_read_and_set_again_whenever_it_may_have_changed():
     handle = python_generators()["python"]
+    random.seed(0)
     changes = [
         lambda: random.seed(1),
         partial(random.gauss, 0, 1),

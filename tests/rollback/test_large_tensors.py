@@ -1,0 +1,113 @@
+"""Large tensors that a model holds, most of which never change: masks, tables and quantized weights."""
+
+import copy
+import gc
+import weakref
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch import nn
+
+from oomguard import Guard, OutOfRemedies
+from tests import runs, sweeps
+
+pytestmark = pytest.mark.any_device
+
+SIDE = 128  # A table of 128 KiB.
+
+
+class Tables(nn.Module):
+    def __init__(self, make=lambda table: table):
+        super().__init__()
+        self.network = runs.network()
+        self.register_buffer("buffer", make(torch.rand(SIDE, SIDE, dtype=torch.float64)))
+        self.attribute = make(torch.rand(SIDE, SIDE, dtype=torch.float64))
+
+    def forward(self, inputs):
+        return self.network(inputs) * self.buffer[0, 0].abs() * self.attribute[0, 0].abs()
+
+
+def doubled(model, name):
+    setattr(model, name, 2 * getattr(model, name))
+
+
+CHANGES = {
+    "replaced": doubled,
+    "written": lambda model, name: getattr(model, name).mul_(2),
+    "written through data": lambda model, name: getattr(model, name).data.mul_(2),
+    "given other data": lambda model, name: setattr(getattr(model, name), "data", 2 * getattr(model, name)),
+}
+
+
+def train(start, batches, change=lambda model: None, *, changes_from=5, fails_at=None, device=None):
+    model = copy.deepcopy(start)
+    guard = Guard(model, torch.optim.SGD(model.parameters(), 0.1), enabled=device is not None, wait=0)
+    to_fail = runs.CallLogger([fails_at])
+
+    def step(batch):
+        if index >= changes_from:
+            change(model)
+        if index in to_fail:
+            to_fail.clear()
+            device.fail_in(0)
+        return runs.token_loss(model, batch)
+
+    for index, batch in enumerate(batches):  # noqa: B007
+        guard.backward(step, batch)
+        guard.step()
+        model.zero_grad()
+    return {"attribute": model.attribute, **model.state_dict()}, guard
+
+
+@pytest.mark.parametrize("name", ["buffer", "attribute"])
+@pytest.mark.parametrize("how", CHANGES)
+@pytest.mark.parametrize("fails_at", [9, 10])
+def test_a_change_that_begins_late_is_undone_or_stops_the_run(device, name, how, fails_at):
+    start, batches = Tables(), runs.padded_batches(12, 2)
+    options = {"change": lambda model: CHANGES[how](model, name), "changes_from": 9}
+    expected, _ = train(start, batches, **options)
+    has_no_copy = how != "replaced" and (fails_at == 9 or (device.DEVICE == "cuda" and how != "written"))
+
+    if has_no_copy:
+        with pytest.raises(OutOfRemedies, match=f"changed `{name}`"):
+            train(start, batches, fails_at=fails_at, device=device, **options)
+    else:
+        result, guard = train(start, batches, fails_at=fails_at, device=device, **options)
+        torch.testing.assert_close(result, expected, **runs.EXACT)
+        assert guard.stats.ooms == 1
+
+
+@pytest.mark.parametrize("name", ["buffer", "attribute"])
+def test_the_guard_keeps_none_alive_that_the_model_has_let_go_of(name):
+    model, batch = Tables(), runs.padded_batches(1, 2)[0]
+    guard = Guard(model)
+    for _ in range(5):
+        guard.run(lambda part: model(part[0]), batch)
+    table = weakref.ref(getattr(model, name))
+
+    setattr(model, name, None)
+    gc.collect()
+
+    assert table() is None
+    assert guard.run(lambda part: model.network(part[0]), batch).shape[0] == 2
+
+
+@pytest.mark.parametrize(
+    "make", [torch.Tensor.t, lambda table: (table * 1j).conj(), lambda table: (table * 1j).conj().imag]
+)
+@pytest.mark.parametrize("count", [1, 4])
+def test_any_allocation_may_fail_beside_a_transposed_or_lazily_conjugated_one(device, make, count):
+    weights, batches = Tables().network, runs.padded_batches(count, 2)
+
+    def run(guarded, limit=None):
+        torch.manual_seed(0)
+        model = Tables(make)
+        model.network = copy.deepcopy(weights)
+        guard = Guard(model, enabled=guarded, checkpoint_dir=False)
+        for batch in batches:
+            with (batch is batches[-1] and limit) or nullcontext():
+                guard.backward(lambda part: runs.token_loss(model, part), batch)
+        return runs.gradients(model), guard
+
+    assert sweeps.sweep(run, atol=1e-9, counts=(0, 1)) > 10
