@@ -114,6 +114,10 @@ class ModelIndex:
         unique.pop(id(None), None)
         return list(unique.values())
 
+    def held_parameters(self) -> list[Any]:
+        """What the layers hold as parameters, with repeats and Nones. It is quick to list and to compare."""
+        return gc.get_referents(*self.parameter_tables)
+
     def trained_parameters(self) -> list[Tensor]:
         """Like `parameters`, but listed again only when the modules or the optimizers' parameters change."""
         listed, known = parameters_of(*self.optimizers), self._trained

@@ -3,6 +3,7 @@ import os
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from oomguard.diagnostics import host_limits
 from oomguard.diagnostics.device import expandable_segments
@@ -60,6 +61,15 @@ def _workers():
 def on_ranks(_workers, device, tmp_path):
     """`on_ranks(function, *args)` calls it on two gloo ranks, and returns the result of each."""
     return lambda function, *args, **kwargs: _workers.call(tmp_path, function, args, kwargs)
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    """This process as a job of one gloo rank. Gives its mesh."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield dist.init_device_mesh("cpu", (1,))
+    dist.destroy_process_group()
 
 
 @pytest.fixture(autouse=True)

@@ -27,7 +27,7 @@ from oomguard.diagnostics.journal import Journal
 from oomguard.distributed import unwrapped
 from oomguard.distributed.control_group import ControlGroup, forget_addresses
 from oomguard.distributed.ranks import Ranks
-from oomguard.distributed.saving import CheckpointGroup, Part, remark_on_writer
+from oomguard.distributed.saving import CheckpointGroup, Part, remark_on_writer, whole
 from oomguard.engine.core import Core
 from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies, append_line
 from oomguard.log import logger
@@ -290,7 +290,7 @@ class Adapter(ABC):
             self._reload(self._catch_up[1])
         named = trained_by_name(self._module(), self.optimizers()) if choice.needs_gradients else {}
         gradients = {name: one.grad.detach() for name, one in named.items() if one.grad is not None}
-        return pack_record(parts, self._group.count, gradients, reached, choice.caveat, is_from_a_stop)
+        return pack_record(parts, self._group.count, whole(gradients), reached, choice.caveat, is_from_a_stop)
 
     # Stopping.
 

@@ -22,7 +22,16 @@ from oomguard.errors import CannotRecover
 from oomguard.model_index import ModelIndex
 from oomguard.objects import are_same
 from oomguard.paging.host_tensors import has_same_values
-from oomguard.resume.state import Copies, Counters, Freezing, MetricStates, OnOOM, TensorGroups, WeightsMark
+from oomguard.resume.state import (
+    Checksums,
+    Copies,
+    Counters,
+    Freezing,
+    MetricStates,
+    OnOOM,
+    TensorGroups,
+    WeightsMark,
+)
 from oomguard.tensors import parameters_of
 
 # Other ranks may be a few steps ahead on their GPUs, and Lightning records five in a row at an epoch's end.
@@ -78,8 +87,10 @@ class Point:
     computed: StepEvent
     metrics_before_reset: dict[str, Any] | None = None  # A reset empties the lists that `metrics` refers to.
 
-    def is_stale(self) -> bool:
-        return any(one.is_stale() for one in (self.buffers, self.metrics and self.metrics.copies) if one)
+    def is_stale(self, has_trained: bool) -> bool:
+        """Whether a tensor of which there is no copy has changed. `has_trained` is since this point."""
+        copies = self.buffers, self.metrics and self.metrics.copies
+        return any(one.is_stale(has_trained) for one in copies if one)
 
     def as_data(self, model: nn.Module | None) -> dict[str, Any]:
         """Return this rank's part of the record, without the buffers that `model` still has."""
@@ -118,15 +129,16 @@ class Points:
         self._starts: deque[Point] = deque(maxlen=1 if is_alone else _KEPT_FOR_OTHER_RANKS)
         self.latest: Point | None = None
         self._is_latest_saved = False
-        # The lists below are made again only when the layers or the optimizers' groups change.
+        # The lists below are made again only when the model's tensors or the optimizers' change.
         self._device: torch.device | None = None
+        self._held: list[Any] = []
         self._parameters: Sequence[Tensor] = []
         self._marked: Sequence[Tensor] = []
         self._sampled: Sequence[Tensor] = []
         self._buffer_kinds: list[type] = []
         self._is_saved: list[bool] = []
         self._buffer_names: list[str] = []
-        self._buffers = TensorGroups([])
+        self._buffers, self._checksums = TensorGroups([]), Checksums()
 
     def add(
         self,
@@ -184,22 +196,23 @@ class Points:
         if start is None or latest is None:
             raise CannotRecover(NOT_BEGUN)
         has_moved = start.weights.has_changed()
-        if not (has_moved or start.has_gradients or start.is_stale()):
+        is_stale = start.is_stale(has_trained=start is not latest or not has_latest_gradients)
+        if not (has_moved or start.has_gradients or is_stale):
             return Choice(start, start.position.caveat)
         if self._is_alone and has_latest_gradients and not latest.weights.has_changed():
-            caveat = _STALE if latest.is_stale() else latest.position.caveat
+            caveat = _STALE if latest.is_stale(has_trained=False) else latest.position.caveat
             return Choice(latest, caveat, latest.has_gradients)
         if has_moved:
             raise CannotRecover(_HALF_UPDATED)
-        return Choice(start, _STALE if start.is_stale() else _GRADIENTS)
+        return Choice(start, _STALE if is_stale else _GRADIENTS)
 
     def _list_parameters(self, optimizers: Sequence[Optimizer]) -> None:
-        self._index.optimizers = list(optimizers)
-        parameters = self._index.trained_parameters()
-        device = self._sampled[0].device if self._sampled else None
-        if not are_same(parameters, self._parameters) or device != self._device:
-            self._parameters, self._device = parameters, device
-            stable = stable_parameters(parameters, parameters_of(*optimizers))
+        trained, device = parameters_of(*optimizers), self._sampled[0].device if self._sampled else None
+        held = self._index.held_parameters() + trained
+        if not are_same(held, self._held) or device != self._device:
+            self._index.optimizers, self._held, self._device = list(optimizers), held, device
+            self._parameters = self._index.parameters()
+            stable = stable_parameters(self._parameters, trained)
             self._marked = [one for one in stable if not nn.parameter.is_lazy(one) and not one.is_inference()]
             self._sampled = WeightsMark.worth_sampling(self._marked)
 
@@ -210,8 +223,16 @@ class Points:
         # A buffer that is None, or lazy, may have become a tensor.
         kinds = list(map(type, buffers))
         is_alike = not has_new_layers and kinds == self._buffer_kinds
-        if is_alike and self._buffers.are_of(list(compress(buffers, self._is_saved))):
-            return
+        is_same = is_alike and self._buffers.are_of(list(compress(buffers, self._is_saved)))
+        tensors = self._buffers.tensors if is_same else self._name_buffers()
+        names, checksums = self._buffer_names, self._checksums
+        if checksums.review_if_due(names, tensors, self._on_oom) or not is_same:
+            quiet = {at: checksums.quiet[name] for at, name in enumerate(names) if name in checksums.quiet}
+            changing = [at for at, name in enumerate(names) if name in checksums.changing]
+            self._buffer_kinds, self._buffers = kinds, TensorGroups(tensors, quiet, changing)
+
+    def _name_buffers(self) -> list[Tensor]:
+        index = self._index
         slots = [(module, name, one) for module in index.modules for name, one in module._buffers.items()]
         self._is_saved = [
             type(one) is Tensor and name not in module._non_persistent_buffers_set
@@ -219,7 +240,7 @@ class Points:
         ]
         saved = list(compress(slots, self._is_saved))
         self._buffer_names = [f"{index.path_of(owner)}.{name}".removeprefix(".") for owner, name, _ in saved]
-        self._buffer_kinds, self._buffers = kinds, TensorGroups([one for _, _, one in saved])
+        return [one for _, _, one in saved]
 
 
 def _is_same(now: Tensor | None, then: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """These classes record what an accumulation window may change, other than the weights.
 
 That is buffers, torchmetrics states, counters, and which layers are frozen. The weights are too large to
-copy, so they are only watched. All of this runs for every batch, and so never waits for the device.
+copy, so they are only watched. All of this runs for every batch, and so seldom waits for the device.
 """
 
 from __future__ import annotations
@@ -11,10 +11,11 @@ import inspect
 import sys
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
-from operator import attrgetter, is_
+from itertools import compress
+from operator import attrgetter, is_, ne
 from typing import Any
 
 import torch
@@ -22,16 +23,18 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
+from oomguard.backoff import Backoff
 from oomguard.diagnostics.recognise import is_oom
 from oomguard.objects import TORCHS_ATTRIBUTES, is_instance, is_metric, is_users, locals_of
-from oomguard.paging.host_tensors import host_copy
+from oomguard.paging.host_tensors import has_same_values, host_copy
 from oomguard.resume.formats import is_loadable
-from oomguard.tensors import is_dense
-from oomguard.writes import version, versions_of
+from oomguard.snapshot.tensors import SMALL_BYTES
+from oomguard.tensors import every_nth, is_dense
+from oomguard.writes import checksum, version, versions_of
 
 OnOOM = Callable[[BaseException], None]
 
-_SMALL_BYTES = 2**20
+_MOST_COPIED_BYTES = 2**20
 _SAMPLED_VALUES = 16
 _MAX_NESTING = 3  # Of the containers in which metrics are looked for.
 _MAX_ITEMS = 256  # A longer container holds data, and not metrics.
@@ -55,21 +58,68 @@ def _concatenated(tensors: list[Tensor], on_oom: OnOOM) -> Tensor | None:
     return None
 
 
+class Checksums:
+    """These show which buffers, of those that are not small, change. Masks and quantized weights never do.
+
+    Attributes:
+        quiet: By name, the checksum of each that has not changed from one review to the next.
+        changing: The names of those that have.
+    """
+
+    def __init__(self) -> None:
+        self.quiet: dict[str, Tensor] = {}
+        self.changing: set[str] = set()
+        self._latest: dict[str, Tensor] = {}
+        self._reviews = Backoff(skipped=3)
+
+    def review_if_due(self, names: Sequence[str], tensors: Sequence[Tensor], on_oom: OnOOM) -> bool:
+        """Return whether it has made a review, which waits for the device."""
+        if not self._reviews.due():
+            return False
+        named = {name: one for name, one in zip(names, tensors, strict=True) if _size_of(one) > SMALL_BYTES}
+        now = dict(zip(named, _checksums_of(named.values(), on_oom), strict=False))
+        compared = now.keys() & self._latest
+        self.changing |= {name for name in compared if not has_same_values(now[name], self._latest[name])}
+        self._latest, self.quiet = now, {name: now[name] for name in compared - self.changing}
+        return bool(named)
+
+
+def _size_of(tensor: Tensor) -> int:
+    """Its bytes, or -1 if it is of an unusual kind."""
+    is_usual = type(tensor) is Tensor and is_dense(tensor) and not (tensor.is_meta or tensor.is_quantized)
+    return tensor.nbytes if is_usual else -1
+
+
+def _checksums_of(tensors: Iterable[Tensor], on_oom: OnOOM) -> list[Tensor]:
+    """There are none if the device is full."""
+    try:
+        return list(map(checksum, tensors))
+    except torch.OutOfMemoryError as error:
+        on_oom(error)
+        return []
+
+
 class TensorGroups:
-    """This sorts small tensors into groups that one kernel can copy, apart from large and unusual ones.
+    """This sorts tensors into groups that one kernel can copy, and those that are only referred to.
+
+    Args:
+        quiet: By index, the checksums of the tensors that need no copy, since they never change.
+        changing: The indices of those that are known to change.
 
     Attributes:
         is_outdated: A tensor may have been resized in place, as an observer for quantization is.
     """
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
+    def __init__(
+        self, tensors: Sequence[Tensor], quiet: Mapping[int, Tensor] = {}, changing: Collection[int] = ()
+    ) -> None:
         self.tensors, self.shapes, self.is_outdated = tensors, list(map(_shape, tensors)), False
         groups: defaultdict[object, dict[int, Tensor]] = defaultdict(dict)
         for index, one in enumerate(tensors):
-            is_usual = type(one) is Tensor and is_dense(one) and not (one.is_meta or one.is_quantized)
-            is_small = is_usual and one.nbytes <= _SMALL_BYTES
-            groups[(one.dtype, one.device, one.ndim) if is_small else None][index] = one
-        self.large = groups.pop(None, {})
+            is_copied = 0 <= _size_of(one) <= _MOST_COPIED_BYTES and index not in quiet
+            groups[(one.dtype, one.device, one.ndim) if is_copied else None][index] = one
+        self.large, self.quiet = groups.pop(None, {}), quiet
+        self.changing = [index for index in changing if index in self.large]
         self.small = [(list(group), list(group.values())) for group in groups.values()]
         self.sizes = [sum(map(Tensor.numel, tensors)) for _, tensors in self.small]
 
@@ -85,6 +135,11 @@ class Copies:
 
     def __init__(self, groups: TensorGroups, on_oom: OnOOM) -> None:
         self._groups, self._versions = groups, list(map(version, groups.large.values()))
+        # A write through `.data` moves no version.
+        sums = (
+            _checksums_of(map(groups.large.__getitem__, groups.changing), on_oom) if groups.changing else ()
+        )
+        self._checksums = dict(zip(groups.changing, sums, strict=False))
         self._copies: list[Tensor | list[Tensor]] = []
         for (_, tensors), size in zip(groups.small, groups.sizes, strict=True):
             # Reading every shape would take as long as the copy.
@@ -94,8 +149,14 @@ class Copies:
                 self._copies.append(list(map(host_copy, tensors)))
                 groups.is_outdated = True
 
-    def is_stale(self) -> bool:
-        return list(map(version, self._groups.large.values())) != self._versions
+    def is_stale(self, has_trained: bool) -> bool:
+        """A quiet tensor's checksum is older than this object, so a difference may be too."""
+        large, quiet = self._groups.large, self._groups.quiet
+        moved = set(compress(large, map(ne, map(version, large.values()), self._versions)))
+        then = self._checksums | {index: quiet[index] for index in quiet if has_trained or index in moved}
+        now = _checksums_of(map(large.__getitem__, then), lambda _: None)
+        # DDP's broadcast moves the version of a buffer that stays as it is.
+        return bool(moved - quiet.keys()) or not all(map(has_same_values, now, then.values()))
 
     def values(self) -> list[Tensor]:
         """Return them in order: the small ones on the host, and the large ones as they are."""
@@ -140,15 +201,10 @@ class WeightsMark:
         return list({id(one): one for one in ends}.values())
 
     def _views(self) -> list[Tensor]:
-        """This is `tensors.sampled` in one operator for each parameter, where that takes three."""
-        views = []
         try:
-            for one in self._sampled:
-                step = (count := one.numel()) // _SAMPLED_VALUES | 1
-                views.append(one.as_strided((count // step,), (step,)))
+            return [every_nth(one, _SAMPLED_VALUES) for one in self._sampled]
         except RuntimeError:  # A library has freed its memory. The versions must do.
             return []
-        return views
 
 
 def _read_one_by_one(views: Sequence[Tensor]) -> list[float]:

@@ -111,7 +111,7 @@ def test_lightning(monkeypatch, run, optimizer):
     assert refuse_each_allocation(partial(run, optimizer), step=1) > 0
 
 
-@pytest.mark.usefixtures("process_group")
+@pytest.mark.usefixtures("one_rank")
 def test_fsdp2():
     make_run = partial(FullySharded, FOREACH_ADAMW)
     assert refuse_each_allocation(make_run, step=1) > 0

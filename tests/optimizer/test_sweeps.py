@@ -160,7 +160,7 @@ def test_state_kept_outside_the_optimizers_own_is_never_wrongly_called_undone():
     assert undone
 
 
-@pytest.mark.usefixtures("process_group")
+@pytest.mark.usefixtures("one_rank")
 @pytest.mark.parametrize("options", [{"foreach": True}, {"fused": True}], ids=str)
 def test_sharded_parameters(options):
     run = type("ShardedAndClipped", (runs.Clipped, runs.Sharded), {})

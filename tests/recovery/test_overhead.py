@@ -2,6 +2,8 @@
 
 import cProfile
 import pstats
+import tracemalloc
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -59,6 +61,25 @@ def test_a_healthy_step_makes_no_call_for_each_layer():
 
 def test_a_config_that_all_layers_share_and_that_changes_costs_each_a_few_calls():
     assert healthy_step(44, changes_config=True) - healthy_step(4, changes_config=True) <= 40 * 8
+
+
+def test_a_large_buffer_that_never_changes_costs_a_few_calls_and_no_copy():
+    def steady_step(masks):
+        model = stack(20)
+        for block in model[:masks]:
+            block.register_buffer("mask", torch.ones(256, 256))
+        train = partial(Guard(model).backward, lambda x: model(x).mean(), torch.randn(4, 2))
+        calls = [own_calls(train) for _ in range(26)]
+        model.zero_grad()
+        tracemalloc.start()  # It sees the bytes into which a restart point copies.
+        train()
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return min(calls), peak
+
+    (few, _), (many, copied) = steady_step(1), steady_step(20)
+
+    assert many - few <= 19 * 5 and copied < 20 * 256 * 256
 
 
 def checkpointed_pass(blocks):

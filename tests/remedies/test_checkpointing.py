@@ -484,14 +484,6 @@ def test_a_compiled_model_is_checkpointed_and_never_compiled_again(device):
     assert checkpointed < 0.7 * plain
 
 
-@pytest.fixture
-def one_rank(tmp_path):
-    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
-    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-    yield torch.distributed.init_device_mesh("cpu", (1,))
-    torch.distributed.destroy_process_group()
-
-
 @pytest.mark.parametrize("wrapper", ["DDP", "FSDP2"])
 @pytest.mark.cpu_only("Its mesh is the CPU's.")
 def test_distributed_wrappers(one_rank, wrapper):
