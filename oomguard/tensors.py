@@ -87,6 +87,11 @@ def is_expanded(tensor: Tensor) -> bool:
     )
 
 
+def is_freed(tensor: Tensor) -> bool:
+    """Whether a library has taken a dense tensor's memory away until it needs it again, as FSDP does."""
+    return torch._C._has_storage(tensor) and not tensor.untyped_storage().nbytes() and tensor.numel() > 0
+
+
 def users_of(storage: torch.UntypedStorage) -> int:
     """How many tensors view this storage, including those that only C++ holds."""
     return int(torch._C._storage_Use_Count(storage._cdata)) - 1  # One reference is `storage` itself.

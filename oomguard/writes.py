@@ -7,6 +7,7 @@ those in inference mode. Where they matter, a few `sampled` values or a `checksu
 from __future__ import annotations
 
 import functools
+import math
 import threading
 import zlib
 from collections.abc import Iterable
@@ -57,6 +58,18 @@ def checksum(tensor: Tensor) -> Tensor:
     with unobserved():
         bits = as_bits(tensor.detach())
         return bits.sum(dtype=bits.dtype)  # A wider sum would copy the tensor.
+
+
+def checksums_by_position(tensor: Tensor) -> Tensor:
+    """Like `checksum`, for the rows and columns of a contiguous tensor laid out as a square.
+
+    They also show values that have only changed places, as in a mask of constant sparsity.
+    """
+    with unobserved():
+        bits = as_bits(tensor.detach().flatten()).flatten()
+        side = math.isqrt(len(bits))
+        square, rest = bits[: side**2].view(side, side), bits[side**2 :]
+        return torch.cat([square.sum(0, dtype=bits.dtype), square.sum(1, dtype=bits.dtype), rest])
 
 
 class WriteDetector:

@@ -18,7 +18,7 @@ from oomguard.operators import unobserved
 from oomguard.paging.host_tensors import QueuedCopy, has_same_values, host_copy, host_zeros
 from oomguard.readback import HostCopy, LaterAnswer
 from oomguard.snapshot.containers import Place, StandIn
-from oomguard.tensors import Placeholder, as_bits, every_nth, sampled
+from oomguard.tensors import Placeholder, as_bits, every_nth, is_freed, sampled
 from oomguard.writes import checksum, version, versions_of
 
 # Tensors up to this size are copied before every batch. Most larger ones never change (masks, position
@@ -26,6 +26,7 @@ from oomguard.writes import checksum, version, versions_of
 SMALL_BYTES = 64 * 1024
 _SAMPLED_VALUES = 256
 _shape, _grad_fn = attrgetter("shape"), attrgetter("grad_fn")
+_kind_of = attrgetter("device", "dtype")
 
 
 class Written(NamedTuple):
@@ -104,7 +105,7 @@ class LargeTensor:
         if (tensor := self._tensor()) is None:
             return
         self._version, self._had_graph = version(tensor), tensor.grad_fn is not None
-        self._checksum = None
+        self._checksum, self.has_copy = None, self.has_copy and not is_freed(tensor)
         # A write through `.data` or in inference mode moves no version, and shows only in the values.
         if self.has_copy:
             with _unobserved():
@@ -126,12 +127,13 @@ class LargeTensor:
 
     def watch_closely(self) -> None:
         """From now on, notice a write to any element, at the cost of reading them all."""
-        if not self.has_copy and self._checksum is None and (tensor := self._tensor()) is not None:
+        tensor = self._tensor()
+        if not self.has_copy and self._checksum is None and tensor is not None and not is_freed(tensor):
             self._checksum = checksum(tensor)
 
     def checksum_has_changed(self) -> LaterAnswer | None:
         """None unless it is watched closely."""
-        if self._checksum is None or (tensor := self._tensor()) is None:
+        if self._checksum is None or (tensor := self._tensor()) is None or is_freed(tensor):
             return None
         return LaterAnswer(self._checksum != checksum(tensor))
 
@@ -140,7 +142,7 @@ class LargeTensor:
 
     def written(self) -> list[Written]:
         """This waits for the device."""
-        if (tensor := self._tensor()) is None:
+        if (tensor := self._tensor()) is None or is_freed(tensor):
             return []
         if self.has_copy:
             before = self._values.read()
@@ -161,7 +163,7 @@ class QuietTensors:
     """
 
     def __init__(self, tensors: Sequence[Tensor], places: Sequence[Place]) -> None:
-        self.tensors, self.places = tensors, places
+        self.tensors, self.places, self._kind = tensors, places, _kind_of(tensors[0])
         self.save_again()
 
     def save_again(self) -> None:
@@ -179,7 +181,16 @@ class QuietTensors:
 
     def _views(self) -> list[Tensor]:
         with _unobserved():
-            return [every_nth(one, _SAMPLED_VALUES) for one in self.tensors]
+            return list(map(self._view_of, self.tensors))
+
+    def _view_of(self, tensor: Tensor) -> Tensor:
+        """It is empty if the tensor's memory was freed, or replaced by some of another kind."""
+        try:
+            if _kind_of(tensor) == self._kind:
+                return every_nth(tensor, _SAMPLED_VALUES)
+        except RuntimeError:
+            pass
+        return torch.empty(0, device=self._kind[0], dtype=self._kind[1])
 
 
 class WeakTensor(StandIn):
@@ -224,7 +235,9 @@ def overwrite(tensor: Tensor, values: Tensor) -> None:
 def _sample_of(tensor: Tensor) -> HostCopy:
     """A few of its values, as integers, among which NaN equals NaN."""
     with unobserved():
-        return HostCopy(as_bits(sampled(tensor, _SAMPLED_VALUES)))
+        return HostCopy(
+            as_bits(sampled(tensor.new_empty(0) if is_freed(tensor) else tensor, _SAMPLED_VALUES))
+        )
 
 
 def _flat_on_host(tensors: Sequence[Tensor]) -> Tensor:

@@ -15,7 +15,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence, Set
 from contextlib import suppress
 from itertools import chain, compress, repeat
-from operator import is_, itemgetter, ne, not_
+from operator import attrgetter, is_, itemgetter, ne, not_
 from typing import Any, NamedTuple
 
 import torch
@@ -502,6 +502,7 @@ class _Identities:
         weak, entries = list(compress(entries, is_weak)), list(compress(entries, map(not_, is_weak)))
         self._weak_places = list(map(itemgetter(0), weak)), list(map(itemgetter(1), weak)), repeat(ABSENT)
         self._weak_items = list(map(weakref.ref, map(dict.get, *self._weak_places)))
+        self._forms = _forms_of(list(map(dict.get, *self._weak_places)))
         self._dicts, self._keys = list(map(itemgetter(0), entries)), list(map(itemgetter(1), entries))
         self._lengths, self._items = list(map(len, self._containers)), list(self._read())
 
@@ -509,11 +510,19 @@ class _Identities:
         if list(map(len, self._containers)) != self._lengths or not all(map(is_, self._read(), self._items)):
             return False
         held = list(map(weakref.ref.__call__, self._weak_items))  # None for one that has been freed.
-        return all(map(is_, map(dict.get, *self._weak_places), held)) and type(None) not in map(type, held)
+        are_same = all(map(is_, map(dict.get, *self._weak_places), held)) and type(None) not in map(
+            type, held
+        )
+        return not held or (are_same and _forms_of(held) == self._forms)
 
     def _read(self) -> Iterable[Any]:
         entries = map(dict.get, self._dicts, self._keys, repeat(ABSENT))
         return chain(entries, map(vars, self._owners), chain.from_iterable(self._others))
+
+
+def _forms_of(tensors: Sequence[Any]) -> list[Any]:
+    """What an assignment to `.data` may change about them."""
+    return [*map(attrgetter("device", "dtype"), tensors), *map(Tensor.stride, tensors)]
 
 
 def _add_to_group(groups: Groups, tensor: Tensor, place: Place, stand_in: WeakTensor | None = None) -> None:

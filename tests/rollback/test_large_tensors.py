@@ -111,3 +111,29 @@ def test_any_allocation_may_fail_beside_a_transposed_or_lazily_conjugated_one(de
         return runs.gradients(model), guard
 
     assert sweeps.sweep(run, atol=1e-9, counts=(0, 1)) > 10
+
+
+@pytest.mark.parametrize("is_in_the_step", [True, False])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda table: setattr(table, "data", table.data.cpu()),
+        lambda table: setattr(table, "data", table.data.to(torch.float8_e4m3fn)),
+        lambda table: setattr(table, "data", table.data[:1].clone().expand(SIDE, SIDE)),
+        lambda table: table.untyped_storage().resize_(0),
+    ],
+    ids=["on the host", "another dtype", "expanded", "freed"],
+)
+def test_a_library_may_swap_the_memory_of_one_in_a_healthy_run(change, is_in_the_step):
+    model, batch = Tables(), runs.padded_batches(1, 2)[0]
+    guard, expected = Guard(model), runs.token_loss(model.network, batch)
+
+    def step(part):
+        if is_in_the_step and index == 20:
+            change(model.buffer)
+        return runs.token_loss(model.network, part)
+
+    for index in range(30):
+        if not is_in_the_step and index == 20:
+            change(model.buffer)
+        assert guard.backward(step, batch) == expected
