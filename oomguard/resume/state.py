@@ -10,7 +10,7 @@ import copy
 import inspect
 import sys
 import traceback
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
@@ -24,13 +24,14 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from oomguard.backoff import Backoff
+from oomguard.diagnostics.host_limits import host_budget
 from oomguard.diagnostics.recognise import is_oom
 from oomguard.objects import TORCHS_ATTRIBUTES, is_instance, is_metric, is_users, locals_of
 from oomguard.paging.host_tensors import has_same_values, host_copy
 from oomguard.resume.formats import is_loadable
 from oomguard.snapshot.tensors import SMALL_BYTES
-from oomguard.tensors import every_nth, is_dense
-from oomguard.writes import checksum, version, versions_of
+from oomguard.tensors import every_nth, is_dense, is_freed
+from oomguard.writes import checksums_by_position, version, versions_of
 
 OnOOM = Callable[[BaseException], None]
 
@@ -38,7 +39,9 @@ _MOST_COPIED_BYTES = 2**20
 _SAMPLED_VALUES = 16
 _MAX_NESTING = 3  # Of the containers in which metrics are looked for.
 _MAX_ITEMS = 256  # A longer container holds data, and not metrics.
+_MAX_COUNTED_ITEMS = 64
 _NUMBERS = frozenset({int, float, bool})
+_COUNTED = _NUMBERS | {list, dict, defaultdict, Counter}
 _shape, _requires_grad = attrgetter("shape"), attrgetter("requires_grad")
 _tracks_statistics = attrgetter("track_running_stats")  # A norm layer's, which Lightning freezes too.
 
@@ -76,7 +79,8 @@ class Checksums:
         """Return whether it has made a review, which waits for the device."""
         if not self._reviews.due():
             return False
-        named = {name: one for name, one in zip(names, tensors, strict=True) if _size_of(one) > SMALL_BYTES}
+        pairs = zip(names, tensors, strict=True)
+        named = {name: one for name, one in pairs if _size_of(one) > SMALL_BYTES and one.is_contiguous()}
         now = dict(zip(named, _checksums_of(named.values(), on_oom), strict=False))
         compared = now.keys() & self._latest
         self.changing |= {name for name in compared if not has_same_values(now[name], self._latest[name])}
@@ -87,15 +91,16 @@ class Checksums:
 def _size_of(tensor: Tensor) -> int:
     """Its bytes, or -1 if it is of an unusual kind."""
     is_usual = type(tensor) is Tensor and is_dense(tensor) and not (tensor.is_meta or tensor.is_quantized)
-    return tensor.nbytes if is_usual else -1
+    return tensor.nbytes if is_usual and not is_freed(tensor) else -1
 
 
 def _checksums_of(tensors: Iterable[Tensor], on_oom: OnOOM) -> list[Tensor]:
-    """There are none if the device is full."""
+    """There are none if the device is full, or a library has freed the memory of one."""
     try:
-        return list(map(checksum, tensors))
-    except torch.OutOfMemoryError as error:
-        on_oom(error)
+        return list(map(checksums_by_position, tensors))
+    except RuntimeError as error:
+        if is_oom(error):
+            on_oom(error)
         return []
 
 
@@ -216,28 +221,63 @@ def _read_one_by_one(views: Sequence[Tensor]) -> list[float]:
 
 
 class Counters:
-    """These are the numbers in some objects' attributes, such as a count that drives a schedule."""
+    """These are the numbers in some objects' attributes, such as a count that drives a schedule.
+
+    A short list or dict of numbers counts too. Of any other list only the length is kept, in a tuple. An
+    owner may itself be a dict, as a parameter group is.
+    """
 
     def __init__(self, owners: Mapping[str, object]) -> None:
-        self._owners = owners
-        self._numbers = {
-            (key, name): value
-            for key, owner in owners.items()
-            for name, value in getattr(owner, "__dict__", {}).copy().items()
-            if type(value) in _NUMBERS
-        }
+        self._owners, self._values = owners, dict[tuple[str, str], Any]()
+        for key, owner in owners.items():
+            for name, value in _table_of(owner).copy().items():
+                if (kind := type(value)) not in _COUNTED or name in TORCHS_ATTRIBUTES:
+                    continue
+                if kind in _NUMBERS:
+                    self._values[key, name] = value
+                elif _is_short_and_plain(value):
+                    self._values[key, name] = value.copy() if kind is list else dict(value)
+                elif kind is list:
+                    self._values[key, name] = (len(value),)
 
     def since_changed(self) -> dict[tuple[str, str], Any]:
         """Return the recorded value of each that has another now."""
-        now = Counters(self._owners)._numbers
-        changed = {key: then for key, then in self._numbers.items() if now.get(key, then) != then}
-        return {key: then for key, then in changed.items() if key[1] not in TORCHS_ATTRIBUTES}
+        now = Counters(self._owners)._values
+        return {key: then for key, then in self._values.items() if now.get(key, then) != then}
 
     @staticmethod
-    def restore(owners: Mapping[str, object], numbers: Mapping[tuple[str, str], Any]) -> None:
-        for (owner, name), number in numbers.items():
-            if owner in owners:
-                vars(owners[owner])[name] = number
+    def restore(owners: Mapping[str, object], values: Mapping[tuple[str, str], Any]) -> None:
+        """A container is refilled, since other objects may hold it too."""
+        for (owner, name), then in values.items():
+            table = _table_of(owners.get(owner))
+            now = table.get(name)
+            if type(then) in _NUMBERS:
+                table[name] = then
+            elif isinstance(now, dict) and type(then) is dict:
+                now.clear()
+                dict.update(now, then)
+            elif isinstance(now, list) and type(then) is not dict:
+                now[:] = now[: then[0]] if type(then) is tuple else then
+
+
+def _table_of(owner: object) -> dict[str, Any]:
+    return owner if type(owner) is dict else getattr(owner, "__dict__", {})
+
+
+def _is_short_and_plain(container: Any) -> bool:
+    """A dict's keys must be names, since a number may be an `id`, which means nothing in another process."""
+    if len(container) > _MAX_COUNTED_ITEMS:
+        return False
+    if type(container) is list:
+        return _NUMBERS.issuperset(map(type, container))
+    return {str}.issuperset(map(type, container)) and _NUMBERS.issuperset(map(type, container.values()))
+
+
+def schedules_of(schedulers: Sequence[Any], optimizers: Sequence[Optimizer]) -> dict[str, object]:
+    """Return the owners of the `Counters` that a hand-written schedule changes."""
+    chained = [inner for one in schedulers for inner in getattr(one, "_schedulers", ())]
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    return {f"schedule{index}": one for index, one in enumerate([*schedulers, *chained, *groups])}
 
 
 class Freezing:
@@ -289,6 +329,21 @@ def reloader(owners: Sequence[Any], optimizers: Sequence[Optimizer]) -> Callable
             group.update(setting)
 
     return reload
+
+
+def weights_restorer(model: nn.Module) -> Callable[[], None]:
+    """Return a function that sets the weights and buffers back to these, as far as the host has room."""
+    tensors = (
+        (name, one) for name, one in model.state_dict().items() if type(one) is Tensor and is_dense(one)
+    )
+    before = {name: host_copy(one) for name, one in tensors if host_budget.take(one.nbytes)}
+
+    def restore() -> None:
+        for name, tensor in model.state_dict().items():
+            if name in before and before[name].shape == tensor.shape:
+                tensor.copy_(before[name])
+
+    return restore
 
 
 def find_metrics(owners: Mapping[str, object]) -> dict[str, Any]:

@@ -23,6 +23,7 @@ REPORT = "tr_loss grad_norm model trial epoch ignore_keys_for_eval start_time le
         ("_load_optimizer_and_scheduler", ["checkpoint"]),
         ("_move_model_to_device", ["model", "device"]),
         ("_load_from_checkpoint", ["resume_from_checkpoint", "model"]),
+        ("_issue_warnings_after_load", ["load_result"]),
         ("_load_best_model", []),
         ("_evaluate", ["trial", "ignore_keys_for_eval", "skip_scheduler"]),
         ("_get_output_dir", ["trial"]),

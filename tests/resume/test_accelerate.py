@@ -273,3 +273,21 @@ def test_the_epoch_is_the_loops_own(tmp_path, device, habit):
         train(stop=(2, 1))
 
     runs.assert_same_weights(train(path=stop.value.checkpoint), train())
+
+
+@pytest.mark.parametrize("window", [1, 3])
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
+def test_the_code_before_backward_counts_once(tmp_path, window):
+    script = Script(tmp_path, "report", gradient_accumulation_steps=window)
+    train = script.train
+
+    def train_later(batch):
+        script.schedule.step()
+        script.moving.update(script.model[-1].bias)
+        script.model[2].running_mean.mul_(0.5)
+        train(batch)
+
+    script.train = train_later
+    script.stop((0, 3))
+
+    script.finish_and_compare()

@@ -654,3 +654,36 @@ def test_what_a_callback_has_unfrozen_stays_so(tmp_path, place):
     fit = Fit(tmp_path, module=Finetuned, callbacks=lambda: [Unfreezing(1)], max_epochs=4)
 
     fit.finish_and_compare(fit.stop(squeezing(*place)))
+
+
+class OwnSchedule(parts.Learner):
+    """Each batch steps the scheduler, decays the weight decay, and counts in containers that it saves."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts, self.notes = {"batches": 0}, ["note"]
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.lr_schedulers().step()
+        self.optimizers().param_groups[0]["weight_decay"] *= 0.9
+        self.counts["batches"] += 1
+        self.notes.append("note")
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) * (
+            1 + self.counts["batches"] % 3 + len(self.notes) % 4
+        )
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["own"] = self.counts, self.notes
+
+    def on_load_checkpoint(self, checkpoint):
+        self.counts, self.notes = checkpoint["own"]
+
+
+@pytest.mark.parametrize("window", [1, 3])
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
+def test_a_schedule_that_the_hooks_drive_counts_the_repeated_batches_once(tmp_path, window):
+    fit = Fit(tmp_path, module=OwnSchedule, accumulate_grad_batches=window)
+
+    fit.finish_and_compare(fit.stop(squeezing(1, 4)))

@@ -7,7 +7,14 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.data import IterableDataset
-from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
+from transformers import (
+    EarlyStoppingCallback,
+    MixtralConfig,
+    MixtralForCausalLM,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
 
 from oomguard import OutOfRemedies, guard_trainer, last_checkpoint
 from tests import runs
@@ -193,3 +200,35 @@ def test_what_a_callback_has_frozen_stays_so(tmp_path):
                 model.layers[1].requires_grad_(False)
 
     Job(callbacks=lambda: [Freezing()], **EACH_EPOCH).assert_survives(tmp_path, "kill")
+
+
+@pytest.mark.parametrize("stops_in", ["training", "evaluation"])
+def test_a_mixture_of_experts_gets_its_weights_back_and_logs_the_same(tmp_path, stops_in):
+    """It is saved under older names, which the Trainer's own resume skips."""
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = MixtralConfig(vocab_size=20, num_hidden_layers=1, experts_implementation="eager", **sizes)
+    texts = [dict.fromkeys(["input_ids", "labels"], tokens) for tokens in torch.randint(20, (16, 5))]
+    options = {"per_device_train_batch_size": 2, "num_train_epochs": 1, ACCUMULATION: 2, "save_steps": 99}
+    options = EACH_STEP | options | {"include_num_input_tokens_seen": "all", "prediction_loss_only": True}
+
+    def start(folder, guarded=True, stops=False):
+        parts.seed(1)
+        arguments = arguments_for(TrainingArguments, folder, logging_steps=1, **options)
+        trainer = Trainer(MixtralForCausalLM(config).double(), arguments, None, texts, texts[:2])
+
+        def run_out(model, _):
+            is_there = model.training == (stops_in == "training") and trainer.accelerator.sync_gradients
+            if stops and is_there and trainer.state.global_step == 2:
+                torch.empty(2**45, dtype=torch.uint8)
+
+        trainer.model.register_forward_pre_hook(run_out)
+        guard_trainer(trainer, enabled=guarded, **parts.NO_REMEDIES)
+        trainer.train(resume_from_checkpoint=last_checkpoint(folder))
+        names = ("loss", "grad_norm", "learning_rate", "num_input_tokens_seen")
+        logs = [[row[name] for name in names] for row in trainer.state.log_history if "loss" in row]
+        return trainer.model.state_dict(), logs, trainer.state.total_flos
+
+    with pytest.raises(OutOfRemedies):
+        start(tmp_path / "job", stops=True)
+
+    torch.testing.assert_close(start(tmp_path / "job"), start(tmp_path / "whole", guarded=False))

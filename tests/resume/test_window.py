@@ -110,3 +110,10 @@ def test_a_sharded_window_that_has_changed_the_weights_is_saved_with_its_gradien
     saved = torch.load(stop.value.checkpoint)
     assert saved["batches_done"] == 2
     torch.testing.assert_close(saved["gradients"], expected, rtol=0, atol=0)
+
+
+def test_a_buffer_whose_values_only_change_places(tmp_path):
+    start = Scaled(2**14)
+    start.table.uniform_(0.5, 1)
+
+    check_resume(start, lambda model, index: model.table.copy_(model.table.roll(1)), tmp_path)

@@ -15,7 +15,7 @@ import shutil
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -40,7 +40,7 @@ from oomguard.resume.files import RECORD_FILE, Label, Published, checkpoints_in,
 from oomguard.resume.formats import Resumption
 from oomguard.resume.loop import LoopAdapter
 from oomguard.resume.points import EpochEnd, Position
-from oomguard.resume.state import reloader, settings_of, users_variables
+from oomguard.resume.state import reloader, settings_of, users_variables, weights_restorer
 
 _NO_LOADER = (
     "the batches did not come from a loader that `accelerator.prepare` returned, so the guard does not know "
@@ -239,6 +239,7 @@ class AccelerateAdapter(LoopAdapter):
         self._saved_in: str | None = None  # The directory that holds the loop's latest checkpoint.
         # The schedulers' states and the optimizers' settings at the last epoch's end, under its number.
         self._schedules: dict[int, Any] = {}
+        self._undo_repeat = ExitStack()
 
     def after_backward(self) -> None:
         self._loop.after_backward()
@@ -319,6 +320,7 @@ class AccelerateAdapter(LoopAdapter):
         resumption = Resumption(record, accelerator.process_index, accelerator.num_processes, core.journal)
         with _only_this_folder(accelerator):
             accelerator.load_state(os.fspath(path))
+        self._undo_repeat = ExitStack()
         core.batches_trained, self._earlier_batches = resumption.first["batches_trained"], 0
         load_guard(record["guard"])
         stateful, optimizers = [*self._users_objects().values(), *self._schedulers()], self.optimizers()
@@ -337,8 +339,13 @@ class AccelerateAdapter(LoopAdapter):
     def _restore_variables(self, own: Mapping[str, Any], opened: Collection[str]) -> None:
         self.restore_metrics(own, variables := users_variables())
         self._loop.find_others(variables, opened)
+        if own.get("done") is False:  # The loop's code before `backward` runs again, and has counted already.
+            stateful = [*self._users_objects().values(), *self._schedulers()]
+            self._undo_repeat.callback(reloader(stateful, self.optimizers()))
+            self._undo_repeat.callback(weights_restorer(self._module()))
 
     def _begin_batch(self, batch: Any) -> None:
+        self._undo_repeat.close()
         is_new_batch, is_new_epoch = self._loop.begin_batch()
         if is_new_epoch or not self.trains:
             self.trains = True

@@ -34,6 +34,7 @@ from oomguard.resume.adapter import Adapter
 from oomguard.resume.files import Label, Published, file_name, publish, save, unique_name
 from oomguard.resume.formats import Resumption
 from oomguard.resume.points import NOT_BEGUN, Position
+from oomguard.resume.state import schedules_of
 
 KEY = "oomguard"
 # These write what `torch.save` does, but build it in memory first or finish too late, so they are bypassed.
@@ -123,8 +124,11 @@ class LightningAdapter(Adapter):
         return int(self._trainer.global_step)
 
     def _users_objects(self) -> Mapping[str, object]:
-        callbacks = self._trainer.callbacks
-        return {key_of(one): one for one in callbacks if not type(one).__module__.startswith(NOT_THE_USERS)}
+        callbacks = (
+            one for one in self._trainer.callbacks if not type(one).__module__.startswith(NOT_THE_USERS)
+        )
+        schedulers = [config.scheduler for config in self._trainer.lr_scheduler_configs]
+        return {key_of(one): one for one in callbacks} | schedules_of(schedulers, self.optimizers())
 
     def loaders(self) -> list[Any]:
         return self._loop.loaders

@@ -9,13 +9,12 @@ from __future__ import annotations
 import inspect
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from copy import deepcopy
 from operator import itemgetter
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from oomguard.batches import detached, to_device
 from oomguard.integrations.lightning.internals import (
@@ -33,13 +32,11 @@ from oomguard.integrations.lightning.internals import (
 )
 from oomguard.integrations.runs import EarlyStop
 from oomguard.objects import class_names
-from oomguard.paging.host_tensors import host_copy
 from oomguard.resume.adapter import Adapter
 from oomguard.resume.cursor import Cursor, Generators, storable
 from oomguard.resume.formats import Resumption, is_loadable
 from oomguard.resume.points import Position
-from oomguard.resume.state import reloader
-from oomguard.tensors import is_dense
+from oomguard.resume.state import reloader, weights_restorer
 
 # What is still to come at each place, in their order between two batches.
 STAGES = (
@@ -303,7 +300,7 @@ class FitRestart:
         # Their changes to what the checkpoint does hold are undone, since it includes them already.
         self._undo_hooks.callback(self._loop.reload, self._checkpoint)
         self._undo_hooks.callback(reloader([], trainer.optimizers))
-        self._undo_hooks.enter_context(_unchanged(trainer.lightning_module))
+        self._undo_hooks.callback(weights_restorer(trainer.lightning_module))
 
     def _in_epoch(self) -> None:
         own, position = self._own, self._position
@@ -367,14 +364,3 @@ def _reload_callbacks(trainer: Any, states: Mapping[str, Any]) -> None:
     for callback in trainer.callbacks:
         if states.get(callback.state_key) and _ABOUT_THIS_START.isdisjoint(class_names(callback)):
             callback.load_state_dict(deepcopy(states[callback.state_key]))
-
-
-@contextmanager
-def _unchanged(model: nn.Module) -> Iterator[None]:
-    """Restore the weights afterwards, from copies in host memory."""
-    tensors = {name: value for name, value in model.state_dict().items() if type(value) is Tensor}
-    before = {name: host_copy(tensor) for name, tensor in tensors.items() if is_dense(tensor)}
-    yield
-    for name, tensor in model.state_dict().items():
-        if name in before and before[name].shape == tensor.shape:
-            tensor.copy_(before[name])

@@ -151,7 +151,8 @@ class TrainPosition:
     def _report(self, report: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self._look_for_ending()
         if any(getattr(self._trainer.control, request) for request in _REPORTS):
-            self._adapter.note(self._describe("epoch_report" if self._epoch_has_ended else "step_report"))
+            stage = "epoch_report" if self._epoch_has_ended else "step_report"
+            self._adapter.note(self._describe(stage, self._internals.figures_in(args, kwargs)))
         with patched(self, "_is_judging", True):
             report(*args, **kwargs)
             self._look_for_ending()
@@ -165,11 +166,15 @@ class TrainPosition:
             self._epoch = _Epoch(self._epoch.number + 1, self._trainer.state.global_step, self._epoch.length)
         return call(*args, **kwargs)
 
-    def _describe(self, stage: str) -> Position:
+    def _describe(self, stage: str, figures: Mapping[str, Any] = {}) -> Position:
         # Until the Trainer restores its RNG state, after it has skipped the batches, it has another.
         random = self._random or self._generators().capture()
         loss = self._internals.unlogged_loss(self._adapter.count_oom)
-        control, loaders = self._trainer.control, self._internals.persistent_loaders()
+        control, state, loaders = (
+            self._trainer.control,
+            self._trainer.state,
+            self._internals.persistent_loaders(),
+        )
         data = {
             "stage": stage,
             "epoch": self._epoch and tuple(self._epoch),
@@ -177,7 +182,8 @@ class TrainPosition:
                 self._idle_workers.union(name for name in loaders if was_opened(loaders[name]))
             ),
             "loss": loss,
-            "logs": len(self._trainer.state.log_history),
+            "logs": len(state.log_history),
+            "totals": (state.num_input_tokens_seen, state.total_flos, self._trainer.current_flos),
             "requests": {name: getattr(control, name) for name in _REPORTS},
             "leaves_epoch": control.should_epoch_stop and stage != "window",
             "ending": None if stage == "window" else self._look_for_ending(),
@@ -187,7 +193,12 @@ class TrainPosition:
         states = {key: with_new_containers(one.state().get("attributes", {})) for key, one in stateful}
         tick = (self._trainer.state.global_step, _STAGES.index(stage))
         drawn = {"random": random, "opening": self._opening}
-        return Position(tick, 1, lambda: data | storable(drawn) | {"callbacks": json.dumps(states)})
+
+        def describe() -> dict[str, Any]:
+            numbers = {name: float(one) for name, one in figures.items() if one is not None}
+            return {**data, **storable(drawn), "callbacks": json.dumps(states), "figures": numbers}
+
+        return Position(tick, 1, describe)
 
     def _has_begun_epoch(self) -> bool:
         return self._epoch is not None and self._trainer.state.global_step > self._epoch.first_step
@@ -221,6 +232,8 @@ class TrainPosition:
             self._generators().restore(own["random"])
             control, state = trainer.control, trainer.state
             state.log_history = state.log_history[: own.get("logs")]  # The rest is logged again.
+            if "totals" in own:
+                state.num_input_tokens_seen, state.total_flos, trainer.current_flos = own["totals"]
             control.should_training_stop |= self._ending.resume(self.resumption)
             control.should_training_stop |= state.global_step >= state.max_steps
             control.should_epoch_stop = own.get("leaves_epoch", False)
@@ -258,7 +271,7 @@ class TrainPosition:
         if stage == _STAGES.index("step_end"):
             trainer.control = handler.on_step_end(trainer.args, state, trainer.control)
         self._epoch_has_ended = stage > _STAGES.index("step_done")
-        self._internals.report(epoch)
+        self._internals.report(epoch, **own.get("figures", {}))
         if is_last_step and not self._epoch_has_ended and not self._has_begun_epoch():
             trainer.control = handler.on_epoch_end(trainer.args, state, trainer.control)
             self._internals.report(epoch)
@@ -294,6 +307,7 @@ class TrainerAdapter(Adapter):
         self._internals, self._position = TrainerInternals(trainer), TrainPosition(trainer, self)
         self._loaded: dict[str, Any] | None = None  # The guard's state in the checkpoint that is resumed.
         self._latest: tuple[str, object] | None = None  # The newest ordinary checkpoint, and its place.
+        self._not_loaded: list[str] = []  # Why some of its weights are missing.
         self._batches, self._is_writing = 0, False
 
     @contextmanager
@@ -303,6 +317,7 @@ class TrainerAdapter(Adapter):
             self._position.following(),
             self._internals.saving_through(self._save),
             self._internals.starting_at(self._start),
+            self._internals.loading_renamed_weights(self._not_loaded.append),
             self._internals.after_loading(self._load),
         ):
             yield
@@ -393,6 +408,8 @@ class TrainerAdapter(Adapter):
         if state := self._read(checkpoint):
             self._guard.load_state_dict(state)
             self._load_lineage(state)
+        if self._not_loaded and self._position.resumption is not None:
+            self._position.resumption.warn_inexact(self._not_loaded.pop())
 
     def _read(self, checkpoint: str) -> dict[str, Any]:
         """Return the guard's state, and hand the record to the position. The file is read once."""

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from oomguard.diagnostics.recognise import is_oom
 from oomguard.integrations.accelerate.internals import as_main_process
@@ -106,6 +108,27 @@ class TrainerInternals:
         """Route the saving of each checkpoint. `through` gets the method and its arguments."""
         return routed(self._trainer, "_save_checkpoint", through)
 
+    def loading_renamed_weights(self, on_failure: Callable[[str], None]) -> AbstractContextManager[None]:
+        """Load the weights that a model saves under its older names, as mixtures of experts do.
+
+        The Trainer's resume only warns that they are missing, and trains on from their first values.
+        """
+        trainer = self._trainer
+
+        def complete(checkpoint: str, warn: Callable[[Any], None], result: Any) -> None:
+            if result.missing_keys and result.unexpected_keys and isinstance(trainer.model, PreTrainedModel):
+                try:
+                    result = _load_by_conversion(trainer.model, checkpoint, result)
+                except Exception as error:  # Its class may be the user's, and take other arguments.
+                    on_failure(f"{result.missing_keys[0]} and other weights could not be loaded ({error!r}).")
+            warn(result)
+
+        def load(original: Callable[..., None], checkpoint: str, *args: Any, **kwargs: Any) -> None:
+            with routed(trainer, "_issue_warnings_after_load", complete, checkpoint):
+                original(checkpoint, *args, **kwargs)
+
+        return routed(trainer, "_load_from_checkpoint", load)
+
     def after_loading(self, action: Callable[[str], None]) -> AbstractContextManager[None]:
         """Report the directory of the checkpoint that the run resumes from, which no callback sees."""
 
@@ -161,11 +184,16 @@ class TrainerInternals:
         """Older versions have no such method, and find each epoch empty instead."""
         return patched(self._trainer, "_run_epoch", lambda *_, **__: None)
 
-    def report(self, epoch: int) -> None:
+    @staticmethod
+    def figures_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Return what a call that `reporting_through` routes will log beside the loss."""
+        return {"grad_norm": args[1], "learning_rate": kwargs.get("learning_rate")}
+
+    def report(self, epoch: int, grad_norm: Any = None, learning_rate: float | None = None) -> None:
         trainer = self._trainer
         loss = getattr(trainer, "_tr_loss", torch.zeros((), device=trainer.args.device))
         trainer._maybe_log_save_evaluate(
-            loss, None, trainer.model_wrapped, trainer._trial, epoch, None, time.time()
+            loss, grad_norm, trainer.model_wrapped, trainer._trial, epoch, None, time.time(), learning_rate
         )
 
     def unlogged_loss(self, on_oom: Callable[[BaseException], None]) -> tuple[Tensor, int] | None:
@@ -216,3 +244,14 @@ class TrainerInternals:
             if trainer.args.should_save:
                 state.save_to_json(os.path.join(path, TRAINERS_STATE_FILE))
         return path
+
+
+def _load_by_conversion(model: Any, checkpoint: str, result: Any) -> Any:
+    """Load the weights that `result` says are missing, and return what is left of it."""
+    options = {"config": copy.deepcopy(model.config), "dtype": model.dtype, "output_loading_info": True}
+    converted, report = type(model).from_pretrained(checkpoint, **options)
+    found = set(result.missing_keys) - set(report["missing_keys"])
+    model.load_state_dict({name: one for name, one in converted.state_dict().items() if name in found}, False)
+    return result._replace(
+        missing_keys=list(report["missing_keys"]), unexpected_keys=list(report["unexpected_keys"])
+    )
