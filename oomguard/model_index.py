@@ -13,12 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.lazy import LazyModuleMixin
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from oomguard.objects import are_same, is_metric
-from oomguard.tensors import parameters_of
+from oomguard.tensors import lazy_tensors_of, parameters_of
 
 CPU = torch.device("cpu")
 
@@ -187,7 +186,7 @@ class ModelIndex:
         self.custom_modules = [self.model, *filter(_is_custom, modules[1:])]
         self.member_tables = [t for m in self.custom_modules for t in (m._parameters, m._modules)]
         self.custom_classes = list(dict.fromkeys(map(type, self.custom_modules)))
-        self.lazy: list[Any] = [module for module in modules if isinstance(module, LazyModuleMixin)]
+        self.lazy = list(filter(lazy_tensors_of, modules))
         self.metrics = list(filter(is_metric, modules))
         embeddings = (module for module in modules if isinstance(module, nn.Embedding | nn.EmbeddingBag))
         self.rescaling_embeddings = [embedding for embedding in embeddings if embedding.max_norm is not None]

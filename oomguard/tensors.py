@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
 PLAIN_TENSORS = frozenset({Tensor, nn.Parameter})
+_LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 is_copy_on_write: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
@@ -28,6 +29,12 @@ def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
 def total_bytes(tensors: Iterable[Tensor]) -> int:
     """The size of their elements. Unlike `nbytes` it takes a sparse tensor, and a lazy one counts as 0."""
     return sum(one.numel() * one.element_size() for one in tensors if not nn.parameter.is_lazy(one))
+
+
+def lazy_tensors_of(module: nn.Module) -> list[Tensor]:
+    """Its own parameters and buffers that its first call has yet to make."""
+    own: list[Any] = [*module._parameters.values(), *module._buffers.values()]
+    return [one for one in own if type(one) in _LAZY]
 
 
 def is_in_backward() -> bool:

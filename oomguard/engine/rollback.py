@@ -25,8 +25,10 @@ from oomguard.patching import NO_CONTEXT
 from oomguard.snapshot.changes import RevertedFlags
 from oomguard.snapshot.files import FileWatch
 from oomguard.snapshot.gradients import Gradients
+from oomguard.snapshot.lazy import LazyLayer
 from oomguard.snapshot.side_effects import Originals, SideEffects, WeightsChanged
 from oomguard.snapshot.snapshot import Snapshot
+from oomguard.tensors import lazy_tensors_of
 
 
 class Rollback:
@@ -47,6 +49,7 @@ class Rollback:
     side_effects: SideEffects | None = None
     is_saved = copies_overwritten = has_uncopied_call = step_is_running = is_checking = False
     _batch: Batch
+    _lazy: Sequence[LazyLayer] = ()
     _originals: Originals | None = None
     _flags: RevertedFlags | None = None
 
@@ -67,6 +70,10 @@ class Rollback:
             (context.model_index.trained_parameters(), batch.tensors()) if context.training else ([], [])
         )
         self.gradients = Gradients(*trained)
+        if (
+            context.model_index.lazy and not self._lazy
+        ):  # Their hooks come first, or a rollback would remove them.
+            self._lazy = [LazyLayer(one, devices) for one in context.model_index.lazy if lazy_tensors_of(one)]
         origin = step.origin or step.forward
         self.snapshot = Snapshot(context.model_cache, origin, step.state, self._profile.reach, devices)
         self.snapshot.left_alone = self.injection
@@ -180,6 +187,8 @@ class Rollback:
         if self.turn.was_shared:  # Another thread's draws must not be repeated.
             self.snapshot.random.forget(torchs_too=not self._context.training)
         self.snapshot.random.restore()
+        for layer in self._lazy:
+            layer.rewind()
 
     def restore_python_rng(self) -> None:
         if not self.turn.was_shared:
@@ -225,6 +234,8 @@ class Rollback:
             self._profile.caution.note(elements, width)
 
     def close(self) -> None:
+        for layer in self._lazy:
+            layer.close()
         if self.is_saved:
             if self.files.written:
                 self._note_written_file()

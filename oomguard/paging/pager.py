@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.nn.parameter import is_lazy
 
 from oomguard.diagnostics.device import defragment, release
 from oomguard.diagnostics.recognise import Kind, classify, figures, is_oom
@@ -312,7 +313,8 @@ def _shape_given(args: tuple[Any, ...]) -> Hashable:
     for value in args[:2]:
         if type(value) is list and value and type(value[0]) is int:
             return tuple(value)
-    return args[0].shape if args and isinstance(args[0], Tensor) and not args[0].is_nested else None
+    has_shape = args and isinstance(args[0], Tensor) and not (is_lazy(args[0]) or args[0].is_nested)
+    return args[0].shape if has_shape else None
 
 
 class Pager:

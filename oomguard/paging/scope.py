@@ -38,6 +38,7 @@ _C: Any = torch._C
 _STAGE = "TESTING_ONLY_GenericMode"
 # These take an address only to tell storages apart, when they save them.
 _SAVERS = ("torch.serialization", "safetensors", "huggingface_hub", "transformers", "accelerate.utils")
+_SYNCHRONOUS_LOADING = "HF_DEACTIVATE_ASYNC_LOAD"
 _storage_patches = 0  # How many blocks need the patched methods of `UntypedStorage`.
 
 
@@ -266,7 +267,7 @@ def offload(host_limit: int | str | None = None) -> Iterator[None]:
     is_outermost, before = current_pager() is None, bytes_moved()
     host_budget.limit(block := _Block(), options.host_limit("host_limit", host_limit))
     try:
-        with paging(at_once=True):
+        with paging(at_once=True) as pager, _loading_on_this_thread() if pager else NO_CONTEXT:
             yield
     except torch.OutOfMemoryError as error:
         if is_outermost and not isinstance(error, OutOfRemedies) and (reason := _why_not(error)):
@@ -280,6 +281,18 @@ def offload(host_limit: int | str | None = None) -> Iterator[None]:
     if is_outermost and (moved := bytes_moved() - before):
         offloaded = format_bytes(sum(table.pool.counts.in_use for table in page_tables.values()))
         logger.info(f"oomguard: paging has moved {format_bytes(moved)}, and {offloaded} stays in CPU memory.")
+
+
+@contextmanager
+def _loading_on_this_thread() -> Iterator[None]:
+    """Transformers would load a model on other threads, whose OOMs the pager does not see."""
+    was_set = _SYNCHRONOUS_LOADING in os.environ
+    os.environ.setdefault(_SYNCHRONOUS_LOADING, "1")
+    try:
+        yield
+    finally:
+        if not was_set:
+            os.environ.pop(_SYNCHRONOUS_LOADING, None)
 
 
 class _Block:

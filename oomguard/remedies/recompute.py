@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -36,7 +36,15 @@ from oomguard.snapshot.rng import Handle, device_generator, python_generators
 from oomguard.snapshot.tensors import SMALL_BYTES
 from oomguard.snapshot.variables import CALLABLES, CodeSaver, Globals
 from oomguard.split.differences import HALF, distance
-from oomguard.tensors import Placeholder, is_dense, is_expanded, is_plain, sampled, without_subclass
+from oomguard.tensors import (
+    Placeholder,
+    is_dense,
+    is_expanded,
+    is_plain,
+    lazy_tensors_of,
+    sampled,
+    without_subclass,
+)
 from oomguard.writes import checksum, version, version_counter
 
 Forward = Callable[..., Any]
@@ -86,6 +94,14 @@ class Block:
     def parameters(self) -> Iterator[nn.Parameter]:
         return itertools.chain.from_iterable(module.parameters() for module in self.modules())
 
+    def has_lazy_layers(self) -> bool:
+        """Whether its next call makes parameters, which a recomputation must not do again."""
+        return any(map(lazy_tensors_of, self._lazy_layers))
+
+    @cached_property
+    def _lazy_layers(self) -> list[nn.Module]:
+        return [one for root in self.modules() for one in root.modules() if lazy_tensors_of(one)]
+
     def refuse(self, because: str, partly_updated: bool = False) -> NoReturn:
         raise CannotCheckpoint(
             f"the block {self.name} cannot be checkpointed: {because}", partly_updated=partly_updated
@@ -105,7 +121,7 @@ class BlockCalls(ExitStack):
         self.callback(self._release)
 
     def run(self, block: Block, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() or block.has_lazy_layers():
             return forward(*args, **kwargs)
         self.blocks.add(block)
         self._alive.add(call := _BlockCall(block, forward))

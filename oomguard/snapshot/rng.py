@@ -132,7 +132,11 @@ def _fields_of(generator: object, kind: Any) -> Any:
 
 
 def _set_torch(generator: torch.Generator, state: torch.Generator | torch.Tensor) -> None:
-    generator.set_state(state.get_state() if isinstance(state, torch.Generator) else state.cpu())
+    generator.set_state(_as_tensor(state))
+
+
+def _as_tensor(state: torch.Generator | torch.Tensor) -> torch.Tensor:
+    return state.get_state() if isinstance(state, torch.Generator) else state.cpu()
 
 
 class RandomState:
@@ -160,12 +164,18 @@ class RandomState:
     def python_has_drawn(self) -> bool:
         return not self.has_same_python_state(self.now())
 
+    def torch_has_drawn(self) -> bool:
+        return not all(torch.equal(_as_tensor(one.get()), _as_tensor(state)) for one, state in self._torch)
+
     def forget(self, torchs_too: bool) -> None:
         """Make `restore` leave every generator alone except torch's, or those too."""
         self._python, self._torch = [], [] if torchs_too else self._torch
 
     def restore(self) -> None:
         self.restore_python()
+        self.restore_torch()
+
+    def restore_torch(self) -> None:
         for handle, state in self._torch:
             handle.set(state)
 

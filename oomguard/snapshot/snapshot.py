@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils.hooks import RemovableHandle
 
 from oomguard.errors import CannotRecover
@@ -19,6 +18,7 @@ from oomguard.snapshot.containers import Place, Saved, position_of
 from oomguard.snapshot.rng import RandomState
 from oomguard.snapshot.tensors import LargeTensor, LostTensor, QuietTensors, SmallTensors
 from oomguard.snapshot.walk import ModelCache, Reach, Walk, is_in_buffers
+from oomguard.tensors import lazy_tensors_of
 from oomguard.writes import count_pending_writes
 
 _WAY_OUT = "Set `micro_batch_size` so that no attempt fails, or make that change outside the step."
@@ -61,7 +61,7 @@ class Snapshot:
         reach.other_models = walk.other_models
         self._wrappers = [(module, module.training) for module in model.index.wrappers]
         self._members = list(map(len, model.index.member_tables))
-        self._lazy = self._still_lazy = list(filter(_is_waiting, model.index.lazy))
+        self._lazy = list(filter(lazy_tensors_of, model.index.lazy))
         self.random = RandomState(devices, list(map(itemgetter(0), walk.generators)))
         self._small: list[tuple[SmallTensors, bool]] = []
         for groups in (*map(attrgetter("contents.groups"), walk.models), walk.groups):
@@ -120,9 +120,6 @@ class Snapshot:
             self._remove_new_hooks()
         for change in self._by_hooks.values():
             change.write(change.new)
-        if not all(map(_is_waiting, self._still_lazy)):
-            # A lazy layer keeps its new parameters, so later draws must follow those that initialised them.
-            self._still_lazy, self.random = list(filter(_is_waiting, self._lazy)), self.random.now()
         return [change for change in undone if change.place.name not in self._by_hooks]
 
     @contextmanager
@@ -257,8 +254,3 @@ def _has_no_copy(place: Place) -> CannotRecover:
         f"The step changed `{place.name}`, which is large and had not changed before, so there is no copy to "
         f"restore. {_WAY_OUT}"
     )
-
-
-def _is_waiting(module: Any) -> bool:
-    """Whether a lazy layer has yet to make its parameters. Once it has, it changes its class."""
-    return isinstance(module, LazyModuleMixin) and bool(module.has_uninitialized_params())  # type: ignore[misc]

@@ -4,6 +4,7 @@ import copy
 import ctypes
 import io
 import itertools
+import os
 import sys
 import threading
 from contextlib import nullcontext
@@ -355,3 +356,17 @@ def test_the_pool_may_grow_and_shrink_any_number_of_times():
         pool.trim()
 
     assert not pool.counts.reserved
+
+
+def test_transformers_loads_on_the_paged_thread(monkeypatch):
+    monkeypatch.delenv("HF_DEACTIVATE_ASYNC_LOAD", raising=False)
+
+    with oomguard.offload():
+        assert os.environ["HF_DEACTIVATE_ASYNC_LOAD"] == "1"
+
+    assert "HF_DEACTIVATE_ASYNC_LOAD" not in os.environ
+
+
+def test_lazy_layers_are_made_under_the_pager():
+    with oomguard.offload():
+        assert torch.nn.LazyLinear(3).cuda()(torch.ones(2, 4, device="cuda")).shape == (2, 3)

@@ -1,6 +1,7 @@
 """A failed attempt leaves no trace in weights and buffers, or the run stops and says why."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 
 from oomguard import Guard, OutOfRemedies
 from oomguard.snapshot.tensors import SMALL_BYTES
-from tests import runs
+from tests import runs, sweeps
 from tests.runs import (
     EXACT,
     ONLY_SPLIT,
@@ -162,6 +163,23 @@ def test_a_step_that_changes_weights_is_undone_and_stays_whole(device):
     guard = survive_one_oom(model, batches, moving_average)
 
     assert guard.stats.micro_batch_size == 8
+
+
+@pytest.mark.parametrize("remedies", [[], ["checkpointing"]])
+def test_lazy_layers_and_the_dropout_between_them_draw_what_they_would_have(device, remedies):
+    batch = torch.randn(8, 4, dtype=torch.float64)
+
+    def run(guarded, limit=None):
+        torch.manual_seed(1)
+        blocks = (nn.Sequential(nn.LazyLinear(6), nn.LazyBatchNorm1d(), nn.Dropout()) for _ in range(3))
+        model = nn.Sequential(*blocks).double()
+        guard = Guard(model, enabled=guarded, remedies=remedies, checkpoint_dir=False)
+        with limit or nullcontext():
+            guard.backward(lambda part: model(part).square().mean(), batch)
+        assert not any(one._forward_pre_hooks for one in model.modules())
+        return (model.state_dict(), runs.gradients(model), torch.rand(())), guard
+
+    assert sweeps.sweep(run, atol=1e-9) > 20
 
 
 def test_lazy_layers_get_the_weights_that_they_would_have(device):
