@@ -21,7 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from oomguard.backoff import Backoff
 from oomguard.diagnostics.host_limits import host_budget
@@ -29,7 +29,7 @@ from oomguard.diagnostics.recognise import is_oom
 from oomguard.objects import TORCHS_ATTRIBUTES, is_instance, is_metric, is_users, locals_of
 from oomguard.paging.host_tensors import has_same_values, host_copy
 from oomguard.resume.formats import is_loadable
-from oomguard.snapshot.tensors import SMALL_BYTES
+from oomguard.snapshot.tensors import SMALL_BYTES, overwrite
 from oomguard.tensors import every_nth, is_dense, is_freed
 from oomguard.writes import checksums_by_position, version, versions_of
 
@@ -324,11 +324,20 @@ def reloader(owners: Sequence[Any], optimizers: Sequence[Optimizer]) -> Callable
 
     def reload() -> None:
         for owner, state in zip(owners, states, strict=True):
-            owner.load_state_dict(copy.deepcopy(state))
+            owner.load_state_dict(_placed_like(owner.state_dict(), copy.deepcopy(state)))
         for group, setting in zip(groups, settings, strict=True):
             group.update(setting)
 
     return reload
+
+
+def _placed_like(now: Any, saved: Any) -> Any:
+    """Give each saved tensor the device of the one that it replaces, since an owner may keep it as it is."""
+    (leaves, structure), (present, its_structure) = tree_flatten(saved), tree_flatten(now)
+    if structure != its_structure:
+        return saved
+    pairs = zip(leaves, present, strict=True)
+    return tree_unflatten([_on(getattr(like, "device", "cpu"), one) for one, like in pairs], structure)
 
 
 def weights_restorer(model: nn.Module) -> Callable[[], None]:
@@ -341,7 +350,7 @@ def weights_restorer(model: nn.Module) -> Callable[[], None]:
     def restore() -> None:
         for name, tensor in model.state_dict().items():
             if name in before and before[name].shape == tensor.shape:
-                tensor.copy_(before[name])
+                overwrite(tensor, before[name])  # It moves no version, since a graph may hold the tensor.
 
     return restore
 

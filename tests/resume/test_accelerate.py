@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from functools import partial
 
 import pytest
+import torch
 from accelerate.utils import DataLoaderConfiguration, ProjectConfiguration
 from torch.utils.data import DataLoader
 
@@ -289,5 +290,36 @@ def test_the_code_before_backward_counts_once(tmp_path, window):
 
     script.train = train_later
     script.stop((0, 3))
+
+    script.finish_and_compare()
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
+def test_a_schedulers_step_at_the_top_of_the_repeated_epoch_counts_once(tmp_path):
+    class Early(Loop):
+        def _epoch(self, *args):
+            self.schedule.scheduler.step()
+            super()._epoch(*args)
+
+    loop = Early(tmp_path)
+
+    loop.finish_and_compare(loop.stop({(1, 2, "train"): partial(squeeze, 0)}))
+
+
+def test_a_graph_from_before_backward_can_be_used_after_a_resume(tmp_path):
+    script = Script(tmp_path, "report")
+    train = script.train
+
+    def train_between(batch):
+        weight = script.model[-1].weight
+        square = (weight * weight).sum()
+        script.guard and script.guard.backward(lambda _: None, batch)
+        torch.autograd.grad(square, weight)
+        train(batch)
+
+    script.train = train_between
+    with pytest.raises(OutOfRemedies):
+        script.run({(0, 3): lambda: setattr(script, "train", lambda batch: (squeeze(), train(batch)))})
+    script.train = train_between
 
     script.finish_and_compare()

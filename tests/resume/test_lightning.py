@@ -26,6 +26,7 @@ from torchmetrics.wrappers import Running
 
 from oomguard import HostMemoryGuard, OOMGuard, OutOfRemedies, last_checkpoint
 from oomguard.resume import cursor
+from tests import runs
 from tests.effort import slow_except
 from tests.resume import parts
 from tests.resume.parts import BATCHES, ROWS, SAMPLES, Fit, Learner, Samples, Stream, shuffled, squeezing
@@ -687,3 +688,17 @@ def test_a_schedule_that_the_hooks_drive_counts_the_repeated_batches_once(tmp_pa
     fit = Fit(tmp_path, module=OwnSchedule, accumulate_grad_batches=window)
 
     fit.finish_and_compare(fit.stop(squeezing(1, 4)))
+
+
+@pytest.mark.parametrize("batch", [2, BATCHES - 1])
+def test_a_stop_in_the_hooks_at_a_batchs_end_keeps_the_schedulers_step(tmp_path, batch):
+    class Failing(L.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, data, batch_idx):
+            if (trainer.current_epoch, batch_idx) == (1, batch):
+                torch.empty(2**45, dtype=torch.uint8)
+
+    fit = Fit(tmp_path)
+    error = fit.stop(Failing())
+
+    resumed = fit.run(fit.guard(), checkpoint=error.checkpoint)
+    runs.assert_same_weights(resumed, fit.run())

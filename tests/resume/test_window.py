@@ -9,7 +9,9 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from oomguard import Guard, OutOfRemedies
+from oomguard.resume.state import reloader
 from tests import runs
+from tests.resume.loops import Average
 
 pytestmark = pytest.mark.any_device
 
@@ -117,3 +119,14 @@ def test_a_buffer_whose_values_only_change_places(tmp_path):
     start.table.uniform_(0.5, 1)
 
     check_resume(start, lambda model, index: model.table.copy_(model.table.roll(1)), tmp_path)
+
+
+def test_a_state_that_is_loaded_again_stays_on_its_device():
+    """Some averagers keep the tensors that they are given."""
+    average = Average()
+    device, reload = average.value.device, reloader([average], [])
+    average.update(torch.ones(3, dtype=torch.float64))
+
+    reload()
+
+    assert (average.value.device, average.value.tolist(), average.updates) == (device, [0, 0, 0], 0)

@@ -330,19 +330,39 @@ class AccelerateAdapter(LoopAdapter):
         self.return_to(resumption, reloader(stateful, optimizers) if resumption.reached else None)
         rest = self._loop.return_to(resumption, loader)
         opened = resumption.own.get("opened", ())
-        rest.before_first = partial(self._restore_variables, resumption.own, opened)
+        rest.before_first = partial(self._restore_variables, resumption.own, opened, self._schedule_keeper())
         if rest.epoch > resumption.first["epoch"]:  # The next epoch's start may reset them.
             rest.before_first()
             rest.before_first = lambda: self._loop.find_others(users_variables(), opened)
         return rest
 
-    def _restore_variables(self, own: Mapping[str, Any], opened: Collection[str]) -> None:
+    def _restore_variables(
+        self, own: Mapping[str, Any], opened: Collection[str], undo_epochs_start: Callable[[], None]
+    ) -> None:
+        undo_epochs_start()
         self.restore_metrics(own, variables := users_variables())
         self._loop.find_others(variables, opened)
         if own.get("done") is False:  # The loop's code before `backward` runs again, and has counted already.
-            stateful = [*self._users_objects().values(), *self._schedulers()]
-            self._undo_repeat.callback(reloader(stateful, self.optimizers()))
-            self._undo_repeat.callback(weights_restorer(self._module()))
+            prepared, guarded = internals.prepared_optimizers(self._accelerator), self.optimizers()
+            others = [one for one in prepared if one.optimizer not in guarded]
+            stateful = [*self._users_objects().values(), *self._schedulers(), *others]
+            self._undo_repeat.callback(reloader(stateful, guarded))
+            for model in dict.fromkeys([self._model, *internals.prepared_models(self._accelerator)]):
+                self._undo_repeat.callback(weights_restorer(model))
+
+    def _schedule_keeper(self) -> Callable[[], None]:
+        """Return a function that takes back the schedulers' next steps, as at a repeated epoch's start.
+
+        If there are none it does nothing, so that a learning rate that the user sets on a restart stays.
+        """
+        schedulers = self._schedulers()
+        reload = reloader(schedulers, internals.prepared_optimizers(self._accelerator))
+
+        def steps() -> list[Any]:
+            return [one.state_dict().get("last_epoch") for one in schedulers]
+
+        before = steps()
+        return lambda: None if steps() == before else reload()
 
     def _begin_batch(self, batch: Any) -> None:
         self._undo_repeat.close()

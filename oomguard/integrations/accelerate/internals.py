@@ -48,6 +48,10 @@ def registered_objects(accelerator: Any) -> list[Any]:
     return list(accelerator._custom_objects)
 
 
+def prepared_models(accelerator: Any) -> list[Any]:
+    return list(accelerator._models)
+
+
 def prepared_optimizers(accelerator: Any) -> list[Any]:
     return list(accelerator._optimizers)
 

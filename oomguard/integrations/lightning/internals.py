@@ -442,8 +442,18 @@ class FitLoop:
         return routed(self._fit.epoch_progress, f"increment_{count}", _act_last, action)
 
     def on_batch(self, count: str, action: Callable[[], None]) -> AbstractContextManager[None]:
-        """Do the same for a batch. It is "ready" before its first hook and "processed" before its last."""
+        """Do the same for a batch. It is "ready" before its first hook and "completed" after its last."""
         return routed(self._epoch.batch_progress, f"increment_{count}", _act_last, action)
+
+    def after_schedulers(self, action: Callable[[], None]) -> AbstractContextManager[None]:
+        """Call `action` once the schedulers that wait for no metric have stepped, as after each batch."""
+
+        def update(original: Callable[..., None], interval: str, update_plateau_schedulers: bool) -> None:
+            original(interval, update_plateau_schedulers)
+            if not update_plateau_schedulers and (interval == "epoch" or not self.has_had_all_batches):
+                action()
+
+        return routed(self._epoch, "update_lr_schedulers", update)
 
     def after_batch(self, action: Callable[[], None]) -> AbstractContextManager[None]:
         """Call `action` after the validation and the schedulers that follow a batch."""

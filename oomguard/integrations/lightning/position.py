@@ -94,7 +94,7 @@ class FitPosition:
             self._patches.enter_context(self.loop.before_backward(self._gradients_begin))
         if self._has_batch_hooks():  # A stop in the user's hooks must not depend on what they have done.
             self._patches.enter_context(self.loop.seeing_outputs(self._keep_outputs))
-            self._patches.enter_context(self.loop.on_batch("processed", lambda: self.reach("batch_end")))
+            self._patches.enter_context(self.loop.after_schedulers(self._batch_ends))
 
     def follow(self, loader: Any) -> TrackedLoader:
         kept = 2 if self.loop.may_prefetch(loader) else 1
@@ -153,6 +153,10 @@ class FitPosition:
         self._outputs.clear()
         self.reach("batch")
         self._gradients_begin()
+
+    def _batch_ends(self) -> None:
+        if self._passed == "batch":
+            self.reach("batch_end")
 
     def _gradients_begin(self) -> None:
         self._step_at_backward = self._trainer.global_step
