@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from oomguard import Guard, OutOfRemedies
 from oomguard.resume.state import reloader
@@ -92,6 +92,7 @@ def test_a_frozen_parameter_that_was_replaced_earlier(tmp_path):
 
 
 @pytest.mark.cpu_only("Its mesh is the CPU's.")
+@pytest.mark.skipif(not hasattr(FSDPModule, "reset_iter_state"), reason="FSDP2 is refused on this torch.")
 @pytest.mark.filterwarnings("ignore:FSDP2-wrapped module")
 def test_a_sharded_window_that_has_changed_the_weights_is_saved_with_its_gradients(one_rank, tmp_path):
     """The guard gets to know the optimizer only at its first step."""

@@ -231,7 +231,10 @@ class TrainPosition:
                 self._internals.restore_unlogged_loss(*own["loss"])
             self._generators().restore(own["random"])
             control, state = trainer.control, trainer.state
-            state.log_history = state.log_history[: own.get("logs")]  # The rest is logged again.
+            earlier = state.log_history[: own.get("logs")]
+            # The rest is logged again, except a loss whose sum the Trainer hides.
+            later = state.log_history[len(earlier) :] if own.get("loss") is None else []
+            state.log_history = earlier + [row for row in later if "loss" in row]
             if "totals" in own:
                 state.num_input_tokens_seen, state.total_flos, trainer.current_flos = own["totals"]
             control.should_training_stop |= self._ending.resume(self.resumption)
