@@ -215,6 +215,8 @@ class Points:
             stable = stable_parameters(self._parameters, trained)
             self._marked = [one for one in stable if not nn.parameter.is_lazy(one) and not one.is_inference()]
             self._sampled = WeightsMark.worth_sampling(self._marked)
+            if any(map(nn.parameter.is_lazy, stable)):  # It will be the same object once it can be watched.
+                self._held = []
 
     def _list_buffers(self, has_new_layers: bool) -> None:
         """List those that a `state_dict` holds."""

@@ -509,11 +509,11 @@ class _Identities:
     def are_unchanged(self) -> bool:
         if list(map(len, self._containers)) != self._lengths or not all(map(is_, self._read(), self._items)):
             return False
-        held = list(map(weakref.ref.__call__, self._weak_items))  # None for one that has been freed.
-        are_same = all(map(is_, map(dict.get, *self._weak_places), held)) and type(None) not in map(
-            type, held
-        )
-        return not held or (are_same and _forms_of(held) == self._forms)
+        if not (held := list(map(weakref.ref.__call__, self._weak_items))):
+            return True
+        are_alive = type(None) not in map(type, held)
+        are_in_place = are_alive and all(map(is_, map(dict.get, *self._weak_places), held))
+        return are_in_place and _forms_of(held) == self._forms
 
     def _read(self) -> Iterable[Any]:
         entries = map(dict.get, self._dicts, self._keys, repeat(ABSENT))

@@ -131,3 +131,18 @@ def test_a_state_that_is_loaded_again_stays_on_its_device():
     reload()
 
     assert (average.value.device, average.value.tolist(), average.updates) == (device, [0, 0, 0], 0)
+
+
+def test_a_lazy_layers_weights_are_watched_once_it_has_made_them(tmp_path):
+    model, batch = nn.LazyLinear(2), torch.ones(2, 2)
+    guard = Guard(model, checkpoint_dir=tmp_path, remedies=[], wait=0)
+    for _ in range(2):
+        model.zero_grad()
+        guard.backward(lambda part: model(part).sum(), batch)
+    with torch.no_grad():
+        model.weight.mul_(0.9)
+
+    with pytest.raises(OutOfRemedies) as stop:
+        guard.backward(lambda _: torch.empty(2**45, dtype=torch.uint8), batch)
+
+    assert torch.load(stop.value.checkpoint)["batches_done"] == 2  # The window cannot run again.
