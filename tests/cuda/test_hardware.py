@@ -48,8 +48,10 @@ def test_a_recomputation_has_cudnns_first_masks():
     remedies, outputs = planner_for(model), []
     model[0].lstm.register_forward_hook(lambda *call: outputs.append(call[2][0].detach()))
 
-    with remedies.around_attempt(whole(blocks=100).levels):
-        model(batch).square().mean().backward()
+    for _ in range(2):  # The first pass finds the blocks.
+        outputs.clear()
+        with remedies.around_attempt(whole(blocks=100).levels):
+            model(batch).square().mean().backward()
 
     assert len(outputs) == 2
     torch.testing.assert_close(*outputs, rtol=0, atol=1e-12)
@@ -67,6 +69,7 @@ class Flex(nn.Module):
         return hidden + self.mix(self.attend(*heads).transpose(1, 2).flatten(2))
 
 
+@pytest.mark.filterwarnings("ignore:flex_attention called without")  # The check runs compiled code eagerly.
 @pytest.mark.parametrize(("loss", "exact"), [(lambda y: y.square().mean(), True), (contrastive, False)])
 def test_the_split_is_checked_with_flex_attention(loss, exact):
     model = Flex().cuda()
@@ -94,12 +97,13 @@ def test_a_step_with_cuda_graphs_trains_and_stops_at_an_oom():
     model = nn.Sequential(nn.Linear(4, 512), nn.Tanh(), nn.Linear(512, 1)).cuda()
     reference, batch = copy.deepcopy(model), torch.randn(8, 16, 4).cuda()
     reference(batch).mean().backward()
-    model.compile(mode="reduce-overhead")
+    model = torch.compile(model, mode="reduce-overhead")  # `model.compile()` skips torch's own modules.
     guard = Guard(model, wait=0)
     for _ in range(4):
         model.zero_grad()
         guard.backward(lambda part: model(part).mean(), batch)
-    torch.testing.assert_close(runs.gradients(model), runs.gradients(reference), rtol=1e-3, atol=1e-4)
+    gradients = runs.gradients(model._orig_mod)
+    torch.testing.assert_close(gradients, runs.gradients(reference), rtol=1e-3, atol=1e-4)
 
     with pytest.raises(OutOfRemedies, match="CUDA graphs"), memory_limit("32MiB"):
         guard.backward(lambda part: model(part).mean(), torch.randn(8, 8192, 4))

@@ -7,7 +7,6 @@ from functools import partial
 
 import lightning.pytorch as L
 import pytest
-import pytorch_optimizer
 import torch
 import torch.nn.functional as F
 from torch import nn, optim
@@ -18,6 +17,8 @@ from tests import emucuda, runs, tinydevice
 from tests.integrations import modules, trainers
 from tests.integrations.loops import fresh_accelerator
 from tests.remedies import workloads
+
+pytorch_optimizer = pytest.importorskip("pytorch_optimizer")
 
 pytestmark = [pytest.mark.cuda, pytest.mark.emulated, pytest.mark.usefixtures("device")]
 

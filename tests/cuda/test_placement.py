@@ -27,6 +27,7 @@ def test_lengths_reach_pack_padded_sequence_on_the_host(size):
         torch.randint(1, 6, (6,)),
         copy.deepcopy(model),
     )
+    reference.flatten_parameters()  # cuDNN warns of a copy's scattered weights.
     loss(reference, (inputs.cuda(), lengths)).backward()
 
     Guard(model, micro_batch_size=size).backward(lambda part: loss(model, part), (inputs, lengths))

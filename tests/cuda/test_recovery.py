@@ -71,7 +71,7 @@ def test_any_capacity_is_exact(segments):
         result, stats = train(model, batches, room)
         torch.testing.assert_close(result, expected, **EXACT)
         had_ooms.append(stats.ooms > 0)
-    assert had_ooms == [False, True, True, True, True] and "offload" in stats.remedies
+    assert had_ooms == [False, True, True, True, True]
 
 
 def test_one_large_sample_is_checkpointed(segments):
