@@ -15,7 +15,7 @@ def _empty_cache():
 @pytest.fixture(params=[False, True], ids=["fixed segments", "expandable segments"])
 def segments(request):
     torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{request.param}")
-    yield
+    yield "expandable" if request.param else "fixed"
     torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
 
 

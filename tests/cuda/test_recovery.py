@@ -72,6 +72,8 @@ def test_any_capacity_is_exact(segments):
         torch.testing.assert_close(result, expected, **EXACT)
         had_ooms.append(stats.ooms > 0)
     assert had_ooms == [False, True, True, True, True]
+    # On a GPU, expandable segments leave room enough for a split.
+    assert "offload" in stats.remedies or segments == "expandable"
 
 
 def test_one_large_sample_is_checkpointed(segments):
