@@ -10,6 +10,7 @@ from torch import nn
 
 import oomguard
 from oomguard.testing import memory_limit
+from tests import emucuda
 
 pytestmark = pytest.mark.cuda
 
@@ -72,8 +73,8 @@ def test_any_capacity_is_exact(segments):
         torch.testing.assert_close(result, expected, **EXACT)
         had_ooms.append(stats.ooms > 0)
     assert had_ooms == [False, True, True, True, True]
-    # On a GPU, expandable segments leave room enough for a split.
-    assert "offload" in stats.remedies or segments == "expandable"
+    # On a real GPU, expandable segments leave room enough for a split.
+    assert "offload" in stats.remedies or (segments == "expandable" and not emucuda.active())
 
 
 def test_one_large_sample_is_checkpointed(segments):
