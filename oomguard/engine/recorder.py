@@ -28,13 +28,9 @@ class Recorder:
     """Records the batches of one run. Hold the run's lock around its methods."""
 
     def __init__(self, context: RunContext, leaks: LeakWatch, step_number: Callable[[], int]) -> None:
-        self._model_index, self._options, self._journal = (
-            context.model_index,
-            context.options,
-            context.journal,
-        )
-        self._offloader, self._ranks, self._leaks = context.offloader, context.ranks, leaks
-        self._pace, self._step_number = Pace(context.journal), step_number
+        self._model_index, self._options = context.model_index, context.options
+        self._journal, self._offloader, self._ranks = context.journal, context.offloader, context.ranks
+        self._leaks, self._pace, self._step_number = leaks, Pace(context.journal), step_number
 
     def forward_measurer(self) -> Around | None:
         """Now and then, advice on BatchNorm needs to know how much a forward pass allocates."""

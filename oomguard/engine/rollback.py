@@ -70,9 +70,8 @@ class Rollback:
             (context.model_index.trained_parameters(), batch.tensors()) if context.training else ([], [])
         )
         self.gradients = Gradients(*trained)
-        if (
-            context.model_index.lazy and not self._lazy
-        ):  # Their hooks come first, or a rollback would remove them.
+        # Their hooks are added before the snapshot, or a rollback would remove them.
+        if context.model_index.lazy and not self._lazy:
             self._lazy = [LazyLayer(one, devices) for one in context.model_index.lazy if lazy_tensors_of(one)]
         origin = step.origin or step.forward
         self.snapshot = Snapshot(context.model_cache, origin, step.state, self._profile.reach, devices)

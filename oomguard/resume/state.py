@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import suppress
 from functools import cache
 from itertools import compress
-from operator import attrgetter, is_, ne
+from operator import attrgetter, ne
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from oomguard.backoff import Backoff
 from oomguard.diagnostics.host_limits import host_budget
 from oomguard.diagnostics.recognise import is_oom
-from oomguard.objects import TORCHS_ATTRIBUTES, is_instance, is_metric, is_users, locals_of
+from oomguard.objects import TORCHS_ATTRIBUTES, are_same, is_instance, is_metric, is_users, locals_of
 from oomguard.paging.host_tensors import has_same_values, host_copy
 from oomguard.resume.formats import is_loadable
 from oomguard.snapshot.tensors import SMALL_BYTES, overwrite
@@ -129,7 +129,7 @@ class TensorGroups:
         self.sizes = [sum(map(Tensor.numel, tensors)) for _, tensors in self.small]
 
     def are_of(self, tensors: Sequence[Tensor]) -> bool:
-        return not self.is_outdated and all(map(is_, tensors, self.tensors))
+        return not self.is_outdated and are_same(tensors, self.tensors)
 
 
 class Copies:

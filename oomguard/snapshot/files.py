@@ -417,11 +417,8 @@ class _Counters:
     def _read_excuses() -> list[int]:
         streams = [getattr(reference(), "stream", None) for reference in vars(logging)["_handlerList"]]
         # Libraries make dozens of handlers, nearly all for one stream.
-        logs = [
-            1,
-            2,
-            *{id(one): one for one in (sys.stdout, sys.stderr, *streams) if one is not None}.values(),
-        ]
+        distinct = {id(one): one for one in (sys.stdout, sys.stderr, *streams) if one is not None}
+        logs = [1, 2, *distinct.values()]
         return [len(sys.modules), *(status.st_size for status in _statuses(logs))]
 
     @staticmethod

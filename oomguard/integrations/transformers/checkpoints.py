@@ -170,11 +170,8 @@ class TrainPosition:
         # Until the Trainer restores its RNG state, after it has skipped the batches, it has another.
         random = self._random or self._generators().capture()
         loss = self._internals.unlogged_loss(self._adapter.count_oom)
-        control, state, loaders = (
-            self._trainer.control,
-            self._trainer.state,
-            self._internals.persistent_loaders(),
-        )
+        control, state = self._trainer.control, self._trainer.state
+        loaders = self._internals.persistent_loaders()
         data = {
             "stage": stage,
             "epoch": self._epoch and tuple(self._epoch),
