@@ -22,13 +22,16 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache, update_wrapper
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
+import psutil
 import torch
 
 from oomguard.compiling import never_compiled
 from oomguard.errors import RetryBatch
 from oomguard.patching import patched
+
+T = TypeVar("T")
 
 # What is written below these modules and functions is a log, a cache or a lock, and not a result.
 _EXEMPT_CODE = tuple(
@@ -80,7 +83,7 @@ def is_open_file(value: object) -> bool:
         regular = handle.writable() and stat.S_ISREG(status.st_mode)
     except Exception:  # It is closed, in memory or remote, and each kind has its own error.
         return False
-    terminals = _statuses([1, 2, sys.stdout, sys.stderr])
+    terminals = _ask_each(os.fstat, [1, 2, sys.stdout, sys.stderr])
     exempt = _name(handle).startswith(_EXEMPT_PATHS) or any(os.path.samestat(status, t) for t in terminals)
     return bool(regular and not exempt)
 
@@ -140,6 +143,7 @@ class _Call:
             if not _running:
                 _install()
             _running.append(self)
+        self._written_before = _written_by_thread() if self._taps else []
         self._counters = _Counters(self.watch._native_writes > 0) if self._counts else None
         self._outer = _thread.calls
         _thread.calls = (*self._outer, self)
@@ -153,7 +157,8 @@ class _Call:
             for tap, writes, end in self._taps:
                 with suppress(OSError, ValueError):  # The step closed it.
                     tap.detach()
-                    if tap.writes == writes and tap.end() != end:  # `ndarray.tofile` goes round `write`.
+                    # `ndarray.tofile` goes round `write`.
+                    if tap.writes == writes and tap.has_passed(end) and self._may_have_written():
                         self.saw(tap.name, appended=self.may_write or not tap.truncate(end))
         if self._counters and not (self.refused or self.wrote_exempt) and self._counters.show_write():
             self.watch._native_writes += 1
@@ -169,6 +174,10 @@ class _Call:
         self.refused = not self.may_write
         if appended:
             self.watch._appended = name
+
+    def _may_have_written(self) -> bool:
+        """A process that has inherited a handle moves its position too."""
+        return not self._written_before or _written_by_thread()[0] > self._written_before[0]
 
 
 def _announce(name: str) -> tuple[_Call, ...]:
@@ -329,6 +338,10 @@ class _Tap:
         # Reading moves the position too.
         return max(position, os.fstat(self._binary.fileno()).st_size) if self._binary.readable() else position
 
+    def has_passed(self, end: int) -> bool:
+        """Tell by the position, since another process may append through a handle of its own."""
+        return bool(self._binary.tell() > end)
+
     def truncate(self, end: int) -> bool:
         """Cut the file back, unless it is compressed, open for update, or perhaps shared by ranks."""
         binary = self._binary
@@ -373,12 +386,12 @@ def _size(path: str) -> int:
         return -1
 
 
-def _statuses(files: Sequence[Any]) -> list[os.stat_result]:
-    """Return the status of each descriptor or stream that has one."""
+def _ask_each(question: Callable[[int], T], files: Sequence[Any]) -> list[T]:
+    """Return the answer for each descriptor or stream that has one."""
     found = []
     for file in files:
         with suppress(AttributeError, OSError, TypeError, ValueError):
-            found.append(os.fstat(file if isinstance(file, int) else file.fileno()))
+            found.append(question(file if isinstance(file, int) else file.fileno()))
     return found
 
 
@@ -392,26 +405,20 @@ class _Counters:
     """
 
     def __init__(self, finds_file: bool) -> None:
-        self._excuses, self._counts = self._read_excuses(), self._read_counts()
-        self._sizes = self._read_sizes() if finds_file else {}  # That is the slowest part.
+        self._excuses, self._counts = self._read_excuses(), _written_by_thread()
+        self._ends = _ends_of_open_files() if finds_file else {}  # That is the slowest part.
 
     def show_write(self) -> bool:
         """Say whether the thread has since written to a disk, with no log or import to explain it."""
         if "mlflow" in sys.modules or "loguru" in sys.modules:  # Their logs cannot be told from results.
             return False
-        grew = [now > before for now, before in zip(self._read_counts(), self._counts, strict=False)]
+        grew = [now > before for now, before in zip(_written_by_thread(), self._counts, strict=False)]
         return bool(grew) and all(grew) and self._read_excuses() == self._excuses
 
     def grown_file(self) -> str | None:
         """Name a file that was open all along and has grown, as a database does."""
-        return next((path for path, size in self._sizes.items() if _size(path) > size), None)
-
-    @staticmethod
-    def _read_counts() -> list[int]:
-        # "wchar" includes terminals and sockets, and "write_bytes" includes access times. A file moves both.
-        with suppress(OSError), io.FileIO("/proc/thread-self/io") as file:
-            return [int(line.split()[1]) for line in file.read().splitlines() if line.startswith(b"w")]
-        return []
+        now = _ends_of_open_files()
+        return next((file[1] for file, end in self._ends.items() if now.get(file, end) > end), None)
 
     @staticmethod
     def _read_excuses() -> list[int]:
@@ -419,15 +426,25 @@ class _Counters:
         # Libraries make dozens of handlers, nearly all for one stream.
         distinct = {id(one): one for one in (sys.stdout, sys.stderr, *streams) if one is not None}
         logs = [1, 2, *distinct.values()]
-        return [len(sys.modules), *(status.st_size for status in _statuses(logs))]
+        # Not their sizes, which stay the same while this process overwrites what another has logged.
+        return [len(sys.modules), *_ask_each(lambda log: os.lseek(log, 0, os.SEEK_CUR), logs)]
 
-    @staticmethod
-    def _read_sizes() -> dict[str, int]:
-        sizes = {}
-        with suppress(OSError):
-            for descriptor in os.listdir("/proc/self/fd"):
-                with suppress(OSError):
-                    path = os.readlink(f"/proc/self/fd/{descriptor}")
-                    if path.startswith("/") and not path.startswith(_EXEMPT_PATHS):
-                        sizes[path] = _size(path)
-        return sizes
+
+def _written_by_thread() -> list[int]:
+    """Return "wchar", which includes terminals and sockets, and "write_bytes", which includes access times.
+
+    A file moves both. The list is empty if the system does not count them.
+    """
+    with suppress(OSError), io.FileIO("/proc/thread-self/io") as file:
+        return [int(line.split()[1]) for line in file.read().splitlines() if line.startswith(b"w")]
+    return []
+
+
+def _ends_of_open_files() -> dict[tuple[int, str], int]:
+    """Find how far this process has written each file, by descriptor and path. Others may append too."""
+    ends = {}
+    with suppress(OSError, psutil.Error):
+        for file in psutil.Process().open_files():
+            if file.mode != "r" and not file.path.startswith(_EXEMPT_PATHS):
+                ends[file.fd, file.path] = file.position if "a" in file.mode else _size(file.path)
+    return ends

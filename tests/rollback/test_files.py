@@ -11,11 +11,13 @@ import multiprocessing
 import os
 import pickle
 import sqlite3
+import subprocess
 import sys
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, redirect_stdout, suppress
+from functools import partial
 
 import numpy as np
 import pytest
@@ -365,3 +367,39 @@ def test_a_database_that_grows_is_appended(disk):
         database.execute("create table rows (a)")
         watch = refused(lambda: database.execute("insert into rows values (?)", ["x" * 10_000]), times=2)
     assert watch.appended == str(disk / "rows")
+
+
+def append_from_another_process(path, shared=None):
+    """It writes through the `shared` handle, as if it had inherited that, or else opens the file itself."""
+    redirection = "" if shared else ' >> "$1"'
+    subprocess.run(["sh", "-c", f'echo "$0"{redirection}', "x" * 1000, path], stdout=shared, check=True)
+
+
+@either
+@pytest.mark.parametrize(("mode", "shares_offset"), [("a+", False), ("r+", False), ("a", True), ("wb", True)])
+def test_another_process_may_append_to_an_open_file(disk, may_write, mode, shares_offset):
+    (path := disk / "log").touch()
+    with open(path, mode) as log:
+        step = partial(append_from_another_process, path, log if shares_offset else None)
+        assert not call(step, may_write, log, times=3).written
+    assert path.stat().st_size == 3 * 1001
+
+
+def test_printing_to_a_log_that_another_process_has_made_longer_does_not_count(disk):
+    """Each process that a launcher starts with `> log` has an offset of its own."""
+    with open(disk / "log", "w") as log, open(disk / "log", "w") as others, redirect_stdout(log):
+        others.truncate(100_000)
+        assert not call(lambda: print("x" * 10_000, flush=True), False, times=4).written
+
+
+@pytest.mark.parametrize("mode", ["r", "a"])
+def test_a_native_writer_is_not_blamed_for_a_log_that_another_process_appends_to(disk, mode):
+    save_file = need("safetensors.torch").save_file
+
+    def step():
+        save_file({"a": torch.ones(8)}, disk / "rows")
+        append_from_another_process(disk / "log")
+
+    (disk / "log").touch()
+    with open(disk / "log", mode):
+        assert not refused(step, times=2).appended
