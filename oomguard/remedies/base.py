@@ -58,6 +58,8 @@ class Remedy(ABC):
     helps_evaluation: ClassVar[bool] = True
     # Whether it is on whenever a batch is paged, since it costs less than the copies that it saves.
     helps_paging: ClassVar[bool] = False
+    # Whether its first levels all cost about the same. Once it is needed, they replace earlier remedies.
+    has_fixed_cost: ClassVar[bool] = False
     was_idle = False  # Set this if it found nothing to do in the last attempt. No message then names it.
 
     def __init_subclass__(cls) -> None:
@@ -146,6 +148,7 @@ class Plan:
     levels: Mapping[str, int] = field(default_factory=dict, hash=False)  # Of each other remedy that is on.
     is_probe: bool = False  # It is bolder than a plan that is known to fit, so its failure is not logged.
     is_paged: bool = False
+    total_level: int = field(default=0, compare=False)  # That of the planner's `Candidate`.
     idle: frozenset[str] = frozenset()  # Once it has run: the remedies that found nothing to do.
 
     @functools.cached_property

@@ -35,6 +35,7 @@ class Chunking(Remedy):
     advice = (
         "use a cached contrastive loss for encoders, or a fused linear cross-entropy for a language model"
     )
+    has_fixed_cost = True  # What runs in chunks is computed twice, however many they are.
     _calls: BlockCalls  # Of the present attempt.
 
     @functools.cached_property

@@ -1,8 +1,9 @@
 """The planner decides which remedies each attempt gets, and learns from how the attempt went.
 
 The remedies that keep the result exact come first, in the user's order, and each is used up before the next
-begins. Paging follows them, and starts from the whole batch again, since each micro-batch or chunk would
-fetch the weights anew. The candidates after that one are for when CPU memory is full too.
+begins, though one that `has_fixed_cost` may then make the earlier ones needless. Paging follows them, and
+starts from the whole batch again, since each micro-batch or chunk would fetch the weights anew. The
+candidates after that one are for when CPU memory is full too.
 """
 
 from __future__ import annotations
@@ -151,8 +152,9 @@ class Planner:
         if (is_paged := chosen.total_level >= PAGED) and not self._can_page(request.device, True):
             return self.plan(request)  # Now that this is known, no candidate is paged.
         is_smallest = chosen is candidates[-1] and chosen.stage[0] == SPLIT
-        levels = () if is_smallest and self._smallest_use_split_only else chosen.levels
-        return _plan(rows, chosen.micro_batches, levels + kept_on, is_probe, is_paged)
+        if is_smallest and self._smallest_use_split_only:
+            chosen = chosen._replace(levels=(), total_level=PAGED * is_paged)
+        return _plan(rows, chosen.micro_batches, chosen.levels + kept_on, is_probe, chosen.total_level)
 
     def plan_paged(self, request: Request) -> Plan | None:
         """Skip to paging, for a batch whose weights do not fit. Returns None if there is no paging."""
@@ -347,10 +349,7 @@ class Planner:
     # Learning.
 
     def _need_of(self, request: Request, plan: Plan) -> MemoryNeed:
-        total = sum(level for name, level in plan.levels.items() if not self._remedies[name].stays_on)
-        return MemoryNeed(
-            request.size.weigh(plan.sizes[0]), request.size.width, total + PAGED * plan.is_paged
-        )
+        return MemoryNeed(request.size.weigh(plan.sizes[0]), request.size.width, plan.total_level)
 
     def _count_as_failed(self, need: MemoryNeed) -> None:
         self.is_at_rest = False
@@ -377,13 +376,12 @@ class Planner:
     def _can_split_further(self, request: Request, plan: Plan) -> bool:
         """Tell whether a finer split is possible and exact. Speed is no reason to change the result."""
         may_split = request.split_limits().is_exact and SPLIT in self._allowed
-        is_only_split = not self._need_of(request, plan).total_level
-        return may_split and is_only_split and self._counts(request)[-1] > len(plan.sizes)
+        return may_split and not plan.total_level and self._counts(request)[-1] > len(plan.sizes)
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(rows: int, micro_batches: int, levels: Levels, is_probe: bool, is_paged: bool = False) -> Plan:
-    return Plan(even_sizes(rows, micro_batches), dict(levels), is_probe, is_paged)
+def _plan(rows: int, micro_batches: int, levels: Levels, is_probe: bool, total_level: int = 0) -> Plan:
+    return Plan(even_sizes(rows, micro_batches), dict(levels), is_probe, total_level >= PAGED, total_level)
 
 
 class _AllocatorHints:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from oomguard.remedies.base import SPLIT
+from oomguard.remedies.base import SPLIT, remedy_class
 
 PAGED = 2**20  # Paging counts as this many levels, which is more than all other remedies have together.
 REMEMBERED = 64  # Fits, and failures. With mixed sequence lengths, there is about one for each size.
@@ -35,7 +35,7 @@ class Candidate(NamedTuple):
     micro_batches: int
     rows: float  # The samples in the largest micro-batch. Uneven samples count by their share of the mean.
     levels: Levels = ()
-    total_level: int = 0  # The sum of `levels`, and `PAGED` if it is paged.
+    total_level: int = 0  # How many levels the list has gone through so far, and `PAGED` if it is paged.
     stage: tuple[str, int] = ("", 0)  # The remedy that was added last, and the next of its levels to try.
 
 
@@ -78,8 +78,13 @@ def list_candidates(
             found += [last._replace(micro_batches=n, rows=-(-rows // n), stage=(name, 0)) for n in counts[1:]]
             continue
         for begin, end in pairwise((0, *levels_to_try)):
-            for level in range(begin + 1, end + 1):
-                levels, total = (*last.levels, (name, level)), last.total_level + level
+            stage = [(*last.levels, (name, level)) for level in range(begin + 1, end + 1)]
+            if begin == 0 and remedy_class(name).has_fixed_cost:
+                # The earlier remedies were not enough, so they may not be needed at all. They start again.
+                earlier = dict.fromkeys(one.levels for one in found)
+                stage = [(*first.levels, (name, level)) for level in range(1, end)]
+                stage += [(*levels, (name, end)) for levels in earlier]
+            for total, levels in enumerate(stage, found[-1].total_level + 1):
                 found.append(last._replace(levels=levels, total_level=total, stage=(name, end)))
     return tuple(found)
 

@@ -17,7 +17,7 @@ import oomguard
 from tests import runs, tinydevice
 from tests.integrations import trainers
 from tests.integrations.loops import fresh_accelerator
-from tests.remedies.workloads import SGD, Workload
+from tests.remedies.workloads import SGD, Workload, llama
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -64,6 +64,15 @@ def own_loss(model, batch):
 )
 def test_causal_models_of_transformers(build):
     assert_chunked_exactly(Workload(build(), text(), own_loss), room=0.5, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize(("share", "remedies"), [(0.5, ("chunking",)), (0.2, ("checkpointing", "chunking"))])
+def test_blocks_are_checkpointed_only_if_chunking_is_not_enough(share, remedies):
+    workload = llama(hidden=16, layers=4, tokens=128)
+    guarded = workload.train(5, guard={}, limit=workload.share(share))
+
+    guarded.assert_same_as(workload.train(5), rtol=1e-5, atol=1e-6)
+    assert guarded.guard.stats.ooms and guarded.guard.stats.remedies == remedies
 
 
 class GPT(nn.Module):
