@@ -2,7 +2,6 @@
 
 from oomguard.batches.batch import Batch
 from oomguard.batches.collators import Hints
-from oomguard.batches.copies import cloned, detached, to_device
-from oomguard.batches.tree import CannotSplit, tensors
+from oomguard.batches.tree import CannotSplit, cloned, detached, tensors, to_device
 
 __all__ = ["Batch", "CannotSplit", "Hints", "cloned", "detached", "tensors", "to_device"]

@@ -10,6 +10,7 @@ import os
 import sys
 import textwrap
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -19,7 +20,6 @@ import torch
 
 from oomguard.batches import Batch, cloned
 from oomguard.caveats import Caveat, verdict_of
-from oomguard.cli.user_code import line_of, users_line
 from oomguard.diagnostics.device import in_use, peak
 from oomguard.diagnostics.journal import PAGING, Journal
 from oomguard.diagnostics.report import VERDICT_WORDS
@@ -33,6 +33,7 @@ from oomguard.engine.threads import Threads, Turn
 from oomguard.engine.training import Training
 from oomguard.errors import CannotRecover
 from oomguard.log import logger
+from oomguard.objects import is_users
 from oomguard.operators import Call, Run, storages_in, traits_of, watching
 from oomguard.options import Options
 from oomguard.paging.scope import paging_paused
@@ -320,3 +321,23 @@ class Rehearsal:
             line = self._line_for(" ".join(rows))
             notes.append(f"{line} ({self._kind}, after an OOM): The step takes {factor:.0f} times as long.")
         return notes
+
+
+def users_line() -> str:
+    """Return the innermost line of the user's own code that is running, such as "train.py:27"."""
+    lines = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
+    return next((_location(file, line) for file, line in lines if _is_source(file)), "the script")
+
+
+def line_of(function: object) -> str | None:
+    """Return where the user has defined this function, or None if it is a library's."""
+    code = getattr(function, "__code__", None)
+    return _location(code.co_filename, code.co_firstlineno) if code and _is_source(code.co_filename) else None
+
+
+def _location(file: str, line: int) -> str:
+    return f"{min(file, os.path.relpath(file), key=len)}:{line}"
+
+
+def _is_source(file: str) -> bool:
+    return is_users(file) and os.path.isfile(file)

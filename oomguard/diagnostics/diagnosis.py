@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import gc
 import os
-from collections.abc import Iterable, Sequence
+import traceback
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from oomguard.diagnostics.device import expandable_segments, in_pool, in_use, known_room
-from oomguard.diagnostics.failure import Location
 from oomguard.diagnostics.host_limits import HOST_IS_FULL
 from oomguard.diagnostics.leaks import LeakWatch, SizeEstimator, advice_for, measure_variables, storages
 from oomguard.diagnostics.neighbours import neighbours
-from oomguard.diagnostics.recognise import Figures, Kind, classify, figures
+from oomguard.diagnostics.recognise import TORCH_AND_GUARD, Figures, Kind, classify, figures, name_of_code
 from oomguard.errors import Cause, Diagnosis, describe_error
 from oomguard.model_index import language_model_heads
+from oomguard.objects import is_users
 from oomguard.tensors import parameters_of
 from oomguard.units import format_bytes
 
@@ -37,6 +38,80 @@ _STATE_COPIES = {
 _OPTIONS_WITH_A_COPY = ("amsgrad", "momentum", "centered")
 
 Explanation = tuple[Cause, list[str]]
+
+
+class Framework(NamedTuple):
+    """Holds the advice that differs between frameworks."""
+
+    run_call: str  # How the user's code reaches the guard's `run`.
+    advice: Mapping[str, str] = {}  # For the user's own functions, by their names.
+
+
+TRAINER = Framework("oomguard.Guard(model).run")
+LIGHTNING = Framework(
+    "OOMGuard.of(pl_module).run",
+    {
+        "training_step": (
+            "Run its forward and backward passes through `guard.backward(loss_fn, batch)`, and its update "
+            "through `guard.step(optimizer)`."
+        ),
+        **dict.fromkeys(
+            ("prepare_data", "setup", "teardown"),
+            "Keep its data on the CPU, and let the steps move each batch to the device.",
+        ),
+    },
+)
+# For the functions of Transformers, TRL and torchmetrics, by their names.
+_ADVICE = {
+    "_generate_and_score_completions": (
+        "Generation sees a whole generation batch at once. Lower `generation_batch_size` (or "
+        "`steps_per_generation`), in evaluation `per_device_eval_batch_size`, or `max_completion_length`. "
+        "Or generate with a vLLM server."
+    ),
+    "evaluation_loop": (
+        "Reduce each batch's logits with `preprocess_logits_for_metrics`, or set `batch_eval_metrics=True`, "
+        "or lower `per_device_eval_batch_size`."
+    ),
+    "_sync_dist": "Build the metric with `thresholds=` or another option that keeps its state small.",
+}
+_CALL_THE_USER = ("evaluation_loop", "_calculate_rewards")  # Such as `compute_metrics`, which is then named.
+_MOVE_THE_MODEL = ("model_to_device", "prepare_model", "_move_model_to_device")
+
+
+class Location(NamedTuple):
+    """Names the hook or function, outside a guarded step, in which memory ran out, and says what to do."""
+
+    name: str
+    advice: str = "Let it work on one tensor at a time, or on copies on the CPU."
+    moves_the_model: bool = False
+
+    @classmethod
+    def of(cls, error: BaseException, framework: Framework) -> Location:
+        """Choose the innermost function that is a hook or has advice of its own, or else the user's."""
+        stack = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if any(code.co_name in _MOVE_THE_MODEL for code in stack):
+            return cls("the model's move to the device", "", moves_the_model=True)
+        split_it = (
+            f"Have the guard run that work in micro-batches, with `{framework.run_call}(fn, batch)`, or give "
+            "it fewer samples at once."
+        )
+        users = None  # The outermost of the user's functions so far.
+        for code in reversed(stack):
+            name, is_own = name_of_code(code), is_users(code.co_filename)
+            if code.co_name in _CALL_THE_USER and users is not None:
+                break
+            if advice := _ADVICE.get(code.co_name) or (is_own and framework.advice.get(code.co_name)):
+                return cls(name, advice)
+            # A framework's private classes have such names too, for the methods that call the real hooks.
+            is_private = name.startswith(("`_", "`on_advance_", "`on_run_"))
+            if code.co_name.startswith("on_") and not is_private:
+                return cls(name, split_it)
+            users = name if is_own else users
+        if users is not None:
+            return cls(users, split_it)
+        outside = [code for code in stack if not code.co_filename.startswith(TORCH_AND_GUARD)] or stack
+        advice = "That is a library's own code, so free other memory for it, or use a smaller batch."
+        return cls(name_of_code(outside[-1]), advice)
 
 
 @dataclass

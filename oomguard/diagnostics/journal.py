@@ -19,8 +19,7 @@ from torch.optim import Optimizer
 
 from oomguard.caveats import SKIPPED_EVALUATION, SKIPPED_TRAINING, UNCODED, Caveat, Level, Verdict, verdict_of
 from oomguard.diagnostics.device import in_use
-from oomguard.diagnostics.failure import Failure
-from oomguard.diagnostics.recognise import figures
+from oomguard.diagnostics.recognise import Failure, figures
 from oomguard.log import logger
 from oomguard.model_index import CPU
 from oomguard.options import REMEDIES

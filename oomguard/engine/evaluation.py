@@ -7,8 +7,7 @@ from contextlib import nullcontext
 from functools import cached_property
 
 from oomguard.batches import tensors
-from oomguard.diagnostics.failure import Failure
-from oomguard.diagnostics.recognise import figures, is_oom
+from oomguard.diagnostics.recognise import Failure, figures, is_oom
 from oomguard.engine.context import Outcome
 from oomguard.engine.micro_batches import MicroBatches
 from oomguard.engine.runner import Runner

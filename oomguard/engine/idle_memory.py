@@ -9,8 +9,7 @@ from __future__ import annotations
 import gc
 
 from oomguard.diagnostics.device import defragment, in_use, release
-from oomguard.diagnostics.failure import Failure
-from oomguard.diagnostics.recognise import figures
+from oomguard.diagnostics.recognise import Failure, figures
 from oomguard.engine.context import RunContext
 from oomguard.engine.runner import Runner
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 from oomguard.compiling import room_to_compile
-from oomguard.diagnostics.failure import Failure
+from oomguard.diagnostics.recognise import Failure
 from oomguard.engine.batch_run import BatchRun
 from oomguard.engine.context import Outcome, RunContext
 from oomguard.errors import RetryBatch

@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 from oomguard.batches import tensors
-from oomguard.diagnostics.failure import Failure, Framework, Location, clear_frames
+from oomguard.diagnostics.diagnosis import Framework, Location
 from oomguard.diagnostics.host_limits import host_budget
 from oomguard.diagnostics.journal import Journal
-from oomguard.diagnostics.recognise import Kind, classify
+from oomguard.diagnostics.recognise import Failure, Kind, classify, clear_frames
 from oomguard.distributed import ranks_for
 from oomguard.engine.core import Core
 from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies, append_line

@@ -21,13 +21,19 @@ from torch.optim import Optimizer
 
 from oomguard.batches import tensors
 from oomguard.caveats import Caveat
-from oomguard.diagnostics.failure import Failure
 from oomguard.diagnostics.host_watch import HostWatch
 from oomguard.diagnostics.journal import Journal
+from oomguard.diagnostics.recognise import Failure
 from oomguard.distributed import unwrapped
-from oomguard.distributed.control_group import ControlGroup, forget_addresses
 from oomguard.distributed.ranks import Ranks
-from oomguard.distributed.saving import CheckpointGroup, Part, remark_on_writer, whole
+from oomguard.distributed.saving import (
+    CheckpointGroup,
+    ControlGroup,
+    Part,
+    forget_addresses,
+    remark_on_writer,
+    whole,
+)
 from oomguard.engine.core import Core
 from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies, append_line
 from oomguard.log import logger

@@ -12,9 +12,9 @@ from transformers import ProgressCallback, Trainer
 from transformers.utils.import_utils import is_sagemaker_mp_enabled
 from typing_extensions import Unpack
 
-from oomguard.diagnostics.failure import TRAINER
+from oomguard.diagnostics.diagnosis import TRAINER
 from oomguard.diagnostics.report import next_row, status
-from oomguard.distributed.unsupported import refuse, refuse_unsupported_accelerator
+from oomguard.distributed.ranks import refuse, refuse_unsupported_accelerator
 from oomguard.engine.stopping import ErrorExplainer
 from oomguard.integrations.accelerate.guard import inner_optimizer
 from oomguard.integrations.accelerate.loaders import protect_transfers
