@@ -17,6 +17,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # In the life of a process. Past this, a step that recompiles without end meets Dynamo's limit after all.
 MAX_EXTRA_COMPILATIONS = 32
+_FLEX_IS_EAGER = "flex_attention_performance"  # torch's id of that warning.
 
 _lock = threading.Lock()
 _extra = 0
@@ -89,9 +90,17 @@ class _Stance:
         is_needed = any(not block.lifts for block in self.blocks) and "torch._dynamo" in sys.modules
         if is_needed and not self._is_eager:
             self._undo.enter_context(torch.compiler.set_stance("force_eager"))
+            self._mute_flex_attention()
         elif self._is_eager and not is_needed:
             self._undo.close()
         self._is_eager = is_needed
+
+    def _mute_flex_attention(self) -> None:
+        """It would tell users who have compiled it to do so. It warns once, which is kept for the others."""
+        shown = getattr(sys.modules.get("torch.nn.attention.flex_attention"), "_WARNINGS_SHOWN", None)
+        if shown is not None and _FLEX_IS_EAGER not in shown:
+            shown.add(_FLEX_IS_EAGER)
+            self._undo.callback(shown.discard, _FLEX_IS_EAGER)
 
 
 _STANCE = _Stance()

@@ -69,7 +69,6 @@ class Flex(nn.Module):
         return hidden + self.mix(self.attend(*heads).transpose(1, 2).flatten(2))
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without")  # The check runs compiled code eagerly.
 @pytest.mark.parametrize(("loss", "exact"), [(lambda y: y.square().mean(), True), (contrastive, False)])
 def test_the_split_is_checked_with_flex_attention(loss, exact):
     model = Flex().cuda()

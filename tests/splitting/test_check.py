@@ -546,6 +546,20 @@ def test_a_step_with_flex_attention_is_counted_and_checked():
     assert not train(model, batches, contrastive, guard=options).guard.stats.exact
 
 
+def test_flex_attention_is_called_uncompiled_only_if_the_user_has_left_it_so(monkeypatch):
+    monkeypatch.setattr("torch.nn.attention.flex_attention._WARNINGS_SHOWN", set())
+    model, batches = network(), padded_batches(1, 12)
+    compiled = torch.compile(attended, backend="eager")
+
+    guarded = train(
+        model, batches, lambda model, batch: token_loss(model, compiled(batch)), guard={"micro_batch_size": 6}
+    )
+
+    assert guarded.guard.stats.exact
+    with pytest.warns(UserWarning, match="flex_attention called without"):
+        attended(batches[0])
+
+
 def test_the_check_leaves_cudnns_dropout_state_alone_and_zeroes_its_layers_dropout():
     seen = []
 
