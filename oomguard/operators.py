@@ -26,7 +26,7 @@ from torch.utils._python_dispatch import (
     is_traceable_wrapper_subclass,
 )
 
-from oomguard.compiling import uncompiled
+from oomguard.compiling import never_compiled, uncompiled
 from oomguard.tensors import PLAIN_TENSORS, is_dense, is_in_backward
 
 _aten = torch.ops.aten
@@ -174,6 +174,11 @@ class OperatorMode(TorchDispatchMode):
         for name in [name for name in vars(self) if name.endswith("_mode_flags")]:
             setattr(self, name, _EARLIER_FLAGS.setdefault(name, getattr(self, name)))
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch's wrapper would switch Dynamo off and on for each operator.
+
+    @never_compiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         run = self.run_higher_order if isinstance(op, HigherOrderOperator) else self.run
         try:

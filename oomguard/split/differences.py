@@ -6,7 +6,9 @@ hide under the wider one for cuDNN. TF32 inside a Triton kernel is not noticed, 
 
 from __future__ import annotations
 
+import cmath
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from itertools import islice, zip_longest
 from typing import Any, NamedTuple
@@ -60,11 +62,13 @@ def gradient_distances(expected: Sequence[Values], found: Sequence[Values]) -> l
 
 def distance(expected: Values, found: Values, floor: float = 0.0) -> float:
     """The difference relative to the values' size, or to `floor` if that is more. Skips expected NaNs."""
-    pairs = [(a, b) for a, b in zip_longest(expected, found, fillvalue=0.0) if math.isfinite(abs(a))]
-    if not all(math.isfinite(abs(b)) for _, b in pairs):
+    if len(expected) != len(found) or not _are_finite(expected):
+        pairs = [(a, b) for a, b in zip_longest(expected, found, fillvalue=0.0) if cmath.isfinite(a)]
+        expected, found = [a for a, _ in pairs], [b for _, b in pairs]
+    if not _are_finite(found):
         return 1.0
-    size = max(_typical([a for a, _ in pairs]), _typical([b for _, b in pairs]), floor)
-    return _typical([a - b for a, b in pairs]) / size if size else 0.0
+    size = max(_typical(expected), _typical(found), floor)
+    return _typical(list(map(operator.sub, expected, found))) / size if size else 0.0
 
 
 def gap_between(expected: Any, found: Any, tolerance: Tolerance) -> float:
@@ -104,7 +108,11 @@ def _some_values(array: Any) -> list[Any]:
     return HostCopy(sampled(array, _SAMPLED_VALUES, any_layout=True)).values() if is_readable else []
 
 
+def _are_finite(values: Values) -> bool:
+    return all(map(cmath.isfinite, values))
+
+
 def _typical(values: Values) -> float:
     """The root mean square of the finite values."""
-    sizes = [size for size in map(abs, values) if math.isfinite(size)]
+    sizes = list(filter(math.isfinite, map(abs, values)))
     return math.hypot(*sizes) / math.sqrt(len(sizes) or 1)
