@@ -79,11 +79,11 @@ class Checker:
 
     def require(self, first: StepCall) -> None:
         """The case of the first call must have had a check in this cut, and not too long ago."""
-        findings, cut, caveat = self._findings, self._cut, self._policy.caveat()
+        findings, cut, verdict = self._findings, self._cut, self._policy.verdict()
         self._key = self._key_of(first)
         case = self._checked.get(cut) or findings.cases.get(self._key)
         earlier = None if case is None else case.finding_for(cut)
-        is_inexact = caveat is not None and caveat.level == "inexact"
+        is_inexact = verdict == "inexact"
         has_not_passed = is_inexact or (earlier is not None and earlier.result != "agrees")
         if findings.rows_are_ordered and has_not_passed and self._policy.may_refuse(cut):
             findings.refuse(cut, _ROWS_ARE_ORDERED)
@@ -99,7 +99,7 @@ class Checker:
         findings.note_checked(self._shapes)
         if self._any(findings.caveat() is not None) and findings.caveat() is None:
             findings.doubt = ON_ANOTHER_RANK["unclear"].reason
-        if self._any(caveat is None and self._policy.caveat() is not None):
+        if self._any(verdict == "exact" and self._policy.verdict() != "exact"):
             raise RetryBatch("splitting has turned out to have a caveat")
 
     def require_branches(self, calls: Sequence[StepCall]) -> None:

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from oomguard.batches import Batch
-from oomguard.caveats import Caveat
+from oomguard.caveats import Caveat, Verdict, verdict_of
 from oomguard.diagnostics.recognise import is_oom
 from oomguard.engine.context import RunContext, StepProfile
 from oomguard.errors import CannotRecover, describe_error
@@ -90,6 +90,9 @@ class SplitPolicy:
         if self.difference is not None and self._findings.inexact_reason is None:
             return split_changes_result(self.difference)
         return self._findings.caveat() or (None if self.doubt is None else split_unchecked(self.doubt))
+
+    def verdict(self) -> Verdict:
+        return "exact" if (caveat := self.caveat()) is None else verdict_of([caveat.level])
 
     def caveat_of(self, plan: Plan) -> Caveat | None:
         """That of its split. `micro_batch_size` accepts it for that size, and for no finer split."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from oomguard.batches import CannotSplit, tensors
 from oomguard.batches.layout import dimensions_in
 from oomguard.batches.tree import Path, tree_of
-from oomguard.caveats import Caveat
+from oomguard.caveats import Caveat, Verdict
 from oomguard.engine.batch_run import Around, BatchRun
 from oomguard.engine.checker import Checker
 from oomguard.engine.context import RunContext, loss_of
@@ -27,7 +27,7 @@ from oomguard.snapshot.tensors import SMALL_BYTES
 from oomguard.split.calls import LOGGED, OUTPUT, STATE, BranchTracer, Span, StepCall
 from oomguard.split.comparison import Weigh
 from oomguard.split.differences import sampled_values
-from oomguard.split.join import Joiner, Trust, are_equal, without_unjoined
+from oomguard.split.join import Joiner, are_equal, without_unjoined
 from oomguard.split.observers import ArgumentUse, FirstRowsOnly, check_indices
 from oomguard.split.rules import NumberRule, OutputLayout, Rules, name_of
 from oomguard.split.trace import Trace
@@ -173,14 +173,12 @@ class MicroBatches:
         return self._checker.rules
 
     @property
-    def trust(self) -> Trust:
-        """How far the `Joiner` may go beyond the rules."""
-        caveat = self._policy.caveat()
-        return "rules" if caveat is None else "guess" if caveat.level == "inexact" else "certain"
+    def verdict(self) -> Verdict:
+        return self._policy.verdict()
 
     @property
     def needs_trace(self) -> bool:
-        return self.rules.needs_trace or self.trust == "certain"
+        return self.rules.needs_trace or self.verdict == "unchecked"
 
     def release(self) -> None:
         """Let go of the calls' outputs. Their numbers stay, for a check to see whether its rules now fit."""
@@ -209,10 +207,10 @@ class MicroBatches:
 
     def finish(self, call: StepCall, is_last: bool) -> None:
         """Call after the backward pass. If the step is known to change nothing, only the last call looks."""
-        trust = self.trust
-        self.recorder.finish(call, finds_changes=is_last or self.rules.has_state or trust != "rules")
+        verdict = self.verdict
+        self.recorder.finish(call, finds_changes=is_last or self.rules.has_state or verdict != "exact")
         self.calls.append(call)
-        if trust == "guess":  # What cannot be joined goes from call to call, as in accumulation by hand.
+        if verdict == "inexact":  # What cannot be joined goes from call to call, as in accumulation by hand.
             norms = {id(norm._buffers) for norm in self._policy.batch_norms_in_use()}
             wrong = {path[1] for path in self.rules.wrong if path[0] == STATE}
             for name, change in call.changes.items():
@@ -221,12 +219,12 @@ class MicroBatches:
 
     def join(self, loss: float | None = None, others: Sequence[StepCall] = ()) -> dict[str, Any]:
         """Leave the state as the whole batch would have, and return the output and the logged values."""
-        trust, last = self.trust, self.calls[-1]
-        if trust == "rules":
+        verdict, last = self.verdict, self.calls[-1]
+        if verdict == "exact":
             self._checker.require_branches(self.calls)
         joiner = self._joiner(loss, others)
         joined, failures = joiner.join(), joiner.failures
-        is_new = bool(last.changes) and not self.rules.has_state and trust == "rules"
+        is_new = bool(last.changes) and not self.rules.has_state and verdict == "exact"
         unseen: dict[Path, str] = {(STATE, min(last.changes)): "is new"} if is_new else {}
         self.resolve(failures | unseen, partial(self._numbers_join, loss))
         for path, reason in failures.items():
@@ -242,12 +240,12 @@ class MicroBatches:
 
     def resolve(self, failures: Mapping[Path, str], is_settled: Callable[[], bool] = lambda: True) -> None:
         """Deal with the values that the rules do not give. A split that is known to differ goes ahead."""
-        if self.trust != "guess":
+        if self.verdict != "inexact":
             self._checker.require_rules(failures, is_settled)
 
     def _joiner(self, loss: float | None, others: Sequence[StepCall] = ()) -> Joiner:
         layout = self.recorder.layout([call.span for call in self.calls])
-        return Joiner(self.rules, self.calls, layout, self.trust, loss, others)
+        return Joiner(self.rules, self.calls, layout, self.verdict, loss, others)
 
     def _numbers_join(self, loss: float | None) -> bool:
         joiner = self._joiner(loss)

@@ -228,11 +228,11 @@ class Training(Runner):
             try:
                 if False in has_loss:
                     raise Undetermined("is None for some micro-batches and not for others")
-                if parts.trust == "rules" and not all(map(parts.rules.have_seen_loss_of, counted)):
+                if parts.verdict == "exact" and not all(map(parts.rules.have_seen_loss_of, counted)):
                     raise Undetermined("is computed in a way that the compared rows did not show")
                 formula = parts.rules.loss or guess(loss_parts(counted))
                 slopes = LossDerivatives(
-                    formula, counted, None if parts.trust == "guess" else parts.rules.tolerance.loss
+                    formula, counted, None if parts.verdict == "inexact" else parts.rules.tolerance.loss
                 )
             except Undetermined as reason:
                 if not isinstance(reason, MayBeClamped) or not self._merge(

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial, reduce
 from operator import getitem
 from types import FunctionType, MethodType
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -31,6 +31,7 @@ from oomguard.batches.tree import (
     leaves,
     tree_of,
 )
+from oomguard.caveats import Verdict
 from oomguard.objects import PLAIN_TYPES, is_array
 from oomguard.snapshot.containers import ABSENT, is_table
 from oomguard.split.calls import LOGGED, LOSS, OUTPUT, STATE, StepCall
@@ -50,8 +51,6 @@ from oomguard.split.rules import Concatenated, NumberRule, OutputLayout, Read, R
 from oomguard.split.trace import Node, is_real
 from oomguard.split.weights import loss_parts
 from oomguard.tensors import is_dense
-
-Trust = Literal["rules", "certain", "guess"]
 
 LONG_LIST = 64  # A longer list of plain values that is the same in all calls is one constant.
 _FALSY_WHEN_EMPTY = PLAIN_TYPES | {list, tuple, dict, set}
@@ -263,9 +262,10 @@ def without_unjoined(value: Any) -> Any:
 class Joiner:
     """Joins the values of `calls` by the `rules`.
 
-    `trust` is "rules" to insist on them, "certain" to go by what the values themselves show where there is no
-    rule, and "guess" for a split that is known to differ anyway. `loss` is the whole batch's. `others` are
-    calls on another cut of the same rows, which may show a number that these leave open.
+    The split's `verdict` says how far it may go beyond them. An exact one insists on them, an unchecked one
+    goes by what the values themselves show where there is no rule, and an inexact one guesses. `loss` is the
+    whole batch's. `others` are calls on another cut of the same rows, which may show a number that these
+    leave open.
 
     Attributes:
         failures: By path, why each value could not be joined. It holds an `Unjoined` in its place.
@@ -276,11 +276,11 @@ class Joiner:
         rules: Rules,
         calls: Sequence[StepCall],
         layout: OutputLayout,
-        trust: Trust = "rules",
+        verdict: Verdict = "exact",
         loss: float | None = None,
         others: Sequence[StepCall] = (),
     ) -> None:
-        self._rules, self._calls, self._layout, self._trust = rules, calls, layout, trust
+        self._rules, self._calls, self._layout, self._verdict = rules, calls, layout, verdict
         self._loss, self._others = loss, others
         self.failures: dict[Path, str] = {}
         # The numbers so far that a later one may be the same as: their value in each call, and their total.
@@ -298,7 +298,9 @@ class Joiner:
                 fields.sort(key=lambda one: not is_numeric(one.values[0]))
             joined[key] = {one.path[1]: self._join(one) for one in fields}
         returning = [call for call in calls if call.values[OUTPUT] is not None]
-        if self._trust == "guess" and 0 < len(returning) < len(calls):  # The others have skipped their rows.
+        if self._verdict == "inexact" and 0 < len(returning) < len(
+            calls
+        ):  # The others have skipped their rows.
             calls = returning
             self._numbers[LOSS,] = as_floats(loss_parts(calls)), self._loss
         outputs = self._aligned([call.values[OUTPUT] for call in calls])
@@ -332,11 +334,11 @@ class Joiner:
 
     def _rule_for(self, field: Field) -> Rule:
         rule, path = self._rules.by_path.get(field.rule_path), field.rule_path
-        if path in self._rules.wrong and self._trust != "guess":
+        if path in self._rules.wrong and self._verdict != "inexact":
             raise Undetermined(self._rules.wrong[path])
-        if path in self._rules.began_empty and field.had_value and self._trust == "rules":
+        if path in self._rules.began_empty and field.had_value and self._verdict == "exact":
             raise Undetermined("had no earlier value in the check")
-        if rule is None and self._trust == "rules" and not is_constant(field.values, empty_only=True):
+        if rule is None and self._verdict == "exact" and not is_constant(field.values, empty_only=True):
             raise Undetermined("was not among the values that were compared")
         if rule is None or (rule == "constant" and path in self._rules.wrong):
             return self._guess(field)
@@ -387,7 +389,7 @@ class Joiner:
         own = as_floats(field.numbers())
         if (total := self._total_if_same(rule.same_as, own)) is not None:
             return _number_like(field.values, total)
-        if rule.formula is None or (rule.same_as == (LOSS,) and self._trust == "rules"):
+        if rule.formula is None or (rule.same_as == (LOSS,) and self._verdict == "exact"):
             raise Undetermined(f"no longer equals {name_of(rule.same_as or (LOSS,))}")
         is_same = isinstance(rule.formula, Total) and rule.formula.reductions == (Reduction(SAME),)
         if is_same and is_constant(field.values):
@@ -408,11 +410,11 @@ class Joiner:
             self._numbers[field.path] = own, float(total)
 
     def _evaluate(self, formula: Formula, read: Read | None, field: Field) -> Tensor:
-        tolerance = None if self._trust == "guess" else self._rules.tolerance.value / 10
+        tolerance = None if self._verdict == "inexact" else self._rules.tolerance.value / 10
         try:
             return value_of(formula, field.numbers(read), tolerance)
         except Undetermined:
-            if self._trust == "guess":
+            if self._verdict == "inexact":
                 return value_of(Total(()), field.numbers(), None)
             if not self._others:
                 raise
@@ -463,7 +465,7 @@ class Joiner:
         may_be_no_mean = before is None and any(
             not one.is_certain and one.reductions[0].name == MEAN for one in totals
         )
-        if self._trust != "guess" and (may_count_calls or may_be_no_mean):
+        if self._verdict != "inexact" and (may_count_calls or may_be_no_mean):
             raise Undetermined("could not be compared, since two samples never fitted together")
         return NumberRule(formula, read=read)
 
@@ -473,4 +475,4 @@ def concatenate(batches: Sequence[Any], dims: Sequence[int]) -> Any:
     calls = [StepCall((row, row + 1), lambda: None, None) for row in range(len(batches))]
     for call, batch in zip(calls, batches, strict=True):
         call.values[OUTPUT] = batch
-    return Joiner(Rules(), calls, OutputLayout(dims), trust="guess").join()[OUTPUT]
+    return Joiner(Rules(), calls, OutputLayout(dims), verdict="inexact").join()[OUTPUT]
