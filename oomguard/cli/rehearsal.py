@@ -26,11 +26,10 @@ from oomguard.diagnostics.report import VERDICT_WORDS
 from oomguard.engine.batch_run import BatchRun
 from oomguard.engine.context import Backward, RunContext, Step, StepProfile
 from oomguard.engine.core import Core
-from oomguard.engine.evaluation import Evaluation
 from oomguard.engine.retry import roll_back_for_good, run_batch
 from oomguard.engine.rollback import Rollback
+from oomguard.engine.runner import Evaluation, Training
 from oomguard.engine.threads import Threads, Turn
-from oomguard.engine.training import Training
 from oomguard.errors import CannotRecover
 from oomguard.log import logger
 from oomguard.objects import is_users

@@ -12,7 +12,6 @@ from oomguard.batches.layout import dimensions_in
 from oomguard.batches.tree import Path
 from oomguard.engine.batch_run import BatchRun
 from oomguard.engine.context import RunContext
-from oomguard.engine.runner import NeedsCheck
 from oomguard.errors import RetryBatch
 from oomguard.operators import Observer
 from oomguard.paging.scope import paging
@@ -34,6 +33,14 @@ _TIME_MAJOR = (
     "The rows of this batch affect each other's outputs, and the model has a layer with batch_first=False, "
     "so the first dimension may be time. Set `batch_dim=1`, or `split=`."
 )
+
+
+class NeedsCheck(RetryBatch):
+    """The batch starts again once the retry loop has run `check`."""
+
+    def __init__(self, reason: str, check: Callable[[Attempter], None]) -> None:
+        super().__init__(reason)
+        self.check = check
 
 
 class Checker:

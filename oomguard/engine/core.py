@@ -21,15 +21,14 @@ from oomguard.diagnostics.report import summary
 from oomguard.distributed import ranks_for, unwrapped
 from oomguard.engine.batch_run import BatchRun, Handover
 from oomguard.engine.context import Backward, Outcome, RunContext, Step, StepProfile
-from oomguard.engine.evaluation import Evaluation
 from oomguard.engine.healthy import HealthyPath
 from oomguard.engine.optimizer_step import GuardedUpdates
 from oomguard.engine.recorder import Recorder
 from oomguard.engine.retry import NothingFits, run_batch
 from oomguard.engine.rollback import Rollback
+from oomguard.engine.runner import Evaluation, Training
 from oomguard.engine.stopping import Stopper, StopReason
 from oomguard.engine.threads import Threads, Turn
-from oomguard.engine.training import Training
 from oomguard.engine.updating import UpdateWatch
 from oomguard.errors import CannotRecover
 from oomguard.model_index import ModelIndex

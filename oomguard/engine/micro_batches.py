@@ -16,7 +16,7 @@ from oomguard.batches.tree import Path, tree_of
 from oomguard.caveats import Caveat, Verdict
 from oomguard.engine.batch_run import Around, BatchRun
 from oomguard.engine.checker import Checker
-from oomguard.engine.context import RunContext, loss_of
+from oomguard.engine.context import Outcome, RunContext, loss_of
 from oomguard.errors import CannotRecover, RetryBatch
 from oomguard.objects import is_metric
 from oomguard.operators import Observer, watching
@@ -48,19 +48,14 @@ class StepRecorder:
     """
 
     def __init__(self, context: RunContext, run: BatchRun, backward: BackwardOfCall | None) -> None:
-        self._options, self._run, self._rollback, self._backward = (
-            context.options,
-            run,
-            run.rollback,
-            backward,
-        )
+        self._options, self._backward = context.options, backward
+        self._run, self._rollback = run, run.rollback
         self._has_branches = True  # If the first call meets no `if`, all the others run the same code.
         self._caches: set[str] = set()
 
-    def call_on_rows(
-        self, span: Span, traces: bool, is_first: bool, safeguards: list[Observer] | None
-    ) -> StepCall:
+    def call_on_rows(self, span: Span, traces: bool, safeguards: list[Observer] | None) -> StepCall:
         """Call it on a real micro-batch. With `safeguards`, no check has seen the step take such rows."""
+        is_first = span[0] == 0
         self._has_branches |= is_first
         call = self._record(span, partial(self._run.call_on_rows, *span), traces, safeguards)
         if is_first:
@@ -177,7 +172,7 @@ class MicroBatches:
         return self._policy.verdict()
 
     @property
-    def needs_trace(self) -> bool:
+    def _needs_trace(self) -> bool:
         return self.rules.needs_trace or self.verdict == "unchecked"
 
     def release(self) -> None:
@@ -185,30 +180,46 @@ class MicroBatches:
         for call in self.calls:
             call.drop_arrays()
 
-    def begin_pass(self) -> None:
+    def begin_pass(self) -> list[Span]:
+        """Returns the rows of each micro-batch. Call `forward` and `finish` for each."""
         self.calls, self._passed_on = [], set()
         self._rollback.injection.was_mistaken = False
+        return self._run.spans()
 
-    def forward(self, span: Span, traces: bool) -> StepCall:
+    def run_forward(self, traces: bool = False, then: Callable[[StepCall], None] = lambda call: None) -> None:
+        """A whole pass with no backward. `then` gets each finished call."""
+        for span in self.begin_pass():
+            call = self.forward(span, traces)
+            self.require_check(call)
+            self.finish(call)
+            then(call)
+
+    def forward(self, span: Span, traces: bool = False) -> StepCall:
         """Call the step from the state before the batch. Its random numbers go on from the last call's."""
+        traces = traces or self._needs_trace
         if not self.calls:
-            return self.recorder.call_on_rows(span, traces, True, self._checker.safeguards())
+            return self.recorder.call_on_rows(span, traces, self._checker.safeguards())
         if self.calls[-1].changes:
             self._rollback.restore_state(self._passed_on)
         if self.rules.shares_python_rng:
             self._rollback.restore_python_rng()
-        return self.recorder.call_on_rows(span, traces, False, None)
+        return self.recorder.call_on_rows(span, traces, None)
 
-    def require_check(self, first: StepCall) -> None:
-        """Call once the first micro-batch has run forward, so that a batch that cannot fit costs no check."""
-        self._checker.require(first)
-        if not first.is_traced and self.needs_trace:
-            raise RetryBatch("its values need a trace")
+    def require_check(self, call: StepCall) -> None:
+        """This waits for the first call of a pass, so that a batch that cannot fit costs no check."""
+        if not self.calls:
+            self._checker.require(call)
+            if not call.is_traced and self._needs_trace:
+                raise RetryBatch("its values need a trace")
 
-    def finish(self, call: StepCall, is_last: bool) -> None:
+    def is_last(self, call: StepCall) -> bool:
+        return call.span[1] == self._run.batch.rows
+
+    def finish(self, call: StepCall) -> None:
         """Call after the backward pass. If the step is known to change nothing, only the last call looks."""
         verdict = self.verdict
-        self.recorder.finish(call, finds_changes=is_last or self.rules.has_state or verdict != "exact")
+        finds_changes = self.is_last(call) or self.rules.has_state or verdict != "exact"
+        self.recorder.finish(call, finds_changes)
         self.calls.append(call)
         if verdict == "inexact":  # What cannot be joined goes from call to call, as in accumulation by hand.
             norms = {id(norm._buffers) for norm in self._policy.batch_norms_in_use()}
@@ -217,7 +228,7 @@ class MicroBatches:
                 if change.place.pattern in wrong or id(change.owner) in norms:
                     self._passed_on.add(name)
 
-    def join(self, loss: float | None = None, others: Sequence[StepCall] = ()) -> dict[str, Any]:
+    def join(self, loss: float | None = None, others: Sequence[StepCall] = ()) -> Outcome:
         """Leave the state as the whole batch would have, and return the output and the logged values."""
         verdict, last = self.verdict, self.calls[-1]
         if verdict == "exact":
@@ -233,10 +244,8 @@ class MicroBatches:
         for name, value in joined[STATE].items():
             if name not in self._passed_on:
                 self._write(name, value, failed)
-        joined[LOGGED] = {
-            key: None if (LOGGED, key) in failed else one for key, one in joined[LOGGED].items()
-        }
-        return joined
+        logged = {key: None if (LOGGED, key) in failed else one for key, one in joined[LOGGED].items()}
+        return Outcome(joined[OUTPUT], [call.rows for call in self.calls], logged)
 
     def resolve(self, failures: Mapping[Path, str], is_settled: Callable[[], bool] = lambda: True) -> None:
         """Deal with the values that the rules do not give. A split that is known to differ goes ahead."""

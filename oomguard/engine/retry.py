@@ -24,11 +24,12 @@ from oomguard.diagnostics.neighbours import wait_for_neighbours
 from oomguard.diagnostics.recognise import Failure, Kind, classify, confirm, figures
 from oomguard.engine import threads
 from oomguard.engine.batch_run import BatchRun, Handover
+from oomguard.engine.checker import NeedsCheck
 from oomguard.engine.context import Outcome, RunContext
 from oomguard.engine.cuts import SplitIsForbidden
 from oomguard.engine.idle_memory import IdleMemory
 from oomguard.engine.injection import counters_in
-from oomguard.engine.runner import NeedsCheck, Runner
+from oomguard.engine.runner import Runner
 from oomguard.errors import CannotRecover, RetryBatch
 from oomguard.log import logger
 from oomguard.remedies import Plan, RemedyFailed, remedy_class
