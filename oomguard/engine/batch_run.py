@@ -17,7 +17,7 @@ from oomguard.caveats import Caveat
 from oomguard.diagnostics.journal import PAGED_STEP
 from oomguard.diagnostics.recognise import Failure, clear_frames, drop_tracebacks
 from oomguard.engine.context import Outcome, RunContext, Step, StepProfile
-from oomguard.engine.cuts import SplitPolicy
+from oomguard.engine.cuts import SINGLE_SAMPLE, BatchNormWatch, SplitPolicy
 from oomguard.engine.placement import LengthsOnHost, Placement, is_placed
 from oomguard.engine.rollback import Rollback
 from oomguard.errors import CannotRecover, RetryBatch
@@ -28,7 +28,7 @@ from oomguard.remedies.search import even_sizes
 from oomguard.snapshot.gradients import are_used_in_backward
 from oomguard.snapshot.side_effects import WeightsChanged
 from oomguard.split.calls import Span
-from oomguard.split.findings import SINGLE_SAMPLE, BatchNormWatch, split_changes_result
+from oomguard.split.findings import split_changes_result
 
 SIGN_OF_LIFE_SECONDS = 10.0  # How often a recovery that takes long says so.
 

@@ -7,7 +7,10 @@ from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
-from oomguard.batches import CannotSplit
+import torch
+from torch import Tensor
+
+from oomguard.batches import Batch, CannotSplit
 from oomguard.batches.layout import dimensions_in
 from oomguard.batches.tree import Path
 from oomguard.engine.batch_run import BatchRun
@@ -15,15 +18,17 @@ from oomguard.engine.context import RunContext
 from oomguard.errors import RetryBatch
 from oomguard.operators import Observer
 from oomguard.paging.scope import paging
+from oomguard.readback import HostCopy
 from oomguard.remedies import RemedyFailed
-from oomguard.split.calls import OUTPUT, Span, StepCall, place_of
+from oomguard.split.calls import IGNORED_LABEL, OUTPUT, Span, StepCall, first_fields, place_of
 from oomguard.split.check import Check
 from oomguard.split.comparison import Attempter, CheckRequest, MemorySaver, Subject
-from oomguard.split.findings import ON_ANOTHER_RANK, Case, Cut, Finding, Shapes
+from oomguard.split.findings import ON_ANOTHER_RANK, Case, Cut, Finding
 from oomguard.split.join import concatenate
 from oomguard.split.observers import CheckPrecision, HostMeter
 from oomguard.split.rules import Concatenated, Rules, name_of
 
+_SAMPLED_POSITIONS = 64  # In each row of a field, where padding is looked for.
 _ROWS_ARE_ORDERED = (
     "its result depends on the order of the rows, so that a cut would separate rows that belong together "
     "(as where all the chosen answers come before all the rejected ones)"
@@ -103,7 +108,7 @@ class Checker:
             raise self._needs_check(case, is_repeat=is_repeat, only_learns=is_inexact)
         assert case is not None
         findings.enter(self._key, case, cut)
-        findings.note_checked(self._shapes)
+        findings.note_checked(self._shapes.form)
         if self._any(findings.caveat() is not None) and findings.caveat() is None:
             findings.doubt = ON_ANOTHER_RANK["unclear"].reason
         if self._any(verdict == "exact" and self._policy.verdict() != "exact"):
@@ -277,3 +282,43 @@ class Checker:
         has_such_layer = any(vars(one).get("batch_first") is False for one in context.model_index.modules)
         wrong = [path for path in rules.wrong if isinstance(rules.by_path.get(path), Concatenated)]
         return has_such_layer and bool(wrong) and all(path[0] == OUTPUT for path in wrong)
+
+
+class Shapes:
+    """The kind of shape that a batch has. Build it before a forward pass, so that the two share one wait.
+
+    Without uneven padding, a mean over tokens looks like a mean over rows. Without samples of different
+    shapes, a step that pads to its largest looks like one that does not. `padded` has the index and the
+    padding value of each field that earlier batches have shown to be padded unevenly.
+    """
+
+    def __init__(self, batch: Batch, padded: frozenset[tuple[int, int]]) -> None:
+        self._batch, self._padded, self._answers = batch, padded, {}
+        for index, tensor in enumerate(first_fields(batch.tensors())):
+            markers = [IGNORED_LABEL] * (tensor.dtype is torch.int64) + [0] * (tensor.ndim == 2)
+            markers = [marker for marker in markers if (index, marker) not in padded]
+            thinned = _thinned(tensor) if markers else tensor
+            for marker in markers:
+                marks = thinned == marker
+                self._answers[index, marker] = HostCopy((marks != marks[0]).any())
+        self._ragged = batch.ragged_fields()
+        self.form: Hashable = frozenset(self._ragged), bool(batch.loads())  # What shows without a wait.
+
+    def padded(self) -> frozenset[tuple[int, int]]:
+        return self._padded | {key for key, answer in self._answers.items() if answer.item()}
+
+    def most_different_rows(self) -> tuple[int, int] | None:
+        """The smaller and the larger of the two neighbouring samples that differ most. None if none do."""
+        fields = [*self._ragged.values(), *filter(None, [self._batch.loads()])]
+        if not fields:
+            return None
+        sizes = max(fields, key=lambda sizes: max(sizes) - min(sizes))
+        first = max(range(len(sizes) - 1), key=lambda row: abs(sizes[row] - sizes[row + 1]))
+        return (first, first + 1) if sizes[first] <= sizes[first + 1] else (first + 1, first)
+
+
+def _thinned(tensor: Tensor) -> Tensor:
+    """A view of a few positions in each row, the last among them. This runs when memory is short."""
+    count = round(_SAMPLED_POSITIONS ** (1 / max(tensor.ndim - 1, 1)))
+    steps = [(size, -(-size // count)) for size in tensor.shape[1:]]
+    return tensor[(slice(None), *(slice((size - 1) % step, None, step) for size, step in steps))]

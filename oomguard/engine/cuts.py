@@ -19,20 +19,15 @@ from oomguard.caveats import Caveat, Verdict, verdict_of
 from oomguard.diagnostics.recognise import is_oom
 from oomguard.engine.context import RunContext, StepProfile
 from oomguard.errors import CannotRecover, describe_error
+from oomguard.model_index import ModelIndex
 from oomguard.operators import Observer, watching
 from oomguard.remedies import Plan, SplitLimits
 from oomguard.split.calls import Span
 from oomguard.split.comparison import Attempter
-from oomguard.split.findings import (
-    SINGLE_SAMPLE,
-    Cut,
-    Findings,
-    counts_its_calls,
-    describe_batch_norm,
-    split_changes_result,
-    split_unchecked,
-)
+from oomguard.split.findings import Cut, Findings, split_changes_result, split_unchecked
 from oomguard.split.observers import HostMeter, activations_dropped, check_indices
+
+SINGLE_SAMPLE = "Expected more than 1 value per channel"  # From BatchNorm's error on a micro-batch of one.
 
 
 class SplitIsForbidden(CannotRecover):
@@ -84,7 +79,7 @@ class SplitPolicy:
     def caveat(self) -> Caveat | None:
         """Why splitting this batch would or might change the result."""
         if norms := self.batch_norms_in_use():
-            return split_changes_result(describe_batch_norm(norms[0], self._model_index))
+            return split_changes_result(_describe_batch_norm(norms[0], self._model_index))
         if self._coupling is not None:
             return split_changes_result(self._coupling)
         if self.difference is not None and self._findings.inexact_reason is None:
@@ -106,7 +101,7 @@ class SplitPolicy:
         norms, seen = self._model_index.training_batch_norms(), self._findings.batch_norms
         if not self._ranks.decides_alone:
             return norms  # Or the ranks might disagree about which layers run.
-        return [norm for norm in norms if norm in seen or not counts_its_calls(norm)]
+        return [norm for norm in norms if norm in seen or not _counts_its_calls(norm)]
 
     def raise_unless_allowed(self, plan: Plan) -> None:
         """The planner offers a refused or forbidden split only when it has nothing else."""
@@ -230,3 +225,39 @@ def _sizes(spans: set[Span]) -> set[int]:
 
 def _raised(error: Exception) -> str:
     return f"it raised an error ({describe_error(error)})"
+
+
+class BatchNormWatch:
+    """Tells which BatchNorm layers have run since it was built. Each counts its calls, even when compiled.
+
+    In training mode such a layer is known to couple the samples, which needs no check. One that keeps no
+    running statistics has no count, and is presumed to run.
+    """
+
+    def __init__(self, norms: Sequence[nn.Module]) -> None:
+        self._before = {norm: _mark(norm) for norm in norms}
+
+    def have_run(self) -> list[nn.Module]:
+        return [norm for norm, before in self._before.items() if _mark(norm) != before]
+
+
+def _describe_batch_norm(norm: nn.Module, model_index: ModelIndex) -> str:
+    way_out = "Put it in eval mode, or use GroupNorm or LayerNorm."
+    if norm.momentum is None:  # Weight averaging's last pass, whose whole purpose is those statistics.
+        way_out = "Collect its statistics on a device with room for the whole batch."
+    return (
+        f"BatchNorm (the {type(norm).__name__} layer {model_index.path_of(norm)!r}) is in training mode, "
+        f"and takes its statistics from each micro-batch instead of the whole batch. {way_out}"
+    )
+
+
+def _counts_its_calls(norm: nn.Module) -> bool:
+    counter = norm._buffers.get("num_batches_tracked")
+    is_counting = norm.training and bool(norm.track_running_stats)
+    return is_counting and counter is not None and not counter.is_inference()
+
+
+def _mark(norm: nn.Module) -> tuple[int, int]:
+    counter = norm._buffers["num_batches_tracked"]
+    assert counter is not None
+    return id(counter), counter._version

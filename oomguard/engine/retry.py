@@ -26,7 +26,7 @@ from oomguard.engine import threads
 from oomguard.engine.batch_run import BatchRun, Handover
 from oomguard.engine.checker import NeedsCheck
 from oomguard.engine.context import Outcome, RunContext
-from oomguard.engine.cuts import SplitIsForbidden
+from oomguard.engine.cuts import SINGLE_SAMPLE, SplitIsForbidden
 from oomguard.engine.idle_memory import IdleMemory
 from oomguard.engine.injection import counters_in
 from oomguard.engine.runner import Runner
@@ -36,7 +36,6 @@ from oomguard.remedies import Plan, RemedyFailed, remedy_class
 from oomguard.snapshot.changes import signals_held_back
 from oomguard.snapshot.side_effects import WeightsChanged
 from oomguard.split.comparison import Attempter
-from oomguard.split.findings import SINGLE_SAMPLE
 from oomguard.split.observers import activations_dropped
 from oomguard.writes import counting_writes
 

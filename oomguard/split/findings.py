@@ -1,31 +1,24 @@
 """Remember what is known about splitting the batches of one step function.
 
-A check vouches for one `Case`. `Shapes` tells the cases apart, together with the loss and the code that ran.
+A check vouches for one `Case`. The engine's `Checker` tells the cases apart.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Literal
 from weakref import WeakSet
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from oomguard.backoff import Backoff
-from oomguard.batches import Batch
 from oomguard.caveats import Caveat
-from oomguard.model_index import ModelIndex
 from oomguard.objects import forget_oldest
-from oomguard.readback import HostCopy
-from oomguard.split.calls import IGNORED_LABEL, first_fields
 from oomguard.split.rules import Rules
 
 # The most cases, and refused cuts, that are kept. The oldest is forgotten, and checked again.
 _MAX_REMEMBERED = 64
-_SAMPLED_POSITIONS = 64  # In each row of a field, where padding is looked for.
-SINGLE_SAMPLE = "Expected more than 1 value per channel"  # From BatchNorm's error on a micro-batch of one.
 
 Cut = tuple[int, int]  # The rows of a batch, and the number of its micro-batches.
 
@@ -103,7 +96,7 @@ class Findings:
         written_file: A file that the step has written, which keeps it from being split at all.
         batch_norms: Those that were seen to run in training mode.
         rows_are_ordered: The position of a row matters, so only cuts that pass are made.
-        padded, below_loss: See `Shapes`, and `LossGraph.below`.
+        padded, below_loss: See the checker's `Shapes`, and `LossGraph.below`.
     """
 
     def __init__(self) -> None:
@@ -133,8 +126,8 @@ class Findings:
         if (finding := case.finding_for(cut)) is not None:
             self.doubt = None if finding.result == "agrees" else finding.reason
 
-    def note_checked(self, shapes: Shapes) -> None:
-        self.checked_shapes[shapes.form] = None
+    def note_checked(self, form: Hashable) -> None:
+        self.checked_shapes[form] = None
         forget_oldest(self.checked_shapes, _MAX_REMEMBERED)
 
     def repeat_is_due(self, earlier: Finding) -> bool:
@@ -148,79 +141,3 @@ class Findings:
     def refused(self, rows: int | None) -> dict[int, str]:
         """The numbers of micro-batches that a batch of so many rows is not cut into, with the reasons."""
         return {count: reason for (own, count), reason in self._refused.items() if own == rows}
-
-
-class BatchNormWatch:
-    """Tells which BatchNorm layers have run since it was built. Each counts its calls, even when compiled.
-
-    In training mode such a layer is known to couple the samples, which needs no check. One that keeps no
-    running statistics has no count, and is presumed to run.
-    """
-
-    def __init__(self, norms: Sequence[nn.Module]) -> None:
-        self._before = {norm: _mark(norm) for norm in norms}
-
-    def have_run(self) -> list[nn.Module]:
-        return [norm for norm, before in self._before.items() if _mark(norm) != before]
-
-
-def describe_batch_norm(norm: nn.Module, model_index: ModelIndex) -> str:
-    way_out = "Put it in eval mode, or use GroupNorm or LayerNorm."
-    if norm.momentum is None:  # Weight averaging's last pass, whose whole purpose is those statistics.
-        way_out = "Collect its statistics on a device with room for the whole batch."
-    return (
-        f"BatchNorm (the {type(norm).__name__} layer {model_index.path_of(norm)!r}) is in training mode, "
-        f"and takes its statistics from each micro-batch instead of the whole batch. {way_out}"
-    )
-
-
-def counts_its_calls(norm: nn.Module) -> bool:
-    counter = norm._buffers.get("num_batches_tracked")
-    is_counting = norm.training and bool(norm.track_running_stats)
-    return is_counting and counter is not None and not counter.is_inference()
-
-
-def _mark(norm: nn.Module) -> tuple[int, int]:
-    counter = norm._buffers["num_batches_tracked"]
-    assert counter is not None
-    return id(counter), counter._version
-
-
-class Shapes:
-    """The kind of shape that a batch has. Build it before a forward pass, so that the two share one wait.
-
-    Without uneven padding, a mean over tokens looks like a mean over rows. Without samples of different
-    shapes, a step that pads to its largest looks like one that does not. `padded` has the index and the
-    padding value of each field that earlier batches have shown to be padded unevenly.
-    """
-
-    def __init__(self, batch: Batch, padded: frozenset[tuple[int, int]]) -> None:
-        self._batch, self._padded, self._answers = batch, padded, {}
-        for index, tensor in enumerate(first_fields(batch.tensors())):
-            markers = [IGNORED_LABEL] * (tensor.dtype is torch.int64) + [0] * (tensor.ndim == 2)
-            markers = [marker for marker in markers if (index, marker) not in padded]
-            thinned = _thinned(tensor) if markers else tensor
-            for marker in markers:
-                marks = thinned == marker
-                self._answers[index, marker] = HostCopy((marks != marks[0]).any())
-        self._ragged = batch.ragged_fields()
-        self.form: Hashable = frozenset(self._ragged), bool(batch.loads())  # What shows without a wait.
-
-    def padded(self) -> frozenset[tuple[int, int]]:
-        return self._padded | {key for key, answer in self._answers.items() if answer.item()}
-
-    def most_different_rows(self) -> tuple[int, int] | None:
-        """The smaller and the larger of the two neighbouring samples that differ most. None if none do."""
-        fields = [*self._ragged.values(), *filter(None, [self._batch.loads()])]
-        if not fields:
-            return None
-        sizes = max(fields, key=lambda sizes: max(sizes) - min(sizes))
-        first = max(range(len(sizes) - 1), key=lambda row: abs(sizes[row] - sizes[row + 1]))
-        return (first, first + 1) if sizes[first] <= sizes[first + 1] else (first + 1, first)
-
-
-def _thinned(tensor: Tensor) -> Tensor:
-    """A view of a few positions in each row, the last among them. This runs when memory is short."""
-    count = round(_SAMPLED_POSITIONS ** (1 / max(tensor.ndim - 1, 1)))
-    steps = [(size, -(-size // count)) for size in tensor.shape[1:]]
-    return tensor[(slice(None), *(slice((size - 1) % step, None, step) for size, step in steps))]
