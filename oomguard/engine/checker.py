@@ -109,10 +109,11 @@ class Checker:
         assert case is not None
         findings.enter(self._key, case, cut)
         findings.note_checked(self._shapes.form)
-        if self._any(findings.caveat() is not None) and findings.caveat() is None:
-            findings.doubt = ON_ANOTHER_RANK["unclear"].reason
-        if self._any(verdict == "exact" and self._policy.verdict() != "exact"):
-            raise RetryBatch("splitting has turned out to have a caveat")
+        if self._any(findings.caveat() is not None):
+            if findings.caveat() is None:
+                findings.doubt = ON_ANOTHER_RANK["unclear"].reason
+            if self._any(verdict == "exact"):
+                raise RetryBatch("splitting has turned out to have a caveat")
 
     def require_branches(self, calls: Sequence[StepCall]) -> None:
         """Compared rows must have gone each way that these calls have, and have parted where these have."""
@@ -148,19 +149,13 @@ class Checker:
         first.read()
         findings, graph = self._findings, first.graph
         findings.padded = self._shapes.padded()
+        key = first.functions, findings.padded, self._shapes.form
         if graph is None:
-            return first.functions, findings.padded, self._shapes.form
+            return key
         if not (findings.below_loss and "chunking" in self._run.plan.levels):
             findings.below_loss = graph.below()  # A chunked head has another graph for the same loss.
         switched_off = tuple(at for at, factor in enumerate(first.factors) if factor == ("multiplier", 0))
-        return (
-            first.functions,
-            findings.padded,
-            self._shapes.form,
-            graph.top,
-            findings.below_loss,
-            switched_off,
-        )
+        return *key, graph.top, findings.below_loss, switched_off
 
     def _is_due(self, earlier: Finding) -> bool:
         has_asked, self._has_asked_schedule = self._has_asked_schedule, True
@@ -176,7 +171,6 @@ class Checker:
         ):
             self._checked_again.add(key)
             self._is_prompted = True
-            aim = aim if self._context.ranks.decides_alone else None
             raise self._needs_check(findings.latest, is_settled=is_settled, aim=aim)
 
     # Running a check.
@@ -188,7 +182,7 @@ class Checker:
             spans=run.spans(),
             smallest=self._policy.smallest_micro_batch(),
             trains=context.training,
-            precision=CheckPrecision(context.model_index, run.device, self._any),
+            precision=CheckPrecision(context.model_index, run.device),
             random=lambda: run.rollback.snapshot.random,
             # In evaluation the whole batch has just failed to fit, with no activations to drop.
             compares_all_rows=context.training and not is_repeat,

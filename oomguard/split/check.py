@@ -97,7 +97,7 @@ class Check:
                     may_part_groups = spans is not request.spans and request.may_take_groups
                     return None if may_part_groups and result.finding != AGREES else result
                 if not is_oom(result):
-                    if request.precision.allow_autocast():
+                    if self._allow_autocast():
                         continue
                     return None
             rows //= 4
@@ -196,7 +196,7 @@ class Check:
             self.error = result
             if is_oom(result):
                 del tries[0]
-            if (not tries or not is_oom(result)) and request.precision.allow_autocast():
+            if (not tries or not is_oom(result)) and self._allow_autocast():
                 tries[:] = every
             elif not is_oom(result):
                 return None
@@ -263,6 +263,13 @@ class Check:
         return found if isinstance(found, OrderEffect) else OrderEffect()
 
     # One comparison.
+
+    def _allow_autocast(self) -> bool:
+        """Some kernels take only half precision, which also needs less room. False if nothing changes."""
+        precision = self._request.precision
+        is_change = not precision.allows_autocast and self._any(precision.step_wants_autocast)
+        precision.allows_autocast |= is_change
+        return is_change
 
     def _compare(
         self,

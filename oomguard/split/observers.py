@@ -51,19 +51,12 @@ _LOCK = threading.RLock()
 
 
 class CheckPrecision:
-    """Runs the passes of one check without TF32, and without autocast for as long as the step allows that."""
+    """Runs the passes of one check without TF32, and without autocast until `allows_autocast` is set."""
 
-    def __init__(
-        self, model_index: ModelIndex, device: torch.device, on_any_rank: Callable[[bool], bool] = bool
-    ) -> None:
-        self._model_index, self._device, self._on_any_rank = model_index, device, on_any_rank
-        self._allows_autocast = self._step_wants_autocast = False
+    allows_autocast = step_wants_autocast = False
 
-    def allow_autocast(self) -> bool:
-        """Some kernels take only half precision, which also needs less room. False if nothing changes."""
-        is_change = not self._allows_autocast and self._on_any_rank(self._step_wants_autocast)
-        self._allows_autocast |= is_change
-        return is_change
+    def __init__(self, model_index: ModelIndex, device: torch.device) -> None:
+        self._model_index, self._device = model_index, device
 
     @contextmanager
     def repeatable(self, quantile: float = QUANTILES[0]) -> Iterator[Repeatable]:
@@ -76,7 +69,7 @@ class CheckPrecision:
         with _LOCK, ExitStack() as undo:
             _turn_off_tf32(undo)
             _set(torch.backends.cudnn, "benchmark", False, undo)  # It would time each of the check's shapes.
-            if not (self._allows_autocast or has_half):
+            if not (self.allows_autocast or has_half):
                 self._turn_off_autocast(undo)
             with watching(mode):
                 yield mode
@@ -89,11 +82,11 @@ class CheckPrecision:
             *device, enabled = args
             # The check runs on this thread, and on autograd's while those work for this one.
             if enabled and torch._C._len_torch_dispatch_stack():
-                self._step_wants_autocast, enabled = True, False
+                self.step_wants_autocast, enabled = True, False
             set_enabled(*device, enabled)
 
         was_enabled = torch.is_autocast_enabled(self._device.type)
-        self._step_wants_autocast |= was_enabled
+        self.step_wants_autocast |= was_enabled
         undo.callback(set_enabled, self._device.type, was_enabled)
         set_enabled(self._device.type, False)
         undo.enter_context(patched(torch, "set_autocast_enabled", keep_off))
