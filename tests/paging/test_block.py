@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -102,11 +103,16 @@ def branches():
     return [torch.cond(filled(1).sum() > 0, lambda one: one.sin(), lambda one: one.cos(), (filled(2, 1),))]
 
 
+def lazy_layers():
+    model = nn.Sequential(*(nn.LazyLinear(1024) for _ in range(24))).cuda()
+    return [model(torch.ones(2, 1024, device="cuda"))]
+
+
 CODE = [second_derivatives, inference, views_and_writes, copies_and_files, sparse_products, resized_results]
 
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks", "ignore:`torch.jit.script` is")
-@pytest.mark.parametrize("code", [*CODE, forward_derivatives, branches])
+@pytest.mark.parametrize("code", [*CODE, forward_derivatives, branches, lazy_layers])
 def test_any_code_gives_the_same_values(code):
     def run():
         torch.manual_seed(0)
@@ -358,15 +364,22 @@ def test_the_pool_may_grow_and_shrink_any_number_of_times():
     assert not pool.counts.reserved
 
 
-def test_transformers_loads_on_the_paged_thread(monkeypatch):
+def test_transformers_loads_a_model_that_is_larger_than_the_card(tmp_path, monkeypatch):
+    """By default it loads on other threads, which the pager does not see."""
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("accelerate")
     monkeypatch.delenv("HF_DEACTIVATE_ASYNC_LOAD", raising=False)
+    # It would ask for a negative size, since the emulated card is smaller than the 1.2 GiB that it leaves.
+    monkeypatch.setattr("transformers.modeling_utils.caching_allocator_warmup", lambda *_: None)
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 4, "vocab_size": 64}
+    saved = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=4, **sizes))
+    saved.save_pretrained(tmp_path)
+    load = partial(transformers.LlamaForCausalLM.from_pretrained, tmp_path, device_map="cuda")
 
-    with oomguard.offload():
-        assert os.environ["HF_DEACTIVATE_ASYNC_LOAD"] == "1"
+    with card(42 * MIB), pytest.raises(torch.OutOfMemoryError):
+        load()
+    with card(42 * MIB), oomguard.offload():
+        model = load()
 
-    assert "HF_DEACTIVATE_ASYNC_LOAD" not in os.environ
-
-
-def test_lazy_layers_are_made_under_the_pager():
-    with oomguard.offload():
-        assert torch.nn.LazyLinear(3).cuda()(torch.ones(2, 4, device="cuda")).shape == (2, 3)
+    assert any(map(is_offloaded, model.parameters())) and "HF_DEACTIVATE_ASYNC_LOAD" not in os.environ
+    torch.testing.assert_close(on_host(model), saved.state_dict(), **SAME)
