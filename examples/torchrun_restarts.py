@@ -62,6 +62,8 @@ def main(folder):
     limit = memory.rss - memory.shared + 450 * MIB
     guard = oomguard.OOMGuard(host_limit=limit, checkpoint_dir=checkpoints)
     train(folder, [guard], oomguard.last_checkpoint(checkpoints), leak=40 * MIB)
+    # Lightning does this only for NCCL. gloo's threads may abort a Python that exits while they still run.
+    torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
