@@ -178,7 +178,7 @@ def _fields_of(value: Any) -> dict[Any, Any]:
         return attributes(value)
     is_lazy = issubclass(kind, Mapping) or hasattr(kind, "__getattr__")
     branch = None if is_lazy else opened(value)
-    return {} if branch is None else dict(zip(branch.keys, branch.children, strict=True))
+    return {} if branch is None else branch.members()
 
 
 def measure_variables(model: nn.Module, estimator: SizeEstimator) -> dict[str, HeldMemory]:

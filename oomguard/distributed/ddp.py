@@ -12,7 +12,7 @@ reduction with nothing to add. DDP's one-time rebuild of its buckets is paged, s
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -96,14 +96,9 @@ class SingleReduction:
             self._reducer.prepare_for_backward(outputs)
             self._armed_with = _built_in_nodes([output.grad_fn for output in outputs])
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self) -> AbstractContextManager[None]:
         """Surrounds an attempt. One that takes up a reduction halfway must finish it."""
-        if not self.is_live or self._expected is None:
-            yield
-            return
-        with _finishing(self._reducer):
-            yield
+        return _finishing(self._reducer) if self.is_live and self._expected is not None else nullcontext()
 
     def prepare_retry(self, is_live: bool) -> None:
         """Hide from the reducer what it must not see, since a failed attempt may have left it halfway.

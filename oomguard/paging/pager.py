@@ -12,7 +12,7 @@ import math
 import re
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -22,7 +22,7 @@ from torch.nn.parameter import is_lazy
 from oomguard.diagnostics.device import defragment, release
 from oomguard.diagnostics.recognise import Kind, classify, figures, is_oom
 from oomguard.model_index import indexed
-from oomguard.operators import Call
+from oomguard.operators import Call, Traits
 from oomguard.paging.page_table import (
     SMALLEST,
     Page,
@@ -34,7 +34,7 @@ from oomguard.paging.page_table import (
 )
 from oomguard.paging.pointers import cuda_storages, wait_for_other_threads
 from oomguard.paging.pool import lock
-from oomguard.tensors import PLAIN_TENSORS, is_copy_on_write, is_dense, overrides_dispatch
+from oomguard.tensors import PLAIN_TENSORS, is_copy_on_write, is_dense, overrides_dispatch, total_bytes
 
 T = TypeVar("T")
 Undo = list[Callable[[], object]]
@@ -58,8 +58,8 @@ _active_pagers: set[Pager] = set()  # One for each thread. They share the page t
 class Access:
     """This says how an operator uses its operands, going by its name and tags."""
 
-    def __init__(self, operator: Any) -> None:
-        self.operator, name = operator, operator.overloadpacket.__name__
+    def __init__(self, traits: Traits) -> None:
+        operator, name = traits.operator, traits.operator.overloadpacket.__name__
         # In inference mode `reshape` and `to` arrive whole, and may copy.
         is_composite = operator.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
         self.is_view = (operator.is_view and not is_composite) or name == "_unsafe_view"
@@ -71,11 +71,7 @@ class Access:
         self.updates_statistics = "backward" not in name
 
 
-_accesses: dict[int, Access] = {}  # By the operator's `id`, since its own hash is a Python call.
-
-
-def access_of(operator: Any) -> Access:
-    return _accesses.get(id(operator)) or _accesses.setdefault(id(operator), Access(operator))
+access_of = cache(Access)  # By the operator's `Traits`, since its own hash is a Python call.
 
 
 def on_gpu(values: Iterable[Any], found: list[Tensor]) -> list[Tensor]:
@@ -104,7 +100,7 @@ def device_of(call: Call, operands: list[Tensor]) -> torch.device | None:
 def undo_for(call: Call) -> Undo:
     """An operator may draw random numbers or update its statistics, and only then run out of memory."""
     traits, undo = call.traits, Undo()
-    if traits.statistics and access_of(call.operator).updates_statistics:
+    if traits.statistics and access_of(traits).updates_statistics:
         statistics = on_gpu((call.args[index] for index in traits.statistics), [])
         undo += [partial(one.data.copy_, one.clone()) for one in statistics]
     if traits.is_random and (device := device_of(call, on_gpu(call.args, []))) is not None:
@@ -120,8 +116,9 @@ class Operation:
 
     _undo: Undo | None = None
 
-    def __init__(self, table: PageTable, call: Call, access: Access, tensors: list[Tensor]) -> None:
-        self._table, self._call, self._access, self._tensors = table, call, access, tensors
+    def __init__(self, table: PageTable, call: Call, tensors: list[Tensor]) -> None:
+        self._table, self._call, self._tensors = table, call, tensors
+        self._access = access = access_of(call.traits)
         self._operands: dict[Page, Tensor] = {}
         self._has_offloaded_operand = False
         table.begin_call()
@@ -353,11 +350,11 @@ class Pager:
 
     def run(self, call: Call) -> Any:
         """The call must be on plain tensors. An OOM comes through only if the host cannot help."""
-        if (access := access_of(call.operator)).is_view:
+        if access_of(call.traits).is_view:
             return call.run()
         if call.traits.over_lists and call.may_fail_midway():
-            return call.run_unrolled(partial(self._run_one, access=access))
-        return self._run_one(call, access)
+            return call.run_unrolled(self._run_one)
+        return self._run_one(call)
 
     def allocating(self, allocate: Callable[[], T]) -> T:
         """Call code that allocates on a GPU without any operator, and may be repeated."""
@@ -384,10 +381,10 @@ class Pager:
                 table.update(table.pages.get(id(storage)) or table.add(storage, table.generation))
             return result
 
-    def _run_one(self, call: Call, access: Access) -> Any:
+    def _run_one(self, call: Call) -> Any:
         with torch._C.DisableTorchFunction():
             if call.traits.collective:
-                return self._communicate(call, access)
+                return self._communicate(call)
             if not self.is_active and (result := self._run_while_idle(call)) is not _FAILED:
                 return result
             tensors = on_gpu(call.kwargs.values(), on_gpu(call.args, []))
@@ -395,13 +392,13 @@ class Pager:
                 return call.run()
             with lock:
                 table = self._prepared(page_tables.get(device.index) or page_table_of(device))
-                return Operation(table, call, access, tensors).run(partial(self._can_retry, call, device))
+                return Operation(table, call, tensors).run(partial(self._can_retry, call, device))
 
-    def _communicate(self, call: Call, access: Access) -> Any:
+    def _communicate(self, call: Call) -> Any:
         """A collective cannot run twice. So it is found out beforehand whether its buffer will fit."""
         if not (tensors := on_gpu(call.args, [])):
             return call.run()
-        device, size = tensors[0].device, sum(tensor.nbytes for tensor in tensors) * access.flattens
+        device, size = tensors[0].device, total_bytes(tensors) * access_of(call.traits).flattens
         buffer = partial(torch.empty, size, dtype=torch.uint8, device=device)
         if lacks_room := is_offloaded(self.allocating(buffer)):
             with lock:

@@ -265,9 +265,10 @@ def offload(host_limit: int | str | None = None) -> Iterator[None]:
             system's limits allow.
     """
     is_outermost, before = current_pager() is None, bytes_moved()
-    host_budget.limit(block := _Block(), options.host_limit("host_limit", host_limit))
+    block = paging(at_once=True)  # It owns the limit.
+    host_budget.limit(block, options.host_limit("host_limit", host_limit))
     try:
-        with paging(at_once=True) as pager, _loading_on_this_thread() if pager else NO_CONTEXT:
+        with block as pager, _loading_on_this_thread() if pager else NO_CONTEXT:
             yield
     except torch.OutOfMemoryError as error:
         if is_outermost and not isinstance(error, OutOfRemedies) and (reason := _why_not(error)):
@@ -293,10 +294,6 @@ def _loading_on_this_thread() -> Iterator[None]:
     finally:
         if not was_set:
             os.environ.pop(_SYNCHRONOUS_LOADING, None)
-
-
-class _Block:
-    """Owns the limit of one `with` block."""
 
 
 def _why_not(error: BaseException) -> str | None:
