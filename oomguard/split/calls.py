@@ -74,7 +74,7 @@ class StepCall:
         self.changes: dict[str, Change] = {}
         self._data, self._trace, self._given = data, trace, given
         self._by_path: dict[Path, Node] = {}
-        self._nodes: list[Node] = []  # All that hold a tensor.
+        self._nodes: dict[Node, None] = {}  # All that hold a tensor.
         self._queued: list[tuple[list[Node], HostCopies]] = []
         if trace is not None:
             self.follows_its_data = trace.follows_its_data
@@ -114,7 +114,7 @@ class StepCall:
             node.release()
         if self.graph is not None:
             self.graph.release()
-        self._trace, self._nodes = None, []
+        self._trace, self._nodes = None, {}
         vars(self).pop("tensor", None)
 
     def drop_arrays(self) -> None:
@@ -175,7 +175,9 @@ class StepCall:
         return count
 
     def _node_of(self, tensor: Tensor) -> Node:
-        return Node(tensor) if self._trace is None else self._trace.node_of(tensor)
+        if self._trace is not None:
+            return self._trace.node_of(tensor)
+        return self.loss if self.loss is not None and tensor is self.loss.source else Node(tensor)
 
     def _note_numbers(self, path: Path, value: Any) -> None:
         found = (
@@ -187,9 +189,10 @@ class StepCall:
 
     def _queue(self, roots: Iterable[Node]) -> None:
         """Start to copy the values of these formulas to the host."""
-        if nodes := list({node: None for root in roots for node in root.walk() if node.values is None}):
-            self._nodes += nodes
-            self._queued.append((nodes, HostCopies([node.flat() for node in nodes])))
+        unread = (node for root in roots for node in root.walk() if node.values is None)
+        if nodes := {node: None for node in unread if node not in self._nodes}:
+            self._nodes |= nodes
+            self._queued.append((list(nodes), HostCopies([node.flat() for node in nodes])))
 
 
 def source_of(count_key: Hashable) -> Hashable:
@@ -247,9 +250,13 @@ class BranchTracer:
             _library_files.add(code.co_filename)
             return None
         self.functions.add(code)
-        if not (jumps := _jumps_in(code)):
-            return None
-        taken, last = self.taken, -1
+        return self._follow_jumps(frame, code) if _jumps_in(code) else None
+
+    vars(_on_call)["skips_operators"] = True  # The observers of operators may switch it off meanwhile.
+
+    def _follow_jumps(self, frame: FrameType, code: CodeType) -> Callable[..., None]:
+        """Kept apart from `_on_call`, which would make this closure's cells for every call that it sees."""
+        jumps, taken, last = _jumps_in(code), self.taken, -1
 
         def on_opcode(frame: FrameType, *_: object) -> None:
             """Returning None leaves it in place."""
@@ -260,8 +267,6 @@ class BranchTracer:
 
         frame.f_trace, frame.f_trace_lines, frame.f_trace_opcodes = on_opcode, False, True  # In this order.
         return on_opcode
-
-    vars(_on_call)["skips_operators"] = True  # The observers of operators may switch it off meanwhile.
 
     @never_compiled
     def _until_return(self, frame: FrameType, event: str, _: object) -> None:
