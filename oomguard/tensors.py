@@ -116,6 +116,9 @@ def sampled(tensor: Tensor, count: int, any_layout: bool = False) -> Tensor:
 
     The values follow the order in memory, unless `any_layout` asks for a sample that ignores the strides.
     """
+    if type(tensor) in PLAIN_TENSORS and not tensor.is_sparse and tensor.is_contiguous():
+        step = (size := tensor.numel()) // count | 1  # Every batch comes here, so this is one operator.
+        return tensor.detach().as_strided((-(-size // step),), (step,))
     tensor = without_subclass(tensor).detach()
     tensor = getattr(tensor, "_local_tensor", tensor)
     if tensor.is_sparse:
@@ -128,12 +131,6 @@ def sampled(tensor: Tensor, count: int, any_layout: bool = False) -> Tensor:
     positions = torch.arange(0, tensor.numel(), step, device=tensor.device)  # `flatten` would copy it all.
     # `take` has no kernel for some dtypes, such as float8.
     return (tensor if tensor.is_complex() else as_bits(tensor)).take(positions).view(tensor.dtype)
-
-
-def every_nth(tensor: Tensor, count: int) -> Tensor:
-    """Like `sampled` in one operator, where that takes three. It is for a plain tensor with no gaps."""
-    step = (size := tensor.numel()) // count | 1
-    return tensor.as_strided((size // step,), (step,))
 
 
 def extent_of(tensor: Tensor) -> tuple[int, int]:

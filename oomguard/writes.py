@@ -10,7 +10,7 @@ import functools
 import math
 import threading
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -48,9 +48,12 @@ def version_counter(tensor: Tensor) -> Tensor:
     return counter
 
 
-def versions_of(tensors: Iterable[Tensor]) -> list[int]:
-    """A faster `version` for many tensors, none of which was made in inference mode."""
-    return list(map(_version, tensors))
+def versions_of(tensors: Sequence[Tensor]) -> list[int]:
+    """A faster `version` for many tensors."""
+    try:
+        return list(map(_version, tensors))
+    except RuntimeError:  # One was made in inference mode.
+        return list(map(version, tensors))
 
 
 def checksum(tensor: Tensor) -> Tensor:

@@ -28,10 +28,10 @@ from oomguard.resume.state import (
     Counters,
     Freezing,
     MetricStates,
-    OnOOM,
     TensorGroups,
     WeightsMark,
 )
+from oomguard.snapshot.values import OnOOM
 from oomguard.tensors import parameters_of
 
 # Other ranks may be a few steps ahead on their GPUs, and Lightning records five in a row at an epoch's end.
@@ -159,18 +159,17 @@ class Points:
         self.latest = None  # The new point takes the memory of those that it makes needless.
         if is_start and len(self._starts) == self._starts.maxlen:
             self._starts.popleft()
-        with torch.set_grad_enabled(False):  # `no_grad` makes three such objects.
-            self.latest = point = Point(
-                position,
-                has_gradients,
-                WeightsMark(self._marked, self._sampled, self._on_oom),
-                self._buffer_names,
-                Copies(self._buffers, self._on_oom) if self._buffer_names else None,
-                MetricStates(metrics, self._on_oom) if metrics else None,
-                Counters(owners),
-                freezing.changes() if freezing else {},
-                StepEvent(None if self._is_alone else self._index.device()),
-            )
+        self.latest = point = Point(
+            position,
+            has_gradients,
+            WeightsMark(self._marked, self._sampled, self._on_oom),
+            self._buffer_names,
+            Copies(self._buffers, self._on_oom) if self._buffer_names else None,
+            MetricStates(metrics, self._on_oom) if metrics else None,
+            Counters(owners),
+            freezing.changes() if freezing else {},
+            StepEvent(None if self._is_alone else self._index.device()),
+        )
         if is_start:
             self._starts.append(point)
         start = self._starts[-1]
@@ -225,7 +224,7 @@ class Points:
         # A buffer that is None, or lazy, may have become a tensor.
         kinds = list(map(type, buffers))
         is_alike = not has_new_layers and kinds == self._buffer_kinds
-        is_same = is_alike and self._buffers.are_of(list(compress(buffers, self._is_saved)))
+        is_same = is_alike and are_same(list(compress(buffers, self._is_saved)), self._buffers.tensors)
         tensors = self._buffers.tensors if is_same else self._name_buffers()
         names, checksums = self._buffer_names, self._checksums
         if checksums.review_if_due(names, tensors, self._on_oom) or not is_same:

@@ -6,19 +6,18 @@ copy, so they are only watched. All of this runs for every batch, and so seldom 
 
 from __future__ import annotations
 
-import copy
 import inspect
 import sys
 import traceback
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from functools import cache
 from itertools import compress
 from operator import attrgetter, ne
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
@@ -26,14 +25,13 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from oomguard.backoff import Backoff
 from oomguard.diagnostics.host_limits import host_budget
 from oomguard.diagnostics.recognise import is_oom
-from oomguard.objects import TORCHS_ATTRIBUTES, are_same, is_instance, is_metric, is_users, locals_of
+from oomguard.objects import TORCHS_ATTRIBUTES, is_instance, is_metric, is_users, locals_of
 from oomguard.paging.host_tensors import has_same_values, host_copy
 from oomguard.resume.formats import is_loadable
 from oomguard.snapshot.tensors import SMALL_BYTES, overwrite
-from oomguard.tensors import every_nth, is_dense, is_freed
+from oomguard.snapshot.values import FlatCopy, OnOOM, Samples
+from oomguard.tensors import is_dense, is_freed
 from oomguard.writes import checksums_by_position, version, versions_of
-
-OnOOM = Callable[[BaseException], None]
 
 _MOST_COPIED_BYTES = 2**20
 _SAMPLED_VALUES = 16
@@ -42,23 +40,8 @@ _MAX_ITEMS = 256  # A longer container holds data, and not metrics.
 _MAX_COUNTED_ITEMS = 64
 _NUMBERS = frozenset({int, float, bool})
 _COUNTED = _NUMBERS | {list, dict, defaultdict, Counter}
-_shape, _requires_grad = attrgetter("shape"), attrgetter("requires_grad")
+_requires_grad = attrgetter("requires_grad")
 _tracks_statistics = attrgetter("track_running_stats")  # A norm layer's, which Lightning freezes too.
-
-
-def _concatenated(tensors: list[Tensor], on_oom: OnOOM) -> Tensor | None:
-    """Copy tensors of one number of dimensions into a vector, with one kernel. None if that fails."""
-    first, join = tensors[0], torch.cat if tensors[0].ndim else torch.stack
-    try:
-        parts = tensors if first.ndim < 2 else list(map(Tensor.flatten, tensors))
-        if not first.is_cpu or not (size := sum(map(Tensor.numel, parts)) * first.itemsize):
-            return join(parts)
-        # Where the CPU is the device, the copy must not take a batch's room in torch's allocator.
-        return join(parts, out=torch.frombuffer(bytearray(size), dtype=first.dtype))
-    except RuntimeError as error:  # The device is full, or has no such kernel for this dtype.
-        if is_oom(error):
-            on_oom(error)
-    return None
 
 
 class Checksums:
@@ -110,30 +93,23 @@ class TensorGroups:
     Args:
         quiet: By index, the checksums of the tensors that need no copy, since they never change.
         changing: The indices of those that are known to change.
-
-    Attributes:
-        is_outdated: A tensor may have been resized in place, as an observer for quantization is.
     """
 
     def __init__(
         self, tensors: Sequence[Tensor], quiet: Mapping[int, Tensor] = {}, changing: Collection[int] = ()
     ) -> None:
-        self.tensors, self.shapes, self.is_outdated = tensors, list(map(_shape, tensors)), False
+        self.tensors = tensors
         groups: defaultdict[object, dict[int, Tensor]] = defaultdict(dict)
         for index, one in enumerate(tensors):
             is_copied = 0 <= _size_of(one) <= _MOST_COPIED_BYTES and index not in quiet
-            groups[(one.dtype, one.device, one.ndim) if is_copied else None][index] = one
+            groups[(one.dtype, one.device) if is_copied else None][index] = one
         self.large, self.quiet = groups.pop(None, {}), quiet
         self.changing = [index for index in changing if index in self.large]
         self.small = [(list(group), list(group.values())) for group in groups.values()]
-        self.sizes = [sum(map(Tensor.numel, tensors)) for _, tensors in self.small]
-
-    def are_of(self, tensors: Sequence[Tensor]) -> bool:
-        return not self.is_outdated and are_same(tensors, self.tensors)
 
 
 class Copies:
-    """These are the values that some tensors have now. Take them under `no_grad`.
+    """These are the values that some tensors have now.
 
     A large tensor is only referred to, since most never change, and is stale once it has been written to.
     """
@@ -145,14 +121,7 @@ class Copies:
             _checksums_of(map(groups.large.__getitem__, groups.changing), on_oom) if groups.changing else ()
         )
         self._checksums = dict(zip(groups.changing, sums, strict=False))
-        self._copies: list[Tensor | list[Tensor]] = []
-        for (_, tensors), size in zip(groups.small, groups.sizes, strict=True):
-            # Reading every shape would take as long as the copy.
-            if (joined := _concatenated(tensors, on_oom)) is not None and joined.numel() == size:
-                self._copies.append(joined)
-            else:
-                self._copies.append(list(map(host_copy, tensors)))
-                groups.is_outdated = True
+        self._copies = [FlatCopy(tensors, False, on_oom) for _, tensors in groups.small]
 
     def is_stale(self, has_trained: bool) -> bool:
         """A quiet tensor's checksum is older than this object, so a difference may be too."""
@@ -166,18 +135,13 @@ class Copies:
     def values(self) -> list[Tensor]:
         """Return them in order: the small ones on the host, and the large ones as they are."""
         found = dict(self._groups.large)
-        for (indices, _), copies in zip(self._groups.small, self._copies, strict=True):
-            if isinstance(copies, Tensor):
-                shapes = [self._groups.shapes[index] for index in indices]
-                parts = host_copy(copies).split([shape.numel() for shape in shapes])
-                # `torch.save` writes a view's whole storage, so each gets its own.
-                copies = list(map(host_copy, map(Tensor.view, parts, shapes)))
-            found.update(zip(indices, copies, strict=True))
+        for (indices, _), copy in zip(self._groups.small, self._copies, strict=True):
+            found.update(zip(indices, copy.values(), strict=True))
         return [found[index] for index in sorted(found)]
 
 
 class WeightsMark:
-    """This notices a change to the weights. Take it under `no_grad`.
+    """This notices a change to the weights.
 
     Versions show every write in place. One through `.data` moves no version, and shows only in the few values
     that are kept of the `sampled` parameters.
@@ -185,16 +149,11 @@ class WeightsMark:
 
     def __init__(self, parameters: Sequence[Tensor], sampled: Sequence[Tensor], on_oom: OnOOM) -> None:
         self._parameters, self._sampled, self._versions = parameters, sampled, versions_of(parameters)
-        views = self._views()
-        joined = _concatenated(views, on_oom) if views and not views[0].is_cpu else None
-        self._values = _read_one_by_one(views) if joined is None else joined
+        self._samples = Samples(sampled, _SAMPLED_VALUES, on_oom=on_oom)
 
-    @torch.no_grad()
     def has_changed(self) -> bool:
-        if versions_of(self._parameters) != self._versions:
-            return True
-        then = host_copy(self._values).tolist() if isinstance(self._values, Tensor) else self._values
-        return repr(_read_one_by_one(self._views())) != repr(then)  # As text, NaN equals NaN.
+        is_written = versions_of(self._parameters) != self._versions
+        return is_written or bool(self._samples.changed(self._sampled, on_oom=lambda _: None))
 
     @staticmethod
     def worth_sampling(parameters: Sequence[Tensor]) -> list[Tensor]:
@@ -204,20 +163,6 @@ class WeightsMark:
         trained, frozen = ([one for one in plain if one.requires_grad == wanted] for wanted in (True, False))
         ends = (*trained[:2], *trained[-2:], *frozen[:1], *frozen[-1:])
         return list({id(one): one for one in ends}.values())
-
-    def _views(self) -> list[Tensor]:
-        try:
-            return [every_nth(one, _SAMPLED_VALUES) for one in self._sampled]
-        except RuntimeError:  # A library has freed its memory. The versions must do.
-            return []
-
-
-def _read_one_by_one(views: Sequence[Tensor]) -> list[float]:
-    """Copying a strided view whole would allocate, on a device that may be full."""
-    values: list[float] = []
-    for view in views:
-        values += view.tolist() if view.is_cpu else map(Tensor.item, view)
-    return values
 
 
 class Counters:
@@ -318,13 +263,13 @@ def settings_of(optimizers: Sequence[Optimizer]) -> list[dict[str, Any]]:
 
 def reloader(owners: Sequence[Any], optimizers: Sequence[Optimizer]) -> Callable[[], None]:
     """Return a function that sets the `owners`' states, and the optimizers' settings, back to these."""
-    states = [copy.deepcopy(tree_map_only(Tensor, Tensor.cpu, one.state_dict())) for one in owners]
+    states = [deepcopy(tree_map_only(Tensor, Tensor.cpu, one.state_dict())) for one in owners]
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     settings = settings_of(optimizers)
 
     def reload() -> None:
         for owner, state in zip(owners, states, strict=True):
-            owner.load_state_dict(_placed_like(owner.state_dict(), copy.deepcopy(state)))
+            owner.load_state_dict(_placed_like(owner.state_dict(), deepcopy(state)))
         for group, setting in zip(groups, settings, strict=True):
             group.update(setting)
 

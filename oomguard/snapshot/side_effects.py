@@ -152,7 +152,9 @@ class SideEffects:
         """A few values of each parameter, since a write through `.data` shows only in the values."""
         with unobserved():  # The check's dispatch modes would make this far slower.
             readable = (p if is_plain(p) and not p.is_meta else None for p in self._watched_in(phase))
-            return HostCopies(None if p is None else sampled(p, _SAMPLED_VALUES) for p in readable)
+            return HostCopies(
+                None if p is None else sampled(p, _SAMPLED_VALUES, any_layout=True) for p in readable
+            )
 
     def _first_change(self, phase: str, before: Sequence[object], after: Sequence[object]) -> str | None:
         if before == after:

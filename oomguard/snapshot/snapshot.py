@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -16,7 +15,7 @@ from oomguard.errors import CannotRecover
 from oomguard.snapshot.changes import Change, change_of, changes_in
 from oomguard.snapshot.containers import Place, Saved, position_of
 from oomguard.snapshot.rng import RandomState
-from oomguard.snapshot.tensors import LargeTensor, LostTensor, QuietTensors, SmallTensors
+from oomguard.snapshot.tensors import LostTensor, SmallTensors, WatchedTensors
 from oomguard.snapshot.walk import ModelCache, Reach, Walk, is_in_buffers
 from oomguard.tensors import lazy_tensors_of
 from oomguard.writes import count_pending_writes
@@ -63,14 +62,17 @@ class Snapshot:
         self._members = list(map(len, model.index.member_tables))
         self._lazy = list(filter(lazy_tensors_of, model.index.lazy))
         self.random = RandomState(devices, list(map(itemgetter(0), walk.generators)))
-        self._small: list[tuple[SmallTensors, bool]] = []
+        self._groups: list[tuple[SmallTensors | WatchedTensors, bool]] = []  # With whether they are buffers.
         for groups in (*map(attrgetter("contents.groups"), walk.models), walk.groups):
             for (_, _, is_buffer), (tensors, places) in groups.items():
-                self._small.append((SmallTensors(tensors, places, reach.copies_on_host), is_buffer))
-        self._quiet = [(QuietTensors(*group), kind[2]) for kind, group in walk.quiet.items()]
+                self._groups.append((SmallTensors(tensors, places, reach.copies_on_host), is_buffer))
+        self._watched: list[WatchedTensors] = []
+        for is_buffer, (references, places) in walk.watched.items():
+            self._watched.append(watched := WatchedTensors(references, places, reach.copies_on_host))
+            self._groups.append((watched, is_buffer))
+            if is_review:
+                watched.watch_closely()
         self.metrics, self.open_files = walk.metrics, walk.files
-        for large in walk.large if is_review else ():
-            large.watch_closely()
 
     def other_weights(self) -> list[Tensor]:
         """Those of the models that the step uses beside the guard's own, such as a teacher."""
@@ -106,12 +108,8 @@ class Snapshot:
             if change.undo is None:
                 raise _has_no_copy(change.place)
             change.undo()
-        while self._quiet:  # From now on each is watched on its own.
-            group, _ = self._quiet[-1]
-            self._walk.large += map(partial(LargeTensor, copies=False), group.tensors, group.places)
-            self._quiet.pop()
-        for large in self._walk.large:
-            large.watch_closely()
+        for group in self._watched:
+            group.watch_closely()
         self._was_restored = True
         for module, training in self._wrappers:
             module.training = training
@@ -133,8 +131,7 @@ class Snapshot:
 
     def save_buffers(self) -> None:
         """Make the buffers' present values the ones to restore, as after DDP has broadcast them."""
-        groups: list[tuple[SmallTensors | QuietTensors, bool]] = [*self._small, *self._quiet]
-        for group, is_buffer in groups:
+        for group, is_buffer in self._groups:
             if is_buffer:
                 group.save_again()
         for large in self._walk.large:
@@ -143,16 +140,16 @@ class Snapshot:
 
     def move_to_host(self) -> bool:
         """Free what the copies hold on the device. False if they hold nothing."""
-        for copy, _ in self._small:
-            copy.move_to_host()
-        return bool(self._small or self._reach.replaced)
+        for group, _ in self._groups:
+            group.move_to_host()
+        return bool(self._groups or self._reach.replaced)
 
     def confirm(self) -> None:
         """Raise if the attempt that has just succeeded followed a rollback that has proved incomplete."""
         self._refuse_what_has_no_copy()
-        for large in self._walk.large if self._was_restored else ():
-            if not large.has_copy and large.written():
-                raise _has_no_copy(large.place)
+        for group in self._watched if self._was_restored else ():
+            if written := group.written():
+                raise _has_no_copy(written[0].place)
         for tables in self._walk.models:
             for module, key in tables.contents.changing:
                 if isinstance(value := vars(module).get(key), LostTensor):
@@ -161,7 +158,7 @@ class Snapshot:
     def close(self) -> None:
         """Learn which large tensors the step writes to or replaces. Only its first batch waits for a GPU."""
         walk, reach = self._walk, self._reach
-        if walk.large or self._quiet or walk.on_trial or reach.replaced or reach.checksums:
+        if walk.large or self._watched or walk.on_trial or reach.replaced or reach.checksums:
             with suppress(torch.OutOfMemoryError):  # A later batch will show the rest.
                 self._learn_about_large_tensors()
                 if walk.on_trial:
@@ -172,17 +169,15 @@ class Snapshot:
         reach.replaced = {large.place.name for large in self._walk.large if large.is_replaced()}
         for large in self._walk.large:
             name = large.place.name
-            if not (reach.is_written.get(name) or large.is_replaced()):
-                compares = large.is_on_host or (large.has_copy and name not in reach.is_written)
-                reach.is_written[name] = bool(large.written()) if compares else large.has_new_version()
-                if not compares and (answer := large.checksum_has_changed()) is not None:
-                    reach.checksums[name] = answer
-        for group, _ in self._quiet:
-            written = group.written(compares_values=group.tensors[0].is_cpu)
-            reach.is_written |= {one.place.name: True for one in written}
+            if not (reach.is_written.get(name) or name in reach.replaced):
+                reach.is_written[name] = bool(large.written(waits=name not in reach.is_written))
+        for group in self._watched:
+            written = {one.place.name for one in group.written(waits=False)}
+            reach.is_written |= dict.fromkeys(written - reach.replaced, True)
+            reach.checksums |= group.checksums_have_changed()
         for name, answer in list(reach.checksums.items()):
             if (has_changed := answer.get()) is not None:
-                reach.is_written[name] |= has_changed
+                reach.is_written |= {name: True} if has_changed else {}
                 del reach.checksums[name]
         if self._walk.is_review:
             quiet = {name for name, is_written in reach.is_written.items() if not is_written}
@@ -194,8 +189,7 @@ class Snapshot:
 
     def _all_changes(self) -> list[Change]:
         """The written tensors come first, since they are found by identity and not by their place."""
-        written = [one for copy, _ in self._small for one in copy.written()]
-        written += [one for group, _ in self._quiet for one in group.written()]
+        written = [one for group, _ in self._groups for one in group.written()]
         written += [one for large in self._walk.large for one in large.written()]
         for one in written:
             if one.place.name in self._reach.is_written or one.before is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress
 from operator import attrgetter, ne
@@ -11,22 +11,24 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from oomguard.errors import CannotRecover
 from oomguard.operators import unobserved
-from oomguard.paging.host_tensors import QueuedCopy, has_same_values, host_copy, host_zeros
-from oomguard.readback import HostCopy, LaterAnswer
+from oomguard.paging.host_tensors import QueuedCopy, has_same_values
+from oomguard.readback import LaterAnswer
 from oomguard.snapshot.containers import Place, StandIn
-from oomguard.tensors import Placeholder, as_bits, every_nth, is_freed, sampled
+from oomguard.snapshot.values import FlatCopy, Samples
+from oomguard.tensors import Placeholder, is_freed
 from oomguard.writes import checksum, version, versions_of
 
 # Tensors up to this size are copied before every batch. Most larger ones never change (masks, position
 # tables, quantised weights), and are copied only once they have been seen to.
 SMALL_BYTES = 64 * 1024
 _SAMPLED_VALUES = 256
-_shape, _grad_fn = attrgetter("shape"), attrgetter("grad_fn")
-_kind_of = attrgetter("device", "dtype")
+_GONE = torch.empty(0, device="cpu")  # In the place of a tensor that has been deleted.
+_grad_fn = attrgetter("grad_fn")
+
+Reference = Callable[[], Tensor | None]
 
 
 class Written(NamedTuple):
@@ -45,152 +47,117 @@ class Written(NamedTuple):
 
 
 class SmallTensors:
-    """A copy of many small tensors of one device and dtype, made by one kernel unless it is `on_host`."""
+    """A copy of many small tensors of one device and dtype."""
 
     def __init__(self, tensors: Sequence[Tensor], places: Sequence[Place], on_host: bool) -> None:
-        self.tensors, self.places, self._on_host = tensors, places, on_host
-        self._shapes, self._graphs = list(map(_shape, tensors)), list(map(_grad_fn, tensors))
-        self._copy = self._read(self._shapes)
+        self._tensors, self._places, self._on_host = tensors, places, on_host
+        self._graphs, self._copy = list(map(_grad_fn, tensors)), FlatCopy(tensors, on_host)
 
     def save_again(self) -> None:
-        """Into the same copy, since a failed allocation would leave the old values to be restored."""
-        with _unobserved(), torch.inference_mode(self._copy.is_inference()):
-            torch._foreach_copy_(_unflatten_dense_tensors(self._copy, self.tensors), list(self.tensors))
+        self._copy.copy_again(self._tensors)
 
     def move_to_host(self) -> None:
-        self._copy, self._on_host = host_copy(self._copy), True
+        self._copy.move_to_host()
+        self._on_host = True
 
     def written(self) -> list[Written]:
         """This waits for the device once."""
-        shapes = list(map(_shape, self.tensors))
-        with _unobserved():
-            copies = QueuedCopy(self._read(shapes)), QueuedCopy(self._copy)
-        now, before = (one.read() for one in copies)
-        if shapes == self._shapes and has_same_values(now, before):
-            return []
-        olds = map(Tensor.view, before.split([shape.numel() for shape in self._shapes]), self._shapes)
-        news = map(Tensor.view, now.split([shape.numel() for shape in shapes]), shapes)
+        differences = self._copy.differences(FlatCopy(self._tensors, self._on_host))
         return [
-            Written(tensor, place, old, graph is not None)
-            for tensor, place, old, new, graph in zip(
-                self.tensors, self.places, olds, news, self._graphs, strict=True
-            )
-            if not has_same_values(old, new)
+            Written(self._tensors[index], self._places[index], before, self._graphs[index] is not None)
+            for index, before in differences.items()
         ]
-
-    def _read(self, shapes: Sequence[torch.Size]) -> Tensor:
-        if self._on_host:
-            with _unobserved():
-                return _flat_on_host(self.tensors)
-        with unobserved():
-            if (dimensions := set(map(len, shapes))) in ({0}, {1}):
-                # These are several times as fast, for BatchNorm's buffers.
-                return (torch.cat if 1 in dimensions else torch.stack)(list(self.tensors)).detach()
-            flat: Tensor = _flatten_dense_tensors(self.tensors).detach()
-            return flat.clone() if len(self.tensors) == 1 else flat  # One tensor alone is only viewed.
 
 
 class LargeTensor:
-    """Notices a write to one large tensor, which it does not keep alive. A copy of it is kept on the host."""
-
-    _checksum: Tensor | None
+    """One large tensor, which this does not keep alive. If it `copies`, its values are kept on the host."""
 
     def __init__(self, tensor: Tensor, place: Place, copies: bool, keeps_alive: bool = False) -> None:
-        self.place, self.has_copy, self.is_on_host = place, copies, tensor.is_cpu
+        self.place, self.has_copy, self.is_on_host = place, copies and not is_freed(tensor), tensor.is_cpu
         self._is_attribute = not keeps_alive and place.holder is not None and place.holder.view is not None
-        self._tensor: Callable[[], Tensor | None] = (lambda: tensor) if keeps_alive else weakref.ref(tensor)
+        self.reference: Reference = (lambda: tensor) if keeps_alive else weakref.ref(tensor)
         self.save()
 
     def save(self) -> None:
-        if (tensor := self._tensor()) is None:
-            return
-        self._version, self._had_graph = version(tensor), tensor.grad_fn is not None
-        self._checksum, self.has_copy = None, self.has_copy and not is_freed(tensor)
-        # A write through `.data` or in inference mode moves no version, and shows only in the values.
-        if self.has_copy:
+        if self.has_copy and (tensor := self.reference()) is not None:
+            self._version, self._had_graph = version(tensor), tensor.grad_fn is not None
             with _unobserved():
                 self._values = QueuedCopy(tensor)
-        else:
-            self._sample = _sample_of(tensor)
 
     def is_replaced(self) -> bool:
         """Whether the attribute or the variable that held it now holds something else."""
         if not self._is_attribute or self.place.holder is None:
             return False
-        tensor, held = self._tensor(), self.place.holder.container().get(self.place.key)
+        tensor, held = self.reference(), self.place.holder.container().get(self.place.key)
         return tensor is None or all(one is not tensor for one in (held if type(held) is tuple else [held]))
 
     def stand_in(self) -> WeakTensor:
-        tensor = self._tensor()
+        tensor = self.reference()
         assert tensor is not None
         return WeakTensor(tensor, self.place, self._values if self.has_copy else None)
 
-    def watch_closely(self) -> None:
-        """From now on, notice a write to any element, at the cost of reading them all."""
-        tensor = self._tensor()
-        if not self.has_copy and self._checksum is None and tensor is not None and not is_freed(tensor):
-            self._checksum = checksum(tensor)
-
-    def checksum_has_changed(self) -> LaterAnswer | None:
-        """None unless it is watched closely."""
-        if self._checksum is None or (tensor := self._tensor()) is None or is_freed(tensor):
-            return None
-        return LaterAnswer(self._checksum != checksum(tensor))
-
-    def has_new_version(self) -> bool:
-        return (tensor := self._tensor()) is not None and version(tensor) != self._version
-
-    def written(self) -> list[Written]:
-        """This waits for the device."""
-        if (tensor := self._tensor()) is None or is_freed(tensor):
+    def written(self, waits: bool = True) -> list[Written]:
+        """Compare it with its copy. Unless it `waits`, one on a GPU goes by its version alone."""
+        if not self.has_copy or (tensor := self.reference()) is None or is_freed(tensor):
             return []
-        if self.has_copy:
-            before = self._values.read()
-            return (
-                []
-                if has_same_values(tensor, before)
-                else [Written(tensor, self.place, before, self._had_graph)]
-            )
-        is_same = not self.has_new_version() and _sample_of(tensor).values() == self._sample.values()
-        is_same = is_same and (self._checksum is None or bool(self._checksum == checksum(tensor)))
-        return [] if is_same else [Written(tensor, self.place, None)]
+        if not (waits or self.is_on_host):
+            return [] if version(tensor) == self._version else [Written(tensor, self.place, None)]
+        before = self._values.read()
+        is_same = has_same_values(tensor, before)
+        return [] if is_same else [Written(tensor, self.place, before, self._had_graph)]
 
 
-class QuietTensors:
-    """Does for many large tensors of one device and dtype what a `LargeTensor` with no copy does for one.
+class WatchedTensors:
+    """Notices a write to the large tensors of which there is no copy, and keeps none of them alive.
 
     A quantized model has hundreds that never change, and one kernel samples them all.
     """
 
-    def __init__(self, tensors: Sequence[Tensor], places: Sequence[Place]) -> None:
-        self.tensors, self.places, self._kind = tensors, places, _kind_of(tensors[0])
+    def __init__(self, references: Sequence[Reference], places: Sequence[Place], on_host: bool) -> None:
+        self._references, self._places, self._on_host = references, places, on_host
         self.save_again()
 
     def save_again(self) -> None:
-        self._versions = versions_of(self.tensors)
-        self._samples = SmallTensors(self._views(), self.places, on_host=False)
+        tensors = self._tensors()
+        self._versions, self._samples = versions_of(tensors), Samples(tensors, _SAMPLED_VALUES, self._on_host)
+        self._checksums: dict[int, Tensor] = {}
 
-    def written(self, compares_values: bool = True) -> list[Written]:
-        """Comparing the values waits for the device once."""
-        places = list(compress(self.places, map(ne, versions_of(self.tensors), self._versions)))
-        if compares_values:
-            self._samples.tensors = self._views()  # The step may have assigned to `.data`.
-            places += [one.place for one in self._samples.written()]
-        found = zip(self.tensors, self.places, strict=True) if (ids := set(map(id, places))) else ()
-        return [Written(tensor, place, None) for tensor, place in found if id(place) in ids]
+    def move_to_host(self) -> None:
+        self._samples.move_to_host()
+        self._on_host = True
 
-    def _views(self) -> list[Tensor]:
-        with _unobserved():
-            return list(map(self._view_of, self.tensors))
+    def watch_closely(self) -> None:
+        """From now on, notice a write to any element, at the cost of reading them all."""
+        self._checksums = self._checksums or self._read_checksums(range(len(self._places)))
 
-    def _view_of(self, tensor: Tensor) -> Tensor:
-        """It is empty if the tensor's memory was freed, or replaced by some of another kind."""
-        try:
-            if _kind_of(tensor) == self._kind:
-                return every_nth(tensor, _SAMPLED_VALUES)
-        except RuntimeError:
-            pass
-        return torch.empty(0, device=self._kind[0], dtype=self._kind[1])
+    def checksums_have_changed(self) -> dict[str, LaterAnswer]:
+        """By name, for those on a GPU that are watched closely."""
+        now = self._read_checksums(at for at, one in self._checksums.items() if not one.is_cpu).items()
+        return {self._places[index].name: LaterAnswer(one != self._checksums[index]) for index, one in now}
+
+    def written(self, waits: bool = True) -> list[Written]:
+        """Unless it `waits`, those on a GPU go by their versions alone."""
+        tensors = self._tensors()
+        found = self._samples.changed(tensors, waits)
+        found.update(compress(range(len(tensors)), map(ne, versions_of(tensors), self._versions)))
+        if compared := [at for at, one in self._checksums.items() if waits or one.is_cpu]:
+            found.update(
+                at for at, one in self._read_checksums(compared).items() if one != self._checksums[at]
+            )
+        return [
+            Written(tensors[at], self._places[at], None) for at in sorted(found) if _has_values(tensors[at])
+        ]
+
+    def _tensors(self) -> list[Tensor]:
+        return [_GONE if (tensor := reference()) is None else tensor for reference in self._references]
+
+    def _read_checksums(self, indices: Iterable[int]) -> dict[int, Tensor]:
+        tensors = self._tensors()
+        return {index: checksum(tensors[index]) for index in indices if _has_values(tensors[index])}
+
+
+def _has_values(tensor: Tensor) -> bool:
+    return tensor is not _GONE and not is_freed(tensor)
 
 
 class WeakTensor(StandIn):
@@ -230,22 +197,6 @@ def overwrite(tensor: Tensor, values: Tensor) -> None:
         if tensor.shape != values.shape:  # As an observer for quantisation does on its first batch.
             tensor.resize_(values.shape)
         tensor.data.copy_(values)  # Not a change that autograd should count.
-
-
-def _sample_of(tensor: Tensor) -> HostCopy:
-    """A few of its values, as integers, among which NaN equals NaN."""
-    with unobserved():
-        return HostCopy(
-            as_bits(sampled(tensor.new_empty(0) if is_freed(tensor) else tensor, _SAMPLED_VALUES))
-        )
-
-
-def _flat_on_host(tensors: Sequence[Tensor]) -> Tensor:
-    sizes = [tensor.numel() for tensor in tensors]
-    flat = host_zeros([sum(sizes)], tensors[0].dtype)
-    for part, tensor in zip(flat.split(sizes), tensors, strict=True):
-        part.view(tensor.shape).copy_(tensor)
-    return flat
 
 
 @contextmanager

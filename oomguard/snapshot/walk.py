@@ -12,11 +12,11 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Sequence, Set
+from collections.abc import Hashable, Iterable, Sequence, Set
 from contextlib import suppress
 from itertools import chain, compress, repeat
-from operator import attrgetter, is_, itemgetter, ne, not_
-from typing import Any, NamedTuple
+from operator import is_, is_not, itemgetter, ne, not_
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -40,7 +40,7 @@ from oomguard.snapshot.containers import (
 )
 from oomguard.snapshot.files import could_be_file, is_open_file
 from oomguard.snapshot.rng import handle_of
-from oomguard.snapshot.tensors import SMALL_BYTES, LargeTensor, WeakTensor
+from oomguard.snapshot.tensors import SMALL_BYTES, LargeTensor, Reference, WeakTensor
 from oomguard.snapshot.variables import CALLABLES, Cells, CodeSaver, Globals, Names
 from oomguard.tensors import PLAIN_TENSORS, is_dense, is_expanded, is_plain, without_subclass
 
@@ -53,13 +53,14 @@ _LONGEST, _SMALL_ITEMS = 2**20, 2**22  # The items, and the bytes in them, of a 
 _DATA_NAMES = ("dataset", "datasets", "loader", "loaders")  # A list of samples may serve as either.
 _STOCK_CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set)
 _NEVER_CHANGED = (TORCHS_ATTRIBUTES - {"_buffers", "training"}) | {"_defaults", "_persistent", "_reductions"}
+_TORCHS_TABLES = _NEVER_CHANGED | {"_buffers"}
 _WRAPPERS = ("torch.nn.parallel", "torch.distributed.algorithms", "torch._dynamo")
 
 Attribute = tuple[nn.Module, str]
-# By the names of an `_Alike`, the values under those in each of its modules.
-PlainValues = dict[tuple[str, ...], list[tuple[Any, ...]]]
 # The tensors of one device and dtype with their places, by those two and by whether they are buffers.
-Groups = dict[tuple[torch.device, torch.dtype, bool], tuple[list[Any], list[Place]]]
+Groups = dict[tuple[torch.device, torch.dtype, bool], tuple[list[Tensor], list[Place]]]
+# Weak references to large tensors of which there is no copy, and their places, by whether they are buffers.
+Watched = dict[bool, tuple[list[Reference], list[Place]]]
 
 
 class Reach:
@@ -105,24 +106,14 @@ class ModelCache:
 
     def read(self) -> ModuleAttributes:
         latest = self._latest
-        while latest is None or (values := latest.read_if_current()) is None:
+        if latest is None or (values := latest.read_if_current()) is None:
             if latest is not None:
                 self._changes.update((self.index.path_of(m), name) for m, name in latest.changed_attributes())
             # One change says little, since moving a model replaces every buffer.
             changing = {key for key, count in self._changes.items() if count > 1}
             latest = self._latest = ModelContents(self.index, self._name, changing, self._quiet)
-            if (values := latest.read_plain_values()) is not None:
-                break  # Otherwise another thread has just deleted an attribute.
+            values = latest.read_plain_values()
         return ModuleAttributes(latest, values)
-
-
-class _Alike(NamedTuple):
-    """The modules that have plain values under the same names, such as all `nn.Linear` layers."""
-
-    names: tuple[str, ...]
-    read: Callable[[dict[str, Any]], tuple[Any, ...]]
-    modules: list[nn.Module]
-    tables: list[dict[str, Any]]  # Their `__dict__`s.
 
 
 class ModelContents:
@@ -131,7 +122,7 @@ class ModelContents:
     Attributes:
         changing: The attributes that must be walked for each batch.
         wrappers: The modules, such as DDP, whose attributes are saved but not looked into.
-        groups, quiet: The small tensors, and stand-ins for the large ones that are given as quiet.
+        groups, watched: The small tensors, and the large ones that are given as quiet.
         seen: By id, the modules and all that is saved here, for another walk to skip.
     """
 
@@ -142,16 +133,16 @@ class ModelContents:
         self.changing: list[Attribute] = []
         self.containers: list[Saved] = []
         self.groups: Groups = {}
-        self.quiet: Groups = {}
+        self.watched: Watched = {}
         self._tables, self._lengths = index.attribute_tables, list(map(len, index.attribute_tables))
         self._constant: dict[Attribute, _Identities] = {}
-        self._alike: dict[tuple[str, ...], _Alike] = {}
-        # By the module's id: its attributes, and its place in `_alike`.
+        self._plain: list[Attribute] = []  # Those that hold a number, a flag or a string.
+        # By the module's id: its attributes, and where its own are among the plain ones.
         self._then: dict[int, dict[str, Any]] = {}
-        self._places: dict[int, tuple[tuple[str, ...], int]] = {}
+        self._spans: dict[int, range] = {}
         constant, custom = list[Attribute](), set(map(id, index.custom_modules))
         for module in (one for one in self.modules if not type(one).__module__.startswith(_WRAPPERS)):
-            self._then[id(module)], path, plain = vars(module).copy(), index.path_of(module), list[str]()
+            self._then[id(module)], path, first = vars(module).copy(), index.path_of(module), len(self._plain)
             for key, value in self._then[id(module)].items():
                 if key in _NEVER_CHANGED or (key == "_buffers" and not (value or id(module) in custom)):
                     continue
@@ -159,10 +150,10 @@ class ModelContents:
                 if is_state or (path, key) in changing or module in index.lazy:
                     self.changing.append((module, key))
                 elif type(value) in PLAIN_TYPES:
-                    plain.append(key)
+                    self._plain.append((module, key))
                 else:
                     constant.append((module, key))
-            self._add_plain(module, tuple(plain))
+            self._spans[id(module)] = range(first, len(self._plain))
         # What a changing attribute reaches is left to it, such as a config that all layers share.
         reached = Walk(None, dict(self.seen))
         for module, key in self.changing:
@@ -174,7 +165,8 @@ class ModelContents:
         self.seen = {key: value for key, value in self.seen.items() if key not in left}
         for module, key in self.changing:
             self._then[id(module)][key] = None  # It would keep a large tensor alive.
-        self.quiet_names = frozenset(one.name for _, places in self.quiet.values() for one in places)
+        self.quiet_names = frozenset(one.name for _, places in self.watched.values() for one in places)
+        self._plain_places = _tables_and_names(self._plain)
         self._changing_places = _tables_and_names(self.changing)
         self._all = _Identities(list(self._constant), self.containers, self.seen)
         # Another thread may have written since the copies were made, and `_all` would vouch for them.
@@ -185,14 +177,10 @@ class ModelContents:
     def place_of(self, module: nn.Module) -> Place:
         return Place(None, ".".join(filter(None, (self._name, self.index.path_of(module)))))
 
-    def read_plain_values(self) -> PlainValues | None:
-        """Read every module's numbers, flags and strings. None if one of those has been deleted."""
-        try:
-            return {names: list(map(read, tables)) for names, read, _, tables in self._alike.values()}
-        except KeyError:
-            return None
+    def read_plain_values(self) -> list[Any]:
+        return list(map(dict.get, *self._plain_places, repeat(ABSENT)))
 
-    def read_if_current(self) -> PlainValues | None:
+    def read_if_current(self) -> list[Any] | None:
         """Like `read_plain_values`, but None unless those are all that has changed in what is saved here."""
         has_same_attributes = (
             self._is_reusable
@@ -203,28 +191,18 @@ class ModelContents:
         if not has_same_attributes or not self._all.are_unchanged():
             return None
         values = self.read_plain_values()
-        try:  # A number becomes a tensor as soon as one is added to it, and a None may become a list.
-            distinct = set(chain.from_iterable((values or {}).values()))  # Most layers have the same values.
-        except Exception:  # Plain values all have a hash.
-            return None
-        return values if PLAIN_TYPES.issuperset(map(type, chain.from_iterable(distinct))) else None
+        # A number becomes a tensor as soon as one is added to it, and a None may become a list.
+        return values if PLAIN_TYPES.issuperset(map(type, values)) else None
 
-    def attributes_of(self, module: nn.Module, values: PlainValues) -> dict[str, Any]:
+    def attributes_of(self, module: nn.Module, values: list[Any]) -> dict[str, Any]:
         """Put together the module's `__dict__` as it was when `values` were read. torch's tables stay."""
-        (names, position), now = self._places[id(module)], vars(module)
-        found = self._then[id(module)] | {key: now[key] for key in now.keys() & {*_NEVER_CHANGED, "_buffers"}}
-        return found | dict(zip(names, values[names][position], strict=False)) if names else found
+        now, plain = vars(module), {self._plain[at][1]: values[at] for at in self._spans[id(module)]}
+        return self._then[id(module)] | {key: now[key] for key in now.keys() & _TORCHS_TABLES} | plain
 
-    def changed_since(self, values: PlainValues) -> tuple[list[nn.Module], list[Saved]]:
+    def changed_since(self, values: list[Any]) -> tuple[list[nn.Module], list[Saved]]:
         """Return the modules and the containers that may have changed since `values` were read."""
         modules = list(compress(self.modules, map(ne, map(len, self._tables), self._lengths)))
-        now = self.read_plain_values()
-        for names, alike in self._alike.items():
-            if now is None:
-                modules += alike.modules
-            elif not all(map(is_, chain.from_iterable(now[names]), chain.from_iterable(values[names]))):
-                rows = zip(alike.modules, now[names], values[names], strict=True)
-                modules += [module for module, one, other in rows if not all(map(is_, one, other))]
+        modules += map(itemgetter(0), compress(self._plain, map(is_not, self.read_plain_values(), values)))
         if self._is_reusable and self._all.are_unchanged():
             return modules, []
         then = self._then
@@ -234,17 +212,7 @@ class ModelContents:
     def changed_attributes(self) -> list[Attribute]:
         """Return those that are saved here, but should have been walked."""
         changed = [attribute for attribute, held in self._constant.items() if not held.are_unchanged()]
-        plain = ((m, key) for alike in self._alike.values() for m in alike.modules for key in alike.names)
-        return changed + [(m, key) for m, key in plain if type(vars(m).get(key)) not in PLAIN_TYPES]
-
-    def _add_plain(self, module: nn.Module, names: tuple[str, ...]) -> None:
-        self._places[id(module)] = names, 0
-        if names:
-            read = itemgetter(*names) if names[1:] else itemgetter(*names, *names)  # Always a tuple.
-            alike = self._alike.setdefault(names, _Alike(names, read, [], []))
-            self._places[id(module)] = names, len(alike.modules)
-            alike.modules.append(module)
-            alike.tables.append(vars(module))
+        return changed + [(m, key) for m, key in self._plain if type(vars(m).get(key)) not in PLAIN_TYPES]
 
     def _add_constant(self, module: nn.Module, key: str) -> None:
         walk, known = Walk(None, self.seen, may_be_quiet=self._may_be_quiet), len(self.seen)
@@ -258,22 +226,17 @@ class ModelContents:
         then[key] = kept
         self.containers += walk.containers
         self._constant[module, key] = _Identities([(module, key)], walk.containers, self.seen)
-        for groups, found in ((self.groups, walk.groups), (self.quiet, walk.quiet)):
-            for kind, (tensors, places) in found.items():
-                own = groups.setdefault(kind, ([], []))
-                own[0].extend(tensors)
-                own[1].extend(places)
+        _extend(self.groups, walk.groups)
+        _extend(self.watched, walk.watched)
 
 
 class ModuleAttributes:
     """The attributes of each module of one model before a batch. Most get their `Saved` only when asked."""
 
-    def __init__(self, contents: ModelContents, values: PlainValues) -> None:
+    def __init__(self, contents: ModelContents, values: list[Any]) -> None:
         self.contents, self._values = contents, values
-        # The batch may replace these, so they must be held for as long as it lasts.
-        self.quiet = {
-            kind: (list(map(WeakTensor.resolve, weak)), at) for kind, (weak, at) in contents.quiet.items()
-        }
+        # The batch may replace the quiet tensors, so they must be held for as long as it lasts.
+        self._held = [tensor() for references, _ in contents.watched.values() for tensor in references]
         self._saved: dict[int, Saved] = {}
         for module in (*contents.wrappers, *map(itemgetter(0), contents.changing)):
             if id(module) not in self._saved:
@@ -298,7 +261,8 @@ class Walk(CodeSaver):
 
     Attributes:
         groups: The small tensors, which it has yet to copy.
-        quiet: The large tensors of models that the step is known to leave alone.
+        large: The large tensors, except those of models that the step is known to leave alone.
+        watched: Those too, and the others of which it has made no copy.
         on_trial: The names of the long containers that a review has saved whole, to see if that is needed.
         must_be_repeated: It has met something that a `ModelContents` cannot stand for.
     """
@@ -313,7 +277,7 @@ class Walk(CodeSaver):
         super().__init__(LIMITS, Globals() if reach is None else reach.globals, seen)
         self.models: list[ModuleAttributes] = []
         self.groups: Groups = {}
-        self.quiet: Groups = {}
+        self.watched: Watched = {}
         self.large: list[LargeTensor] = []
         self.iterators: list[tuple[object, Place, Hashable]] = []
         self.files: list[object] = []
@@ -336,8 +300,8 @@ class Walk(CodeSaver):
             saved = tables.saved(module)
             if type(value := saved.contents.get(key)) not in PLAIN_TYPES:
                 saved.contents[key] = self.save_attribute(saved, key, value)
-        if tables.quiet and self._reach is not None:
-            self._keep_quiet(self._reach, tables)
+        if contents.watched and self._reach is not None:
+            self._keep_quiet(self._reach, contents)
         for hook in chain.from_iterable(map(dict.values, contents.index.hook_tables())):
             if runs_users_code(hook):  # It may be the method of a callback, which is otherwise not saved.
                 self.save_callable(hook)
@@ -440,30 +404,31 @@ class Walk(CodeSaver):
         if tensor is None:
             return array
         if tensor.nbytes <= SMALL_BYTES:
-            _add_to_group(self.groups, tensor, place)
+            _extend(self.groups, {(tensor.device, tensor.dtype, is_in_buffers(place)): ([tensor], [place])})
         elif self._reach is not None:
             return self._keep_large(self._reach, array, tensor, place)
-        elif place.name in self._may_be_quiet and _is_attribute(tensor, place) and tensor.is_contiguous():
+        elif place.name in self._may_be_quiet and _is_attribute(tensor, place):
             # It is held weakly, so that moving the model frees it.
-            _add_to_group(self.quiet, tensor, place, stand_in := WeakTensor(tensor, place, None))
-            return stand_in
+            self._watch(weakref.ref(tensor), place)
+            return WeakTensor(tensor, place, None)
         else:
             self.must_be_repeated = True
         return array
 
-    def _keep_quiet(self, reach: Reach, model: ModuleAttributes) -> None:
+    def _keep_quiet(self, reach: Reach, model: ModelContents) -> None:
         """Another step may have found them quiet, or this one may have begun to write to some."""
-        is_written = set(map(reach.is_written.get, model.contents.quiet_names))
-        needs_each = self.is_review or reach.copies_on_host
-        for kind, (tensors, places) in model.quiet.items():
-            if is_written == {False} and not needs_each and kind not in self.quiet:
-                self.quiet[kind] = tensors.copy(), places.copy()
-                continue
-            for tensor, place in zip(tensors, places, strict=True):
-                if needs_each or reach.is_written.get(place.name) is not False:
-                    self._keep_large(reach, tensor, tensor, place)
+        if set(map(reach.is_written.get, model.quiet_names)) == {False}:
+            _extend(self.watched, model.watched)
+            return
+        for references, places in model.watched.values():
+            for reference, place in zip(references, places, strict=True):
+                if reach.is_written.get(place.name) is False or (tensor := reference()) is None:
+                    self._watch(reference, place)
                 else:
-                    _add_to_group(self.quiet, tensor, place)
+                    self._keep_large(reach, tensor, tensor, place)
+
+    def _watch(self, reference: Reference, place: Place) -> None:
+        _extend(self.watched, {is_in_buffers(place): ([reference], [place])})
 
     def _keep_large(self, reach: Reach, array: Any, tensor: Tensor, place: Place) -> Any:
         name = place.name
@@ -479,6 +444,8 @@ class Walk(CodeSaver):
             copies = not is_in_layer or tensor.nbytes <= self._room_for_layers
             self._room_for_layers -= tensor.nbytes * (copies and is_in_layer)
         self.large.append(large := LargeTensor(tensor, place, copies, keeps_alive=tensor is not array))
+        if not large.has_copy:
+            self._watch(large.reference, place)
         return large.stand_in() if is_weak else array
 
 
@@ -502,7 +469,6 @@ class _Identities:
         weak, entries = list(compress(entries, is_weak)), list(compress(entries, map(not_, is_weak)))
         self._weak_places = list(map(itemgetter(0), weak)), list(map(itemgetter(1), weak)), repeat(ABSENT)
         self._weak_items = list(map(weakref.ref, map(dict.get, *self._weak_places)))
-        self._forms = _forms_of(list(map(dict.get, *self._weak_places)))
         self._dicts, self._keys = list(map(itemgetter(0), entries)), list(map(itemgetter(1), entries))
         self._lengths, self._items = list(map(len, self._containers)), list(self._read())
 
@@ -512,23 +478,18 @@ class _Identities:
         if not (held := list(map(weakref.ref.__call__, self._weak_items))):
             return True
         are_alive = type(None) not in map(type, held)
-        are_in_place = are_alive and all(map(is_, map(dict.get, *self._weak_places), held))
-        return are_in_place and _forms_of(held) == self._forms
+        return are_alive and all(map(is_, map(dict.get, *self._weak_places), held))
 
     def _read(self) -> Iterable[Any]:
         entries = map(dict.get, self._dicts, self._keys, repeat(ABSENT))
         return chain(entries, map(vars, self._owners), chain.from_iterable(self._others))
 
 
-def _forms_of(tensors: Sequence[Any]) -> list[Any]:
-    """What an assignment to `.data` may change about them."""
-    return [*map(attrgetter("device", "dtype"), tensors), *map(Tensor.stride, tensors)]
-
-
-def _add_to_group(groups: Groups, tensor: Tensor, place: Place, stand_in: WeakTensor | None = None) -> None:
-    tensors, places = groups.setdefault((tensor.device, tensor.dtype, is_in_buffers(place)), ([], []))
-    tensors.append(stand_in or tensor)
-    places.append(place)
+def _extend(groups: dict[Any, tuple[list[Any], list[Place]]], more: Groups | Watched) -> None:
+    for kind, (items, places) in more.items():
+        own = groups.setdefault(kind, ([], []))
+        own[0].extend(items)
+        own[1].extend(places)
 
 
 def _is_attribute(tensor: Tensor, place: Place) -> bool:

@@ -37,6 +37,7 @@ CHANGES = {
     "written": lambda model, name: getattr(model, name).mul_(2),
     "written through data": lambda model, name: getattr(model, name).data.mul_(2),
     "given other data": lambda model, name: setattr(getattr(model, name), "data", 2 * getattr(model, name)),
+    "transposed": lambda model, name: setattr(getattr(model, name), "data", getattr(model, name).data.t()),
 }
 
 
