@@ -307,7 +307,9 @@ class BatchRun:
         originals = rollback.copying_overwritten() if copies else None
         with ExitStack() as stack:
             if rollback.side_effects is not None:
-                stack.enter_context(rollback.side_effects.forward(self.checks_every_pass))
+                stack.enter_context(
+                    rollback.side_effects.forward(self.checks_every_pass or rollback.is_checking)
+                )
             if self._levels_on:
                 stack.enter_context(self._context.planner.around_forward(self._levels_on, self.device))
             if host_inputs.lengths:

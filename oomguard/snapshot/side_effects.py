@@ -29,15 +29,16 @@ from oomguard.tensors import is_dense, is_expanded, is_plain, leaves_of, overrid
 from oomguard.writes import count_pending_writes, version, versions_of
 
 _SAMPLED_VALUES = 16
+_STEADILY_SAMPLED_WEIGHTS = 4  # Enough to meet a teacher, whose moving average may begin after a warm-up.
 
 
 class SideEffects:
     """Watches the forward and backward passes of a batch that is repeated or split.
 
-    In a steady run of split batches, it watches one forward pass of each. With `thorough` it watches every
-    pass, and in the first also compares sampled values. `rewritten` has the ids of the parameters that the
-    step is known to write to, and this class adds to it. `weights` are those that a forward pass must not
-    change.
+    In a steady run of split batches, it watches one forward pass of each, and samples a few weights. With
+    `thorough` it watches every pass, and in the first samples all. `rewritten` has the ids of the parameters
+    that the step is known to write to, and this class adds to it. `weights` are those that a forward pass
+    must not change.
     """
 
     def __init__(
@@ -53,8 +54,8 @@ class SideEffects:
         self._parameters, self._weights = _watchable(parameters, rescaled), _watchable(weights, rescaled)
         self._suspects: set[int] = set()  # The parameters whose writes the next pass must show harmless.
         self._forwards = 0
-        self._values_to_check = {"forward", "backward"}
-        self._samples: list[tuple[str, HostCopies, HostCopies]] = []  # From before and after a pass.
+        self._unsampled = {"forward": self._weights, "backward": self._parameters}
+        self._samples: list[_SampledPass] = []
 
     @contextmanager
     def forward(self, thorough: bool) -> Iterator[None]:
@@ -64,18 +65,19 @@ class SideEffects:
             yield
             return
         gradients, versions = self._mark_gradients(), _versions(self._weights)
-        values = self._sample("forward") if thorough and "forward" in self._values_to_check else None
+        few = self._weights[:: -(len(self._weights) // _STEADILY_SAMPLED_WEIGHTS | 1)]
+        samples = _SampledPass("forward", self._unsampled["forward"] if thorough else few)
         rewritten = (p for p in self._weights if id(p) in self._rewritten) if self._rewritten else ()
         copies = {id(p): host_copy(_values_of(p)) for p in rewritten}
         yield
-        if (parameter := self._first_change("backward", gradients, self._mark_gradients())) is not None:
+        for parameter in compress(self._parameters, map(ne, gradients, self._mark_gradients())):
             raise CannotRecover(
-                f"The step itself changed the gradient of {parameter}, by calling `backward()` or "
-                "`zero_grad()`, and would do so again on each retry. Return the loss and leave both to the "
-                "loop; use `torch.autograd.grad` for a gradient that the step needs."
+                f"The step itself changed the gradient of {self._model_index.name_of(parameter)}, by calling "
+                "`backward()` or `zero_grad()`, and would do so again on each retry. Return the loss and "
+                "leave both to the loop; use `torch.autograd.grad` for a gradient that the step needs."
             )
         self._allow_only_repeatable_writes(versions, copies)
-        self._compare_later("forward", values)
+        self._compare_later(samples)
 
     @contextmanager
     def backward(self, loss: Tensor, thorough: bool) -> Iterator[None]:
@@ -94,11 +96,11 @@ class SideEffects:
                     "of the model (`nn.ModuleList([first, second])` joins two; under DDP, wrap them "
                     "together), or freeze it."
                 )
-        versions = _versions(self._parameters)
-        values = self._sample("backward") if "backward" in self._values_to_check else None
+        versions, samples = _versions(self._parameters), _SampledPass("backward", self._unsampled["backward"])
         yield
-        self._refuse_changes("backward", versions, _versions(self._parameters))
-        self._compare_later("backward", values)
+        if _versions(self._parameters) != versions:
+            raise hooks_took_gradients(partly_updated=True)
+        self._compare_later(samples)
         ours = [leaf for leaf in leaves if id(leaf) in known]
         if ours and all(leaf.grad is None for leaf in ours):
             self.compare_samples()  # Whether the hook has stepped too decides if a checkpoint is written.
@@ -107,10 +109,11 @@ class SideEffects:
     def compare_samples(self) -> None:
         """Call before an attempt ends, and otherwise only where the host has waited for the GPU anyway."""
         while self._samples:
-            phase, *samples = self._samples.pop(0)
-            # As bytes, in which NaN equals NaN.
-            before, after = (list(map(pickle.dumps, sample.values())) for sample in samples)
-            self._refuse_changes(phase, before, after)
+            samples = self._samples.pop(0)
+            for weight in samples.changed():
+                if samples.phase == "backward":
+                    raise hooks_took_gradients(partly_updated=True)
+                raise WeightsChanged(self._model_index.name_of(weight))
 
     def _allow_only_repeatable_writes(self, versions: list[int], copies: dict[int, Tensor]) -> None:
         """Allow a write such as `logit_scale.clamp_()`, if a second pass shows that it changes no more."""
@@ -128,39 +131,38 @@ class SideEffects:
             parameter = next(p for p in self._weights if id(p) in changed)
             raise WeightsChanged(self._model_index.name_of(parameter))
 
-    def _compare_later(self, phase: str, values: HostCopies | None) -> None:
-        if values is not None:
-            self._samples.append((phase, values, self._sample(phase)))
-            self._values_to_check.discard(phase)
-
-    def _refuse_changes(self, phase: str, before: Sequence[object], after: Sequence[object]) -> None:
-        if (parameter := self._first_change(phase, before, after)) is not None:
-            raise (
-                hooks_took_gradients(partly_updated=True)
-                if phase == "backward"
-                else WeightsChanged(parameter)
-            )
+    def _compare_later(self, samples: _SampledPass) -> None:
+        samples.end()
+        self._samples.append(samples)
+        if samples.weights is self._unsampled[samples.phase]:
+            self._unsampled[samples.phase] = ()
 
     def _mark_gradients(self) -> list[object]:
         count_pending_writes(g for p in self._parameters if (g := p.grad) is not None)
         return [None if (g := p.grad) is None else (id(g), g._version) for p in self._parameters]
 
-    def _watched_in(self, phase: str) -> Sequence[Tensor]:
-        return self._weights if phase == "forward" else self._parameters
 
-    def _sample(self, phase: str) -> HostCopies:
-        """A few values of each parameter, since a write through `.data` shows only in the values."""
+class _SampledPass:
+    """A few values of some weights before and after one pass, which alone show a write through `.data`."""
+
+    def __init__(self, phase: str, weights: Sequence[Tensor]) -> None:
+        self.phase, self.weights = phase, weights
+        self._before = self._read()
+
+    def end(self) -> None:
+        self._after = self._read()
+
+    def changed(self) -> Iterator[Tensor]:
+        # As bytes, in which NaN equals NaN.
+        before, after = (map(pickle.dumps, one.values()) for one in (self._before, self._after))
+        return compress(self.weights, map(ne, before, after))
+
+    def _read(self) -> HostCopies:
         with unobserved():  # The check's dispatch modes would make this far slower.
-            readable = (p if is_plain(p) and not p.is_meta else None for p in self._watched_in(phase))
             return HostCopies(
-                None if p is None else sampled(p, _SAMPLED_VALUES, any_layout=True) for p in readable
+                sampled(one, _SAMPLED_VALUES, any_layout=True) if is_plain(one) and not one.is_meta else None
+                for one in self.weights
             )
-
-    def _first_change(self, phase: str, before: Sequence[object], after: Sequence[object]) -> str | None:
-        if before == after:
-            return None
-        changed = next(p for p, a, b in zip(self._watched_in(phase), before, after, strict=True) if a != b)
-        return self._model_index.name_of(changed)
 
 
 def _watchable(parameters: Sequence[Tensor], skipped: set[int]) -> Sequence[Tensor]:

@@ -75,8 +75,12 @@ class Snapshot:
         self.metrics, self.open_files = walk.metrics, walk.files
 
     def other_weights(self) -> list[Tensor]:
-        """Those of the models that the step uses beside the guard's own, such as a teacher."""
-        return [one for cache in self._walk.other_models.values() for one in cache.index.trained_parameters()]
+        """Those that the step reaches in another way than through the guard's model, such as a teacher's."""
+        models = self._walk.other_models.values()
+        return [
+            *self._walk.parameters,
+            *(one for cache in models for one in cache.index.trained_parameters()),
+        ]
 
     def changes(self) -> dict[str, Change]:
         """By name, all that differs from before the batch. This waits for a GPU if the step holds tensors."""

@@ -263,6 +263,7 @@ class Walk(CodeSaver):
         groups: The small tensors, which it has yet to copy.
         large: The large tensors, except those of models that the step is known to leave alone.
         watched: Those too, and the others of which it has made no copy.
+        parameters: Those that it has met outside any model, as in a variable.
         on_trial: The names of the long containers that a review has saved whole, to see if that is needed.
         must_be_repeated: It has met something that a `ModelContents` cannot stand for.
     """
@@ -283,6 +284,7 @@ class Walk(CodeSaver):
         self.files: list[object] = []
         self.metrics: list[Any] = []
         self.other_models: dict[int, ModelCache] = {}
+        self.parameters: list[Tensor] = []
         self.must_be_repeated = False
         self.on_trial: set[str] = set()
         self.is_review, self._may_be_quiet = is_review, may_be_quiet
@@ -330,6 +332,8 @@ class Walk(CodeSaver):
         self.save_globals()
 
     def save(self, value: Any, place: Place, depth: int = 1) -> Any:
+        if type(value) is nn.Parameter:
+            self.parameters.append(value)
         is_data = isinstance(place.key, str) and place.key.endswith(_DATA_NAMES)
         is_skipped = is_data and isinstance(value, (list, tuple, dict, Tensor))
         return value if is_skipped else super().save(value, place, depth)
@@ -373,6 +377,7 @@ class Walk(CodeSaver):
         if not (is_metric(module) or module._modules or module._buffers or any(hook_tables_of(module))):
             self._found.add_classes([type(module)])
             self.save_attributes(module, place, TORCHS_ATTRIBUTES)  # A single layer is like any helper.
+            self.parameters += module.parameters()
             return
         self.must_be_repeated = True
         if self._reach is None or isinstance(module, torch.jit.ScriptModule):
