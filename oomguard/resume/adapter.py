@@ -42,7 +42,7 @@ from oomguard.patching import weakly
 from oomguard.resume.files import Checkpoint, Label, Lineage, Published, checkpoints_in, leave_pointer
 from oomguard.resume.formats import PendingStep, Resumption, pack_record, trained_by_name
 from oomguard.resume.points import NOT_BEGUN, Choice, Points, Position
-from oomguard.resume.state import Counters, Freezing, find_metrics, restore_metrics
+from oomguard.resume.state import Counters, Freezing, WeightsMark, find_metrics, restore_metrics
 from oomguard.tensors import total_bytes
 
 # A stop for host memory waits for the end of the open window, whose batches would run again, for at most
@@ -222,8 +222,8 @@ class Adapter(ABC):
     def _latest_tick(self) -> tuple[int, ...] | None:
         return self._points.latest.position.tick if self._points and self._points.latest else None
 
-    def _weights_have_moved(self) -> bool:
-        return bool(self._points and self._points.latest and self._points.latest.weights.has_changed())
+    def _latest_weights(self) -> WeightsMark | None:
+        return self._points.latest.weights if self._points and self._points.latest else None
 
     def _part_at(self, tick: str) -> Part | None:
         point = self._points and self._points.start_at(tick)

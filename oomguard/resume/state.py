@@ -30,7 +30,7 @@ from oomguard.paging.host_tensors import has_same_values, host_copy
 from oomguard.resume.formats import is_loadable
 from oomguard.snapshot.tensors import SMALL_BYTES, overwrite
 from oomguard.snapshot.values import FlatCopy, OnOOM, Samples
-from oomguard.tensors import is_dense, is_freed
+from oomguard.tensors import is_dense, is_freed, is_plain
 from oomguard.writes import checksums_by_position, version, versions_of
 
 _MOST_COPIED_BYTES = 2**20
@@ -38,6 +38,10 @@ _SAMPLED_VALUES = 16
 _MAX_NESTING = 3  # Of the containers in which metrics are looked for.
 _MAX_ITEMS = 256  # A longer container holds data, and not metrics.
 _MAX_COUNTED_ITEMS = 64
+_NOT_UNDONE = (
+    "code that had run before the stop has run again, and CPU memory had no room for a copy of the weights, "
+    "so its changes to them may count twice."
+)
 _NUMBERS = frozenset({int, float, bool})
 _COUNTED = _NUMBERS | {list, dict, defaultdict, Counter}
 _requires_grad = attrgetter("requires_grad")
@@ -147,11 +151,20 @@ class WeightsMark:
     that are kept of the `sampled` parameters.
     """
 
+    _checksums: Sequence[Tensor] = ()
+
     def __init__(self, parameters: Sequence[Tensor], sampled: Sequence[Tensor], on_oom: OnOOM) -> None:
         self._parameters, self._sampled, self._versions = parameters, sampled, versions_of(parameters)
         self._samples = Samples(sampled, _SAMPLED_VALUES, on_oom=on_oom)
 
+    def read_all(self, on_oom: OnOOM) -> None:
+        """Go by all their values, so that a change that has been undone, such as a swap, does not count."""
+        if all(map(is_plain, self._parameters)) and not self.has_changed():
+            self._checksums = _checksums_of(self._parameters, on_oom)
+
     def has_changed(self) -> bool:
+        if self._checksums and (now := _checksums_of(self._parameters, lambda _: None)):
+            return not all(map(has_same_values, now, self._checksums))
         is_written = versions_of(self._parameters) != self._versions
         return is_written or bool(self._samples.changed(self._sampled, on_oom=lambda _: None))
 
@@ -285,17 +298,24 @@ def _placed_like(now: Any, saved: Any) -> Any:
     return tree_unflatten([_on(getattr(like, "device", "cpu"), one) for one, like in pairs], structure)
 
 
-def weights_restorer(model: nn.Module) -> Callable[[], None]:
-    """Return a function that sets the weights and buffers back to these, as far as the host has room."""
-    tensors = (
-        (name, one) for name, one in model.state_dict().items() if type(one) is Tensor and is_dense(one)
-    )
-    before = {name: host_copy(one) for name, one in tensors if host_budget.take(one.nbytes)}
+def weights_restorer(model: nn.Module, warn_inexact: Callable[[str], None]) -> Callable[[], None]:
+    """Return a function that sets the weights and buffers back to these.
+
+    Those for which the host has no room are only watched, since few hooks change any.
+    """
+    state = {name: one for name, one in model.state_dict().items() if type(one) is Tensor and is_dense(one)}
+    before = {name: host_copy(one) for name, one in state.items() if host_budget.take(one.nbytes)}
+    others = [name for name in state if name not in before]
+    checksums = _checksums_of(map(state.__getitem__, others), lambda _: None)
 
     def restore() -> None:
-        for name, tensor in model.state_dict().items():
-            if name in before and before[name].shape == tensor.shape:
-                overwrite(tensor, before[name])  # It moves no version, since a graph may hold the tensor.
+        now = model.state_dict()
+        for name in before.keys() & now.keys():
+            if before[name].shape == now[name].shape:
+                overwrite(now[name], before[name])  # It moves no version, since a graph may hold the tensor.
+        later = _checksums_of((now[name] for name in others if name in now), lambda _: None)
+        if not (len(others) == len(checksums) == len(later) and all(map(has_same_values, later, checksums))):
+            warn_inexact(_NOT_UNDONE)
 
     return restore
 

@@ -25,6 +25,7 @@ from torchmetrics import MeanMetric, MetricTracker, MinMaxMetric
 from torchmetrics.wrappers import Running
 
 from oomguard import HostMemoryGuard, OOMGuard, OutOfRemedies, last_checkpoint
+from oomguard.diagnostics.host_limits import host_budget
 from oomguard.resume import cursor
 from tests import runs
 from tests.effort import slow_except
@@ -232,6 +233,47 @@ def test_averaged_weights_are_swapped_back_before_they_are_saved(tmp_path):
     fit.finish_and_compare(fit.stop(squeezing(1, 1, "on_validation_batch_start")))
 
 
+class AverageByHand(L.Callback):
+    """It swaps its average with the weights for validation, and then saves the best."""
+
+    def __init__(self, best):
+        self.average, self.best = {}, best
+
+    def on_train_batch_end(self, trainer, module, *_):
+        for name, weight in module.named_parameters():
+            self.average[name] = self.average.get(name, weight).detach().lerp(weight.detach(), 0.3)
+
+    @torch.no_grad()
+    def on_validation_start(self, trainer, module):
+        for name, weight in module.named_parameters() if self.average else ():
+            earlier = weight.clone()
+            weight.copy_(self.average[name])
+            self.average[name] = earlier
+
+    def on_validation_end(self, trainer, module):
+        self.on_validation_start(trainer, module)
+        self.best.write_text(str(trainer.current_epoch))
+
+    def state_dict(self):
+        return dict(self.average)
+
+    def load_state_dict(self, state):
+        self.average = dict(state)
+
+
+def test_weights_that_the_users_callback_has_swapped_are_swapped_back_too(tmp_path):
+    best = tmp_path / "best.txt"
+    fit = Fit(tmp_path / "run", validation=validation, callbacks=lambda: [AverageByHand(best)])
+
+    error = fit.stop(squeezing(1, 1, "on_validation_batch_start"))
+
+    assert best.read_text() == "0" and "not known to be exact" in str(error)
+    fit.run(fit.guard(), checkpoint=error.checkpoint)
+    average = fit.trainer.callbacks[1].average
+    fit.finish_and_compare(error)
+    torch.testing.assert_close(average, fit.trainer.callbacks[0].average, **EXACT)
+
+
 def test_other_weights_in_validation_are_not_saved(tmp_path):
     class Swapping(Learner):
         def on_validation_start(self):
@@ -254,6 +296,21 @@ def test_the_epochs_first_hooks_take_effect_exactly_once(tmp_path):
     fit = Fit(tmp_path, module=Annealed, callbacks=lambda: [GradientAccumulationScheduler({1: 3})])
 
     fit.finish_and_compare(fit.stop(squeezing(1, 4)))
+
+
+@pytest.mark.parametrize("factor", [0.5, 1])
+def test_a_repeated_hook_is_admitted_if_there_is_no_room_to_undo_it(tmp_path, monkeypatch, factor):
+    class Annealed(Learner):
+        def on_train_epoch_start(self):
+            self.network[-1].bias.data.mul_(factor)
+
+    fit = Fit(tmp_path, module=Annealed)
+    error, guard = fit.stop(squeezing(1, 4)), fit.guard()
+    monkeypatch.setattr(host_budget, "take", lambda _: False)
+
+    fit.run(guard, checkpoint=error.checkpoint)
+
+    assert guard.stats.exact == (factor == 1)
 
 
 class Manual(Learner):

@@ -329,26 +329,26 @@ class AccelerateAdapter(LoopAdapter):
             stateful, optimizers = [one for one in stateful if not isinstance(one, _SCHEDULERS)], []
         self.return_to(resumption, reloader(stateful, optimizers) if resumption.reached else None)
         rest = self._loop.return_to(resumption, loader)
-        opened = resumption.own.get("opened", ())
-        rest.before_first = partial(self._restore_variables, resumption.own, opened, self._schedule_keeper())
+        rest.before_first = partial(self._restore_variables, resumption, self._schedule_keeper())
         if rest.epoch > resumption.first["epoch"]:  # The next epoch's start may reset them.
             rest.before_first()
-            rest.before_first = lambda: self._loop.find_others(users_variables(), opened)
+            rest.before_first = lambda: self._loop.find_others(
+                users_variables(), resumption.own.get("opened", ())
+            )
         return rest
 
-    def _restore_variables(
-        self, own: Mapping[str, Any], opened: Collection[str], undo_epochs_start: Callable[[], None]
-    ) -> None:
+    def _restore_variables(self, resumption: Resumption, undo_epochs_start: Callable[[], None]) -> None:
         undo_epochs_start()
+        own = resumption.own
         self.restore_metrics(own, variables := users_variables())
-        self._loop.find_others(variables, opened)
+        self._loop.find_others(variables, own.get("opened", ()))
         if own.get("done") is False:  # The loop's code before `backward` runs again, and has counted already.
             prepared, guarded = internals.prepared_optimizers(self._accelerator), self.optimizers()
             others = [one for one in prepared if one.optimizer not in guarded]
             stateful = [*self._users_objects().values(), *self._schedulers(), *others]
             self._undo_repeat.callback(reloader(stateful, guarded))
             for model in dict.fromkeys([self._model, *internals.prepared_models(self._accelerator)]):
-                self._undo_repeat.callback(weights_restorer(model))
+                self._undo_repeat.callback(weights_restorer(model, resumption.warn_inexact))
 
     def _schedule_keeper(self) -> Callable[[], None]:
         """Return a function that takes back the schedulers' next steps, as at a repeated epoch's start.

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import traceback
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,8 +22,11 @@ from oomguard.integrations.lightning.internals import (
     NOT_THE_USERS,
     FitLoop,
     RunningHook,
+    call_hook,
     key_of,
     may_allocate,
+    muted,
+    owners_of,
     running_hook,
 )
 from oomguard.integrations.lightning.position import FitPosition, FitRestart
@@ -35,10 +38,15 @@ from oomguard.resume.files import Label, Published, file_name, publish, save, un
 from oomguard.resume.formats import Resumption
 from oomguard.resume.points import NOT_BEGUN, Position
 from oomguard.resume.state import schedules_of
+from oomguard.snapshot.files import FileWatch
 
 KEY = "oomguard"
 # These write what `torch.save` does, but build it in memory first or finish too late, so they are bypassed.
 _PLAIN_PLUGINS = ("TorchCheckpointIO", "AsyncCheckpointIO")
+_AROUND_VALIDATION = (
+    ("on_validation_epoch_start", "on_validation_epoch_end"),
+    ("on_validation_start", "on_validation_end"),
+)
 _NOT_WANTED = "the Trainer's checkpointing is off and no checkpoint_dir is set"
 
 
@@ -59,6 +67,8 @@ class LightningAdapter(Adapter):
         self._without_position: Resumption | None = None
         self._failed_hook: RunningHook | None = None
         self._has_begun = self._is_writing = False
+        if self.trains:  # The position's own patch goes around this one, and so notes its point first.
+            self._patches.enter_context(self._loop.before_validation(weakly(self._before_validation)))
         if self.trains and (directory or trainer.checkpoint_callback is not None):
             self._position = FitPosition(trainer, self, self._patches)
         if self.trains and host_limit is not None:
@@ -198,11 +208,33 @@ class LightningAdapter(Adapter):
     def _saves_one_file(self) -> bool:
         return bool(type(self._trainer.strategy).save_checkpoint.__qualname__ == "Strategy.save_checkpoint")
 
+    def _swapping_hooks(self) -> list[tuple[Any, str]]:
+        """Return each that may put averaged weights in for validation, with its hook that undoes that."""
+        pairs = (
+            (one, start, end) for start, end in _AROUND_VALIDATION for one in owners_of(self._trainer, start)
+        )
+        return [(owner, end) for owner, start, end in pairs if may_allocate(getattr(owner, start))]
+
+    def _before_validation(self) -> None:
+        if (
+            not self._trainer.sanity_checking
+            and (weights := self._latest_weights())
+            and self._swapping_hooks()
+        ):
+            weights.read_all(self.count_oom)
+
     def _undo_validation_hooks(self) -> None:
         self._loop.leave_evaluation_mode()  # In case this very module is resumed.
-        for callback in self._trainer.callbacks:
-            if "WeightAveraging" in class_names(callback) and self._weights_have_moved():
-                callback.on_validation_epoch_end(self._trainer, self._trainer.lightning_module)  # Swaps back.
+        trainer, weights = self._trainer, self._latest_weights()
+        for owner, hook in self._swapping_hooks():
+            if weights is None or not weights.has_changed():
+                return
+            others = {key_of(one) for one in owners_of(trainer, hook)} - {key_of(owner)}
+            # It may do more, with half of the results. If it fails, the weights show how far it has come.
+            with suppress(Exception), FileWatch([]).watching(may_write=False), muted(trainer, hook, others):
+                call_hook(trainer, hook)
+            if not str(getattr(getattr(owner, hook), "__module__", "")).startswith(NOT_THE_USERS):
+                self.interrupted = self.interrupted or "validation"
 
 
 def _has_tensor_state(callback: Any) -> bool:

@@ -302,9 +302,9 @@ class FitRestart:
             return
         # The hooks at the epoch's start run again, because they may set things that no checkpoint holds.
         # Their changes to what the checkpoint does hold are undone, since it includes them already.
+        self._undo_hooks.callback(weights_restorer(trainer.lightning_module, self._resumption.warn_inexact))
         self._undo_hooks.callback(self._loop.reload, self._checkpoint)
         self._undo_hooks.callback(reloader([], trainer.optimizers))
-        self._undo_hooks.callback(weights_restorer(trainer.lightning_module))
 
     def _in_epoch(self) -> None:
         own, position = self._own, self._position
