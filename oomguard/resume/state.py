@@ -29,7 +29,7 @@ from oomguard.objects import TORCHS_ATTRIBUTES, is_instance, is_metric, is_users
 from oomguard.paging.host_tensors import has_same_values, host_copy
 from oomguard.resume.formats import is_loadable
 from oomguard.snapshot.tensors import SMALL_BYTES, overwrite
-from oomguard.snapshot.values import FlatCopy, OnOOM, Samples
+from oomguard.snapshot.values import FlatCopy, OnOOM, samples_of
 from oomguard.tensors import is_dense, is_freed, is_plain
 from oomguard.writes import checksums_by_position, version, versions_of
 
@@ -155,7 +155,7 @@ class WeightsMark:
 
     def __init__(self, parameters: Sequence[Tensor], sampled: Sequence[Tensor], on_oom: OnOOM) -> None:
         self._parameters, self._sampled, self._versions = parameters, sampled, versions_of(parameters)
-        self._samples = Samples(sampled, _SAMPLED_VALUES, on_oom=on_oom)
+        self._samples = FlatCopy(samples_of(sampled, _SAMPLED_VALUES), False, on_oom) if sampled else None
 
     def read_all(self, on_oom: OnOOM) -> None:
         """Go by all their values, so that a change that has been undone, such as a swap, does not count."""
@@ -165,8 +165,10 @@ class WeightsMark:
     def has_changed(self) -> bool:
         if self._checksums and (now := _checksums_of(self._parameters, lambda _: None)):
             return not all(map(has_same_values, now, self._checksums))
-        is_written = versions_of(self._parameters) != self._versions
-        return is_written or bool(self._samples.changed(self._sampled, on_oom=lambda _: None))
+        if versions_of(self._parameters) != self._versions:
+            return True
+        now = samples_of(self._sampled, _SAMPLED_VALUES)
+        return bool(self._samples and self._samples.differences(now, lambda _: None))
 
     @staticmethod
     def worth_sampling(parameters: Sequence[Tensor]) -> list[Tensor]:

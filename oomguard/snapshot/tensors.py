@@ -50,7 +50,7 @@ class SmallTensors:
     """A copy of many small tensors of one device and dtype."""
 
     def __init__(self, tensors: Sequence[Tensor], places: Sequence[Place], on_host: bool) -> None:
-        self._tensors, self._places, self._on_host = tensors, places, on_host
+        self._tensors, self._places = tensors, places
         self._graphs, self._copy = list(map(_grad_fn, tensors)), FlatCopy(tensors, on_host)
 
     def save_again(self) -> None:
@@ -58,14 +58,12 @@ class SmallTensors:
 
     def move_to_host(self) -> None:
         self._copy.move_to_host()
-        self._on_host = True
 
     def written(self) -> list[Written]:
         """This waits for the device once."""
-        differences = self._copy.differences(FlatCopy(self._tensors, self._on_host))
         return [
             Written(self._tensors[index], self._places[index], before, self._graphs[index] is not None)
-            for index, before in differences.items()
+            for index, before in self._copy.differences(self._tensors).items()
         ]
 
 

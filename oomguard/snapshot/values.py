@@ -6,7 +6,7 @@ and shows only in the values. Keeping them never waits for a GPU, and comparing 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from itertools import compress
 from operator import attrgetter, ne
@@ -23,7 +23,7 @@ from oomguard.tensors import is_freed, sampled
 
 # Is told that a copy did not fit on the device. If it returns, that copy is made on the host.
 OnOOM = Callable[[BaseException], None]
-_shape, _dtype, _kind_of = attrgetter("shape"), attrgetter("dtype"), attrgetter("device", "dtype")
+_shape, _kind_of = attrgetter("shape"), attrgetter("device", "dtype")
 
 
 def _raise(error: BaseException) -> NoReturn:
@@ -34,10 +34,10 @@ class FlatCopy:
     """The values of some tensors of one device and dtype. One kernel copies them all, unless `on_host`."""
 
     def __init__(self, tensors: Sequence[Tensor], on_host: bool = False, on_oom: OnOOM = _raise) -> None:
-        self._shapes = shapes = list(map(_shape, tensors))
-        with torch.set_grad_enabled(False), unobserved():  # `no_grad` makes three such objects.
+        self._shapes, self._on_host = list(map(_shape, tensors)), on_host
+        with unobserved():
             try:
-                self._flat = _flat_on_host(tensors) if on_host else _concatenated(tensors, shapes)
+                self._flat = _flat_on_host(tensors) if on_host else _concatenated(tensors, self._shapes)
                 return
             except RuntimeError as error:  # The device is full, or has no such kernel for this dtype.
                 if is_oom(error):
@@ -50,14 +50,15 @@ class FlatCopy:
             torch._foreach_copy_(_unflatten_dense_tensors(self._flat, tensors), list(tensors))
 
     def move_to_host(self) -> None:
-        self._flat = host_copy(self._flat)
+        self._flat, self._on_host = host_copy(self._flat), True
 
     def values(self) -> list[Tensor]:
         """On the host, each with a storage of its own, since `torch.save` writes all of a view's."""
         return list(map(host_copy, self._unflattened(host_copy(self._flat))))
 
-    def differences(self, later: FlatCopy) -> dict[int, Tensor]:
-        """By index, the earlier values of the tensors that have others in `later`."""
+    def differences(self, tensors: Sequence[Tensor], on_oom: OnOOM = _raise) -> dict[int, Tensor]:
+        """By index, the earlier values of the tensors that have others now."""
+        later = FlatCopy(tensors, self._on_host, on_oom)
         with unobserved():
             copies = [one._flat if one._flat.is_cpu else QueuedCopy(one._flat) for one in (self, later)]
             before, now = (one if isinstance(one, Tensor) else one.read() for one in copies)
@@ -73,24 +74,16 @@ class FlatCopy:
 def _concatenated(tensors: Sequence[Tensor], shapes: Sequence[torch.Size]) -> Tensor:
     dimensions = set(map(len, shapes))
     # Flattening takes longer than the copy, and BatchNorm's buffers need none.
-    join = torch.stack if dimensions == {0} else torch.cat
     parts = list(tensors if dimensions in ({0}, {1}) else map(Tensor.flatten, tensors))
-    if not tensors[0].is_cpu or not (size := sum(map(torch.Size.numel, shapes))):
-        return join(parts)
-    # Where the CPU is the device, the copy must not take a batch's room in torch's allocator.
-    dtype = _widest_dtype(tensors)
-    return join(parts, out=torch.frombuffer(bytearray(size * dtype.itemsize), dtype=dtype))
+    flat = torch.stack(parts) if dimensions == {0} else torch.cat(parts)
+    return flat.detach() if flat.requires_grad else flat
 
 
-def _widest_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
-    """They had one when they were grouped, but an assignment to `.data` may have changed some since."""
-    dtypes: set[torch.dtype] = set(map(_dtype, tensors))
-    return reduce(torch.promote_types, dtypes)
-
-
+@torch.no_grad()
 def _flat_on_host(tensors: Sequence[Tensor]) -> Tensor:
     sizes = [tensor.numel() for tensor in tensors]
-    flat = host_zeros([sum(sizes)], _widest_dtype(tensors))
+    # They had one dtype when they were grouped, but the step may have assigned to `.data` since.
+    flat = host_zeros([sum(sizes)], reduce(torch.promote_types, {tensor.dtype for tensor in tensors}))
     for part, tensor in zip(flat.split(sizes), tensors, strict=True):
         try:
             part.view(tensor.shape).copy_(tensor)
@@ -105,44 +98,44 @@ def _flat_on_host(tensors: Sequence[Tensor]) -> Tensor:
 class Samples:
     """About `count` values from all over each of some dense tensors, which it does not keep alive."""
 
-    def __init__(
-        self, tensors: Sequence[Tensor], count: int, on_host: bool = False, on_oom: OnOOM = _raise
-    ) -> None:
-        self._count, self._on_host = count, on_host
+    def __init__(self, tensors: Sequence[Tensor], count: int, on_host: bool) -> None:
+        self._count = count
         # The values follow the order in memory, which `x.data = x.data.t()` leaves as it is.
         self._strides = list(map(Tensor.stride, tensors))
         self._groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
         for index, kind in enumerate(map(_kind_of, tensors)):
             self._groups.setdefault(kind, []).append(index)
-        self._copies = {kind: self._read(tensors, kind, on_oom) for kind in self._groups}
+        self._copies = {kind: FlatCopy(self._views(tensors, kind), on_host) for kind in self._groups}
 
-    def changed(self, tensors: Sequence[Tensor], waits: bool = True, on_oom: OnOOM = _raise) -> set[int]:
+    def changed(self, tensors: Sequence[Tensor], waits: bool = True) -> set[int]:
         """The indices of those that show a write. Unless it `waits`, the values on a GPU are left out."""
         found = set(compress(range(len(tensors)), map(ne, map(Tensor.stride, tensors), self._strides)))
         for kind, copy in self._copies.items():
             if waits or kind[0].type == "cpu":
-                differences = copy.differences(self._read(tensors, kind, on_oom))
-                found.update(map(self._groups[kind].__getitem__, differences))
+                found.update(
+                    map(self._groups[kind].__getitem__, copy.differences(self._views(tensors, kind)))
+                )
         return found
 
     def move_to_host(self) -> None:
-        self._on_host = True
         for copy in self._copies.values():
             copy.move_to_host()
 
-    def _read(
-        self, tensors: Sequence[Tensor], kind: tuple[torch.device, torch.dtype], on_oom: OnOOM
-    ) -> FlatCopy:
-        """A tensor has no values if its memory was freed, or replaced by some of another kind."""
-        views, count = [], self._count
+    def _views(self, tensors: Sequence[Tensor], kind: tuple[torch.device, torch.dtype]) -> list[Tensor]:
         with unobserved():
-            for tensor in map(tensors.__getitem__, self._groups[kind]):
-                view = None
-                try:
-                    if _kind_of(tensor) == kind:
-                        view = sampled(tensor, count)
-                except RuntimeError:
-                    if not is_freed(tensor):
-                        raise
-                views.append(torch.empty(0, device=kind[0], dtype=kind[1]) if view is None else view)
-        return FlatCopy(views, self._on_host, on_oom)
+            views = samples_of(map(tensors.__getitem__, self._groups[kind]), self._count)
+            # One whose memory the step has replaced by some of another kind counts as empty.
+            return [one if _kind_of(one) == kind else one.new_empty(0).to(*kind) for one in views]
+
+
+def samples_of(tensors: Iterable[Tensor], count: int) -> list[Tensor]:
+    """About `count` values of each, or none if a library has freed its memory."""
+    views = []
+    for tensor in tensors:
+        try:
+            views.append(sampled(tensor, count))
+        except RuntimeError:
+            if not is_freed(tensor):
+                raise
+            views.append(tensor.detach().new_empty(0))
+    return views
