@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import gc
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from operator import attrgetter, is_not, methodcaller
 from typing import Any
@@ -16,22 +15,24 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from oomguard.objects import are_same, is_metric
+from oomguard.objects import are_same, contents_of, is_metric
 from oomguard.tensors import lazy_tensors_of, parameters_of
 
 CPU = torch.device("cpu")
+# The kind of accelerator that this build of torch is for, if any.
+built_for = cache(torch.accelerator.current_accelerator)
 
 
 def accelerator_of(tensors: Iterable[Tensor]) -> torch.device:
     """The device of the first tensor that is not on the host. The CPU if there is none."""
-    if torch.accelerator.current_accelerator() is None:  # Saves the search on a machine without one.
+    if built_for() is None:  # Saves the search on a machine without one.
         return CPU
     return next((tensor.device for tensor in tensors if not tensor.is_cpu), CPU)
 
 
 def accelerators_of(tensors: Callable[[], Iterable[Tensor]]) -> list[torch.device]:
     """Each accelerator that holds one of these tensors. On a CPU-only build, `tensors` is not called."""
-    kind = torch.accelerator.current_accelerator()
+    kind = built_for()
     if kind is None:
         return []
     indices = set(map(Tensor.get_device, tensors())) - {-1}
@@ -99,7 +100,7 @@ class ModelIndex:
 
     def refresh(self) -> bool:
         """Call before each batch. Returns whether layers have been added or removed."""
-        now, before = self._list_children(), self._children
+        now, before = contents_of(*self._submodule_tables), self._children
         # A torchmetrics object's `==` builds another metric, and so is always true.
         if has_changed := now != before or (bool(self.metrics) and any(map(is_not, now, before))):
             self._list_modules()
@@ -115,7 +116,7 @@ class ModelIndex:
 
     def held_parameters(self) -> list[Any]:
         """What the layers hold as parameters, with repeats and Nones. It is quick to list and to compare."""
-        return gc.get_referents(*self.parameter_tables)
+        return contents_of(*self.parameter_tables)
 
     def trained_parameters(self) -> list[Tensor]:
         """Like `parameters`, but listed again only when the modules or the optimizers' parameters change."""
@@ -142,9 +143,7 @@ class ModelIndex:
         """The devices on which the model computes, its first layer's first. Empty if it has no tensor."""
         if (first := self._first_device()) is None:
             return []
-        if torch.accelerator.current_accelerator() is None or (
-            first.type == "cuda" and len(gpus_in_use()) == 1
-        ):
+        if built_for() is None or (first.type == "cuda" and len(gpus_in_use()) == 1):
             return [first]  # No other tensor need be read.
         return [first, *(one for one in accelerators_of(self.trained_parameters) if one != first)]
 
@@ -195,13 +194,10 @@ class ModelIndex:
         self.earlier_hooks = set(chain.from_iterable(self.hook_tables()))
         self.parameter_tables = [module._parameters for module in modules]
         self._submodule_tables = [module._modules for module in modules]
-        self._children = self._list_children()
+        self._children = contents_of(*self._submodule_tables)
         self._batch_norms = [module for module in modules if isinstance(module, _BatchNorm)]
         self.configured = [module for module in modules if "config" in vars(module)]
         self._offloading = list(filter(declared_devices, modules))
-
-    def _list_children(self) -> list[Any]:
-        return gc.get_referents(*self._submodule_tables)  # Their values, several times as fast as a loop.
 
 
 def _is_custom(module: nn.Module) -> bool:

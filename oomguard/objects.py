@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import inspect
 import operator
 import os
@@ -103,6 +104,10 @@ class Slots(MutableMapping[str, Any]):
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
+
+
+# Lists what some dicts and lists hold, several times as fast as a loop. Keys that are strings are left out.
+contents_of = gc.get_referents
 
 
 def are_same(first: Sequence[object], second: Sequence[object]) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -18,8 +17,11 @@ is_copy_on_write: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ig
 
 
 def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
-    groups = [group["params"] for optimizer in optimizers for group in optimizer.param_groups]
-    return list(chain.from_iterable(groups))
+    parameters: list[Tensor] = []
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            parameters += group["params"]
+    return parameters
 
 
 def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:

@@ -22,6 +22,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from oomguard.errors import CannotRecover
+from oomguard.objects import contents_of
 from oomguard.operators import Call, storages_in, tensors_in
 from oomguard.patching import patched
 from oomguard.tensors import PLAIN_TENSORS, parameters_of
@@ -119,8 +120,7 @@ def versions_show_progress(optimizer: Optimizer, parameters: Sequence[Tensor]) -
         parameters
     ):
         return False  # Parameters share memory, so one's norm is taken after a write to the other.
-    states = chain.from_iterable(map(dict.values, optimizer.state.values()))
-    return fused == {False} and are_plain(parameters) and are_plain(states)
+    return fused == {False} and are_plain(parameters) and are_plain(contents_of(*optimizer.state.values()))
 
 
 def one_parameter_at_a_time(optimizer: Optimizer) -> AbstractContextManager[None]:
@@ -182,9 +182,8 @@ class Progress:
                 self._norms[id(parameter)] = torch.linalg.vector_norm(parameter, 2)
         else:
             written = [parameters, *states, gradients] if group.get("nesterov") else [parameters, *states]
-        for tensors in written:
-            self._tensors += tensors
-            self._versions += versions_of(tensors)
+        self._tensors += (tensors := list(chain.from_iterable(written)))
+        self._versions += versions_of(tensors)
         return result
 
     def count_writes(self) -> None:

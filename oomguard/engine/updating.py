@@ -16,6 +16,7 @@ from oomguard.diagnostics.recognise import Failure, is_oom
 from oomguard.engine.context import RunContext
 from oomguard.engine.stopping import Stopper
 from oomguard.errors import CannotRecover
+from oomguard.model_index import built_for
 from oomguard.patching import NO_CONTEXT
 
 
@@ -57,8 +58,7 @@ class UpdateWatch:
             self._failure = None
 
     def bookkeeping(self) -> AbstractContextManager[object]:
-        on_host = torch.accelerator.current_accelerator() is None
-        return NO_CONTEXT if on_host else RetryEachCall(self._make_room_for_bookkeeping)
+        return NO_CONTEXT if built_for() is None else RetryEachCall(self._make_room_for_bookkeeping)
 
     def _make_room_for_bookkeeping(self, error: Exception, failures: int) -> AbstractContextManager[object]:
         failure = self._count(error, "logging or loss scaling")

@@ -190,10 +190,11 @@ class Counters:
     def __init__(self, owners: Mapping[str, object]) -> None:
         self._owners, self._values = owners, dict[tuple[str, str], Any]()
         for key, owner in owners.items():
-            for name, value in _table_of(owner).copy().items():
-                if (kind := type(value)) not in _COUNTED or name in TORCHS_ATTRIBUTES:
+            table = _table_of(owner).copy()
+            for name, value in compress(table.items(), map(_COUNTED.__contains__, map(type, table.values()))):
+                if name in TORCHS_ATTRIBUTES:
                     continue
-                if kind in _NUMBERS:
+                if (kind := type(value)) in _NUMBERS:
                     self._values[key, name] = value
                 elif _is_short_and_plain(value):
                     self._values[key, name] = value.copy() if kind is list else dict(value)
