@@ -96,7 +96,8 @@ class Point:
         """Return this rank's part of the record, without the buffers that `model` still has."""
         now = {} if model is None else dict(model.named_buffers(remove_duplicate=False))
         with self.computed.side_stream():
-            pairs = zip(self.buffer_names, self.buffers.values() if self.buffers else (), strict=True)
+            values = self.buffers.values() if self.buffers else {}
+            pairs = ((self.buffer_names[index], then) for index, then in values.items())
             metrics = self.metrics_before_reset or (
                 self.metrics.as_data(self.position.spent_metrics) if self.metrics else {}
             )
@@ -224,8 +225,9 @@ class Points:
         # A buffer that is None, or lazy, may have become a tensor.
         kinds = list(map(type, buffers))
         is_alike = not has_new_layers and kinds == self._buffer_kinds
-        is_same = is_alike and are_same(list(compress(buffers, self._is_saved)), self._buffers.tensors)
-        tensors = self._buffers.tensors if is_same else self._name_buffers()
+        tensors = list(compress(buffers, self._is_saved))
+        if not (is_same := is_alike and self._buffers.are_of(tensors)):
+            tensors = self._name_buffers()
         names, checksums = self._buffer_names, self._checksums
         if checksums.review_if_due(names, tensors, self._on_oom) or not is_same:
             quiet = {at: checksums.quiet[name] for at, name in enumerate(names) if name in checksums.quiet}

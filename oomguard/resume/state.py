@@ -9,13 +9,14 @@ from __future__ import annotations
 import inspect
 import sys
 import traceback
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from functools import cache
 from itertools import compress
-from operator import attrgetter, ne
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -25,7 +26,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from oomguard.backoff import Backoff
 from oomguard.diagnostics.host_limits import host_budget
 from oomguard.diagnostics.recognise import is_oom
-from oomguard.objects import TORCHS_ATTRIBUTES, is_instance, is_metric, is_users, locals_of
+from oomguard.objects import TORCHS_ATTRIBUTES, are_same, is_instance, is_metric, is_users, locals_of
 from oomguard.paging.host_tensors import has_same_values, host_copy
 from oomguard.resume.formats import is_loadable
 from oomguard.snapshot.tensors import SMALL_BYTES, overwrite
@@ -102,14 +103,22 @@ class TensorGroups:
     def __init__(
         self, tensors: Sequence[Tensor], quiet: Mapping[int, Tensor] = {}, changing: Collection[int] = ()
     ) -> None:
-        self.tensors = tensors
+        # Weakly, or a model that is moved to the CPU after training would leave its buffers on the GPU.
+        self._references = list(map(weakref.ref, tensors))
         groups: defaultdict[object, dict[int, Tensor]] = defaultdict(dict)
         for index, one in enumerate(tensors):
             is_copied = 0 <= _size_of(one) <= _MOST_COPIED_BYTES and index not in quiet
             groups[(one.dtype, one.device) if is_copied else None][index] = one
-        self.large, self.quiet = groups.pop(None, {}), quiet
+        self.large, self.quiet = {index: self._references[index] for index in groups.pop(None, {})}, quiet
         self.changing = [index for index in changing if index in self.large]
         self.small = [(list(group), list(group.values())) for group in groups.values()]
+
+    def are_of(self, tensors: Sequence[Tensor]) -> bool:
+        return are_same(tensors, list(map(weakref.ref.__call__, self._references)))
+
+    def large_tensors(self) -> dict[int, Tensor]:
+        """By index, those that still exist."""
+        return {index: one for index, reference in self.large.items() if (one := reference()) is not None}
 
 
 class Copies:
@@ -119,29 +128,32 @@ class Copies:
     """
 
     def __init__(self, groups: TensorGroups, on_oom: OnOOM) -> None:
-        self._groups, self._versions = groups, list(map(version, groups.large.values()))
+        self._groups, large = groups, groups.large_tensors() if groups.large else {}
+        self._versions = {index: version(one) for index, one in large.items()}
+        # The window may replace one, and then its values are needed. A quiet one's need no keeping.
+        self._held = [large[index] for index in large.keys() - groups.quiet.keys()]
         # A write through `.data` moves no version.
-        sums = (
-            _checksums_of(map(groups.large.__getitem__, groups.changing), on_oom) if groups.changing else ()
-        )
+        sums = _checksums_of(map(large.__getitem__, groups.changing), on_oom) if groups.changing else ()
         self._checksums = dict(zip(groups.changing, sums, strict=False))
         self._copies = [FlatCopy(tensors, False, on_oom) for _, tensors in groups.small]
 
     def is_stale(self, has_trained: bool) -> bool:
         """A quiet tensor's checksum is older than this object, so a difference may be too."""
-        large, quiet = self._groups.large, self._groups.quiet
-        moved = set(compress(large, map(ne, map(version, large.values()), self._versions)))
+        large, quiet = self._groups.large_tensors(), self._groups.quiet
+        if len(large) < len(self._versions):
+            return True
+        moved = {index for index, one in large.items() if version(one) != self._versions[index]}
         then = self._checksums | {index: quiet[index] for index in quiet if has_trained or index in moved}
         now = _checksums_of(map(large.__getitem__, then), lambda _: None)
         # DDP's broadcast moves the version of a buffer that stays as it is.
         return bool(moved - quiet.keys()) or not all(map(has_same_values, now, then.values()))
 
-    def values(self) -> list[Tensor]:
-        """Return them in order: the small ones on the host, and the large ones as they are."""
-        found = dict(self._groups.large)
+    def values(self) -> dict[int, Tensor]:
+        """Return them by index: the small ones on the host, and the large ones as they are."""
+        found = self._groups.large_tensors()
         for (indices, _), copy in zip(self._groups.small, self._copies, strict=True):
             found.update(zip(indices, copy.values(), strict=True))
-        return [found[index] for index in sorted(found)]
+        return found
 
 
 class WeightsMark:
@@ -419,7 +431,9 @@ class MetricStates:
 
     def as_data(self, spent: Collection[int] = ()) -> dict[str, Any]:
         """`spent` holds the ids of metrics that are about to be reset."""
-        values = self._numbers | dict(zip(self._keys, self.copies.values(), strict=True))
+        values = self._numbers | {
+            self._keys[index]: one for index, one in sorted(self.copies.values().items())
+        }
         for (name, key), length in self._lengths.items():
             items = getattr(self._metrics[name], key)[:length]
             if all(type(item) is Tensor for item in items) or is_loadable(items):

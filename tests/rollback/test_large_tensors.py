@@ -80,11 +80,13 @@ def test_a_change_that_begins_late_is_undone_or_stops_the_run(device, name, how,
 
 
 @pytest.mark.parametrize("name", ["buffer", "attribute"])
-def test_the_guard_keeps_none_alive_that_the_model_has_let_go_of(name):
+@pytest.mark.parametrize("method", ["run", "backward"])
+def test_the_guard_keeps_none_alive_that_the_model_has_let_go_of(name, method):
     model, batch = Tables(), runs.padded_batches(1, 2)[0]
     guard = Guard(model)
-    for _ in range(5):
-        guard.run(lambda part: model(part[0]), batch)
+    for _ in range(20):
+        model.zero_grad()
+        getattr(guard, method)(lambda part: model(part[0]).sum(), batch)
     table = weakref.ref(getattr(model, name))
 
     setattr(model, name, None)
