@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress
-from operator import ne
+from operator import attrgetter, ne
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ from oomguard.writes import count_pending_writes, version, versions_of
 
 _SAMPLED_VALUES = 16
 _STEADILY_SAMPLED_WEIGHTS = 4  # Enough to meet a teacher, whose moving average may begin after a warm-up.
+_grad = attrgetter("grad")
 
 
 class SideEffects:
@@ -137,9 +138,11 @@ class SideEffects:
         if samples.weights is self._unsampled[samples.phase]:
             self._unsampled[samples.phase] = ()
 
-    def _mark_gradients(self) -> list[object]:
-        count_pending_writes(g for p in self._parameters if (g := p.grad) is not None)
-        return [None if (g := p.grad) is None else (id(g), g._version) for p in self._parameters]
+    def _mark_gradients(self) -> list[tuple[int, int] | None]:
+        with torch._C.DisableTorchFunction():
+            gradients = list(map(_grad, self._parameters))
+            count_pending_writes(one for one in gradients if one is not None)
+            return [None if one is None else (id(one), one._version) for one in gradients]
 
 
 class _SampledPass:
@@ -158,7 +161,7 @@ class _SampledPass:
         return compress(self.weights, map(ne, before, after))
 
     def _read(self) -> HostCopies:
-        with unobserved():  # The check's dispatch modes would make this far slower.
+        with torch._C.DisableTorchFunction(), unobserved():  # The check's modes would make this far slower.
             return HostCopies(
                 sampled(one, _SAMPLED_VALUES, any_layout=True) if is_plain(one) and not one.is_meta else None
                 for one in self.weights
@@ -176,8 +179,9 @@ def _values_of(parameter: Tensor) -> Tensor:
 
 
 def _versions(parameters: Sequence[Tensor]) -> list[int]:
-    count_pending_writes(parameters)
-    return versions_of(parameters)
+    with torch._C.DisableTorchFunction():  # Or a check's mode would be asked about each.
+        count_pending_writes(parameters)
+        return versions_of(parameters)
 
 
 class WeightsChanged(CannotRecover):
