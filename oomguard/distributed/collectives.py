@@ -21,8 +21,8 @@ from oomguard.caveats import Caveat
 from oomguard.diagnostics.recognise import is_oom
 from oomguard.distributed import internals
 from oomguard.errors import CannotRecover, RetryBatch
+from oomguard.host_copies import QueuedCopy, has_same_values, host_copy
 from oomguard.operators import CollectiveListener
-from oomguard.paging.host_tensors import QueuedCopy, has_same_values, host_copy
 from oomguard.patching import patched
 from oomguard.split.differences import distance, sampled_values
 from oomguard.tensors import total_bytes

@@ -22,9 +22,9 @@ from torch.distributed.constants import default_pg_timeout
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
+from oomguard.host_copies import host_zeros
 from oomguard.objects import is_instance
 from oomguard.operators import current_listener
-from oomguard.paging.host_tensors import host_zeros
 from oomguard.patching import patched
 from oomguard.tensors import is_dense
 

@@ -16,9 +16,9 @@ from oomguard.batches.tree import Path
 from oomguard.engine.batch_run import BatchRun
 from oomguard.engine.context import RunContext
 from oomguard.errors import RetryBatch
+from oomguard.host_copies import HostCopy
 from oomguard.operators import Observer
 from oomguard.paging.scope import paging
-from oomguard.readback import HostCopy
 from oomguard.remedies import RemedyFailed
 from oomguard.split.calls import IGNORED_LABEL, OUTPUT, Span, StepCall, first_fields, place_of
 from oomguard.split.check import Check

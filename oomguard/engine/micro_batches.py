@@ -18,9 +18,9 @@ from oomguard.engine.batch_run import Around, BatchRun
 from oomguard.engine.checker import Checker
 from oomguard.engine.context import Outcome, RunContext, loss_of
 from oomguard.errors import CannotRecover, RetryBatch
+from oomguard.host_copies import host_copy
 from oomguard.objects import is_metric
 from oomguard.operators import Observer, watching
-from oomguard.paging.host_tensors import host_copy
 from oomguard.patching import NO_CONTEXT
 from oomguard.snapshot.changes import Change
 from oomguard.snapshot.tensors import SMALL_BYTES

@@ -25,9 +25,9 @@ from oomguard.diagnostics.host_limits import host_budget
 from oomguard.diagnostics.recognise import clear_frames, is_oom
 from oomguard.engine.optimizer_replay import Progress
 from oomguard.errors import CannotRecover
+from oomguard.host_copies import read_bytes, write_bytes
 from oomguard.model_index import gpus_in_use
 from oomguard.operators import Call, storages_in
-from oomguard.paging.host_tensors import read_bytes, write_bytes
 from oomguard.paging.pager import Pager
 from oomguard.paging.scope import current_pager, dispatch, storage_methods
 from oomguard.tensors import PLAIN_TENSORS

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from oomguard.batches import to_device
-from oomguard.readback import StreamPosition
+from oomguard.host_copies import StreamPosition
 
 
 @dataclass

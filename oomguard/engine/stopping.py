@@ -17,8 +17,8 @@ from oomguard.engine.context import RunContext
 from oomguard.engine.retry import roll_back_for_good
 from oomguard.engine.runner import Runner
 from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies
+from oomguard.host_copies import release_reserve
 from oomguard.model_index import ModelIndex
-from oomguard.paging.host_tensors import release_reserve
 from oomguard.paging.offloader import Offloader
 from oomguard.patching import weakly
 from oomguard.remedies import Plan

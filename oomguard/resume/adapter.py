@@ -36,8 +36,8 @@ from oomguard.distributed.saving import (
 )
 from oomguard.engine.core import Core
 from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies, append_line
+from oomguard.host_copies import keep_reserve, release_reserve
 from oomguard.log import logger
-from oomguard.paging.host_tensors import keep_reserve, release_reserve
 from oomguard.patching import weakly
 from oomguard.resume.files import Checkpoint, Label, Lineage, Published, checkpoints_in, leave_pointer
 from oomguard.resume.formats import PendingStep, Resumption, pack_record, trained_by_name

@@ -27,9 +27,9 @@ from torch.utils.data import Sampler
 
 from oomguard.batches import Batch
 from oomguard.batches.tree import arrays_in, leaves, tree_of
+from oomguard.host_copies import host_copy
 from oomguard.log import logger
 from oomguard.objects import PLAIN_TYPES, is_array, is_instance
-from oomguard.paging.host_tensors import host_copy
 from oomguard.resume.formats import Resumption, is_loadable
 from oomguard.snapshot.rng import Handle, handle_of, python_generators, torch_generators
 from oomguard.tensors import is_dense

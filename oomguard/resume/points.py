@@ -19,9 +19,9 @@ from torch.optim import Optimizer
 
 from oomguard.distributed.saving import StepEvent, stable_parameters
 from oomguard.errors import CannotRecover
+from oomguard.host_copies import has_same_values
 from oomguard.model_index import ModelIndex
 from oomguard.objects import are_same
-from oomguard.paging.host_tensors import has_same_values
 from oomguard.resume.state import (
     Checksums,
     Copies,

@@ -26,8 +26,8 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from oomguard.backoff import Backoff
 from oomguard.diagnostics.host_limits import host_budget
 from oomguard.diagnostics.recognise import is_oom
+from oomguard.host_copies import has_same_values, host_copy
 from oomguard.objects import TORCHS_ATTRIBUTES, are_same, is_instance, is_metric, is_users, locals_of
-from oomguard.paging.host_tensors import has_same_values, host_copy
 from oomguard.resume.formats import is_loadable
 from oomguard.snapshot.tensors import SMALL_BYTES, overwrite
 from oomguard.snapshot.values import FlatCopy, OnOOM, samples_of

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from oomguard.paging.host_tensors import host_copy
+from oomguard.host_copies import host_copy
 from oomguard.snapshot.rng import RandomState
 from oomguard.snapshot.tensors import overwrite
 from oomguard.tensors import lazy_tensors_of

@@ -20,10 +20,9 @@ from torch.nn.parameter import UninitializedParameter
 
 from oomguard.diagnostics.host_limits import host_budget
 from oomguard.errors import CannotRecover, RetryBatch
+from oomguard.host_copies import HostCopies, has_same_values, host_copy
 from oomguard.model_index import ModelIndex
 from oomguard.operators import Call, OperatorMode, unobserved
-from oomguard.paging.host_tensors import has_same_values, host_copy
-from oomguard.readback import HostCopies
 from oomguard.snapshot.tensors import overwrite
 from oomguard.tensors import is_dense, is_expanded, is_plain, leaves_of, overrides_dispatch, sampled
 from oomguard.writes import count_pending_writes, version, versions_of

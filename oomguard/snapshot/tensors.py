@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from oomguard.errors import CannotRecover
+from oomguard.host_copies import LaterAnswer, QueuedCopy, has_same_values
 from oomguard.operators import unobserved
-from oomguard.paging.host_tensors import QueuedCopy, has_same_values
-from oomguard.readback import LaterAnswer
 from oomguard.snapshot.containers import Place, StandIn
 from oomguard.snapshot.values import FlatCopy, Samples
 from oomguard.tensors import Placeholder, is_freed

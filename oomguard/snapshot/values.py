@@ -17,8 +17,8 @@ from torch import Tensor
 from torch._utils import _unflatten_dense_tensors
 
 from oomguard.diagnostics.recognise import is_oom
+from oomguard.host_copies import QueuedCopy, has_same_values, host_copy, host_zeros
 from oomguard.operators import unobserved
-from oomguard.paging.host_tensors import QueuedCopy, has_same_values, host_copy, host_zeros
 from oomguard.tensors import is_freed, sampled
 
 # Is told that a copy did not fit on the device. If it returns, that copy is made on the host.

@@ -23,10 +23,10 @@ from torch import Tensor, nn
 from torch.nn.parameter import UninitializedBuffer
 
 from oomguard.backoff import Backoff
+from oomguard.host_copies import LaterAnswer
 from oomguard.model_index import ModelIndex, hook_tables_of
 from oomguard.objects import PLAIN_TYPES, TORCHS_ATTRIBUTES, is_array, is_metric, runs_users_code
 from oomguard.patching import Route
-from oomguard.readback import LaterAnswer
 from oomguard.snapshot.containers import (
     ABSENT,
     Limits,

@@ -20,8 +20,8 @@ from oomguard.batches import detached, tensors
 from oomguard.batches.tree import Path, build, element_count, leaves, tree_of
 from oomguard.compiling import never_compiled
 from oomguard.errors import CannotRecover
+from oomguard.host_copies import HostCopies
 from oomguard.objects import is_array, is_users
-from oomguard.readback import HostCopies
 from oomguard.snapshot.changes import Change
 from oomguard.split.graph import Factor, LossGraph
 from oomguard.split.trace import Node, Trace, is_real

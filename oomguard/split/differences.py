@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from oomguard.batches.tree import arrays_in, is_atom, is_number, leaves, tree_of
+from oomguard.host_copies import HostCopies, HostCopy
 from oomguard.objects import is_array
-from oomguard.readback import HostCopies, HostCopy
 from oomguard.tensors import is_dense, sampled
 
 _SAMPLED_VALUES = 256

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from oomguard.readback import HostCopy
+from oomguard.host_copies import HostCopy
 from oomguard.tensors import nodes_below
 
 AutogradNode = Any  # They have no common type with their `_saved_*` attributes.

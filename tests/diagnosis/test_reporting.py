@@ -7,7 +7,7 @@ import torch
 from oomguard import Guard
 from oomguard.diagnostics.journal import MAX_EVENTS, MAX_POINTS, Journal
 from oomguard.diagnostics.recognise import Failure
-from oomguard.engine.pace import Pace
+from oomguard.engine.recorder import Pace
 from tests.runs import network, padded_batches, room_for, token_loss, train
 
 # As users have it in their checkpoints. It must load in every later release.

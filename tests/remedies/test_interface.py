@@ -10,7 +10,7 @@ import torch
 
 from oomguard import Guard, OutOfRemedies, options
 from oomguard.caveats import Caveat
-from oomguard.paging.host_tensors import host_copy
+from oomguard.host_copies import host_copy
 from oomguard.remedies import base, remedy_class
 from tests.remedies.models import residual_net
 from tests.remedies.simulation import Run

@@ -16,8 +16,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from oomguard.diagnostics.recognise import is_oom
+from oomguard.host_copies import host_copy
 from oomguard.integrations.accelerate.internals import as_main_process
-from oomguard.paging.host_tensors import host_copy
 from oomguard.patching import patched, routed
 from oomguard.resume.files import TRAINERS_STATE_FILE
 

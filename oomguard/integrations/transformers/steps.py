@@ -27,12 +27,12 @@ from oomguard.diagnostics.recognise import is_oom
 from oomguard.engine.context import Backward, Step
 from oomguard.engine.core import Core
 from oomguard.errors import Diagnosis
+from oomguard.host_copies import HostCopy
 from oomguard.integrations.accelerate.loaders import moved_or_left
 from oomguard.integrations.transformers.internals import Paged, TrainerInternals
 from oomguard.objects import class_names
 from oomguard.paging.page_table import is_offloaded
 from oomguard.patching import patched
-from oomguard.readback import HostCopy
 from oomguard.split.calls import STATE
 
 # What `prediction_step` returns. The logits may be generated tokens.
