@@ -116,8 +116,10 @@ class HostCopy:
     """A copy to the host of a vector or a single number, which is only waited for when it is read."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._queued = QueuedCopy(tensor) if tensor.is_cuda and type(tensor) in PLAIN_TENSORS else None
-        if self._queued is None:
+        self._queued: QueuedCopy | None = None
+        if tensor.is_cuda and type(tensor) in PLAIN_TENSORS:
+            self._queued = QueuedCopy(tensor)
+        else:
             self._values = _values_of(tensor)
 
     def values(self) -> list[Any]:

@@ -68,7 +68,8 @@ def test_a_change_that_begins_late_is_undone_or_stops_the_run(device, name, how,
     start, batches = Tables(), runs.padded_batches(12, 2)
     options = {"change": lambda model: CHANGES[how](model, name), "changes_from": 9}
     expected, _ = train(start, batches, **options)
-    has_no_copy = how != "replaced" and (fails_at == 9 or (device.DEVICE == "cuda" and how != "written"))
+    is_seen_at_once = device.DEVICE == "cpu" or how in ("written", "transposed")
+    has_no_copy = how != "replaced" and (fails_at == 9 or not is_seen_at_once)
 
     if has_no_copy:
         with pytest.raises(OutOfRemedies, match=f"changed `{name}`"):
