@@ -124,7 +124,7 @@ class HostCopy:
 
     def values(self) -> list[Any]:
         if self._queued is not None:
-            self._queued, self._values = None, _values_of(self._queued.read())
+            self._values, self._queued = _values_of(self._queued.read()), None
         return self._values
 
     def item(self) -> Any:
