@@ -195,9 +195,30 @@ class ModelIndex:
         self.parameter_tables = [module._parameters for module in modules]
         self._submodule_tables = [module._modules for module in modules]
         self._children = contents_of(*self._submodule_tables)
+        self.layers = Layers(modules)
         self._batch_norms = [module for module in modules if isinstance(module, _BatchNorm)]
         self.configured = [module for module in modules if "config" in vars(module)]
         self._offloading = list(filter(declared_devices, modules))
+
+
+class Layers:
+    """Which layer each module holds under each name, at one moment."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._parents = [one for one in modules if isinstance(one._modules, dict) and one._modules]
+        self._tables = [one._modules for one in self._parents]
+        self._copies = list(map(dict, self._tables))
+        self._held = contents_of(*self._tables)
+
+    def replaced(self) -> list[tuple[nn.Module, dict[str, Any]]]:
+        """Each module that has the same names and another layer under one, with its earlier table."""
+        if are_same(contents_of(*self._tables), self._held):
+            return []
+        return [
+            (parent, then)
+            for parent, now, then in zip(self._parents, self._tables, self._copies, strict=True)
+            if now.keys() == then.keys() and any(now[name] is not then[name] for name in then)
+        ]
 
 
 def _is_custom(module: nn.Module) -> bool:

@@ -217,6 +217,18 @@ def without_modes(keep: Callable[[Any], bool] = lambda mode: False) -> Iterator[
             _push_mode(mode)
 
 
+@contextmanager
+def beneath_others(mode: OperatorMode) -> Iterator[None]:
+    """Put a mode on just above the pager, so that the others may end before or after it."""
+    with without_modes(keep=_is_pager):
+        _push_mode(mode)
+    try:
+        yield
+    finally:
+        with without_modes(keep=lambda one: one is mode):
+            _pop_mode()
+
+
 def unobserved() -> AbstractContextManager[None]:
     """Hide the guard's own operators from every dispatch mode but the pager, which finds room for them."""
     if torch._C._len_torch_dispatch_stack() and _is_pager(_get_current_dispatch_mode_stack()[0]):

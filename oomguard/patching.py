@@ -48,8 +48,10 @@ def route(method: Callable[..., Any], through: Callable[..., Any], *first: objec
 
 
 def routed(owner: object, name: str, through: Callable[..., Any], *first: object) -> patched:
-    """Put the `route` of `owner.name` in its place."""
-    return patched(owner, name, route(getattr(owner, name), through, *first))
+    """Put the `route` of `owner.name` in its place. A copy that is made of `owner` has the plain method."""
+    stand_in = route(method := getattr(owner, name), through, *first)
+    vars(stand_in)["__reduce_ex__"] = lambda protocol: (partial, (method,))
+    return patched(owner, name, stand_in)
 
 
 def weakly(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -26,7 +26,6 @@ from oomguard.paging.pager import Pager
 from oomguard.remedies import BatchSize, Plan, Request, SplitLimits, remedy_class
 from oomguard.remedies.search import even_sizes
 from oomguard.snapshot.gradients import are_used_in_backward
-from oomguard.snapshot.side_effects import WeightsChanged
 from oomguard.split.calls import Span
 from oomguard.split.findings import split_changes_result
 
@@ -173,7 +172,8 @@ class BatchRun:
                 bool(self.failures) or profile.overwrites or profile.side_effect_checks.due()
             )
         assert self.size is not None
-        if profile.caution.is_new(self.size.elements, self.size.width):
+        has_suspects = self.rollback.side_effects is not None and self.rollback.side_effects.suspects
+        if self.failures or has_suspects or profile.caution.is_new(self.size.elements, self.size.width):
             self.rollback.copies_overwritten = True
         if plan.is_paged:
             self._begin_paging(PAGED_STEP, at_once=True)
@@ -308,7 +308,7 @@ class BatchRun:
         with ExitStack() as stack:
             if rollback.side_effects is not None:
                 stack.enter_context(
-                    rollback.side_effects.forward(self.checks_every_pass or rollback.is_checking)
+                    rollback.side_effects.forward(self.checks_every_pass or rollback.is_checking, originals)
                 )
             if self._levels_on:
                 stack.enter_context(self._context.planner.around_forward(self._levels_on, self.device))
@@ -319,8 +319,8 @@ class BatchRun:
             if around is not None:
                 stack.enter_context(around(data))
             output = rollback.call_step(self.step, data, rows, may_write, self.checks_every_pass)
-        if originals and rollback.side_effects and (parameter := originals.replaced_parameter()) is not None:
-            raise WeightsChanged(self._context.model_index.name_of(parameter))
+        if not self.is_plain:
+            rollback.refuse_changed_weights()
         return output
 
     def _show_life(self) -> None:

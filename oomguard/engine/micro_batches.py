@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -24,7 +24,7 @@ from oomguard.operators import Observer, watching
 from oomguard.patching import NO_CONTEXT
 from oomguard.snapshot.changes import Change
 from oomguard.snapshot.tensors import SMALL_BYTES
-from oomguard.split.calls import LOGGED, OUTPUT, STATE, BranchTracer, Span, StepCall
+from oomguard.split.calls import LOGGED, OUTPUT, STATE, BranchTracer, Jump, Span, StepCall
 from oomguard.split.comparison import Weigh
 from oomguard.split.differences import sampled_values
 from oomguard.split.join import Joiner, are_equal, without_unjoined
@@ -114,8 +114,12 @@ class StepRecorder:
         self, span: Span, call_step: Callable[[Around], Any], traces: bool, safeguards: list[Observer] | None
     ) -> StepCall:
         trace = Trace() if traces or safeguards is not None else None
-        branches = BranchTracer() if self._has_branches else None
-        output = call_step(partial(self._observed, trace, branches, safeguards))
+        with ExitStack() as rest_of_call:
+            case, copying = self._run.profile.findings.latest, self._rollback.copying_from_here
+            known = frozenset[Jump]() if case is None else case.rules.branches
+            tracer = BranchTracer(known, lambda: rest_of_call.enter_context(copying()))
+            branches = tracer if self._has_branches else None
+            output = call_step(partial(self._observed, trace, branches, safeguards))
         call = StepCall(span, partial(self._run.batch.cut, *span), trace, self._options.weighting)
         if branches is not None:
             call.branches, call.functions = frozenset(branches.taken), frozenset(branches.functions)

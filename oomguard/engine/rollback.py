@@ -2,7 +2,7 @@
 
 An OOM gives no notice, so every batch takes a `Snapshot` and keeps the earlier gradients apart. Weights and
 inputs are too large for that, and few steps write to them. They are copied just before they are overwritten,
-and only in an attempt that may well fail, such as a step's first.
+and only in an attempt that may well fail, such as a step's first, or a retry.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from oomguard.engine.context import Backward, RunContext, Step, StepProfile
 from oomguard.engine.injection import InjectionState
 from oomguard.engine.threads import Turn
 from oomguard.errors import CannotRecover
+from oomguard.operators import beneath_others, unobserved
 from oomguard.paging.offloader import protect_compute
 from oomguard.patching import NO_CONTEXT
 from oomguard.snapshot.changes import RevertedFlags
@@ -87,11 +88,25 @@ class Rollback:
     def copying_overwritten(self) -> Originals:
         """Surrounds one call of the step. FSDP2 writes to its weights by itself, so those are left out."""
         if self._originals is None:
-            context = self._context
-            has_weights = context.training and not context.ranks.is_sharded
-            tables = context.model_index.parameter_tables if has_weights else []
+            has_weights = not self._context.ranks.is_sharded
+            tables = (
+                self._context.model_index.parameter_tables if has_weights and self._context.training else []
+            )
             self._originals = Originals(self._weights() if has_weights else (), tables, self._batch.tensors())
+        self._originals.begin_call()
         return self._originals
+
+    def copying_from_here(self) -> AbstractContextManager[object]:
+        """Enter in the middle of a call that has come to new code, as it does when a warm-up ends.
+
+        If that is the batch's first call, it has only run code that is known to leave the weights alone.
+        """
+        if self.copies_overwritten or self.side_effects is None or self._profile.uses_cuda_graphs:
+            return NO_CONTEXT
+        self.copies_overwritten = True
+        with unobserved():
+            self.has_uncopied_call = not self.side_effects.is_first_pass_without_writes()
+            return beneath_others(self.copying_overwritten())
 
     def watch_side_effects(self) -> None:
         """From now on, raise if the step does what no retry can undo."""
@@ -101,6 +116,16 @@ class Rollback:
             self.side_effects = SideEffects(
                 index, self.gradients.parameters, weights, profile.written_parameters
             )
+
+    def refuse_changed_weights(self) -> None:
+        """Call after each call of a batch that is repeated or split. Raises if the next would differ."""
+        if (originals := self._originals) is None:
+            return
+        weight = originals.replaced_parameter() if self.side_effects is not None else None
+        if weight is None and self._profile.updated_weight is None:
+            weight = originals.used_and_changed(are_first=self.can_restore_weights)
+        if weight is not None:
+            raise WeightsChanged(self._context.model_index.name_of(weight))
 
     def allow_weight_update(self, name: str) -> None:
         """The step changes this weight, which is right as long as each attempt calls it once."""
@@ -117,6 +142,7 @@ class Rollback:
     ) -> Any:
         """`may_write` and `closely` are about files. See `FileWatch.watching`."""
         self.injection.calls.append(rows)
+        self.gradients.before_call()
         self.step_is_running = True
         with self._context.ranks.forward(), self.files.watching(may_write, closely or self.is_checking):
             output = step.forward(data)
@@ -175,7 +201,7 @@ class Rollback:
             self.restore()
         try:
             if self.side_effects is not None:
-                self.side_effects.compare_samples()
+                self.side_effects.compare_samples(may_retry=False)
         except WeightsChanged:
             if not self.can_restore_weights:
                 raise
@@ -211,6 +237,8 @@ class Rollback:
             self._originals.restore_inputs()
             if weights:
                 self._originals.restore_weights()
+            else:
+                self._originals.restore_used_weights()
 
     # After an attempt has succeeded.
 
@@ -221,8 +249,8 @@ class Rollback:
         self.snapshot.confirm()
         if self._originals is not None and self._originals.has_lost_a_write():
             raise CannotRecover(
-                f"The step changes the weights of {self._profile.updated_weight}, and did not do so again "
-                "when it was repeated. Make that change outside the step.",
+                f"The step changes the weights of {self._profile.updated_weight or 'a layer'}, and did not "
+                "do so again when it was repeated. Make that change outside the step.",
                 partly_updated=True,
             )
 
@@ -243,7 +271,8 @@ class Rollback:
                 self._flags.set_again()
 
     def _weights(self) -> list[Tensor]:
-        return [*self.gradients.parameters, *self.snapshot.other_weights()]
+        own = self.gradients.parameters if self._context.training else self._context.model_index.parameters()
+        return [*own, *self.snapshot.other_weights()]
 
     def _note_written_file(self) -> None:
         findings = self._profile.findings

@@ -23,7 +23,7 @@ from torch import nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from oomguard.compiling import EagerBlock, compiled_within, uncompiled
-from oomguard.patching import patched, routed
+from oomguard.patching import routed
 from oomguard.remedies.base import Plan, Remedy, RemedyScope
 from oomguard.remedies.recompute import Block, BlockCalls, CannotCheckpoint, Forward, why_recomputation_failed
 
@@ -123,10 +123,16 @@ def _patch(blocks: list[Block], calls: BlockCalls) -> None:
             chains.setdefault(block.module, {}).setdefault(block.span[0], []).append(block)
     for chain, spans in chains.items():
         layers = _layers_of(chain)
-        calls.enter_context(patched(chain, "forward", _chained(layers, 0, len(layers), spans, calls)))
+        calls.enter_context(
+            routed(chain, "forward", _in_place_of, _chained(layers, 0, len(layers), spans, calls))
+        )
     for block in blocks:
         if not block.span:
             calls.enter_context(routed(block.module, "forward", _checkpointed, calls, block))
+
+
+def _in_place_of(chained: Forward, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    return chained(*args, **kwargs)
 
 
 def _checkpointed(calls: BlockCalls, block: Block, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:

@@ -163,7 +163,7 @@ class Points:
         self.latest = point = Point(
             position,
             has_gradients,
-            WeightsMark(self._marked, self._sampled, self._on_oom),
+            WeightsMark(self._index.layers, self._marked, self._sampled, self._on_oom),
             self._buffer_names,
             Copies(self._buffers, self._on_oom) if self._buffer_names else None,
             MetricStates(metrics, self._on_oom) if metrics else None,

@@ -27,6 +27,7 @@ from oomguard.backoff import Backoff
 from oomguard.diagnostics.host_limits import host_budget
 from oomguard.diagnostics.recognise import is_oom
 from oomguard.host_copies import has_same_values, host_copy
+from oomguard.model_index import Layers
 from oomguard.objects import TORCHS_ATTRIBUTES, are_same, is_instance, is_metric, is_users, locals_of
 from oomguard.resume.formats import is_loadable
 from oomguard.snapshot.tensors import SMALL_BYTES, overwrite
@@ -165,7 +166,10 @@ class WeightsMark:
 
     _checksums: Sequence[Tensor] = ()
 
-    def __init__(self, parameters: Sequence[Tensor], sampled: Sequence[Tensor], on_oom: OnOOM) -> None:
+    def __init__(
+        self, layers: Layers, parameters: Sequence[Tensor], sampled: Sequence[Tensor], on_oom: OnOOM
+    ) -> None:
+        self._layers = layers
         self._parameters, self._sampled, self._versions = parameters, sampled, versions_of(parameters)
         self._samples = FlatCopy(samples_of(sampled, _SAMPLED_VALUES), False, on_oom) if sampled else None
 
@@ -175,6 +179,8 @@ class WeightsMark:
             self._checksums = _checksums_of(self._parameters, on_oom)
 
     def has_changed(self) -> bool:
+        if self._layers.replaced():
+            return True
         if self._checksums and (now := _checksums_of(self._parameters, lambda _: None)):
             return not all(map(has_same_values, now, self._checksums))
         if versions_of(self._parameters) != self._versions:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from operator import attrgetter, is_not
+from itertools import compress
+from operator import attrgetter, is_not, ne
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from oomguard.tensors import gradients_of
 
 ADDED_IN_HALF_PRECISION = 4  # Gradients of micro-batches or chunks. More are added up in float32.
+_requires_grad = attrgetter("requires_grad")
 _grad, _is_sparse, _is_set = attrgetter("grad"), attrgetter("is_sparse"), partial(is_not, None)
 
 
@@ -32,8 +34,17 @@ class Gradients:
             parameters = parameters + [one for one in inputs if one.requires_grad and one.is_leaf]
         self.parameters = parameters
         self.are_aside = False
+        self._were_trained: list[bool] | None = None  # Before the present attempt's first call.
         self._earlier: dict[int, Tensor] = {}
         self._sums: dict[int, Tensor] = {}  # In float32, of the micro-batches' half-precision gradients.
+
+    def before_call(self) -> None:
+        """Each call of the step finds the same parameters frozen, though it may freeze or unfreeze some."""
+        if self._were_trained is not None:
+            self._restore_freezing()
+        else:
+            with torch._C.DisableTorchFunction():  # Or a check's mode would be asked about each.
+                self._were_trained = list(map(_requires_grad, self.parameters))
 
     def set_aside(self, hooks_run: bool = False) -> None:
         """If `hooks_run`, the gradients stay where a hook needs them: it must find the window's sum."""
@@ -55,7 +66,8 @@ class Gradients:
         ]
 
     def drop(self) -> None:
-        self._sums = {}
+        self._restore_freezing()
+        self._sums, self._were_trained = {}, None
         if self.are_aside:
             for parameter in self.parameters:
                 parameter.grad = None
@@ -108,6 +120,12 @@ class Gradients:
         if self._earlier:
             self._add_earlier()
         self.are_aside, self._earlier = False, {}
+
+    def _restore_freezing(self) -> None:
+        flags = self._were_trained or ()
+        with torch._C.DisableTorchFunction():
+            for parameter in compress(self.parameters, map(ne, map(_requires_grad, self.parameters), flags)):
+                parameter.requires_grad = not parameter.requires_grad
 
     @torch.no_grad()
     def _add_earlier(self) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress
 from operator import attrgetter, ne
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ from oomguard.diagnostics.host_limits import host_budget
 from oomguard.errors import CannotRecover, RetryBatch
 from oomguard.host_copies import HostCopies, has_same_values, host_copy
 from oomguard.model_index import ModelIndex
-from oomguard.operators import Call, OperatorMode, unobserved
+from oomguard.operators import Call, OperatorMode, tensors_in, unobserved
 from oomguard.snapshot.tensors import overwrite
 from oomguard.tensors import is_dense, is_expanded, is_plain, leaves_of, overrides_dispatch, sampled
 from oomguard.writes import count_pending_writes, version, versions_of
@@ -39,6 +39,9 @@ class SideEffects:
     `thorough` it watches every pass, and in the first samples all. `rewritten` has the ids of the parameters
     that the step is known to write to, and this class adds to it. `weights` are those that a forward pass
     must not change.
+
+    Attributes:
+        suspects: The ids of the parameters whose writes the next pass must show to be harmless.
     """
 
     def __init__(
@@ -52,23 +55,29 @@ class SideEffects:
         # An embedding with `max_norm` rescales its rows in place, and doing that twice changes nothing.
         rescaled = {id(embedding.weight) for embedding in model_index.rescaling_embeddings}
         self._parameters, self._weights = _watchable(parameters, rescaled), _watchable(weights, rescaled)
-        self._suspects: set[int] = set()  # The parameters whose writes the next pass must show harmless.
+        self.suspects: set[int] = set()
         self._forwards = 0
         self._unsampled = {"forward": self._weights, "backward": self._parameters}
         self._samples: list[_SampledPass] = []
 
     @contextmanager
-    def forward(self, thorough: bool) -> Iterator[None]:
+    def forward(self, thorough: bool, originals: Originals | None) -> Iterator[None]:
+        """`originals` surrounds the same pass, if it does from the start."""
         self._forwards += 1
+        if thorough:
+            samples = _SampledPass("forward", self._unsampled["forward"])
+        else:
+            stride = len(self._weights) // _STEADILY_SAMPLED_WEIGHTS | 1
+            samples = _SampledPass("forward", self._weights[::-stride] if self._forwards == 1 else ())
+        self._under_way = samples
         # The second pass finds the first one's gradients.
-        if not thorough and self._forwards != 2 and not self._suspects:
+        if not thorough and self._forwards != 2 and not self.suspects:
             yield
+            self._compare_later(samples)
             return
         gradients, versions = self._mark_gradients(), _versions(self._weights)
-        few = self._weights[:: -(len(self._weights) // _STEADILY_SAMPLED_WEIGHTS | 1)]
-        samples = _SampledPass("forward", self._unsampled["forward"] if thorough else few)
         rewritten = (p for p in self._weights if id(p) in self._rewritten) if self._rewritten else ()
-        copies = {id(p): host_copy(_values_of(p)) for p in rewritten}
+        copies = {id(p): (p, host_copy(_values_of(p))) for p in rewritten}
         yield
         for parameter in compress(self._parameters, map(ne, gradients, self._mark_gradients())):
             raise CannotRecover(
@@ -76,7 +85,11 @@ class SideEffects:
                 "`backward()` or `zero_grad()`, and would do so again on each retry. Return the loss and "
                 "leave both to the loop; use `torch.autograd.grad` for a gradient that the step needs."
             )
-        self._allow_only_repeatable_writes(versions, copies)
+        written = set(map(id, compress(self._weights, map(ne, versions, _versions(self._weights)))))
+        kept = {key for key, (weight, copy) in copies.items() if has_same_values(_values_of(weight), copy)}
+        if self.suspects and originals is not None:
+            written |= self.suspects & originals.written_in_last_call()
+        self._allow_only_repeatable_writes((written | copies.keys()) - kept, repeated=written & kept)
         self._compare_later(samples)
 
     @contextmanager
@@ -106,30 +119,37 @@ class SideEffects:
             self.compare_samples()  # Whether the hook has stepped too decides if a checkpoint is written.
             raise hooks_took_gradients(partly_updated=False)
 
-    def compare_samples(self) -> None:
+    def is_first_pass_without_writes(self) -> bool:
+        """Ask during a forward pass. It goes by the samples, and waits for the device."""
+        if self._forwards > 1:
+            return False
+        self._under_way.end()
+        return not list(self._under_way.changed())
+
+    def compare_samples(self, may_retry: bool = True) -> None:
         """Call before an attempt ends, and otherwise only where the host has waited for the GPU anyway."""
         while self._samples:
             samples = self._samples.pop(0)
-            for weight in samples.changed():
-                if samples.phase == "backward":
-                    raise hooks_took_gradients(partly_updated=True)
-                raise WeightsChanged(self._model_index.name_of(weight))
+            changed = list(samples.changed())
+            if changed and samples.phase == "backward":
+                raise hooks_took_gradients(partly_updated=True)
+            if changed and not may_retry:
+                raise WeightsChanged(self._model_index.name_of(changed[0]))
+            if new := set(map(id, changed)) - self._rewritten:
+                self._suspect(new)
 
-    def _allow_only_repeatable_writes(self, versions: list[int], copies: dict[int, Tensor]) -> None:
+    def _allow_only_repeatable_writes(self, changed: set[int], repeated: set[int]) -> None:
         """Allow a write such as `logit_scale.clamp_()`, if a second pass shows that it changes no more."""
-        written = {id(p): p for p in compress(self._weights, map(ne, versions, _versions(self._weights)))}
-        compared = written.keys() & copies
-        unchanged = {key for key in compared if has_same_values(_values_of(written[key]), copies[key])}
-        changed = written.keys() - unchanged
-        if changed and not self._suspects:
-            self._suspects = changed
-            self._rewritten |= changed
-            raise RetryBatch(
-                "the step has written to a parameter, and another pass must show if that matters"
-            )
-        if changed := changed | (self._suspects - unchanged):
+        if changed and not self.suspects:
+            self._suspect(changed)
+        if changed := changed | (self.suspects - repeated):
             parameter = next(p for p in self._weights if id(p) in changed)
             raise WeightsChanged(self._model_index.name_of(parameter))
+
+    def _suspect(self, changed: set[int]) -> NoReturn:
+        self.suspects |= changed
+        self._rewritten |= changed
+        raise RetryBatch("the step has written to a parameter, and another pass must show if that matters")
 
     def _compare_later(self, samples: _SampledPass) -> None:
         samples.end()
@@ -212,6 +232,7 @@ class _Original:
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.data, self.version = tensor, tensor.data, version(tensor)
+        self.storage = id(self.data.untyped_storage())
         self.values: Tensor | None = None
         self.is_written = self.was_undone = False  # Since it was last restored, and ever.
 
@@ -224,6 +245,11 @@ class _Original:
     @property
     def is_lost(self) -> bool:
         return self.values is None and version(self.tensor) != self.version
+
+    @property
+    def has_first_values(self) -> bool:
+        first = self.data if self.values is None else self.values
+        return not self.is_lost and has_same_values(self.tensor, first)
 
     def restore(self) -> None:
         self.was_undone, self.is_written = self.was_undone or self.is_written or self.is_replaced, False
@@ -250,7 +276,13 @@ class Originals(OperatorMode):
             self._inputs = [_Original(one) for one in inputs if _has_memory(one) and not one.requires_grad]
             self._by_storage: defaultdict[int, list[_Original]] = defaultdict(list)
             for original in (*self._weights, *self._inputs):
-                self._by_storage[id(original.data.untyped_storage())].append(original)
+                self._by_storage[original.storage].append(original)
+        # The storages that the present call has written to, and those that any has read before that.
+        self._written: set[int] = set()
+        self._read_first: set[int] = set()
+
+    def begin_call(self) -> None:
+        self._written = set()
 
     @property
     def is_complete(self) -> bool:
@@ -263,11 +295,30 @@ class Originals(OperatorMode):
         return True
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if (call := Call(op, args, kwargs)).traits.written:
-            with torch._C.DisableTorchFunction():
-                for target in filter(_has_memory, call.targets()):
-                    self._save(self._by_storage.get(id(target.untyped_storage()), ()))
+        call = Call(op, args, kwargs)
+        with torch._C.DisableTorchFunction():
+            for storage in self._storages_among(call.targets()) if call.traits.written else ():
+                self._written.add(storage)
+                self._save(self._by_storage[storage])
+            if not call.traits.returns_view:
+                self._read_first |= self._storages_among(tensors_in(args)) - self._written
         return op(*args, **kwargs)
+
+    def written_in_last_call(self) -> set[int]:
+        """The ids of those weights."""
+        with torch._C.DisableTorchFunction():
+            return {
+                id(one.tensor) for one in self._weights if one.storage in self._written or one.is_replaced
+            }
+
+    def used_and_changed(self, are_first: bool) -> Tensor | None:
+        """A weight that the step has used before it wrote to it, so that another call sees other values.
+
+        One that has been put back does not count, if the copies `are_first`, from before any call.
+        """
+        with torch._C.DisableTorchFunction():
+            changed = (one for one in self._used_and_written() if not (are_first and one.has_first_values))
+            return next((one.tensor for one in changed), None)
 
     def replaced_parameter(self) -> Tensor | None:
         """One in whose place the step has put a new `nn.Parameter`."""
@@ -295,6 +346,12 @@ class Originals(OperatorMode):
             for original in self._weights:
                 original.restore()
 
+    def restore_used_weights(self) -> None:
+        """Only those that the step has used before it wrote to them, as it does to swap an average in."""
+        with torch._C.DisableTorchFunction():
+            for original in self._used_and_written():
+                original.restore()
+
     def restore_inputs(self) -> None:
         """Their versions go back too, so that only the writes that were not seen still show."""
         with torch._C.DisableTorchFunction():
@@ -304,6 +361,15 @@ class Originals(OperatorMode):
                 original.restore()
                 if not original.tensor.is_inference():
                     torch._C._autograd._unsafe_set_version_counter((original.tensor,), (original.version,))
+
+    def _storages_among(self, tensors: Iterable[Tensor]) -> set[int]:
+        dense = (one for one in tensors if torch._C._has_storage(one) and not overrides_dispatch(one))
+        return {id(one.untyped_storage()) for one in dense} & self._by_storage.keys()
+
+    def _used_and_written(self) -> Iterator[_Original]:
+        """A single number does not count, since `x.copy_(x.clamp(...))` reads it too."""
+        used = (one for one in self._weights if one.storage in self._read_first and one.data.numel() > 1)
+        return (one for one in used if one.is_written or one.is_replaced)
 
     def _replaced_places(self) -> Iterator[tuple[Table, str, Tensor]]:
         places = self._places

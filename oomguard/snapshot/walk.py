@@ -128,6 +128,7 @@ class ModelContents:
 
     def __init__(self, index: ModelIndex, name: str, changing: set[tuple[str, str]], quiet: Set[str]) -> None:
         self.index, self.modules, self._name, self._may_be_quiet = index, index.modules, name, quiet
+        self.layers = index.layers
         self.seen: dict[int, Any] = {id(module): module for module in self.modules}
         self.wrappers = [one for one in self.modules if type(one).__module__.startswith(_WRAPPERS)]
         self.changing: list[Attribute] = []
@@ -253,7 +254,11 @@ class ModuleAttributes:
         modules, containers = self.contents.changed_since(self._values)
         for module in modules:
             self.saved(module)
-        return [*self._saved.values(), *containers]
+        layers = (
+            Saved(parent._modules, as_it_is, self.contents.place_of(parent), then)
+            for parent, then in self.contents.layers.replaced()
+        )
+        return [*self._saved.values(), *containers, *layers]
 
 
 class Walk(CodeSaver):

@@ -216,11 +216,15 @@ class BranchTracer:
 
     Compiled code and installed packages are not traced. Nothing is, under a debugger or a coverage tool.
 
+    Args:
+        on_new: Is called before the code behind a branch runs that is not among the `known`.
+
     Attributes:
         functions: The user's functions that have run.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, known: frozenset[Jump], on_new: Callable[[], object]) -> None:
+        self._known, self._on_new = known, on_new
         self.functions: set[CodeType] = set()
         self.taken: set[Jump] = set()
         self._is_paused = False
@@ -262,7 +266,9 @@ class BranchTracer:
             """Returning None leaves it in place."""
             nonlocal last
             if last in jumps:
-                taken.add((code, last, frame.f_lasti))
+                taken.add(jump := (code, last, frame.f_lasti))
+                if jump not in self._known:
+                    self._on_new()
             last = frame.f_lasti
 
         frame.f_trace, frame.f_trace_lines, frame.f_trace_opcodes = on_opcode, False, True  # In this order.

@@ -199,17 +199,15 @@ def test_lazy_layers_get_the_weights_that_they_would_have(device):
 
 
 @pytest.mark.parametrize("owner", ["model", "other model", "variable"])
-@pytest.mark.parametrize("has_a_branch", [False, True])
-def test_a_moving_average_that_begins_in_a_split_run_stops_it_at_once(owner, has_a_branch):
+def test_a_moving_average_that_begins_in_a_split_run_with_no_branch_stops_it_at_once(owner):
     """Each micro-batch would move the teacher again, and a write through `.data` moves no version."""
     model, teacher, batch = network(), network().requires_grad_(False), padded_batches(1, 16)[0]
     both = nn.ModuleList([model, teacher] if owner == "model" else [model])
     guard, reached = Guard(both), teacher if owner != "variable" else list(teacher.parameters())
 
     def step(part):
-        if index >= 7 or not has_a_branch:
-            for weight in reached if owner == "variable" else reached.parameters():
-                weight.data = weight.data * 0.9 if index >= 7 else weight.data
+        for weight in reached if owner == "variable" else reached.parameters():
+            weight.data = [weight.data, weight.data * 0.9][index >= 7]
         return token_loss(model, part)
 
     with runs.room_for(6, model, batch), pytest.raises(OutOfRemedies, match="changes the weights of"):

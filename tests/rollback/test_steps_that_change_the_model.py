@@ -1,0 +1,174 @@
+"""A step may swap weights, sync a teacher, replace a layer or freeze one, from the start or only later."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from oomguard import Guard, OutOfRemedies
+from tests import runs
+
+pytestmark = pytest.mark.any_device
+
+STEPS, LATE = 12, 7
+
+
+class Student(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.network, self.teacher = runs.network(), runs.network().requires_grad_(False)
+        self.scale = nn.Parameter(torch.ones((), dtype=torch.float64))
+
+    def loss(self, batch):
+        outputs = self.network(batch[0]) * self.scale
+        with torch.no_grad():
+            targets = self.teacher(batch[0])
+        return runs.token_loss(lambda _: outputs, batch) + F.mse_loss(outputs, targets)
+
+    def pairs(self):
+        return zip(self.teacher.parameters(), self.network.parameters(), strict=True)
+
+
+# Each gets the model, the batch, the step's number, and a function that stands where the OOM comes.
+
+
+def swaps_weights(model, batch, step, fail):
+    kept = copy.deepcopy(model.network.state_dict())
+    model.network.load_state_dict(model.teacher.state_dict())
+    with torch.no_grad():
+        fail()
+        targets = model.network(batch[0])
+    model.network.load_state_dict(kept)
+    return F.mse_loss(model.network(batch[0]), targets)
+
+
+def swaps_layers(model, batch, step, fail):
+    model.network, model.teacher = model.teacher, model.network
+    fail()
+    targets = model.network(batch[0])
+    model.network, model.teacher = model.teacher, model.network
+    return F.mse_loss(model.network(batch[0]), targets)
+
+
+def freezes_for_a_while(model, batch, step, fail):
+    was_trained = model.network[2].weight.requires_grad
+    model.network[2].weight.requires_grad = False
+    fail()
+    penalty = model.network(batch[0]).square().mean()
+    model.network[2].weight.requires_grad = was_trained
+    return model.loss(batch) + penalty
+
+
+def freezes_at_the_end(model, batch, step, fail):
+    loss = model.loss(batch)
+    model.network[0].requires_grad_(step >= LATE)
+    fail()
+    return loss
+
+
+def syncs_after_the_loss(model, batch, step, fail):
+    loss = model.loss(batch)
+    if step % LATE == 0:
+        model.teacher.load_state_dict(model.network.state_dict())
+    fail()
+    return loss
+
+
+def copies_after_the_loss(model, batch, step, fail):
+    loss = model.loss(batch)
+    if step % LATE == 0:
+        model.teacher = copy.deepcopy(model.network).requires_grad_(False)
+    fail()
+    return loss
+
+
+def clamps_through_data(model, batch, step, fail):
+    model.scale.data.clamp_(0.97, 1.03)
+    fail()
+    return model.loss(batch)
+
+
+def averages_late(model, batch, step, fail):
+    if step >= LATE:
+        for slow, fast in model.pairs():
+            slow.data.lerp_(fast.data, 0.1)
+    fail()
+    return model.loss(batch)
+
+
+def syncs_late(model, batch, step, fail):
+    loss = model.loss(batch)
+    if step == LATE:
+        for slow, fast in model.pairs():
+            slow.data.copy_(fast.data)
+    fail()
+    return loss
+
+
+def train(recipe, device=None, fails_at=None, method="backward"):
+    """Returns the weights and the losses, and the guard. It is on if there is a `device`."""
+    torch.manual_seed(0)
+    model, batches = Student(), runs.padded_batches(STEPS, 8)
+    optimizer = runs.adamw([*model.network.parameters(), model.scale])
+    guard = Guard(model, optimizer, enabled=device is not None, grow=False, wait=0)
+    to_fail, losses = runs.CallLogger([fails_at]), []
+
+    def fail():
+        if step in to_fail:
+            to_fail.clear()
+            device.fail_in(0)
+
+    for step, batch in enumerate(batches):  # noqa: B007
+        losses.append(getattr(guard, method)(lambda part: recipe(model, part, step, fail), batch))
+        guard.step()
+        optimizer.zero_grad()
+    return (model.state_dict(), losses), guard
+
+
+FROM_THE_START = [
+    *(swaps_weights, swaps_layers, freezes_for_a_while, freezes_at_the_end),
+    *(syncs_after_the_loss, copies_after_the_loss, clamps_through_data),
+]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "fails_at"),
+    [*((recipe, 0) for recipe in FROM_THE_START), *((recipe, 2) for recipe in (averages_late, syncs_late))],
+)
+def test_the_oom_and_the_split_batches_after_it_change_nothing(device, recipe, fails_at):
+    result, guard = train(recipe, device, fails_at)
+
+    torch.testing.assert_close(result, train(recipe)[0], **runs.EXACT)
+    assert guard.stats.ooms == 1 and guard.stats.exact
+
+
+@pytest.mark.parametrize("recipe", FROM_THE_START)
+def test_an_oom_in_a_steady_run_changes_nothing_or_stops_it(device, recipe):
+    """On a GPU with room to spare, the weights that a step overwrites are not copied."""
+    if device.DEVICE == "cuda" and recipe in (swaps_weights, syncs_after_the_loss):
+        with pytest.raises(OutOfRemedies, match="changes the weights of"):
+            train(recipe, device, LATE)
+        return
+
+    result, guard = train(recipe, device, LATE)
+
+    torch.testing.assert_close(result, train(recipe)[0], **runs.EXACT)
+    assert guard.stats.ooms == 1
+
+
+@pytest.mark.parametrize("recipe", [swaps_weights, swaps_layers])
+def test_evaluation_puts_back_what_it_had_swapped(device, recipe):
+    result, guard = train(recipe, device, 0, "run")
+
+    torch.testing.assert_close(result, train(recipe, method="run")[0], **runs.EXACT)
+    assert guard.stats.ooms == 1
+
+
+@pytest.mark.parametrize("recipe", [averages_late, syncs_late])
+def test_a_first_write_just_before_the_oom_stops_the_run(device, recipe):
+    with pytest.raises(OutOfRemedies, match="changes the weights of") as stop:
+        train(recipe, device, LATE)
+
+    assert stop.value.checkpoint is None
