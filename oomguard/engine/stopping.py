@@ -24,6 +24,9 @@ from oomguard.patching import weakly
 from oomguard.remedies import Plan
 
 _PARTLY_UPDATED = "the weights or the optimizer are partly updated"
+_EARLIER_BATCHES = (
+    "The batches since the check before this one were split too, so the weights may be off already."
+)
 _IN_MID_BATCH = "the run stopped in the middle of a batch"
 
 
@@ -76,6 +79,8 @@ class Stopper:
             if isinstance(setback, CannotRecover) and setback.partly_updated:
                 why_not_saved, text = _PARTLY_UPDATED, f"{text} {setback}"
             why_not_saved = why_not_saved or "the failed attempt could not be rolled back"
+        if run.profile.findings.affects_earlier_batches:
+            text += f" {_EARLIER_BATCHES}"
         if not run.failures:
             headline = f"stopped at step {run.step_number}{self._where()}."
             return self.stop([headline, text], Diagnosis(), why_not_saved)

@@ -93,10 +93,17 @@ class LoopAdapter(Adapter):
                 self.restore_metrics(own)
             if self.trains:
                 self.note(self._position(is_training=False))
+                self._may_have_ended()
             self.check_host_in_evaluation(batch)
 
     def has_stepped(self, optimizer: Optimizer) -> None:
         self._stepped.add(id(optimizer))
+        self._may_have_ended()
+
+    def _may_have_ended(self) -> None:
+        """A loop never says so, and its guard may live on."""
+        if self._points is not None and self._stepped:
+            self._points.let_go_of_buffers()
 
     def _begin_batch(self, batch: Any) -> None:
         if not self.trains or self._to_restore:

@@ -177,6 +177,12 @@ class Points:
         if position.epoch_end is EpochEnd.BEGINS and start.metrics and start.metrics_before_reset is None:
             start.metrics_before_reset = start.metrics.as_data()
 
+    def let_go_of_buffers(self) -> None:
+        """Call this where training may end, so that a model that is moved to the CPU leaves nothing."""
+        for point in (*self._starts, self.latest) if self._buffers.quiet else ():
+            if point is not None and point.buffers is not None:
+                point.buffers.let_go()
+
     @property
     def start(self) -> Point | None:
         """This is the start of the open window."""

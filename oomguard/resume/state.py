@@ -104,7 +104,6 @@ class TensorGroups:
     def __init__(
         self, tensors: Sequence[Tensor], quiet: Mapping[int, Tensor] = {}, changing: Collection[int] = ()
     ) -> None:
-        # Weakly, or a model that is moved to the CPU after training would leave its buffers on the GPU.
         self._references = list(map(weakref.ref, tensors))
         groups: defaultdict[object, dict[int, Tensor]] = defaultdict(dict)
         for index, one in enumerate(tensors):
@@ -131,12 +130,15 @@ class Copies:
     def __init__(self, groups: TensorGroups, on_oom: OnOOM) -> None:
         self._groups, large = groups, groups.large_tensors() if groups.large else {}
         self._versions = {index: version(one) for index, one in large.items()}
-        # The window may replace one, and then its values are needed. A quiet one's need no keeping.
-        self._held = [large[index] for index in large.keys() - groups.quiet.keys()]
+        self._held = large  # The window may replace one, and then its values are needed.
         # A write through `.data` moves no version.
         sums = _checksums_of(map(large.__getitem__, groups.changing), on_oom) if groups.changing else ()
         self._checksums = dict(zip(groups.changing, sums, strict=False))
         self._copies = [FlatCopy(tensors, False, on_oom) for _, tensors in groups.small]
+
+    def let_go(self) -> None:
+        """Stop keeping the quiet tensors alive."""
+        self._held = {index: self._held[index] for index in self._held.keys() - self._groups.quiet.keys()}
 
     def is_stale(self, has_trained: bool) -> bool:
         """A quiet tensor's checksum is older than this object, so a difference may be too."""

@@ -274,6 +274,55 @@ def test_weights_that_the_users_callback_has_swapped_are_swapped_back_too(tmp_pa
     torch.testing.assert_close(average, fit.trainer.callbacks[0].average, **EXACT)
 
 
+def test_only_the_hook_that_has_swapped_them_is_called(tmp_path):
+    ends = []
+
+    class Listening(L.Callback):
+        def on_validation_epoch_start(self, *_): ...
+
+        def on_validation_epoch_end(self, trainer, _):
+            ends.append(trainer.current_epoch)
+
+    fit = Fit(tmp_path, validation=validation, callbacks=lambda: [Listening(), EMAWeightAveraging(decay=0.7)])
+
+    error = fit.stop(squeezing(1, 1, "on_validation_batch_start"))
+
+    assert 1 not in ends and "not known to be exact" not in str(error)
+    fit.finish_and_compare(error)
+
+
+def test_layers_that_a_hook_has_exchanged_are_exchanged_again(tmp_path):
+    class Exchanging(Learner):
+        def __init__(self):
+            super().__init__()
+            self.other = parts.network().requires_grad_(False)
+
+        def on_validation_start(self):
+            self.network, self.other = self.other, self.network
+
+        def on_validation_end(self):
+            self.on_validation_start()
+
+    fit = Fit(tmp_path, module=Exchanging, validation=validation)
+
+    fit.finish_and_compare(fit.stop(squeezing(1, 1, "on_validation_batch_start")))
+
+
+def test_a_constant_buffer_that_a_hook_first_replaces_in_the_stopped_batch(tmp_path):
+    class Table(Learner):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("table", torch.ones(2**14, dtype=torch.float64))
+
+        def on_train_batch_start(self, batch, batch_idx):
+            if (self.current_epoch, batch_idx) == (2, 1):
+                self.table = self.table / 2
+
+    fit = Fit(tmp_path, module=Table)
+
+    fit.finish_and_compare(fit.stop(squeezing(2, 1, room=2**17 + parts.LITTLE)))
+
+
 def test_other_weights_in_validation_are_not_saved(tmp_path):
     class Swapping(Learner):
         def on_validation_start(self):

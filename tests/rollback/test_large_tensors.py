@@ -84,10 +84,11 @@ def test_a_change_that_begins_late_is_undone_or_stops_the_run(device, name, how,
 @pytest.mark.parametrize("method", ["run", "backward"])
 def test_the_guard_keeps_none_alive_that_the_model_has_let_go_of(name, method):
     model, batch = Tables(), runs.padded_batches(1, 2)[0]
-    guard = Guard(model)
+    guard = Guard(model, torch.optim.SGD(model.parameters(), 0))
     for _ in range(20):
         model.zero_grad()
         getattr(guard, method)(lambda part: model(part[0]).sum(), batch)
+        guard.step()
     table = weakref.ref(getattr(model, name))
 
     setattr(model, name, None)

@@ -120,7 +120,7 @@ def train(recipe, device=None, fails_at=None, method="backward"):
             to_fail.clear()
             device.fail_in(0)
 
-    for step, batch in enumerate(batches):  # noqa: B007
+    for step, batch in enumerate(batches):
         losses.append(getattr(guard, method)(lambda part: recipe(model, part, step, fail), batch))
         guard.step()
         optimizer.zero_grad()

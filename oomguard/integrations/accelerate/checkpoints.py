@@ -260,6 +260,7 @@ class AccelerateAdapter(LoopAdapter):
                 self._set_back(self._schedules[epoch])
             self._schedules = self._schedules_now(epoch)
             self.note(self._describe(EpochEnd.BEGINS))
+            self._may_have_ended()
 
     def _position_at_stop(self) -> Position | None:
         return self._describe()

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -32,21 +32,22 @@ from oomguard.integrations.lightning.internals import (
 from oomguard.integrations.lightning.position import FitPosition, FitRestart
 from oomguard.objects import class_names
 from oomguard.options import is_url
-from oomguard.patching import patched, weakly
+from oomguard.patching import patched, routed, weakly
 from oomguard.resume.adapter import Adapter
 from oomguard.resume.files import Label, Published, file_name, publish, save, unique_name
 from oomguard.resume.formats import Resumption
 from oomguard.resume.points import NOT_BEGUN, Position
-from oomguard.resume.state import schedules_of
+from oomguard.resume.state import WeightsMark, schedules_of
 from oomguard.snapshot.files import FileWatch
 
 KEY = "oomguard"
 # These write what `torch.save` does, but build it in memory first or finish too late, so they are bypassed.
 _PLAIN_PLUGINS = ("TorchCheckpointIO", "AsyncCheckpointIO")
-_AROUND_VALIDATION = (
-    ("on_validation_epoch_start", "on_validation_epoch_end"),
-    ("on_validation_start", "on_validation_end"),
-)
+# With the hooks that may undo what each has done, the likelier one first.
+_VALIDATION_STARTS = {
+    "on_validation_start": ("on_validation_end", "on_validation_epoch_end"),
+    "on_validation_epoch_start": ("on_validation_epoch_end", "on_validation_end"),
+}
 _NOT_WANTED = "the Trainer's checkpointing is off and no checkpoint_dir is set"
 
 
@@ -67,6 +68,8 @@ class LightningAdapter(Adapter):
         self._without_position: Resumption | None = None
         self._failed_hook: RunningHook | None = None
         self._has_begun = self._is_writing = False
+        self._swapper: tuple[Any, str] | None = None  # Whose hook has changed the weights for validation.
+        self._around_start_hooks = self._patches.enter_context(ExitStack())
         if self.trains:  # The position's own patch goes around this one, and so notes its point first.
             self._patches.enter_context(self._loop.before_validation(weakly(self._before_validation)))
         if self.trains and (directory or trainer.checkpoint_callback is not None):
@@ -208,26 +211,42 @@ class LightningAdapter(Adapter):
     def _saves_one_file(self) -> bool:
         return bool(type(self._trainer.strategy).save_checkpoint.__qualname__ == "Strategy.save_checkpoint")
 
-    def _swapping_hooks(self) -> list[tuple[Any, str]]:
-        """Return each that may put averaged weights in for validation, with its hook that undoes that."""
-        pairs = (
-            (one, start, end) for start, end in _AROUND_VALIDATION for one in owners_of(self._trainer, start)
-        )
-        return [(owner, end) for owner, start, end in pairs if may_allocate(getattr(owner, start))]
-
     def _before_validation(self) -> None:
-        if (
-            not self._trainer.sanity_checking
-            and (weights := self._latest_weights())
-            and self._swapping_hooks()
-        ):
-            weights.read_all(self.count_oom)
+        """Find out whose hook swaps averaged weights in, if any does."""
+        trainer, weights = self._trainer, self._latest_weights()
+        self._around_start_hooks.close()
+        self._swapper = None
+        hooks = [(one, name) for name in _VALIDATION_STARTS for one in owners_of(trainer, name)]
+        hooks = [(owner, name) for owner, name in hooks if may_allocate(getattr(owner, name))]
+        if weights is None or not hooks or trainer.sanity_checking:
+            return
+        weights.read_all(self.count_oom)
+        for owner, name in hooks:
+            once = self._around_start_hooks.enter_context(ExitStack())
+            once.enter_context(routed(owner, name, self._start_hook, weights, once, owner, name))
+
+    def _start_hook(
+        self,
+        weights: WeightsMark,
+        once: ExitStack,
+        owner: Any,
+        name: str,
+        hook: Callable[..., None],
+        *args: Any,
+    ) -> None:
+        once.close()
+        hook(*args)
+        if self._swapper is None and weights.has_changed():
+            self._swapper = owner, name
 
     def _undo_validation_hooks(self) -> None:
         self._loop.leave_evaluation_mode()  # In case this very module is resumed.
         trainer, weights = self._trainer, self._latest_weights()
-        for owner, hook in self._swapping_hooks():
-            if weights is None or not weights.has_changed():
+        if self._swapper is None or weights is None:
+            return
+        owner, start = self._swapper
+        for hook in _VALIDATION_STARTS[start]:
+            if not weights.has_changed():
                 return
             others = {key_of(one) for one in owners_of(trainer, hook)} - {key_of(owner)}
             # It may do more, with half of the results. If it fails, the weights show how far it has come.
