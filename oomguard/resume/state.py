@@ -50,6 +50,11 @@ _requires_grad = attrgetter("requires_grad")
 _tracks_statistics = attrgetter("track_running_stats")  # A norm layer's, which Lightning freezes too.
 
 
+def _copy_of(tensors: Sequence[Tensor], on_oom: OnOOM) -> FlatCopy:
+    """Where the CPU is the device, the copy need not take a batch's room."""
+    return FlatCopy(tensors, tensors[0].is_cpu, on_oom)
+
+
 class Checksums:
     """These show which buffers, of those that are not small, change. Masks and quantized weights never do.
 
@@ -134,7 +139,7 @@ class Copies:
         # A write through `.data` moves no version.
         sums = _checksums_of(map(large.__getitem__, groups.changing), on_oom) if groups.changing else ()
         self._checksums = dict(zip(groups.changing, sums, strict=False))
-        self._copies = [FlatCopy(tensors, False, on_oom) for _, tensors in groups.small]
+        self._copies = [_copy_of(tensors, on_oom) for _, tensors in groups.small]
 
     def let_go(self) -> None:
         """Stop keeping the quiet tensors alive."""
@@ -173,7 +178,7 @@ class WeightsMark:
     ) -> None:
         self._layers = layers
         self._parameters, self._sampled, self._versions = parameters, sampled, versions_of(parameters)
-        self._samples = FlatCopy(samples_of(sampled, _SAMPLED_VALUES), False, on_oom) if sampled else None
+        self._samples = _copy_of(samples_of(sampled, _SAMPLED_VALUES), on_oom) if sampled else None
 
     def read_all(self, on_oom: OnOOM) -> None:
         """Go by all their values, so that a change that has been undone, such as a swap, does not count."""

@@ -23,7 +23,7 @@ from oomguard.tensors import is_freed, sampled
 
 # Is told that a copy did not fit on the device. If it returns, that copy is made on the host.
 OnOOM = Callable[[BaseException], None]
-_shape, _kind_of = attrgetter("shape"), attrgetter("device", "dtype")
+_shape, _dtype, _kind_of = attrgetter("shape"), attrgetter("dtype"), attrgetter("device", "dtype")
 
 
 def _raise(error: BaseException) -> NoReturn:
@@ -31,14 +31,18 @@ def _raise(error: BaseException) -> NoReturn:
 
 
 class FlatCopy:
-    """The values of some tensors of one device and dtype. One kernel copies them all, unless `on_host`."""
+    """The values of some tensors of one device and dtype. One kernel copies them all, if it stays there.
+
+    With `on_host` the copy takes none of the device's memory, even where the CPU is the device.
+    """
 
     def __init__(self, tensors: Sequence[Tensor], on_host: bool = False, on_oom: OnOOM = _raise) -> None:
         self._shapes, self._on_host = list(map(_shape, tensors)), on_host
         with unobserved():
             try:
-                self._flat = _flat_on_host(tensors) if on_host else _concatenated(tensors, self._shapes)
-                return
+                if not on_host or tensors[0].is_cpu:
+                    self._flat = _concatenated(tensors, self._shapes, on_host)
+                    return
             except RuntimeError as error:  # The device is full, or has no such kernel for this dtype.
                 if is_oom(error):
                     on_oom(error)
@@ -71,19 +75,22 @@ class FlatCopy:
         return list(map(Tensor.view, flat.split(list(map(torch.Size.numel, self._shapes))), self._shapes))
 
 
-def _concatenated(tensors: Sequence[Tensor], shapes: Sequence[torch.Size]) -> Tensor:
+def _concatenated(tensors: Sequence[Tensor], shapes: Sequence[torch.Size], on_host: bool) -> Tensor:
     dimensions = set(map(len, shapes))
     # Flattening takes longer than the copy, and BatchNorm's buffers need none.
     parts = list(tensors if dimensions in ({0}, {1}) else map(Tensor.flatten, tensors))
-    flat = torch.stack(parts) if dimensions == {0} else torch.cat(parts)
+    join = torch.stack if dimensions == {0} else torch.cat
+    if on_host and (size := sum(map(torch.Size.numel, shapes))):
+        dtype = _widest_dtype(tensors)
+        return join(parts, out=torch.frombuffer(bytearray(size * dtype.itemsize), dtype=dtype))
+    flat = join(parts)
     return flat.detach() if flat.requires_grad else flat
 
 
 @torch.no_grad()
 def _flat_on_host(tensors: Sequence[Tensor]) -> Tensor:
     sizes = [tensor.numel() for tensor in tensors]
-    # They had one dtype when they were grouped, but the step may have assigned to `.data` since.
-    flat = host_zeros([sum(sizes)], reduce(torch.promote_types, {tensor.dtype for tensor in tensors}))
+    flat = host_zeros([sum(sizes)], _widest_dtype(tensors))
     for part, tensor in zip(flat.split(sizes), tensors, strict=True):
         try:
             part.view(tensor.shape).copy_(tensor)
@@ -93,6 +100,12 @@ def _flat_on_host(tensors: Sequence[Tensor]) -> Tensor:
             for target, value in zip(part, tensor, strict=True):
                 target.copy_(value)
     return flat
+
+
+def _widest_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
+    """They had one when they were grouped, but the step may have assigned to `.data` since."""
+    dtypes: set[torch.dtype] = set(map(_dtype, tensors))
+    return reduce(torch.promote_types, dtypes)
 
 
 class Samples:

@@ -1,6 +1,7 @@
 """A step may swap weights, sync a teacher, replace a layer or freeze one, from the start or only later."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -121,7 +122,7 @@ def train(recipe, device=None, fails_at=None, method="backward"):
             device.fail_in(0)
 
     for step, batch in enumerate(batches):
-        losses.append(getattr(guard, method)(lambda part: recipe(model, part, step, fail), batch))
+        losses.append(getattr(guard, method)(partial(recipe, model, step=step, fail=fail), batch))
         guard.step()
         optimizer.zero_grad()
     return (model.state_dict(), losses), guard

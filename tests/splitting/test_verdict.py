@@ -103,8 +103,8 @@ def test_what_a_later_check_finds_marks_the_batches_before(strict):
     try:
         for index in range(20):  # noqa: B007
             guard.backward(loss, batch)
-    except OutOfRemedies:
-        assert strict
+    except OutOfRemedies as stop:
+        assert strict and "may be off already" in str(stop)
 
     assert guard.stats.verdict == "inexact"
 
