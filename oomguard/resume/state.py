@@ -50,11 +50,6 @@ _requires_grad = attrgetter("requires_grad")
 _tracks_statistics = attrgetter("track_running_stats")  # A norm layer's, which Lightning freezes too.
 
 
-def _copy_of(tensors: Sequence[Tensor], on_oom: OnOOM) -> FlatCopy:
-    """Where the CPU is the device, the copy need not take a batch's room."""
-    return FlatCopy(tensors, tensors[0].is_cpu, on_oom)
-
-
 class Checksums:
     """These show which buffers, of those that are not small, change. Masks and quantized weights never do.
 
@@ -139,7 +134,8 @@ class Copies:
         # A write through `.data` moves no version.
         sums = _checksums_of(map(large.__getitem__, groups.changing), on_oom) if groups.changing else ()
         self._checksums = dict(zip(groups.changing, sums, strict=False))
-        self._copies = [_copy_of(tensors, on_oom) for _, tensors in groups.small]
+        # Where the CPU is the device, a copy need not take a batch's room.
+        self._copies = [FlatCopy(tensors, tensors[0].is_cpu, on_oom) for _, tensors in groups.small]
 
     def let_go(self) -> None:
         """Stop keeping the quiet tensors alive."""
@@ -178,7 +174,10 @@ class WeightsMark:
     ) -> None:
         self._layers = layers
         self._parameters, self._sampled, self._versions = parameters, sampled, versions_of(parameters)
-        self._samples = _copy_of(samples_of(sampled, _SAMPLED_VALUES), on_oom) if sampled else None
+        views = samples_of(sampled, _SAMPLED_VALUES)
+        self._samples = (
+            FlatCopy(views, False, on_oom) if views and not views[0].is_cpu else _numbers_in(views)
+        )
 
     def read_all(self, on_oom: OnOOM) -> None:
         """Go by all their values, so that a change that has been undone, such as a swap, does not count."""
@@ -193,7 +192,9 @@ class WeightsMark:
         if versions_of(self._parameters) != self._versions:
             return True
         now = samples_of(self._sampled, _SAMPLED_VALUES)
-        return bool(self._samples and self._samples.differences(now, lambda _: None))
+        if isinstance(self._samples, FlatCopy):
+            return bool(self._samples.differences(now, lambda _: None))
+        return repr(_numbers_in(now)) != repr(self._samples)  # As text, NaN equals NaN.
 
     @staticmethod
     def worth_sampling(parameters: Sequence[Tensor]) -> list[Tensor]:
@@ -203,6 +204,11 @@ class WeightsMark:
         trained, frozen = ([one for one in plain if one.requires_grad == wanted] for wanted in (True, False))
         ends = (*trained[:2], *trained[-2:], *frozen[:1], *frozen[-1:])
         return list({id(one): one for one in ends}.values())
+
+
+def _numbers_in(views: Sequence[Tensor]) -> list[list[float]]:
+    """On a CPU this is quicker than a copy."""
+    return list(map(Tensor.tolist, views))
 
 
 class Counters:

@@ -29,6 +29,7 @@ from oomguard.writes import count_pending_writes, version, versions_of
 
 _SAMPLED_VALUES = 16
 _STEADILY_SAMPLED_WEIGHTS = 4  # Enough to meet a teacher, whose moving average may begin after a warm-up.
+_NO_VALUES = HostCopies(())
 _grad = attrgetter("grad")
 
 
@@ -64,12 +65,10 @@ class SideEffects:
     def forward(self, thorough: bool, originals: Originals | None) -> Iterator[None]:
         """`originals` surrounds the same pass, if it does from the start."""
         self._forwards += 1
-        if thorough:
-            samples = _SampledPass("forward", self._unsampled["forward"])
-        else:
-            stride = len(self._weights) // _STEADILY_SAMPLED_WEIGHTS | 1
-            samples = _SampledPass("forward", self._weights[::-stride] if self._forwards == 1 else ())
-        self._under_way = samples
+        weights = self._unsampled["forward"] if thorough else ()
+        if not thorough and self._forwards == 1:
+            weights = self._weights[:: -(len(self._weights) // _STEADILY_SAMPLED_WEIGHTS | 1)]
+        samples = self._under_way = _SampledPass("forward", weights)
         # The second pass finds the first one's gradients.
         if not thorough and self._forwards != 2 and not self.suspects:
             yield
@@ -180,6 +179,8 @@ class _SampledPass:
         return compress(self.weights, map(ne, before, after))
 
     def _read(self) -> HostCopies:
+        if not self.weights:
+            return _NO_VALUES
         with torch._C.DisableTorchFunction(), unobserved():  # The check's modes would make this far slower.
             return HostCopies(
                 sampled(one, _SAMPLED_VALUES, any_layout=True) if is_plain(one) and not one.is_meta else None
