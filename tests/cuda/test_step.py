@@ -50,12 +50,14 @@ def test_a_foreach_write_that_each_part_would_repeat_stops_the_run(write):
     optimizer = torch.optim.SGD(student.parameters(), foreach=True)
     guard = Guard(nn.ModuleList([student, teacher]), micro_batch_size=4)
 
+    @torch.no_grad()
+    def average():
+        torch._foreach_lerp_([*teacher.parameters()], [*student.parameters()], 0.1)
+
+    writes = {3: average if write == "teacher" else lambda: optimizer.zero_grad(set_to_none=False)}
+
     def loss(batch):
-        if index == 3 and write == "teacher":  # On this batch only the versions are watched.
-            with torch.no_grad():
-                torch._foreach_lerp_([*teacher.parameters()], [*student.parameters()], 0.1)
-        elif index == 3:
-            optimizer.zero_grad(set_to_none=False)
+        writes.get(index, lambda: None)()  # No branch gives notice of it, so nothing is copied.
         return F.mse_loss(student(batch), teacher(batch))
 
     with pytest.raises(OutOfRemedies, match=r"changes the weights|changed the gradient"):
