@@ -125,6 +125,10 @@ class ModelIndex:
             known = self._trained = listed, self.parameters()
         return known[1]
 
+    def have_optimizers_changed(self) -> bool:
+        """Whether they train other parameters than at the last call of `trained_parameters`."""
+        return self._trained is not None and not are_same(parameters_of(*self.optimizers), self._trained[0])
+
     def hook_tables(self) -> list[dict[int, Any]]:
         """The tables that hold, or have held, a module's hooks. torch numbers all hooks in order."""
         if self._hook_tables is None or self._hook_tables[0] != RemovableHandle.next_id:
@@ -217,8 +221,15 @@ class Layers:
         return [
             (parent, then)
             for parent, now, then in zip(self._parents, self._tables, self._copies, strict=True)
-            if now.keys() == then.keys() and any(now[name] is not then[name] for name in then)
+            if now.keys() == then.keys() and any(map(_is_other_layer, then.values(), map(now.get, then)))
         ]
+
+
+def _is_other_layer(old: nn.Module | None, new: nn.Module | None) -> bool:
+    """Layers without parameters do not count, since a forward pass may make its pooling or its loss anew."""
+    return old is not new and any(
+        next(one.parameters(), None) is not None for one in (old, new) if one is not None
+    )
 
 
 def _is_custom(module: nn.Module) -> bool:

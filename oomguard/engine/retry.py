@@ -187,6 +187,8 @@ class RetryLoop:
                 rollback.save(run.step, run.batch, run.devices)
             with counting_writes(run.device), rollback.watching_flags():
                 result = action()
+            if isinstance(result, Outcome):
+                rollback.require_undone_writes()
             ranks.end_attempt(isinstance(result, Outcome))
         return result
 

@@ -19,15 +19,16 @@ from oomguard.caveats import Caveat
 from oomguard.engine.context import Backward, RunContext, Step, StepProfile
 from oomguard.engine.injection import InjectionState
 from oomguard.engine.threads import Turn
-from oomguard.errors import CannotRecover
+from oomguard.errors import CannotRecover, RetryBatch
 from oomguard.operators import beneath_others, unobserved
 from oomguard.paging.offloader import protect_compute
 from oomguard.patching import NO_CONTEXT
 from oomguard.snapshot.changes import RevertedFlags
 from oomguard.snapshot.files import FileWatch
-from oomguard.snapshot.gradients import Gradients
+from oomguard.snapshot.gradients import FrozenParameters, Gradients
 from oomguard.snapshot.lazy import LazyLayer
-from oomguard.snapshot.side_effects import Originals, SideEffects, WeightsChanged
+from oomguard.snapshot.originals import Originals
+from oomguard.snapshot.side_effects import SideEffects, WeightsChanged
 from oomguard.snapshot.snapshot import Snapshot
 from oomguard.tensors import lazy_tensors_of
 
@@ -50,6 +51,7 @@ class Rollback:
     side_effects: SideEffects | None = None
     is_saved = copies_overwritten = has_uncopied_call = step_is_running = is_checking = False
     _batch: Batch
+    _frozen: FrozenParameters
     _lazy: Sequence[LazyLayer] = ()
     _originals: Originals | None = None
     _flags: RevertedFlags | None = None
@@ -71,6 +73,7 @@ class Rollback:
             (context.model_index.trained_parameters(), batch.tensors()) if context.training else ([], [])
         )
         self.gradients = Gradients(*trained)
+        self._frozen = FrozenParameters(trained[0], context.model_index)
         # Their hooks are added before the snapshot, or a rollback would remove them.
         if context.model_index.lazy and not self._lazy:
             self._lazy = [LazyLayer(one, devices) for one in context.model_index.lazy if lazy_tensors_of(one)]
@@ -103,9 +106,10 @@ class Rollback:
         """
         if self.copies_overwritten or self.side_effects is None or self._profile.uses_cuda_graphs:
             return NO_CONTEXT
-        self.copies_overwritten = True
         with unobserved():
-            self.has_uncopied_call = not self.side_effects.is_first_pass_without_writes()
+            if not self.side_effects.is_first_pass_without_writes():
+                return NO_CONTEXT
+            self.copies_overwritten, self.has_uncopied_call = True, False
             return beneath_others(self.copying_overwritten())
 
     def watch_side_effects(self) -> None:
@@ -142,11 +146,12 @@ class Rollback:
     ) -> Any:
         """`may_write` and `closely` are about files. See `FileWatch.watching`."""
         self.injection.calls.append(rows)
-        self.gradients.before_call()
+        self._frozen.before_call()
         self.step_is_running = True
         with self._context.ranks.forward(), self.files.watching(may_write, closely or self.is_checking):
             output = step.forward(data)
         self.step_is_running = False
+        self._frozen.after_call()
         return output
 
     def call_hooks(self, backward: Backward, whole_loss: Tensor | None = None) -> None:
@@ -172,12 +177,14 @@ class Rollback:
     def release(self) -> None:
         """Drop the attempt's gradients, and the tensors that it has put into the user's batch."""
         self._note_written_file()
+        self._frozen.end_attempt()
         self.gradients.drop()
         self._batch.drop_additions()
 
     def prepare_retry(self) -> None:
         """Restore everything, or raise if the step has done something of which there is no copy."""
-        self._restore_overwritten(weights=self._profile.updated_weight is not None)
+        # A call that was cut short may have been about to take its write back.
+        self._restore_overwritten(weights=self.step_is_running or self._profile.updated_weight is not None)
         name, has_run = self._profile.updated_weight, self.has_uncopied_call or self._originals is not None
         if name is not None and has_run and not self.can_restore_weights:
             raise WeightsChanged(name)
@@ -197,6 +204,7 @@ class Rollback:
     def abandon(self) -> None:
         """Leave everything as it was before a batch that is skipped, or at which the run stops."""
         if self.is_saved:
+            self._frozen.end_attempt()
             self._restore_overwritten(weights=True)
             self.restore()
         try:
@@ -225,6 +233,10 @@ class Rollback:
         if self.shares_state:
             self._context.journal.add(*map(_left_to_threads, sorted(self.snapshot.changes())))
         else:
+            if (
+                not self._context.training
+            ):  # A flag that is reverted may stand for them, as for a merged LoRA.
+                self._restore_overwritten(weights=True)
             self._flags = self._flags or RevertedFlags()
             self._flags.note(self.snapshot.restore(kept, was_interrupted), self.is_checking, was_interrupted)
 
@@ -235,12 +247,16 @@ class Rollback:
         self._profile.overwrites |= self._originals.shows_writes()
         if self.can_restore_weights:
             self._originals.restore_inputs()
-            if weights:
-                self._originals.restore_weights()
-            else:
-                self._originals.restore_used_weights()
+            self._originals.restore_weights(not weights, may_be_once=self._profile.updated_weight is None)
+            if weights and self.side_effects is not None:
+                self.side_effects.suspects = set()  # Their next write is a first one again.
 
     # After an attempt has succeeded.
+
+    def require_undone_writes(self) -> None:
+        """Call as a retry ends. It starts again if it has run without a write that the step makes once."""
+        if self._originals is not None and self._originals.repeat_lost_writes():
+            raise RetryBatch("the step writes to some weights only once")
 
     def confirm(self) -> None:
         """Raise if the retry has shown that a rollback before it was incomplete."""

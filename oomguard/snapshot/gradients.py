@@ -1,17 +1,19 @@
-"""Keep one batch's gradients apart from those of the earlier batches in its window."""
+"""Keep one batch's gradients apart from those of the earlier batches, and the same parameters trained."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import compress
+from itertools import compress, count
 from operator import attrgetter, is_not, ne
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from oomguard.errors import RetryBatch
+from oomguard.model_index import ModelIndex
 from oomguard.tensors import gradients_of
 
 ADDED_IN_HALF_PRECISION = 4  # Gradients of micro-batches or chunks. More are added up in float32.
@@ -34,17 +36,8 @@ class Gradients:
             parameters = parameters + [one for one in inputs if one.requires_grad and one.is_leaf]
         self.parameters = parameters
         self.are_aside = False
-        self._were_trained: list[bool] | None = None  # Before the present attempt's first call.
         self._earlier: dict[int, Tensor] = {}
         self._sums: dict[int, Tensor] = {}  # In float32, of the micro-batches' half-precision gradients.
-
-    def before_call(self) -> None:
-        """Each call of the step finds the same parameters frozen, though it may freeze or unfreeze some."""
-        if self._were_trained is not None:
-            self._restore_freezing()
-        else:
-            with torch._C.DisableTorchFunction():  # Or a check's mode would be asked about each.
-                self._were_trained = list(map(_requires_grad, self.parameters))
 
     def set_aside(self, hooks_run: bool = False) -> None:
         """If `hooks_run`, the gradients stay where a hook needs them: it must find the window's sum."""
@@ -66,8 +59,7 @@ class Gradients:
         ]
 
     def drop(self) -> None:
-        self._restore_freezing()
-        self._sums, self._were_trained = {}, None
+        self._sums = {}
         if self.are_aside:
             for parameter in self.parameters:
                 parameter.grad = None
@@ -121,12 +113,6 @@ class Gradients:
             self._add_earlier()
         self.are_aside, self._earlier = False, {}
 
-    def _restore_freezing(self) -> None:
-        flags = self._were_trained or ()
-        with torch._C.DisableTorchFunction():
-            for parameter in compress(self.parameters, map(ne, map(_requires_grad, self.parameters), flags)):
-                parameter.requires_grad = not parameter.requires_grad
-
     @torch.no_grad()
     def _add_earlier(self) -> None:
         sums, additions = [], []
@@ -142,6 +128,56 @@ class Gradients:
                     additions.append(new)
         if sums:
             torch._foreach_add_(sums, additions)
+
+
+class FrozenParameters:
+    """Has each call of the step on one batch find the same parameters frozen, though it may change that.
+
+    The step may remember such a change where no rollback reaches, and so make it only once. It then stays.
+    """
+
+    def __init__(self, parameters: Sequence[Tensor], model_index: ModelIndex) -> None:
+        self._parameters, self._model_index = parameters, model_index
+        self._flags: list[bool] | None = (
+            None  # Before this attempt's first call. DDP freezes some for a retry.
+        )
+        self._undone: dict[int, bool] = {}  # By index, what the next call is expected to set again.
+        self._is_running = False
+
+    def before_call(self) -> None:
+        if self._flags is None:
+            self._flags = self._read()
+        else:
+            self._restore()
+        self._is_running = True
+
+    def after_call(self) -> None:
+        self._is_running, undone, self._undone = False, self._undone, {}
+        if once := {at: flag for at, flag in undone.items() if self._parameters[at].requires_grad != flag}:
+            for index, flag in once.items():
+                self._parameters[index].requires_grad = flag
+            self._flags = None
+            raise RetryBatch("the step freezes or unfreezes some parameters only once")
+
+    def end_attempt(self) -> None:
+        self._restore()
+        self._flags = None
+
+    def _read(self) -> list[bool]:
+        with torch._C.DisableTorchFunction():  # Or a check's mode would be asked about each.
+            return list(map(_requires_grad, self._parameters))
+
+    def _restore(self) -> None:
+        if self._flags is None or (now := self._read()) == self._flags:
+            return
+        if self._model_index.have_optimizers_changed():  # It has added a group, which a rollback leaves.
+            self._flags = now
+        for index in compress(count(), map(ne, now, self._flags)):
+            self._parameters[index].requires_grad = self._flags[index]
+            if (
+                now[index] or not self._is_running
+            ):  # A call that was cut short may have frozen it for a while.
+                self._undone[index] = now[index]
 
 
 class GradientHooks:

@@ -1,31 +1,29 @@
-"""Handle a step that writes to weights, gradients or its inputs, which are too large for a snapshot.
+"""`SideEffects` notices a step that writes to weights or gradients, before it makes that write twice.
 
-`SideEffects` notices such a write before the step makes it twice. `Originals` copies a tensor just before it
-is overwritten, so that the write can be undone.
+They are too large for a snapshot. `originals.py` copies them where an attempt may well fail.
 """
 
 from __future__ import annotations
 
 import pickle
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress
 from operator import attrgetter, ne
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import UninitializedParameter
 
-from oomguard.diagnostics.host_limits import host_budget
 from oomguard.errors import CannotRecover, RetryBatch
 from oomguard.host_copies import HostCopies, has_same_values, host_copy
 from oomguard.model_index import ModelIndex
-from oomguard.operators import Call, OperatorMode, tensors_in, unobserved
-from oomguard.snapshot.tensors import overwrite
-from oomguard.tensors import is_dense, is_expanded, is_plain, leaves_of, overrides_dispatch, sampled
-from oomguard.writes import count_pending_writes, version, versions_of
+from oomguard.objects import are_same
+from oomguard.operators import unobserved
+from oomguard.snapshot.originals import Originals
+from oomguard.tensors import is_plain, leaves_of, sampled
+from oomguard.writes import count_pending_writes, versions_of
 
 _SAMPLED_VALUES = 16
 _STEADILY_SAMPLED_WEIGHTS = 4  # Enough to meet a teacher, whose moving average may begin after a warm-up.
@@ -69,6 +67,8 @@ class SideEffects:
         if not thorough and self._forwards == 1:
             weights = self._weights[:: -(len(self._weights) // _STEADILY_SAMPLED_WEIGHTS | 1)]
         samples = self._under_way = _SampledPass("forward", weights)
+        if self._forwards == 1:
+            self._held = self._model_index.held_parameters()
         # The second pass finds the first one's gradients.
         if not thorough and self._forwards != 2 and not self.suspects:
             yield
@@ -119,8 +119,8 @@ class SideEffects:
             raise hooks_took_gradients(partly_updated=False)
 
     def is_first_pass_without_writes(self) -> bool:
-        """Ask during a forward pass. It goes by the samples, and waits for the device."""
-        if self._forwards > 1:
+        """Ask during a forward pass. `functional_call` may have put other weights in for a while."""
+        if self._forwards > 1 or not are_same(self._model_index.held_parameters(), self._held):
             return False
         self._under_way.end()
         return not list(self._under_way.changed())
@@ -223,168 +223,3 @@ def hooks_took_gradients(partly_updated: bool) -> CannotRecover:
         "backward pass, or set `micro_batch_size` so that no attempt fails.",
         partly_updated=partly_updated,
     )
-
-
-Table = dict[str, Any]  # A module's parameters.
-
-
-class _Original:
-    """One tensor as it was. `data` keeps its memory and shape, which the step may replace."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.data, self.version = tensor, tensor.data, version(tensor)
-        self.storage = id(self.data.untyped_storage())
-        self.values: Tensor | None = None
-        self.is_written = self.was_undone = False  # Since it was last restored, and ever.
-
-    @property
-    def is_replaced(self) -> bool:
-        now, then = self.tensor, self.data
-        is_same_view = (now.shape, now.stride(), now.dtype) == (then.shape, then.stride(), then.dtype)
-        return now.untyped_storage() is not then.untyped_storage() or not is_same_view
-
-    @property
-    def is_lost(self) -> bool:
-        return self.values is None and version(self.tensor) != self.version
-
-    @property
-    def has_first_values(self) -> bool:
-        first = self.data if self.values is None else self.values
-        return not self.is_lost and has_same_values(self.tensor, first)
-
-    def restore(self) -> None:
-        self.was_undone, self.is_written = self.was_undone or self.is_written or self.is_replaced, False
-        if self.values is not None:
-            overwrite(self.data, self.values)
-        if self.is_replaced:
-            self.tensor.data = self.data
-
-
-class Originals(OperatorMode):
-    """Copies each weight and input that the code inside it is about to overwrite.
-
-    Compiled code stays compiled, so what that overwrites is not saved, and a retry is then refused.
-    """
-
-    _host_has_room = True
-
-    def __init__(self, weights: Iterable[Tensor], tables: Iterable[Table], inputs: Iterable[Tensor]) -> None:
-        super().__init__()
-        with torch._C.DisableTorchFunction():
-            places = ((table, name, one) for table in tables for name, one in table.items())
-            self._places = [place for place in places if place[2] is not None and _has_memory(place[2])]
-            self._weights = list(map(_Original, filter(_has_memory, weights)))
-            self._inputs = [_Original(one) for one in inputs if _has_memory(one) and not one.requires_grad]
-            self._by_storage: defaultdict[int, list[_Original]] = defaultdict(list)
-            for original in (*self._weights, *self._inputs):
-                self._by_storage[original.storage].append(original)
-        # The storages that the present call has written to, and those that any has read before that.
-        self._written: set[int] = set()
-        self._read_first: set[int] = set()
-
-    def begin_call(self) -> None:
-        self._written = set()
-
-    @property
-    def is_complete(self) -> bool:
-        """Whether every write so far can be undone."""
-        with torch._C.DisableTorchFunction():
-            return self._host_has_room and not any(one.is_lost for one in self._weights)
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        call = Call(op, args, kwargs)
-        with torch._C.DisableTorchFunction():
-            for storage in self._storages_among(call.targets()) if call.traits.written else ():
-                self._written.add(storage)
-                self._save(self._by_storage[storage])
-            if not call.traits.returns_view:
-                self._read_first |= self._storages_among(tensors_in(args)) - self._written
-        return op(*args, **kwargs)
-
-    def written_in_last_call(self) -> set[int]:
-        """The ids of those weights."""
-        with torch._C.DisableTorchFunction():
-            return {
-                id(one.tensor) for one in self._weights if one.storage in self._written or one.is_replaced
-            }
-
-    def used_and_changed(self, are_first: bool) -> Tensor | None:
-        """A weight that the step has used before it wrote to it, so that another call sees other values.
-
-        One that has been put back does not count, if the copies `are_first`, from before any call.
-        """
-        with torch._C.DisableTorchFunction():
-            changed = (one for one in self._used_and_written() if not (are_first and one.has_first_values))
-            return next((one.tensor for one in changed), None)
-
-    def replaced_parameter(self) -> Tensor | None:
-        """One in whose place the step has put a new `nn.Parameter`."""
-        return next((one for _, _, one in self._replaced_places()), None)
-
-    def shows_writes(self) -> bool:
-        """A single number, such as a temperature that is clamped, does not count."""
-        if self.replaced_parameter() is not None:
-            return True
-        with torch._C.DisableTorchFunction():
-            originals = (*self._inputs, *(one for one in self._weights if one.data.numel() > 1))
-            return any(
-                one.is_written or one.was_undone or one.is_replaced or one.is_lost for one in originals
-            )
-
-    def has_lost_a_write(self) -> bool:
-        """Whether a write to a weight was undone, and has not been made again."""
-        with torch._C.DisableTorchFunction():
-            return any(one.was_undone and not (one.is_written or one.is_replaced) for one in self._weights)
-
-    def restore_weights(self) -> None:
-        for table, name, parameter in self._replaced_places():
-            table[name] = parameter
-        with torch._C.DisableTorchFunction():
-            for original in self._weights:
-                original.restore()
-
-    def restore_used_weights(self) -> None:
-        """Only those that the step has used before it wrote to them, as it does to swap an average in."""
-        with torch._C.DisableTorchFunction():
-            for original in self._used_and_written():
-                original.restore()
-
-    def restore_inputs(self) -> None:
-        """Their versions go back too, so that only the writes that were not seen still show."""
-        with torch._C.DisableTorchFunction():
-            for original in self._inputs:
-                if original.is_lost or (original.values is None and not original.is_replaced):
-                    continue
-                original.restore()
-                if not original.tensor.is_inference():
-                    torch._C._autograd._unsafe_set_version_counter((original.tensor,), (original.version,))
-
-    def _storages_among(self, tensors: Iterable[Tensor]) -> set[int]:
-        dense = (one for one in tensors if torch._C._has_storage(one) and not overrides_dispatch(one))
-        return {id(one.untyped_storage()) for one in dense} & self._by_storage.keys()
-
-    def _used_and_written(self) -> Iterator[_Original]:
-        """A single number does not count, since `x.copy_(x.clamp(...))` reads it too."""
-        used = (one for one in self._weights if one.storage in self._read_first and one.data.numel() > 1)
-        return (one for one in used if one.is_written or one.is_replaced)
-
-    def _replaced_places(self) -> Iterator[tuple[Table, str, Tensor]]:
-        places = self._places
-        return ((table, name, one) for table, name, one in places if name in table and table[name] is not one)
-
-    def _save(self, originals: Sequence[_Original]) -> None:
-        for original in originals:
-            original.is_written = True
-            if original.values is None and not (original.is_lost or is_expanded(original.data)):
-                self._host_has_room = self._host_has_room and host_budget.take(original.data.nbytes)
-                with unobserved():
-                    original.values = host_copy(original.data) if self._host_has_room else None
-
-
-def _has_memory(tensor: Tensor) -> bool:
-    is_real = not (torch.nn.parameter.is_lazy(tensor) or overrides_dispatch(tensor) or tensor.is_meta)
-    return is_real and is_dense(tensor) and not tensor.is_quantized and torch._C._has_storage(tensor)

@@ -45,6 +45,33 @@ def swaps_weights(model, batch, step, fail):
     return F.mse_loss(model.network(batch[0]), targets)
 
 
+def swaps_data(model, batch, step, fail):
+    kept, model.network[2].weight.data = model.network[2].weight.data, model.teacher[2].weight.data
+    with torch.no_grad():
+        model.network(batch[0])
+        fail()
+        targets = model.network(batch[0])
+    model.network[2].weight.data = kept
+    return F.mse_loss(model.network(batch[0]), targets)
+
+
+@torch.no_grad()
+def merges_once(model, batch, step, fail):
+    if not getattr(model, "is_merged", False):
+        model.network[2].weight += model.teacher[2].weight
+        model.is_merged = True
+    fail()
+    return model.loss(batch)
+
+
+def rescales_once(model, batch, step, fail):
+    """No rollback reaches a parameter's own attributes."""
+    if not hasattr(weight := model.network[2].weight, "is_rescaled"):
+        weight.data, weight.is_rescaled = weight.data * 2, True
+    fail()
+    return model.loss(batch)
+
+
 def swaps_layers(model, batch, step, fail):
     model.network, model.teacher = model.teacher, model.network
     fail()
@@ -108,6 +135,42 @@ def syncs_late(model, batch, step, fail):
     return loss
 
 
+def constrains(model, batch, step, fail):
+    with torch.no_grad():
+        model.network[2].weight.copy_(model.network[2].weight.clamp(-0.1, 0.1))
+    fail()
+    return model.loss(batch)
+
+
+def makes_a_layer_anew(model, batch, step, fail):
+    model.network[1] = nn.Tanh()
+    fail()
+    return model.loss(batch)
+
+
+def unfreezes_once(model, batch, step, fail):
+    """No rollback reaches a `Logger`."""
+    done = vars(model).setdefault("logger", runs.CallLogger())
+    if step in (0, LATE) and step not in done:
+        done.append(step)
+        model.network[0].requires_grad_(step == LATE)
+    loss = model.loss(batch)
+    fail()
+    return loss
+
+
+class Branching(nn.Sequential):
+    def forward(self, inputs, is_late):
+        return super().forward(inputs / 2 if is_late else inputs)
+
+
+def branches_in_a_functional_call(model, batch, step, fail):
+    weights = {name: one.detach() / 2 for name, one in model.network.named_parameters()}
+    targets = torch.func.functional_call(Branching(*model.network), weights, (batch[0], step >= LATE))
+    fail()
+    return F.mse_loss(model.network(batch[0]), targets)
+
+
 def train(recipe, device=None, fails_at=None, method="backward"):
     """Returns the weights and the losses, and the guard. It is on if there is a `device`."""
     torch.manual_seed(0)
@@ -130,7 +193,7 @@ def train(recipe, device=None, fails_at=None, method="backward"):
 
 FROM_THE_START = [
     *(swaps_weights, swaps_layers, freezes_for_a_while, freezes_at_the_end),
-    *(syncs_after_the_loss, copies_after_the_loss, clamps_through_data),
+    *(rescales_once, syncs_after_the_loss, copies_after_the_loss, clamps_through_data),
 ]
 
 
@@ -143,6 +206,36 @@ def test_the_oom_and_the_split_batches_after_it_change_nothing(device, recipe, f
 
     torch.testing.assert_close(result, train(recipe)[0], **runs.EXACT)
     assert guard.stats.ooms == 1 and guard.stats.exact
+
+
+@pytest.mark.parametrize(
+    "recipe", [constrains, makes_a_layer_anew, unfreezes_once, branches_in_a_functional_call]
+)
+@pytest.mark.parametrize("fails_at", [2, LATE])
+def test_what_is_harmless_to_repeat_is_still_split(device, recipe, fails_at):
+    result, guard = train(recipe, device, fails_at)
+
+    torch.testing.assert_close(result, train(recipe)[0], **runs.EXACT)
+    assert guard.stats.ooms == 1 and guard.stats.remedies == ("split",)
+
+
+@pytest.mark.cuda
+def test_weights_that_the_step_moves_to_the_host_leave_the_gpu():
+    first, second = nn.Linear(1024, 1024).cuda(), nn.Linear(1024, 1024)
+    guard, batch = Guard(nn.ModuleList([first, second]), remedies=[]), torch.ones(2, 1024, device="cuda")
+    first(batch)
+    in_use, held = torch.cuda.memory_allocated(), runs.CallLogger()
+
+    def step(rows):
+        hidden = first(rows)
+        first.cpu()
+        outputs = second.cuda()(hidden)
+        held.append(torch.cuda.memory_allocated() - in_use)
+        return outputs
+
+    guard.run(step, batch)
+
+    assert held[0] < first.weight.nbytes / 2
 
 
 @pytest.mark.parametrize("recipe", FROM_THE_START)
@@ -159,7 +252,7 @@ def test_an_oom_in_a_steady_run_changes_nothing_or_stops_it(device, recipe):
     assert guard.stats.ooms == 1
 
 
-@pytest.mark.parametrize("recipe", [swaps_weights, swaps_layers])
+@pytest.mark.parametrize("recipe", [swaps_weights, swaps_data, swaps_layers, merges_once, rescales_once])
 def test_evaluation_puts_back_what_it_had_swapped(device, recipe):
     result, guard = train(recipe, device, 0, "run")
 
