@@ -307,9 +307,8 @@ class BatchRun:
         originals = rollback.copying_overwritten() if copies else None
         with ExitStack() as stack:
             if rollback.side_effects is not None:
-                stack.enter_context(
-                    rollback.side_effects.forward(self.checks_every_pass or rollback.is_checking, originals)
-                )
+                thorough = self.checks_every_pass or rollback.is_checking
+                stack.enter_context(rollback.side_effects.forward(thorough, originals))
             if self._levels_on:
                 stack.enter_context(self._context.planner.around_forward(self._levels_on, self.device))
             if host_inputs.lengths:

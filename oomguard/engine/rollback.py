@@ -91,10 +91,9 @@ class Rollback:
     def copying_overwritten(self) -> Originals:
         """Surrounds one call of the step. FSDP2 writes to its weights by itself, so those are left out."""
         if self._originals is None:
-            has_weights = not self._context.ranks.is_sharded
-            tables = (
-                self._context.model_index.parameter_tables if has_weights and self._context.training else []
-            )
+            context = self._context
+            has_weights = not context.ranks.is_sharded
+            tables = context.model_index.parameter_tables if has_weights and context.training else []
             self._originals = Originals(self._weights() if has_weights else (), tables, self._batch.tensors())
         self._originals.begin_call()
         return self._originals
@@ -233,9 +232,8 @@ class Rollback:
         if self.shares_state:
             self._context.journal.add(*map(_left_to_threads, sorted(self.snapshot.changes())))
         else:
-            if (
-                not self._context.training
-            ):  # A flag that is reverted may stand for them, as for a merged LoRA.
+            # A flag that is reverted may stand for a write to the weights, as when a LoRA has been merged.
+            if not self._context.training:
                 self._restore_overwritten(weights=True)
             self._flags = self._flags or RevertedFlags()
             self._flags.note(self.snapshot.restore(kept, was_interrupted), self.is_checking, was_interrupted)

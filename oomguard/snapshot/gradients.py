@@ -133,14 +133,14 @@ class Gradients:
 class FrozenParameters:
     """Has each call of the step on one batch find the same parameters frozen, though it may change that.
 
-    The step may remember such a change where no rollback reaches, and so make it only once. It then stays.
+    The step may remember such a change where no rollback reaches, and so make it only once. The change is
+    then made for it, and nothing more is undone in this batch.
     """
 
     def __init__(self, parameters: Sequence[Tensor], model_index: ModelIndex) -> None:
         self._parameters, self._model_index = parameters, model_index
-        self._flags: list[bool] | None = (
-            None  # Before this attempt's first call. DDP freezes some for a retry.
-        )
+        # Before this attempt's first call. DDP freezes some for a retry, so each attempt has its own.
+        self._flags: list[bool] | None = None
         self._undone: dict[int, bool] = {}  # By index, what the next call is expected to set again.
         self._is_running = False
 
@@ -156,7 +156,7 @@ class FrozenParameters:
         if once := {at: flag for at, flag in undone.items() if self._parameters[at].requires_grad != flag}:
             for index, flag in once.items():
                 self._parameters[index].requires_grad = flag
-            self._flags = None
+            self._parameters, self._flags = (), None
             raise RetryBatch("the step freezes or unfreezes some parameters only once")
 
     def end_attempt(self) -> None:
@@ -174,9 +174,8 @@ class FrozenParameters:
             self._flags = now
         for index in compress(count(), map(ne, now, self._flags)):
             self._parameters[index].requires_grad = self._flags[index]
-            if (
-                now[index] or not self._is_running
-            ):  # A call that was cut short may have frozen it for a while.
+            # A call that was cut short may have frozen it only for a while.
+            if now[index] or not self._is_running:
                 self._undone[index] = now[index]
 
 

@@ -219,6 +219,18 @@ def test_what_is_harmless_to_repeat_is_still_split(device, recipe, fails_at):
     assert guard.stats.ooms == 1 and guard.stats.remedies == ("split",)
 
 
+def test_a_step_that_freezes_other_layers_in_each_call_does_not_start_again_for_ever(device):
+    def freezes_at_random(model, batch, step, fail):
+        for layer, draw in zip(model.network[::2], torch.rand(3), strict=True):
+            layer.requires_grad_(bool(draw < 0.5))
+        fail()
+        return model.loss(batch)
+
+    _, guard = train(freezes_at_random, device, 2)
+
+    assert guard.stats.ooms == 1
+
+
 @pytest.mark.cuda
 def test_weights_that_the_step_moves_to_the_host_leave_the_gpu():
     first, second = nn.Linear(1024, 1024).cuda(), nn.Linear(1024, 1024)
