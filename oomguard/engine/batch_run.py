@@ -172,8 +172,8 @@ class BatchRun:
                 bool(self.failures) or profile.overwrites or profile.side_effect_checks.due()
             )
         assert self.size is not None
-        has_suspects = self.rollback.side_effects is not None and self.rollback.side_effects.suspects
-        if self.failures or has_suspects or profile.caution.is_new(self.size.elements, self.size.width):
+        is_new = profile.caution.is_new(self.size.elements, self.size.width)
+        if is_new or self.failures or self.rollback.has_suspects:
             self.rollback.copies_overwritten = True
         if plan.is_paged:
             self._begin_paging(PAGED_STEP, at_once=True)

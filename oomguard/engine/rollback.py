@@ -65,6 +65,11 @@ class Rollback:
         """Another thread is evaluating too, so what changes may not be this call's doing."""
         return self.turn.was_shared and not self._context.training
 
+    @property
+    def has_suspects(self) -> bool:
+        """The step has written to weights, and the next call must show whether that is harmless."""
+        return self.side_effects is not None and bool(self.side_effects.suspects)
+
     # Saving.
 
     def save(self, step: Step, batch: Batch, devices: Sequence[torch.device]) -> None:
@@ -129,6 +134,8 @@ class Rollback:
             weight = originals.used_and_changed(are_first=self.can_restore_weights)
         if weight is not None:
             raise WeightsChanged(self._context.model_index.name_of(weight))
+        if self.has_uncopied_call and not (self.has_suspects or originals.shows_writes()):
+            self.copies_overwritten = False  # It is too late for copies, and one call has shown all.
 
     def allow_weight_update(self, name: str) -> None:
         """The step changes this weight, which is right as long as each attempt calls it once."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -109,7 +110,7 @@ class Originals(OperatorMode):
             if call.traits.written:
                 for storage in _storages_of(call.targets()):
                     self._before_write(id(storage))
-            elif len(operands) > 1 and any(part in name for part in _LAYER_OPERATORS):
+            elif len(operands) > 1 and _is_a_layers(name):
                 self._used.update(self._casts.get(one, id(one)) for one in _storages_of(operands))
         result = op(*args, **kwargs)
         if name == "to_copy":
@@ -238,6 +239,11 @@ class Originals(OperatorMode):
                 original.take_as_it_is()
                 del self._casts[original.storage]
             self._by_storage[id(original.storage)].append(original)
+
+
+@cache
+def _is_a_layers(operator: str) -> bool:
+    return any(part in operator for part in _LAYER_OPERATORS)
 
 
 def _storages_of(tensors: Sequence[Tensor]) -> list[UntypedStorage]:
