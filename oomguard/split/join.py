@@ -298,10 +298,8 @@ class Joiner:
                 fields.sort(key=lambda one: not is_numeric(one.values[0]))
             joined[key] = {one.path[1]: self._join(one) for one in fields}
         returning = [call for call in calls if call.values[OUTPUT] is not None]
-        if self._verdict == "inexact" and 0 < len(returning) < len(
-            calls
-        ):  # The others have skipped their rows.
-            calls = returning
+        if self._verdict == "inexact" and 0 < len(returning) < len(calls):
+            calls = returning  # The others have skipped their rows.
             self._numbers[LOSS,] = as_floats(loss_parts(calls)), self._loss
         outputs = self._aligned([call.values[OUTPUT] for call in calls])
         joined[OUTPUT] = self._join(Field((OUTPUT,), (OUTPUT,), calls, list(map(tree_of, outputs))))
