@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial, update_wrapper
+from functools import partial, update_wrapper, wraps
 from typing import Any
 
 from oomguard.objects import runs_users_code
@@ -34,6 +34,18 @@ class patched:
             self._attributes.pop(self._name, None)
         else:
             self._attributes[self._name] = self._before
+
+
+def replace_method(owner: Any, name: str, through: Callable[..., Any]) -> Callable[[], None]:
+    """Turn a class's or a module's function into `through(the function, ...)`. The result undoes that."""
+    original = getattr(owner, name)
+
+    @wraps(original)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return through(original, *args, **kwargs)
+
+    setattr(owner, name, replacement)
+    return partial(setattr, owner, name, original)
 
 
 class Route(partial[Any]):

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import psutil
 
 from oomguard import __version__
-from oomguard.cli.attach import NEEDS_COMMAND_FILE, RESULT_FILE
+from oomguard.cli.check import NEEDS_COMMAND_FILE, RESULT_FILE
 from oomguard.cli.rehearsal import CheckResult
 from oomguard.options import Options, is_url
 

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
-from oomguard.diagnostics.recognise import Kind, Pooled, classify, figures, is_oom, pooled
+from oomguard.diagnostics.figures import Pooled, figures, pooled
+from oomguard.diagnostics.recognise import Kind, classify, is_oom
 from oomguard.log import logger
 from oomguard.model_index import CPU, indexed
 

@@ -14,10 +14,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from oomguard.diagnostics.device import expandable_segments, in_pool, in_use, known_room
+from oomguard.diagnostics.failure import TORCH_AND_GUARD, name_of_code
+from oomguard.diagnostics.figures import Figures, figures
 from oomguard.diagnostics.host_limits import HOST_IS_FULL
 from oomguard.diagnostics.leaks import LeakWatch, SizeEstimator, advice_for, measure_variables, storages
 from oomguard.diagnostics.neighbours import neighbours
-from oomguard.diagnostics.recognise import TORCH_AND_GUARD, Figures, Kind, classify, figures, name_of_code
+from oomguard.diagnostics.recognise import Kind, classify
 from oomguard.errors import Cause, Diagnosis, describe_error
 from oomguard.model_index import language_model_heads
 from oomguard.objects import is_users

@@ -20,8 +20,8 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from oomguard.diagnostics.figures import pooled
 from oomguard.diagnostics.processes import UsageEstimator, read_counters
-from oomguard.diagnostics.recognise import pooled
 from oomguard.log import logger
 from oomguard.units import format_bytes
 

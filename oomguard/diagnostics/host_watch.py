@@ -22,13 +22,12 @@ from torch import nn
 
 from oomguard.diagnostics.host_limits import Limit, find_limits, ranks_on_this_machine
 from oomguard.diagnostics.leaks import HeldMemory, SizeEstimator, measure_variables
-from oomguard.diagnostics.processes import (
+from oomguard.diagnostics.processes import give_back, measure_holders
+from oomguard.diagnostics.workers import (
     COPIED_BY_WORKERS,
     FEWER_IN_FLIGHT,
     describe_prefetch,
     explain_loader_failure,
-    give_back,
-    measure_holders,
 )
 from oomguard.errors import Cause, Diagnosis
 from oomguard.log import logger

@@ -19,7 +19,8 @@ from torch.optim import Optimizer
 
 from oomguard.caveats import SKIPPED_EVALUATION, SKIPPED_TRAINING, UNCODED, Caveat, Level, Verdict, verdict_of
 from oomguard.diagnostics.device import in_use
-from oomguard.diagnostics.recognise import Failure, figures
+from oomguard.diagnostics.failure import Failure
+from oomguard.diagnostics.figures import figures
 from oomguard.log import logger
 from oomguard.model_index import CPU
 from oomguard.options import REMEDIES

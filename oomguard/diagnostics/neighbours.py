@@ -17,7 +17,7 @@ import pynvml
 import torch
 
 from oomguard.diagnostics.device import reserved
-from oomguard.diagnostics.recognise import Figures, figures
+from oomguard.diagnostics.figures import Figures, figures
 from oomguard.log import logger
 from oomguard.model_index import indexed
 from oomguard.units import format_bytes

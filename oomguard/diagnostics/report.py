@@ -9,8 +9,8 @@ from itertools import cycle
 from typing import Any
 
 from oomguard.diagnostics.device import peak
+from oomguard.diagnostics.figures import pooled
 from oomguard.diagnostics.journal import PAGING, History, Journal
-from oomguard.diagnostics.recognise import pooled
 from oomguard.options import REMEDIES
 from oomguard.remedies.base import remedy_class
 

@@ -8,7 +8,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from oomguard.distributed.ranks import Ranks, refuse, refuse_unsupported
+from oomguard.distributed.ranks import Ranks
+from oomguard.distributed.unsupported import refuse, refuse_unsupported
 
 
 def ranks_for(model: nn.Module, on_paged: Callable[[str, BaseException], None] = lambda *_: None) -> Ranks:

@@ -25,8 +25,9 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from oomguard.diagnostics.recognise import classify
 from oomguard.distributed import internals
 from oomguard.distributed.job import DO_NOT_SAVE, DistributedRanks, StopNotice
-from oomguard.distributed.ranks import Save, refuse
+from oomguard.distributed.ranks import Save
 from oomguard.distributed.store import WAIT_SECONDS
+from oomguard.distributed.unsupported import refuse
 from oomguard.errors import CannotRecover, OutOfRemedies, RetryBatch, append_line
 from oomguard.log import logger
 from oomguard.operators import CollectiveListener

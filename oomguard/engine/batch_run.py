@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from oomguard.batches import Batch, Hints, cloned
 from oomguard.batches.layout import unknown_fields
 from oomguard.caveats import Caveat
+from oomguard.diagnostics.failure import Failure, clear_frames, drop_tracebacks
 from oomguard.diagnostics.journal import PAGED_STEP
-from oomguard.diagnostics.recognise import Failure, clear_frames, drop_tracebacks
 from oomguard.engine.context import Outcome, RunContext, Step, StepProfile
 from oomguard.engine.cuts import SINGLE_SAMPLE, BatchNormWatch, SplitPolicy
 from oomguard.engine.placement import LengthsOnHost, Placement, is_placed

@@ -14,9 +14,10 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from oomguard.compiling import uses_cuda_graphs
+from oomguard.diagnostics.failure import Failure
 from oomguard.diagnostics.journal import Journal
 from oomguard.diagnostics.leaks import LeakWatch
-from oomguard.diagnostics.recognise import Failure, confirm
+from oomguard.diagnostics.recognise import confirm
 from oomguard.diagnostics.report import summary
 from oomguard.distributed import ranks_for, unwrapped
 from oomguard.engine.batch_run import BatchRun, Handover

@@ -9,7 +9,8 @@ from __future__ import annotations
 import gc
 
 from oomguard.diagnostics.device import defragment, in_use, release
-from oomguard.diagnostics.recognise import Failure, figures
+from oomguard.diagnostics.failure import Failure
+from oomguard.diagnostics.figures import figures
 from oomguard.engine.context import RunContext
 from oomguard.engine.runner import Runner
 

@@ -16,7 +16,8 @@ from typing import Any
 import torch
 
 from oomguard.caveats import Caveat
-from oomguard.diagnostics.recognise import classify, figures
+from oomguard.diagnostics.figures import figures
+from oomguard.diagnostics.recognise import classify
 from oomguard.objects import PLAIN_TYPES, is_metric, is_users
 from oomguard.snapshot.changes import Change
 from oomguard.snapshot.snapshot import Snapshot

@@ -21,8 +21,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from oomguard.compiling import uncompiled
 from oomguard.diagnostics.device import release
+from oomguard.diagnostics.failure import clear_frames
 from oomguard.diagnostics.host_limits import host_budget
-from oomguard.diagnostics.recognise import clear_frames, is_oom
+from oomguard.diagnostics.recognise import is_oom
 from oomguard.engine.optimizer_replay import Progress
 from oomguard.errors import CannotRecover
 from oomguard.host_copies import read_bytes, write_bytes

@@ -19,9 +19,11 @@ from typing import NamedTuple, TypeVar, cast
 
 from oomguard.caveats import SKIPPED_TRAINING
 from oomguard.diagnostics.device import release, still_works
+from oomguard.diagnostics.failure import Failure
+from oomguard.diagnostics.figures import figures
 from oomguard.diagnostics.leaks import held_by_last_traceback
 from oomguard.diagnostics.neighbours import wait_for_neighbours
-from oomguard.diagnostics.recognise import Failure, Kind, classify, confirm, figures
+from oomguard.diagnostics.recognise import Kind, classify, confirm
 from oomguard.engine import threads
 from oomguard.engine.batch_run import BatchRun, Handover
 from oomguard.engine.checker import NeedsCheck

@@ -16,7 +16,9 @@ from oomguard.batches import detached, tensors
 from oomguard.batches.tree import Path
 from oomguard.compiling import room_to_compile
 from oomguard.diagnostics.device import drop_failed_backward
-from oomguard.diagnostics.recognise import Failure, figures, is_oom
+from oomguard.diagnostics.failure import Failure
+from oomguard.diagnostics.figures import figures
+from oomguard.diagnostics.recognise import is_oom
 from oomguard.engine.batch_run import Around, BatchRun
 from oomguard.engine.context import Backward, Outcome, RunContext, loss_of
 from oomguard.engine.micro_batches import MicroBatches

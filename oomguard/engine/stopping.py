@@ -8,9 +8,11 @@ from typing import NamedTuple
 from oomguard.batches import Batch
 from oomguard.diagnostics.device import release
 from oomguard.diagnostics.diagnosis import Location, Situation, diagnose
+from oomguard.diagnostics.failure import Failure
+from oomguard.diagnostics.figures import figures
 from oomguard.diagnostics.leaks import LeakWatch
-from oomguard.diagnostics.processes import explain_loader_failure
-from oomguard.diagnostics.recognise import Failure, figures, is_oom
+from oomguard.diagnostics.recognise import is_oom
+from oomguard.diagnostics.workers import explain_loader_failure
 from oomguard.distributed.ranks import Ranks, Save
 from oomguard.engine.batch_run import BatchRun
 from oomguard.engine.context import RunContext

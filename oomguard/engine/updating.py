@@ -11,8 +11,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from oomguard.diagnostics.device import release
+from oomguard.diagnostics.failure import Failure
 from oomguard.diagnostics.neighbours import wait_for_neighbours
-from oomguard.diagnostics.recognise import Failure, is_oom
+from oomguard.diagnostics.recognise import is_oom
 from oomguard.engine.context import RunContext
 from oomguard.engine.stopping import Stopper
 from oomguard.errors import CannotRecover

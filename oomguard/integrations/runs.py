@@ -13,9 +13,10 @@ from torch import nn
 
 from oomguard.batches import tensors
 from oomguard.diagnostics.diagnosis import Framework, Location
+from oomguard.diagnostics.failure import Failure, clear_frames
 from oomguard.diagnostics.host_limits import host_budget
 from oomguard.diagnostics.journal import Journal
-from oomguard.diagnostics.recognise import Failure, Kind, classify, clear_frames
+from oomguard.diagnostics.recognise import Kind, classify
 from oomguard.distributed import ranks_for
 from oomguard.engine.core import Core
 from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies, append_line

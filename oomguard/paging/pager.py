@@ -20,7 +20,8 @@ from torch import Tensor, UntypedStorage
 from torch.nn.parameter import is_lazy
 
 from oomguard.diagnostics.device import defragment, release
-from oomguard.diagnostics.recognise import Kind, classify, figures, is_oom
+from oomguard.diagnostics.figures import figures
+from oomguard.diagnostics.recognise import Kind, classify, is_oom
 from oomguard.model_index import indexed
 from oomguard.operators import Call, Traits
 from oomguard.paging.page_table import (

@@ -26,9 +26,10 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from oomguard.diagnostics.device import allocator_settings, memory_fraction, set_memory_fraction
+from oomguard.diagnostics.figures import figures, pooled
 from oomguard.diagnostics.host_limits import HOST_IS_FULL, host_budget, why_host_cannot_help
 from oomguard.diagnostics.processes import OWN_CACHES
-from oomguard.diagnostics.recognise import Kind, classify, figures, pooled
+from oomguard.diagnostics.recognise import Kind, classify
 from oomguard.log import logger
 
 T = TypeVar("T")

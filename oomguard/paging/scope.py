@@ -20,9 +20,9 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, _pop_
 
 from oomguard import options
 from oomguard.compiling import uncompiled
+from oomguard.diagnostics.figures import figures
 from oomguard.diagnostics.host_limits import host_budget
 from oomguard.diagnostics.neighbours import has_visible_gpu
-from oomguard.diagnostics.recognise import figures
 from oomguard.errors import OutOfRemedies, append_line
 from oomguard.log import logger
 from oomguard.operators import Call, OperatorMode, without_modes

@@ -30,7 +30,8 @@ from torch.nn.parallel import DistributedDataParallel
 from oomguard.backoff import Backoff
 from oomguard.batches.tree import Path, field_name
 from oomguard.caveats import Caveat
-from oomguard.diagnostics.recognise import clear_frames, is_oom
+from oomguard.diagnostics.failure import clear_frames
+from oomguard.diagnostics.recognise import is_oom
 from oomguard.errors import CannotRecover, RetryBatch, describe_error
 from oomguard.model_index import ModelIndex, hook_tables_of
 from oomguard.objects import forget_oldest, is_metric

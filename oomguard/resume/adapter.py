@@ -21,19 +21,15 @@ from torch.optim import Optimizer
 
 from oomguard.batches import tensors
 from oomguard.caveats import Caveat
+from oomguard.diagnostics.failure import Failure
 from oomguard.diagnostics.host_watch import HostWatch
 from oomguard.diagnostics.journal import Journal
-from oomguard.diagnostics.recognise import Failure
 from oomguard.distributed import unwrapped
+from oomguard.distributed.control_group import ControlGroup
 from oomguard.distributed.ranks import Ranks
-from oomguard.distributed.saving import (
-    CheckpointGroup,
-    ControlGroup,
-    Part,
-    forget_addresses,
-    remark_on_writer,
-    whole,
-)
+from oomguard.distributed.saving import CheckpointGroup, Part, remark_on_writer
+from oomguard.distributed.sharded import whole
+from oomguard.distributed.torchrun import forget_addresses
 from oomguard.engine.core import Core
 from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies, append_line
 from oomguard.host_copies import keep_reserve, release_reserve

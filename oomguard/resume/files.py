@@ -27,7 +27,7 @@ from typing import IO, Any, NamedTuple
 import torch
 from torch import nn
 
-from oomguard.distributed.saving import ControlGroup
+from oomguard.distributed.control_group import ControlGroup
 from oomguard.errors import CannotRecover
 from oomguard.log import logger
 from oomguard.options import directory_from, is_url

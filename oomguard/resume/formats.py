@@ -17,7 +17,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from oomguard.diagnostics.journal import Journal
-from oomguard.distributed.saving import own_part, placed_like
+from oomguard.distributed.saving import own_part
+from oomguard.distributed.sharded import placed_like
 from oomguard.log import logger
 from oomguard.tensors import parameters_of
 

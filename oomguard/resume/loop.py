@@ -19,8 +19,9 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from oomguard.diagnostics.journal import Journal
+from oomguard.distributed.control_group import ControlGroup
 from oomguard.distributed.ranks import NO_AGREEMENT
-from oomguard.distributed.saving import ControlGroup, whole
+from oomguard.distributed.sharded import whole
 from oomguard.engine.core import Core
 from oomguard.errors import CannotRecover
 from oomguard.resume.adapter import Adapter

@@ -17,7 +17,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from oomguard.distributed.saving import StepEvent, stable_parameters
+from oomguard.distributed.saving import StepEvent
+from oomguard.distributed.sharded import stable_parameters
 from oomguard.errors import CannotRecover
 from oomguard.host_copies import has_same_values
 from oomguard.model_index import ModelIndex

@@ -9,8 +9,9 @@ from torch import nn
 
 from oomguard import Guard, OutOfRemedies
 from oomguard.diagnostics.device import in_use, known_room, release, still_works
+from oomguard.diagnostics.figures import Figures, figures
 from oomguard.diagnostics.neighbours import freest_devices, neighbours, wait_for_neighbours
-from oomguard.diagnostics.recognise import Figures, Kind, classify, figures
+from oomguard.diagnostics.recognise import Kind, classify
 from oomguard.testing import memory_limit
 
 pytestmark = pytest.mark.cuda

@@ -8,8 +8,8 @@ import pynvml
 import pytest
 import torch
 
+from oomguard.diagnostics.figures import Figures, figures
 from oomguard.diagnostics.neighbours import freest_devices, neighbours, wait_for_neighbours
-from oomguard.diagnostics.recognise import Figures, figures
 from tests.diagnosis.texts import GIB, REJECTED, async_oom, cuda_oom
 
 CUDA = torch.device("cuda", 0)

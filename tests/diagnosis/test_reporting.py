@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from oomguard import Guard
+from oomguard.diagnostics.failure import Failure
 from oomguard.diagnostics.journal import MAX_EVENTS, MAX_POINTS, Journal
-from oomguard.diagnostics.recognise import Failure
 from oomguard.engine.recorder import Pace
 from tests.runs import network, padded_batches, room_for, token_loss, train
 

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 import oomguard
 from oomguard.distributed import saving, store
-from oomguard.distributed.saving import whole
+from oomguard.distributed.sharded import whole
 from tests import runs, tinydevice
 from tests.distributed.jobs import Job, assert_same, local
 from tests.distributed.test_transformers_and_fabric import force_fsdp2

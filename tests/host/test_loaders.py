@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from oomguard import watch_host_memory
-from oomguard.diagnostics.processes import explain_loader_failure
+from oomguard.diagnostics.workers import explain_loader_failure
 
 
 class Failing:

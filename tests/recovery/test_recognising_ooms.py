@@ -6,7 +6,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from oomguard import OutOfRemedies
-from oomguard.diagnostics.recognise import Kind, amounts, classify, is_oom
+from oomguard.diagnostics.figures import amounts
+from oomguard.diagnostics.recognise import Kind, classify, is_oom
 from tests.diagnosis.texts import REJECTED, async_oom, cuda_oom
 
 OOMS = [

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from oomguard import OOMGuard, OutOfRemedies
 from oomguard.diagnostics.processes import give_back, measure_holders
-from oomguard.distributed.saving import whole
+from oomguard.distributed.sharded import whole
 from tests import runs, tinydevice
 from tests.host.parts import MIB, fresh_pages
 from tests.integrations.modules import trainer_with

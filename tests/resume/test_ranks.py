@@ -17,7 +17,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 from oomguard import Guard, HostMemoryGuard, OOMGuard, last_checkpoint
-from oomguard.distributed import saving
+from oomguard.distributed import saving, vote
 from oomguard.log import logger
 from tests.distributed.workers import process_group
 from tests.resume import parts
@@ -150,7 +150,7 @@ def leak_beside_a_rank_that_has_finished(directory):
     """Rank 0 has run out of batches, and waits in `join` for rank 1, which leaks."""
     with (
         job() as rank,
-        mock.patch.object(saving, "VOTE_SECONDS", 0.2),
+        mock.patch.object(vote, "VOTE_SECONDS", 0.2),
         mock.patch.object(logger, "warning") as warn,
     ):
         model, leak = nn.parallel.DistributedDataParallel(nn.Linear(2, 2)), Leak()

@@ -28,7 +28,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import tree_leaves
 
-from oomguard.distributed.saving import ControlGroup
+from oomguard.distributed.control_group import ControlGroup
 from oomguard.engine.core import Core
 from oomguard.guard import BaseGuard
 from oomguard.integrations.accelerate import internals, loaders

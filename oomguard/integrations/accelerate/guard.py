@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from typing_extensions import Unpack
 
 from oomguard.diagnostics.report import Feed
-from oomguard.distributed.ranks import refuse_unsupported_accelerator
+from oomguard.distributed.unsupported import refuse_unsupported_accelerator
 from oomguard.engine.core import Core
 from oomguard.engine.disabled import NoAdapter
 from oomguard.guard import Guard

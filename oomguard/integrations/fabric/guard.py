@@ -11,7 +11,7 @@ from typing_extensions import Unpack
 
 from oomguard.diagnostics.report import Feed
 from oomguard.distributed import unwrapped
-from oomguard.distributed.ranks import refuse_unsupported_strategy
+from oomguard.distributed.unsupported import refuse_unsupported_strategy
 from oomguard.guard import Guard
 from oomguard.integrations.fabric import internals
 from oomguard.options import GivenOptions, Options

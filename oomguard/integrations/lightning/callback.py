@@ -20,8 +20,8 @@ from torch.optim import Optimizer
 
 from oomguard.caveats import Caveat
 from oomguard.diagnostics.diagnosis import LIGHTNING
-from oomguard.diagnostics.processes import explain_loader_failure
 from oomguard.diagnostics.report import summary
+from oomguard.diagnostics.workers import explain_loader_failure
 from oomguard.distributed.spawn import Mailbox, WorkerReport
 from oomguard.engine.context import Step
 from oomguard.integrations.lightning import internals

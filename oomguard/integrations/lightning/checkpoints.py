@@ -16,7 +16,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from oomguard.batches import tensors
-from oomguard.distributed.saving import ControlGroup
+from oomguard.distributed.control_group import ControlGroup
 from oomguard.errors import CannotRecover
 from oomguard.integrations.lightning.internals import (
     NOT_THE_USERS,

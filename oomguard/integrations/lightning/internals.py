@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from oomguard.diagnostics.recognise import HOOKS_WITHIN
+from oomguard.diagnostics.failure import HOOKS_WITHIN
 from oomguard.objects import class_names, locals_of
 from oomguard.patching import patched, routed
 from oomguard.resume.cursor import open_once, was_opened

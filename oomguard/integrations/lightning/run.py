@@ -15,9 +15,10 @@ from torch.optim import Optimizer
 from oomguard.batches import Batch, detached
 from oomguard.batches.tree import Path
 from oomguard.diagnostics.diagnosis import LIGHTNING
-from oomguard.diagnostics.recognise import HOOKS_WITHIN, Failure, is_oom
+from oomguard.diagnostics.failure import HOOKS_WITHIN, Failure
+from oomguard.diagnostics.recognise import is_oom
 from oomguard.diagnostics.report import next_row, status
-from oomguard.distributed.ranks import refuse_unsupported_strategy
+from oomguard.distributed.unsupported import refuse_unsupported_strategy
 from oomguard.engine.context import Backward, Outcome, Step, loss_of
 from oomguard.engine.core import Core
 from oomguard.engine.disabled import PlainCore

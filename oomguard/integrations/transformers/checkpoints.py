@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 from transformers.trainer_callback import ExportableState
 
 from oomguard.diagnostics.journal import Journal
-from oomguard.distributed.saving import ControlGroup
+from oomguard.distributed.control_group import ControlGroup
 from oomguard.errors import CannotRecover
 from oomguard.guard import BaseGuard
 from oomguard.integrations.accelerate.guard import inner_optimizer

@@ -14,7 +14,7 @@ from typing_extensions import Unpack
 
 from oomguard.diagnostics.diagnosis import TRAINER
 from oomguard.diagnostics.report import next_row, status
-from oomguard.distributed.ranks import refuse, refuse_unsupported_accelerator
+from oomguard.distributed.unsupported import refuse, refuse_unsupported_accelerator
 from oomguard.engine.stopping import ErrorExplainer
 from oomguard.integrations.accelerate.guard import inner_optimizer
 from oomguard.integrations.accelerate.loaders import protect_transfers
