@@ -159,7 +159,7 @@ class UsageEstimator:
         estimate = self._measured + resident - self._resident
         # Each rise that proves to be another job's doubles the rise that prompts a measurement.
         alarming = self._tolerance(estimate) * 2**self._false_alarms
-        if not _may_have_children():
+        if not may_have_children():
             return estimate
         elsewhere = _machine_bytes() - resident
         self._elsewhere = min(self._elsewhere, elsewhere)
@@ -188,7 +188,7 @@ class UsageEstimator:
         return max(self._limit - used, self._limit / 50) / 8
 
 
-def _may_have_children() -> bool:
+def may_have_children() -> bool:
     """Ask with one system call, where psutil would read all of /proc. It neither waits nor reaps."""
     if psutil.LINUX:
         try:

@@ -2,6 +2,8 @@
 
 It sees files that Python opens, writes to handles that were open before, and, roughly, writers in native
 code. It patches `open`, because an audit hook could never be removed and would slow down every `id()`.
+
+It never cuts a file back, since another process may have written there too.
 """
 
 from __future__ import annotations
@@ -18,6 +20,7 @@ import sys
 import tempfile
 import threading
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache, update_wrapper
@@ -28,19 +31,20 @@ import psutil
 import torch
 
 from oomguard.compiling import never_compiled
+from oomguard.diagnostics.processes import may_have_children
 from oomguard.errors import RetryBatch
 from oomguard.patching import patched
 
 T = TypeVar("T")
 
-# What is written below these modules and functions is a log, a cache or a lock, and not a result.
+# What is written below these modules and functions is a log, a cache, a lock or another process's work.
 _EXEMPT_CODE = tuple(
     """logging. loguru. warnings. tqdm.utils. tensorboard. tensorboardX. torch.utils.tensorboard. wandb.
     mlflow. comet_ml. neptune. aim. dvclive. trackio. accelerate.tracking. lightning.fabric.loggers.
     lightning.pytorch.loggers. lightning_fabric.loggers. pytorch_lightning.loggers. importlib._bootstrap
     torch._dynamo.convert_frame. torch._inductor. torch.utils.cpp_extension. torch.hub. triton. numba.
     huggingface_hub. transformers.dynamic_module_utils. filelock. matplotlib.font_manager.
-    tempfile._get_default_tempdir""".split()  # noqa: SIM905
+    tempfile._get_default_tempdir subprocess.""".split()  # noqa: SIM905
 )
 _EXEMPT_PATHS = ("/dev/", "/proc/", "/sys/")
 _OPEN = open
@@ -57,7 +61,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 _lock = threading.RLock()  # Guards the patches, which all threads share.
 _running: list[_Call] = []
-_installed: list[tuple[dict[str, Any], str, _Opener]] = []
+_installed: list[tuple[dict[str, Any], str, _StandIn]] = []
 
 
 def _after_fork() -> None:
@@ -135,35 +139,37 @@ class _Call:
         self.refused = self.wrote_exempt = False
 
     def __enter__(self) -> None:
-        self._taps: list[tuple[_Tap, int, int]] = []
+        self.taps: list[tuple[_Tap, int, int]] = []
+        self.lent: set[_Tap] = set()  # Those whose descriptors the step has asked for or used.
         with _lock:
             for value in self.watch._open_files:
                 with suppress(OSError, ValueError):  # An earlier call closed it.
-                    self._taps.append(_Tap.attach(_handle(value)))
+                    self.taps.append(_Tap.attach(_handle(value)))
             if not _running:
                 _install()
             _running.append(self)
-        self._written_before = _written_by_thread() if self._taps else []
+        self._written_before = _written_by_thread() if self.taps else []
         self._counters = _Counters(self.watch._native_writes > 0) if self._counts else None
         self._outer = _thread.calls
         _thread.calls = (*self._outer, self)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         _thread.calls = self._outer
+        counters = None if self.refused or self.wrote_exempt else self._counters
+        wrote_natively = counters is not None and counters.show_write()
         with _lock:
             _running.remove(self)
             if not _running:
                 _uninstall()
-            for tap, writes, end in self._taps:
+            for tap, writes, end in self.taps:
                 with suppress(OSError, ValueError):  # The step closed it.
                     tap.detach()
-                    # `ndarray.tofile` goes round `write`.
-                    if tap.writes == writes and tap.has_passed(end) and self._may_have_written():
-                        self.saw(tap.name, appended=self.may_write or not tap.truncate(end))
-        if self._counters and not (self.refused or self.wrote_exempt) and self._counters.show_write():
+                    if tap.writes == writes and self._wrote_round(tap, tap.moved_past(end), wrote_natively):
+                        self.saw(tap.name, appended=True)
+        if counters and wrote_natively:
             self.watch._native_writes += 1
             if self.watch._native_writes > 1:  # One alone may have filled a cache.
-                grown = self._counters.grown_file()
+                grown = counters.grown_file(but=[tap.descriptor for tap, _, _ in self.taps])
                 self.saw(grown or "a file", appended=grown is not None)
         # The step may have swallowed the refusal, or turned it into another error. Ctrl-C goes through.
         if self.refused and (kind is None or (issubclass(kind, Exception) and kind is not RetryBatch)):
@@ -175,9 +181,18 @@ class _Call:
         if appended:
             self.watch._appended = name
 
-    def _may_have_written(self) -> bool:
-        """A process that has inherited a handle moves its position too."""
-        return not self._written_before or _written_by_thread()[0] > self._written_before[0]
+    def _wrote_round(self, tap: _Tap, moved: int, wrote_natively: bool) -> bool:
+        """Say whether this call has moved the handle's position, without its `write`.
+
+        A process that has inherited the handle moves it too, and the thread's count includes what it prints.
+        """
+        if moved <= 0:
+            return False
+        written = _written_by_thread()[0] - self._written_before[0] if self._written_before else None
+        if tap in self.lent:
+            return written != 0
+        # Native code may have kept the descriptor. But a print may be as long as a child's line by chance.
+        return written == moved and (wrote_natively or not may_have_children())
 
 
 def _announce(name: str) -> tuple[_Call, ...]:
@@ -209,11 +224,11 @@ def _in_exempt_code() -> bool:
     return False
 
 
-# Files that the step opens.
+# The functions that a step calls to open a file, or to write to a descriptor.
 
 
-class _Opener:
-    """This stands in for a function that opens a file by its name."""
+class _StandIn(ABC):
+    """This takes the place of the function of that name, while any call is watched."""
 
     def __init__(self, original: Callable[..., Any], name: str) -> None:
         update_wrapper(self, original, updated=())
@@ -221,6 +236,23 @@ class _Opener:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pkgutil.resolve_name, (self._name,)
+
+    @abstractmethod
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
+
+class _DescriptorWriter(_StandIn):
+    """This stands in for `os.write`, and for `os.dup`, which `ndarray.tofile` calls before it writes."""
+
+    @never_compiled
+    def __call__(self, descriptor: int, /, *args: Any, **kwargs: Any) -> Any:
+        for tap in {tap for call in _thread.calls for tap, _, _ in call.taps if tap.descriptor == descriptor}:
+            tap.before_direct_write()
+        return self.original(descriptor, *args, **kwargs)
+
+
+class _Opener(_StandIn):
+    """This stands in for a function that opens a file by its name."""
 
     @never_compiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -267,6 +299,8 @@ _PLACES = [
         (sys.modules["builtins"], "open", "builtins:open"),
         (io, "open", "builtins:open"),
         (os, "open", "os:open"),
+        (os, "write", "os:write"),
+        (os, "dup", "os:dup"),
         (torch.serialization, "_open_zipfile_writer", "torch.serialization:_open_zipfile_writer"),
         # These keep their own reference to `open`. IPython's is the one that a notebook's cells call.
         (sys.modules.get("IPython.core.interactiveshell"), "io_open", "builtins:open"),
@@ -276,19 +310,23 @@ _PLACES = [
     ]
     if hasattr(owner, attribute)
 ]
-_opener = lru_cache(_Opener)  # The same objects on every step, or torch.compile would compile again.
+
+
+@lru_cache  # The same objects on every step, or torch.compile would compile again.
+def _stand_in(original: Callable[..., Any], name: str) -> _StandIn:
+    return (_Opener if name in _OPENERS else _DescriptorWriter)(original, name)
 
 
 def _install() -> None:
     for attributes, attribute, name in _PLACES:
-        opener = attributes[attribute] = _opener(attributes.get(attribute, _OPEN), name)
-        _installed.append((attributes, attribute, opener))
+        stand_in = attributes[attribute] = _stand_in(attributes.get(attribute, _OPEN), name)
+        _installed.append((attributes, attribute, stand_in))
 
 
 def _uninstall() -> None:
-    for attributes, attribute, opener in _installed:
-        if attributes[attribute] is opener:  # Otherwise the step has installed its own, which must stay.
-            attributes[attribute] = opener.original
+    for attributes, attribute, stand_in in _installed:
+        if attributes[attribute] is stand_in:  # Otherwise the step has installed its own, which must stay.
+            attributes[attribute] = stand_in.original
     _installed.clear()
 
 
@@ -296,18 +334,19 @@ def _uninstall() -> None:
 
 
 class _Tap:
-    """This stands in for `write` on the binary layer of an open file, while any call watches it.
+    """This stands in for `write` and `fileno` on the binary layer of an open file, while a call watches it.
 
     A csv writer holds the text layer's own `write`, but that layer looks up the one below on every use.
     """
 
     def __init__(self, handle: Any, binary: Any) -> None:
-        self.name, self.users, self.writes = _name(handle), 0, 0
-        self._handle, self._binary, self._write = handle, binary, binary.write
+        self.name, self.descriptor, self.users, self.writes = _name(handle), binary.fileno(), 0, 0
+        self._handle, self._binary, self._write, self._fileno = handle, binary, binary.write, binary.fileno
         self._buffers_text = isinstance(handle, io.TextIOWrapper) and not handle.write_through
         self._write_through(True)
-        self._patch = patched(binary, "write", self)
-        self._patch.__enter__()
+        self._patches = patched(binary, "write", self), patched(binary, "fileno", self._lend)
+        for patch in self._patches:
+            patch.__enter__()
 
     @classmethod
     def attach(cls, handle: Any) -> tuple[_Tap, int, int]:
@@ -321,7 +360,8 @@ class _Tap:
     def detach(self) -> None:
         self.users -= 1
         if not self.users:
-            self._patch.__exit__()
+            for patch in self._patches:
+                patch.__exit__()
             self._write_through(False)
 
     @never_compiled
@@ -333,25 +373,30 @@ class _Tap:
                     call.saw(self.name, appended=True)
         return self._write(data)
 
+    @never_compiled
+    def _lend(self) -> int:
+        descriptor: int = self._fileno()  # This raises if the file is closed.
+        for call in () if _in_exempt_code() else _thread.calls:
+            call.lent.add(self)
+        return descriptor
+
+    def before_direct_write(self) -> None:
+        if self._binary.closed:  # Its descriptor may be another file's by now.
+            return
+        for call in _thread.calls:
+            call.lent.discard(self)  # If the write is refused, the descriptor goes unused.
+        if not self._binary.readable():  # `numpy.fromfile` calls `os.dup` too.
+            _announce(self.name)
+        self._lend()
+
     def end(self) -> int:
         position: int = self._binary.tell()
         # Reading moves the position too.
-        return max(position, os.fstat(self._binary.fileno()).st_size) if self._binary.readable() else position
+        return max(position, os.fstat(self.descriptor).st_size) if self._binary.readable() else position
 
-    def has_passed(self, end: int) -> bool:
-        """Tell by the position, since another process may append through a handle of its own."""
-        return bool(self._binary.tell() > end)
-
-    def truncate(self, end: int) -> bool:
-        """Cut the file back, unless it is compressed, open for update, or perhaps shared by ranks."""
-        binary = self._binary
-        if not isinstance(binary, io.BufferedWriter | io.FileIO) or binary.mode not in ("wb", "xb"):
-            return False
-        binary.flush()
-        if not end < binary.tell() == os.fstat(binary.fileno()).st_size:
-            return False
-        binary.truncate(binary.seek(end))
-        return True
+    def moved_past(self, end: int) -> int:
+        """Count by the position, since another process may append through a handle of its own."""
+        return int(self._binary.tell() - end)
 
     def _write_through(self, on: bool) -> None:
         if self._buffers_text:
@@ -415,10 +460,11 @@ class _Counters:
         grew = [now > before for now, before in zip(_written_by_thread(), self._counts, strict=False)]
         return bool(grew) and all(grew) and self._read_excuses() == self._excuses
 
-    def grown_file(self) -> str | None:
-        """Name a file that was open all along and has grown, as a database does."""
+    def grown_file(self, but: Sequence[int]) -> str | None:
+        """Name a file that was open all along and has grown, as a database does. `but` lists descriptors."""
         now = _ends_of_open_files()
-        return next((file[1] for file, end in self._ends.items() if now.get(file, end) > end), None)
+        grown = (file for file, end in self._ends.items() if now.get(file, end) > end)
+        return next((path for descriptor, path in grown if descriptor not in but), None)
 
     @staticmethod
     def _read_excuses() -> list[int]:

@@ -3,6 +3,7 @@
 import builtins
 import bz2
 import csv
+import ctypes
 import gzip
 import importlib
 import io
@@ -16,7 +17,7 @@ import sys
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, redirect_stdout, suppress
+from contextlib import closing, contextmanager, redirect_stdout, suppress
 from functools import partial
 
 import numpy as np
@@ -26,6 +27,7 @@ from torch import save
 
 from oomguard.errors import RetryBatch
 from oomguard.snapshot.files import FileWatch, is_open_file
+from tests import runs
 
 need = pytest.importorskip
 either = pytest.mark.parametrize("may_write", [True, False])
@@ -171,13 +173,33 @@ def test_watching_leaves_the_bytes_of_a_gzip_file_alone(tmp_path):
     assert contents(True) == contents(False)
 
 
-@pytest.mark.parametrize(("mode", "undone"), [("wb", True), ("ab", False), ("w+b", False)])
-def test_a_write_that_goes_round_the_handle_is_undone_where_that_is_safe(tmp_path, mode, undone):
-    with open(tmp_path / "rows", mode) as file:
+def write_natively(descriptor):
+    ctypes.CDLL(None).write(descriptor, b"b", 1)
+
+
+# Each takes a handle, and the descriptor that it had before the step.
+DIRECT_WRITERS = {
+    "tofile": lambda file, _: np.frombuffer(b"b", "u1").tofile(file),
+    "os.write": lambda _, descriptor: os.write(descriptor, b"b"),
+    "native": lambda file, _: write_natively(file.fileno()),
+}
+
+
+@pytest.mark.parametrize("name", DIRECT_WRITERS)
+@pytest.mark.parametrize("mode", ["wb", "ab", "w+b"])
+def test_a_write_that_goes_round_the_handle_is_refused_or_else_appended(tmp_path, mode, name):
+    is_late = name == "native" or "+" in mode
+    with open(tmp_path / "rows", mode, buffering=0) as file:
         file.write(b"a")
-        watch = refused(lambda: np.frombuffer(b"b", "u1").tofile(file), file)
+        watch = refused(partial(DIRECT_WRITERS[name], file, file.fileno()), file)
         file.write(b"c")
-    assert (watch.appended is None, (tmp_path / "rows").read_bytes()) == (undone, b"ac" if undone else b"abc")
+    assert (bool(watch.appended), (tmp_path / "rows").read_bytes()) == (is_late, b"abc" if is_late else b"ac")
+
+
+def test_numpy_may_read_an_open_file(tmp_path):
+    write(tmp_path / "rows", "w")
+    with open(tmp_path / "rows", "r+b") as file:
+        assert not call(lambda: print(np.fromfile(file, "u1"), flush=True), False, file).written
 
 
 def test_what_is_not_an_open_file(tmp_path):
@@ -274,7 +296,7 @@ def test_other_threads_do_not_count(tmp_path, may_write):
 
 def test_blocks_overlap_and_nest_and_leave_no_patch(tmp_path):
     def functions():
-        return builtins.open, io.open, os.open, torch.serialization._open_zipfile_writer
+        return builtins.open, io.open, os.open, os.write, os.dup, torch.serialization._open_zipfile_writer
 
     before, entered, leave = functions(), threading.Event(), threading.Event()
     with open(tmp_path / "rows", "w") as file, ThreadPoolExecutor(1) as pool:
@@ -286,7 +308,7 @@ def test_blocks_overlap_and_nest_and_leave_no_patch(tmp_path):
             assert not other.result().written
             inner = call(lambda: file.write("row"), True, file)
         assert inner.appended and outer.appended
-        assert "write" not in vars(file.buffer)
+        assert not vars(file.buffer)
     refused(lambda: call(lambda: write(tmp_path / "new", "w"), True))
     assert functions() == before
 
@@ -383,6 +405,81 @@ def test_another_process_may_append_to_an_open_file(disk, may_write, mode, share
         step = partial(append_from_another_process, path, log if shares_offset else None)
         assert not call(step, may_write, log, times=3).written
     assert path.stat().st_size == 3 * 1001
+
+
+@contextmanager
+def child_that_writes_to(log):
+    """Yield a function that has the child write a line. It sends just as many bytes to ask for that."""
+    command = ["sh", "-c", 'while read line; do echo "$line"; echo >&2; done']
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=log, stderr=subprocess.PIPE, bufsize=0
+    ) as child:
+        yield lambda: (child.stdin.write(b"child\n"), child.stderr.readline())
+
+
+@either
+@pytest.mark.parametrize("mode", ["w", "a", "wb", "w+b"])
+@pytest.mark.parametrize("printed", ["", "loss\n"])
+def test_a_child_may_write_through_a_handle_while_the_step_prints(tmp_path, may_write, mode, printed):
+    with open(tmp_path / "log", mode) as log, child_that_writes_to(log) as have_child_write:
+
+        def step():
+            print(printed, end="", flush=True)
+            have_child_write()
+            subprocess.run(["echo", "child"], stdout=log, check=True)
+
+        assert not call(step, may_write, log, times=3).written
+        assert not call(have_child_write, may_write, log, times=3).written
+    assert (tmp_path / "log").read_text() == "child\n" * 9
+
+
+@pytest.mark.parametrize("mode", ["w", "a"])
+def test_a_run_whose_child_keeps_a_log_is_split_and_loses_no_line(tmp_path, device, mode):
+    model, batches, calls = runs.network(), runs.padded_batches(3, 8), runs.CallLogger()
+    with open(tmp_path / "log", mode) as log, child_that_writes_to(log) as have_child_write:
+
+        def loss(model, batch):
+            print("See", log.name, flush=True)
+            have_child_write()
+            calls.append(None)
+            return runs.token_loss(model, batch)
+
+        guard = runs.survive_one_oom(model, batches, loss, guard=runs.ONLY_SPLIT)
+    assert guard.stats.verdict == "exact"
+    assert (tmp_path / "log").read_text() == "child\n" * len(calls)
+
+
+@either
+@pytest.mark.parametrize("name", DIRECT_WRITERS)
+def test_the_steps_write_is_seen_beside_a_childs_which_stays(tmp_path, may_write, name):
+    with open(tmp_path / "log", "wb") as log, child_that_writes_to(log) as have_child_write:
+        watch, descriptor = FileWatch([log]), log.fileno()
+        with suppress(RetryBatch), watch.watching(may_write):
+            have_child_write()
+            DIRECT_WRITERS[name](log, descriptor)
+    is_written = may_write or name == "native"
+    assert watch.written and bool(watch.appended) == is_written
+    assert (tmp_path / "log").read_bytes() == b"child\n" + b"b" * is_written
+
+
+@pytest.mark.parametrize("has_children", [False, True])
+def test_native_code_that_has_kept_the_descriptor_is_seen(disk, monkeypatch, has_children):
+    monkeypatch.setattr("oomguard.snapshot.files.may_have_children", lambda: has_children)
+    with open(disk / "rows", "wb") as file:
+        step = partial(write_natively, file.fileno())
+        assert refused(step, file).appended
+        assert has_children or call(step, True, file).appended
+
+
+def test_a_native_writer_is_not_blamed_for_what_a_child_writes_through_a_handle(disk):
+    save_file = need("safetensors.torch").save_file
+    with open(disk / "log", "a") as log, child_that_writes_to(log) as have_child_write:
+
+        def step():
+            save_file({"a": torch.ones(8)}, disk / "rows")
+            have_child_write()
+
+        assert not refused(step, log, times=2).appended
 
 
 def test_printing_to_a_log_that_another_process_has_made_longer_does_not_count(disk):
