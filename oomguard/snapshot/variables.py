@@ -86,12 +86,14 @@ class Globals:
     Attributes:
         namespaces: Those variables, by the id of their module's globals or of their class.
         closures: The functions on the way that have variables of their own.
-        additions: Counts the changes to those two.
+        library_files: Some files whose code is known not to be the user's.
+        additions: Counts the changes to the first two.
     """
 
     def __init__(self) -> None:
         self.namespaces: dict[int, Names] = {}
         self.closures: list[FunctionType] = []
+        self.library_files: set[str] = set()
         self.additions = 0
         self._seen: set[object] = set()
         self._users: set[CodeType] = set()  # That of the steps, which is asked about for each batch.
@@ -101,10 +103,14 @@ class Globals:
         """Count this package as the user's, even if it is installed."""
         if module and not is_machinery_package(module):
             self._packages.add(module.partition(".")[0])
+            self.library_files.clear()
 
     def is_users(self, function: FunctionType) -> bool:
-        package = str(function.__globals__.get("__name__")).partition(".")[0]
-        return is_users(function.__code__.co_filename) or package in self._packages
+        return self.is_users_code(function.__code__, function.__globals__)
+
+    def is_users_code(self, code: CodeType, its_globals: dict[str, Any]) -> bool:
+        package = str(its_globals.get("__name__")).partition(".")[0]
+        return is_users(code.co_filename) or package in self._packages
 
     def add_function(self, function: FunctionType, is_run: bool = False) -> bool:
         """Returns whether it is the user's. One that `is_run` for certain makes its whole package so."""

@@ -6,6 +6,7 @@ import copy
 import dis
 import math
 import sys
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
@@ -21,8 +22,10 @@ from oomguard.batches.tree import Path, build, element_count, leaves, tree_of
 from oomguard.compiling import never_compiled
 from oomguard.errors import CannotRecover
 from oomguard.host_copies import HostCopies
-from oomguard.objects import is_array, is_users
+from oomguard.objects import is_array
 from oomguard.snapshot.changes import Change
+from oomguard.snapshot.variables import Globals
+from oomguard.split.chance import Coincidence, Coincidences
 from oomguard.split.graph import Factor, LossGraph
 from oomguard.split.trace import Node, Trace, is_real
 from oomguard.tensors import is_plain
@@ -40,8 +43,6 @@ _MAX_NUMBERS = 1024  # In one value. Further ones get no formula.
 # Below these functions the code is not the same in a check: it is compiled, or it is the guard's own.
 _OPAQUE = frozenset(("compile_wrapper", "__torch_dispatch__"))
 
-_library_files: set[str] = set()  # Those seen so far whose code is not the user's.
-
 
 class StepCall:
     """One call of the step on the rows of `span`, which `data` returns. `given` is the `weighting` option.
@@ -54,7 +55,9 @@ class StepCall:
         loss, graph: They are None unless the step has returned a loss to train on.
         tensor: That loss as the step has returned it, until `release`.
         branches, functions: See `BranchTracer`.
-        reads, follows_its_data: See `Trace`.
+        reads: See `Trace`.
+        coincidences: None unless the call is traced.
+        ranked_lengths: Those of the dimensions that were sorted on the way to the loss, if that was watched.
     """
 
     loss: Node | None = None
@@ -63,7 +66,8 @@ class StepCall:
     branches: frozenset[Jump] = frozenset()
     functions: frozenset[CodeType] = frozenset()
     reads: Sequence[tuple[float, Node]] = ()
-    follows_its_data = False
+    coincidences: Coincidences | None = None
+    ranked_lengths: frozenset[int] = frozenset()
     _traced_counts: Sequence[Node] = ()  # The latest first.
 
     def __init__(
@@ -77,9 +81,12 @@ class StepCall:
         self._nodes: dict[Node, None] = {}  # All that hold a tensor.
         self._queued: list[tuple[list[Node], HostCopies]] = []
         if trace is not None:
-            self.follows_its_data = trace.follows_its_data
             self.reads, self._traced_counts = list(trace.reads), list(reversed(trace.counts))
             self._queue([*(node for _, node in self.reads), *self._traced_counts, *self._label_counts])
+
+    def keep_coincidences(self, coincidences: Coincidences) -> None:
+        self.coincidences = coincidences
+        self._queue(coincidences.finish())
 
     def keep_loss(self, loss: Tensor) -> None:
         self.tensor, self.graph, self.loss = loss, LossGraph(loss), self._node_of(loss)
@@ -126,6 +133,10 @@ class StepCall:
             name: replace(change, old=None) if is_array(change.old) else change
             for name, change in self.changes.items()
         }
+
+    def has_lost(self, coincidences: Counter[Coincidence]) -> Counter[Coincidence]:
+        """Those that this call is known not to have. Its numbers must have been read."""
+        return coincidences - self.coincidences.all() if coincidences and self.coincidences else Counter()
 
     def node_at(self, path: Path, value: Any) -> Node:
         return self._by_path.get(path) or Node(value)
@@ -214,16 +225,19 @@ class BranchTracer:
     A check vouches only for the code that it has run. A step may mix its samples on some batches, change with
     the epoch, or branch on a value of its whole batch, and nothing but its branches need show that.
 
-    Compiled code and installed packages are not traced. Nothing is, under a debugger or a coverage tool.
+    Compiled code is not traced, nor any installed package but the step's own. Nothing is, under a debugger or
+    a coverage tool.
 
     Args:
+        reached: Knows which code is the user's.
         on_new: Is called before the code behind a branch runs that is not among the `known`.
 
     Attributes:
         functions: The user's functions that have run.
     """
 
-    def __init__(self, known: frozenset[Jump], on_new: Callable[[], object]) -> None:
+    def __init__(self, reached: Globals, known: frozenset[Jump], on_new: Callable[[], object]) -> None:
+        self._reached, self._library_files = reached, reached.library_files
         self._known, self._on_new = known, on_new
         self.functions: set[CodeType] = set()
         self.taken: set[Jump] = set()
@@ -242,7 +256,7 @@ class BranchTracer:
     @never_compiled
     def _on_call(self, frame: FrameType, event: str, _: object) -> Callable[..., Any] | None:
         code = frame.f_code
-        if (code.co_filename in _library_files and code.co_name not in _OPAQUE) or self._is_paused:
+        if (code.co_filename in self._library_files and code.co_name not in _OPAQUE) or self._is_paused:
             return None  # This is nearly every call in a forward pass, so it comes first.
         if code.co_name in _OPAQUE:
             self._is_paused, frame.f_trace_lines = True, False
@@ -250,8 +264,8 @@ class BranchTracer:
         # Dataclasses and named tuples have methods that were made from a string, as `python -c` runs one.
         if code.co_filename == "<string>" and frame.f_globals.get("__name__") != "__main__":
             return None
-        if not is_users(code.co_filename):
-            _library_files.add(code.co_filename)
+        if not self._reached.is_users_code(code, frame.f_globals):
+            self._library_files.add(code.co_filename)
             return None
         self.functions.add(code)
         return self._follow_jumps(frame, code) if _jumps_in(code) else None

@@ -20,7 +20,6 @@ from oomguard.split.calls import LOSS, STATE, Span, StepCall, taken_by_only_some
 from oomguard.split.differences import HALF, Values, gradient_distances
 from oomguard.split.findings import AGREES, Finding
 from oomguard.split.formula import Undetermined, totals_in, values_by_total
-from oomguard.split.graph import ranked_lengths
 from oomguard.split.learn import Gaps, RuleLearner
 from oomguard.split.observers import CheckPrecision, Repeatable
 from oomguard.split.rules import Concatenated, NumberRule, OutputLayout, Rules, name_of
@@ -52,9 +51,12 @@ _SHUFFLES = (
     "the step pairs each sample with a random other, as mixup does, and a micro-batch has fewer to choose "
     "from. Mix the samples in the loader."
 )
+_RANKS = (
+    "the loss sorts its samples or tokens, as hard example mining does, and a micro-batch has fewer to rank. "
+    "Select them by a threshold instead."
+)
 _IS_RANDOM = "the step gives another result each time, from a source other than torch's random numbers"
 _IS_BLURRED = "rounding alone changes the gradients too much for a comparison"
-_SORTS = "the loss sorts its samples, so that one batch may agree by chance and the next one differ"
 
 
 class Attempter(Protocol):
@@ -158,9 +160,7 @@ class _Pass:
     # For each call: the RNG states after it, and whether it has drawn a permutation of its rows.
     random: list[RandomState] = field(default_factory=list)
     shuffles_rows: list[bool] = field(default_factory=list)
-    # For each backward pass: what it began from, and whether the loss has sorted its rows.
-    weights: list[WeightedTerms] = field(default_factory=list)
-    sorts_rows: list[bool] = field(default_factory=list)
+    weights: list[WeightedTerms] = field(default_factory=list)  # What each backward pass began from.
 
 
 class Comparator:
@@ -187,7 +187,7 @@ class Comparator:
             if self._any(weigh is not None and not _was_weighted_by(apart, weigh)):
                 apart = self._apart(together, spans, weigh)  # The first pass has only shown the weights.
             gaps |= _gradient_gaps(together.gradients, apart.gradients)
-        rules.note_compared(whole, apart.calls)
+        rules.note_compared(whole, apart.calls, self._is_first)
         rules.draws_uniformly = self._mode.has_drawn_uniformly
         result = Comparison(
             spans,
@@ -195,7 +195,8 @@ class Comparator:
             totals=0 if rules.loss is None else len(totals_in(rules.loss)),
             has_gradients=any(one and math.isfinite(abs(one)) for own in together.gradients for one in own),
             are_unrelated=_are_unrelated(gaps) or not self._request.trains,
-            follows_its_data=whole.follows_its_data or bool(taken_by_only_some(apart.calls)),
+            follows_its_data=bool(whole.coincidences and whole.coincidences.follows_its_data)
+            or bool(taken_by_only_some(apart.calls)),
             is_half_precision=self._mode.tolerance is HALF,
         )
         if rules.loss is not None and (result.has_gradients or any(result.terms) or self._is_first):
@@ -208,8 +209,8 @@ class Comparator:
             result.finding, result.are_unrelated = Finding("differs", _CARRIES_STATE.format(carried)), False
         elif all(together.shuffles_rows + apart.shuffles_rows):
             result.finding, result.are_unrelated = Finding("differs", _SHUFFLES), False
-        elif result.finding == AGREES and any(together.sorts_rows) and all(apart.sorts_rows):
-            result.finding = Finding("unclear", _SORTS)
+        elif result.finding == AGREES and _ranks_its_rows(whole, apart.calls):
+            result.finding, result.are_unrelated = Finding("differs", _RANKS), False
         if result.finding == AGREES:  # Another cut may have differed, and parted rows that belong together.
             rules.forget_differences(but_for=self._is_optional)
         return result
@@ -250,7 +251,6 @@ class Comparator:
 
         def scaled(call: StepCall) -> WeightedTerms:
             assert weigh is not None
-            done.sorts_rows.append(call.loss is not None and call.rows in ranked_lengths(call.tensor))
             done.weights.append(weigh(call))
             scale = _FP16_LOSS_SCALE if torch.float16 in self._mode.dtypes else 1.0
             return WeightedTerms([(node, weight * scale) for node, weight in done.weights[-1].terms])
@@ -370,6 +370,15 @@ class Comparator:
         gaps = self._exceeding(self._value_gaps(whole, [again], learns=False))
         is_read = any(not self._is_optional(path) for path, _ in gaps)
         return name_of((STATE, names[0])) if names and is_read else None
+
+
+def _ranks_its_rows(whole: StepCall, pieces: Sequence[StepCall]) -> bool:
+    """Such a loss agrees while it keeps them all, or while the order happens not to matter."""
+    # A length that the pieces have too is not that of the rows, but of a router's experts, say.
+    lengths = whole.ranked_lengths.difference(*(piece.ranked_lengths for piece in pieces))
+    return any(
+        all(one * piece.rows / whole.rows in piece.ranked_lengths for piece in pieces) for one in lengths
+    )
 
 
 def _was_weighted_by(done: _Pass, weigh: Weigh) -> bool:

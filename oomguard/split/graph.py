@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from oomguard.host_copies import HostCopy
-from oomguard.tensors import nodes_below
 
 AutogradNode = Any  # They have no common type with their `_saved_*` attributes.
 
@@ -25,7 +24,6 @@ _INCIDENTAL = {
     *("Clone", "ToCopy", "Expand", "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "_DDPSink"),
     *("T", "Transpose", "Permute", "Slice", "Select", "Alias", "AsStrided", "AccumulateGrad", ""),
 }
-_RANKING = ("SortBackward", "TopkBackward", "KthvalueBackward")
 
 
 class Factor(NamedTuple):
@@ -90,12 +88,6 @@ class LossGraph:
         else:
             return
         self._saved.append((kind, HostCopy(saved) if isinstance(saved, Tensor) else saved))
-
-
-def ranked_lengths(loss: Tensor) -> set[int]:
-    """The lengths of the dimensions along which the values behind this loss were sorted or ranked."""
-    nodes = (node for node in nodes_below([loss.grad_fn]) if type(node).__name__.startswith(_RANKING))
-    return {shape[_signed(node._saved_dim)] for node in nodes if (shape := node._saved_self_sym_sizes)}
 
 
 def without_nan(empty: Sequence[Tensor]) -> ExitStack:

@@ -1,14 +1,19 @@
 """A loss that couples the samples of a batch is kept whole, or reported, or stops the run."""
 
+import copy
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from oomguard import OutOfRemedies
+from oomguard import Guard, OutOfRemedies
 from tests.runs import (
     ANY_SPLIT,
+    EXACT,
     ONLY_SPLIT,
+    gradients,
     network,
     padded_batches,
     room_for,
@@ -116,3 +121,119 @@ def test_a_small_coupled_term_is_seen_in_half_precision():
 )
 def test_coupling_in_a_step_that_cannot_take_just_any_number_of_rows(loss):
     assert not train(network(), padded_batches(1, 8), loss, guard={"micro_batch_size": 4}).guard.stats.exact
+
+
+def row_losses(model, batch):
+    return F.cross_entropy(model(batch[0]).mean(1), batch[1][:, 0], reduction="none")
+
+
+def reweighted(normalise):
+    def loss(model, batch, ramp):
+        weights = torch.linspace(1, 1 + 3 * ramp, 5, dtype=torch.float64, device=DEVICE)[batch[1][:, 0]]
+        return (row_losses(model, batch) * normalise(weights)).mean()
+
+    return loss
+
+
+def co_teaching(model, batch, ramp):
+    with torch.no_grad():
+        kept = row_losses(model, batch).argsort()[: int(len(batch[0]) * (1 - ramp))]
+    return row_losses(model, [field[kept] for field in batch]).mean()
+
+
+def hardest_tokens(model, batch, ramp):
+    losses = token_loss(model, batch, reduction="none")
+    return losses.topk(int(len(losses) * (1 - ramp))).values.mean()
+
+
+def pulled_to_the_centre(model, batch, ramp):
+    points = model(batch[0]).mean(1)
+    return F.cross_entropy(points - ramp * points.mean(0), batch[1][:, 0])
+
+
+def softly_mined(model, batch, ramp):
+    losses = row_losses(model, batch)
+    return (losses * (losses.detach() * losses.new_tensor(ramp)).softmax(0)).sum()
+
+
+BEGIN_TO_COUPLE = {
+    "class weights over their mean": reweighted(lambda weights: weights / weights.mean()),
+    "class weights over their sum": reweighted(lambda weights: weights / weights.sum() * len(weights)),
+    "co-teaching": co_teaching,
+    "hardest tokens": hardest_tokens,
+    "a factor from Python": pulled_to_the_centre,
+    "a factor in a tensor": softly_mined,
+}
+
+
+def train_with_ramp(model, batches, loss, **options):
+    """The loss gets 0 for the first eight batches, by which time checks have become rare."""
+    numbered = [(*batch, torch.full((len(batch[0]),), index)) for index, batch in enumerate(batches)]
+    return train(model, numbered, lambda m, b: loss(m, b[:2], 0.25 * (int(b[2][0]) >= 8)), **options)
+
+
+@pytest.mark.parametrize("name", BEGIN_TO_COUPLE)
+def test_a_loss_that_begins_to_couple_samples_with_no_new_branch_is_never_split(device, name):
+    model, batches, loss = deep(nn.Identity), padded_batches(10, 16), BEGIN_TO_COUPLE[name]
+    limit = room_for(10, model, batches[0], lambda m, b: loss(m, b, 0.0))
+
+    guarded = train_with_ramp(model, batches, loss, guard={}, limit=limit)
+
+    guarded.assert_same_as(train_with_ramp(model, batches, loss))
+    assert guarded.guard.stats.ooms and guarded.guard.stats.exact
+
+
+def sorted_by_length(model, batch, ramp):
+    order = batch[0][:, 0, 0].argsort()
+    return token_loss(model, [field[order] for field in batch])
+
+
+def with_a_term_left_out(model, batch, ramp):
+    losses = row_losses(model, batch)
+    return losses.mean() + 0 * losses.sort().values[len(losses) // 2]
+
+
+def weighted_by_a_mask(model, batch, ramp):
+    mask = (batch[0][:, :, 0] > 100 * ramp - 25.5).double()
+    return (model(batch[0]).square().sum(-1) * (mask / mask.sum())).sum()
+
+
+def with_noise(model, batch, ramp):
+    return token_loss(model, (batch[0] + ramp * batch[0].sin(), batch[1]))
+
+
+@pytest.mark.parametrize("loss", [sorted_by_length, with_a_term_left_out, weighted_by_a_mask, with_noise])
+def test_a_step_that_only_resembles_those_stays_split(loss):
+    model, batches = network(), padded_batches(10, 12)
+
+    guarded = train_with_ramp(model, batches, loss, guard={"micro_batch_size": 4})
+
+    guarded.assert_same_as(train_with_ramp(model, batches, loss))
+    assert guarded.guard.stats.exact
+
+
+INSTALLED_STEP = """
+import torch.nn.functional as F
+
+def step(model, epoch, batch):
+    inputs, labels = batch
+    if epoch >= 8:
+        inputs = inputs - inputs.mean(0)
+    return F.cross_entropy(model(inputs).flatten(0, 1), labels.flatten())
+"""
+
+
+def test_a_new_branch_is_seen_in_a_step_that_pip_has_installed(device):
+    package = {"__name__": "project.training"}
+    exec(compile(INSTALLED_STEP, "/venv/site-packages/project/training.py", "exec"), package)
+    model, (batch,) = deep(nn.Identity), padded_batches(1, 16)
+    plain, guard, limit = copy.deepcopy(model), Guard(model), room_for(10, model, batch)
+
+    for epoch in range(10):
+        package["step"](plain, epoch, batch).backward()
+    with limit:
+        for epoch in range(10):
+            guard.backward(partial(package["step"], model, epoch), batch)
+
+    torch.testing.assert_close(gradients(model), gradients(plain), **EXACT)
+    assert guard.stats.ooms and guard.stats.exact

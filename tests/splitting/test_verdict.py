@@ -97,7 +97,7 @@ def test_what_a_later_check_finds_marks_the_batches_before(strict):
     guard = Guard(model, strict=strict, **SPLIT)
 
     def loss(part):
-        inputs = part[0] - (index >= 2) * part[0].mean(0)  # Neither a branch nor the graph shows this.
+        inputs = part[0].minimum(part[0].mean(0) + 100 * (index < 2))  # Only the values show this.
         return token_loss(model, (inputs, part[1]))
 
     try:
