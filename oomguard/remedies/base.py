@@ -59,6 +59,7 @@ class Remedy(ABC):
     # Whether it is on whenever a batch is paged, since it costs less than the copies that it saves.
     helps_paging: ClassVar[bool] = False
     # Whether its first levels all cost about the same. Once it is needed, they replace earlier remedies.
+    # Its higher levels are slow, so it starts again from the first ones when a later remedy comes on.
     has_fixed_cost: ClassVar[bool] = False
     was_idle = False  # Set this if it found nothing to do in the last attempt. No message then names it.
 

@@ -1,9 +1,9 @@
 """The planner decides which remedies each attempt gets, and learns from how the attempt went.
 
 The remedies that keep the result exact come first, in the user's order, and each is used up before the next
-begins, though one that `has_fixed_cost` may then make the earlier ones needless. Paging follows them, and
-starts from the whole batch again, since each micro-batch or chunk would fetch the weights anew. The
-candidates after that one are for when CPU memory is full too.
+begins. One that `has_fixed_cost` may then make the earlier ones needless, and a later one may make its higher
+levels needless. Paging follows them, and starts from the whole batch again, since each micro-batch or chunk
+would fetch the weights anew. The candidates after that one are for when CPU memory is full too.
 """
 
 from __future__ import annotations
@@ -315,7 +315,7 @@ class Planner:
             }
             others = tuple(one for one in remedies if one[0] not in (OFFLOAD, *helpers))
             total = PAGED + sum(helpers.values())
-            paged = first._replace(levels=tuple(helpers.items()), total_level=total, stage=(OFFLOAD, PAGED))
+            paged = first._replace(levels=tuple(helpers.items()), total_level=total, stage=(OFFLOAD, ()))
             found = list_candidates(first, rows, counts, exact) + list_candidates(paged, rows, counts, others)
         else:
             found = list_candidates(first, rows, counts, tuple(remedies))

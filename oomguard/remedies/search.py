@@ -2,15 +2,20 @@
 
 The list goes from the fastest candidate to the one that needs the least memory. The search knows only which
 attempts have fitted and which have failed, so it works on any device.
+
+A remedy that comes on may leave an earlier one stronger than it need be, so the earlier one starts again. The
+list then has a sweep over the new remedy's levels for each level of the earlier one. The search finds the
+first sweep whose end fits, and then the first candidate in that sweep.
 """
 
 from __future__ import annotations
 
 import functools
 from bisect import bisect
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import chain, pairwise
+from statistics import median_low
 from typing import NamedTuple
 
 from oomguard.remedies.base import SPLIT, remedy_class
@@ -36,7 +41,8 @@ class Candidate(NamedTuple):
     rows: float  # The samples in the largest micro-batch. Uneven samples count by their share of the mean.
     levels: Levels = ()
     total_level: int = 0  # How many levels the list has gone through so far, and `PAGED` if it is paged.
-    stage: tuple[str, int] = ("", 0)  # The remedy that was added last, and the next of its levels to try.
+    stage: tuple[str, Levels] = ("", ())  # The remedy that was added last, and the next levels to try.
+    ends_sweep: bool = False  # Another sweep of its stage follows, whose start may need more memory.
 
 
 Candidates = tuple[Candidate, ...]
@@ -72,21 +78,39 @@ def list_candidates(
 ) -> Candidates:
     """Add each remedy to `first`, level by level. The `remedies` come with their `levels_to_try`."""
     found = [first]
+    earlier = [[first.levels]]  # What the next remedy is added to. Each list gets stages of its own.
     for name, levels_to_try in remedies:
         last = found[-1]
         if name == SPLIT:
-            found += [last._replace(micro_batches=n, rows=-(-rows // n), stage=(name, 0)) for n in counts[1:]]
-            continue
-        for begin, end in pairwise((0, *levels_to_try)):
-            stage = [(*last.levels, (name, level)) for level in range(begin + 1, end + 1)]
-            if begin == 0 and remedy_class(name).has_fixed_cost:
-                # The earlier remedies were not enough, so they may not be needed at all. They start again.
-                earlier = dict.fromkeys(one.levels for one in found)
-                stage = [(*first.levels, (name, level)) for level in range(1, end)]
-                stage += [(*levels, (name, end)) for levels in earlier]
-            for total, levels in enumerate(stage, found[-1].total_level + 1):
-                found.append(last._replace(levels=levels, total_level=total, stage=(name, end)))
+            split = last._replace(stage=(name, ()))
+            found += [split._replace(micro_batches=n, rows=-(-rows // n)) for n in counts[1:]]
+        elif levels_to_try:
+            spans = [range(begin + 1, end + 1) for begin, end in pairwise((0, *levels_to_try))]
+            stages = [[_adding([one], name, span) for one in group] for span in spans for group in earlier]
+            beside_later = [spans[-1][-1:]]
+            if remedy_class(name).has_fixed_cost:
+                # The earlier remedies were not enough, so they may not be needed at all.
+                lower, cheap = spans[0][:-1], spans[0][-1:]
+                again = _adding(dict.fromkeys(one.levels for one in found), name, cheap)
+                stages[: len(earlier)] = [[_adding([first.levels], name, lower) + again]]
+                beside_later = [cheap, *spans[1:]]
+            for sweeps in stages:
+                found += _stage(found[-1], name, sweeps)
+            earlier = [_adding(group, name, span) for group in earlier for span in beside_later]
     return tuple(found)
+
+
+def _adding(earlier: Iterable[Levels], name: str, span: range) -> list[Levels]:
+    return [(*levels, (name, level)) for levels in earlier for level in span]
+
+
+def _stage(last: Candidate, name: str, sweeps: list[list[Levels]]) -> list[Candidate]:
+    """Make the candidates that follow `last`."""
+    stage, ends = (name, sweeps[-1][-1]), {sweep[-1] for sweep in sweeps[:-1]}
+    return [
+        last._replace(levels=levels, total_level=total, stage=stage, ends_sweep=levels in ends)
+        for total, levels in enumerate(chain(*sweeps), last.total_level + 1)
+    ]
 
 
 def _end_of_stage(candidates: Candidates, index: int) -> int:
@@ -202,7 +226,9 @@ class Search:
             return fastest - 1, True
         if safe == fastest or safe > last:
             return fastest, False
-        middle = (fastest + min(safe - 1, end)) // 2
+        unknown = range(fastest, min(safe, end + 1))
+        # Only a sweep's end says by its failure that all before it fail too.
+        middle = median_low([index for index in unknown if candidates[index].ends_sweep] or unknown)
         return max(middle, likely) if likely < min(safe, end) else middle, True
 
     def next_choice(self, candidates: Candidates, width: int, failures: int) -> int:

@@ -8,6 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from oomguard.remedies import BatchSize, Plan, Request, SplitLimits
+from oomguard.remedies.chunking import Chunking
+from oomguard.remedies.offload import Offload
 from oomguard.remedies.search import REMEMBERED
 from tests import effort
 from tests.remedies.simulation import SHAPES, Run, blocks_of, ratios, up_to
@@ -163,6 +165,47 @@ def test_bf16_stays_on_and_lets_the_other_remedies_go():
         resumed = Run(remedies=remedies)
         resumed.planner.load_state_dict(run.planner.state_dict())
         assert ("bf16" in resumed.batch(anything).levels) == expected
+
+
+@pytest.fixture
+def can_chunk_and_offload(monkeypatch):
+    for remedy in (Chunking, Offload):
+        monkeypatch.setattr(remedy, "why_unusable", lambda *_: None)
+
+
+def at_least(**levels):
+    return lambda plan: all(plan.levels.get(name, 0) >= level for name, level in levels.items())
+
+
+@pytest.mark.usefixtures("can_chunk_and_offload")
+@pytest.mark.parametrize("offload", [1, 7, 16, 17])
+@pytest.mark.parametrize("chunking", range(4, 11))
+def test_chunking_and_offloading_both_settle_on_the_least_that_fits(chunking, offload):
+    least = {"checkpointing": 4, "chunking": chunking, "offload": offload}
+    plans = Run(blocks=4).batches(50, at_least(**least), rows=1)
+    assert all(plan.levels == least for plan in plans[8:])
+
+
+@pytest.mark.usefixtures("can_chunk_and_offload")
+def test_the_first_batch_that_is_offloaded_has_few_chunks():
+    plans = Run(grow=False).batches(5, at_least(chunking=2, offload=3), rows=1)
+    assert all(plan.levels == {"chunking": 4, "offload": 16} for plan in plans)
+
+
+@pytest.mark.usefixtures("can_chunk_and_offload")
+def test_chunking_and_offloading_follow_memory_that_comes_and_goes():
+    run = Run()
+    for chunking, offload in ((6, 9), (9, 12), (5, 3), (8, 17), (4, 2)):
+        least = {"chunking": chunking, "offload": offload}
+        assert run.batches(60, at_least(**least), rows=1)[-1].levels == least
+
+
+@pytest.mark.usefixtures("can_chunk_and_offload")
+def test_a_stored_state_that_offloaded_beside_the_most_chunks_is_only_a_start():
+    run = Run()
+    run.planner.load_state_dict({"bf16": False, "fits": [[1, 65, 10 + 5]], "fails": [[1, 65, 10 + 4]]})
+    plans = run.batches(12, at_least(chunking=6, offload=5), rows=1)
+    assert plans[-1].levels == {"chunking": 6, "offload": 5}
 
 
 @settings(derandomize=True, deadline=None, max_examples=effort.examples(60))
