@@ -189,10 +189,10 @@ class _Call:
         if moved <= 0:
             return False
         written = _written_by_thread()[0] - self._written_before[0] if self._written_before else None
-        if tap in self.lent:
+        if tap in self.lent or not may_have_children():
             return written != 0
-        # Native code may have kept the descriptor. But a print may be as long as a child's line by chance.
-        return written == moved and (wrote_natively or not may_have_children())
+        # Native code may have kept the descriptor. But a child such as `tee` writes just what is printed.
+        return written == moved and wrote_natively
 
 
 def _announce(name: str) -> tuple[_Call, ...]:

@@ -468,7 +468,7 @@ def test_native_code_that_has_kept_the_descriptor_is_seen(disk, monkeypatch, has
     with open(disk / "rows", "wb") as file:
         step = partial(write_natively, file.fileno())
         assert refused(step, file).appended
-        assert has_children or call(step, True, file).appended
+        assert has_children or call(lambda: (step(), print("loss", flush=True)), True, file).appended
 
 
 def test_a_native_writer_is_not_blamed_for_what_a_child_writes_through_a_handle(disk):
