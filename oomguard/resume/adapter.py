@@ -35,10 +35,12 @@ from oomguard.errors import CannotRecover, Diagnosis, OutOfRemedies, append_line
 from oomguard.host_copies import keep_reserve, release_reserve
 from oomguard.log import logger
 from oomguard.patching import weakly
+from oomguard.resume.counters import Counters, Freezing
 from oomguard.resume.files import Checkpoint, Label, Lineage, Published, checkpoints_in, leave_pointer
 from oomguard.resume.formats import PendingStep, Resumption, pack_record, trained_by_name
+from oomguard.resume.metrics import find_metrics, restore_metrics
 from oomguard.resume.points import NOT_BEGUN, Choice, Points, Position
-from oomguard.resume.state import Counters, Freezing, WeightsMark, find_metrics, restore_metrics
+from oomguard.resume.weights import WeightsMark
 from oomguard.tensors import total_bytes
 
 # A stop for host memory waits for the end of the open window, whose batches would run again, for at most

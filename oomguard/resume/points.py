@@ -23,15 +23,10 @@ from oomguard.errors import CannotRecover
 from oomguard.host_copies import has_same_values
 from oomguard.model_index import ModelIndex
 from oomguard.objects import are_same
-from oomguard.resume.state import (
-    Checksums,
-    Copies,
-    Counters,
-    Freezing,
-    MetricStates,
-    TensorGroups,
-    WeightsMark,
-)
+from oomguard.resume.buffers import Checksums, Copies, TensorGroups
+from oomguard.resume.counters import Counters, Freezing
+from oomguard.resume.metrics import MetricStates
+from oomguard.resume.weights import WeightsMark
 from oomguard.snapshot.values import OnOOM
 from oomguard.tensors import parameters_of
 

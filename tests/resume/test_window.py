@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from oomguard import Guard, OutOfRemedies
-from oomguard.resume.state import reloader
+from oomguard.resume.counters import reloader
 from tests import runs
 from tests.resume.loops import Average
 

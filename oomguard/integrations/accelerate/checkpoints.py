@@ -35,12 +35,14 @@ from oomguard.integrations.accelerate import internals, loaders
 from oomguard.integrations.accelerate.loaders import RestOfEpoch
 from oomguard.log import logger
 from oomguard.patching import patched
+from oomguard.resume.counters import reloader, settings_of
 from oomguard.resume.cursor import Cursor, Listener, States, open_once, storable, was_opened
 from oomguard.resume.files import RECORD_FILE, Label, Published, checkpoints_in, file_name, publish, save
 from oomguard.resume.formats import Resumption
 from oomguard.resume.loop import LoopAdapter
+from oomguard.resume.metrics import users_variables
 from oomguard.resume.points import EpochEnd, Position
-from oomguard.resume.state import reloader, settings_of, users_variables, weights_restorer
+from oomguard.resume.weights import weights_restorer
 
 _NO_LOADER = (
     "the batches did not come from a loader that `accelerator.prepare` returned, so the guard does not know "

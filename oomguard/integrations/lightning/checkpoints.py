@@ -34,10 +34,11 @@ from oomguard.objects import class_names
 from oomguard.options import is_url
 from oomguard.patching import patched, routed, weakly
 from oomguard.resume.adapter import Adapter
+from oomguard.resume.counters import schedules_of
 from oomguard.resume.files import Label, Published, file_name, publish, save, unique_name
 from oomguard.resume.formats import Resumption
 from oomguard.resume.points import NOT_BEGUN, Position
-from oomguard.resume.state import WeightsMark, schedules_of
+from oomguard.resume.weights import WeightsMark
 from oomguard.snapshot.files import FileWatch
 
 KEY = "oomguard"

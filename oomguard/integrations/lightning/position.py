@@ -33,10 +33,11 @@ from oomguard.integrations.lightning.internals import (
 from oomguard.integrations.runs import EarlyStop
 from oomguard.objects import class_names
 from oomguard.resume.adapter import Adapter
+from oomguard.resume.counters import reloader
 from oomguard.resume.cursor import Cursor, Generators, storable
 from oomguard.resume.formats import Resumption, is_loadable
 from oomguard.resume.points import Position
-from oomguard.resume.state import reloader, weights_restorer
+from oomguard.resume.weights import weights_restorer
 
 # What is still to come at each place, in their order between two batches.
 STAGES = (
