@@ -10,7 +10,7 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Literal
@@ -51,6 +51,7 @@ _ONE_RANK_SAVED = (
     "only one rank saved the checkpoint, so the others' random states and metrics are not in it. Save on "
     "every rank."
 )
+_UNCHECKED = "Going on from it is not known to be exact"
 _NO_FURTHER = (
     "The run has got no further than that checkpoint, so no new one was written. Unless something changes, "
     "a restart will stop here again."
@@ -74,6 +75,8 @@ class Adapter(ABC):
         resumed_from: The checkpoint from which this start of the run went on, if the framework says.
         interrupted: The hook or function that a stop has cut short, and that a resumed run calls again.
     """
+
+    _sees_steps = True  # A loop may step its optimizer by itself.
 
     def __init__(
         self,
@@ -168,7 +171,8 @@ class Adapter(ABC):
             group = self._joined_group()
             if self._points is None:
                 self._points = Points(self._module(), group.is_alone, weakly(self.count_oom))
-            if position.tick == self._latest_tick() and not again:
+            is_known = position.tick == self._latest_tick()
+            if is_known and position.is_evaluating == self._points.is_evaluating and not again:
                 return
             if self._catch_up is not None and position.tick >= self._catch_up[0]:
                 self._reload(self._catch_up[1])
@@ -318,8 +322,12 @@ class Adapter(ABC):
             release_reserve()
             try:
                 directory = self._stop_directory()
-                with self._joined_group().at_a_stop(self._ranks, self.optimizers()) as group:
-                    error.checkpoint, *remarks = self._save_at_stop(directory, group)
+                with (
+                    self._joined_group().at_a_stop(self._ranks, self.optimizers()) as group,
+                    ExitStack() as undo,
+                ):
+                    doubt = group.together(partial(self._undo_swap, undo))
+                    error.checkpoint, *remarks = self._save_at_stop(directory, group, doubt)
             except CannotRecover as refusal:
                 why_not_saved = str(refusal)
             except Exception as failure:  # Whatever went wrong here must not hide why the run stopped.
@@ -338,8 +346,12 @@ class Adapter(ABC):
             raise CannotRecover("checkpoint_dir is False")
         return self._directory or self._default_directory()
 
-    def _save_at_stop(self, directory: str, group: ControlGroup) -> list[str]:
-        """Return the checkpoint's path, and what else the error should say."""
+    def _undo_swap(self, undo: ExitStack) -> str | None:
+        was_cut_short = self.interrupted is not None
+        return self._points.undo_swap(undo, self._sees_steps, was_cut_short) if self._points else None
+
+    def _save_at_stop(self, directory: str, group: ControlGroup, doubt: str | None) -> list[str]:
+        """Return the checkpoint's path, and what else the error should say. A `doubt` makes it unchecked."""
         group.together(self._prepare_to_write)
         choice = group.together(self._choose)
         label = group.share(group.together(partial(self._next_label, choice.point.position.tick, True)))[0]
@@ -348,18 +360,26 @@ class Adapter(ABC):
         if earlier := group.share(self._same_checkpoint(label) if group.rank == 0 else None)[0]:
             return [earlier, _NO_FURTHER]
         parts = group.together(partial(self._parts_at_stop, choice))
-        if self.interrupted and self.journal is not None:
-            reason = f"The run stopped in {self.interrupted}, which a resumed run calls again."
-            self.journal.add(Caveat("resume_unchecked", reason))
+        repeated = (
+            self.interrupted and f"The run stopped in {self.interrupted}, which a resumed run calls again."
+        )
+        if self.journal is not None:
+            self.journal.add(*(Caveat("resume_unchecked", one) for one in (repeated, doubt) if one))
         self._lineage.run, self._lineage.latest = label.run, label.name
         try:
             path, remark = self._write(directory, label, self._record(choice, parts, True), group)
         except BaseException:
             self._lineage.latest = label.after
             raise
-        unchecked = f"Going on from it is not known to be exact: {self.interrupted} was cut short."
+        cut_short = self.interrupted and f"{_UNCHECKED}: {self.interrupted} was cut short."
         inexact = choice.caveat and f"Going on from it is not exact: {choice.caveat}"
-        remarks = remark, remark_on_writer(self._ranks), self.interrupted and unchecked, inexact
+        remarks = (
+            remark,
+            remark_on_writer(self._ranks),
+            cut_short,
+            doubt and f"{_UNCHECKED}. {doubt}",
+            inexact,
+        )
         return [path, *filter(None, remarks)]
 
     def _parts_at_stop(self, choice: Choice) -> list[Part]:

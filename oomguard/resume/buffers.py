@@ -125,6 +125,11 @@ class Copies:
         # DDP's broadcast moves the version of a buffer that stays as it is.
         return bool(moved - quiet.keys()) or not all(map(has_same_values, now, then.values()))
 
+    def small(self) -> list[tuple[Tensor, Tensor]]:
+        """Return each small tensor with its earlier values, which are on the host."""
+        groups = zip(self._groups.small, self._copies, strict=True)
+        return [pair for (_, tensors), copy in groups for pair in zip(tensors, copy.values(), strict=True)]
+
     def values(self) -> dict[int, Tensor]:
         """Return them by index: the small ones on the host, and the large ones as they are."""
         found = self._groups.large_tensors()

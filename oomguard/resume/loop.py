@@ -28,7 +28,7 @@ from oomguard.resume.adapter import Adapter
 from oomguard.resume.cursor import Generators, storable
 from oomguard.resume.files import LINEAGE_KEY, Label, Published, file_name, publish, save
 from oomguard.resume.formats import pack_state
-from oomguard.resume.points import NOT_BEGUN, Position
+from oomguard.resume.points import NOT_BEGUN, Position, Weights
 
 DEFAULT_FOLDER = "oomguard-checkpoints"
 _METRICS_KEY = "metrics"
@@ -54,6 +54,8 @@ class GuardedCalls:
 
 class LoopAdapter(Adapter):
     """This is the adapter of `Guard`, and the base for a framework whose users write the loop."""
+
+    _sees_steps = False
 
     def __init__(self, core: Core, model: nn.Module, scaler: GradScaler | None = None) -> None:
         super().__init__(core.options.checkpoint_dir, core.options.host_limit, trains=False)
@@ -99,6 +101,9 @@ class LoopAdapter(Adapter):
 
     def has_stepped(self, optimizer: Optimizer) -> None:
         self._stepped.add(id(optimizer))
+        self._sees_steps = True
+        if self._points is not None:
+            self._points.has_stepped()
         self._may_have_ended()
 
     def _may_have_ended(self) -> None:
@@ -128,7 +133,8 @@ class LoopAdapter(Adapter):
             counts = {"batches_trained": trained, "batches_done": done}
             return counts | {"is_training": is_training, "random": storable(random)}
 
-        return Position((done, is_training), len(self._stepped), describe)
+        weights = Weights.TRAINED if is_training else Weights.MAY_BE_SWAPPED
+        return Position((done, is_training), len(self._stepped), describe, weights=weights)
 
     def _batches_done(self) -> int:
         return self._earlier_batches + self._core.batches_trained
@@ -155,6 +161,8 @@ class LoopAdapter(Adapter):
             raise CannotRecover(NO_AGREEMENT)
         if not self._directory and not self._core.batches_trained:  # No work would be lost.
             raise CannotRecover(NOT_BEGUN)
+        if self._batches_done() and not self.trains:  # Nor here, and the weights may be swapped ones.
+            raise CannotRecover("the run has not trained since it was resumed")
 
     def _default_directory(self) -> str:
         return os.path.join(os.getcwd() if os.access(".", os.W_OK) else tempfile.gettempdir(), DEFAULT_FOLDER)

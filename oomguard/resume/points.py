@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
-from enum import IntEnum
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from enum import Enum, IntEnum, auto
 from itertools import chain, compress
 from operator import methodcaller
 from typing import Any, NamedTuple
@@ -23,10 +24,13 @@ from oomguard.errors import CannotRecover
 from oomguard.host_copies import has_same_values
 from oomguard.model_index import ModelIndex
 from oomguard.objects import are_same
+from oomguard.patching import patched
 from oomguard.resume.buffers import Checksums, Copies, TensorGroups
 from oomguard.resume.counters import Counters, Freezing
 from oomguard.resume.metrics import MetricStates
+from oomguard.resume.swaps import TrainedWeights
 from oomguard.resume.weights import WeightsMark
+from oomguard.snapshot.tensors import SMALL_BYTES
 from oomguard.snapshot.values import OnOOM
 from oomguard.tensors import parameters_of
 
@@ -38,6 +42,8 @@ NOT_BEGUN = "training had not begun"
 _HALF_UPDATED = "the weights had been changed by a batch or a hook that did not finish"
 _GRADIENTS = "the gradients that had been collected before the open window began are not saved."
 _STALE = "a large buffer or metric state holds batches already that run again."
+_OTHER_BUFFERS = "The trained weights were swapped back, but the buffers may be those for the evaluation."
+_HOOKS_AGAIN = "A resumed run calls the hooks again that had swapped other weights in for the evaluation."
 
 
 class EpochEnd(IntEnum):
@@ -46,6 +52,15 @@ class EpochEnd(IntEnum):
     BEGINS = 0  # It is about to reset the metrics.
     GOES_ON = 1  # A run that stops here resumes from the beginning.
     IS_SAVED = 2  # The loop's own checkpoint resumes from here, but no later one does.
+
+
+class Weights(Enum):
+    """This says whether the model has its trained weights at a position, and what may happen to them next."""
+
+    TRAINED = auto()
+    STEPPED = auto()  # What the user does after every step, such as a clamp, is still to come.
+    BEFORE_SWAP = auto()  # An evaluation follows, for which the user may swap others in.
+    MAY_BE_SWAPPED = auto()
 
 
 @dataclass(slots=True)
@@ -66,6 +81,11 @@ class Position:
     spent_metrics: Collection[int] = ()
     caveat: str | None = None
     epoch_end: EpochEnd | None = None
+    weights: Weights = Weights.TRAINED
+
+    @property
+    def is_evaluating(self) -> bool:
+        return self.weights in (Weights.BEFORE_SWAP, Weights.MAY_BE_SWAPPED)
 
 
 @dataclass(slots=True)
@@ -125,7 +145,11 @@ class Points:
         self._index, self._is_alone, self._on_oom = ModelIndex(model), is_alone, on_oom
         self._starts: deque[Point] = deque(maxlen=1 if is_alone else _KEPT_FOR_OTHER_RANKS)
         self.latest: Point | None = None
-        self._is_latest_saved = False
+        self._is_latest_saved = self.is_evaluating = False
+        self._trained: TrainedWeights | None = None
+        self._trained_start: Point | None = None  # The start of its window, unless a step has closed that.
+        self._stepped: WeightsMark | None = None
+        self._after_a_step: tuple[WeightsMark, WeightsMark] | None = None
         # The lists below are made again only when the model's tensors or the optimizers' change.
         self._device: torch.device | None = None
         self._held: list[Any] = []
@@ -136,6 +160,7 @@ class Points:
         self._is_saved: list[bool] = []
         self._buffer_names: list[str] = []
         self._buffers, self._checksums = TensorGroups([]), Checksums()
+        self._few_buffers = self._buffers
 
     def add(
         self,
@@ -154,12 +179,14 @@ class Points:
         is_start = (is_closed and position.epoch_end in (None, EpochEnd.BEGINS)) or not self._starts
         self._is_latest_saved = is_closed and position.epoch_end is EpochEnd.IS_SAVED
         self.latest = None  # The new point takes the memory of those that it makes needless.
+        if has_trained_weights := position.weights is not Weights.MAY_BE_SWAPPED:
+            self._trained = self._trained_start = None
         if is_start and len(self._starts) == self._starts.maxlen:
             self._starts.popleft()
         self.latest = point = Point(
             position,
             has_gradients,
-            WeightsMark(self._index.layers, self._marked, self._sampled, self._on_oom),
+            self._mark(),
             self._buffer_names,
             Copies(self._buffers, self._on_oom) if self._buffer_names else None,
             MetricStates(metrics, self._on_oom) if metrics else None,
@@ -172,10 +199,23 @@ class Points:
         start = self._starts[-1]
         if position.epoch_end is EpochEnd.BEGINS and start.metrics and start.metrics_before_reset is None:
             start.metrics_before_reset = start.metrics.as_data()
+        self.is_evaluating = position.is_evaluating
+        if has_trained_weights:
+            if self._stepped is not None:
+                self._after_a_step = self._stepped, point.weights
+            self._stepped = point.weights if position.weights is Weights.STEPPED else None
+            self._trained = TrainedWeights(point.weights, point.buffers, self._after_a_step)
+            self._trained_start = start
+
+    def has_stepped(self) -> None:
+        """Mark the weights after a step, in a loop that has no place there at which it could resume."""
+        self._stepped, self._trained_start, self.is_evaluating = self._mark(), None, False
+        few = Copies(self._few_buffers, self._on_oom) if self._few_buffers.small else None
+        self._trained = TrainedWeights(self._stepped, few, self._after_a_step)
 
     def let_go_of_buffers(self) -> None:
         """Call this where training may end, so that a model that is moved to the CPU leaves nothing."""
-        for point in (*self._starts, self.latest) if self._buffers.quiet else ():
+        for point in (*self._starts, self.latest, self._trained_start) if self._buffers.quiet else ():
             if point is not None and point.buffers is not None:
                 point.buffers.let_go()
 
@@ -208,6 +248,46 @@ class Points:
             raise CannotRecover(_HALF_UPDATED)
         return Choice(start, _STALE if is_stale else _GRADIENTS)
 
+    def undo_swap(self, undo: ExitStack, sees_steps: bool, was_cut_short: bool) -> str | None:
+        """Give the model its trained weights until `undo` closes, if it has others for an evaluation.
+
+        Returns why a checkpoint is then not known to be exact.
+
+        Args:
+            sees_steps: If not, the marked weights may be older than the optimizer's state.
+            was_cut_short: Whether the stop is inside the user's code, whose writes may be half made.
+        """
+        trained, latest, model = self._trained, self.latest, self._index.model
+        if trained is None or latest is None or not self.is_evaluating:
+            return None
+        start, earlier = self._starts[-1], self._trained_start
+        may_be_half_made = was_cut_short or latest.position.weights is Weights.BEFORE_SWAP
+        is_whole = not (may_be_half_made and latest.weights.has_changed())
+        is_rounded, is_exchanged, doubt = trained.put_back(model, self._index.optimizers, undo, sees_steps)
+        now = self._mark()
+        if latest.weights.are_back(model, is_rounded):
+            stand_in = replace(latest, weights=now)
+        elif not is_whole:
+            undo.close()  # `choose` refuses these weights.
+            return None
+        elif is_exchanged and earlier is not None and earlier is not start:
+            # The hooks that have swapped them are past, and the evaluation would run without the swap.
+            start, stand_in, doubt = latest, replace(earlier, weights=now), _HOOKS_AGAIN
+        else:
+            stand_in = replace(latest, weights=now, buffers=None)  # Its copies are of the swapped buffers.
+            if is_exchanged and earlier is None and trained.have_buffers_changed():
+                doubt = _OTHER_BUFFERS
+        if start is latest:
+            start = stand_in
+        elif start is earlier and not any(start.weights.writes_until(trained.mark)):
+            start = replace(start, weights=now) if trained.mark.are_back(model, is_rounded) else start
+        undo.enter_context(patched(self, "latest", stand_in))
+        undo.enter_context(patched(self, "_starts", deque([*self._starts, start])))
+        return doubt
+
+    def _mark(self) -> WeightsMark:
+        return WeightsMark(self._index.layers, self._marked, self._sampled, self._on_oom)
+
     def _list_parameters(self, optimizers: Sequence[Optimizer]) -> None:
         trained, device = parameters_of(*optimizers), self._sampled[0].device if self._sampled else None
         held = self._index.held_parameters() + trained
@@ -235,6 +315,8 @@ class Points:
             quiet = {at: checksums.quiet[name] for at, name in enumerate(names) if name in checksums.quiet}
             changing = [at for at, name in enumerate(names) if name in checksums.changing]
             self._buffer_kinds, self._buffers = kinds, TensorGroups(tensors, quiet, changing)
+            small = [one for _, group in self._buffers.small for one in group if one.is_floating_point()]
+            self._few_buffers = TensorGroups([one for one in small if one.nbytes <= SMALL_BYTES][-2:])
 
     def _name_buffers(self) -> list[Tensor]:
         index = self._index

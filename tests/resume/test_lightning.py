@@ -267,7 +267,7 @@ def test_weights_that_the_users_callback_has_swapped_are_swapped_back_too(tmp_pa
 
     error = fit.stop(squeezing(1, 1, "on_validation_batch_start"))
 
-    assert best.read_text() == "0" and "not known to be exact" in str(error)
+    assert best.read_text() == "0" and "not known to be exact" not in str(error)
     fit.run(fit.guard(), checkpoint=error.checkpoint)
     average = fit.trainer.callbacks[1].average
     fit.finish_and_compare(error)

@@ -41,7 +41,7 @@ from oomguard.resume.files import RECORD_FILE, Label, Published, checkpoints_in,
 from oomguard.resume.formats import Resumption
 from oomguard.resume.loop import LoopAdapter
 from oomguard.resume.metrics import users_variables
-from oomguard.resume.points import EpochEnd, Position
+from oomguard.resume.points import EpochEnd, Position, Weights
 from oomguard.resume.weights import weights_restorer
 
 _NO_LOADER = (
@@ -271,7 +271,10 @@ class AccelerateAdapter(LoopAdapter):
         if not self._has_work_to_keep():
             return None
         is_in_call = self.in_call.depth > 0
-        return self._loop.describe(self._core.batches_trained, len(self._stepped), is_in_call, ending)
+        position = self._loop.describe(self._core.batches_trained, len(self._stepped), is_in_call, ending)
+        if position is not None and not is_in_call and ending is not EpochEnd.BEGINS:
+            position.weights = Weights.MAY_BE_SWAPPED
+        return position
 
     def _users_objects(self) -> Mapping[str, object]:
         registered = enumerate(internals.registered_objects(self._accelerator))

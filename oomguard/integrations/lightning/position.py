@@ -36,7 +36,7 @@ from oomguard.resume.adapter import Adapter
 from oomguard.resume.counters import reloader
 from oomguard.resume.cursor import Cursor, Generators, storable
 from oomguard.resume.formats import Resumption, is_loadable
-from oomguard.resume.points import Position
+from oomguard.resume.points import Position, Weights
 from oomguard.resume.weights import weights_restorer
 
 # What is still to come at each place, in their order between two batches.
@@ -233,7 +233,8 @@ class FitPosition:
                 "outputs": kept if kept and is_loadable(kept) else [],
             }
 
-        return Position(tick, steps, describe, spent)
+        weights = Weights.BEFORE_SWAP if stage == "validation" else Weights.TRAINED
+        return Position(tick, steps, describe, spent, weights=weights)
 
 
 class TrackedLoader:

@@ -34,7 +34,7 @@ from oomguard.resume.adapter import Adapter
 from oomguard.resume.cursor import Generators, States, open_once, storable, was_opened, with_new_containers
 from oomguard.resume.files import RECORD_FILE, TRAINERS_STATE_FILE, Label, Published, publish, save
 from oomguard.resume.formats import Resumption
-from oomguard.resume.points import Position
+from oomguard.resume.points import Position, Weights
 from oomguard.tensors import total_bytes
 
 # What is still to come at each place, in their order after an optimizer step.
@@ -70,7 +70,7 @@ class TrainPosition:
         self._trainer, self._adapter, self._internals = trainer, adapter, TrainerInternals(trainer)
         self.resumption: Resumption | None = None
         self._random: States | None = None  # For the place at which the Trainer restores its own.
-        self._epoch_has_ended = self._is_open = self._is_judging = False
+        self._epoch_has_ended = self._is_open = self._is_judging = self._has_step_hooks = False
         self._ending = EarlyStop(lambda: (trainer.state.max_steps,))
         self._leaves_epoch = False  # Whether the resumed epoch has only its end to come.
         self._patches = ExitStack()
@@ -85,9 +85,9 @@ class TrainPosition:
         with self._patches as patches:
             patches.enter_context(routed(handler, "on_train_begin", self._train_begins))
             patches.enter_context(routed(self._trainer, "get_batch_samples", self._window_begins))
-            if any(
-                is_users_hook(getattr(type(callback), "on_step_end", None)) for callback in handler.callbacks
-            ):
+            hooks = (getattr(type(callback), "on_step_end", None) for callback in handler.callbacks)
+            self._has_step_hooks = any(map(is_users_hook, hooks))
+            if self._has_step_hooks:
                 patches.enter_context(routed(handler, "on_step_end", self._step_ends))
             patches.enter_context(self._internals.reporting_through(self._report))
             patches.enter_context(routed(handler, "on_epoch_end", self._epoch_ends))
@@ -195,7 +195,14 @@ class TrainPosition:
             numbers = {name: float(one) for name, one in figures.items() if one is not None}
             return {**data, **storable(drawn), "callbacks": json.dumps(states), "figures": numbers}
 
-        return Position(tick, 1, describe)
+        return Position(tick, 1, describe, weights=self._weights_at(stage))
+
+    def _weights_at(self, stage: str) -> Weights:
+        if stage == "step_report" and not self._has_step_hooks:
+            return Weights.BEFORE_SWAP
+        if stage == "step_end":
+            return Weights.STEPPED
+        return Weights.MAY_BE_SWAPPED if "report" in stage else Weights.TRAINED
 
     def _has_begun_epoch(self) -> bool:
         return self._epoch is not None and self._trainer.state.global_step > self._epoch.first_step

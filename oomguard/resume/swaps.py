@@ -1,0 +1,188 @@
+"""A loop may evaluate other weights than it trains, such as their moving average. A stop must not save those.
+
+The guard sees no swap, and cannot afford to copy the weights after each step. But whoever swaps them keeps
+the trained ones, in order to go on. So a stop looks for that copy, and knows it by a mark's few values.
+"""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from oomguard.host_copies import has_same_values
+from oomguard.resume.buffers import Copies
+from oomguard.resume.weights import WeightsMark, Writes, sampled_values
+from oomguard.tensors import parameters_of
+
+Listing = dict[Any, Tensor]  # By name or by index.
+Pairs = list[tuple[Tensor, Tensor]]  # Each of the model's tensors, and the user's copy of it.
+
+_NOT_FOUND = (
+    "The weights had been overwritten since training left them, and no copy of the trained ones was found. "
+    "If others were swapped in for the evaluation, such as their average, the checkpoint has those."
+)
+
+
+class Undone(NamedTuple):
+    """This is what became of a swap."""
+
+    is_rounded: bool = False  # It was computed, as a schedule-free optimizer's is, and so was its undoing.
+    is_exchanged: bool = False  # The user's copy has taken the weights' place.
+    doubt: str | None = None  # Why the model may not have the trained values even so.
+
+
+class TrainedWeights:
+    """These are the weights as training has left them, at the last moment before a swap may come.
+
+    Args:
+        buffers: Copies of at least a few of the buffers at that moment.
+        after_a_step: The marks from just after an earlier step, and from when training went on. They show
+            the usual writes, such as a clamp's, and are compared only at a stop, since that waits.
+    """
+
+    def __init__(
+        self, mark: WeightsMark, buffers: Copies | None, after_a_step: tuple[WeightsMark, WeightsMark] | None
+    ) -> None:
+        self.mark, self._buffers, self._after_a_step = mark, buffers, after_a_step
+
+    def put_back(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], undo: ExitStack, may_exchange: bool
+    ) -> Undone:
+        """Give them to the model until `undo` closes, since the user's own code may yet swap back.
+
+        Their copy gets the model's values, since it may be the average's own place, which is saved too.
+        """
+        if self.mark.are_replaced(model):
+            return Undone(doubt=_NOT_FOUND)
+        if _enter_training_mode(optimizers, undo):
+            return Undone(is_rounded=True)
+        if not (overwritten := self._overwritten(model, optimizers)):
+            return Undone()
+        if not (may_exchange and (pairs := self._find_copy(model, optimizers, overwritten))):
+            return Undone(doubt=_NOT_FOUND)
+        if self._has_other_buffers(pairs):
+            pairs = [pair for pair in pairs if isinstance(pair[0], nn.Parameter)]
+        for pair in pairs:
+            _exchange(*pair)
+            undo.callback(_exchange, *pair)
+        return Undone(is_exchanged=True)
+
+    def have_buffers_changed(self) -> bool:
+        return not all(has_same_values(*pair) for pair in self._earlier_buffers())
+
+    def _overwritten(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> set[int]:
+        """Return the ids of the trained parameters that have had other writes than the usual ones."""
+        parameters = parameters_of(*optimizers) or [one for one in model.parameters() if one.requires_grad]
+        trained, writes = set(map(id, parameters)), self.mark.writes_until(self.mark.again())
+        usual = WeightsMark.writes_until(*self._after_a_step) if self._after_a_step else Writes()
+        sampled = trained.intersection(map(id, self.mark.sampled))
+        counted = {key for key, count in writes.counts.items() if count != usual.counts.get(key)}
+        if sampled & counted and not sampled & writes.changed:
+            return set()  # They have been swapped back.
+        if sampled and sampled <= writes.rewritten:
+            return trained & (sampled | counted)  # Usual writes to all of them could hide a swap.
+        uncounted = writes.changed - writes.counts.keys() - usual.changed
+        return trained & (counted | uncounted | (writes.rewritten - usual.rewritten))
+
+    def _find_copy(self, model: nn.Module, optimizers: Sequence[Optimizer], overwritten: set[int]) -> Pairs:
+        """It is a list, a dict or a module, for the whole model or for the part that is averaged."""
+        groups = [parameters_of(*optimizers), *map(parameters_of, optimizers)]
+        own = [
+            *chain.from_iterable(map(_listings_of, model.modules())),
+            *(dict(enumerate(g)) for g in groups),
+        ]
+        own = [listing for listing in own if overwritten.issubset(map(id, listing.values()))]
+        marked = dict(zip(map(id, self.mark.sampled), self.mark.values(), strict=True))
+        found = (_paired(listing, copy) for copy in _live_listings(set(map(len, own))) for listing in own)
+        ranked = ((_evidence(pairs, marked), len(pairs), pairs) for pairs in found if pairs)
+        evidence, _, pairs = max(ranked, key=lambda one: one[:2], default=(0, 0, []))
+        return pairs if evidence else []
+
+    def _has_other_buffers(self, pairs: Pairs) -> bool:
+        """An averaged model may have exchanged only its parameters."""
+        copies = {id(own): copy for own, copy in pairs}
+        return any(
+            has_same_values(buffer, then) and not has_same_values(copies.get(id(buffer), buffer), then)
+            for buffer, then in self._earlier_buffers()
+        )
+
+    def _earlier_buffers(self) -> Pairs:
+        return self._buffers.small() if self._buffers else []
+
+
+def _enter_training_mode(optimizers: Sequence[Any], undo: ExitStack) -> bool:
+    """Return whether a schedule-free optimizer had left it."""
+    evaluating = [
+        one
+        for one in optimizers
+        if hasattr(one, "train") and hasattr(one, "eval")
+        if any(table.get("train_mode") is False for table in (vars(one), *one.param_groups))
+    ]
+    for optimizer in evaluating:
+        optimizer.train()
+        undo.callback(optimizer.eval)
+    return bool(evaluating)
+
+
+def _exchange(own: Tensor, copy: Tensor) -> None:
+    """This needs no memory, and moves no version."""
+    with torch.inference_mode(own.is_inference() or copy.is_inference()):
+        own.data, copy.data = copy.data, own.data
+
+
+def _evidence(pairs: Pairs, marked: dict[int, list[float]]) -> int:
+    """Count the marked values that an exchange gains. A clamp may have changed some, so most are enough."""
+    lost = gained = 0
+    for own, copy in (pair for pair in pairs if id(pair[0]) in marked):
+        for then, now, kept in zip(marked[id(own)], sampled_values(own), sampled_values(copy), strict=False):
+            lost += now != then
+            gained += (kept == then) - (now == then)
+    return gained if 2 * gained > lost else 0
+
+
+def _paired(own: Listing, copy: Listing) -> Pairs:
+    """Return nothing unless they are alike. A tied weight is in one pair."""
+    if len(own) != len(copy):
+        return []
+    copies = map(copy.__getitem__, own) if own.keys() == copy.keys() else copy.values()
+    pairs = list(zip(own.values(), copies, strict=True))
+    if any((a.shape, a.dtype, a.layout) != (b.shape, b.dtype, b.layout) or b.is_meta for a, b in pairs):
+        return []
+    return list({id(pair[0]): pair for pair in pairs}.values())
+
+
+def _listings_of(module: nn.Module) -> list[Listing]:
+    """Return the usual ways to list its tensors. `state_dict` itself would run hooks."""
+    parameters: Listing = dict(module.named_parameters())
+    state: Listing = {
+        f"{path}.{name}".removeprefix("."): one
+        for path, layer in module.named_modules(remove_duplicate=False)
+        for name, one in chain(layer._parameters.items(), layer._buffers.items())
+        if one is not None and name not in layer._non_persistent_buffers_set
+    }
+    trained = {name: one for name, one in parameters.items() if one.requires_grad}
+    floats = {name: one for name, one in state.items() if one.is_floating_point()}
+    return [parameters, trained, state, floats, parameters | dict(module.named_buffers())]
+
+
+def _live_listings(lengths: Collection[int]) -> Iterator[Listing]:
+    """Yield each collection of plain tensors in this process that has one of these lengths."""
+    for holder in gc.get_objects():
+        kind, found = type(holder), list[Listing]()
+        if issubclass(kind, nn.Module):
+            with suppress(Exception):  # It may be half built.
+                found = _listings_of(holder)
+        elif kind in (list, tuple) and len(holder) in lengths:
+            found = [dict(enumerate(holder))]
+        elif issubclass(kind, dict) and dict.__len__(holder) in lengths:
+            found = [dict.copy(holder)]
+        for listing in found:
+            if len(listing) in lengths and {Tensor, nn.Parameter}.issuperset(map(type, listing.values())):
+                yield listing

@@ -1,0 +1,344 @@
+"""A run that stops while it evaluates other weights than it trains saves the trained ones, or says so."""
+
+import copy
+from functools import partial
+from itertools import chain
+
+import pytest
+import torch
+from pytorch_optimizer import ScheduleFreeAdamW
+from torch import nn
+from transformers import TrainerCallback
+
+from oomguard import Guard, OutOfRemedies
+from tests import runs
+from tests.resume import parts
+from tests.resume.loops import Script
+from tests.resume.parts import Fit, Learner, squeezing
+from tests.resume.test_lightning import AverageByHand, validation
+from tests.resume.test_trainer import Job
+
+STEPS, EVERY = 6, 2
+
+
+class Plain:
+    """What a loop does after each step, and around each evaluation."""
+
+    optimizer_class = staticmethod(runs.adamw)
+
+    def __init__(self, model, optimizer=None):
+        self.model, self.optimizer = model, optimizer
+
+    def after_step(self): ...
+
+    def swap_in(self): ...
+
+    def swap_back(self): ...
+
+
+class Averaged(Plain):
+    def __init__(self, model, optimizer=None):
+        super().__init__(model, optimizer)
+        self.average = copy.deepcopy(model).requires_grad_(False)
+
+    @torch.no_grad()
+    def after_step(self):
+        for average, own in zip(self.average.parameters(), self.model.parameters(), strict=True):
+            average.lerp_(own, 0.3)
+
+
+class StateDict(Averaged):
+    def swap_in(self):
+        self.kept = {name: one.clone() for name, one in sorted(self.model.state_dict().items())}
+        self.model.load_state_dict(self.average.state_dict())
+
+    def swap_back(self):
+        self.model.load_state_dict(self.kept)
+
+
+class ThroughData(Averaged):
+    """As torch-ema and Diffusers do it."""
+
+    def swap_in(self):
+        self.kept = [one.detach().cpu().clone() for one in self.model.parameters()]
+        self.copy_in(self.average.parameters())
+
+    def swap_back(self):
+        self.copy_in(self.kept)
+
+    def copy_in(self, values):
+        for own, value in zip(self.model.parameters(), values, strict=True):
+            own.data.copy_(value)
+
+
+class InInferenceMode(ThroughData):
+    swap_in = torch.inference_mode()(ThroughData.swap_in)
+
+
+class Exchanged(Averaged):
+    tensors = staticmethod(nn.Module.parameters)
+
+    def swap_in(self):
+        for own, average in zip(self.tensors(self.model), self.tensors(self.average), strict=True):
+            own.data, average.data = average.data, own.data
+
+    swap_back = swap_in
+
+
+class ExchangedWithBuffers(Exchanged):
+    tensors = staticmethod(lambda module: chain(module.parameters(), module.buffers()))
+
+
+class ScheduleFree(Plain):
+    optimizer_class = partial(ScheduleFreeAdamW, lr=0.05)
+
+    def swap_in(self):
+        self.optimizer.eval()
+
+    def swap_back(self):
+        self.optimizer.train()
+
+
+class Clamped(Plain):
+    @torch.no_grad()
+    def after_step(self):
+        for one in self.model.parameters():
+            one.clamp_(-0.5, 0.5)
+        super().after_step()
+
+
+class ClampedThroughData(Plain):
+    def after_step(self):
+        for one in self.model.parameters():
+            one.data.clamp_(-0.5, 0.5)
+
+
+class Teacher(Averaged):
+    def __init__(self, model, optimizer=None):
+        super().__init__(model, optimizer)
+        self.model, model[-1].teacher = nn.ParameterList(model.parameters()), self.average
+
+
+class ClampedAndSwapped(Clamped, ThroughData): ...
+
+
+class BackAgain(StateDict):
+    """The evaluation that stops is of the trained weights."""
+
+    def swap_in(self):
+        super().swap_in()
+        self.swap_back()
+
+
+class AsAVector(Averaged):
+    """The guard does not find this copy."""
+
+    def swap_in(self):
+        self.kept = nn.utils.parameters_to_vector(self.model.parameters()).detach()
+        self.load(nn.utils.parameters_to_vector(self.average.parameters()))
+
+    def swap_back(self):
+        self.load(self.kept)
+
+    def load(self, vector):
+        nn.utils.vector_to_parameters(vector, self.model.parameters())
+
+
+class Assigned(Averaged):
+    def swap_in(self):
+        self.model.load_state_dict(self.average.state_dict(), assign=True)
+
+
+def too_large(_):
+    return torch.empty(2**45, dtype=torch.uint8)
+
+
+def train(recipe, directory=None, stops_at=None, saved=None, window=1):
+    """Returns the weights or the stop, and the guard. It evaluates after every other batch."""
+    parts.seed(1)
+    device = torch.get_default_device()
+    batches = [[torch.arange(4) + index, torch.randn(4, 60).double().to(device)] for index in range(STEPS)]
+    model = parts.network()
+    model[3].p = 0
+    optimizer = recipe.optimizer_class(model.parameters())
+    code = recipe(model, optimizer)
+    guard = Guard(model, optimizer, enabled=bool(directory), checkpoint_dir=directory, **parts.NO_REMEDIES)
+    if saved:
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(saved["optimizers"][0])
+        guard.load_state_dict(saved["guard"])
+    first = saved["batches_done"] if saved else 0
+    for index in range(first - (stops_at == first - 1), STEPS):
+        if index >= first:
+            guard.backward(partial(parts.loss_of, model), batches[index])
+            if index % window == window - 1:
+                guard.step()
+                optimizer.zero_grad()
+                code.after_step()
+        if index % EVERY == 0:
+            code.swap_in()
+            before = copy.deepcopy(model.state_dict())
+            try:
+                guard.run(too_large if index == stops_at else model.eval(), batches[0][1])
+            except OutOfRemedies as stop:
+                torch.testing.assert_close(model.state_dict(), before, **runs.EXACT)  # For a `finally`.
+                return stop, guard
+            model.train()
+            code.swap_back()
+    return {name: one for name, one in model.state_dict().items() if "teacher" not in name}, guard
+
+
+SWAPS = [StateDict, ThroughData, InInferenceMode, Exchanged, ExchangedWithBuffers, ScheduleFree, BackAgain]
+USUAL = [Plain, Clamped, ClampedThroughData, Teacher, ClampedAndSwapped]
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize(
+    ("recipe", "stops_at", "window"),
+    [(one, *place) for one in SWAPS for place in [(0, 1), (4, 1), (4, 2)]] + [(one, 4, 1) for one in USUAL],
+)
+def test_a_loop_resumes_exactly(tmp_path, recipe, stops_at, window):
+    stop, _ = train(recipe, tmp_path, stops_at, window=window)
+
+    resumed, guard = train(recipe, tmp_path, saved=torch.load(stop.checkpoint), window=window)
+
+    torch.testing.assert_close(resumed, train(recipe, window=window)[0], **runs.EXACT)
+    assert guard.stats.exact and "Going on" not in str(stop)
+
+
+@pytest.mark.parametrize("recipe", [AsAVector, Assigned])
+def test_it_says_so_if_the_trained_weights_are_not_found(tmp_path, recipe):
+    stop, _ = train(recipe, tmp_path, stops_at=0)
+
+    _, guard = train(Plain, tmp_path, saved=torch.load(stop.checkpoint))
+
+    assert "no copy of the trained ones was found" in str(stop) and guard.stats.verdict == "unchecked"
+
+
+@pytest.mark.parametrize("first", ["the average", "before the step"])
+def test_a_second_evaluation_of_the_same_batch_count(tmp_path, first):
+    model, batch = parts.network(), next(iter(parts.shuffled()))
+    guard = Guard(model, runs.adamw(model.parameters()), checkpoint_dir=tmp_path, **parts.NO_REMEDIES)
+    code, evaluate = StateDict(model), partial(guard.run, model, batch[1])
+    guard.backward(partial(parts.loss_of, model), batch)
+    model.eval()
+    if first == "before the step":
+        evaluate()
+    guard.step()
+    model.zero_grad()
+    trained = copy.deepcopy(model.state_dict())
+    code.swap_in()
+    if first == "the average":
+        evaluate()
+        code.swap_back()
+
+    with pytest.raises(OutOfRemedies) as stop:
+        guard.run(too_large, batch)
+
+    saved = torch.load(stop.value.checkpoint)
+    torch.testing.assert_close(saved["model"], trained, rtol=0, atol=0)
+    assert saved["batches_done"] == 1 and not saved["gradients"] and "Going on" not in str(stop.value)
+
+
+def test_a_restart_that_stops_in_the_same_evaluation_keeps_the_checkpoint(tmp_path):
+    first, _ = train(ThroughData, tmp_path, stops_at=2)
+
+    second, _ = train(ThroughData, tmp_path, stops_at=2, saved=torch.load(first.checkpoint))
+
+    assert second.checkpoint == first.checkpoint and len(list(tmp_path.iterdir())) == 1
+
+
+@pytest.mark.parametrize("recipe", [StateDict, ThroughData, Exchanged])
+def test_accelerate_repeats_the_epochs_end_with_the_trained_weights(tmp_path, device, recipe):
+    class Swapping(Script):
+        def swap_in(self):
+            self.code = recipe(self.model)
+            for one in self.code.average.parameters():
+                one.mul_(0.5)
+            self.code.swap_in()
+
+        def swap_back(self):
+            self.code.swap_back()
+
+    script = Swapping(tmp_path, "decay swap_in evaluate swap_back")
+
+    script.stop((1, "evaluate"))
+
+    script.finish_and_compare()
+
+
+class SwapsAtStepEnd(TrainerCallback):
+    def on_step_end(self, args, state, control, model, **_):
+        if control.should_evaluate:
+            self.code = StateDict(model)
+            for one in self.code.average.parameters():
+                one.mul_(0.5)
+            self.code.swap_in()
+
+    def on_evaluate(self, *_, **__):
+        self.code.swap_back()
+
+
+class StopsInEvaluation(Job):
+    """Each start gets through one evaluation."""
+
+    def __init__(self, **options):
+        super().__init__(eval_strategy="steps", eval_steps=2, save_strategy="steps", save_steps=4, **options)
+
+    def fails(self):
+        return self.end == "stop" and not torch.is_grad_enabled() and next(self.forwards) > 1
+
+
+def test_a_trainer_whose_callback_swaps_them(tmp_path):
+    job = StopsInEvaluation(callbacks=lambda: [SwapsAtStepEnd()])
+
+    job.assert_survives(tmp_path, "stop")
+
+
+def test_a_trainer_with_a_schedule_free_optimizer(tmp_path, monkeypatch):
+    optimizer = ScheduleFreeAdamW, {"lr": 0.05}
+    monkeypatch.setattr(
+        "transformers.Trainer.get_optimizer_cls_and_kwargs", lambda *_: copy.deepcopy(optimizer)
+    )
+
+    StopsInEvaluation().assert_survives(tmp_path, "stop")
+
+
+class ScheduleFreeLearner(Learner):
+    def configure_optimizers(self):
+        return ScheduleFreeAdamW(self.parameters(), lr=0.05)
+
+    def on_validation_start(self):
+        self.trainer.optimizers[0].eval()
+
+    def on_validation_end(self):
+        super().on_validation_end()
+        self.trainer.optimizers[0].train()
+
+
+@pytest.mark.parametrize("options", [{}, {"accumulate_grad_batches": 2, "val_check_interval": 3}])
+def test_lightning_with_a_schedule_free_optimizer(tmp_path, device, options):
+    fit = Fit(tmp_path, module=ScheduleFreeLearner, validation=validation, **options)
+
+    error = fit.stop(squeezing(1, 1, "on_validation_batch_start"))
+
+    assert error.checkpoint and "Going on" not in str(error)
+    fit.finish_and_compare(error)
+
+
+def test_lightning_with_a_hook_that_saves_before_it_swaps_back(tmp_path, device):
+    class SavesFirst(AverageByHand):
+        def on_validation_end(self, trainer, module):
+            self.best.write_text(str(trainer.current_epoch))
+            self.on_validation_start(trainer, module)
+
+    best = tmp_path / "best.txt"
+    fit = Fit(tmp_path / "run", validation=validation, callbacks=lambda: [SavesFirst(best)])
+
+    error = fit.stop(squeezing(1, 1, "on_validation_batch_start"))
+
+    assert error.checkpoint and best.read_text() == "0" and "Going on" not in str(error)
+    fit.run(fit.guard(), checkpoint=error.checkpoint)
+    average = fit.trainer.callbacks[1].average
+    fit.finish_and_compare(error)
+    torch.testing.assert_close(average, fit.trainer.callbacks[0].average, **runs.EXACT)
