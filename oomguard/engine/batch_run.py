@@ -173,28 +173,16 @@ class BatchRun:
             )
         assert self.size is not None
         is_new = profile.caution.is_new(self.size.elements, self.size.width)
-        if is_new or self.failures or self.rollback.has_suspects:
+        if (
+            is_new
+            or self.failures
+            or self.rollback.has_suspects
+            or (profile.overwrites and not self.is_plain)
+        ):
             self.rollback.copies_overwritten = True
         if plan.is_paged:
-            self._begin_paging(PAGED_STEP, at_once=True)
-        if profile.overwrites and not self.rollback.copies_overwritten:
-            self._protect_overwriting_step(
-                may_fail=not is_first or context.offloader.is_probing or plan.is_probe
-            )
-
-    def _protect_overwriting_step(self, may_fail: bool) -> None:
-        """Copying is slow. Under a plan that has fitted, it is cheaper to have the pager prevent an OOM."""
-        plan, profile = self.plan, self.profile
-        can_page = self._context.offloader.can_page(self.device, runs_test=False)
-        has_fitted = profile.last_plan is not None and profile.last_plan.is_same_as(plan)
-        if may_fail or len(plan.sizes) > 1 or not (has_fitted and can_page):
-            self.rollback.copies_overwritten = True
-        elif not plan.is_paged and (profile.caution.is_tight(self.device) or plan.levels):
-            self._begin_paging("the step", stays_compiled=not plan.levels)
-
-    def _begin_paging(self, place: str, **how: bool) -> None:
-        self._paging = ExitStack()
-        self.pager = self._paging.enter_context(self._context.offloader.paging(place, **how))
+            self._paging = ExitStack()
+            self.pager = self._paging.enter_context(context.offloader.paging(PAGED_STEP, at_once=True))
 
     def end_paging(self) -> None:
         paging, self._paging, self.pager = self._paging, None, None
@@ -255,7 +243,7 @@ class BatchRun:
     def call_on_whole(self, around: Around | None = None) -> Any:
         self.rollback.is_checking, rows = False, self.batch.rows or 1
         # A probe must never be what ends the run.
-        if self.plan.is_probe and not self.rollback.copies_overwritten and self._copies_inputs():
+        if self.plan.is_probe and not self.profile.overwritten.batch and self._copies_inputs():
             return self._call(cloned(self.batch.whole()), rows, True, around)
         return self._call(self.batch.data if self.is_plain else self.batch.whole(), rows, True, around)
 
@@ -303,8 +291,9 @@ class BatchRun:
             data = self.placement.place(data)
         self.phase = "forward"
         copies = rollback.copies_overwritten and not self.profile.uses_cuda_graphs
-        rollback.has_uncopied_call |= not copies
         originals = rollback.copying_overwritten() if copies else None
+        if originals is None:
+            rollback.note_unwatched_call()
         with ExitStack() as stack:
             if rollback.side_effects is not None:
                 thorough = self.checks_every_pass or rollback.is_checking

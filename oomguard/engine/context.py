@@ -24,7 +24,8 @@ from oomguard.engine.placement import HostInputs
 from oomguard.model_index import ModelIndex
 from oomguard.options import Options
 from oomguard.paging.offloader import Caution, Offloader
-from oomguard.remedies import Plan, Planner
+from oomguard.remedies import Planner
+from oomguard.snapshot.originals import Overwritten
 from oomguard.snapshot.walk import ModelCache, Reach
 from oomguard.split.findings import Findings
 from oomguard.split.observers import HostMeter
@@ -112,7 +113,6 @@ class StepProfile:
     host_inputs: HostInputs = field(default_factory=HostInputs)
     # By the number of rows, the most elements with which a batch has run as it would without a guard.
     healthy_sizes: dict[int | None, int] = field(default_factory=dict)
-    last_plan: Plan | None = None  # The last that has fitted.
     # For so many more batches, training offloads the window's earlier gradients, or evaluation its outputs.
     batches_to_offload: int = 0
 
@@ -126,6 +126,7 @@ class StepProfile:
 
     # About what it writes to in place.
     overwrites: bool = False  # It has been seen to write to its batch or to weights.
+    overwritten: Overwritten = field(default_factory=Overwritten)
     # It gets copies of its micro-batches until one comes through unchanged.
     may_change_batch: bool = True
     written_parameters: set[int] = field(default_factory=set)  # Their ids.

@@ -38,7 +38,7 @@ class HealthyPath:
         context, profile = self._context, run.profile
         is_at_rest = context.planner.is_at_rest and context.offloader.is_at_rest
         self._revision = context.journal.revision if is_at_rest else None
-        if profile.overwrites or profile.host_inputs.lengths or profile.batches_to_offload:
+        if profile.host_inputs.lengths or profile.batches_to_offload:
             profile.healthy_sizes.clear()
         elif is_at_rest and run.is_plain and context.ranks.decides_alone:
             rows, sizes = run.batch.rows, profile.healthy_sizes
@@ -71,7 +71,8 @@ class HealthyPath:
                     elif not is_placed(batch.tensors(), devices):
                         placement = Placement(batch.tensors(), devices, profile.host_inputs)
                         data = placement.place(data)
-                    phase, rollback.has_uncopied_call = "forward", True
+                    phase = "forward"
+                    rollback.note_unwatched_call()
                     output = rollback.call_step(step, data, rows or 1)
                     if backward is not None:
                         loss = loss_of(output)

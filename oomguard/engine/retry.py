@@ -116,11 +116,9 @@ def _commit(context: RunContext, runner: Runner, recovered_from: Failure | None 
         case.was_trained_in = True
     with context.lock:
         request = run.request()
-        run.plan = run.profile.last_plan = context.planner.succeeded(request, run.plan)
+        run.plan = context.planner.succeeded(request, run.plan)
         if run.rollback.copies_overwritten:
             run.rollback.note_overwritten(request.size.elements, request.size.width)
-        if run.pager is not None and run.pager.has_met_oom and not run.plan.is_paged:
-            context.planner.fitted_only_with_pager(request, run.plan)
     if recovered_from is not None:
         context.journal.recovered(recovered_from, run.plan, caveats)
     if caveats:

@@ -1,8 +1,8 @@
 """A `Rollback` saves what the attempts at one batch may change, and restores it after each.
 
 An OOM gives no notice, so every batch takes a `Snapshot` and keeps the earlier gradients apart. Weights and
-inputs are too large for that, and few steps write to them. They are copied just before they are overwritten,
-and only in an attempt that may well fail, such as a step's first, or a retry.
+inputs are too large for that, and few steps write to them. So each batch copies only those that the step is
+known to overwrite. An attempt that may well fail, such as a step's first, or a retry, is watched for others.
 """
 
 from __future__ import annotations
@@ -38,8 +38,7 @@ class Rollback:
 
     Attributes:
         snapshot, gradients, files: `save` sets them, after which `is_saved` is true.
-        copies_overwritten: From now on, the weights and inputs that the step overwrites are copied first.
-        has_uncopied_call: The step has run without that, so no such write can be undone for sure.
+        copies_overwritten: From now on, any weight or input that the step overwrites is copied first.
         side_effects: Watches the passes of a training batch that is repeated or split.
         step_is_running: It stays true after an error, which may have left the step's hooks on.
         is_checking: The last call of the step was a check's, and not one on a real micro-batch.
@@ -49,7 +48,9 @@ class Rollback:
     gradients: Gradients
     files: FileWatch
     side_effects: SideEffects | None = None
-    is_saved = copies_overwritten = has_uncopied_call = step_is_running = is_checking = False
+    is_saved = copies_overwritten = step_is_running = is_checking = False
+    _has_uncopied_call = False  # The step has run with no copies, so no such write can be undone for sure.
+    _relies_on_copies_ahead = False  # It has run with only those, and has not been rolled back yet.
     _batch: Batch
     _frozen: FrozenParameters
     _lazy: Sequence[LazyLayer] = ()
@@ -85,6 +86,8 @@ class Rollback:
         origin = step.origin or step.forward
         self.snapshot = Snapshot(context.model_cache, origin, step.state, self._profile.reach, devices)
         self.snapshot.left_alone = self.injection
+        if self._profile.overwrites:
+            self._copy_ahead(devices[0])
         self.files, self.is_saved = FileWatch(self.snapshot.open_files), True
         if self.snapshot.metrics:
             protect_compute(self.snapshot.metrics, context.offloader)
@@ -94,14 +97,36 @@ class Rollback:
             self.snapshot.save_buffers()
 
     def copying_overwritten(self) -> Originals:
-        """Surrounds one call of the step. FSDP2 writes to its weights by itself, so those are left out."""
+        """Surrounds one call of the step."""
         if self._originals is None:
-            context = self._context
-            has_weights = not context.ranks.is_sharded
-            tables = context.model_index.parameter_tables if has_weights and context.training else []
-            self._originals = Originals(self._weights() if has_weights else (), tables, self._batch.tensors())
+            self._originals = self._new_originals(self._copyable_weights())
         self._originals.begin_call()
         return self._originals
+
+    def note_unwatched_call(self) -> None:
+        """Call before a call of the step that `copying_overwritten` does not surround."""
+        if self._profile.overwrites and self._originals is not None and not self.copies_overwritten:
+            self._relies_on_copies_ahead = True
+        else:
+            self._has_uncopied_call = True
+
+    def _copy_ahead(self, device: torch.device) -> None:
+        """The copies stay on a GPU, where they cost least, unless it has run out before and may again."""
+        profile, weights = self._profile, self._copyable_weights()
+        if not self.copies_overwritten:
+            weights = [one for one in weights if id(one) in profile.overwritten.weights]
+        is_short = bool(self._context.journal.stats.ooms) and (
+            self.copies_overwritten or device.type != "cuda" or profile.caution.is_tight(device)
+        )
+        originals = self._new_originals(weights)
+        originals.copy_ahead(profile.overwritten, on_host=is_short)
+        self._originals = originals
+
+    def _new_originals(self, weights: Sequence[Tensor]) -> Originals:
+        context = self._context
+        has_tables = context.training and not context.ranks.is_sharded
+        tables = context.model_index.parameter_tables if has_tables else []
+        return Originals(weights, tables, self._batch.tensors())
 
     def copying_from_here(self) -> AbstractContextManager[object]:
         """Enter in the middle of a call that has come to new code, as it does when a warm-up ends.
@@ -113,7 +138,7 @@ class Rollback:
         with unobserved():
             if not self.side_effects.is_first_pass_without_writes():
                 return NO_CONTEXT
-            self.copies_overwritten, self.has_uncopied_call = True, False
+            self.copies_overwritten, self._has_uncopied_call = True, False
             return beneath_others(self.copying_overwritten())
 
     def watch_side_effects(self) -> None:
@@ -132,14 +157,16 @@ class Rollback:
         weight = originals.replaced_parameter() if self.side_effects is not None else None
         if weight is None and self._profile.updated_weight is None:
             weight = originals.used_and_changed(are_first=self.can_restore_weights)
+        elif weight is None:
+            weight = originals.written_late()
         if weight is not None:
             raise WeightsChanged(self._context.model_index.name_of(weight))
-        if self.has_uncopied_call and not (self.has_suspects or originals.shows_writes()):
+        if self._has_uncopied_call and not (self.has_suspects or originals.shows_writes()):
             self.copies_overwritten = False  # It is too late for copies, and one call has shown all.
 
     def allow_weight_update(self, name: str) -> None:
         """The step changes this weight, which is right as long as each attempt calls it once."""
-        self._profile.updated_weight, self.side_effects = name, None
+        self._profile.updated_weight, self._profile.overwrites, self.side_effects = name, True, None
 
     def watching_flags(self) -> AbstractContextManager[object]:
         """Surrounds a retry."""
@@ -178,7 +205,7 @@ class Rollback:
 
     @property
     def can_restore_weights(self) -> bool:
-        return self._originals is not None and not self.has_uncopied_call and self._originals.is_complete
+        return self._originals is not None and not self._has_uncopied_call and self._originals.is_complete
 
     def release(self) -> None:
         """Drop the attempt's gradients, and the tensors that it has put into the user's batch."""
@@ -189,13 +216,16 @@ class Rollback:
 
     def prepare_retry(self) -> None:
         """Restore everything, or raise if the step has done something of which there is no copy."""
+        self._find_unseen_writes()
         # A call that was cut short may have been about to take its write back.
-        self._restore_overwritten(weights=self.step_is_running or self._profile.updated_weight is not None)
-        name, has_run = self._profile.updated_weight, self.has_uncopied_call or self._originals is not None
+        is_in_doubt = self.step_is_running or self._relies_on_copies_ahead
+        self._restore_overwritten(weights=is_in_doubt or self._profile.updated_weight is not None)
+        self._relies_on_copies_ahead = False
+        name, has_run = self._profile.updated_weight, self._has_uncopied_call or self._originals is not None
         if name is not None and has_run and not self.can_restore_weights:
             raise WeightsChanged(name)
         if (changed := self._batch.changed_field()) is not None:
-            self._profile.overwrites = True
+            self._profile.overwrites = self._profile.overwritten.batch = True
             raise CannotRecover(
                 f"The step changed {changed} of its batch in place, so a retry would see other data. "
                 "Work on a copy (`x = x / 255`, not `x /= 255`), or set `micro_batch_size`."
@@ -245,11 +275,17 @@ class Rollback:
             self._flags = self._flags or RevertedFlags()
             self._flags.note(self.snapshot.restore(kept, was_interrupted), self.is_checking, was_interrupted)
 
+    def _find_unseen_writes(self) -> None:
+        if self._originals is not None:
+            if self._relies_on_copies_ahead:
+                self._originals.catch_up(self._copyable_weights())
+            self._originals.find_unseen_writes()
+
     def _restore_overwritten(self, weights: bool) -> None:
         """A retry leaves weights as they are while it is not known whether writing again changes them."""
         if self._originals is None:
             return
-        self._profile.overwrites |= self._originals.shows_writes()
+        self._learn_from(self._originals)
         if self.can_restore_weights:
             self._originals.restore_inputs()
             self._originals.restore_weights(not weights, may_be_once=self._profile.updated_weight is None)
@@ -260,6 +296,7 @@ class Rollback:
 
     def require_undone_writes(self) -> None:
         """Call as a retry ends. It starts again if it has run without a write that the step makes once."""
+        self._find_unseen_writes()
         if self._originals is not None and self._originals.repeat_lost_writes():
             raise RetryBatch("the step writes to some weights only once")
 
@@ -278,7 +315,7 @@ class Rollback:
     def note_overwritten(self, elements: int, width: int) -> None:
         """Remember whether the step overwrites anything, and that batches of this size have shown it."""
         if self._originals is not None:
-            self._profile.overwrites |= self._originals.shows_writes()
+            self._learn_from(self._originals)
             self._profile.caution.note(elements, width)
 
     def close(self) -> None:
@@ -294,6 +331,14 @@ class Rollback:
     def _weights(self) -> list[Tensor]:
         own = self.gradients.parameters if self._context.training else self._context.model_index.parameters()
         return [*own, *self.snapshot.other_weights()]
+
+    def _copyable_weights(self) -> list[Tensor]:
+        """FSDP2 writes to its weights by itself."""
+        return [] if self._context.ranks.is_sharded else self._weights()
+
+    def _learn_from(self, originals: Originals) -> None:
+        self._profile.overwrites |= originals.shows_writes()
+        originals.add_writes_to(self._profile.overwritten)
 
     def _note_written_file(self) -> None:
         findings = self._profile.findings

@@ -1,9 +1,14 @@
-"""`Originals` copies a weight or an input just before the step overwrites it, so that this can be undone."""
+"""`Originals` copies the weights and inputs that a step overwrites, so that this can be undone.
+
+Those that the step is known to overwrite are copied ahead. As a dispatch mode it finds any others, and copies
+each just before its first write. That is too slow for every batch.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,7 +20,8 @@ from oomguard.diagnostics.host_limits import host_budget
 from oomguard.host_copies import has_same_values, host_copy
 from oomguard.operators import Call, OperatorMode, tensors_in, unobserved
 from oomguard.snapshot.tensors import overwrite
-from oomguard.tensors import is_dense, is_expanded, overrides_dispatch
+from oomguard.snapshot.values import FlatCopy
+from oomguard.tensors import is_dense, is_expanded, is_freed, overrides_dispatch
 from oomguard.writes import version
 
 Table = dict[str, Any]  # A module's parameters.
@@ -24,12 +30,22 @@ Table = dict[str, Any]  # A module's parameters.
 _LAYER_OPERATORS = ("mm", "matmul", "linear", "conv", "embedding", "_norm", "rnn")
 
 
+@dataclass
+class Overwritten:
+    """What a step has been seen to overwrite."""
+
+    batch: bool = False
+    # By id, whether it was written in place. One that only gets other `.data` leaves the old as its copy.
+    weights: dict[int, bool] = field(default_factory=dict)
+
+
 class _Original:
     """One tensor as it was. `data` keeps its memory and shape, which the step may replace."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-        self.values: Tensor | None = None
+    def __init__(self, tensor: Tensor, is_late: bool = False) -> None:
+        self.tensor, self.is_late = tensor, is_late  # If so, an earlier call may have written to it unseen.
+        self.has_copy = False
+        self.values: Tensor | None = None  # Of a copy that was made ahead, only once it has been read.
         self.is_written = self.was_undone = False  # Since it was last restored, and ever.
         self.was_used_first = False  # A call has applied it, and then written to it.
         self.first_write: Tensor | None = None  # What it held when it was first restored, on the host.
@@ -47,7 +63,7 @@ class _Original:
 
     @property
     def is_lost(self) -> bool:
-        return self.values is None and version(self.tensor) != self.version
+        return not self.has_copy and version(self.tensor) != self.version
 
     @property
     def has_first_values(self) -> bool:
@@ -64,30 +80,61 @@ class _Original:
             overwrite(self.data, self.values)
         if self.is_replaced:
             self.tensor.data = self.data
+        # Or it would still pass for changed, and a stop would write no checkpoint.
+        if self.values is not None and not self.tensor.is_inference():
+            torch._C._autograd._unsafe_set_version_counter((self.tensor,), (self.version,))
 
 
 class Originals(OperatorMode):
     """Surrounds the calls of the step on one batch. Call `begin_call` before each.
 
-    Compiled code stays compiled, so what that overwrites is not saved, and a retry is then refused.
+    Compiled code stays compiled, so what that overwrites can be restored only if it was copied ahead.
     """
 
     _host_has_room = True
+    _has_missed_a_call = False
 
     def __init__(self, weights: Iterable[Tensor], tables: Iterable[Table], inputs: Iterable[Tensor]) -> None:
         super().__init__()
         with torch._C.DisableTorchFunction():
-            places = ((table, name, one) for table in tables for name, one in table.items())
-            self._places = [place for place in places if place[2] is not None and _has_memory(place[2])]
-            self._weights = {id(one): _Original(one) for one in filter(_has_memory, weights)}
             self._inputs = [_Original(one) for one in inputs if _has_memory(one) and not one.requires_grad]
+        self._places = [(table, name, one) for table in tables for name, one in table.items()]
+        self._weights: dict[int, _Original] = {}
         self._by_storage: defaultdict[int, list[_Original]] = defaultdict(list)
-        for original in (*self._weights.values(), *self._inputs):
+        for original in self._inputs:
             self._by_storage[id(original.storage)].append(original)
+        self._add(weights)
+        self._unread: list[tuple[list[_Original], FlatCopy]] = []  # What was copied ahead.
         # For each result of `.to()` on a weight, as under autocast, the id of that weight's storage.
         self._casts: WeakKeyDictionary[UntypedStorage, int] = WeakKeyDictionary()
         self._last_cast: int | None = None
         self.begin_call()
+
+    def copy_ahead(self, known: Overwritten, on_host: bool) -> None:
+        """On a GPU, this takes one kernel for each dtype, and no wait."""
+        written = [one for key, one in self._weights.items() if known.weights.get(key)]
+        groups: defaultdict[object, list[_Original]] = defaultdict(list)
+        with torch._C.DisableTorchFunction():
+            for one in [*written, *self._inputs] if known.batch else written:
+                if not (is_expanded(one.data) or is_freed(one.data)):
+                    groups[one.data.device, one.data.dtype].append(one)
+            for group in groups.values():
+                tensors = [one.data for one in group]
+                if tensors[0].is_cuda and not on_host:
+                    copy = FlatCopy(tensors)
+                elif self._takes_host_memory(sum(one.nbytes for one in tensors)):
+                    copy = FlatCopy(tensors, on_host=not tensors[0].is_cuda, on_oom=lambda error: None)
+                    copy.send_to_host()
+                else:
+                    continue
+                self._unread.append((group, copy))
+                for one in group:
+                    one.has_copy = True
+
+    def catch_up(self, weights: Iterable[Tensor]) -> None:
+        """After a call without this mode, watch all the weights. It is too late to copy any more."""
+        self._has_missed_a_call = True
+        self._add(weights)
 
     def begin_call(self) -> None:
         # The ids of the storages that this call has written to, and that its layers have applied.
@@ -131,7 +178,30 @@ class Originals(OperatorMode):
     def is_complete(self) -> bool:
         """Whether every write so far can be undone."""
         with torch._C.DisableTorchFunction():
-            return self._host_has_room and not any(one.is_lost for one in self._weights.values())
+            is_lost = any(one.is_lost for one in self._weights.values())
+        return self._host_has_room and not is_lost and self.written_late() is None
+
+    def written_late(self) -> Tensor | None:
+        """A weight that the step writes to, and may have written to before there was a copy."""
+        with torch._C.DisableTorchFunction():
+            late = (one for one in self._weights.values() if one.is_late)
+            return next((one.tensor for one in late if one.has_changed or one.is_lost), None)
+
+    def find_unseen_writes(self) -> None:
+        """Compare the copies, for a call that ran without this mode, or compiled. That waits for a GPU."""
+        self._read_copies()
+        with torch._C.DisableTorchFunction(), unobserved():
+            for one in self._weights.values():
+                if one.values is not None and not one.is_written:
+                    is_counted = version(one.tensor) != one.version
+                    one.is_written = is_counted or not has_same_values(one.data, one.values)
+
+    def add_writes_to(self, known: Overwritten) -> None:
+        with torch._C.DisableTorchFunction():
+            known.batch |= any(one.has_copy or one.is_lost for one in self._inputs)
+            for key, one in self._weights.items():
+                if one.has_changed or one.was_undone:
+                    known.weights[key] = known.weights.get(key) or one.has_copy
 
     def written_in_last_call(self) -> set[int]:
         """The ids of those weights."""
@@ -145,7 +215,9 @@ class Originals(OperatorMode):
         One that has been put back does not count, if the copies `are_first`, from before any call.
         """
         with torch._C.DisableTorchFunction():
-            changed = (one for one in self._used_and_written() if not (are_first and one.has_first_values))
+            if written := list(self._used_and_written()):
+                self._read_copies()
+            changed = (one for one in written if not (are_first and one.has_first_values))
             return next((one.tensor for one in changed), None)
 
     def replaced_parameter(self) -> Tensor | None:
@@ -153,11 +225,11 @@ class Originals(OperatorMode):
         return next((one for _, _, one in self._replaced_places()), None)
 
     def shows_writes(self) -> bool:
-        """A single number, such as a temperature that is clamped, does not count."""
+        """A single trained number, such as a temperature that is clamped, does not count."""
         if self.replaced_parameter() is not None:
             return True
         with torch._C.DisableTorchFunction():
-            originals = (*self._inputs, *(one for one in self._weights.values() if one.data.numel() > 1))
+            originals = (*self._inputs, *(one for one in self._weights.values() if counts(one.tensor)))
             return any(one.has_changed or one.was_undone or one.is_lost for one in originals)
 
     def has_lost_a_write(self) -> bool:
@@ -174,6 +246,7 @@ class Originals(OperatorMode):
         """
         for table, name, parameter in () if only_used else self._replaced_places():
             table[name] = parameter
+        self._read_copies()
         with torch._C.DisableTorchFunction():
             for one in list(self._used_and_written() if only_used else self._weights.values()):
                 if (
@@ -203,14 +276,33 @@ class Originals(OperatorMode):
         return bool(lost)
 
     def restore_inputs(self) -> None:
-        """Their versions go back too, so that only the writes that were not seen still show."""
+        self._read_copies()
         with torch._C.DisableTorchFunction():
             for original in self._inputs:
-                if original.is_lost or (original.values is None and not original.is_replaced):
-                    continue
-                original.restore()
-                if not original.tensor.is_inference():
-                    torch._C._autograd._unsafe_set_version_counter((original.tensor,), (original.version,))
+                if not original.is_lost:
+                    original.restore()
+
+    def _add(self, weights: Iterable[Tensor]) -> None:
+        with torch._C.DisableTorchFunction():
+            for weight in weights:
+                if id(weight) not in self._weights and _has_memory(weight):
+                    self._weights[id(weight)] = original = _Original(weight, self._has_missed_a_call)
+                    self._by_storage[id(original.storage)].append(original)
+
+    def _read_copies(self) -> None:
+        """They leave a GPU, whose memory the next attempt needs."""
+        while self._unread:
+            group, copy = self._unread[-1]
+            with unobserved():
+                if group[0].data.is_cuda and host_budget.take(sum(one.data.nbytes for one in group)):
+                    copy.move_to_host()
+                for original, values in zip(group, copy.views(), strict=True):
+                    original.values = values
+            self._unread.pop()
+
+    def _takes_host_memory(self, size: int) -> bool:
+        self._host_has_room = self._host_has_room and host_budget.take(size)
+        return self._host_has_room
 
     def _used_and_written(self) -> Iterator[_Original]:
         for one in self._weights.values():
@@ -218,27 +310,34 @@ class Originals(OperatorMode):
                 yield one
 
     def _replaced_places(self) -> Iterator[tuple[Table, str, Tensor]]:
-        places = self._places
-        return ((table, name, one) for table, name, one in places if name in table and table[name] is not one)
+        for table, name, one in self._places:
+            if table.get(name, one) is not one and one is not None and _has_memory(one):
+                yield table, name, one
 
     def _before_write(self, storage: int) -> None:
         for original in self._by_storage.get(storage, ()):
             self._written.add(storage)
             original.is_written = True
             original.was_used_first |= storage in self._used
-            if original.values is None and not (original.is_lost or is_expanded(original.data)):
-                self._host_has_room = self._host_has_room and host_budget.take(original.data.nbytes)
+            original.is_late |= self._has_missed_a_call and not original.has_copy
+            needs_copy = not (original.has_copy or original.is_lost or is_expanded(original.data))
+            if needs_copy and self._takes_host_memory(original.data.nbytes):
                 with unobserved():
-                    original.values = host_copy(original.data) if self._host_has_room else None
+                    original.values, original.has_copy = host_copy(original.data), True
 
     def _follow_moved_weight(self) -> None:
         """`module.to(...)` needs no undoing, and is often meant to free the memory that `data` would hold."""
         source, self._last_cast = self._last_cast, None
         for original in () if source is None else self._by_storage.pop(source, ()):
-            if original.values is None and self._casts.get(original.tensor.untyped_storage()) == source:
+            if not original.has_copy and self._casts.get(original.tensor.untyped_storage()) == source:
                 original.take_as_it_is()
                 del self._casts[original.storage]
             self._by_storage[id(original.storage)].append(original)
+
+
+def counts(weight: Tensor) -> bool:
+    """Whether a write to it makes a step one that overwrites."""
+    return weight.numel() > 1 or not weight.requires_grad
 
 
 @cache

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch._utils import _unflatten_dense_tensors
 
 from oomguard.diagnostics.recognise import is_oom
-from oomguard.host_copies import QueuedCopy, has_same_values, host_copy, host_zeros
+from oomguard.host_copies import QueuedCopy, StreamPosition, has_same_values, host_copy, host_zeros
 from oomguard.operators import unobserved
 from oomguard.tensors import is_freed, sampled
 
@@ -35,6 +35,8 @@ class FlatCopy:
 
     With `on_host` the copy takes none of the device's memory, even where the CPU is the device.
     """
+
+    _arrival: StreamPosition | None = None
 
     def __init__(self, tensors: Sequence[Tensor], on_host: bool = False, on_oom: OnOOM = _raise) -> None:
         self._shapes, self._on_host = list(map(_shape, tensors)), on_host
@@ -54,22 +56,44 @@ class FlatCopy:
             torch._foreach_copy_(_unflatten_dense_tensors(self._flat, tensors), list(tensors))
 
     def move_to_host(self) -> None:
-        self._flat, self._on_host = host_copy(self._flat), True
+        self._flat, self._on_host = host_copy(self._read()), True
+
+    def send_to_host(self) -> None:
+        """Free the GPU's memory with no wait, unless there is too little pinned memory for that."""
+        if not self._flat.is_cuda:
+            return
+        with unobserved():
+            try:
+                device, self._flat = self._flat.device, self._flat.to("cpu", non_blocking=True)
+                self._arrival = StreamPosition(device)
+            except RuntimeError as error:
+                if not is_oom(error):
+                    raise
+                self._flat = host_copy(self._flat)
 
     def values(self) -> list[Tensor]:
         """On the host, each with a storage of its own, since `torch.save` writes all of a view's."""
-        return list(map(host_copy, self._unflattened(host_copy(self._flat))))
+        return list(map(host_copy, self._unflattened(host_copy(self._read()))))
+
+    def views(self) -> list[Tensor]:
+        """Each tensor's values, where the copy lies."""
+        return self._unflattened(self._read())
 
     def differences(self, tensors: Sequence[Tensor], on_oom: OnOOM = _raise) -> dict[int, Tensor]:
         """By index, the earlier values of the tensors that have others now."""
         later = FlatCopy(tensors, self._on_host, on_oom)
         with unobserved():
-            copies = [one._flat if one._flat.is_cpu else QueuedCopy(one._flat) for one in (self, later)]
+            copies = [one._read() if one._flat.is_cpu else QueuedCopy(one._flat) for one in (self, later)]
             before, now = (one if isinstance(one, Tensor) else one.read() for one in copies)
             if self._shapes == later._shapes and has_same_values(before, now):
                 return {}
             pairs = enumerate(zip(self._unflattened(before), later._unflattened(now), strict=True))
             return {index: old for index, (old, new) in pairs if not has_same_values(old, new)}
+
+    def _read(self) -> Tensor:
+        if self._arrival is not None:
+            self._arrival.wait()
+        return self._flat
 
     def _unflattened(self, flat: Tensor) -> list[Tensor]:
         return list(map(Tensor.view, flat.split(list(map(torch.Size.numel, self._shapes))), self._shapes))

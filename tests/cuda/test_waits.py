@@ -53,6 +53,26 @@ def test_a_healthy_step(place, expected, optimizer):
     assert guarded_waits(model, batch_on(place), optimizer=optimizer) == {expected}
 
 
+def test_a_step_that_overwrites_costs_one_more_kernel_and_holds_nothing_afterwards():
+    def cost(averages):
+        model, teacher, batch = tagger().cuda(), tagger().cuda().requires_grad_(False), batch_on("device")
+        guard = Guard(model)
+
+        def step(part):
+            for slow, fast in zip(teacher.parameters(), model.parameters(), strict=True):
+                (torch.Tensor.lerp_ if averages else torch.lerp)(slow.data, fast.data, 0.1)
+            return runs.token_loss(model, part)
+
+        for _ in range(3):
+            model.zero_grad()
+            before = torch.cuda.memory_allocated()
+            with emucuda.counting() as added:
+                guard.backward(step, batch)
+        return added["syncs"], added["launches"] + (not averages), torch.cuda.memory_allocated() - before
+
+    assert cost(averages=True) == cost(averages=False)
+
+
 @pytest.mark.parametrize("place", ["device", "host", "pinned"])
 def test_a_split_step_waits_once_for_each_part(place):
     assert guarded_waits(tagger(), batch_on(place), micro_batch_size=2) == {PARTS}

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import oomguard
+from tests import emucuda
 from tests.integrations import modules, trainers
 from tests.integrations.loops import fresh_accelerator
 from tests.paging import jobs
@@ -90,6 +91,38 @@ def test_a_step_that_overwrites(step, when):
         return on_host(student), on_host(teacher)
 
     torch.testing.assert_close(train(guarded=True), train(guarded=False), **CLOSE)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("step", [mixing, averaging, averaging_last, rebinding])
+def test_a_neighbour_comes_in_the_middle_of_such_a_step(step):
+    """Until then the GPU had room to spare."""
+
+    def train(guarded):
+        torch.manual_seed(0)
+        student, teacher = network().cuda(), network().cuda().requires_grad_(False)
+        model = nn.ModuleList([student, teacher])
+        guard = oomguard.Guard(model, torch.optim.SGD(student.parameters(), 0.1), wait=0, enabled=guarded)
+
+        def meets_neighbour(rows):
+            loss = step(student, teacher, rows)
+            if guarded and index == 2 and not guard.stats.ooms:
+                torch.cuda.empty_cache()
+                emucuda.hold(torch.cuda.mem_get_info()[0])
+            return loss
+
+        for index, rows in enumerate(map(torch.Tensor.cuda, batches([LARGE] * 4))):  # noqa: B007
+            guard.backward(meets_neighbour, rows)
+            guard.step()
+            model.zero_grad()
+        assert bool(guard.stats.ooms) == guarded and guard.stats.exact
+        return on_host(model)
+
+    expected = train(guarded=False)
+    try:
+        torch.testing.assert_close(train(guarded=True), expected, **CLOSE)
+    finally:
+        emucuda.hold(0)
 
 
 def test_a_moving_average_in_compiled_code_cannot_be_undone_and_stops():

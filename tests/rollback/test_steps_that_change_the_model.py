@@ -1,6 +1,7 @@
 """A step may swap weights, sync a teacher, replace a layer or freeze one, from the start or only later."""
 
 import copy
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from oomguard import Guard, OutOfRemedies
-from tests import runs
+from tests import runs, sweeps
 
 pytestmark = pytest.mark.any_device
 
@@ -126,6 +127,20 @@ def averages_late(model, batch, step, fail):
     return model.loss(batch)
 
 
+def averages_last(model, batch, step, fail):
+    loss = model.loss(batch)
+    for slow, fast in model.pairs():
+        slow.data.lerp_(fast.data, 0.1)
+    fail()
+    return loss
+
+
+def scales_its_batch(model, batch, step, fail):
+    batch[0].div_(2)
+    fail()
+    return model.loss(batch)
+
+
 def syncs_late(model, batch, step, fail):
     loss = model.loss(batch)
     if step == LATE:
@@ -171,12 +186,12 @@ def branches_in_a_functional_call(model, batch, step, fail):
     return F.mse_loss(model.network(batch[0]), targets)
 
 
-def train(recipe, device=None, fails_at=None, method="backward"):
+def train(recipe, device=None, fails_at=None, method="backward", **options):
     """Returns the weights and the losses, and the guard. It is on if there is a `device`."""
     torch.manual_seed(0)
     model, batches = Student(), runs.padded_batches(STEPS, 8)
     optimizer = runs.adamw([*model.network.parameters(), model.scale])
-    guard = Guard(model, optimizer, enabled=device is not None, grow=False, wait=0)
+    guard = Guard(model, optimizer, enabled=device is not None, **{"grow": False, "wait": 0} | options)
     to_fail, losses = runs.CallLogger([fails_at]), []
 
     def fail():
@@ -194,6 +209,7 @@ def train(recipe, device=None, fails_at=None, method="backward"):
 FROM_THE_START = [
     *(swaps_weights, swaps_layers, freezes_for_a_while, freezes_at_the_end),
     *(rescales_once, syncs_after_the_loss, copies_after_the_loss, clamps_through_data),
+    *(averages_last, scales_its_batch),
 ]
 
 
@@ -251,17 +267,50 @@ def test_weights_that_the_step_moves_to_the_host_leave_the_gpu():
 
 
 @pytest.mark.parametrize("recipe", FROM_THE_START)
-def test_an_oom_in_a_steady_run_changes_nothing_or_stops_it(device, recipe):
-    """On a GPU with room to spare, the weights that a step overwrites are not copied."""
-    if device.DEVICE == "cuda" and recipe in (swaps_weights, syncs_after_the_loss):
-        with pytest.raises(OutOfRemedies, match="changes the weights of"):
-            train(recipe, device, LATE)
-        return
-
+def test_an_oom_in_a_steady_run_changes_nothing(device, recipe):
     result, guard = train(recipe, device, LATE)
 
     torch.testing.assert_close(result, train(recipe)[0], **runs.EXACT)
     assert guard.stats.ooms == 1
+
+
+@pytest.mark.parametrize("recipe", [averages_last, scales_its_batch, swaps_weights])
+def test_so_does_one_at_any_allocation_and_in_the_guards_copies(device, recipe):
+    def run(guarded, limit=None):
+        torch.manual_seed(0)
+        model, batches = Student(), runs.padded_batches(3, 2)
+        guard = Guard(model, enabled=guarded, remedies=[], checkpoint_dir=False)
+        for batch in batches:
+            with (batch is batches[-1] and limit) or nullcontext():
+                guard.backward(partial(recipe, model, step=0, fail=lambda: None), batch)
+        return (model.state_dict(), runs.gradients(model)), guard
+
+    assert sweeps.sweep(run, atol=1e-9) > 10
+
+
+@pytest.mark.parametrize("recipe", [averages_last, swaps_weights, syncs_after_the_loss])
+def test_a_stop_saves_the_weights_from_before_its_batch(device, recipe):
+    def never_fits(model, batch, step, fail):
+        if step == LATE:
+            before.append(copy.deepcopy(model.state_dict()))
+        return recipe(model, batch, step, lambda: step == LATE and device.fail_in(0))
+
+    before = runs.CallLogger()
+    with pytest.raises(OutOfRemedies, match="Nothing that is allowed") as stop:
+        train(never_fits, device, remedies=[])
+
+    saved = torch.load(stop.value.checkpoint, map_location=device.DEVICE)["model"]
+    torch.testing.assert_close(saved, before[0], rtol=0, atol=0)
+
+
+def test_a_first_write_beside_a_known_one_is_not_made_twice(device):
+    def also_shrinks(model, batch, step, fail):
+        if step == LATE:
+            model.network[0].weight.data.mul_(0.9)
+        return averages_last(model, batch, step, fail)
+
+    with pytest.raises(OutOfRemedies, match="changes the weights of"):
+        train(also_shrinks, device, LATE)
 
 
 @pytest.mark.parametrize("recipe", [swaps_weights, swaps_data, swaps_layers, merges_once, rescales_once])
