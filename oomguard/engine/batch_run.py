@@ -172,13 +172,9 @@ class BatchRun:
                 bool(self.failures) or profile.overwrites or profile.side_effect_checks.due()
             )
         assert self.size is not None
-        is_new = profile.caution.is_new(self.size.elements, self.size.width)
-        if (
-            is_new
-            or self.failures
-            or self.rollback.has_suspects
-            or (profile.overwrites and not self.is_plain)
-        ):
+        is_probe = plan.is_probe or context.offloader.is_probing
+        may_fail = is_probe or self.failures or profile.caution.is_new(self.size.elements, self.size.width)
+        if may_fail or self.rollback.has_suspects or (profile.overwrites and not self.is_plain):
             self.rollback.copies_overwritten = True
         if plan.is_paged:
             self._paging = ExitStack()
@@ -242,7 +238,7 @@ class BatchRun:
 
     def call_on_whole(self, around: Around | None = None) -> Any:
         self.rollback.is_checking, rows = False, self.batch.rows or 1
-        # A probe must never be what ends the run.
+        # A probe must never be what ends the run, and no mode sees the writes of NumPy or compiled code.
         if self.plan.is_probe and not self.profile.overwritten.batch and self._copies_inputs():
             return self._call(cloned(self.batch.whole()), rows, True, around)
         return self._call(self.batch.data if self.is_plain else self.batch.whole(), rows, True, around)

@@ -127,6 +127,9 @@ class StepProfile:
     # About what it writes to in place.
     overwrites: bool = False  # It has been seen to write to its batch or to weights.
     overwritten: Overwritten = field(default_factory=Overwritten)
+    # It reaches weights that no optimizer trains, such as a teacher's, and may begin to write to those later.
+    has_untrained_weights: bool = False
+    write_reviews: Backoff = field(default_factory=lambda: Backoff(skipped=16))
     # It gets copies of its micro-batches until one comes through unchanged.
     may_change_batch: bool = True
     written_parameters: set[int] = field(default_factory=set)  # Their ids.

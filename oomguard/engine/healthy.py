@@ -52,6 +52,8 @@ class HealthyPath:
         context = self._context
         if self._revision != context.journal.revision or not profile.healthy_sizes or is_anything_offloaded():
             return None
+        if rollback.copies_overwritten:
+            return None
         options, ranks, began = context.options, context.ranks, time.perf_counter()
         batch, placement, phase = None, None, "forward"
         try:

@@ -2,13 +2,15 @@
 
 An OOM gives no notice, so every batch takes a `Snapshot` and keeps the earlier gradients apart. Weights and
 inputs are too large for that, and few steps write to them. So each batch copies only those that the step is
-known to overwrite. An attempt that may well fail, such as a step's first, or a retry, is watched for others.
+known to overwrite. An attempt that may well fail, such as a probe or a retry, is watched for others.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
+from itertools import compress
+from operator import ne
 from typing import Any
 
 import torch
@@ -27,10 +29,11 @@ from oomguard.snapshot.changes import RevertedFlags
 from oomguard.snapshot.files import FileWatch
 from oomguard.snapshot.gradients import FrozenParameters, Gradients
 from oomguard.snapshot.lazy import LazyLayer
-from oomguard.snapshot.originals import Originals
+from oomguard.snapshot.originals import Originals, counts
 from oomguard.snapshot.side_effects import SideEffects, WeightsChanged
 from oomguard.snapshot.snapshot import Snapshot
-from oomguard.tensors import lazy_tensors_of
+from oomguard.tensors import lazy_tensors_of, parameters_of
+from oomguard.writes import versions_of
 
 
 class Rollback:
@@ -48,7 +51,7 @@ class Rollback:
     gradients: Gradients
     files: FileWatch
     side_effects: SideEffects | None = None
-    is_saved = copies_overwritten = step_is_running = is_checking = False
+    is_saved = step_is_running = is_checking = False
     _has_uncopied_call = False  # The step has run with no copies, so no such write can be undone for sure.
     _relies_on_copies_ahead = False  # It has run with only those, and has not been rolled back yet.
     _batch: Batch
@@ -60,6 +63,8 @@ class Rollback:
     def __init__(self, context: RunContext, profile: StepProfile, turn: Turn) -> None:
         self._context, self._profile, self.turn = context, profile, turn
         self.injection = InjectionState(profile.injection)
+        # Only a watched batch shows that a moving average has begun, if it writes through `.data`.
+        self.copies_overwritten = profile.has_untrained_weights and profile.write_reviews.due()
 
     @property
     def shares_state(self) -> bool:
@@ -105,10 +110,10 @@ class Rollback:
 
     def note_unwatched_call(self) -> None:
         """Call before a call of the step that `copying_overwritten` does not surround."""
-        if self._profile.overwrites and self._originals is not None and not self.copies_overwritten:
-            self._relies_on_copies_ahead = True
-        else:
+        if self._originals is None:
             self._has_uncopied_call = True
+        else:
+            self._relies_on_copies_ahead = True
 
     def _copy_ahead(self, device: torch.device) -> None:
         """The copies stay on a GPU, where they cost least, unless it has run out before and may again."""
@@ -180,10 +185,15 @@ class Rollback:
         """`may_write` and `closely` are about files. See `FileWatch.watching`."""
         self.injection.calls.append(rows)
         self._frozen.before_call()
+        # Versions show a sync of a teacher whenever it comes, and the writes of compiled code.
+        compares = (self._profile.has_untrained_weights or self.copies_overwritten) and not self._lazy
+        versions = _versions(weights := self._copyable_weights()) if compares else None
         self.step_is_running = True
         with self._context.ranks.forward(), self.files.watching(may_write, closely or self.is_checking):
             output = step.forward(data)
         self.step_is_running = False
+        if versions is not None and (now := _versions(weights)) != versions:
+            self._note_written(list(compress(weights, map(ne, now, versions))))
         self._frozen.after_call()
         return output
 
@@ -317,6 +327,7 @@ class Rollback:
         if self._originals is not None:
             self._learn_from(self._originals)
             self._profile.caution.note(elements, width)
+            self._profile.has_untrained_weights = self._context.training and self._has_untrained_weights()
 
     def close(self) -> None:
         for layer in self._lazy:
@@ -336,6 +347,18 @@ class Rollback:
         """FSDP2 writes to its weights by itself."""
         return [] if self._context.ranks.is_sharded else self._weights()
 
+    def _has_untrained_weights(self) -> bool:
+        trained = set(
+            map(id, parameters_of(*self._context.model_index.optimizers) or self.gradients.parameters)
+        )
+        with torch._C.DisableTorchFunction():
+            return not all(one.requires_grad and id(one) in trained for one in self._copyable_weights())
+
+    def _note_written(self, weights: Sequence[Tensor]) -> None:
+        with torch._C.DisableTorchFunction():
+            self._profile.overwrites |= any(map(counts, weights))
+        self._profile.overwritten.weights.update(dict.fromkeys(map(id, weights), True))
+
     def _learn_from(self, originals: Originals) -> None:
         self._profile.overwrites |= originals.shows_writes()
         originals.add_writes_to(self._profile.overwritten)
@@ -343,6 +366,11 @@ class Rollback:
     def _note_written_file(self) -> None:
         findings = self._profile.findings
         findings.written_file = findings.written_file or self.files.written
+
+
+def _versions(weights: Sequence[Tensor]) -> list[int]:
+    with torch._C.DisableTorchFunction():
+        return versions_of(weights)
 
 
 def _left_to_threads(name: str) -> Caveat:

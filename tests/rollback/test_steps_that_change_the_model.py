@@ -186,10 +186,10 @@ def branches_in_a_functional_call(model, batch, step, fail):
     return F.mse_loss(model.network(batch[0]), targets)
 
 
-def train(recipe, device=None, fails_at=None, method="backward", **options):
+def train(recipe, device=None, fails_at=None, method="backward", steps=STEPS, **options):
     """Returns the weights and the losses, and the guard. It is on if there is a `device`."""
     torch.manual_seed(0)
-    model, batches = Student(), runs.padded_batches(STEPS, 8)
+    model, batches = Student(), runs.padded_batches(steps, 8)
     optimizer = runs.adamw([*model.network.parameters(), model.scale])
     guard = Guard(model, optimizer, enabled=device is not None, **{"grow": False, "wait": 0} | options)
     to_fail, losses = runs.CallLogger([fails_at]), []
@@ -327,3 +327,55 @@ def test_a_first_write_just_before_the_oom_stops_the_run(device, recipe):
         train(recipe, device, LATE)
 
     assert stop.value.checkpoint is None
+
+
+def syncs_now_and_then(model, batch, step, fail):
+    loss = model.loss(batch)
+    if step % 5 == 4:
+        model.teacher.load_state_dict(model.network.state_dict())
+    fail()
+    return loss
+
+
+@torch.compile(backend="aot_eager")
+def compiled_average(slow, fast):
+    slow.lerp_(fast, 0.1)
+
+
+def averages_in_compiled_code(model, batch, step, fail):
+    loss = model.loss(batch)
+    compiled_average(model.teacher[2].weight, model.network[2].weight.detach())
+    fail()
+    return loss
+
+
+@pytest.mark.parametrize(
+    ("recipe", "fails_at"), [(syncs_now_and_then, 9), (averages_late, 20), (averages_in_compiled_code, 3)]
+)
+def test_a_write_that_a_healthy_batch_has_made_is_known_at_a_later_oom(device, recipe, fails_at):
+    result, guard = train(recipe, device, fails_at, steps=fails_at + 2)
+
+    torch.testing.assert_close(result, train(recipe, steps=fails_at + 2)[0], **runs.EXACT)
+    assert guard.stats.ooms == 1 and guard.stats.exact
+
+
+@pytest.mark.parametrize("write", [averages_last, syncs_after_the_loss])
+def test_a_first_write_in_a_probe_that_fails_is_undone(device, write):
+    def only_halves_fit(model, batch, step, fail):
+        if is_guarded and len(batch[0]) == 8 and step > 2 and not probes:
+            probes.append(step)
+        if step in probes[:1]:
+            return write(model, batch, 0, lambda: len(probes) == 1 and fails_once())
+        fail()
+        return model.loss(batch)
+
+    def fails_once():
+        probes.append(None)
+        device.fail_in(0)
+
+    probes, is_guarded = runs.CallLogger(), True
+    result, guard = train(only_halves_fit, device, 2, steps=16, grow=True, remedies=["split"])
+    is_guarded = False
+
+    torch.testing.assert_close(result, train(only_halves_fit, steps=16)[0], **runs.EXACT)
+    assert guard.stats.ooms == 2 and guard.stats.exact
