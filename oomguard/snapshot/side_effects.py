@@ -5,7 +5,6 @@ They are too large for a snapshot. `originals.py` copies them where an attempt m
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress
@@ -17,17 +16,16 @@ from torch import Tensor
 from torch.nn.parameter import UninitializedParameter
 
 from oomguard.errors import CannotRecover, RetryBatch
-from oomguard.host_copies import HostCopies, has_same_values, host_copy
+from oomguard.host_copies import has_same_values, host_copy
 from oomguard.model_index import ModelIndex
 from oomguard.objects import are_same
-from oomguard.operators import unobserved
 from oomguard.snapshot.originals import Originals
+from oomguard.snapshot.values import Samples
 from oomguard.tensors import is_plain, leaves_of, sampled
 from oomguard.writes import count_pending_writes, versions_of
 
 _SAMPLED_VALUES = 16
 _STEADILY_SAMPLED_WEIGHTS = 4  # Enough to meet a teacher, whose moving average may begin after a warm-up.
-_NO_VALUES = HostCopies(())
 _grad = attrgetter("grad")
 
 
@@ -123,13 +121,13 @@ class SideEffects:
         if self._forwards > 1 or not are_same(self._model_index.held_parameters(), self._held):
             return False
         self._under_way.end()
-        return not list(self._under_way.changed())
+        return not self._under_way.changed()
 
     def compare_samples(self, may_retry: bool = True) -> None:
         """Call before an attempt ends, and otherwise only where the host has waited for the GPU anyway."""
         while self._samples:
             samples = self._samples.pop(0)
-            changed = list(samples.changed())
+            changed = samples.changed()
             if changed and samples.phase == "backward":
                 raise hooks_took_gradients(partly_updated=True)
             if changed and not may_retry:
@@ -164,28 +162,30 @@ class SideEffects:
 
 
 class _SampledPass:
-    """A few values of some weights before and after one pass, which alone show a write through `.data`."""
+    """Samples of some weights before and after one pass, which alone show a write through `.data`.
+
+    They are sent to the host at once, so that the pass's own wait serves for them too.
+    """
 
     def __init__(self, phase: str, weights: Sequence[Tensor]) -> None:
         self.phase, self.weights = phase, weights
+        with torch._C.DisableTorchFunction():
+            self._sampled = [one for one in weights if is_plain(one) and not one.is_meta]
         self._before = self._read()
 
     def end(self) -> None:
         self._after = self._read()
 
-    def changed(self) -> Iterator[Tensor]:
-        # As bytes, in which NaN equals NaN.
-        before, after = (map(pickle.dumps, one.values()) for one in (self._before, self._after))
-        return compress(self.weights, map(ne, before, after))
+    def changed(self) -> list[Tensor]:
+        with torch._C.DisableTorchFunction():
+            return [self._sampled[index] for index in sorted(self._before.changed_in(self._after))]
 
-    def _read(self) -> HostCopies:
-        if not self.weights:
-            return _NO_VALUES
-        with torch._C.DisableTorchFunction(), unobserved():  # The check's modes would make this far slower.
-            return HostCopies(
-                sampled(one, _SAMPLED_VALUES, any_layout=True) if is_plain(one) and not one.is_meta else None
-                for one in self.weights
-            )
+    def _read(self) -> Samples:
+        with torch._C.DisableTorchFunction():  # The check's modes would make this far slower.
+            on_host = all(one.is_cpu for one in self._sampled)
+            samples = Samples(self._sampled, _SAMPLED_VALUES, on_host, any_layout=True)
+            samples.send_to_host()
+        return samples
 
 
 def _watchable(parameters: Sequence[Tensor], skipped: set[int]) -> Sequence[Tensor]:

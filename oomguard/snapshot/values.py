@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
-from itertools import compress
+from itertools import chain, compress
 from operator import attrgetter, ne
 from typing import NoReturn
 
@@ -135,8 +135,10 @@ def _widest_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
 class Samples:
     """About `count` values from all over each of some dense tensors, which it does not keep alive."""
 
-    def __init__(self, tensors: Sequence[Tensor], count: int, on_host: bool) -> None:
-        self._count = count
+    def __init__(
+        self, tensors: Sequence[Tensor], count: int, on_host: bool, any_layout: bool = False
+    ) -> None:
+        self._count, self._any_layout = count, any_layout
         # The values follow the order in memory, which `x.data = x.data.t()` leaves as it is.
         self._strides = list(map(Tensor.stride, tensors))
         self._groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
@@ -154,23 +156,38 @@ class Samples:
                 )
         return found
 
+    def changed_in(self, later: Samples) -> set[int]:
+        """The indices of those whose `later` samples differ. A move or a wider dtype is no write."""
+        with unobserved():
+            now = later._by_index()
+            pairs = self._by_index().items()
+            return {at for at, old in pairs if not has_same_values(old, now[at].to(old.dtype))}
+
     def move_to_host(self) -> None:
         for copy in self._copies.values():
             copy.move_to_host()
 
+    def send_to_host(self) -> None:
+        for copy in self._copies.values():
+            copy.send_to_host()
+
+    def _by_index(self) -> dict[int, Tensor]:
+        groups = (zip(self._groups[kind], copy.views(), strict=True) for kind, copy in self._copies.items())
+        return dict(chain.from_iterable(groups))
+
     def _views(self, tensors: Sequence[Tensor], kind: tuple[torch.device, torch.dtype]) -> list[Tensor]:
         with unobserved():
-            views = samples_of(map(tensors.__getitem__, self._groups[kind]), self._count)
+            views = samples_of(map(tensors.__getitem__, self._groups[kind]), self._count, self._any_layout)
             # One whose memory the step has replaced by some of another kind counts as empty.
             return [one if _kind_of(one) == kind else one.new_empty(0).to(*kind) for one in views]
 
 
-def samples_of(tensors: Iterable[Tensor], count: int) -> list[Tensor]:
+def samples_of(tensors: Iterable[Tensor], count: int, any_layout: bool = False) -> list[Tensor]:
     """About `count` values of each, or none if a library has freed its memory."""
     views = []
     for tensor in tensors:
         try:
-            views.append(sampled(tensor, count))
+            views.append(sampled(tensor, count, any_layout))
         except RuntimeError:
             if not is_freed(tensor):
                 raise
