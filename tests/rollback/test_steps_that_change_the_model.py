@@ -235,16 +235,20 @@ def test_what_is_harmless_to_repeat_is_still_split(device, recipe, fails_at):
     assert guard.stats.ooms == 1 and guard.stats.remedies == ("split",)
 
 
-def test_a_step_that_freezes_other_layers_in_each_call_does_not_start_again_for_ever(device):
+@pytest.mark.parametrize(("part", "remedies"), [("network", ()), ("teacher", ("split",))])
+def test_a_step_that_freezes_other_layers_in_each_call(device, part, remedies):
+    """Each micro-batch draws anew, so only a choice that has no effect can equal the unguarded run's."""
+
     def freezes_at_random(model, batch, step, fail):
-        for layer, draw in zip(model.network[::2], torch.rand(3), strict=True):
+        for layer, draw in zip(getattr(model, part)[::2], torch.rand(3), strict=True):
             layer.requires_grad_(bool(draw < 0.5))
         fail()
         return model.loss(batch)
 
-    _, guard = train(freezes_at_random, device, 2)
+    result, guard = train(freezes_at_random, device, 2, remedies=remedies)
 
-    assert guard.stats.ooms == 1
+    torch.testing.assert_close(result, train(freezes_at_random)[0], **runs.EXACT)
+    assert guard.stats.ooms == 1 and guard.stats.remedies == remedies
 
 
 @pytest.mark.cuda
