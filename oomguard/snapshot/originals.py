@@ -311,7 +311,7 @@ class Originals(OperatorMode):
 
     def _replaced_places(self) -> Iterator[tuple[Table, str, Tensor]]:
         for table, name, one in self._places:
-            if table.get(name, one) is not one and one is not None and _has_memory(one):
+            if name in table and table[name] is not one and one is not None and _has_memory(one):
                 yield table, name, one
 
     def _before_write(self, storage: int) -> None:
