@@ -42,7 +42,6 @@ NOT_BEGUN = "training had not begun"
 _HALF_UPDATED = "the weights had been changed by a batch or a hook that did not finish"
 _GRADIENTS = "the gradients that had been collected before the open window began are not saved."
 _STALE = "a large buffer or metric state holds batches already that run again."
-_OTHER_BUFFERS = "The trained weights were swapped back, but the buffers may be those for the evaluation."
 _HOOKS_AGAIN = "A resumed run calls the hooks again that had swapped other weights in for the evaluation."
 
 
@@ -264,6 +263,8 @@ class Points:
         may_be_half_made = was_cut_short or latest.position.weights is Weights.BEFORE_SWAP
         is_whole = not (may_be_half_made and latest.weights.has_changed())
         is_rounded, is_exchanged, doubt = trained.put_back(model, self._index.optimizers, undo, sees_steps)
+        if is_exchanged and earlier is not None:
+            doubt = None  # Whatever has overwritten them runs again, and that point has all the buffers.
         now = self._mark()
         if latest.weights.are_back(model, is_rounded):
             stand_in = replace(latest, weights=now)
@@ -275,8 +276,6 @@ class Points:
             start, stand_in, doubt = latest, replace(earlier, weights=now), _HOOKS_AGAIN
         else:
             stand_in = replace(latest, weights=now, buffers=None)  # Its copies are of the swapped buffers.
-            if is_exchanged and earlier is None and trained.have_buffers_changed():
-                doubt = _OTHER_BUFFERS
         if start is latest:
             start = stand_in
         elif start is earlier and not any(start.weights.writes_until(trained.mark)):

@@ -28,6 +28,11 @@ _NOT_FOUND = (
     "The weights had been overwritten since training left them, and no copy of the trained ones was found. "
     "If others were swapped in for the evaluation, such as their average, the checkpoint has those."
 )
+_MAY_BE_LASTING = (
+    "The weights had been overwritten since the optimizer's step, so the checkpoint has the run's own copy "
+    "of the earlier ones. That is right if the change was only for the evaluation."
+)
+_OTHER_BUFFERS = "The trained weights were swapped back, but the buffers may be those for the evaluation."
 
 
 class Undone(NamedTuple):
@@ -35,7 +40,7 @@ class Undone(NamedTuple):
 
     is_rounded: bool = False  # It was computed, as a schedule-free optimizer's is, and so was its undoing.
     is_exchanged: bool = False  # The user's copy has taken the weights' place.
-    doubt: str | None = None  # Why the model may not have the trained values even so.
+    doubt: str | None = None  # Why the model may not have the values with which training would go on.
 
 
 class TrainedWeights:
@@ -65,17 +70,20 @@ class TrainedWeights:
             return Undone(is_rounded=True)
         if not (overwritten := self._overwritten(model, optimizers)):
             return Undone()
-        if not (may_exchange and (pairs := self._find_copy(model, optimizers, overwritten))):
+        copies = _copies_of(model, optimizers, overwritten) if may_exchange else []
+        if not (pairs := self._best_of(copies)):
             return Undone(doubt=_NOT_FOUND)
+        # The values of a swap come from another copy. Those of a lasting change, such as pruning, do not.
+        compared = overwritten.intersection(map(id, self.mark.sampled))
+        is_copied_in = any(_has_present_values(one, compared) for one in copies)
         if self._has_other_buffers(pairs):
             pairs = [pair for pair in pairs if isinstance(pair[0], nn.Parameter)]
         for pair in pairs:
             _exchange(*pair)
             undo.callback(_exchange, *pair)
-        return Undone(is_exchanged=True)
-
-    def have_buffers_changed(self) -> bool:
-        return not all(has_same_values(*pair) for pair in self._earlier_buffers())
+        are_buffers_back = all(has_same_values(*pair) for pair in self._earlier_buffers())
+        gap = _MAY_BE_LASTING if not is_copied_in else None if are_buffers_back else _OTHER_BUFFERS
+        return Undone(is_exchanged=True, doubt=gap)
 
     def _overwritten(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> set[int]:
         """Return the ids of the trained parameters that have had other writes than the usual ones."""
@@ -91,19 +99,11 @@ class TrainedWeights:
         uncounted = writes.changed - writes.counts.keys() - usual.changed
         return trained & (counted | uncounted | (writes.rewritten - usual.rewritten))
 
-    def _find_copy(self, model: nn.Module, optimizers: Sequence[Optimizer], overwritten: set[int]) -> Pairs:
-        """It is a list, a dict or a module, for the whole model or for the part that is averaged."""
-        groups = [parameters_of(*optimizers), *map(parameters_of, optimizers)]
-        own = [
-            *chain.from_iterable(map(_listings_of, model.modules())),
-            *(dict(enumerate(g)) for g in groups),
-        ]
-        own = [listing for listing in own if overwritten.issubset(map(id, listing.values()))]
+    def _best_of(self, copies: Sequence[Pairs]) -> Pairs:
+        """Return the longest of those that have the marked values, if any has."""
         marked = dict(zip(map(id, self.mark.sampled), self.mark.values(), strict=True))
-        found = (_paired(listing, copy) for copy in _live_listings(set(map(len, own))) for listing in own)
-        ranked = ((_evidence(pairs, marked), len(pairs), pairs) for pairs in found if pairs)
-        evidence, _, pairs = max(ranked, key=lambda one: one[:2], default=(0, 0, []))
-        return pairs if evidence else []
+        best = max(copies, key=lambda pairs: (_evidence(pairs, marked), len(pairs)), default=[])
+        return best if _evidence(best, marked) else []
 
     def _has_other_buffers(self, pairs: Pairs) -> bool:
         """An averaged model may have exchanged only its parameters."""
@@ -135,6 +135,20 @@ def _exchange(own: Tensor, copy: Tensor) -> None:
     """This needs no memory, and moves no version."""
     with torch.inference_mode(own.is_inference() or copy.is_inference()):
         own.data, copy.data = copy.data, own.data
+
+
+def _copies_of(model: nn.Module, optimizers: Sequence[Optimizer], needed: set[int]) -> list[Pairs]:
+    """Find each list, dict or module that is shaped like a part of the model with these tensors' ids."""
+    groups = [dict(enumerate(one)) for one in (parameters_of(*optimizers), *map(parameters_of, optimizers))]
+    parts = [*chain.from_iterable(map(_listings_of, model.modules())), *groups]
+    parts = [part for part in parts if needed.issubset(map(id, part.values()))]
+    found = (_paired(part, copy) for copy in _live_listings(set(map(len, parts))) for part in parts)
+    return [pairs for pairs in found if any(own is not copy for own, copy in pairs)]
+
+
+def _has_present_values(pairs: Pairs, compared: set[int]) -> bool:
+    pairs = [pair for pair in pairs if id(pair[0]) in compared]
+    return all(own is not copy and sampled_values(own) == sampled_values(copy) for own, copy in pairs)
 
 
 def _evidence(pairs: Pairs, marked: dict[int, list[float]]) -> int:

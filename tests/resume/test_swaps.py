@@ -149,6 +149,11 @@ class Assigned(Averaged):
         self.model.load_state_dict(self.average.state_dict(), assign=True)
 
 
+def values_of(model):
+    """As one vector, which the guard does not take for a copy of the weights."""
+    return torch.cat([one.flatten().double() for one in model.state_dict().values()])
+
+
 def too_large(_):
     return torch.empty(2**45, dtype=torch.uint8)
 
@@ -177,11 +182,11 @@ def train(recipe, directory=None, stops_at=None, saved=None, window=1):
                 code.after_step()
         if index % EVERY == 0:
             code.swap_in()
-            before = copy.deepcopy(model.state_dict())
+            before = values_of(model)
             try:
                 guard.run(too_large if index == stops_at else model.eval(), batches[0][1])
             except OutOfRemedies as stop:
-                torch.testing.assert_close(model.state_dict(), before, **runs.EXACT)  # For a `finally`.
+                torch.testing.assert_close(values_of(model), before, **runs.EXACT)  # For a `finally`.
                 return stop, guard
             model.train()
             code.swap_back()
@@ -203,7 +208,20 @@ def test_a_loop_resumes_exactly(tmp_path, recipe, stops_at, window):
     resumed, guard = train(recipe, tmp_path, saved=torch.load(stop.checkpoint), window=window)
 
     torch.testing.assert_close(resumed, train(recipe, window=window)[0], **runs.EXACT)
-    assert guard.stats.exact and "Going on" not in str(stop)
+    looks_lasting = issubclass(recipe, Exchanged) and window == 1  # Only the model has the average.
+    assert ("only for the evaluation" in str(stop)) == looks_lasting != guard.stats.exact
+
+
+def test_a_lasting_change_with_a_copy_from_before_it_is_not_called_exact(tmp_path):
+    class Shrunk(Plain):
+        def swap_in(self):
+            self.best = copy.deepcopy(self.model.state_dict())
+            for one in self.model.parameters():
+                one.data.mul_(0.9)
+
+    stop, _ = train(Shrunk, tmp_path, stops_at=2)
+
+    assert train(Shrunk, tmp_path, saved=torch.load(stop.checkpoint))[1].stats.verdict == "unchecked"
 
 
 @pytest.mark.parametrize("recipe", [AsAVector, Assigned])
