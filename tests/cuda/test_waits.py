@@ -73,6 +73,31 @@ def test_a_step_that_overwrites_costs_one_more_kernel_and_holds_nothing_afterwar
     assert cost(averages=True) == cost(averages=False)
 
 
+@pytest.mark.parametrize(("pinned", "expected"), [(None, 0), (0, 1)])
+def test_its_copies_leave_a_gpu_that_is_short(pinned, expected):
+    """They do so with no wait, unless no memory can be pinned."""
+    model, teacher = nn.Linear(4, 4).cuda(), nn.Parameter(torch.zeros(2**23, device="cuda"), False)
+    guard, batch, held = Guard(model, remedies=[]), torch.ones(2, 4, device="cuda"), runs.CallLogger()
+
+    def step(rows):
+        teacher.add_(1)
+        held.append(torch.cuda.memory_allocated())
+        if len(held) == 2:
+            emucuda.fail_in(0)
+        return model(rows).sum()
+
+    model(batch).sum().backward()
+    torch._C._host_emptyCache()
+    emucuda.set_pin_limit(pinned)
+    try:
+        with emucuda.capacity(5 * teacher.nbytes // 4):
+            assert max(waits(model, lambda: guard.backward(step, batch))) == expected
+    finally:
+        emucuda.set_pin_limit(None)
+
+    assert guard.stats.ooms == 1 and held[-1] < held[1] - teacher.nbytes / 2 and teacher[0] == 8
+
+
 @pytest.mark.parametrize("place", ["device", "host", "pinned"])
 def test_a_split_step_waits_once_for_each_part(place):
     assert guarded_waits(tagger(), batch_on(place), micro_batch_size=2) == {PARTS}
