@@ -23,7 +23,7 @@ from oomguard.remedies import RemedyFailed
 from oomguard.split.calls import IGNORED_LABEL, OUTPUT, Span, StepCall, first_fields, place_of
 from oomguard.split.check import Check
 from oomguard.split.comparison import Attempter, CheckRequest, MemorySaver, Subject
-from oomguard.split.findings import ON_ANOTHER_RANK, Case, Cut, Finding
+from oomguard.split.findings import MIXES_ROWS, ON_ANOTHER_RANK, Case, Cut, Finding
 from oomguard.split.join import concatenate
 from oomguard.split.observers import CheckPrecision, HostMeter
 from oomguard.split.rules import Concatenated, Rules, name_of
@@ -100,8 +100,8 @@ class Checker:
         if findings.rows_are_ordered and has_not_passed and self._policy.may_refuse(cut):
             findings.refuse(cut, _ROWS_ARE_ORDERED)
             raise RetryBatch("this cut would separate rows that belong together")
-        is_new = case and (first.branches - case.rules.branches or first.has_lost(case.rules.coincidences))
-        if is_new and earlier and not has_not_passed:
+        has_new_branch = case and not has_not_passed and first.branches - case.rules.branches
+        if earlier and (has_new_branch or earlier.reason == MIXES_ROWS.reason):
             self._is_prompted, earlier = True, None
         is_wanted = case is None if is_inexact else earlier is None or self._is_due(earlier)
         if self._any(is_wanted and cut not in self._checked):
@@ -132,14 +132,6 @@ class Checker:
                 f"its micro-batches took different branches ({where}), and the compared rows did not"
             )
             raise RetryBatch("its micro-batches have taken different branches")
-
-    def require_coincidences(self, calls: Sequence[StepCall]) -> None:
-        """What may have made the compared rows agree must hold for these calls too."""
-        rules = self.rules
-        aim = next((call.span for call in calls if call.has_lost(rules.coincidences)), None)
-        self._check_again(aim is not None, False, lambda: True, aim)
-        for call in calls:  # The check has passed on these rows.
-            rules.coincidences = rules.coincidences - call.has_lost(rules.coincidences)
 
     def require_rules(self, failures: Mapping[Path, str], is_settled: Callable[[], bool]) -> None:
         """Check again for values that the rules do not give, and then give up on splitting this batch."""

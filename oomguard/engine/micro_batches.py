@@ -25,10 +25,10 @@ from oomguard.patching import NO_CONTEXT
 from oomguard.snapshot.changes import Change
 from oomguard.snapshot.tensors import SMALL_BYTES
 from oomguard.split.calls import LOGGED, OUTPUT, STATE, BranchTracer, Jump, Span, StepCall
-from oomguard.split.chance import Coincidences, Rankings
 from oomguard.split.comparison import Weigh
 from oomguard.split.differences import sampled_values
 from oomguard.split.join import Joiner, are_equal, without_unjoined
+from oomguard.split.mixing import Mixing
 from oomguard.split.observers import ArgumentUse, FirstRowsOnly, check_indices
 from oomguard.split.rules import NumberRule, OutputLayout, Rules, name_of
 from oomguard.split.trace import Trace
@@ -94,8 +94,13 @@ class StepRecorder:
         batch, rows = self._run.batch, span[1] - span[0]
         self._rollback.restore_state(kept)
         call_step = partial(self._run.call_on_copy, batch.cut(*span) if data is None else data, rows)
-        with FirstRowsOnly(rows, batch.rows or 1):
-            call = self._record(span, call_step, traces=True, safeguards=[])
+        mixing = Mixing(rows)
+        with FirstRowsOnly(rows, batch.rows or 1), mixing:
+            call = self._record(span, call_step, traces=True, safeguards=[mixing])
+        # Training can leave out what it only logs.
+        results = [call.values[OUTPUT], call.values[LOGGED]] if call.loss is None else call.tensor
+        mixing.note_results(tensors(results))
+        call.mixing = mixing
         if weigh is not None and self._backward is not None:
             self._backward(call, weigh(call))
         self.finish(call)
@@ -114,18 +119,14 @@ class StepRecorder:
     def _record(
         self, span: Span, call_step: Callable[[Around], Any], traces: bool, safeguards: list[Observer] | None
     ) -> StepCall:
-        trace, rankings = Trace() if traces or safeguards is not None else None, Rankings()
-        coincidences = None if trace is None else Coincidences(trace)
-        observers: list[Observer] = list(filter(None, [trace, coincidences]))
+        trace = Trace() if traces or safeguards is not None else None
         with ExitStack() as rest_of_call:
             profile, copying = self._run.profile, self._rollback.copying_from_here
             known = frozenset[Jump]() if (case := profile.findings.latest) is None else case.rules.branches
             tracer = BranchTracer(profile.reach.globals, known, lambda: rest_of_call.enter_context(copying()))
             branches = tracer if self._has_branches else None
-            output = call_step(partial(self._observed, observers, branches, safeguards, rankings))
+            output = call_step(partial(self._observed, trace, branches, safeguards))
         call = StepCall(span, partial(self._run.batch.cut, *span), trace, self._options.weighting)
-        if coincidences is not None:
-            call.keep_coincidences(coincidences)
         if branches is not None:
             call.branches, call.functions = frozenset(branches.taken), frozenset(branches.functions)
         if self._backward is not None and (loss := loss_of(output)) is not None:
@@ -134,7 +135,6 @@ class StepRecorder:
                     f"The loss has the shape {tuple(loss.shape)}. Reduce it to a single number."
                 )
             call.keep_loss(loss)
-            call.ranked_lengths = rankings.behind(loss)
         call.keep(OUTPUT, output)
         if logged := self._run.step.logged():
             call.keep(LOGGED, logged)
@@ -142,18 +142,13 @@ class StepRecorder:
 
     @contextmanager
     def _observed(
-        self,
-        observers: list[Observer],
-        branches: BranchTracer | None,
-        safeguards: list[Observer] | None,
-        rankings: Rankings,
-        data: Any,
+        self, trace: Trace | None, branches: BranchTracer | None, safeguards: list[Observer] | None, data: Any
     ) -> Iterator[None]:
+        observers: list[Observer] = [] if trace is None else [trace]
         use = None
         if safeguards is not None:
-            use = ArgumentUse(given := list(tensors(data)), self._run.batch.tensors())
-            rankings.ignore(given)
-            observers = [*observers, rankings, use, check_indices, *safeguards]
+            use = ArgumentUse(list(tensors(data)), self._run.batch.tensors())
+            observers += [use, check_indices, *safeguards]
         try:
             with watching(*observers) if observers else NO_CONTEXT, branches or NO_CONTEXT:
                 yield
@@ -248,7 +243,6 @@ class MicroBatches:
         verdict, last = self.verdict, self.calls[-1]
         if verdict == "exact":
             self._checker.require_branches(self.calls)
-            self._checker.require_coincidences(self.calls)
         joiner = self._joiner(loss, others)
         joined, failures = joiner.join(), joiner.failures
         is_new = bool(last.changes) and not self.rules.has_state and verdict == "exact"

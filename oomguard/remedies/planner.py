@@ -183,10 +183,6 @@ class Planner:
         idle = frozenset(name for name in plan.levels if self._remedies[name].was_idle)
         return replace(plan, idle=idle) if idle else plan
 
-    def fitted_only_with_pager(self, request: Request, plan: Plan) -> None:
-        """Learn that an attempt has got through only because the pager took over."""
-        self._count_as_failed(self._need_of(request, plan))
-
     def failed(self, request: Request, plan: Plan) -> Plan | None:
         """Learn from a failed attempt, and return the next plan. None if there is nothing else to try."""
         self.is_at_rest = False

@@ -6,7 +6,6 @@ import copy
 import dis
 import math
 import sys
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
@@ -25,8 +24,8 @@ from oomguard.host_copies import HostCopies
 from oomguard.objects import is_array
 from oomguard.snapshot.changes import Change
 from oomguard.snapshot.variables import Globals
-from oomguard.split.chance import Coincidence, Coincidences
 from oomguard.split.graph import Factor, LossGraph
+from oomguard.split.mixing import Mixing
 from oomguard.split.trace import Node, Trace, is_real
 from oomguard.tensors import is_plain
 
@@ -55,9 +54,8 @@ class StepCall:
         loss, graph: They are None unless the step has returned a loss to train on.
         tensor: That loss as the step has returned it, until `release`.
         branches, functions: See `BranchTracer`.
-        reads: See `Trace`.
-        coincidences: None unless the call is traced.
-        ranked_lengths: Those of the dimensions that were sorted on the way to the loss, if that was watched.
+        reads, follows_its_data: See `Trace`.
+        mixing: It has watched the call, if that is a check's.
     """
 
     loss: Node | None = None
@@ -66,8 +64,8 @@ class StepCall:
     branches: frozenset[Jump] = frozenset()
     functions: frozenset[CodeType] = frozenset()
     reads: Sequence[tuple[float, Node]] = ()
-    coincidences: Coincidences | None = None
-    ranked_lengths: frozenset[int] = frozenset()
+    follows_its_data = False
+    mixing: Mixing | None = None
     _traced_counts: Sequence[Node] = ()  # The latest first.
 
     def __init__(
@@ -81,12 +79,9 @@ class StepCall:
         self._nodes: dict[Node, None] = {}  # All that hold a tensor.
         self._queued: list[tuple[list[Node], HostCopies]] = []
         if trace is not None:
+            self.follows_its_data = trace.follows_its_data
             self.reads, self._traced_counts = list(trace.reads), list(reversed(trace.counts))
             self._queue([*(node for _, node in self.reads), *self._traced_counts, *self._label_counts])
-
-    def keep_coincidences(self, coincidences: Coincidences) -> None:
-        self.coincidences = coincidences
-        self._queue(coincidences.finish())
 
     def keep_loss(self, loss: Tensor) -> None:
         self.tensor, self.graph, self.loss = loss, LossGraph(loss), self._node_of(loss)
@@ -133,10 +128,6 @@ class StepCall:
             name: replace(change, old=None) if is_array(change.old) else change
             for name, change in self.changes.items()
         }
-
-    def has_lost(self, coincidences: Counter[Coincidence]) -> Counter[Coincidence]:
-        """Those that this call is known not to have. Its numbers must have been read."""
-        return coincidences - self.coincidences.all() if coincidences and self.coincidences else Counter()
 
     def node_at(self, path: Path, value: Any) -> Node:
         return self._by_path.get(path) or Node(value)

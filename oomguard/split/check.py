@@ -26,7 +26,7 @@ from oomguard.split.comparison import (
     OrderEffect,
     Subject,
 )
-from oomguard.split.findings import AGREES, ON_ANOTHER_RANK, Finding
+from oomguard.split.findings import AGREES, MIXES_ROWS, ON_ANOTHER_RANK, Finding
 from oomguard.split.observers import QUANTILES, activations_dropped
 from oomguard.split.rules import Rules
 
@@ -65,7 +65,7 @@ class Check:
         self._any, self._rows = request.on_any_rank, request.spans[-1][1]
         self._size = request.least(request.spans[0][1])  # Of a real micro-batch.
         self._values: Comparison | None = None  # The result of phase 1.
-        self._has_agreed = False
+        self._has_agreed = self._mixes_rows = False
         self.rows_are_ordered = False
         self.error: Exception | None = None
 
@@ -82,6 +82,8 @@ class Check:
             finding = replace(values, size=finding.size if finding.reason == values.reason else values.size)
         if self._any(finding.result == "not run") and finding.result == "agrees":
             finding = ON_ANOTHER_RANK["not run"]
+        if self._any(self._mixes_rows) and finding.result in ("agrees", "not run"):
+            finding = replace(MIXES_ROWS, for_any_cut=finding.for_any_cut)
         return replace(finding, for_any_cut=not self._any(not finding.for_any_cut))
 
     # Phase 1.
@@ -132,7 +134,7 @@ class Check:
             if values is not None and result.totals != values.totals:
                 needed.clear()  # A loop over the samples has passed for several terms.
             compared, has_gradients = compared.union(*result.terms), has_gradients or result.has_gradients
-            may_be_chance |= result.follows_its_data or self._rules.may_fit_by_chance
+            may_be_chance |= result.follows_its_data or self._mixes_rows or self._rules.may_fit_by_chance
             is_incomplete = self._any(
                 (request.trains and not (needed <= compared and has_gradients))
                 or (turn == 0 and self._rules.draws_uniformly)  # Another outcome may switch on more.
@@ -290,6 +292,7 @@ class Check:
         if (is_usual and own != "differs") or spans is request.spans or is_first or request.only_learns:
             vars(self._rules).update(vars(rules))
         self._has_agreed |= own != "differs"
+        self._mixes_rows |= result.mixes_rows
         for outcome in ("differs", "unclear"):
             if self._any(own == outcome):
                 result.finding = result.finding if own == outcome else ON_ANOTHER_RANK[outcome]

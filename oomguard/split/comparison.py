@@ -51,10 +51,6 @@ _SHUFFLES = (
     "the step pairs each sample with a random other, as mixup does, and a micro-batch has fewer to choose "
     "from. Mix the samples in the loader."
 )
-_RANKS = (
-    "the loss sorts its samples or tokens, as hard example mining does, and a micro-batch has fewer to rank. "
-    "Select them by a threshold instead."
-)
 _IS_RANDOM = "the step gives another result each time, from a source other than torch's random numbers"
 _IS_BLURRED = "rounding alone changes the gradients too much for a comparison"
 
@@ -131,6 +127,7 @@ class Comparison:
         totals: How many totals the loss has.
         are_unrelated: The results have so little in common that the cut may have parted related rows.
         follows_its_data: What the step does depends on its values, so other rows may show more.
+        mixes_rows: Its operators let the rows affect each other, whether or not the numbers show that.
     """
 
     spans: Sequence[Span]
@@ -140,6 +137,7 @@ class Comparison:
     has_gradients: bool = False
     are_unrelated: bool = False
     follows_its_data: bool = False
+    mixes_rows: bool = False
     is_half_precision: bool = False
 
 
@@ -187,7 +185,7 @@ class Comparator:
             if self._any(weigh is not None and not _was_weighted_by(apart, weigh)):
                 apart = self._apart(together, spans, weigh)  # The first pass has only shown the weights.
             gaps |= _gradient_gaps(together.gradients, apart.gradients)
-        rules.note_compared(whole, apart.calls, self._is_first)
+        rules.note_compared(whole, apart.calls)
         rules.draws_uniformly = self._mode.has_drawn_uniformly
         result = Comparison(
             spans,
@@ -195,8 +193,8 @@ class Comparator:
             totals=0 if rules.loss is None else len(totals_in(rules.loss)),
             has_gradients=any(one and math.isfinite(abs(one)) for own in together.gradients for one in own),
             are_unrelated=_are_unrelated(gaps) or not self._request.trains,
-            follows_its_data=bool(whole.coincidences and whole.coincidences.follows_its_data)
-            or bool(taken_by_only_some(apart.calls)),
+            follows_its_data=whole.follows_its_data or bool(taken_by_only_some(apart.calls)),
+            mixes_rows=self._mixes_rows(whole, apart.calls),
             is_half_precision=self._mode.tolerance is HALF,
         )
         if rules.loss is not None and (result.has_gradients or any(result.terms) or self._is_first):
@@ -209,8 +207,6 @@ class Comparator:
             result.finding, result.are_unrelated = Finding("differs", _CARRIES_STATE.format(carried)), False
         elif all(together.shuffles_rows + apart.shuffles_rows):
             result.finding, result.are_unrelated = Finding("differs", _SHUFFLES), False
-        elif result.finding == AGREES and _ranks_its_rows(whole, apart.calls):
-            result.finding, result.are_unrelated = Finding("differs", _RANKS), False
         if result.finding == AGREES:  # Another cut may have differed, and parted rows that belong together.
             rules.forget_differences(but_for=self._is_optional)
         return result
@@ -356,6 +352,11 @@ class Comparator:
             random |= {key for key, gap in suspects.items() if gap < math.inf}
         return random
 
+    def _mixes_rows(self, whole: StepCall, pieces: Sequence[StepCall]) -> bool:
+        """A sum that is divided early by a count is no risk where the rules have had to find that count."""
+        others = [piece.mixing for piece in pieces if piece.mixing is not None]
+        return whole.mixing is not None and whole.mixing.mixes_rows(others, self._rules.may_fit_by_chance)
+
     def _carried_state(self, whole: StepCall) -> str | None:
         """The name of a state with a row for each sample that one call leaves and the next one reads."""
         rules = self._rules.by_path.items()
@@ -370,15 +371,6 @@ class Comparator:
         gaps = self._exceeding(self._value_gaps(whole, [again], learns=False))
         is_read = any(not self._is_optional(path) for path, _ in gaps)
         return name_of((STATE, names[0])) if names and is_read else None
-
-
-def _ranks_its_rows(whole: StepCall, pieces: Sequence[StepCall]) -> bool:
-    """Such a loss agrees while it keeps them all, or while the order happens not to matter."""
-    # A length that the pieces have too is not that of the rows, but of a router's experts, say.
-    lengths = whole.ranked_lengths.difference(*(piece.ranked_lengths for piece in pieces))
-    return any(
-        all(one * piece.rows / whole.rows in piece.ranked_lengths for piece in pieces) for one in lengths
-    )
 
 
 def _was_weighted_by(done: _Pass, weigh: Weigh) -> bool:

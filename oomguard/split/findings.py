@@ -37,6 +37,12 @@ class Finding:
 
 
 AGREES = Finding("agrees")
+# Such a step stays whole if it can. If not, each of its batches is checked.
+MIXES_ROWS = Finding(
+    "unclear",
+    "the loss ranks its samples, or applies a statistic of the batch to each, so that one batch may agree by "
+    "chance and the next one differ",
+)
 ON_ANOTHER_RANK = {
     "differs": Finding("differs", "it does so on another rank."),
     "unclear": Finding("unclear", "that was so on another rank"),

@@ -8,7 +8,7 @@ which shows the `Reduction` that each total needs.
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -142,6 +142,15 @@ def totals_of(formula: Formula, parts: Sequence[CallValue], tolerance: float | N
             total.was_empty = False  # One check is all that this asks for.
         raise Undetermined("had no value on the rows that were compared")
     return {total: _total(total, own, tolerance) for total, own in found.items()}
+
+
+def require_constants(found: Mapping[Total, Sequence[CallValue]]) -> None:
+    """Ask once for a check if a number has begun to vary. Any kind of mean has fitted it so far."""
+    for total, parts in found.items():
+        first, *others = total.reductions
+        if first.name == SAME and others and _combined(first, parts) is None:
+            total.reductions = tuple(others)
+            raise Undetermined("had the same value on all the rows that were compared")
 
 
 def share_of(total: Total, part: CallValue, everyone: Sequence[CallValue]) -> float:

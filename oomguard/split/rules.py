@@ -6,7 +6,6 @@ name is ever consulted.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
@@ -26,7 +25,6 @@ from oomguard.split.calls import (
     taken_by_any,
     taken_by_only_some,
 )
-from oomguard.split.chance import Coincidence
 from oomguard.split.differences import SINGLE, Tolerance
 from oomguard.split.formula import MEAN, OWN, PER_ROW, SAME, SUM, Formula, Reduction, Total, totals_in
 from oomguard.split.weights import Shortcut
@@ -81,7 +79,6 @@ class Rules:
     Attributes:
         loss_graphs: The `top` of the graph of each loss that was compared.
         branches, mixed_branches: Those that compared calls have taken, and that only some pieces have.
-        coincidences: What all compared calls have had in common, and may be why they have agreed.
         wrong: By path, how each value differs for which no rule holds.
         began_empty: The values in the state that were 0, None or empty in the last check, which hides how
             they grow.
@@ -95,7 +92,6 @@ class Rules:
     loss_graphs: frozenset[frozenset[str]] = frozenset()
     branches: frozenset[Jump] = frozenset()
     mixed_branches: frozenset[Jump] = frozenset()
-    coincidences: Counter[Coincidence] = field(default_factory=Counter)
     draws_uniformly: bool = False
     shortcut: Shortcut | None = None
     tolerance: Tolerance = SINGLE
@@ -115,9 +111,7 @@ class Rules:
     @property
     def needs_trace(self) -> bool:
         rules = (rule for path, rule in self.by_path.items() if path not in self.wrong)
-        return bool(self.coincidences) or any(
-            isinstance(one, NumberRule) and one.needs_trace for one in rules
-        )
+        return any(isinstance(rule, NumberRule) and rule.needs_trace for rule in rules)
 
     @property
     def may_fit_by_chance(self) -> bool:
@@ -140,11 +134,7 @@ class Rules:
         """Those of these calls that no comparison has taken, and has had in only some of its pieces."""
         return taken_by_any(calls) - self.branches, taken_by_only_some(calls) - self.mixed_branches
 
-    def note_compared(self, whole: StepCall, pieces: Sequence[StepCall], is_first: bool) -> None:
-        """`is_first` says that it is the first comparison of its check."""
-        if whole.coincidences is not None:
-            shared = whole.coincidences.shared_with([one.coincidences for one in pieces if one.coincidences])
-            self.coincidences = shared if is_first else self.coincidences & shared
+    def note_compared(self, whole: StepCall, pieces: Sequence[StepCall]) -> None:
         self.loss_graphs |= {call.graph.top for call in (whole, *pieces) if call.graph is not None}
         self.branches |= taken_by_any([whole, *pieces])
         self.mixed_branches |= taken_by_only_some(pieces)

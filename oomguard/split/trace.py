@@ -150,7 +150,10 @@ class Trace:
     Attributes:
         reads: The nodes that have gone to Python, as by `item`, each with its value.
         counts: The latest numbers that may be a denominator.
+        follows_its_data: It has selected values by a mask, or applied a total to many values.
     """
+
+    follows_its_data = False
 
     def __init__(self) -> None:
         self.reads: deque[tuple[float, Node]] = deque(maxlen=_REMEMBERED_READS)
@@ -173,16 +176,10 @@ class Trace:
             return self._remember(tensor, Node(tensor))  # Its gradient does not follow the formula.
         return _detached(tensor, node) if node.needs_grad and not tensor.requires_grad else node
 
-    def knows(self, tensor: Tensor) -> bool:
-        return _is_small(tensor) and _key(tensor) in self._nodes
-
-    def is_total(self, traits: Traits, result: Any) -> bool:
-        """Whether this operator has just reduced some values to a single number."""
-        return _role_of(traits)[0] == "reduces" and self.knows(result) and result.numel() == 1
-
     def __call__(self, run: Run, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         traits = traits_of(op)
         role, is_in_place = _role_of(traits)
+        self.follows_its_data = self.follows_its_data or _selects(traits.name, args) or self._feeds_back(args)
         operands, marked = self._operands(traits.name, role, args, kwargs) if role else ((), None)
         if is_in_place and self._nodes:
             self._freeze(args[0])
@@ -236,6 +233,14 @@ class Trace:
             return _OperandSlot(len(operands) - 1, argument)
 
         return operands, [_each(partial(marked, at), argument) for at, argument in enumerate(args)]
+
+    def _feeds_back(self, args: Any) -> bool:
+        """Whether a total meets values that are no part of a formula, as in `x / x.max()`."""
+        sizes = [one.numel() for one in args if isinstance(one, Tensor)]
+        if 1 not in sizes or max(sizes) == 1:
+            return False
+        known = (self._nodes.get(_key(one)) for one in args if _is_small(one) and one.numel() == 1)
+        return any(node.kind for pair in known if pair is not None for node in pair[1].walk())
 
     def _divisor(self, number: float) -> Node:
         """A count that was clamped before it went to Python shows whether a 1 stands for 0."""
@@ -303,6 +308,12 @@ def _role_of(traits: Traits) -> tuple[str, bool]:
     is_pointwise = any(torch.Tag.pointwise in one.tags for one in overloads)
     is_formula = traits.operator.namespace == "aten" and (is_pointwise or name in _REARRANGES | _ARITHMETIC)
     return "computes" if is_formula else "", is_in_place
+
+
+def _selects(name: str, args: Any) -> bool:
+    if name == "index":
+        return any(one is not None and one.dtype is torch.bool for one in args[1])
+    return name.startswith(("unique", "nonzero", "masked_select"))
 
 
 def _key(tensor: Tensor) -> tuple[int, int, int]:

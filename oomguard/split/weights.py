@@ -27,6 +27,7 @@ from oomguard.split.formula import (
     Undetermined,
     evaluate,
     operands_at,
+    require_constants,
     share_of,
     totals_of,
     values_by_total,
@@ -71,6 +72,8 @@ class LossDerivatives:
     def __init__(self, formula: Formula, counted: Sequence[StepCall], tolerance: float | None) -> None:
         parts = loss_parts(counted)
         self._formula, self._counted = formula, dict(values_by_total(formula, parts))
+        if tolerance is not None:
+            require_constants(self._counted)
         totals = totals_of(formula, parts, tolerance)
         totals = {total: value.detach().requires_grad_() for total, value in totals.items()}
         with torch.enable_grad():

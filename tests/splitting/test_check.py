@@ -64,7 +64,7 @@ def sorted_in_each_row(model, batch):
     return model(batch[0]).sort(-1).values[..., 0].mean()
 
 
-@pytest.mark.parametrize(("loss", "verdict"), [(quantiles, "inexact"), (sorted_in_each_row, "exact")])
+@pytest.mark.parametrize(("loss", "verdict"), [(quantiles, "unchecked"), (sorted_in_each_row, "exact")])
 def test_a_loss_that_sorts_its_samples_cannot_pass_by_chance(loss, verdict):
     guarded = train(network(), padded_batches(1, 16), loss=loss, guard={"micro_batch_size": 4})
 

@@ -3,6 +3,7 @@
 import copy
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,7 @@ from tests.runs import (
     ONLY_SPLIT,
     gradients,
     network,
+    on_device,
     padded_batches,
     room_for,
     token_loss,
@@ -141,8 +143,18 @@ def co_teaching(model, batch, ramp):
     return row_losses(model, [field[kept] for field in batch]).mean()
 
 
+def sorted_by_numpy(model, batch, ramp):
+    losses = row_losses(model, batch)
+    return losses[np.argsort(losses.data.cpu().numpy())[: int(len(losses) * (1 - ramp))]].mean()
+
+
+def balanced_in_python(model, batch, ramp):
+    main, other = row_losses(model, batch).mean(), model(batch[0]).square().mean()
+    return main + (main.item() / other.item()) ** ramp * other
+
+
 def hardest_tokens(model, batch, ramp):
-    losses = token_loss(model, batch, reduction="none")
+    losses = token_loss(model, batch, reduction="none")[batch[1].flatten() >= 0]
     return losses.topk(int(len(losses) * (1 - ramp))).values.mean()
 
 
@@ -159,7 +171,10 @@ def softly_mined(model, batch, ramp):
 BEGIN_TO_COUPLE = {
     "class weights over their mean": reweighted(lambda weights: weights / weights.mean()),
     "class weights over their sum": reweighted(lambda weights: weights / weights.sum() * len(weights)),
+    "class weights over a number": reweighted(lambda weights: weights / weights.mean().item()),
     "co-teaching": co_teaching,
+    "co-teaching through NumPy": sorted_by_numpy,
+    "a factor that Python computes": balanced_in_python,
     "hardest tokens": hardest_tokens,
     "a factor from Python": pulled_to_the_centre,
     "a factor in a tensor": softly_mined,
@@ -183,14 +198,49 @@ def test_a_loss_that_begins_to_couple_samples_with_no_new_branch_is_never_split(
     assert guarded.guard.stats.ooms and guarded.guard.stats.exact
 
 
+def test_each_batch_is_checked_where_such_a_loss_must_be_split(device):
+    model, batches = network(), padded_batches(10, 16)
+    limit = room_for(6, model, batches[0], lambda m, b: co_teaching(m, b, 0.0))
+
+    with pytest.raises(OutOfRemedies, match="couples the samples") as stop:
+        train_with_ramp(model, batches, co_teaching, guard=ONLY_SPLIT, limit=limit)
+
+    saved, expected = torch.load(stop.value.checkpoint), train_with_ramp(model, batches[:8], co_teaching)
+    torch.testing.assert_close(saved["model"], expected.model.state_dict(), check_device=False, **EXACT)
+
+
+def test_class_weights_from_the_batch_keep_it_whole_though_few_rows_share_no_class(device):
+    def loss(model, batch):
+        counts = torch.bincount(batch[1], minlength=1000).clamp(min=1)
+        return F.cross_entropy(model[1](model[0](batch[0]).mean(1)), batch[1], weight=1 / counts.double())
+
+    model = nn.Sequential(deep(nn.Identity), nn.Linear(5, 1000)).double()
+    batches = [(inputs, torch.arange(32) % 31) for inputs, _ in padded_batches(2, 32, positions=100)]
+
+    guarded = train(model, batches, loss, guard={}, limit=room_for(12, model, batches[0], loss))
+
+    guarded.assert_same_as(train(model, batches, loss))
+    assert guarded.guard.stats.ooms and guarded.guard.stats.exact
+
+
+def test_an_evaluation_that_ranks_its_samples_is_not_taken_on_trust():
+    model, (batch,) = network(), on_device(padded_batches(1, 12))
+    guard = Guard(model.to(DEVICE), micro_batch_size=4)
+
+    guard.run(lambda part: hardest_tokens(model, part, 0.0), batch)
+
+    assert guard.stats.verdict == "unchecked"
+
+
 def sorted_by_length(model, batch, ramp):
-    order = batch[0][:, 0, 0].argsort()
+    order = (batch[1] >= 0).double().sum(1).argsort()
     return token_loss(model, [field[order] for field in batch])
 
 
-def with_a_term_left_out(model, batch, ramp):
-    losses = row_losses(model, batch)
-    return losses.mean() + 0 * losses.sort().values[len(losses) // 2]
+def with_a_gradient_penalty(model, batch, ramp):
+    inputs = batch[0].clone().requires_grad_()
+    (slopes,) = torch.autograd.grad(model(inputs).sum(), inputs, create_graph=True)
+    return (slopes.flatten(1).norm(dim=1) - 1).square().mean()
 
 
 def weighted_by_a_mask(model, batch, ramp):
@@ -202,7 +252,7 @@ def with_noise(model, batch, ramp):
     return token_loss(model, (batch[0] + ramp * batch[0].sin(), batch[1]))
 
 
-@pytest.mark.parametrize("loss", [sorted_by_length, with_a_term_left_out, weighted_by_a_mask, with_noise])
+@pytest.mark.parametrize("loss", [sorted_by_length, with_a_gradient_penalty, weighted_by_a_mask, with_noise])
 def test_a_step_that_only_resembles_those_stays_split(loss):
     model, batches = network(), padded_batches(10, 12)
 

@@ -97,7 +97,7 @@ def test_what_a_later_check_finds_marks_the_batches_before(strict):
     guard = Guard(model, strict=strict, **SPLIT)
 
     def loss(part):
-        inputs = part[0].minimum(part[0].mean(0) + 100 * (index < 2))  # Only the values show this.
+        inputs = part[0] - (index >= 2) * sum(part[0]) / len(part[0])  # No branch or operator shows this.
         return token_loss(model, (inputs, part[1]))
 
     try:
