@@ -49,6 +49,7 @@ class Mixing(TorchFunctionMode):
     def __init__(self, rows: int) -> None:
         super().__init__()
         self._rows, self._combinations = rows, list[_Combination]()
+        self._kinds: set[tuple[str, int]] = set()  # Also of those that are not followed.
         self._behind: WeakKeyDictionary[UntypedStorage, int] = WeakKeyDictionary()
         self._behind_numbers: dict[float, int] = {}
         # Those of whole numbers. As indices they only say where a token goes, as in a mixture of experts.
@@ -62,7 +63,7 @@ class Mixing(TorchFunctionMode):
 
     def mixes_rows(self, pieces: Sequence[Mixing], may_divide_by_count: bool) -> bool:
         """Ask the call on all the rows. `may_divide_by_count` allows `(losses / mask.sum()).sum()`."""
-        others = {one.kind for piece in pieces for one in piece._combinations}
+        others = {kind for piece in pieces for kind in piece._kinds}
         over_rows = sum(1 << at for at, one in enumerate(self._combinations) if one.kind not in others)
         return any(
             not (may_divide_by_count and inner.is_single_sum and outer.kind[0] == "sum")
@@ -74,12 +75,13 @@ class Mixing(TorchFunctionMode):
         traits = traits_of(op)
         reads_values = not (traits.name.endswith("_like") or traits.name.startswith("new_"))
         behind = self._behind_arguments(traits, args) if self._combinations and reads_values else 0
-        count = self._count(traits, args, kwargs) if len(self._combinations) < _MAX_COMBINATIONS else 0
-        is_whole = bool(count) and _has_whole_numbers(traits, args[0])
         result = run(op, args, kwargs)
-        if count:
+        count, may_be_rows = self._count(traits, args, kwargs)
+        self._kinds.add((traits.name, count))
+        if may_be_rows and len(self._combinations) < _MAX_COMBINATIONS:
             bit = self._add((traits.name, count), behind, traits.name == "sum" and result.numel() == 1)
-            behind, self._of_whole_numbers = behind | bit, self._of_whole_numbers | bit * is_whole
+            behind |= bit
+            self._of_whole_numbers |= bit if _has_whole_numbers(traits, args[0]) else 0
         if behind and type(result) is float:
             self._behind_numbers[result] = behind
         elif behind:
@@ -88,8 +90,9 @@ class Mixing(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_export = func is Tensor.numpy or func is Tensor.__array__ or func is Tensor.tolist
-        if is_export and args[0].shape == (self._rows,) and args[0].is_floating_point():
-            self._outside |= self._add(("export", self._rows), self._behind_tensor(args[0]))
+        if is_export and args[0].ndim == 1 and args[0].is_floating_point():
+            self._kinds.add(kind := ("export", len(args[0])))
+            self._outside |= self._add(kind, self._behind_tensor(args[0])) if kind[1] == self._rows else 0
         return func(*args, **(kwargs or {}))
 
     def _add(self, kind: tuple[str, int], earlier: int, is_single_sum: bool = False) -> int:
@@ -112,20 +115,19 @@ class Mixing(TorchFunctionMode):
                 behind |= self._behind_numbers.get(number, self._outside)
         return behind | self._outside if traits.name == "lift_fresh" else behind  # As `torch.tensor` ends.
 
-    def _count(self, traits: Traits, args: Any, kwargs: dict[str, Any]) -> int:
-        """How many values the operator combines into each result, or 0 if those cannot be rows."""
-        if traits.name in ("mm", "mv"):  # Most are linear layers, which would cost a combination each.
-            return self._rows if args[0].shape[1] == self._rows else 0
+    def _count(self, traits: Traits, args: Any, kwargs: dict[str, Any]) -> tuple[int, bool]:
+        """How many values the operator combines into each result, and whether those may be the rows."""
+        if traits.name in ("mm", "mv"):  # Most are linear layers, which are not worth following.
+            return args[0].shape[1], args[0].shape[1] == self._rows
         if "reduction" in traits.defaults and "backward" not in traits.name:  # A loss, and 0 is "none".
-            return math.prod(args[0].shape) if traits.named(args, kwargs)["reduction"] else 0
+            return args[0].numel(), bool(traits.named(args, kwargs)["reduction"])
         if traits.name not in _COMBINING or "other" in traits.defaults or not is_real(args[0]):
-            return 0
+            return 0, False
         given, shape = traits.named(args, kwargs), args[0].shape or (1,)
         dims = given.get("dim", given.get("dims"))
         dims = [dim % len(shape) for dim in ([dims] if isinstance(dims, int) else dims or range(len(shape)))]
         # A matrix may hold pairs of samples. Attention over a packed batch has more dimensions.
-        has_rows = 0 in dims or (len(shape) == 2 and (shape[0] > 1 or self._rows == 1))
-        return math.prod([shape[dim] for dim in dims]) if has_rows else 0
+        return math.prod([shape[dim] for dim in dims]), 0 in dims or (len(shape) == 2 and shape[0] > 1)
 
 
 def _has_whole_numbers(traits: Traits, tensor: Tensor) -> bool:
