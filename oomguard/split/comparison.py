@@ -353,9 +353,8 @@ class Comparator:
         return random
 
     def _mixes_rows(self, whole: StepCall, pieces: Sequence[StepCall]) -> bool:
-        """A sum that is divided early by a count is no risk where the rules have had to find that count."""
         others = [piece.mixing for piece in pieces if piece.mixing is not None]
-        return whole.mixing is not None and whole.mixing.mixes_rows(others, self._rules.may_fit_by_chance)
+        return whole.mixing is not None and whole.mixing.mixes_rows(others, self._rules.has_count_of_its_own)
 
     def _carried_state(self, whole: StepCall) -> str | None:
         """The name of a state with a row for each sample that one call leaves and the next one reads."""

@@ -27,6 +27,7 @@ _REDUCING = {"sum", "nansum", "mean", "var", "std", "var_mean", "std_mean", "nor
 _REDUCING |= {"max", "min", "amax", "amin", "aminmax", "median", "nanmedian", "logsumexp", "dot"}
 _ARRANGING = {"sort", "topk", "kthvalue", "cumsum", "bincount", "histc", "unique2", "flip", "roll"}
 _COMBINING = _REDUCING | _ARRANGING | {"softmax", "log_softmax"}
+_ADDING = ("sum", "mean")
 # A number that has gone to Python is recognised as an argument of these.
 _TAKING_NUMBERS = {"div", "lt", "le", "gt", "ge", "clamp", "clamp_min", "clamp_max"}
 _MAX_COMBINATIONS = 4096  # In one call. Later ones are not followed.
@@ -37,7 +38,7 @@ class _Combination(NamedTuple):
 
     kind: tuple[str, int]  # The operator's name, and how many values it has combined into each result.
     earlier: int  # The combinations that its arguments come from.
-    is_single_sum: bool
+    may_be_a_count: bool  # It is one sum or mean of all its values.
 
 
 class Mixing(TorchFunctionMode):
@@ -55,19 +56,21 @@ class Mixing(TorchFunctionMode):
         # Those of whole numbers. As indices they only say where a token goes, as in a mixture of experts.
         self._of_whole_numbers = 0
         self._outside = 0  # Those that NumPy or Python may have made, of a value for each row.
+        # Those in a term of the loss whose factor is 0. The graph shows when that ends, for a new check.
+        self._switched_off = 0
         self._in_results = 0
 
     def note_results(self, results: Iterable[Tensor]) -> None:
         for tensor in results:
             self._in_results |= self._behind_tensor(tensor)
 
-    def mixes_rows(self, pieces: Sequence[Mixing], may_divide_by_count: bool) -> bool:
-        """Ask the call on all the rows. `may_divide_by_count` allows `(losses / mask.sum()).sum()`."""
+    def mixes_rows(self, pieces: Sequence[Mixing], knows_count: bool) -> bool:
+        """Ask the call on all the rows. If the guard `knows_count`, `(losses / mask.sum()).sum()` is fine."""
         others = {kind for piece in pieces for kind in piece._kinds}
         over_rows = sum(1 << at for at, one in enumerate(self._combinations) if one.kind not in others)
         return any(
-            not (may_divide_by_count and inner.is_single_sum and outer.kind[0] == "sum")
-            for outer in self._among(self._in_results & over_rows)
+            not (knows_count and inner.may_be_a_count and outer.kind[0] in _ADDING)
+            for outer in self._among(self._in_results & over_rows & ~self._switched_off)
             for inner in self._among(outer.earlier & over_rows)
         )
 
@@ -79,9 +82,12 @@ class Mixing(TorchFunctionMode):
         count, may_be_rows = self._count(traits, args, kwargs)
         self._kinds.add((traits.name, count))
         if may_be_rows and len(self._combinations) < _MAX_COMBINATIONS:
-            bit = self._add((traits.name, count), behind, traits.name == "sum" and result.numel() == 1)
+            bit = self._add((traits.name, count), behind, traits.name in _ADDING and result.numel() == 1)
             behind |= bit
             self._of_whole_numbers |= bit if _has_whole_numbers(traits, args[0]) else 0
+        is_times_zero = traits.name == "mul" and isinstance(args[1], int | float) and args[1] == 0
+        if is_times_zero and args[0].requires_grad and args[0].numel() == 1:
+            self._switched_off |= behind
         if behind and type(result) is float:
             self._behind_numbers[result] = behind
         elif behind:
@@ -95,8 +101,8 @@ class Mixing(TorchFunctionMode):
             self._outside |= self._add(kind, self._behind_tensor(args[0])) if kind[1] == self._rows else 0
         return func(*args, **(kwargs or {}))
 
-    def _add(self, kind: tuple[str, int], earlier: int, is_single_sum: bool = False) -> int:
-        self._combinations.append(_Combination(kind, earlier, is_single_sum))
+    def _add(self, kind: tuple[str, int], earlier: int, may_be_a_count: bool = False) -> int:
+        self._combinations.append(_Combination(kind, earlier, may_be_a_count))
         return 1 << (len(self._combinations) - 1)
 
     def _among(self, mask: int) -> Iterator[_Combination]:

@@ -121,6 +121,16 @@ class Rules:
         return any(not one.is_certain and one.reductions[0].name not in (SAME, PER_ROW) for one in totals)
 
     @property
+    def has_count_of_its_own(self) -> bool:
+        """Whether a mean is weighted by a count that was given or searched for, and not by its operator's."""
+        numbers = (rule.formula for rule in self.by_path.values() if isinstance(rule, NumberRule))
+        formulas = numbers if self.loss is None else [self.loss]
+        totals = (total for one in formulas if one is not None for total in totals_in(one))
+        return self.loss_is_given or any(
+            not one.is_certain and one.reductions[0].name == MEAN for one in totals
+        )
+
+    @property
     def has_state(self) -> bool:
         return any(path[0] == STATE and path[1:] for path in self.by_path)
 
