@@ -239,7 +239,7 @@ class BatchRun:
     def call_on_whole(self, around: Around | None = None) -> Any:
         self.rollback.is_checking, rows = False, self.batch.rows or 1
         # A probe must never be what ends the run, and no mode sees the writes of NumPy or compiled code.
-        if self.plan.is_probe and not self.profile.overwritten.batch and self._copies_inputs():
+        if self.plan.is_probe and not self.profile.overwrites and self._copies_inputs():
             return self._call(cloned(self.batch.whole()), rows, True, around)
         return self._call(self.batch.data if self.is_plain else self.batch.whole(), rows, True, around)
 

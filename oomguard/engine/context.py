@@ -25,7 +25,6 @@ from oomguard.model_index import ModelIndex
 from oomguard.options import Options
 from oomguard.paging.offloader import Caution, Offloader
 from oomguard.remedies import Planner
-from oomguard.snapshot.originals import Overwritten
 from oomguard.snapshot.walk import ModelCache, Reach
 from oomguard.split.findings import Findings
 from oomguard.split.observers import HostMeter
@@ -126,7 +125,7 @@ class StepProfile:
 
     # About what it writes to in place.
     overwrites: bool = False  # It has been seen to write to its batch or to weights.
-    overwritten: Overwritten = field(default_factory=Overwritten)
+    overwritten: set[int] = field(default_factory=set)  # The ids of those weights.
     # It reaches weights that no optimizer trains, such as a teacher's, and may begin to write to those later.
     has_untrained_weights: bool = False
     write_reviews: Backoff = field(default_factory=lambda: Backoff(skipped=16))

@@ -1,8 +1,9 @@
 """A `Rollback` saves what the attempts at one batch may change, and restores it after each.
 
 An OOM gives no notice, so every batch takes a `Snapshot` and keeps the earlier gradients apart. Weights and
-inputs are too large for that, and few steps write to them. So each batch copies only those that the step is
-known to overwrite. An attempt that may well fail, such as a probe or a retry, is watched for others.
+inputs are too large for that, and few steps write to them. Only a step that does has its inputs copied for
+each batch, and the weights that it is known to overwrite. An attempt that may well fail, such as a probe or a
+retry, is watched for others.
 """
 
 from __future__ import annotations
@@ -119,7 +120,7 @@ class Rollback:
         """The copies stay on a GPU, where they cost least, unless it has run out before and may again."""
         profile, weights = self._profile, self._copyable_weights()
         if not self.copies_overwritten:
-            weights = [one for one in weights if id(one) in profile.overwritten.weights]
+            weights = [one for one in weights if id(one) in profile.overwritten]
         is_short = bool(self._context.journal.stats.ooms) and (
             self.copies_overwritten or device.type != "cuda" or profile.caution.is_tight(device)
         )
@@ -235,7 +236,7 @@ class Rollback:
         if name is not None and has_run and not self.can_restore_weights:
             raise WeightsChanged(name)
         if (changed := self._batch.changed_field()) is not None:
-            self._profile.overwrites = self._profile.overwritten.batch = True
+            self._profile.overwrites = True
             raise CannotRecover(
                 f"The step changed {changed} of its batch in place, so a retry would see other data. "
                 "Work on a copy (`x = x / 255`, not `x /= 255`), or set `micro_batch_size`."
@@ -357,11 +358,11 @@ class Rollback:
     def _note_written(self, weights: Sequence[Tensor]) -> None:
         with torch._C.DisableTorchFunction():
             self._profile.overwrites |= any(map(counts, weights))
-        self._profile.overwritten.weights.update(dict.fromkeys(map(id, weights), True))
+        self._profile.overwritten.update(map(id, weights))
 
     def _learn_from(self, originals: Originals) -> None:
         self._profile.overwrites |= originals.shows_writes()
-        originals.add_writes_to(self._profile.overwritten)
+        self._profile.overwritten |= originals.written()
 
     def _note_written_file(self) -> None:
         findings = self._profile.findings

@@ -1,14 +1,13 @@
 """`Originals` copies the weights and inputs that a step overwrites, so that this can be undone.
 
-Those that the step is known to overwrite are copied ahead. As a dispatch mode it finds any others, and copies
-each just before its first write. That is too slow for every batch.
+The inputs, and the weights that the step is known to overwrite, are copied ahead. As a dispatch mode it finds
+any others, and copies each just before its first write. That is too slow for every batch.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -28,15 +27,6 @@ Table = dict[str, Any]  # A module's parameters.
 # Parts of the names of the operators by which a layer applies its weight to something. A constraint such as
 # `w.copy_(w.clamp(-1, 1))` reads the weight too, but with none of these.
 _LAYER_OPERATORS = ("mm", "matmul", "linear", "conv", "embedding", "_norm", "rnn")
-
-
-@dataclass
-class Overwritten:
-    """What a step has been seen to overwrite."""
-
-    batch: bool = False
-    # By id, whether it was written in place. One that only gets other `.data` leaves the old as its copy.
-    weights: dict[int, bool] = field(default_factory=dict)
 
 
 class _Original:
@@ -76,7 +66,8 @@ class _Original:
 
     def restore(self) -> None:
         self.was_undone, self.is_written = self.was_undone or self.has_changed, False
-        if self.values is not None:
+        # An input that the step has left alone may lie in read-only memory.
+        if self.values is not None and not (self.data.is_cpu and has_same_values(self.data, self.values)):
             overwrite(self.data, self.values)
         if self.is_replaced:
             self.tensor.data = self.data
@@ -110,12 +101,15 @@ class Originals(OperatorMode):
         self._last_cast: int | None = None
         self.begin_call()
 
-    def copy_ahead(self, known: Overwritten, on_host: bool) -> None:
-        """On a GPU, this takes one kernel for each dtype, and no wait."""
-        written = [one for key, one in self._weights.items() if known.weights.get(key)]
+    def copy_ahead(self, known: Container[int], on_host: bool) -> None:
+        """Copy the inputs, and the weights with these ids. A GPU takes a kernel for each dtype, and no wait.
+
+        Inputs have no samples, so only a copy covers a first write to them through `.data`.
+        """
+        written = [one for key, one in self._weights.items() if key in known]
         groups: defaultdict[object, list[_Original]] = defaultdict(list)
         with torch._C.DisableTorchFunction():
-            for one in [*written, *self._inputs] if known.batch else written:
+            for one in [*written, *self._inputs]:
                 if not (is_expanded(one.data) or is_freed(one.data)):
                     groups[one.data.device, one.data.dtype].append(one)
             for group in groups.values():
@@ -196,12 +190,10 @@ class Originals(OperatorMode):
                     is_counted = version(one.tensor) != one.version
                     one.is_written = is_counted or not has_same_values(one.data, one.values)
 
-    def add_writes_to(self, known: Overwritten) -> None:
+    def written(self) -> set[int]:
+        """The ids of the weights that any call has changed."""
         with torch._C.DisableTorchFunction():
-            known.batch |= any(one.has_copy or one.is_lost for one in self._inputs)
-            for key, one in self._weights.items():
-                if one.has_changed or one.was_undone:
-                    known.weights[key] = known.weights.get(key) or one.has_copy
+            return {key for key, one in self._weights.items() if one.has_changed or one.was_undone}
 
     def written_in_last_call(self) -> set[int]:
         """The ids of those weights."""

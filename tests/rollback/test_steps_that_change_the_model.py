@@ -4,6 +4,7 @@ import copy
 from contextlib import nullcontext
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -305,6 +306,56 @@ def test_a_stop_saves_the_weights_from_before_its_batch(device, recipe):
 
     saved = torch.load(stop.value.checkpoint, map_location=device.DEVICE)["model"]
     torch.testing.assert_close(saved, before[0], rtol=0, atol=0)
+
+
+def then_scales_its_batch(model, batch, step, fail):
+    if step >= LATE:
+        batch[0].div_(2)
+    return averages_last(model, batch, step, fail)
+
+
+def then_scales_its_batchs_data(model, batch, step, fail):
+    if step >= LATE:
+        batch[0].data.div_(2)
+    return averages_last(model, batch, step, fail)
+
+
+def assigns_and_then_averages(model, batch, step, fail):
+    if step > 0:
+        return averages_last(model, batch, step, fail)
+    for slow, fast in model.pairs():
+        slow.data = fast.data.clone()
+    return model.loss(batch)
+
+
+@pytest.mark.parametrize(
+    "recipe", [then_scales_its_batch, then_scales_its_batchs_data, assigns_and_then_averages]
+)
+def test_a_step_that_overwrites_may_begin_to_write_in_another_way(device, recipe):
+    result, guard = train(recipe, device, LATE)
+
+    torch.testing.assert_close(result, train(recipe)[0], **runs.EXACT)
+    assert guard.stats.ooms == 1 and guard.stats.exact
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_a_read_only_batch_is_not_written_back(device, tmp_path):
+    def run(guarded):
+        def fail():
+            if guarded and step == 2 and not guard.stats.ooms:
+                device.fail_in(0)
+
+        torch.manual_seed(0)
+        model, (inputs, labels) = Student(), runs.padded_batches(1, 8)[0]
+        np.save(path := tmp_path / f"{guarded}.npy", inputs.cpu().numpy())
+        batch = torch.from_numpy(np.load(path, mmap_mode="r")).to(device.DEVICE), labels
+        guard = Guard(model, enabled=guarded)
+        for step in range(3):
+            guard.backward(partial(averages_last, model, step=step, fail=fail), batch)
+        assert guard.stats.ooms == guarded
+        return model.state_dict(), runs.gradients(model)
+
+    torch.testing.assert_close(run(guarded=True), run(guarded=False), **runs.EXACT)
 
 
 def test_a_first_write_beside_a_known_one_is_not_made_twice(device):
