@@ -52,7 +52,7 @@ class BatchRun:
         is_plain: This attempt is the first, on the whole batch, and runs as it would without a guard.
         checks_every_pass: Each pass is watched for side effects: after an OOM, and now and then in a split.
         phase: What the attempt is doing, for messages.
-        pager: The one that the attempt runs under, if any.
+        pager: That of a paged attempt.
         notes: The values that the last attempt has left out.
         failures: The OOMs so far.
         failed_plans: The plans that did not fit.
@@ -158,7 +158,7 @@ class BatchRun:
     # Attempts.
 
     def prepare_attempt(self, is_first: bool) -> None:
-        """Decide how closely the next attempt is watched, and start the pager if it needs that."""
+        """Decide how closely the next attempt is watched, and start the pager if its plan is paged."""
         context, profile, plan = self._context, self.profile, self.plan
         if not is_first:
             self.phase, self.notes, self.attempt_began = "forward", [], time.perf_counter()
@@ -231,8 +231,7 @@ class BatchRun:
         try:
             self.rollback.close()
         finally:
-            if self._paging is not None:
-                self.end_paging()
+            self.end_paging()
 
     # Calling the step.
 

@@ -90,11 +90,11 @@ class Recorder:
     def _levels_of(self, run: BatchRun) -> dict[str, int]:
         """Those of its plan. Offloaded optimizer state counts as "offload"."""
         plan, has_state_on_host = run.plan, self._offloader.state_eighths
-        if not (plan.remedies or plan.is_paged or has_state_on_host):
+        if not (plan.remedies or has_state_on_host):
             return {}
         if has_state_on_host:
             self._journal.warn_once(_STATE_IS_ON_HOST)
-        on = (*plan.remedies, "offload") if plan.is_paged or has_state_on_host else plan.remedies
+        on = (*plan.remedies, "offload") if has_state_on_host else plan.remedies
         planned = {"split": len(plan.sizes), **plan.levels}
         levels = {name: planned.get(name, 1) for name in REMEDIES if name in on}
         return levels | {PAGING: 1} if plan.is_paged else levels

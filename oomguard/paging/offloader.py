@@ -128,9 +128,9 @@ class Offloader:
         is_busy = self._on_trial or self._state_leaves_first or self.state_eighths or self.is_paging
         return not (is_busy or _tables())
 
-    def paging(self, place: str, **how: bool) -> AbstractContextManager[Pager | None]:
+    def paging(self, place: str, at_once: bool = False) -> AbstractContextManager[Pager | None]:
         """Page the block, whatever the remedies are. `place` names it in messages."""
-        return paging(partial(self._on_oom, place), **how)
+        return paging(partial(self._on_oom, place), at_once)
 
     def why_unavailable(self, device: torch.device, runs_test: bool = True) -> str | None:
         """Why nothing can be paged, as the end of a sentence. Whether it is allowed plays no part."""
