@@ -53,8 +53,8 @@ class Stats:
         remedies: The remedies of the last training batch, or of the last batch if there was no training.
         skipped_batches: Batches dropped under `on_failure="skip"`.
         exact: Whether the verdict is "exact".
-        verdict: "exact", "unchecked" or "inexact": the worst of any training batch, on any rank.
-        caveats: The reasons, as short sentences, including notes about evaluation and logged values.
+        verdict: "exact", "unchecked" or "inexact": the worst of any batch, on any rank.
+        caveats: The reasons, as short sentences, including notes, which leave the verdict as it is.
         caveat_codes: The code of each of the `caveats`, for programs.
     """
 

@@ -125,7 +125,7 @@ class Remedy(ABC):
 class RemedyFailed(CannotRecover):
     """A remedy raises this during an attempt if it would change the result.
 
-    Unless the error is `partly_updated`, the run goes on without that remedy.
+    The run goes on without that remedy, unless the error is `partly_updated` and the weights have no copy.
     """
 
     def __init__(self, name: str, reason: str, way_out: str, *, partly_updated: bool = False) -> None:
