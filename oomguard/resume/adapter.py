@@ -40,6 +40,7 @@ from oomguard.resume.files import Checkpoint, Label, Lineage, Published, checkpo
 from oomguard.resume.formats import PendingStep, Resumption, pack_record, trained_by_name
 from oomguard.resume.metrics import find_metrics, restore_metrics
 from oomguard.resume.points import NOT_BEGUN, Choice, Points, Position
+from oomguard.resume.swaps import OTHER_WEIGHTS_KEY, Undone
 from oomguard.resume.weights import WeightsMark
 from oomguard.tensors import total_bytes
 
@@ -326,8 +327,8 @@ class Adapter(ABC):
                     self._joined_group().at_a_stop(self._ranks, self.optimizers()) as group,
                     ExitStack() as undo,
                 ):
-                    doubt = group.together(partial(self._undo_swap, undo))
-                    error.checkpoint, *remarks = self._save_at_stop(directory, group, doubt)
+                    undone = group.together(partial(self._undo_swap, undo))
+                    error.checkpoint, *remarks = self._save_at_stop(directory, group, undone)
             except CannotRecover as refusal:
                 why_not_saved = str(refusal)
             except Exception as failure:  # Whatever went wrong here must not hide why the run stopped.
@@ -346,12 +347,13 @@ class Adapter(ABC):
             raise CannotRecover("checkpoint_dir is False")
         return self._directory or self._default_directory()
 
-    def _undo_swap(self, undo: ExitStack) -> str | None:
+    def _undo_swap(self, undo: ExitStack) -> Undone:
         was_cut_short = self.interrupted is not None
-        return self._points.undo_swap(undo, self._sees_steps, was_cut_short) if self._points else None
+        return self._points.undo_swap(undo, self._sees_steps, was_cut_short) if self._points else Undone()
 
-    def _save_at_stop(self, directory: str, group: ControlGroup, doubt: str | None) -> list[str]:
-        """Return the checkpoint's path, and what else the error should say. A `doubt` makes it unchecked."""
+    def _save_at_stop(self, directory: str, group: ControlGroup, undone: Undone) -> list[str]:
+        """Return the checkpoint's path, and what else the error should say."""
+        doubt, other = undone.doubt, {OTHER_WEIGHTS_KEY: undone.other_weights} if undone.other_weights else {}
         group.together(self._prepare_to_write)
         choice = group.together(self._choose)
         label = group.share(group.together(partial(self._next_label, choice.point.position.tick, True)))[0]
@@ -367,7 +369,7 @@ class Adapter(ABC):
             self.journal.add(*(Caveat("resume_unchecked", one) for one in (repeated, doubt) if one))
         self._lineage.run, self._lineage.latest = label.run, label.name
         try:
-            path, remark = self._write(directory, label, self._record(choice, parts, True), group)
+            path, remark = self._write(directory, label, self._record(choice, parts, True) | other, group)
         except BaseException:
             self._lineage.latest = label.after
             raise

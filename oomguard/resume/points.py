@@ -28,7 +28,7 @@ from oomguard.patching import patched
 from oomguard.resume.buffers import Checksums, Copies, TensorGroups
 from oomguard.resume.counters import Counters, Freezing
 from oomguard.resume.metrics import MetricStates
-from oomguard.resume.swaps import TrainedWeights
+from oomguard.resume.swaps import Evaluation, TrainedWeights, Undone
 from oomguard.resume.weights import WeightsMark
 from oomguard.snapshot.tensors import SMALL_BYTES
 from oomguard.snapshot.values import OnOOM
@@ -149,6 +149,8 @@ class Points:
         self._trained_start: Point | None = None  # The start of its window, unless a step has closed that.
         self._stepped: WeightsMark | None = None
         self._after_a_step: tuple[WeightsMark, WeightsMark] | None = None
+        self._evaluated: tuple[WeightsMark, WeightsMark] | None = None  # Before and in the open evaluation.
+        self._evaluation: Evaluation | None = None
         # The lists below are made again only when the model's tensors or the optimizers' change.
         self._device: torch.device | None = None
         self._held: list[Any] = []
@@ -203,14 +205,19 @@ class Points:
             if self._stepped is not None:
                 self._after_a_step = self._stepped, point.weights
             self._stepped = point.weights if position.weights is Weights.STEPPED else None
-            self._trained = TrainedWeights(point.weights, point.buffers, self._after_a_step)
+            if self._evaluated is not None:
+                self._evaluation, self._evaluated = Evaluation(*self._evaluated, point.weights), None
+            self._trained = TrainedWeights(point.weights, point.buffers, self._after_a_step, self._evaluation)
             self._trained_start = start
+        elif self._trained is not None and self._evaluated is None:
+            self._evaluated = self._trained.mark, point.weights
 
     def has_stepped(self) -> None:
         """Mark the weights after a step, in a loop that has no place there at which it could resume."""
         self._stepped, self._trained_start, self.is_evaluating = self._mark(), None, False
         few = Copies(self._few_buffers, self._on_oom) if self._few_buffers.small else None
-        self._trained = TrainedWeights(self._stepped, few, self._after_a_step)
+        self._trained = TrainedWeights(self._stepped, few, self._after_a_step, self._evaluation)
+        self._evaluated = None
 
     def let_go_of_buffers(self) -> None:
         """Call this where training may end, so that a model that is moved to the CPU leaves nothing."""
@@ -247,10 +254,8 @@ class Points:
             raise CannotRecover(_HALF_UPDATED)
         return Choice(start, _STALE if is_stale else _GRADIENTS)
 
-    def undo_swap(self, undo: ExitStack, sees_steps: bool, was_cut_short: bool) -> str | None:
+    def undo_swap(self, undo: ExitStack, sees_steps: bool, was_cut_short: bool) -> Undone:
         """Give the model its trained weights until `undo` closes, if it has others for an evaluation.
-
-        Returns why a checkpoint is then not known to be exact.
 
         Args:
             sees_steps: If not, the marked weights may be older than the optimizer's state.
@@ -258,22 +263,25 @@ class Points:
         """
         trained, latest, model = self._trained, self.latest, self._index.model
         if trained is None or latest is None or not self.is_evaluating:
-            return None
+            return Undone()
         start, earlier = self._starts[-1], self._trained_start
         may_be_half_made = was_cut_short or latest.position.weights is Weights.BEFORE_SWAP
         is_whole = not (may_be_half_made and latest.weights.has_changed())
-        is_rounded, is_exchanged, doubt = trained.put_back(model, self._index.optimizers, undo, sees_steps)
+        undone = trained.put_back(model, self._index.optimizers, undo, sees_steps)
+        is_rounded, is_exchanged = undone.is_rounded, undone.is_exchanged
         if is_exchanged and earlier is not None:
-            doubt = None  # Whatever has overwritten them runs again, and that point has all the buffers.
+            # Whatever has overwritten them runs again, and that point has all the buffers.
+            undone = Undone(is_exchanged=True)
         now = self._mark()
         if latest.weights.are_back(model, is_rounded):
             stand_in = replace(latest, weights=now)
         elif not is_whole:
             undo.close()  # `choose` refuses these weights.
-            return None
+            return Undone()
         elif is_exchanged and earlier is not None and earlier is not start:
             # The hooks that have swapped them are past, and the evaluation would run without the swap.
-            start, stand_in, doubt = latest, replace(earlier, weights=now), _HOOKS_AGAIN
+            start, stand_in = latest, replace(earlier, weights=now)
+            undone = undone._replace(doubt=_HOOKS_AGAIN)
         else:
             stand_in = replace(latest, weights=now, buffers=None)  # Its copies are of the swapped buffers.
         if start is latest:
@@ -282,7 +290,7 @@ class Points:
             start = replace(start, weights=now) if trained.mark.are_back(model, is_rounded) else start
         undo.enter_context(patched(self, "latest", stand_in))
         undo.enter_context(patched(self, "_starts", deque([*self._starts, start])))
-        return doubt
+        return undone
 
     def _mark(self) -> WeightsMark:
         return WeightsMark(self._index.layers, self._marked, self._sampled, self._on_oom)
@@ -293,6 +301,7 @@ class Points:
         if not are_same(held, self._held) or device != self._device:
             self._index.optimizers, self._held, self._device = list(optimizers), held, device
             self._parameters = self._index.parameters()
+            self._evaluation = None  # Its marks would keep replaced parameters alive.
             stable = stable_parameters(self._parameters, trained)
             self._marked = [one for one in stable if not nn.parameter.is_lazy(one) and not one.is_inference()]
             self._sampled = WeightsMark.worth_sampling(self._marked)

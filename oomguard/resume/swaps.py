@@ -2,12 +2,13 @@
 
 The guard sees no swap, and cannot afford to copy the weights after each step. But whoever swaps them keeps
 the trained ones, in order to go on. So a stop looks for that copy, and knows it by a mark's few values.
+A change that is meant to last may leave such a copy too, so only the run's history tells the two apart.
 """
 
 from __future__ import annotations
 
 import gc
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from itertools import chain
 from typing import Any, NamedTuple
@@ -19,18 +20,20 @@ from torch.optim import Optimizer
 from oomguard.host_copies import has_same_values
 from oomguard.resume.buffers import Copies
 from oomguard.resume.weights import WeightsMark, Writes, sampled_values
-from oomguard.tensors import parameters_of
+from oomguard.tensors import is_plain, parameters_of
 
 Listing = dict[Any, Tensor]  # By name or by index.
 Pairs = list[tuple[Tensor, Tensor]]  # Each of the model's tensors, and the user's copy of it.
 
+OTHER_WEIGHTS_KEY = "other_weights"
 _NOT_FOUND = (
     "The weights had been overwritten since training left them, and no copy of the trained ones was found. "
     "If others were swapped in for the evaluation, such as their average, the checkpoint has those."
 )
 _MAY_BE_LASTING = (
     "The weights had been overwritten since the optimizer's step, so the checkpoint has the run's own copy "
-    "of the earlier ones. That is right if the change was only for the evaluation."
+    "of the earlier ones. That is right if the change was only for the evaluation. If it was meant to last, "
+    f"load the checkpoint's `{OTHER_WEIGHTS_KEY}` over them."
 )
 _OTHER_BUFFERS = "The trained weights were swapped back, but the buffers may be those for the evaluation."
 
@@ -41,6 +44,20 @@ class Undone(NamedTuple):
     is_rounded: bool = False  # It was computed, as a schedule-free optimizer's is, and so was its undoing.
     is_exchanged: bool = False  # The user's copy has taken the weights' place.
     doubt: str | None = None  # Why the model may not have the values with which training would go on.
+    other_weights: Mapping[str, Tensor] = {}  # By name, the values that it had, if they may be those.
+
+
+class Evaluation(NamedTuple):
+    """These are the marks from around an evaluation that is over."""
+
+    before: WeightsMark
+    during: WeightsMark
+    after: WeightsMark
+
+    def has_swapped_back(self) -> bool:
+        """A clamp after the step may have changed some values, so most are enough."""
+        during, after = map(self.before.writes_until, (self.during, self.after))
+        return bool(during.rewritten) and not after.rewritten
 
 
 class TrainedWeights:
@@ -50,12 +67,18 @@ class TrainedWeights:
         buffers: Copies of at least a few of the buffers at that moment.
         after_a_step: The marks from just after an earlier step, and from when training went on. They show
             the usual writes, such as a clamp's, and are compared only at a stop, since that waits.
+        evaluation: The last one after which training went on.
     """
 
     def __init__(
-        self, mark: WeightsMark, buffers: Copies | None, after_a_step: tuple[WeightsMark, WeightsMark] | None
+        self,
+        mark: WeightsMark,
+        buffers: Copies | None,
+        after_a_step: tuple[WeightsMark, WeightsMark] | None,
+        evaluation: Evaluation | None,
     ) -> None:
         self.mark, self._buffers, self._after_a_step = mark, buffers, after_a_step
+        self._evaluation = evaluation
 
     def put_back(
         self, model: nn.Module, optimizers: Sequence[Optimizer], undo: ExitStack, may_exchange: bool
@@ -73,17 +96,15 @@ class TrainedWeights:
         copies = _copies_of(model, optimizers, overwritten) if may_exchange else []
         if not (pairs := self._best_of(copies)):
             return Undone(doubt=_NOT_FOUND)
-        # The values of a swap come from another copy. Those of a lasting change, such as pruning, do not.
-        compared = overwritten.intersection(map(id, self.mark.sampled))
-        is_copied_in = any(_has_present_values(one, compared) for one in copies)
         if self._has_other_buffers(pairs):
             pairs = [pair for pair in pairs if isinstance(pair[0], nn.Parameter)]
         for pair in pairs:
             _exchange(*pair)
             undo.callback(_exchange, *pair)
+        if not (self._evaluation and self._evaluation.has_swapped_back()):
+            return Undone(is_exchanged=True, doubt=_MAY_BE_LASTING, other_weights=_by_name(model, pairs))
         are_buffers_back = all(has_same_values(*pair) for pair in self._earlier_buffers())
-        gap = _MAY_BE_LASTING if not is_copied_in else None if are_buffers_back else _OTHER_BUFFERS
-        return Undone(is_exchanged=True, doubt=gap)
+        return Undone(is_exchanged=True, doubt=None if are_buffers_back else _OTHER_BUFFERS)
 
     def _overwritten(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> set[int]:
         """Return the ids of the trained parameters that have had other writes than the usual ones."""
@@ -143,12 +164,18 @@ def _copies_of(model: nn.Module, optimizers: Sequence[Optimizer], needed: set[in
     parts = [*chain.from_iterable(map(_listings_of, model.modules())), *groups]
     parts = [part for part in parts if needed.issubset(map(id, part.values()))]
     found = (_paired(part, copy) for copy in _live_listings(set(map(len, parts))) for part in parts)
-    return [pairs for pairs in found if any(own is not copy for own, copy in pairs)]
+    return [pairs for pairs in found if not all(_is_alias(*pair) for pair in pairs)]
 
 
-def _has_present_values(pairs: Pairs, compared: set[int]) -> bool:
-    pairs = [pair for pair in pairs if id(pair[0]) in compared]
-    return all(own is not copy and sampled_values(own) == sampled_values(copy) for own, copy in pairs)
+def _is_alias(own: Tensor, copy: Tensor) -> bool:
+    """A live `state_dict` has other tensors, but the same memory."""
+    return own is copy or (is_plain(own) and is_plain(copy) and own.data_ptr() == copy.data_ptr())
+
+
+def _by_name(model: nn.Module, pairs: Pairs) -> dict[str, Tensor]:
+    copies = {id(own): copy.detach() for own, copy in pairs}
+    named = chain(model.named_parameters(), model.named_buffers())
+    return {name: copies[id(one)] for name, one in named if id(one) in copies}
 
 
 def _evidence(pairs: Pairs, marked: dict[int, list[float]]) -> int:

@@ -208,20 +208,37 @@ def test_a_loop_resumes_exactly(tmp_path, recipe, stops_at, window):
     resumed, guard = train(recipe, tmp_path, saved=torch.load(stop.checkpoint), window=window)
 
     torch.testing.assert_close(resumed, train(recipe, window=window)[0], **runs.EXACT)
-    looks_lasting = issubclass(recipe, Exchanged) and window == 1  # Only the model has the average.
-    assert ("only for the evaluation" in str(stop)) == looks_lasting != guard.stats.exact
+    is_first_swap = stops_at == 0 and recipe not in (ScheduleFree, BackAgain)
+    assert ("only for the evaluation" in str(stop)) == is_first_swap != guard.stats.exact
+    assert ("other_weights" in torch.load(stop.checkpoint)) == is_first_swap
 
 
-def test_a_lasting_change_with_a_copy_from_before_it_is_not_called_exact(tmp_path):
-    class Shrunk(Plain):
-        def swap_in(self):
-            self.best = copy.deepcopy(self.model.state_dict())
-            for one in self.model.parameters():
-                one.data.mul_(0.9)
+class Shrunk(Plain):
+    """The change lasts, and the loop has copies from before and after it."""
 
-    stop, _ = train(Shrunk, tmp_path, stops_at=2)
+    def swap_in(self):
+        self.before, self.alias = copy.deepcopy(self.model.state_dict()), self.model.state_dict()
+        for one in self.model.parameters():
+            one.data.mul_(0.9)
+        self.after = copy.deepcopy(self.model.state_dict())
 
-    assert train(Shrunk, tmp_path, saved=torch.load(stop.checkpoint))[1].stats.verdict == "unchecked"
+
+class Rewound(Averaged):
+    def swap_in(self):
+        self.teacher = copy.deepcopy(self.model)
+        self.model.load_state_dict(self.average.state_dict())
+
+
+@pytest.mark.parametrize("recipe", [Shrunk, Rewound])
+def test_a_lasting_change_is_not_called_exact_and_is_not_lost(tmp_path, recipe):
+    stop, _ = train(recipe, tmp_path, stops_at=4)
+    saved = torch.load(stop.checkpoint)
+    saved["model"].update(saved["other_weights"])
+
+    resumed, guard = train(Plain, tmp_path, saved=saved)
+
+    assert "`other_weights`" in str(stop) and guard.stats.verdict == "unchecked"
+    torch.testing.assert_close(resumed, train(recipe)[0], **runs.EXACT)
 
 
 @pytest.mark.parametrize("recipe", [AsAVector, Assigned])
@@ -255,7 +272,8 @@ def test_a_second_evaluation_of_the_same_batch_count(tmp_path, first):
 
     saved = torch.load(stop.value.checkpoint)
     torch.testing.assert_close(saved["model"], trained, rtol=0, atol=0)
-    assert saved["batches_done"] == 1 and not saved["gradients"] and "Going on" not in str(stop.value)
+    assert saved["batches_done"] == 1 and not saved["gradients"]
+    assert ("Going on" in str(stop.value)) == (first == "before the step")  # No swap was undone yet.
 
 
 def test_a_restart_that_stops_in_the_same_evaluation_keeps_the_checkpoint(tmp_path):
