@@ -159,6 +159,7 @@ class Guard(BaseGuard):
             raise ValueError("There is no optimizer to step. Give one to the guard, or to `step`.")
         if self._scaler is not None and closure is None and not _has_gradients(optimizer):
             return None  # The batch was skipped, and the scaler would raise at having nothing to check.
+        self._adapter.before_step(self._inner(optimizer))
         with self._adapter.in_call:
             if closure is not None:
                 self._adapter.before_training(None)

@@ -77,7 +77,7 @@ class Adapter(ABC):
         interrupted: The hook or function that a stop has cut short, and that a resumed run calls again.
     """
 
-    _sees_steps = True  # A loop may step its optimizer by itself.
+    _sees_steps = True  # A loop may step an optimizer of which the guard does not know.
 
     def __init__(
         self,

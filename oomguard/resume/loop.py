@@ -9,11 +9,13 @@ from __future__ import annotations
 
 import os
 import tempfile
+import weakref
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
@@ -24,6 +26,7 @@ from oomguard.distributed.ranks import NO_AGREEMENT
 from oomguard.distributed.sharded import whole
 from oomguard.engine.core import Core
 from oomguard.errors import CannotRecover
+from oomguard.patching import weakly
 from oomguard.resume.adapter import Adapter
 from oomguard.resume.cursor import Generators, storable
 from oomguard.resume.files import LINEAGE_KEY, Label, Published, file_name, publish, save
@@ -65,6 +68,10 @@ class LoopAdapter(Adapter):
         self._earlier_batches = 0  # Those of the run's earlier starts, which the core has not counted.
         self._stepped: set[int] = set()  # The ids of the optimizers that have stepped since the last batch.
         self._to_restore: Mapping[str, Any] = {}
+        # A loop may step an optimizer by itself. A wrapper around one may have no hooks.
+        hooked = [one for one in core.model_index.optimizers if hasattr(one, "_optimizer_step_post_hooks")]
+        hooks = {id(one): one.register_step_post_hook(weakly(self._after_own_step)) for one in hooked}
+        self._unhook = {key: weakref.finalize(self, hook.remove) for key, hook in hooks.items()}
 
     # The guard calls these.
 
@@ -99,12 +106,24 @@ class LoopAdapter(Adapter):
                 self._may_have_ended()
             self.check_host_in_evaluation(batch)
 
+    def before_step(self, optimizer: Optimizer) -> None:
+        """The guard sees this optimizer's steps, which a hook would slow down."""
+        if unhook := self._unhook.pop(id(optimizer), None):
+            unhook()
+
     def has_stepped(self, optimizer: Optimizer) -> None:
         self._stepped.add(id(optimizer))
+        self._mark_step()
+        self._may_have_ended()
+
+    def _after_own_step(self, *_: object) -> None:
+        if not torch.compiler.is_compiling() and not self.in_call.depth:
+            self._mark_step()
+
+    def _mark_step(self) -> None:
         self._sees_steps = True
         if self._points is not None:
             self._points.has_stepped()
-        self._may_have_ended()
 
     def _may_have_ended(self) -> None:
         """A loop never says so, and its guard may live on."""

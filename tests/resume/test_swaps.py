@@ -25,6 +25,7 @@ class Plain:
     """What a loop does after each step, and around each evaluation."""
 
     optimizer_class = staticmethod(runs.adamw)
+    steps_by_itself = False
 
     def __init__(self, model, optimizer=None):
         self.model, self.optimizer = model, optimizer
@@ -122,6 +123,13 @@ class Teacher(Averaged):
 class ClampedAndSwapped(Clamped, ThroughData): ...
 
 
+class OwnStep(Plain):
+    steps_by_itself = True
+
+
+class OwnStepAndSwap(OwnStep, ThroughData): ...
+
+
 class BackAgain(StateDict):
     """The evaluation that stops is of the trained weights."""
 
@@ -177,7 +185,7 @@ def train(recipe, directory=None, stops_at=None, saved=None, window=1):
         if index >= first:
             guard.backward(partial(parts.loss_of, model), batches[index])
             if index % window == window - 1:
-                guard.step()
+                (optimizer if recipe.steps_by_itself else guard).step()
                 optimizer.zero_grad()
                 code.after_step()
         if index % EVERY == 0:
@@ -194,7 +202,8 @@ def train(recipe, directory=None, stops_at=None, saved=None, window=1):
 
 
 SWAPS = [StateDict, ThroughData, InInferenceMode, Exchanged, ExchangedWithBuffers, ScheduleFree, BackAgain]
-USUAL = [Plain, Clamped, ClampedThroughData, Teacher, ClampedAndSwapped]
+SWAPS += [OwnStepAndSwap]
+USUAL = [Plain, OwnStep, Clamped, ClampedThroughData, Teacher, ClampedAndSwapped]
 
 
 @pytest.mark.any_device
@@ -211,6 +220,16 @@ def test_a_loop_resumes_exactly(tmp_path, recipe, stops_at, window):
     is_first_swap = stops_at == 0 and recipe not in (ScheduleFree, BackAgain)
     assert ("only for the evaluation" in str(stop)) == is_first_swap != guard.stats.exact
     assert ("other_weights" in torch.load(stop.checkpoint)) == is_first_swap
+
+
+def test_no_hook_stays_on_an_optimizer_that_the_guard_steps():
+    model = parts.network()
+    optimizer = runs.adamw(model.parameters())
+    guard = Guard(model, optimizer)
+
+    guard.step()
+
+    assert not optimizer._optimizer_step_post_hooks
 
 
 class Shrunk(Plain):
