@@ -91,11 +91,15 @@ class TrainedWeights:
             return Undone(doubt=_NOT_FOUND)
         if _enter_training_mode(optimizers, undo):
             return Undone(is_rounded=True)
-        if not (overwritten := self._overwritten(model, optimizers)):
+        writes = self.mark.writes_until(self.mark.again())
+        unusual = self._unusual(writes)
+        if not (overwritten := self._overwritten(model, optimizers, writes, unusual)):
             return Undone()
         copies = _copies_of(model, optimizers, overwritten) if may_exchange else []
         if not (pairs := self._best_of(copies)):
-            return Undone(doubt=_NOT_FOUND)
+            # Usual writes to all of them could hide a swap, but that needs a copy of some weights.
+            is_usual = may_exchange and not copies and not overwritten & unusual
+            return Undone(doubt=None if is_usual else _NOT_FOUND)
         if self._has_other_buffers(pairs):
             pairs = [pair for pair in pairs if isinstance(pair[0], nn.Parameter)]
         for pair in pairs:
@@ -106,19 +110,22 @@ class TrainedWeights:
         are_buffers_back = all(has_same_values(*pair) for pair in self._earlier_buffers())
         return Undone(is_exchanged=True, doubt=None if are_buffers_back else _OTHER_BUFFERS)
 
-    def _overwritten(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> set[int]:
-        """Return the ids of the trained parameters that have had other writes than the usual ones."""
-        parameters = parameters_of(*optimizers) or [one for one in model.parameters() if one.requires_grad]
-        trained, writes = set(map(id, parameters)), self.mark.writes_until(self.mark.again())
+    def _unusual(self, writes: Writes) -> set[int]:
+        """Return the ids of the parameters that have had other writes than those after an earlier step."""
         usual = WeightsMark.writes_until(*self._after_a_step) if self._after_a_step else Writes()
-        sampled = trained.intersection(map(id, self.mark.sampled))
         counted = {key for key, count in writes.counts.items() if count != usual.counts.get(key)}
-        if sampled & counted and not sampled & writes.changed:
-            return set()  # They have been swapped back.
-        if sampled and sampled <= writes.rewritten:
-            return trained & (sampled | counted)  # Usual writes to all of them could hide a swap.
         uncounted = writes.changed - writes.counts.keys() - usual.changed
-        return trained & (counted | uncounted | (writes.rewritten - usual.rewritten))
+        return counted | uncounted | (writes.rewritten - usual.rewritten)
+
+    def _overwritten(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], writes: Writes, unusual: set[int]
+    ) -> set[int]:
+        """Return the ids of the trained parameters for which others may have been swapped in."""
+        trained = _trained_ids(model, optimizers)
+        sampled = trained.intersection(map(id, self.mark.sampled))
+        if sampled & unusual and not sampled & writes.changed:
+            return set()  # They have been swapped back.
+        return trained & (unusual | sampled if sampled <= writes.rewritten else unusual)
 
     def _best_of(self, copies: Sequence[Pairs]) -> Pairs:
         """Return the longest of those that have the marked values, if any has."""
@@ -136,6 +143,12 @@ class TrainedWeights:
 
     def _earlier_buffers(self) -> Pairs:
         return self._buffers.small() if self._buffers else []
+
+
+def _trained_ids(model: nn.Module, optimizers: Sequence[Optimizer]) -> set[int]:
+    return set(
+        map(id, parameters_of(*optimizers) or [one for one in model.parameters() if one.requires_grad])
+    )
 
 
 def _enter_training_mode(optimizers: Sequence[Any], undo: ExitStack) -> bool:

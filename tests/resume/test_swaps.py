@@ -114,6 +114,17 @@ class ClampedThroughData(Plain):
             one.data.clamp_(-0.5, 0.5)
 
 
+class Decayed(Plain):
+    def after_step(self):
+        for one in self.model.parameters():
+            one.data.mul_(0.99)
+        super().after_step()
+
+
+class DecayedAndSwapped(Decayed, ThroughData):
+    """Its copy does not have the values from just after the step."""
+
+
 class Teacher(Averaged):
     def __init__(self, model, optimizer=None):
         super().__init__(model, optimizer)
@@ -203,7 +214,7 @@ def train(recipe, directory=None, stops_at=None, saved=None, window=1):
 
 SWAPS = [StateDict, ThroughData, InInferenceMode, Exchanged, ExchangedWithBuffers, ScheduleFree, BackAgain]
 SWAPS += [OwnStepAndSwap]
-USUAL = [Plain, OwnStep, Clamped, ClampedThroughData, Teacher, ClampedAndSwapped]
+USUAL = [Plain, OwnStep, Clamped, ClampedThroughData, Decayed, Teacher, ClampedAndSwapped]
 
 
 @pytest.mark.any_device
@@ -260,9 +271,9 @@ def test_a_lasting_change_is_not_called_exact_and_is_not_lost(tmp_path, recipe):
     torch.testing.assert_close(resumed, train(recipe)[0], **runs.EXACT)
 
 
-@pytest.mark.parametrize("recipe", [AsAVector, Assigned])
-def test_it_says_so_if_the_trained_weights_are_not_found(tmp_path, recipe):
-    stop, _ = train(recipe, tmp_path, stops_at=0)
+@pytest.mark.parametrize(("recipe", "stops_at"), [(AsAVector, 0), (Assigned, 0), (DecayedAndSwapped, 4)])
+def test_it_says_so_if_the_trained_weights_are_not_found(tmp_path, recipe, stops_at):
+    stop, _ = train(recipe, tmp_path, stops_at)
 
     _, guard = train(Plain, tmp_path, saved=torch.load(stop.checkpoint))
 
