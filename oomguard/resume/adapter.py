@@ -353,7 +353,10 @@ class Adapter(ABC):
 
     def _save_at_stop(self, directory: str, group: ControlGroup, undone: Undone) -> list[str]:
         """Return the checkpoint's path, and what else the error should say."""
-        doubt, other = undone.doubt, {OTHER_WEIGHTS_KEY: undone.other_weights} if undone.other_weights else {}
+        doubt, other = (
+            undone.doubts,
+            {OTHER_WEIGHTS_KEY: undone.other_weights} if undone.other_weights else {},
+        )
         group.together(self._prepare_to_write)
         choice = group.together(self._choose)
         label = group.share(group.together(partial(self._next_label, choice.point.position.tick, True)))[0]

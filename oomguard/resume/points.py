@@ -271,7 +271,7 @@ class Points:
         is_rounded, is_exchanged = undone.is_rounded, undone.is_exchanged
         if is_exchanged and earlier is not None:
             # Whatever has overwritten them runs again, and that point has all the buffers.
-            undone = Undone(is_exchanged=True)
+            undone = undone._replace(doubt=None, other_weights={})
         now = self._mark()
         if latest.weights.are_back(model, is_rounded):
             stand_in = replace(latest, weights=now)

@@ -35,6 +35,10 @@ _MAY_BE_LASTING = (
     "of the earlier ones. That is right if the change was only for the evaluation. If it was meant to last, "
     f"load the checkpoint's `{OTHER_WEIGHTS_KEY}` over them."
 )
+_FROZEN = (
+    "Frozen weights had been changed since training left them. If that was only for the evaluation, as when "
+    "adapters are merged, undo it after loading the checkpoint."
+)
 _OTHER_BUFFERS = "The trained weights were swapped back, but the buffers may be those for the evaluation."
 
 
@@ -45,6 +49,11 @@ class Undone(NamedTuple):
     is_exchanged: bool = False  # The user's copy has taken the weights' place.
     doubt: str | None = None  # Why the model may not have the values with which training would go on.
     other_weights: Mapping[str, Tensor] = {}  # By name, the values that it had, if they may be those.
+    has_other_frozen: bool = False  # Unusual writes to frozen weights are still in place.
+
+    @property
+    def doubts(self) -> str:
+        return " ".join(filter(None, (self.doubt, _FROZEN if self.has_other_frozen else None)))
 
 
 class Evaluation(NamedTuple):
@@ -89,6 +98,21 @@ class TrainedWeights:
         """
         if self.mark.are_replaced(model):
             return Undone(doubt=_NOT_FOUND)
+        undone = self._put_back_trained(model, optimizers, undo, may_exchange)
+        return undone._replace(has_other_frozen=self._has_other_frozen(model, optimizers))
+
+    def _has_other_frozen(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> bool:
+        # PEFT and loralib merge through `.data`, into layers that are seldom sampled.
+        if any(getattr(layer, "merged", False) is True for layer in model.modules()):
+            return True
+        writes = self.mark.writes_until(self.mark.again())
+        frozen = self._unusual(writes) - _trained_ids(model, optimizers)
+        sampled = frozen.intersection(map(id, self.mark.sampled))
+        return bool(sampled & writes.changed if sampled else frozen)  # Loading a state dict writes to all.
+
+    def _put_back_trained(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], undo: ExitStack, may_exchange: bool
+    ) -> Undone:
         if _enter_training_mode(optimizers, undo):
             return Undone(is_rounded=True)
         writes = self.mark.writes_until(self.mark.again())

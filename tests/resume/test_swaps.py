@@ -6,6 +6,7 @@ from itertools import chain
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from pytorch_optimizer import ScheduleFreeAdamW
 from torch import nn
 from transformers import TrainerCallback
@@ -278,6 +279,30 @@ def test_it_says_so_if_the_trained_weights_are_not_found(tmp_path, recipe, stops
     _, guard = train(Plain, tmp_path, saved=torch.load(stop.checkpoint))
 
     assert "no copy of the trained ones was found" in str(stop) and guard.stats.verdict == "unchecked"
+
+
+@pytest.mark.parametrize("merges", ["with PEFT", "by hand", "and unmerges"])
+def test_it_says_so_if_adapters_are_merged_into_frozen_weights(tmp_path, merges):
+    layers = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+    model, batch = get_peft_model(layers, LoraConfig(r=2, target_modules=["1"])), torch.randn(2, 4)
+    optimizer = runs.adamw([one for one in model.parameters() if one.requires_grad])
+    guard = Guard(model, optimizer, checkpoint_dir=tmp_path, **parts.NO_REMEDIES)
+    guard.backward(lambda rows: model(rows).mean(), batch)
+    guard.step()
+    optimizer.zero_grad()
+    if merges == "by hand":
+        layers[1].base_layer.weight.add_(layers[1].get_delta_weight("default").detach())
+    else:
+        model.merge_adapter()
+    if merges == "and unmerges":
+        model.unmerge_adapter()
+
+    with pytest.raises(OutOfRemedies) as stop:
+        guard.run(too_large, batch)
+
+    guard.load_state_dict(torch.load(stop.value.checkpoint)["guard"])
+    is_merged = merges != "and unmerges"
+    assert ("adapters are merged" in str(stop.value)) == is_merged == (guard.stats.verdict == "unchecked")
 
 
 @pytest.mark.parametrize("first", ["the average", "before the step"])
