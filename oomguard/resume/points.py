@@ -28,7 +28,7 @@ from oomguard.patching import patched
 from oomguard.resume.buffers import Checksums, Copies, TensorGroups
 from oomguard.resume.counters import Counters, Freezing
 from oomguard.resume.metrics import MetricStates
-from oomguard.resume.swaps import Evaluation, TrainedWeights, Undone
+from oomguard.resume.swaps import Evaluation, History, Span, TrainedWeights, Undone
 from oomguard.resume.weights import WeightsMark
 from oomguard.snapshot.tensors import SMALL_BYTES
 from oomguard.snapshot.values import OnOOM
@@ -148,9 +148,8 @@ class Points:
         self._trained: TrainedWeights | None = None
         self._trained_start: Point | None = None  # The start of its window, unless a step has closed that.
         self._stepped: WeightsMark | None = None
-        self._after_a_step: tuple[WeightsMark, WeightsMark] | None = None
-        self._evaluated: tuple[WeightsMark, WeightsMark] | None = None  # Before and in the open evaluation.
-        self._evaluation: Evaluation | None = None
+        self._evaluated: Span | None = None  # From before the open evaluation to its start.
+        self._history = History()
         # The lists below are made again only when the model's tensors or the optimizers' change.
         self._device: torch.device | None = None
         self._held: list[Any] = []
@@ -180,6 +179,7 @@ class Points:
         is_start = (is_closed and position.epoch_end in (None, EpochEnd.BEGINS)) or not self._starts
         self._is_latest_saved = is_closed and position.epoch_end is EpochEnd.IS_SAVED
         self.latest = None  # The new point takes the memory of those that it makes needless.
+        batch_start = self._batch_start()
         if has_trained_weights := position.weights is not Weights.MAY_BE_SWAPPED:
             self._trained = self._trained_start = None
         if is_start and len(self._starts) == self._starts.maxlen:
@@ -202,21 +202,32 @@ class Points:
             start.metrics_before_reset = start.metrics.as_data()
         self.is_evaluating = position.is_evaluating
         if has_trained_weights:
-            if self._stepped is not None:
-                self._after_a_step = self._stepped, point.weights
+            self._add_to_history(batch_start, point.weights)
             self._stepped = point.weights if position.weights is Weights.STEPPED else None
-            if self._evaluated is not None:
-                self._evaluation, self._evaluated = Evaluation(*self._evaluated, point.weights), None
-            self._trained = TrainedWeights(point.weights, point.buffers, self._after_a_step, self._evaluation)
+            self._trained = TrainedWeights(point.weights, point.buffers, self._history)
             self._trained_start = start
         elif self._trained is not None and self._evaluated is None:
             self._evaluated = self._trained.mark, point.weights
 
     def has_stepped(self) -> None:
         """Mark the weights after a step, in a loop that has no place there at which it could resume."""
-        self._stepped, self._trained_start, self.is_evaluating = self._mark(), None, False
+        mark = self._mark()
+        if batch_start := self._batch_start():
+            self._history = self._history._replace(in_a_batch=(batch_start, mark))
+        self._stepped, self._trained_start, self._evaluated, self.is_evaluating = mark, None, None, False
         few = Copies(self._few_buffers, self._on_oom) if self._few_buffers.small else None
-        self._trained = TrainedWeights(self._stepped, few, self._after_a_step, self._evaluation)
+        self._trained = TrainedWeights(mark, few, self._history)
+
+    def _batch_start(self) -> WeightsMark | None:
+        """Return the last mark, if only training has come after it."""
+        return self._trained.mark if self._trained and not (self._stepped or self.is_evaluating) else None
+
+    def _add_to_history(self, batch_start: WeightsMark | None, now: WeightsMark) -> None:
+        self._history = History(
+            (batch_start, now) if batch_start else self._history.in_a_batch,
+            (self._stepped, now) if self._stepped else self._history.after_a_step,
+            Evaluation(*self._evaluated, now) if self._evaluated else self._history.evaluation,
+        )
         self._evaluated = None
 
     def let_go_of_buffers(self) -> None:
@@ -301,7 +312,7 @@ class Points:
         if not are_same(held, self._held) or device != self._device:
             self._index.optimizers, self._held, self._device = list(optimizers), held, device
             self._parameters = self._index.parameters()
-            self._evaluation = None  # Its marks would keep replaced parameters alive.
+            self._history = History()  # Its marks would keep replaced parameters alive.
             stable = stable_parameters(self._parameters, trained)
             self._marked = [one for one in stable if not nn.parameter.is_lazy(one) and not one.is_inference()]
             self._sampled = WeightsMark.worth_sampling(self._marked)

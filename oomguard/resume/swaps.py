@@ -24,6 +24,7 @@ from oomguard.tensors import is_plain, parameters_of
 
 Listing = dict[Any, Tensor]  # By name or by index.
 Pairs = list[tuple[Tensor, Tensor]]  # Each of the model's tensors, and the user's copy of it.
+Span = tuple[WeightsMark, WeightsMark]
 
 OTHER_WEIGHTS_KEY = "other_weights"
 _NOT_FOUND = (
@@ -69,25 +70,23 @@ class Evaluation(NamedTuple):
         return bool(during.rewritten) and not after.rewritten
 
 
+class History(NamedTuple):
+    """These marks show what is usual in this run. They are compared only at a stop, since that waits."""
+
+    in_a_batch: Span | None = None  # It may update a momentum encoder.
+    after_a_step: Span | None = None  # Until training went on, so with any clamp.
+    evaluation: Evaluation | None = None
+
+
 class TrainedWeights:
     """These are the weights as training has left them, at the last moment before a swap may come.
 
     Args:
         buffers: Copies of at least a few of the buffers at that moment.
-        after_a_step: The marks from just after an earlier step, and from when training went on. They show
-            the usual writes, such as a clamp's, and are compared only at a stop, since that waits.
-        evaluation: The last one after which training went on.
     """
 
-    def __init__(
-        self,
-        mark: WeightsMark,
-        buffers: Copies | None,
-        after_a_step: tuple[WeightsMark, WeightsMark] | None,
-        evaluation: Evaluation | None,
-    ) -> None:
-        self.mark, self._buffers, self._after_a_step = mark, buffers, after_a_step
-        self._evaluation = evaluation
+    def __init__(self, mark: WeightsMark, buffers: Copies | None, history: History) -> None:
+        self.mark, self._buffers, self._history = mark, buffers, history
 
     def put_back(
         self, model: nn.Module, optimizers: Sequence[Optimizer], undo: ExitStack, may_exchange: bool
@@ -106,7 +105,10 @@ class TrainedWeights:
         if any(getattr(layer, "merged", False) is True for layer in model.modules()):
             return True
         writes = self.mark.writes_until(self.mark.again())
-        frozen = self._unusual(writes) - _trained_ids(model, optimizers)
+        usual = _writes_in(self._history.in_a_batch)
+        frozen = self._unusual(writes).difference(
+            _trained_ids(model, optimizers), usual.counts, usual.changed
+        )
         sampled = frozen.intersection(map(id, self.mark.sampled))
         return bool(sampled & writes.changed if sampled else frozen)  # Loading a state dict writes to all.
 
@@ -129,14 +131,14 @@ class TrainedWeights:
         for pair in pairs:
             _exchange(*pair)
             undo.callback(_exchange, *pair)
-        if not (self._evaluation and self._evaluation.has_swapped_back()):
+        if not (self._history.evaluation and self._history.evaluation.has_swapped_back()):
             return Undone(is_exchanged=True, doubt=_MAY_BE_LASTING, other_weights=_by_name(model, pairs))
         are_buffers_back = all(has_same_values(*pair) for pair in self._earlier_buffers())
         return Undone(is_exchanged=True, doubt=None if are_buffers_back else _OTHER_BUFFERS)
 
     def _unusual(self, writes: Writes) -> set[int]:
         """Return the ids of the parameters that have had other writes than those after an earlier step."""
-        usual = WeightsMark.writes_until(*self._after_a_step) if self._after_a_step else Writes()
+        usual = _writes_in(self._history.after_a_step)
         counted = {key for key, count in writes.counts.items() if count != usual.counts.get(key)}
         uncounted = writes.changed - writes.counts.keys() - usual.changed
         return counted | uncounted | (writes.rewritten - usual.rewritten)
@@ -167,6 +169,10 @@ class TrainedWeights:
 
     def _earlier_buffers(self) -> Pairs:
         return self._buffers.small() if self._buffers else []
+
+
+def _writes_in(span: Span | None) -> Writes:
+    return WeightsMark.writes_until(*span) if span else Writes()
 
 
 def _trained_ids(model: nn.Module, optimizers: Sequence[Optimizer]) -> set[int]:

@@ -305,6 +305,24 @@ def test_it_says_so_if_adapters_are_merged_into_frozen_weights(tmp_path, merges)
     assert ("adapters are merged" in str(stop.value)) == is_merged == (guard.stats.verdict == "unchecked")
 
 
+def test_a_teacher_that_every_batch_updates_is_not_doubted(tmp_path):
+    model = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4).requires_grad_(False)])
+    guard = Guard(model, runs.adamw(model[0].parameters()), checkpoint_dir=tmp_path, **parts.NO_REMEDIES)
+
+    def loss(rows):
+        model[1].weight.lerp_(model[0].weight.detach(), 0.1)
+        return (model[0](rows) - model[1](rows)).square().mean()
+
+    for _ in range(2):  # The window stays open.
+        guard.backward(loss, torch.randn(2, 4))
+
+    with pytest.raises(OutOfRemedies) as stop:
+        guard.run(too_large, torch.randn(2, 4))
+
+    torch.testing.assert_close(torch.load(stop.value.checkpoint)["model"], model.state_dict(), **runs.EXACT)
+    assert "Going on" not in str(stop.value)
+
+
 @pytest.mark.parametrize("first", ["the average", "before the step"])
 def test_a_second_evaluation_of_the_same_batch_count(tmp_path, first):
     model, batch = parts.network(), next(iter(parts.shuffled()))
