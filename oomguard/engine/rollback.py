@@ -66,6 +66,9 @@ class Rollback:
         self.injection = InjectionState(profile.injection)
         # Only a watched batch shows that a moving average has begun, if it writes through `.data`.
         self.copies_overwritten = profile.has_untrained_weights and profile.write_reviews.due()
+        # A step that overwrites may begin to write elsewhere, and on a CPU the watch keeps no GPU waiting.
+        if profile.overwrites and context.model_index.device().type == "cpu":
+            self.copies_overwritten = True
 
     @property
     def shares_state(self) -> bool:

@@ -364,8 +364,15 @@ def test_a_first_write_beside_a_known_one_is_not_made_twice(device):
             model.network[0].weight.data.mul_(0.9)
         return averages_last(model, batch, step, fail)
 
-    with pytest.raises(OutOfRemedies, match="changes the weights of"):
-        train(also_shrinks, device, LATE)
+    if device.DEVICE == "cuda":  # There, a batch that is likely to fit is not watched.
+        with pytest.raises(OutOfRemedies, match="changes the weights of"):
+            train(also_shrinks, device, LATE)
+        return
+
+    result, guard = train(also_shrinks, device, LATE)
+
+    torch.testing.assert_close(result, train(also_shrinks)[0], **runs.EXACT)
+    assert guard.stats.ooms == 1 and guard.stats.exact
 
 
 @pytest.mark.parametrize("recipe", [swaps_weights, swaps_data, swaps_layers, merges_once, rescales_once])
