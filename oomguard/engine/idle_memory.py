@@ -24,6 +24,12 @@ class IdleMemory:
         self._context, self._runner, self._run = context, runner, runner.run
         self._fresh_starts, self._has_collected = 0, False
 
+    def offload_copies_ahead(self, failure: Failure) -> bool:
+        """The guard's own copies must never be the reason for a remedy. The rollback moves them."""
+        known = figures(failure.error)
+        may_help = self._run.rollback.has_copies_on_gpu and (known.show_a_shortage or known.free is None)
+        return self._acts_alone() and self._start_afresh(may_help)
+
     def free_likely_cause(self, failure: Failure) -> bool:
         """Free what explains this OOM by itself: collected outputs, or what has just come back to the GPU."""
         context, is_probe = self._context, self._run.plan.is_probe

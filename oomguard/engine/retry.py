@@ -261,6 +261,9 @@ class RetryLoop:
         # The OOM may be one that the step raises itself, to test the guard.
         if self._rollback.injection.has_raised and self._rollback.is_saved and context.ranks.decides_alone:
             self._rollback.injection.find_counter(self._rollback.snapshot, self._attempt, self._call_to_see)
+        if idle_memory.offload_copies_ahead(failure):
+            self._first_failure = self._first_failure or failure
+            return True
         if idle_memory.free_likely_cause(failure):
             return True
         if idle_memory.defragment(failure):

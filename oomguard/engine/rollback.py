@@ -43,6 +43,7 @@ class Rollback:
     Attributes:
         snapshot, gradients, files: `save` sets them, after which `is_saved` is true.
         copies_overwritten: From now on, any weight or input that the step overwrites is copied first.
+        has_copies_on_gpu: Those that were made ahead of this attempt lie there. No retry has any there.
         side_effects: Watches the passes of a training batch that is repeated or split.
         step_is_running: It stays true after an error, which may have left the step's hooks on.
         is_checking: The last call of the step was a check's, and not one on a real micro-batch.
@@ -52,7 +53,7 @@ class Rollback:
     gradients: Gradients
     files: FileWatch
     side_effects: SideEffects | None = None
-    is_saved = step_is_running = is_checking = False
+    is_saved = step_is_running = is_checking = has_copies_on_gpu = False
     _has_uncopied_call = False  # The step has run with no copies, so no such write can be undone for sure.
     _relies_on_copies_ahead = False  # It has run with only those, and has not been rolled back yet.
     _batch: Batch
@@ -120,15 +121,15 @@ class Rollback:
             self._relies_on_copies_ahead = True
 
     def _copy_ahead(self, device: torch.device) -> None:
-        """The copies stay on a GPU, where they cost least, unless it has run out before and may again."""
+        """The copies stay on a GPU, where they cost least, only while it clearly has room for them."""
         profile, weights = self._profile, self._copyable_weights()
         if not self.copies_overwritten:
             weights = [one for one in weights if id(one) in profile.overwritten]
-        is_short = bool(self._context.journal.stats.ooms) and (
-            self.copies_overwritten or device.type != "cuda" or profile.caution.is_tight(device)
-        )
         originals = self._new_originals(weights)
-        originals.copy_ahead(profile.overwritten, on_host=is_short)
+        size = originals.bytes_ahead(profile.overwritten, device) if device.type == "cuda" else 0
+        may_fail = self.copies_overwritten and self._context.journal.stats.ooms > 0
+        self.has_copies_on_gpu = size > 0 and not may_fail and profile.caution.has_room_for(size, device)
+        originals.copy_ahead(profile.overwritten, on_host=not self.has_copies_on_gpu)
         self._originals = originals
 
     def _new_originals(self, weights: Sequence[Tensor]) -> Originals:
@@ -231,6 +232,7 @@ class Rollback:
     def prepare_retry(self) -> None:
         """Restore everything, or raise if the step has done something of which there is no copy."""
         self._find_unseen_writes()
+        self.has_copies_on_gpu = False  # Reading them has moved them.
         # A call that was cut short may have been about to take its write back.
         is_in_doubt = self.step_is_running or self._relies_on_copies_ahead
         self._restore_overwritten(weights=is_in_doubt or self._profile.updated_weight is not None)

@@ -63,8 +63,8 @@ class Caution:
         self._elements = max(self._elements, elements * _LARGER)
         self._width = max(self._width, width * _LARGER)
 
-    def is_tight(self, device: torch.device) -> bool:
-        """Whether a batch that needs as much as any before would nearly fill the GPU."""
+    def is_tight(self, device: torch.device, extra: int = 0) -> bool:
+        """Whether a batch that needs as much as any before, and `extra` bytes, would nearly fill the GPU."""
         in_use, reserved, capacity, peak = usage(device)
         is_short = is_anything_offloaded()
         if self._in_use is not None:
@@ -72,7 +72,13 @@ class Caution:
             most = peak if peak != self._peak and not is_short else reserved
             self._working = max(self._working, min(most, capacity) - self._in_use)
         self._in_use, self._peak = in_use, peak
-        return is_short or in_use + self._working > _TIGHT * capacity
+        return is_short or in_use + self._working + extra > _TIGHT * capacity
+
+    def has_room_for(self, size: int, device: torch.device) -> bool:
+        """Ask before a batch other than the first."""
+        if self._in_use is None:  # The cache then shows what the earlier ones have needed.
+            self._in_use, _, _, self._peak = usage(device)
+        return not self.is_tight(device, size)
 
     def risk(self, elements: int, width: int, device: torch.device) -> Risk | None:
         is_tight = self.is_tight(device)

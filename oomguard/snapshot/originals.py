@@ -106,12 +106,10 @@ class Originals(OperatorMode):
 
         Inputs have no samples, so only a copy covers a first write to them through `.data`.
         """
-        written = [one for key, one in self._weights.items() if key in known]
         groups: defaultdict[object, list[_Original]] = defaultdict(list)
         with torch._C.DisableTorchFunction():
-            for one in [*written, *self._inputs]:
-                if not (is_expanded(one.data) or is_freed(one.data)):
-                    groups[one.data.device, one.data.dtype].append(one)
+            for one in self._ahead(known):
+                groups[one.data.device, one.data.dtype].append(one)
             for group in groups.values():
                 tensors = [one.data for one in group]
                 if tensors[0].is_cuda and not on_host:
@@ -124,6 +122,11 @@ class Originals(OperatorMode):
                 self._unread.append((group, copy))
                 for one in group:
                     one.has_copy = True
+
+    def bytes_ahead(self, known: Container[int], device: torch.device) -> int:
+        """What `copy_ahead` would take on this device."""
+        with torch._C.DisableTorchFunction():
+            return sum(one.data.nbytes for one in self._ahead(known) if one.data.device == device)
 
     def catch_up(self, weights: Iterable[Tensor]) -> None:
         """After a call without this mode, watch all the weights. It is too late to copy any more."""
@@ -280,6 +283,10 @@ class Originals(OperatorMode):
                 if id(weight) not in self._weights and _has_memory(weight):
                     self._weights[id(weight)] = original = _Original(weight, self._has_missed_a_call)
                     self._by_storage[id(original.storage)].append(original)
+
+    def _ahead(self, known: Container[int]) -> Iterator[_Original]:
+        originals = (*(one for key, one in self._weights.items() if key in known), *self._inputs)
+        return (one for one in originals if not (is_expanded(one.data) or is_freed(one.data)))
 
     def _read_copies(self) -> None:
         """They leave a GPU, whose memory the next attempt needs."""

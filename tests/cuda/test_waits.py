@@ -95,7 +95,7 @@ def test_its_copies_leave_a_gpu_that_is_short(pinned, expected):
     finally:
         emucuda.set_pin_limit(None)
 
-    assert guard.stats.ooms == 1 and held[-1] < held[1] - teacher.nbytes / 2 and teacher[0] == 8
+    assert guard.stats.ooms == 1 and max(held) < held[0] + teacher.nbytes / 2 and teacher[0] == 8
 
 
 @pytest.mark.parametrize("place", ["device", "host", "pinned"])

@@ -125,6 +125,33 @@ def test_a_neighbour_comes_in_the_middle_of_such_a_step(step):
         emucuda.hold(0)
 
 
+@pytest.mark.emulated
+@pytest.mark.parametrize(("room", "grows"), [(56 * MIB, False), (120 * MIB, True)])
+def test_the_copies_of_a_teacher_are_never_the_reason_for_a_remedy(room, grows):
+    """They never fit, or no longer do once the step `grows` with no notice."""
+
+    def train(guarded):
+        torch.manual_seed(0)
+        student, teacher = nn.Linear(4, 4).cuda(), nn.Parameter(torch.zeros(8 * MIB, device="cuda"), False)
+        guard = oomguard.Guard(student, torch.optim.SGD(student.parameters(), 0.1), wait=0, enabled=guarded)
+
+        def step(rows):
+            teacher.add_(1)
+            torch.empty(room - 12 * MIB if index >= 3 or not grows else 0, dtype=torch.uint8, device="cuda")
+            return (student(rows) - teacher[0]).square().mean()
+
+        with card(room):
+            for index in range(6):  # noqa: B007
+                guard.backward(step, torch.randn(4, 4).cuda())
+                assert not guard.stats.remedies
+                guard.step()
+                student.zero_grad()
+        assert guard.stats.ooms == (guarded and grows)
+        return on_host(student), teacher.cpu()
+
+    torch.testing.assert_close(train(guarded=True), train(guarded=False), **SAME)
+
+
 def test_a_moving_average_in_compiled_code_cannot_be_undone_and_stops():
     student, teacher = network().cuda(), network().cuda().requires_grad_(False)
 
