@@ -1,6 +1,6 @@
 """`SideEffects` notices a step that writes to weights or gradients, before it makes that write twice.
 
-They are too large for a snapshot. `originals.py` copies them where an attempt may well fail.
+They are too large for a snapshot. `originals.py` copies the weights that a step overwrites.
 """
 
 from __future__ import annotations

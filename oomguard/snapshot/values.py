@@ -79,9 +79,9 @@ class FlatCopy:
         """Each tensor's values, where the copy lies."""
         return self._unflattened(self._read())
 
-    def differences(self, tensors: Sequence[Tensor], on_oom: OnOOM = _raise) -> dict[int, Tensor]:
+    def differences(self, tensors: Sequence[Tensor]) -> dict[int, Tensor]:
         """By index, the earlier values of the tensors that have others now."""
-        later = FlatCopy(tensors, self._on_host, on_oom)
+        later = FlatCopy(tensors, self._on_host)
         with unobserved():
             copies = [one._read() if one._flat.is_cpu else QueuedCopy(one._flat) for one in (self, later)]
             before, now = (one if isinstance(one, Tensor) else one.read() for one in copies)
