@@ -27,6 +27,8 @@ _REDUCING = {"sum", "nansum", "mean", "var", "std", "var_mean", "std_mean", "nor
 _REDUCING |= {"max", "min", "amax", "amin", "aminmax", "median", "nanmedian", "logsumexp", "dot"}
 _ARRANGING = {"sort", "topk", "kthvalue", "cumsum", "bincount", "histc", "unique2", "flip", "roll"}
 _COMBINING = _REDUCING | _ARRANGING | {"softmax", "log_softmax"}
+# With the position of the left matrix. Which of them a linear layer calls can depend on the number of rows.
+_PRODUCTS = {"mm": 0, "mv": 0, "bmm": 0, "addmm": 1, "addmv": 1, "baddbmm": 1}
 _ADDING = ("sum", "mean")
 # A number that has gone to Python is recognised as an argument of these.
 _TAKING_NUMBERS = {"div", "lt", "le", "gt", "ge", "clamp", "clamp_min", "clamp_max"}
@@ -80,9 +82,9 @@ class Mixing(TorchFunctionMode):
         behind = self._behind_arguments(traits, args) if self._combinations and reads_values else 0
         result = run(op, args, kwargs)
         count, may_be_rows = self._count(traits, args, kwargs)
-        self._kinds.add((traits.name, count))
+        self._kinds.add(kind := ("mm" if traits.name in _PRODUCTS else traits.name, count))
         if may_be_rows and len(self._combinations) < _MAX_COMBINATIONS:
-            bit = self._add((traits.name, count), behind, traits.name in _ADDING and result.numel() == 1)
+            bit = self._add(kind, behind, traits.name in _ADDING and result.numel() == 1)
             behind |= bit
             self._of_whole_numbers |= bit if _has_whole_numbers(traits, args[0]) else 0
         is_times_zero = traits.name == "mul" and isinstance(args[1], int | float) and args[1] == 0
@@ -123,8 +125,10 @@ class Mixing(TorchFunctionMode):
 
     def _count(self, traits: Traits, args: Any, kwargs: dict[str, Any]) -> tuple[int, bool]:
         """How many values the operator combines into each result, and whether those may be the rows."""
-        if traits.name in ("mm", "mv"):  # Most are linear layers, which are not worth following.
-            return args[0].shape[1], args[0].shape[1] == self._rows
+        if traits.name in _PRODUCTS:  # Most are linear layers, which are not worth following.
+            if (left := args[_PRODUCTS[traits.name]]).is_nested:
+                return 0, False
+            return left.size(-1), left.ndim == 2 and left.size(-1) == self._rows
         if "reduction" in traits.defaults and "backward" not in traits.name:  # A loss, and 0 is "none".
             return args[0].numel(), bool(traits.named(args, kwargs)["reduction"])
         if traits.name not in _COMBINING or "other" in traits.defaults or not is_real(args[0]):
