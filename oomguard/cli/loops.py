@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import traceback
 
+from oomguard import patching
 from oomguard.engine import disabled
 
 # By the module that a loop's backward pass goes through.
@@ -28,7 +29,8 @@ def faster_way() -> str:
 
 def is_in_guard() -> bool:
     """Whether the caller runs within the call of an enabled guard, or of a Trainer that has one."""
-    modules = [name for name in _running_modules() if not name.startswith(f"{__package__}.")]
+    own = f"{__package__}.", patching.__name__  # The command calls its hooks through `replace_method`.
+    modules = [name for name in _running_modules() if not name.startswith(own)]
     return any(name.startswith("oomguard.") for name in modules) and disabled.__name__ not in modules
 
 
