@@ -28,7 +28,7 @@ from oomguard.patching import patched
 from oomguard.resume.buffers import Checksums, Copies, TensorGroups
 from oomguard.resume.counters import Counters, Freezing
 from oomguard.resume.metrics import MetricStates
-from oomguard.resume.swaps import Evaluation, History, Span, TrainedWeights, Undone
+from oomguard.resume.swaps import History, TrainedWeights, Undone
 from oomguard.resume.weights import WeightsMark
 from oomguard.snapshot.tensors import SMALL_BYTES
 from oomguard.snapshot.values import OnOOM
@@ -148,7 +148,6 @@ class Points:
         self._trained: TrainedWeights | None = None
         self._trained_start: Point | None = None  # The start of its window, unless a step has closed that.
         self._stepped: WeightsMark | None = None
-        self._evaluated: Span | None = None  # From before the open evaluation to its start.
         self._history = History()
         # The lists below are made again only when the model's tensors or the optimizers' change.
         self._device: torch.device | None = None
@@ -206,15 +205,13 @@ class Points:
             self._stepped = point.weights if position.weights is Weights.STEPPED else None
             self._trained = TrainedWeights(point.weights, point.buffers, self._history)
             self._trained_start = start
-        elif self._trained is not None and self._evaluated is None:
-            self._evaluated = self._trained.mark, point.weights
 
     def has_stepped(self) -> None:
         """Mark the weights after a step, in a loop that has no place there at which it could resume."""
         mark = self._mark()
         if batch_start := self._batch_start():
             self._history = self._history._replace(in_a_batch=(batch_start, mark))
-        self._stepped, self._trained_start, self._evaluated, self.is_evaluating = mark, None, None, False
+        self._stepped, self._trained_start, self.is_evaluating = mark, None, False
         few = Copies(self._few_buffers, self._on_oom) if self._few_buffers.small else None
         self._trained = TrainedWeights(mark, few, self._history)
 
@@ -226,9 +223,7 @@ class Points:
         self._history = History(
             (batch_start, now) if batch_start else self._history.in_a_batch,
             (self._stepped, now) if self._stepped else self._history.after_a_step,
-            Evaluation(*self._evaluated, now) if self._evaluated else self._history.evaluation,
         )
-        self._evaluated = None
 
     def let_go_of_buffers(self) -> None:
         """Call this where training may end, so that a model that is moved to the CPU leaves nothing."""

@@ -2,7 +2,7 @@
 
 The guard sees no swap, and cannot afford to copy the weights after each step. But whoever swaps them keeps
 the trained ones, in order to go on. So a stop looks for that copy, and knows it by a mark's few values.
-A change that is meant to last may leave such a copy too, so only the run's history tells the two apart.
+A change that is meant to last may leave such a copy too, and looks just the same. So the stop stores both.
 """
 
 from __future__ import annotations
@@ -40,7 +40,6 @@ _FROZEN = (
     "Frozen weights had been changed since training left them. If that was only for the evaluation, as when "
     "adapters are merged, undo it after loading the checkpoint."
 )
-_OTHER_BUFFERS = "The trained weights were swapped back, but the buffers may be those for the evaluation."
 
 
 class Undone(NamedTuple):
@@ -57,25 +56,11 @@ class Undone(NamedTuple):
         return " ".join(filter(None, (self.doubt, _FROZEN if self.has_other_frozen else None)))
 
 
-class Evaluation(NamedTuple):
-    """These are the marks from around an evaluation that is over."""
-
-    before: WeightsMark
-    during: WeightsMark
-    after: WeightsMark
-
-    def has_swapped_back(self) -> bool:
-        """A clamp after the step may have changed some values, so most are enough."""
-        during, after = map(self.before.writes_until, (self.during, self.after))
-        return bool(during.rewritten) and not after.rewritten
-
-
 class History(NamedTuple):
     """These marks show what is usual in this run. They are compared only at a stop, since that waits."""
 
     in_a_batch: Span | None = None  # It may update a momentum encoder.
     after_a_step: Span | None = None  # Until training went on, so with any clamp.
-    evaluation: Evaluation | None = None
 
 
 class TrainedWeights:
@@ -118,23 +103,16 @@ class TrainedWeights:
         if _enter_training_mode(optimizers, undo):
             return Undone(is_rounded=True)
         writes = self.mark.writes_until(self.mark.again())
-        unusual = self._unusual(writes)
-        if not (overwritten := self._overwritten(model, optimizers, writes, unusual)):
+        if not (overwritten := self._overwritten(model, optimizers, writes)):
             return Undone()
-        copies = _copies_of(model, optimizers, overwritten) if may_exchange else []
-        if not (pairs := self._best_of(copies)):
-            # Usual writes to all of them could hide a swap, but that needs a copy of some weights.
-            is_usual = may_exchange and not copies and not overwritten & unusual
-            return Undone(doubt=None if is_usual else _NOT_FOUND)
+        if not (pairs := self._best_of(_copies_of(model, optimizers, overwritten) if may_exchange else [])):
+            return Undone(doubt=_NOT_FOUND)
         if self._has_other_buffers(pairs):
             pairs = [pair for pair in pairs if isinstance(pair[0], nn.Parameter)]
         for pair in pairs:
             _exchange(*pair)
             undo.callback(_exchange, *pair)
-        if not (self._history.evaluation and self._history.evaluation.has_swapped_back()):
-            return Undone(is_exchanged=True, doubt=_MAY_BE_LASTING, other_weights=_by_name(model, pairs))
-        are_buffers_back = all(has_same_values(*pair) for pair in self._earlier_buffers())
-        return Undone(is_exchanged=True, doubt=None if are_buffers_back else _OTHER_BUFFERS)
+        return Undone(is_exchanged=True, doubt=_MAY_BE_LASTING, other_weights=_by_name(model, pairs))
 
     def _unusual(self, writes: Writes) -> set[int]:
         """Return the ids of the parameters that have had other writes than those after an earlier step."""
@@ -143,11 +121,12 @@ class TrainedWeights:
         uncounted = writes.changed - writes.counts.keys() - usual.changed
         return counted | uncounted | (writes.rewritten - usual.rewritten)
 
-    def _overwritten(
-        self, model: nn.Module, optimizers: Sequence[Optimizer], writes: Writes, unusual: set[int]
-    ) -> set[int]:
-        """Return the ids of the trained parameters for which others may have been swapped in."""
-        trained = _trained_ids(model, optimizers)
+    def _overwritten(self, model: nn.Module, optimizers: Sequence[Optimizer], writes: Writes) -> set[int]:
+        """Return the ids of the trained parameters for which others may have been swapped in.
+
+        Usual writes to all of them, as by a hand-written weight decay, could hide a swap.
+        """
+        trained, unusual = _trained_ids(model, optimizers), self._unusual(writes)
         sampled = trained.intersection(map(id, self.mark.sampled))
         if sampled & unusual and not sampled & writes.changed:
             return set()  # They have been swapped back.
@@ -164,11 +143,8 @@ class TrainedWeights:
         copies = {id(own): copy for own, copy in pairs}
         return any(
             has_same_values(buffer, then) and not has_same_values(copies.get(id(buffer), buffer), then)
-            for buffer, then in self._earlier_buffers()
+            for buffer, then in (self._buffers.small() if self._buffers else ())
         )
-
-    def _earlier_buffers(self) -> Pairs:
-        return self._buffers.small() if self._buffers else []
 
 
 def _writes_in(span: Span | None) -> Writes:

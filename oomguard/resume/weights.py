@@ -19,7 +19,7 @@ from oomguard.snapshot.values import FlatCopy, OnOOM, samples_of
 from oomguard.tensors import is_dense, is_plain
 from oomguard.writes import versions_of
 
-_SAMPLED_VALUES = 16
+_SAMPLED_VALUES, _SAMPLED_TRAINED, _SAMPLED_FROZEN = 16, 4, 2
 _ROUNDING = 16  # In units of the last place, of a swap that is computed and then undone.
 _NOT_UNDONE = (
     "code that had run before the stop has run again, and CPU memory had no room for a copy of the weights, "
@@ -111,12 +111,17 @@ class WeightsMark:
 
     @staticmethod
     def worth_sampling(parameters: Sequence[Tensor]) -> list[Tensor]:
-        """Return those at both ends of the trained parameters, and of the frozen, such as a teacher's."""
+        """Return some from all over the trained parameters, and from the frozen, such as a teacher's."""
         plain = [one for one in parameters if type(one) is nn.Parameter and one.is_floating_point()]
         plain = [one for one in plain if one.device == plain[0].device and is_dense(one) and not one.is_meta]
         trained, frozen = ([one for one in plain if one.requires_grad == wanted] for wanted in (True, False))
-        ends = (*trained[:2], *trained[-2:], *frozen[:1], *frozen[-1:])
-        return list({id(one): one for one in ends}.values())
+        return [*_spread(trained, _SAMPLED_TRAINED), *_spread(frozen, _SAMPLED_FROZEN)]
+
+
+def _spread(parameters: Sequence[Tensor], count: int) -> list[Tensor]:
+    """Return up to so many at even distances, from the first to the last."""
+    indices = {at * (len(parameters) - 1) // (count - 1) for at in range(count)} if parameters else ()
+    return [parameters[index] for index in sorted(indices)]
 
 
 def _numbers_in(views: Sequence[Tensor]) -> list[list[float]]:

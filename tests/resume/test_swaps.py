@@ -73,6 +73,11 @@ class ThroughData(Averaged):
             own.data.copy_(value)
 
 
+class OnlyTheMiddle(ThroughData):
+    def __init__(self, model, optimizer=None):
+        super().__init__(model[1], optimizer)
+
+
 class InInferenceMode(ThroughData):
     swap_in = torch.inference_mode()(ThroughData.swap_in)
 
@@ -164,6 +169,13 @@ class AsAVector(Averaged):
         nn.utils.vector_to_parameters(vector, self.model.parameters())
 
 
+class DecayedAsAVector(Decayed, AsAVector):
+    def load(self, vector):
+        parameters = list(self.model.parameters())
+        for own, values in zip(parameters, vector.split([one.numel() for one in parameters]), strict=True):
+            own.data.copy_(values.view_as(own))
+
+
 class Assigned(Averaged):
     def swap_in(self):
         self.model.load_state_dict(self.average.state_dict(), assign=True)
@@ -214,8 +226,8 @@ def train(recipe, directory=None, stops_at=None, saved=None, window=1):
 
 
 SWAPS = [StateDict, ThroughData, InInferenceMode, Exchanged, ExchangedWithBuffers, ScheduleFree, BackAgain]
-SWAPS += [OwnStepAndSwap]
-USUAL = [Plain, OwnStep, Clamped, ClampedThroughData, Decayed, Teacher, ClampedAndSwapped]
+SWAPS += [OwnStepAndSwap, OnlyTheMiddle]
+USUAL = [Plain, OwnStep, Clamped, ClampedThroughData, Teacher, ClampedAndSwapped]
 
 
 @pytest.mark.any_device
@@ -223,15 +235,25 @@ USUAL = [Plain, OwnStep, Clamped, ClampedThroughData, Decayed, Teacher, ClampedA
     ("recipe", "stops_at", "window"),
     [(one, *place) for one in SWAPS for place in [(0, 1), (4, 1), (4, 2)]] + [(one, 4, 1) for one in USUAL],
 )
-def test_a_loop_resumes_exactly(tmp_path, recipe, stops_at, window):
+def test_a_loop_resumes_with_the_trained_weights(tmp_path, recipe, stops_at, window):
     stop, _ = train(recipe, tmp_path, stops_at, window=window)
 
     resumed, guard = train(recipe, tmp_path, saved=torch.load(stop.checkpoint), window=window)
 
     torch.testing.assert_close(resumed, train(recipe, window=window)[0], **runs.EXACT)
-    is_first_swap = stops_at == 0 and recipe not in (ScheduleFree, BackAgain)
-    assert ("only for the evaluation" in str(stop)) == is_first_swap != guard.stats.exact
-    assert ("other_weights" in torch.load(stop.checkpoint)) == is_first_swap
+    is_swapped = recipe in (*SWAPS, ClampedAndSwapped) and recipe not in (ScheduleFree, BackAgain)
+    may_last = is_swapped and window == 1  # An open window is repeated, and the change with it.
+    assert ("only for the evaluation" in str(stop)) == may_last != guard.stats.exact
+    assert ("other_weights" in torch.load(stop.checkpoint)) == may_last
+
+
+def test_a_loop_that_rewrites_all_weights_after_each_step_keeps_them(tmp_path):
+    stop, _ = train(Decayed, tmp_path, stops_at=4)
+
+    resumed, guard = train(Decayed, tmp_path, saved=torch.load(stop.checkpoint))
+
+    torch.testing.assert_close(resumed, train(Decayed)[0], **runs.EXACT)
+    assert guard.stats.verdict == "unchecked"  # A swap would look the same.
 
 
 def test_no_hook_stays_on_an_optimizer_that_the_guard_steps():
@@ -260,7 +282,18 @@ class Rewound(Averaged):
         self.model.load_state_dict(self.average.state_dict())
 
 
-@pytest.mark.parametrize("recipe", [Shrunk, Rewound])
+class KeptAtLast(StateDict):
+    """It swaps back after each evaluation but the third."""
+
+    evaluations = 0
+
+    def swap_back(self):
+        self.evaluations += 1
+        if self.evaluations != 3:
+            super().swap_back()
+
+
+@pytest.mark.parametrize("recipe", [Shrunk, Rewound, KeptAtLast])
 def test_a_lasting_change_is_not_called_exact_and_is_not_lost(tmp_path, recipe):
     stop, _ = train(recipe, tmp_path, stops_at=4)
     saved = torch.load(stop.checkpoint)
@@ -272,7 +305,9 @@ def test_a_lasting_change_is_not_called_exact_and_is_not_lost(tmp_path, recipe):
     torch.testing.assert_close(resumed, train(recipe)[0], **runs.EXACT)
 
 
-@pytest.mark.parametrize(("recipe", "stops_at"), [(AsAVector, 0), (Assigned, 0), (DecayedAndSwapped, 4)])
+@pytest.mark.parametrize(
+    ("recipe", "stops_at"), [(AsAVector, 0), (Assigned, 0), (DecayedAndSwapped, 4), (DecayedAsAVector, 4)]
+)
 def test_it_says_so_if_the_trained_weights_are_not_found(tmp_path, recipe, stops_at):
     stop, _ = train(recipe, tmp_path, stops_at)
 
