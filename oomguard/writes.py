@@ -11,7 +11,8 @@ import math
 import threading
 import zlib
 from collections.abc import Iterable, Sequence
-from operator import attrgetter
+from itertools import compress
+from operator import attrgetter, ne
 from typing import Any
 
 import torch
@@ -148,13 +149,22 @@ class counting_writes:
 
 def count_pending_writes(among: Iterable[Tensor] | None = None) -> None:
     """Bring these tensors' versions up to date now, or every tensor's."""
-    if (block := _innermost()) is None or not block.pending:
-        return
-    tensors = block.pending if among is None else among
-    wanted = {tensor.untyped_storage() for tensor in tensors if is_plain(tensor)}
-    due = {id(tensor) for tensor in block.pending if is_plain(tensor) and tensor.untyped_storage() in wanted}
-    increment_version([tensor for tensor in block.pending if id(tensor) in due])
-    block.pending = [tensor for tensor in block.pending if id(tensor) not in due]
+    if (block := _innermost()) is not None and block.pending:
+        increment_version(due := _sharing_memory(block.pending, block.pending if among is None else among))
+        counted = set(map(id, due))
+        block.pending = [tensor for tensor in block.pending if id(tensor) not in counted]
+
+
+def written_since(tensors: Sequence[Tensor], versions: list[int]) -> list[Tensor]:
+    """Those that no longer have these versions, or will not once the pending writes are counted."""
+    now, block = versions_of(tensors), _innermost()
+    counted = [] if now == versions else list(compress(tensors, map(ne, now, versions)))
+    return counted + _sharing_memory(tensors, block.pending) if block and block.pending else counted
+
+
+def _sharing_memory(tensors: Iterable[Tensor], others: Iterable[Tensor]) -> list[Tensor]:
+    storages = {one.untyped_storage() for one in others if is_plain(one)}
+    return [one for one in tensors if is_plain(one) and one.untyped_storage() in storages]
 
 
 def _innermost() -> counting_writes | None:

@@ -10,8 +10,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
-from itertools import compress
-from operator import ne
 from typing import Any
 
 import torch
@@ -34,7 +32,7 @@ from oomguard.snapshot.originals import Originals, counts
 from oomguard.snapshot.side_effects import SideEffects, WeightsChanged
 from oomguard.snapshot.snapshot import Snapshot
 from oomguard.tensors import lazy_tensors_of, parameters_of
-from oomguard.writes import versions_of
+from oomguard.writes import versions_of, written_since
 
 
 class Rollback:
@@ -192,13 +190,15 @@ class Rollback:
         self._frozen.before_call()
         # Versions show a sync of a teacher whenever it comes, and the writes of compiled code.
         compares = (self._profile.has_untrained_weights or self.copies_overwritten) and not self._lazy
-        versions = _versions(weights := self._copyable_weights()) if compares else None
+        if weights := self._copyable_weights() if compares else []:
+            with torch._C.DisableTorchFunction():
+                versions = versions_of(weights)
         self.step_is_running = True
         with self._context.ranks.forward(), self.files.watching(may_write, closely or self.is_checking):
             output = step.forward(data)
         self.step_is_running = False
-        if versions is not None and (now := _versions(weights)) != versions:
-            self._note_written(list(compress(weights, map(ne, now, versions))))
+        if weights:
+            self._note_written(weights, versions)
         self._frozen.after_call()
         return output
 
@@ -360,10 +360,11 @@ class Rollback:
         with torch._C.DisableTorchFunction():
             return not all(one.requires_grad and id(one) in trained for one in self._copyable_weights())
 
-    def _note_written(self, weights: Sequence[Tensor]) -> None:
+    def _note_written(self, weights: Sequence[Tensor], versions: list[int]) -> None:
         with torch._C.DisableTorchFunction():
-            self._profile.overwrites |= any(map(counts, weights))
-        self._profile.overwritten.update(map(id, weights))
+            written = written_since(weights, versions)
+            self._profile.overwrites |= any(map(counts, written))
+        self._profile.overwritten.update(map(id, written))
 
     def _learn_from(self, originals: Originals) -> None:
         self._profile.overwrites |= originals.shows_writes()
@@ -372,11 +373,6 @@ class Rollback:
     def _note_written_file(self) -> None:
         findings = self._profile.findings
         findings.written_file = findings.written_file or self.files.written
-
-
-def _versions(weights: Sequence[Tensor]) -> list[int]:
-    with torch._C.DisableTorchFunction():
-        return versions_of(weights)
 
 
 def _left_to_threads(name: str) -> Caveat:

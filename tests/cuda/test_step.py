@@ -44,6 +44,30 @@ def test_a_large_buffer_that_foreach_lerp_begins_to_update_is_restored(in_backwa
     assert guard.stats.ooms == 1 and model.bank[0] == 0.75
 
 
+def test_a_teacher_that_foreach_lerp_begins_to_update_is_copied_from_the_next_batch_on():
+    def train(guarded):
+        torch.manual_seed(0)
+        student, teacher = nn.Linear(4, 4).cuda(), nn.Linear(4, 4).cuda().requires_grad_(False)
+        guard, calls = Guard(nn.ModuleList([student, teacher]), enabled=guarded, wait=0), runs.CallLogger()
+
+        def loss(batch):
+            calls.append(None)
+            value = F.mse_loss(student(batch), teacher(batch))
+            if index >= 3:
+                with torch.no_grad():
+                    torch._foreach_lerp_([*teacher.parameters()], [*student.parameters()], 0.1)
+            if guarded and len(calls) == 5:
+                run_out_of_memory()
+            return value
+
+        for index in range(6):  # noqa: B007
+            guard.backward(loss, torch.randn(1, 4).cuda())
+        assert guard.stats.ooms == guarded
+        return teacher.weight, student.weight.grad
+
+    torch.testing.assert_close(train(guarded=True), train(guarded=False))
+
+
 @pytest.mark.parametrize("write", ["teacher", "gradients"])
 def test_a_foreach_write_that_each_part_would_repeat_stops_the_run(write):
     student, teacher = nn.Linear(4, 4).cuda(), nn.Linear(4, 4).cuda().requires_grad_(False)
