@@ -129,8 +129,8 @@ def _training(model, batch, folder, guard):
     trainer = Trainer(
         _ReturnsLoss(model),
         arguments,
-        data_collator=lambda _: dict(fields),
-        train_dataset=range(10_000),
+        data_collator=lambda copies: dict(copies[0]),
+        train_dataset=[fields] * 10_000,
         callbacks=[pause],
         optimizers=(adamw(model), None),
     )
