@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from oomguard.diagnostics.recognise import is_oom
 from oomguard.host_copies import has_same_values
 from oomguard.resume.buffers import Copies
 from oomguard.resume.weights import WeightsMark, Writes, sampled_values
@@ -82,11 +83,15 @@ class TrainedWeights:
         """
         if self.mark.are_replaced(model):
             return Undone(doubt=_NOT_FOUND)
+        has_unmerged = _unmerge_adapters(model, undo)
         undone = self._put_back_trained(model, optimizers, undo, may_exchange)
-        return undone._replace(has_other_frozen=self._has_other_frozen(model, optimizers))
+        return undone._replace(
+            is_rounded=undone.is_rounded or has_unmerged,
+            has_other_frozen=self._has_other_frozen(model, optimizers),
+        )
 
     def _has_other_frozen(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> bool:
-        # PEFT and loralib merge through `.data`, into layers that are seldom sampled.
+        # loralib merges through `.data`, into layers that are seldom sampled.
         if any(getattr(layer, "merged", False) is True for layer in model.modules()):
             return True
         writes = self.mark.writes_until(self.mark.again())
@@ -169,6 +174,22 @@ def _enter_training_mode(optimizers: Sequence[Any], undo: ExitStack) -> bool:
         optimizer.train()
         undo.callback(optimizer.eval)
     return bool(evaluating)
+
+
+def _unmerge_adapters(model: nn.Module, undo: ExitStack) -> bool:
+    """Return whether PEFT had merged any. Saved like that, each would count twice."""
+    merged: list[Any] = [layer for layer in model.modules() if vars(layer).get("merged_adapters")]
+    for layer in merged:
+        names = list(layer.merged_adapters)
+        try:
+            layer.unmerge()
+        except RuntimeError as error:
+            layer.merged_adapters[:] = names  # It is still merged, which the stop will say.
+            if is_oom(error):
+                return False
+            raise
+        undo.callback(layer.merge, adapter_names=names)
+    return bool(merged)
 
 
 def _exchange(own: Tensor, copy: Tensor) -> None:

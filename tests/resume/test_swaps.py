@@ -316,28 +316,39 @@ def test_it_says_so_if_the_trained_weights_are_not_found(tmp_path, recipe, stops
     assert "no copy of the trained ones was found" in str(stop) and guard.stats.verdict == "unchecked"
 
 
-@pytest.mark.parametrize("merges", ["with PEFT", "by hand", "and unmerges"])
-def test_it_says_so_if_adapters_are_merged_into_frozen_weights(tmp_path, merges):
+@pytest.mark.parametrize("merges", ["with PEFT", "by hand", "and unmerges", "with no room to unmerge"])
+def test_adapters_that_are_merged_for_the_evaluation_are_saved_apart_or_it_says_so(tmp_path, merges):
     layers = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
-    model, batch = get_peft_model(layers, LoraConfig(r=2, target_modules=["1"])), torch.randn(2, 4)
+    model = get_peft_model(layers, LoraConfig(r=2, target_modules=["1"])).double()
+    batch = torch.randn(2, 4).double()
     optimizer = runs.adamw([one for one in model.parameters() if one.requires_grad])
     guard = Guard(model, optimizer, checkpoint_dir=tmp_path, **parts.NO_REMEDIES)
     guard.backward(lambda rows: model(rows).mean(), batch)
     guard.step()
     optimizer.zero_grad()
+    trained = copy.deepcopy(model.state_dict())
     if merges == "by hand":
         layers[1].base_layer.weight.add_(layers[1].get_delta_weight("default").detach())
     else:
         model.merge_adapter()
     if merges == "and unmerges":
         model.unmerge_adapter()
+    if merges == "with no room to unmerge":
+        layers[1].get_delta_weight = too_large
+    before = values_of(model)
 
     with pytest.raises(OutOfRemedies) as stop:
         guard.run(too_large, batch)
 
-    guard.load_state_dict(torch.load(stop.value.checkpoint)["guard"])
-    is_merged = merges != "and unmerges"
-    assert ("adapters are merged" in str(stop.value)) == is_merged == (guard.stats.verdict == "unchecked")
+    torch.testing.assert_close(values_of(model), before, **runs.EXACT)
+    assert layers[1].merged == merges.startswith("with")
+    saved = torch.load(stop.value.checkpoint)
+    guard.load_state_dict(saved["guard"])
+    if merges in ("by hand", "with no room to unmerge"):
+        assert "adapters are merged" in str(stop.value) and guard.stats.verdict == "unchecked"
+    else:
+        torch.testing.assert_close(saved["model"], trained, **runs.EXACT)
+        assert guard.stats.exact
 
 
 def test_a_teacher_that_every_batch_updates_is_not_doubted(tmp_path):
@@ -463,6 +474,28 @@ class ScheduleFreeLearner(Learner):
 @pytest.mark.parametrize("options", [{}, {"accumulate_grad_batches": 2, "val_check_interval": 3}])
 def test_lightning_with_a_schedule_free_optimizer(tmp_path, device, options):
     fit = Fit(tmp_path, module=ScheduleFreeLearner, validation=validation, **options)
+
+    error = fit.stop(squeezing(1, 1, "on_validation_batch_start"))
+
+    assert error.checkpoint and "Going on" not in str(error)
+    fit.finish_and_compare(error)
+
+
+class MergingLearner(Learner):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.network = get_peft_model(self.network, LoraConfig(r=2, target_modules=["7"])).double()
+
+    def on_validation_start(self):
+        self.network.merge_adapter()
+
+    def on_validation_end(self):
+        super().on_validation_end()
+        self.network.unmerge_adapter()
+
+
+def test_lightning_with_adapters_that_are_merged_for_the_validation(tmp_path, device):
+    fit = Fit(tmp_path, module=MergingLearner, validation=validation)
 
     error = fit.stop(squeezing(1, 1, "on_validation_batch_start"))
 
