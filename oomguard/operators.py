@@ -181,11 +181,17 @@ class OperatorMode(TorchDispatchMode):
     @never_compiled
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         run = self.run_higher_order if isinstance(op, HigherOrderOperator) else self.run
+        # Up to Python 3.11, a tracer slows down all code. After that, switching it off would cost more.
+        if pauses := sys.version_info < (3, 12) and hasattr(tracer := sys.gettrace(), "skips_operators"):
+            sys.settrace(None)
         try:
             return run(op, args, kwargs or {})
         except RuntimeError as error:
             self._last_error = str(error)
             raise
+        finally:
+            if pauses:
+                sys.settrace(tracer)
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         super().__exit__(kind, error, traceback)  # type: ignore[no-untyped-call]
@@ -252,13 +258,6 @@ class _Watcher(OperatorMode):
         self.chain: Run = _run
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        # Up to Python 3.11, a tracer slows down all code. After that, switching it off would cost more.
-        if sys.version_info < (3, 12) and getattr(tracer := sys.gettrace(), "skips_operators", False):
-            sys.settrace(None)
-            try:
-                return self.run(op, args, kwargs)
-            finally:
-                sys.settrace(tracer)
         if traits_of(op).hides_its_parts:
             with self:
                 if (result := op.decompose(*args, **kwargs)) is not NotImplemented:

@@ -17,7 +17,7 @@ from torch import Tensor, UntypedStorage
 
 from oomguard.diagnostics.host_limits import host_budget
 from oomguard.host_copies import has_same_values, host_copy
-from oomguard.operators import Call, OperatorMode, tensors_in, unobserved
+from oomguard.operators import Call, OperatorMode, tensors_in, traits_of, unobserved
 from oomguard.snapshot.tensors import overwrite
 from oomguard.snapshot.values import FlatCopy
 from oomguard.tensors import is_dense, is_expanded, is_freed, overrides_dispatch
@@ -143,21 +143,21 @@ class Originals(OperatorMode):
         return True
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        call = Call(op, args, kwargs)
-        name = call.traits.name
+        traits = traits_of(op)
         with torch._C.DisableTorchFunction():
-            self._follow_moved_weight()
+            if self._last_cast is not None:
+                self._follow_moved_weight()
             operands = tensors_in(args)
             for weight in filter(None, map(self._weights.get, map(id, operands))):
                 # It may have another `.data` only for a while, as when an average is swapped in.
                 weight.is_written |= weight.tensor.untyped_storage() is not weight.storage
-            if call.traits.written:
-                for storage in _storages_of(call.targets()):
+            if traits.written:
+                for storage in _storages_of(Call(op, args, kwargs).targets()):
                     self._before_write(id(storage))
-            elif len(operands) > 1 and _is_a_layers(name):
+            elif len(operands) > 1 and _is_a_layers(traits.name):
                 self._used.update(self._casts.get(one, id(one)) for one in _storages_of(operands))
-        result = op(*args, **kwargs)
-        if name == "to_copy":
+        result = op._op(*args, **kwargs)
+        if traits.name == "to_copy":
             with torch._C.DisableTorchFunction():
                 for source, cast in zip(_storages_of(operands), _storages_of([result]), strict=False):
                     if id(source) in self._by_storage:
