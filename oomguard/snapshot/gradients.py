@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
-from itertools import compress, count
+from itertools import compress, count, repeat
 from operator import attrgetter, is_not, ne
 from typing import Any
 
@@ -18,7 +17,7 @@ from oomguard.tensors import gradients_of
 
 ADDED_IN_HALF_PRECISION = 4  # Gradients of micro-batches or chunks. More are added up in float32.
 _requires_grad = attrgetter("requires_grad")
-_grad, _is_sparse, _is_set = attrgetter("grad"), attrgetter("is_sparse"), partial(is_not, None)
+_grad, _is_sparse = attrgetter("grad"), attrgetter("is_sparse")
 
 
 class Gradients:
@@ -44,7 +43,7 @@ class Gradients:
         if self.are_aside:
             return
         gradients = list(map(_grad, self.parameters))
-        if any(map(_is_set, gradients)):
+        if any(map(is_not, gradients, repeat(None))):
             if hooks_run and are_used_in_backward(self.parameters):
                 return
             self._earlier = {index: one for index, one in enumerate(gradients) if one is not None}

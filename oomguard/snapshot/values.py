@@ -90,6 +90,9 @@ class FlatCopy:
             pairs = enumerate(zip(self._unflattened(before), later._unflattened(now), strict=True))
             return {index: old for index, (old, new) in pairs if not has_same_values(old, new)}
 
+    def is_same_as(self, other: FlatCopy) -> bool:
+        return self._shapes == other._shapes and has_same_values(self._read(), other._read())
+
     def _read(self) -> Tensor:
         if self._arrival is not None:
             self._arrival.wait()
@@ -159,6 +162,9 @@ class Samples:
     def changed_in(self, later: Samples) -> set[int]:
         """The indices of those whose `later` samples differ. A move or a wider dtype is no write."""
         with unobserved():
+            copies = self._copies.values(), later._copies.values()
+            if self._groups == later._groups and all(map(FlatCopy.is_same_as, *copies)):
+                return set()
             now = later._by_index()
             pairs = self._by_index().items()
             return {at for at, old in pairs if not has_same_values(old, now[at].to(old.dtype))}
