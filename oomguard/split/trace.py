@@ -19,7 +19,7 @@ from oomguard.split.graph import target_weight
 from oomguard.tensors import is_dense, overrides_dispatch, without_subclass
 
 _MAX_FORMULA = 200  # Operators and operands. A longer formula is taken as one unknown number.
-_MAX_ELEMENTS = 256  # A formula may pass through short vectors, such as a sum for each class.
+MAX_ELEMENTS = 256  # A formula may pass through short vectors, such as a sum for each class.
 _REMEMBERED_READS, _REMEMBERED_COUNTS = 256, 64
 # A Python number in these may follow the batch, as `len(x)` does. In any other it is a setting.
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "true_divide"}
@@ -328,7 +328,7 @@ def _has_address(value: Any) -> bool:
 
 
 def _is_small(value: Any) -> bool:
-    if not isinstance(value, Tensor) or not 0 < value.numel() <= _MAX_ELEMENTS:
+    if not isinstance(value, Tensor) or not 0 < value.numel() <= MAX_ELEMENTS:
         return False
     return is_real(value) and value.is_contiguous()
 

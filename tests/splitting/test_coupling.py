@@ -168,10 +168,25 @@ def softly_mined(model, batch, ramp):
     return (losses * (losses.detach() * losses.new_tensor(ramp)).softmax(0)).sum()
 
 
+def centred_by_pythons_sum(model, batch, ramp):
+    points = model(batch[0]).mean(1)
+    return F.cross_entropy(points - ramp * sum(points) / len(points), batch[1][:, 0])
+
+
+def free_bits(model, batch, ramp):
+    """A bound on a mean for each of 400 features."""
+    bits = (model(batch[0]).repeat(1, 1, 2) + batch[0][..., :1]).square().mean(0)
+    return token_loss(model, batch) + bits.clamp(min=4 * ramp).mean()
+
+
 BEGIN_TO_COUPLE = {
     "class weights over their mean": reweighted(lambda weights: weights / weights.mean()),
     "class weights over their sum": reweighted(lambda weights: weights / weights.sum() * len(weights)),
     "class weights over a number": reweighted(lambda weights: weights / weights.mean().item()),
+    "class weights over Python's sum": reweighted(lambda weights: weights * len(weights) / sum(weights)),
+    "a centre by Python's sum": centred_by_pythons_sum,
+    "a ranking under Python's sum": lambda m, b, ramp: sum(row_losses(m, b).topk(len(b[0]) - (ramp > 0))[0]),
+    "a bound on a wide mean": free_bits,
     "co-teaching": co_teaching,
     "co-teaching through NumPy": sorted_by_numpy,
     "a factor that Python computes": balanced_in_python,
@@ -252,7 +267,19 @@ def with_noise(model, batch, ramp):
     return token_loss(model, (batch[0] + ramp * batch[0].sin(), batch[1]))
 
 
-@pytest.mark.parametrize("loss", [sorted_by_length, with_a_gradient_penalty, weighted_by_a_mask, with_noise])
+def with_a_term_for_each_sample(model, batch, ramp):
+    return sum(row_losses(model, batch), token_loss(model, batch, reduction="sum"))
+
+
+def with_a_wide_mean(model, batch, ramp):
+    return model(batch[0]).repeat(1, 1, 2).square().mean(0).mul(2).t().sum()
+
+
+RESEMBLE_THOSE = [sorted_by_length, with_a_gradient_penalty, weighted_by_a_mask, with_noise]
+RESEMBLE_THOSE += [with_a_term_for_each_sample, with_a_wide_mean]
+
+
+@pytest.mark.parametrize("loss", RESEMBLE_THOSE)
 def test_a_step_that_only_resembles_those_stays_split(loss):
     model, batches = network(), padded_batches(10, 12)
 
