@@ -27,6 +27,7 @@ from oomguard.snapshot.tensors import SMALL_BYTES
 from oomguard.split.calls import LOGGED, OUTPUT, STATE, BranchTracer, Jump, Span, StepCall
 from oomguard.split.comparison import Weigh
 from oomguard.split.differences import sampled_values
+from oomguard.split.draws import DrawCount
 from oomguard.split.join import Joiner, are_equal, without_unjoined
 from oomguard.split.mixing import Mixing
 from oomguard.split.observers import ArgumentUse, FirstRowsOnly, check_indices
@@ -94,13 +95,13 @@ class StepRecorder:
         batch, rows = self._run.batch, span[1] - span[0]
         self._rollback.restore_state(kept)
         call_step = partial(self._run.call_on_copy, batch.cut(*span) if data is None else data, rows)
-        mixing = Mixing(rows)
+        mixing, drawn = Mixing(rows), DrawCount()
         with FirstRowsOnly(rows, batch.rows or 1), mixing:
-            call = self._record(span, call_step, traces=True, safeguards=[mixing])
+            call = self._record(span, call_step, traces=True, safeguards=[mixing, drawn])
         # Training can leave out what it only logs.
         results = [call.values[OUTPUT], call.values[LOGGED]] if call.loss is None else call.tensor
         mixing.note_results(tensors(results))
-        call.mixing = mixing
+        call.mixing, call.drawn = mixing, drawn
         if weigh is not None and self._backward is not None:
             self._backward(call, weigh(call))
         self.finish(call)
@@ -205,7 +206,7 @@ class MicroBatches:
             then(call)
 
     def forward(self, span: Span, traces: bool = False) -> StepCall:
-        """Call the step from the state before the batch. Its random numbers go on from the last call's."""
+        """Call the step from the state before the batch. Only draws for each sample are new."""
         traces = traces or self._needs_trace
         if not self.calls:
             return self.recorder.call_on_rows(span, traces, self._checker.safeguards())
@@ -213,6 +214,8 @@ class MicroBatches:
             self._rollback.restore_state(self._passed_on)
         if self.rules.shares_python_rng:
             self._rollback.restore_python_rng()
+        if (shared := self.rules.draws.shared) and not self._rollback.turn.was_shared:
+            self._rollback.snapshot.random.restore_torch(only=shared)
         return self.recorder.call_on_rows(span, traces, None)
 
     def require_check(self, call: StepCall) -> None:

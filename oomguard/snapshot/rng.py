@@ -6,7 +6,7 @@ import ctypes
 import pickle
 import random
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -175,9 +175,12 @@ class RandomState:
         self.restore_python()
         self.restore_torch()
 
-    def restore_torch(self) -> None:
+    def restore_torch(self, only: Collection[str] | None = None) -> None:
+        """`only` has types of device. The global generator of any but the CPU has a tensor for its state."""
         for handle, state in self._torch:
-            handle.set(state)
+            is_on_cpu = isinstance(state, torch.Generator) and state.device.type == "cpu"
+            if only is None or any((kind == "cpu") == is_on_cpu for kind in only):
+                handle.set(state)
 
     def restore_python(self) -> None:
         for handle, state in self._python:

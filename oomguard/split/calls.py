@@ -24,6 +24,7 @@ from oomguard.host_copies import HostCopies
 from oomguard.objects import is_array
 from oomguard.snapshot.changes import Change
 from oomguard.snapshot.variables import Globals
+from oomguard.split.draws import DrawCount
 from oomguard.split.graph import Factor, LossGraph
 from oomguard.split.mixing import Mixing
 from oomguard.split.trace import Node, Trace, is_real
@@ -55,7 +56,7 @@ class StepCall:
         tensor: That loss as the step has returned it, until `release`.
         branches, functions: See `BranchTracer`.
         reads, follows_its_data: See `Trace`.
-        mixing: It has watched the call, if that is a check's.
+        mixing, drawn: They have watched the call, if that is a check's.
     """
 
     loss: Node | None = None
@@ -66,6 +67,7 @@ class StepCall:
     reads: Sequence[tuple[float, Node]] = ()
     follows_its_data = False
     mixing: Mixing | None = None
+    drawn = DrawCount()
     _traced_counts: Sequence[Node] = ()  # The latest first.
 
     def __init__(

@@ -138,6 +138,7 @@ class Check:
             is_incomplete = self._any(
                 (request.trains and not (needed <= compared and has_gradients))
                 or (turn == 0 and self._rules.draws_uniformly)  # Another outcome may switch on more.
+                or (turn < len(QUANTILES) and bool(self._rules.draws.shared))  # So may the batch's own.
                 or not request.is_settled()
             )
             has_other_rows = not has_seen_all_rows and turn < self._rows - 2
@@ -284,7 +285,8 @@ class Check:
         request, rules, is_first = self._request, self._rules.copy(), not self._has_agreed
         if request.trains and not gradients:
             saver = activations_dropped
-        with request.precision.repeatable(quantile) as mode, saver():
+        shared = rules.draws.shared if quantile == QUANTILES[0] else ()
+        with request.precision.repeatable(quantile, shared) as mode, saver():
             result = Comparator(self._subject, request, rules, mode, is_first).compare(spans, gradients)
         own = result.finding.result
         # A rare outcome of `rand` must not take away the shortcut that the usual one has.

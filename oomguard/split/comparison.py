@@ -51,6 +51,10 @@ _SHUFFLES = (
     "the step pairs each sample with a random other, as mixup does, and a micro-batch has fewer to choose "
     "from. Mix the samples in the loader."
 )
+_DRAWS_BOTH_WAYS = (
+    "one of torch's generators draws both for the whole batch, as for LayerDrop, and for each sample, as for "
+    "dropout, so each micro-batch would draw the former anew. Take those from Python's `random`."
+)
 _IS_RANDOM = "the step gives another result each time, from a source other than torch's random numbers"
 _IS_BLURRED = "rounding alone changes the gradients too much for a comparison"
 
@@ -207,6 +211,8 @@ class Comparator:
             result.finding, result.are_unrelated = Finding("differs", _CARRIES_STATE.format(carried)), False
         elif all(together.shuffles_rows + apart.shuffles_rows):
             result.finding, result.are_unrelated = Finding("differs", _SHUFFLES), False
+        elif rules.draws.go_both_ways:
+            result.finding, result.are_unrelated = Finding("differs", _DRAWS_BOTH_WAYS), False
         if result.finding == AGREES:  # Another cut may have differed, and parted rows that belong together.
             rules.forget_differences(but_for=self._is_optional)
         return result

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -59,12 +59,14 @@ class CheckPrecision:
         self._model_index, self._device = model_index, device
 
     @contextmanager
-    def repeatable(self, quantile: float = QUANTILES[0]) -> Iterator[Repeatable]:
+    def repeatable(
+        self, quantile: float = QUANTILES[0], shared: Collection[str] = ()
+    ) -> Iterator[Repeatable]:
         """Run the step uncompiled and with constant random numbers. Half-precision models keep autocast.
 
         Uncompiled, FlexAttention holds all its scores at once.
         """
-        mode, parameters = Repeatable(quantile, self._device), self._model_index.parameters()
+        mode, parameters = Repeatable(quantile, self._device, shared), self._model_index.parameters()
         has_half = any(one.is_floating_point() and one.element_size() < 4 for one in parameters)
         with _LOCK, ExitStack() as undo:
             _turn_off_tf32(undo)
@@ -121,11 +123,12 @@ def _set(owner: Any, name: str, value: object, undo: ExitStack) -> None:
 class Repeatable:
     """An observer that makes random operators return constants, and notes the dtypes of the step.
 
-    A fixed seed would not do: it gives a sample other noise once the sample has another position.
+    A fixed seed would not do: it gives a sample other noise once the sample has another position. It does
+    for the types of device whose draws are `shared` by the batch, so those are left as the batch has them.
     """
 
-    def __init__(self, quantile: float, device: torch.device) -> None:
-        self._quantile, self._device = quantile, device
+    def __init__(self, quantile: float, device: torch.device, shared: Collection[str] = ()) -> None:
+        self._quantile, self._device, self._shared = quantile, device, shared
         self.still_random = False  # An operator has drawn numbers that could not be made constant.
         self.permuted: set[int] = set()  # The lengths of the permutations that were drawn.
         self.has_drawn_uniformly = False
@@ -187,6 +190,8 @@ class Repeatable:
             return args[0] / (1 - given["p"]), torch.ones_like(args[0], dtype=torch.bool)
         result = run(op, args, kwargs)
         constant = self._constant(name, given, result)
+        if isinstance(result, Tensor) and result.device.type in self._shared:
+            return result
         if constant is None:
             self.still_random |= traits.is_random
             return result

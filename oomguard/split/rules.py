@@ -26,6 +26,7 @@ from oomguard.split.calls import (
     taken_by_only_some,
 )
 from oomguard.split.differences import SINGLE, Tolerance
+from oomguard.split.draws import Draws
 from oomguard.split.formula import MEAN, OWN, PER_ROW, SAME, SUM, Formula, Reduction, Total, totals_in
 from oomguard.split.weights import Shortcut
 
@@ -84,6 +85,7 @@ class Rules:
             they grow.
         draws_uniformly: The step calls `rand`, whose outcome may switch code on or off.
         shares_python_rng: The step draws from Python's generators once for each call, not for each sample.
+        draws: The same for torch's. A copy shares them, since they hold whatever its comparison finds.
     """
 
     by_path: dict[Path, Rule] = field(default_factory=dict)
@@ -98,6 +100,7 @@ class Rules:
     wrong: dict[Path, str] = field(default_factory=dict)
     began_empty: set[Path] = field(default_factory=set)
     shares_python_rng: bool = False
+    draws: Draws = field(default_factory=Draws)
 
     @staticmethod
     def for_weighting(weighting: object) -> Rules:
@@ -148,6 +151,7 @@ class Rules:
         self.loss_graphs |= {call.graph.top for call in (whole, *pieces) if call.graph is not None}
         self.branches |= taken_by_any([whole, *pieces])
         self.mixed_branches |= taken_by_only_some(pieces)
+        self.draws.note_compared(whole.drawn, [call.drawn for call in pieces])
 
     def forget_differences(self, but_for: Callable[[Path], bool]) -> None:
         self.wrong = {path: how for path, how in self.wrong.items() if but_for(path)}

@@ -1,4 +1,4 @@
-"""Noise in a step is not mistaken for a loss that couples the samples."""
+"""Noise in a step is not mistaken for a loss that couples the samples, and stays as a whole batch has it."""
 
 import random
 
@@ -7,14 +7,21 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from oomguard import Guard, OutOfRemedies
 from tests.runs import (
+    EXACT,
+    ONLY_SPLIT,
+    CallLogger,
     network,
+    on_device,
     padded_batches,
+    room_for,
     token_loss,
     train,
     warnings_in,
 )
-from tests.splitting.models import converted
+from tests.splitting.models import converted, deep
+from tests.tinydevice import DEVICE
 
 pytestmark = pytest.mark.any_device
 
@@ -56,6 +63,7 @@ RANDOM = {
 @pytest.mark.parametrize("name", RANDOM)
 def test_randomness_raises_no_false_alarm(caplog, name, dtype):
     model, batches = network().to(dtype), converted(padded_batches(3, 12), dtype)
+    np.random.seed(0)  # Two of NumPy's noises may give the same loss by chance, which hides that it varies.
 
     guard = train(model, batches, RANDOM[name], guard={"micro_batch_size": 6, "strict": True}).guard
 
@@ -88,3 +96,126 @@ def test_noise_for_each_sample_is_checked_and_not_taken_for_coupling(name):
     guard = train(network(), padded_batches(1, 12), loss, guard={"micro_batch_size": 6}).guard
 
     assert "Result: exact." in guard.report()
+
+
+def layer_drop(chance, noise=lambda x: x):
+    def loss(model, batch):
+        hidden = model[0](noise(batch[0]))
+        for layer in model[1:-1]:
+            if not torch.rand([], device="cpu") < chance:
+                hidden = layer(hidden)
+        return token_loss(model[-1], (hidden, batch[1]))
+
+    return loss
+
+
+def cropped(model, batch):
+    start = int(torch.randint(5, ()))
+    return token_loss(model, (batch[0].roll(-start, 1), batch[1]))
+
+
+def blended(model, batch):
+    share = torch.distributions.Beta(2.0, 2.0).sample()
+    return token_loss(model, (share * batch[0] + (1 - share) * batch[0].flip(1), batch[1]))
+
+
+def with_two_terms(model, batch):
+    """It needs two passes."""
+    return cropped(model, batch) * model(batch[0] * torch.rand(6)).square().mean()
+
+
+FOR_THE_BATCH = {
+    "LayerDrop": layer_drop(0.3),
+    "an offset": cropped,
+    "a share": blended,
+    "two passes": with_two_terms,
+    "dropout of weights": lambda m, b: F.linear(m[:-1](b[0]), F.dropout(m[-1].weight)).square().mean(),
+    "the second of two chances": lambda m, b: token_loss(m, b) * (2 if (r := torch.rand([])) < 0 else 1 + r),
+}
+
+
+def seeded(*args, **options):
+    torch.manual_seed(1)
+    return train(*args, **options)
+
+
+@pytest.mark.parametrize("name", FOR_THE_BATCH)
+def test_every_micro_batch_gets_what_is_drawn_for_the_batch(device, name):
+    model, batches, loss = deep(), padded_batches(4, 12), FOR_THE_BATCH[name]
+
+    guarded = seeded(model, batches, loss, guard=ONLY_SPLIT, limit=room_for(4, model, batches[0]))
+
+    guarded.assert_same_as(seeded(model, batches, loss))
+    assert guarded.guard.stats.ooms and guarded.guard.stats.exact
+
+
+def test_an_evaluation_shares_the_draws_of_its_own_generator(device):
+    model, (batch,) = network().to(DEVICE), on_device(padded_batches(1, 12))
+    generator, guard = torch.Generator(DEVICE), Guard(model, **ONLY_SPLIT)
+
+    def noisy(part):
+        return model(part[0] + torch.randn(6, generator=generator, device=DEVICE))
+
+    with torch.no_grad():
+        generator.manual_seed(1)
+        expected = noisy(batch)
+        generator.manual_seed(1)
+        device.fail_in(3)
+        found = guard.run(noisy, batch)
+
+    torch.testing.assert_close(found, expected, **EXACT)
+    assert guard.stats.ooms and guard.stats.exact and guard.stats.remedies == ("split",)
+
+
+def with_rare_noise(model, batch):
+    """No constant that a check has for `rand` takes this branch."""
+    is_noisy = torch.rand([]) > 0.6
+    return token_loss(model, (batch[0] + torch.randn_like(batch[0]) if is_noisy else batch[0], batch[1]))
+
+
+BOTH_WAYS = {
+    "an offset and dropout": lambda m, b: cropped(m, (F.dropout(b[0]), b[1])),
+    "noise for some batches": with_rare_noise,
+    "one operator in a loop": lambda m, b: token_loss(
+        m, (torch.stack([row * torch.rand([]) for row in b[0]]) * torch.rand([]), b[1])
+    ),
+    "a part of a draw for each sample": lambda m, b: token_loss(
+        m, (b[0] + torch.randn(64, 1, 1)[: len(b[0])], b[1])
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BOTH_WAYS)
+def test_a_generator_that_draws_for_the_batch_and_for_each_sample_keeps_the_batch_whole(device, name):
+    model, batches, loss = deep(), padded_batches(6, 16), BOTH_WAYS[name]
+
+    guarded = seeded(model, batches, loss, guard={}, limit=room_for(10, model, batches[0], loss))
+
+    guarded.assert_same_as(seeded(model, batches, loss))
+    assert guarded.guard.stats.ooms and guarded.guard.stats.exact
+
+
+def test_such_a_step_stops_if_only_a_split_fits(device):
+    model, batches, loss = network(), padded_batches(1, 16), BOTH_WAYS["an offset and dropout"]
+
+    with pytest.raises(OutOfRemedies, match="draws both for the whole batch"):
+        train(model, batches, loss, guard=ONLY_SPLIT, limit=room_for(6, model, batches[0], loss))
+
+
+@pytest.mark.parametrize("chance", [0.0, 0.3])
+def test_dropout_stays_independent_beside_a_layer_drop_that_is_off_or_on_another_device(device, chance):
+    model, batches, masks = deep(), padded_batches(2, 12), CallLogger()
+    loss = layer_drop(chance, lambda x: masks.append(F.dropout(torch.ones_like(x))) or x * masks[-1])
+
+    guard = train(model, batches, loss, guard={"micro_batch_size": 6}).guard
+
+    assert guard.stats.exact == (not chance or DEVICE != "cpu")
+    assert not torch.equal(*masks[-2:])
+
+
+def test_a_seed_is_not_taken_for_a_draw_of_the_batch():
+    def loss(model, batch):
+        torch.empty((), dtype=torch.int64).random_().item()  # As a cuDNN RNN does after a rollback.
+        return RANDOM["dropout"](model, batch)
+
+    assert train(network(), padded_batches(1, 12), loss, guard={"micro_batch_size": 6}).guard.stats.exact
