@@ -57,11 +57,9 @@ class StepRecorder:
 
     def call_on_rows(self, span: Span, traces: bool, safeguards: list[Observer] | None) -> StepCall:
         """Call it on a real micro-batch. With `safeguards`, no check has seen the step take such rows."""
-        is_first = span[0] == 0
-        self._has_branches |= is_first
         call = self._record(span, partial(self._run.call_on_rows, *span), traces, safeguards)
-        if is_first:
-            self._has_branches = bool(call.branches)
+        if span[0] == 0:
+            self._has_branches = bool(call.own_branches)
         return call
 
     def finish(self, call: StepCall, finds_changes: bool = True) -> None:
@@ -124,8 +122,11 @@ class StepRecorder:
         with ExitStack() as rest_of_call:
             profile, copying = self._run.profile, self._rollback.copying_from_here
             known = frozenset[Jump]() if (case := profile.findings.latest) is None else case.rules.branches
-            tracer = BranchTracer(profile.reach.globals, known, lambda: rest_of_call.enter_context(copying()))
-            branches = tracer if self._has_branches else None
+            in_full = span[0] == 0 or safeguards is not None  # One call shows a library's change.
+            tracer = BranchTracer(
+                profile.reach.globals, known, lambda: rest_of_call.enter_context(copying()), in_full
+            )
+            branches = tracer if in_full or self._has_branches else None
             output = call_step(partial(self._observed, trace, branches, safeguards))
         call = StepCall(span, partial(self._run.batch.cut, *span), trace, self._options.weighting)
         if branches is not None:

@@ -23,6 +23,7 @@ from oomguard.errors import CannotRecover
 from oomguard.host_copies import HostCopies
 from oomguard.objects import is_array
 from oomguard.snapshot.changes import Change
+from oomguard.snapshot.containers import is_machinery_package
 from oomguard.snapshot.variables import Globals
 from oomguard.split.draws import DrawCount
 from oomguard.split.graph import Factor, LossGraph
@@ -42,6 +43,7 @@ _MAX_FIELDS = 8
 _MAX_NUMBERS = 1024  # In one value. Further ones get no formula.
 # Below these functions the code is not the same in a check: it is compiled, or it is the guard's own.
 _OPAQUE = frozenset(("compile_wrapper", "__torch_dispatch__"))
+_machinery_files: set[str] = set()
 
 
 class StepCall:
@@ -84,6 +86,11 @@ class StepCall:
             self.follows_its_data = trace.follows_its_data
             self.reads, self._traced_counts = list(trace.reads), list(reversed(trace.counts))
             self._queue([*(node for _, node in self.reads), *self._traced_counts, *self._label_counts])
+
+    @property
+    def own_branches(self) -> frozenset[Jump]:
+        """Those in the user's code. A library is not traced in every call, and may fill a cache in one."""
+        return frozenset(jump for jump in self.branches if jump[0] in self.functions)
 
     def keep_loss(self, loss: Tensor) -> None:
         self.tensor, self.graph, self.loss = loss, LossGraph(loss), self._node_of(loss)
@@ -213,24 +220,28 @@ def union(spans: Sequence[Span]) -> Span:
 
 
 class BranchTracer:
-    """A context manager that records which way each `if` in the user's code goes on this thread.
+    """A context manager that records which way each `if` in the step's code goes on this thread.
 
     A check vouches only for the code that it has run. A step may mix its samples on some batches, change with
     the epoch, or branch on a value of its whole batch, and nothing but its branches need show that.
 
-    Compiled code is not traced, nor any installed package but the step's own. Nothing is, under a debugger or
-    a coverage tool.
+    Compiled code is not traced, nor is machinery such as torch, a framework or a logger. Nothing is, under a
+    debugger or a coverage tool.
 
     Args:
         reached: Knows which code is the user's.
         on_new: Is called before the code behind a branch runs that is not among the `known`.
+        in_libraries: Whether to trace other installed packages than the step's own, which takes time.
 
     Attributes:
         functions: The user's functions that have run.
     """
 
-    def __init__(self, reached: Globals, known: frozenset[Jump], on_new: Callable[[], object]) -> None:
+    def __init__(
+        self, reached: Globals, known: frozenset[Jump], on_new: Callable[[], object], in_libraries: bool
+    ) -> None:
         self._reached, self._library_files = reached, reached.library_files
+        self._skipped = _machinery_files if in_libraries else reached.library_files
         self._known, self._on_new = known, on_new
         self.functions: set[CodeType] = set()
         self.taken: set[Jump] = set()
@@ -249,7 +260,7 @@ class BranchTracer:
     @never_compiled
     def _on_call(self, frame: FrameType, event: str, _: object) -> Callable[..., Any] | None:
         code = frame.f_code
-        if (code.co_filename in self._library_files and code.co_name not in _OPAQUE) or self._is_paused:
+        if (code.co_filename in self._skipped and code.co_name not in _OPAQUE) or self._is_paused:
             return None  # This is nearly every call in a forward pass, so it comes first.
         if code.co_name in _OPAQUE:
             self._is_paused, frame.f_trace_lines = True, False
@@ -257,10 +268,14 @@ class BranchTracer:
         # Dataclasses and named tuples have methods that were made from a string, as `python -c` runs one.
         if code.co_filename == "<string>" and frame.f_globals.get("__name__") != "__main__":
             return None
-        if not self._reached.is_users_code(code, frame.f_globals):
+        if code.co_filename not in self._library_files and self._reached.is_users_code(code, frame.f_globals):
+            self.functions.add(code)
+        else:
             self._library_files.add(code.co_filename)
-            return None
-        self.functions.add(code)
+            module = str(frame.f_globals.get("__name__"))
+            if code.co_filename in self._skipped or is_machinery_package(module):
+                self._skipped.add(code.co_filename)
+                return None
         return self._follow_jumps(frame, code) if _jumps_in(code) else None
 
     vars(_on_call)["skips_operators"] = True  # The observers of operators may switch it off meanwhile.
@@ -291,7 +306,8 @@ def taken_by_any(calls: Iterable[StepCall]) -> frozenset[Jump]:
 
 
 def taken_by_only_some(calls: Sequence[StepCall]) -> frozenset[Jump]:
-    return taken_by_any(calls) - frozenset.intersection(*[call.branches for call in calls])
+    taken = [call.own_branches for call in calls]
+    return frozenset.union(*taken) - frozenset.intersection(*taken)
 
 
 def place_of(branch: Jump) -> str:

@@ -300,9 +300,16 @@ def step(model, epoch, batch):
 """
 
 
-def test_a_new_branch_is_seen_in_a_step_that_pip_has_installed(device):
+def installed(source):
     package = {"__name__": "project.training"}
-    exec(compile(INSTALLED_STEP, "/venv/site-packages/project/training.py", "exec"), package)
+    exec(compile(source, "/venv/site-packages/project/training.py", "exec"), package)
+    return package
+
+
+@pytest.mark.parametrize("bind", [partial, lambda step, *first: lambda batch: step(*first, batch)])
+def test_a_new_branch_is_seen_in_code_that_pip_has_installed(device, bind):
+    """It is the step itself, or another package that the step calls."""
+    package = installed(INSTALLED_STEP)
     model, (batch,) = deep(nn.Identity), padded_batches(1, 16)
     plain, guard, limit = copy.deepcopy(model), Guard(model), room_for(10, model, batch)
 
@@ -310,7 +317,29 @@ def test_a_new_branch_is_seen_in_a_step_that_pip_has_installed(device):
         package["step"](plain, epoch, batch).backward()
     with limit:
         for epoch in range(10):
-            guard.backward(partial(package["step"], model, epoch), batch)
+            guard.backward(bind(package["step"], model, epoch), batch)
 
     torch.testing.assert_close(gradients(model), gradients(plain), **EXACT)
     assert guard.stats.ooms and guard.stats.exact
+
+
+INSTALLED_CACHE = """
+tables = {}
+
+def table(size):
+    if size not in tables:
+        tables[size] = 1 / size
+    return tables[size]
+"""
+
+
+def test_a_cache_in_an_installed_package_is_no_alarm():
+    table, model = installed(INSTALLED_CACHE)["table"], network()
+    batches = [padded_batches(1, 12, positions)[0] for positions in range(3, 9)]
+
+    def loss(model, batch):
+        return token_loss(model, (batch[0] * table(batch[0].shape[1]), batch[1]))
+
+    guarded = train(model, batches, loss, guard={"micro_batch_size": 4, "strict": "verified"})
+
+    guarded.assert_same_as(train(model, batches, loss))
