@@ -24,7 +24,7 @@ from oomguard.errors import CannotRecover, RetryBatch
 from oomguard.host_copies import QueuedCopy, has_same_values, host_copy
 from oomguard.operators import CollectiveListener
 from oomguard.patching import patched
-from oomguard.split.differences import distance, sampled_values
+from oomguard.split.differences import distance, values_to_compare
 from oomguard.tensors import total_bytes
 from oomguard.units import format_bytes
 
@@ -98,7 +98,7 @@ def _are_close(one: Any, other: Any) -> bool:
     if one.shape != other.shape or not (one.is_floating_point() or one.is_complex()):
         return torch.equal(one, other)
     allowed = _ROUNDING_IN_FLOAT64 if one.dtype == torch.float64 else _ROUNDING
-    ours, theirs = sampled_values([one, other])
+    ours, theirs = values_to_compare([one, other])
     return distance(ours, theirs) <= allowed
 
 

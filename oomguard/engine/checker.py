@@ -23,7 +23,7 @@ from oomguard.remedies import RemedyFailed
 from oomguard.split.calls import IGNORED_LABEL, OUTPUT, Span, StepCall, first_fields, place_of
 from oomguard.split.check import Check
 from oomguard.split.comparison import Attempter, CheckRequest, MemorySaver, Subject
-from oomguard.split.findings import MIXES_ROWS, ON_ANOTHER_RANK, Case, Cut, Finding
+from oomguard.split.findings import ON_ANOTHER_RANK, Case, Cut, Finding
 from oomguard.split.join import concatenate
 from oomguard.split.observers import CheckPrecision, HostMeter
 from oomguard.split.rules import Concatenated, Rules, name_of
@@ -101,7 +101,7 @@ class Checker:
             findings.refuse(cut, _ROWS_ARE_ORDERED)
             raise RetryBatch("this cut would separate rows that belong together")
         has_new_branch = case and not has_not_passed and first.branches - case.rules.branches
-        if earlier and (has_new_branch or earlier.reason == MIXES_ROWS.reason):
+        if earlier and (has_new_branch or not earlier.for_any_batch):
             self._is_prompted, earlier = True, None
         is_wanted = case is None if is_inexact else earlier is None or self._is_due(earlier)
         if self._any(is_wanted and cut not in self._checked):

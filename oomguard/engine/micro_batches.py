@@ -26,7 +26,7 @@ from oomguard.snapshot.changes import Change
 from oomguard.snapshot.tensors import SMALL_BYTES
 from oomguard.split.calls import LOGGED, OUTPUT, STATE, BranchTracer, Jump, Span, StepCall
 from oomguard.split.comparison import Weigh
-from oomguard.split.differences import sampled_values
+from oomguard.split.differences import values_to_compare
 from oomguard.split.draws import DrawCount
 from oomguard.split.join import Joiner, are_equal, without_unjoined
 from oomguard.split.mixing import Mixing
@@ -107,7 +107,7 @@ class StepRecorder:
 
     def take_gradients(self) -> list[list[float]]:
         gradients = self._rollback.gradients
-        found = sampled_values(one.grad if gradients.are_aside else None for one in gradients.parameters)
+        found = values_to_compare(one.grad if gradients.are_aside else None for one in gradients.parameters)
         gradients.drop()
         return found
 

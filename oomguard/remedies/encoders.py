@@ -48,7 +48,7 @@ from oomguard.snapshot.walk import ModelCache, Reach
 from oomguard.split.calls import OUTPUT, Span, StepCall
 from oomguard.split.check import Check
 from oomguard.split.comparison import CheckRequest, Weigh
-from oomguard.split.differences import sampled_values
+from oomguard.split.differences import values_to_compare
 from oomguard.split.findings import repeats
 from oomguard.split.formula import SUM, Reduction, Total
 from oomguard.split.observers import CheckPrecision, check_indices
@@ -387,7 +387,7 @@ class _IndependenceCheck:
             gradients = torch.autograd.grad(outputs, leaves, given, retain_graph=True, materialize_grads=True)
         pairs = zip(tensors, self.arguments.tensors, strict=True)
         with_rows = {id(copy) for copy, one in pairs if self.arguments.has_rows(one)}
-        found = sampled_values(
+        found = values_to_compare(
             (one.sum(0) if id(leaf) in with_rows else one.to_dense()).contiguous()
             for leaf, one in zip(leaves, gradients, strict=True)
         )

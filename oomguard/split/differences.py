@@ -51,7 +51,7 @@ ROUGH_SINGLE = Tolerance(1e-3, 5e-3, 2**-18)
 HALF = Tolerance(2e-2, 5e-2, 2**-7)
 
 
-def sampled_values(tensors: Iterable[Tensor | None]) -> list[list[float]]:
+def values_to_compare(tensors: Iterable[Tensor | None]) -> list[list[float]]:
     return HostCopies(None if one is None else sampled(one, _SAMPLED_VALUES) for one in tensors).values()
 
 

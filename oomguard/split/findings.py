@@ -31,6 +31,7 @@ class Finding:
     reason: str = ""  # The end of a sentence, after "because".
     size: str = ""  # The difference that was measured, which takes the place of "{}" in the reason.
     for_any_cut: bool = True  # False if the step may take its rows in groups, which another cut may break up.
+    for_any_batch: bool = True  # False if the next batch needs a check of its own.
 
     def __str__(self) -> str:
         return self.reason.replace("{}", f" ({self.size})" if self.size else "", 1)
@@ -42,6 +43,7 @@ MIXES_ROWS = Finding(
     "unclear",
     "the loss ranks its samples, or applies a statistic of the batch to each, so that one batch may agree by "
     "chance and the next one differ",
+    for_any_batch=False,
 )
 ON_ANOTHER_RANK = {
     "differs": Finding("differs", "it does so on another rank."),

@@ -245,7 +245,9 @@ def test_the_check_runs_without_autocast_and_training_with_it(inside, strength):
         guard.backward(loss, batch)
 
     assert torch.float32 in dtypes and dtypes[-2:] == [torch.bfloat16] * 2
-    assert (guard.stats.verdict == "inexact") == (strength > 0) and not torch.is_autocast_enabled(DEVICE)
+    # With no strength the operators still mix the rows, which no agreement can vouch for.
+    assert guard.stats.verdict == ("inexact" if strength else "unchecked")
+    assert not torch.is_autocast_enabled(DEVICE)
 
 
 def test_a_step_that_needs_its_autocast_is_checked_with_it():
@@ -324,8 +326,9 @@ def test_a_term_that_has_no_value_at_first_is_checked_once_it_has():
     batches = padded_batches(2, 8)
     batches[1][1][::2, 0] = -100
 
-    assert train(network(), batches[:1], loss, guard={"micro_batch_size": 4}).guard.stats.verdict != "inexact"
-    assert train(network(), batches, loss, guard={"micro_batch_size": 4}).guard.stats.verdict == "inexact"
+    for count, verdict in ((1, "unchecked"), (2, "inexact")):
+        guard = train(network(), batches[:count], loss, guard={"micro_batch_size": 4}).guard
+        assert guard.stats.verdict == verdict
 
 
 def test_batch_norm_that_the_step_never_runs_is_no_alarm(device):
@@ -432,6 +435,9 @@ def test_the_first_batch_with_padding_is_checked():
     guarded = train(model, batches, hidden_denominator, guard={"micro_batch_size": 4, "strict": True})
 
     guarded.assert_same_as(train(model, batches, hidden_denominator), rtol=0, atol=1e-5)
+    # Without padding, the mask's mean cannot be told from any other statistic of the batch.
+    assert guarded.guard.stats.caveat_codes == ("split_unchecked",)
+    assert "a statistic of the batch" in guarded.guard.stats.caveats[0]
 
 
 def test_a_mask_that_is_divided_by_its_mean_is_verified_once_the_labels_show_the_count():
