@@ -67,6 +67,12 @@ def device_generator(device: torch.device) -> Handle:
     return Handle(get, put)
 
 
+def hash_of_state(generator: torch.Generator | None, device: torch.device) -> int:
+    """That of this generator, or else of the device's global one."""
+    *_, handle = torch_generators(device).values()
+    return hash(tuple(_as_tensor(generator or handle.get()).tolist()))
+
+
 def python_generators() -> dict[str, Handle]:
     """The global generators of Python and NumPy, whose states take far longer to read than torch's."""
     return _python_generators(sys.modules.get("numpy.random"))

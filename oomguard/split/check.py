@@ -27,8 +27,9 @@ from oomguard.split.comparison import (
     Subject,
 )
 from oomguard.split.findings import AGREES, MIXES_ROWS, ON_ANOTHER_RANK, Finding
-from oomguard.split.observers import QUANTILES, activations_dropped
+from oomguard.split.observers import activations_dropped
 from oomguard.split.rules import Rules
+from oomguard.split.stand_ins import QUANTILES, StandIns
 
 # Where in the batch each set of rows is taken, while those so far may have agreed by chance. It starts in the
 # middle, where two kinds of row meet if the batch holds one after the other.
@@ -127,7 +128,7 @@ class Check:
                 is_too_large = result is None and (self.error is None or is_oom(self.error))
                 if is_too_large or not request.may_take_groups:
                     return result.finding if result else self._without_gradients(row)
-                result, tries = self._compare_real_cut(result, row)
+                result, tries = self._compare_real_cut(result, row, quantile)
             if result.finding != AGREES:
                 return result.finding
             sizes = [stop - start for start, stop in result.spans]
@@ -135,9 +136,10 @@ class Check:
                 needed.clear()  # A loop over the samples has passed for several terms.
             compared, has_gradients = compared.union(*result.terms), has_gradients or result.has_gradients
             may_be_chance |= result.follows_its_data or self._mixes_rows or self._rules.may_fit_by_chance
+            has_drawn = self._rules.draws_uniformly or self._rules.draws.have_varied
             is_incomplete = self._any(
                 (request.trains and not (needed <= compared and has_gradients))
-                or (turn == 0 and self._rules.draws_uniformly)  # Another outcome may switch on more.
+                or (turn + 1 < len(QUANTILES) and has_drawn)  # Another outcome may switch on more.
                 or (turn < len(QUANTILES) and bool(self._rules.draws.shared))  # So may the batch's own.
                 or not request.is_settled()
             )
@@ -205,7 +207,9 @@ class Check:
                 return None
         return None
 
-    def _compare_real_cut(self, uneven: Comparison | None, row: int) -> tuple[Comparison, list[_Try]]:
+    def _compare_real_cut(
+        self, uneven: Comparison | None, row: int, quantile: float
+    ) -> tuple[Comparison, list[_Try]]:
         """The uneven cut has differed or raised an error, perhaps only because it parted a group of rows."""
         request, error = self._request, self.error
         why_not = f"the step raised an error on a few rows ({describe_error(error)})" if error else _NO_ROOM
@@ -216,7 +220,7 @@ class Check:
             tries += [
                 one._replace(is_even=True) for one in self._fewer_rows() if one.rows and one.rows % 2 == 0
             ]
-        while tries and (real := self._first_that_runs(tries, row, request.trains)) is None:
+        while tries and (real := self._first_that_runs(tries, row, request.trains, quantile)) is None:
             del tries[:1]  # The step has rejected these pieces too, and may take others.
         saver = tries[0].saver if tries else nullcontext
         if real is not None and real.finding == AGREES:
@@ -258,7 +262,7 @@ class Check:
             return OrderEffect()
 
         def run_shuffled() -> OrderEffect:
-            with request.precision.repeatable() as mode, saver():
+            with request.precision.repeatable(StandIns()) as mode, saver():
                 comparator = Comparator(self._subject, request, self._rules, mode, is_first=False)
                 return comparator.compare_orders(span, shuffles(span))
 
@@ -285,8 +289,7 @@ class Check:
         request, rules, is_first = self._request, self._rules.copy(), not self._has_agreed
         if request.trains and not gradients:
             saver = activations_dropped
-        shared = rules.draws.shared if quantile == QUANTILES[0] else ()
-        with request.precision.repeatable(quantile, shared) as mode, saver():
+        with request.precision.repeatable(StandIns(quantile, rules.draws)) as mode, saver():
             result = Comparator(self._subject, request, rules, mode, is_first).compare(spans, gradients)
         own = result.finding.result
         # A rare outcome of `rand` must not take away the shortcut that the usual one has.

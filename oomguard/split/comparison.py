@@ -55,6 +55,10 @@ _DRAWS_BOTH_WAYS = (
     "one of torch's generators draws both for the whole batch, as for LayerDrop, and for each sample, as for "
     "dropout, so each micro-batch would draw the former anew. Take those from Python's `random`."
 )
+_SEEDS = (
+    "the step seeds a generator, so each micro-batch would get the first samples' random numbers. Draw them "
+    "outside the step, and pass them in the batch."
+)
 _IS_RANDOM = "the step gives another result each time, from a source other than torch's random numbers"
 _IS_BLURRED = "rounding alone changes the gradients too much for a comparison"
 
@@ -175,13 +179,15 @@ class Comparator:
         self, subject: Subject, request: CheckRequest, rules: Rules, mode: Repeatable, is_first: bool
     ) -> None:
         self._subject, self._request, self._rules, self._mode = subject, request, rules, mode
+        self._stand_ins = mode.stand_ins
         self._any, self._is_optional, self._is_first = request.on_any_rank, request.is_optional, is_first
 
     def compare(self, spans: Sequence[Span], gradients: bool) -> Comparison:
         """Compare the rows of these pieces together and apart, with or without their gradients."""
-        rules, together = self._rules, self._together(union(spans), gradients)
-        (whole,), rules.tolerance = together.calls, self._mode.tolerance
-        apart = self._apart(together, spans, self._weigh_pieces(whole) if gradients else None)
+        while (passes := self._together_and_apart(spans, gradients)) is None:
+            pass  # Each repeat gives up on another operator or device, and there are few of those.
+        rules, (together, apart) = self._rules, passes
+        (whole,) = together.calls
         rules.shares_python_rng = all(map(together.random[0].has_same_python_state, apart.random))
         gaps = self._value_gaps(whole, apart.calls, learns=True)
         if gradients:
@@ -190,7 +196,7 @@ class Comparator:
                 apart = self._apart(together, spans, weigh)  # The first pass has only shown the weights.
             gaps |= _gradient_gaps(together.gradients, apart.gradients)
         rules.note_compared(whole, apart.calls)
-        rules.draws_uniformly = self._mode.has_drawn_uniformly
+        rules.draws_uniformly = self._stand_ins.has_drawn_uniformly
         result = Comparison(
             spans,
             terms=list(map(self._terms_with_values, apart.calls)),
@@ -213,6 +219,8 @@ class Comparator:
             result.finding, result.are_unrelated = Finding("differs", _SHUFFLES), False
         elif rules.draws.go_both_ways:
             result.finding, result.are_unrelated = Finding("differs", _DRAWS_BOTH_WAYS), False
+        elif rules.draws.seeded and result.finding.result == "differs":
+            result.finding, result.are_unrelated = Finding("differs", _SEEDS), False
         if result.finding == AGREES:  # Another cut may have differed, and parted rows that belong together.
             rules.forget_differences(but_for=self._is_optional)
         return result
@@ -221,7 +229,7 @@ class Comparator:
         """Compare the first of these batches with the others, which hold the same rows in other orders."""
         trains, rules = self._request.trains, self._rules
         first, *others = (self._together(span, trains, data) for data in orders)
-        if self._mode.still_random or not rules.shares_python_rng:
+        if self._stand_ins.still_random or not rules.shares_python_rng:
             return OrderEffect()
         gaps = [self._gaps(first, other) for other in others]
         # Returned arrays follow their rows, so only the single numbers say anything.
@@ -237,6 +245,14 @@ class Comparator:
 
     # Running the rows.
 
+    def _together_and_apart(self, spans: Sequence[Span], gradients: bool) -> tuple[_Pass, _Pass] | None:
+        """None if the two have had other random numbers, and must run again."""
+        self._stand_ins.begin_comparison(union(spans))
+        together = self._together(union(spans), gradients)
+        self._rules.tolerance = self._mode.tolerance
+        apart = self._apart(together, spans, self._weigh_pieces(together.calls[0]) if gradients else None)
+        return None if self._any(self._stand_ins.learn()) else (together, apart)
+
     def _together(self, span: Span, gradients: bool, data: Any = None, redraw: bool = False) -> _Pass:
         return self._run(
             [span], partial(WeightedTerms.of_loss, weight=1.0) if gradients else None, data, redraw
@@ -248,7 +264,7 @@ class Comparator:
     def _run(
         self, spans: Sequence[Span], weigh: Weigh | None, data: Any = None, redraw: bool = False
     ) -> _Pass:
-        """Each call starts from the same RNG states, since what Python draws is the same for all rows."""
+        """The generators go on from call to call as in a real split, and Python's start again."""
         done, random = _Pass(), self._request.random
 
         def scaled(call: StepCall) -> WeightedTerms:
@@ -258,11 +274,14 @@ class Comparator:
             return WeightedTerms([(node, weight * scale) for node, weight in done.weights[-1].terms])
 
         for span in spans:
-            if not redraw:
+            if done.calls:
+                random().restore_python()
+                random().restore_torch(only=self._stand_ins.shared)
+            elif not redraw:
                 random().restore()
-            self._mode.permuted.clear()
+            self._stand_ins.begin_call(span)
             done.calls.append(call := self._subject.call(span, weigh and scaled, data))
-            done.shuffles_rows.append(call.rows in self._mode.permuted)
+            done.shuffles_rows.append(call.rows in self._stand_ins.permuted)
             done.random.append(random().now())
         if weigh is not None:
             done.gradients = self._subject.take_gradients()
@@ -353,7 +372,7 @@ class Comparator:
         unexplained = self._exceeding(suspects, [repeat], 100)
         # A value that differs each time, such as a duration, has no right size. A loss's noise is small.
         varying = {key for key in self._exceeding(repeat) if key[0][0] == STATE or key not in unexplained}
-        random = set(suspects) if self._mode.still_random else varying & suspects.keys()
+        random = set(suspects) if self._stand_ins.still_random else varying & suspects.keys()
         if any(path in (_GRADIENTS, (LOSS,)) for path, _ in random):  # Then any other number may be too.
             random |= {key for key, gap in suspects.items() if gap < math.inf}
         return random
@@ -372,6 +391,7 @@ class Comparator:
             return None
         for kept in ((), names):  # The second call finds what the first has left.
             self._request.random().restore()
+            self._stand_ins.begin_call(whole.span)
             again = self._subject.call(whole.span, None, kept=kept)
         gaps = self._exceeding(self._value_gaps(whole, [again], learns=False))
         is_read = any(not self._is_optional(path) for path, _ in gaps)

@@ -46,14 +46,23 @@ class DrawCount:
 
 
 class Draws:
-    """The types of device that have drawn in each way, in any comparison of one step."""
+    """What the comparisons of one step have shown of its draws.
+
+    Attributes:
+        seeded: The types of device whose generators the step seeds, so that their numbers are not random.
+        without_rows: The names of the operators in whose results the rows could not be found.
+        have_varied: Some draw has been given other stand-ins than a constant.
+    """
+
+    have_varied = False
 
     def __init__(self) -> None:
-        self._for_batch, self._for_samples = set[str](), set[str]()
+        self._for_batch, self._for_samples = set[str](), set[str]()  # Types of device.
+        self.seeded, self.without_rows = set[str](), set[str]()
 
     @property
     def shared(self) -> set[str]:
-        """Those whose every draw is for the whole batch."""
+        """The types of device whose every draw is for the whole batch."""
         return self._for_batch - self._for_samples
 
     @property

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -22,14 +22,11 @@ from oomguard.model_index import ModelIndex
 from oomguard.operators import Run, Traits, tensors_in, traits_of, watching
 from oomguard.patching import patched
 from oomguard.split.differences import DOUBLE, HALF, ROUGH_SINGLE, SINGLE, Tolerance
+from oomguard.split.stand_ins import FUSED_DROPOUT, StandIns
 from oomguard.tensors import PLAIN_TENSORS, is_dense, is_in_backward
 
-# What uniform random numbers become. The second makes `rand() < 0.15` pick some targets.
-QUANTILES = (0.5, 0.01)
 # Operators that add up many numbers, in an order that may depend on the number of rows.
 _SUMMING = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "linear", "convolution", "sum", "mean"}
-# Fused attention and recurrent kernels take their dropout as an argument, in the backward pass too.
-_FUSED_DROPOUT = frozenset(("dropout_p", "dropout"))
 # Operators that take indices: by the start of their names, with several tensors of them, and with any sign.
 _LOOKUPS = (
     "embedding",
@@ -59,14 +56,12 @@ class CheckPrecision:
         self._model_index, self._device = model_index, device
 
     @contextmanager
-    def repeatable(
-        self, quantile: float = QUANTILES[0], shared: Collection[str] = ()
-    ) -> Iterator[Repeatable]:
-        """Run the step uncompiled and with constant random numbers. Half-precision models keep autocast.
+    def repeatable(self, stand_ins: StandIns) -> Iterator[Repeatable]:
+        """Run the step uncompiled and with these random numbers. Half-precision models keep autocast.
 
         Uncompiled, FlexAttention holds all its scores at once.
         """
-        mode, parameters = Repeatable(quantile, self._device, shared), self._model_index.parameters()
+        mode, parameters = Repeatable(stand_ins, self._device), self._model_index.parameters()
         has_half = any(one.is_floating_point() and one.element_size() < 4 for one in parameters)
         with _LOCK, ExitStack() as undo:
             _turn_off_tf32(undo)
@@ -121,18 +116,10 @@ def _set(owner: Any, name: str, value: object, undo: ExitStack) -> None:
 
 
 class Repeatable:
-    """An observer that makes random operators return constants, and notes the dtypes of the step.
+    """An observer that leaves random operators to the `stand_ins`, and notes the dtypes of the step."""
 
-    A fixed seed would not do: it gives a sample other noise once the sample has another position. It does
-    for the types of device whose draws are `shared` by the batch, so those are left as the batch has them.
-    """
-
-    def __init__(self, quantile: float, device: torch.device, shared: Collection[str] = ()) -> None:
-        self._quantile, self._device, self._shared = quantile, device, shared
-        self.still_random = False  # An operator has drawn numbers that could not be made constant.
-        self.permuted: set[int] = set()  # The lengths of the permutations that were drawn.
-        self.has_drawn_uniformly = False
-        self._last_drawn: Callable[[], Tensor | None] = lambda: None
+    def __init__(self, stand_ins: StandIns, device: torch.device) -> None:
+        self.stand_ins, self._device = stand_ins, device
         self.dtypes: set[torch.dtype] = set()
         self._may_use_cudnn = False
         self._jitter = 0.0
@@ -161,10 +148,10 @@ class Repeatable:
         role = _role_of(traits)
         if self._jitter and traits.name in _SUMMING:
             args = [self._disturbed(argument) for argument in args]
-        result = self._draw(run, traits, args, kwargs) if role == "draws" else run(op, args, kwargs)
-        if role == "sorts" and args[0] is self._last_drawn():  # As in `rand(n).argsort()`.
-            self.permuted.add(result[0].numel())
-        self._may_use_cudnn |= role == "uses cuDNN"
+        result = self.stand_ins.draw(run, traits, args, kwargs) if role == "draws" else run(op, args, kwargs)
+        if role == "sorts":
+            self.stand_ins.note_sorted(args[0])
+        self._may_use_cudnn |= traits.name.startswith(("convolution", "cudnn_rnn"))
         if role != "picks values" and isinstance(result, Tensor) and result.is_floating_point():
             self.dtypes.add(result.dtype)
         return result
@@ -178,56 +165,15 @@ class Repeatable:
         is_whole = value == value.round()  # A count, which is a sum of whole numbers, is not rounded.
         return torch.where(is_whole, value, torch.addcmul(value, value, pattern, value=self._jitter))
 
-    def _draw(self, run: Run, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
-        op, given, name = traits.operator, traits.named(args, kwargs), traits.name.removesuffix("_like")
-        self._may_use_cudnn |= name.startswith("cudnn_rnn")
-        if name == "cudnn_init_dropout_state":  # It rejects a dropout of 0, and the layer will not use it.
-            return run(op, args, kwargs)
-        if fused := _FUSED_DROPOUT.intersection(given):
-            positional = [0.0 if key in fused else value for key, value in zip(given, args, strict=False)]
-            return run(op, positional, kwargs | dict.fromkeys(fused.intersection(kwargs), 0.0))
-        if name == "native_dropout" and given["train"] is not False and given["p"] < 1:
-            return args[0] / (1 - given["p"]), torch.ones_like(args[0], dtype=torch.bool)
-        result = run(op, args, kwargs)
-        constant = self._constant(name, given, result)
-        if isinstance(result, Tensor) and result.device.type in self._shared:
-            return result
-        if constant is None:
-            self.still_random |= traits.is_random
-            return result
-        return result.copy_(constant) if isinstance(constant, Tensor) else result.fill_(constant)
-
-    def _constant(self, name: str, given: dict[str, Any], result: Any) -> Tensor | float | None:
-        if name in ("rand", "uniform"):
-            self.has_drawn_uniformly, self._last_drawn = True, weakref.ref(result)
-            low, high = given.get("from", 0.0), given.get("to", 1.0)
-            return float(low + (high - low) * self._quantile)
-        if name in ("randint", "random"):
-            low, high = given.get("low", given.get("from", 0)), given.get("high", given.get("to")) or 2
-            return int(low + (high - low) * self._quantile)
-        if name in ("randn", "normal"):
-            normal: Tensor | float = given.get("mean", 0.0) + 0.5 * given.get("std", 1.0)
-            return normal
-        if name == "bernoulli":
-            chance: Tensor | float = given.get("p", 0.5 if result is given["self"] else given["self"])
-            return chance > 0
-        if name == "randperm":
-            self.permuted.add(len(result))
-            return torch.arange(len(result), device=result.device)
-        if name == "multinomial":
-            likeliest: Tensor = given["self"].argmax(-1, keepdim=True)
-            return likeliest
-        return 0.5 if name in ("exponential", "standard_gamma", "sample_dirichlet") else None
-
 
 @functools.cache
 def _role_of(traits: Traits) -> str:
     name = traits.name
-    if traits.is_random or not _FUSED_DROPOUT.isdisjoint(traits.defaults):
+    if traits.is_random or not FUSED_DROPOUT.isdisjoint(traits.defaults):
         return "draws"
     if traits.returns_view or name in ("embedding", "index", "index_select"):
         return "picks values"  # That rounds nothing, whatever the dtype.
-    return "sorts" if name in ("sort", "argsort") else "uses cuDNN" if name.startswith("convolution") else ""
+    return "sorts" if name in ("sort", "argsort") else ""
 
 
 def check_indices(run: Run, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -12,6 +12,7 @@ from oomguard import Guard, OutOfRemedies
 from oomguard.operators import watching
 from oomguard.split import observers
 from oomguard.split.observers import Repeatable
+from oomguard.split.stand_ins import StandIns
 from tests import runs
 from tests.effort import slow_except
 from tests.runs import (
@@ -583,7 +584,7 @@ def test_the_check_leaves_cudnns_dropout_state_alone_and_zeroes_its_layers_dropo
 
     with (
         torch.library._scoped_library("aten", "IMPL") as library,
-        watching(draws := Repeatable(0.5, torch.device("cpu"))),
+        watching(Repeatable(draws := StandIns(), torch.device("cpu"))),
     ):
         library.impl("_cudnn_init_dropout_state", init_dropout_state, "CPU")
         torch.ops.aten._cudnn_init_dropout_state(0.2, True, 1, dtype=torch.uint8, device="cpu")

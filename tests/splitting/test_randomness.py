@@ -12,6 +12,7 @@ from tests.runs import (
     EXACT,
     ONLY_SPLIT,
     CallLogger,
+    gradients,
     network,
     on_device,
     padded_batches,
@@ -219,3 +220,159 @@ def test_a_seed_is_not_taken_for_a_draw_of_the_batch():
         return RANDOM["dropout"](model, batch)
 
     assert train(network(), padded_batches(1, 12), loss, guard={"micro_batch_size": 6}).guard.stats.exact
+
+
+def masked(draw):
+    """Masked language modelling, with the figures that such a step often returns."""
+
+    def loss(model, batch):
+        is_masked = draw(batch[1].shape).to(batch[0].device)
+        if not is_masked.any():
+            return model(batch[0]).sum() * 0
+        scores, labels = model(batch[0] * ~is_masked[..., None]), batch[1].clamp(min=0)
+        losses = F.cross_entropy(scores.transpose(1, 2), labels, reduction="none")
+        mean = (losses * is_masked).sum() / max(is_masked.sum().item(), 1)
+        is_right = (scores.argmax(-1) == labels)[is_masked]
+        return {"loss": mean, "perplexity": mean.exp(), "accuracy": is_right.double().mean()}
+
+    return loss
+
+
+# On a CPU, these give the same numbers in one call as in several.
+MASKS = {
+    "few": lambda shape: torch.rand(shape, device="cpu") < 0.15,
+    "most": lambda shape: torch.rand(shape, device="cpu") > 0.25,
+    "bernoulli": lambda shape: torch.bernoulli(torch.full(shape, 0.15, device="cpu")).bool(),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_a_mask_that_the_step_draws_is_split_with_its_figures(device, name):
+    model, batches, loss = network().to(DEVICE), on_device(padded_batches(6, 16)), masked(MASKS[name])
+    limit, guard = room_for(6, model, batches[0]), Guard(model, **ONLY_SPLIT)
+
+    def results(backward):
+        torch.manual_seed(1)
+        model.zero_grad()
+        return [backward(batch) for batch in batches], gradients(model)
+
+    def unguarded(batch):
+        output = loss(model, batch)
+        output["loss"].backward()
+        return {key: value.detach() for key, value in output.items()}
+
+    expected = results(unguarded)
+    with limit:
+        found = results(lambda batch: guard.backward(lambda part: loss(model, part), batch))
+
+    torch.testing.assert_close(found, expected, **EXACT)
+    assert guard.stats.ooms and guard.stats.exact and guard.stats.remedies == ("split",)
+
+
+def losses_at(model, batch, times):
+    return (model(batch[0] * times[:, None, None]) - batch[0][..., :5]).square().mean((1, 2))
+
+
+def with_nearest_noise(model, batch):
+    """Flow matching may pair the samples with the noise, outside torch."""
+    noise = torch.rand_like(batch[0])
+    distances = torch.cdist(batch[0].flatten(1), noise.flatten(1)).tolist()
+    noise = noise[[row.index(min(row)) for row in distances]]
+    return F.mse_loss(model(batch[0] + noise), noise[..., :5])
+
+
+def with_normalised_weights(model, batch):
+    times = torch.rand(len(batch[0]), dtype=torch.float64)
+    return (losses_at(model, batch, times) * times / times.mean()).mean()
+
+
+def with_blocks_dropped(model, batch):
+    is_kept = torch.rand(batch[1].shape)[..., None] > 0.3
+    return token_loss(model, (batch[0] * is_kept * (is_kept.numel() / is_kept.sum()), batch[1]))
+
+
+def with_rare_swaps(model, batch):
+    is_swapped = torch.rand(len(batch[0]), 1, 1) > 0.9
+    return token_loss(model, (torch.where(is_swapped, batch[0].roll(1, 0), batch[0]), batch[1]))
+
+
+def with_own_seed(model, batch):
+    generator = torch.Generator(DEVICE).manual_seed(0)
+    return losses_at(model, batch, torch.rand(len(batch[0]), generator=generator)).mean()
+
+
+def with_global_seed(model, batch):
+    torch.manual_seed(0)
+    return token_loss(model, (F.dropout(batch[0]), batch[1]))
+
+
+COUPLED_BY_NOISE = [with_nearest_noise, with_normalised_weights, with_blocks_dropped, with_rare_swaps]
+
+
+@pytest.mark.parametrize("loss", [*COUPLED_BY_NOISE, with_own_seed, with_global_seed])
+def test_noise_that_depends_on_the_other_samples_keeps_the_batch_whole(device, loss):
+    model, batches = deep(), padded_batches(3, 16)
+
+    guarded = seeded(model, batches, loss, guard={}, limit=room_for(10, model, batches[0], loss))
+
+    guarded.assert_same_as(seeded(model, batches, loss))
+    assert guarded.guard.stats.ooms and guarded.guard.stats.exact
+
+
+@pytest.mark.parametrize("loss", [*COUPLED_BY_NOISE, with_own_seed, with_global_seed])
+def test_such_noise_stops_the_run_if_only_a_split_fits(device, loss):
+    model, batches = network(), padded_batches(1, 16)
+    cause = "couples the samples" if loss in COUPLED_BY_NOISE else "seeds a generator"
+
+    with pytest.raises(OutOfRemedies, match=cause):
+        train(model, batches, loss, guard=ONLY_SPLIT, limit=room_for(6, model, batches[0], loss))
+
+
+def test_a_table_that_samples_share_only_if_they_draw_alike_is_not_split():
+    model = network()
+    model.register_buffer("latest", torch.zeros(1000, dtype=torch.float64))
+
+    def loss(model, batch):
+        steps = torch.randint(1000, (len(batch[0]),))
+        losses = losses_at(model, batch, steps / 1000)
+        for step, one in zip(steps.tolist(), losses.detach(), strict=True):
+            model.latest[step] = 0.9 * model.latest[step] + 0.1 * one
+        return losses.mean()
+
+    assert (
+        train(model, padded_batches(1, 12), loss, guard={"micro_batch_size": 6}).guard.stats.verdict
+        == "inexact"
+    )
+
+
+def sorted_by_length(model, batch):
+    order = (batch[1] >= 0).sum(1).sort(descending=True).indices
+    return token_loss(model, (batch[0][order] + torch.randn_like(batch[0]), batch[1][order]))
+
+
+def seeded_by_each_sample(model, batch):
+    generators = (torch.Generator(DEVICE).manual_seed(int(row.clamp(min=0).sum())) for row in batch[1])
+    return losses_at(model, batch, torch.stack([torch.rand((), generator=one) for one in generators])).mean()
+
+
+def with_noise(add):
+    return lambda model, batch: token_loss(model, (add(batch[0]), batch[1]))
+
+
+LAID_OUT_OTHERWISE = {
+    "time-major": with_noise(lambda x: x + torch.randn(x.size(1), len(x), 1).transpose(0, 1)),
+    "flat": with_noise(lambda x: x + torch.randn(x.numel()).view_as(x)),
+    "two views": with_noise(lambda x: x + torch.randn(2 * len(x), 1, 1).unflatten(0, (2, -1)).prod(0)),
+    "some tokens": with_noise(lambda x: x.masked_scatter(x > 0, torch.rand_like(x[x > 0]))),
+    "sorted by length": sorted_by_length,
+    "seeded by each sample": seeded_by_each_sample,
+}
+
+
+@pytest.mark.parametrize("name", LAID_OUT_OTHERWISE)
+def test_independent_noise_is_split_wherever_its_rows_lie(device, name):
+    model, batches, loss = network(), padded_batches(2, 16), LAID_OUT_OTHERWISE[name]
+
+    guard = train(model, batches, loss, guard=ONLY_SPLIT, limit=room_for(6, model, batches[0], loss)).guard
+
+    assert guard.stats.ooms and guard.stats.exact and guard.stats.remedies == ("split",)
