@@ -59,6 +59,17 @@ class RetryBatch(Exception):
     """Ends an attempt early, so that the batch starts again with no new remedy. The message says why."""
 
 
+class StepExited(Exception):
+    """The step has called `sys.exit` on a part of its batch, as it may for the NaN of rows with no targets.
+
+    Like any error of the step, that may be due to the cut. If it is not, the `SystemExit` is raised again.
+    """
+
+    def __init__(self, original: SystemExit) -> None:
+        super().__init__(f"the step called sys.exit({original.code!r})")
+        self.original = original
+
+
 def append_line(error: BaseException, line: str) -> None:
     """Add a line to the error's message, where `str(error)` shows it."""
     first, *rest = error.args or ("",)

@@ -83,10 +83,10 @@ def slot_names(kind: type) -> list[str]:
 
 
 class Slots(MutableMapping[str, Any]):
-    """An object's `__slots__` as a mapping, like `vars`. It can also write to a frozen dataclass."""
+    """An object's `__slots__` or named attributes as a mapping. It can also write to a frozen dataclass."""
 
-    def __init__(self, owner: object) -> None:
-        self._owner, self._names = owner, slot_names(type(owner))
+    def __init__(self, owner: object, *names: str) -> None:
+        self._owner, self._names = owner, names or slot_names(type(owner))
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._names or not hasattr(self._owner, name):

@@ -20,7 +20,7 @@ from oomguard.engine.context import Outcome, RunContext, Step, StepProfile
 from oomguard.engine.cuts import SINGLE_SAMPLE, BatchNormWatch, SplitPolicy
 from oomguard.engine.placement import LengthsOnHost, Placement, is_placed
 from oomguard.engine.rollback import Rollback
-from oomguard.errors import CannotRecover, RetryBatch
+from oomguard.errors import CannotRecover, RetryBatch, StepExited
 from oomguard.model_index import CPU
 from oomguard.paging.pager import Pager
 from oomguard.remedies import BatchSize, Plan, Request, SplitLimits, remedy_class
@@ -273,8 +273,8 @@ class BatchRun:
         """Whether the step gets a copy of its batch. Not if that would cut off the inputs' gradients."""
         return self.profile.may_change_batch and not self.rollback.gradients.reach_the_inputs
 
-    def _call(self, data: Any, rows: int, may_write: bool = False, around: Around | None = None) -> Any:
-        """Move `data` to the device, and call the user's step on it."""
+    def _call(self, data: Any, rows: int, is_whole: bool = False, around: Around | None = None) -> Any:
+        """Move `data` to the device, and call the user's step on it. Only the whole may write files."""
         rollback, host_inputs = self.rollback, self.profile.host_inputs
         if self.attempt_began > self.began:
             self._show_life()
@@ -301,7 +301,12 @@ class BatchRun:
                 stack.enter_context(originals)
             if around is not None:
                 stack.enter_context(around(data))
-            output = rollback.call_step(self.step, data, rows, may_write, self.checks_every_pass)
+            try:
+                output = rollback.call_step(self.step, data, rows, is_whole, self.checks_every_pass)
+            except SystemExit as error:
+                if is_whole:
+                    raise
+                raise StepExited(error).with_traceback(error.__traceback__) from None
         if not self.is_plain:
             rollback.refuse_changed_weights()
         return output

@@ -31,7 +31,7 @@ from oomguard.engine.runner import Evaluation, Training
 from oomguard.engine.stopping import Stopper, StopReason
 from oomguard.engine.threads import Threads, Turn
 from oomguard.engine.updating import UpdateWatch
-from oomguard.errors import CannotRecover
+from oomguard.errors import CannotRecover, StepExited
 from oomguard.model_index import ModelIndex
 from oomguard.objects import forget_oldest
 from oomguard.options import Options
@@ -216,6 +216,8 @@ class Core:
             self.journal.seconds_lost += (time.perf_counter() - run.began) * bool(run.failures)
             if not isinstance(error, CannotRecover):
                 runner.abort()  # After Ctrl-C in a notebook, the loop may be run on too.
+                if isinstance(error, StepExited):
+                    raise error.original from None
                 raise
             is_partly_updated = error.partly_updated or self.updates.parameters_have_moved
             reason = StopReason(str(error), is_partly_updated, isinstance(error, NothingFits))

@@ -270,6 +270,8 @@ class Saver(ABC):
                 self.containers.append(SavedLength(value, place))
             else:
                 self._fill(Saved(value, None, place, _contents(value)), depth)
+        elif type(value) is Slots:
+            self._fill(Saved(value, as_it_is, place, _contents(value)), depth)
         elif handle := handle_of(value):
             self.generators.append((handle, handle.get()))
         elif self._enters(value):

@@ -15,6 +15,7 @@ from oomguard import OOMGuard, OutOfRemedies
 from tests import runs
 from tests.integrations.modules import Steps, Tagger, assert_same_fit, fit, loader, trainer_with
 from tests.runs import CLASSES, EXACT, padded_batches, room_for, warnings_in
+from tests.splitting.models import deep
 
 
 class OldTagger(Steps, pytorch_lightning.LightningModule):
@@ -431,6 +432,25 @@ def test_one_guard_through_two_fits_and_a_test(device):
     plain, expected = run()
     runs.assert_same_weights(guarded, plain)
     assert guard.stats.ooms and result == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("last_step", [2, 9])
+def test_only_the_whole_batch_decides_whether_the_trainer_should_stop(device, last_step):
+    class Wary(Tagger):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            if loss.isnan() or batch_idx == last_step:
+                self.trainer.should_stop = True
+            return loss
+
+    module, batches, guard = Wary(), padded_batches(5, 16), OOMGuard()
+    module.network = deep()
+    batches[1][1][:8] = -100  # Alone, these rows have a loss of NaN.
+
+    guarded = fit(module, batches, guard, limit=room_for(10, module.network, batches[0]))
+
+    assert_same_fit(guarded, fit(module, batches))
+    assert guard.stats.ooms and guard.stats.exact and guarded.global_step == min(last_step + 1, 5)
 
 
 def test_ctrl_c_in_a_split_step_ends_the_run_and_its_patches(monkeypatch):

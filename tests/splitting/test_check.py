@@ -1,6 +1,7 @@
 """The check tests the cut that will be made, and only agreeing gradients earn "exact"."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -168,6 +169,21 @@ def test_a_bad_sample_raises_its_own_error(device, whole_fits):
 
     with pytest.raises(IndexError, match="out of bounds"):
         train(model, [batch], guard={"micro_batch_size": 4}, limit=limit)
+
+
+@pytest.mark.parametrize("whole_fits", [True, False])
+def test_a_step_that_exits_for_a_bad_sample_still_exits_with_its_code(device, whole_fits):
+    def loss(model, batch):
+        if (value := token_loss(model, batch)).isnan():
+            sys.exit(3)
+        return value
+
+    model, (batch,) = network(), padded_batches(1, 32)
+    limit = None if whole_fits else room_for(4, model, batch)
+    batch[0][21] = torch.nan
+
+    with pytest.raises(SystemExit, match="3"):
+        train(model, [batch], loss, guard={"micro_batch_size": 4}, limit=limit)
 
 
 def test_an_error_that_comes_only_once_is_not_swallowed():
@@ -473,10 +489,11 @@ def test_a_policy_loss_of_zero_is_no_alarm():
     assert train(model, [batch], loss, guard={"micro_batch_size": 4}).guard.stats.exact
 
 
-def test_a_part_without_targets_that_the_step_rejects_is_avoided(device):
+@pytest.mark.parametrize("error", [FloatingPointError, SystemExit])
+def test_a_part_without_targets_that_the_step_rejects_is_avoided(device, error):
     def loss(model, batch):
         if (value := token_loss(model, batch)).isnan():
-            raise FloatingPointError
+            raise error
         return value
 
     model, batches = network(), padded_batches(1, 12)

@@ -34,6 +34,7 @@ from oomguard.integrations.lightning.internals import (
 )
 from oomguard.integrations.lightning.logs import HeldLogs, names_for
 from oomguard.integrations.runs import BaseRun, GuardOfRuns, size_of
+from oomguard.objects import Slots
 from oomguard.paging.page_table import bytes_moved
 from oomguard.paging.pool import is_anything_offloaded
 from oomguard.patching import patched, weakly
@@ -225,8 +226,9 @@ class LightningRun(BaseRun):
         logs, results = self._logs[name], self.internals.results
         logs.begin_batch()
         forward = partial(logs.call_step, results, step.forward)
-        schedulers = {"lr_schedulers": [config.scheduler for config in self._strategy.lr_scheduler_configs]}
-        logged = Step(forward, step.origin or step.forward, step.place, schedulers, logged=logs.latest)
+        schedulers = [config.scheduler for config in self._strategy.lr_scheduler_configs]
+        state = {"lr_schedulers": schedulers, "trainer": Slots(self.trainer, "should_stop")}
+        logged = Step(forward, step.origin or step.forward, step.place, state, logged=logs.latest)
         logged.is_optional = partial(self._is_optional, name, step.origin is not None)
         outcome = execute(logged, *args)
         with self._bookkeeping():
