@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
-from oomguard.diagnostics.figures import Pooled, figures, pooled
+from oomguard.diagnostics.figures import Pooled, figures, pool_lock, pooled
 from oomguard.diagnostics.recognise import Kind, classify, is_oom
 from oomguard.log import logger
 from oomguard.model_index import CPU, indexed
@@ -34,19 +34,20 @@ class Usage(NamedTuple):
 
 
 def usage(device: torch.device) -> Usage:
-    """This never waits for the device. Where the allocator keeps no statistics, only `capacity` is known."""
-    stats = _statistic(torch.cuda.memory_stats_as_nested_dict, device, {})
-    share, (free, total) = pooled[indexed(device).index], torch.cuda.mem_get_info(device)
-    if share.recount and stats["num_device_free"] != share.frees_seen:
-        share.frees_seen = stats["num_device_free"]
-        share.recount()
-    # The pool knows only what was requested, and not how the allocator has rounded it.
-    counted = stats.get("requested_bytes" if share.reserved else "allocated_bytes")
-    used = taken = highest = 0
-    if counted:
-        segments = stats["reserved_bytes"]["all"]
-        used, taken = counted["all"]["current"] - share.in_use, segments["current"] - share.reserved
-        highest = segments["peak"]
+    """This waits for no kernel. Where the allocator keeps no statistics, only `capacity` is known."""
+    with pool_lock:
+        stats = _statistic(torch.cuda.memory_stats_as_nested_dict, device, {})
+        share, (free, total) = pooled[indexed(device).index], torch.cuda.mem_get_info(device)
+        if share.recount and stats["num_device_free"] != share.frees_seen:
+            share.frees_seen = stats["num_device_free"]
+            share.recount()
+        # The pool knows only what was requested, and not how the allocator has rounded it.
+        counted = stats.get("requested_bytes" if share.reserved else "allocated_bytes")
+        used = taken = highest = 0
+        if counted:
+            segments = stats["reserved_bytes"]["all"]
+            used, taken = counted["all"]["current"] - share.in_use, segments["current"] - share.reserved
+            highest = segments["peak"]
     fraction = memory_fraction(device)
     allowed = total if fraction == 1 else int(fraction * _size_of(device))
     return Usage(used, taken, min(free + taken, allowed), highest)
@@ -146,20 +147,22 @@ def known_room(device: torch.device) -> int | None:
 def memory_fraction(device: torch.device) -> float:
     """Return the share of a GPU that this process may use. cudaMallocAsync reports over 1 for no limit."""
     device = indexed(device)
-    fraction = float(_statistic(torch.cuda.get_per_process_memory_fraction, device, 1.0))
-    share = pooled[device.index]
-    # torch keeps it in bytes, so reading it and setting it again may change it a little.
-    is_raised = math.isclose(fraction, share.raised_fraction, abs_tol=1e-9)
-    return share.fraction if is_raised else min(fraction, 1.0)
+    with pool_lock:
+        fraction = float(_statistic(torch.cuda.get_per_process_memory_fraction, device, 1.0))
+        share = pooled[device.index]
+        # torch keeps it in bytes, so reading it and setting it again may change it a little.
+        is_raised = math.isclose(fraction, share.raised_fraction, abs_tol=1e-9)
+        return share.fraction if is_raised else min(fraction, 1.0)
 
 
 def set_memory_fraction(device: torch.device, fraction: float, growth: int = 0) -> bool:
     """Allow this share of the GPU, beside the pool and its `growth`. False if torch cannot enforce that."""
     device = indexed(device)
     share = pooled[device.index]
-    raised = fraction + (share.reserved + growth) / _size_of(device)
-    torch.cuda.set_per_process_memory_fraction(min(raised, 1.0), device)
-    share.fraction, share.raised_fraction = fraction, torch.cuda.get_per_process_memory_fraction(device)
+    with pool_lock:
+        raised = fraction + (share.reserved + growth) / _size_of(device)
+        torch.cuda.set_per_process_memory_fraction(min(raised, 1.0), device)
+        share.fraction, share.raised_fraction = fraction, torch.cuda.get_per_process_memory_fraction(device)
     return raised < 1 or fraction == 1
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import threading
 from collections import defaultdict
 from collections.abc import Callable
 from copy import copy
@@ -31,6 +32,8 @@ class Pooled:
 
 
 pooled: defaultdict[int, Pooled] = defaultdict(Pooled)  # By the GPU's index.
+# A timer's thread may shrink a pool. These counts agree with torch's only for whoever holds this.
+pool_lock = threading.RLock()
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from oomguard.diagnostics.device import allocator_settings, memory_fraction, set_memory_fraction
-from oomguard.diagnostics.figures import figures, pooled
+from oomguard.diagnostics.figures import figures, pool_lock, pooled
 from oomguard.diagnostics.host_limits import HOST_IS_FULL, host_budget, why_host_cannot_help
 from oomguard.diagnostics.processes import OWN_CACHES
 from oomguard.diagnostics.recognise import Kind, classify
@@ -34,7 +34,7 @@ from oomguard.log import logger
 
 T = TypeVar("T")
 
-lock = threading.RLock()  # Of all that is in this package. Autograd has a thread for each GPU.
+lock = pool_lock  # Of all that is in this package. Autograd has a thread for each GPU.
 # The storages in all pools, by their `id`, each with its size.
 _storages: dict[int, tuple[weakref.ref[UntypedStorage], int]] = {}
 

@@ -68,9 +68,10 @@ def test_a_loop_that_never_calls_backward_is_held_too(tmp_path):
 def test_paging_is_rehearsed_and_protects_a_loop(tmp_path):
     assert PROTECTED in oomguard("check", JOB, "loop", cwd=tmp_path)
 
-    rows = table(oomguard("check", JOB, "loop", "--guard", cwd=tmp_path), "Training")
+    printed = oomguard("check", JOB, "loop", "--guard", cwd=tmp_path)
 
-    assert rows["offload"] == rows["paging"] == "exact"
+    rows = table(printed, "Training")
+    assert rows["offload"] == rows["paging"] == "exact", printed
 
 
 @pytest.mark.slow

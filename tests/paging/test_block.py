@@ -17,6 +17,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import oomguard
+from oomguard.diagnostics.device import usage
 from oomguard.paging import pointers
 from oomguard.paging.page_table import is_offloaded, page_table_of
 from tests import emucuda, tinydevice
@@ -362,6 +363,25 @@ def test_the_pool_may_grow_and_shrink_any_number_of_times():
         pool.trim()
 
     assert not pool.counts.reserved
+
+
+def test_the_gpus_figures_are_right_while_another_thread_trims_the_pool(monkeypatch):
+    pool, seen = page_table_of(device := torch.device("cuda")).pool, []
+    assert pool.allocate(64 * MIB) is not None
+    reader = threading.Thread(target=lambda: seen.append(usage(device).reserved))
+    recount = pool._free_what_has_gone
+
+    def recount_late():
+        reader.start()
+        reader.join(0.5)  # It must wait for the rest of the trim.
+        recount()
+
+    with monkeypatch.context() as patches:
+        patches.setattr(pool, "_free_what_has_gone", recount_late)
+        pool.trim()
+    reader.join()
+
+    assert seen == [torch.cuda.memory_reserved()]
 
 
 def test_transformers_loads_a_model_that_is_larger_than_the_card(tmp_path, monkeypatch):
