@@ -62,7 +62,7 @@ class RetryBatch(Exception):
 class StepExited(Exception):
     """The step has called `sys.exit` on a part of its batch, as it may for the NaN of rows with no targets.
 
-    Like any error of the step, that may be due to the cut. If it is not, the `SystemExit` is raised again.
+    Like any error of the step, that may be due to the cut. If it is known not to be, the exit goes ahead.
     """
 
     def __init__(self, original: SystemExit) -> None:

@@ -18,7 +18,7 @@ from oomguard.batches import Batch
 from oomguard.caveats import Caveat, Verdict, verdict_of
 from oomguard.diagnostics.recognise import is_oom
 from oomguard.engine.context import RunContext, StepProfile
-from oomguard.errors import CannotRecover, describe_error
+from oomguard.errors import CannotRecover, StepExited, describe_error
 from oomguard.model_index import ModelIndex
 from oomguard.operators import Observer, watching
 from oomguard.remedies import Plan, SplitLimits
@@ -201,9 +201,13 @@ class RejectedCuts:
             self._findings.refuse((self._batch.rows or 1, count), reason)
 
     def raise_own_error(self, whole_was_tried: bool) -> None:
-        """When nothing else is left, raise the step's error if it may have nothing to do with the cut."""
+        """When nothing else is left, raise the step's error if it may have nothing to do with the cut.
+
+        An exit would say nothing and save nothing, so the run stops instead.
+        """
         errors = self._for_this_batch.values() if self.may_hide_an_error and not whole_was_tried else ()
-        if (error := self._bad_samples or next(iter(errors), None)) is not None:
+        error = self._bad_samples or next(iter(errors), None)
+        if error is not None and not isinstance(error, StepExited):
             self._has_raised = True
             raise error
 
