@@ -34,7 +34,7 @@ class Usage(NamedTuple):
 
 
 def usage(device: torch.device) -> Usage:
-    """This waits for no kernel. Where the allocator keeps no statistics, only `capacity` is known."""
+    """Where the allocator keeps no statistics, only `capacity` is known. It waits only for the pool."""
     with pool_lock:
         stats = _statistic(torch.cuda.memory_stats_as_nested_dict, device, {})
         share, (free, total) = pooled[indexed(device).index], torch.cuda.mem_get_info(device)

@@ -120,7 +120,8 @@ class Check:
         for turn in range(len(_POSITIONS)):
             row = self._next_row(turn, needed - compared)
             # Against chance alone, the values of further rows will do, without their gradients.
-            gradients, quantile = request.trains and is_incomplete, QUANTILES[turn % len(QUANTILES)]
+            gradients = request.trains and is_incomplete
+            quantile = QUANTILES[turn if turn < len(QUANTILES) else 0]
             result = self._first_that_runs(tries, row, gradients, quantile)
             if result is None and not is_incomplete:
                 break
@@ -136,6 +137,7 @@ class Check:
                 needed.clear()  # A loop over the samples has passed for several terms.
             compared, has_gradients = compared.union(*result.terms), has_gradients or result.has_gradients
             may_be_chance |= result.follows_its_data or self._mixes_rows or self._rules.may_fit_by_chance
+            may_be_chance |= self._rules.draws.have_varied  # A few rows may happen to keep their own noise.
             has_drawn = self._rules.draws_uniformly or self._rules.draws.have_varied
             is_incomplete = self._any(
                 (request.trains and not (needed <= compared and has_gradients))
@@ -262,7 +264,7 @@ class Check:
             return OrderEffect()
 
         def run_shuffled() -> OrderEffect:
-            with request.precision.repeatable(StandIns()) as mode, saver():
+            with request.precision.repeatable(StandIns(self._rules.draws, varies=False)) as mode, saver():
                 comparator = Comparator(self._subject, request, self._rules, mode, is_first=False)
                 return comparator.compare_orders(span, shuffles(span))
 
@@ -289,7 +291,7 @@ class Check:
         request, rules, is_first = self._request, self._rules.copy(), not self._has_agreed
         if request.trains and not gradients:
             saver = activations_dropped
-        with request.precision.repeatable(StandIns(quantile, rules.draws)) as mode, saver():
+        with request.precision.repeatable(StandIns(rules.draws, quantile)) as mode, saver():
             result = Comparator(self._subject, request, rules, mode, is_first).compare(spans, gradients)
         own = result.finding.result
         # A rare outcome of `rand` must not take away the shortcut that the usual one has.

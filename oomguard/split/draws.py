@@ -51,6 +51,7 @@ class Draws:
     Attributes:
         seeded: The types of device whose generators the step seeds, so that their numbers are not random.
         without_rows: The names of the operators in whose results the rows could not be found.
+        repeated: By an operator's name, how many of the bounds on its repeats some call has passed.
         have_varied: Some draw has been given other stand-ins than a constant.
     """
 
@@ -58,7 +59,7 @@ class Draws:
 
     def __init__(self) -> None:
         self._for_batch, self._for_samples = set[str](), set[str]()  # Types of device.
-        self.seeded, self.without_rows = set[str](), set[str]()
+        self.seeded, self.without_rows, self.repeated = set[str](), set[str](), Counter[str]()
 
     @property
     def shared(self) -> set[str]:

@@ -148,9 +148,11 @@ class Repeatable:
         role = _role_of(traits)
         if self._jitter and traits.name in _SUMMING:
             args = [self._disturbed(argument) for argument in args]
-        result = self.stand_ins.draw(run, traits, args, kwargs) if role == "draws" else run(op, args, kwargs)
-        if role == "sorts":
-            self.stand_ins.note_sorted(args[0])
+        if role == "draws":
+            result = self.stand_ins.draw(run, traits, args, kwargs)
+        else:
+            result = run(op, args, kwargs)
+            self.stand_ins.observe(traits, args, kwargs)
         self._may_use_cudnn |= traits.name.startswith(("convolution", "cudnn_rnn"))
         if role != "picks values" and isinstance(result, Tensor) and result.is_floating_point():
             self.dtypes.add(result.dtype)
@@ -173,7 +175,7 @@ def _role_of(traits: Traits) -> str:
         return "draws"
     if traits.returns_view or name in ("embedding", "index", "index_select"):
         return "picks values"  # That rounds nothing, whatever the dtype.
-    return "sorts" if name in ("sort", "argsort") else ""
+    return ""
 
 
 def check_indices(run: Run, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:

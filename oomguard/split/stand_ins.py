@@ -3,13 +3,14 @@
 A fixed seed would not do: it gives a sample other noise once the sample has another position. Nor would one
 constant. It hides samples that affect each other through their noise, and makes every mask empty or full. So
 a number depends on where it lies in the draw for all the compared rows. That needs the dimension of the rows,
-which the shapes show. Where they do not, as in a packed batch, the constant is the best that is left.
+which the shapes show, and the rows in their first order. Otherwise the constant is the best that is left.
 """
 
 from __future__ import annotations
 
 import math
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import chain, cycle
@@ -24,17 +25,21 @@ from oomguard.split.calls import Span
 from oomguard.split.draws import Draws
 
 # The first number of a uniform draw. The others switch on what is rare, as behind `rand() < 0.1`. With those,
-# all rows draw alike, which shows samples that meet only if they do, as in a table for each timestep.
+# a draw is alike along its first dimension. That shows samples that meet only then, as in a timestep's entry.
 QUANTILES = (0.5, 0.01, 0.99)
 # Fused attention and recurrent kernels take their dropout as an argument, in the backward pass too.
 FUSED_DROPOUT = frozenset(("dropout_p", "dropout"))
 _STRIDES = [math.sqrt(prime) for prime in (2, 3, 5, 7, 11, 13)]  # Irrational, so that no two places tie.
+# A loop that draws until it likes the result would never end. After so many draws of one shape in a call, an
+# operator gets the usual constant, and after the second number it is left alone.
+_MOST_REPEATS = (256, 4096)
+_PICKING = frozenset(("index", "index_select", "gather", "select", "unbind", "flip"))
 
 _Draw = tuple[str, tuple[int, ...]]  # An operator's name, and the shape of its result.
 
 
 class StandIns:
-    """The random numbers of one comparison. They are constants unless it has what is `known` of the step.
+    """The random numbers of one comparison, which adds to what is `known` of the step's draws.
 
     Attributes:
         shared: The types of device that draw only for the batch. Their numbers are left as they are.
@@ -42,9 +47,10 @@ class StandIns:
         permuted: The lengths of the permutations that the present call has drawn.
     """
 
-    def __init__(self, quantile: float = QUANTILES[0], known: Draws | None = None) -> None:
-        self._quantile, self._varies, self._known = quantile, known is not None, known or Draws()
-        self.shared = self._known.shared if quantile == QUANTILES[0] else set()
+    def __init__(self, known: Draws, quantile: float = QUANTILES[0], varies: bool = True) -> None:
+        self._known, self._quantile, self._varies = known, quantile, varies
+        self.shared = known.shared if quantile == QUANTILES[0] else set()
+        self._repeats = Counter[_Draw]()  # In the present call.
         self.still_random = self.has_drawn_uniformly = False
         self.permuted: set[int] = set()
         self._last_drawn: Callable[[], Tensor | None] = lambda: None
@@ -56,25 +62,28 @@ class StandIns:
         self._together, self._matched = set[_Draw](), set[_Draw]()
         self._unmatched, self._seeded = set[str](), set[str]()
         self._first_to_draw_from: dict[int, Span] = {}  # By the hash of an RNG state.
-        self._has_sorted_rows = False
+        self._has_picked_rows = self._has_repeated = False
 
     def begin_call(self, span: Span) -> None:
         self._span = span
         self.permuted.clear()
+        self._repeats.clear()
 
     def learn(self) -> bool:
         """Call after the pieces. True if their numbers were not the whole's, and a repeat will mend that."""
-        unmatched = self._together if self._has_sorted_rows else self._together - self._matched
-        names = self._unmatched | {name for name, _ in unmatched}
+        names = self._unmatched | {name for name, _ in self._together - self._matched}
         self._known.without_rows |= names
         self._known.seeded |= self._seeded
-        return bool(names or self._seeded)
+        return bool(names or self._seeded or self._has_repeated)
 
-    def note_sorted(self, values: Tensor) -> None:
-        if values is self._last_drawn():  # As in `rand(n).argsort()`.
-            self.permuted.add(values.numel())
-        # Once a step has sorted its rows, as by their lengths, a position no longer says which row it is.
-        self._has_sorted_rows |= values.shape == (_length(self._span),)
+    def observe(self, traits: Traits, args: Any, kwargs: dict[str, Any]) -> None:
+        """Call for each operator that does not draw."""
+        if traits.name in ("sort", "argsort") and id(args[0]) == id(self._last_drawn()):
+            self.permuted.add(args[0].numel())  # As in `rand(n).argsort()`.
+        # Once a step has picked out rows, as to sort or group them, a position may be another sample's.
+        if traits.name in _PICKING and self._span == self._rows and not self._has_picked_rows:
+            has_rows = not args[0].is_nested and args[0].shape[:1] == (_length(self._rows),)
+            self._has_picked_rows = has_rows and traits.named(args, kwargs).get("dim", 0) == 0
 
     def draw(self, run: Run, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         op, given, name = traits.operator, traits.named(args, kwargs), traits.name.removesuffix("_like")
@@ -85,22 +94,33 @@ class StandIns:
             return run(op, positional, kwargs | dict.fromkeys(fused.intersection(kwargs), 0.0))
         device = given.get("device") or next((one.device for one in tensors_in(args)), torch.device("cpu"))
         is_left = device.type in self.shared or device.type in self._known.seeded
-        with nullcontext() if is_left else self._noticing_seeds(given.get("generator"), device):
+        is_watched = not is_left and self._span != self._rows
+        with self._noticing_seeds(given.get("generator"), device) if is_watched else nullcontext():
             result = run(op, args, kwargs)
         if name in ("rand", "uniform"):
             self.has_drawn_uniformly, self._last_drawn = True, weakref.ref(result)
         elif name == "randperm":
             self.permuted.add(len(result))
-        if not is_left and not self._overwrite(name, given, result):
+        if not is_left and (
+            self._is_drawn_endlessly(name, result) or not self._overwrite(name, given, result)
+        ):
             self.still_random |= traits.is_random
         return result
+
+    def _is_drawn_endlessly(self, name: str, result: Any) -> bool:
+        passed = self._known.repeated[name]
+        if passed < len(_MOST_REPEATS) and isinstance(result, Tensor) and not result.is_nested:
+            self._repeats[draw := (name, result.shape)] += 1
+            if self._repeats[draw] > _MOST_REPEATS[passed]:
+                self._known.repeated[name], self._has_repeated = passed + 1, True
+        return self._known.repeated[name] == len(_MOST_REPEATS)
 
     @contextmanager
     def _noticing_seeds(self, generator: torch.Generator | None, device: torch.device) -> Iterator[None]:
         """A piece goes on where the last one has ended, so no two draw from one state unless it was set."""
         before = hash_of_state(generator, device)
         yield
-        has_drawn = self._span != self._rows and before != hash_of_state(generator, device)
+        has_drawn = before != hash_of_state(generator, device)
         if has_drawn and self._first_to_draw_from.setdefault(before, self._span) != self._span:
             self._seeded.add(device.type)
 
@@ -140,6 +160,8 @@ class StandIns:
 
     def _uniform(self, name: str, like: Tensor) -> Tensor | float:
         """Numbers between 0 and 1, far enough from both that half precision does not round to them."""
+        if self._known.repeated[name]:
+            return QUANTILES[0]
         if not self._varies or name in self._known.without_rows or type(like) is not Tensor or like.is_nested:
             return self._quantile
         self._known.have_varied = True
@@ -156,6 +178,8 @@ class StandIns:
         starts, shape = [0] * len(shape), tuple(shape)
         if self._span == self._rows:
             self._together.add((name, shape))
+            if self._has_picked_rows:
+                self._unmatched.add(name)
             return starts
         wholes: dict[int | None, tuple[int, ...]] = {None: shape}  # By the dimension of the rows.
         for dim in (dim for dim, size in enumerate(shape) if size == _length(self._span)):

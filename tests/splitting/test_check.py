@@ -12,6 +12,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from oomguard import Guard, OutOfRemedies
 from oomguard.operators import watching
 from oomguard.split import observers
+from oomguard.split.draws import Draws
 from oomguard.split.observers import Repeatable
 from oomguard.split.stand_ins import StandIns
 from tests import runs
@@ -171,19 +172,28 @@ def test_a_bad_sample_raises_its_own_error(device, whole_fits):
         train(model, [batch], guard={"micro_batch_size": 4}, limit=limit)
 
 
-@pytest.mark.parametrize("whole_fits", [True, False])
-def test_a_step_that_exits_for_a_bad_sample_still_exits_with_its_code(device, whole_fits):
-    def loss(model, batch):
-        if (value := token_loss(model, batch)).isnan():
-            sys.exit(3)
-        return value
+def exiting(model, batch):
+    if (value := token_loss(model, batch)).isnan():
+        sys.exit(3)
+    return value
 
-    model, (batch,) = network(), padded_batches(1, 32)
-    limit = None if whole_fits else room_for(4, model, batch)
+
+def test_a_step_that_exits_on_the_whole_batch_too_exits_with_its_code():
+    (batch,) = padded_batches(1, 32)
     batch[0][21] = torch.nan
 
     with pytest.raises(SystemExit, match="3"):
-        train(model, [batch], loss, guard={"micro_batch_size": 4}, limit=limit)
+        train(network(), [batch], exiting, guard={"micro_batch_size": 4})
+
+
+def test_an_exit_that_the_whole_batch_cannot_confirm_is_a_stop_with_a_checkpoint(device):
+    model, batches = network(), padded_batches(2, 32)
+    batches[1][1][:16] = -100
+
+    with pytest.raises(OutOfRemedies, match=r"sys.exit\(3\)") as stop:
+        train(model, batches, exiting, guard=ONLY_SPLIT, limit=room_for(4, model, batches[0]))
+
+    assert stop.value.checkpoint is not None
 
 
 def test_an_error_that_comes_only_once_is_not_swallowed():
@@ -601,7 +611,7 @@ def test_the_check_leaves_cudnns_dropout_state_alone_and_zeroes_its_layers_dropo
 
     with (
         torch.library._scoped_library("aten", "IMPL") as library,
-        watching(Repeatable(draws := StandIns(), torch.device("cpu"))),
+        watching(Repeatable(draws := StandIns(Draws()), torch.device("cpu"))),
     ):
         library.impl("_cudnn_init_dropout_state", init_dropout_state, "CPU")
         torch.ops.aten._cudnn_init_dropout_state(0.2, True, 1, dtype=torch.uint8, device="cpu")

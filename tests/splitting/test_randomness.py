@@ -8,9 +8,11 @@ import torch
 import torch.nn.functional as F
 
 from oomguard import Guard, OutOfRemedies
+from oomguard.split import stand_ins
 from tests.runs import (
     EXACT,
     ONLY_SPLIT,
+    POSITIONS,
     CallLogger,
     gradients,
     network,
@@ -350,6 +352,19 @@ def sorted_by_length(model, batch):
     return token_loss(model, (batch[0][order] + torch.randn_like(batch[0]), batch[1][order]))
 
 
+def grouped_by_label(model, batch):
+    is_first = batch[1][:, 0] < 2
+    inputs, labels = (torch.cat([field[is_first], field[~is_first]]) for field in batch)
+    return token_loss(model, (inputs + torch.randn_like(inputs), labels))
+
+
+def truncated(x):
+    noise = torch.randn_like(x)
+    while (is_far := noise.abs() > 1.5).any():
+        noise = torch.where(is_far, torch.randn_like(x), noise)
+    return x + noise
+
+
 def seeded_by_each_sample(model, batch):
     generators = (torch.Generator(DEVICE).manual_seed(int(row.clamp(min=0).sum())) for row in batch[1])
     return losses_at(model, batch, torch.stack([torch.rand((), generator=one) for one in generators])).mean()
@@ -365,6 +380,8 @@ LAID_OUT_OTHERWISE = {
     "two views": with_noise(lambda x: x + torch.randn(2 * len(x), 1, 1).unflatten(0, (2, -1)).prod(0)),
     "some tokens": with_noise(lambda x: x.masked_scatter(x > 0, torch.rand_like(x[x > 0]))),
     "sorted by length": sorted_by_length,
+    "grouped by label": grouped_by_label,
+    "drawn until it is small": with_noise(truncated),
     "seeded by each sample": seeded_by_each_sample,
 }
 
@@ -376,3 +393,28 @@ def test_independent_noise_is_split_wherever_its_rows_lie(device, name):
     guard = train(model, batches, loss, guard=ONLY_SPLIT, limit=room_for(6, model, batches[0], loss)).guard
 
     assert guard.stats.ooms and guard.stats.exact and guard.stats.remedies == ("split",)
+
+
+def test_a_loop_that_no_stand_in_can_end_gets_real_numbers(monkeypatch):
+    def with_two_places(x):
+        first = second = torch.randint(POSITIONS, (len(x),))
+        while (are_same := first == second).any():
+            second = torch.where(are_same, torch.randint(POSITIONS, (len(x),)), second)
+        return x + (first - second)[:, None, None] / POSITIONS
+
+    monkeypatch.setattr(stand_ins, "_MOST_REPEATS", (16, 32))
+
+    trained = train(
+        network(), padded_batches(1, 12), with_noise(with_two_places), guard={"micro_batch_size": 6}
+    )
+
+    assert trained.guard.stats.verdict == "unchecked"
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_few_rows_that_keep_their_own_noise_by_chance_do_not_pass(device, seed):
+    torch.manual_seed(seed)
+    model, batches = network(), padded_batches(1, 16)
+
+    with pytest.raises(OutOfRemedies, match="couples the samples"):
+        train(model, batches, with_nearest_noise, guard=ONLY_SPLIT, limit=room_for(2, model, batches[0]))
