@@ -101,9 +101,12 @@ class StandIns:
             self.has_drawn_uniformly, self._last_drawn = True, weakref.ref(result)
         elif name == "randperm":
             self.permuted.add(len(result))
-        if not is_left and (
-            self._is_drawn_endlessly(name, result) or not self._overwrite(name, given, result)
-        ):
+        if is_left:
+            return result
+        if name == "native_dropout" and given["train"] is not False and given["p"] < 1:
+            del result
+            return args[0] / (1 - given["p"]), torch.ones_like(args[0], dtype=torch.bool)
+        if self._is_drawn_endlessly(name, result) or not self._overwrite(name, given, result):
             self.still_random |= traits.is_random
         return result
 
@@ -127,11 +130,6 @@ class StandIns:
     def _overwrite(self, name: str, given: dict[str, Any], result: Any) -> bool:
         """False for an operator that is not known."""
         values: Tensor | float
-        if name == "native_dropout":
-            if given["train"] is not False and given["p"] < 1:
-                torch.div(given["input"], 1 - given["p"], out=result[0])
-                result[1].fill_(True)
-            return True
         if name in ("rand", "uniform"):
             low, high = given.get("from", 0.0), given.get("to", 1.0)
             values = low + (high - low) * self._uniform(name, result)
