@@ -154,9 +154,9 @@ class Mixing(TorchFunctionMode):
                 return 0, False
             return left.size(-1), left.ndim == 2 and left.size(-1) == self._rows
         is_addition = traits.name == "add" and all(map(is_real, args[:2]))
-        if is_addition and result.ndim < 2 and result.shape != (self._rows,):  # Others still have the rows.
+        if is_addition and result.ndim < 2:  # Others still have the rows, as a vector may.
             count = self._addends[result] = 1 + max(self._addends.get(one, 1) for one in args[:2])
-            return count, count == self._rows
+            return count, count == self._rows and result.shape != (self._rows,)
         if "reduction" in traits.defaults and "backward" not in traits.name:  # A loss, and 0 is "none".
             return args[0].numel(), bool(traits.named(args, kwargs)["reduction"])
         if traits.name not in _COMBINING or "other" in traits.defaults or not is_real(args[0]):

@@ -343,3 +343,18 @@ def test_a_cache_in_an_installed_package_is_no_alarm():
     guarded = train(model, batches, loss, guard={"micro_batch_size": 4, "strict": "verified"})
 
     guarded.assert_same_as(train(model, batches, loss))
+
+
+def test_a_sum_of_two_settings_is_not_taken_for_one_over_two_rows(device):
+    """Alone, a row has the shape of such a setting. Some activation functions add to one."""
+
+    def loss(model, batch):
+        slope = batch[0].new_ones(()) + model[0].bias[:1]
+        return token_loss(model, (batch[0] * slope, batch[1]))
+
+    model, batches = network(), padded_batches(2, 8)
+
+    guarded = train(model, batches, loss, guard=ONLY_SPLIT, limit=room_for(2, model, batches[0]))
+
+    guarded.assert_same_as(train(model, batches, loss))
+    assert guarded.guard.stats.ooms and guarded.guard.stats.exact
