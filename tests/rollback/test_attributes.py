@@ -455,7 +455,7 @@ def test_outputs_that_layers_keep_cost_a_healthy_step_no_memory(device):
 
     guarded, plain = (device.needed_by(partial(train, model, batches, guard=guard)) for guard in ({}, None))
 
-    assert guarded <= plain + 4096  # A few sampled weights stay on a GPU. One layer's scores take 200 KiB.
+    assert guarded <= plain + 1536  # A few sampled weights stay on a GPU.
 
 
 def test_a_number_on_the_model_does_not_see_a_failed_attempt(device):

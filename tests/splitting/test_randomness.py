@@ -330,7 +330,7 @@ def test_such_noise_stops_the_run_if_only_a_split_fits(device, loss):
         train(model, batches, loss, guard=ONLY_SPLIT, limit=room_for(6, model, batches[0], loss))
 
 
-def test_a_table_that_samples_share_only_if_they_draw_alike_is_not_split():
+def test_a_table_that_samples_share_only_if_they_draw_alike_makes_a_split_inexact():
     model = network()
     model.register_buffer("latest", torch.zeros(1000, dtype=torch.float64))
 
